@@ -1,0 +1,17 @@
+// NumPy arrays at the boundary. They are checked and never converted, so nothing is copied unseen.
+#pragma once
+
+#include <pybind11/numpy.h>
+
+#include <stdexcept>
+#include <string>
+
+namespace py = pybind11;
+
+template <class T>
+using Array = py::array_t<T, py::array::c_style>;
+
+// Raises ValueError in Python.
+inline void require(bool condition, const char* message) {
+    if (!condition) throw std::invalid_argument(message);
+}

@@ -1,0 +1,50 @@
+// Dropout in one pass, with no mask in memory. The rule is stated in megabpdec_kernels/dropout.py.
+#include <pybind11/pybind11.h>
+
+#include <cstdint>
+
+#include "arrays.h"
+
+// The loader picks the widest version that the CPU has.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#define FOR_EACH_CPU __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define FOR_EACH_CPU
+#endif
+
+namespace {
+
+FOR_EACH_CPU void drop_row(const float* __restrict in, float* __restrict out, uint32_t token_key,
+                           const int32_t* __restrict site_keys, int64_t count, int32_t threshold, float scale) {
+    for (int64_t i = 0; i < count; ++i) {
+        const auto draw = static_cast<int32_t>(token_key * static_cast<uint32_t>(site_keys[i]));
+        out[i] = in[i] * (draw >= threshold ? scale : 0.0f);
+    }
+}
+
+void dropout(Array<float> in, Array<float> out, Array<int32_t> token_keys, Array<int32_t> site_keys,
+             int32_t threshold, float scale) {
+    require(in.ndim() == 3 && site_keys.ndim() == 2, "need [groups, tokens, places] and [groups, places]");
+    const int64_t groups = in.shape(0), tokens = in.shape(1), places = in.shape(2), stride = site_keys.shape(1);
+    require(out.size() == in.size() && token_keys.size() == tokens, "sizes disagree");
+    require(site_keys.shape(0) == groups && stride >= places, "too few site keys");
+    const float* source = in.data();
+    float* target = out.mutable_data();
+    const int32_t *by_token = token_keys.data(), *by_site = site_keys.data();
+
+    py::gil_scoped_release release;
+    for (int64_t group = 0; group < groups; ++group) {
+        for (int64_t token = 0; token < tokens; ++token) {
+            const int64_t at = (group * tokens + token) * places;
+            drop_row(source + at, target + at, by_token[token], by_site + group * stride, places, threshold, scale);
+        }
+    }
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_cpu, module) {
+    module.def("dropout", &dropout, py::arg("values").noconvert(), py::arg("out").noconvert(),
+               py::arg("token_keys").noconvert(), py::arg("site_keys").noconvert(), py::arg("threshold"),
+               py::arg("scale"));
+}

@@ -1,0 +1,65 @@
+"""Dropout without a random state.
+
+Each token has a key, and so has each place at a site: a feature, or a head and a key slot. Both are odd
+32-bit hashes. An element is kept where their product, wrapped to int32, reaches a threshold. That is one
+multiplication for each element, in any tiling and on any share of the tokens, heads or features.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megabpdec_kernels import _cpu
+
+
+class Noise(NamedTuple):
+    rate: float
+    token_keys: Tensor  # int32 [tokens]
+    site_keys: Tensor  # int32 [features], or [heads, at least the longest sequence] for attention
+
+    @property
+    def threshold(self) -> int:
+        return min(round(self.rate * 2**32), 2**32 - 1) - 2**31
+
+    @property
+    def scale(self) -> float:
+        return 1 / (1 - self.rate)
+
+
+def reference_dropout(values: Tensor, noise: Noise) -> Tensor:
+    """`values` is [tokens, features], or [heads, tokens, key slots]."""
+    draws = noise.token_keys[:, None] * noise.site_keys[..., None, : values.shape[-1]]
+    return values * (draws >= noise.threshold) * noise.scale
+
+
+def dropout(values: Tensor, noise: Noise) -> Tensor:
+    """As `reference_dropout`, but the backward pass draws the mask again instead of storing it."""
+    return _Dropout.apply(values, noise)
+
+
+class _Dropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, noise: Noise) -> Tensor:
+        ctx.noise = noise
+        return _drop(values, noise)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _drop(gradient, ctx.noise), None
+
+
+def _drop(values: Tensor, noise: Noise) -> Tensor:
+    if not values.is_cpu or values.dtype != torch.float32:
+        return reference_dropout(values, noise)
+    values = values.detach().contiguous()
+    out = torch.empty_like(values)
+    _cpu.dropout(
+        (values if values.ndim == 3 else values[None]).numpy(),
+        out.numpy(),
+        noise.token_keys.contiguous().numpy(),
+        torch.atleast_2d(noise.site_keys).contiguous().numpy(),
+        noise.threshold,
+        noise.scale,
+    )
+    return out

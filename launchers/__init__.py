@@ -1,0 +1,1 @@
+"""Launch scripts to copy, installed as `megabpdec.launchers`."""

@@ -1,0 +1,3 @@
+from megabpdec.cli import main
+
+main()

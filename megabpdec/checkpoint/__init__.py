@@ -1,0 +1,1 @@
+"""Checkpoints of whole tensors, readable on any layout."""

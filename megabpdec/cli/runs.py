@@ -1,0 +1,5 @@
+"""Commands that start, look into and export runs."""
+
+import typer
+
+commands = typer.Typer()

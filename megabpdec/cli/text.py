@@ -1,0 +1,5 @@
+"""Commands that turn text into tokenizers and datasets."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,1 @@
+"""Tokenizers, token datasets, and the rows that each step reads from them."""

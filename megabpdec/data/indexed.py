@@ -1,0 +1,126 @@
+"""Reading Megatron's and fairseq's .bin/.idx datasets by memory map. The layout is in docs/formats.md."""
+
+import hashlib
+import struct
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megabpdec.errors import UserError
+from megabpdec.files import read_json
+
+MAGIC = b"MMIDIDX\0\0"
+COMMON_HEADER = struct.Struct("<9sQBQ")  # magic, version, dtype code, sequences
+MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # then documents + 1
+DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16", 9: "uint32", 10: "uint64"}
+METADATA_VERSION = 1
+
+
+@dataclass(frozen=True)
+class IndexedDataset:
+    prefix: Path
+    tokens: np.ndarray  # every id, back to back
+    lengths: np.ndarray  # of each sequence, in tokens
+    pointers: np.ndarray  # where each sequence starts, in bytes
+    boundaries: np.ndarray  # the first sequence of each document, then the number of sequences
+    metadata: dict[str, Any]  # PREFIX.json; empty for another tool's dataset
+
+    @property
+    def documents(self) -> int:
+        return len(self.boundaries) - 1
+
+    def sequence(self, index: int) -> np.ndarray:
+        start = int(self.pointers[index]) // self.tokens.itemsize
+        return self.tokens[start : start + int(self.lengths[index])]
+
+    def sample_of_tokens(self) -> np.ndarray:
+        return _spread_sample(self.tokens)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Identifies the content wherever it is copied, at a cost that doesn't grow with it."""
+        digest = hashlib.sha256()
+        for array in (self.tokens, self.lengths, self.boundaries):
+            digest.update(struct.pack("<Q", len(array)) + _spread_sample(array).tobytes())
+        return digest.hexdigest()[:16]
+
+
+def dataset_file(prefix: Path, suffix: str) -> Path:
+    return prefix.with_name(prefix.name + suffix)  # not with_suffix: prefixes may hold dots
+
+
+def open_dataset(name: str | Path) -> IndexedDataset:
+    """Open PREFIX, or the dataset that PREFIX.bin or PREFIX.idx belongs to."""
+    prefix = Path(name)
+    if prefix.suffix in (".bin", ".idx") and prefix.is_file():
+        prefix = prefix.with_suffix("")
+    index_file, token_file = dataset_file(prefix, ".idx"), dataset_file(prefix, ".bin")
+    for path in (index_file, token_file):
+        if not path.is_file():
+            raise UserError(f"{path} doesn't exist. Give the PREFIX that `megabpdec preprocess --output` wrote.")
+
+    dtype, lengths, pointers, boundaries = _read_index(index_file)
+    expected = int(pointers[-1]) + int(lengths[-1]) * dtype.itemsize
+    if (size := token_file.stat().st_size) != expected:
+        raise _damaged(token_file, f"it has {size:,} bytes where its index needs {expected:,}")
+    if expected == 0:
+        raise UserError(f"The dataset {prefix} holds no tokens.")
+    tokens = np.asarray(np.memmap(token_file, dtype, mode="r"))
+    return IndexedDataset(prefix.absolute(), tokens, lengths, pointers, boundaries, _read_metadata(prefix))
+
+
+def _read_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarray]:
+    size = path.stat().st_size
+    if size < MEGATRON_HEADER.size:
+        raise _damaged(path, f"its {size} bytes don't hold a header")
+    raw = np.asarray(np.memmap(path, np.uint8, mode="r"))
+    magic, version, code, count, boundary_count = MEGATRON_HEADER.unpack_from(raw.data)
+    if magic != MAGIC or version != 1:
+        raise UserError(f"{path} is not a version 1 MMIDIDX index. Make the dataset with `megabpdec preprocess`.")
+    if code not in DTYPES:
+        raise UserError(f"{path} has dtype code {code}, which is not an integer type, so it holds no token ids.")
+    if count == 0:
+        raise UserError(f"{path} lists no sequences.")
+
+    is_fairseq = size == COMMON_HEADER.size + 12 * count
+    start = COMMON_HEADER.size if is_fairseq else MEGATRON_HEADER.size
+    expected = start + 12 * count + (0 if is_fairseq else 8 * boundary_count)
+    if size not in (expected, expected + count):  # Megatron may append one mode byte per sequence
+        raise _damaged(path, f"it has {size:,} bytes where its header needs {expected:,}")
+    lengths = np.frombuffer(raw, "<i4", count, start)
+    pointers = np.frombuffer(raw, "<i8", count, start + 4 * count)
+    if is_fairseq:  # a blank line, stored as one token, ends a document
+        boundaries = np.unique(np.concatenate([[0], np.flatnonzero(lengths == 1) + 1, [count]]))
+    else:
+        boundaries = np.frombuffer(raw, "<i8", boundary_count, start + 12 * count)
+    if pointers[0] != 0 or len(boundaries) < 2 or boundaries[0] != 0 or boundaries[-1] != count:
+        raise _damaged(path, "its documents don't cover its sequences")
+    return np.dtype(DTYPES[code]), lengths, pointers, boundaries
+
+
+def _read_metadata(prefix: Path) -> dict[str, Any]:
+    path = dataset_file(prefix, ".json")
+    try:
+        is_ours = path.stat().st_size < 1 << 20 and b'"megabpdec-dataset"' in path.read_bytes()
+    except FileNotFoundError:
+        return {}
+    if not is_ours:  # corpus.json may well be the text that corpus.bin was made from
+        return {}
+    metadata = read_json(path)
+    if metadata.get("version") != METADATA_VERSION:
+        raise UserError(f"{path} has format version {metadata.get('version')}. Upgrade megabpdec to read it.")
+    return metadata
+
+
+def _spread_sample(array: np.ndarray, blocks: int = 64, block: int = 16384) -> np.ndarray:
+    if len(array) <= blocks * block:
+        return array
+    starts = [index * (len(array) - block) // (blocks - 1) for index in range(blocks)]
+    return np.concatenate([array[start : start + block] for start in starts])
+
+
+def _damaged(path: Path, cause: str) -> UserError:
+    return UserError(f"{path} is truncated or damaged: {cause}. Copy it again, or run `megabpdec preprocess` again.")

@@ -1,0 +1,90 @@
+"""One tokenizer interface over our own folders and Hugging Face's."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from megabpdec.errors import UserError
+from megabpdec.files import read_json, write_json
+
+ROLES = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_token")
+
+# `transformers` takes this class's tokenizer.json as it is. The others rebuild parts from their defaults.
+VERBATIM_CLASS = "PreTrainedTokenizerFast"
+
+# Tells apart tokenizers that share a vocabulary but not the rules. Stored fingerprints depend on this text.
+PROBE = "The quick Brown fox's caf\u00e9, nai\u0308ve \ufb01ne 1,234.5\n\u6771\u4eac  \u041c\u0438\u0440!"
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    name: str
+    backend: tokenizers.Tokenizer
+    roles: dict[str, str]  # such as {"mask_token": "[MASK]"}
+
+    def __post_init__(self) -> None:
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.backend.encode_special_tokens = True  # "[MASK]" written in a text stays text
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def id_of(self, role: str) -> int:
+        token_id = self.backend.token_to_id(self.roles[role]) if role in self.roles else None
+        if token_id is None:
+            raise UserError(
+                f"The tokenizer {self.name} has no {role}, which pretraining needs. "
+                "Use a BERT or RoBERTa tokenizer, or make one with `megabpdec tokenizer`."
+            )
+        return int(token_id)
+
+    @cached_property
+    def vocab_size(self) -> int:
+        return int(max(self.backend.get_vocab().values())) + 1
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        added = {index for index, token in self.backend.get_added_tokens_decoder().items() if token.special}
+        return frozenset(added | {self.id_of(role) for role in self.roles})
+
+    @cached_property
+    def fingerprint(self) -> str:
+        identity = [sorted(self.backend.get_vocab().items()), self.encode([PROBE])]
+        return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+
+    def save(self, folder: Path, **settings: Any) -> None:
+        """Write a folder from which `AutoTokenizer` gives the same ids. `settings` join its config."""
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
+        write_json(folder / "tokenizer_config.json", {"tokenizer_class": VERBATIM_CLASS, **self.roles, **settings})
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    """Open a folder, or a name on the Hugging Face Hub. No code that comes with it is run."""
+    folder = Path(name)
+    settings_file = folder / "tokenizer_config.json"
+    settings = read_json(settings_file) if settings_file.is_file() else {}
+    name = str(folder.resolve()) if folder.exists() else name
+    try:
+        if settings.get("tokenizer_class") == VERBATIM_CLASS:  # spares the seconds that transformers takes
+            backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+            found = {role: settings.get(role) for role in ROLES}
+        else:
+            from transformers import AutoTokenizer
+
+            loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            backend, found = loaded.backend_tokenizer, {role: getattr(loaded, role) for role in ROLES}
+    except Exception as error:  # both libraries raise plain Exceptions
+        cause = str(error).strip().splitlines()[0]
+        raise UserError(
+            f"Can't load the tokenizer {name}: give a folder made by `megabpdec tokenizer`, "
+            f"or a Hugging Face name or folder. ({cause})"
+        ) from None
+    roles = {role: token["content"] if isinstance(token, dict) else token for role, token in found.items() if token}
+    return Tokenizer(name, backend, roles)

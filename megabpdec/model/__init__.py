@@ -1,0 +1,1 @@
+"""The network, as plain maths: it knows nothing of objectives or ranks."""

@@ -1,0 +1,1 @@
+"""Objectives turn rows of tokens into the one batch description."""

@@ -1,0 +1,1 @@
+"""Spreading a model over ranks, on DeepSpeed."""
