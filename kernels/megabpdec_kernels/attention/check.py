@@ -1,0 +1,119 @@
+"""Compares an attention with the reference, forward and backward, without touching torch's random state."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megabpdec_kernels.attention.reference import Attend, Packing, reference_attention
+from megabpdec_kernels.dropout import Noise
+
+# Of an error relative to 1 + the expected magnitude. TF32 in place of fp32 would be off by about 1e-3.
+TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+RESULTS = ("output", "query gradient", "key gradient", "value gradient")
+
+
+class KernelMismatch(RuntimeError):
+    """A kernel's results differ from its reference's by more than rounding explains."""
+
+
+class Visibility(NamedTuple):
+    """One sequence of a case."""
+
+    keys: int
+    limits: Sequence[int]  # one for each query
+
+
+class Case(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    packing: Packing
+    noise: Noise | None
+    out_gradient: Tensor
+
+
+AWKWARD = (
+    Visibility(261, [199] * 133),  # several tiles each way, and a whole tile of keys that no query sees
+    Visibility(1, [1]),
+    Visibility(5, []),
+    Visibility(0, [0, 0]),
+    Visibility(150, range(151)),  # causal, from a query that sees nothing
+)
+
+
+def check_attention(
+    attend: Attend, head_size: int, dtype: torch.dtype, device: torch.device, dropout: float
+) -> float:
+    """Returns the largest error on a small awkward batch, or raises `KernelMismatch`."""
+    return check_case(attend, make_case(AWKWARD, head_size, dtype, device, dropout))
+
+
+def check_case(attend: Attend, case: Case) -> float:
+    query, key, value, packing, noise, out_gradient = case
+    exact = Case(query.double(), key.double(), value.double(), packing, noise, out_gradient.double())
+    pairs = zip(RESULTS, run_case(attend, case), run_case(reference_attention, exact), strict=True)
+    errors = {name: _error(actual, expected) for name, actual, expected in pairs}
+    name, error = max(errors.items(), key=lambda item: item[1])
+    if error > TOLERANCES[query.dtype]:
+        raise KernelMismatch(
+            f"attention's {name} is off by {error:.2g}, where rounding explains {TOLERANCES[query.dtype]:.2g} "
+            f"({query.dtype} on {query.device}, head size {query.shape[2]}, dropout {noise.rate if noise else 0})"
+        )
+    return error
+
+
+def run_case(attend: Attend, case: Case) -> tuple[Tensor, ...]:
+    """Returns the tensors that `RESULTS` names."""
+    inputs = [tensor.detach().requires_grad_() for tensor in (case.query, case.key, case.value)]
+    with torch.enable_grad(), torch.autocast(case.query.device.type, enabled=False):
+        out = attend(inputs[0], inputs[1], inputs[2], case.packing, case.noise)
+        return out.detach(), *torch.autograd.grad(out, inputs, case.out_gradient)
+
+
+def make_case(
+    sequences: Sequence[Visibility],
+    head_size: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    dropout: float,
+    heads: int = 2,
+) -> Case:
+    """Random inputs, as strided views of one fused tensor, which is how a model holds them."""
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device, dtype)
+
+    def odd_keys(*shape: int) -> Tensor:
+        return (
+            torch.randint(-(2**31), 2**31, shape, generator=generator, device="cpu").to(device, torch.int32)
+            | 1
+        )
+
+    def integers(values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    query_counts = [len(sequence.limits) for sequence in sequences]
+    key_counts = [sequence.keys for sequence in sequences]
+    queries, keys = sum(query_counts), sum(key_counts)
+    packing = Packing(
+        integers([0, *accumulate(query_counts)]),
+        integers([0, *accumulate(key_counts)]),
+        integers([limit for sequence in sequences for limit in sequence.limits]),
+        max(query_counts),
+        max(key_counts),
+    )
+    query, key, value = normal(max(queries, keys), 3, heads, head_size).unbind(1)
+    out_gradient = normal(queries, heads, head_size)
+    noise = Noise(dropout, odd_keys(queries), odd_keys(heads, packing.max_keys)) if dropout else None
+    return Case(query[:queries], key[:keys], value[:keys], packing, noise, out_gradient)
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    if actual.shape != expected.shape:
+        return torch.inf
+    errors = (actual.double() - expected).abs() / (1 + expected.abs())
+    return errors.nan_to_num(nan=torch.inf, posinf=torch.inf).max().item() if errors.numel() else 0.0
