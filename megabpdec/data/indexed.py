@@ -16,6 +16,7 @@ MAGIC = b"MMIDIDX\0\0"
 COMMON_HEADER = struct.Struct("<9sQBQ")  # magic, version, dtype code, sequences
 MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # then documents + 1
 DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16", 9: "uint32", 10: "uint64"}
+METADATA_FORMAT = "megabpdec-dataset"
 METADATA_VERSION = 1
 
 
@@ -60,7 +61,9 @@ def open_dataset(name: str | Path) -> IndexedDataset:
     index_file, token_file = dataset_file(prefix, ".idx"), dataset_file(prefix, ".bin")
     for path in (index_file, token_file):
         if not path.is_file():
-            raise UserError(f"{path} doesn't exist. Give the PREFIX that `megabpdec preprocess --output` wrote.")
+            raise UserError(
+                f"{path} doesn't exist. Give the PREFIX that `megabpdec preprocess --output` wrote."
+            )
 
     dtype, lengths, pointers, boundaries = _read_index(index_file)
     expected = int(pointers[-1]) + int(lengths[-1]) * dtype.itemsize
@@ -69,7 +72,7 @@ def open_dataset(name: str | Path) -> IndexedDataset:
     if expected == 0:
         raise UserError(f"The dataset {prefix} holds no tokens.")
     tokens = np.asarray(np.memmap(token_file, dtype, mode="r"))
-    return IndexedDataset(prefix.absolute(), tokens, lengths, pointers, boundaries, _read_metadata(prefix))
+    return IndexedDataset(prefix.absolute(), tokens, lengths, pointers, boundaries, read_metadata(prefix))
 
 
 def _read_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarray]:
@@ -79,9 +82,13 @@ def _read_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarra
     raw = np.asarray(np.memmap(path, np.uint8, mode="r"))
     magic, version, code, count, boundary_count = MEGATRON_HEADER.unpack_from(raw.data)
     if magic != MAGIC or version != 1:
-        raise UserError(f"{path} is not a version 1 MMIDIDX index. Make the dataset with `megabpdec preprocess`.")
+        raise UserError(
+            f"{path} is not a version 1 MMIDIDX index. Make the dataset with `megabpdec preprocess`."
+        )
     if code not in DTYPES:
-        raise UserError(f"{path} has dtype code {code}, which is not an integer type, so it holds no token ids.")
+        raise UserError(
+            f"{path} has dtype code {code}, which is not an integer type, so it holds no token ids."
+        )
     if count == 0:
         raise UserError(f"{path} lists no sequences.")
 
@@ -101,10 +108,10 @@ def _read_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarra
     return np.dtype(DTYPES[code]), lengths, pointers, boundaries
 
 
-def _read_metadata(prefix: Path) -> dict[str, Any]:
+def read_metadata(prefix: Path) -> dict[str, Any]:
     path = dataset_file(prefix, ".json")
     try:
-        is_ours = path.stat().st_size < 1 << 20 and b'"megabpdec-dataset"' in path.read_bytes()
+        is_ours = path.stat().st_size < 1 << 20 and f'"{METADATA_FORMAT}"'.encode() in path.read_bytes()
     except FileNotFoundError:
         return {}
     if not is_ours:  # corpus.json may well be the text that corpus.bin was made from
@@ -123,4 +130,6 @@ def _spread_sample(array: np.ndarray, blocks: int = 64, block: int = 16384) -> n
 
 
 def _damaged(path: Path, cause: str) -> UserError:
-    return UserError(f"{path} is truncated or damaged: {cause}. Copy it again, or run `megabpdec preprocess` again.")
+    return UserError(
+        f"{path} is truncated or damaged: {cause}. Copy it again, or run `megabpdec preprocess` again."
+    )

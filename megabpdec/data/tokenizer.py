@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -31,6 +32,20 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.backend.encode_special_tokens = True  # "[MASK]" written in a text stays text
+        self._keep_specials_out_of_the_model()
+
+    def _keep_specials_out_of_the_model(self) -> None:
+        """A Unigram model matches "<mask>" as it would any piece. Cut such text before its last character."""
+        added = self.backend.get_added_tokens_decoder()
+        specials = {
+            i: token.content for i, token in added.items() if token.special and len(token.content) > 1
+        }
+        encoded = zip(specials.items(), self.encode(list(specials.values())), strict=True)
+        if any(index in ids and text != self.roles.get("unk_token") for (index, text), ids in encoded):
+            heads = (f"{re.escape(text[:-1])}(?={re.escape(text[-1])})" for text in sorted(specials.values()))
+            cut = tokenizers.pre_tokenizers.Split(tokenizers.Regex("|".join(heads)), "merged_with_previous")
+            earlier = [self.backend.pre_tokenizer] if self.backend.pre_tokenizer is not None else []
+            self.backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([*earlier, cut])
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
@@ -62,7 +77,9 @@ class Tokenizer:
         """Write a folder from which `AutoTokenizer` gives the same ids. `settings` join its config."""
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
-        write_json(folder / "tokenizer_config.json", {"tokenizer_class": VERBATIM_CLASS, **self.roles, **settings})
+        write_json(
+            folder / "tokenizer_config.json", {"tokenizer_class": VERBATIM_CLASS, **self.roles, **settings}
+        )
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -86,5 +103,7 @@ def load_tokenizer(name: str) -> Tokenizer:
             f"Can't load the tokenizer {name}: give a folder made by `megabpdec tokenizer`, "
             f"or a Hugging Face name or folder. ({cause})"
         ) from None
-    roles = {role: token["content"] if isinstance(token, dict) else token for role, token in found.items() if token}
+    roles = {
+        role: token["content"] if isinstance(token, dict) else token for role, token in found.items() if token
+    }
     return Tokenizer(name, backend, roles)

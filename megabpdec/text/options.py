@@ -1,0 +1,19 @@
+"""The choices that the text commands offer. Nothing heavy is imported here, so `--help` can use it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["wordpiece", "bpe", "sentencepiece"]
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
+Unit = Literal["line", "block", "file"]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How files become documents."""
+
+    format: Format | None = None  # None: by each file's name
+    key: str = "text"  # the JSON key or table column
+    documents: Unit | None = None  # in plain text. None: a line is assumed
+    encoding: str = "utf-8"  # of files without a byte-order mark
+    skip_bad: bool = False

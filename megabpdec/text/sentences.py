@@ -1,0 +1,52 @@
+"""Cutting text into sentences, and into pieces of bounded size. Joined again, the parts are the text."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import regex
+
+CLOSERS = r"""[\p{Pe}\p{Pf}"']*+"""
+# Stops that need no space after them: Chinese and Japanese, the dandas, Urdu, Arabic, Ethiopic, Burmese, Khmer.
+FULL_STOPS = "。！？｡।॥۔؟።။។"
+ENDING = regex.compile(rf"[.!?…]++(?:{CLOSERS}|“)(?=\s)|[{FULL_STOPS}]++{CLOSERS}|\n")
+NEXT_LETTER = regex.compile(r"\s*+[\p{Ps}\p{Pi}\"']*+(?:(?P<lower>\p{Ll})|\S)?")
+ABBREVIATION = regex.compile(
+    r"(?r)(?<![\p{L}\p{N}'’])"
+    r"(?:\p{Lu}|\p{L}\.\p{L}|Mrs?|Ms|Messrs|Mme|Dr|Prof|Sr|Sra|Jr|St|Mt|Ft|Gen|Col|Lt|Sgt|Capt|Gov|Sen|Rep|Rev|Hon"
+    r"|Nos?|Nr|[Ff]ig|[Vv]ol|pp?|vs?|cf|ca?|al|approx|bzw|Jan|Feb|Aug|Sept?|Oct|Nov|Dec)"
+)
+LAST_WORD_BREAK = regex.compile(r"(?r)(?<=\S) (?=\S)")
+LAST_PAUSE = regex.compile(r"(?r)(?<=\p{L})[\s\p{P}]")
+
+
+def split_sentences(text: str) -> list[str]:
+    """The space between two sentences starts the second, where byte-level tokenizers expect it."""
+    cuts, last = [0], len(text.rstrip())
+    for ending in ENDING.finditer(text, 0, last):
+        cut = ending.start() if ending.group() == "\n" else ending.end()
+        if cut < last and _ends_sentence(text, ending) and text[cuts[-1] : cut].strip():
+            cuts.append(cut)
+    return [text[start:end] for start, end in pairwise([*cuts, len(text)])]
+
+
+def _ends_sentence(text: str, ending: regex.Match[str]) -> bool:
+    mark, start = ending.group(), ending.start()
+    if mark[0] in FULL_STOPS:
+        return True
+    following = NEXT_LETTER.match(text, ending.end())
+    continues = following is not None and following["lower"] is not None
+    if mark == "\n":  # lower case after an unfinished line is wrapped text
+        return not continues or text[max(start - 3, 0) : start].rstrip().endswith((".", "!", "?"))
+    return not continues and not (mark == "." and ABBREVIATION.match(text, max(start - 8, 0), start))
+
+
+def bounded_pieces(text: str, limit: int) -> Iterator[str]:
+    """Cut before a lone space, where no tokenizer joins across. Unspaced text is cut before punctuation."""
+    start = 0
+    while len(text) - start > limit:
+        window = (text, start + 1, start + limit)
+        found = LAST_WORD_BREAK.search(*window) or LAST_PAUSE.search(*window)
+        cut = found.start() if found else start + limit
+        yield text[start:cut]
+        start = cut
+    yield text[start:]

@@ -1,0 +1,145 @@
+"""Learning a WordPiece, byte-level BPE or SentencePiece vocabulary from passages of text."""
+
+import io
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import sentencepiece
+import tokenizers
+from tokenizers import models, normalizers, pre_tokenizers, trainers
+
+from megabpdec.data.tokenizer import Tokenizer
+from megabpdec.errors import UserError
+from megabpdec.text import backends
+from megabpdec.text.options import Kind
+
+# The alphabet is the commonest characters that cover this share of the text, however many that takes,
+COVERAGE = 0.9995
+# and then rarer ones, up to this share of the vocabulary. The rest are unknown.
+ALPHABET_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Recipe:
+    kind: Kind
+    vocab_size: int
+    sentinels: int = 0
+    lowercase: bool = False
+    strip_accents: bool = False
+
+    @property
+    def roles(self) -> dict[str, str]:
+        return backends.BERT_ROLES if self.kind == "wordpiece" else backends.ROBERTA_ROLES
+
+    @property
+    def steps(self) -> backends.Steps:
+        return backends.folding(self.lowercase, self.strip_accents)
+
+    @property
+    def size_without_sentinels(self) -> int:
+        return self.vocab_size - self.sentinels
+
+    def require_room_for(self, alphabet: int) -> None:
+        needed = len(self.roles) + alphabet + self.sentinels
+        if self.vocab_size < needed:
+            raise UserError(
+                f"--vocab-size {self.vocab_size} is too small: this text's alphabet takes {alphabet:,} entries, "
+                f"special tokens {len(self.roles)} and sentinels {self.sentinels}. Use at least {needed}."
+            )
+
+
+def train_tokenizer(passages: Sequence[str], recipe: Recipe, name: str) -> Tokenizer:
+    if recipe.kind == "wordpiece":
+        backend = _train_wordpiece(passages, recipe)
+    elif recipe.kind == "bpe":
+        backend = _train_byte_level(passages, recipe)
+    else:
+        backend = backends.sentencepiece(train_sentencepiece(passages, recipe), recipe.steps)
+    backends.add_roles(backend, recipe.roles)
+    backend.add_special_tokens([f"<extra_id_{k}>" for k in reversed(range(recipe.sentinels))])
+    return Tokenizer(name, backend, recipe.roles)
+
+
+def _train_wordpiece(passages: Sequence[str], recipe: Recipe) -> tokenizers.Tokenizer:
+    learner = backends.wordpiece({}, recipe.steps)
+    alphabet, _ = _choose_alphabet(passages, learner.normalizer, recipe.vocab_size)
+    # The trainer would number these in hash order, which breaks ties and so changes every run's vocabulary.
+    continuations = [
+        f"##{character}"
+        for character in alphabet
+        if len(learner.pre_tokenizer.pre_tokenize_str(learner.normalizer.normalize_str(2 * character))) == 1
+    ]
+    recipe.require_room_for(len(alphabet) + len(continuations))
+    trainer = trainers.WordPieceTrainer(
+        vocab_size=recipe.size_without_sentinels,
+        special_tokens=[*recipe.roles.values(), *continuations],
+        initial_alphabet=alphabet,
+        limit_alphabet=len(alphabet),
+        show_progress=False,
+    )
+    learner.train_from_iterator(passages, trainer)
+    return backends.wordpiece(learner.get_vocab(), recipe.steps)  # in which continuations aren't special
+
+
+def _train_byte_level(passages: Sequence[str], recipe: Recipe) -> tokenizers.Tokenizer:
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    recipe.require_room_for(len(alphabet))
+    trainer = trainers.BpeTrainer(
+        vocab_size=recipe.size_without_sentinels,
+        special_tokens=list(recipe.roles.values()),
+        initial_alphabet=alphabet,
+        show_progress=False,
+    )
+    backend = backends.byte_level(models.BPE(), recipe.steps)
+    backend.train_from_iterator(passages, trainer)
+    return backend
+
+
+def train_sentencepiece(passages: Sequence[str], recipe: Recipe) -> bytes:
+    """A serialized unigram model, with the special tokens where RoBERTa has them."""
+    normalizer = normalizers.Sequence([*recipe.steps, normalizers.NFKC()])
+    alphabet, coverage = _choose_alphabet(passages, normalizer, recipe.vocab_size)
+    recipe.require_room_for(len(alphabet) + 1)  # and the mark that starts a word
+    model = io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=(normalizer.normalize_str(passage) for passage in passages),
+            model_writer=model,
+            vocab_size=recipe.size_without_sentinels,
+            hard_vocab_limit=False,
+            character_coverage=coverage,
+            max_sentence_length=1 << 30,  # longer passages would be dropped
+            bos_id=0,
+            pad_id=1,
+            eos_id=2,
+            unk_id=3,
+            control_symbols=[recipe.roles["mask_token"]],
+            minloglevel=2,
+        )
+    except RuntimeError as error:
+        raise UserError(f"SentencePiece can't train on this text with this --vocab-size: {error}") from None
+    return model.getvalue()
+
+
+def _choose_alphabet(
+    passages: Sequence[str], normalizer: normalizers.Normalizer, vocab_size: int
+) -> tuple[list[str], float]:
+    """The characters that get an entry, and the share of the text that they cover."""
+    written: Counter[str] = Counter()
+    for passage in passages:
+        written.update(unicodedata.normalize("NFC", passage))
+    counts: Counter[str] = Counter()
+    for original, count in written.items():  # far quicker than normalizing the text
+        for character in "".join(normalizer.normalize_str(original).split()):
+            counts[character] += count
+    if not counts:
+        raise UserError("The text holds only spaces and control characters, so there is nothing to learn.")
+
+    ranked = sorted(counts, key=lambda character: (-counts[character], character))
+    covered = list(accumulate(counts[character] for character in ranked))
+    needed = 1 + sum(total < COVERAGE * covered[-1] for total in covered)
+    size = min(len(ranked), max(needed, int(ALPHABET_SHARE * vocab_size)))
+    return ranked[:size], covered[size - 1] / covered[-1]
