@@ -13,13 +13,14 @@ from megabpdec_kernels.attention.fused import launch
 from megabpdec_kernels.attention.reference import Packing
 from megabpdec_kernels.dropout import Noise
 
-HEAD_SIZES = range(16, 129)
+MIN_HEAD, MAX_HEAD = 16, 128
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 # An operator takes no tuples, so a `launch.Problem` travels flat, in the order that `_problem` reads.
 _PROBLEM = (
     "Tensor query, Tensor key, Tensor value, Tensor query_offsets, Tensor key_offsets, Tensor limits, "
-    "Tensor? token_keys, Tensor? site_keys, SymInt max_queries, SymInt max_keys, float rate, float score_scale"
+    "Tensor? token_keys, Tensor? site_keys, "
+    "SymInt max_queries, SymInt max_keys, float rate, float score_scale"
 )
 _PROBLEM_TENSORS = 8
 
@@ -41,9 +42,9 @@ def triton_attention(
 
 
 def _require_support(query: Tensor) -> None:
-    if not HEAD_SIZES[0] <= query.shape[-1] <= HEAD_SIZES[-1]:
+    if not MIN_HEAD <= query.shape[-1] <= MAX_HEAD:
         raise ValueError(
-            f"Triton attention takes head sizes from {HEAD_SIZES[0]} to {HEAD_SIZES[-1]}, not {query.shape[-1]}"
+            f"Triton attention takes head sizes from {MIN_HEAD} to {MAX_HEAD}, not {query.shape[-1]}"
         )
     if query.dtype not in DTYPES:
         raise ValueError(f"Triton attention takes bf16, fp16 or fp32, not {query.dtype}")

@@ -1,0 +1,90 @@
+"""Compiles the kernels for a GPU that isn't there, and reads their machine code.
+
+It takes the path of a real launch, so Triton sees the same types and alignments. It replaces Triton's
+driver, so call it in a process of its own, without TRITON_INTERPRET.
+"""
+
+import re
+import subprocess
+import tempfile
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from megabpdec_kernels.attention.check import AWKWARD, Case, make_case
+from megabpdec_kernels.attention.fused import launch
+
+_INSTRUCTION_BYTES = 16
+
+
+class Variant(NamedTuple):
+    architecture: int
+    dtype: torch.dtype
+    head_size: int
+    dropout: bool
+
+
+class Figures(NamedTuple):
+    registers: int  # for each thread
+    spilled_bytes: int  # for each thread
+    shared_bytes: int
+    loop_instructions: list[int]  # of each loop over tiles, in the source's order
+    tensor_core_opcodes: set[str]
+
+
+class _AbsentGpu(NamedTuple):
+    """As much of a driver as compiling asks for."""
+
+    architecture: int
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.architecture, 32)
+
+    def get_current_device(self) -> int:
+        return self.architecture  # Triton keeps a target and its kernels for each device
+
+    def get_current_stream(self, device: int) -> None:
+        return None
+
+
+def launches(case: Case) -> tuple[launch.Launch, ...]:
+    """The forward and backward launches of a case, in order."""
+    query, key, value, packing, noise, out_gradient = case
+    problem = launch.Problem(query, key, value, packing, noise, query.shape[2] ** -0.5)
+    outputs = launch.forward_outputs(query)
+    backward = launch.backward_launches(problem, *outputs, out_gradient, launch.backward_outputs(query, key))
+    return launch.forward_launch(problem, *outputs), *backward
+
+
+def compile_case(case: Case, architecture: int) -> dict[str, Any]:
+    """Triton's compiled kernels, by name."""
+    triton.runtime.driver.set_active(_AbsentGpu(architecture))
+    return {
+        step.name: step.run(step.default_tiles(architecture), compile_only=True) for step in launches(case)
+    }
+
+
+def measure(variant: Variant) -> dict[str, Figures]:
+    case = make_case(AWKWARD, variant.head_size, variant.dtype, torch.device("cpu"), 0.1 * variant.dropout)
+    return {name: _figures(kernel) for name, kernel in compile_case(case, variant.architecture).items()}
+
+
+def _figures(kernel: Any) -> Figures:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", "--dump-sass", file.name]
+        listing = subprocess.run(command, capture_output=True, check=True, text=True).stdout
+    [(registers, stack)] = re.findall(r"REG:(\d+) STACK:(\d+)", listing)
+    code = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(@\S+ )?(\w+)(.*?);", listing)
+    opcodes = [opcode for _, opcode, _ in code]
+    loops = [  # a slice is empty unless its branch jumps back
+        opcodes[int(operands.split()[-1], 16) // _INSTRUCTION_BYTES : index + 1]
+        for index, (predicate, opcode, operands) in enumerate(code)
+        if opcode == "BRA" and (predicate or "," in operands)  # conditional, in either spelling
+    ]
+    lengths = [len(loop) for loop in loops if "MUFU" in loop]  # only loops over tiles exponentiate
+    on_tensor_cores = {opcode for opcode in opcodes if opcode.endswith("MMA")}
+    return Figures(int(registers), int(stack), kernel.metadata.shared, lengths, on_tensor_cores)

@@ -1,0 +1,203 @@
+"""On a GPU when there is one, and otherwise in Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from megabpdec_kernels.attention.check import (
+    TOLERANCES,
+    Visibility,
+    check_attention,
+    check_case,
+    make_case,
+    run_case,
+)
+from megabpdec_kernels.attention.fused import launch
+from megabpdec_kernels.attention.fused.tiles import Tiles, Tiling, choose_tiling
+from megabpdec_kernels.attention.triton_attention import DTYPES, triton_attention
+from tests.kernels.triton_compiler import shifted
+
+DEVICE = torch.device("cpu" if launch.INTERPRETED else "cuda")
+RUNNABLE_DTYPES = [dtype for dtype in DTYPES if dtype != torch.bfloat16 or not launch.INTERPRETED]
+SMALL = [Visibility(9, [0, 3, 3, 7]), Visibility(3, [3, 3, 3])]
+PATTERNS = {
+    "length 1": [Visibility(1, [1])],
+    "uniform": [Visibility(37, [29] * 37)],
+    "whole tiles": [Visibility(128, [128] * 128)],
+    "causal": [Visibility(131, range(1, 132))],
+    "prefix": [Visibility(135, [max(129, index + 1) for index in range(135)])],
+    "few queries": [Visibility(141, [130] * 5)],
+    "few keys": [Visibility(3, [3] * 133)],
+    "empty sequences": [Visibility(0, []), Visibility(4, []), Visibility(0, [0]), Visibility(2, [1, 2])],
+    "no queries at all": [Visibility(4, [])],
+    "no keys at all": [Visibility(0, [0, 0])],
+}
+
+
+@pytest.fixture(autouse=True)
+def unwritten_outputs_are_nan(monkeypatch):
+    def poisoned(allocate):
+        return lambda *inputs: tuple(tensor.fill_(torch.nan) for tensor in allocate(*inputs))
+
+    for name in ("forward_outputs", "backward_outputs"):
+        monkeypatch.setattr(launch, name, poisoned(getattr(launch, name)))
+
+
+def case_of(sequences, head_size=16, dtype=torch.float32, dropout=0.2, heads=2):
+    return make_case(sequences, head_size, dtype, DEVICE, dropout, heads)
+
+
+def assert_matches_reference(case):
+    assert check_case(triton_attention, case) <= TOLERANCES[case.query.dtype]
+
+
+def assert_same(results, expected):
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+
+def use_tiles(patch, queries, keys):
+    patch.setattr(launch, "choose_tiling", lambda *_: Tiling(*[Tiles(queries, keys, 4, 2)] * 3))
+
+
+@pytest.mark.parametrize("dtype", RUNNABLE_DTYPES, ids=str)
+def test_passes_the_first_use_check(dtype):
+    assert check_attention(triton_attention, 64, dtype, DEVICE, 0.1) <= TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize("dtype", RUNNABLE_DTYPES, ids=str)
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_limit_patterns(pattern, dtype):
+    assert_matches_reference(case_of(PATTERNS[pattern], dtype=dtype, heads=1))
+
+
+@pytest.mark.parametrize("dtype", RUNNABLE_DTYPES, ids=str)
+@pytest.mark.parametrize("head_size", [26, 32, 48, 80, 96, 128])
+def test_head_sizes(head_size, dtype):
+    assert_matches_reference(case_of(SMALL[:1], head_size, dtype, dropout=0))
+
+
+@st.composite
+def visibilities(draw):
+    keys, queries = draw(st.integers(0, 70)), draw(st.integers(0, 70))
+    limits = st.integers(draw(st.integers(0, keys)), keys)
+    return Visibility(keys, sorted(draw(st.lists(limits, min_size=queries, max_size=queries))))
+
+
+@settings(max_examples=10)
+@given(st.lists(visibilities(), min_size=1, max_size=2), st.sampled_from([(16, 32), (32, 16)]), st.booleans())
+def test_random_packings_across_small_tiles(sequences, tile_shape, dropout):
+    with pytest.MonkeyPatch.context() as patch:
+        use_tiles(patch, *tile_shape)
+        assert_matches_reference(case_of(sequences, dropout=0.5 * dropout, heads=1))
+
+
+@pytest.mark.parametrize("tile_shape", [(16, 32), (32, 16)], ids=str)
+def test_limits_on_and_beside_tile_edges(monkeypatch, tile_shape):
+    use_tiles(monkeypatch, *tile_shape)
+    limits = [0] * 3 + [1] * 14 + [31] * 17 + [32] * 32 + [33]
+    assert_matches_reference(case_of([Visibility(35, limits)], heads=1))
+
+
+def test_limits_past_the_first_load_of_them_are_counted():
+    assert_matches_reference(case_of([Visibility(3, [0] * 520 + [2] * 140)], heads=1))
+
+
+def test_blind_queries_and_unseen_keys_get_exact_zeros():
+    out, d_query, d_key, d_value = run_case(triton_attention, case_of([Visibility(140, [0, 0, 5])]))
+    assert not any(part.any() for part in (out[:2], d_query[:2], d_key[5:], d_value[5:]))
+    assert out[2].all()
+
+
+def test_a_sequence_reads_nothing_of_its_neighbours():
+    case = case_of([Visibility(5, [5] * 5)] * 3, head_size=48, heads=1)
+    expected = [result[5:10] for result in run_case(triton_attention, case)]
+    for tensor in (case.query, case.key, case.value, case.out_gradient):
+        tensor[:5] = tensor[10:] = torch.nan
+    assert_same([result[5:10] for result in run_case(triton_attention, case)], expected)
+
+
+def test_scores_far_from_zero_stay_finite():
+    case = case_of(SMALL[:1], heads=1)
+    for sign in (1, -1):
+        extreme = case._replace(query=case.query.abs() * 100 * sign, key=case.key.abs())
+        assert all(result.isfinite().all() for result in run_case(triton_attention, extreme))
+
+
+def test_any_layout_gives_the_same_bits():
+    case = case_of(SMALL)
+    case = case._replace(out_gradient=torch.ones_like(case.out_gradient))
+    rearranged = case._replace(
+        query=case.query.transpose(0, 1).contiguous().transpose(0, 1),
+        key=shifted(case.key),
+        value=case.value.transpose(1, 2).contiguous().transpose(1, 2),
+        packing=case.packing._replace(limits=case.packing.limits.repeat_interleave(2)[::2], max_queries=200),
+        noise=case.noise._replace(site_keys=case.noise.site_keys.repeat(1, 3)[:, :20]),
+        out_gradient=torch.ones((), device=DEVICE).expand_as(case.query),
+    )
+    assert_same(run_case(triton_attention, rearranged), run_case(triton_attention, case))
+
+
+def test_offsets_past_32_bits():
+    case = case_of([Visibility(3, [3] * 3)], dtype=torch.float16, heads=1)
+    try:  # 4 GB of addresses, of which three pages are touched
+        spread = case.key.new_empty_strided(case.key.shape, (2**30, 16, 1)).copy_(case.key)
+    except RuntimeError:
+        pytest.skip("4 GB can't be reserved")
+    assert_same(run_case(triton_attention, case._replace(key=spread)), run_case(triton_attention, case))
+
+
+@pytest.mark.parametrize("dropout", [0, 0.2])
+def test_compiles_into_one_graph(dropout):
+    case = case_of(SMALL[:1], dropout=dropout, heads=1)
+    compiled = torch.compile(triton_attention, fullgraph=True, backend="aot_eager")
+    assert_same(run_case(compiled, case), run_case(triton_attention, case))
+
+
+def test_interpreter_can_be_chosen_after_triton_is_imported():
+    script = """
+import os, sys, torch
+from megabpdec_kernels.attention.check import Visibility, check_case, make_case
+assert "triton" not in sys.modules, "the check must work where Triton isn't installed"
+import triton.language
+os.environ["TRITON_INTERPRET"] = "1"
+from megabpdec_kernels.attention.triton_attention import triton_attention
+print(check_case(triton_attention, make_case([Visibility(3, [1, 3])], 16, torch.float32, "cpu", 0.1)))
+"""
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script], env=os.environ | {"TRITON_INTERPRET": "0"}
+    )
+    assert float(printed) <= TOLERANCES[torch.float32]
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        (lambda: case_of(SMALL, head_size=15), "head sizes from 16 to 128, not 15"),
+        (lambda: case_of(SMALL, head_size=129), "head sizes from 16 to 128, not 129"),
+        (lambda: case_of(SMALL, dtype=torch.float64), "not torch.float64"),
+        (lambda: case_of(SMALL)._replace(key=case_of(SMALL).key.half()), "key must be torch.float32"),
+        (lambda: case_of(SMALL)._replace(value=case_of(SMALL).value[1:]), r"value must be .* \[12, 2, 16\]"),
+        (lambda: case_of(SMALL)._replace(packing=case_of(SMALL[:1]).packing), r"limits must be .* \[7\]"),
+        (lambda: case_of(SMALL)._replace(noise=case_of(SMALL, heads=1).noise), "site_keys must be"),
+    ],
+)
+def test_refuses_what_it_cannot_compute(case, message):
+    with pytest.raises(ValueError, match=message):
+        run_case(triton_attention, case())
+
+
+@pytest.mark.parametrize(("interpreted", "message"), [(True, "bf16 wrongly"), (False, "TRITON_INTERPRET=1")])
+def test_refuses_bf16_without_a_gpu(monkeypatch, interpreted, message):
+    monkeypatch.setattr(launch, "INTERPRETED", interpreted)
+    with pytest.raises(ValueError, match=message):
+        check_attention(triton_attention, 64, torch.bfloat16, torch.device("cpu"), 0)
+
+
+def test_refuses_gpus_before_ampere():
+    with pytest.raises(ValueError, match="sm_80 or later, not sm_75"):
+        choose_tiling(75, torch.float16, 64)

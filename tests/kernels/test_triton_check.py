@@ -1,0 +1,65 @@
+"""The check that guards the kernel's first use, tried on attentions with known faults."""
+
+import pytest
+import torch
+
+from megabpdec_kernels.attention.check import TOLERANCES, KernelMismatch, check_attention
+from megabpdec_kernels.attention.reference import reference_attention
+
+CPU = torch.device("cpu")
+
+
+def rounded_once(query, key, value, packing, noise):
+    return reference_attention(query.double(), key.double(), value.double(), packing, noise).to(query.dtype)
+
+
+def one_key_too_many(query, key, value, packing, noise):
+    limits = packing.limits + (packing.limits > 128)
+    return rounded_once(query, key, value, packing._replace(limits=limits), noise)
+
+
+def heads_share_dropout(query, key, value, packing, noise):
+    return rounded_once(query, key, value, packing, noise._replace(site_keys=noise.site_keys[:1]))
+
+
+def halved_key_gradient(query, key, value, packing, noise):
+    return rounded_once(query, (key + key.detach()) / 2, value, packing, noise)
+
+
+def nan_for_blind_queries(query, key, value, packing, noise):
+    return rounded_once(query, key, value, packing, noise) / (packing.limits > 0)[:, None, None]
+
+
+def ten_bit_queries(query, *rest):
+    return rounded_once(query.half().to(query.dtype), *rest)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_accepts_rounding(dtype):
+    assert check_attention(rounded_once, 32, dtype, CPU, 0.1) <= torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize(
+    "attend", [one_key_too_many, heads_share_dropout, halved_key_gradient, nan_for_blind_queries]
+)
+def test_catches_faults_at_the_loosest_tolerance(attend):
+    with pytest.raises(KernelMismatch, match="is off by"):
+        check_attention(attend, 32, torch.bfloat16, CPU, 0.1)
+
+
+def test_catches_tf32_precision_in_fp32():
+    with pytest.raises(KernelMismatch, match=r"torch\.float32 on cpu, head size 32"):
+        check_attention(ten_bit_queries, 32, torch.float32, CPU, 0)
+
+
+def test_names_the_result_that_is_wrong():
+    with pytest.raises(KernelMismatch, match="key gradient"):
+        check_attention(halved_key_gradient, 32, torch.float32, CPU, 0)
+
+
+def test_neither_reads_nor_changes_the_callers_state():
+    expected = check_attention(reference_attention, 16, torch.float32, CPU, 0.1)
+    state = torch.get_rng_state()
+    with torch.no_grad(), torch.autocast("cpu"):
+        assert check_attention(reference_attention, 16, torch.float32, CPU, 0.1) == expected
+    assert torch.equal(torch.get_rng_state(), state)

@@ -1,0 +1,65 @@
+from itertools import product
+
+import pytest
+import torch
+
+from megabpdec_kernels.attention.fused.offline import Variant, measure
+from megabpdec_kernels.attention.fused.tiles import WIDTHS, Tiling
+from megabpdec_kernels.attention.triton_attention import DTYPES
+from tests.kernels.triton_compiler import compilers, count_kernels_for_varied_batches
+
+# An A100 has 163 KB, but shares its tiles with the consumer cards.
+SHARED_KB = {80: 99, 86: 99, 89: 99, 90: 227, 100: 227}
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    with compilers(1) as pool:
+        yield pool
+
+
+def assert_usable(variant, kernels):
+    assert tuple(kernels) == Tiling._fields
+    for name, figures in kernels.items():
+        assert figures.shared_bytes <= SHARED_KB[variant.architecture] * 1024, (variant, name)
+        on_tensor_cores = bool(figures.tensor_core_opcodes)
+        assert on_tensor_cores == (variant.dtype != torch.float32), (
+            variant,
+            name,
+        )  # fp32 there would be TF32
+
+
+@pytest.mark.parametrize("dropout", [False, True])
+def test_default_hopper_kernels_use_hgmma_and_spill_nothing(compiler, dropout):
+    variant = Variant(90, torch.bfloat16, 64, dropout)
+    kernels = compiler.submit(measure, variant).result()
+    assert_usable(variant, kernels)
+    for figures in kernels.values():
+        assert figures.tensor_core_opcodes == {"HGMMA"}
+        assert figures.spilled_bytes == 0
+        assert len(figures.loop_instructions) == 2  # one loop with a mask and one without
+
+
+def test_batch_shape_rate_and_alignment_never_recompile(compiler):
+    assert compiler.submit(count_kernels_for_varied_batches).result() == len(Tiling._fields)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        Variant(86, torch.float32, 32, False),
+        pytest.param(Variant(89, torch.float16, 128, True), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_variants_compile_for_consumer_cards(compiler, variant):
+    assert_usable(variant, compiler.submit(measure, variant).result())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [80, 90, 100])
+def test_every_variant_compiles(architecture):
+    variants = [Variant(architecture, *rest) for rest in product(DTYPES, WIDTHS, [False, True])]
+    with compilers(2) as pool:
+        for variant, kernels in zip(variants, pool.map(measure, variants), strict=True):
+            assert_usable(variant, kernels)

@@ -1,0 +1,39 @@
+"""Runs compilations in fresh processes, where the interpreter is off."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+from megabpdec_kernels.attention.check import Visibility, make_case
+from megabpdec_kernels.attention.fused.offline import compile_case
+
+
+@contextmanager
+def compilers(count):
+    spawn = multiprocessing.get_context("spawn")
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="0"), ProcessPoolExecutor(count, spawn) as pool:
+        yield pool
+
+
+def count_kernels_for_varied_batches():
+    """Sizes, rates and addresses on each side of what Triton specialises on: being 1, and dividing by 16."""
+    hashes = set()
+    for length, heads, rate in [(1, 1, 0.1), (16, 2, 0.5), (17, 3, 0.5 + 2**-32), (1024, 16, 0.25)]:
+        sequences = [Visibility(length, [length] * length)]
+        case = make_case(sequences, 64, torch.bfloat16, torch.device("cpu"), rate, heads)
+        misaligned = case._replace(
+            query=shifted(case.query),
+            packing=case.packing._replace(limits=shifted(case.packing.limits)),
+            noise=case.noise._replace(token_keys=shifted(case.noise.token_keys)),
+        )
+        hashes |= {kernel.hash for each in (case, misaligned) for kernel in compile_case(each, 90).values()}
+    return len(hashes)
+
+
+def shifted(tensor):
+    """The same values, one element past an aligned address."""
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
