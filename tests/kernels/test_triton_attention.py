@@ -66,7 +66,10 @@ def use_tiles(patch, queries, keys):
 
 @pytest.mark.parametrize("dtype", RUNNABLE_DTYPES, ids=str)
 def test_passes_the_first_use_check(dtype):
-    assert check_attention(triton_attention, 64, dtype, DEVICE, 0.1) <= TOLERANCES[dtype]
+    assert (
+        check_attention(triton_attention, 128, dtype, DEVICE, 0.1 if dtype == torch.float32 else 0.9)
+        <= TOLERANCES[dtype]
+    )
 
 
 @pytest.mark.parametrize("dtype", RUNNABLE_DTYPES, ids=str)

@@ -22,6 +22,7 @@ def assert_usable(variant, kernels):
     assert tuple(kernels) == Tiling._fields
     for name, figures in kernels.items():
         assert figures.shared_bytes <= SHARED_KB[variant.architecture] * 1024, (variant, name)
+        assert not figures.serialised, (variant, name)
         on_tensor_cores = bool(figures.tensor_core_opcodes)
         assert on_tensor_cores == (variant.dtype != torch.float32), (
             variant,

@@ -10,7 +10,7 @@ from torch import Tensor
 from megabpdec_kernels.attention.reference import Attend, Packing, reference_attention
 from megabpdec_kernels.dropout import Noise
 
-# Of an error relative to 1 + the expected magnitude. TF32 in place of fp32 would be off by about 1e-3.
+# Several times the error that rounding gives. TF32 in place of fp32 would be off by about 1e-3.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 RESULTS = ("output", "query gradient", "key gradient", "value gradient")
 
@@ -55,7 +55,8 @@ def check_case(attend: Attend, case: Case) -> float:
     query, key, value, packing, noise, out_gradient = case
     exact = Case(query.double(), key.double(), value.double(), packing, noise, out_gradient.double())
     pairs = zip(RESULTS, run_case(attend, case), run_case(reference_attention, exact), strict=True)
-    errors = {name: _error(actual, expected) for name, actual, expected in pairs}
+    unit = noise.scale if noise else 1.0  # dropout enlarges what it keeps, and its rounding with it
+    errors = {name: _error(actual, expected, unit) for name, actual, expected in pairs}
     name, error = max(errors.items(), key=lambda item: item[1])
     tolerance = TOLERANCES[query.dtype]
     if error > tolerance:
@@ -114,6 +115,7 @@ def make_case(
     return Case(query[:queries], key[:keys], value[:keys], packing, noise, out_gradient)
 
 
-def _error(actual: Tensor, expected: Tensor) -> float:
-    errors = (actual.double() - expected).abs() / (1 + expected.abs())
+def _error(actual: Tensor, expected: Tensor, unit: float) -> float:
+    """Absolute for values below `unit`, and relative for larger ones."""
+    errors = (actual.double() - expected).abs() / (unit + expected.abs())
     return errors.nan_to_num(nan=torch.inf, posinf=torch.inf).max().item() if errors.numel() else 0.0

@@ -82,22 +82,24 @@ def forward(
     mixed = tl.full([QUERIES, WIDTH], 0, tl.float32)
     bounds = _key_bounds(limits, queries, start, QUERIES, KEYS)
     for masked in tl.static_range(2):
-        for slot in range(bounds[masked], bounds[masked + 1], KEYS):
-            slots = slot + tl.arange(0, KEYS)
-            k = _load(key, keys, slot, KEYS, WIDTH)
-            v = _load(value, keys, slot, KEYS, WIDTH)
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-            if masked:
-                scores = tl.where(slots[None, :] < limit[:, None], scores, HIDDEN)
-            new_peak = tl.maximum(peak, tl.reduce(scores, 1, _elementwise_max) * (score_scale * LOG2_E))
-            weights = tl.exp2(scores * (score_scale * LOG2_E) - new_peak[:, None])
-            decay = tl.exp2(peak - new_peak)
-            peak = new_peak
-            total = total * decay + tl.reduce(weights, 1, _sum_combine)
-            if DROPOUT:
-                site_key = _per_key(site_keys, site_stride, keys, slots)
-                weights = tl.where(token_key[:, None] * site_key[None, :] >= threshold, weights, 0)
-            mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
+        # Unless it knows that the loop runs, ptxas makes each of Hopper's multiplications wait for the last.
+        if bounds[masked] < bounds[masked + 1]:
+            for slot in range(bounds[masked], bounds[masked + 1], KEYS):
+                slots = slot + tl.arange(0, KEYS)
+                k = _load(key, keys, slot, KEYS, WIDTH)
+                v = _load(value, keys, slot, KEYS, WIDTH)
+                scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+                if masked:
+                    scores = tl.where(slots[None, :] < limit[:, None], scores, HIDDEN)
+                new_peak = tl.maximum(peak, tl.reduce(scores, 1, _elementwise_max) * (score_scale * LOG2_E))
+                weights = tl.exp2(scores * (score_scale * LOG2_E) - new_peak[:, None])
+                decay = tl.exp2(peak - new_peak)
+                peak = new_peak
+                total = total * decay + tl.reduce(weights, 1, _sum_combine)
+                if DROPOUT:
+                    site_key = _per_key(site_keys, site_stride, keys, slots)
+                    weights = tl.where(token_key[:, None] * site_key[None, :] >= threshold, weights, 0)
+                mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
 
     total = tl.where(limit > 0, total, 1)
     _store(out, queries, start, mixed * (keep_scale / total)[:, None])
@@ -149,20 +151,21 @@ def query_backward(
     d_q = tl.full([QUERIES, WIDTH], 0, tl.float32)
     bounds = _key_bounds(limits, queries, start, QUERIES, KEYS)
     for masked in tl.static_range(2):
-        for slot in range(bounds[masked], bounds[masked + 1], KEYS):
-            slots = slot + tl.arange(0, KEYS)
-            k = _load(key, keys, slot, KEYS, WIDTH)
-            v = _load(value, keys, slot, KEYS, WIDTH)
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-            if masked:
-                scores = tl.where(slots[None, :] < limit[:, None], scores, HIDDEN)
-            weights = tl.exp2(scores * (score_scale * LOG2_E) - log_total[:, None])
-            d_weights = tl.dot(d_out, tl.trans(v), input_precision="ieee")
-            if DROPOUT:
-                site_key = _per_key(site_keys, site_stride, keys, slots)
-                d_weights = tl.where(token_key[:, None] * site_key[None, :] >= threshold, d_weights, 0)
-            d_scores = weights * (d_weights - baseline[:, None])
-            d_q = tl.dot(d_scores.to(k.dtype), k, d_q, input_precision="ieee")
+        if bounds[masked] < bounds[masked + 1]:  # for ptxas, as in `forward`
+            for slot in range(bounds[masked], bounds[masked + 1], KEYS):
+                slots = slot + tl.arange(0, KEYS)
+                k = _load(key, keys, slot, KEYS, WIDTH)
+                v = _load(value, keys, slot, KEYS, WIDTH)
+                scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+                if masked:
+                    scores = tl.where(slots[None, :] < limit[:, None], scores, HIDDEN)
+                weights = tl.exp2(scores * (score_scale * LOG2_E) - log_total[:, None])
+                d_weights = tl.dot(d_out, tl.trans(v), input_precision="ieee")
+                if DROPOUT:
+                    site_key = _per_key(site_keys, site_stride, keys, slots)
+                    d_weights = tl.where(token_key[:, None] * site_key[None, :] >= threshold, d_weights, 0)
+                d_scores = weights * (d_weights - baseline[:, None])
+                d_q = tl.dot(d_scores.to(k.dtype), k, d_q, input_precision="ieee")
 
     _store(query_gradient, queries, start, d_q * (score_scale * keep_scale))
 

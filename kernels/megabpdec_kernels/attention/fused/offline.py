@@ -32,6 +32,7 @@ class Figures(NamedTuple):
     shared_bytes: int
     loop_instructions: list[int]  # of each loop over tiles, in the source's order
     tensor_core_opcodes: set[str]
+    serialised: bool  # ptxas has put a fence before and a wait after every HGMMA
 
 
 class _AbsentGpu(NamedTuple):
@@ -87,4 +88,5 @@ def _figures(kernel: Any) -> Figures:
     ]
     lengths = [len(loop) for loop in loops if "MUFU" in loop]  # only loops over tiles exponentiate
     on_tensor_cores = {opcode for opcode in opcodes if opcode.endswith("MMA")}
-    return Figures(int(registers), int(stack), kernel.metadata.shared, lengths, on_tensor_cores)
+    serialised = 0 < 2 * opcodes.count("HGMMA") <= opcodes.count("WARPGROUP")
+    return Figures(int(registers), int(stack), kernel.metadata.shared, lengths, on_tensor_cores, serialised)
