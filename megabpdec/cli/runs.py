@@ -1,5 +1,106 @@
 """Commands that start, look into and export runs."""
 
+import json
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from megabpdec.cli.output import JsonFlag, print_error, print_facts
+from megabpdec.logs import log_to_screen
+
 commands = typer.Typer()
+
+ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a preset such as tiny or bpdec-base.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that replace the config's.")]
+
+
+class ExportFormat(StrEnum):
+    hf = "hf"
+
+
+@commands.command(epilog="Example: megabpdec train tiny data.train=data/wiki data.split=99,1 run.dir=runs/wiki")
+def train(config: ConfigName, overrides: Overrides = None) -> None:
+    """Pretrain an encoder. Running the same command again resumes."""
+    from megabpdec.config import load_config
+    from megabpdec.parallel.world import SharedError, join_world
+
+    with join_world() as world:
+        log_to_screen(world.is_main)
+        try:
+            with world.together():
+                settings = load_config(config, overrides or [])
+            from megabpdec.training import loop
+
+            loop.train(settings, world)
+            return
+        except SharedError as error:
+            if world.is_main:
+                print_error(error)
+            world.barrier()  # launchers kill the other ranks as soon as one exits
+    raise typer.Exit(1)
+
+
+@commands.command(epilog="Example: megabpdec preview tiny data.train=data/wiki train.global_batch=2 --step 1")
+def preview(
+    config: ConfigName,
+    overrides: Overrides = None,
+    step: Annotated[int, typer.Option(min=1, max=1 << 40, help="Counted from 1.")] = 1,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show exactly what a step trains on."""
+    from megabpdec.config import load_config
+    from megabpdec.parallel.world import World
+    from megabpdec.training.preview import sequences_of, show
+    from megabpdec.training.run import prepare
+
+    log_to_screen()
+    run = prepare(load_config(config, overrides or []), World())
+    if as_json:
+        print(json.dumps(sequences_of(run, step)))
+    else:
+        show(sequences_of(run, step), run.tokenizer)
+
+
+@commands.command(epilog="Example: megabpdec export runs/wiki --output models/wiki")
+def export(
+    source: Annotated[Path, typer.Argument(metavar="RUN|CHECKPOINT", help="A run's folder, or one checkpoint.")],
+    output: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the model.")],
+    step: Annotated[int | None, typer.Option(min=1, help="A kept step of the run. By default its last.")] = None,
+    format: Annotated[ExportFormat, typer.Option(help="hf is Hugging Face's.")] = ExportFormat.hf,
+    with_decoder: Annotated[bool, typer.Option("--with-decoder", help="Add decoder.safetensors.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write the encoder, its MLM head, its tokenizer and a model card, for stock transformers."""
+    from megabpdec.convert.export import export
+
+    log_to_screen()
+    print_facts(export(source, output, step, with_decoder), as_json)
+
+
+@commands.command(epilog="Example: megabpdec inspect data/wiki")
+def inspect(
+    target: Annotated[Path, typer.Argument(metavar="PREFIX|CHECKPOINT", help="A dataset, a checkpoint or a run.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Describe a dataset, or verify and describe a checkpoint."""
+    from megabpdec.data.indexed import dataset_file, open_dataset
+
+    log_to_screen()
+    if target.is_dir() and not (target.name and dataset_file(target, ".idx").exists()):
+        from megabpdec.checkpoint.history import open_checkpoint
+        from megabpdec.parallel.world import World
+
+        print_facts(open_checkpoint(target, None, World(), with_optimizer=True).describe(), as_json)
+        return
+    dataset = open_dataset(target)
+    tokenizer = dataset.metadata.get("tokenizer", {})
+    facts = {
+        "dtype": dataset.tokens.dtype.name,
+        "documents": dataset.documents,
+        "sequences": len(dataset.lengths),
+        "tokens": len(dataset.tokens),
+        **{f"tokenizer_{name}": value for name, value in tokenizer.items()},
+    }
+    print_facts(facts, as_json)

@@ -1,0 +1,49 @@
+// All randomness: a hash of (seed, sample, purpose, place), so there is no state to save or to drift.
+// Changing anything here changes every run, resumed ones too.
+#pragma once
+
+#include <cstdint>
+
+enum class Purpose : uint64_t { shuffle = 1, count, choice, replacement, random_id, reveal, mix, token_key, site_key };
+
+// SplitMix64's finaliser.
+inline uint64_t mix64(uint64_t x) {
+    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL;
+    x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL;
+    return x ^ (x >> 31);
+}
+
+class Draws {
+public:
+    Draws(uint64_t seed, uint64_t sample, Purpose purpose)
+        : base_(step(step(step(0, seed), sample), static_cast<uint64_t>(purpose))) {}
+
+    uint64_t bits(uint64_t place) const { return step(base_, place); }
+    double uniform(uint64_t place) const { return static_cast<double>(bits(place) >> 11) * 0x1p-53; }
+    uint64_t below(uint64_t place, uint64_t bound) const {
+        return static_cast<uint64_t>((static_cast<unsigned __int128>(bits(place)) * bound) >> 64);
+    }
+    // Dropout multiplies two keys, and a product of odd numbers loses no bits.
+    int32_t dropout_key(uint64_t place) const { return static_cast<int32_t>((bits(place) >> 32) | 1); }
+
+private:
+    static uint64_t step(uint64_t state, uint64_t value) { return mix64(state + (value + 1) * 0x9e3779b97f4a7c15ULL); }
+    uint64_t base_;
+};
+
+// Where `index` goes in a random order of [0, size), in O(1): a Feistel network, applied until it lands inside.
+inline uint64_t shuffled(uint64_t index, uint64_t size, const Draws& draws) {
+    int half = 1;
+    while ((1ULL << (2 * half)) < size) ++half;
+    const uint64_t mask = (1ULL << half) - 1;
+    do {
+        uint64_t left = index >> half, right = index & mask;
+        for (uint64_t round = 0; round < 8; ++round) {
+            const uint64_t mixed = left ^ (draws.bits(right << 3 | round) & mask);
+            left = right;
+            right = mixed;
+        }
+        index = left << half | right;
+    } while (index >= size);
+    return index;
+}

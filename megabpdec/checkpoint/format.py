@@ -1,0 +1,122 @@
+"""One checkpoint on disk: its record, its tensors and their checksums. docs/formats.md describes it."""
+
+import hashlib
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from megabpdec.config import Config
+from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
+from megabpdec.errors import UserError
+from megabpdec.files import read_json
+from megabpdec.model.architecture import Architecture
+from megabpdec.parallel.optimizer import MOMENTS
+
+VERSION = 1
+RECORD = "checkpoint.json"
+CHECKSUMS = "checksums.sha256"
+TOKENIZER = "tokenizer"
+WEIGHTS = "weights"
+
+
+class Progress(BaseModel):
+    """How far a run has come. With the config, this is all the state that there is besides tensors."""
+
+    step: int = 0
+    tokens: int = 0
+    updates: int = 0  # steps that the optimizer has taken: skipped ones don't count, an earlier phase's may
+    first_sample: int = 0  # of step 1; not 0 in a phase that goes on through an earlier one's data
+    loss_scaler: dict[str, int | float] = {}
+
+
+class Record(BaseModel):
+    format: Literal["megabpdec-checkpoint"] = "megabpdec-checkpoint"
+    version: int = VERSION
+    progress: Progress
+    architecture: Architecture
+    config: Config
+    data: list[str]  # identifies the training data
+    tokenizer: str  # its fingerprint
+    writers: dict[str, int] = {}  # for each tensor, the rank whose files hold it
+
+
+class DamageError(UserError):
+    pass
+
+
+def tensor_file(kind: str, rank: int) -> str:
+    """`kind` is WEIGHTS or the name of one of the optimizer's moments."""
+    return f"{kind}-{rank:05}.safetensors"
+
+
+def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise UserError(f"Can't write {path}: {error}") from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @cached_property
+    def record(self) -> Record:
+        self.verify([RECORD])
+        content = read_json(self.path / RECORD)
+        if content.get("version") != VERSION:
+            raise UserError(f"{self.path} has format version {content.get('version')}. Upgrade megabpdec to read it.")
+        try:
+            return Record.model_validate(content)
+        except ValidationError as error:
+            field = ".".join(map(str, error.errors()[0]["loc"]))
+            raise UserError(f"Can't read {field} in {self.path / RECORD}. Upgrade megabpdec to read it.") from None
+
+    def files(self, with_optimizer: bool) -> list[str]:
+        """The files that a reader will need."""
+        kinds = (WEIGHTS, *MOMENTS) if with_optimizer else (WEIGHTS,)
+        ranks = sorted(set(self.record.writers.values()))
+        tokenizer = [f"{TOKENIZER}/tokenizer.json", f"{TOKENIZER}/tokenizer_config.json"]
+        return [tensor_file(kind, rank) for kind in kinds for rank in ranks] + tokenizer
+
+    def verify(self, files: Iterable[str]) -> None:
+        try:
+            lines = (self.path / CHECKSUMS).read_text(errors="replace").splitlines()
+            expected = {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
+            for name in files:
+                if checksum(self.path / name) != expected.get(name):
+                    raise DamageError(f"The checkpoint {self.path} is damaged: {name} doesn't match its checksum.")
+        except FileNotFoundError as error:
+            missing = Path(error.filename).name
+            raise DamageError(f"The checkpoint {self.path} is damaged: {missing} is missing.") from None
+
+    def read(self, name: str, kind: str = WEIGHTS) -> Tensor:
+        with safe_open(self.path / tensor_file(kind, self.record.writers[name]), "pt") as file:
+            return file.get_tensor(name)
+
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(str(self.path / TOKENIZER))
+
+    def describe(self) -> dict[str, Any]:
+        record = self.record
+        return {
+            "checkpoint": str(self.path),
+            "version": record.version,
+            "step": record.progress.step,
+            "tokens": record.progress.tokens,
+            "family": record.architecture.family,
+            **vars(record.architecture),
+            "tokenizer_fingerprint": record.tokenizer,
+        }

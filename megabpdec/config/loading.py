@@ -1,0 +1,105 @@
+"""A config is a preset or a file, then what that extends beneath it, then `key=value` overrides on top."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from megabpdec.config.schema import SHAPE_KEYS, Config
+from megabpdec.config.yaml_text import MAX_BYTES, MAX_DEPTH, NULLS, parse_yaml
+from megabpdec.errors import UserError
+
+PRESETS = Path(str(resources.files("megabpdec.presets")))
+DEFAULTS = Config().flat()
+
+Settings = dict[str, Any]  # by dotted key
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in PRESETS.glob("*.yaml"))
+
+
+def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
+    from_presets, from_user = _read_layers(name, Path(), depth=0)
+    from_user |= dict(map(_parse_override, overrides))
+    if from_user.get("model.init_from"):  # its shape replaces a preset's; the user's own is checked against it
+        for key in SHAPE_KEYS:
+            from_presets.pop(f"model.{key}", None)
+
+    sections: dict[str, Settings] = {}
+    for dotted, value in ({"run.dir": f"runs/{Path(name).stem}"} | from_presets | from_user).items():
+        section, key = dotted.split(".")
+        sections.setdefault(section, {})[key] = value
+    try:
+        return Config.model_validate(sections)
+    except ValidationError as error:
+        raise UserError(_explain(error)) from None
+
+
+def _read_layers(name: str, beside: Path, depth: int) -> tuple[Settings, Settings]:
+    """The settings that come from presets, and those from the user's files."""
+    if depth > MAX_DEPTH:
+        raise UserError(f"{name} is more than {MAX_DEPTH} `extends` deep. Do the files extend each other?")
+    is_preset = name in preset_names()
+    path = PRESETS / f"{name}.yaml" if is_preset else beside / Path(name).expanduser()
+    if not path.exists() or path.is_dir():
+        raise UserError(f"{path} is neither a file nor a preset. The presets are {', '.join(preset_names())}.")
+    with path.open("rb") as file:
+        content = parse_yaml(file.read(MAX_BYTES + 1), str(path)) or {}
+    if not isinstance(content, dict):
+        raise UserError(f"{path} should hold sections such as `data:` and `model:`.")
+
+    parent = content.pop("extends", None)
+    if not isinstance(parent, str | None):
+        raise UserError(f"{path}: `extends` takes one preset or file.")
+    from_presets, from_user = _read_layers(parent, path.parent, depth + 1) if parent else ({}, {})
+    (from_presets if is_preset else from_user).update(_flatten(content, path))
+    return from_presets, from_user
+
+
+def _flatten(content: dict[str, Any], path: Path) -> Settings:
+    settings: Settings = {}
+    for section, body in content.items():
+        if body is None and section in Config.model_fields:
+            continue
+        for key, value in body.items() if isinstance(body, dict) else [("", body)]:
+            dotted = _known(f"{section}.{key}".rstrip("."), f" in {path}")
+            if dotted in settings:
+                raise UserError(f"{path} gives {dotted} twice.")
+            settings[dotted] = value
+    return settings
+
+
+def _parse_override(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise UserError(f"`{text}` is not an override. Write key=value, such as train.steps=1000.")
+    if value.startswith(("[", "{")):
+        return _known(key), parse_yaml(value, f"The value of {key}")
+    return _known(key), None if value in NULLS else value
+
+
+def _known(key: str, where: str = "") -> str:
+    if key not in DEFAULTS:
+        raise UserError(f"Unknown key {key}{where}. Did you mean {_nearest(key.lower(), DEFAULTS)}?")
+    return key
+
+
+def _nearest(key: str, known: Iterable[str]) -> str:
+    def likeness(candidate: str) -> tuple[bool, float]:
+        same_name = candidate.rpartition(".")[2] == key.rpartition(".")[2]
+        return same_name, difflib.SequenceMatcher(None, key[:100], candidate).ratio()
+
+    return max(known, key=likeness)
+
+
+def _explain(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    if problem["type"] == "value_error":
+        return f"{problem['msg'].removeprefix('Value error, ')}."
+    key = ".".join(map(str, problem["loc"][:2]))
+    return f"{key} can't be {reprlib.repr(problem['input'])}: {problem['msg'][0].lower()}{problem['msg'][1:]}."

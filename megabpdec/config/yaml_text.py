@@ -1,0 +1,52 @@
+"""YAML, read so that every value is text until the schema gives it a type.
+
+YAML's own guesses are the usual cause of misread settings: `1e-4` becomes a string, `no` a boolean,
+`010` eight and `2026-01-02` a date.
+"""
+
+from collections.abc import Hashable
+from typing import Any
+
+import yaml
+
+from megabpdec.errors import UserError
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 8
+NULLS = ("", "~", "null", "Null", "NULL")
+
+
+class _TextLoader(yaml.BaseLoader):
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.depth > MAX_DEPTH:
+            raise yaml.MarkedYAMLError(problem=f"nested more than {MAX_DEPTH} deep", problem_mark=self.get_mark())
+        self.depth += 1
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def construct_scalar(self, node: Any) -> Any:
+        return None if not node.style and node.value in NULLS else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Hashable, Any]:
+        mapping = super().construct_mapping(node, deep)
+        seen = set()
+        for key, _ in node.value:
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(key.value)
+        return mapping
+
+
+def parse_yaml(content: bytes | str, origin: str) -> Any:
+    if len(content) > MAX_BYTES:
+        raise UserError(f"{origin} is larger than {MAX_BYTES:,} bytes, so it isn't a config.")
+    try:
+        return yaml.load(content, _TextLoader)
+    except yaml.reader.ReaderError as error:
+        raise UserError(f"{origin} is not UTF-8 text (at position {error.position}). Save it as UTF-8.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{origin}{line} is not valid YAML: {error.problem}.") from None

@@ -1,0 +1,81 @@
+"""The exported model's own loss, measured by stock `transformers` from the exported files."""
+
+import logging
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from megabpdec.checkpoint.format import Record
+from megabpdec.data.corpus import VALIDATION_SEED, training_corpus, validation_corpus
+from megabpdec.data.tokenizer import Tokenizer
+from megabpdec.errors import UserError
+from megabpdec.model.weights import shapes
+from megabpdec.objectives.batch import NO_LABEL, Capacity
+from megabpdec.objectives.mlm import MaskedLM
+
+log = logging.getLogger(__name__)
+
+PARAMETER_TOKENS = 5e11  # about half a minute on a laptop, whatever the model's size
+LEAST_TOKENS = 2048
+
+
+class Scores(NamedTuple):
+    loss: float
+    mask_loss: float
+    mask_accuracy: float
+
+
+class Measured(NamedTuple):
+    is_held_out: bool
+    targets: int
+    attended: Scores  # with the attention mask that a tokenizer gives
+    hidden: Scores  # with attention_mask=0 at mask tokens
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "measured_on": "validation data" if self.is_held_out else "training data",
+            "loss_with_masks_attended": round(self.attended.loss, 4),
+            "loss_with_masks_hidden": round(self.hidden.loss, 4),
+        }
+
+
+def measure_export(folder: Path, record: Record, tokenizer: Tokenizer) -> Measured | None:
+    from transformers import AutoModelForMaskedLM
+    from transformers.utils.logging import disable_progress_bar
+
+    config = record.config
+    try:
+        held_out = validation_corpus(config.data, tokenizer)
+        corpus = held_out or training_corpus(config.data, tokenizer, VALIDATION_SEED)
+    except UserError as error:
+        log.warning("The model card will have no loss, because the run's data can't be read: %s", error)
+        return None
+    tokens = max(LEAST_TOKENS, PARAMETER_TOKENS / sum(shape.numel() for shape in shapes(record.architecture).values()))
+    rows = min(config.train.validate_rows, corpus.size, max(1, int(tokens / corpus.seq_len)))
+    objective = MaskedLM(config.objective, config.decoder, tokenizer, VALIDATION_SEED)
+    batch = objective(corpus.rows(np.arange(rows)), Capacity())
+    if not batch.counts["masks"]:
+        log.warning("The model card will have no loss, because the objective masked nothing.")
+        return None
+
+    disable_progress_bar()
+    model = AutoModelForMaskedLM.from_pretrained(folder).eval()
+    sequences, mask_id = batch.written_order(), tokenizer.id_of("mask_token")
+    attended, hidden = (_score(model, sequences, mask_id, hide) for hide in (False, True))
+    return Measured(held_out is not None, batch.counts["targets"], attended, hidden)
+
+
+@torch.no_grad()
+def _score(model: Any, sequences: list[dict[str, Any]], mask_id: int, hide: bool) -> Scores:
+    columns = []
+    for sequence in sequences:
+        ids, labels = torch.tensor(sequence["input_ids"]), torch.tensor(sequence["labels"])
+        is_mask, is_target = ids == mask_id, labels != NO_LABEL
+        logits = model(ids[None], attention_mask=(~(is_mask & hide)).long()[None]).logits[0, is_target]
+        losses = F.cross_entropy(logits, labels[is_target], reduction="none")
+        columns.append((losses, logits.argmax(-1) == labels[is_target], is_mask[is_target]))
+    losses, hits, is_mask = (torch.cat(column) for column in zip(*columns, strict=True))
+    return Scores(losses.mean().item(), losses[is_mask].mean().item(), hits[is_mask].float().mean().item())

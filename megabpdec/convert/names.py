@@ -1,0 +1,62 @@
+"""Our tensors' names in `transformers`. One table serves import and export."""
+
+import re
+
+from megabpdec.model.architecture import Architecture
+
+_QKV = "{}.attention.self.query {}.attention.self.key {}.attention.self.value"
+
+# Several names on the right are stacked along the first dimension. {} is the layer.
+_BERT = {
+    "embeddings.words": "bert.embeddings.word_embeddings",
+    "embeddings.positions": "bert.embeddings.position_embeddings",
+    "embeddings.types": "bert.embeddings.token_type_embeddings",
+    "embeddings.norm": "bert.embeddings.LayerNorm",
+    "{}": "bert.encoder.layer.{}",
+    "{}.attention.qkv": _QKV,
+    "{}.attention.output": "{}.attention.output.dense",
+    "{}.attention_norm": "{}.attention.output.LayerNorm",
+    "{}.mlp.up": "{}.intermediate.dense",
+    "{}.mlp.output": "{}.output.dense",
+    "{}.mlp_norm": "{}.output.LayerNorm",
+    "head.dense": "cls.predictions.transform.dense",
+    "head.norm": "cls.predictions.transform.LayerNorm",
+    "head.vocabulary": "cls.predictions",
+}
+_ROBERTA = {ours: theirs.replace("bert.", "roberta.") for ours, theirs in _BERT.items()} | {
+    "head.dense": "lm_head.dense",
+    "head.norm": "lm_head.layer_norm",
+    "head.vocabulary": "lm_head",
+}
+_MEGATRON = _BERT | {
+    "{}.attention_norm": "{}.attention.ln",
+    "{}.mlp_norm": "{}.ln",
+    "encoder_end.norm": "bert.encoder.ln",
+}
+_MODERN = {
+    "embeddings.words": "model.embeddings.tok_embeddings",
+    "embeddings.norm": "model.embeddings.norm",
+    "{}": "model.layers.{}",
+    "{}.attention.qkv": "{}.attn.Wqkv",
+    "{}.attention.output": "{}.attn.Wo",
+    "{}.attention_norm": "{}.attn_norm",
+    "{}.mlp.up": "{}.mlp.Wi",
+    "{}.mlp.output": "{}.mlp.Wo",
+    "{}.mlp_norm": "{}.mlp_norm",
+    "encoder_end.norm": "model.final_norm",
+    "head.dense": "head.dense",
+    "head.norm": "head.norm",
+    "head.vocabulary": "decoder",
+}
+TABLES = {"bert": _BERT, "roberta": _ROBERTA, "xlm-roberta": _ROBERTA, "megatron-bert": _MEGATRON, "modernbert": _MODERN}
+
+
+def stock_names(name: str, architecture: Architecture) -> list[str]:
+    """The decoder has no stock class, so its blocks are `layer.<i>.` and then an encoder block's names."""
+    table = TABLES[architecture.export_as] | {"head.decoder_norm": "final_norm"}
+    module, _, kind = name.rpartition(".")
+    layer = ""
+    if block := re.fullmatch(r"(encoder|decoder)\.(\d+)(\..+)", module):
+        layer = (table["{}"] if block[1] == "encoder" else "layer.{}").format(block[2])
+        module = "{}" + block[3]
+    return [f"{theirs.format(layer)}.{kind}" for theirs in table[module].split()]

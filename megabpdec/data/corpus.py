@@ -1,0 +1,132 @@
+"""The training and validation data of a run, as endless numbered samples."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from megabpdec import _native
+from megabpdec.config.schema import Blend, DataConfig
+from megabpdec.data.blend import parse_blend
+from megabpdec.data.indexed import IndexedDataset, open_dataset
+from megabpdec.data.rows import Rows, Source
+from megabpdec.data.tokenizer import Tokenizer
+from megabpdec.errors import UserError
+
+log = logging.getLogger(__name__)
+
+WEIGHT_RESOLUTION = 1 << 32
+VALIDATION_SEED = 1 << 63  # no run has it; runs with any seed are judged on the same rows and masks
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Sample n is a function of n: sources take turns by weight, and each is shuffled anew every epoch."""
+
+    sources: list[Source]
+    weights: list[int]
+    names: list[str]  # of each source's entry in the blend; the shards of a glob share one
+    seq_len: int
+    seed: int
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.sources))
+
+    def entries(self) -> Iterator[tuple[str, float, Self]]:
+        """Each entry of the blend: a short name, its share of the samples, and a corpus of it alone."""
+        names = list(dict.fromkeys(self.names))
+        are_distinct = len({Path(name).name for name in names}) == len(names)
+        for name in names:
+            chosen = [index for index, other in enumerate(self.names) if other == name]
+            sources, weights = [self.sources[i] for i in chosen], [self.weights[i] for i in chosen]
+            alone = replace(self, sources=sources, weights=weights, names=[name] * len(chosen))
+            yield Path(name).name if are_distinct else name, sum(weights) / sum(self.weights), alone
+
+    def identity(self) -> list[str]:
+        """What must stay the same for a run to go on. The files may move."""
+        return [
+            f"{source.dataset.fingerprint}[{source.documents.start}:{source.documents.stop}]*{weight}"
+            for source, weight in zip(self.sources, self.weights, strict=True)
+        ]
+
+    def rows(self, samples: np.ndarray) -> Rows:
+        samples = np.ascontiguousarray(samples, np.int64)
+        owners, rows = _native.locate_samples(samples, self.weights, list(map(len, self.sources)), self.seed)
+        ids, positions = (np.empty((len(samples), self.seq_len), np.int32) for _ in range(2))
+        for owner in np.unique(owners):
+            chosen = owners == owner
+            ids[chosen], positions[chosen] = self.sources[owner].read(rows[chosen])
+        return Rows(ids, positions, samples)
+
+
+def training_corpus(config: DataConfig, tokenizer: Tokenizer, seed: int) -> Corpus:
+    return _open(training_blend(config), "data.train", 0, config, tokenizer, seed)
+
+
+def validation_corpus(config: DataConfig, tokenizer: Tokenizer) -> Corpus | None:
+    if config.valid:
+        return _open(config.valid, "data.valid", 0, config, tokenizer, VALIDATION_SEED)
+    if config.split and config.split[1] > 0:
+        return _open(training_blend(config), "data.train", 1, config, tokenizer, VALIDATION_SEED)
+    return None
+
+
+def training_blend(config: DataConfig) -> Blend:
+    if not config.train:
+        raise UserError("There is no data to train on. Set data.train to a PREFIX from `megabpdec preprocess`.")
+    return config.train
+
+
+def recorded_tokenizer(config: DataConfig) -> str:
+    dataset = open_dataset(parse_blend(training_blend(config), "data.train")[0].shards[0])
+    if not dataset.metadata:
+        raise UserError(f"The dataset {dataset.prefix} doesn't record its tokenizer. Set data.tokenizer.")
+    return str(dataset.metadata["tokenizer"]["name"])
+
+
+def _open(blend: Blend, key: str, part: int, config: DataConfig, tokenizer: Tokenizer, seed: int) -> Corpus:
+    entries = parse_blend(blend, key)
+    total_weight = sum(entry.weight or 0 for entry in entries)
+    sources, weights, names = [], [], []
+    for name, prefixes, weight in entries:
+        shards = [_source(open_dataset(prefix), part, config, tokenizer) for prefix in prefixes]
+        per_row = weight / total_weight * WEIGHT_RESOLUTION / sum(map(len, shards)) if weight else 1
+        sources += shards
+        weights += [max(1, round(per_row * len(shard))) for shard in shards]
+        names += [name] * len(shards)
+    return Corpus(sources, weights, names, config.seq_len, seed)
+
+
+def _source(dataset: IndexedDataset, part: int, config: DataConfig, tokenizer: Tokenizer) -> Source:
+    _check_tokenizer(dataset, tokenizer)
+    split = config.split or [1]
+    cuts = [0, *(round(share / sum(split) * dataset.documents) for share in accumulate(split))]
+    source = Source(dataset, range(cuts[part], cuts[part + 1]), tokenizer, config)
+    if len(source) == 0:
+        raise UserError(
+            f"data.split leaves none of the {dataset.documents:,} documents in {dataset.prefix} for "
+            f"{('training', 'validation')[part]}. Give that part a larger share, or use data.valid."
+        )
+    return source
+
+
+def _check_tokenizer(dataset: IndexedDataset, tokenizer: Tokenizer) -> None:
+    made_with = dataset.metadata.get("tokenizer")
+    if made_with and made_with["fingerprint"] != tokenizer.fingerprint:
+        raise UserError(
+            f"The dataset {dataset.prefix} was made with the tokenizer {made_with['name']} "
+            f"(fingerprint {made_with['fingerprint']}), but this run uses {tokenizer.name} "
+            f"({tokenizer.fingerprint}). Set data.tokenizer to the first, or preprocess the text again."
+        )
+    if (largest := int(dataset.sample_of_tokens().max())) >= tokenizer.vocab_size:
+        raise UserError(
+            f"The dataset {dataset.prefix} holds the id {largest:,}, but the tokenizer {tokenizer.name} has "
+            f"{tokenizer.vocab_size:,} tokens. Set data.tokenizer to the one that the dataset was made with."
+        )
+    if not made_with:
+        log.warning("%s doesn't record its tokenizer, so only the range of its ids is checked.", dataset.prefix)

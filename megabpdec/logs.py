@@ -1,0 +1,47 @@
+"""Where a command's messages go: standard error, and later a run's log file too."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+ROOT = logging.getLogger("megabpdec")
+
+
+class _Screen(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.warnings: dict[str, logging.LogRecord] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        if record.levelno >= logging.WARNING:
+            if message in self.warnings:
+                return
+            self.warnings[message] = record
+            message = f"warning: {message}"
+        if not getattr(record, "is_on_screen", False):
+            print(message, file=sys.stderr, flush=True)  # looked up each time: a progress bar replaces it
+
+
+def log_to_screen(enabled: bool = True) -> None:
+    ROOT.handlers = [_Screen() if enabled else logging.NullHandler()]
+    ROOT.setLevel(logging.INFO)
+    ROOT.propagate = False
+
+
+@contextmanager
+def log_to_file(path: Path) -> Iterator[None]:
+    """The file also gets the warnings that were shown before it could be opened."""
+    handler = logging.FileHandler(path, encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    for screen in ROOT.handlers:
+        for record in getattr(screen, "warnings", {}).values():
+            handler.handle(record)
+    ROOT.addHandler(handler)
+    try:
+        yield
+    finally:
+        ROOT.removeHandler(handler)
+        handler.close()

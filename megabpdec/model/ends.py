@@ -1,0 +1,78 @@
+"""The two ends of the model, which share the word embeddings."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megabpdec.model.architecture import Architecture
+from megabpdec.model.parts import Dropout, Site, activate, norm
+from megabpdec.objectives.batch import NO_LABEL, Batch
+
+Sums = dict[str, Tensor]  # scalars summed over a micro-batch's targets
+
+
+class Embeddings(nn.Module):
+    def __init__(self, architecture: Architecture, site: Site) -> None:
+        super().__init__()
+        hidden = architecture.hidden
+        self.architecture = architecture
+        self.words = nn.Embedding(architecture.vocab_size, hidden)
+        if not architecture.is_modern:
+            self.positions = nn.Embedding(architecture.position_offset + architecture.max_positions, hidden)
+            self.types = nn.Embedding(architecture.token_types, hidden)
+        self.norm = norm(architecture, present=architecture.family != "megatron")
+        self.dropout = Dropout(site, hidden)
+
+    def forward(self, batch: Batch) -> Tensor:
+        hidden = self.words(batch.input_ids)
+        if not self.architecture.is_modern:
+            positions = batch.positions + self.architecture.position_offset
+            hidden = hidden + self.types(batch.token_types) + self.positions(positions)
+        return self.dropout(self.norm(hidden), batch.dropout_keys)
+
+
+class Vocabulary(nn.Linear):
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = F.linear(hidden, self.weight, self.bias)
+        return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+    def forward(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
+        """Each target's loss (0 for filler) and, outside training, whether the best guess is right."""
+        logits = self.logits(hidden)
+        losses = F.cross_entropy(logits, labels, ignore_index=NO_LABEL, reduction="none")
+        return losses, None if self.training else logits.argmax(-1) == labels
+
+
+class Mix(nn.Module):
+    def forward(self, encoded: Tensor, decoded: Tensor, from_decoder: Tensor) -> Tensor:
+        return torch.lerp(encoded, decoded, from_decoder[:, None].to(encoded.dtype))
+
+
+class Head(nn.Module):
+    """Predicts the targets, and only them, from the encoder's and the decoder's rows for them."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.decoder_norm = norm(architecture, present=architecture.norm_first and architecture.decoder_layers > 0)
+        self.mix = Mix()
+        self.dense = nn.Linear(architecture.hidden, architecture.hidden, bias=not architecture.is_modern)
+        self.norm = norm(architecture)
+        self.vocabulary = Vocabulary(architecture.hidden, architecture.vocab_size)
+
+    def score(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return self.vocabulary(self.norm(activate(self.dense(hidden), self.architecture)), labels)
+
+    def forward(self, encoded: Tensor, decoded: Tensor, batch: Batch) -> Sums:
+        decoded = self.decoder_norm(decoded)
+        if self.training:
+            losses, _ = self.score(self.mix(encoded, decoded, batch.from_decoder), batch.labels)
+            return {"loss": losses.sum()}
+        losses, hits = self.score(decoded, batch.labels)
+        encoder_losses, _ = self.score(encoded, batch.labels)
+        return {
+            "loss": losses.sum(),
+            "encoder_loss": encoder_losses.sum(),
+            "mask_loss": (losses * batch.masked).sum(),
+            "mask_accuracy": (hits & batch.masked).sum(),
+        }

@@ -1,0 +1,76 @@
+"""The small modules that blocks and heads are made of."""
+
+from typing import NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megabpdec import _native
+from megabpdec.model.architecture import Architecture
+from megabpdec.model.seeds import name_hash
+from megabpdec_kernels.dropout import Noise, dropout
+
+
+class Site(NamedTuple):
+    """A named place in the model. Dropout there depends on the name, and never on the layout."""
+
+    name: str
+    rate: float
+    seed: int
+
+    def __truediv__(self, part: str) -> Self:
+        return self._replace(name=f"{self.name}.{part}")
+
+
+class Dropout(nn.Module):
+    site_keys: Tensor
+
+    def __init__(self, site: Site, places: int, heads: int | None = None) -> None:
+        super().__init__()
+        self.rate = site.rate
+        keys = torch.from_numpy(_native.site_keys(site.seed, name_hash(site.name), heads or 1, places))
+        self.register_buffer("site_keys", keys.view(heads, places) if heads else keys, persistent=False)
+
+    def noise(self, token_keys: Tensor) -> Noise | None:
+        return Noise(self.rate, token_keys, self.site_keys) if self.training and self.rate else None
+
+    def forward(self, values: Tensor, token_keys: Tensor) -> Tensor:
+        noise = self.noise(token_keys)
+        return dropout(values, noise) if noise else values
+
+
+class Select(nn.Module):
+    """Picks rows. A module, so that sequence parallelism can replace it."""
+
+    def forward(self, values: Tensor, rows: Tensor) -> Tensor:
+        return values.index_select(0, rows)  # the backward pass of values[rows] isn't repeatable
+
+
+class Rotation(NamedTuple):
+    """Rotary positions, as [tokens, 1, head size] tables."""
+
+    cos: Tensor
+    signed_sin: Tensor
+
+    @classmethod
+    def at(cls, positions: Tensor, architecture: Architecture, dtype: torch.dtype) -> Self:
+        size = architecture.head_size
+        exponents = torch.arange(0, size, 2, dtype=torch.float32, device=positions.device) / size
+        angles = positions[:, None, None].float() * (1 / architecture.rotary_base**exponents)
+        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+        return cls(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
+
+    def apply(self, values: Tensor, rows: Tensor | None = None) -> Tensor:
+        cos, signed_sin = self if rows is None else (table.index_select(0, rows) for table in self)
+        return torch.addcmul(values * cos, values.roll(values.shape[-1] // 2, -1), signed_sin)
+
+
+def norm(architecture: Architecture, present: bool = True) -> nn.Module:
+    if not present:
+        return nn.Identity()
+    return nn.LayerNorm(architecture.hidden, architecture.norm_eps, bias=not architecture.is_modern)
+
+
+def activate(values: Tensor, architecture: Architecture) -> Tensor:
+    return F.gelu(values, approximate="none" if architecture.activation == "gelu" else "tanh")

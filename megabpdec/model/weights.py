@@ -1,0 +1,55 @@
+"""Whole tensors by name: their shapes, and their values before training."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from megabpdec.model.architecture import Architecture
+from megabpdec.model.network import Model
+from megabpdec.model.seeds import name_hash
+from megabpdec_kernels.attention.torch_attention import torch_attention
+
+Weights = Callable[[str], Tensor]  # reads one whole tensor, so that nobody has to hold them all
+
+STD = 0.02
+
+
+@cache
+def shapes(architecture: Architecture) -> dict[str, torch.Size]:
+    return {name: parameter.shape for name, parameter in Model(architecture, torch_attention).named_weights()}
+
+
+def in_decoder(name: str) -> bool:
+    return name.startswith(("decoder.", "head.decoder_norm."))
+
+
+def random_weights(architecture: Architecture, seed: int) -> Weights:
+    def read(name: str) -> Tensor:
+        shape = shapes(architecture)[name]
+        if len(shape) == 1:
+            return torch.ones(shape) if name.endswith("norm.weight") else torch.zeros(shape)
+        # In a pre-LN stack the residual stream grows with depth unless its inputs are scaled down.
+        feeds_residual = architecture.norm_first and name.endswith(".output.weight")
+        std = STD / (2 * architecture.layers) ** 0.5 if feeds_residual else STD
+        return torch.normal(0, std, shape, generator=torch.Generator().manual_seed(name_hash(f"{seed}/{name}")))
+
+    return read
+
+
+def with_fresh_decoder(encoder: Weights, architecture: Architecture, seed: int) -> Weights:
+    """A trained encoder under a decoder that starts near the identity, so that the head still fits."""
+    fresh = random_weights(architecture, seed)
+    last_norm = "encoder_end.norm" if architecture.norm_first else f"encoder.{architecture.layers - 1}.mlp_norm"
+
+    def read(name: str) -> Tensor:
+        module, _, kind = name.rpartition(".")
+        if not in_decoder(name):
+            return encoder(name)
+        if module.endswith(".output"):
+            return torch.zeros(shapes(architecture)[name])
+        normalises_output = module == "head.decoder_norm" or (module.endswith("norm") and not architecture.norm_first)
+        return encoder(f"{last_norm}.{kind}") if normalises_output else fresh(name)
+
+    return read

@@ -1,0 +1,87 @@
+"""How ranks are arranged: tensor neighbours are adjacent, then come data replicas, then pipeline stages."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from megabpdec.config.schema import ParallelConfig
+from megabpdec.errors import UserError
+from megabpdec.model.architecture import Architecture
+from megabpdec.parallel.world import World
+
+
+class Axis(NamedTuple):
+    """This rank's place along one direction of the layout."""
+
+    index: int  # type: ignore[assignment]
+    ranks: list[int]
+    group: Any
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+
+@dataclass(frozen=True)
+class Layout:
+    world: World
+    tensor: Axis
+    data: Axis
+    pipeline: Axis
+    ends: Axis | None  # the first and last stage, which both hold the word embeddings
+
+    @property
+    def speaks_for_replica(self) -> bool:
+        """True on one rank of each data replica: one that holds the loss."""
+        return self.tensor.index == 0 and self.pipeline.index == self.pipeline.size - 1
+
+
+def arrange(world: World, config: ParallelConfig) -> Layout:
+    grid = torch.arange(world.size).view(config.pipeline, -1, config.tensor)
+
+    def axis(ranks: torch.Tensor, dimension: int) -> Any:
+        lines = ranks.movedim(dimension, -1).flatten(0, 1).tolist()
+        groups = [dist.new_group(line) for line in lines]  # every rank takes part in making each
+        mine = (Axis(line.index(world.rank), line, groups[i]) for i, line in enumerate(lines) if world.rank in line)
+        return next(mine, None)
+
+    ends = axis(grid[[0, -1]], 0) if config.pipeline > 1 else None
+    return Layout(world, tensor=axis(grid, 2), data=axis(grid, 1), pipeline=axis(grid, 0), ends=ends)
+
+
+def check_layout(config: ParallelConfig, architecture: Architecture, ranks: int) -> None:
+    if not (problem := _problem(config, architecture, ranks)):
+        return
+    candidates = (
+        config.model_copy(update={"tensor": tensor, "pipeline": pipeline, "zero": 1 if pipeline > 1 else config.zero})
+        for tensor in range(1, min(config.tensor, ranks) + 1)
+        for pipeline in range(1, min(config.pipeline, ranks) + 1)
+    )
+    best = max(
+        (candidate for candidate in candidates if not _problem(candidate, architecture, ranks)),
+        key=lambda candidate: (candidate.tensor * candidate.pipeline, candidate.tensor),
+    )
+    raise UserError(
+        f"{problem}. This would work on {ranks} rank{'s' * (ranks > 1)}: "
+        f"parallel.tensor={best.tensor} parallel.pipeline={best.pipeline} parallel.zero={best.zero}"
+    )
+
+
+def _problem(config: ParallelConfig, architecture: Architecture, ranks: int) -> str | None:
+    blocks = architecture.layers + architecture.decoder_layers
+    if architecture.heads % config.tensor:
+        return f"The model's {architecture.heads} heads can't be divided among parallel.tensor={config.tensor} ranks"
+    if config.tensor > min(architecture.mlp, architecture.vocab_size):
+        return f"parallel.tensor={config.tensor} is more than the MLP's width or the vocabulary"
+    if config.pipeline > blocks:
+        return f"parallel.pipeline={config.pipeline} is more stages than the model's {blocks} layers"
+    if config.pipeline > 1 and config.zero > 1:
+        return f"A pipeline can't be combined with parallel.zero={config.zero}"
+    if ranks % (needed := config.tensor * config.pipeline):
+        return (
+            f"parallel.tensor={config.tensor} and parallel.pipeline={config.pipeline} "
+            f"need a multiple of {needed} ranks, but the job has {ranks}"
+        )
+    return None

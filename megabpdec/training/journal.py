@@ -1,0 +1,99 @@
+"""What a run tells people: its resolved config, metrics.jsonl, TensorBoard, a log and a progress bar."""
+
+import json
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+import yaml
+from rich import progress as bars
+from rich.console import Console
+
+from megabpdec.config import Config
+from megabpdec.files import atomic, sync
+from megabpdec.logs import log_to_file
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LINES = 10
+Metrics = dict[str, float]
+
+
+class Journal:
+    """What the other ranks keep."""
+
+    def record(self, metrics: Metrics) -> None:
+        pass
+
+    def flush(self) -> None:
+        pass
+
+
+class MainJournal(Journal):
+    def __init__(self, config: Config, done: int, last: int, closing: ExitStack) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        folder = Path(config.run.dir)
+        with atomic(folder / "config.resolved.yaml") as draft:
+            draft.write_text(yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True))
+        closing.enter_context(log_to_file(folder / "train.log"))
+        self._path = folder / "metrics.jsonl"
+        _forget_after(self._path, done)
+        self._lines = closing.enter_context(self._path.open("a", buffering=1))
+        self._board = closing.enter_context(SummaryWriter(folder / "tensorboard", purge_step=done + 1))
+
+        console = Console(stderr=True)
+        columns = (bars.BarColumn(), bars.TextColumn("{task.description}"))
+        self._bar = closing.enter_context(bars.Progress(*columns, console=console, disable=not console.is_terminal))
+        self._task = self._bar.add_task("starting", total=last, completed=done)
+        self._last, self._next_line = last, 0.0
+        self._times = deque([time.monotonic()], maxlen=200)
+
+    def record(self, metrics: Metrics) -> None:
+        step = int(metrics["step"])
+        finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
+        self._lines.write(json.dumps(dict.fromkeys(metrics) | finite) + "\n")  # JSON has null, but no NaN
+        for name in finite.keys() - {"step"}:
+            self._board.add_scalar(name, finite[name], step)
+
+        self._times.append(now := time.monotonic())
+        left = timedelta(seconds=round((now - self._times[0]) / (len(self._times) - 1) * (self._last - step)))
+        status = f"step {step}/{self._last}  loss {metrics['loss']:.4f}  {metrics['tokens_per_s']:,.0f} tokens/s  {left} left"
+        self._bar.update(self._task, completed=step, description=status)
+        if now >= self._next_line or step == self._last:
+            self._next_line = now + SECONDS_BETWEEN_LINES
+            log.info(status, extra={"is_on_screen": not self._bar.disable})
+        if validation := [f"{name} {value:.4f}" for name, value in metrics.items() if name.startswith("valid_")]:
+            log.info("step %d  %s", step, "  ".join(validation))
+
+    def flush(self) -> None:
+        """Before a checkpoint, so that no step that it holds can be missing from the metrics."""
+        self._board.flush()
+        sync(self._path)
+
+
+@contextmanager
+def open_journal(config: Config, done: int, last: int, is_main: bool) -> Iterator[Journal]:
+    with ExitStack() as closing:
+        yield MainJournal(config, done, last, closing) if is_main else Journal()
+
+
+def _forget_after(path: Path, step: int) -> None:
+    """Drop the lines of steps that will be taken again, and a line that a crash cut short."""
+    if not path.exists():
+        return
+    with path.open("rb+") as file:
+        end = 0
+        for line in file:
+            try:
+                if json.loads(line)["step"] > step or not line.endswith(b"\n"):
+                    break
+            except ValueError:
+                break
+            end += len(line)
+        file.truncate(end)

@@ -1,0 +1,56 @@
+"""Which checkpoint a run goes on from, and whether its new settings allow that."""
+
+import logging
+from pathlib import Path
+
+from megabpdec.checkpoint.format import Checkpoint, Record
+from megabpdec.checkpoint.history import History
+from megabpdec.config import Config
+from megabpdec.errors import UserError
+from megabpdec.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+# Keys by prefix. The data and the tokenizer are compared by content, so their files may move.
+FIXED = ("data.seq_len", "data.format", "model.", "decoder.", "objective.", "train.global_batch", "optimizer.name", "run.seed")
+FREE = ("model.kernels",)
+ANNOUNCED = ("train.steps", "train.precision", "optimizer.")
+
+
+def checkpoint_to_resume(config: Config, world: World) -> Checkpoint | None:
+    """The newest whole one from before any newly skipped steps."""
+    newest = None
+    for checkpoint in History(Path(config.run.dir)).whole(world, with_optimizer=True):
+        newest = newest or checkpoint
+        if _skips_behind(config, checkpoint.record) <= _skips_behind(checkpoint.record.config, checkpoint.record):
+            return checkpoint
+    if newest:
+        raise UserError(
+            f"data.skip has a new range that starts before every checkpoint kept in {config.run.dir}. "
+            "Skip later steps, or start a new run.dir."
+        )
+    return None
+
+
+def check_same_run(before: Record, now: Record) -> None:
+    old, new = before.config.flat(), now.config.flat()
+    changes = {key: f"{key} (was {old[key]}, now {new[key]})" for key in new if old[key] != new[key]}
+    refused = [text for key, text in changes.items() if key.startswith(FIXED) and key not in FREE]
+    if _skips_behind(before.config, before) != _skips_behind(now.config, before):
+        refused.append(changes["data.skip"])
+    if before.data != now.data:
+        refused.append(changes.get("data.split") or changes.get("data.train") or "data.train (its files have changed)")
+    if before.tokenizer != now.tokenizer:
+        refused.append(f"data.tokenizer (its fingerprint was {before.tokenizer}, now {now.tokenizer})")
+    if refused:
+        raise UserError(
+            f"{now.config.run.dir} holds a run with other settings: {'; '.join(refused)}. Restore them to resume, or "
+            "choose another run.dir. To go on from this run's weights there, set model.init_from to it."
+        )
+    for key, text in changes.items():
+        if key.startswith(ANNOUNCED):
+            log.warning("Resuming with a changed setting: %s.", text)
+
+
+def _skips_behind(config: Config, record: Record) -> set[tuple[int, int]]:
+    return {(first, last) for first, last in config.data.skip if first <= record.progress.step}

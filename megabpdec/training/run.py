@@ -1,0 +1,111 @@
+"""A config, resolved into the things that it names. Whatever can be refused is refused here, before step 1."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from megabpdec.checkpoint.format import Checkpoint, Progress, Record
+from megabpdec.config import Config
+from megabpdec.config.schema import SHAPE_KEYS
+from megabpdec.data.blend import with_absolute_paths
+from megabpdec.data.corpus import (
+    VALIDATION_SEED,
+    Corpus,
+    recorded_tokenizer,
+    training_blend,
+    training_corpus,
+    validation_corpus,
+)
+from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
+from megabpdec.errors import UserError
+from megabpdec.model.architecture import Architecture, continued_architecture, new_architecture
+from megabpdec.objectives.mlm import MaskedLM
+from megabpdec.parallel.world import World
+from megabpdec.training.origin import Source, Start, first_start, open_source, resumed_start
+from megabpdec.training.schedule import samples_of
+
+
+@dataclass(frozen=True)
+class Run:
+    config: Config  # with absolute paths, and with every size that follows from others filled in
+    architecture: Architecture
+    tokenizer: Tokenizer
+    corpus: Corpus
+    objective: MaskedLM
+    held_out: Corpus | None
+    held_out_objective: MaskedLM
+    start: Start
+
+    def samples(self, step: int) -> range:
+        return samples_of(self.config, self.start.progress.first_sample, step)
+
+    def record(self, progress: Progress) -> Record:
+        return Record(
+            progress=progress,
+            architecture=self.architecture,
+            config=self.config,
+            data=self.corpus.identity(),
+            tokenizer=self.tokenizer.fingerprint,
+        )
+
+
+def prepare(config: Config, world: World, resumed: Checkpoint | None = None) -> Run:
+    config = _with_absolute_paths(config)
+    source = resumed or open_source(config, world)  # a resumed run no longer needs what it began from
+    tokenizer = _tokenizer(config, source, is_resumed=resumed is not None)
+    architecture = _architecture(config, source, tokenizer)
+    config = config.updated("model", **{key: getattr(architecture, key) for key in SHAPE_KEYS})
+    config = config.updated("decoder", unmask=config.decoder.shares)
+    with world.one_rank_per_node_first():
+        corpus = training_corpus(config.data, tokenizer, config.run.seed)
+        held_out = validation_corpus(config.data, tokenizer)
+    return Run(
+        config,
+        architecture,
+        tokenizer,
+        corpus,
+        MaskedLM(config.objective, config.decoder, tokenizer, config.run.seed),
+        held_out,
+        MaskedLM(config.objective, config.decoder, tokenizer, VALIDATION_SEED),
+        resumed_start(resumed) if resumed else first_start(config, architecture, corpus, source),
+    )
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    def if_local(name: str | None) -> str | None:
+        return str(path.resolve()) if name and (path := Path(name).expanduser()).exists() else name
+
+    data = config.data
+    config = config.updated(
+        "data",
+        train=with_absolute_paths(training_blend(data), "data.train"),
+        valid=with_absolute_paths(data.valid, "data.valid") if data.valid else None,
+        tokenizer=if_local(data.tokenizer),
+    )
+    return config.updated("model", init_from=if_local(config.model.init_from))
+
+
+def _tokenizer(config: Config, source: Source | None, is_resumed: bool) -> Tokenizer:
+    inherited = source.tokenizer() if source else None
+    if not config.data.tokenizer:
+        return inherited or load_tokenizer(recorded_tokenizer(config.data))
+    tokenizer = load_tokenizer(config.data.tokenizer)
+    if inherited and not is_resumed and inherited.fingerprint != tokenizer.fingerprint:
+        raise UserError(
+            f"{config.model.init_from} has another tokenizer (fingerprint {inherited.fingerprint}) than "
+            f"{tokenizer.name} ({tokenizer.fingerprint}). Preprocess the text with --tokenizer {inherited.name}, "
+            "and leave data.tokenizer unset."
+        )
+    return tokenizer
+
+
+def _architecture(config: Config, source: Source | None, tokenizer: Tokenizer) -> Architecture:
+    name = config.model.init_from
+    if not name or source is None:
+        return new_architecture(config, tokenizer.vocab_size, tokenizer.id_of("pad_token"))
+    inherited = source.record.architecture if isinstance(source, Checkpoint) else source.architecture
+    if tokenizer.vocab_size > inherited.vocab_size:
+        raise UserError(
+            f"{name} has a vocabulary of {inherited.vocab_size:,}, but the tokenizer {tokenizer.name} has "
+            f"{tokenizer.vocab_size:,}. Use the model's own tokenizer."
+        )
+    return continued_architecture(config, inherited, name)
