@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -112,7 +113,10 @@ def preprocess(
     split_sentences: Annotated[
         bool, typer.Option("--split-sentences", help="Store each sentence as a sequence.")
     ] = False,
-    workers: Annotated[int | None, typer.Option(min=1, help="Threads. By default, one per core.")] = None,
+    workers: Annotated[int | None, typer.Option(min=1, help="Processes. By default, one per core.")] = None,
+    shard: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Write only part I of N, counted from 0, for `merge`.")
+    ] = None,
     format: FormatOption = None,
     documents: DocumentsOption = None,
     encoding: EncodingOption = "utf-8",
@@ -123,18 +127,65 @@ def preprocess(
     """Tokenize text into a dataset in Megatron's format. Run it again to resume.
 
     \b
-    Example:
+    Examples:
       megabpdec preprocess corpus/ --tokenizer tokenizer --output data/corpus
+      mpirun -n 8 megabpdec preprocess corpus/ --tokenizer tokenizer --output data/corpus
     """
     from megabpdec.data.tokenizer import load_tokenizer
-    from megabpdec.text.corpus import Corpus
-    from megabpdec.text.preprocess import Job, preprocess
+    from megabpdec.text.corpus import Corpus, parse_shard
+    from megabpdec.text.outputs import shard_prefix
+    from megabpdec.text.preprocess import Job, preprocess, preprocess_shard
+    from megabpdec.text.progress import note
+    from megabpdec.text.ranks import join_ranks
     from megabpdec.text.sources import find_sources
+    from megabpdec.text.workers import available_cores
 
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # --workers alone decides how many cores are used
-    corpus = Corpus(find_sources(texts), Reading(format, key, documents, encoding, skip_bad))
-    job = Job(corpus, load_tokenizer(tokenizer), split_sentences, workers or os.cpu_count() or 1)
-    _print_dataset(output, preprocess(job, output, overwrite), as_json)
+    ranks = None if shard else join_ranks()
+    cores = ranks.cores_each() if ranks else len(available_cores())
+    with ranks.together() if ranks else nullcontext():
+        reading = Reading(format, key, documents, encoding, skip_bad)
+        corpus = Corpus(find_sources(texts), reading, parse_shard(shard or "0/1"))
+        job = Job(corpus, load_tokenizer(tokenizer), split_sentences, workers or cores)
+    if ranks is None or ranks.is_first:
+        for assumption in job.tokenizer.assumptions:
+            note(assumption)
+
+    if ranks:
+        tally = ranks.preprocess(job, output, overwrite)
+    elif shard:
+        output = shard_prefix(output, corpus.shard)
+        tally = preprocess_shard(job, output, overwrite)
+    else:
+        tally = preprocess(job, output, overwrite)
+    if tally:
+        _print_dataset(output, tally, as_json)
+
+
+@commands.command()
+def merge(
+    datasets: Annotated[
+        list[Path],
+        typer.Argument(metavar="PREFIX...", help="Datasets, or the --output of a job run in shards."),
+    ],
+    output: PrefixOption,
+    overwrite: OverwriteFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Join shards, or any datasets made with one tokenizer.
+
+    \b
+    Example:
+      megabpdec merge shards/corpus --output data/corpus
+    """
+    from megabpdec.text.merge import find_parts, merge
+
+    tally = merge(find_parts(datasets, output), output, overwrite)
+    sizes = {"documents": tally.documents, "sequences": tally.sequences, "tokens": tally.tokens}
+    if tally.read_as:
+        _print_dataset(output, tally, as_json)
+    else:  # other tools don't record what they skipped
+        print_facts({"dataset": str(output), **sizes}, as_json)
 
 
 def _print_dataset(prefix: Path, tally: "Tally", as_json: bool) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +28,7 @@ class Tokenizer:
     name: str
     backend: tokenizers.Tokenizer
     roles: dict[str, str]  # such as {"mask_token": "[MASK]"}
+    assumptions: Sequence[str] = ()  # what a bare vocabulary file left unsaid, to be shown to the user
 
     def __post_init__(self) -> None:
         self.backend.no_truncation()
@@ -83,26 +85,43 @@ class Tokenizer:
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    """Open a folder, or a name on the Hugging Face Hub. No code that comes with it is run."""
-    folder = Path(name)
-    settings_file = folder / "tokenizer_config.json"
-    settings = read_json(settings_file) if settings_file.is_file() else {}
-    name = str(folder.resolve()) if folder.exists() else name
+    """Open a folder, a vocabulary file, or a Hugging Face name. No code that comes with it is run."""
+    path = Path(name)
+    if not path.exists() and (name.startswith(("/", ".")) or path.suffix in (".txt", ".json", ".model")):
+        raise UserError(f"The tokenizer {name} doesn't exist. Make one with `megabpdec tokenizer`.")
+    name = str(path.resolve()) if path.exists() else name
     try:
-        if settings.get("tokenizer_class") == VERBATIM_CLASS:  # spares the seconds that transformers takes
-            backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-            found = {role: settings.get(role) for role in ROLES}
-        else:
-            from transformers import AutoTokenizer
-
-            loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            backend, found = loaded.backend_tokenizer, {role: getattr(loaded, role) for role in ROLES}
-    except Exception as error:  # both libraries raise plain Exceptions
-        cause = str(error).strip().splitlines()[0]
+        is_configured = any((path / file).is_file() for file in ("tokenizer_config.json", "config.json"))
+        return _load_bare(name, path) if path.exists() and not is_configured else _load_configured(name)
+    except UserError:
+        raise
+    except Exception as error:  # the libraries raise plain Exceptions
+        cause = str(error).strip().partition("\n")[0]
         raise UserError(
             f"Can't load the tokenizer {name}: give a folder made by `megabpdec tokenizer`, "
-            f"or a Hugging Face name or folder. ({cause})"
+            f"a vocabulary file, or a Hugging Face name or folder. ({cause})"
         ) from None
+
+
+def _load_bare(name: str, path: Path) -> Tokenizer:
+    from megabpdec.text.vocabulary_files import find_vocabulary_file, read_vocabulary_file
+
+    return Tokenizer(name, *read_vocabulary_file(find_vocabulary_file(path) if path.is_dir() else path))
+
+
+def _load_configured(name: str) -> Tokenizer:
+    settings_file = Path(name) / "tokenizer_config.json"
+    settings = read_json(settings_file) if settings_file.is_file() else {}
+    if settings.get("tokenizer_class") == VERBATIM_CLASS:  # spares the seconds that transformers takes
+        backend = tokenizers.Tokenizer.from_file(str(Path(name) / "tokenizer.json"))
+        found = {role: settings.get(role) for role in ROLES}
+    else:
+        from transformers import AutoTokenizer
+
+        loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        backend, found = loaded.backend_tokenizer, {role: getattr(loaded, role) for role in ROLES}
+        if len(loaded) <= len(loaded.all_special_ids):  # what transformers builds when files are missing
+            raise UserError(f"{name} holds no tokenizer's vocabulary. Give the folder or file that does.")
     roles = {
         role: token["content"] if isinstance(token, dict) else token for role, token in found.items() if token
     }

@@ -37,9 +37,12 @@ def folding(lowercase: bool, strip_accents: bool) -> Steps:
     return [*steps, normalizers.NFC()]
 
 
-def wordpiece(vocabulary: dict[str, int], steps: Steps, unknown: str = "[UNK]") -> Tokenizer:
-    backend = Tokenizer(models.WordPiece(vocabulary, unk_token=unknown))
-    cleaning = normalizers.BertNormalizer(lowercase=False, strip_accents=False)
+def wordpiece(
+    vocabulary: dict[str, int], steps: Steps, lowercase: bool = False, strip_accents: bool = False
+) -> Tokenizer:
+    """`lowercase` and `strip_accents` are BERT's own, which an existing vocabulary expects."""
+    backend = Tokenizer(models.WordPiece(vocabulary, unk_token=BERT_ROLES["unk_token"]))
+    cleaning = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents)
     backend.normalizer = normalizers.Sequence([*steps, cleaning])
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     backend.decoder = decoders.WordPiece()
@@ -71,7 +74,8 @@ def sentencepiece(serialized: bytes, steps: Steps) -> Tokenizer:
         prepend_scheme=scheme, split=_pieces_are_within_words(proto)
     )
     backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace(prepend_scheme=scheme)])
-    backend.add_tokens([piece.piece for piece in proto.pieces if piece.type == piece.USER_DEFINED])
+    if proto.trainer_spec.model_type == TrainerSpec.BPE:  # no merge leads to these
+        backend.add_tokens([piece.piece for piece in proto.pieces if piece.type == piece.USER_DEFINED])
     backend.add_special_tokens([p.piece for p in proto.pieces if p.type in (p.CONTROL, p.UNKNOWN)])
     return backend
 

@@ -12,8 +12,18 @@ from megabpdec.text.sources import Source
 
 
 class Shard(NamedTuple):
-    number: int = 0
-    of: int = 1
+    number: int
+    of: int
+
+
+WHOLE = Shard(0, 1)
+
+
+def parse_shard(text: str) -> Shard:
+    number, _, of = text.partition("/")
+    if not (number.isdecimal() and of.isdecimal() and int(number) < int(of)):
+        raise UserError(f"--shard {text} should be I/N with I from 0 to N - 1, such as 0/8.")
+    return Shard(int(number), int(of))
 
 
 class PlacedChunk(NamedTuple):
@@ -28,11 +38,11 @@ class PlacedChunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Corpus:
-    """The files lie end to end, and shard i of n takes the chunks that start in the i-th n-th of their bytes."""
+    """The files lie end to end. Shard i of n takes the chunks that start in the i-th of n equal spans."""
 
     sources: Sequence[Source]
     reading: Reading
-    shard: Shard = Shard()
+    shard: Shard = WHOLE
 
     def __post_init__(self) -> None:
         if self.shard.of > 1 and self.has_pipe:

@@ -53,7 +53,7 @@ def claim_draft(prefix: Path) -> Iterator[Path]:
         lock.acquire(blocking=False)
     except filelock.Timeout:
         raise UserError(
-            f"Another job is writing {prefix}. Wait for it, or choose another --output."
+            f"Another job is writing {prefix}. Wait for it, or give each task its own --shard or --output."
         ) from None
     try:
         yield folder

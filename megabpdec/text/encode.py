@@ -2,16 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, Self
 
 import numpy as np
 
 from megabpdec.data.tokenizer import Tokenizer
+from megabpdec.errors import UserError
 from megabpdec.text.chunks import Chunk
 from megabpdec.text.options import Reading
 from megabpdec.text.sentences import bounded_pieces, split_sentences
+from megabpdec.text.word_cache import WordCache
 from megabpdec.text.writer import Block
 
 # A tokenizer needs over 100 bytes for each character that it works on, so it is given no more than this.
@@ -40,14 +42,19 @@ class Tally:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
-        return cls(**saved | {"skipped": Counter(saved["skipped"]), "read_as": set(saved["read_as"])})
+        return replace(cls(**saved), skipped=Counter(saved["skipped"]), read_as=set(saved["read_as"]))
 
 
-@dataclass(frozen=True)
+def require_tokens(tally: Tally) -> None:
+    if not tally.tokens:
+        skipped = ", ".join(f"{count:,} {reason}" for reason, count in tally.skipped.items()) or "nothing"
+        raise UserError(f"The input holds no text (skipped: {skipped}). Check it, --format and --json-key.")
+
+
 class Encoder:
-    tokenizer: Tokenizer
-    reading: Reading
-    split_sentences: bool
+    def __init__(self, tokenizer: Tokenizer, reading: Reading, split_sentences: bool) -> None:
+        self.tokenizer, self.reading, self.split_sentences = tokenizer, reading, split_sentences
+        self.words = WordCache(tokenizer)
 
     def encode(self, chunk: Chunk) -> tuple[Block, Tally]:
         skipped: Counter[str] = Counter()
@@ -74,13 +81,13 @@ class Encoder:
 
     def _encode_texts(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         """All their ids back to back, and how many each text has."""
-        tokens, lengths = [np.empty(0, np.int32)], [0] * len(texts)
+        packed, sizes = bytearray(), [0] * len(texts)
         for batch in _batches(texts):
-            rows = self.tokenizer.encode([piece for _, piece in batch])
-            tokens.append(np.fromiter(chain.from_iterable(rows), np.int32))
+            rows = self.words.encode([piece for _, piece in batch])
             for (index, _), ids in zip(batch, rows, strict=True):
-                lengths[index] += len(ids)
-        return np.concatenate(tokens), np.array(lengths, np.int32)
+                packed += ids
+                sizes[index] += len(ids)
+        return np.frombuffer(packed, np.int32), np.array(sizes, np.int64) // 4
 
 
 def _batches(texts: Iterable[str]) -> Iterator[list[tuple[int, str]]]:

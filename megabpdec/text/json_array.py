@@ -56,13 +56,13 @@ class _Window:
             try:
                 value, end = DECODER.raw_decode(self.held, self.start)
             except json.JSONDecodeError as error:
-                may_be_cut = error.msg.startswith("Unterminated") or error.pos > len(self.held) - 16
+                may_be_cut = error.msg.startswith("Unterminated") or self._near_end(error.pos)
                 if not (may_be_cut and self._grow()):
                     raise self.invalid(error.msg.removesuffix(" at"), error.pos) from None
             except (RecursionError, ValueError) as error:
                 raise self.invalid(str(error), self.start) from None
             else:
-                if end < len(self.held) or not self._grow():  # a number may go on
+                if not self._near_end(end) or not self._grow():
                     break
         written = self.held[self.start : end]
         record = Record(self.line, len(written), records.check_decoding(written) or value)
@@ -74,6 +74,10 @@ class _Window:
         if any(mark in self.held[position : position + 2] for mark in ("\0", UNDECODABLE)):
             cause = "binary data, or text that needs --encoding"
         return UserError(f"{self.place} {line}: invalid or cut-off JSON ({cause}). Correct the file.")
+
+    def _near_end(self, position: int) -> bool:
+        """Whether a number, keyword or escape here may go on in the text that is not yet read."""
+        return position > len(self.held) - len("-Infinity")
 
     def _advance(self, position: int) -> None:
         self.line += self.held.count("\n", self.start, position)

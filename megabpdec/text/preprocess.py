@@ -4,10 +4,7 @@ import hashlib
 import sys
 import time
 import uuid
-from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,17 +12,15 @@ from pathlib import Path
 from megabpdec import __version__
 from megabpdec.data.indexed import dataset_file, read_metadata
 from megabpdec.data.tokenizer import Tokenizer
-from megabpdec.errors import UserError
-from megabpdec.text.chunks import CHUNK_SIZE
-from megabpdec.text.corpus import Corpus, PlacedChunk
+from megabpdec.text.corpus import Corpus
 from megabpdec.text.draft import claim_draft, load_bookmark
-from megabpdec.text.encode import Encoder, Tally
+from megabpdec.text.encode import Encoder, Tally, require_tokens
 from megabpdec.text.outputs import require_free
 from megabpdec.text.progress import InputProgress, note
-from megabpdec.text.writer import Block, DatasetWriter, describe_dataset, token_dtype
+from megabpdec.text.workers import Workers
+from megabpdec.text.writer import DatasetWriter, describe_dataset, token_dtype
 
 SECONDS_BETWEEN_BOOKMARKS = 2.0
-CHUNKS_AHEAD = 8  # per worker. A slow disk makes the reader wait, instead of filling memory
 
 
 @dataclass(frozen=True)
@@ -75,12 +70,6 @@ def preprocess_shard(
     return _write(job, prefix, is_shard=True, show_progress=show_progress, poll=poll)
 
 
-def require_tokens(tally: Tally) -> None:
-    if not tally.tokens:
-        skipped = ", ".join(f"{count:,} {reason}" for reason, count in tally.skipped.items()) or "nothing"
-        raise UserError(f"The input holds no text (skipped: {skipped}). Check it, --format and --json-key.")
-
-
 def _write(
     job: Job,
     prefix: Path,
@@ -88,15 +77,15 @@ def _write(
     show_progress: bool = True,
     poll: Callable[[], None] = lambda: None,
 ) -> Tally:
-    with claim_draft(prefix) as folder:
+    encoder = Encoder(job.tokenizer, job.corpus.reading, job.split_sentences)
+    with Workers(encoder, job.workers) as workers, claim_draft(prefix) as folder:
         bookmark = load_bookmark(folder, job.digest)
         with (
             DatasetWriter(folder, token_dtype(job.tokenizer), bookmark.sizes) as writer,
             InputProgress("Tokenizing", job.corpus.size, show_progress) as progress,
-            closing(_encode_in_order(job, job.corpus.chunks(after=bookmark.address))) as results,
         ):
             last_saved = time.monotonic()
-            for placed, block, tally in results:
+            for placed, block, tally in workers.encode(job.corpus.chunks(after=bookmark.address)):
                 writer.append(block)
                 bookmark.tally.add(tally)
                 if time.monotonic() - last_saved >= SECONDS_BETWEEN_BOOKMARKS and not job.corpus.has_pipe:
@@ -113,25 +102,3 @@ def _write(
                 require_tokens(bookmark.tally)
             writer.publish(prefix, metadata)
     return bookmark.tally
-
-
-def _encode_in_order(
-    job: Job, chunks: Iterator[PlacedChunk]
-) -> Generator[tuple[PlacedChunk, Block, Tally], None, None]:
-    """Workers are threads: the tokenizer releases the GIL, and they share one copy of it."""
-    encoder = Encoder(job.tokenizer, job.corpus.reading, job.split_sentences)
-    pending: deque[tuple[PlacedChunk, Future[tuple[Block, Tally]]]] = deque()
-    room = job.workers * CHUNKS_AHEAD * CHUNK_SIZE
-    pool = ThreadPoolExecutor(job.workers)
-    try:
-        for placed in chunks:
-            pending.append((placed, pool.submit(encoder.encode, placed.chunk)))
-            room -= max(placed.chunk.size, CHUNK_SIZE)
-            while room <= 0:
-                oldest, future = pending.popleft()
-                room += max(oldest.chunk.size, CHUNK_SIZE)
-                yield oldest, *future.result()
-        for oldest, future in pending:
-            yield oldest, *future.result()
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -82,7 +82,7 @@ def documents_in(
         except Skip as skip:
             if skip.problem and not reading.skip_bad:
                 raise UserError(
-                    f"{place} {record.line}: {skip.problem}, or pass --skip-bad to skip and count such records."
+                    f"{place} {record.line}: {skip.problem}, or pass --skip-bad to skip and count it."
                 ) from None
             skipped[skip.reason] += 1
 
@@ -111,7 +111,7 @@ def _document(value: Any, key: str) -> Document:
             raise Skip("invalid encoding", "the text holds half of a surrogate pair. Correct it") from None
     if not any(text and not text.isspace() for text in texts):
         raise Skip("empty")
-    return value  # type: ignore[no-any-return]
+    return value
 
 
 def _parse(line: str) -> Any:

@@ -6,7 +6,7 @@ from itertools import pairwise
 import regex
 
 CLOSERS = r"""[\p{Pe}\p{Pf}"']*+"""
-# Stops that need no space after them: Chinese and Japanese, the dandas, Urdu, Arabic, Ethiopic, Burmese, Khmer.
+# Stops that need no space after them: CJK, the dandas, Urdu, Arabic, Ethiopic, Burmese, Khmer.
 FULL_STOPS = "。！？｡।॥۔؟።။។"
 ENDING = regex.compile(rf"[.!?…]++(?:{CLOSERS}|“)(?=\s)|[{FULL_STOPS}]++{CLOSERS}|\n")
 NEXT_LETTER = regex.compile(r"\s*+[\p{Ps}\p{Pi}\"']*+(?:(?P<lower>\p{Ll})|\S)?")
@@ -15,7 +15,7 @@ ABBREVIATION = regex.compile(
     r"(?:\p{Lu}|\p{L}\.\p{L}|Mrs?|Ms|Messrs|Mme|Dr|Prof|Sr|Sra|Jr|St|Mt|Ft|Gen|Col|Lt|Sgt|Capt|Gov|Sen|Rep|Rev|Hon"
     r"|Nos?|Nr|[Ff]ig|[Vv]ol|pp?|vs?|cf|ca?|al|approx|bzw|Jan|Feb|Aug|Sept?|Oct|Nov|Dec)"
 )
-LAST_WORD_BREAK = regex.compile(r"(?r)(?<=\S) (?=\S)")
+LAST_WORD_BREAK = regex.compile(r"(?r)(?<=[\p{L}\p{M}!-~]) ")
 LAST_PAUSE = regex.compile(r"(?r)(?<=\p{L})[\s\p{P}]")
 
 
@@ -41,7 +41,7 @@ def _ends_sentence(text: str, ending: regex.Match[str]) -> bool:
 
 
 def bounded_pieces(text: str, limit: int) -> Iterator[str]:
-    """Cut before a lone space, where no tokenizer joins across. Unspaced text is cut before punctuation."""
+    """Cut after a word, where tokenizers cut anyway. Unspaced text is cut before punctuation."""
     start = 0
     while len(text) - start > limit:
         window = (text, start + 1, start + limit)

@@ -50,7 +50,7 @@ BYTE_ORDER_MARKS = {
 
 # Undecodable bytes become a character that no valid text holds, so that they are blamed on their own record.
 UNDECODABLE = "\udcff"
-codecs.register_error("megabpdec.mark", lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("megabpdec.mark", lambda error: (UNDECODABLE, error.end))
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,9 @@ def open_text(source: Source, encoding: str) -> Iterator[TextStream]:
     file = os.dup(sys.stdin.fileno()) if source.name == STANDARD_INPUT else source.name
     with open(file, "rb", buffering=BUFFER) as raw:  # noqa: PTH123
         try:
-            data = next((open_(raw) for magic, open_ in DECOMPRESSORS.items() if _starts(raw, magic)), raw)
+            data: Any = next(
+                (open_(raw) for magic, open_ in DECOMPRESSORS.items() if _starts(raw, magic)), raw
+            )
             encoding = next(
                 (name for mark, name in BYTE_ORDER_MARKS.items() if _starts(data, mark)), encoding
             )

@@ -34,7 +34,7 @@ def read_table(text: TextIO, place: str, reading: Reading, is_tsv: bool) -> Iter
         and separator == "\t"
         and not any(name.startswith('"') for name in top[header_line - 1].split("\t"))
     )
-    quoting = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
     rows = csv.reader(chain(top[header_line:], lines), delimiter=separator, quoting=quoting, strict=True)
     column = header.index(find_key(header, reading.key) or "")
     number = header_line + 1

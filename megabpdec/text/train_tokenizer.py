@@ -46,7 +46,7 @@ class Recipe:
         needed = len(self.roles) + alphabet + self.sentinels
         if self.vocab_size < needed:
             raise UserError(
-                f"--vocab-size {self.vocab_size} is too small: this text's alphabet takes {alphabet:,} entries, "
+                f"--vocab-size {self.vocab_size} is too small: the alphabet takes {alphabet:,} entries, "
                 f"special tokens {len(self.roles)} and sentinels {self.sentinels}. Use at least {needed}."
             )
 

@@ -50,7 +50,7 @@ class DatasetWriter:
             file.close()
 
     def append(self, block: Block) -> None:
-        for file, column, dtype in zip(self.files, block, (self.dtype, "<i4", "<i4"), strict=True):
+        for file, column, dtype in zip(self.files, block, (self.dtype.str, "<i4", "<i4"), strict=True):
             file.write(np.ascontiguousarray(column, dtype).data)
 
     def sync(self) -> list[int]:

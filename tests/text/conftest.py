@@ -1,0 +1,107 @@
+import gzip
+import json
+import operator
+from pydoc_data.topics import topics
+
+import pytest
+import sentencepiece
+from typer.testing import CliRunner
+
+from megabpdec.cli import app
+from megabpdec.data.indexed import open_dataset
+from megabpdec.data.tokenizer import load_tokenizer
+from megabpdec.text import chunks
+from megabpdec.text.train_tokenizer import Recipe, train_tokenizer
+
+
+@pytest.fixture(scope="session")
+def passages():
+    english = [block for name in sorted(topics)[:30] for block in topics[name].split("\n\n") if block.strip()]
+    return english + ["Café naïve Ångström. 東京は大きい。 Привет, мир! किताब <a/> [b]"] * 20
+
+
+@pytest.fixture(scope="session")
+def tokenizer_folders(passages, tmp_path_factory):
+    root = tmp_path_factory.mktemp("tokenizers")
+    for kind in ("wordpiece", "bpe", "sentencepiece"):
+        train_tokenizer(passages, Recipe(kind, 800, sentinels=4), kind).save(root / kind)
+    return root
+
+
+@pytest.fixture(params=["wordpiece", "bpe", "sentencepiece"])
+def each_tokenizer(request, tokenizer_folders):
+    return load_tokenizer(str(tokenizer_folders / request.param))
+
+
+@pytest.fixture(scope="session")
+def bpe(tokenizer_folders):
+    """Loses nothing, so decoding its ids shows exactly what was read."""
+    return load_tokenizer(str(tokenizer_folders / "bpe"))
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Runs a command in this process, in an empty folder, and returns what it prints with --json."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
+
+    def run(*arguments):
+        result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return json.loads(result.stdout) | {"notes": result.stderr}
+
+    return run
+
+
+@pytest.fixture
+def preprocess(run, bpe):
+    def preprocess(*arguments, output="out", workers=1, tokenizer=bpe.name):
+        return run(
+            "preprocess", *arguments, "--tokenizer", tokenizer, "--output", output, "--workers", workers
+        )
+
+    return preprocess
+
+
+@pytest.fixture
+def read_back(bpe):
+    def read_back(prefix="out"):
+        dataset = open_dataset(prefix)
+        return [bpe.backend.decode(dataset.sequence(i).tolist()) for i in range(len(dataset.lengths))]
+
+    return read_back
+
+
+@pytest.fixture
+def corpus(passages, tmp_path):
+    """A folder of several formats and sizes, with an empty file and records to skip."""
+    folder = tmp_path / "corpus"
+    folder.mkdir()
+    lines = [json.dumps({"text": text}) + "\n" for text in [*passages, "", None]]
+    (folder / "a.jsonl").write_text("".join(lines * 2))
+    (folder / "b.txt").touch()
+    (folder / "c.jsonl.gz").write_bytes(gzip.compress("".join(lines * 2).encode()))
+    (folder / "d.json").write_text(json.dumps(passages[:100], indent=1))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def agrees_with_sentencepiece():
+    def check(tokenizer, model, texts):
+        """The two libraries may order pieces differently when the scores tie, as in "=" "==" and "==" "="."""
+        theirs = sentencepiece.SentencePieceProcessor(model_proto=model).encode(texts)
+        ours = tokenizer.encode(texts)
+        assert list(map(sorted, ours)) == list(map(sorted, theirs))
+        assert sum(map(operator.eq, ours, theirs)) > 0.95 * len(texts)
+
+    return check
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_SIZE", 10_000)
+
+
+@pytest.fixture
+def files_of(tmp_path):
+    return lambda name: [(tmp_path / f"{name}{suffix}").read_bytes() for suffix in (".bin", ".idx", ".json")]
