@@ -75,7 +75,7 @@ def tokenizer(
     sample = draw_sample(corpus, int(sample_mb * 1e6), seed)
     passages = sample.whole.passages()
     sample_bytes = sum(len(passage.encode()) for passage in passages)
-    note(f"Training on {sample_bytes / 1e6:,.1f} MB of text.")
+    note(f"Training on {sample_bytes:,} bytes of text.")
     trained = train_tokenizer(
         passages, Recipe(kind, vocab_size, sentinels, lowercase, strip_accents), str(output)
     )

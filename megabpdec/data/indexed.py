@@ -50,7 +50,7 @@ class IndexedDataset:
 
 
 def dataset_file(prefix: Path, suffix: str) -> Path:
-    return prefix.with_name(prefix.name + suffix)  # not with_suffix: prefixes may hold dots
+    return Path(f"{prefix}{suffix}")  # not with_suffix: prefixes may hold dots
 
 
 def open_dataset(name: str | Path) -> IndexedDataset:

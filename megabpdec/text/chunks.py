@@ -16,6 +16,7 @@ from megabpdec.text.tables import ParquetColumn, read_table
 
 CHUNK_SIZE = 1 << 17  # characters
 JSON_OPENING = re.compile(r'\s*(\[\s*)?\{\s*"')
+ARRAY_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 SEVERAL_LINES_OF_JSON = re.compile(r"\s*(\[|\{\s*\n)")
 
 
@@ -57,6 +58,8 @@ def _read(
     stream: TextStream, place: str, format: Format | None, reading: Reading
 ) -> tuple[Iterator[Record], str]:
     if format is None and reading.documents is None and JSON_OPENING.match(stream.opening):
+        format = "json"
+    if format == "jsonl" and reading.format is None and ARRAY_OF_OBJECTS.match(stream.opening):
         format = "json"
     if format in ("csv", "tsv"):
         return read_table(stream.text, place, reading, is_tsv=format == "tsv"), format.upper()

@@ -16,15 +16,19 @@ DECODER = json.JSONDecoder()
 
 def read_json_values(text: TextIO, place: str) -> Iterator[Record]:
     window = _Window(text, place)
-    while window.next_character():
-        if not window.take("["):
+    if not window.take("["):
+        while window.next_character():
             yield window.value()
-        elif not window.take("]"):
+    elif not window.take("]"):
+        yield window.value()
+        while window.take(","):
             yield window.value()
-            while window.take(","):
-                yield window.value()
-            if not window.take("]"):
-                raise window.invalid("Expecting ',' or ']'", window.start)
+        if not window.take("]"):
+            raise window.invalid("Expecting ',' or ']'", window.start)
+    if window.next_character():
+        raise UserError(
+            f"{place} {window.line}: more follows the array. For JSON Lines, pass --format jsonl."
+        )
 
 
 class _Window:

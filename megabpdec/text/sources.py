@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megabpdec.data.indexed import read_metadata
 from megabpdec.errors import UserError
 from megabpdec.text.options import Format
 
@@ -92,9 +93,15 @@ def _files_at(path: Path) -> Iterator[Path]:
         yield path
         return
     for entry in sorted(path.iterdir()):
-        is_dataset = entry.suffix in (".bin", ".idx", ".json") and entry.with_suffix(".bin").is_file()
-        if not entry.name.startswith(".") and not is_dataset:  # the output may be written among the inputs
+        if not entry.name.startswith(".") and not _belongs_to_a_dataset(entry):
             yield from _files_at(entry)
+
+
+def _belongs_to_a_dataset(path: Path) -> bool:
+    """The output may be written among the inputs."""
+    if path.suffix not in (".bin", ".idx", ".json") or not path.with_suffix(".bin").is_file():
+        return False
+    return path.suffix != ".json" or bool(read_metadata(path.with_suffix("")))
 
 
 @dataclass(frozen=True)

@@ -29,18 +29,20 @@ def read_table(text: TextIO, place: str, reading: Reading, is_tsv: bool) -> Iter
             yield Record(number, len(line), Skip("above the header"))
 
     # In TSV a quote is an ordinary character: one that opens a sentence must not swallow the rows after it.
-    literal = (
-        is_tsv
-        and separator == "\t"
-        and not any(name.startswith('"') for name in top[header_line - 1].split("\t"))
+    written = top[header_line - 1]
+    literal = is_tsv and separator == "\t" and '"' not in written
+    rows = csv.reader(
+        chain(top[header_line:], lines),
+        delimiter=separator,
+        quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
+        skipinitialspace=f"{separator} " in written,
+        strict=True,
     )
-    quoting: Any = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
-    rows = csv.reader(chain(top[header_line:], lines), delimiter=separator, quoting=quoting, strict=True)
     column = header.index(find_key(header, reading.key) or "")
     number = header_line + 1
     try:
         for row in rows:
-            if any(row) or len(row) == len(header):
+            if len(row) == len(header) or "".join(row).strip():
                 cell = _cell(row, column, len(header), doubt_quotes=literal and reading.format is None)
                 yield Record(number, sum(map(len, row)) + 1, cell)
             number = header_line + rows.line_num + 1

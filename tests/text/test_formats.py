@@ -73,6 +73,8 @@ def test_other_encodings_must_be_named(name, encoding, preprocess, read_back):
         ("in.csv", table("|", header=("id", " TEXT "))),
         ("in.csv", "My corpus, 2024\n,\n" + table(",")),
         ("in.tsv", table("\t").replace("id\ttext", '"id"\t"text"')),
+        ("in.csv", table(",").replace("id,", "id, ").replace("2,", "  \n2, ")),
+        ("in.jsonl", CLEAN["in.json"]),
         ("in.json", JSON_LINES),
         ("in.json", json.dumps(TEXTS)),
         ("in.json", "\n".join(json.dumps(record, indent=1) for record in OBJECTS)),
@@ -173,6 +175,7 @@ def test_a_bad_record_stops_the_job_or_is_counted(line, reason, message, preproc
         ("in.json", '[\n"a",\n"b"\n', "line 4: invalid or cut-off JSON"),
         ("in.json", '[\n"a",\n{"text": oops}]', "line 3: invalid or cut-off JSON"),
         ("in.json", '[\n"a",\n{"body": "b"}]', "line 3: there is no 'text'"),
+        ("in.json", '["a", "b"]\n["c"]\n', "line 2: more follows the array"),
         ("in.txt", "\n \n", "holds no text"),
     ],
 )
