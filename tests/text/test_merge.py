@@ -121,3 +121,10 @@ def test_write_dataset(bpe, tmp_path):
     assert [dataset.sequence(i).tolist() for i in range(3)] == [[5, 6], [7], [8, 9, 10]]
     assert dataset.boundaries.tolist() == [0, 2, 3]
     assert dataset.metadata["tokenizer"]["fingerprint"] == bpe.fingerprint
+
+
+def test_a_chunk_on_a_border_goes_to_exactly_one_shard(preprocess, read_back):
+    for name in "abc":
+        Path(f"{name}.txt").write_text(name)
+    for number, name in enumerate("abc"):
+        assert read_back(preprocess("*.txt", "--shard", f"{number}/3")["dataset"]) == [name]
