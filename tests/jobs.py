@@ -1,5 +1,6 @@
 """Running the real command in real processes. They are forked from a server that has done the slow imports."""
 
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -21,6 +22,7 @@ CONTEXT.set_forkserver_preload(
         "megabpdec.training.loop",
         "megabpdec.parallel.zero",
         "deepspeed.runtime.zero.muon.muon_optimizer",
+        "deepspeed.module_inject.auto_ep_layer",
         "torch.utils.tensorboard",
         "transformers.models.bert.modeling_bert",
     ]
@@ -76,12 +78,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _rank(arguments, environment, folder, before):
+def _rank(arguments, environment, folder, before, timeout):
     from megabpdec.cli import main
 
     os.environ.update(environment)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_APPEND), descriptor)
+    faulthandler.dump_traceback_later(timeout - 2, file=2)  # shows where a hung rank is
     if before:
         before()
     sys.argv = ["megabpdec", *arguments]
@@ -98,7 +101,7 @@ def command(*arguments, ranks=1, before=None, environment=None, timeout=180):
         processes = []
         for rank in range(ranks):
             launch = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {}
-            settings = (list(map(str, arguments)), launch | (environment or {}), folder, before)
+            settings = (list(map(str, arguments)), launch | (environment or {}), folder, before, timeout)
             processes.append(CONTEXT.Process(target=_rank, args=settings))
             processes[-1].start()
         deadline = time.monotonic() + timeout

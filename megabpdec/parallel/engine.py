@@ -14,7 +14,6 @@ from megabpdec.model.network import Model
 from megabpdec.model.weights import shapes
 from megabpdec.objectives.batch import Batch
 from megabpdec.parallel.layout import Layout
-from megabpdec.parallel.optimizer import build_optimizer
 from megabpdec.parallel.runner import Runner
 from megabpdec.parallel.sharding import join_shards, split_of, take_shard
 from megabpdec.parallel.stages import balance
@@ -30,12 +29,7 @@ class Engine:
         model.keep_layers(self.stages[layout.pipeline.index])
         split_model(model, layout.tensor, shares_tokens)
         self._runner = Runner(model, token_shares=layout.tensor.size if shares_tokens else 1)
-
-        def make_optimizer() -> torch.optim.Optimizer:
-            optimizer, self.optimizer_name = build_optimizer(model, config, layout)
-            return optimizer
-
-        self.zero = Zero(self._runner, make_optimizer, config, layout, dtype, micro_batches)
+        self.zero = Zero(self._runner, config, layout, dtype, micro_batches)
         if shares_tokens:
             add_gradients_over_tokens(model, layout.tensor)
         self.parameters = dict(model.named_weights())

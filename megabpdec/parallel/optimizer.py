@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,12 +16,52 @@ from megabpdec.parallel.sharding import split_of
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
+Group = dict[str, Any]
 
-def build_optimizer(model: Model, config: Config, layout: Layout) -> tuple[torch.optim.Optimizer, str]:
+
+class Kind(NamedTuple):
+    is_matrix: bool
+    is_split: bool  # by tensor parallelism
+    is_tied: bool  # between pipeline stages
+
+
+def parameter_groups(model: Model, weight_decay: float, layout: Layout) -> list[Group]:
+    """The same groups on every rank, some of them empty on a pipeline stage.
+
+    ZeRO flattens each group. Weights that have copies get their own, so all holders flatten them alike.
+    """
+    kinds = {
+        name: Kind(
+            is_matrix=len(shape) > 1,
+            is_split=layout.tensor.size > 1 and split_of(name, model.architecture) is not None,
+            is_tied=layout.pipeline.size > 1 and name == WORDS,
+        )
+        for name, shape in shapes(model.architecture).items()
+    }
+    groups = {kind: _empty_group(kind, weight_decay, layout) for kind in sorted(set(kinds.values()))}
+    for name, parameter in model.named_weights():
+        kind = kinds[name]
+        groups[kind]["params"].append(parameter)
+        # By these marks, DeepSpeed counts each weight once in the gradient norm.
+        is_second_copy = kind.is_tied and layout.pipeline.index > 0
+        vars(parameter).update(tensor_model_parallel=kind.is_split, ds_pipe_replicated=is_second_copy)
+    return list(groups.values())
+
+
+def _empty_group(kind: Kind, weight_decay: float, layout: Layout) -> Group:
+    is_replicated = layout.tensor.size > 1 and not kind.is_split
+    return {
+        "params": [],
+        "weight_decay": weight_decay if kind.is_matrix else 0.0,
+        "is_matrix": kind.is_matrix,
+        "copies": layout.ends if kind.is_tied else layout.tensor if is_replicated else None,
+        "sharers": [layout.data.group, layout.tensor.group] if kind.is_split else [layout.data.group],
+    }
+
+
+def build_optimizer(groups: list[Group], config: Config, device: torch.device) -> tuple[torch.optim.Optimizer, str]:
     """The optimizer, and what to call it."""
-    groups = _groups(model, config.optimizer.weight_decay, layout)
     settings: dict[str, Any] = config.optimizer.model_dump(include={"lr", "betas", "eps"})
-    device = layout.world.device
     optimizer: torch.optim.Optimizer
     if config.optimizer.name == "lamb":  # never apex's FusedLAMB: it would take a flat shard for one tensor
         optimizer, name = ShardedLamb(groups, device, **settings), "LAMB"
@@ -33,34 +73,12 @@ def build_optimizer(model: Model, config: Config, layout: Layout) -> tuple[torch
     return optimizer, name
 
 
-def _apex_adam(groups: list[dict[str, Any]], settings: dict[str, Any]) -> torch.optim.Optimizer | None:
+def _apex_adam(groups: list[Group], settings: dict[str, Any]) -> torch.optim.Optimizer | None:
     with suppress(ImportError, RuntimeError):  # the second: apex built without its CUDA extensions
         from apex.optimizers import FusedAdam
 
         return FusedAdam(groups, adam_w_mode=True, **settings)
     return None
-
-
-def _groups(model: Model, weight_decay: float, layout: Layout) -> list[dict[str, Any]]:
-    """ZeRO flattens each group. Weights that have copies get their own, so all holders flatten them alike."""
-    groups: dict[tuple[bool, bool, bool], dict[str, Any]] = {}
-    for name, parameter in model.named_weights():
-        is_matrix = len(shapes(model.architecture)[name]) > 1
-        is_split = layout.tensor.size > 1 and split_of(name, model.architecture) is not None
-        is_tied = name == WORDS and layout.ends is not None
-        copies = layout.ends if is_tied else None if is_split or layout.tensor.size == 1 else layout.tensor
-        group = {
-            "params": [],
-            "weight_decay": weight_decay if is_matrix else 0.0,
-            "is_matrix": is_matrix,
-            "copies": copies,
-            "sharers": [layout.data.group, layout.tensor.group] if is_split else [layout.data.group],
-        }
-        groups.setdefault((is_matrix, is_split, is_tied), group)["params"].append(parameter)
-        # DeepSpeed counts a weight once in the gradient norm by these marks.
-        vars(parameter).update(tensor_model_parallel=is_split, ds_pipe_replicated=is_tied and not model.embeddings)
-    # In one order on every stage, so that collectives between stages pair up.
-    return [groups[key] for key in sorted(groups)]
 
 
 def _align_copies(device: torch.device, optimizer: torch.optim.Optimizer, *_: Any) -> None:

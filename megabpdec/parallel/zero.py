@@ -3,7 +3,6 @@
 import io
 import logging
 import os
-from collections.abc import Callable
 from contextlib import redirect_stdout
 from itertools import repeat
 from types import SimpleNamespace
@@ -17,7 +16,7 @@ from megabpdec.config import Config
 from megabpdec.errors import UserError
 from megabpdec.model.network import WORDS
 from megabpdec.parallel.layout import Layout
-from megabpdec.parallel.optimizer import MOMENTS
+from megabpdec.parallel.optimizer import MOMENTS, build_optimizer, parameter_groups
 from megabpdec.parallel.runner import Runner
 
 # Left to guess, DeepSpeed warns on CPU and can choose a device that we don't.
@@ -28,8 +27,6 @@ from deepspeed.runtime.pipe.topology import PipelineParallelGrid, PipeModelDataP
 
 SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 BUCKET_ELEMENTS = 25_000_000  # the default, 5e8, takes gigabytes and leaves nothing to overlap
-
-Optimizer = torch.optim.Optimizer
 
 
 def check_precision(dtype: torch.dtype) -> None:
@@ -43,7 +40,6 @@ class Zero:
     def __init__(
         self,
         runner: Runner,
-        make_optimizer: Callable[[], Optimizer],
         config: Config,
         layout: Layout,
         dtype: torch.dtype,
@@ -53,7 +49,8 @@ class Zero:
         self._nothing = torch.zeros(1, device=layout.world.device)
         deepspeed.utils.logger.setLevel(logging.ERROR)
         # Its shared-memory collectives compile at run time, and a killed build blocks later runs.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # The table is replaced, since reading it takes seconds to probe for compilers.
+        deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
         settings = _settings(config, layout, dtype, micro_batches)
         with redirect_stdout(io.StringIO()):
             deepspeed.init_distributed()
@@ -61,8 +58,13 @@ class Zero:
             module = _Pipeline(runner, layout, topology) if layout.pipeline.size > 1 else runner
             grid = None if layout.pipeline.size > 1 else PipelineParallelGrid(topology)
             self._allocate(runner, settings, grid, dtype)
-            self.optimizer = make_optimizer()
-            members = [list(group["params"]) for group in self.optimizer.param_groups]
+            groups = parameter_groups(runner.model, config.optimizer.weight_decay, layout)
+            for index, group in enumerate(groups):
+                if not group["params"]:  # stages add up their gradient norms group by group, and none may be empty
+                    group["params"] = [nn.Parameter(self._nothing.to(dtype, copy=True))]
+                    runner.register_parameter(f"placeholder_{index}", group["params"][0])
+            members = [list(group["params"]) for group in groups]
+            self.optimizer, self.optimizer_name = build_optimizer(groups, config, layout.world.device)
             self._engine = deepspeed.initialize(model=module, optimizer=self.optimizer, mpu=grid, config=settings)[0]
         for group, parameters in zip(self.optimizer.param_groups, members, strict=True):
             group["spans"] = list(map(self._span, parameters))

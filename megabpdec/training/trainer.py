@@ -88,7 +88,7 @@ class Trainer:
             *(("stage", f"{layers[0]} to {layers[-1]}") for layers in self.engine.stages if layout.pipeline.size > 1),
             ("attention", self._kernel.description),
             ("precision", self._precision),
-            ("optimizer", self.engine.optimizer_name + ", offloaded to the CPU" * config.parallel.offload),
+            ("optimizer", self.engine.zero.optimizer_name + ", offloaded to the CPU" * config.parallel.offload),
         ]
         for name, fact in facts:
             log.info("%-10s  %s", name, fact)

@@ -1,0 +1,59 @@
+"""A later phase starts from a kept step of an earlier run."""
+
+import shutil
+
+import pytest
+import torch
+
+from megabpdec.model.weights import in_decoder
+
+STEADY = "optimizer.schedule=wsd optimizer.warmup=0 optimizer.cooldown=0 train.validate_every=0"
+
+
+@pytest.fixture(scope="module")
+def earlier(trainings):
+    return trainings.once(f"{STEADY} checkpoint.milestones=6")
+
+
+def later(trainings, earlier, settings, **options):
+    return trainings.run(f"{STEADY} model.init_from={earlier.folder} model.init_step=6 train.steps=4 {settings}", **options)
+
+
+def test_with_decoder_optimizer_and_data_it_goes_on_as_the_first_would(trainings, earlier):
+    everything = "model.init_with=decoder,optimizer,data"
+    first_half = later(trainings, earlier, f"{everything} run.stop_step=2")
+    run = later(trainings, earlier, everything, folder=first_half.folder)
+    assert run.column("step") == [1, 2, 3, 4]
+    assert run.column("loss") == earlier.column("loss")[6:]
+
+
+def test_by_default_it_takes_the_encoder_under_a_decoder_that_adds_nothing(trainings, earlier):
+    tensors, source = later(trainings, earlier, "optimizer.lr=0 decoder.layers=3").tensors(), earlier.tensors(step=6)
+    assert all(torch.equal(tensors[name], source[name]) for name in source if not in_decoder(name))
+    assert not tensors["decoder.2.attention.output.weight"].any() and not tensors["decoder.0.mlp.output.bias"].any()
+    assert torch.equal(tensors["decoder.1.attention_norm.weight"], source["encoder.1.mlp_norm.weight"])
+
+
+def test_longer_rows_of_plain_mlm_on_another_layout(trainings, earlier, tmp_path):
+    source = shutil.copytree(earlier.folder / "checkpoints/step-00000006", tmp_path / "source")
+    settings = f"model.init_from={source} model.init_with=optimizer data.seq_len=40 decoder.layers=0 objective.hide=none"
+    first = trainings.run(f"{settings} run.stop_step=1 parallel.tensor=2", ranks=2)
+    assert not any(map(in_decoder, first.tensors()))
+    assert first.column("loss")[0] < earlier.column("loss")[0] - 0.02
+    shutil.rmtree(source)  # a run that has begun no longer needs it
+    assert len(trainings.run(settings, folder=first.folder).metrics) == 10
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("model.init_step=5", "hasn't kept step 5. It has 6, 10"),
+        ("model.layers=3", "model.layers is 3"),
+        ("data.seq_len=64", "more than the model's 40 positions"),
+        ("model.init_with=decoder decoder.layers=1", "has 2 layers"),
+        ("model.init_with=optimizer", "Add `decoder`"),
+        ("model.init_with=data data.seq_len=40", "data.seq_len changed"),
+    ],
+)
+def test_what_cannot_carry_over_is_refused(trainings, earlier, settings, message):
+    assert message in later(trainings, earlier, settings).outcome.error()

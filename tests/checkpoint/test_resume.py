@@ -1,0 +1,225 @@
+import json
+import shutil
+import subprocess
+
+import pytest
+import torch
+
+from tests.jobs import command
+from tests.parallel.test_layouts import PIPELINE_2, SEQUENCE, TENSOR_2, allow_fp16
+
+# About 50 rows, so that the first epoch ends in step 7.
+SHORT_EPOCH = "data.split=2,2,400"
+KINDS = ("weights", "exp_avg", "exp_avg_sq")
+
+
+def without_speed(run):
+    return [line | {"tokens_per_s": None} for line in run.metrics]
+
+
+def assert_identical(run, unbroken):
+    assert without_speed(run) == without_speed(unbroken)
+    for kind in KINDS:
+        torch.testing.assert_close(run.tensors(kind), unbroken.tensors(kind), rtol=0, atol=0)
+
+
+def copy_of(run, tmp_path):
+    return shutil.copytree(run.folder, tmp_path / "copy")
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (1, "model.dropout=0.5"),
+        (1, "optimizer.name=lamb parallel.offload=true"),
+        (2, "parallel.zero=2 train.precision=fp16"),
+        (2, "parallel.zero=3 train.precision=bf16"),
+        (4, f"{TENSOR_2} {SEQUENCE} {PIPELINE_2} train.precision=bf16 train.steps=20"),
+    ],
+)
+def test_a_resumed_run_is_the_unbroken_one_to_the_bit(trainings, ranks, layout):
+    settings, options = f"{SHORT_EPOCH} train.micro_batch=4 {layout}", {"ranks": ranks, "before": allow_fp16}
+    unbroken = trainings.run(settings, **options)
+    epochs = float(unbroken.outcome.stderr.split(" epochs")[0].split()[-1])
+    steps = len(unbroken.metrics)
+    assert 3 < steps / epochs < 8, "the stops must fall on both sides of an epoch's end"
+    folder = None
+    for stop in (3, 8, steps):
+        run = trainings.run(f"{settings} run.stop_step={stop}", folder=folder, **options)
+        folder = run.folder
+        assert run.column("step") == list(range(1, stop + 1))
+    assert_identical(run, unbroken)
+
+
+def test_a_chain_of_layouts_follows_the_unbroken_run(trainings):
+    unbroken, folder = trainings.once(), None
+    for stop, ranks, layout in [
+        (2, 1, ""),
+        (4, 8, f"{TENSOR_2} {PIPELINE_2} {SEQUENCE} train.micro_batch=2"),
+        (6, 3, "parallel.zero=3"),
+        (10, 2, f"{PIPELINE_2} train.micro_batch=4"),
+    ]:
+        run = trainings.run(f"{layout} run.stop_step={stop}", ranks, folder)
+        folder = run.folder
+        assert run.column("loss") == pytest.approx(unbroken.column("loss")[:stop], rel=1e-5)
+    assert (run.column("lr"), run.column("tokens")) == (unbroken.column("lr"), unbroken.column("tokens"))
+    torch.testing.assert_close(run.tensors(), unbroken.tensors(), rtol=0, atol=1e-4)
+    torch.testing.assert_close(run.tensors("exp_avg_sq"), unbroken.tensors("exp_avg_sq"), rtol=1e-3, atol=1e-12)
+
+
+def test_from_four_data_ranks_to_three_to_a_split_model(trainings):
+    folder = None
+    for stop, ranks, layout in [(3, 4, ""), (6, 3, ""), (10, 4, f"{TENSOR_2} {PIPELINE_2}")]:
+        run = trainings.run(f"{layout} run.stop_step={stop}", ranks, folder)
+        folder = run.folder
+    assert run.column("loss") == pytest.approx(trainings.once().column("loss"), rel=1e-5)
+    for step, writers in [(3, 4), (6, 3), (10, 4)]:
+        assert len(list(folder.glob(f"checkpoints/step-{step:08}/weights-*"))) == writers
+
+
+def test_the_loss_scaler_is_saved_and_overflowed_steps_are_not_counted(trainings):
+    first = trainings.run("train.precision=fp16 run.stop_step=2", before=allow_fp16_at_a_scale_too_large)
+    run = trainings.run("train.precision=fp16", folder=first.folder, before=allow_fp16)
+    progress = json.loads((run.folder / "checkpoints/step-00000010/checkpoint.json").read_text())["progress"]
+    skipped = run.column("grad_norm").count(None)
+    assert 2 < skipped < 10 and progress["updates"] == 10 - skipped
+    assert progress["loss_scaler"]["cur_scale"] == 2**22 / 2 ** (skipped - 1)
+
+
+def allow_fp16_at_a_scale_too_large():
+    from megabpdec.parallel import zero
+
+    allow_fp16()
+    settings = zero._settings
+    zero._settings = lambda *given: settings(*given) | {"fp16": {"enabled": True, "initial_scale_power": 22}}
+
+
+@pytest.fixture(scope="module")
+def saved_often(trainings):
+    return trainings.once("checkpoint.every=2 checkpoint.keep=3 checkpoint.milestones=3")
+
+
+def test_keep_spares_the_newest_and_milestones(trainings, saved_often, tmp_path):
+    assert saved_often.kept == ["step-00000003", "step-00000006", "step-00000008", "step-00000010"]
+    longer = trainings.run("train.steps=11 checkpoint.keep=1", folder=copy_of(saved_often, tmp_path))
+    assert longer.kept == ["step-00000003", "step-00000011"]
+    assert "changed setting: train.steps (was 10, now 11)" in longer.outcome.stderr
+
+
+def test_a_checkpoint_is_safetensors_and_json_that_other_tools_can_verify(saved_often):
+    checkpoint = saved_often.folder / "checkpoints/step-00000010"
+    assert {path.suffix for path in checkpoint.rglob("*.*")} == {".safetensors", ".json", ".sha256"}
+    if shutil.which("sha256sum"):
+        subprocess.run(["sha256sum", "--check", "checksums.sha256"], cwd=checkpoint, check=True)
+    facts = command("inspect", checkpoint, "--json").json()
+    assert (facts["step"], facts["version"], facts["layers"]) == (10, 1, 2)
+
+
+def flip_last_bit(path):
+    content = path.read_bytes()
+    path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+
+
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("exp_avg-00000.safetensors", flip_last_bit),
+        ("weights-00000.safetensors", lambda path: path.unlink()),
+        ("checkpoint.json", lambda path: path.write_text(path.read_text().replace('"updates": 10', '"updates": 11'))),
+    ],
+)
+def test_a_damaged_checkpoint_is_named_and_left_and_the_one_before_is_used(trainings, saved_often, tmp_path, file, damage):
+    folder = copy_of(saved_often, tmp_path)
+    damaged = folder / "checkpoints/step-00000010"
+    damage(damaged / file)
+    assert file in command("inspect", damaged).error()
+
+    run = trainings.run("checkpoint.keep=1 run.stop_step=9", folder=folder)
+    assert f"{damaged} is damaged: {file}" in run.outcome.stderr
+    assert f"{damaged} is damaged" in (folder / "train.log").read_text()
+    assert run.kept == ["step-00000003", "step-00000009", "step-00000010"]
+    run = trainings.run("checkpoint.keep=1", folder=folder)
+    assert run.kept == ["step-00000003", "step-00000010", "step-00000010.damaged"]
+    assert_identical(run, saved_often)
+
+
+def test_a_run_with_only_damaged_checkpoints_does_not_start_again(trainings, tmp_path):
+    folder = copy_of(trainings.once(), tmp_path)
+    flip_last_bit(folder / "checkpoints/step-00000010/weights-00000.safetensors")
+    assert "no whole one" in trainings.run(ranks=2, folder=folder).outcome.error()
+
+
+def die_while_saving_step_6():
+    import os
+    import signal
+
+    from megabpdec.checkpoint import save
+
+    publish = save.publish
+    save.publish = lambda draft, final: os.kill(os.getpid(), signal.SIGKILL) if final.name.endswith("6") else publish(draft, final)
+
+
+def test_a_kill_during_a_save_loses_nothing(trainings):
+    settings = "checkpoint.every=3 checkpoint.keep=1"
+    killed = trainings.run(settings, before=die_while_saving_step_6)
+    assert killed.outcome.codes == [-9]
+    with (killed.folder / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 7, "lo')
+    run = trainings.run(settings, folder=killed.folder)
+    assert_identical(run, trainings.once())
+    assert run.kept == ["step-00000010"]
+
+
+def test_settings_that_would_change_the_run_are_refused_by_name(trainings, manual, tmp_path):
+    folder = copy_of(trainings.once(), tmp_path)
+    changes = "run.seed=1 model.layers=3 objective.rate=0.2 decoder.mix=1 train.global_batch=4 data.split=9,1"
+    error = trainings.run(f"{changes} train.steps=12", folder=folder).outcome.error()
+    assert all(change.split("=")[0] in error for change in changes.split())
+    assert "train.steps" not in error
+
+    for suffix in (".bin", ".idx", ".json"):
+        shutil.copy(manual / f"all{suffix}", tmp_path / f"moved{suffix}")
+    moved = f"data.train={tmp_path}/moved"
+    assert "nothing to do" in trainings.run(moved, folder=folder).outcome.check().stderr
+    with (tmp_path / "moved.bin").open("r+b") as tokens:
+        tokens.write(b"\x07\x00")
+    assert "data.train" in trainings.run(moved, folder=folder).outcome.error()
+
+
+def test_skipping_data_goes_back_to_before_it(trainings, saved_often, tmp_path):
+    run = trainings.run("data.skip=7-8", folder=copy_of(saved_often, tmp_path))
+    assert_identical(run, trainings.run("data.skip=7-8"))
+    assert {"step-00000008.superseded", "step-00000010.superseded"} <= set(run.kept)
+
+    def tokens_in(run, step):
+        return run.column("tokens")[step - 1] - run.column("tokens")[step - 2]
+
+    assert [tokens_in(run, step) for step in (6, 7, 8)] == [tokens_in(saved_often, step) for step in (6, 9, 10)]
+    assert "data.skip" in trainings.run("train.steps=12", folder=run.folder).outcome.error()
+    assert "before every checkpoint" in trainings.run("data.skip=2-2,7-8", folder=run.folder).outcome.error()
+
+
+def test_a_time_budget_saves_and_exits_cleanly(trainings):
+    assert trainings.run("run.stop_minutes=1e-6", ranks=2).kept == ["step-00000001"]
+
+
+def nudge_a_copy_on_rank_1():
+    from megabpdec.training.trainer import Trainer
+
+    save = Trainer.save
+
+    def nudged(trainer, progress):
+        if progress.step == 4 and trainer.engine.layout.world.rank == 1:
+            name = "embeddings.words.weight" if trainer.engine.layout.ends else "encoder.1.mlp_norm.weight"
+            weight = trainer.engine.parameters[name].data.view(-1)
+            weight[3] = torch.nextafter(weight[3], weight[3] + 1)
+        save(trainer, progress)
+
+    Trainer.save = nudged
+
+
+@pytest.mark.parametrize("layout", ["", TENSOR_2, PIPELINE_2])
+def test_copies_that_differ_by_one_bit_stop_the_run(trainings, layout):
+    run = trainings.run(f"{layout} checkpoint.every=2", 2, before=nudge_a_copy_on_rank_1)
+    assert "on ranks 0 and 1 have drifted apart" in run.outcome.error()
+    assert run.kept == ["step-00000002"]

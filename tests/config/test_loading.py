@@ -1,0 +1,106 @@
+import pytest
+
+from megabpdec.config import load_config, preset_names
+from megabpdec.errors import UserError
+from megabpdec.model.architecture import new_architecture
+
+CLEAN = "# résumé\nextends: tiny\noptimizer:\n  lr: 1e-4\nrun:\n  dir: café\ndata:\n  split: 949,50,1\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, *overrides):
+        (tmp_path / "mine.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_config(str(tmp_path / "mine.yaml"), overrides)
+
+    return load
+
+
+def test_overrides_beat_the_file_and_the_file_beats_its_preset(load):
+    config = load(CLEAN, "model.layers=3", "optimizer.betas=[0.8, 0.9]", "train.recompute=true")
+    assert (config.model.family, config.model.layers, config.optimizer.lr) == ("modern", 3, 1e-4)
+    assert (config.data.split, config.optimizer.betas, config.train.recompute) == ([949, 50, 1], (0.8, 0.9), True)
+    assert load(CLEAN, "data.split=null").data.split is None
+    assert load("").run.dir == "runs/mine"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        "---\n\n" + CLEAN.replace("\n", "  \n\n") + "model:\n",
+        CLEAN.replace("optimizer:\n  lr: 1e-4", "optimizer.lr: 0.0001"),
+        CLEAN.replace("949,50,1", "[949, 50, 1]"),
+    ],
+)
+def test_files_as_people_save_them(load, content):
+    assert load(content) == load(CLEAN)
+
+
+@pytest.mark.parametrize("name", ["no", "010", "2026-01-02", "1e5", "a: b", "a#b", "${HOME}", "!!python/none x"])
+def test_text_stays_text(name):
+    assert load_config("tiny", [f"run.dir={name}"]).run.dir == name
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.encode("cp1252"), "not UTF-8"),
+        ("Optimizer:\n  LR: 1", "Did you mean optimizer.lr"),
+        ("train:\n  lr: 1", "Did you mean optimizer.lr"),
+        ("model:\n  layer: 1", "Unknown key model.layer in .*mine.yaml. Did you mean model.layers"),
+        ("model: 3", "Unknown key model"),
+        ("train:\n  steps: 1\n  steps: 2", "line 3.*steps is given twice"),
+        ("train:\n  steps: 1\ntrain.steps: 2", "gives train.steps twice"),
+        ("train:\n\tsteps: 1", "line 2"),
+        ("My experiment\ntrain:\n  steps: 1", "line 2"),
+        ("- a", "should hold sections"),
+        ("extends: mine.yaml", "extend each other"),
+        ("extends: tny", "neither a file nor a preset"),
+        ("data: " + "[" * 100_000, "nested more than"),
+        ("#" * 2_000_000, "larger than"),
+        ("train:\n  steps: true", "train.steps can't be 'true'"),
+        ("optimizer:\n  lr: 0,001", "optimizer.lr can't be '0,001'"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_bad_files_name_the_cause(load, content, message):
+    with pytest.raises(UserError, match=message):
+        load(content)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.steps", "not an override"),
+        ("train.steps=0", "train.steps can't be '0'.*greater than 0"),
+        ("train.steps=1.5", "train.steps"),
+        ("optimizer.lr=nan", "finite"),
+        ("optimizer.warmup=1.5", "whole steps, or a share"),
+        ("objective.hide=all", "'targets', 'mask' or 'none'"),
+        ("objective.mask_share=0.95", "more than 1"),
+        ("decoder.unmask=[1]", "decoder.layers is 2"),
+        ("decoder.unmask=[0, 2]", "decoder.unmask"),
+        ("model.dropout=1", "less than 1"),
+        ("parallel.zero=0", "parallel.zero"),
+        ("data.skip=9-3", "run forwards"),
+    ],
+)
+def test_impossible_values(override, message):
+    with pytest.raises(UserError, match=message):
+        load_config("tiny", [override])
+
+
+def test_sizes_follow_the_ones_they_depend_on():
+    config = load_config("bpdec-base", ["model.hidden=256", "decoder.layers=5"])
+    architecture = new_architecture(config, vocab_size=77, pad_id=0)
+    assert (architecture.mlp, architecture.heads, architecture.vocab_size) == (1024, 4, 77)
+    assert config.decoder.shares == [0.5, 0.5, 1, 1, 1]
+
+
+def test_presets():
+    depths = {name: load_config(name).decoder.layers for name in preset_names()}
+    assert depths == {"tiny": 2, "bpdec-base": 2, "bpdec-large": 4, "bert-base": 0, "roberta-base": 0, "modern-base": 2}
+    assert load_config("roberta-base").objective.hide == "none"

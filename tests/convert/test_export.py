@@ -1,0 +1,117 @@
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoTokenizer, BertLayer
+
+from megabpdec.checkpoint.history import open_checkpoint
+from megabpdec.config import load_config
+from megabpdec.convert.export import export
+from megabpdec.data.indexed import open_dataset
+from megabpdec.model.network import State
+from megabpdec.objectives.batch import Capacity
+from megabpdec.parallel.world import World
+from megabpdec.training.run import prepare
+from tests.jobs import command
+from tests.models import model_with
+
+MODELS = {
+    "BertForMaskedLM": "model.family=bert",
+    "RobertaForMaskedLM": "model.export_as=roberta",
+    "XLMRobertaForMaskedLM": "model.export_as=xlm-roberta",
+    "MegatronBertForMaskedLM": "model.family=megatron",
+    "ModernBertForMaskedLM": "model.family=modern",
+}
+# Large steps take norms and biases far from their first values. Rows use every position.
+ROUGH = "optimizer.lr=0.02 data.seq_len=40 data.format=full-sentences objective.hide=mask"
+
+
+@pytest.mark.parametrize("stock_class", MODELS)
+def test_the_export_is_the_stock_model_and_computes_what_ours_does(trainings, tmp_path, stock_class):
+    settings = f"{ROUGH} {MODELS[stock_class]}"
+    trained = trainings.once(settings)
+    facts = export(trained.folder, tmp_path)
+
+    stock, loading = AutoModelForMaskedLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert type(stock).__name__ == stock_class and not any(loading.values())
+    encoder, loading = AutoModel.from_pretrained(tmp_path, output_loading_info=True)
+    assert all("pooler" in name for name in loading["missing_keys"]) and not loading["mismatched_keys"]
+    fresh = AutoModelForMaskedLM.from_config(AutoConfig.from_pretrained(tmp_path))
+    stored = sum(tensor.numel() for tensor in load_file(tmp_path / "model.safetensors").values())
+    assert stored == fresh.num_parameters() == facts["parameters"]
+
+    run = prepare(load_config("tiny", [*trainings.settings, *settings.split()]), World())
+    ours = model_with(run.architecture, trained.tensors()).eval()
+    head, batch = ours.head, run.objective(run.corpus.rows(np.arange(8)), Capacity())
+    ours.keep_layers(["embeddings", "encoder.0", "encoder.1"])
+    state = ours(batch)
+    assert isinstance(state, State) and batch.offsets.diff().max() == 40
+    loss = 0
+    for sequence, start in zip(batch.written_order(), batch.offsets, strict=False):
+        inputs = {"input_ids": torch.tensor([sequence["input_ids"]]), "attention_mask": torch.tensor(sequence["visible"][:1])}
+        rows = start + batch.positions[start:][: len(sequence["labels"])].argsort()
+        torch.testing.assert_close(state.hidden[rows], encoder(**inputs).last_hidden_state[0], rtol=0, atol=1e-5)
+        loss += torch.nn.functional.cross_entropy(stock(**inputs).logits[0], torch.tensor(sequence["labels"]), reduction="sum")
+    assert head(state.encoded, state.encoded, batch)["encoder_loss"].item() == pytest.approx(loss.item(), rel=1e-6)
+
+    # Hiding [MASK] keys is exactly how this run trained, and the card uses the validation's rows.
+    assert facts["loss_with_masks_hidden"] == pytest.approx(trained.column("valid_encoder_loss")[-1], abs=1e-4)
+    card = (tmp_path / "README.md").read_text()
+    assert "attention_mask=0" in card and "mostly on the decoder's output" in card and str(trainings.folder) not in card
+    losses = [float(loss) for loss in re.findall(r"\) \| ([\d.]+) \|", card)]
+    assert losses == pytest.approx([facts["loss_with_masks_attended"], facts["loss_with_masks_hidden"]], abs=6e-4)
+    exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], {"FOLDER": tmp_path})
+
+
+@pytest.mark.parametrize("kind", ["wordpiece", "bpe", "sentencepiece"])
+def test_the_exported_tokenizer_gives_preprocess_ids(trainings, manual, tmp_path, kind):
+    texts = ["Café Éclair, naïve Åsa!", "Cafe\u0301 and ﬁne  spaces", "東京は日本の首都です。北京", "한국어 Привет Straße", "🙂 unseen"]
+    (tmp_path / "odd.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts[:-1] * 50))
+    (tmp_path / "probe.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    corpus, tokenizer = [manual / "text.jsonl", tmp_path / "odd.jsonl"], tmp_path / "tokenizer"
+    command("tokenizer", *corpus, "--kind", kind, "--vocab-size", 700, "--output", tokenizer).check()
+    command("preprocess", tmp_path / "probe.jsonl", "--tokenizer", tokenizer, "--output", tmp_path / "probe").check()
+    dataset = open_dataset(tmp_path / "probe")
+
+    for family in ("bert", "megatron", "modern"):
+        run = trainings.run(f"data.train={tmp_path}/probe data.split=null train.steps=1 model.family={family}")
+        export(run.folder, tmp_path / family)
+        stock = AutoTokenizer.from_pretrained(tmp_path / family)
+        for index, text in enumerate(texts):
+            assert stock(text).input_ids == [stock.cls_token_id, *dataset.sequence(index), stock.sep_token_id]
+        assert "Café Éclair" in stock.decode(dataset.sequence(0))
+        pair = stock(texts[0], f"a {stock.mask_token}", return_tensors="pt")
+        assert AutoModelForMaskedLM.from_pretrained(tmp_path / family)(**pair).logits.isfinite().all()
+
+
+def test_the_decoder_is_bert_layers(trainings, tmp_path):
+    run = trainings.once()
+    assert command("export", run.folder, "--output", tmp_path, "--with-decoder", "--json").json()["step"] == 10
+    decoder = torch.nn.Module()
+    decoder.layer = torch.nn.ModuleList(BertLayer(AutoConfig.from_pretrained(tmp_path)) for _ in range(2))
+    decoder.load_state_dict(load_file(tmp_path / "decoder.safetensors"))
+    assert torch.equal(decoder.layer[1].attention.self.key.weight, run.tensors()["decoder.1.attention.qkv.weight"][32:64])
+    assert "already exists" in command("export", run.folder, "--output", tmp_path).error()
+
+
+def test_a_lone_checkpoint_from_a_split_model_exports_without_its_data(trainings, manual, tmp_path):
+    for path in manual.glob("all.*"):
+        shutil.copy(path, tmp_path)
+    run = trainings.run(f"data.train={tmp_path}/all parallel.tensor=2 parallel.pipeline=2", ranks=4)
+    checkpoint = shutil.move(open_checkpoint(run.folder, 10, World()).path, tmp_path / "moved")
+    for path in [*tmp_path.glob("all.*"), *checkpoint.glob("exp_avg*")]:
+        path.unlink()
+    assert "will have no loss" in command("export", checkpoint, "--output", tmp_path / "split").check().stderr
+    export(trainings.once().folder, tmp_path / "alone")
+    split, alone = (load_file(tmp_path / name / "model.safetensors") for name in ("split", "alone"))
+    torch.testing.assert_close(split, alone, rtol=0, atol=1e-4)
+
+
+def test_what_cannot_be_exported(trainings, tmp_path):
+    assert "neither a run's folder nor a checkpoint" in command("export", tmp_path, "--output", tmp_path / "x").error()
+    assert "hasn't kept step 3" in command("export", trainings.once().folder, "--step", 3, "--output", tmp_path / "x").error()
+    assert not any(tmp_path.iterdir())

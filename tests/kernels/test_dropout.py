@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+import torch
+
+from megabpdec import _native
+from megabpdec_kernels.dropout import Noise, dropout, reference_dropout
+
+
+def keys(site, *shape):
+    return torch.from_numpy(_native.site_keys(0, site, 1, int(np.prod(shape)))).view(shape)
+
+
+@pytest.mark.parametrize("shape", [(7, 33), (1, 1), (3, 5, 19), (2, 4, 0)])
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_cpp_equals_the_rule_in_whole_numbers(shape, rate):
+    noise = Noise(rate, keys(1, shape[-2]), keys(2, *shape[:-2], 40))
+    products = noise.token_keys.long()[:, None] * noise.site_keys.long()[..., None, : shape[-1]]
+    kept = (products + 2**31) % 2**32 >= round(rate * 2**32)
+    values = torch.randn(shape, requires_grad=True)
+    result = dropout(values, noise)
+    torch.testing.assert_close(result, values * kept / (1 - rate))
+    assert torch.equal(result, reference_dropout(values, noise))
+    torch.testing.assert_close(torch.autograd.grad(result.sum(), values)[0], kept / (1 - rate))
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_masks_look_independent(rate):
+    size = 1000
+
+    def standardised(site):
+        kept = dropout(torch.ones(size, size), Noise(rate, keys(0, size), keys(site, size))).double() > 0
+        return (kept.double() - (1 - rate)) / (rate * (1 - rate)) ** 0.5
+
+    mask = standardised(1)
+    assert abs(mask.mean()) * size < 4
+    assert abs((mask * standardised(2)).mean()) * size < 4, "two sites"
+    assert abs((mask[1:, 1:] * mask[:-1, 1:] * mask[1:, :-1] * mask[:-1, :-1]).mean()) * size < 4, "rectangles"
+    for lines in (mask, mask.T):
+        assert (lines.sum(1) / size**0.5).std().item() == pytest.approx(1, abs=0.1)
+        correlations = (lines @ lines.T / size**0.5)[~torch.eye(size, dtype=torch.bool)]
+        assert correlations.std().item() == pytest.approx(1, abs=0.02)
+        assert correlations.abs().max() < 7

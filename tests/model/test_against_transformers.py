@@ -1,0 +1,153 @@
+"""Our packed, reordered model against a naive one: `transformers` layers, dense masks, written order."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import AutoConfig, AutoModelForMaskedLM
+from transformers.models.modernbert import modeling_modernbert
+
+from megabpdec.config import load_config
+from megabpdec.convert.names import stock_names
+from megabpdec.convert.stock_config import to_stock
+from megabpdec.model.weights import in_decoder, shapes
+from megabpdec.objectives.batch import NO_LABEL, Capacity
+from megabpdec.parallel.world import World
+from megabpdec.training.run import prepare
+from tests.models import model_with, rough_weights
+
+
+@pytest.fixture(autouse=True)
+def rotary_in_float64(monkeypatch):
+    """ModernBERT's class rotates in fp32, whatever the model's dtype."""
+
+    def rotate(query, key, cos, sin, unsqueeze_dim):
+        cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
+        return [part * cos + modeling_modernbert.rotate_half(part) * sin for part in (query, key)]
+
+    monkeypatch.setattr(modeling_modernbert, "apply_rotary_pos_emb", rotate)
+
+
+class Naive(torch.nn.Module):
+    """A stock masked LM, with the layers of a second stock model as its decoder."""
+
+    def __init__(self, architecture, tokenizer, weights):
+        super().__init__()
+        self.architecture = architecture
+
+        def stock(layers):
+            settings = to_stock(architecture, tokenizer, dropout=0) | {"num_hidden_layers": layers}
+            config = AutoConfig.for_model(**settings)
+            return AutoModelForMaskedLM.from_config(config).double()
+
+        self.stock, spare = stock(architecture.layers), stock(1 + architecture.decoder_layers).base_model
+        self.layer = (spare.layers if architecture.is_modern else spare.encoder.layer)[1:]
+        self.final_norm = torch.nn.Identity()
+        if architecture.norm_first and architecture.decoder_layers:
+            self.final_norm = spare.final_norm if architecture.is_modern else spare.encoder.ln
+        with torch.no_grad():
+            for name, weight in weights.items():
+                theirs = self.parameters_for(name)
+                for parameter, part in zip(theirs, weight.chunk(len(theirs)), strict=True):
+                    parameter.copy_(part)
+
+    def parameters_for(self, name):
+        owner = self if in_decoder(name) else self.stock
+        return [owner.get_parameter(theirs) for theirs in stock_names(name, self.architecture)]
+
+    def forward(self, sequence):
+        ids, labels = torch.tensor([sequence["input_ids"]]), torch.tensor(sequence["labels"])
+        visible = torch.tensor(sequence["visible"])
+        encoded = decoded = self.stock.base_model(ids, attention_mask=visible[:1]).last_hidden_state
+        extra = {}
+        if self.architecture.is_modern:
+            positions = torch.arange(ids.shape[1])[None]
+            extra["position_embeddings"] = self.stock.model.rotary_emb(encoded, positions, "full_attention")
+        for layer, keys in zip(self.layer, visible[1:], strict=True):
+            dense_mask = torch.where(keys, 0.0, -torch.inf).double().expand(1, 1, len(keys), -1)
+            decoded = layer(decoded, attention_mask=dense_mask, **extra)
+            decoded = decoded[0] if isinstance(decoded, tuple) else decoded
+        weight = torch.tensor(sequence["from_decoder"], dtype=torch.float64)[:, None]
+        mixed = weight * self.final_norm(decoded) + (1 - weight) * encoded
+        if self.architecture.is_modern:
+            logits = self.stock.decoder(self.stock.head(mixed))
+        else:
+            logits = (getattr(self.stock, "lm_head", None) or self.stock.cls)(mixed)
+        return F.cross_entropy(logits[0], labels, reduction="sum")
+
+
+def toy(trainings, settings, rows=3):
+    run = prepare(load_config("tiny", [*trainings.settings, "objective.rate=0.3", *settings.split()]), World())
+    return run, run.objective(run.corpus.rows(np.arange(rows)), Capacity(rows + 1, multiple=8))
+
+
+SETTINGS = [
+    f"objective.hide={hide} decoder.unmask={unmask} decoder.layers={unmask.count(',') + 1} decoder.mix_by={mix_by}"
+    for hide, unmask, mix_by in itertools.product(
+        ("targets", "mask", "none"), ("0.5,1", "1,0", "0,0", "1", "0.2,0.9,0.6"), ("token", "sequence", "blend")
+    )
+]
+OTHER_MODELS = [
+    f"{model} {setting}"
+    for model in ("model.family=megatron", "model.family=modern", "model.export_as=roberta")
+    for setting in (*SETTINGS[::11], "decoder.layers=0")
+]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [*SETTINGS, *OTHER_MODELS, "decoder.layers=0 objective.hide=none", "decoder.mix=0", "data.format=full-sentences"],
+)
+def test_loss_and_every_gradient(trainings, settings):
+    run, batch = toy(trainings, f"decoder.mix=0.6 {settings}")
+    weights = rough_weights(run.architecture)
+    ours, naive = model_with(run.architecture, weights), Naive(run.architecture, run.tokenizer, weights)
+
+    loss = ours(batch)["loss"] / batch.counts["targets"]
+    sequences = batch.written_order()
+    targets = sum(label != NO_LABEL for sequence in sequences for label in sequence["labels"])
+    expected = sum(map(naive, sequences)) / targets
+    assert loss.item() == pytest.approx(expected.item(), abs=1e-9, rel=0)
+
+    loss.backward()
+    expected.backward()
+    gradients = {name: parameter.grad for name, parameter in ours.named_weights()}
+    reference = {name: torch.cat([p.grad for p in naive.parameters_for(name)]) for name in shapes(run.architecture)}
+    torch.testing.assert_close(gradients, reference, rtol=0, atol=1e-9)
+    assert sum(map(torch.numel, gradients.values())) == sum(map(torch.numel, naive.parameters()))
+
+
+def test_validation_reads_the_decoder_and_the_encoder_alone(trainings):
+    run, batch = toy(trainings, "")
+    weights = rough_weights(run.architecture)
+    sums, naive = model_with(run.architecture, weights).eval()(batch), Naive(run.architecture, run.tokenizer, weights)
+    mask = run.tokenizer.id_of("mask_token")
+
+    def naive_loss(weight, only_masks=False):
+        total = 0
+        for sequence in batch.written_order():
+            pairs = zip(sequence["labels"], sequence["input_ids"], strict=True)
+            labels = [NO_LABEL if only_masks and token != mask else label for label, token in pairs]
+            total += naive(sequence | {"from_decoder": [weight] * len(labels), "labels": labels}).item()
+        return pytest.approx(total, abs=1e-9, rel=0)
+
+    assert sums["loss"].item() == naive_loss(1)
+    assert sums["encoder_loss"].item() == naive_loss(0)
+    assert sums["mask_loss"].item() == naive_loss(1, only_masks=True)
+
+
+@pytest.mark.parametrize("family", ["bert", "megatron", "modern"])
+@pytest.mark.parametrize("hide", ["targets", "none"])
+def test_a_hidden_token_changes_no_other_encoder_output(trainings, family, hide):
+    run, batch = toy(trainings, f"model.family={family} objective.hide={hide}")
+    encoder = model_with(run.architecture, rough_weights(run.architecture))
+    encoder.keep_layers(["embeddings", "encoder.0", "encoder.1"])
+    before = encoder(batch).hidden
+    for row in batch.target_rows[: batch.counts["targets"]].tolist():
+        original = batch.input_ids[row].item()
+        batch.input_ids[row] = 100 + (original == 100)
+        changed = (encoder(batch).hidden != before).any(1).nonzero().flatten().tolist()
+        batch.input_ids[row] = original
+        assert changed == [row] if hide == "targets" else len(changed) > 1

@@ -1,0 +1,55 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from megabpdec.config import load_config
+from megabpdec.model.architecture import new_architecture
+from megabpdec.model.cost import forward_flops
+from megabpdec.model.weights import in_decoder, random_weights, shapes
+from tests.model.test_against_transformers import toy
+from tests.models import model_with, rough_weights
+
+
+def architecture_of(preset, vocab_size=30522):
+    return new_architecture(load_config(preset), vocab_size, pad_id=1)
+
+
+@pytest.mark.parametrize(
+    ("preset", "vocab_size", "published"),
+    [
+        ("bpdec-base", 30522, 109_514_298),
+        ("bert-base", 30522, 109_514_298),
+        ("bpdec-large", 30522, 335_174_458),
+        ("roberta-base", 50265, 124_697_433),
+        ("modern-base", 50368, 149_655_232),
+    ],
+)
+def test_presets_have_the_released_models_sizes(preset, vocab_size, published):
+    encoder = [shape for name, shape in shapes(architecture_of(preset, vocab_size)).items() if not in_decoder(name)]
+    assert sum(shape.numel() for shape in encoder) == published
+
+
+def test_initial_weights_depend_only_on_the_seed_and_the_name():
+    tiny, name = architecture_of("tiny"), "encoder.1.mlp.up.weight"
+    weight = random_weights(tiny, 0)(name)
+    assert torch.equal(weight, random_weights(replace(tiny, decoder_layers=0, vocab_size=9), 0)(name))
+    assert not torch.equal(weight, random_weights(tiny, 1)(name))
+    assert not torch.equal(weight, random_weights(tiny, 0)("encoder.2.mlp.up.weight"))
+    assert weight.std().item() == pytest.approx(0.02, rel=0.05)
+
+
+@pytest.mark.parametrize("family", ["bert", "modern"])
+def test_the_cost_model_counts_the_arithmetic_that_is_done(trainings, family):
+    from numpy import arange
+
+    from megabpdec.objectives.batch import Capacity
+
+    run, _ = toy(trainings, f"model.family={family} data.format=full-sentences")
+    batch = run.objective(run.corpus.rows(arange(32)), Capacity())
+    model = model_with(run.architecture, rough_weights(run.architecture), dropout=0.1)
+    with FlopCounterMode(display=False) as counter:
+        model(batch)
+    predicted = sum(forward_flops(run.architecture, run.config).values()) * batch.counts["tokens"]
+    assert counter.get_total_flops() == pytest.approx(predicted, rel=0.05)

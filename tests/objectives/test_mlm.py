@@ -1,0 +1,124 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megabpdec.config.schema import DecoderConfig, ObjectiveConfig
+from megabpdec.data.rows import Rows
+from megabpdec.objectives.batch import NO_LABEL, Capacity
+from megabpdec.objectives.mlm import MaskedLM
+
+VOCABULARY = 200
+
+
+def vocabulary(pad=0):
+    ids = {"pad_token": pad, "unk_token": 5, "cls_token": 2, "sep_token": 3, "mask_token": 4}
+    return SimpleNamespace(vocab_size=VOCABULARY, special_ids={*ids.values(), 150}, id_of=ids.get)
+
+
+def rows_of(lengths, width, first_sample=0):
+    """`lengths` has each row's sequences. Ids are random, special ones included."""
+    ids = np.random.default_rng(0).integers(0, VOCABULARY, (len(lengths), width), dtype=np.int32)
+    ids[ids == 4] = 5
+    positions = np.full_like(ids, -1)
+    for row, sequences in enumerate(lengths):
+        written = [position for length in sequences for position in range(length)]
+        positions[row, : len(written)] = written
+    return Rows(ids, positions, first_sample + np.arange(len(lengths)))
+
+
+def objective(seed=0, pad=0, decoder=None, **settings):
+    return MaskedLM(ObjectiveConfig(**settings), DecoderConfig(**decoder or {}), vocabulary(pad), seed)
+
+
+def flattened(batch):
+    sequences = batch.written_order()
+    fields = ("input_ids", "labels", "from_decoder", "visible")
+    return SimpleNamespace(**{name: np.concatenate([s[name] for s in sequences], axis=-1) for name in fields})
+
+
+row_lengths = st.lists(st.lists(st.integers(1, 8), min_size=1, max_size=4), min_size=1, max_size=4)
+
+
+@given(
+    lengths=row_lengths,
+    rate=st.sampled_from([0, 0.15, 0.5, 1]),
+    hide=st.sampled_from(["targets", "mask", "none"]),
+    unmask=st.lists(st.sampled_from([0, 0.3, 0.7, 1]), max_size=3),
+    pad=st.sampled_from([0, 1, VOCABULARY - 1]),
+    seed=st.integers(0, 2**63 - 1),
+)
+def test_a_batch_holds_its_rows_and_nothing_else(lengths, rate, hide, unmask, pad, seed):
+    rows, special = rows_of(lengths, 32), list(vocabulary(pad).special_ids)
+    mask = objective(seed, pad, {"layers": len(unmask), "unmask": unmask}, rate=rate, hide=hide)
+    batch = mask(rows, Capacity(rows=4, multiple=8))
+    seen, text = flattened(batch), rows.ids[rows.positions >= 0]
+    is_target = seen.labels != NO_LABEL
+
+    assert [len(sequence["labels"]) for sequence in batch.written_order()] == [n for row in lengths for n in row]
+    assert np.array_equal(np.where(is_target, seen.labels, seen.input_ids), text)
+    assert not np.isin(seen.labels, special).any()
+    assert not np.isin(seen.input_ids[is_target & (seen.input_ids != 4)], special).any()
+    assert abs(is_target.sum() - rate * (~np.isin(text, special)).sum()) < len(lengths)
+    assert batch.counts == {"tokens": len(text), "targets": is_target.sum(), "masks": (seen.input_ids == 4).sum()}
+
+    hidden = {"targets": is_target, "mask": seen.input_ids == 4, "none": np.zeros_like(is_target)}[hide]
+    levels = sorted(zip([0, *unmask], range(len(unmask) + 1), strict=True))
+    for (share, level), (_, next_level) in zip(levels, [*levels[1:], levels[-1]], strict=True):
+        assert (seen.visible[level] <= seen.visible[next_level]).all()
+        assert share != 0 or np.array_equal(seen.visible[level], ~hidden)
+        assert share != 1 or seen.visible[level].all()
+
+    empty = mask(Rows(*(field[:0] for field in rows)), Capacity(rows=4, multiple=8))
+    assert (batch.input_ids.shape, batch.labels.shape) == (empty.input_ids.shape, empty.labels.shape)
+    assert batch.offsets[-1] == len(batch.input_ids) and batch.target_offsets[-1] == len(batch.labels)
+    assert max(batch.offsets.diff().max(), batch.target_offsets.diff().max()) <= batch.max_length
+    assert not batch.limits[:, len(text) :].any() and not batch.target_limits[is_target.sum() :].any()
+
+
+@given(lengths=row_lengths, first_sample=st.integers(0, 2**50))
+def test_a_row_is_masked_alike_in_any_company(lengths, first_sample):
+    rows, mask = rows_of(lengths, 32, first_sample), objective(rate=0.4)
+    together = mask(rows, Capacity())
+    apart = [mask(Rows(*(field[row : row + 1] for field in rows)), Capacity()) for row in range(len(lengths))]
+    assert together.written_order() == [sequence for batch in apart for sequence in batch.written_order()]
+    assert together.dropout_keys.tolist() == [key for batch in apart for key in batch.dropout_keys.tolist()]
+
+
+def test_shares_over_a_million_tokens():
+    rows = rows_of([[100, 28]] * 8000, 128)
+    seen = flattened(objective()(rows, Capacity()))
+    is_target = seen.labels != NO_LABEL
+    is_ordinary = ~np.isin(rows.ids, list(vocabulary().special_ids))
+    inputs, labels = seen.input_ids[is_target], seen.labels[is_target]
+    assert is_target.sum() / is_ordinary.sum() == pytest.approx(0.15, abs=0.0005)
+    assert (inputs == 4).mean() == pytest.approx(0.8, abs=0.004)
+    assert (inputs == labels).mean() == pytest.approx(0.1, abs=0.004)
+    assert seen.from_decoder[is_target].mean() == pytest.approx(0.8, abs=0.004)
+    assert seen.visible[:, is_target].mean(1) == pytest.approx([0, 0.5, 1], abs=0.004)
+    by_slot = is_target.reshape(-1, 128).sum(0) / is_ordinary.sum(0)
+    assert by_slot == pytest.approx(0.15, abs=0.02)
+    assert len(np.unique(inputs[(inputs != 4) & (inputs != labels)])) == VOCABULARY - 6
+    draws = np.stack([inputs == 4, seen.from_decoder[is_target], seen.visible[1, is_target]])
+    assert np.corrcoef(draws) == pytest.approx(np.eye(3), abs=0.015), "draws for different purposes are independent"
+
+
+def test_the_mix_by_sequence_and_blended():
+    rows = rows_of([[40, 40]] * 500, 80)
+
+    def weights(mix_by):
+        sequences = objective(decoder={"mix_by": mix_by})(rows, Capacity()).written_order()
+        return [set(np.array(s["from_decoder"])[np.array(s["labels"]) != NO_LABEL]) for s in sequences]
+
+    assert all(len(used) == 1 for used in weights("sequence"))
+    assert np.mean([used.pop() for used in weights("sequence")]) == pytest.approx(0.8, abs=0.05)
+    assert all(used == {0.8} for used in weights("blend"))
+
+
+def test_masks_are_new_for_each_sample_and_seed():
+    def targets(seed, sample):
+        return tuple(flattened(objective(seed)(rows_of([[128]], 128, sample), Capacity())).labels)
+
+    assert len({targets(0, 0), targets(0, 1), targets(1, 0), targets(1, 1), targets(0, 2**32)}) == 5

@@ -1,0 +1,103 @@
+"""Mistakes get one message, from one rank, before anything is written."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from megabpdec.errors import UserError
+from megabpdec.training import hardware
+from tests.jobs import command
+
+
+def refusal(trainings, settings, ranks=1, **options):
+    run = trainings.run(settings, ranks, **options)
+    assert not any(run.folder.iterdir())
+    return run.outcome.error()
+
+
+@pytest.mark.parametrize(
+    ("settings", "ranks", "message"),
+    [
+        ("data.train=nowhere", 2, "nowhere.idx doesn't exist"),
+        ("data.train=null", 1, "Set data.train"),
+        ("data.tokenizer=/nowhere", 1, "Can't load the tokenizer /nowhere"),
+        ("model.init_from=/nowhere", 1, "model.init_from=/nowhere is not a folder"),
+        ("trian.steps=3", 2, "Did you mean train.steps?"),
+        ("objective.rate=2", 1, "objective.rate can't be '2'"),
+        ("model.heads=5", 1, "can't be divided among model.heads=5"),
+        ("model.family=modern model.export_as=roberta", 1, "can't be exported as roberta"),
+        ("parallel.tensor=3", 3, "This would work on 3 ranks: parallel.tensor=1"),
+        ("model.kernels=triton", 1, "the head size, 8"),
+    ],
+)
+def test_settings(trainings, settings, ranks, message):
+    assert message in refusal(trainings, settings, ranks)
+
+
+def test_a_missing_config_file():
+    assert "neither a file nor a preset" in command("train", "missing.yaml").error()
+
+
+@pytest.mark.parametrize("suffix", [".bin", ".idx"])
+def test_a_truncated_dataset(trainings, manual, tmp_path, suffix):
+    for path in manual.glob("all.*"):
+        shutil.copy(path, tmp_path)
+    os.truncate(tmp_path / f"all{suffix}", 1000)
+    assert f"all{suffix} is truncated" in refusal(trainings, f"data.train={tmp_path}/all", ranks=2)
+
+
+def test_a_dataset_made_with_another_tokenizer(trainings, manual, tmp_path):
+    other = tmp_path / "other"
+    command("tokenizer", manual / "text.jsonl", "--kind", "bpe", "--vocab-size", 509, "--output", other).check()
+    error = refusal(trainings, f"data.tokenizer={other}")
+    assert str(other) in error and str(manual / "tokenizer") in error
+
+
+def test_another_tools_dataset_with_larger_ids(trainings, manual, shared_data):
+    settings = f"data.train={shared_data}/megatron/wiki200_uint16_text_sentence"
+    assert "Set data.tokenizer" in refusal(trainings, settings)
+    assert "holds the id 29,837" in refusal(trainings, f"{settings} data.tokenizer={manual}/tokenizer")
+
+
+def lose_the_data_on_rank_1():
+    if os.environ["RANK"] == "1":
+        from megabpdec.data import corpus
+
+        opener = corpus.open_dataset
+        corpus.open_dataset = lambda prefix: opener(f"{prefix}-unmounted")
+
+
+def test_one_ranks_failure_ends_all_of_them(trainings):
+    run = trainings.run(ranks=3, before=lose_the_data_on_rank_1)
+    assert "unmounted.idx doesn't exist" in run.outcome.error() and run.outcome.codes == [1, 1, 1]
+
+
+def test_unconnected_copies_of_a_run(trainings):
+    assert "deepspeed or torchrun" in refusal(trainings, "", environment={"OMPI_COMM_WORLD_SIZE": "2"})
+
+
+def test_without_triton_a_gpu_run_says_so(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert hardware.choose_kernel("auto", torch.device("cuda"), 64, "bf16", 0).description == "PyTorch"
+    assert "because Triton is not installed" in caplog.text
+    with pytest.raises(UserError, match="Triton is not installed"):
+        hardware.choose_kernel("triton", torch.device("cpu"), 64, "fp32", 0)
+
+
+def test_a_kernel_that_fails_its_check_is_never_used(monkeypatch):
+    from megabpdec_kernels.attention import triton_attention
+
+    monkeypatch.setattr(triton_attention, "triton_attention", lambda *given: 1.01 * hardware.torch_attention(*given))
+    with pytest.raises(UserError, match="The Triton kernel is wrong here"):
+        hardware.choose_kernel("triton", torch.device("cpu"), 64, "fp32", 0.1)
+
+
+def test_help_imports_nothing_slow():
+    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "megabpdec", "--help"], capture_output=True, text=True)
+    assert "preprocess" in done.stdout
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert not imported & {"torch", "transformers", "deepspeed", "numpy"}

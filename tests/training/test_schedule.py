@@ -1,0 +1,27 @@
+import pytest
+import torch
+import transformers
+
+from megabpdec.config import load_config
+from megabpdec.training.schedule import learning_rate
+
+
+@pytest.mark.parametrize(
+    ("schedule", "peer", "options"),
+    [
+        ("linear", transformers.get_linear_schedule_with_warmup, {"num_training_steps": 50}),
+        ("cosine", transformers.get_cosine_schedule_with_warmup, {"num_training_steps": 50}),
+        ("wsd", transformers.get_wsd_schedule, {"num_decay_steps": 15, "num_stable_steps": 30, "decay_type": "linear"}),
+    ],
+)
+@pytest.mark.parametrize("warmup", ["5", "0.1"])
+def test_it_is_transformers_schedule_without_the_wasted_first_step(schedule, peer, options, warmup):
+    config = load_config("tiny", ["train.steps=50", f"optimizer.schedule={schedule}", f"optimizer.warmup={warmup}"])
+    factor = peer(torch.optim.SGD([torch.zeros(1)]), num_warmup_steps=5, **options).lr_lambdas[0]
+    expected = [2e-3 * factor(step if step <= 5 else step - 1) for step in range(1, 51)]
+    assert [learning_rate(config, step) for step in range(1, 51)] == pytest.approx(expected)
+
+
+def test_it_falls_towards_the_final_rate():
+    config = load_config("bpdec-base", ["optimizer.final_lr=1e-5"])
+    assert learning_rate(config, config.train.steps) == pytest.approx(1e-5, rel=1e-4)

@@ -1,0 +1,74 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.jobs import Outcome, Trained, command, free_port
+from tests.parallel.test_layouts import assert_same_run
+
+
+def test_what_a_run_leaves_behind(trainings, tmp_path):
+    run = trainings.once()
+    always = ["step", "loss", "grad_norm", "lr", "tokens", "tokens_per_s"]
+    validation = ["valid_loss", "valid_encoder_loss", "valid_mask_loss", "valid_mask_accuracy"]
+    assert [list(line) for line in run.metrics] == ([always] * 4 + [always + validation]) * 2
+
+    board = EventAccumulator(str(run.folder / "tensorboard")).Reload()
+    assert [event.value for event in board.Scalars("loss")] == pytest.approx(run.column("loss"))
+    log = (run.folder / "train.log").read_text()
+    for fact in ("attention   PyTorch", "precision   fp32", "fused AdamW", "step 10/10", "tokens/s", "left"):
+        assert fact in log and fact in run.outcome.stderr
+    assert "\x1b" not in run.outcome.stderr and run.outcome.stdout == ""
+
+    again = Trained(tmp_path, command("train", run.folder / "config.resolved.yaml", f"run.dir={tmp_path}"))
+    assert again.column("loss") == run.column("loss")
+
+
+def test_preview_shows_what_the_step_trained_on(trainings):
+    tokens = trainings.once().column("tokens")
+    sequences = command("preview", "tiny", *trainings.settings, "--step", 3, "--json").json()
+    assert sum(len(sequence["input_ids"]) for sequence in sequences) == tokens[2] - tokens[1]
+    for sequence in sequences:
+        fields = [sequence[name] for name in ("input_ids", "token_type_ids", "labels", "from_decoder")]
+        assert len({len(field) for field in [*fields, *sequence["visible"]]}) == 1 and len(sequence["visible"]) == 3
+    coloured = command("preview", "tiny", *trainings.settings, "--step", 3, environment={"FORCE_COLOR": "1"}).check()
+    assert coloured.stdout.count("[MASK]") == sum(sequence["input_ids"].count(4) for sequence in sequences) > 0
+    assert "\x1b[" in coloured.stdout
+
+
+def test_validation_by_source_and_on_more_rows_than_there_are(trainings, manual, tmp_path):
+    for suffix in (".bin", ".idx"):
+        shutil.copy(manual / f"all{suffix}", tmp_path / f"other{suffix}")
+    settings = {"data.train": f"30 {manual}/all 70 {tmp_path}/other", "train.steps": 1, "train.validate_rows": 10**6, "data.split": "99,1"}
+    run = trainings.run(settings, ranks=2)
+    (line,) = run.metrics
+    assert line["valid_loss/all"] == line["valid_loss/other"] == pytest.approx(line["valid_loss"])
+    assert "70.0% of samples" in run.outcome.stderr and run.outcome.stderr.count("doesn't record its tokenizer") == 1
+
+
+def test_training_through_the_triton_kernel_matches_the_pytorch_path(trainings):
+    settings = "model.heads=1 model.layers=1 train.steps=3 train.global_batch=2 train.validate_rows=2"
+    through_triton = trainings.run(f"{settings} model.kernels=triton")
+    assert "attention   Triton" in through_triton.outcome.stderr
+    assert_same_run(through_triton, trainings.run(f"{settings} model.kernels=torch"))
+
+
+def test_a_run_that_has_blown_up_stops_without_saving(trainings):
+    run = trainings.run("optimizer.lr=1e30 train.steps=40 optimizer.warmup=0 checkpoint.every=0", ranks=2)
+    assert "has not been finite for 20 steps" in run.outcome.error()
+    assert not (run.folder / "checkpoints").exists()
+
+
+@pytest.mark.parametrize(("script", "ranks", "layout"), [("deepspeed.sh", 4, "parallel.tensor=2 parallel.pipeline=2"), ("torchrun.sh", 2, "")])
+def test_the_real_launchers(trainings, tmp_path, script, ranks, layout):
+    launcher = Path(__file__).parents[2] / "launchers" / script
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    folder = tmp_path / "a run's folder"
+    arguments = ["tiny", *trainings.settings, f"run.dir={folder}", *layout.split()]
+    environment = os.environ | {"PATH": path, "RANKS": str(ranks), "PORT": str(free_port())}
+    done = subprocess.run(["sh", launcher, *arguments], env=environment, capture_output=True, text=True, timeout=300)
+    assert_same_run(Trained(folder, Outcome([done.returncode], done.stdout, done.stderr)), trainings.once())
