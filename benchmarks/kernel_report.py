@@ -73,14 +73,9 @@ def main() -> None:
     options = parser.parse_args()
     dtype = DTYPES[options.dtype]
     if not options.tune:
-        target, table = (
-            f"sm_{options.architecture}",
-            compiled_table(options.architecture, dtype, options.head_size),
-        )
+        target, table = (f"sm_{options.architecture}", compiled_table(options.architecture, dtype, options.head_size))
     elif torch.cuda.is_available():
-        case = make_case(
-            TRAINING_BATCH, options.head_size, dtype, torch.device("cuda"), dropout=0.1, heads=12
-        )
+        case = make_case(TRAINING_BATCH, options.head_size, dtype, torch.device("cuda"), dropout=0.1, heads=12)
         target, table = torch.cuda.get_device_name(), timed_table(case, CANDIDATES, do_bench)
     else:
         parser.error("--tune needs a GPU")

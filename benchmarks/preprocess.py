@@ -65,9 +65,7 @@ def time_command(arguments: list[str], megabytes: float) -> tuple[float, float, 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--tokenizer", required=True)
     parser.add_argument("--megabytes", type=float, nargs="+", default=[75, 750])

@@ -10,7 +10,7 @@ model:
 decoder:
   layers: 2
 train:
-  steps: 2000
+  steps: 1500
   global_batch: 32
   micro_batch: 32
   validate_every: 250

@@ -4,7 +4,16 @@ from pathlib import Path
 
 from torch import Tensor
 
-from megabpdec.checkpoint.format import CHECKSUMS, RECORD, TOKENIZER, WEIGHTS, Record, checksum, tensor_file, write_tensors
+from megabpdec.checkpoint.format import (
+    CHECKSUMS,
+    RECORD,
+    TOKENIZER,
+    WEIGHTS,
+    Record,
+    checksum,
+    tensor_file,
+    write_tensors,
+)
 from megabpdec.checkpoint.history import History
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.files import publish, sync, write_json

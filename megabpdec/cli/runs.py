@@ -12,8 +12,12 @@ from megabpdec.logs import log_to_screen
 
 commands = typer.Typer()
 
-ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a preset such as tiny or bpdec-base.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that replace the config's.")]
+ConfigName = Annotated[
+    str, typer.Argument(metavar="CONFIG", help="A YAML file, or a preset such as tiny or bpdec-base.")
+]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that replace the config's.")
+]
 
 
 class ExportFormat(StrEnum):

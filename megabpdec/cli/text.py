@@ -17,23 +17,17 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-Texts = Annotated[
-    list[str], typer.Argument(metavar="TEXT...", help="Files, folders, globs, or - for standard input.")
-]
+Texts = Annotated[list[str], typer.Argument(metavar="TEXT...", help="Files, folders, globs, or - for standard input.")]
 FormatOption = Annotated[Format | None, typer.Option(help="The format, where file names don't tell it.")]
 KeyOption = Annotated[
     str, typer.Option("--json-key", "--column", help="The JSON key or table column that holds the text.")
 ]
 DocumentsOption = Annotated[
     Unit | None,
-    typer.Option(
-        help="In plain text, a document is a line (the default), a block between blank lines, or a file."
-    ),
+    typer.Option(help="In plain text, a document is a line (the default), a block between blank lines, or a file."),
 ]
 EncodingOption = Annotated[str, typer.Option(help="The encoding of files without a byte-order mark.")]
-SkipBadFlag = Annotated[
-    bool, typer.Option("--skip-bad", help="Skip and count bad records instead of stopping.")
-]
+SkipBadFlag = Annotated[bool, typer.Option("--skip-bad", help="Skip and count bad records instead of stopping.")]
 PrefixOption = Annotated[
     Path, typer.Option("--output", metavar="PREFIX", help="Writes PREFIX.bin, PREFIX.idx and PREFIX.json.")
 ]
@@ -76,9 +70,7 @@ def tokenizer(
     passages = sample.whole.passages()
     sample_bytes = sum(len(passage.encode()) for passage in passages)
     note(f"Training on {sample_bytes:,} bytes of text.")
-    trained = train_tokenizer(
-        passages, Recipe(kind, vocab_size, sentinels, lowercase, strip_accents), str(output)
-    )
+    trained = train_tokenizer(passages, Recipe(kind, vocab_size, sentinels, lowercase, strip_accents), str(output))
     with atomic(output) as draft:
         trained.save(draft)
     if trained.vocab_size < vocab_size:
@@ -165,8 +157,7 @@ def preprocess(
 @commands.command()
 def merge(
     datasets: Annotated[
-        list[Path],
-        typer.Argument(metavar="PREFIX...", help="Datasets, or the --output of a job run in shards."),
+        list[Path], typer.Argument(metavar="PREFIX...", help="Datasets, or the --output of a job run in shards.")
     ],
     output: PrefixOption,
     overwrite: OverwriteFlag = False,
@@ -189,11 +180,7 @@ def merge(
 
 
 def _print_dataset(prefix: Path, tally: "Tally", as_json: bool) -> None:
-    facts = {
-        "dataset": str(prefix),
-        **tally.to_json(),
-        "unknown_rate": tally.unknown_tokens / max(tally.tokens, 1),
-    }
+    facts = {"dataset": str(prefix), **tally.to_json(), "unknown_rate": tally.unknown_tokens / max(tally.tokens, 1)}
     if as_json:
         print(json.dumps(facts))
     else:
@@ -202,6 +189,4 @@ def _print_dataset(prefix: Path, tally: "Tally", as_json: bool) -> None:
 
 def _print_summary(facts: dict[str, Any]) -> None:
     skipped = ", ".join(f"{count:,} {reason}" for reason, count in facts["skipped"].items())
-    print_facts(
-        facts | {"skipped": skipped or "nothing", "read_as": "; ".join(facts["read_as"]) or "nothing"}
-    )
+    print_facts(facts | {"skipped": skipped or "nothing", "read_as": "; ".join(facts["read_as"]) or "nothing"})

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from megabpdec.checkpoint.format import Checkpoint, write_tensors
 from megabpdec.checkpoint.history import open_checkpoint
 from megabpdec.convert.card import model_card
@@ -49,7 +51,7 @@ def export(source: Path, output: Path, step: int | None = None, with_decoder: bo
 
 
 def _write_renamed(checkpoint: Checkpoint, names: Iterable[str], path: Path) -> None:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name in names:
         theirs = stock_names(name, checkpoint.record.architecture)
         parts = checkpoint.read(name).chunk(len(theirs))

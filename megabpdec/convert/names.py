@@ -48,7 +48,13 @@ _MODERN = {
     "head.norm": "head.norm",
     "head.vocabulary": "decoder",
 }
-TABLES = {"bert": _BERT, "roberta": _ROBERTA, "xlm-roberta": _ROBERTA, "megatron-bert": _MEGATRON, "modernbert": _MODERN}
+TABLES = {
+    "bert": _BERT,
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
+    "megatron-bert": _MEGATRON,
+    "modernbert": _MODERN,
+}
 
 
 def stock_names(name: str, architecture: Architecture) -> list[str]:

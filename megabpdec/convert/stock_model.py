@@ -60,7 +60,7 @@ class StockModel:
     def _list_tensors(self) -> dict[str, tuple[Path, str]]:
         index = self._folder / "model.safetensors.index.json"
         files = set(read_json(index)["weight_map"].values()) if index.is_file() else {"model.safetensors"}
-        places = {}
+        places: dict[str, tuple[Path, str]] = {}
         for path in (self._folder / Path(file).name for file in sorted(files)):
             if not path.is_file():
                 raise UserError(f"{self.name} has no {path.name}. Save it with `save_pretrained`, as safetensors.")

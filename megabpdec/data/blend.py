@@ -26,7 +26,9 @@ def parse_blend(blend: Blend, key: str) -> list[Entry]:
     for weight in words[::2]:
         if not _is_number(weight) or not 0 < float(weight) < math.inf:
             raise UserError(f"{key} has `{weight}` where a positive weight belongs. Write it like `30 a 70 b`.")
-    return [Entry(name, _shards(name, key), float(weight)) for weight, name in zip(words[::2], words[1::2], strict=True)]
+    return [
+        Entry(name, _shards(name, key), float(weight)) for weight, name in zip(words[::2], words[1::2], strict=True)
+    ]
 
 
 def with_absolute_paths(blend: Blend, key: str) -> list[str]:

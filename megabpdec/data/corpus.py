@@ -30,6 +30,7 @@ class Corpus:
     sources: list[Source]
     weights: list[int]
     names: list[str]  # of each source's entry in the blend; the shards of a glob share one
+    identity: list[str]  # what must stay the same for a run to go on; the files may move
     seq_len: int
     seed: int
 
@@ -46,13 +47,6 @@ class Corpus:
             sources, weights = [self.sources[i] for i in chosen], [self.weights[i] for i in chosen]
             alone = replace(self, sources=sources, weights=weights, names=[name] * len(chosen))
             yield Path(name).name if are_distinct else name, sum(weights) / sum(self.weights), alone
-
-    def identity(self) -> list[str]:
-        """What must stay the same for a run to go on. The files may move."""
-        return [
-            f"{source.dataset.fingerprint}[{source.documents.start}:{source.documents.stop}]*{weight}"
-            for source, weight in zip(self.sources, self.weights, strict=True)
-        ]
 
     def rows(self, samples: np.ndarray) -> Rows:
         samples = np.ascontiguousarray(samples, np.int64)
@@ -92,14 +86,16 @@ def recorded_tokenizer(config: DataConfig) -> str:
 def _open(blend: Blend, key: str, part: int, config: DataConfig, tokenizer: Tokenizer, seed: int) -> Corpus:
     entries = parse_blend(blend, key)
     total_weight = sum(entry.weight or 0 for entry in entries)
-    sources, weights, names = [], [], []
+    sources, weights, names, identity = [], [], [], []
     for name, prefixes, weight in entries:
         shards = [_source(open_dataset(prefix), part, config, tokenizer) for prefix in prefixes]
         per_row = weight / total_weight * WEIGHT_RESOLUTION / sum(map(len, shards)) if weight else 1
         sources += shards
         weights += [max(1, round(per_row * len(shard))) for shard in shards]
         names += [name] * len(shards)
-    return Corpus(sources, weights, names, config.seq_len, seed)
+        share = f"{weight / total_weight:.9f}" if weight else "by size"
+        identity += [f"{s.dataset.fingerprint}[{s.documents.start}:{s.documents.stop}] {share}" for s in shards]
+    return Corpus(sources, weights, names, identity, config.seq_len, seed)
 
 
 def _source(dataset: IndexedDataset, part: int, config: DataConfig, tokenizer: Tokenizer) -> Source:

@@ -61,9 +61,7 @@ def open_dataset(name: str | Path) -> IndexedDataset:
     index_file, token_file = dataset_file(prefix, ".idx"), dataset_file(prefix, ".bin")
     for path in (index_file, token_file):
         if not path.is_file():
-            raise UserError(
-                f"{path} doesn't exist. Give the PREFIX that `megabpdec preprocess --output` wrote."
-            )
+            raise UserError(f"{path} doesn't exist. Give the PREFIX that `megabpdec preprocess --output` wrote.")
 
     dtype, lengths, pointers, boundaries = _read_index(index_file)
     expected = int(pointers[-1]) + int(lengths[-1]) * dtype.itemsize
@@ -82,13 +80,9 @@ def _read_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarra
     raw = np.asarray(np.memmap(path, np.uint8, mode="r"))
     magic, version, code, count, boundary_count = MEGATRON_HEADER.unpack_from(raw.data)
     if magic != MAGIC or version != 1:
-        raise UserError(
-            f"{path} is not a version 1 MMIDIDX index. Make the dataset with `megabpdec preprocess`."
-        )
+        raise UserError(f"{path} is not a version 1 MMIDIDX index. Make the dataset with `megabpdec preprocess`.")
     if code not in DTYPES:
-        raise UserError(
-            f"{path} has dtype code {code}, which is not an integer type, so it holds no token ids."
-        )
+        raise UserError(f"{path} has dtype code {code}, which is not an integer type, so it holds no token ids.")
     if count == 0:
         raise UserError(f"{path} lists no sequences.")
 
@@ -130,6 +124,4 @@ def _spread_sample(array: np.ndarray, blocks: int = 64, block: int = 16384) -> n
 
 
 def _damaged(path: Path, cause: str) -> UserError:
-    return UserError(
-        f"{path} is truncated or damaged: {cause}. Copy it again, or run `megabpdec preprocess` again."
-    )
+    return UserError(f"{path} is truncated or damaged: {cause}. Copy it again, or run `megabpdec preprocess` again.")

@@ -39,9 +39,7 @@ class Tokenizer:
     def _keep_specials_out_of_the_model(self) -> None:
         """A Unigram model matches "<mask>" as it would any piece. Cut such text before its last character."""
         added = self.backend.get_added_tokens_decoder()
-        specials = {
-            i: token.content for i, token in added.items() if token.special and len(token.content) > 1
-        }
+        specials = {i: token.content for i, token in added.items() if token.special and len(token.content) > 1}
         encoded = zip(specials.items(), self.encode(list(specials.values())), strict=True)
         if any(index in ids and text != self.roles.get("unk_token") for (index, text), ids in encoded):
             heads = (f"{re.escape(text[:-1])}(?={re.escape(text[-1])})" for text in sorted(specials.values()))
@@ -79,9 +77,7 @@ class Tokenizer:
         """Write a folder from which `AutoTokenizer` gives the same ids. `settings` join its config."""
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
-        write_json(
-            folder / "tokenizer_config.json", {"tokenizer_class": VERBATIM_CLASS, **self.roles, **settings}
-        )
+        write_json(folder / "tokenizer_config.json", {"tokenizer_class": VERBATIM_CLASS, **self.roles, **settings})
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -122,7 +118,5 @@ def _load_configured(name: str) -> Tokenizer:
         backend, found = loaded.backend_tokenizer, {role: getattr(loaded, role) for role in ROLES}
         if len(loaded) <= len(loaded.all_special_ids):  # what transformers builds when files are missing
             raise UserError(f"{name} holds no tokenizer's vocabulary. Give the folder or file that does.")
-    roles = {
-        role: token["content"] if isinstance(token, dict) else token for role, token in found.items() if token
-    }
+    roles = {role: token["content"] if isinstance(token, dict) else token for role, token in found.items() if token}
     return Tokenizer(name, backend, roles)

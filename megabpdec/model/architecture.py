@@ -92,7 +92,9 @@ def _checked(architecture: Architecture, config: Config) -> Architecture:
     if hidden % heads:
         raise UserError(f"model.hidden={hidden} can't be divided among model.heads={heads}. Change either.")
     if architecture.is_modern and architecture.head_size % 2:
-        raise UserError(f"Rotary positions need an even head size, but model.hidden / model.heads is {hidden // heads}.")
+        raise UserError(
+            f"Rotary positions need an even head size, but model.hidden / model.heads is {hidden // heads}."
+        )
     if config.data.seq_len > architecture.max_positions:
         raise UserError(
             f"data.seq_len={config.data.seq_len} is more than the model's {architecture.max_positions} positions "

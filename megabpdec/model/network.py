@@ -47,12 +47,11 @@ class Model(nn.Module):
         super().__init__()
         self.architecture, self.recompute = architecture, recompute
 
+        def block(name: str) -> Block:
+            return Block(architecture, Site(name, dropout, seed), attend, is_first=name == "encoder.0")
+
         def blocks(stack: str, count: int) -> nn.ModuleDict:
-            sites = [Site(f"{stack}.{index}", dropout, seed) for index in range(count)]
-            return nn.ModuleDict(
-                (str(index), Block(architecture, site, attend, is_first=site.name == "encoder.0"))
-                for index, site in enumerate(sites)
-            )
+            return nn.ModuleDict({str(index): block(f"{stack}.{index}") for index in range(count)})
 
         with torch.device("meta"):
             self.embeddings: Embeddings | None = Embeddings(architecture, Site("embeddings", dropout, seed))
@@ -65,7 +64,9 @@ class Model(nn.Module):
     def forward(self, batch: Batch, state: State | None = None) -> State | Sums:
         """Run the layers that this model holds: a pipeline stage starts from a state, or ends in one."""
         hidden, encoded = state or State(self.embeddings(batch))  # type: ignore[misc]
-        rotation = Rotation.at(batch.positions, self.architecture, hidden.dtype) if self.architecture.is_modern else None
+        rotation = (
+            Rotation.at(batch.positions, self.architecture, hidden.dtype) if self.architecture.is_modern else None
+        )
         for block in self.encoder.values():
             hidden = self._run(block, hidden, _all_tokens(batch, 0, rotation))
         if self.encoder_end:
@@ -73,7 +74,9 @@ class Model(nn.Module):
         for index, block in self.decoder.items():
             level = 1 + int(index)
             is_last = level == self.architecture.decoder_layers  # no loss depends on its other rows
-            hidden = self._run(block, hidden, _targets(batch, rotation) if is_last else _all_tokens(batch, level, rotation))
+            hidden = self._run(
+                block, hidden, _targets(batch, rotation) if is_last else _all_tokens(batch, level, rotation)
+            )
         return self.head(encoded, hidden, batch) if self.head else State(hidden, encoded)
 
     def _run(self, block: nn.Module, hidden: Tensor, queries: Queries) -> Tensor:

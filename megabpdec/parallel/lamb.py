@@ -38,7 +38,9 @@ class ShardedLamb(torch.optim.Optimizer):
 
     def _scale_by_trust(self, update: Tensor, shard: Tensor, group: dict[str, Any]) -> None:
         spans = group["spans"]
-        norms = [torch.linalg.vector_norm(flat[span], dtype=torch.float64) for flat in (shard, update) for span in spans]
+        norms = [
+            torch.linalg.vector_norm(flat[span], dtype=torch.float64) for flat in (shard, update) for span in spans
+        ]
         squares = torch.stack(norms).square().to(self._device)
         for sharers in group["sharers"]:
             dist.all_reduce(squares, group=sharers)

@@ -15,7 +15,8 @@ def balance(costs: dict[str, float], stages: int) -> list[list[str]]:
             return [totals[end]], [0, end]
         options = ((start, *best(start, count - 1)) for start in range(count - 1, end))
         return min(
-            (sorted([*loads, totals[end] - totals[start]], reverse=True), [*cuts, end]) for start, loads, cuts in options
+            (sorted([*loads, totals[end] - totals[start]], reverse=True), [*cuts, end])
+            for start, loads, cuts in options
         )
 
     layers = [names[start:end] for start, end in pairwise(best(len(names), stages)[1])]

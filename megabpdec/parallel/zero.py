@@ -37,14 +37,7 @@ def check_precision(dtype: torch.dtype) -> None:
 class Zero:
     """A DeepSpeed engine, with or without a pipeline. Tensors in and out are this rank's tensor-parallel shard."""
 
-    def __init__(
-        self,
-        runner: Runner,
-        config: Config,
-        layout: Layout,
-        dtype: torch.dtype,
-        micro_batches: int,
-    ) -> None:
+    def __init__(self, runner: Runner, config: Config, layout: Layout, dtype: torch.dtype, micro_batches: int) -> None:
         self._layout, self._stage = layout, config.parallel.zero
         self._nothing = torch.zeros(1, device=layout.world.device)
         deepspeed.utils.logger.setLevel(logging.ERROR)
@@ -181,7 +174,9 @@ class _Pipeline(deepspeed.PipelineModule):
     def __init__(self, runner: Runner, layout: Layout, topology: Any) -> None:
         layers = [runner if stage == layout.pipeline.index else nn.Identity() for stage in range(layout.pipeline.size)]
         super().__init__(layers, topology=topology, partition_method="uniform")
-        self._tied = [(weight, layout.ends) for name, weight in runner.model.named_weights() if name == WORDS]
+        self._tied: list[Any] = [
+            (weight, layout.ends) for name, weight in runner.model.named_weights() if name == WORDS
+        ]
 
     def to(self, *arguments: Any, **options: Any) -> Any:
         """Its constructor moves the layers before they have memory; `Zero` then allocates them in place."""
@@ -197,7 +192,7 @@ class _Pipeline(deepspeed.PipelineModule):
 
 def _settings(config: Config, layout: Layout, dtype: torch.dtype, micro_batches: int) -> dict[str, Any]:
     on_gpu = layout.world.device.type == "cuda"
-    zero = {
+    zero: dict[str, Any] = {
         "stage": config.parallel.zero,
         "reduce_bucket_size": BUCKET_ELEMENTS,
         "allgather_bucket_size": BUCKET_ELEMENTS,

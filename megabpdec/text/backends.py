@@ -70,9 +70,7 @@ def sentencepiece(serialized: bytes, steps: Steps) -> Tokenizer:
 
     backend = Tokenizer(_sentencepiece_model(proto))
     backend.normalizer = normalizers.Sequence(steps)
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(
-        prepend_scheme=scheme, split=_pieces_are_within_words(proto)
-    )
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=_pieces_are_within_words(proto))
     backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace(prepend_scheme=scheme)])
     if proto.trainer_spec.model_type == TrainerSpec.BPE:  # no merge leads to these
         backend.add_tokens([piece.piece for piece in proto.pieces if piece.type == piece.USER_DEFINED])

@@ -54,9 +54,7 @@ def _require_known(encoding: str) -> None:
         raise UserError(f"--encoding {encoding} is unknown. Use a name such as utf-8 or cp1252.") from None
 
 
-def _read(
-    stream: TextStream, place: str, format: Format | None, reading: Reading
-) -> tuple[Iterator[Record], str]:
+def _read(stream: TextStream, place: str, format: Format | None, reading: Reading) -> tuple[Iterator[Record], str]:
     if format is None and reading.documents is None and JSON_OPENING.match(stream.opening):
         format = "json"
     if format == "jsonl" and reading.format is None and ARRAY_OF_OBJECTS.match(stream.opening):
@@ -83,11 +81,7 @@ def _json_lines(lines: Iterator[Record]) -> Iterator[Record]:
 def _plain_text(lines: Iterator[Record], unit: Unit) -> Iterator[Record]:
     if unit == "line":
         for line in lines:
-            yield (
-                line
-                if isinstance(line.content, Skip)
-                else Record(line.line, line.size, line.content.rstrip("\n"))
-            )
+            yield (line if isinstance(line.content, Skip) else Record(line.line, line.size, line.content.rstrip("\n")))
     elif unit == "block":
         yield from (_join(block) for blank, block in groupby(lines, _is_blank) if not blank)
     else:
@@ -113,9 +107,7 @@ def _join(lines: Iterable[Record]) -> Record:
     return Record(first, size, "".join(texts).strip("\n"))
 
 
-def _chunks(
-    found: Iterable[Record], position: Callable[[], int], place: str, read_as: str
-) -> Iterator[Chunk]:
+def _chunks(found: Iterable[Record], position: Callable[[], int], place: str, read_as: str) -> Iterator[Chunk]:
     remaining, start = iter(found), 0
     for number in count():
         batch, size = [], 0

@@ -46,9 +46,7 @@ class Corpus:
 
     def __post_init__(self) -> None:
         if self.shard.of > 1 and self.has_pipe:
-            raise UserError(
-                "Standard input and pipes can't be shared between tasks. Save the text to a file."
-            )
+            raise UserError("Standard input and pipes can't be shared between tasks. Save the text to a file.")
 
     @property
     def has_pipe(self) -> bool:
@@ -76,9 +74,7 @@ class Corpus:
 
     def _share(self) -> range:
         total = sum(map(_extent, self.sources))
-        return range(
-            total * self.shard.number // self.shard.of, total * (self.shard.number + 1) // self.shard.of
-        )
+        return range(total * self.shard.number // self.shard.of, total * (self.shard.number + 1) // self.shard.of)
 
 
 def _extent(source: Source) -> int:

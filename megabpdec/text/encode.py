@@ -69,9 +69,7 @@ class Encoder:
 
         has_unknown = "unk_token" in self.tokenizer.roles
         unknown = int((tokens == self.tokenizer.id_of("unk_token")).sum()) if has_unknown else 0
-        tally = Tally(
-            len(block.sequence_counts), len(block.lengths), len(tokens), unknown, skipped, {chunk.read_as}
-        )
+        tally = Tally(len(block.sequence_counts), len(block.lengths), len(tokens), unknown, skipped, {chunk.read_as})
         return block, tally
 
     def _sequences(self, document: str | list[str]) -> list[str]:

@@ -26,9 +26,7 @@ def read_json_values(text: TextIO, place: str) -> Iterator[Record]:
         if not window.take("]"):
             raise window.invalid("Expecting ',' or ']'", window.start)
     if window.next_character():
-        raise UserError(
-            f"{place} {window.line}: more follows the array. For JSON Lines, pass --format jsonl."
-        )
+        raise UserError(f"{place} {window.line}: more follows the array. For JSON Lines, pass --format jsonl.")
 
 
 class _Window:

@@ -117,8 +117,4 @@ def _blocks(dataset: IndexedDataset) -> Iterator[Block]:
         raise UserError(f"The sequences of {dataset.prefix} don't lie back to back, so it can't be merged.")
     for start in range(0, max(len(dataset.tokens), len(dataset.lengths), dataset.documents), BLOCK):
         end = start + BLOCK
-        yield Block(
-            dataset.tokens[start:end],
-            dataset.lengths[start:end],
-            np.diff(dataset.boundaries[start : end + 1]),
-        )
+        yield Block(dataset.tokens[start:end], dataset.lengths[start:end], np.diff(dataset.boundaries[start : end + 1]))

@@ -17,16 +17,12 @@ def shard_prefix(prefix: Path, shard: Shard) -> Path:
 
 def require_free(prefix: Path, inputs: Iterable[Path], overwrite: bool) -> None:
     if prefix.name in ("", ".."):
-        raise UserError(
-            f"--output {prefix} is a folder. Add a name for the files, as in {prefix / 'corpus'}."
-        )
+        raise UserError(f"--output {prefix} is a folder. Add a name for the files, as in {prefix / 'corpus'}.")
     existing = [path for suffix in SUFFIXES if (path := dataset_file(prefix, suffix)).exists()]
     for path in inputs if existing else ():
         if path.exists() and any(os.path.samefile(path, output) for output in existing):  # noqa: PTH121
             raise UserError(f"--output {prefix} would replace the input {path}. Choose another --output.")
     if (path := dataset_file(prefix, ".json")) in existing and not read_metadata(prefix):
-        raise UserError(
-            f"--output {prefix} would replace {path}, which is not a dataset's. Choose another --output."
-        )
+        raise UserError(f"--output {prefix} would replace {path}, which is not a dataset's. Choose another --output.")
     if existing and not overwrite:
         raise UserError(f"{existing[0]} already exists. Choose another --output, or pass --overwrite.")

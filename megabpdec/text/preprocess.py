@@ -36,9 +36,7 @@ class Job:
         if self.corpus.has_pipe:
             return uuid.uuid4().hex
         paths = [Path(source.name) for source in self.corpus.sources]
-        files = [
-            (path.name, status.st_size, status.st_mtime_ns) for path in paths for status in [path.stat()]
-        ]
+        files = [(path.name, status.st_size, status.st_mtime_ns) for path in paths for status in [path.stat()]]
         reading = replace(self.corpus.reading, skip_bad=False)  # a job that a bad record stopped can go on
         versions = (__version__, sys.version_info[:2])
         identity = (files, reading, self.split_sentences, self.tokenizer.fingerprint, versions)
@@ -54,11 +52,7 @@ def preprocess(job: Job, prefix: Path, overwrite: bool = False) -> Tally:
 
 
 def preprocess_shard(
-    job: Job,
-    prefix: Path,
-    overwrite: bool,
-    show_progress: bool = True,
-    poll: Callable[[], None] = lambda: None,
+    job: Job, prefix: Path, overwrite: bool, show_progress: bool = True, poll: Callable[[], None] = lambda: None
 ) -> Tally:
     """A finished shard of the same job is kept, so all tasks can be run again. `poll` may raise to stop."""
     metadata = read_metadata(prefix) if dataset_file(prefix, ".idx").exists() else {}
@@ -71,11 +65,7 @@ def preprocess_shard(
 
 
 def _write(
-    job: Job,
-    prefix: Path,
-    is_shard: bool,
-    show_progress: bool = True,
-    poll: Callable[[], None] = lambda: None,
+    job: Job, prefix: Path, is_shard: bool, show_progress: bool = True, poll: Callable[[], None] = lambda: None
 ) -> Tally:
     encoder = Encoder(job.tokenizer, job.corpus.reading, job.split_sentences)
     with Workers(encoder, job.workers) as workers, claim_draft(prefix) as folder:

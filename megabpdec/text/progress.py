@@ -38,8 +38,6 @@ class InputProgress:
         self.bar.update(self.task, completed=done)
         if self.prints_lines and time.monotonic() - self.last_line >= SECONDS_BETWEEN_LINES:
             self.last_line = time.monotonic()
-            share = (
-                f" of {self.total / 1e6:,.0f} MB ({min(done / self.total, 1):.0%})" if self.total else " MB"
-            )
+            share = f" of {self.total / 1e6:,.0f} MB ({min(done / self.total, 1):.0%})" if self.total else " MB"
             left = self.bar.tasks[0].time_remaining
             note(f"{self.label}: {done / 1e6:,.0f}{share}" + (f", {left / 60:,.1f} min left" if left else ""))

@@ -95,9 +95,7 @@ class Ranks:
         with self.together():
             mine = replace(job, corpus=replace(job.corpus, shard=shard))
             target = shard_prefix(folder / "rank", shard)
-            preprocess_shard(
-                mine, target, True, show_progress=self.is_first, poll=self.stop_if_another_failed
-            )
+            preprocess_shard(mine, target, True, show_progress=self.is_first, poll=self.stop_if_another_failed)
         if not self.is_first:
             return None
         names = [shard_prefix(folder / "rank", Shard(rank, shard.of)) for rank in range(shard.of)]

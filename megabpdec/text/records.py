@@ -72,9 +72,7 @@ def missing_key(keys: Iterable[str], wanted: str) -> str:
     return f"there is no {wanted!r}; found: {found}. Choose one with --json-key"
 
 
-def documents_in(
-    records: Iterable[Record], place: str, reading: Reading, skipped: Counter[str]
-) -> Iterator[Document]:
+def documents_in(records: Iterable[Record], place: str, reading: Reading, skipped: Counter[str]) -> Iterator[Document]:
     """The records' documents. `place` is what a message puts before a record's number."""
     for record in records:
         try:
@@ -102,9 +100,7 @@ def _document(value: Any, key: str) -> Document:
     texts = value if isinstance(value, list) else [value]
     for text in texts:
         if not isinstance(text, str):
-            raise Skip(
-                "not text", f"expected a string or a list of strings, not {repr(text)[:60]}. Correct it"
-            )
+            raise Skip("not text", f"expected a string or a list of strings, not {repr(text)[:60]}. Correct it")
         try:
             text.encode()
         except UnicodeEncodeError:

@@ -46,9 +46,7 @@ class Reservoir:
 @dataclass
 class Sample:
     whole: Reservoir
-    by_source: dict[str, Reservoir] = field(
-        default_factory=lambda: defaultdict(lambda: Reservoir(MEASURED_PER_SOURCE))
-    )
+    by_source: dict[str, Reservoir] = field(default_factory=lambda: defaultdict(lambda: Reservoir(MEASURED_PER_SOURCE)))
     documents: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
     read_as: set[str] = field(default_factory=set)
@@ -64,17 +62,13 @@ def draw_sample(corpus: Corpus, capacity: int, seed: int) -> Sample:
             sample.read_as.add(chunk.read_as)
             for document in chunk.documents(corpus.reading, sample.skipped):
                 sample.documents += 1
-                for passage in bounded_pieces(
-                    document if isinstance(document, str) else " ".join(document), PASSAGE
-                ):
+                for passage in bounded_pieces(document if isinstance(document, str) else " ".join(document), PASSAGE):
                     draw = draws.random()
                     sample.whole.offer(draw, passage)
                     sample.by_source[label].offer(draw, passage)
             progress.update(done)
     if not sample.documents:
-        raise UserError(
-            f"The input holds no text to learn from (skipped: {dict(sample.skipped) or 'nothing'})."
-        )
+        raise UserError(f"The input holds no text to learn from (skipped: {dict(sample.skipped) or 'nothing'}).")
     return sample
 
 

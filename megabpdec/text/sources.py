@@ -82,9 +82,7 @@ def find_sources(arguments: Sequence[str]) -> list[Source]:
         files = dict.fromkeys(file for match in matches for file in _files_at(Path(match)))
         if not files:
             raise UserError(f"{argument} holds no text files.")
-        sources += [
-            Source(str(file), argument, file.stat().st_size if file.is_file() else None) for file in files
-        ]
+        sources += [Source(str(file), argument, file.stat().st_size if file.is_file() else None) for file in files]
     return sources
 
 
@@ -116,12 +114,8 @@ def open_text(source: Source, encoding: str) -> Iterator[TextStream]:
     file = os.dup(sys.stdin.fileno()) if source.name == STANDARD_INPUT else source.name
     with open(file, "rb", buffering=BUFFER) as raw:  # noqa: PTH123
         try:
-            data: Any = next(
-                (open_(raw) for magic, open_ in DECOMPRESSORS.items() if _starts(raw, magic)), raw
-            )
-            encoding = next(
-                (name for mark, name in BYTE_ORDER_MARKS.items() if _starts(data, mark)), encoding
-            )
+            data: Any = next((open_(raw) for magic, open_ in DECOMPRESSORS.items() if _starts(raw, magic)), raw)
+            encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if _starts(data, mark)), encoding)
             opening = data.peek(BUFFER)[:1024].decode(encoding, "replace")
             with io.TextIOWrapper(data, encoding, "megabpdec.mark") as text:
                 yield TextStream(text, opening, raw.tell if source.size is not None else lambda: 0)

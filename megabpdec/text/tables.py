@@ -80,14 +80,10 @@ def _cell(row: list[str], column: int, width: int, doubt_quotes: bool) -> str | 
     if undecodable := records.check_decoding("".join(row)):
         return undecodable
     if len(row) != width:
-        problem = (
-            f"the row has {len(row)} fields where the header has {width}. Check its separators and quotes"
-        )
+        problem = f"the row has {len(row)} fields where the header has {width}. Check its separators and quotes"
         return Skip("wrong number of fields", problem)
     if doubt_quotes and CSV_QUOTED.fullmatch(row[column]):
-        problem = (
-            "the text is quoted as in CSV. Pass --format csv to undo that or --format tsv to keep the quotes"
-        )
+        problem = "the text is quoted as in CSV. Pass --format csv to undo that or --format tsv to keep the quotes"
         return Skip("ambiguous quotes", problem)
     return row[column]
 
@@ -109,9 +105,7 @@ class ParquetColumn:
 
     def __iter__(self) -> Iterator[Record]:
         try:
-            with self.arrow.parquet.ParquetFile(
-                self.source.name, buffer_size=BUFFER, pre_buffer=False
-            ) as file:
+            with self.arrow.parquet.ParquetFile(self.source.name, buffer_size=BUFFER, pre_buffer=False) as file:
                 names, rows = file.schema_arrow.names, file.metadata.num_rows
                 if (column := find_key(names, self.key)) is None:
                     raise UserError(f"{self.source}: {missing_key(names, self.key)}.")

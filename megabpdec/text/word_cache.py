@@ -32,9 +32,7 @@ class WordCache:
             backend.pre_tokenizer is not None
             and len(backend.pre_tokenizer.pre_tokenize_str("two words")) > 1
             and not TOKEN_ACROSS_WORDS.search("\n".join(backend.get_vocab()))
-            and not any(
-                token.rstrip and not token.special for token in backend.get_added_tokens_decoder().values()
-            )
+            and not any(token.rstrip and not token.special for token in backend.get_added_tokens_decoder().values())
             and self._by_word([AWKWARD_SPACING]) == self._whole([AWKWARD_SPACING])
         )
 

@@ -57,9 +57,7 @@ class Workers:
             for oldest, future in pending:
                 yield oldest, *future.result()
         except BrokenProcessPool:
-            raise UserError(
-                "A worker was killed, perhaps for memory. Run again with fewer --workers."
-            ) from None
+            raise UserError("A worker was killed, perhaps for memory. Run again with fewer --workers.") from None
 
 
 def available_cores() -> set[int]:

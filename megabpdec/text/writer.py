@@ -9,14 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from megabpdec.data.indexed import (
-    DTYPES,
-    MAGIC,
-    MEGATRON_HEADER,
-    METADATA_FORMAT,
-    METADATA_VERSION,
-    dataset_file,
-)
+from megabpdec.data.indexed import DTYPES, MAGIC, MEGATRON_HEADER, METADATA_FORMAT, METADATA_VERSION, dataset_file
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.files import publish, write_json
 
@@ -100,11 +93,7 @@ def token_dtype(tokenizer: Tokenizer) -> np.dtype:
 
 def describe_dataset(tokenizer: Tokenizer) -> dict[str, Any]:
     """What every PREFIX.json holds."""
-    identity = {
-        "name": tokenizer.name,
-        "fingerprint": tokenizer.fingerprint,
-        "vocab_size": tokenizer.vocab_size,
-    }
+    identity = {"name": tokenizer.name, "fingerprint": tokenizer.fingerprint, "vocab_size": tokenizer.vocab_size}
     return {"format": METADATA_FORMAT, "version": METADATA_VERSION, "tokenizer": identity}
 
 
@@ -119,7 +108,5 @@ def write_dataset(prefix: Path, documents: Iterable[Sequence[Sequence[int]]], to
     with draft_folder(prefix) as folder, DatasetWriter(Path(folder), token_dtype(tokenizer)) as writer:
         for sentences in documents:
             tokens = np.fromiter(chain.from_iterable(sentences), writer.dtype)
-            writer.append(
-                Block(tokens, np.array([len(ids) for ids in sentences]), np.array([len(sentences)]))
-            )
+            writer.append(Block(tokens, np.array([len(ids) for ids in sentences]), np.array([len(sentences)])))
         writer.publish(prefix, describe_dataset(tokenizer))

@@ -1,6 +1,5 @@
 """The precision and the attention kernel that a run uses here. Every choice comes with words for the log."""
 
-import importlib.util
 import logging
 import os
 from typing import NamedTuple
@@ -15,7 +14,6 @@ from megabpdec_kernels.attention.torch_attention import torch_attention
 log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-TRITON_HEAD_SIZES = range(16, 129)
 
 
 class Kernel(NamedTuple):
@@ -35,16 +33,16 @@ def choose_precision(requested: str, device: torch.device) -> str:
 def choose_kernel(requested: str, device: torch.device, head_size: int, precision: str, dropout: float) -> Kernel:
     if requested == "torch" or (requested == "auto" and device.type == "cpu"):
         return Kernel(torch_attention, "PyTorch")
-    if not (obstacle := _obstacle_to_triton(device, head_size, precision)):
-        try:
-            return _checked_triton(device, head_size, precision, dropout)
-        except KernelMismatch as mismatch:
-            raise UserError(f"The Triton kernel is wrong here ({mismatch}). Set model.kernels=torch.") from None
-        except Exception as failure:  # Triton builds its launcher with a C compiler, and fails in many ways
-            obstacle = f"it failed to start ({type(failure).__name__}: {str(failure).strip()[:200]})"
+    try:
+        return _checked_triton(device, head_size, precision, dropout)
+    except KernelMismatch as mismatch:
+        raise UserError(f"The Triton kernel is wrong here ({mismatch}). Set model.kernels=torch.") from None
+    except Exception as failure:  # beyond our own refusals, Triton needs a C compiler and fails in many ways
+        is_missing = isinstance(failure, ImportError) and (failure.name or "").startswith("triton")
+        obstacle = "Triton is not installed" if is_missing else " ".join(str(failure).split())[:300].rstrip(".")
     if requested == "triton":
         raise UserError(f"model.kernels=triton can't be used: {obstacle}. Set model.kernels=torch.")
-    log.warning("Attention runs in PyTorch, which is slower, and not in Triton, because %s.", obstacle)
+    log.warning("Attention runs in PyTorch, which is slower than Triton. The cause: %s.", obstacle)
     return Kernel(torch_attention, "PyTorch")
 
 
@@ -56,15 +54,3 @@ def _checked_triton(device: torch.device, head_size: int, precision: str, dropou
     error = check_attention(triton_attention, head_size, DTYPES[precision], device, dropout)
     where = " in its interpreter" if device.type == "cpu" else ""
     return Kernel(triton_attention, f"Triton{where}, within {error:.0e} of the reference")
-
-
-def _obstacle_to_triton(device: torch.device, head_size: int, precision: str) -> str | None:
-    if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed"
-    if head_size not in TRITON_HEAD_SIZES:
-        return f"the head size, {head_size}, is outside {TRITON_HEAD_SIZES[0]} to {TRITON_HEAD_SIZES[-1]}"
-    if device.type == "cpu" and precision == "bf16":
-        return "Triton's interpreter computes bf16 wrongly"
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
-        return "the GPU is older than Ampere"
-    return None

@@ -63,7 +63,8 @@ class MainJournal(Journal):
 
         self._times.append(now := time.monotonic())
         left = timedelta(seconds=round((now - self._times[0]) / (len(self._times) - 1) * (self._last - step)))
-        status = f"step {step}/{self._last}  loss {metrics['loss']:.4f}  {metrics['tokens_per_s']:,.0f} tokens/s  {left} left"
+        loss, speed = metrics["loss"], metrics["tokens_per_s"]
+        status = f"step {step}/{self._last}  loss {loss:.4f}  {speed:,.0f} tokens/s  {left} left"
         self._bar.update(self._task, completed=step, description=status)
         if now >= self._next_line or step == self._last:
             self._next_line = now + SECONDS_BETWEEN_LINES

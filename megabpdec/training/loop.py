@@ -33,7 +33,9 @@ def train(config: Config, world: World) -> None:
             check_same_run(resumed.record, run.record(run.start.progress))
         check_layout(config.parallel, run.architecture, world.size)
         precision = choose_precision(config.train.precision, world.device)
-        kernel = choose_kernel(config.model.kernels, world.device, run.architecture.head_size, precision, config.model.dropout)
+        kernel = choose_kernel(
+            config.model.kernels, world.device, run.architecture.head_size, precision, config.model.dropout
+        )
 
     done, last = run.start.progress.step, min(config.train.steps, config.run.stop_step or config.train.steps)
     if done >= last:

@@ -12,7 +12,16 @@ from megabpdec.parallel.world import World
 log = logging.getLogger(__name__)
 
 # Keys by prefix. The data and the tokenizer are compared by content, so their files may move.
-FIXED = ("data.seq_len", "data.format", "model.", "decoder.", "objective.", "train.global_batch", "optimizer.name", "run.seed")
+FIXED = (
+    "data.seq_len",
+    "data.format",
+    "model.",
+    "decoder.",
+    "objective.",
+    "train.global_batch",
+    "optimizer.name",
+    "run.seed",
+)
 FREE = ("model.kernels",)
 ANNOUNCED = ("train.steps", "train.precision", "optimizer.")
 

@@ -1,5 +1,6 @@
 """A config, resolved into the things that it names. Whatever can be refused is refused here, before step 1."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +24,8 @@ from megabpdec.parallel.world import World
 from megabpdec.training.origin import Source, Start, first_start, open_source, resumed_start
 from megabpdec.training.schedule import samples_of
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Run:
@@ -43,7 +46,7 @@ class Run:
             progress=progress,
             architecture=self.architecture,
             config=self.config,
-            data=self.corpus.identity(),
+            data=self.corpus.identity,
             tokenizer=self.tokenizer.fingerprint,
         )
 
@@ -52,6 +55,8 @@ def prepare(config: Config, world: World, resumed: Checkpoint | None = None) -> 
     config = _with_absolute_paths(config)
     source = resumed or open_source(config, world)  # a resumed run no longer needs what it began from
     tokenizer = _tokenizer(config, source, is_resumed=resumed is not None)
+    for assumption in tokenizer.assumptions:
+        log.warning("%s", assumption)
     architecture = _architecture(config, source, tokenizer)
     config = config.updated("model", **{key: getattr(architecture, key) for key in SHAPE_KEYS})
     config = config.updated("decoder", unmask=config.decoder.shares)

@@ -69,16 +69,27 @@ class Trainer:
         sizes = {name: shape.numel() for name, shape in shapes(run.architecture).items()}
         decoder = sum(size for name, size in sizes.items() if in_decoder(name))
         device = layout.world.device
-        hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, threads: {torch.get_num_threads()}"
+        hardware = (
+            torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, threads: {torch.get_num_threads()}"
+        )
         samples = config.train.steps * config.train.global_batch
         facts = [
             ("run", f"{config.run.dir}, from {run.start.description}"),
-            ("model", f"{run.architecture.family}, {sum(sizes.values()) - decoder:,} parameters + {decoder:,} in the decoder"),
+            (
+                "model",
+                f"{run.architecture.family}, {sum(sizes.values()) - decoder:,} parameters + {decoder:,} in the decoder",
+            ),
             *(
-                ("data", f"{name}: {source.size:,} rows, {share:.1%} of samples, {share * samples / source.size:.3g} epochs")
+                (
+                    "data",
+                    f"{name}: {source.size:,} rows, {share:.1%} of samples, {share * samples / source.size:.3g} epochs",
+                )
                 for name, share, source in run.corpus.entries()
             ),
-            ("validation", f"{run.held_out.size:,} rows held out" if run.held_out else "none: set data.valid or data.split"),
+            (
+                "validation",
+                f"{run.held_out.size:,} rows held out" if run.held_out else "none: set data.valid or data.split",
+            ),
             (
                 "layout",
                 f"{layout.data.size} data x {layout.tensor.size} tensor x {layout.pipeline.size} pipeline, "

@@ -16,7 +16,9 @@ def earlier(trainings):
 
 
 def later(trainings, earlier, settings, **options):
-    return trainings.run(f"{STEADY} model.init_from={earlier.folder} model.init_step=6 train.steps=4 {settings}", **options)
+    return trainings.run(
+        f"{STEADY} model.init_from={earlier.folder} model.init_step=6 train.steps=4 {settings}", **options
+    )
 
 
 def test_with_decoder_optimizer_and_data_it_goes_on_as_the_first_would(trainings, earlier):
@@ -28,7 +30,7 @@ def test_with_decoder_optimizer_and_data_it_goes_on_as_the_first_would(trainings
 
 
 def test_by_default_it_takes_the_encoder_under_a_decoder_that_adds_nothing(trainings, earlier):
-    tensors, source = later(trainings, earlier, "optimizer.lr=0 decoder.layers=3").tensors(), earlier.tensors(step=6)
+    tensors, source = (later(trainings, earlier, "optimizer.lr=0 decoder.layers=3").tensors(), earlier.tensors(step=6))
     assert all(torch.equal(tensors[name], source[name]) for name in source if not in_decoder(name))
     assert not tensors["decoder.2.attention.output.weight"].any() and not tensors["decoder.0.mlp.output.bias"].any()
     assert torch.equal(tensors["decoder.1.attention_norm.weight"], source["encoder.1.mlp_norm.weight"])
@@ -36,7 +38,9 @@ def test_by_default_it_takes_the_encoder_under_a_decoder_that_adds_nothing(train
 
 def test_longer_rows_of_plain_mlm_on_another_layout(trainings, earlier, tmp_path):
     source = shutil.copytree(earlier.folder / "checkpoints/step-00000006", tmp_path / "source")
-    settings = f"model.init_from={source} model.init_with=optimizer data.seq_len=40 decoder.layers=0 objective.hide=none"
+    settings = (
+        f"model.init_from={source} model.init_with=optimizer data.seq_len=40 decoder.layers=0 objective.hide=none"
+    )
     first = trainings.run(f"{settings} run.stop_step=1 parallel.tensor=2", ranks=2)
     assert not any(map(in_decoder, first.tensors()))
     assert first.column("loss")[0] < earlier.column("loss")[0] - 0.02

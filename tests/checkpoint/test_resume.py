@@ -8,8 +8,8 @@ import torch
 from tests.jobs import command
 from tests.parallel.test_layouts import PIPELINE_2, SEQUENCE, TENSOR_2, allow_fp16
 
-# About 50 rows, so that the first epoch ends in step 7.
-SHORT_EPOCH = "data.split=2,2,400"
+# About 50 rows, so that the first epoch ends between the two stops.
+SHORT_EPOCH = "data.split=2,2,146"
 KINDS = ("weights", "exp_avg", "exp_avg_sq")
 
 
@@ -128,7 +128,9 @@ def flip_last_bit(path):
         ("checkpoint.json", lambda path: path.write_text(path.read_text().replace('"updates": 10', '"updates": 11'))),
     ],
 )
-def test_a_damaged_checkpoint_is_named_and_left_and_the_one_before_is_used(trainings, saved_often, tmp_path, file, damage):
+def test_a_damaged_checkpoint_is_named_and_left_and_the_one_before_is_used(
+    trainings, saved_often, tmp_path, file, damage
+):
     folder = copy_of(saved_often, tmp_path)
     damaged = folder / "checkpoints/step-00000010"
     damage(damaged / file)
@@ -156,7 +158,9 @@ def die_while_saving_step_6():
     from megabpdec.checkpoint import save
 
     publish = save.publish
-    save.publish = lambda draft, final: os.kill(os.getpid(), signal.SIGKILL) if final.name.endswith("6") else publish(draft, final)
+    save.publish = lambda draft, final: (
+        os.kill(os.getpid(), signal.SIGKILL) if final.name.endswith("6") else publish(draft, final)
+    )
 
 
 def test_a_kill_during_a_save_loses_nothing(trainings):

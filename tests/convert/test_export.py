@@ -52,10 +52,15 @@ def test_the_export_is_the_stock_model_and_computes_what_ours_does(trainings, tm
     assert isinstance(state, State) and batch.offsets.diff().max() == 40
     loss = 0
     for sequence, start in zip(batch.written_order(), batch.offsets, strict=False):
-        inputs = {"input_ids": torch.tensor([sequence["input_ids"]]), "attention_mask": torch.tensor(sequence["visible"][:1])}
+        inputs = {
+            "input_ids": torch.tensor([sequence["input_ids"]]),
+            "attention_mask": torch.tensor(sequence["visible"][:1]),
+        }
         rows = start + batch.positions[start:][: len(sequence["labels"])].argsort()
         torch.testing.assert_close(state.hidden[rows], encoder(**inputs).last_hidden_state[0], rtol=0, atol=1e-5)
-        loss += torch.nn.functional.cross_entropy(stock(**inputs).logits[0], torch.tensor(sequence["labels"]), reduction="sum")
+        loss += torch.nn.functional.cross_entropy(
+            stock(**inputs).logits[0], torch.tensor(sequence["labels"]), reduction="sum"
+        )
     assert head(state.encoded, state.encoded, batch)["encoder_loss"].item() == pytest.approx(loss.item(), rel=1e-6)
 
     # Hiding [MASK] keys is exactly how this run trained, and the card uses the validation's rows.
@@ -69,7 +74,13 @@ def test_the_export_is_the_stock_model_and_computes_what_ours_does(trainings, tm
 
 @pytest.mark.parametrize("kind", ["wordpiece", "bpe", "sentencepiece"])
 def test_the_exported_tokenizer_gives_preprocess_ids(trainings, manual, tmp_path, kind):
-    texts = ["Café Éclair, naïve Åsa!", "Cafe\u0301 and ﬁne  spaces", "東京は日本の首都です。北京", "한국어 Привет Straße", "🙂 unseen"]
+    texts = [
+        "Café Éclair, naïve Åsa!",
+        "Cafe\u0301 and ﬁne  spaces",
+        "東京は日本の首都です。北京",
+        "한국어 Привет Straße",
+        "🙂 unseen",
+    ]
     (tmp_path / "odd.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts[:-1] * 50))
     (tmp_path / "probe.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
     corpus, tokenizer = [manual / "text.jsonl", tmp_path / "odd.jsonl"], tmp_path / "tokenizer"
@@ -94,7 +105,9 @@ def test_the_decoder_is_bert_layers(trainings, tmp_path):
     decoder = torch.nn.Module()
     decoder.layer = torch.nn.ModuleList(BertLayer(AutoConfig.from_pretrained(tmp_path)) for _ in range(2))
     decoder.load_state_dict(load_file(tmp_path / "decoder.safetensors"))
-    assert torch.equal(decoder.layer[1].attention.self.key.weight, run.tensors()["decoder.1.attention.qkv.weight"][32:64])
+    assert torch.equal(
+        decoder.layer[1].attention.self.key.weight, run.tensors()["decoder.1.attention.qkv.weight"][32:64]
+    )
     assert "already exists" in command("export", run.folder, "--output", tmp_path).error()
 
 
@@ -113,5 +126,8 @@ def test_a_lone_checkpoint_from_a_split_model_exports_without_its_data(trainings
 
 def test_what_cannot_be_exported(trainings, tmp_path):
     assert "neither a run's folder nor a checkpoint" in command("export", tmp_path, "--output", tmp_path / "x").error()
-    assert "hasn't kept step 3" in command("export", trainings.once().folder, "--step", 3, "--output", tmp_path / "x").error()
+    assert (
+        "hasn't kept step 3"
+        in command("export", trainings.once().folder, "--step", 3, "--output", tmp_path / "x").error()
+    )
     assert not any(tmp_path.iterdir())

@@ -13,9 +13,22 @@ from megabpdec.convert.stock_model import StockModel
 from megabpdec.errors import UserError
 from tests.jobs import command
 
-SHAPE = {"num_hidden_layers": 3, "hidden_size": 24, "num_attention_heads": 2, "intermediate_size": 40, "vocab_size": 512}
+SHAPE = {
+    "num_hidden_layers": 3,
+    "hidden_size": 24,
+    "num_attention_heads": 2,
+    "intermediate_size": 40,
+    "vocab_size": 512,
+}
 SPECIAL_IDS = {"pad_token_id": 0, "bos_token_id": 2, "cls_token_id": 2, "eos_token_id": 3, "sep_token_id": 3}
-PLAIN_MLM = ["decoder.layers=0", "objective.hide=none", "model.dropout=0", "optimizer.lr=0", "train.steps=1", "train.precision=fp32"]
+PLAIN_MLM = [
+    "decoder.layers=0",
+    "objective.hide=none",
+    "model.dropout=0",
+    "optimizer.lr=0",
+    "train.steps=1",
+    "train.precision=fp32",
+]
 
 
 def stock_model(model_type, kind=AutoModelForMaskedLM, **settings):
@@ -33,7 +46,9 @@ def assert_same_loss(model, settings, tmp_path, ranks=1, tolerance=1e-5):
     with torch.no_grad():
         logits = torch.cat([model(torch.tensor([sequence["input_ids"]])).logits[0] for sequence in sequences])
     expected = torch.nn.functional.cross_entropy(logits, torch.tensor([i for s in sequences for i in s["labels"]]))
-    assert json.loads((tmp_path / "run/metrics.jsonl").read_text())["loss"] == pytest.approx(expected.item(), abs=tolerance)
+    assert json.loads((tmp_path / "run/metrics.jsonl").read_text())["loss"] == pytest.approx(
+        expected.item(), abs=tolerance
+    )
 
 
 @pytest.mark.parametrize(
@@ -64,7 +79,9 @@ def test_a_bare_encoder_with_old_names_loads_and_says_its_head_is_new(tmp_path, 
     model = stock_model("bert", AutoModel)
     model.save_pretrained(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
-    old = {name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): t for name, t in tensors.items()}
+    old = {
+        name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): t for name, t in tensors.items()
+    }
     save_file(old, tmp_path / "model.safetensors")
     assert torch.equal(StockModel(str(tmp_path), 0).read("embeddings.norm.bias"), model.embeddings.LayerNorm.bias)
     assert "no masked-LM head" in caplog.text

@@ -18,7 +18,10 @@ def test_every_epoch_has_each_row_once(size, epoch, seed):
 
 def test_each_epoch_and_seed_has_its_own_thorough_order():
     size = 10_000
-    orders = [_native.locate_samples(np.arange(size) + first, [1], [size], seed)[1] for seed, first in [(0, 0), (0, size), (1, 0)]]
+    orders = [
+        _native.locate_samples(np.arange(size) + first, [1], [size], seed)[1]
+        for seed, first in [(0, 0), (0, size), (1, 0)]
+    ]
     series = np.stack([np.arange(size), *orders, np.roll(orders[0], 1)])
     assert np.corrcoef(series) == pytest.approx(np.eye(5), abs=0.04)
 
@@ -40,7 +43,13 @@ def test_shards_weighted_by_size_make_exact_epochs(sizes):
 def data(tmp_path, monkeypatch, tokenizer):
     """Datasets with a row for each document, whose one token tells which it is."""
     monkeypatch.chdir(tmp_path)
-    for name, first, size in [("a", 100, 100), ("b", 200, 20), ("my data", 300, 60), ("s-1", 400, 30), ("s-2", 430, 10)]:
+    for name, first, size in [
+        ("a", 100, 100),
+        ("b", 200, 20),
+        ("my data", 300, 60),
+        ("s-1", 400, 30),
+        ("s-2", 430, 10),
+    ]:
         write_by_hand(tmp_path / name, [[[first + index]] for index in range(size)])
     return lambda *settings: load_config("tiny", ["data.seq_len=3", *settings]).data
 

@@ -11,7 +11,11 @@ sequences = st.integers(0, 9).flatmap(
 )
 
 
-@given(st.lists(sequences, min_size=1, max_size=4), st.sampled_from([0, 0.3]), st.sampled_from([torch.float32, torch.float64]))
+@given(
+    st.lists(sequences, min_size=1, max_size=4),
+    st.sampled_from([0, 0.3]),
+    st.sampled_from([torch.float32, torch.float64]),
+)
 def test_it_matches_the_reference(cases, rate, dtype):
     torch.manual_seed(0)
     key_offsets, query_offsets = (

@@ -9,14 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megabpdec_kernels.attention.check import (
-    TOLERANCES,
-    Visibility,
-    check_attention,
-    check_case,
-    make_case,
-    run_case,
-)
+from megabpdec_kernels.attention.check import TOLERANCES, Visibility, check_attention, check_case, make_case, run_case
 from megabpdec_kernels.attention.fused import launch
 from megabpdec_kernels.attention.fused.tiles import Tiles, Tiling, choose_tiling
 from megabpdec_kernels.attention.triton_attention import DTYPES, triton_attention
@@ -171,9 +164,7 @@ os.environ["TRITON_INTERPRET"] = "1"
 from megabpdec_kernels.attention.triton_attention import triton_attention
 print(check_case(triton_attention, make_case([Visibility(3, [1, 3])], 16, torch.float32, "cpu", 0.1)))
 """
-    printed = subprocess.check_output(
-        [sys.executable, "-c", script], env=os.environ | {"TRITON_INTERPRET": "0"}
-    )
+    printed = subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"TRITON_INTERPRET": "0"})
     assert float(printed) <= TOLERANCES[torch.float32]
 
 

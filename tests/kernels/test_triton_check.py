@@ -39,9 +39,7 @@ def test_accepts_rounding(dtype):
     assert check_attention(rounded_once, 32, dtype, CPU, 0.1) <= torch.finfo(dtype).eps
 
 
-@pytest.mark.parametrize(
-    "attend", [one_key_too_many, heads_share_dropout, halved_key_gradient, nan_for_blind_queries]
-)
+@pytest.mark.parametrize("attend", [one_key_too_many, heads_share_dropout, halved_key_gradient, nan_for_blind_queries])
 def test_catches_faults_at_the_loosest_tolerance(attend):
     with pytest.raises(KernelMismatch, match="is off by"):
         check_attention(attend, 32, torch.bfloat16, CPU, 0.1)

@@ -24,10 +24,7 @@ def assert_usable(variant, kernels):
         assert figures.shared_bytes <= SHARED_KB[variant.architecture] * 1024, (variant, name)
         assert not figures.serialised, (variant, name)
         on_tensor_cores = bool(figures.tensor_core_opcodes)
-        assert on_tensor_cores == (variant.dtype != torch.float32), (
-            variant,
-            name,
-        )  # fp32 there would be TF32
+        assert on_tensor_cores == (variant.dtype != torch.float32), (variant, name)  # fp32 there would be TF32
 
 
 @pytest.mark.parametrize("dropout", [False, True])

@@ -122,7 +122,7 @@ def test_loss_and_every_gradient(trainings, settings):
 def test_validation_reads_the_decoder_and_the_encoder_alone(trainings):
     run, batch = toy(trainings, "")
     weights = rough_weights(run.architecture)
-    sums, naive = model_with(run.architecture, weights).eval()(batch), Naive(run.architecture, run.tokenizer, weights)
+    sums, naive = (model_with(run.architecture, weights).eval()(batch), Naive(run.architecture, run.tokenizer, weights))
     mask = run.tokenizer.id_of("mask_token")
 
     def naive_loss(weight, only_masks=False):

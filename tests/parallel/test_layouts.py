@@ -22,7 +22,10 @@ def test_the_toy_run_is_a_fair_test(trainings):
     alone = trainings.once()
     assert min(alone.column("grad_norm")) > 0.1, "clipping must be active"
     assert alone.column("loss") != trainings.once("model.dropout=0").column("loss")
-    moved = alone.tensors()["encoder.0.attention.qkv.weight"] - trainings.once("optimizer.lr=0").tensors()["encoder.0.attention.qkv.weight"]
+    moved = (
+        alone.tensors()["encoder.0.attention.qkv.weight"]
+        - trainings.once("optimizer.lr=0").tensors()["encoder.0.attention.qkv.weight"]
+    )
     assert moved.abs().max() > 2e-3, "weights must move far more than the tolerance"
 
 

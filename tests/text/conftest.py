@@ -56,9 +56,7 @@ def run(tmp_path, monkeypatch):
 @pytest.fixture
 def preprocess(run, bpe):
     def preprocess(*arguments, output="out", workers=1, tokenizer=bpe.name):
-        return run(
-            "preprocess", *arguments, "--tokenizer", tokenizer, "--output", output, "--workers", workers
-        )
+        return run("preprocess", *arguments, "--tokenizer", tokenizer, "--output", output, "--workers", workers)
 
     return preprocess
 

@@ -14,12 +14,8 @@ from megabpdec.text.writer import Block, DatasetWriter, write_dataset
 
 
 @pytest.mark.parametrize("count", [1, 3, 11])
-def test_merged_shards_are_the_whole(
-    count, corpus, passages, preprocess, run, files_of, small_chunks, monkeypatch
-):
-    pq.write_table(
-        pa.table({"text": passages * 2}), corpus / "e.parquet", compression="none", use_dictionary=False
-    )
+def test_merged_shards_are_the_whole(count, corpus, passages, preprocess, run, files_of, small_chunks, monkeypatch):
+    pq.write_table(pa.table({"text": passages * 2}), corpus / "e.parquet", compression="none", use_dictionary=False)
     whole = preprocess(corpus, output="whole")
     shares = [preprocess(corpus, "--shard", f"{i}/{count}")["tokens"] for i in range(count)]
     assert count == 1 or max(shares) < 0.6 * whole["tokens"]
@@ -59,8 +55,7 @@ def test_different_tokenizers_are_refused_by_name(preprocess, run, tokenizer_fol
 
 def test_other_tools_datasets_merge_into_the_wider_type(run, shared_data):
     prefixes = [
-        shared_data / "megatron" / name
-        for name in ("wiki200_uint16_text_sentence", "ag_news_prompt_inputs_document")
+        shared_data / "megatron" / name for name in ("wiki200_uint16_text_sentence", "ag_news_prompt_inputs_document")
     ]
     assert run("merge", *prefixes, "--output", "out")["documents"] == 300
     first, second, merged = map(open_dataset, [*prefixes, "out"])

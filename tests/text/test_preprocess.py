@@ -45,9 +45,7 @@ def test_split_sentences(preprocess, read_back):
     assert read_back() == ["One.", " Two!", "三。", "四。"]
 
 
-def test_a_long_text_is_tokenized_in_pieces_with_the_same_ids(
-    each_tokenizer, passages, preprocess, monkeypatch
-):
+def test_a_long_text_is_tokenized_in_pieces_with_the_same_ids(each_tokenizer, passages, preprocess, monkeypatch):
     monkeypatch.setattr(encode, "PIECE", 300)
     text = "\n".join(passages)
     Path("in.jsonl").write_text(json.dumps(text))
@@ -63,9 +61,7 @@ def test_workers_do_not_change_the_output(corpus, preprocess, files_of, small_ch
 
 def test_reading_waits_for_a_slow_disk(corpus, bpe, small_chunks):
     taken = count()
-    chunks = (
-        placed for placed in Corpus(find_sources([str(corpus)]), Reading()).chunks() if next(taken) >= 0
-    )
+    chunks = (placed for placed in Corpus(find_sources([str(corpus)]), Reading()).chunks() if next(taken) >= 0)
     with workers.Workers(encode.Encoder(bpe, Reading(), False), 2) as pool:
         next(pool.encode(chunks))
     assert next(taken) == 2 * workers.CHUNKS_AHEAD
@@ -174,9 +170,7 @@ def test_one_50_megabyte_line(run, bpe):
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
-    printed = subprocess.check_output(
-        [sys.executable, "-c", measure, *command(bpe, "in.txt", "--output", "out")]
-    )
+    printed = subprocess.check_output([sys.executable, "-c", measure, *command(bpe, "in.txt", "--output", "out")])
     assert int(printed.split()[-1]) < 700_000  # kB
     assert np.array_equal(open_dataset("out").sequence(0), np.tile(bpe.encode([sentence])[0], repeats))
 
@@ -187,14 +181,9 @@ def test_the_files_are_the_ones_megatron_writes_and_reads(preprocess, shared_dat
     from megatron.core.datasets.indexed_dataset import IndexedDataset
 
     folder = shared_data / "megatron"
-    preprocess(
-        folder / "wiki200.jsonl.gz", "--json-key", "sentences", tokenizer="google-bert/bert-base-uncased"
-    )
+    preprocess(folder / "wiki200.jsonl.gz", "--json-key", "sentences", tokenizer="google-bert/bert-base-uncased")
     for suffix in (".bin", ".idx"):
-        assert (
-            Path(f"out{suffix}").read_bytes()
-            == (folder / f"wiki200_uint16_text_sentence{suffix}").read_bytes()
-        )
+        assert Path(f"out{suffix}").read_bytes() == (folder / f"wiki200_uint16_text_sentence{suffix}").read_bytes()
 
     preprocess(folder / "wiki200.jsonl.gz", "--split-sentences", output="own")
     ours, theirs = open_dataset("own"), IndexedDataset("own")

@@ -16,16 +16,7 @@ def mpirun(bpe):
         pytest.skip("mpirun is not installed")
 
     def mpirun(ranks, *arguments):
-        program = [
-            sys.executable,
-            "-m",
-            "megabpdec",
-            "preprocess",
-            "--tokenizer",
-            bpe.name,
-            "--output",
-            "out",
-        ]
+        program = [sys.executable, "-m", "megabpdec", "preprocess", "--tokenizer", bpe.name, "--output", "out"]
         command = [launcher, "-n", str(ranks), *program, *map(str, arguments)]
         return subprocess.run(command, capture_output=True, text=True, timeout=120)
 

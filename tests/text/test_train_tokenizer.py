@@ -102,18 +102,7 @@ def test_chinese_keeps_its_characters(kind):
 def test_command_reports_a_short_vocabulary_and_never_overwrites(kind, run):
     Path("a.txt").write_text("one two three\n" * 5)
     Path("b.txt").write_text("four five\n")
-    command = [
-        "tokenizer",
-        "*.txt",
-        "--kind",
-        kind,
-        "--vocab-size",
-        1000,
-        "--sentinels",
-        2,
-        "--output",
-        "tok",
-    ]
+    command = ["tokenizer", "*.txt", "--kind", kind, "--vocab-size", 1000, "--sentinels", 2, "--output", "tok"]
     summary = run(*command)
     tokenizer = load_tokenizer("tok")
     assert f"only {tokenizer.vocab_size} of the 1,000" in summary["notes"]

@@ -79,10 +79,7 @@ def test_a_file_that_is_no_vocabulary(name, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "files"),
-    [
-        ("google-bert/bert-base-uncased", ["vocab.txt"]),
-        ("FacebookAI/roberta-base", ["merges.txt", "vocab.json"]),
-    ],
+    [("google-bert/bert-base-uncased", ["vocab.txt"]), ("FacebookAI/roberta-base", ["merges.txt", "vocab.json"])],
 )
 def test_released_files_equal_their_hugging_face_tokenizer(name, files):
     from huggingface_hub import hf_hub_download

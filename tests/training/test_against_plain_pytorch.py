@@ -17,7 +17,9 @@ def test_losses_norms_and_weights(trainings, name):
     settings = {"adamw": "", "lamb": "optimizer.name=lamb optimizer.lr=0.01"}[name]
     trained = trainings.once(settings) if settings else trainings.once()
     run = prepare(load_config("tiny", [*trainings.settings, *settings.split()]), World())
-    model = model_with(run.architecture, {n: run.start.weights(n).double() for n in shapes(run.architecture)}, dropout=0.1)
+    model = model_with(
+        run.architecture, {n: run.start.weights(n).double() for n in shapes(run.architecture)}, dropout=0.1
+    )
     weights = dict(model.named_weights())
     moments = {n: (torch.zeros_like(weight), torch.zeros_like(weight)) for n, weight in weights.items()}
 

@@ -24,14 +24,14 @@ def refusal(trainings, settings, ranks=1, **options):
     [
         ("data.train=nowhere", 2, "nowhere.idx doesn't exist"),
         ("data.train=null", 1, "Set data.train"),
-        ("data.tokenizer=/nowhere", 1, "Can't load the tokenizer /nowhere"),
+        ("data.tokenizer=/nowhere", 1, "The tokenizer /nowhere doesn't exist"),
         ("model.init_from=/nowhere", 1, "model.init_from=/nowhere is not a folder"),
         ("trian.steps=3", 2, "Did you mean train.steps?"),
         ("objective.rate=2", 1, "objective.rate can't be '2'"),
         ("model.heads=5", 1, "can't be divided among model.heads=5"),
         ("model.family=modern model.export_as=roberta", 1, "can't be exported as roberta"),
         ("parallel.tensor=3", 3, "This would work on 3 ranks: parallel.tensor=1"),
-        ("model.kernels=triton", 1, "the head size, 8"),
+        ("model.kernels=triton", 1, "from 16 to 128"),
     ],
 )
 def test_settings(trainings, settings, ranks, message):
@@ -81,9 +81,11 @@ def test_unconnected_copies_of_a_run(trainings):
 
 
 def test_without_triton_a_gpu_run_says_so(monkeypatch, caplog):
+    for name in [name for name in sys.modules if name.startswith(("triton.", "megabpdec_kernels.attention."))]:
+        monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "triton", None)
     assert hardware.choose_kernel("auto", torch.device("cuda"), 64, "bf16", 0).description == "PyTorch"
-    assert "because Triton is not installed" in caplog.text
+    assert "Triton is not installed" in caplog.text
     with pytest.raises(UserError, match="Triton is not installed"):
         hardware.choose_kernel("triton", torch.device("cpu"), 64, "fp32", 0)
 
@@ -97,7 +99,9 @@ def test_a_kernel_that_fails_its_check_is_never_used(monkeypatch):
 
 
 def test_help_imports_nothing_slow():
-    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "megabpdec", "--help"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "megabpdec", "--help"], capture_output=True, text=True
+    )
     assert "preprocess" in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert not imported & {"torch", "transformers", "deepspeed", "numpy"}

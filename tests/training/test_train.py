@@ -43,7 +43,12 @@ def test_preview_shows_what_the_step_trained_on(trainings):
 def test_validation_by_source_and_on_more_rows_than_there_are(trainings, manual, tmp_path):
     for suffix in (".bin", ".idx"):
         shutil.copy(manual / f"all{suffix}", tmp_path / f"other{suffix}")
-    settings = {"data.train": f"30 {manual}/all 70 {tmp_path}/other", "train.steps": 1, "train.validate_rows": 10**6, "data.split": "99,1"}
+    settings = {
+        "data.train": f"30 {manual}/all 70 {tmp_path}/other",
+        "train.steps": 1,
+        "train.validate_rows": 10**6,
+        "data.split": "99,1",
+    }
     run = trainings.run(settings, ranks=2)
     (line,) = run.metrics
     assert line["valid_loss/all"] == line["valid_loss/other"] == pytest.approx(line["valid_loss"])
@@ -63,7 +68,10 @@ def test_a_run_that_has_blown_up_stops_without_saving(trainings):
     assert not (run.folder / "checkpoints").exists()
 
 
-@pytest.mark.parametrize(("script", "ranks", "layout"), [("deepspeed.sh", 4, "parallel.tensor=2 parallel.pipeline=2"), ("torchrun.sh", 2, "")])
+@pytest.mark.parametrize(
+    ("script", "ranks", "layout"),
+    [("deepspeed.sh", 4, "parallel.tensor=2 parallel.pipeline=2"), ("torchrun.sh", 2, "")],
+)
 def test_the_real_launchers(trainings, tmp_path, script, ranks, layout):
     launcher = Path(__file__).parents[2] / "launchers" / script
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

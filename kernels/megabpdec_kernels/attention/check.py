@@ -44,9 +44,7 @@ AWKWARD = (
 )
 
 
-def check_attention(
-    attend: Attend, head_size: int, dtype: torch.dtype, device: torch.device, dropout: float
-) -> float:
+def check_attention(attend: Attend, head_size: int, dtype: torch.dtype, device: torch.device, dropout: float) -> float:
     """Returns the largest error on a small awkward batch, or raises `KernelMismatch`."""
     return check_case(attend, make_case(AWKWARD, head_size, dtype, device, dropout))
 
@@ -91,10 +89,7 @@ def make_case(
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device, dtype)
 
     def odd_keys(*shape: int) -> Tensor:
-        return (
-            torch.randint(-(2**31), 2**31, shape, generator=generator, device="cpu").to(device, torch.int32)
-            | 1
-        )
+        return torch.randint(-(2**31), 2**31, shape, generator=generator, device="cpu").to(device, torch.int32) | 1
 
     def integers(values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=device)

@@ -27,7 +27,7 @@ def reference_attention(query: Tensor, key: Tensor, value: Tensor, packing: Pack
     outputs = []
     query_offsets, key_offsets = packing.query_offsets.tolist(), packing.key_offsets.tolist()
     for sequence in range(len(query_offsets) - 1):
-        queries, keys = slice(*query_offsets[sequence : sequence + 2]), slice(*key_offsets[sequence : sequence + 2])
+        queries, keys = (slice(*query_offsets[sequence : sequence + 2]), slice(*key_offsets[sequence : sequence + 2]))
         scores = torch.einsum("qhd,khd->hqk", query[queries], key[keys]) * query.shape[-1] ** -0.5
         visible = torch.arange(scores.shape[-1], device=scores.device) < packing.limits[queries, None]
         # The product zeroes the rows of queries that see nothing.

@@ -25,9 +25,7 @@ _PROBLEM = (
 _PROBLEM_TENSORS = 8
 
 
-def triton_attention(
-    query: Tensor, key: Tensor, value: Tensor, packing: Packing, noise: Noise | None
-) -> Tensor:
+def triton_attention(query: Tensor, key: Tensor, value: Tensor, packing: Packing, noise: Noise | None) -> Tensor:
     """An `Attend`. Head sizes that aren't multiples of 16 cost a padded copy of the inputs."""
     _require_support(query)
     _require_agreement(query, key, value, packing, noise)
@@ -35,30 +33,22 @@ def triton_attention(
     if padding := -head_size % launch.ALIGNMENT:
         query, key, value = (pad(tensor, (0, padding)) for tensor in (query, key, value))
     rate, token_keys, site_keys = noise if noise and noise.rate else (0.0, None, None)
-    out, _ = _attention(
-        query, key, value, *packing[:3], token_keys, site_keys, *packing[3:], rate, head_size**-0.5
-    )
+    out, _ = _attention(query, key, value, *packing[:3], token_keys, site_keys, *packing[3:], rate, head_size**-0.5)
     return out[..., :head_size] if padding else out
 
 
 def _require_support(query: Tensor) -> None:
     if not MIN_HEAD <= query.shape[-1] <= MAX_HEAD:
-        raise ValueError(
-            f"Triton attention takes head sizes from {MIN_HEAD} to {MAX_HEAD}, not {query.shape[-1]}"
-        )
+        raise ValueError(f"Triton attention takes head sizes from {MIN_HEAD} to {MAX_HEAD}, not {query.shape[-1]}")
     if query.dtype not in DTYPES:
         raise ValueError(f"Triton attention takes bf16, fp16 or fp32, not {query.dtype}")
     if launch.INTERPRETED and query.dtype == torch.bfloat16:
         raise ValueError("Triton's interpreter computes bf16 wrongly: use fp32 or fp16 without a GPU")
     if not launch.INTERPRETED and not query.is_cuda:
-        raise ValueError(
-            "Triton attention needs tensors on a GPU, or TRITON_INTERPRET=1 before it is imported"
-        )
+        raise ValueError("Triton attention needs tensors on a GPU, or TRITON_INTERPRET=1 before it is imported")
 
 
-def _require_agreement(
-    query: Tensor, key: Tensor, value: Tensor, packing: Packing, noise: Noise | None
-) -> None:
+def _require_agreement(query: Tensor, key: Tensor, value: Tensor, packing: Packing, noise: Noise | None) -> None:
     """The kernels follow raw pointers, so a mismatch would read the wrong memory instead of failing."""
     queries, heads, head_size = query.shape
     expected = {
@@ -122,6 +112,4 @@ def _differentiate(ctx: Any, out_gradient: Tensor, _: Tensor) -> tuple[Tensor | 
 
 _attention.register_fake(lambda query, *_: launch.forward_outputs(query))
 _attention.register_autograd(_differentiate, setup_context=_save)
-_attention_backward.register_fake(
-    lambda _gradient, _out, _logs, query, key, *_: launch.backward_outputs(query, key)
-)
+_attention_backward.register_fake(lambda _gradient, _out, _logs, query, key, *_: launch.backward_outputs(query, key))

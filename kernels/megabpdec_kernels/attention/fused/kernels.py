@@ -258,9 +258,7 @@ def _locate(
 
 
 @triton.jit
-def _key_bounds(
-    limits: tl.tensor, queries: Span, start: tl.tensor, QUERIES: tl.constexpr, KEYS: tl.constexpr
-) -> tuple:
+def _key_bounds(limits: tl.tensor, queries: Span, start: tl.tensor, QUERIES: tl.constexpr, KEYS: tl.constexpr) -> tuple:
     """Three key slots, around the tiles that these queries all see whole and the tiles that need a mask."""
     lowest = tl.load(limits + queries.first + start)
     highest = tl.load(limits + queries.first + tl.minimum(start + QUERIES, queries.count) - 1)

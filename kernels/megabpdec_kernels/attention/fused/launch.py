@@ -102,9 +102,7 @@ def backward_launches(
 def _rows(tensor: Tensor) -> kernels.Rows:
     """Copies a misaligned input, so that the kernels meet one layout. Views of a fused QKV need no copy."""
     row_stride, head_stride, feature_stride = tensor.stride()
-    if feature_stride != 1 or any(
-        number % ALIGNMENT for number in (tensor.data_ptr(), row_stride, head_stride)
-    ):
+    if feature_stride != 1 or any(number % ALIGNMENT for number in (tensor.data_ptr(), row_stride, head_stride)):
         tensor = tensor.clone(memory_format=torch.contiguous_format)
     return kernels.Rows(tensor, tensor.stride(0), tensor.stride(1))
 

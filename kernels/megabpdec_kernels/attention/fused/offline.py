@@ -62,9 +62,7 @@ def launches(case: Case) -> tuple[launch.Launch, ...]:
 def compile_case(case: Case, architecture: int) -> dict[str, Any]:
     """Triton's compiled kernels, by name."""
     triton.runtime.driver.set_active(_AbsentGpu(architecture))
-    return {
-        step.name: step.run(step.default_tiles(architecture), compile_only=True) for step in launches(case)
-    }
+    return {step.name: step.run(step.default_tiles(architecture), compile_only=True) for step in launches(case)}
 
 
 def measure(variant: Variant) -> dict[str, Figures]:

@@ -1,0 +1,6 @@
+extends: tiny
+data:
+  split: [98, 2]
+train:
+  steps: 1000
+  validate_every: 200

@@ -1,0 +1,31 @@
+#!/bin/sh
+# From raw text to filled-in masks, with no download. Running it again resumes.
+#   sh demo/run.sh FOLDER [key=value ...]
+set -eu
+here=$(dirname "$0")
+out=$1
+shift
+mkdir -p "$out"
+heading() { printf '\n== %s\n' "$1"; }
+
+heading "Collecting text from Python's own documentation"
+python "$here/collect_text.py" "$out/text.jsonl"
+
+heading "Training a tokenizer"
+[ -d "$out/tokenizer" ] ||
+    megabpdec tokenizer "$out/text.jsonl" --kind wordpiece --vocab-size 2048 --lowercase --output "$out/tokenizer"
+
+heading "Preprocessing"
+megabpdec preprocess "$out/text.jsonl" --tokenizer "$out/tokenizer" --output "$out/data" --overwrite
+
+heading "Pretraining on 2 ranks"
+# On the CPU, so that it works the same with no GPU, one or many.
+CUDA_VISIBLE_DEVICES='' DS_ACCELERATOR=cpu deepspeed --num_gpus 2 --master_port "${PORT:-29500}" --log_level error \
+    --module megabpdec train "$here/config.yaml" "data.train=$out/data" "run.dir=$out/run" "$@"
+
+heading "Exporting"
+rm -rf "$out/model"
+megabpdec export "$out/run" --output "$out/model"
+
+heading "Filling in masks with stock transformers"
+python "$here/fill_masks.py" "$out/model"

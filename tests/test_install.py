@@ -1,0 +1,93 @@
+"""Installed as users install it, in new environments, and run far from the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*arguments, **options):
+    done = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+class Environment:
+    def __init__(self, folder, borrowing=None):
+        run(sys.executable, "-m", "venv", folder)
+        self.folder, self.packages = folder, next(folder.glob("lib/python*/site-packages"))
+        if borrowing:
+            (self.packages / "borrowed.pth").write_text(str(borrowing.packages))
+
+    def pip(self, *arguments):
+        run(self.folder / "bin/pip", *arguments, cwd=self.folder)
+
+    def install(self, source):
+        self.pip("install", "--constraint", ROOT / "constraints.txt", source)
+
+    def files(self):
+        return {
+            path: path.stat().st_mtime_ns
+            for path in self.folder.rglob("*")
+            if "__pycache__" not in path.parts and path.is_file()
+        }
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", folder, ROOT)
+    return {"wheel": next(folder.glob("*.whl")), "sdist": next(folder.glob("*.tar.gz")), "git": f"git+{ROOT.as_uri()}"}
+
+
+@pytest.fixture(scope="module")
+def dependencies(sources, tmp_path_factory):
+    """Only what the wheel declares, installed once and lent to each environment. Triton is left to each."""
+    environment = Environment(tmp_path_factory.mktemp("dependencies"))
+    environment.install(sources["wheel"])
+    environment.pip("uninstall", "--yes", "megabpdec", "triton")
+    yield environment
+    shutil.rmtree(environment.folder)
+
+
+def from_text_to_export(environment, manual, work, **variables):
+    def megabpdec(*arguments, check=True):
+        program = [environment.folder / "bin/megabpdec", *arguments]
+        options = {"cwd": work, "env": {"PATH": os.environ["PATH"], "OMP_NUM_THREADS": "1"} | variables}
+        return run(*program, **options) if check else subprocess.run(program, capture_output=True, text=True, **options)
+
+    work.mkdir()
+    megabpdec("preprocess", manual / "text.jsonl", "--tokenizer", manual / "tokenizer", "--output", "data")
+    megabpdec("train", "tiny", "data.train=data", "train.steps=3", "train.validate_rows=8")
+    facts = json.loads(megabpdec("export", "runs/tiny", "--output", "model", "--json").stdout)
+    assert (facts["step"], facts["class"]) == (3, "ModernBertForMaskedLM")
+    assert (environment.packages / "megabpdec/launchers/deepspeed.sh").is_file()
+    return megabpdec
+
+
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+def test_it_preprocesses_trains_and_exports(sources, dependencies, manual, tmp_path, source):
+    environment = Environment(tmp_path / "environment", borrowing=dependencies)
+    environment.install(sources[source])
+    from_text_to_export(environment, manual, tmp_path / "work", HOME=str(tmp_path))
+    shutil.rmtree(tmp_path)
+
+
+def test_with_no_compiler_no_triton_and_nowhere_to_write(sources, dependencies, manual, tmp_path):
+    environment = Environment(tmp_path / "environment", borrowing=dependencies)
+    environment.pip("install", "--no-deps", sources["wheel"])
+    before = environment.files() | dependencies.files()  # root ignores permissions, so compare instead
+    bare = {"PATH": str(environment.folder / "bin"), "HOME": "/dev/null"}
+    megabpdec = from_text_to_export(environment, manual, tmp_path / "work", **bare)
+    assert environment.files() | dependencies.files() == before
+    assert "attention   PyTorch" in (tmp_path / "work/runs/tiny/train.log").read_text()
+    refused = megabpdec("train", "tiny", "data.train=data", "run.dir=other", "model.kernels=triton", check=False)
+    assert refused.returncode == 1 and "Triton is not installed" in refused.stderr
