@@ -87,7 +87,7 @@ def take_a_step(preset: str, settings: list[str], then_save: bool) -> dict[str, 
         resumed = checkpoint_to_resume(config, world)
         with phase("resume" if resumed else "start", peaks):
             run = prepare(config, world, resumed)
-            trainer = Trainer(run, world, "fp32", choose_kernel("torch", world.device, 0, "fp32", 0))
+            trainer = Trainer(run, world, "fp32", choose_kernel("auto", world.device, 64, "fp32", 0))
         step = run.start.progress.step + 1
         with phase(f"step {step}", peaks):
             loss = trainer.engine.train(trainer.batches(step), lr=1e-5)["loss"]

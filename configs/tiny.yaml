@@ -10,7 +10,7 @@ model:
 decoder:
   layers: 2
 train:
-  steps: 1500
+  steps: 2000
   global_batch: 32
   micro_batch: 32
   validate_every: 250

@@ -2,5 +2,4 @@ extends: tiny
 data:
   split: [98, 2]
 train:
-  steps: 1000
-  validate_every: 200
+  steps: 1500

@@ -88,6 +88,6 @@ def test_with_no_compiler_no_triton_and_nowhere_to_write(sources, dependencies, 
     bare = {"PATH": str(environment.folder / "bin"), "HOME": "/dev/null"}
     megabpdec = from_text_to_export(environment, manual, tmp_path / "work", **bare)
     assert environment.files() | dependencies.files() == before
-    assert "attention   PyTorch" in (tmp_path / "work/runs/tiny/train.log").read_text()
+    assert "attention   C++" in (tmp_path / "work/runs/tiny/train.log").read_text()
     refused = megabpdec("train", "tiny", "data.train=data", "run.dir=other", "model.kernels=triton", check=False)
     assert refused.returncode == 1 and "Triton is not installed" in refused.stderr

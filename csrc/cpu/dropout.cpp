@@ -1,9 +1,7 @@
 // Dropout in one pass, with no mask in memory. The rule is stated in megabpdec_kernels/dropout.py.
-#include <pybind11/pybind11.h>
-
 #include <cstdint>
 
-#include "arrays.h"
+#include "bindings.h"
 
 // The loader picks the widest version that the CPU has.
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
@@ -23,7 +21,7 @@ FOR_EACH_CPU void drop_row(const float* __restrict in, float* __restrict out, ui
 }
 
 void dropout(Array<float> in, Array<float> out, Array<int32_t> token_keys, Array<int32_t> site_keys,
-             int32_t threshold, float scale) {
+             int32_t threshold, float scale, int threads) {
     require(in.ndim() == 3 && site_keys.ndim() == 2, "need [groups, tokens, places] and [groups, places]");
     const int64_t groups = in.shape(0), tokens = in.shape(1), places = in.shape(2), stride = site_keys.shape(1);
     require(out.size() == in.size() && token_keys.size() == tokens, "sizes disagree");
@@ -33,6 +31,7 @@ void dropout(Array<float> in, Array<float> out, Array<int32_t> token_keys, Array
     const int32_t *by_token = token_keys.data(), *by_site = site_keys.data();
 
     py::gil_scoped_release release;
+#pragma omp parallel for collapse(2) num_threads(threads)
     for (int64_t group = 0; group < groups; ++group) {
         for (int64_t token = 0; token < tokens; ++token) {
             const int64_t at = (group * tokens + token) * places;
@@ -43,8 +42,8 @@ void dropout(Array<float> in, Array<float> out, Array<int32_t> token_keys, Array
 
 }  // namespace
 
-PYBIND11_MODULE(_cpu, module) {
+void bind_dropout(py::module_& module) {
     module.def("dropout", &dropout, py::arg("values").noconvert(), py::arg("out").noconvert(),
                py::arg("token_keys").noconvert(), py::arg("site_keys").noconvert(), py::arg("threshold"),
-               py::arg("scale"));
+               py::arg("scale"), py::arg("threads"));
 }

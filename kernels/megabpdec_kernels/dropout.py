@@ -61,5 +61,6 @@ def _drop(values: Tensor, noise: Noise) -> Tensor:
         torch.atleast_2d(noise.site_keys).contiguous().numpy(),
         noise.threshold,
         noise.scale,
+        torch.get_num_threads(),
     )
     return out

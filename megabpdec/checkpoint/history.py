@@ -4,7 +4,6 @@ import logging
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -29,15 +28,18 @@ class History:
         names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.folder.glob("step-*"))
         return sorted((int(name[1]) for name in names if name), reverse=True)
 
-    def whole(self, world: World, with_optimizer: bool) -> Iterator[Checkpoint]:
+    def whole(self, world: World, with_optimizer: bool, notes_damage: bool = False) -> Iterator[Checkpoint]:
         """The undamaged checkpoints, newest first. Raises if there are only damaged ones."""
         problems, found = [], False
         for step in world.exchange(self.steps())[0]:
             checkpoint = Checkpoint(self.path(step))
-            if problem := _damage(checkpoint, world, with_optimizer):
-                problems.append(problem)
-                with suppress(OSError):  # the note keeps `prune` from removing the evidence
+            problem = _damage(checkpoint, world, with_optimizer)
+            if notes_damage and world.is_main:  # the note keeps `prune` from removing the evidence
+                (checkpoint.path / DAMAGE_NOTE).unlink(missing_ok=True)
+                if problem:
                     (checkpoint.path / DAMAGE_NOTE).write_text(problem + "\n")
+            if problem:
+                problems.append(problem)
                 continue
             while problems:
                 log.warning("%s It is left in place, and an earlier one is used.", problems.pop(0))
@@ -72,6 +74,7 @@ class History:
             shutil.rmtree(draft)
 
     def _is_ordinary(self, step: int) -> bool:
+        """Neither damaged, nor a milestone by the config that it was saved with."""
         if (self.path(step) / DAMAGE_NOTE).exists():
             return False
         try:

@@ -21,7 +21,7 @@ from megabpdec.parallel.engine import Engine
 from megabpdec.parallel.optimizer import MOMENTS
 
 
-def save_checkpoint(engine: Engine, record: Record, tokenizer: Tokenizer, history: History) -> Path:
+def save_checkpoint(engine: Engine, record: Record, tokenizer: Tokenizer, history: History, prune: bool) -> Path:
     world, step = engine.layout.world, record.progress.step
     draft = history.folder / f".step-{step}.partial"
     engine.check_copies()
@@ -51,7 +51,8 @@ def save_checkpoint(engine: Engine, record: Record, tokenizer: Tokenizer, histor
             if history.path(step).exists():
                 history.set_aside(step, "damaged")
             publish(draft, history.path(step))
-            history.prune(step, record.config.checkpoint.keep, record.config.checkpoint.milestones)
+            if prune:
+                history.prune(step, record.config.checkpoint.keep, record.config.checkpoint.milestones)
     return history.path(step)
 
 

@@ -92,7 +92,7 @@ class ModelConfig(Section):
     dropout: BelowOne = 0.1
     """The rate at every site: embeddings, attention weights, and each sublayer's output."""
     kernels: Literal["auto", "triton", "torch"] = "auto"
-    """Attention. `auto` is Triton on a GPU and PyTorch on CPU, where `triton` runs in the interpreter."""
+    """Attention. `auto` is Triton on a GPU and C++ on a CPU, where `triton` runs in the interpreter."""
     init_from: str | None = None
     """A Hugging Face name or folder, or an earlier run or checkpoint. Sets the encoder's shape and weights."""
     init_step: PositiveInt | None = None

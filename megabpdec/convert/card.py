@@ -46,6 +46,8 @@ def model_card(record: Record, measured: Measured | None) -> str:
     usage = USAGE.format(hiding="inputs.attention_mask[is_mask] = 0  # as in pretraining\n" if hides else "")
 
     notes = []
+    if config.model.init_from:
+        notes.append("This run continued from an earlier model's weights, whose training isn't counted above.")
     if hides:
         notes.append(
             "In pretraining the encoder never attended to `[MASK]` keys. Stock `transformers` does attend to them, "

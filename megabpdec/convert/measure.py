@@ -47,16 +47,16 @@ def measure_export(folder: Path, record: Record, tokenizer: Tokenizer) -> Measur
     from transformers.utils.logging import disable_progress_bar
 
     config = record.config
+    parameters = sum(shape.numel() for shape in shapes(record.architecture).values())
+    affordable = max(1, int(max(LEAST_TOKENS, PARAMETER_TOKENS / parameters) / config.data.seq_len))
     try:
         held_out = validation_corpus(config.data, tokenizer)
         corpus = held_out or training_corpus(config.data, tokenizer, VALIDATION_SEED)
-    except UserError as error:
+        rows = corpus.rows(np.arange(min(config.train.validate_rows, corpus.size, affordable)))
+    except (UserError, OSError) as error:
         log.warning("The model card will have no loss, because the run's data can't be read: %s", error)
         return None
-    tokens = max(LEAST_TOKENS, PARAMETER_TOKENS / sum(shape.numel() for shape in shapes(record.architecture).values()))
-    rows = min(config.train.validate_rows, corpus.size, max(1, int(tokens / corpus.seq_len)))
-    objective = MaskedLM(config.objective, config.decoder, tokenizer, VALIDATION_SEED)
-    batch = objective(corpus.rows(np.arange(rows)), Capacity())
+    batch = MaskedLM(config.objective, config.decoder, tokenizer, VALIDATION_SEED)(rows, Capacity())
     if not batch.counts["masks"]:
         log.warning("The model card will have no loss, because the objective masked nothing.")
         return None

@@ -29,17 +29,16 @@ class StockModel:
         self.architecture = from_stock(read_json(self._folder / "config.json"), name)
         self._places = self._list_tensors()
         self._fresh = random_weights(self.architecture, seed)
+        self.has_tokenizer = any((self._folder / file).is_file() for file in TOKENIZER_FILES)
 
-        missing = [name for name in shapes(self.architecture) if not self._has(name)]
-        head = [name for name in shapes(self.architecture) if name.startswith("head.")]
-        if missing == head:
+        missing = [tensor for tensor in shapes(self.architecture) if not self._has(tensor)]
+        if missing == [tensor for tensor in shapes(self.architecture) if tensor.startswith("head.")]:
             log.warning("%s has no masked-LM head, so the head starts from random weights.", name)
         elif missing:
             raise UserError(f"{name} lacks the tensor {stock_names(missing[0], self.architecture)[0]}.")
 
     def tokenizer(self) -> Tokenizer | None:
-        has_one = any((self._folder / file).is_file() for file in TOKENIZER_FILES)
-        return load_tokenizer(self.name) if has_one else None
+        return load_tokenizer(self.name) if self.has_tokenizer else None
 
     def read(self, name: str) -> Tensor:
         if not self._has(name):

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.parts import Dropout, Site, activate, norm
+from megabpdec.model.parts import Dropout, Embedding, Site, activate, norm
 from megabpdec.objectives.batch import NO_LABEL, Batch
 
 Sums = dict[str, Tensor]  # scalars summed over a micro-batch's targets
@@ -16,10 +16,10 @@ class Embeddings(nn.Module):
         super().__init__()
         hidden = architecture.hidden
         self.architecture = architecture
-        self.words = nn.Embedding(architecture.vocab_size, hidden)
+        self.words = Embedding(architecture.vocab_size, hidden)
         if not architecture.is_modern:
-            self.positions = nn.Embedding(architecture.position_offset + architecture.max_positions, hidden)
-            self.types = nn.Embedding(architecture.token_types, hidden)
+            self.positions = Embedding(architecture.position_offset + architecture.max_positions, hidden)
+            self.types = Embedding(architecture.token_types, hidden)
         self.norm = norm(architecture, present=architecture.family != "megatron")
         self.dropout = Dropout(site, hidden)
 

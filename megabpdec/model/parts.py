@@ -40,6 +40,26 @@ class Dropout(nn.Module):
         return dropout(values, noise) if noise else values
 
 
+def _widened(values: Tensor) -> Tensor:
+    """On a CPU, embeddings and norms add up gradients row by row in their own type, and bf16 stalls at 256 rows."""
+    return values.to(torch.promote_types(values.dtype, torch.float32)) if values.is_cpu else values
+
+
+def look_up(table: Tensor, ids: Tensor) -> Tensor:
+    return F.embedding(ids, _widened(table)).to(table.dtype)
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, values: Tensor) -> Tensor:
+        weight, bias = _widened(self.weight), None if self.bias is None else _widened(self.bias)
+        return F.layer_norm(_widened(values), self.normalized_shape, weight, bias, self.eps).to(values.dtype)
+
+
+class Embedding(nn.Embedding):
+    def forward(self, ids: Tensor) -> Tensor:
+        return look_up(self.weight, ids)
+
+
 class Select(nn.Module):
     """Picks rows. A module, so that sequence parallelism can replace it."""
 
@@ -69,7 +89,7 @@ class Rotation(NamedTuple):
 def norm(architecture: Architecture, present: bool = True) -> nn.Module:
     if not present:
         return nn.Identity()
-    return nn.LayerNorm(architecture.hidden, architecture.norm_eps, bias=not architecture.is_modern)
+    return LayerNorm(architecture.hidden, architecture.norm_eps, bias=not architecture.is_modern)
 
 
 def activate(values: Tensor, architecture: Architecture) -> Tensor:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megabpdec.model.network import Model
+from megabpdec.model.parts import look_up
 from megabpdec.objectives.batch import NO_LABEL
 from megabpdec.parallel import collectives
 from megabpdec.parallel.collectives import paired
@@ -71,19 +72,19 @@ def _on_own_tokens(module: nn.Module, region: Region, *arguments: Tensor) -> Ten
     return type(module).forward(module, *arguments[:-1], collectives.own_rows(arguments[-1], region.axis))
 
 
-def _look_up(table: Tensor, first_row: int, rows: Tensor, region: Region) -> Tensor:
+def _look_up_in_shares(table: Tensor, first_row: int, rows: Tensor, region: Region) -> Tensor:
     """Rows of a table of which each rank holds a stretch."""
     local = rows - first_row
     is_here = (local >= 0) & (local < len(table))
-    return region.leave(F.embedding(local * is_here, table) * is_here[:, None])
+    return region.leave(look_up(table, local * is_here) * is_here[:, None])
 
 
 def _embedding(embedding: Any, region: Region, ids: Tensor) -> Tensor:
-    return _look_up(embedding.weight, region.words.start, ids, region)
+    return _look_up_in_shares(embedding.weight, region.words.start, ids, region)
 
 
 def _select(_: nn.Module, region: Region, values: Tensor, rows: Tensor) -> Tensor:
-    return _look_up(values, region.axis.index * len(values), rows, region)
+    return _look_up_in_shares(values, region.axis.index * len(values), rows, region)
 
 
 def _cross_entropy(vocabulary: Any, region: Region, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -85,6 +85,8 @@ def join_world() -> Iterator[World]:
         if any(int(os.environ.get(name, 1)) > 1 for name in FOREIGN_SIZES):
             raise UserError("srun and mpirun can't start the ranks directly. Start them with deepspeed or torchrun.")
         os.environ["LOCAL_RANK"] = "0"  # DeepSpeed reads it
+    elif missing := [name for name in ("LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+        raise UserError(f"RANK and WORLD_SIZE are set, but not {' or '.join(missing)}. Set all five, or none.")
     local_rank = int(os.environ["LOCAL_RANK"])
     if torch.cuda.is_available():
         if local_rank >= torch.cuda.device_count():

@@ -62,6 +62,8 @@ class Zero:
         for group, parameters in zip(self.optimizer.param_groups, members, strict=True):
             group["spans"] = list(map(self._span, parameters))
         self._create_moments()
+        if self._engine.fp16_enabled():  # the loop reports a run of overflows, without a traceback
+            self._engine.optimizer.loss_scaler.raise_error_at_min_scale = False
 
     def train(self, micro_batches: int) -> float:
         """Take one step. Returns the gradient norm, which is infinite if the step was skipped."""
@@ -183,9 +185,12 @@ class _Pipeline(deepspeed.PipelineModule):
         return self
 
     def get_tied_weights_and_groups(self) -> list[tuple[Any, Any]]:
-        # In fp16 the gradient is in `grad_accum`, where DeepSpeed doesn't look: it would skip the sum, silently.
+        # In half precision, ZeRO 1 may move the gradient to `grad_accum`. DeepSpeed would then skip the sum, silently.
         return [
-            (SimpleNamespace(grad=weight.grad_accum) if weight.dtype == torch.float16 else weight, ends.group)
+            (
+                weight if getattr(weight, "grad_accum", None) is None else SimpleNamespace(grad=weight.grad_accum),
+                ends.group,
+            )
             for weight, ends in self._tied
         ]
 
@@ -210,6 +215,7 @@ def _settings(config: Config, layout: Layout, dtype: torch.dtype, micro_batches:
         "zero_force_ds_cpu_optimizer": False,  # that one compiles at run time
         "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": True},
         "fp16": {"enabled": dtype == torch.float16},
+        "communication_data_type": "fp32",  # sums in half precision would depend on the number of ranks
         "data_types": {"grad_accum_dtype": "fp32"},
         "pipeline": {"pipe_partitioned": False, "grad_partitioned": False, "use_reentrant": False},
         "timers": {"throughput": {"enabled": False}},  # they synchronise the GPU

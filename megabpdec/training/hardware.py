@@ -9,6 +9,7 @@ import torch
 from megabpdec.errors import UserError
 from megabpdec_kernels.attention import Attend
 from megabpdec_kernels.attention.check import KernelMismatch, check_attention
+from megabpdec_kernels.attention.cpu_attention import KERNELS, cpu_attention
 from megabpdec_kernels.attention.torch_attention import torch_attention
 
 log = logging.getLogger(__name__)
@@ -18,7 +19,8 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 class Kernel(NamedTuple):
     attend: Attend
-    description: str
+    name: str
+    error: float | None = None  # against the reference, on this device
 
 
 def choose_precision(requested: str, device: torch.device) -> str:
@@ -31,26 +33,31 @@ def choose_precision(requested: str, device: torch.device) -> str:
 
 
 def choose_kernel(requested: str, device: torch.device, head_size: int, precision: str, dropout: float) -> Kernel:
-    if requested == "torch" or (requested == "auto" and device.type == "cpu"):
+    """Our own kernels are used only once they have matched the reference on this device."""
+
+    def checked(attend: Attend, name: str) -> Kernel:
+        try:
+            error = check_attention(attend, head_size, DTYPES[precision], device, dropout)
+        except KernelMismatch as mismatch:
+            raise UserError(f"The {name} kernel is wrong here: {mismatch}. Set model.kernels=torch.") from None
+        return Kernel(attend, name, error)
+
+    if requested == "torch":
         return Kernel(torch_attention, "PyTorch")
+    if requested == "auto" and device.type == "cpu":
+        return checked(cpu_attention, f"C++ ({KERNELS[0]})")
+    if device.type == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
     try:
-        return _checked_triton(device, head_size, precision, dropout)
-    except KernelMismatch as mismatch:
-        raise UserError(f"The Triton kernel is wrong here ({mismatch}). Set model.kernels=torch.") from None
+        from megabpdec_kernels.attention.triton_attention import triton_attention
+
+        return checked(triton_attention, "Triton (interpreted)" if device.type == "cpu" else "Triton")
+    except UserError:
+        raise
     except Exception as failure:  # beyond our own refusals, Triton needs a C compiler and fails in many ways
         is_missing = isinstance(failure, ImportError) and (failure.name or "").startswith("triton")
         obstacle = "Triton is not installed" if is_missing else " ".join(str(failure).split())[:300].rstrip(".")
     if requested == "triton":
-        raise UserError(f"model.kernels=triton can't be used: {obstacle}. Set model.kernels=torch.")
+        raise UserError(f"model.kernels=triton can't be used: {obstacle}. Set model.kernels=auto.")
     log.warning("Attention runs in PyTorch, which is slower than Triton. The cause: %s.", obstacle)
     return Kernel(torch_attention, "PyTorch")
-
-
-def _checked_triton(device: torch.device, head_size: int, precision: str, dropout: float) -> Kernel:
-    if device.type == "cpu":
-        os.environ["TRITON_INTERPRET"] = "1"
-    from megabpdec_kernels.attention.triton_attention import triton_attention
-
-    error = check_attention(triton_attention, head_size, DTYPES[precision], device, dropout)
-    where = " in its interpreter" if device.type == "cpu" else ""
-    return Kernel(triton_attention, f"Triton{where}, within {error:.0e} of the reference")

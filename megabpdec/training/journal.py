@@ -43,7 +43,7 @@ class MainJournal(Journal):
             draft.write_text(yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True))
         closing.enter_context(log_to_file(folder / "train.log"))
         self._path = folder / "metrics.jsonl"
-        _forget_after(self._path, done)
+        _set_aside_after(self._path, done)
         self._lines = closing.enter_context(self._path.open("a", buffering=1))
         self._board = closing.enter_context(SummaryWriter(folder / "tensorboard", purge_step=done + 1))
 
@@ -84,17 +84,21 @@ def open_journal(config: Config, done: int, last: int, is_main: bool) -> Iterato
         yield MainJournal(config, done, last, closing) if is_main else Journal()
 
 
-def _forget_after(path: Path, step: int) -> None:
-    """Drop the lines of steps that will be taken again, and a line that a crash cut short."""
-    if not path.exists():
+def _set_aside_after(path: Path, step: int) -> None:
+    """Move out the lines of steps that will be taken again, and any line that a crash cut short."""
+
+    def stays(line: bytes) -> bool:
+        try:
+            return line.endswith(b"\n") and json.loads(line)["step"] <= step
+        except (ValueError, KeyError, TypeError):
+            return False
+
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    if not (leaving := [line for line in lines if not stays(line)]):
         return
-    with path.open("rb+") as file:
-        end = 0
-        for line in file:
-            try:
-                if json.loads(line)["step"] > step or not line.endswith(b"\n"):
-                    break
-            except ValueError:
-                break
-            end += len(line)
-        file.truncate(end)
+    aside = path.with_name("metrics.superseded.jsonl")
+    with aside.open("ab") as file:
+        file.writelines(line.rstrip(b"\n") + b"\n" for line in leaving)
+    with atomic(path) as draft:
+        draft.write_bytes(b"".join(line for line in lines if stays(line)))
+    log.warning("Going on from step %d, so %d lines of %s moved to %s.", step, len(leaving), path, aside.name)

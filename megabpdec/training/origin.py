@@ -67,7 +67,9 @@ def first_start(config: Config, architecture: Architecture, corpus: Corpus, sour
     if "data" in wanted:
         before, now = record.config.flat(), config.flat()
         changed = [key for key in ("data.seq_len", "data.format", "run.seed") if before[key] != now[key]]
-        if changed := changed + ["data.train"] * (record.data != corpus.identity):
+        if record.data != corpus.identity:
+            changed.append("data.train")
+        if changed:
             raise UserError(
                 f"The place in the data can't carry over from {source.path}, because {' and '.join(changed)} changed. "
                 "Remove `data` from model.init_with."

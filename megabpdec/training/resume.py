@@ -29,9 +29,10 @@ ANNOUNCED = ("train.steps", "train.precision", "optimizer.")
 def checkpoint_to_resume(config: Config, world: World) -> Checkpoint | None:
     """The newest whole one from before any newly skipped steps."""
     newest = None
-    for checkpoint in History(Path(config.run.dir)).whole(world, with_optimizer=True):
-        newest = newest or checkpoint
-        if _skips_behind(config, checkpoint.record) <= _skips_behind(checkpoint.record.config, checkpoint.record):
+    for checkpoint in History(Path(config.run.dir)).whole(world, with_optimizer=True, notes_damage=True):
+        newest, record = newest or checkpoint, checkpoint.record
+        trained_on_unwanted_data = _skips_behind(config, record) - _skips_behind(record.config, record)
+        if not trained_on_unwanted_data:
             return checkpoint
     if newest:
         raise UserError(
@@ -45,7 +46,8 @@ def check_same_run(before: Record, now: Record) -> None:
     old, new = before.config.flat(), now.config.flat()
     changes = {key: f"{key} (was {old[key]}, now {new[key]})" for key in new if old[key] != new[key]}
     refused = [text for key, text in changes.items() if key.startswith(FIXED) and key not in FREE]
-    if _skips_behind(before.config, before) != _skips_behind(now.config, before):
+    forgotten_skips = _skips_behind(before.config, before) - _skips_behind(now.config, before)
+    if forgotten_skips:
         refused.append(changes["data.skip"])
     if before.data != now.data:
         refused.append(changes.get("data.split") or changes.get("data.train") or "data.train (its files have changed)")

@@ -7,6 +7,7 @@ from pathlib import Path
 from megabpdec.checkpoint.format import Checkpoint, Progress, Record
 from megabpdec.config import Config
 from megabpdec.config.schema import SHAPE_KEYS
+from megabpdec.convert.stock_model import StockModel
 from megabpdec.data.blend import with_absolute_paths
 from megabpdec.data.corpus import (
     VALIDATION_SEED,
@@ -25,6 +26,8 @@ from megabpdec.training.origin import Source, Start, first_start, open_source, r
 from megabpdec.training.schedule import samples_of
 
 log = logging.getLogger(__name__)
+
+MOST_PADDING = 128  # rows that other tools add to a vocabulary
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Run:
 
 
 def prepare(config: Config, world: World, resumed: Checkpoint | None = None) -> Run:
-    config = _with_absolute_paths(config)
+    config = _with_absolute_paths(config, resumed.record.config.model.init_from if resumed else None)
     source = resumed or open_source(config, world)  # a resumed run no longer needs what it began from
     tokenizer = _tokenizer(config, source, is_resumed=resumed is not None)
     for assumption in tokenizer.assumptions:
@@ -75,7 +78,7 @@ def prepare(config: Config, world: World, resumed: Checkpoint | None = None) -> 
     )
 
 
-def _with_absolute_paths(config: Config) -> Config:
+def _with_absolute_paths(config: Config, began_from: str | None) -> Config:
     def if_local(name: str | None) -> str | None:
         return str(path.resolve()) if name and (path := Path(name).expanduser()).exists() else name
 
@@ -86,7 +89,10 @@ def _with_absolute_paths(config: Config) -> Config:
         valid=with_absolute_paths(data.valid, "data.valid") if data.valid else None,
         tokenizer=if_local(data.tokenizer),
     )
-    return config.updated("model", init_from=if_local(config.model.init_from))
+    source = config.model.init_from
+    # What a resumed run began from may since have been removed, or moved along with the working folder.
+    is_as_before = source and began_from and began_from.endswith(str("/" / Path(source).expanduser()))
+    return config.updated("model", init_from=began_from if is_as_before else if_local(source))
 
 
 def _tokenizer(config: Config, source: Source | None, is_resumed: bool) -> Tokenizer:
@@ -113,4 +119,15 @@ def _architecture(config: Config, source: Source | None, tokenizer: Tokenizer) -
             f"{name} has a vocabulary of {inherited.vocab_size:,}, but the tokenizer {tokenizer.name} has "
             f"{tokenizer.vocab_size:,}. Use the model's own tokenizer."
         )
+    if inherited.position_offset not in (0, tokenizer.id_of("pad_token") + 1):
+        raise UserError(
+            f"{name} counts positions from the pad id {inherited.position_offset - 1}, but the tokenizer "
+            f"{tokenizer.name} pads with {tokenizer.id_of('pad_token')}. Use the model's own tokenizer."
+        )
+    if isinstance(source, StockModel) and not source.has_tokenizer:
+        doubt = f"{name} has no tokenizer, so nothing shows that {tokenizer.name} is the one it was trained with"
+        if inherited.vocab_size - tokenizer.vocab_size >= MOST_PADDING and not config.data.tokenizer:
+            sizes = f"{inherited.vocab_size:,} and {tokenizer.vocab_size:,}"
+            raise UserError(f"{doubt}, and their sizes are {sizes}. If it is, say so by setting data.tokenizer.")
+        log.warning("%s.", doubt)
     return continued_architecture(config, inherited, name)

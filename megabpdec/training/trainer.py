@@ -1,6 +1,7 @@
 """Setting a run up on these ranks: its engine, filled with its starting state."""
 
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -59,47 +60,39 @@ class Trainer:
             return {}
         return validate(self.engine, self.dealer, run.held_out, run.held_out_objective, run.config.train.validate_rows)
 
-    def save(self, progress: Progress) -> None:
+    def save(self, progress: Progress, prune: bool = True) -> None:
         record = self.run.record(progress.model_copy(update={"loss_scaler": self.engine.zero.loss_scaler}))
-        path = save_checkpoint(self.engine, record, self.run.tokenizer, History(Path(self.run.config.run.dir)))
+        path = save_checkpoint(self.engine, record, self.run.tokenizer, History(Path(self.run.config.run.dir)), prune)
         log.info("saved %s", path)
 
     def announce(self) -> None:
-        run, config, layout = self.run, self.run.config, self.engine.layout
+        for name, fact in [*self._what(), *self._how()]:
+            log.info("%-10s  %s", name, fact)
+
+    def _what(self) -> Iterator[tuple[str, str]]:
+        run, train = self.run, self.run.config.train
+        yield "run", f"{run.config.run.dir}, from {run.start.description}"
         sizes = {name: shape.numel() for name, shape in shapes(run.architecture).items()}
         decoder = sum(size for name, size in sizes.items() if in_decoder(name))
-        device = layout.world.device
-        hardware = (
-            torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, threads: {torch.get_num_threads()}"
-        )
-        samples = config.train.steps * config.train.global_batch
-        facts = [
-            ("run", f"{config.run.dir}, from {run.start.description}"),
-            (
-                "model",
-                f"{run.architecture.family}, {sum(sizes.values()) - decoder:,} parameters + {decoder:,} in the decoder",
-            ),
-            *(
-                (
-                    "data",
-                    f"{name}: {source.size:,} rows, {share:.1%} of samples, {share * samples / source.size:.3g} epochs",
-                )
-                for name, share, source in run.corpus.entries()
-            ),
-            (
-                "validation",
-                f"{run.held_out.size:,} rows held out" if run.held_out else "none: set data.valid or data.split",
-            ),
-            (
-                "layout",
-                f"{layout.data.size} data x {layout.tensor.size} tensor x {layout.pipeline.size} pipeline, "
-                f"ZeRO {config.parallel.zero}, {self.dealer.count(config.train.global_batch)} x "
-                f"{self.dealer.micro_batch} rows a rank ({hardware})",
-            ),
-            *(("stage", f"{layers[0]} to {layers[-1]}") for layers in self.engine.stages if layout.pipeline.size > 1),
-            ("attention", self._kernel.description),
-            ("precision", self._precision),
-            ("optimizer", self.engine.zero.optimizer_name + ", offloaded to the CPU" * config.parallel.offload),
-        ]
-        for name, fact in facts:
-            log.info("%-10s  %s", name, fact)
+        encoder = sum(sizes.values()) - decoder
+        yield "model", f"{run.architecture.family}, {encoder:,} parameters + {decoder:,} in the decoder"
+        for name, share, source in run.corpus.entries():
+            epochs = share * train.steps * train.global_batch / source.size
+            yield "data", f"{name}: {source.size:,} rows, {share:.1%} of samples, {epochs:.3g} epochs"
+        if run.held_out and train.validate_every:
+            yield "validation", f"{min(run.held_out.size, train.validate_rows):,} rows"
+        else:
+            yield "validation", "none" if run.held_out else "none: set data.valid or data.split"
+
+    def _how(self) -> Iterator[tuple[str, str]]:
+        config, layout, kernel = self.run.config, self.engine.layout, self._kernel
+        device, micro_batches = layout.world.device, self.dealer.count(config.train.global_batch)
+        on_gpu = device.type == "cuda"
+        yield "device", torch.cuda.get_device_name(device) if on_gpu else f"CPU, threads: {torch.get_num_threads()}"
+        grid = f"{layout.data.size} data x {layout.tensor.size} tensor x {layout.pipeline.size} pipeline"
+        yield "layout", f"{grid}, ZeRO {config.parallel.zero}, {micro_batches} x {self.dealer.micro_batch} rows a rank"
+        if layout.pipeline.size > 1:
+            yield "stages", " | ".join(f"{layers[0]} to {layers[-1]}" for layers in self.engine.stages)
+        yield "attention", kernel.name + ("" if kernel.error is None else f", {kernel.error:.0e} from the reference")
+        yield "precision", self._precision
+        yield "optimizer", self.engine.zero.optimizer_name + ", offloaded to the CPU" * config.parallel.offload

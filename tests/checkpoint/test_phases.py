@@ -36,11 +36,10 @@ def test_by_default_it_takes_the_encoder_under_a_decoder_that_adds_nothing(train
     assert torch.equal(tensors["decoder.1.attention_norm.weight"], source["encoder.1.mlp_norm.weight"])
 
 
-def test_longer_rows_of_plain_mlm_on_another_layout(trainings, earlier, tmp_path):
+def test_longer_rows_of_plain_mlm_on_another_layout(trainings, earlier, tmp_path, monkeypatch):
     source = shutil.copytree(earlier.folder / "checkpoints/step-00000006", tmp_path / "source")
-    settings = (
-        f"model.init_from={source} model.init_with=optimizer data.seq_len=40 decoder.layers=0 objective.hide=none"
-    )
+    monkeypatch.chdir(tmp_path)
+    settings = "model.init_from=./source model.init_with=optimizer data.seq_len=40 decoder.layers=0 objective.hide=none"
     first = trainings.run(f"{settings} run.stop_step=1 parallel.tensor=2", ranks=2)
     assert not any(map(in_decoder, first.tensors()))
     assert first.column("loss")[0] < earlier.column("loss")[0] - 0.02

@@ -194,6 +194,8 @@ def test_skipping_data_goes_back_to_before_it(trainings, saved_often, tmp_path):
     run = trainings.run("data.skip=7-8", folder=copy_of(saved_often, tmp_path))
     assert_identical(run, trainings.run("data.skip=7-8"))
     assert {"step-00000008.superseded", "step-00000010.superseded"} <= set(run.kept)
+    set_aside = (run.folder / "metrics.superseded.jsonl").read_text().splitlines()
+    assert list(map(json.loads, set_aside)) == saved_often.metrics[6:]
 
     def tokens_in(run, step):
         return run.column("tokens")[step - 1] - run.column("tokens")[step - 2]
@@ -212,12 +214,12 @@ def nudge_a_copy_on_rank_1():
 
     save = Trainer.save
 
-    def nudged(trainer, progress):
+    def nudged(trainer, progress, prune):
         if progress.step == 4 and trainer.engine.layout.world.rank == 1:
             name = "embeddings.words.weight" if trainer.engine.layout.ends else "encoder.1.mlp_norm.weight"
             weight = trainer.engine.parameters[name].data.view(-1)
             weight[3] = torch.nextafter(weight[3], weight[3] + 1)
-        save(trainer, progress)
+        save(trainer, progress, prune)
 
     Trainer.save = nudged
 

@@ -115,3 +115,15 @@ def test_a_model_with_another_tokenizer_is_refused_naming_both(trainings, manual
 def test_what_we_cannot_reproduce_is_refused(content, message):
     with pytest.raises(UserError, match=message):
         from_stock(content, "it")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "message"),
+    [
+        ("roberta", {"pad_token_id": 1}, "counts positions from the pad id 1"),
+        ("bert", {"vocab_size": 999}, "999 and 509"),
+    ],
+)
+def test_a_model_without_a_tokenizer_must_at_least_fit_ours(manual, tmp_path, model_type, settings, message):
+    stock_model(model_type, **settings).save_pretrained(tmp_path)
+    assert message in command("preview", "tiny", f"data.train={manual}/all", f"model.init_from={tmp_path}").error()

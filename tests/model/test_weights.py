@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -7,7 +8,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from megabpdec.config import load_config
 from megabpdec.model.architecture import new_architecture
 from megabpdec.model.cost import forward_flops
+from megabpdec.model.parts import Embedding, LayerNorm
 from megabpdec.model.weights import in_decoder, random_weights, shapes
+from megabpdec.objectives.batch import Capacity
 from tests.model.test_against_transformers import toy
 from tests.models import model_with, rough_weights
 
@@ -42,14 +45,17 @@ def test_initial_weights_depend_only_on_the_seed_and_the_name():
 
 @pytest.mark.parametrize("family", ["bert", "modern"])
 def test_the_cost_model_counts_the_arithmetic_that_is_done(trainings, family):
-    from numpy import arange
-
-    from megabpdec.objectives.batch import Capacity
-
     run, _ = toy(trainings, f"model.family={family} data.format=full-sentences")
-    batch = run.objective(run.corpus.rows(arange(32)), Capacity())
+    batch = run.objective(run.corpus.rows(np.arange(32)), Capacity())
     model = model_with(run.architecture, rough_weights(run.architecture), dropout=0.1)
     with FlopCounterMode(display=False) as counter:
         model(batch)
     predicted = sum(forward_flops(run.architecture, run.config).values()) * batch.counts["tokens"]
     assert counter.get_total_flops() == pytest.approx(predicted, rel=0.05)
+
+
+def test_gradients_summed_over_many_tokens_stay_whole_in_bf16():
+    table, norm = Embedding(2, 4, dtype=torch.bfloat16), LayerNorm(4, dtype=torch.bfloat16)
+    rows = table(torch.zeros(4096, dtype=torch.int32))
+    (rows + norm(rows.detach())).sum().backward()
+    assert table.weight.grad[0].tolist() == norm.bias.grad.tolist() == [4096] * 4

@@ -96,13 +96,22 @@ def allow_fp16():
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize(
     ("ranks", "layout"),
-    [(1, ""), (2, "parallel.zero=2"), (2, "parallel.zero=3"), (4, f"{TENSOR_2} {SEQUENCE} {PIPELINE_2}")],
+    [
+        (1, ""),
+        (2, "parallel.zero=2"),
+        (2, "parallel.zero=3"),
+        (4, f"{TENSOR_2} {SEQUENCE} {PIPELINE_2}"),
+        (2, f"{PIPELINE_2} parallel.offload=true"),
+        (6, "parallel.pipeline=3"),
+    ],
 )
 def test_half_precision_tracks_fp32(trainings, precision, ranks, layout):
     run = trainings.run(f"train.precision={precision} train.micro_batch=2 {layout}", ranks, before=allow_fp16)
     alone, tolerance = trainings.once(), {"bf16": 1, "fp16": 0.15}[precision]
     assert run.column("loss") == pytest.approx(alone.column("loss"), rel=1e-3 * tolerance)
     assert run.column("grad_norm") == pytest.approx(alone.column("grad_norm"), rel=2e-2 * tolerance)
+    moved, expected = (r.tensors("exp_avg")["embeddings.words.weight"] for r in (run, alone))
+    assert (moved - expected).norm() < 0.05 * expected.norm(), "both ends' gradients must reach the tied weight"
     assert f"precision   {precision}" in run.outcome.stderr
 
 

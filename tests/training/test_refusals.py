@@ -76,6 +76,30 @@ def test_one_ranks_failure_ends_all_of_them(trainings):
     assert "unmounted.idx doesn't exist" in run.outcome.error() and run.outcome.codes == [1, 1, 1]
 
 
+def give_rank_1_another_seed():
+    if os.environ["RANK"] == "1":
+        from megabpdec import config
+
+        load = config.load_config
+        config.load_config = lambda name, overrides: load(name, [*overrides, "run.seed=1"])
+
+
+def test_ranks_that_read_different_configs(trainings):
+    assert "Ranks 0 and 1 disagree on run.seed" in refusal(trainings, "", 2, before=give_rank_1_another_seed)
+
+
+def give_rank_1_its_own_disk():
+    if os.environ["RANK"] == "1":
+        from megabpdec.training import folder, loop
+
+        folder.SECONDS_TO_APPEAR = 0
+        loop.claim_folder = lambda path, world: folder.claim_folder(path / "elsewhere", world)
+
+
+def test_a_run_folder_that_is_not_shared(trainings):
+    assert "Rank 1 can't see" in trainings.run(ranks=2, before=give_rank_1_its_own_disk).outcome.error()
+
+
 def test_unconnected_copies_of_a_run(trainings):
     assert "deepspeed or torchrun" in refusal(trainings, "", environment={"OMPI_COMM_WORLD_SIZE": "2"})
 
@@ -84,7 +108,7 @@ def test_without_triton_a_gpu_run_says_so(monkeypatch, caplog):
     for name in [name for name in sys.modules if name.startswith(("triton.", "megabpdec_kernels.attention."))]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "triton", None)
-    assert hardware.choose_kernel("auto", torch.device("cuda"), 64, "bf16", 0).description == "PyTorch"
+    assert hardware.choose_kernel("auto", torch.device("cuda"), 64, "bf16", 0).name == "PyTorch"
     assert "Triton is not installed" in caplog.text
     with pytest.raises(UserError, match="Triton is not installed"):
         hardware.choose_kernel("triton", torch.device("cpu"), 64, "fp32", 0)
@@ -94,7 +118,7 @@ def test_a_kernel_that_fails_its_check_is_never_used(monkeypatch):
     from megabpdec_kernels.attention import triton_attention
 
     monkeypatch.setattr(triton_attention, "triton_attention", lambda *given: 1.01 * hardware.torch_attention(*given))
-    with pytest.raises(UserError, match="The Triton kernel is wrong here"):
+    with pytest.raises(UserError, match=r"The Triton .*kernel is wrong here"):
         hardware.choose_kernel("triton", torch.device("cpu"), 64, "fp32", 0.1)
 
 

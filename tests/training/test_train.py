@@ -1,3 +1,4 @@
+import fcntl
 import os
 import shutil
 import subprocess
@@ -8,7 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.jobs import Outcome, Trained, command, free_port
-from tests.parallel.test_layouts import assert_same_run
+from tests.parallel.test_layouts import allow_fp16, assert_same_run
 
 
 def test_what_a_run_leaves_behind(trainings, tmp_path):
@@ -20,7 +21,7 @@ def test_what_a_run_leaves_behind(trainings, tmp_path):
     board = EventAccumulator(str(run.folder / "tensorboard")).Reload()
     assert [event.value for event in board.Scalars("loss")] == pytest.approx(run.column("loss"))
     log = (run.folder / "train.log").read_text()
-    for fact in ("attention   PyTorch", "precision   fp32", "fused AdamW", "step 10/10", "tokens/s", "left"):
+    for fact in ("attention   C++", "precision   fp32", "fused AdamW", "step 10/10", "tokens/s", "left"):
         assert fact in log and fact in run.outcome.stderr
     assert "\x1b" not in run.outcome.stderr and run.outcome.stdout == ""
 
@@ -55,17 +56,31 @@ def test_validation_by_source_and_on_more_rows_than_there_are(trainings, manual,
     assert "70.0% of samples" in run.outcome.stderr and run.outcome.stderr.count("doesn't record its tokenizer") == 1
 
 
-def test_training_through_the_triton_kernel_matches_the_pytorch_path(trainings):
+def test_training_through_each_kernel_matches_the_pytorch_path(trainings):
     settings = "model.heads=1 model.layers=1 train.steps=3 train.global_batch=2 train.validate_rows=2"
     through_triton = trainings.run(f"{settings} model.kernels=triton")
     assert "attention   Triton" in through_triton.outcome.stderr
-    assert_same_run(through_triton, trainings.run(f"{settings} model.kernels=torch"))
+    through_pytorch = trainings.run(f"{settings} model.kernels=torch")
+    assert "attention   PyTorch" in through_pytorch.outcome.stderr
+    assert_same_run(through_triton, through_pytorch)
+    assert_same_run(trainings.run(settings), through_pytorch)
 
 
-def test_a_run_that_has_blown_up_stops_without_saving(trainings):
-    run = trainings.run("optimizer.lr=1e30 train.steps=40 optimizer.warmup=0 checkpoint.every=0", ranks=2)
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_run_that_has_blown_up_stops_and_keeps_its_last_good_checkpoint(trainings, precision):
+    settings = f"train.precision={precision} optimizer.warmup=0 train.steps=40 checkpoint.every=4 checkpoint.keep=1"
+    good = trainings.run(f"{settings} run.stop_step=2", before=allow_fp16)
+    run = trainings.run(f"{settings} optimizer.lr=1e30", ranks=2, folder=good.folder, before=allow_fp16)
     assert "has not been finite for 20 steps" in run.outcome.error()
-    assert not (run.folder / "checkpoints").exists()
+    assert run.kept[0] == "step-00000002"
+
+
+def test_two_jobs_cannot_share_a_folder(trainings):
+    first = trainings.run("run.stop_step=1")
+    with (first.folder / ".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert "Another job is training" in trainings.run(ranks=2, folder=first.folder).outcome.error()
+    assert len(trainings.run(folder=first.folder).metrics) == 10
 
 
 @pytest.mark.parametrize(

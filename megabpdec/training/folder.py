@@ -1,0 +1,56 @@
+"""Making a run's folder this job's alone, and checking that every rank sees it."""
+
+import fcntl
+import logging
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from megabpdec.errors import UserError
+from megabpdec.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+LOCK = ".lock"
+SECONDS_TO_APPEAR = 60  # network disks show a new file late
+
+
+@contextmanager
+def claim_folder(folder: Path, world: World) -> Iterator[None]:
+    """The system drops the lock when its process ends, so a dead job never blocks the next."""
+    lock = None
+    with world.together():
+        probe = folder / f".probe-{world.exchange(uuid.uuid4().hex)[0]}"
+        if world.is_main:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = (folder / LOCK).open("a")
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(
+                    f"Another job is training in {folder}. Wait for it, or choose another run.dir."
+                ) from None
+            except OSError as error:
+                log.warning("This disk has no locks (%s), so take care that only one job uses %s.", error, folder)
+            probe.touch()
+    try:
+        with world.together():
+            _wait_for(probe, world)
+    finally:
+        if world.is_main:
+            probe.unlink()
+    try:
+        yield
+    finally:
+        if lock:
+            lock.close()
+
+
+def _wait_for(probe: Path, world: World) -> None:
+    deadline = time.monotonic() + SECONDS_TO_APPEAR
+    while not probe.exists():
+        if time.monotonic() > deadline:
+            raise UserError(f"Rank {world.rank} can't see {probe.parent}. Put run.dir on a disk that all nodes share.")
+        time.sleep(0.5)
