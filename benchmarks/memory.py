@@ -19,32 +19,20 @@ from typing import Any
 
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
-import numpy as np
-import tokenizers
 import torch
+from synthetic import make_data
 
 from megabpdec.config import load_config
 from megabpdec.convert.export import export
-from megabpdec.data.tokenizer import ROLES, Tokenizer
 from megabpdec.model.weights import shapes
 from megabpdec.parallel.world import join_world
-from megabpdec.text.writer import write_dataset
 from megabpdec.training.hardware import choose_kernel
 from megabpdec.training.resume import checkpoint_to_resume
 from megabpdec.training.run import prepare
 from megabpdec.training.trainer import Trainer
 
-VOCABULARY = 30522
 MB = 1e6
 SPLIT = re.compile(r"words|vocabulary|qkv|mlp\.up|output\.weight")  # stated again, to check the product's table
-
-
-def make_data(folder: Path) -> None:
-    vocabulary = {word: index for index, word in enumerate([*ROLES, *map(str, range(VOCABULARY - len(ROLES)))])}
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "unk_token"))
-    tokenizer = Tokenizer(str(folder / "tokenizer"), backend, dict(zip(ROLES, ROLES, strict=True)))
-    tokenizer.save(folder / "tokenizer")
-    write_dataset(folder / "data", np.random.default_rng(0).integers(5, VOCABULARY, (20, 1, 5100)).tolist(), tokenizer)
 
 
 @contextmanager

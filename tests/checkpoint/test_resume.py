@@ -5,12 +5,20 @@ import subprocess
 import pytest
 import torch
 
+from megabpdec.data.indexed import open_dataset
+from megabpdec.text.writer import write_dataset
 from tests.jobs import command
 from tests.parallel.test_layouts import PIPELINE_2, SEQUENCE, TENSOR_2, allow_fp16
 
-# About 50 rows, so that the first epoch ends between the two stops.
-SHORT_EPOCH = "data.split=2,2,146"
 KINDS = ("weights", "exp_avg", "exp_avg_sq")
+
+
+@pytest.fixture(scope="module")
+def short_epochs(manual, tokenizer, tmp_path_factory):
+    """44 rows, so that the first epoch ends in the middle of step 6."""
+    prefix = tmp_path_factory.mktemp("short") / "data"
+    write_dataset(prefix, open_dataset(manual / "all").tokens[: 44 * 31].reshape(44, 1, 31).tolist(), tokenizer)
+    return f"data.train={prefix} data.valid={prefix} data.split=null"
 
 
 def without_speed(run):
@@ -37,14 +45,12 @@ def copy_of(run, tmp_path):
         (4, f"{TENSOR_2} {SEQUENCE} {PIPELINE_2} train.precision=bf16 train.steps=20"),
     ],
 )
-def test_a_resumed_run_is_the_unbroken_one_to_the_bit(trainings, ranks, layout):
-    settings, options = f"{SHORT_EPOCH} train.micro_batch=4 {layout}", {"ranks": ranks, "before": allow_fp16}
+def test_a_resumed_run_is_the_unbroken_one_to_the_bit(trainings, short_epochs, ranks, layout):
+    settings, options = f"{short_epochs} train.micro_batch=4 {layout}", {"ranks": ranks, "before": allow_fp16}
     unbroken = trainings.run(settings, **options)
-    epochs = float(unbroken.outcome.stderr.split(" epochs")[0].split()[-1])
-    steps = len(unbroken.metrics)
-    assert 3 < steps / epochs < 8, "the stops must fall on both sides of an epoch's end"
+    assert "44 rows" in unbroken.outcome.stderr
     folder = None
-    for stop in (3, 8, steps):
+    for stop in (3, 8, len(unbroken.metrics)):
         run = trainings.run(f"{settings} run.stop_step={stop}", folder=folder, **options)
         folder = run.folder
         assert run.column("step") == list(range(1, stop + 1))

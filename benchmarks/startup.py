@@ -1,0 +1,85 @@
+"""How long `train` takes to start and to resume as a dataset grows.
+
+    python benchmarks/startup.py
+
+Each figure is a whole command that takes one step of `tiny` and saves. The tokens are a sparse file of zeros,
+in sentences of 50 and documents of 20 sentences. The index needs 12 bytes of disk for each sentence.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from hashlib import sha256
+from pathlib import Path
+
+import numpy as np
+from synthetic import make_tokenizer
+
+from megabpdec.data.indexed import MAGIC, MEGATRON_HEADER
+
+SENTENCE, DOCUMENT = 50, 20
+LATE_STEP = 50_000_000  # with 32 rows of 512, near a trillion tokens
+CHUNK = 1_000_000
+
+
+def make_sparse(prefix: Path, tokens: float) -> None:
+    documents = int(tokens) // (SENTENCE * DOCUMENT)
+    sentences = documents * DOCUMENT
+    with prefix.with_suffix(".bin").open("wb") as file:
+        file.truncate(2 * SENTENCE * sentences)
+    with prefix.with_suffix(".idx").open("wb") as file:
+        file.write(MEGATRON_HEADER.pack(MAGIC, 1, 8, sentences, documents + 1))
+        chunks = [range(first, min(first + CHUNK, sentences)) for first in range(0, sentences, CHUNK)]
+        file.writelines(np.full(len(chunk), SENTENCE, "<i4").data for chunk in chunks)
+        file.writelines((2 * SENTENCE * np.arange(chunk.start, chunk.stop, dtype="<i8")).data for chunk in chunks)
+        file.write((DOCUMENT * np.arange(documents + 1, dtype="<i8")).data)
+    os.sync()
+
+
+def pretend_to_be_at(step: int, run: Path) -> None:
+    newest = max((run / "checkpoints").iterdir())
+    before = (newest / "checkpoint.json").read_bytes()
+    record = json.loads(before)
+    record["progress"]["step"] = step
+    (newest / "checkpoint.json").write_bytes(after := json.dumps(record).encode())
+    checksums = newest / "checksums.sha256"
+    checksums.write_text(checksums.read_text().replace(sha256(before).hexdigest(), sha256(after).hexdigest()))
+    newest.rename(newest.with_name(f"step-{step:08}"))
+
+
+def one_step(folder: Path, run: str, step: int) -> str:
+    paths = {"data.train": "data", "data.tokenizer": "tokenizer", "data.cache": "cache", "run.dir": run}
+    settings = [f"{key}={folder / name}" for key, name in paths.items()]
+    settings += ["data.seq_len=512", "train.micro_batch=2", f"train.steps={2 * LATE_STEP}", f"run.stop_step={step}"]
+    began = time.perf_counter()
+    process = subprocess.Popen([sys.executable, "-m", "megabpdec", "train", "tiny", *settings], stderr=subprocess.PIPE)
+    messages = process.stderr.read().decode()
+    _, status, usage = os.wait4(process.pid, 0)
+    if status or f"step {step}/" not in messages:
+        sys.exit(messages)
+    return f"{time.perf_counter() - began:.1f} s, {usage.ru_maxrss * 1024 / 1e6:.0f} MB"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--tokens", type=float, nargs="+", default=[5e8, 5e9])
+    options = parser.parse_args()
+    print(f"| Tokens | Building the index | Index cached | Resuming at step 2 | At step {LATE_STEP + 1:,} |")
+    print("|---|---|---|---|---|")
+    for tokens in options.tokens:
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            make_tokenizer(folder)
+            make_sparse(folder / "data", tokens)
+            figures = [one_step(folder, "first", 1), one_step(folder, "second", 1), one_step(folder, "second", 2)]
+            pretend_to_be_at(LATE_STEP, folder / "second")
+            figures.append(one_step(folder, "second", LATE_STEP + 1))
+            print(f"| {tokens:,.0f} | {' | '.join(figures)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
