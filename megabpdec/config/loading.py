@@ -78,6 +78,8 @@ def _parse_override(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not equals:
         raise UserError(f"`{text}` is not an override. Write key=value, such as train.steps=1000.")
+    if not value:  # most likely a shell variable that isn't set
+        raise UserError(f"`{text}` has no value. To unset a key, write {key}=null.")
     if value.startswith(("[", "{")):
         return _known(key), parse_yaml(value, f"The value of {key}")
     return _known(key), None if value in NULLS else value

@@ -40,7 +40,8 @@ class MainJournal(Journal):
 
         folder = Path(config.run.dir)
         with atomic(folder / "config.resolved.yaml") as draft:
-            draft.write_text(yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True))
+            settings = config.model_dump(mode="json")
+            draft.write_bytes(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, encoding="utf-8"))
         closing.enter_context(log_to_file(folder / "train.log"))
         self._path = folder / "metrics.jsonl"
         _set_aside_after(self._path, done)

@@ -75,6 +75,7 @@ def test_bad_files_name_the_cause(load, content, message):
     ("override", "message"),
     [
         ("train.steps", "not an override"),
+        ("model.init_from=", "has no value"),
         ("train.steps=0", "train.steps can't be '0'.*greater than 0"),
         ("train.steps=1.5", "train.steps"),
         ("optimizer.lr=nan", "finite"),
