@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import warnings
 from contextlib import redirect_stdout
 from itertools import repeat
 from types import SimpleNamespace
@@ -41,6 +42,8 @@ class Zero:
         self._layout, self._stage = layout, config.parallel.zero
         self._nothing = torch.zeros(1, device=layout.world.device)
         deepspeed.utils.logger.setLevel(logging.ERROR)
+        # Newer PyTorch renames two collectives that DeepSpeed, and we for older PyTorch, still call.
+        warnings.filterwarnings("ignore", r".*(all_gather_into_tensor|reduce_scatter_tensor)` is deprecated")
         # Its shared-memory collectives compile at run time, and a killed build blocks later runs.
         # The table is replaced, since reading it takes seconds to probe for compilers.
         deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
@@ -201,6 +204,10 @@ def _settings(config: Config, layout: Layout, dtype: torch.dtype, micro_batches:
         "stage": config.parallel.zero,
         "reduce_bucket_size": BUCKET_ELEMENTS,
         "allgather_bucket_size": BUCKET_ELEMENTS,
+        # By default stage 3 keeps up to a billion gathered weights for the backward pass: all of most encoders.
+        "stage3_max_reuse_distance": BUCKET_ELEMENTS,
+        "stage3_max_live_parameters": 4 * BUCKET_ELEMENTS,
+        "stage3_prefetch_bucket_size": BUCKET_ELEMENTS,
         "overlap_comm": on_gpu and config.parallel.zero > 1,
         "sub_group_size": 1 << 60,  # one flat shard for each group, as in the other stages
     }
