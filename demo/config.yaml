@@ -2,4 +2,4 @@ extends: tiny
 data:
   split: [98, 2]
 train:
-  steps: 1500
+  steps: 1200

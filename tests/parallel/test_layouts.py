@@ -3,6 +3,9 @@
 import pytest
 import torch
 
+from megabpdec.data.indexed import open_dataset
+from megabpdec.text.writer import write_dataset
+
 VALIDATION = ("valid_loss", "valid_encoder_loss", "valid_mask_loss", "valid_mask_accuracy")
 TENSOR_2, PIPELINE_2, SEQUENCE = "parallel.tensor=2", "parallel.pipeline=2", "parallel.sequence=true"
 
@@ -69,7 +72,7 @@ def test_a_layout_gives_the_run_of_one_process(trainings, ranks, layout):
         ("model.family=megatron decoder.mix_by=blend", 4, f"{TENSOR_2} {SEQUENCE} {PIPELINE_2}"),
         ("decoder.layers=0 objective.hide=none", 4, f"{TENSOR_2} {SEQUENCE} {PIPELINE_2}"),
         ("model.dropout=0.5", 2, f"{TENSOR_2} {SEQUENCE} train.recompute=true"),
-        # Rows hold from 0 to 2 targets, so whole micro-batches and ranks have none.
+        # Rows hold one target or none, so whole micro-batches and ranks have none.
         ("objective.rate=0.02 train.global_batch=5", 2, "train.micro_batch=1 parallel.zero=3"),
         ("train.global_batch=1", 2, "parallel.zero=2"),
     ],
@@ -85,6 +88,24 @@ def test_other_models_and_batches(trainings, model, ranks, layout):
 def test_lamb_on_shards_is_lamb(trainings, ranks, layout):
     lamb = "optimizer.name=lamb optimizer.lr=0.01"
     assert_same_run(trainings.run(f"{lamb} {layout}", ranks), trainings.once(lamb))
+
+
+def test_a_stage_can_end_inside_the_decoder(trainings):
+    model = "model.family=megatron model.layers=1 decoder.layers=3"
+    run = trainings.run(f"{model} {TENSOR_2} {SEQUENCE} {PIPELINE_2} train.micro_batch=4", 4)
+    assert "embeddings to decoder.0 | decoder.1 to head" in run.outcome.stderr
+    assert_same_run(run, trainings.run(model))
+
+
+def test_rows_of_one_and_of_sixty_targets_weigh_by_their_targets(trainings, manual, tokenizer, tmp_path):
+    text = open_dataset(manual / "all").tokens[: 8 * 407].reshape(8, 407).tolist()
+    write_dataset(tmp_path / "data", [[part] for row in text for part in (row[:7], row[7:])], tokenizer)
+    data = f"data.train={tmp_path}/data data.valid={tmp_path}/data data.split=null"
+    settings = f"{data} data.seq_len=402 model.max_positions=402 train.steps=3"
+    alone = trainings.run(settings)
+    assert "16 rows" in alone.outcome.stderr
+    for ranks, micro_batch in [(1, 1), (2, 2)]:
+        assert_same_run(trainings.run(f"{settings} train.micro_batch={micro_batch}", ranks), alone)
 
 
 def allow_fp16():
