@@ -93,7 +93,7 @@ class ParquetColumn:
         try:
             import pyarrow.parquet
         except ImportError:
-            raise UserError(f"Reading {source} needs pyarrow: pip install 'megabpdec[parquet]'.") from None
+            raise UserError(f"Reading {source} needs pyarrow: pip install pyarrow.") from None
         if source.size is None:
             raise UserError(f"Parquet can't be read from a pipe. Save {source} to a file first.")
         self.source, self.key, self.size = source, key, source.size
