@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from megabpdec.cli import runs, text
+from megabpdec.cli import bench, convert, finetune, plan, runs, slurm, text
 from megabpdec.cli.output import print_error
 from megabpdec.errors import UserError
 
@@ -16,8 +16,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.add_typer(text.commands)
-app.add_typer(runs.commands)
+for module in (text, runs, convert, finetune, plan, slurm, bench):
+    app.add_typer(module.commands)
 
 
 def main() -> None:

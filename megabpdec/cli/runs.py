@@ -1,7 +1,6 @@
-"""Commands that start, look into and export runs."""
+"""Commands that start and look into runs."""
 
 import json
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -18,10 +17,6 @@ ConfigName = Annotated[
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that replace the config's.")
 ]
-
-
-class ExportFormat(StrEnum):
-    hf = "hf"
 
 
 @commands.command(epilog="Example: megabpdec train tiny data.train=data/wiki data.split=99,1 run.dir=runs/wiki")
@@ -65,22 +60,6 @@ def preview(
         print(json.dumps(sequences_of(run, step)))
     else:
         show(sequences_of(run, step), run.tokenizer)
-
-
-@commands.command(epilog="Example: megabpdec export runs/wiki --output models/wiki")
-def export(
-    source: Annotated[Path, typer.Argument(metavar="RUN|CHECKPOINT", help="A run's folder, or one checkpoint.")],
-    output: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the model.")],
-    step: Annotated[int | None, typer.Option(min=1, help="A kept step of the run. By default its last.")] = None,
-    format: Annotated[ExportFormat, typer.Option(help="hf is Hugging Face's.")] = ExportFormat.hf,
-    with_decoder: Annotated[bool, typer.Option("--with-decoder", help="Add decoder.safetensors.")] = False,
-    as_json: JsonFlag = False,
-) -> None:
-    """Write the encoder, its MLM head, its tokenizer and a model card, for stock transformers."""
-    from megabpdec.convert.export import export
-
-    log_to_screen()
-    print_facts(export(source, output, step, with_decoder), as_json)
 
 
 @commands.command(epilog="Example: megabpdec inspect data/wiki")

@@ -1,0 +1,5 @@
+"""Commands that check and time this machine."""
+
+import typer
+
+commands = typer.Typer()

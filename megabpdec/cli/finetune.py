@@ -1,0 +1,5 @@
+"""Commands that fine-tune an encoder and score it."""
+
+import typer
+
+commands = typer.Typer()

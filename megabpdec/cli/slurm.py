@@ -1,0 +1,5 @@
+"""The command that writes and submits SLURM jobs."""
+
+import typer
+
+commands = typer.Typer()

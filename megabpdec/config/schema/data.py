@@ -1,0 +1,39 @@
+"""What a run reads."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    model_validator,
+)
+
+from megabpdec.config.schema.fields import Listed, Section, StepRange, require
+
+Blend = str | list[str] | dict[str, str | float]
+
+
+class DataConfig(Section):
+    train: Blend | None = None
+    """A dataset's prefix, a glob or list of prefixes (weighted by size), or a blend: `30 a 70 b`, `{a: 30, b: 70}`."""
+    valid: Blend | None = None
+    """Held-out datasets, in the same forms."""
+    split: Annotated[list[NonNegativeFloat], Listed, Field(min_length=2, max_length=3)] | None = None
+    """Shares of each source's documents for training, validation and a part never read, such as `949,50,1`."""
+    tokenizer: str | None = None
+    """A folder or a Hugging Face name. By default, that of `model.init_from` or the one the dataset records."""
+    seq_len: Annotated[int, Field(ge=3, le=1 << 20)] = 512
+    """Tokens in a row, special ones included."""
+    format: Literal["full-sentences", "doc-sentences"] = "full-sentences"
+    """Documents that share a row form one sequence, or (`doc-sentences`) one sequence each."""
+    skip: Annotated[list[StepRange], Listed] = []
+    """Ranges of steps, such as `1200-1300`. The first step of each jumps over that many steps' data."""
+    cache: str | None = None
+    """The folder for large datasets' row indices. By default `megabpdec` in the user's cache folder."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        require(not (self.split and self.valid), "set data.valid or data.split, not both")
+        require(not self.split or self.split[0] > 0, "data.split leaves nothing to train on")
+        require(all(first <= last for first, last in self.skip), "each range in data.skip must run forwards")
+        return self

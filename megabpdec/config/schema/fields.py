@@ -1,0 +1,39 @@
+"""What the sections are made of."""
+
+from typing import Annotated, Any
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+)
+
+
+def _as_list(value: Any) -> Any:
+    """Lets a command line say `949,50,1` or `5` where a list is meant."""
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _as_range(value: Any) -> Any:
+    return value.split("-") if isinstance(value, str) else value
+
+
+Listed = BeforeValidator(_as_list)
+Share = Annotated[float, Field(ge=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+StepRange = Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_as_range)]
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+def require_steps_or_share(value: float, key: str) -> None:
+    require(value < 1 or value == int(value), f"{key}={value} must be whole steps, or a share below 1")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)

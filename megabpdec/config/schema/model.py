@@ -1,0 +1,51 @@
+"""The encoder, and where it starts from."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    PositiveInt,
+    model_validator,
+)
+
+from megabpdec.config.schema.fields import BelowOne, Listed, Section, require
+
+Family = Literal["bert", "megatron", "modern"]
+Activation = Literal["gelu", "gelu_pytorch_tanh"]
+
+# What `model.init_from` decides.
+SHAPE_KEYS = ("family", "layers", "hidden", "heads", "mlp", "max_positions", "export_as")
+
+
+class ModelConfig(Section):
+    """Unset shapes come from `init_from`, or else take the defaults named here."""
+
+    family: Family | None = None
+    """`bert` (post-LN; the default), `megatron` (pre-LN) or `modern` (pre-LN, rotary, GeGLU, no biases)."""
+    layers: PositiveInt | None = None
+    """Encoder blocks. Default 12."""
+    hidden: PositiveInt | None = None
+    """The width. Default 768."""
+    heads: PositiveInt | None = None
+    """Attention heads. Default: one for each 64 of the width."""
+    mlp: PositiveInt | None = None
+    """The MLP's width. Default: 4 times `hidden`, or 1.5 times in the `modern` family."""
+    max_positions: PositiveInt | None = None
+    """The longest input of the exported model. Default: 512 or `data.seq_len`, whichever is more."""
+    export_as: Literal["bert", "roberta", "xlm-roberta", "megatron-bert", "modernbert"] | None = None
+    """The `transformers` model type. It follows the family; `bert` can also be `roberta` or `xlm-roberta`."""
+    dropout: BelowOne = 0.1
+    """The rate at every site: embeddings, attention weights, and each sublayer's output."""
+    kernels: Literal["auto", "triton", "torch"] = "auto"
+    """Attention. `auto` is Triton on a GPU and C++ on a CPU, where `triton` runs in the interpreter."""
+    init_from: str | None = None
+    """A Hugging Face name or folder, or an earlier run or checkpoint. Sets the encoder's shape and weights."""
+    init_step: PositiveInt | None = None
+    """Which kept step of that earlier run. By default its last."""
+    init_with: Annotated[list[Literal["decoder", "optimizer", "data"]], Listed] = []
+    """What else to take from that run: its `decoder`, its `optimizer` state, its place in the `data`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        needs_source = bool(self.init_step or self.init_with)
+        require(bool(self.init_from) or not needs_source, "model.init_step and init_with need model.init_from")
+        return self

@@ -1,0 +1,76 @@
+"""How steps are taken."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from megabpdec.config.schema.fields import BelowOne, Listed, Section, require, require_steps_or_share
+
+
+class TrainConfig(Section):
+    steps: PositiveInt = 100_000
+    """The length of the schedule."""
+    global_batch: PositiveInt = 256
+    """Rows in each step, over all ranks."""
+    micro_batch: PositiveInt = 32
+    """The most rows that a rank holds at once. It changes speed and memory, never the result."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` is bf16 on a GPU or CPU that has it in hardware, fp16 on an older GPU, and otherwise fp32."""
+    recompute: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+    validate_every: NonNegativeInt = 1000
+    """Steps between validations; the last step has one too. 0 turns them off."""
+    validate_rows: PositiveInt = 1024
+    """The most rows in a validation. They, and their masks, are the same every time and for every seed."""
+
+
+class OptimizerConfig(Section):
+    name: Literal["adamw", "lamb"] = "adamw"
+    """LAMB is for very large batches."""
+    lr: NonNegativeFloat = 1e-4
+    """The peak learning rate."""
+    schedule: Literal["linear", "cosine", "wsd"] = "linear"
+    """What follows the warm-up. `wsd` (warmup-stable-decay) holds the peak, then falls linearly."""
+    warmup: NonNegativeFloat = 0.06
+    """Steps, or a share of `train.steps` if below 1."""
+    cooldown: NonNegativeFloat = 0.1
+    """How long `wsd` falls: steps, or a share if below 1."""
+    final_lr: NonNegativeFloat = 0.0
+    """The rate that the schedule falls towards."""
+    clip: NonNegativeFloat = 1.0
+    """The largest gradient norm. 0 turns clipping off."""
+    betas: Annotated[tuple[BelowOne, BelowOne], Listed] = (0.9, 0.98)
+    """Decay rates of the two moments."""
+    eps: PositiveFloat = 1e-6
+    """Added to the root of the second moment."""
+    weight_decay: NonNegativeFloat = 0.01
+    """Decoupled, and not applied to biases or norms."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        require_steps_or_share(self.warmup, "optimizer.warmup")
+        require_steps_or_share(self.cooldown, "optimizer.cooldown")
+        require(self.final_lr <= self.lr, "optimizer.final_lr is above optimizer.lr")
+        return self
+
+
+class ParallelConfig(Section):
+    """Data parallelism takes the ranks that these leave."""
+
+    tensor: PositiveInt = 1
+    """Ranks that share each block's heads and MLP, and the vocabulary."""
+    sequence: bool = False
+    """Those ranks also share out the tokens for norms, dropout and residuals."""
+    pipeline: PositiveInt = 1
+    """Stages."""
+    zero: Annotated[int, Field(ge=1, le=3)] = 1
+    """Data ranks share out the optimizer state (1), the gradients too (2), or the weights too (3)."""
+    offload: bool = False
+    """Keep the optimizer's state, and run its step, on the CPU."""
