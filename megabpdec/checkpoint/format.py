@@ -23,6 +23,7 @@ RECORD = "checkpoint.json"
 CHECKSUMS = "checksums.sha256"
 TOKENIZER = "tokenizer"
 WEIGHTS = "weights"
+CARRIED = "carried.safetensors"  # the source model's tensors that this run doesn't train
 
 
 class Progress(BaseModel):

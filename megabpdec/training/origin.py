@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from torch import Tensor
+
 from megabpdec.checkpoint.format import Checkpoint, Progress
 from megabpdec.checkpoint.history import is_ours, open_checkpoint
 from megabpdec.config import Config
@@ -25,6 +27,7 @@ class Start:
     weights: Weights
     progress: Progress = field(default_factory=Progress)
     moments: dict[str, Weights] = field(default_factory=dict)
+    carried: dict[str, Tensor] = field(default_factory=dict)  # never trained, and saved with every checkpoint
 
 
 def open_source(config: Config, world: World) -> Source | None:
