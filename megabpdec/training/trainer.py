@@ -1,7 +1,9 @@
 """Setting a run up on these ranks: its engine, filled with its starting state."""
 
 import logging
-from collections.abc import Iterator
+import time
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -9,6 +11,7 @@ import torch
 from megabpdec.checkpoint.format import Progress
 from megabpdec.checkpoint.history import History
 from megabpdec.checkpoint.save import save_checkpoint
+from megabpdec.model.cost import training_flops
 from megabpdec.model.network import Model
 from megabpdec.model.weights import in_decoder, shapes
 from megabpdec.objectives.batch import Batch
@@ -17,8 +20,10 @@ from megabpdec.parallel.layout import arrange
 from megabpdec.parallel.world import World
 from megabpdec.parallel.zero import check_precision
 from megabpdec.training.hardware import DTYPES, Kernel
-from megabpdec.training.loader import Dealer
+from megabpdec.training.loader import Dealer, prefetched
 from megabpdec.training.run import Run
+from megabpdec.training.schedule import learning_rate
+from megabpdec.training.speed import peak_of, traced
 from megabpdec.training.validation import validate
 
 log = logging.getLogger(__name__)
@@ -50,6 +55,44 @@ class Trainer:
                 self.engine.load(read, moment)
         self.engine.zero.set_updates(start.progress.updates)
         self.engine.zero.loss_scaler = start.progress.loss_scaler
+        self.peak = peak_of(world.device, DTYPES[precision])
+
+    def steps(self, steps: range) -> Generator[dict[str, float], None, None]:
+        """Takes the next step each time it is advanced, and gives that step's metrics."""
+        config, loader = self.run.config, prefetched(self._prepared, steps)
+        first, last = config.train.profile or (0, 0)
+        trace = Path(config.run.dir, "profile", f"steps-{first}-{last}.rank-{self.engine.layout.world.rank}.json")
+        with ExitStack() as tracing:
+            for step in steps:
+                if max(first, steps.start) == step <= last:
+                    tracing.enter_context(traced(trace))
+                metrics = self._step(step, loader)
+                if step == min(last, steps[-1]):
+                    tracing.close()
+                yield metrics
+
+    def _step(self, step: int, loader: Iterator[tuple[list[Batch], float]]) -> dict[str, float]:
+        began, lr = time.perf_counter(), learning_rate(self.run.config, step)
+        batches, flops_per_token = next(loader)
+        waited = time.perf_counter() - began
+        result = self.engine.train(batches, lr)
+        seconds = time.perf_counter() - began
+        rate = flops_per_token * result["tokens"] / seconds / self.engine.layout.world.size
+        return {
+            "step": step,
+            **result,
+            "lr": lr,
+            "tokens_per_s": result["tokens"] / seconds,
+            "tflops": rate / 1e12,
+            "mfu": rate / self.peak.flops,
+            "data_wait": waited / seconds,
+        }
+
+    def _prepared(self, step: int) -> tuple[list[Batch], float]:
+        """This rank's batches, and their FLOPs for each token, which stand for the other ranks' too."""
+        batches = self.batches(step)
+        flops = sum(training_flops(self.run.architecture, batch) for batch in batches)
+        return batches, flops / max(1, sum(batch.counts["tokens"] for batch in batches))
 
     def batches(self, step: int) -> list[Batch]:
         return self.dealer.batches(self.run.samples(step), self.run.corpus, self.run.objective)
@@ -96,3 +139,4 @@ class Trainer:
         yield "attention", kernel.name + ("" if kernel.error is None else f", {kernel.error:.0e} from the reference")
         yield "precision", self._precision
         yield "optimizer", self.engine.zero.optimizer_name + ", offloaded to the CPU" * config.parallel.offload
+        yield "peak", f"{self.peak.flops / 1e12:.3g} TFLOP/s a rank ({self.peak.source}), of which `mfu` is a share"

@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from megabpdec.config.schema.fields import BelowOne, Listed, Section, require, require_steps_or_share
+from megabpdec.config.schema.fields import BelowOne, Listed, Section, StepRange, require, require_steps_or_share
 
 
 class TrainConfig(Section):
@@ -25,6 +25,10 @@ class TrainConfig(Section):
     """`auto` is bf16 on a GPU or CPU that has it in hardware, fp16 on an older GPU, and otherwise fp32."""
     recompute: bool = False
     """Recompute each block in the backward pass, to save memory."""
+    compile: Literal["auto"] | bool = "auto"
+    """Fuse each block's small operations with `torch.compile`. `auto` does so on a GPU."""
+    profile: StepRange | None = None
+    """Steps, such as `10-12`, of which each rank writes a profiler trace to `profile/` in the run's folder."""
     validate_every: NonNegativeInt = 1000
     """Steps between validations; the last step has one too. 0 turns them off."""
     validate_rows: PositiveInt = 1024
