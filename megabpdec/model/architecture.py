@@ -28,6 +28,7 @@ class Architecture:
     token_types: int = 2
     norm_eps: float = 1e-12
     activation: Activation = "gelu"
+    head_activation: Activation | None = None  # if not the blocks': Megatron's usually isn't
     rotary_base: float = 10_000.0
 
     @property
@@ -37,6 +38,10 @@ class Architecture:
     @property
     def head_size(self) -> int:
         return self.hidden // self.heads
+
+    @property
+    def activation_in_head(self) -> Activation:
+        return self.head_activation or self.activation
 
     @property
     def norm_first(self) -> bool:
