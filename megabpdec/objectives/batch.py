@@ -1,5 +1,6 @@
 """The one description of a micro-batch. Models and kernels never ask which objective made it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -52,10 +53,15 @@ class Batch:
         return cls(**tensors, max_length=max_length, counts=counts)
 
     def to(self, device: torch.device) -> Self:
-        moved: dict[str, Any] = {
-            name: value.to(device, non_blocking=True) for name, value in vars(self).items() if torch.is_tensor(value)
-        }
-        return replace(self, **moved)
+        return self._with_each_tensor(lambda tensor: tensor.to(device, non_blocking=True))
+
+    def pinned(self) -> Self:
+        """In page-locked memory, from which `to` copies without holding up the host."""
+        return self._with_each_tensor(Tensor.pin_memory)
+
+    def _with_each_tensor(self, change: Callable[[Tensor], Tensor]) -> Self:
+        changed: dict[str, Any] = {name: change(value) for name, value in vars(self).items() if torch.is_tensor(value)}
+        return replace(self, **changed)
 
     def written_order(self) -> list[dict[str, Any]]:
         """Each real sequence as a reader would see it: what `preview --json` prints."""

@@ -27,7 +27,7 @@ class MaskedLM:
         )
         self._masker = _native.Masker(masking)
 
-    def __call__(self, rows: Rows, capacity: Capacity) -> Batch:
+    def __call__(self, rows: Rows, capacity: Capacity, step: int | None = None) -> Batch:
         length = rows.ids.shape[1]
         most_targets = math.floor(self._rate * length) + 1
         arrays = self._masker.mask(
