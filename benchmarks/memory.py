@@ -20,8 +20,8 @@ from typing import Any
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 import torch
-from synthetic import make_data
 
+from megabpdec.bench.synthetic import make_data, make_tokenizer
 from megabpdec.config import load_config
 from megabpdec.convert.export import export
 from megabpdec.model.weights import shapes
@@ -86,6 +86,10 @@ def take_a_step(preset: str, settings: list[str], then_save: bool) -> dict[str, 
     return {"peaks": peaks, "loss": loss, **state}
 
 
+def write_text(folder: Path, seq_len: int) -> None:
+    make_data(folder / "data", make_tokenizer(folder / "tokenizer"), seq_len)
+
+
 def export_run(run: Path) -> dict[str, float]:
     peaks: dict[str, float] = {}
     with phase("export", peaks):
@@ -118,7 +122,7 @@ def main() -> None:
     for layout in options.layouts:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            on_ranks(1, make_data, folder)
+            on_ranks(1, write_text, folder, load_config(options.preset, layout.split()).data.seq_len)
             small = [f"train.global_batch={options.ranks}", "train.micro_batch=1", "train.validate_rows=2"]
             settings = [f"data.train={folder}/data", f"run.dir={folder}/run", *small, *layout.split()]
             results = on_ranks(options.ranks, take_a_step, options.preset, settings, options.phases)

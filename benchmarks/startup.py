@@ -17,8 +17,8 @@ from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
-from synthetic import make_tokenizer
 
+from megabpdec.bench.synthetic import make_tokenizer
 from megabpdec.data.indexed import MAGIC, MEGATRON_HEADER
 
 SENTENCE, DOCUMENT = 50, 20
@@ -73,7 +73,7 @@ def main() -> None:
     for tokens in options.tokens:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            make_tokenizer(folder)
+            make_tokenizer(folder / "tokenizer")
             make_sparse(folder / "data", tokens)
             figures = [one_step(folder, "first", 1), one_step(folder, "second", 1), one_step(folder, "second", 2)]
             pretend_to_be_at(LATE_STEP, folder / "second")

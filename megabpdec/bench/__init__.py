@@ -1,0 +1,1 @@
+"""Timing this machine beside the peers, and checking that it computes the right thing."""

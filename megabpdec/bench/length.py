@@ -1,0 +1,38 @@
+"""Time for each token as rows grow to 16 times `data.seq_len`, beside what attention's FLOPs predict."""
+
+from functools import partial
+from itertools import count
+
+from megabpdec.bench.results import Row
+from megabpdec.bench.timing import Side, Work, compare
+from megabpdec.bench.workload import Workload, batch_of, micro_batch
+from megabpdec.model.cost import forward_flops
+from megabpdec.training.run import Run
+from megabpdec.training.schedule import learning_rate
+
+FACTORS = (1, 2, 4, 8, 16)
+
+
+def measure(workload: Workload) -> list[Row]:
+    """One model takes every step, of one micro-batch with the same number of tokens."""
+    seq_len, longest = workload.config.data.seq_len, FACTORS[-1]
+    longest_rows = max(1, len(micro_batch(workload.run())) // longest)
+
+    def run_at(factor: int) -> Run:
+        rows = longest_rows * longest // factor
+        lengths = f"data.seq_len={seq_len * factor}", f"model.max_positions={seq_len * longest}"
+        return workload.run(*lengths, f"train.global_batch={rows}", f"train.micro_batch={rows}")
+
+    runs = [run_at(factor) for factor in FACTORS]
+    engine = workload.trainer(runs[-1]).engine
+
+    def steps_of(run: Run) -> Work:
+        indices, lr = count(), learning_rate(run.config, 1)
+        return lambda: engine.train([batch_of(run, micro_batch(run, next(indices)))], lr)["tokens"]
+
+    sides = [Side(f"length {run.config.data.seq_len}", partial(steps_of, run), is_ours=True) for run in runs]
+    rows = compare(sides, workload.turns, workload.device)
+    flops = [sum(forward_flops(run.architecture, run.config).values()) for run in runs]
+    for row, own in zip(rows[1:], flops[1:], strict=True):
+        row["predicted_ratio"] = own / flops[0]
+    return rows

@@ -1,0 +1,39 @@
+"""The hardware and the versions that a result was got with."""
+
+import os
+import platform
+import re
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megabpdec import __version__
+
+PACKAGES = ("torch", "triton", "deepspeed", "transformers")
+CPU_FEATURES = ("avx2", "fma", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "sve", "bf16")
+
+
+def version_of(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def describe_machine() -> dict[str, Any]:
+    cpu = path.read_text() if (path := Path("/proc/cpuinfo")).exists() else ""
+    name = re.search(r"model name\s*: (.+)", cpu)
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return {
+        "cpu": name[1] if name else platform.machine(),
+        "cpu_features": [feature for feature in CPU_FEATURES if re.search(rf"\s{feature}\s", cpu)],
+        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "gpus": [f"{gpu.name} (sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB)" for gpu in gpus],
+        "cuda": torch.version.cuda,
+        "python": platform.python_version(),
+        "megabpdec": __version__,
+        **{package: version_of(package) for package in PACKAGES},
+    }

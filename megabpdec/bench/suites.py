@@ -1,0 +1,50 @@
+"""The `bench` job: each suite is a module with a function `measure`."""
+
+import gc
+import logging
+import tempfile
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megabpdec.bench.machine import describe_machine
+from megabpdec.bench.results import add_results, failure, new_report, save
+from megabpdec.bench.workload import Workload, micro_batch
+from megabpdec.errors import UserError
+from megabpdec.parallel.layout import check_layout
+from megabpdec.parallel.world import join_world
+
+log = logging.getLogger(__name__)
+
+
+def bench(suites: list[str], preset: str, overrides: list[str], output: Path | None, **options: Any) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder, join_world() as world:
+        if world.size > 1:
+            raise UserError("bench times one device. Start it without a launcher.")
+        workload = Workload(preset, overrides, Path(folder), world, **options)
+        run = workload.run()  # a mistake in the settings is refused once, not by each suite
+        check_layout(run.config.parallel, run.architecture, world.size)
+        settings = {
+            "config": " ".join([preset, *overrides]),
+            "text": workload.config.data.train or "synthetic",
+            "length": run.config.data.seq_len,
+            "step_rows": run.config.train.global_batch,
+            "micro_batch_rows": len(micro_batch(run)),
+            "dropout": run.config.model.dropout,
+            "precision": workload.precision,
+            "turns": workload.turns,
+        }
+        report = new_report("bench", machine=describe_machine(), settings=settings)
+        save(report, output)  # a path that can't be written is refused before the work
+        for suite in suites:
+            log.info("suite: %s", suite)
+            try:
+                rows = import_module(f"megabpdec.bench.{suite}").measure(workload)
+            except Exception as error:
+                rows = [failure(error)]
+            add_results(report, suite, rows, output)
+            torch.compiler.reset()  # or one suite's shapes would make the next one's code dynamic
+            gc.collect()
+        return report

@@ -1,0 +1,84 @@
+"""What every suite starts from: the user's settings, and text to run them on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from megabpdec.bench.synthetic import make_data, make_tokenizer
+from megabpdec.config import Config, load_config
+from megabpdec.data.indexed import dataset_file
+from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
+from megabpdec.objectives.batch import Batch, Capacity
+from megabpdec.parallel.world import World
+from megabpdec.training.hardware import DTYPES, Kernel, choose_kernel, choose_precision
+from megabpdec.training.run import Run, prepare
+
+if TYPE_CHECKING:
+    from megabpdec.training.trainer import Trainer
+
+ALIGNMENT = 8  # of a batch's tokens and targets, as in training
+
+
+@dataclass(frozen=True)
+class Workload:
+    preset: str
+    overrides: list[str]
+    folder: Path  # for scratch files
+    world: World
+    turns: int = 5
+    sides: tuple[str, ...] = ("ours", "bert", "transformers")
+    peer_batch: int | None = None
+
+    @cached_property
+    def config(self) -> Config:
+        return load_config(self.preset, self.overrides)
+
+    @property
+    def device(self) -> torch.device:
+        return self.world.device
+
+    @property
+    def precision(self) -> str:
+        return choose_precision(self.config.train.precision, self.device)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+    def run(self, *changes: str) -> Run:
+        config = load_config(self.preset, [*self.overrides, *changes])
+        if not config.data.train:
+            is_ragged = config.data.format == "doc-sentences"
+            prefix = self.folder / f"text-{config.data.seq_len}-{config.data.format}"
+            if not dataset_file(prefix, ".idx").exists():
+                make_data(prefix, self._tokenizer, config.data.seq_len, is_ragged)
+            config = config.updated("data", train=[str(prefix)])
+        return prepare(config, self.world)
+
+    def kernel(self, run: Run) -> Kernel:
+        model = run.config.model
+        return choose_kernel(model.kernels, self.device, run.architecture.head_size, self.precision, model.dropout)
+
+    def trainer(self, run: Run) -> "Trainer":
+        from megabpdec.training.trainer import Trainer  # DeepSpeed takes seconds, and few suites need it
+
+        return Trainer(run, self.world, self.precision, self.kernel(run))
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        name = self.config.data.tokenizer
+        return load_tokenizer(name) if name else make_tokenizer(self.folder / "tokenizer")
+
+
+def micro_batch(run: Run, index: int = 0) -> range:
+    """The samples of one micro-batch."""
+    rows = min(run.config.train.micro_batch, run.config.train.global_batch)
+    return range(index * rows, (index + 1) * rows)
+
+
+def batch_of(run: Run, samples: range, multiple: int = ALIGNMENT) -> Batch:
+    return run.objective(run.corpus.rows(np.array(samples)), Capacity(multiple=multiple))
