@@ -10,11 +10,10 @@ import torch
 import torch.distributed as dist
 
 from megabpdec.errors import UserError
+from megabpdec.parallel.meeting import meet
+from megabpdec.parallel.placement import find_place, user_chose_threads
 
 T = TypeVar("T")
-
-# Set by srun and mpirun, which would start unconnected copies of one run.
-FOREIGN_SIZES = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
 class SharedError(UserError):
@@ -27,6 +26,10 @@ class World:
     size: int = 1
     local_rank: int = 0
     host_group: Any = None  # on gloo, so that agreeing never waits for a GPU
+    gpu: int = 0
+    nodes: tuple[str, ...] = ("",)  # the name of each rank's, where neighbours have adjacent ranks
+    launcher: str | None = None
+    store: Any = None  # served by rank 0, or by the torchrun that started it
 
     @property
     def is_main(self) -> bool:
@@ -34,7 +37,7 @@ class World:
 
     @property
     def device(self) -> torch.device:
-        return torch.device("cuda", self.local_rank) if torch.cuda.is_available() else torch.device("cpu")
+        return torch.device("cuda", self.gpu) if torch.cuda.is_available() else torch.device("cpu")
 
     def exchange(self, value: T) -> list[T]:
         """Every rank's value. Raises instead if a rank has failed inside `together`."""
@@ -79,32 +82,29 @@ class World:
 
 @contextmanager
 def join_world() -> Iterator[World]:
-    """Meet the ranks that `deepspeed` or `torchrun` started, or stand alone."""
-    is_launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
-    if not is_launched:
-        if any(int(os.environ.get(name, 1)) > 1 for name in FOREIGN_SIZES):
-            raise UserError("srun and mpirun can't start the ranks directly. Start them with deepspeed or torchrun.")
-        os.environ["LOCAL_RANK"] = "0"  # DeepSpeed reads it
-    elif missing := [name for name in ("LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
-        raise UserError(f"RANK and WORLD_SIZE are set, but not {' or '.join(missing)}. Set all five, or none.")
-    local_rank = int(os.environ["LOCAL_RANK"])
-    if torch.cuda.is_available():
-        if local_rank >= torch.cuda.device_count():
-            raise UserError(f"This node has {torch.cuda.device_count()} GPUs. Start no more ranks than that on it.")
-        torch.cuda.set_device(local_rank)
-    _share_cores()
+    """Meet the ranks that `deepspeed`, `torchrun`, `srun` or `mpirun` started, or stand alone."""
+    try:
+        meeting = meet()
+        place = find_place(meeting)
+    except dist.DistError as error:
+        raise UserError(
+            f"The ranks couldn't meet ({str(error).splitlines()[0]}). Check that all of them started, "
+            "that MASTER_ADDR names the first one's node, and that MASTER_PORT is free there."
+        ) from None
+    meeting.store.set_timeout(dist.default_pg_timeout)
 
-    backend = "nccl" if torch.cuda.is_available() else "gloo"
-    if is_launched:
-        dist.init_process_group(backend)
-    else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    yield World(dist.get_rank(), dist.get_world_size(), local_rank, dist.new_group(backend="gloo"))
+    on_gpu = torch.cuda.is_available()
+    if on_gpu:
+        torch.cuda.set_device(place.gpu)
+    if not user_chose_threads():
+        torch.set_num_threads(place.threads)
+    # DeepSpeed takes this for the GPU's number, and fails if Open MPI's variable differs.
+    os.environ["LOCAL_RANK"] = str(place.gpu)
+    os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)
+
+    size = meeting.task.size
+    dist.init_process_group("nccl" if on_gpu else "gloo", store=meeting.store, rank=place.rank, world_size=size)
+    host_group = dist.new_group(backend="gloo")
+    yield World(place.rank, size, place.local_rank, host_group, place.gpu, place.nodes, meeting.launcher, meeting.store)
     # Not after an error: this could wait for ranks that are stuck in a collective.
     dist.destroy_process_group()
-
-
-def _share_cores() -> None:
-    local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // local_size))

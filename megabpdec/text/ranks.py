@@ -1,6 +1,5 @@
 """Preprocessing under MPI: each rank writes one shard, and the first merges them."""
 
-import os
 import shutil
 import socket
 from collections.abc import Iterator
@@ -9,20 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megabpdec.errors import UserError
+from megabpdec.cores import available_cores, fair_share
+from megabpdec.discovery import join_mpi, mpi_task
 from megabpdec.text.corpus import Shard
 from megabpdec.text.encode import Tally
 from megabpdec.text.merge import find_parts, merge
 from megabpdec.text.outputs import shard_prefix
 from megabpdec.text.preprocess import Job, preprocess_shard
-from megabpdec.text.workers import available_cores
-
-# The variables that hold a task's rank and their number: Open MPI, MPICH or `srun --mpi=pmi2`, and PMIx.
-LAUNCHERS = {
-    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
-    "PMI_RANK": "PMI_SIZE",
-    "PMIX_RANK": "SLURM_STEP_NUM_TASKS",
-}
 
 
 class _AnotherRankFailed(Exception):
@@ -31,25 +23,8 @@ class _AnotherRankFailed(Exception):
 
 def join_ranks() -> "Ranks | None":
     """The ranks that an MPI launcher started with this one, if there are any."""
-    launches = (
-        (int(os.environ[rank]), int(os.environ[size]))
-        for rank, size in LAUNCHERS.items()
-        if rank in os.environ and size in os.environ
-    )
-    rank, size = next(launches, (0, 1))
-    if size == 1:
-        return None
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError):  # the latter when it finds no MPI library
-        problem = "Running under MPI needs mpi4py and an MPI library: pip install mpi4py"
-    else:
-        if MPI.COMM_WORLD.size == size:
-            return Ranks(MPI.COMM_WORLD)
-        problem = f"{size} tasks were started, but mpi4py can't join them. Use its own MPI library's mpirun"
-    if rank > 0:
-        raise SystemExit(0)  # after a failure, the launcher might kill the first rank before it has reported
-    raise UserError(f"{problem}, or give each task a --shard and `merge` them.")
+    task = mpi_task()
+    return Ranks(join_mpi(task, "give each task a --shard and `merge` them")) if task else None
 
 
 class Ranks:
@@ -58,9 +33,8 @@ class Ranks:
         self.is_first = world.rank == 0
 
     def cores_each(self) -> int:
-        """Ranks that the launcher didn't bind to cores of their own divide the ones they share."""
-        mine = (socket.gethostname(), available_cores())
-        return max(1, len(mine[1]) // int(self.world.allgather(mine).count(mine)))
+        host, mine = socket.gethostname(), available_cores()
+        return fair_share(mine, [cores for other, cores in self.world.allgather((host, mine)) if other == host])
 
     @contextmanager
     def together(self) -> Iterator[None]:

@@ -100,10 +100,6 @@ def test_a_run_folder_that_is_not_shared(trainings):
     assert "Rank 1 can't see" in trainings.run(ranks=2, before=give_rank_1_its_own_disk).outcome.error()
 
 
-def test_unconnected_copies_of_a_run(trainings):
-    assert "deepspeed or torchrun" in refusal(trainings, "", environment={"OMPI_COMM_WORLD_SIZE": "2"})
-
-
 def test_without_triton_a_gpu_run_says_so(monkeypatch, caplog):
     for name in [name for name in sys.modules if name.startswith(("triton.", "megabpdec_kernels.attention."))]:
         monkeypatch.delitem(sys.modules, name)
