@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 ROOT = logging.getLogger("megabpdec")
@@ -22,7 +22,15 @@ class _Screen(logging.Handler):
             self.warnings[message] = record
             message = f"warning: {message}"
         if not getattr(record, "is_on_screen", False):
-            print(message, file=sys.stderr, flush=True)  # looked up each time: a progress bar replaces it
+            with suppress(OSError):  # a dead launcher takes the screen with it, and the run must still save
+                print(message, file=sys.stderr, flush=True)  # looked up each time: a progress bar replaces it
+
+
+class _File(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported once, by whatever can't do without it."""
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
 
 
 def log_to_screen(enabled: bool = True) -> None:
@@ -34,7 +42,7 @@ def log_to_screen(enabled: bool = True) -> None:
 @contextmanager
 def log_to_file(path: Path) -> Iterator[None]:
     """The file also gets the warnings that were shown before it could be opened."""
-    handler = logging.FileHandler(path, encoding="utf-8")
+    handler = _File(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     for screen in ROOT.handlers:
         for record in getattr(screen, "warnings", {}).values():
@@ -44,4 +52,5 @@ def log_to_file(path: Path) -> Iterator[None]:
         yield
     finally:
         ROOT.removeHandler(handler)
-        handler.close()
+        with suppress(OSError):
+            handler.close()

@@ -8,11 +8,12 @@ import socket
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file
 
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -23,7 +24,6 @@ CONTEXT.set_forkserver_preload(
         "megabpdec.parallel.zero",
         "deepspeed.runtime.zero.muon.muon_optimizer",
         "deepspeed.module_inject.auto_ep_layer",
-        "torch.utils.tensorboard",
         "transformers.models.bert.modeling_bert",
     ]
 )
@@ -50,6 +50,7 @@ TOY = {
     "optimizer.warmup": 2,
     "optimizer.clip": 0.1,
 }
+TIMINGS = ("tokens_per_s", "tflops", "mfu", "data_wait")
 
 
 @dataclass
@@ -57,6 +58,7 @@ class Outcome:
     codes: list
     stdout: str
     stderr: str
+    left_behind: list = field(default_factory=list)  # ranks that didn't end by themselves
 
     def check(self):
         assert set(self.codes) == {0}, self.stderr
@@ -84,35 +86,54 @@ def _rank(arguments, environment, folder, before, timeout):
     os.environ.update(environment)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_APPEND), descriptor)
-    faulthandler.dump_traceback_later(timeout - 2, file=2)  # shows where a hung rank is
     if before:
         before()
+    faulthandler.dump_traceback_later(timeout - 2, file=2)  # shows where a hung rank is
     sys.argv = ["megabpdec", *arguments]
     main()
 
 
-def command(*arguments, ranks=1, before=None, environment=None, timeout=180):
-    """`before` is called in each rank first. As under a launcher, one rank's failure ends the others."""
-    shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    with tempfile.TemporaryDirectory() as folder:
-        outputs = [Path(folder, name) for name in ("stdout", "stderr")]
-        for path in outputs:
+class Job:
+    """Ranks that are running. `before` is called in each first. No launcher watches over them."""
+
+    def __init__(self, *arguments, ranks=1, before=None, environment=None, timeout=180):
+        shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        self._folder = tempfile.TemporaryDirectory()
+        self._outputs = [Path(self._folder.name, name) for name in ("stdout", "stderr")]
+        for path in self._outputs:
             path.touch()
-        processes = []
+        self.processes = []
         for rank in range(ranks):
             launch = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {}
-            settings = (list(map(str, arguments)), launch | (environment or {}), folder, before, timeout)
-            processes.append(CONTEXT.Process(target=_rank, args=settings))
-            processes[-1].start()
-        deadline = time.monotonic() + timeout
-        while (running := [p.sentinel for p in processes if p.is_alive()]) and time.monotonic() < deadline:
+            settings = (list(map(str, arguments)), launch | (environment or {}), self._folder.name, before, timeout)
+            self.processes.append(CONTEXT.Process(target=_rank, args=settings))
+            self.processes[-1].start()
+        self._deadline = time.monotonic() + timeout
+
+    def wait_for(self, condition):
+        """False if a rank ends first, or the time runs out."""
+        while not condition():
+            if wait([process.sentinel for process in self.processes], 0.01) or time.monotonic() > self._deadline:
+                return False
+        return True
+
+    def finish(self, grace=5):
+        """As a launcher would, this kills the ranks that are left `grace` seconds after one has failed."""
+        deadline = self._deadline
+        while (running := [p.sentinel for p in self.processes if p.is_alive()]) and time.monotonic() < deadline:
+            if any(process.exitcode for process in self.processes):
+                deadline = min(deadline, time.monotonic() + grace)
             wait(running, deadline - time.monotonic())
-            if any(process.exitcode for process in processes):
-                deadline = min(deadline, time.monotonic() + 5)
-        for process in processes:
+        left_behind = [rank for rank, process in enumerate(self.processes) if process.is_alive()]
+        for process in self.processes:
             process.kill()
             process.join()
-        return Outcome([process.exitcode for process in processes], *(path.read_text() for path in outputs))
+        with self._folder:
+            return Outcome([p.exitcode for p in self.processes], *(p.read_text() for p in self._outputs), left_behind)
+
+
+def command(*arguments, **options):
+    return Job(*arguments, **options).finish()
 
 
 def overrides(settings):
@@ -129,6 +150,15 @@ class Trained:
     def metrics(self):
         self.outcome.check()
         return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
+
+    @property
+    def results(self):
+        """The metrics that must be the same in every run."""
+        return [{name: value for name, value in line.items() if name not in TIMINGS} for line in self.metrics]
+
+    @property
+    def status(self):
+        return json.loads((self.folder / "status.json").read_text())
 
     def column(self, name):
         return [line[name] for line in self.metrics if name in line]
@@ -149,5 +179,13 @@ class Trainings:
 
     def run(self, settings="", ranks=1, folder=None, **options):
         folder = folder or Path(tempfile.mkdtemp(dir=self.folder))
-        arguments = [*self.settings, f"run.dir={folder}", *overrides(settings)]
-        return Trained(folder, command("train", "tiny", *arguments, ranks=ranks, **options))
+        return Trained(folder, self.start(settings, ranks, folder, **options).finish())
+
+    def start(self, settings, ranks, folder, **options):
+        return Job("train", "tiny", *self.settings, f"run.dir={folder}", *overrides(settings), ranks=ranks, **options)
+
+
+def assert_identical(run, unbroken):
+    assert run.results == unbroken.results
+    for kind in ("weights", "exp_avg", "exp_avg_sq"):
+        torch.testing.assert_close(run.tensors(kind), unbroken.tensors(kind), rtol=0, atol=0)

@@ -1,14 +1,15 @@
 """Writing a checkpoint: every rank writes its share, and one rename makes it visible."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor
 
 from megabpdec.checkpoint.format import (
+    CARRIED,
     CHECKSUMS,
     RECORD,
     TOKENIZER,
-    WEIGHTS,
     Record,
     checksum,
     tensor_file,
@@ -17,48 +18,49 @@ from megabpdec.checkpoint.format import (
 from megabpdec.checkpoint.history import History
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.files import publish, sync, write_json
-from megabpdec.parallel.engine import Engine
-from megabpdec.parallel.optimizer import MOMENTS
 
 
-def save_checkpoint(engine: Engine, record: Record, tokenizer: Tokenizer, history: History, prune: bool) -> Path:
-    world, step = engine.layout.world, record.progress.step
-    draft = history.folder / f".step-{step}.partial"
-    engine.check_copies()
-    with world.together():
-        if world.is_main:
-            history.remove_drafts()
-            draft.mkdir(parents=True)
-
-    checksums: dict[str, str] = {}
-    writers: dict[str, int] = {}
-    for kind in (WEIGHTS, *MOMENTS):  # one kind at a time, so a rank holds a third of its share
-        tensors = dict(engine.gather(None if kind == WEIGHTS else kind))
-        with world.together():
-            mine = _write(tensors, draft / tensor_file(kind, world.rank))
-            for rank, (names, files) in enumerate(world.exchange((list(tensors), mine))):
-                writers |= dict.fromkeys(names, rank)
-                checksums |= files
-        del tensors
-
-    with world.together():
-        if world.is_main:
-            tokenizer.save(draft / TOKENIZER)
-            write_json(draft / RECORD, record.model_copy(update={"writers": writers}).model_dump(mode="json"))
-            for path in [draft / RECORD, *(draft / TOKENIZER).iterdir()]:
-                checksums[str(path.relative_to(draft))] = checksum(path)
-            (draft / CHECKSUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in checksums.items()))
-            if history.path(step).exists():
-                history.set_aside(step, "damaged")
-            publish(draft, history.path(step))
-            if prune:
-                history.prune(step, record.config.checkpoint.keep, record.config.checkpoint.milestones)
-    return history.path(step)
+class Receipt(NamedTuple):
+    writers: dict[str, int]  # by tensor
+    checksums: dict[str, str]  # by file
 
 
-def _write(tensors: dict[str, Tensor], path: Path) -> dict[str, str]:
-    if not tensors:
-        return {}
-    write_tensors(tensors, path)
-    sync(path)
-    return {path.name: checksum(path)}
+class Draft:
+    """A checkpoint on its way to the disk. Nothing here talks to other ranks, so any thread may do it."""
+
+    def __init__(self, history: History, record: Record, job: str) -> None:
+        self._history, self._record = history, record
+        self.step = record.progress.step
+        # Named for the job, so that a dead job's last rank can't write into its successor's draft.
+        self._folder = history.folder / f".step-{self.step}.{job}.partial"
+
+    def write(self, kind: str, rank: int, tensors: dict[str, Tensor]) -> Receipt:
+        return Receipt(dict.fromkeys(tensors, rank), self._write(tensor_file(kind, rank), tensors))
+
+    def publish(self, receipts: list[Receipt], tokenizer: Tokenizer, carried: dict[str, Tensor]) -> Path:
+        """On one rank, once all have written."""
+        folder, final = self._folder, self._history.path(self.step)
+        writers, checksums = {}, self._write(CARRIED, carried)
+        for receipt in receipts:
+            writers |= receipt.writers
+            checksums |= receipt.checksums
+        tokenizer.save(folder / TOKENIZER)
+        write_json(folder / RECORD, self._record.model_copy(update={"writers": writers}).model_dump(mode="json"))
+        for path in [folder / RECORD, *(folder / TOKENIZER).iterdir()]:
+            checksums[str(path.relative_to(folder))] = checksum(path)
+        (folder / CHECKSUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in checksums.items()))
+        if final.exists():
+            self._history.set_aside(self.step, "damaged")
+        publish(folder, final)
+        return final
+
+    def _write(self, name: str, tensors: dict[str, Tensor]) -> dict[str, str]:
+        if not tensors:
+            return {}
+        self._folder.mkdir(parents=True, exist_ok=True)
+        write_tensors(tensors, self._folder / name)
+        sync(self._folder / name)
+        return {name: checksum(self._folder / name)}
+
+
+save_checkpoint = None  # goes when trainer.py stops importing it

@@ -2,12 +2,15 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from megabpdec.cli.output import JsonFlag, print_error, print_facts
 from megabpdec.logs import log_to_screen
+
+if TYPE_CHECKING:
+    from megabpdec.training.stopping import Requests
 
 commands = typer.Typer()
 
@@ -22,17 +25,26 @@ Overrides = Annotated[
 @commands.command(epilog="Example: megabpdec train tiny data.train=data/wiki data.split=99,1 run.dir=runs/wiki")
 def train(config: ConfigName, overrides: Overrides = None) -> None:
     """Pretrain an encoder. Running the same command again resumes."""
+    from megabpdec.training.stopping import listen
+
+    with listen() as requests:  # before the slow imports, during which a signal can already come
+        _train(config, overrides or [], requests)
+
+
+def _train(config: str, overrides: list[str], requests: "Requests") -> None:
     from megabpdec.config import load_config
     from megabpdec.parallel.world import SharedError, join_world
+    from megabpdec.training.watchdog import watch
 
     with join_world() as world:
         log_to_screen(world.is_main)
         try:
             with world.together():
-                settings = load_config(config, overrides or [])
-            from megabpdec.training import loop
+                settings = load_config(config, overrides)
+            with watch(settings.run, world) as watchdog:
+                from megabpdec.training import loop
 
-            loop.train(settings, world)
+                loop.train(settings, world, requests, watchdog)
             return
         except SharedError as error:
             if world.is_main:

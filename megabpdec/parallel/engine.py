@@ -2,13 +2,12 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from megabpdec.config import Config
-from megabpdec.errors import UserError
 from megabpdec.model.cost import forward_flops
 from megabpdec.model.network import Model
 from megabpdec.model.weights import shapes
@@ -18,6 +17,7 @@ from megabpdec.parallel.runner import Runner
 from megabpdec.parallel.sharding import join_shards, split_of, take_shard
 from megabpdec.parallel.stages import balance
 from megabpdec.parallel.tensor import add_gradients_over_tokens, split_model
+from megabpdec.parallel.world import SharedError
 from megabpdec.parallel.zero import Zero
 
 
@@ -57,40 +57,45 @@ class Engine:
             shard = take_shard(read(name), split_of(name, self._architecture), self.layout.tensor)
             self.zero.write(parameter, shard.float(), moment)
 
-    def gather(self, moment: str | None = None) -> Iterator[tuple[str, Tensor]]:
-        """Every weight, or one moment of each, whole and on just one of the ranks."""
+    def gather(self, moment: str | None = None) -> dict[str, Tensor]:
+        """A copy of every weight, or of one moment of each, whole and in the main memory of just one of the ranks.
+
+        Gathering the weights stops the run if ranks that should hold the same one don't, to the bit.
+        """
         layout, whole_shapes = self.layout, shapes(self._architecture)
         loads = [0] * (layout.data.size * layout.tensor.size)
+        mine, checksums = {}, {}
         for name in sorted(self.parameters, key=lambda name: -whole_shapes[name].numel()):
-            if getattr(self.parameters[name], "ds_pipe_replicated", False):
+            parameter, split = self.parameters[name], split_of(name, self._architecture)
+            shard = self.zero.read(parameter, moment)
+            if moment is None and layout.world.size > 1:
+                copies = [copy for copy in (shard, self.zero.working_copy(parameter)) if copy is not None]
+                checksums[name, layout.tensor.index if split else 0] = list(map(_checksum, copies))
+            if getattr(parameter, "ds_pipe_replicated", False):
                 continue
             owner = loads.index(min(loads))
             loads[owner] += whole_shapes[name].numel()
-            shard = self.zero.read(self.parameters[name], moment)
             if owner // layout.tensor.size == layout.data.index:
-                whole = join_shards(shard, whole_shapes[name], split_of(name, self._architecture), layout.tensor)
+                whole = join_shards(shard, whole_shapes[name], split, layout.tensor)
                 if owner % layout.tensor.size == layout.tensor.index:
-                    yield name, whole.cpu()
+                    mine[name] = whole.cpu()
+        if moment is None:
+            self._check_copies(checksums)
+        return mine
 
-    def check_copies(self) -> None:
-        """Stop the run if ranks that should hold the same weight don't, to the bit."""
-        if self.layout.world.size == 1:
-            return
-        mine = {}
-        for name, parameter in self.parameters.items():
-            part = self.layout.tensor.index if split_of(name, self._architecture) else 0
-            copies = (self.zero.read(parameter), self.zero.working_copy(parameter))
-            mine[name, part] = [_checksum(copy) for copy in copies if copy is not None]
-        with self.layout.world.together():
-            first_seen: dict[tuple[str, int], tuple[int, list[int]]] = {}
-            for rank, theirs in enumerate(self.layout.world.exchange(mine)):
-                for key, checksums in theirs.items():
-                    first_rank, expected = first_seen.setdefault(key, (rank, checksums))
-                    if checksums != expected:
-                        raise UserError(
-                            f"The copies of {key[0]} on ranks {first_rank} and {rank} have drifted apart, so this step "
-                            "was not saved. Check the hardware, then run the same command to resume from the last save."
-                        )
+    def before_each_micro_batch(self, call: Callable[[], None]) -> None:
+        self._runner.register_forward_pre_hook(lambda *_: call())
+
+    def _check_copies(self, mine: dict[tuple[str, int], list[int]]) -> None:
+        first_seen: dict[tuple[str, int], tuple[int, list[int]]] = {}
+        for rank, theirs in enumerate(self.layout.world.exchange(mine)):
+            for key, checksums in theirs.items():
+                first_rank, expected = first_seen.setdefault(key, (rank, checksums))
+                if checksums != expected:
+                    raise SharedError(
+                        f"The copies of {key[0]} on ranks {first_rank} and {rank} have drifted apart, so this step "
+                        "was not saved. Check the hardware, then run the same command to resume from the last save."
+                    )
 
     def _counts(self, batches: list[Batch]) -> dict[str, float]:
         return self._add_replicas({name: math.fsum(b.counts[name] for b in batches) for name in batches[0].counts})
@@ -103,4 +108,7 @@ class Engine:
 
 
 def _checksum(tensor: Tensor) -> int:
-    return zlib.crc32(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    """Of the sums of each row's and each column's bits, so that a matrix needn't leave its device."""
+    bits = torch.atleast_2d(tensor.detach()).view(torch.int32 if tensor.itemsize == 4 else torch.int16)
+    sums = [bits.sum(dimension, dtype=bits.dtype).flatten() for dimension in (0, -1)]
+    return zlib.crc32(torch.cat(sums).cpu().numpy().data)

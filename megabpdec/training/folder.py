@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from megabpdec.checkpoint.history import History
 from megabpdec.errors import UserError
 from megabpdec.parallel.world import World
 
@@ -17,8 +18,12 @@ LOCK = ".lock"
 SECONDS_TO_APPEAR = 60  # network disks show a new file late
 
 
+def holds_a_run(folder: Path) -> bool:
+    return (folder / LOCK).exists() or bool(History(folder).steps())
+
+
 @contextmanager
-def claim_folder(folder: Path, world: World) -> Iterator[None]:
+def claim_folder(folder: Path, world: World, is_new: bool = False) -> Iterator[None]:
     """The system drops the lock when its process ends, so a dead job never blocks the next."""
     lock = None
     with world.together():
@@ -34,6 +39,10 @@ def claim_folder(folder: Path, world: World) -> Iterator[None]:
                 ) from None
             except OSError as error:
                 log.warning("This disk has no locks (%s), so take care that only one job uses %s.", error, folder)
+            if is_new and History(folder).steps():
+                raise UserError(
+                    f"Another job trained in {folder} while this one started. Run this one again to resume."
+                )
             probe.touch()
     try:
         with world.together():

@@ -17,6 +17,7 @@ from rich.console import Console
 from megabpdec.config import Config
 from megabpdec.files import atomic, sync
 from megabpdec.logs import log_to_file
+from megabpdec.training.board import open_board
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +37,6 @@ class Journal:
 
 class MainJournal(Journal):
     def __init__(self, config: Config, done: int, last: int, closing: ExitStack) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
         folder = Path(config.run.dir)
         with atomic(folder / "config.resolved.yaml") as draft:
             settings = config.model_dump(mode="json")
@@ -46,7 +45,7 @@ class MainJournal(Journal):
         self._path = folder / "metrics.jsonl"
         _set_aside_after(self._path, done)
         self._lines = closing.enter_context(self._path.open("a", buffering=1))
-        self._board = closing.enter_context(SummaryWriter(folder / "tensorboard", purge_step=done + 1))
+        self._board = closing.enter_context(open_board(folder / "tensorboard", first_step=done + 1))
 
         console = Console(stderr=True)
         columns = (bars.BarColumn(), bars.TextColumn("{task.description}"))
@@ -59,13 +58,13 @@ class MainJournal(Journal):
         step = int(metrics["step"])
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         self._lines.write(json.dumps(dict.fromkeys(metrics) | finite) + "\n")  # JSON has null, but no NaN
-        for name in finite.keys() - {"step"}:
-            self._board.add_scalar(name, finite[name], step)
+        self._board.add(step, {name: value for name, value in finite.items() if name != "step"})
 
         self._times.append(now := time.monotonic())
         left = timedelta(seconds=round((now - self._times[0]) / (len(self._times) - 1) * (self._last - step)))
         loss, speed = metrics["loss"], metrics["tokens_per_s"]
-        status = f"step {step}/{self._last}  loss {loss:.4f}  {speed:,.0f} tokens/s  {left} left"
+        utilisation = f"  {metrics['mfu']:.0%} mfu" if "mfu" in metrics else ""
+        status = f"step {step}/{self._last}  loss {loss:.4f}  {speed:,.0f} tokens/s{utilisation}  {left} left"
         self._bar.update(self._task, completed=step, description=status)
         if now >= self._next_line or step == self._last:
             self._next_line = now + SECONDS_BETWEEN_LINES
@@ -74,8 +73,7 @@ class MainJournal(Journal):
             log.info("step %d  %s", step, "  ".join(validation))
 
     def flush(self) -> None:
-        """Before a checkpoint, so that no step that it holds can be missing from the metrics."""
-        self._board.flush()
+        """Before a checkpoint, so that no step that it holds can be missing from the metrics. From any thread."""
         sync(self._path)
 
 

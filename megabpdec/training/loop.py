@@ -2,8 +2,7 @@
 
 import logging
 import math
-import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from megabpdec.checkpoint.history import History
@@ -11,43 +10,87 @@ from megabpdec.config import Config
 from megabpdec.parallel.layout import check_layout
 from megabpdec.parallel.world import SharedError, World
 from megabpdec.training.agreement import check_ranks_agree
-from megabpdec.training.folder import LOCK, claim_folder
+from megabpdec.training.exhaustion import explain_exhaustion
+from megabpdec.training.folder import claim_folder, holds_a_run
 from megabpdec.training.hardware import Kernel, choose_kernel, choose_precision
 from megabpdec.training.journal import Journal, open_journal
-from megabpdec.training.loader import prefetched
 from megabpdec.training.resume import check_same_run, checkpoint_to_resume
 from megabpdec.training.run import Run, prepare
-from megabpdec.training.schedule import learning_rate
+from megabpdec.training.saving import Saver
+from megabpdec.training.status import write_status
+from megabpdec.training.stopping import REASONS, Requests, reason_in
 from megabpdec.training.trainer import Trainer
+from megabpdec.training.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
 MOST_SKIPS_IN_A_ROW = 20  # more than fp16 needs to halve its way down to a loss scale that fits
 
 
-def train(config: Config, world: World) -> None:
-    deadline = time.monotonic() + 60 * (config.run.stop_minutes or math.inf)
+def train(config: Config, world: World, requests: Requests, watchdog: Watchdog) -> None:
     folder = Path(config.run.dir).expanduser().resolve()
     config = config.updated("run", dir=str(folder))
-    with ExitStack() as closing:
+    with explain_exhaustion(config, world), ExitStack() as held:
         # An existing run is locked before it is read. A new one leaves nothing behind if it is refused.
-        if existed := world.exchange((folder / LOCK).exists())[0]:
-            closing.enter_context(claim_folder(folder, world))
+        if existed := world.exchange(holds_a_run(folder))[0]:
+            held.enter_context(claim_folder(folder, world))
         run, precision, kernel = _check_everything(config, world)
+        if not existed:
+            held.enter_context(claim_folder(folder, world, is_new=True))
         done, last = run.start.progress.step, min(config.train.steps, config.run.stop_step or config.train.steps)
         if done >= last:
             log.info("%s is already at step %d, so there is nothing to do.", folder, done)
-            return
-        if not existed:
-            closing.enter_context(claim_folder(folder, world))
+            return _end(config, world, done, "stop_step")
+        if reason := reason_in(_from_any_rank(world, requests.noticed())):
+            return _end(config, world, done, reason)
+        with world.together():
+            if world.is_main:
+                write_status(folder, "running", done)
 
         trainer = Trainer(run, world, precision, kernel)
+        watchdog.follow(trainer.engine)
         with world.together():
-            journal = closing.enter_context(open_journal(run.config, done, last, world.is_main))
+            journal = held.enter_context(open_journal(run.config, done, last, world.is_main))
             if world.is_main:
                 History(folder).go_back_to(done)
         trainer.announce()
-        take_steps(trainer, journal, range(done + 1, last + 1), deadline)
+        return _end(config, world, *take_steps(trainer, range(done + 1, last + 1), journal, requests, watchdog))
+
+
+def take_steps(
+    trainer: Trainer, steps: range, journal: Journal, requests: Requests, watchdog: Watchdog
+) -> tuple[int, str]:
+    """Returns the last step, which is saved, and the reason for stopping there."""
+    config, world = trainer.run.config, trainer.engine.layout.world
+    progress, skips_in_a_row = trainer.run.start.progress.model_copy(), 0
+    with closing(Saver(trainer.run, trainer.engine, journal)) as saver, closing(trainer.steps(steps)) as results:
+        for step, metrics in zip(steps, results, strict=True):
+            watchdog.step_taken()
+            was_applied = math.isfinite(metrics["grad_norm"])
+            skips_in_a_row = 0 if was_applied else skips_in_a_row + 1
+            progress.step = step
+            progress.tokens += int(metrics["tokens"])
+            progress.updates += was_applied
+            if config.train.validate_every and (step % config.train.validate_every == 0 or step == config.train.steps):
+                with watchdog.patiently():
+                    metrics |= trainer.validate()
+            journal.record(metrics | {"tokens": progress.tokens})
+            if not was_applied:
+                log.warning("Step %d changed nothing, because its loss or gradient was not finite.", step)
+
+            news = _from_any_rank(world, requests.noticed(config.run.stop_minutes) | saver.noticed())
+            reason = reason_in(news)
+            with watchdog.patiently():
+                if skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
+                    saver.finish()
+                    raise SharedError(
+                        f"The gradient has not been finite for {skips_in_a_row} steps, so the run stops without "
+                        "saving. Lower optimizer.lr, or pass over that data with data.skip, and resume."
+                    )
+                saver.after_step(progress, news, was_applied, is_last=bool(reason) or step == steps[-1])
+            if reason:
+                return step, reason
+    return steps[-1], "stop_step"
 
 
 def _check_everything(config: Config, world: World) -> tuple[Run, str, Kernel]:
@@ -65,45 +108,14 @@ def _check_everything(config: Config, world: World) -> tuple[Run, str, Kernel]:
     return run, precision, kernel
 
 
-def take_steps(trainer: Trainer, journal: Journal, steps: range, deadline: float) -> None:
-    config, world = trainer.run.config, trainer.engine.layout.world
-    progress = trainer.run.start.progress.model_copy()
-    loader = prefetched(trainer.batches, steps)
-    skips_in_a_row = 0
-    for step in steps:
-        began, lr = time.perf_counter(), learning_rate(config, step)
-        result = trainer.engine.train(next(loader), lr)
-        seconds = time.perf_counter() - began
+def _from_any_rank(world: World, flags: dict[str, bool]) -> dict[str, bool]:
+    return {name: count > 0 for name, count in world.add_up(dict(flags)).items()}
 
-        was_applied = math.isfinite(result["grad_norm"])
-        skips_in_a_row = 0 if was_applied else skips_in_a_row + 1
-        progress.step = step
-        progress.tokens += int(result["tokens"])
-        progress.updates += was_applied
-        metrics = {
-            "step": step,
-            "loss": result["loss"],
-            "grad_norm": result["grad_norm"],
-            "lr": lr,
-            "tokens": progress.tokens,
-            "tokens_per_s": result["tokens"] / seconds,
-        }
-        if config.train.validate_every and (step % config.train.validate_every == 0 or step == config.train.steps):
-            metrics |= trainer.validate()
-        journal.record(metrics)
-        if not was_applied:
-            log.warning("Step %d changed nothing, because its gradient was not finite.", step)
-        if skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
-            raise SharedError(
-                f"The gradient has not been finite for {skips_in_a_row} steps, so the run stops without saving. "
-                "Lower optimizer.lr, or pass over that data with data.skip, and resume."
-            )
 
-        is_late = deadline < math.inf and world.add_up({"late": time.monotonic() > deadline})["late"] > 0
-        is_due = config.checkpoint.every and step % config.checkpoint.every == 0
-        if is_late or is_due or step == steps[-1] or step in config.checkpoint.milestones:
-            journal.flush()
-            trainer.save(progress, prune=was_applied)  # weights that may be bad must not displace good ones
-        if is_late:
-            log.info("Stopped at step %d, as run.stop_minutes asks. Run the same command to go on.", step)
-            return
+def _end(config: Config, world: World, step: int, reason: str) -> None:
+    with world.together():
+        if world.is_main and step >= config.train.steps:
+            write_status(Path(config.run.dir), "finished", step)
+        elif world.is_main:
+            write_status(Path(config.run.dir), "stopped", step, reason)
+            log.info("Stopped at step %d, %s.", step, REASONS[reason])

@@ -7,10 +7,8 @@ import torch
 
 from megabpdec.data.indexed import open_dataset
 from megabpdec.text.writer import write_dataset
-from tests.jobs import command
+from tests.jobs import assert_identical, command
 from tests.parallel.test_layouts import PIPELINE_2, SEQUENCE, TENSOR_2, allow_fp16
-
-KINDS = ("weights", "exp_avg", "exp_avg_sq")
 
 
 @pytest.fixture(scope="module")
@@ -19,16 +17,6 @@ def short_epochs(manual, tokenizer, tmp_path_factory):
     prefix = tmp_path_factory.mktemp("short") / "data"
     write_dataset(prefix, open_dataset(manual / "all").tokens[: 44 * 31].reshape(44, 1, 31).tolist(), tokenizer)
     return f"data.train={prefix} data.valid={prefix} data.split=null"
-
-
-def without_speed(run):
-    return [line | {"tokens_per_s": None} for line in run.metrics]
-
-
-def assert_identical(run, unbroken):
-    assert without_speed(run) == without_speed(unbroken)
-    for kind in KINDS:
-        torch.testing.assert_close(run.tensors(kind), unbroken.tensors(kind), rtol=0, atol=0)
 
 
 def copy_of(run, tmp_path):
@@ -211,23 +199,20 @@ def test_skipping_data_goes_back_to_before_it(trainings, saved_often, tmp_path):
     assert "before every checkpoint" in trainings.run("data.skip=2-2,7-8", folder=run.folder).outcome.error()
 
 
-def test_a_time_budget_saves_and_exits_cleanly(trainings):
-    assert trainings.run("run.stop_minutes=1e-6", ranks=2).kept == ["step-00000001"]
-
-
 def nudge_a_copy_on_rank_1():
-    from megabpdec.training.trainer import Trainer
+    from megabpdec.training.saving import Saver
 
-    save = Trainer.save
+    begin = Saver.begin
 
-    def nudged(trainer, progress, prune):
-        if progress.step == 4 and trainer.engine.layout.world.rank == 1:
-            name = "embeddings.words.weight" if trainer.engine.layout.ends else "encoder.1.mlp_norm.weight"
-            weight = trainer.engine.parameters[name].data.view(-1)
+    def nudged(saver, progress):
+        engine = saver._engine
+        if progress.step == 4 and engine.layout.world.rank == 1:
+            name = "embeddings.words.weight" if engine.layout.ends else "encoder.1.mlp_norm.weight"
+            weight = engine.parameters[name].data.view(-1)
             weight[3] = torch.nextafter(weight[3], weight[3] + 1)
-        save(trainer, progress, prune)
+        begin(saver, progress)
 
-    Trainer.save = nudged
+    Saver.begin = nudged
 
 
 @pytest.mark.parametrize("layout", ["", TENSOR_2, PIPELINE_2])

@@ -93,7 +93,7 @@ def give_rank_1_its_own_disk():
         from megabpdec.training import folder, loop
 
         folder.SECONDS_TO_APPEAR = 0
-        loop.claim_folder = lambda path, world: folder.claim_folder(path / "elsewhere", world)
+        loop.claim_folder = lambda path, world, **options: folder.claim_folder(path / "elsewhere", world, **options)
 
 
 def test_a_run_folder_that_is_not_shared(trainings):

@@ -15,6 +15,10 @@ from megabpdec.config.schema.fields import Listed, Section
 class CheckpointConfig(Section):
     every: NonNegativeInt = 1000
     """Steps between checkpoints. With 0, only the one that ends every run."""
+    minutes: PositiveFloat | None = None
+    """Also save once this long has passed since the last save."""
+    background: bool = True
+    """Train on while a thread writes. Each rank then holds a copy of its share of the checkpoint in main memory."""
     keep: PositiveInt = 3
     """How many of the newest to keep."""
     milestones: Annotated[list[PositiveInt], Listed] = []
@@ -30,3 +34,7 @@ class RunConfig(Section):
     """Save and exit after this step. The schedule is unchanged."""
     stop_minutes: PositiveFloat | None = None
     """Save and exit once this command has run so long."""
+    timeout_minutes: Annotated[PositiveFloat, Field(le=1e6)] = 5
+    """End the job if a rank gives no sign of life, or none gets through a micro-batch, within this time."""
+    patience_minutes: Annotated[PositiveFloat, Field(le=1e6)] = 60
+    """The time allowed without progress in start-up, the first step, a validation or a save."""

@@ -1,0 +1,62 @@
+"""Running out of memory or of disk, told as the settings to change."""
+
+import errno
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from megabpdec.config import Config
+from megabpdec.errors import UserError
+from megabpdec.parallel.world import SharedError, World
+
+# By their text, since every library has its own exception for them.
+FULL_DISK = re.compile("|".join(map(os.strerror, (errno.ENOSPC, errno.EDQUOT))))
+FULL_HOST = re.compile(rf"DefaultCPUAllocator|bad_alloc|{os.strerror(errno.ENOMEM)}")
+FULL_GPU = re.compile("out of memory|STATUS_ALLOC_FAILED")
+
+
+@contextmanager
+def explain_exhaustion(config: Config, world: World) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not (message := _explanation(error, config, world)):
+            raise
+        raise (SharedError if isinstance(error, SharedError) else UserError)(message) from None
+
+
+def _explanation(error: Exception, config: Config, world: World) -> str | None:
+    text = str(error)
+    if FULL_DISK.search(text):
+        return (
+            f"The disk is full ({text}). The checkpoints that {config.run.dir} already has are whole. Make room for "
+            "one more than checkpoint.keep, then run the same command to resume."
+        )
+    if isinstance(error, UserError):
+        return None
+    on_host = isinstance(error, MemoryError) or bool(FULL_HOST.search(text))
+    if not on_host and not FULL_GPU.search(text):
+        return None
+    wanted = re.search(r"ried to allocate ([\d.]+ \w+)", text)
+    return (
+        f"Out of {'main' if on_host else 'GPU'} memory{f', asking for {wanted[1]} more' if wanted else ''}. "
+        f"Try, in this order: {'; '.join(_remedies(config, world, on_host))}. None changes what the run computes."
+    )
+
+
+def _remedies(config: Config, world: World, on_host: bool) -> list[str]:
+    """Those that could help, cheapest first."""
+    train, parallel, has_gpu = config.train, config.parallel, world.device.type == "cuda"
+    holds_model = not (on_host and has_gpu)
+    could_help = {
+        f"a smaller train.micro_batch (now {train.micro_batch})": holds_model and train.micro_batch != 1,
+        "train.recompute=true": holds_model and not train.recompute,
+        "checkpoint.background=false": on_host and config.checkpoint.background,
+        "parallel.zero=3": holds_model and parallel.zero < 3 and parallel.pipeline == 1 and world.size > 1,
+        "parallel.offload=true": not on_host and not parallel.offload,
+        "parallel.offload=false": not holds_model and parallel.offload,
+        "more devices, with a larger parallel.tensor or parallel.pipeline": holds_model,
+        "more memory for the job": not holds_model,
+    }
+    return [remedy for remedy, helps in could_help.items() if helps]

@@ -1,0 +1,66 @@
+"""What the watchdog says when it ends a job: which rank is to blame, and where it was."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from megabpdec.config.schema.run import RunConfig
+from megabpdec.training.heartbeat import Beat, Identity
+
+MOST_FRAMES = 30
+MOST_NAMED = 8
+WAITING_IN = ("/torch/distributed/", "/deepspeed/")
+RESUME = "Run the same command to resume from the last checkpoint."
+
+Beats = dict[int, Beat]
+
+
+class Verdict(NamedTuple):
+    message: str | None  # None if rank 0 has already spoken
+    kill: list[int]
+
+
+def dead(culprits: list[int], beats: Beats, ranks: list[Identity]) -> Verdict:
+    advice = "If nothing above says why, it was killed, perhaps for lack of memory: see the system's log."
+    return Verdict(_blame(culprits, beats, ranks, f"died or was cut off. {advice} {RESUME} It was last seen at"), [])
+
+
+def frozen(culprits: list[int], beats: Beats, ranks: list[Identity], config: RunConfig) -> Verdict:
+    what = f"is frozen: it gave no sign of life within run.timeout_minutes={config.timeout_minutes:g}."
+    return Verdict(_blame(culprits, beats, ranks, f"{what} {RESUME} It was last seen at"), culprits)
+
+
+def failed(culprits: list[int], beats: Beats, ranks: list[Identity]) -> Verdict:
+    return Verdict(f"Rank {ranks[culprits[0]]}{_and_others(culprits)} failed: {beats[culprits[0]].failure}", [])
+
+
+def stuck(beats: Beats, ranks: list[Identity], config: RunConfig) -> Verdict:
+    """Every rank stands still once one does. Suspect those that aren't waiting for others, and then the fewest."""
+    places: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    for rank, beat in beats.items():
+        places[tuple(beat.stack)].append(rank)
+    suspects, *others = (places[stack] for stack in sorted(places, key=lambda s: (_is_waiting(s), len(places[s]))))
+    setting = str(beats[suspects[0]].stalled)
+    what = f"is stuck: the job made no progress within run.{setting}={getattr(config, setting):g}."
+    lines = [_blame(suspects, beats, ranks, f"{what} If it is only slow, raise that setting. {RESUME} It is at")]
+    lines += [f"Waiting at {beats[group[0]].stack[-1]}: rank {_listed(group)}" for group in others[:MOST_NAMED]]
+    if not others and len(suspects) > 1:
+        lines.append("All ranks are at the same place, so suspect the network, a device or a shared disk.")
+    return Verdict("\n".join(lines), [])
+
+
+def _is_waiting(stack: tuple[str, ...]) -> bool:
+    return any(library in stack[-1] for library in WAITING_IN)
+
+
+def _blame(culprits: list[int], beats: Beats, ranks: list[Identity], what: str) -> str:
+    stack = beats[culprits[0]].stack[-MOST_FRAMES:] or ["start-up"]
+    return "\n  ".join([f"Rank {ranks[culprits[0]]}{_and_others(culprits)} {what}:", *stack])
+
+
+def _and_others(culprits: list[int]) -> str:
+    return f", like rank {_listed(culprits[1:])}," if culprits[1:] else ""
+
+
+def _listed(ranks: list[int]) -> str:
+    more = len(ranks) - MOST_NAMED
+    return ", ".join(map(str, ranks[:MOST_NAMED])) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,55 @@
+"""Things that go wrong inside a rank, for the `before` of a job."""
+
+import itertools
+import os
+import pkgutil
+import time
+from functools import partial
+
+STEP = "megabpdec.parallel.engine:Engine.train"
+WRITE = "megabpdec.checkpoint.save:Draft.write"
+
+
+def at(target, action, call=1, rank=None):
+    """Just before that call of `module:function`, on that rank or on all, `action` is given the call's arguments."""
+    return partial(_wrap, target, action, call, rank)
+
+
+def each(*hooks):
+    return partial(_call_each, hooks)
+
+
+def send(number):
+    return partial(_send, number)
+
+
+def sleep(seconds):
+    return partial(doze, seconds)
+
+
+def doze(seconds, *_):
+    time.sleep(seconds)
+
+
+def _send(number, *_):
+    os.kill(os.getpid(), number)
+
+
+def _call_each(hooks):
+    for hook in hooks:
+        hook()
+
+
+def _wrap(target, action, call, rank):
+    if rank not in (None, int(os.environ.get("RANK", 0))):
+        return
+    module, _, path = target.partition(":")
+    owner, _, name = path.rpartition(".")
+    original, calls = pkgutil.resolve_name(target), itertools.count(1)
+
+    def wrapped(*arguments, **options):
+        if next(calls) == call:
+            action(*arguments)
+        return original(*arguments, **options)
+
+    setattr(pkgutil.resolve_name(f"{module}:{owner}"), name, wrapped)
