@@ -3,9 +3,11 @@
 from functools import partial
 from itertools import count
 
+import torch
+
 from megabpdec.bench.results import Row
 from megabpdec.bench.timing import Side, Work, compare
-from megabpdec.bench.workload import Workload, batch_of, micro_batch
+from megabpdec.bench.workload import ALIGNED, Workload, batch_of, micro_batch
 from megabpdec.model.cost import forward_flops
 from megabpdec.training.run import Run
 from megabpdec.training.schedule import learning_rate
@@ -28,10 +30,12 @@ def measure(workload: Workload) -> list[Row]:
 
     def steps_of(run: Run) -> Work:
         indices, lr = count(), learning_rate(run.config, 1)
-        return lambda: engine.train([batch_of(run, micro_batch(run, next(indices)))], lr)["tokens"]
+        fixed = ALIGNED._replace(rows=run.config.train.global_batch)
+        return lambda: engine.train([batch_of(run, micro_batch(run, next(indices)), fixed)], lr)["tokens"]
 
     sides = [Side(f"length {run.config.data.seq_len}", partial(steps_of, run), is_ours=True) for run in runs]
-    rows = compare(sides, workload.turns, workload.device)
+    with torch._dynamo.config.patch(recompile_limit=8 * len(FACTORS)):  # compiled blocks are made for each length
+        rows = compare(sides, workload.turns, workload.device, workload.warm_ups)
     flops = [sum(forward_flops(run.architecture, run.config).values()) for run in runs]
     for row, own in zip(rows[1:], flops[1:], strict=True):
         row["predicted_ratio"] = own / flops[0]

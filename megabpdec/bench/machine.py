@@ -1,6 +1,5 @@
 """The hardware and the versions that a result was got with."""
 
-import os
 import platform
 import re
 from importlib import metadata
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from megabpdec import __version__
+from megabpdec.cores import available_cores
 
 PACKAGES = ("torch", "triton", "deepspeed", "transformers")
 CPU_FEATURES = ("avx2", "fma", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "sve", "bf16")
@@ -29,7 +29,7 @@ def describe_machine() -> dict[str, Any]:
     return {
         "cpu": name[1] if name else platform.machine(),
         "cpu_features": [feature for feature in CPU_FEATURES if re.search(rf"\s{feature}\s", cpu)],
-        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        "cores": len(available_cores()),
         "threads": torch.get_num_threads(),
         "gpus": [f"{gpu.name} (sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB)" for gpu in gpus],
         "cuda": torch.version.cuda,

@@ -26,13 +26,15 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
     return max(accumulate((event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())), initial=0))
 
 
-def activation_bytes(run: Run, attend: Attend, device: torch.device, dtype: torch.dtype) -> int:
+def activation_bytes(run: Run, attend: Attend, device: torch.device, dtype: torch.dtype, fused: bool = False) -> int:
     """For one micro-batch of `run`, with the whole model on one rank."""
     config = run.config
     model = Model(run.architecture, attend, config.model.dropout, config.run.seed, config.train.recompute)
     for name, parameter in model.named_weights():
         torch.utils.swap_tensors(parameter, nn.Parameter(run.start.weights(name).to(dtype)))
     model.to(device)
+    if fused:
+        model.fuse()
     batch = batch_of(run, micro_batch(run)).to(device)
     return _second_pass(lambda: model(batch)["loss"].backward(), device)
 
@@ -46,12 +48,15 @@ def measure(workload: Workload) -> list[Row]:
     def figures(peak: int) -> Row:
         return {"peak_mb": peak / 1e6, "kb_per_token": peak / 1e3 / sum(map(len, sequences))}
 
+    def our_peak() -> int:
+        return activation_bytes(run, workload.kernel(run).attend, device, workload.dtype, workload.compiles(run))
+
     def peers_peak() -> int:
         peer = Peer(workload, run)
         batch = peer.collate(sequences)
         return _second_pass(lambda: peer.loss(batch).backward(), device)
 
-    ours = attempt(lambda: figures(activation_bytes(run, workload.kernel(run).attend, device, workload.dtype)))
+    ours = attempt(lambda: figures(our_peak()))
     theirs = attempt(lambda: figures(peers_peak()), is_ours=False)
     if ours["status"] == theirs["status"] == "ok":
         ours["share_of_peer"] = ours["peak_mb"] / theirs["peak_mb"]

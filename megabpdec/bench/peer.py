@@ -1,7 +1,6 @@
 """The same encoder as people train it with `transformers`, given every advantage that needs no new model code."""
 
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +49,6 @@ class Peer:
         self._special_ids = torch.tensor(list(run.tokenizer.special_ids))
         is_packed = run.config.data.format == "doc-sentences"
         self._batch_size = workload.peer_batch or (SHORT_DOCUMENTS if is_packed else len(micro_batch(run)))
-        self.steps = self.tokens = self.slots = 0
 
         config = AutoConfig.for_model(**to_stock(run.architecture, run.tokenizer, run.config.model.dropout))
         self.model = AutoModelForMaskedLM.from_config(config, attn_implementation="sdpa").to(self._device).train()
@@ -59,26 +57,24 @@ class Peer:
         self._optimizer = torch.optim.AdamW(self.model.parameters(), fused=True, **settings)
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=self._dtype == torch.float16)
 
-    def step(self) -> float:
-        """Returns the real tokens that it trained on."""
-        self.steps += 1
-        tokens_before, config = self.tokens, self._run.config
-        groups = list(self._groups(sequences_of(self._run, self._run.samples(self.steps))))
+    def step(self, step: int) -> dict[str, float]:
+        """Returns the real `tokens` that it trained on, and the `slots` that they took with their padding."""
+        config, sequences = self._run.config, sequences_of(self._run, self._run.samples(step))
+        count = math.ceil(len(sequences) / self._batch_size)
+        groups = [sequences[index::count] for index in range(count)]
         for group in groups:  # a GPU works on one batch while the next is collated
-            self._scaler.scale(self.loss(self.collate(group)) / len(groups)).backward()
+            self._scaler.scale(self.loss(self.collate(group)) / count).backward()
         self._scaler.unscale_(self._optimizer)
         if config.optimizer.clip:
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), config.optimizer.clip)
-        self._optimizer.param_groups[0]["lr"] = learning_rate(config, self.steps)
+        self._optimizer.param_groups[0]["lr"] = learning_rate(config, step)
         self._scaler.step(self._optimizer)
         self._scaler.update()
         self._optimizer.zero_grad()
-        return self.tokens - tokens_before
+        return {"tokens": sum(map(len, sequences)), "slots": sum(len(group) * max(map(len, group)) for group in groups)}
 
     def collate(self, sequences: list[Tensor]) -> dict[str, Tensor]:
         batch = collate_by_hand(self._collator, self._special_ids, sequences)
-        self.tokens += sum(map(len, sequences))
-        self.slots += batch["input_ids"].numel()
         if self._device.type == "cuda":
             batch = {name: value.pin_memory().to(self._device, non_blocking=True) for name, value in batch.items()}
         return batch
@@ -86,7 +82,3 @@ class Peer:
     def loss(self, batch: dict[str, Tensor]) -> Tensor:
         with torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32):
             return self._forward(**batch).loss
-
-    def _groups(self, sequences: list[Tensor]) -> Iterator[list[Tensor]]:
-        count = math.ceil(len(sequences) / self._batch_size)
-        return (sequences[index::count] for index in range(count))

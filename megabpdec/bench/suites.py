@@ -15,6 +15,7 @@ from megabpdec.bench.workload import Workload, micro_batch
 from megabpdec.errors import UserError
 from megabpdec.parallel.layout import check_layout
 from megabpdec.parallel.world import join_world
+from megabpdec.training.allocator import keep_freed_memory
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ def bench(suites: list[str], preset: str, overrides: list[str], output: Path | N
         }
         report = new_report("bench", machine=describe_machine(), settings=settings)
         save(report, output)  # a path that can't be written is refused before the work
+        keep_freed_memory()  # as training does; the peers that run in this process gain as much
         for suite in suites:
             log.info("suite: %s", suite)
             try:

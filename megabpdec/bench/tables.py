@@ -23,8 +23,8 @@ def report_lines(report: dict[str, Any]) -> Iterator[str]:
 
 
 def _table(rows: list[Row]) -> Iterator[str]:
-    """Causes are too long for a cell, and the status is left out while it has nothing to say."""
-    unshown = {"cause", "curves"} | ({"status"} if all(row["status"] == "ok" for row in rows) else set())
+    """What is too long for a cell is left to the JSON, and the status is left out while it has nothing to say."""
+    unshown = {"cause", "curves", "command"} | ({"status"} if all(row["status"] == "ok" for row in rows) else set())
     keys = dict.fromkeys(key for row in rows for key in row if key not in unshown)
     columns = [[_words(key), *(_cell(row.get(key, "")) for row in rows)] for key in keys]
     widths = [max(map(len, column)) for column in columns]

@@ -12,15 +12,16 @@ from megabpdec.bench.synthetic import make_data, make_tokenizer
 from megabpdec.config import Config, load_config
 from megabpdec.data.indexed import dataset_file
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
+from megabpdec.errors import UserError
 from megabpdec.objectives.batch import Batch, Capacity
 from megabpdec.parallel.world import World
-from megabpdec.training.hardware import DTYPES, Kernel, choose_kernel, choose_precision
+from megabpdec.training.hardware import DTYPES, Kernel, choose_compilation, choose_kernel, choose_precision
 from megabpdec.training.run import Run, prepare
 
 if TYPE_CHECKING:
     from megabpdec.training.trainer import Trainer
 
-ALIGNMENT = 8  # of a batch's tokens and targets, as in training
+ALIGNED = Capacity(multiple=8)  # as in training
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class Workload:
     folder: Path  # for scratch files
     world: World
     turns: int = 5
-    sides: tuple[str, ...] = ("ours", "bert", "transformers")
+    warm_ups: int = 2  # compilers see a second shape, and optimizers make their state
+    sides: tuple[str, ...] = ("ours",)
     peer_batch: int | None = None
 
     @cached_property
@@ -63,6 +65,9 @@ class Workload:
         model = run.config.model
         return choose_kernel(model.kernels, self.device, run.architecture.head_size, self.precision, model.dropout)
 
+    def compiles(self, run: Run) -> bool:
+        return choose_compilation(run.config, self.device, self.kernel(run)).is_on
+
     def trainer(self, run: Run) -> "Trainer":
         from megabpdec.training.trainer import Trainer  # DeepSpeed takes seconds, and few suites need it
 
@@ -76,9 +81,12 @@ class Workload:
 
 def micro_batch(run: Run, index: int = 0) -> range:
     """The samples of one micro-batch."""
-    rows = min(run.config.train.micro_batch, run.config.train.global_batch)
+    train = run.config.train
+    if not isinstance(train.micro_batch, int):
+        raise UserError("Every side of a benchmark takes the same micro-batch. Set train.micro_batch to a number.")
+    rows = min(train.micro_batch, train.global_batch)
     return range(index * rows, (index + 1) * rows)
 
 
-def batch_of(run: Run, samples: range, multiple: int = ALIGNMENT) -> Batch:
-    return run.objective(run.corpus.rows(np.array(samples)), Capacity(multiple=multiple))
+def batch_of(run: Run, samples: range, capacity: Capacity = ALIGNED) -> Batch:
+    return run.objective(run.corpus.rows(np.array(samples)), capacity)

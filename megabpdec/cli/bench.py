@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from collections.abc import Callable, Collection
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -16,7 +17,7 @@ from megabpdec.logs import log_to_screen
 commands = typer.Typer()
 
 SUITES = ("training", "attention", "pointwise", "masking", "memory", "length", "soundness")
-SIDES = ("ours", "bert", "transformers", "compiled")
+SIDES = ("ours", "bert", "transformers", "tuned", "compiled")
 
 Output = Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the results here, as JSON.")]
 
@@ -30,11 +31,12 @@ def bench(
     sides: Annotated[
         str,
         typer.Option(
-            help="Who trains: ours, bert (ours with no decoder or hidden keys), transformers, and compiled "
-            "(transformers under torch.compile). Ratios are of the first."
+            help="Who trains: ours, bert (ours with no decoder or hidden keys), transformers (as installed), "
+            "tuned (with our allocator settings), compiled (tuned, under torch.compile). Ratios are of the first."
         ),
-    ] = "ours,bert,transformers",
+    ] = "ours,transformers,tuned",
     turns: Annotated[int, typer.Option(min=1, help="Timed turns for each side, after its warm-up.")] = 5,
+    warm_ups: Annotated[int, typer.Option(min=1, help="Steps that each side takes first, untimed.")] = 2,
     peer_batch: Annotated[
         int | None,
         typer.Option(min=1, help="Sequences in the peer's batch. Default: train.micro_batch; 32 for doc-sentences."),
@@ -44,12 +46,40 @@ def bench(
 ) -> None:
     """Time this machine beside the peers, on text made here unless data.train is set."""
     suites = _chosen([word for word in arguments if "=" not in word], SUITES, "suite")
-    options = {"sides": tuple(_chosen(sides.split(","), SIDES, "side")), "turns": turns, "peer_batch": peer_batch}
+    chosen = tuple(_chosen(sides.split(","), SIDES, "side"))
+    options = {"sides": chosen, "turns": turns, "warm_ups": warm_ups, "peer_batch": peer_batch}
 
     from megabpdec.bench.suites import bench
 
     overrides = [word for word in arguments if "=" in word]
     _report(lambda: bench(suites, config, overrides, output, **options), as_json)
+
+
+@commands.command(epilog="Example: torchrun --nproc-per-node 8 -m megabpdec doctor")
+def doctor(output: Output = None, as_json: JsonFlag = False) -> None:
+    """Report the installation, and check the masker, the kernels and the collectives on this hardware."""
+    from megabpdec.bench.doctor import examine
+
+    _report(lambda: examine(output), as_json)
+
+
+@commands.command(epilog="Example: megabpdec gpu-check train.micro_batch=16 --output gpu-check.json")
+def gpu_check(
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that replace every part's own.")
+    ] = None,
+    output: Output = Path("gpu-check.json"),
+    minutes: Annotated[float, typer.Option(min=0, help="No part runs beyond this.")] = 9.5,
+    tests: Annotated[Path, typer.Option(help="The kernel tests, in a checkout.")] = Path("tests/kernels"),
+    on_cpu: Annotated[bool, typer.Option("--on-cpu", help="Run even without a GPU, to rehearse.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run every GPU check and benchmark, offline and within a time limit, into one results file."""
+    deadline = time.monotonic() + 60 * minutes
+
+    from megabpdec.bench.gpu_check import check_gpu
+
+    _report(lambda: check_gpu(overrides or [], tests, output, deadline, on_cpu), as_json)
 
 
 def _chosen(names: list[str], known: Collection[str], kind: str) -> list[str]:

@@ -1,0 +1,115 @@
+"""The `doctor` job. Checks import what they test, so that a broken installation is a finding."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from megabpdec.bench.collectives import check_collectives, check_on_new_ranks
+from megabpdec.bench.machine import PACKAGES, describe_machine, version_of
+from megabpdec.bench.results import FAILED, Row, Skip, add_results, attempt, new_report, require, save
+from megabpdec.parallel.world import World, join_world
+
+EXTENSIONS = ("megabpdec._native", "megabpdec_kernels._cpu")
+OPTIONAL_PACKAGES = ("mpi4py", "pyarrow", "apex")
+DROPOUT = 0.1
+
+
+def examine(output: Path | None) -> dict[str, Any] | None:
+    """Every rank checks itself, and the first gets the report."""
+    with join_world() as world:
+        ranks = world.exchange([{"check": name, **attempt(check)} for name, check in _checks(world)])
+        if not world.is_main:
+            return None
+        extras = {package: version_of(package) for package in OPTIONAL_PACKAGES}
+        compiler = shutil.which(os.environ.get("CC", "cc"))  # Triton and torch.compile need one
+        report = new_report("doctor", machine=describe_machine() | extras | {"compiler": compiler, "ranks": world.size})
+        failed_elsewhere = [
+            row | {"check": f"{row['check']} on rank {rank}"}
+            for rank, rows in enumerate(ranks[1:], 1)
+            for row in rows
+            if row["status"] == FAILED
+        ]
+        add_results(report, "checks", ranks[0] + failed_elsewhere)
+    save(report, output)
+    return report
+
+
+def _checks(world: World) -> Iterator[tuple[str, Callable[[], Row]]]:
+    yield "installation", _installation
+    yield "masker", _masker
+    for kernel in ("C++", "PyTorch", "Triton"):
+        yield f"attention in {kernel}", partial(_attention, kernel, world.device)
+    yield "dropout", partial(_dropout, world.device)
+    yield "collectives", partial(check_collectives, world) if world.size > 1 else check_on_new_ranks
+
+
+def _installation() -> Row:
+    missing = [package for package in PACKAGES if package != "triton" and not version_of(package)]
+    require(not missing, f"{' and '.join(missing)} must be installed")
+    return {"detail": ", ".join(Path(str(import_module(name).__file__)).name for name in EXTENSIONS)}
+
+
+def _masker() -> Row:
+    from megabpdec.bench.workload import Workload, batch_of
+    from megabpdec.objectives.batch import NO_LABEL
+
+    with tempfile.TemporaryDirectory() as folder:
+        run, samples = Workload("bpdec-base", [], Path(folder), World()).run(), range(32)
+        written, sequences = run.corpus.rows(np.array(samples)).ids, batch_of(run, samples).written_order()
+        require(sequences == batch_of(run, samples).written_order(), "the same rows got other masks the second time")
+    inputs, labels, visible = (np.array([one[key] for one in sequences]) for key in ("input_ids", "labels", "visible"))
+    is_target, is_ordinary = labels != NO_LABEL, ~np.isin(written, list(run.tokenizer.special_ids))
+    require(np.array_equal(np.where(is_target, labels, inputs), written), "inputs and labels don't give the text back")
+    require(bool(is_ordinary[is_target].all()), "a special token is a target")
+    require(np.array_equal(visible[:, 0], ~is_target), "the encoder doesn't see exactly the tokens that aren't targets")
+    rate = is_target[is_ordinary].mean()
+    require(abs(rate - run.config.objective.rate) < 0.005, f"{rate:.1%} of the tokens are targets")
+    return {"detail": f"{rate:.1%} of {is_ordinary.sum():,} tokens are hidden targets"}
+
+
+def _attention(kernel: str, device: torch.device) -> Row:
+    from megabpdec.training.hardware import DTYPES, choose_precision
+    from megabpdec_kernels.attention.check import check_attention
+    from megabpdec_kernels.attention.cpu_attention import KERNELS, cpu_attention
+    from megabpdec_kernels.attention.torch_attention import torch_attention
+
+    precision = choose_precision("auto", device) if device.type == "cuda" else "fp32"
+    builds: list[Any] = [torch_attention]
+    if kernel == "C++":
+        builds, device, precision = (
+            [partial(cpu_attention, kernel=name) for name in KERNELS],
+            torch.device("cpu"),
+            "fp32",
+        )
+    elif kernel == "Triton":
+        if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+            raise Skip("there is no GPU")
+        builds = [import_module("megabpdec_kernels.attention.triton_attention").triton_attention]
+    errors = [check_attention(build, 64, DTYPES[precision], device, rate) for build in builds for rate in (0, DROPOUT)]
+    where = ", ".join(KERNELS) if kernel == "C++" else str(device)
+    return {"detail": f"{max(errors):.0e} from the reference in {precision} ({where})"}
+
+
+def _dropout(device: torch.device) -> Row:
+    from megabpdec.model.parts import Dropout, Site
+    from megabpdec_kernels.dropout import Noise, reference_dropout
+
+    generator = torch.Generator().manual_seed(0)
+    keys = torch.randint(-(2**31), 2**31, (513,), generator=generator).int() | 1
+    values, layer = torch.randn(513, 771, generator=generator), Dropout(Site("doctor", DROPOUT, 0), 771)
+    expected = reference_dropout(values, Noise(DROPOUT, keys, layer.site_keys))
+    inputs = values.to(device).requires_grad_()
+    dropped = layer.to(device)(inputs, keys.to(device))
+    for result in (dropped, *torch.autograd.grad(dropped, inputs, inputs)):
+        require(torch.allclose(result.cpu(), expected), "it differs from the reference")
+    share = (dropped == 0).double().mean().item()
+    require(abs(share - DROPOUT) < 0.005, f"it drops {share:.1%} of the values at a rate of {DROPOUT}")
+    return {"detail": f"as the reference, forward and backward; {share:.1%} dropped"}
