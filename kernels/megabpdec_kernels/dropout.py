@@ -35,6 +35,8 @@ def reference_dropout(values: Tensor, noise: Noise) -> Tensor:
 
 def dropout(values: Tensor, noise: Noise) -> Tensor:
     """As `reference_dropout`, but the backward pass draws the mask again instead of storing it."""
+    if torch.compiler.is_compiling():  # which joins it to its neighbours
+        return reference_dropout(values, noise)
     return _Dropout.apply(values, noise)
 
 
@@ -50,9 +52,9 @@ class _Dropout(torch.autograd.Function):
 
 
 def _drop(values: Tensor, noise: Noise) -> Tensor:
-    if not values.is_cpu or values.dtype != torch.float32:
+    if not values.is_cpu or values.dtype == torch.float64:
         return reference_dropout(values, noise)
-    values = values.detach().contiguous()
+    dtype, values = values.dtype, values.detach().float().contiguous()
     out = torch.empty_like(values)
     _cpu.dropout(
         (values if values.ndim == 3 else values[None]).numpy(),
@@ -63,4 +65,4 @@ def _drop(values: Tensor, noise: Noise) -> Tensor:
         noise.scale,
         torch.get_num_threads(),
     )
-    return out
+    return out.to(dtype)

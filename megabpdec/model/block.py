@@ -62,9 +62,9 @@ class MLP(nn.Module):
         wide = self.up(hidden)
         if self.architecture.is_modern:
             wide, gate = wide.chunk(2, -1)
-            wide = activate(wide, self.architecture) * gate
+            wide = activate(wide, self.architecture.activation) * gate
         else:
-            wide = activate(wide, self.architecture)
+            wide = activate(wide, self.architecture.activation)
         return self.dropout(self.output(wide), queries.dropout_keys)
 
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.parts import Dropout, Embedding, Site, activate, norm
 from megabpdec.objectives.batch import NO_LABEL, Batch
+from megabpdec_kernels.cross_entropy import Scores, linear_cross_entropy
 
 Sums = dict[str, Tensor]  # scalars summed over a micro-batch's targets
 
@@ -32,15 +33,10 @@ class Embeddings(nn.Module):
 
 
 class Vocabulary(nn.Linear):
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits = F.linear(hidden, self.weight, self.bias)
-        return logits.to(torch.promote_types(logits.dtype, torch.float32))
+    is_fused = False
 
-    def forward(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
-        """Each target's loss (0 for filler) and, outside training, whether the best guess is right."""
-        logits = self.logits(hidden)
-        losses = F.cross_entropy(logits, labels, ignore_index=NO_LABEL, reduction="none")
-        return losses, None if self.training else logits.argmax(-1) == labels
+    def forward(self, hidden: Tensor, labels: Tensor) -> Scores:  # type: ignore[override]
+        return linear_cross_entropy(hidden, self.weight, self.bias, labels, labels != NO_LABEL, self.is_fused)
 
 
 class Mix(nn.Module):
@@ -60,19 +56,25 @@ class Head(nn.Module):
         self.norm = norm(architecture)
         self.vocabulary = Vocabulary(architecture.hidden, architecture.vocab_size)
 
-    def score(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        return self.vocabulary(self.norm(activate(self.dense(hidden), self.architecture)), labels)
+    def transform(self, hidden: Tensor) -> Tensor:
+        return self.norm(activate(self.dense(hidden), self.architecture.activation_in_head))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """All of them, which training never holds. For a model that isn't sharded."""
+        return F.linear(self.transform(hidden), self.vocabulary.weight, self.vocabulary.bias)
 
     def forward(self, encoded: Tensor, decoded: Tensor, batch: Batch) -> Sums:
+        def score(hidden: Tensor) -> Scores:
+            return self.vocabulary(self.transform(hidden), batch.labels)
+
         decoded = self.decoder_norm(decoded)
         if self.training:
-            losses, _ = self.score(self.mix(encoded, decoded, batch.from_decoder), batch.labels)
-            return {"loss": losses.sum()}
-        losses, hits = self.score(decoded, batch.labels)
-        encoder_losses, _ = self.score(encoded, batch.labels)
+            return {"loss": score(self.mix(encoded, decoded, batch.from_decoder)).total}
+        with torch.no_grad():
+            (total, losses, hits), of_encoder = score(decoded), score(encoded)
         return {
-            "loss": losses.sum(),
-            "encoder_loss": encoder_losses.sum(),
+            "loss": total,
+            "encoder_loss": of_encoder.total,
             "mask_loss": (losses * batch.masked).sum(),
             "mask_accuracy": (hits & batch.masked).sum(),
         }

@@ -13,6 +13,7 @@ from megabpdec.model.ends import Embeddings, Head, Sums
 from megabpdec.model.parts import Rotation, Select, Site, norm
 from megabpdec.objectives.batch import Batch
 from megabpdec_kernels.attention import Attend, Packing
+from megabpdec_kernels.fusion import COMPILE_SETTINGS
 
 WORDS = "embeddings.words.weight"
 TIED = {"head.vocabulary.weight": WORDS}
@@ -45,7 +46,7 @@ class Model(nn.Module):
         self, architecture: Architecture, attend: Attend, dropout: float = 0, seed: int = 0, recompute: bool = False
     ) -> None:
         super().__init__()
-        self.architecture, self.recompute = architecture, recompute
+        self.architecture, self.recompute, self.is_fused = architecture, recompute, False
 
         def block(name: str) -> Block:
             return Block(architecture, Site(name, dropout, seed), attend, is_first=name == "encoder.0")
@@ -63,6 +64,9 @@ class Model(nn.Module):
 
     def forward(self, batch: Batch, state: State | None = None) -> State | Sums:
         """Run the layers that this model holds: a pipeline stage starts from a state, or ends in one."""
+        if self.is_fused:  # the number of sequences is the one size that varies
+            for offsets in (batch.offsets, batch.target_offsets):
+                torch._dynamo.mark_dynamic(offsets, 0)
         hidden, encoded = state or State(self.embeddings(batch))  # type: ignore[misc]
         rotation = (
             Rotation.at(batch.positions, self.architecture, hidden.dtype) if self.architecture.is_modern else None
@@ -83,6 +87,14 @@ class Model(nn.Module):
         if self.recompute and self.training:
             return checkpoint(block, hidden, queries, use_reentrant=False, preserve_rng_state=False)
         return block(hidden, queries)
+
+    def fuse(self) -> None:
+        """Compile each block, and the passes over the logits. Blocks of one kind share their compiled code."""
+        self.is_fused = True
+        for block in (*self.encoder.values(), *self.decoder.values()):
+            block.compile(**COMPILE_SETTINGS)
+        if self.head:
+            self.head.vocabulary.is_fused = True
 
     def keep_layers(self, names: Collection[str]) -> None:
         """Drop every layer but these, named as `embeddings`, `encoder.3`, `decoder.0` or `head`."""

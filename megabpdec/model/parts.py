@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megabpdec import _native
+from megabpdec.config.schema import Activation
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.seeds import name_hash
 from megabpdec_kernels.dropout import Noise, dropout
@@ -92,5 +93,5 @@ def norm(architecture: Architecture, present: bool = True) -> nn.Module:
     return LayerNorm(architecture.hidden, architecture.norm_eps, bias=not architecture.is_modern)
 
 
-def activate(values: Tensor, architecture: Architecture) -> Tensor:
-    return F.gelu(values, approximate="none" if architecture.activation == "gelu" else "tanh")
+def activate(values: Tensor, activation: Activation) -> Tensor:
+    return F.gelu(values, approximate="none" if activation == "gelu" else "tanh")

@@ -35,7 +35,9 @@ class Runner(nn.Module):
             return torch.cat([part for part in result if part is not None])
         for name, value in result.items():
             self.sums[name] = self.sums.get(name, 0) + value.detach().double()
-        return result["loss"] * self._loss_weight
+        loss = result["loss"]
+        # Times 0, so that a loss that isn't finite spoils the gradient, and every rank skips the step.
+        return loss * (self._loss_weight + 0 * loss.detach())
 
     def _unpack(self, received: Tensor, batch: Batch) -> State:
         if self.model.encoder:

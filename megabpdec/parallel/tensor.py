@@ -5,12 +5,11 @@ with a partial sum. Between regions, ranks hold the same tokens or, with sequenc
 """
 
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from megabpdec.model.network import Model
 from megabpdec.model.parts import look_up
@@ -19,6 +18,7 @@ from megabpdec.parallel import collectives
 from megabpdec.parallel.collectives import paired
 from megabpdec.parallel.layout import Axis
 from megabpdec.parallel.sharding import Split, split_of, take_shard
+from megabpdec_kernels.cross_entropy import Scores, linear_cross_entropy
 
 
 class Region(NamedTuple):
@@ -48,7 +48,8 @@ def split_model(model: Model, axis: Axis, sequence: bool) -> None:
     for name, module in model.named_modules():
         for pattern, forward in (TENSOR_PLAN | (SEQUENCE_PLAN if sequence else {})).items():
             if fnmatchcase(name, pattern):
-                module.forward = partial(forward, module, region)
+                module.__class__ = _with_forward(type(module), forward)
+                vars(module)["region"] = region
 
 
 def add_gradients_over_tokens(model: Model, axis: Axis) -> None:
@@ -58,18 +59,24 @@ def add_gradients_over_tokens(model: Model, axis: Axis) -> None:
             parameter.register_hook(partial(collectives.add, axis=axis))  # runs before ZeRO's own hooks
 
 
-def _entering(module: nn.Module, region: Region, hidden: Tensor, *rest: Any) -> Any:
-    return type(module).forward(module, region.enter(hidden), *rest)
+@cache
+def _with_forward(base: Any, forward: Any) -> type:
+    """One class for all blocks, which can then share their compiled code."""
+    return type(base.__name__, (base,), {"forward": forward, "unsplit": base.forward})
 
 
-def _leaving(linear: Any, region: Region, hidden: Tensor) -> Tensor:
-    total = region.leave(F.linear(hidden, linear.weight))
+def _entering(module: Any, hidden: Tensor, *rest: Any) -> Any:
+    return module.unsplit(module.region.enter(hidden), *rest)
+
+
+def _leaving(linear: Any, hidden: Tensor) -> Tensor:
+    total = linear.region.leave(F.linear(hidden, linear.weight))
     return total if linear.bias is None else total + linear.bias
 
 
-def _on_own_tokens(module: nn.Module, region: Region, *arguments: Tensor) -> Tensor:
+def _on_own_tokens(module: Any, *arguments: Tensor) -> Tensor:
     """For modules whose last argument has an entry for every token."""
-    return type(module).forward(module, *arguments[:-1], collectives.own_rows(arguments[-1], region.axis))
+    return module.unsplit(*arguments[:-1], collectives.own_rows(arguments[-1], module.region.axis))
 
 
 def _look_up_in_shares(table: Tensor, first_row: int, rows: Tensor, region: Region) -> Tensor:
@@ -79,32 +86,26 @@ def _look_up_in_shares(table: Tensor, first_row: int, rows: Tensor, region: Regi
     return region.leave(look_up(table, local * is_here) * is_here[:, None])
 
 
-def _embedding(embedding: Any, region: Region, ids: Tensor) -> Tensor:
-    return _look_up_in_shares(embedding.weight, region.words.start, ids, region)
+def _embedding(embedding: Any, ids: Tensor) -> Tensor:
+    return _look_up_in_shares(embedding.weight, embedding.region.words.start, ids, embedding.region)
 
 
-def _select(_: nn.Module, region: Region, values: Tensor, rows: Tensor) -> Tensor:
-    return _look_up_in_shares(values, region.axis.index * len(values), rows, region)
+def _select(select: Any, values: Tensor, rows: Tensor) -> Tensor:
+    return _look_up_in_shares(values, select.region.axis.index * len(values), rows, select.region)
 
 
-def _cross_entropy(vocabulary: Any, region: Region, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | None]:
+def _cross_entropy(vocabulary: Any, hidden: Tensor, labels: Tensor) -> Scores:
     """Ranks trade a few numbers for each target, and never their logits."""
-
-    def from_each_rank(*numbers: Tensor) -> Tensor:
-        gathered = paired(torch.stack(numbers)[None], region.axis, collectives.all_rows, collectives.own_rows)
-        return gathered.transpose(0, 1)
-
-    logits = vocabulary.logits(region.enter(hidden))
-    local = labels - region.words.start
-    is_here = (local >= 0) & (local < logits.shape[1])
-    of_label = logits.gather(1, (local * is_here)[:, None])[:, 0] * is_here
-    normalisers, of_label = from_each_rank(logits.logsumexp(1), of_label)
-    losses = (normalisers.logsumexp(0) - of_label.sum(0)) * (labels != NO_LABEL)
-    if vocabulary.training:
-        return losses, None
-    best, guess = logits.max(1)
-    best, is_right = from_each_rank(best, (guess == local).to(best.dtype))
-    return losses, is_right.gather(0, best.argmax(0, keepdim=True))[0].bool()
+    region = vocabulary.region
+    return linear_cross_entropy(
+        region.enter(hidden),
+        vocabulary.weight,
+        vocabulary.bias,
+        labels - region.words.start,
+        labels != NO_LABEL,
+        vocabulary.is_fused,
+        gather=lambda numbers: collectives.all_rows(numbers[None], region.axis),
+    )
 
 
 TENSOR_PLAN: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""The precision and the attention kernel that a run uses here. Every choice comes with words for the log."""
+"""The precision, attention kernel and compilation that a run uses here. Every choice comes with words for the log."""
 
 import logging
 import os
@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import torch
 
+from megabpdec.config import Config
 from megabpdec.errors import UserError
 from megabpdec_kernels.attention import Attend
 from megabpdec_kernels.attention.check import KernelMismatch, check_attention
 from megabpdec_kernels.attention.cpu_attention import KERNELS, cpu_attention
 from megabpdec_kernels.attention.torch_attention import torch_attention
+from megabpdec_kernels.fusion import fuse
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +23,11 @@ class Kernel(NamedTuple):
     attend: Attend
     name: str
     error: float | None = None  # against the reference, on this device
+
+
+class Compilation(NamedTuple):
+    is_on: bool
+    name: str
 
 
 def choose_precision(requested: str, device: torch.device) -> str:
@@ -55,9 +62,36 @@ def choose_kernel(requested: str, device: torch.device, head_size: int, precisio
     except UserError:
         raise
     except Exception as failure:  # beyond our own refusals, Triton needs a C compiler and fails in many ways
-        is_missing = isinstance(failure, ImportError) and (failure.name or "").startswith("triton")
-        obstacle = "Triton is not installed" if is_missing else " ".join(str(failure).split())[:300].rstrip(".")
+        obstacle = _cause(failure)
     if requested == "triton":
         raise UserError(f"model.kernels=triton can't be used: {obstacle}. Set model.kernels=auto.")
     log.warning("Attention runs in PyTorch, which is slower than Triton. The cause: %s.", obstacle)
     return Kernel(torch_attention, "PyTorch")
+
+
+def choose_compilation(config: Config, device: torch.device, kernel: Kernel) -> Compilation:
+    requested = config.train.compile
+    if requested is False or (requested == "auto" and device.type == "cpu"):
+        return Compilation(False, "none")
+    if not (obstacle := _against_compiling(config, device, kernel)):
+        return Compilation(True, "torch.compile, which makes the first step slow")
+    if requested is True:
+        raise UserError(f"train.compile=true can't be used: {obstacle}. Set train.compile=auto.")
+    return Compilation(False, f"none, because {obstacle}")
+
+
+def _against_compiling(config: Config, device: torch.device, kernel: Kernel) -> str | None:
+    if config.parallel.zero == 3:
+        return "ZeRO 3 gathers weights in the middle of a block"
+    if kernel.attend is torch_attention:
+        return "PyTorch's attention reads each sequence's length on the host"
+    try:
+        fuse(lambda values: values.sin() + 1)(torch.zeros(8, device=device))
+    except Exception as failure:  # it needs a C compiler and a cache that can be written
+        return _cause(failure)
+    return None
+
+
+def _cause(failure: Exception) -> str:
+    is_missing = isinstance(failure, ImportError) and (failure.name or "").startswith("triton")
+    return "Triton is not installed" if is_missing else " ".join(str(failure).split())[:300].rstrip(".")

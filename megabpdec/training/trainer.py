@@ -8,9 +8,6 @@ from pathlib import Path
 
 import torch
 
-from megabpdec.checkpoint.format import Progress
-from megabpdec.checkpoint.history import History
-from megabpdec.checkpoint.save import save_checkpoint
 from megabpdec.model.cost import training_flops
 from megabpdec.model.network import Model
 from megabpdec.model.weights import in_decoder, shapes
@@ -19,7 +16,8 @@ from megabpdec.parallel.engine import Engine
 from megabpdec.parallel.layout import arrange
 from megabpdec.parallel.world import World
 from megabpdec.parallel.zero import check_precision
-from megabpdec.training.hardware import DTYPES, Kernel
+from megabpdec.training.allocator import keep_freed_memory
+from megabpdec.training.hardware import DTYPES, Kernel, choose_compilation
 from megabpdec.training.loader import Dealer, prefetched
 from megabpdec.training.run import Run
 from megabpdec.training.schedule import learning_rate
@@ -37,6 +35,7 @@ class Trainer:
         self.run, self._precision, self._kernel = run, precision, kernel
         with world.together():
             check_precision(DTYPES[precision])
+            self._compilation = choose_compilation(config, world.device, kernel)
         layout = arrange(world, config.parallel)
         self.dealer = Dealer.evenly(
             config.train.global_batch,
@@ -44,8 +43,8 @@ class Trainer:
             layout.data.size,
             most=config.train.micro_batch,
             multiple=ALIGNMENT * layout.tensor.size,
-            # A pipeline needs them, and a GPU's allocator does better with them. A CPU would only compute filler.
-            fixed_shapes=layout.pipeline.size > 1 or world.device.type == "cuda",
+            # Pipelines and compiled code need them, and they suit a GPU's allocator. A CPU would only compute filler.
+            fixed_shapes=layout.pipeline.size > 1 or self._compilation.is_on or world.device.type == "cuda",
         )
         model = Model(run.architecture, kernel.attend, config.model.dropout, config.run.seed, config.train.recompute)
         self.engine = Engine(model, config, layout, DTYPES[precision], self.dealer.count(config.train.global_batch))
@@ -55,6 +54,10 @@ class Trainer:
                 self.engine.load(read, moment)
         self.engine.zero.set_updates(start.progress.updates)
         self.engine.zero.loss_scaler = start.progress.loss_scaler
+        if self._compilation.is_on:
+            model.fuse()
+        if world.device.type == "cpu":
+            keep_freed_memory()
         self.peak = peak_of(world.device, DTYPES[precision])
 
     def steps(self, steps: range) -> Generator[dict[str, float], None, None]:
@@ -92,21 +95,19 @@ class Trainer:
         """This rank's batches, and their FLOPs for each token, which stand for the other ranks' too."""
         batches = self.batches(step)
         flops = sum(training_flops(self.run.architecture, batch) for batch in batches)
+        if (device := self.engine.layout.world.device).type == "cuda":
+            with torch.cuda.device(device):  # this is the loader's thread, which would otherwise open GPU 0
+                batches = [batch.pinned() for batch in batches]
         return batches, flops / max(1, sum(batch.counts["tokens"] for batch in batches))
 
     def batches(self, step: int) -> list[Batch]:
-        return self.dealer.batches(self.run.samples(step), self.run.corpus, self.run.objective)
+        return self.dealer.batches(self.run.samples(step), self.run.corpus, self.run.objective, step)
 
     def validate(self) -> dict[str, float]:
         run = self.run
         if run.held_out is None:
             return {}
         return validate(self.engine, self.dealer, run.held_out, run.held_out_objective, run.config.train.validate_rows)
-
-    def save(self, progress: Progress, prune: bool = True) -> None:
-        record = self.run.record(progress.model_copy(update={"loss_scaler": self.engine.zero.loss_scaler}))
-        path = save_checkpoint(self.engine, record, self.run.tokenizer, History(Path(self.run.config.run.dir)), prune)
-        log.info("saved %s", path)
 
     def announce(self) -> None:
         for name, fact in [*self._what(), *self._how()]:
@@ -137,6 +138,7 @@ class Trainer:
         if layout.pipeline.size > 1:
             yield "stages", " | ".join(f"{layers[0]} to {layers[-1]}" for layers in self.engine.stages)
         yield "attention", kernel.name + ("" if kernel.error is None else f", {kernel.error:.0e} from the reference")
+        yield "fusion", self._compilation.name
         yield "precision", self._precision
         yield "optimizer", self.engine.zero.optimizer_name + ", offloaded to the CPU" * config.parallel.offload
         yield "peak", f"{self.peak.flops / 1e12:.3g} TFLOP/s a rank ({self.peak.source}), of which `mfu` is a share"

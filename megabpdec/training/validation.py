@@ -3,14 +3,14 @@
 from collections import Counter
 
 from megabpdec.data.corpus import Corpus
-from megabpdec.objectives.mlm import MaskedLM
+from megabpdec.objectives.factory import Objective
 from megabpdec.parallel.engine import Engine
 from megabpdec.training.loader import Dealer
 
 COUNTED_BY = {"loss": "targets", "encoder_loss": "targets", "mask_loss": "masks", "mask_accuracy": "masks"}
 
 
-def validate(engine: Engine, dealer: Dealer, corpus: Corpus, objective: MaskedLM, most_rows: int) -> dict[str, float]:
+def validate(engine: Engine, dealer: Dealer, corpus: Corpus, objective: Objective, most_rows: int) -> dict[str, float]:
     totals: Counter[str] = Counter()
     by_source = {}
     for name, share, source in corpus.entries():

@@ -1,11 +1,12 @@
 """Attention in C++, for the CPU. PyTorch's own leaves its fused path for dropout, and can't take packed batches."""
 
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from megabpdec_kernels import _cpu
+from megabpdec_kernels.attention.operator import Gradients, Problem, as_operator
 from megabpdec_kernels.attention.reference import Packing
 from megabpdec_kernels.dropout import Noise
 
@@ -16,30 +17,24 @@ def cpu_attention(
     query: Tensor, key: Tensor, value: Tensor, packing: Packing, noise: Noise | None, kernel: str = KERNELS[0]
 ) -> Tensor:
     """An `Attend`. It computes in fp32, whatever the inputs' type."""
-    return _Attention.apply(query, key, value, packing, noise, kernel)
+    return _OPERATORS[kernel](Problem(query, key, value, packing, noise, query.shape[-1] ** -0.5))
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, packing: Packing, noise: Noise | None, kernel: str
-    ) -> Tensor:
-        out, normalisers = torch.empty(query.shape), torch.empty(query.shape[1], len(query))
-        ctx.settings = (packing, noise, kernel)
-        _run([query, key, value, out], normalisers, *ctx.settings)
-        out = out.to(query.dtype)
-        ctx.save_for_backward(query, key, value, out, normalisers)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, out_gradient: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, out, normalisers = ctx.saved_tensors
-        gradients = [torch.empty(tensor.shape) for tensor in inputs]
-        _run([*inputs, out, *gradients, out_gradient], normalisers, *ctx.settings)
-        return *(gradient.to(out.dtype) for gradient in gradients), None, None, None
+def _forward(kernel: str, problem: Problem) -> tuple[Tensor, Tensor]:
+    query = problem.query
+    out, normalisers = torch.empty(query.shape), torch.empty(query.shape[1], len(query))
+    _run(kernel, problem, [out], normalisers)
+    return out.to(query.dtype), normalisers
 
 
-def _run(tensors: list[Tensor], normalisers: Tensor, packing: Packing, noise: Noise | None, kernel: str) -> None:
+def _backward(kernel: str, problem: Problem, out: Tensor, normalisers: Tensor, out_gradient: Tensor) -> Gradients:
+    of_query, of_key, of_value = (torch.empty(tensor.shape) for tensor in problem[:3])
+    _run(kernel, problem, [out, of_query, of_key, of_value, out_gradient], normalisers)
+    return of_query.to(out.dtype), of_key.to(out.dtype), of_value.to(out.dtype)
+
+
+def _run(kernel: str, problem: Problem, others: list[Tensor], normalisers: Tensor) -> None:
+    tensors, packing, noise = [*problem[:3], *others], problem.packing, problem.noise
     _cpu.attend(
         kernel,
         [(tensor if tensor.stride(-1) == 1 else tensor.contiguous()).detach().float().numpy() for tensor in tensors],
@@ -53,3 +48,9 @@ def _run(tensors: list[Tensor], normalisers: Tensor, packing: Packing, noise: No
         keep_scale=noise.scale if noise else 1,
         threads=torch.get_num_threads(),
     )
+
+
+_OPERATORS = {
+    kernel: as_operator(f"cpu_attention_{index}", partial(_forward, kernel), partial(_backward, kernel))
+    for index, kernel in enumerate(KERNELS)
+}

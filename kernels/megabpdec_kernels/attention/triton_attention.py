@@ -1,28 +1,21 @@
-"""Attention through the Triton kernels, as a PyTorch operator that `torch.compile` keeps in its graph.
+"""Attention through the Triton kernels.
 
 Without a GPU, set TRITON_INTERPRET=1 before importing this module. Triton itself may be imported already.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from megabpdec_kernels.attention.fused import launch
+from megabpdec_kernels.attention.operator import Problem, as_operator
 from megabpdec_kernels.attention.reference import Packing
 from megabpdec_kernels.dropout import Noise
 
 MIN_HEAD, MAX_HEAD = 16, 128
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
-# An operator takes no tuples, so a `launch.Problem` travels flat, in the order that `_problem` reads.
-_PROBLEM = (
-    "Tensor query, Tensor key, Tensor value, Tensor query_offsets, Tensor key_offsets, Tensor limits, "
-    "Tensor? token_keys, Tensor? site_keys, "
-    "SymInt max_queries, SymInt max_keys, float rate, float score_scale"
-)
-_PROBLEM_TENSORS = 8
+_solve = as_operator("triton_attention", launch.forward, launch.backward)
 
 
 def triton_attention(query: Tensor, key: Tensor, value: Tensor, packing: Packing, noise: Noise | None) -> Tensor:
@@ -32,8 +25,7 @@ def triton_attention(query: Tensor, key: Tensor, value: Tensor, packing: Packing
     head_size = query.shape[2]
     if padding := -head_size % launch.ALIGNMENT:
         query, key, value = (pad(tensor, (0, padding)) for tensor in (query, key, value))
-    rate, token_keys, site_keys = noise if noise and noise.rate else (0.0, None, None)
-    out, _ = _attention(query, key, value, *packing[:3], token_keys, site_keys, *packing[3:], rate, head_size**-0.5)
+    out = _solve(Problem(query, key, value, packing, noise, head_size**-0.5))
     return out[..., :head_size] if padding else out
 
 
@@ -67,49 +59,3 @@ def _require_agreement(query: Tensor, key: Tensor, value: Tensor, packing: Packi
                 f"{name} must be {dtype} {list(shape)} on {query.device}, "
                 f"not {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
             )
-
-
-def _problem(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> launch.Problem:
-    query_offsets, key_offsets, limits, token_keys, site_keys, max_queries, max_keys, rate, score_scale = rest
-    packing = Packing(query_offsets, key_offsets, limits, max_queries, max_keys)
-    noise = Noise(rate, token_keys, site_keys) if rate else None
-    return launch.Problem(query, key, value, packing, noise, score_scale)
-
-
-@torch.library.custom_op("megabpdec::attention", mutates_args=(), schema=f"({_PROBLEM}) -> (Tensor, Tensor)")
-def _attention(*flat_problem: Any) -> tuple[Tensor, Tensor]:
-    problem = _problem(*flat_problem)
-    outputs = launch.forward_outputs(problem.query)
-    launch.forward_launch(problem, *outputs).run()
-    return outputs
-
-
-@torch.library.custom_op(
-    "megabpdec::attention_backward",
-    mutates_args=(),
-    schema=f"(Tensor out_gradient, Tensor out, Tensor log_totals, {_PROBLEM}) -> (Tensor, Tensor, Tensor)",
-)
-def _attention_backward(
-    out_gradient: Tensor, out: Tensor, log_totals: Tensor, *flat_problem: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    problem = _problem(*flat_problem)
-    gradients = launch.backward_outputs(problem.query, problem.key)
-    for step in launch.backward_launches(problem, out, log_totals, out_gradient, gradients):
-        step.run()
-    return gradients
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:_PROBLEM_TENSORS])
-    ctx.numbers = inputs[_PROBLEM_TENSORS:]
-    ctx.mark_non_differentiable(output[1])
-
-
-def _differentiate(ctx: Any, out_gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    gradients = _attention_backward(out_gradient, *ctx.saved_tensors, *ctx.numbers)
-    return *gradients, *[None] * (_PROBLEM_TENSORS + len(ctx.numbers) - len(gradients))
-
-
-_attention.register_fake(lambda query, *_: launch.forward_outputs(query))
-_attention.register_autograd(_differentiate, setup_context=_save)
-_attention_backward.register_fake(lambda _gradient, _out, _logs, query, key, *_: launch.backward_outputs(query, key))

@@ -8,20 +8,11 @@ from torch import Tensor
 
 from megabpdec_kernels.attention.fused import kernels
 from megabpdec_kernels.attention.fused.tiles import Tiles, choose_tiling, padded_width
-from megabpdec_kernels.attention.reference import Packing
+from megabpdec_kernels.attention.operator import Gradients, Problem, backward_outputs, forward_outputs
 from megabpdec_kernels.dropout import Noise
 
 INTERPRETED = not isinstance(kernels.forward, triton.JITFunction)
 ALIGNMENT = 16  # Triton vectorises loads when addresses, strides and the head size are multiples of this
-
-
-class Problem(NamedTuple):
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    packing: Packing
-    noise: Noise | None
-    score_scale: float
 
 
 class Launch(NamedTuple):
@@ -72,14 +63,17 @@ def architecture_of(device: torch.device) -> int | None:
     return 10 * major + minor
 
 
-def forward_outputs(query: Tensor) -> tuple[Tensor, Tensor]:
-    """Room for the output and the logs of the softmax denominators."""
-    return query.new_empty(query.shape), query.new_empty(query.shape[1], query.shape[0], dtype=torch.float32)
+def forward(problem: Problem) -> tuple[Tensor, Tensor]:
+    outputs = forward_outputs(problem.query)
+    forward_launch(problem, *outputs).run()
+    return outputs
 
 
-def backward_outputs(query: Tensor, key: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Room for the gradients of the query, the key and the value."""
-    return query.new_empty(query.shape), key.new_empty(key.shape), key.new_empty(key.shape)
+def backward(problem: Problem, out: Tensor, log_totals: Tensor, out_gradient: Tensor) -> Gradients:
+    gradients = backward_outputs(problem.query, problem.key)
+    for step in backward_launches(problem, out, log_totals, out_gradient, gradients):
+        step.run()
+    return gradients
 
 
 def forward_launch(problem: Problem, out: Tensor, log_totals: Tensor) -> Launch:

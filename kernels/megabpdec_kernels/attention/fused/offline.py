@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from megabpdec_kernels.attention.check import AWKWARD, Case, make_case
 from megabpdec_kernels.attention.fused import launch
+from megabpdec_kernels.attention.operator import Problem, backward_outputs, forward_outputs
 
 _INSTRUCTION_BYTES = 16
 
@@ -53,9 +54,9 @@ class _AbsentGpu(NamedTuple):
 def launches(case: Case) -> tuple[launch.Launch, ...]:
     """The forward and backward launches of a case, in order."""
     query, key, value, packing, noise, out_gradient = case
-    problem = launch.Problem(query, key, value, packing, noise, query.shape[2] ** -0.5)
-    outputs = launch.forward_outputs(query)
-    backward = launch.backward_launches(problem, *outputs, out_gradient, launch.backward_outputs(query, key))
+    problem = Problem(query, key, value, packing, noise, query.shape[2] ** -0.5)
+    outputs = forward_outputs(query)
+    backward = launch.backward_launches(problem, *outputs, out_gradient, backward_outputs(query, key))
     return launch.forward_launch(problem, *outputs), *backward
 
 

@@ -1,0 +1,49 @@
+"""Compiled blocks. A graph break is an error in itself, so these look for the same run, and for no late compilation."""
+
+import pytest
+
+from tests.parallel.test_layouts import assert_same_run
+
+
+def forbid_compiling_after_warm_up():
+    import torch
+
+    from megabpdec.training.trainer import Trainer
+
+    validate = Trainer.validate
+
+    def validate_then_forbid(trainer):
+        metrics = validate(trainer)
+        torch.compiler.set_stance("fail_on_recompile")
+        return metrics
+
+    Trainer.validate = validate_then_forbid
+
+
+def trace_only():
+    """Everything but generating the kernels, which takes a minute on a CPU."""
+    from megabpdec_kernels.fusion import COMPILE_SETTINGS
+
+    COMPILE_SETTINGS.update(backend="aot_eager", options=None)
+    forbid_compiling_after_warm_up()
+
+
+@pytest.mark.parametrize(
+    ("model", "layout", "ranks", "before"),
+    [
+        ("model.layers=9", "train.recompute=true", 1, trace_only),
+        pytest.param(
+            "model.layers=9", "parallel.tensor=2 parallel.sequence=true", 2, trace_only, marks=pytest.mark.slow
+        ),
+        pytest.param("model.family=modern", "", 1, forbid_compiling_after_warm_up, marks=pytest.mark.slow),
+    ],
+)
+def test_compiled_blocks_give_the_same_run(trainings, model, layout, ranks, before):
+    compiled = trainings.run(f"{model} {layout} train.compile=true", ranks, before=before, timeout=900)
+    assert_same_run(compiled, trainings.once(model))
+    assert "torch.compile" in compiled.outcome.stderr
+
+
+@pytest.mark.parametrize(("setting", "cause"), [("parallel.zero=3", "ZeRO 3"), ("model.kernels=torch", "attention")])
+def test_what_cannot_be_compiled_is_refused(trainings, setting, cause):
+    assert cause in trainings.run(f"train.compile=true {setting}").outcome.error()
