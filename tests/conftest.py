@@ -5,7 +5,6 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import shutil
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from tests.jobs import Trainings, command
+from tests.jobs import Trainings, make_manual
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -31,16 +30,7 @@ def shared_data():
 @pytest.fixture(scope="session")
 def manual(tmp_path_factory):
     """Real English from Python's manual: `text.jsonl`, its `tokenizer` of a prime size, and the dataset `all`."""
-    import json
-
-    folder = tmp_path_factory.mktemp("manual")
-    paragraphs = [" ".join(part.split()) for text in topics.values() for part in text.split("\n\n")]
-    lines = [json.dumps({"text": paragraph}) for paragraph in paragraphs if len(paragraph) > 40]
-    (folder / "text.jsonl").write_text("\n".join(lines))
-    text, tokenizer = folder / "text.jsonl", folder / "tokenizer"
-    command("tokenizer", text, "--kind", "wordpiece", "--vocab-size", 509, "--output", tokenizer).check()
-    command("preprocess", text, "--tokenizer", tokenizer, "--output", folder / "all", "--split-sentences").check()
-    return folder
+    return make_manual(tmp_path_factory.mktemp("manual"))
 
 
 @pytest.fixture(scope="session")
