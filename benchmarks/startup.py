@@ -2,13 +2,16 @@
 
     python benchmarks/startup.py
 
-Each figure is a whole command that takes one step of `tiny` and saves. The tokens are a sparse file of zeros,
-in sentences of 50 and documents of 20 sentences. The index needs 12 bytes of disk for each sentence.
+Each cell gives the time from starting the command until one step of `tiny` is reported, and the resident memory
+then: the process's own + pages of mapped files (libraries, the dataset, the index), which the system can take back.
+The tokens are a sparse file of zeros, in sentences of 50 and documents of 20 sentences.
+The index needs 12 bytes of disk for each sentence. It runs on Linux.
 """
 
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -55,13 +58,22 @@ def one_step(folder: Path, run: str, step: int) -> str:
     paths = {"data.train": "data", "data.tokenizer": "tokenizer", "data.cache": "cache", "run.dir": run}
     settings = [f"{key}={folder / name}" for key, name in paths.items()]
     settings += ["data.seq_len=512", "train.micro_batch=2", f"train.steps={2 * LATE_STEP}", f"run.stop_step={step}"]
-    began = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "megabpdec", "train", "tiny", *settings], stderr=subprocess.PIPE)
-    messages = process.stderr.read().decode()
-    _, status, usage = os.wait4(process.pid, 0)
-    if status or f"step {step}/" not in messages:
-        sys.exit(messages)
-    return f"{time.perf_counter() - began:.1f} s, {usage.ru_maxrss * 1024 / 1e6:.0f} MB"
+    began, figures, messages = time.perf_counter(), None, []
+    command = [sys.executable, "-m", "megabpdec", "train", "tiny", *settings]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        for line in process.stderr:
+            messages.append(line)
+            if f"step {step}/" in line and not figures:
+                figures = f"{time.perf_counter() - began:.1f} s, {resident(process.pid)}"
+    if process.returncode or not figures:
+        sys.exit("".join(messages))
+    return figures
+
+
+def resident(pid: int) -> str:
+    status = Path(f"/proc/{pid}/status").read_text()
+    own, mapped = (int(re.search(rf"{key}:\s*(\d+)", status)[1]) * 1024 / 1e6 for key in ("RssAnon", "RssFile"))
+    return f"{own:.0f} + {mapped:.0f} MB"
 
 
 def main() -> None:
