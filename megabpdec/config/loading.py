@@ -2,14 +2,15 @@
 
 import difflib
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from megabpdec.config.schema import SHAPE_KEYS, Config
+from megabpdec.config.schema.fields import Section
 from megabpdec.config.yaml_text import MAX_BYTES, MAX_DEPTH, NULLS, parse_yaml
 from megabpdec.errors import UserError
 
@@ -17,6 +18,7 @@ PRESETS = Path(str(resources.files("megabpdec.presets")))
 DEFAULTS = Config().flat()
 
 Settings = dict[str, Any]  # by dotted key
+Schema = TypeVar("Schema", bound=Section)
 
 
 def preset_names() -> list[str]:
@@ -25,17 +27,20 @@ def preset_names() -> list[str]:
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     from_presets, from_user = _read_layers(name, Path(), depth=0)
-    from_user |= dict(map(_parse_override, overrides))
+    from_user |= dict(map(parse_override, overrides))
     if from_user.get("model.init_from"):  # its shape replaces a preset's; the user's own is checked against it
         for key in SHAPE_KEYS:
             from_presets.pop(f"model.{key}", None)
+    return validated(Config, {"run.dir": f"runs/{Path(name).stem}"} | from_presets | from_user)
 
+
+def validated(schema: type[Schema], settings: Mapping[str, Any]) -> Schema:
     sections: dict[str, Settings] = {}
-    for dotted, value in ({"run.dir": f"runs/{Path(name).stem}"} | from_presets | from_user).items():
+    for dotted, value in settings.items():
         section, key = dotted.split(".")
         sections.setdefault(section, {})[key] = value
     try:
-        return Config.model_validate(sections)
+        return schema.model_validate(sections)
     except ValidationError as error:
         raise UserError(_explain(error)) from None
 
@@ -67,27 +72,27 @@ def _flatten(content: dict[str, Any], path: Path) -> Settings:
         if body is None and section in Config.model_fields:
             continue
         for key, value in body.items() if isinstance(body, dict) else [("", body)]:
-            dotted = _known(f"{section}.{key}".rstrip("."), f" in {path}")
+            dotted = _known(f"{section}.{key}".rstrip("."), DEFAULTS, f" in {path}")
             if dotted in settings:
                 raise UserError(f"{path} gives {dotted} twice.")
             settings[dotted] = value
     return settings
 
 
-def _parse_override(text: str) -> tuple[str, Any]:
+def parse_override(text: str, known: Collection[str] = DEFAULTS) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not equals:
         raise UserError(f"`{text}` is not an override. Write key=value, such as train.steps=1000.")
     if not value:  # most likely a shell variable that isn't set
         raise UserError(f"`{text}` has no value. To unset a key, write {key}=null.")
     if value.startswith(("[", "{")):
-        return _known(key), parse_yaml(value, f"The value of {key}")
-    return _known(key), None if value in NULLS else value
+        return _known(key, known), parse_yaml(value, f"The value of {key}")
+    return _known(key, known), None if value in NULLS else value
 
 
-def _known(key: str, where: str = "") -> str:
-    if key not in DEFAULTS:
-        raise UserError(f"Unknown key {key}{where}. Did you mean {_nearest(key.lower(), DEFAULTS)}?")
+def _known(key: str, known: Collection[str], where: str = "") -> str:
+    if key not in known:
+        raise UserError(f"Unknown key {key}{where}. Did you mean {_nearest(key.lower(), known)}?")
     return key
 
 

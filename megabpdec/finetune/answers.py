@@ -1,0 +1,123 @@
+"""Extractive question answering, as BERT does it on SQuAD."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.lib.stride_tricks import sliding_window_view
+from torch import Tensor
+
+from megabpdec.files import write_json
+from megabpdec.finetune.encoding import Encoder
+from megabpdec.finetune.head import Example, Head, Row, Scores
+from megabpdec.finetune.metrics import answer_scores
+
+
+class Answer(NamedTuple):
+    text: str
+    start: int
+
+
+class Found(NamedTuple):
+    text: str  # the best span, even if no answer is likelier
+    null_odds: float  # the score of no answer, minus that span's
+
+
+class Answers(Head):
+    """An example's texts are a question and a passage. Its gold is a list of `Answer`."""
+
+    stock_class = "ForQuestionAnswering"
+    outputs = 2  # a start and an end
+    suffix = ".json"
+
+    def rows(self, examples: Sequence[Example], encoder: Encoder) -> Iterator[Row]:
+        tokens_of = lru_cache(maxsize=1)(encoder.tokens)  # a passage's questions come together
+        longest = min(self.settings.answer.question_len, encoder.room(2) // 2)
+        questions = encoder.ids([example.texts[0].strip() for example in examples])
+        for index, (example, whole_question) in enumerate(zip(examples, questions, strict=True)):
+            question, passage = whole_question[:longest], tokens_of(example.texts[1])
+            text, start = example.gold[0] if example.gold else ("", 0)
+            span = passage.covering(start, start + len(text))
+            for window in encoder.windows(passage, encoder.room(2) - len(question)):
+                inputs = encoder.join(question, passage.ids[window.start : window.stop])
+                is_inside = len(span) and window.start <= span[0] and span[-1] < window.stop
+                target = span[[0, -1]] - window.start + inputs.text_at if is_inside else np.zeros(2, int)
+                yield Row(index, inputs, target, window)
+
+    def logits(self, output: Any) -> Tensor:
+        return torch.stack([output.start_logits, output.end_logits], dim=-1)
+
+    def loss(self, logits: Tensor, targets: Tensor, is_token: Tensor) -> Tensor:
+        # Padding would otherwise take a share of the softmax, and make the loss depend on the batching.
+        return F.cross_entropy(logits.masked_fill(~is_token[..., None], -torch.inf), targets, reduction="sum") / 2
+
+    def decide(self, example: Example, outputs: Sequence[tuple[Row, np.ndarray]]) -> Found:
+        score, text = max((self._best_span(row, logits) for row, logits in outputs), key=lambda span: span[0])
+        null_score = min(logits[0].sum() for _, logits in outputs)
+        return Found(text, float(null_score - score) if text else 0.0)
+
+    def _best_span(self, row: Row, logits: np.ndarray) -> tuple[float, str]:
+        assert row.window is not None
+        window, at = row.window, row.inputs.text_at
+        is_written = window.tokens.is_written[window.start : window.stop]
+        if not (is_written & window.owned).any():
+            return -np.inf, ""
+        starts, ends = np.where(is_written, logits[at : at + len(is_written)].T, -np.inf)
+        longest = min(self.settings.answer.max_len, len(ends))
+        following = sliding_window_view(np.pad(ends, (0, longest - 1), constant_values=-np.inf), longest)
+        scores = np.where(window.owned, starts, -np.inf)[:, None] + following
+        first, extra = divmod(int(scores.argmax()), longest)
+        return scores.max(), window.tokens.between(window.start + first, window.start + first + extra)
+
+    def answer(self, found: Found) -> str:
+        return found.text
+
+    def scores(self, golds: Sequence[list[Answer]], predictions: Sequence[Found]) -> Scores:
+        return _means(_marks(golds, list(map(self.answer, predictions))))
+
+    def write(self, path: Path, examples: Sequence[Example], predictions: Sequence[Found]) -> None:
+        write_json(path, {example.id: self.answer(found) for example, found in zip(examples, predictions, strict=True)})
+
+
+class AnswersOrNone(Answers):
+    """SQuAD 2.0, where the passage may hold no answer."""
+
+    def answer(self, found: Found) -> str:
+        return "" if found.null_odds > self.settings.answer.null_threshold else found.text
+
+    def scores(self, golds: Sequence[list[Answer]], predictions: Sequence[Found]) -> Scores:
+        marks = _marks(golds, list(map(self.answer, predictions)))
+        has_answer = np.array([bool(gold) for gold in golds])
+        scores = _means(marks)
+        for prefix, chosen in (("has_answer_", has_answer), ("no_answer_", ~has_answer)):
+            scores |= _means(marks[chosen], prefix) if chosen.any() else {}
+        return scores | _at_best_threshold(golds, predictions)
+
+    def write(self, path: Path, examples: Sequence[Example], predictions: Sequence[Found]) -> None:
+        super().write(path, examples, predictions)
+        odds = {example.id: found.null_odds for example, found in zip(examples, predictions, strict=True)}
+        write_json(path.with_suffix(".null_odds.json"), odds)
+
+
+def _marks(golds: Sequence[list[Answer]], texts: Sequence[str]) -> np.ndarray:
+    pairs = zip(golds, texts, strict=True)
+    return np.array([answer_scores([answer.text for answer in gold], text) for gold, text in pairs])
+
+
+def _means(marks: np.ndarray, prefix: str = "") -> Scores:
+    exact_match, f1 = marks.mean(axis=0).tolist()
+    return {f"{prefix}exact_match": exact_match, f"{prefix}f1": f1}
+
+
+def _at_best_threshold(golds: Sequence[list[Answer]], predictions: Sequence[Found]) -> Scores:
+    """Raising the threshold answers the questions one after another, in the order of their odds."""
+    odds, group = np.unique([found.null_odds for found in predictions], return_inverse=True)
+    silent = _marks(golds, [""] * len(golds))[:, 1]
+    gains = _marks(golds, [found.text for found in predictions])[:, 1] - silent
+    totals = silent.sum() + np.cumsum([0, *np.bincount(group, gains)])
+    thresholds = [odds[0] - 1, *(odds[:-1] + odds[1:]) / 2, odds[-1] + 1]
+    return {"best_f1": float(totals.max() / len(golds)), "best_null_threshold": float(thresholds[totals.argmax()])}

@@ -1,0 +1,115 @@
+"""Named entities: a tag for each word, predicted at its first token, in windows if the text is long."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from megabpdec.finetune import metrics
+from megabpdec.finetune.encoding import Encoder, Tokens
+from megabpdec.finetune.head import IGNORED, Example, Head, Row, Scores
+
+log = logging.getLogger(__name__)
+
+TAG = re.compile(r"O|[BIESLU]-.+")
+
+
+class Entity(NamedTuple):
+    kind: str
+    first: int
+    last: int
+
+
+def entities_in(tags: Sequence[str]) -> set[Entity]:
+    """As conlleval reads IOB1, IOB2 and IOBES (and here BILOU): an I- that continues nothing starts an entity."""
+    found: list[Entity] = []
+    open_kind = None
+    for index, tag in enumerate(tags):
+        role, kind = tag[0], tag[2:]
+        if role in "IEL" and kind == open_kind:
+            found[-1] = found[-1]._replace(last=index)
+        elif role != "O":
+            found.append(Entity(kind, index, index))
+        open_kind = kind if role in "BI" else None
+    return set(found)
+
+
+def _as_iob2(tags: Sequence[str]) -> list[str]:
+    written = ["O"] * len(tags)
+    for kind, first, last in entities_in(tags):
+        written[first : last + 1] = [f"B-{kind}", *[f"I-{kind}"] * (last - first)]
+    return written
+
+
+def _first_tokens(words: Sequence[str], tokens: Tokens) -> np.ndarray:
+    """For each word, the index of its first token. It is -1 if the tokenizer drops the word."""
+    lengths = np.array([len(word) for word in words])
+    starts = np.cumsum(lengths + 1) - lengths - 1
+    written = np.flatnonzero(tokens.is_written)
+    following = np.searchsorted(tokens.ends[written], starts, side="right")
+    is_in_word = np.append(tokens.starts[written], len(tokens.text))[following] < starts + lengths
+    return np.where(is_in_word, np.append(written, -1)[following], -1)
+
+
+class Entities(Head):
+    """An example's texts are its words. Its gold is their tags."""
+
+    stock_class = "ForTokenClassification"
+    suffix = ".conll"
+
+    @classmethod
+    def labels_in(cls, examples: Sequence[Example]) -> list[str]:
+        kinds = sorted({tag[2:] for example in examples for tag in example.gold} - {""})
+        return ["O", *(f"{role}-{kind}" for kind in kinds for role in "BI")]
+
+    def unknown_labels(self, example: Example) -> list[str]:
+        kinds = {label[2:] for label in self.labels}
+        return [tag for tag in example.gold if tag[2:] not in kinds]
+
+    def rows(self, examples: Sequence[Example], encoder: Encoder) -> Iterator[Row]:
+        numbers, dropped = {label: index for index, label in enumerate(self.labels)}, 0
+        for index, example in enumerate(examples):
+            # As running text, so that every kind of tokenizer sees the spaces that it was trained with.
+            tokens = encoder.tokens(" ".join(example.texts))
+            firsts, target = _first_tokens(example.texts, tokens), np.full(len(tokens.ids), IGNORED)
+            dropped += int((firsts < 0).sum())
+            for first, tag in zip(firsts, _as_iob2(example.gold or []), strict=False):
+                if first >= 0:
+                    target[first] = numbers.get(tag, IGNORED)
+            for window in encoder.windows(tokens, encoder.room(1)):
+                inputs = encoder.join(tokens.ids[window.start : window.stop])
+                placed = np.full(len(inputs.ids), IGNORED)
+                placed[inputs.text_at :][: len(window.owned)] = np.where(
+                    window.owned, target[window.start : window.stop], IGNORED
+                )
+                yield Row(index, inputs, placed, window)
+        if dropped:
+            log.warning(f"The tokenizer makes no token of {dropped:,} words, so they are predicted as O.")
+
+    def weight(self, row: Row) -> int:
+        return int((row.target != IGNORED).sum())
+
+    def loss(self, logits: Tensor, targets: Tensor, is_token: Tensor) -> Tensor:
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="sum")
+
+    def decide(self, example: Example, outputs: Sequence[tuple[Row, np.ndarray]]) -> list[str]:
+        chosen: dict[int, str] = {}
+        for row, logits in outputs:
+            assert row.window is not None
+            tokens, start, best = row.window.tokens, row.window.start, logits[row.inputs.text_at :].argmax(axis=1)
+            chosen |= {start + at: self.labels[best[at]] for at in np.flatnonzero(row.window.owned).tolist()}
+        return [chosen.get(first, "O") for first in _first_tokens(example.texts, tokens).tolist()]
+
+    def scores(self, golds: Sequence[list[str]], predictions: Sequence[list[str]]) -> Scores:
+        return metrics.overlap(list(map(entities_in, golds)), list(map(entities_in, predictions)))
+
+    def write(self, path: Path, examples: Sequence[Example], predictions: Sequence[list[str]]) -> None:
+        with path.open("w", encoding="utf-8") as file:
+            for example, tags in zip(examples, predictions, strict=True):
+                file.writelines(f"{word}\t{tag}\n" for word, tag in zip(example.texts, tags, strict=True))
+                file.write("\n")

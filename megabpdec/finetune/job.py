@@ -1,0 +1,128 @@
+"""The two jobs. Every rank of `world` calls them, and gets the same result."""
+
+import logging
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from megabpdec.errors import UserError
+from megabpdec.files import atomic, require_vacant
+from megabpdec.finetune.head import Scores
+from megabpdec.finetune.labels import new_labels, require_known, trained_labels
+from megabpdec.finetune.loop import Learner
+from megabpdec.finetune.models import Backbone, stock_model
+from megabpdec.finetune.problem import Problem
+from megabpdec.finetune.results import Result, Trial, read_record, write_record
+from megabpdec.finetune.settings import load_settings
+from megabpdec.finetune.splits import find_files, read_splits
+from megabpdec.finetune.tasks import find_task
+from megabpdec.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+ALONE = World()
+
+# A model is scored as it was when it was trained, unless the user says otherwise.
+INHERITED = ("data.seq_len", "data.stride", "data.text", "data.pair", "data.label", "answer.")
+
+
+def finetune(
+    task_name: str, model: str, data: Path, output: Path | None, overrides: Sequence[str] = (), world: World = ALONE
+) -> Result:
+    """Train at every rate and seed. `output`, if given, gets the best rate's best model and its predictions."""
+    with tempfile.TemporaryDirectory(prefix="megabpdec-") as scratch:
+        with world.together():
+            task = find_task(task_name)
+            settings = load_settings(overrides, task.usual)
+            if settings.model.labels:
+                raise UserError("model.labels is for `evaluate`. Training takes the labels from the task's files.")
+            _require_writable(output, world)
+            kinds = ["train", "dev", "test"] if output else ["train", "dev"]
+            splits = read_splits(task, find_files(task, data, kinds), settings.data)
+            head = task.head(new_labels(task, splits["train"]), settings)
+            for examples in splits.values():
+                require_known(head, examples, "Correct it." if task.labels else "Correct it, or train on it too.")
+            source = Backbone(model, stock_model(model, Path(scratch)))
+            problem = Problem(task, head, splits, source.encoder(settings.data, task.seq_len))
+
+        trials: list[Trial] = []
+        for lr in settings.optimizer.lr:
+            at_this_rate, its_best = _try_seeds(source, problem, lr, world)
+            trials += at_this_rate
+            result = Result(task.name, model, trials)
+            if result.lr == lr:
+                best = its_best
+
+    if output:
+        predictions = problem.predict(best, ("dev", "test"))
+        with _draft(output, world) as draft:
+            if draft:
+                best.model.save_pretrained(draft)
+                source.tokenizer.save_pretrained(draft)
+                problem.write(draft / "predictions", predictions)
+                write_record(draft, result, settings, data)
+    return result
+
+
+def _try_seeds(source: Backbone, problem: Problem, lr: float, world: World) -> tuple[list[Trial], Learner]:
+    """Each seed's trial, and the model of the best."""
+    trials: list[Trial] = []
+    for seed in problem.head.settings.run.seed:
+        log.info(f"Training {problem.task.name} at a rate of {lr:g}, with seed {seed}.")
+        with world.together():
+            learner = source.untrained(problem.head, problem.output_names, seed, world)
+        for step, loss in learner.train(problem.rows["train"], lr, seed):
+            scores = problem.scores(problem.predict(learner, ("dev",)))
+            log.info(f"Step {step:,}: loss {loss:.4f}, " + ", ".join(f"{name} {scores[name]:.2f}" for name in scores))
+        learner.model.cpu()  # makes room for the next
+        if all(problem.overall(scores) > trial.score for trial in trials):
+            best = learner
+        trials.append(Trial(lr, seed, problem.overall(scores), scores))
+    return trials, best
+
+
+def evaluate(
+    task_name: str, model: str, data: Path, output: Path | None, overrides: Sequence[str] = (), world: World = ALONE
+) -> Scores:
+    """Score a fine-tuned model on the dev files. `output`, if given, gets predictions for the test files too."""
+    with world.together():
+        task = find_task(task_name)
+        record = read_record(Path(model))
+        trained_with = record["settings"] if record and record["task"] == task.name else {}
+        settings = load_settings(overrides, {k: v for k, v in trained_with.items() if k.startswith(INHERITED)})
+        _require_writable(output, world)
+        splits = read_splits(task, find_files(task, data, ["dev", "test"] if output else ["dev"]), settings.data)
+        source = Backbone(model, stock_model(model))
+        head = task.head(trained_labels(task, source, settings.model.labels, splits["dev"]), settings)
+        for examples in splits.values():
+            require_known(head, examples, "Correct it, or rename the model's outputs, in order, with model.labels=A,B.")
+        problem = Problem(task, head, splits, source.encoder(settings.data, task.seq_len))
+        learner = source.trained(head, world)
+
+    predictions = problem.predict(learner, ("dev", "test"))
+    if output:
+        with _draft(output, world) as draft:
+            if draft:
+                problem.write(draft, predictions)
+    scores = problem.scores(predictions)
+    return scores | {"score": problem.overall(scores), "examples": len(problem.examples["dev"])}
+
+
+def _require_writable(output: Path | None, world: World) -> None:
+    """Now, rather than after hours of training."""
+    if output and world.is_main:
+        require_vacant(output)
+        output.resolve().parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=output.resolve().parent).close()
+
+
+@contextmanager
+def _draft(output: Path, world: World) -> Iterator[Path | None]:
+    """The main rank gets a folder to fill, and the others wait for it."""
+    with world.together():
+        if not world.is_main:
+            yield None
+            return
+        with atomic(output) as draft:
+            yield draft

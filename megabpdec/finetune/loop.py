@@ -1,0 +1,149 @@
+"""Training a model on rows, and running it over them. Every rank holds the whole model and a share of the rows."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megabpdec.finetune.batches import padded, passes, shuffled_steps
+from megabpdec.finetune.head import IGNORED, Head, Row
+from megabpdec.parallel.world import SharedError, World
+from megabpdec.training.hardware import DTYPES, choose_precision
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LINES = 30
+FIRST_LOSS_SCALE = 1024.0  # fp16 skips a step for each halving from here, and these runs are short
+
+
+class Pace:
+    """Logs progress now and then."""
+
+    def __init__(self, unit: str, total: int) -> None:
+        self.unit, self.total = unit, total
+        self.start = self.last_line = time.monotonic()
+
+    def note(self, done: int, detail: str = "") -> None:
+        if (now := time.monotonic()) - self.last_line >= SECONDS_BETWEEN_LINES:
+            self.last_line = now
+            minutes = (now - self.start) / done * (self.total - done) / 60
+            log.info(f"{done:,} of {self.total:,} {self.unit}{detail}, {minutes:,.1f} min left")
+
+
+@dataclass
+class Learner:
+    model: Any
+    head: Head
+    pad_id: int
+    reads_types: bool
+    world: World
+
+    def __post_init__(self) -> None:
+        self.settings, self.device = self.head.settings, self.world.device
+        precision = self.settings.train.precision
+        self.training_dtype = DTYPES[choose_precision(precision, self.device)]
+        self.scoring_dtype = DTYPES.get(precision, torch.float32)  # `auto` mustn't tie scores to the hardware
+
+    def _forward(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
+        """The logits, and which places hold tokens."""
+        ids = padded((row.inputs.ids for row in rows), -1, self.device).long()
+        is_token = ids >= 0
+        inputs = {"input_ids": ids.where(is_token, self.pad_id), "attention_mask": is_token.long()}
+        if self.reads_types:
+            inputs["token_type_ids"] = padded((row.inputs.types for row in rows), 0, self.device).long()
+        dtype = self.training_dtype if self.model.training else self.scoring_dtype
+        with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
+            return self.head.logits(self.model(**inputs)).float(), is_token
+
+    @torch.no_grad()
+    def predict(self, rows: Sequence[Row]) -> list[np.ndarray]:
+        """Every row's logits, on every rank."""
+        self.model.to(self.device).eval()
+        groups = passes(rows, range(len(rows)), self.settings.train.micro_batch, self.device)
+        groups = groups[self.world.rank :: self.world.size]
+        pace = Pace("tokens scored", sum(len(rows[index].inputs.ids) for group in groups for index in group))
+        found: dict[int, np.ndarray] = {}
+        done = 0
+        for group in groups:
+            logits, is_token = self._forward([rows[index] for index in group])
+            found |= zip(group, logits.cpu().numpy(), strict=True)
+            pace.note(done := done + int(is_token.sum()))
+        found = {index: logits for share in self.world.exchange(found) for index, logits in share.items()}
+        return [found[index] for index in range(len(rows))]
+
+    def train(self, rows: Sequence[Row], lr: float, seed: int) -> Iterator[tuple[int, float]]:
+        """Yields the step and the mean loss after each epoch, and after the last step."""
+        train, options = self.settings.train, self.settings.optimizer
+        per_epoch = math.ceil(len(rows) / train.global_batch)
+        steps = train.steps or train.epochs * per_epoch
+        self.model.to(self.device)
+        optimizer, gradients = self._optimizer(), self._one_gradient_buffer()
+        scaler = torch.amp.GradScaler(self.device.type, FIRST_LOSS_SCALE, enabled=self.training_dtype == torch.float16)
+        torch.manual_seed(seed + (self.world.rank << 20))  # dropout
+        pace, losses = Pace("steps", steps), []
+
+        for step, chosen in zip(range(1, steps + 1), shuffled_steps(len(rows), train.global_batch, seed), strict=False):
+            gradients.zero_()
+            loss = self._backward([rows[index] for index in chosen], scaler)
+            if self.world.size > 1:
+                dist.all_reduce(gradients)
+                dist.all_reduce(loss)
+            losses.append(loss.item())
+            if not math.isfinite(losses[-1]):
+                raise SharedError(f"The loss is {losses[-1]} at step {step}. Lower optimizer.lr from {lr:g}.")
+            scaler.unscale_(optimizer)
+            if options.clip:
+                torch.nn.utils.clip_grad_norm_(self.model.parameters(), options.clip)
+            for group in optimizer.param_groups:
+                group["lr"] = lr * rate_share(step, steps, options.warmup)
+            scaler.step(optimizer)
+            scaler.update()
+            pace.note(step, f", loss {np.mean(losses[-20:]):.4f}")
+            if step % per_epoch == 0 or step == steps:
+                yield step, float(np.mean(losses))
+                losses.clear()
+        self.model.zero_grad()  # frees the buffer
+
+    def _backward(self, rows: Sequence[Row], scaler: torch.amp.GradScaler) -> Tensor:
+        """This rank's part of the step's mean loss, whose gradient it adds."""
+        self.model.train()
+        weight = max(1, sum(map(self.head.weight, rows)))
+        total = torch.zeros((), device=self.device)
+        ours = range(self.world.rank, len(rows), self.world.size)
+        for group in passes(rows, ours, self.settings.train.micro_batch, self.device):
+            logits, is_token = self._forward([rows[index] for index in group])
+            targets = padded((rows[index].target for index in group), IGNORED, self.device)
+            loss = self.head.loss(logits, targets, is_token) / weight
+            scaler.scale(loss).backward()
+            total += loss.detach()
+        return total
+
+    def _optimizer(self) -> torch.optim.Optimizer:
+        options, parameters = self.settings.optimizer, list(self.model.parameters())
+        groups = [
+            {"params": [weight for weight in parameters if weight.ndim > 1], "weight_decay": options.weight_decay},
+            {"params": [weight for weight in parameters if weight.ndim <= 1], "weight_decay": 0.0},
+        ]
+        return torch.optim.AdamW(groups, betas=options.betas, eps=options.eps, fused=True)
+
+    def _one_gradient_buffer(self) -> Tensor:
+        """So that one collective sums it, even if a rank had no rows or the model leaves a weight unused."""
+        parameters = list(self.model.parameters())
+        sizes = [weight.numel() for weight in parameters]
+        buffer = torch.zeros(sum(sizes), device=self.device)
+        for weight, part in zip(parameters, buffer.split(sizes), strict=True):
+            weight.grad = part.view_as(weight)
+        return buffer
+
+
+def rate_share(step: int, steps: int, warmup: float) -> float:
+    """A linear rise and fall. Steps count from 1, and none has a rate of 0."""
+    rise = round(warmup * steps) if warmup < 1 else int(warmup)
+    return step / rise if step <= rise else (steps + 1 - step) / (steps - rise)

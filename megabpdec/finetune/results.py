@@ -1,0 +1,87 @@
+"""The scores of a job's trials, and the record of them that stands beside its model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any, Self
+
+from megabpdec.errors import UserError
+from megabpdec.files import read_json, write_json
+from megabpdec.finetune.head import Scores
+from megabpdec.finetune.settings import Settings
+
+RECORD = "finetune.json"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Trial:
+    lr: float
+    seed: int
+    score: float  # the one number that ranks it
+    scores: Scores
+
+
+@dataclass(frozen=True)
+class Result:
+    """Its scores are over the seeds at the best rate."""
+
+    task: str
+    model: str
+    trials: Sequence[Trial]
+
+    def at(self, lr: float) -> list[Trial]:
+        return [trial for trial in self.trials if trial.lr == lr]
+
+    @property
+    def lr(self) -> float:
+        return max((trial.lr for trial in self.trials), key=lambda lr: fmean(trial.score for trial in self.at(lr)))
+
+    @property
+    def kept(self) -> Trial:
+        return max(self.at(self.lr), key=lambda trial: trial.score)
+
+    @property
+    def score(self) -> float:
+        return fmean(trial.score for trial in self.at(self.lr))
+
+    @property
+    def scores(self) -> Scores:
+        return {name: fmean(trial.scores[name] for trial in self.at(self.lr)) for name in self.kept.scores}
+
+    @property
+    def spread(self) -> Scores:
+        """Sample standard deviations. One seed has none."""
+        trials = self.at(self.lr)
+        return {name: stdev(trial.scores[name] for trial in trials) for name in self.kept.scores if len(trials) > 1}
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "task": self.task,
+            "model": self.model,
+            **self.scores,
+            "spread": self.spread,
+            "score": self.score,
+            "lr": self.lr,
+            "kept_seed": self.kept.seed,
+            "trials": list(map(asdict, self.trials)),
+        }
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        return cls(record["task"], record["model"], [Trial(**trial) for trial in record["trials"]])
+
+
+def write_record(folder: Path, result: Result, settings: Settings, data: Path) -> None:
+    extra = {"data": str(data.resolve()), "settings": settings.flat()}
+    write_json(folder / RECORD, {"version": VERSION, **result.facts(), **extra})
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    if not (folder / RECORD).is_file():
+        return None
+    record = read_json(folder / RECORD)
+    if record.get("version") != VERSION or not {"task", "model", "data", "settings", "trials"} <= record.keys():
+        raise UserError(f"{folder / RECORD} is not a whole record of version {VERSION}. Upgrade, or remove the file.")
+    return record

@@ -1,0 +1,119 @@
+"""One prediction for a text or a pair: a class, a set of labels, or a number."""
+
+import csv
+import logging
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from megabpdec.finetune import metrics
+from megabpdec.finetune.encoding import Encoder
+from megabpdec.finetune.head import Example, Head, Row, Scores
+
+log = logging.getLogger(__name__)
+
+
+class TextHead(Head):
+    stock_class = "ForSequenceClassification"
+    suffix = ".tsv"
+
+    @abstractmethod
+    def target(self, gold: Any) -> np.ndarray: ...
+
+    def rows(self, examples: Sequence[Example], encoder: Encoder) -> Iterator[Row]:
+        columns = list(zip(*(example.texts for example in examples), strict=True))
+        room, cut = encoder.room(len(columns)), 0
+        for index, texts in enumerate(zip(*map(encoder.ids, columns), strict=True)):
+            cut += sum(map(len, texts)) > room
+            gold = examples[index].gold
+            yield Row(index, encoder.join(*_fitted(texts, room)), np.empty(0) if gold is None else self.target(gold))
+        if cut:
+            log.info(f"{cut:,} of {len(examples):,} examples are cut to data.seq_len={encoder.seq_len}.")
+
+    def write(self, path: Path, examples: Sequence[Example], predictions: Sequence[Any]) -> None:
+        with path.open("w", encoding="utf-8", newline="") as file:
+            table = csv.writer(file, delimiter="\t", lineterminator="\n")
+            table.writerow(["index", "prediction"])
+            for example, predicted in zip(examples, predictions, strict=True):
+                separator = self.settings.data.label_separator or "|"
+                cell = separator.join(sorted(predicted)) if isinstance(predicted, set) else predicted
+                table.writerow([example.id, cell])
+
+
+def _fitted(texts: tuple[np.ndarray, ...], room: int) -> tuple[np.ndarray, ...]:
+    """As in BERT, the longer text of a pair loses its end first."""
+    first = texts[0][: max(room - sum(map(len, texts[1:])), (room + 1) // 2)]
+    return first, *(text[: room - len(first)] for text in texts[1:])
+
+
+class Classes(TextHead):
+    problem_type = "single_label_classification"
+
+    @classmethod
+    def labels_in(cls, examples: Sequence[Example]) -> list[str]:
+        return sorted({example.gold for example in examples})
+
+    def target(self, gold: str) -> np.ndarray:
+        return np.array([self.labels.index(gold)])
+
+    def loss(self, logits: Tensor, targets: Tensor, is_token: Tensor) -> Tensor:
+        return F.cross_entropy(logits, targets[:, 0], reduction="sum")
+
+    def decide(self, example: Example, outputs: Sequence[tuple[Row, np.ndarray]]) -> str:
+        return self.labels[outputs[0][1].argmax()]
+
+    def scores(self, golds: Sequence[str], predictions: Sequence[str]) -> Scores:
+        by_label = metrics.f1_by_label([{gold} for gold in golds], [{label} for label in predictions])
+        macro_f1 = fmean(by_label.values())
+        return {
+            "accuracy": metrics.accuracy(golds, predictions),
+            "f1": by_label.get("1", 0.0) if set(self.labels) == {"0", "1"} else macro_f1,
+            "macro_f1": macro_f1,
+            "matthews": metrics.matthews(golds, predictions),
+        }
+
+
+class LabelSets(TextHead):
+    problem_type = "multi_label_classification"
+
+    @classmethod
+    def labels_in(cls, examples: Sequence[Example]) -> list[str]:
+        return sorted({label for example in examples for label in example.gold})
+
+    def target(self, gold: set[str]) -> np.ndarray:
+        return np.array([label in gold for label in self.labels], np.float32)
+
+    def loss(self, logits: Tensor, targets: Tensor, is_token: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(logits, targets, reduction="sum") / len(self.labels)
+
+    def decide(self, example: Example, outputs: Sequence[tuple[Row, np.ndarray]]) -> set[str]:
+        return {label for label, logit in zip(self.labels, outputs[0][1], strict=True) if logit > 0}
+
+    def scores(self, golds: Sequence[set[str]], predictions: Sequence[set[str]]) -> Scores:
+        return metrics.overlap(golds, predictions) | {
+            "macro_f1": fmean(metrics.f1_by_label(golds, predictions).values() or [0.0]),
+            "accuracy": metrics.accuracy(golds, predictions),
+        }
+
+
+class Numbers(TextHead):
+    outputs = 1
+    problem_type = "regression"
+
+    def target(self, gold: float) -> np.ndarray:
+        return np.array([gold], np.float32)
+
+    def loss(self, logits: Tensor, targets: Tensor, is_token: Tensor) -> Tensor:
+        return F.mse_loss(logits, targets, reduction="sum")
+
+    def decide(self, example: Example, outputs: Sequence[tuple[Row, np.ndarray]]) -> float:
+        return float(outputs[0][1][0])
+
+    def scores(self, golds: Sequence[float], predictions: Sequence[float]) -> Scores:
+        return {"pearson": metrics.pearson(golds, predictions), "spearman": metrics.spearman(golds, predictions)}
