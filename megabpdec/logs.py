@@ -2,11 +2,13 @@
 
 import logging
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 ROOT = logging.getLogger("megabpdec")
+TIME = "%Y-%m-%d %H:%M:%S"
 
 
 class _Screen(logging.Handler):
@@ -43,7 +45,7 @@ def log_to_screen(enabled: bool = True) -> None:
 def log_to_file(path: Path) -> Iterator[None]:
     """The file also gets the warnings that were shown before it could be opened."""
     handler = _File(path, encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", TIME))
     for screen in ROOT.handlers:
         for record in getattr(screen, "warnings", {}).values():
             handler.handle(record)
@@ -54,3 +56,10 @@ def log_to_file(path: Path) -> Iterator[None]:
         ROOT.removeHandler(handler)
         with suppress(OSError):
             handler.close()
+
+
+def append_error(path: Path, message: str) -> None:
+    """To a log file that exists, whether or not it is still open."""
+    if path.exists():
+        with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(f"{time.strftime(TIME)} ERROR {message}\n")

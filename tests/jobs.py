@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from multiprocessing.connection import wait
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
 from safetensors.torch import load_file
@@ -134,6 +135,16 @@ class Job:
 
 def command(*arguments, **options):
     return Job(*arguments, **options).finish()
+
+
+def make_manual(folder):
+    """Real English from Python's manual: `text.jsonl`, its `tokenizer` of a prime size, and the dataset `all`."""
+    paragraphs = [" ".join(part.split()) for text in topics.values() for part in text.split("\n\n")]
+    text, tokenizer = folder / "text.jsonl", folder / "tokenizer"
+    text.write_text("\n".join(json.dumps({"text": paragraph}) for paragraph in paragraphs if len(paragraph) > 40))
+    command("tokenizer", text, "--kind", "wordpiece", "--vocab-size", 509, "--output", tokenizer).check()
+    command("preprocess", text, "--tokenizer", tokenizer, "--output", folder / "all", "--split-sentences").check()
+    return folder
 
 
 def overrides(settings):

@@ -56,7 +56,11 @@ class History:
         log.warning("Renamed %s to %s.", path, new_path.name)
 
     def go_back_to(self, step: int) -> None:
-        """Take later checkpoints out of the run's history. Damaged ones stay where they are."""
+        """Take later checkpoints out of the run's history, and a dead job's drafts off the disk.
+
+        Damaged checkpoints stay where they are.
+        """
+        self.remove_drafts()
         for later in self.steps():
             if later > step and not (self.path(later) / DAMAGE_NOTE).exists():
                 self.set_aside(later, "superseded")

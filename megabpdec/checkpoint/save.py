@@ -61,6 +61,3 @@ class Draft:
         write_tensors(tensors, self._folder / name)
         sync(self._folder / name)
         return {name: checksum(self._folder / name)}
-
-
-save_checkpoint = None  # goes when trainer.py stops importing it

@@ -49,6 +49,8 @@ def train(config: Config, world: World, requests: Requests, watchdog: Watchdog) 
 
         trainer = Trainer(run, world, precision, kernel)
         watchdog.follow(trainer.engine)
+        if reason := reason_in(_from_any_rank(world, requests.noticed())):  # the first step can be long, too
+            return _end(config, world, done, reason)
         with world.together():
             journal = held.enter_context(open_journal(run.config, done, last, world.is_main))
             if world.is_main:

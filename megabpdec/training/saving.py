@@ -49,9 +49,7 @@ class Saver:
         self._is_healthy = was_applied
         if not news["is_writing"]:
             next(self._stages, None)
-        is_routine = (every and step // every > self._last_step // every) or (
-            news["is_time"] and not news["is_writing"]
-        )
+        is_routine = news["is_time"] or (every and step // every > self._last_step // every)
         if is_last or step in self._settings.milestones or (is_routine and was_applied):
             self.begin(progress)
         if is_last or not self._settings.background:

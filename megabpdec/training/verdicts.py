@@ -21,7 +21,9 @@ class Verdict(NamedTuple):
 
 def dead(culprits: list[int], beats: Beats, ranks: list[Identity]) -> Verdict:
     advice = "If nothing above says why, it was killed, perhaps for lack of memory: see the system's log."
-    return Verdict(_blame(culprits, beats, ranks, f"died or was cut off. {advice} {RESUME} It was last seen at"), [])
+    return Verdict(
+        _blame(culprits, beats, ranks, f"died or was cut off. {advice} {RESUME} It was last seen at"), culprits
+    )
 
 
 def frozen(culprits: list[int], beats: Beats, ranks: list[Identity], config: RunConfig) -> Verdict:

@@ -1,7 +1,6 @@
 """Ending the whole job, with one message, when a rank dies, freezes, gets stuck or fails by itself."""
 
 import faulthandler
-import logging
 import os
 import threading
 import time
@@ -9,12 +8,14 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import torch.distributed as dist
 
 from megabpdec.config.schema.run import RunConfig
 from megabpdec.errors import UserError
+from megabpdec.logs import append_error
 from megabpdec.parallel.world import SharedError, World
 from megabpdec.training import verdicts
 from megabpdec.training.heartbeat import Beat, connect, stack_of
@@ -23,11 +24,9 @@ from megabpdec.training.verdicts import Verdict
 if TYPE_CHECKING:
     from megabpdec.parallel.engine import Engine
 
-log = logging.getLogger(__name__)
-
 LONGEST_BEAT = 1.0  # seconds
 SECONDS_TO_REPORT = 5
-SHOW_CURSOR = "\x1b[?25h"  # the progress bar hides it
+SHOW_CURSOR = "\x1b[?25h\n"  # the progress bar hides it
 
 
 class Watchdog:
@@ -133,10 +132,10 @@ class Watchdog:
 
     def _end(self, verdict: Verdict) -> NoReturn:
         """Without the main thread, which may never return from a collective."""
-        world = self._world
+        world, folder = self._world, Path(self._config.dir).expanduser()
         # Without rank 0, the others can't tell who else is left. One speaks on each node.
         if verdict.message and (world.rank == 1 or world.local_rank == 0):
-            reporter = threading.Thread(target=_report, args=(verdict.message,), daemon=True)
+            reporter = threading.Thread(target=_report, args=(verdict.message, folder), daemon=True)
             reporter.start()
             reporter.join(SECONDS_TO_REPORT)  # the disk or the terminal may be what is stuck
         elif verdict.message:
@@ -169,7 +168,9 @@ def watch(config: RunConfig, world: World) -> Iterator[Watchdog]:
         watchdog.close()
 
 
-def _report(message: str) -> None:
+def _report(message: str, folder: Path) -> None:
+    """Past the loggers, which the main thread may hold, or have closed on its way out."""
     with suppress(OSError):
-        os.write(2, f"{SHOW_CURSOR + chr(10) if os.isatty(2) else ''}error: {message}\n".encode(errors="replace"))
-    log.error("%s", message, extra={"is_on_screen": True})
+        os.write(2, f"{SHOW_CURSOR * os.isatty(2)}error: {message}\n".encode(errors="replace"))
+    with suppress(OSError):
+        append_error(folder / "train.log", message)
