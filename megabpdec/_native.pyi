@@ -1,42 +1,73 @@
-from typing import Any
+from enum import Enum
 
 import numpy as np
 
 def site_keys(seed: int, site: int, groups: int, places: int) -> np.ndarray: ...
-def locate_samples(
-    samples: np.ndarray, weights: list[int], row_counts: list[int], seed: int
-) -> tuple[np.ndarray, np.ndarray]: ...
 
 class Framing:
     def __init__(
         self, cls: int, sep: int, pad: int, vocab_size: int, length: int, separate_documents: bool
     ) -> None: ...
 
-class RowReader:
+class Dataset:
     def __init__(
         self, tokens: np.ndarray, lengths: np.ndarray, pointers: np.ndarray, boundaries: np.ndarray, framing: Framing
     ) -> None: ...
     def index(self, first_document: int, end_document: int) -> np.ndarray: ...
-    def read(self, starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
 
-class Masking:
+class Sources:
+    def __init__(self, datasets: list[Dataset], indices: list[np.ndarray]) -> None: ...
+    def read(self, sources: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
+
+class Sampler:
+    def __init__(self, weights: list[int], row_counts: list[int], seed: int) -> None: ...
+    def locate(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]: ...
+
+class Unit(Enum):
+    token = ...
+    word = ...
+    ngram = ...
+    span = ...
+
+class Hide(Enum):
+    targets = ...
+    mask = ...
+    none = ...
+
+class MixBy(Enum):
+    token = ...
+    sequence = ...
+    blend = ...
+
+class Vocabulary:
     def __init__(
-        self,
-        rate: float,
-        mask_share: float,
-        random_share: float,
-        hide: str,
-        unmask: list[float],
-        mix: float,
-        mix_by: str,
-        mask_id: int,
-        pad_id: int,
-        is_special: list[bool],
-        seed: int,
+        self, mask_id: int, pad_id: int, is_special: list[bool], heads: list[int], tails: list[int]
     ) -> None: ...
 
+class Choice:
+    def __init__(self, unit: Unit, at_most: list[float]) -> None: ...
+
+class Visibility:
+    def __init__(self, hide: Hide, unmask: list[float], mix: float, mix_by: MixBy) -> None: ...
+
 class Masker:
-    def __init__(self, masking: Masking) -> None: ...
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        choice: Choice,
+        mask_share: float,
+        random_share: float,
+        visibility: Visibility,
+        seed: int,
+    ) -> None: ...
     def mask(
-        self, ids: np.ndarray, positions: np.ndarray, samples: np.ndarray, tokens: int, targets: int, multiple: int
-    ) -> dict[str, Any]: ...
+        self,
+        ids: np.ndarray,
+        positions: np.ndarray,
+        samples: np.ndarray,
+        keys: np.ndarray,
+        rate: float,
+        tokens: int,
+        targets: int,
+        multiple: int,
+    ) -> tuple[tuple[np.ndarray, ...], int, int, int]: ...

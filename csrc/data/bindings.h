@@ -7,9 +7,8 @@
 
 #include "arrays.h"
 
-void bind_rows(py::module_& module);
-void bind_sampling(py::module_& module);
-void bind_masking(py::module_& module);
+void bind_data(py::module_& module);
+void bind_objectives(py::module_& module);
 
 // Hands a vector's memory to NumPy without a copy.
 template <class T>
@@ -17,4 +16,10 @@ Array<T> to_array(std::vector<T>&& values) {
     auto* kept = new std::vector<T>(std::move(values));
     py::capsule owner(kept, [](void* pointer) { delete static_cast<std::vector<T>*>(pointer); });
     return Array<T>(static_cast<py::ssize_t>(kept->size()), kept->data(), owner);
+}
+
+template <class Work>
+auto without_gil(Work work) {
+    py::gil_scoped_release release;
+    return work();
 }

@@ -4,12 +4,18 @@
 
 #include <cstdint>
 
-enum class Purpose : uint64_t { shuffle = 1, count, choice, replacement, random_id, reveal, mix, token_key, site_key };
+enum class Purpose : uint64_t {
+    shuffle = 1, count, choice, replacement, random_id, reveal, mix, token_key, site_key, span_length  // add at the end
+};
 
-// SplitMix64's finaliser.
-inline uint64_t mix64(uint64_t x) {
+// SplitMix64's finaliser. Its last step leaves the top 31 bits as they are, so a caller of only those can skip it.
+inline uint64_t mix64_top(uint64_t x) {
     x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL;
-    x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL;
+    return (x ^ (x >> 27)) * 0x94d049bb133111ebULL;
+}
+
+inline uint64_t mix64(uint64_t x) {
+    x = mix64_top(x);
     return x ^ (x >> 31);
 }
 
@@ -24,10 +30,16 @@ public:
         return static_cast<uint64_t>((static_cast<unsigned __int128>(bits(place)) * bound) >> 64);
     }
     // Dropout multiplies two keys, and a product of odd numbers loses no bits.
-    int32_t dropout_key(uint64_t place) const { return static_cast<int32_t>((bits(place) >> 32) | 1); }
+    int32_t dropout_key(uint64_t place) const { return odd_key(at(base_, place)); }
+    void dropout_keys(uint64_t first_place, int64_t count, int32_t* keys) const {
+        uint64_t state = at(base_, first_place);
+        for (int64_t i = 0; i < count; ++i, state = at(state, 0)) keys[i] = odd_key(state);
+    }
 
 private:
-    static uint64_t step(uint64_t state, uint64_t value) { return mix64(state + (value + 1) * 0x9e3779b97f4a7c15ULL); }
+    static uint64_t at(uint64_t state, uint64_t value) { return state + (value + 1) * 0x9e3779b97f4a7c15ULL; }
+    static uint64_t step(uint64_t state, uint64_t value) { return mix64(at(state, value)); }
+    static int32_t odd_key(uint64_t state) { return static_cast<int32_t>(mix64_top(state) >> 32 | 1); }
     uint64_t base_;
 };
 

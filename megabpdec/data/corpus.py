@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Self
@@ -13,7 +14,7 @@ from megabpdec import _native
 from megabpdec.config.schema import Blend, DataConfig
 from megabpdec.data.blend import parse_blend
 from megabpdec.data.indexed import IndexedDataset, open_dataset
-from megabpdec.data.rows import Rows, Source
+from megabpdec.data.rows import RowReader, Rows, Source
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 
@@ -50,12 +51,20 @@ class Corpus:
 
     def rows(self, samples: np.ndarray) -> Rows:
         samples = np.ascontiguousarray(samples, np.int64)
-        owners, rows = _native.locate_samples(samples, self.weights, list(map(len, self.sources)), self.seed)
-        ids, positions = (np.empty((len(samples), self.seq_len), np.int32) for _ in range(2))
-        for owner in np.unique(owners):
-            chosen = owners == owner
-            ids[chosen], positions[chosen] = self.sources[owner].read(rows[chosen])
-        return Rows(ids, positions, samples)
+        owners, rows, epochs = self._sampler.locate(samples)
+        return Rows(*self._reader.read(owners, rows), samples, self._first_rows[owners] + rows, epochs)
+
+    @cached_property
+    def _sampler(self) -> _native.Sampler:
+        return _native.Sampler(self.weights, list(map(len, self.sources)), self.seed)
+
+    @cached_property
+    def _reader(self) -> RowReader:
+        return RowReader(self.sources)
+
+    @cached_property
+    def _first_rows(self) -> np.ndarray:
+        return np.cumsum([0, *map(len, self.sources)])
 
 
 def training_corpus(config: DataConfig, tokenizer: Tokenizer, seed: int) -> Corpus:

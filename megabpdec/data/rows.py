@@ -3,8 +3,7 @@
 import hashlib
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +18,7 @@ from megabpdec.files import atomic
 
 log = logging.getLogger(__name__)
 
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 CACHE_FROM_BYTES = 1 << 24  # of the .bin; a smaller dataset is indexed faster than a cache is written
 
 
@@ -29,6 +28,8 @@ class Rows(NamedTuple):
     ids: np.ndarray  # int32 [rows, seq_len]
     positions: np.ndarray  # likewise; 0 opens a sequence, and -1 marks an unused slot
     samples: np.ndarray  # int64 [rows]: each row's number in the run, which seeds its draws
+    origins: np.ndarray  # likewise: its number in the corpus, which is the same in every epoch
+    epochs: np.ndarray  # likewise: how many times it has been a sample before
 
 
 class Source:
@@ -42,20 +43,18 @@ class Source:
             length=config.seq_len,
             separate_documents=config.format == "doc-sentences",
         )
-        self._reader = _native.RowReader(dataset.tokens, dataset.lengths, dataset.pointers, dataset.boundaries, framing)
+        self.native = _native.Dataset(dataset.tokens, dataset.lengths, dataset.pointers, dataset.boundaries, framing)
         is_large = dataset.tokens.nbytes >= CACHE_FROM_BYTES
-        self._starts = self._cached_index(self._cache_file(config)) if is_large else self._build_index()
+        self.starts = self._cached_index(self._cache_file(config)) if is_large else self._build_index()
 
     def __len__(self) -> int:
-        return len(self._starts) - 1
-
-    def read(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        with self._blaming_the_dataset():
-            return self._reader.read(self._starts[rows], self._starts[rows + 1])
+        return len(self.starts) - 1
 
     def _build_index(self) -> np.ndarray:
-        with self._blaming_the_dataset():
-            return self._reader.index(self.documents.start, self.documents.stop)
+        try:
+            return self.native.index(self.documents.start, self.documents.stop)
+        except ValueError as error:
+            raise _unusable(self.dataset, str(error)) from None
 
     def _cached_index(self, path: Path) -> np.ndarray:
         """Writers need no lock: they all build the same bytes, and publish them in one step."""
@@ -78,9 +77,22 @@ class Source:
         folder = Path(config.cache or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "megabpdec")
         return folder.expanduser() / f"rows-{hashlib.sha256(key.encode()).hexdigest()[:24]}.npy"
 
-    @contextmanager
-    def _blaming_the_dataset(self) -> Iterator[None]:
+
+class RowReader:
+    """Reads rows of any number of sources in one call."""
+
+    def __init__(self, sources: list[Source]) -> None:
+        self._sources = sources
+        self._native = _native.Sources([source.native for source in sources], [source.starts for source in sources])
+
+    def read(self, owners: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Ids and positions. `owners` says which source each row is from."""
         try:
-            yield
+            return self._native.read(owners, rows)
         except ValueError as error:
-            raise UserError(f"Can't use the dataset {self.dataset.prefix}: {error}. Preprocess it again.") from None
+            cause, owner = error.args
+            raise _unusable(self._sources[owner].dataset, cause) from None
+
+
+def _unusable(dataset: IndexedDataset, cause: str) -> UserError:
+    return UserError(f"Can't use the dataset {dataset.prefix}: {cause}. Preprocess it again.")

@@ -1,6 +1,6 @@
 """The one description of a micro-batch. Models and kernels never ask which objective made it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -42,15 +42,11 @@ class Batch:
     counts: dict[str, int]  # of real tokens, targets and masks; on the host, so reading them never waits
 
     @classmethod
-    def from_arrays(cls, arrays: dict[str, Any], max_length: int) -> Self:
-        arrays = arrays | {"limits": np.stack(arrays["limits"])}
-        counts = {
-            "tokens": int(np.count_nonzero(arrays["dropout_keys"])),  # real keys are odd
-            "targets": int(np.count_nonzero(arrays["labels"] != NO_LABEL)),
-            "masks": int(np.count_nonzero(arrays["masked"])),
-        }
-        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        return cls(**tensors, max_length=max_length, counts=counts)
+    def from_arrays(cls, arrays: Sequence[np.ndarray], tokens: int, targets: int, masks: int, max_length: int) -> Self:
+        """From one array for each tensor, in the order of the fields. Nothing is copied."""
+        counts = {"tokens": tokens, "targets": targets, "masks": masks}
+        fields: list[Any] = [*map(torch.from_numpy, arrays), max_length, counts]
+        return cls(*fields)
 
     def to(self, device: torch.device) -> Self:
         return self._with_each_tensor(lambda tensor: tensor.to(device, non_blocking=True))

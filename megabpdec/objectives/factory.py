@@ -20,5 +20,7 @@ class Objective(Protocol):
 
 
 def build_objective(config: Config, tokenizer: Tokenizer, held_out: bool = False) -> Objective:
-    """Held-out rows get the same masks whatever the run's seed, so that runs can be compared."""
-    return MaskedLM(config.objective, config.decoder, tokenizer, VALIDATION_SEED if held_out else config.run.seed)
+    """Held-out rows get the same masks whatever the run's seed and copies, so that runs can be compared."""
+    if held_out:
+        config = config.updated("objective", static_copies=0).updated("run", seed=VALIDATION_SEED)
+    return MaskedLM(config.objective, config.decoder, tokenizer, config.run.seed, config.train.steps)

@@ -12,14 +12,14 @@ from tests.data.test_rows import write_by_hand
 
 @given(size=st.integers(1, 3000), epoch=st.integers(0, 10**9), seed=st.integers(0, 2**63))
 def test_every_epoch_has_each_row_once(size, epoch, seed):
-    _, rows = _native.locate_samples(np.arange(size) + epoch * size, [1], [size], seed)
-    assert sorted(rows) == list(range(size))
+    _, rows, epochs = _native.Sampler([1], [size], seed).locate(np.arange(size) + epoch * size)
+    assert sorted(rows) == list(range(size)) and set(epochs) == {epoch}
 
 
 def test_each_epoch_and_seed_has_its_own_thorough_order():
     size = 10_000
     orders = [
-        _native.locate_samples(np.arange(size) + first, [1], [size], seed)[1]
+        _native.Sampler([1], [size], seed).locate(np.arange(size) + first)[1]
         for seed, first in [(0, 0), (0, size), (1, 0)]
     ]
     series = np.stack([np.arange(size), *orders, np.roll(orders[0], 1)])
@@ -28,14 +28,14 @@ def test_each_epoch_and_seed_has_its_own_thorough_order():
 
 @given(weights=st.lists(st.integers(1, 2**32), min_size=1, max_size=40), first=st.integers(0, 2**50))
 def test_blends_hold_their_weights_in_any_window(weights, first):
-    sources, _ = _native.locate_samples(first + np.arange(10_000), weights, [7] * len(weights), 0)
+    sources, _, _ = _native.Sampler(weights, [7] * len(weights), 0).locate(first + np.arange(10_000))
     expected = 10_000 * np.array(weights) / sum(weights)
     assert np.bincount(sources, minlength=len(weights)) == pytest.approx(expected, abs=4)
 
 
 @given(sizes=st.lists(st.integers(1, 50), min_size=1, max_size=9))
 def test_shards_weighted_by_size_make_exact_epochs(sizes):
-    located = _native.locate_samples(np.arange(sum(sizes)), sizes, sizes, 0)
+    located = _native.Sampler(sizes, sizes, 0).locate(np.arange(sum(sizes)))[:2]
     assert sorted(zip(*located, strict=True)) == [(s, row) for s, size in enumerate(sizes) for row in range(size)]
 
 

@@ -12,7 +12,7 @@ from megabpdec.config.schema import DataConfig
 from megabpdec.data import rows as rows_module
 from megabpdec.data.corpus import training_corpus
 from megabpdec.data.indexed import open_dataset
-from megabpdec.data.rows import Source
+from megabpdec.data.rows import RowReader, Source
 from megabpdec.errors import UserError
 
 
@@ -31,9 +31,13 @@ def write_index(prefix, lengths, boundaries, width=2, code=8):
     prefix.with_suffix(".idx").write_bytes(header + b"".join(array.tobytes() for array in arrays))
 
 
+def read_rows(source, rows):
+    return RowReader([source]).read(np.zeros_like(rows), rows)
+
+
 def every_row(dataset, tokenizer, **settings):
     source = Source(dataset, range(dataset.documents), tokenizer, DataConfig(**settings))
-    ids, positions = source.read(np.arange(len(source)))
+    ids, positions = read_rows(source, np.arange(len(source)))
     return [row[used >= 0].tolist() for row, used in zip(ids, positions, strict=True)], positions
 
 
@@ -110,8 +114,8 @@ def test_five_billion_tokens(tmp_path, tokenizer):
     corpus = training_corpus(config, tokenizer, seed=0)
     source = corpus.sources[0]
     for offset, token in marks.items():  # the rest is pad, which is dropped
-        row = np.searchsorted(source._starts, [offset], side="right") - 1
-        assert source.read(row)[0][0, 1] == token
+        row = np.searchsorted(source.starts[:, 0], [offset], side="right") - 1
+        assert read_rows(source, row)[0][0, 1] == token
     assert len(source) == pytest.approx(documents * size / 510, rel=1e-3)
     assert corpus.rows(np.array([10**12])).ids.shape == (1, 512)
 

@@ -1,47 +1,17 @@
-from types import SimpleNamespace
+import hashlib
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megabpdec.config.schema import DecoderConfig, ObjectiveConfig
 from megabpdec.data.rows import Rows
 from megabpdec.objectives.batch import NO_LABEL, Capacity
-from megabpdec.objectives.mlm import MaskedLM
-
-VOCABULARY = 200
+from tests.objectives.rows import UNITS, VOCABULARY, as_rows, flattened, objective, row_lengths, rows_of, vocabulary
 
 
-def vocabulary(pad=0):
-    ids = {"pad_token": pad, "unk_token": 5, "cls_token": 2, "sep_token": 3, "mask_token": 4}
-    return SimpleNamespace(vocab_size=VOCABULARY, special_ids={*ids.values(), 150}, id_of=ids.get)
-
-
-def rows_of(lengths, width, first_sample=0):
-    """`lengths` has each row's sequences. Ids are random, special ones included."""
-    ids = np.random.default_rng(0).integers(0, VOCABULARY, (len(lengths), width), dtype=np.int32)
-    ids[ids == 4] = 5
-    positions = np.full_like(ids, -1)
-    for row, sequences in enumerate(lengths):
-        written = [position for length in sequences for position in range(length)]
-        positions[row, : len(written)] = written
-    return Rows(ids, positions, first_sample + np.arange(len(lengths)))
-
-
-def objective(seed=0, pad=0, decoder=None, **settings):
-    return MaskedLM(ObjectiveConfig(**settings), DecoderConfig(**decoder or {}), vocabulary(pad), seed)
-
-
-def flattened(batch):
-    sequences = batch.written_order()
-    fields = ("input_ids", "labels", "from_decoder", "visible")
-    return SimpleNamespace(**{name: np.concatenate([s[name] for s in sequences], axis=-1) for name in fields})
-
-
-row_lengths = st.lists(st.lists(st.integers(1, 8), min_size=1, max_size=4), min_size=1, max_size=4)
-
-
+@pytest.mark.parametrize("unit", UNITS)
 @given(
     lengths=row_lengths,
     rate=st.sampled_from([0, 0.15, 0.5, 1]),
@@ -50,9 +20,9 @@ row_lengths = st.lists(st.lists(st.integers(1, 8), min_size=1, max_size=4), min_
     pad=st.sampled_from([0, 1, VOCABULARY - 1]),
     seed=st.integers(0, 2**63 - 1),
 )
-def test_a_batch_holds_its_rows_and_nothing_else(lengths, rate, hide, unmask, pad, seed):
+def test_a_batch_holds_its_rows_and_nothing_else(unit, lengths, rate, hide, unmask, pad, seed):
     rows, special = rows_of(lengths, 32), list(vocabulary(pad).special_ids)
-    mask = objective(seed, pad, {"layers": len(unmask), "unmask": unmask}, rate=rate, hide=hide)
+    mask = objective(seed, pad, {"layers": len(unmask), "unmask": unmask}, rate=rate, hide=hide, unit=unit)
     batch = mask(rows, Capacity(rows=4, multiple=8))
     seen, text = flattened(batch), rows.ids[rows.positions >= 0]
     is_target = seen.labels != NO_LABEL
@@ -61,7 +31,9 @@ def test_a_batch_holds_its_rows_and_nothing_else(lengths, rate, hide, unmask, pa
     assert np.array_equal(np.where(is_target, seen.labels, seen.input_ids), text)
     assert not np.isin(seen.labels, special).any()
     assert not np.isin(seen.input_ids[is_target & (seen.input_ids != 4)], special).any()
-    assert abs(is_target.sum() - rate * (~np.isin(text, special)).sum()) < len(lengths)
+    excess = is_target.sum() - rate * (~np.isin(text, special)).sum()
+    may_fall_short = unit in ("word", "ngram") and rate < 1  # by a word that doesn't fit
+    assert -len(lengths) * (8 if may_fall_short else 1) < excess < len(lengths)
     assert batch.counts == {"tokens": len(text), "targets": is_target.sum(), "masks": (seen.input_ids == 4).sum()}
 
     hidden = {"targets": is_target, "mask": seen.input_ids == 4, "none": np.zeros_like(is_target)}[hide]
@@ -78,9 +50,9 @@ def test_a_batch_holds_its_rows_and_nothing_else(lengths, rate, hide, unmask, pa
     assert not batch.limits[:, len(text) :].any() and not batch.target_limits[is_target.sum() :].any()
 
 
-@given(lengths=row_lengths, first_sample=st.integers(0, 2**50))
-def test_a_row_is_masked_alike_in_any_company(lengths, first_sample):
-    rows, mask = rows_of(lengths, 32, first_sample), objective(rate=0.4)
+@given(unit=st.sampled_from(UNITS), lengths=row_lengths, first_sample=st.integers(0, 2**50))
+def test_a_row_is_masked_alike_in_any_company(unit, lengths, first_sample):
+    rows, mask = rows_of(lengths, 32, first_sample), objective(rate=0.4, unit=unit)
     together = mask(rows, Capacity())
     apart = [mask(Rows(*(field[row : row + 1] for field in rows)), Capacity()) for row in range(len(lengths))]
     assert together.written_order() == [sequence for batch in apart for sequence in batch.written_order()]
@@ -122,3 +94,28 @@ def test_masks_are_new_for_each_sample_and_seed():
         return tuple(flattened(objective(seed)(rows_of([[128]], 128, sample), Capacity())).labels)
 
     assert len({targets(0, 0), targets(0, 1), targets(1, 0), targets(1, 1), targets(0, 2**32)}) == 5
+
+
+def test_an_id_outside_the_vocabulary_is_refused():
+    for stray in (-1, VOCABULARY):
+        with pytest.raises(ValueError, match="outside the vocabulary"):
+            objective()(as_rows([[10, stray]]), Capacity())
+
+
+def test_token_masking_stays_as_it_is_for_runs_that_resume():
+    positions = rows_of([[300], [1, 2, 200], [64] * 4], 300).positions
+    rows, digest = as_rows(np.arange(900).reshape(3, 300) * 37 % VOCABULARY, positions, 2**40), hashlib.sha256()
+    for hide, mix_by in [("targets", "token"), ("mask", "sequence"), ("none", "blend")]:
+        batch = objective(7, decoder={"mix_by": mix_by}, hide=hide)(rows, Capacity(4, 8))
+        digest.update(repr([value.tolist() for value in vars(batch).values() if torch.is_tensor(value)]).encode())
+    assert digest.hexdigest()[:16] == "ebd1ec8e6b6976a3"
+
+
+def test_every_tensor_is_moved_and_pinned(monkeypatch):
+    batch = objective()(rows_of([[8]], 8), Capacity())
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.to("meta"))  # pinning needs a GPU
+    for changed in (batch.to(torch.device("meta")), batch.pinned()):
+        assert [name for name, value in vars(changed).items() if not torch.is_tensor(value) or not value.is_meta] == [
+            "max_length",
+            "counts",
+        ]

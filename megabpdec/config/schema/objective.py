@@ -3,11 +3,15 @@
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    Field,
     NonNegativeInt,
+    PositiveFloat,
     model_validator,
 )
 
-from megabpdec.config.schema.fields import Listed, Section, Share, require
+from megabpdec.config.schema.fields import Listed, Section, Share, require, require_steps_or_share
+
+Words = Annotated[int, Field(ge=1, le=1000)]
 
 
 class DecoderConfig(Section):
@@ -38,17 +42,29 @@ class DecoderConfig(Section):
 
 class ObjectiveConfig(Section):
     kind: Literal["mlm"] = "mlm"
-    """Masked language modelling, with new masks each time a row is seen."""
+    """Masked language modelling."""
     rate: Share = 0.15
-    """The share of ordinary tokens that are targets."""
+    """The share of ordinary tokens that are targets. Validation always uses it."""
+    initial_rate: Share | None = None
+    """The rate at step 1, from which it moves in a straight line to `objective.rate`. Default: it never changes."""
+    rate_steps: PositiveFloat | None = None
+    """The step at which it gets there, or a share of the run below 1. Default: the last step."""
+    static_copies: Annotated[int, Field(ge=0, le=1 << 16)] = 0
+    """Fixed maskings of each row, which epochs take in turn. BERT has 10. With 0, masks are new every time."""
     mask_share: Share = 0.8
     """The share of targets replaced by the mask token."""
     random_share: Share = 0.1
     """The share replaced by a random ordinary token. The rest stay as they are."""
     hide: Literal["targets", "mask", "none"] = "targets"
     """Keys the encoder can't see: every target, only mask tokens, or none, as in stock BERT."""
-    unit: Literal["token"] = "token"
-    """What is masked together."""
+    unit: Literal["token", "word", "ngram", "span"] = "token"
+    """What is masked together: a token, a whole word, ALBERT's n-gram of words or SpanBERT's span."""
+    ngram_words: Words = 3
+    """The longest n-gram. n words are drawn with a chance in proportion to 1/n."""
+    span_words: Words = 10
+    """The longest span drawn, in words."""
+    span_p: Share = 0.2
+    """The parameter of a span's geometric length. A smaller one makes longer spans."""
     pair: Literal["none"] = "none"
     """The sentence-level task."""
 
@@ -56,4 +72,7 @@ class ObjectiveConfig(Section):
     def _check(self) -> Self:
         total = self.mask_share + self.random_share
         require(total <= 1 + 1e-9, "objective.mask_share and objective.random_share add up to more than 1")
+        if self.rate_steps:
+            require(self.initial_rate is not None, "objective.rate_steps needs an objective.initial_rate to start from")
+            require_steps_or_share(self.rate_steps, "objective.rate_steps")
         return self

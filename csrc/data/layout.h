@@ -1,0 +1,50 @@
+// Laying a sequence out in a batch, with BPDec's hidden keys, unmasking and mix. Its tokens are put in the order
+// in which they become visible, so that what a layer may see is one key limit.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "batch.h"
+#include "hash.h"
+#include "sequence.h"
+#include "vocabulary.h"
+
+enum class Hide { targets, mask, none };
+enum class MixBy { token, sequence, blend };
+
+struct Visibility {
+    Hide hide;
+    std::vector<double> unmask;  // one share for each decoder layer
+    double mix;
+    MixBy mix_by;
+};
+
+// For one thread: it keeps its working memory from one sequence to the next.
+class Layout {
+public:
+    Layout(const Visibility& visibility, const Vocabulary& vocabulary, uint64_t seed, Batch& batch)
+        : visibility_(visibility), vocabulary_(vocabulary), seed_(seed), batch_(batch) {}
+
+    void add(const Sequence& sequence, uint64_t sample);
+
+private:
+    enum Role : uint8_t { context, visible_target, hidden_target };
+    using Hidden = std::pair<double, int>;  // the draw that reveals a token, and its position
+
+    void find_hidden(const Sequence& sequence, const Draws& reveal);
+    void sort_hidden();
+    size_t add_tokens(const Sequence& sequence, const Draws& token_key);
+    void add_targets(const Sequence& sequence, size_t first_token, const Draws& mix);
+
+    const Visibility& visibility_;
+    const Vocabulary& vocabulary_;
+    const uint64_t seed_;
+    Batch& batch_;
+
+    std::vector<Role> roles_;
+    std::vector<Hidden> hidden_, unsorted_;
+    std::vector<int> bucket_starts_, places_;
+    std::vector<int32_t> keys_;
+};
