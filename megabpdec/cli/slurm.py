@@ -1,5 +1,95 @@
 """The command that writes and submits SLURM jobs."""
 
+import sys
+from pathlib import Path
+from typing import Annotated
+
 import typer
+from typer import Option
+
+from megabpdec.cli.output import JsonFlag, print_facts
+from megabpdec.cli.runs import ConfigName, Overrides
+from megabpdec.errors import UserError
+from megabpdec.files import atomic
+from megabpdec.logs import log_to_screen
 
 commands = typer.Typer()
+
+
+@commands.command()
+def slurm(
+    config: ConfigName,
+    overrides: Overrides = None,
+    nodes: Annotated[int, Option(min=1, max=100_000, metavar="N", help="How many machines.")] = 1,
+    gpus_per_node: Annotated[str | None, Option(metavar="[TYPE:]N", help="Each gets one task.")] = None,
+    tasks_per_node: Annotated[int | None, Option(min=1, max=999, metavar="N", help="For a job on CPUs.")] = None,
+    cpus_per_task: Annotated[int | None, Option(min=1, metavar="N", help="By default 4 with GPUs.")] = None,
+    partition: Annotated[str | None, Option(help="As for sbatch.")] = None,
+    account: Annotated[str | None, Option(help="As for sbatch.")] = None,
+    name: Annotated[str | None, Option(help="The job's. By default that of the run's folder.")] = None,
+    time: Annotated[str | None, Option(metavar="HH:MM:SS", help="The limit of each stretch of the run.")] = None,
+    warning: Annotated[
+        int | None,
+        Option(min=1, max=65535, metavar="SECONDS", help="Stop so long before the limit. By default up to 300."),
+    ] = None,
+    max_restarts: Annotated[
+        int, Option(min=0, max=1000, metavar="N", help="Restarts after failures, counted since the last checkpoint.")
+    ] = 3,
+    chain: Annotated[
+        int | None, Option(min=1, max=1000, metavar="N", help="Queue N jobs in a row, where requeueing is forbidden.")
+    ] = None,
+    setup: Annotated[list[str] | None, Option(metavar="LINE", help="Shell code to run first. Repeatable.")] = None,
+    wrapper: Annotated[str, Option(metavar="COMMAND", help="Such as 'apptainer exec --nv image.sif'.")] = "",
+    python: Annotated[str | None, Option(metavar="PROGRAM", help="The nodes' Python. By default this one.")] = None,
+    node_disk: Annotated[Path, Option(metavar="DIR", help="Each node's own, for compiled kernels.")] = Path("/tmp"),
+    sbatch: Annotated[list[str] | None, Option(metavar="OPTION", help="Such as --sbatch=--mem=0. Repeatable.")] = None,
+    output: Annotated[Path | None, Option(metavar="FILE", help="Write the script here.")] = None,
+    submit: Annotated[bool, Option("--submit", help="Hand the script to sbatch.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Check a run, then print, write or submit a SLURM job that restarts until the run is finished.
+
+    \b
+    Example:
+      megabpdec slurm bpdec-base data.train=data/wiki --nodes 2 --gpus-per-node 8 --time 12:00:00 --submit
+    """
+    from megabpdec.cluster import script
+    from megabpdec.cluster.request import LOG, Request
+    from megabpdec.config import load_config
+
+    log_to_screen()
+    request = Request(
+        nodes,
+        gpus_per_node,
+        tasks_per_node,
+        cpus_per_task,
+        partition,
+        account,
+        name,
+        time,
+        warning,
+        chain,
+        sbatch or [],
+    )
+    steps = script.Steps(setup or [], script.program_words(wrapper, python or sys.executable), max_restarts, node_disk)
+    settings = load_config(config, overrides or [])
+    folder = Path(settings.run.dir).expanduser().resolve()
+    settings, options = settings.updated("run", dir=str(folder)), request.options(folder)
+    if output and output.exists() and not script.is_generated(output):
+        raise UserError(f"{output} exists, and this command didn't write it. Choose another --output, or remove it.")
+
+    from megabpdec.cluster.rehearsal import rehearse
+
+    text = script.write_script(rehearse(settings, nodes, request.ranks_per_node), options, steps)
+    folder.mkdir(parents=True, exist_ok=True)  # without a folder for its log, a job fails and leaves no word
+    if output:
+        with atomic(output) as draft:
+            draft.write_text(text, encoding="utf-8")
+    facts = {"job": script.submit(text)} if submit else {}
+    facts |= ({"file": str(output)} if output else {}) | {"log": str(folder / LOG)}
+    if as_json:
+        print_facts(facts | {"script": text}, as_json)
+    elif submit or output:
+        print_facts(facts)
+    else:
+        print(text, end="")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from megabpdec.cli.output import JsonFlag, print_facts
+from megabpdec.cores import available_cores
 from megabpdec.files import atomic, require_vacant
 from megabpdec.text.options import Format, Kind, Reading, Unit
 
@@ -130,7 +131,6 @@ def preprocess(
     from megabpdec.text.progress import note
     from megabpdec.text.ranks import join_ranks
     from megabpdec.text.sources import find_sources
-    from megabpdec.text.workers import available_cores
 
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # --workers alone decides how many cores are used
     ranks = None if shard else join_ranks()

@@ -18,6 +18,7 @@ class Meeting(NamedTuple):
     task: Task  # as the launcher numbers it
     launcher: str | None  # `srun`, `mpirun`, or `torchrun` for all that set its variables, as deepspeed does
     node: str
+    is_first: bool  # it serves the store, and will be rank 0
 
 
 def meet() -> Meeting:
@@ -26,13 +27,14 @@ def meet() -> Meeting:
         if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
             raise UserError(f"RANK and WORLD_SIZE are set, but not {' or '.join(missing)}. Set all four, or none.")
         store, rank, size = next(dist.rendezvous("env://", timeout=PATIENCE))
-        return Meeting(store, Task(rank, size), "torchrun", host)
+        return Meeting(store, Task(rank, size), "torchrun", host, rank == 0)
     if task := srun_task():
         address, port = os.environ.get("MASTER_ADDR") or step_address(), os.environ.get("MASTER_PORT") or step_port()
-        return Meeting(_open_store(address, int(port), task), task, "srun", os.environ.get("SLURMD_NODENAME", host))
+        is_first = os.environ["SLURM_NODEID"] == os.environ["SLURM_LOCALID"] == "0"  # task 0 can be on any node
+        return Meeting(_open_store(address, int(port), is_first), task, "srun", os.environ["SLURMD_NODENAME"], is_first)
     if task := mpi_task():
-        return Meeting(_store_through_mpi(task, host), task, "mpirun", host)
-    return Meeting(dist.HashStore(), Task(0, 1), None, host)
+        return Meeting(_store_through_mpi(task, host), task, "mpirun", host, task.rank == 0)
+    return Meeting(dist.HashStore(), Task(0, 1), None, host, True)
 
 
 def _store_through_mpi(task: Task, host: str) -> dist.Store:
@@ -44,14 +46,14 @@ def _store_through_mpi(task: Task, host: str) -> dist.Store:
     server = None
     try:
         if task.rank == 0:  # on port 0 the system picks a free one
-            server = _open_store(address, int(os.environ.get("MASTER_PORT") or 0), task)
+            server = _open_store(address, int(os.environ.get("MASTER_PORT") or 0), serves=True)
     finally:
         port = mpi.bcast(server and server.port)
         MPI.Finalize()  # at exit, this would make a failed rank wait for the others
     if port is None:
         raise SystemExit(0)  # the first rank reports why
-    return server or _open_store(address, port, task)
+    return server or _open_store(address, port, serves=False)
 
 
-def _open_store(address: str, port: int, task: Task) -> dist.TCPStore:
-    return dist.TCPStore(address, port, is_master=task.rank == 0, timeout=PATIENCE, wait_for_workers=False)
+def _open_store(address: str, port: int, serves: bool) -> dist.TCPStore:
+    return dist.TCPStore(address, port, is_master=serves, timeout=PATIENCE, wait_for_workers=False)

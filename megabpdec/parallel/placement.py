@@ -21,6 +21,7 @@ class Seat(NamedTuple):
     node: str
     cores: list[int]
     gpus: list[str]  # by UUID, since SLURM can show each task another GPU as number 0
+    is_first: bool = False
 
 
 class Place(NamedTuple):
@@ -33,11 +34,12 @@ class Place(NamedTuple):
 
 def find_place(meeting: Meeting) -> Place:
     store, (task, size) = meeting.store, meeting.task
-    store.set(f"seat/{task}", json.dumps(Seat(meeting.node, sorted(physical_cores()), visible_gpus())))
+    mine = Seat(meeting.node, sorted(physical_cores()), visible_gpus(), meeting.is_first)
+    store.set(f"seat/{task}", json.dumps(mine))
     seats = [Seat(*json.loads(value)) for value in store.multi_get([f"seat/{other}" for other in range(size)])]
     if problem := gpu_problem(seats):
         store.set(f"leaving/{task}", "")
-        if task > 0:
+        if not mine.is_first:
             raise SystemExit(0)  # after a failure, the launcher might kill the first rank before it has reported
         store.wait([f"leaving/{other}" for other in range(size)])
         raise UserError(problem)
@@ -50,9 +52,9 @@ def visible_gpus() -> list[str]:
 
 
 def place(seats: list[Seat], task: int) -> Place:
-    """Ranks are numbered node by node, however the launcher dealt its tasks. Task 0 stays rank 0."""
-    first_task = {seat.node: index for index, seat in reversed(list(enumerate(seats)))}
-    order = sorted(range(len(seats)), key=lambda index: first_task[seats[index].node])
+    """Ranks are numbered node by node, however the launcher dealt its tasks."""
+    nodes = list(dict.fromkeys(seat.node for seat in sorted(seats, key=lambda seat: not seat.is_first)))
+    order = sorted(range(len(seats)), key=lambda index: nodes.index(seats[index].node))
     mine = seats[task]
     earlier = [seat for seat in seats[:task] if seat.node == mine.node]
     return Place(

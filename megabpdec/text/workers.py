@@ -60,10 +60,6 @@ class Workers:
             raise UserError("A worker was killed, perhaps for memory. Run again with fewer --workers.") from None
 
 
-def available_cores() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
-
-
 def _start_worker(encoder: Encoder) -> None:
     global _encoder
     _encoder = encoder

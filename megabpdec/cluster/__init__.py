@@ -1,0 +1,1 @@
+"""SLURM jobs that keep a run going until it is finished."""

@@ -1,0 +1,99 @@
+"""What a job asks of SLURM."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from megabpdec.errors import UserError
+
+LOG = "slurm.log"
+WARNING_SECONDS = 300
+# A restart needs these as they are, and the ranks were checked against the layout.
+OWN_OPTIONS = {
+    "--nodes": "--nodes",
+    "--ntasks": "--tasks-per-node",
+    "--ntasks-per-node": "--tasks-per-node",
+    "--time": "--time",
+    "--signal": "--warning",
+    "--array": "--chain",
+    "--no-requeue": "--chain",
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    nodes: int = 1
+    gpus_per_node: str | None = None
+    tasks_per_node: int | None = None
+    cpus_per_task: int | None = None
+    partition: str | None = None
+    account: str | None = None
+    name: str | None = None
+    time: str | None = None
+    warning: int | None = None
+    chain: int | None = None
+    sbatch: Sequence[str] = ()
+
+    @property
+    def ranks_per_node(self) -> int:
+        if self.gpus_per_node is None:
+            return self.tasks_per_node or 1
+        if not (found := re.fullmatch(r"(?:[\w.-]+:)?([1-9]\d{0,2})", self.gpus_per_node, re.ASCII)):
+            raise UserError("--gpus-per-node takes a number from 1, or a type and a number, such as h100:8.")
+        if self.tasks_per_node not in (None, int(found[1])):
+            raise UserError("Each GPU gets one task, so leave out --tasks-per-node.")
+        return int(found[1])
+
+    def options(self, folder: Path) -> list[str]:
+        """For sbatch, before any quoting."""
+        named = {
+            "job-name": self.name or folder.name,
+            "partition": self.partition,
+            "account": self.account,
+            "nodes": self.nodes,
+            "ntasks-per-node": self.ranks_per_node,
+            "gpus-per-node": self.gpus_per_node,
+            "cpus-per-task": self.cpus_per_task or (4 if self.gpus_per_node else None),
+            "time": self.time,
+            "signal": f"B:USR1@{self._warning_seconds()}",
+            "array": self.chain and f"1-{self.chain}%1",
+            "chdir": Path.cwd(),
+            "output": _literal_pattern(str(folder / LOG)),
+            "open-mode": "append",
+        }
+        own = [f"--{name}={value}" for name, value in named.items() if value]
+        return [*own, "--no-requeue" if self.chain else "--requeue", *map(_checked_option, self.sbatch)]
+
+    def _warning_seconds(self) -> int:
+        if self.time is None:
+            return self.warning or WARNING_SECONDS
+        limit = seconds_in(self.time)
+        if self.warning and self.warning >= limit:
+            raise UserError(f"--warning {self.warning} is the whole of --time, {limit} seconds. Give fewer seconds.")
+        return self.warning or min(WARNING_SECONDS, limit // 4)
+
+
+def seconds_in(time: str) -> int:
+    """As sbatch reads it, and rounded up to a minute as SLURM does."""
+    if found := re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,7}(?::\d{1,7}){0,2})", time, re.ASCII):
+        parts = list(map(int, found[2].split(":")))
+        units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
+        seconds = 86400 * int(found[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+        if seconds:
+            return -(-seconds // 60) * 60
+    raise UserError(f"--time can't be {shlex.quote(time)}. Write minutes, HH:MM:SS or DAYS-HH, such as 12:00:00.")
+
+
+def _literal_pattern(path: str) -> str:
+    """SLURM expands % in a log's name, unless the name holds a backslash."""
+    return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
+
+
+def _checked_option(option: str) -> str:
+    if not re.fullmatch(r"--[a-z][a-z-]*(=.*)?", option, re.DOTALL):
+        raise UserError(f"--sbatch takes one long option at a time, such as --sbatch=--mem=0, and not {option!r}.")
+    if ours := OWN_OPTIONS.get(option.partition("=")[0]):
+        raise UserError(f"Use {ours} instead of --sbatch={option.partition('=')[0]}.")
+    return option
