@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from megabpdec.config import Config
@@ -90,7 +90,12 @@ class Checkpoint:
         kinds = (WEIGHTS, *MOMENTS) if with_optimizer else (WEIGHTS,)
         ranks = sorted(set(self.record.writers.values()))
         tokenizer = [f"{TOKENIZER}/tokenizer.json", f"{TOKENIZER}/tokenizer_config.json"]
-        return [tensor_file(kind, rank) for kind in kinds for rank in ranks] + tokenizer
+        return [tensor_file(kind, rank) for kind in kinds for rank in ranks] + tokenizer + [CARRIED] * self._carries
+
+    @property
+    def _carries(self) -> bool:
+        """By either sign, so that losing one of them counts as damage."""
+        return (self.path / CARRIED).exists() or CARRIED in (self.path / CHECKSUMS).read_text(errors="replace").split()
 
     def verify(self, files: Iterable[str]) -> None:
         try:
@@ -106,6 +111,10 @@ class Checkpoint:
     def read(self, name: str, kind: str = WEIGHTS) -> Tensor:
         with safe_open(self.path / tensor_file(kind, self.record.writers[name]), "pt") as file:
             return file.get_tensor(name)
+
+    def carried(self) -> dict[str, Tensor]:
+        # Copied, since a run keeps them for longer than it keeps this checkpoint.
+        return {name: t.clone() for name, t in load_file(self.path / CARRIED).items()} if self._carries else {}
 
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(str(self.path / TOKENIZER))

@@ -1,1 +1,1 @@
-"""Models in and out of Hugging Face's format."""
+"""Models in and out, in Hugging Face's format and Megatron-LM's. Start reading at `pretrained.py`."""

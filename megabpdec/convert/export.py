@@ -1,59 +1,86 @@
-"""From a checkpoint to a folder that stock `transformers` loads."""
+"""The `export` and `import` jobs: read a model, write it, read that back and compare the two."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import torch
 
-from megabpdec.checkpoint.format import Checkpoint, write_tensors
-from megabpdec.checkpoint.history import open_checkpoint
+from megabpdec.convert.adapt import with_own_tokenizer
 from megabpdec.convert.card import model_card
+from megabpdec.convert.check import compare
 from megabpdec.convert.measure import measure_export
-from megabpdec.convert.names import stock_names
-from megabpdec.convert.stock_config import CLASSES, to_stock
+from megabpdec.convert.megatron.writing import Grid, write_megatron
+from megabpdec.convert.pretrained import Pretrained
+from megabpdec.convert.sources import open_model
+from megabpdec.convert.stock_config import CLASSES
+from megabpdec.convert.stock_model import write_stock
+from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.errors import UserError
-from megabpdec.files import atomic, require_vacant, write_json
-from megabpdec.model.weights import in_decoder, shapes
-from megabpdec.parallel.world import World
+from megabpdec.files import atomic, require_vacant
+from megabpdec.model.weights import shapes
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def export(source: Path, output: Path, step: int | None = None, with_decoder: bool = False) -> dict[str, Any]:
-    require_vacant(output)
-    checkpoint = open_checkpoint(source, step, World())
-    record, tokenizer = checkpoint.record, checkpoint.tokenizer()
-    architecture = record.architecture
-    if with_decoder and not architecture.decoder_layers:
-        raise UserError(f"{source} was trained with no decoder. Leave out --with-decoder.")
-    encoder = {name: shape for name, shape in shapes(architecture).items() if not in_decoder(name)}
-    has_segments = not architecture.is_modern and architecture.token_types > 1
+def export(
+    source: Path, output: Path, step: int | None = None, with_decoder: bool = False, dtype: str = "fp32"
+) -> dict[str, Any]:
+    model = _open_local(source, output, step)
+    if with_decoder and not model.architecture.decoder_layers:
+        raise UserError(f"{source} has no decoder. Leave out --with-decoder.")
+    return _to_stock(model, output, DTYPES[dtype], with_decoder)
 
+
+def export_megatron(source: Path, output: Path, step: int | None, grid: Grid, dtype: str = "fp32") -> dict[str, Any]:
+    model = _open_local(source, output, step)
     with atomic(output) as draft:
-        tokenizer.save(
-            draft,
-            model_max_length=architecture.max_positions,
-            model_input_names=["input_ids", *["token_type_ids"] * has_segments, "attention_mask"],
-        )
-        write_json(draft / "config.json", to_stock(architecture, tokenizer, record.config.model.dropout))
-        _write_renamed(checkpoint, encoder, draft / "model.safetensors")
-        if with_decoder:
-            _write_renamed(checkpoint, filter(in_decoder, shapes(architecture)), draft / "decoder.safetensors")
-        measured = measure_export(draft, record, tokenizer)
-        (draft / "README.md").write_text(model_card(record, measured), encoding="utf-8")
+        write_megatron(model, draft, grid, DTYPES[dtype])
+        return _checked(model, draft, output, DTYPES[dtype], "megatron.core's BertModel")
 
+
+def import_model(
+    source: str, output: Path, tokenizer: str | None = None, megatron_arguments: Sequence[str] = ()
+) -> dict[str, Any]:
+    require_vacant(output)
+    model = open_model(source, megatron_arguments=megatron_arguments)
+    if tokenizer:
+        named = load_tokenizer(tokenizer)
+        for assumption in named.assumptions:
+            log.warning("%s", assumption)
+        model = with_own_tokenizer(model, named, is_vouched_for=True)
+    return _to_stock(model, output, torch.float32, with_decoder=False)
+
+
+def _open_local(source: Path, output: Path, step: int | None) -> Pretrained:
+    require_vacant(output)
+    if not source.exists():
+        raise UserError(f"{source} doesn't exist. For a model on the Hub, use `megabpdec import`.")
+    return open_model(str(source), step)
+
+
+def _to_stock(model: Pretrained, output: Path, dtype: torch.dtype, with_decoder: bool) -> dict[str, Any]:
+    if not model.tokenizer:
+        log.warning("%s has no tokenizer. `megabpdec import --tokenizer` adds one.", model.name)
+    with atomic(output) as draft:
+        write_stock(model, draft, dtype, with_decoder)
+        facts = _checked(model, draft, output, dtype, CLASSES[model.architecture.export_as])
+        if model.checkpoint and model.tokenizer:
+            measured = measure_export(draft, model.checkpoint.record, model.tokenizer)
+            (draft / "README.md").write_text(model_card(model.checkpoint.record, measured), encoding="utf-8")
+            facts |= measured.facts() if measured else {}
+    return facts
+
+
+def _checked(model: Pretrained, draft: Path, output: Path, dtype: torch.dtype, loaded_by: str) -> dict[str, Any]:
     return {
         "output": str(output),
-        "step": record.progress.step,
-        "class": CLASSES[architecture.export_as],
-        "parameters": sum(shape.numel() for shape in encoder.values()),
-        **(measured.facts() if measured else {}),
+        **({"step": model.checkpoint.record.progress.step} if model.checkpoint else {}),
+        "class": loaded_by,
+        "parameters": sum(shapes(model.architecture)[name].numel() for name in model.encoder_names()),
+        **({"carried": ", ".join(sorted({name.split(".")[1] for name in model.carried}))} if model.carried else {}),
+        **compare(model, open_model(str(draft)), dtype),
     }
-
-
-def _write_renamed(checkpoint: Checkpoint, names: Iterable[str], path: Path) -> None:
-    tensors: dict[str, Tensor] = {}
-    for name in names:
-        theirs = stock_names(name, checkpoint.record.architecture)
-        parts = checkpoint.read(name).chunk(len(theirs))
-        tensors |= {key: part.clone() for key, part in zip(theirs, parts, strict=True)}
-    write_tensors(tensors, path)

@@ -9,12 +9,13 @@ import torch
 import torch.nn.functional as F
 
 from megabpdec.checkpoint.format import Record
+from megabpdec.convert.check import load_in_transformers
 from megabpdec.data.corpus import VALIDATION_SEED, training_corpus, validation_corpus
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.weights import shapes
 from megabpdec.objectives.batch import NO_LABEL, Capacity
-from megabpdec.objectives.mlm import MaskedLM
+from megabpdec.objectives.factory import build_objective
 
 log = logging.getLogger(__name__)
 
@@ -43,9 +44,6 @@ class Measured(NamedTuple):
 
 
 def measure_export(folder: Path, record: Record, tokenizer: Tokenizer) -> Measured | None:
-    from transformers import AutoModelForMaskedLM
-    from transformers.utils.logging import disable_progress_bar
-
     config = record.config
     parameters = sum(shape.numel() for shape in shapes(record.architecture).values())
     affordable = max(1, int(max(LEAST_TOKENS, PARAMETER_TOKENS / parameters) / config.data.seq_len))
@@ -56,13 +54,12 @@ def measure_export(folder: Path, record: Record, tokenizer: Tokenizer) -> Measur
     except (UserError, OSError) as error:
         log.warning("The model card will have no loss, because the run's data can't be read: %s", error)
         return None
-    batch = MaskedLM(config.objective, config.decoder, tokenizer, VALIDATION_SEED)(rows, Capacity())
+    batch = build_objective(config, tokenizer, held_out=True)(rows, Capacity())
     if not batch.counts["masks"]:
         log.warning("The model card will have no loss, because the objective masked nothing.")
         return None
 
-    disable_progress_bar()
-    model = AutoModelForMaskedLM.from_pretrained(folder).eval()
+    model = load_in_transformers(folder)
     sequences, mask_id = batch.written_order(), tokenizer.id_of("mask_token")
     attended, hidden = (_score(model, sequences, mask_id, hide) for hide in (False, True))
     return Measured(held_out is not None, batch.counts["targets"], attended, hidden)

@@ -22,8 +22,10 @@ _BERT = {
     "head.dense": "cls.predictions.transform.dense",
     "head.norm": "cls.predictions.transform.LayerNorm",
     "head.vocabulary": "cls.predictions",
+    "pair.pooler": "bert.pooler.dense",
+    "pair.classifier": "cls.seq_relationship",
 }
-_ROBERTA = {ours: theirs.replace("bert.", "roberta.") for ours, theirs in _BERT.items()} | {
+_ROBERTA = {ours: theirs.replace("bert.", "roberta.") for ours, theirs in _BERT.items() if "cls." not in theirs} | {
     "head.dense": "lm_head.dense",
     "head.norm": "lm_head.layer_norm",
     "head.vocabulary": "lm_head",
@@ -59,7 +61,15 @@ TABLES = {
 
 def stock_names(name: str, architecture: Architecture) -> list[str]:
     """The decoder has no stock class, so its blocks are `layer.<i>.` and then an encoder block's names."""
-    table = TABLES[architecture.export_as] | {"head.decoder_norm": "final_norm"}
+    return translate(name, TABLES[architecture.export_as] | {"head.decoder_norm": "final_norm"})
+
+
+def knows(table: dict[str, str], name: str) -> bool:
+    """For a tensor outside the blocks."""
+    return name.rpartition(".")[0] in table
+
+
+def translate(name: str, table: dict[str, str]) -> list[str]:
     module, _, kind = name.rpartition(".")
     layer = ""
     if block := re.fullmatch(r"(encoder|decoder)\.(\d+)(\..+)", module):

@@ -1,12 +1,17 @@
 """Between an architecture and the config.json of a stock `transformers` class."""
 
+import logging
 from typing import Any
 
 from megabpdec.config.schema import Activation
+from megabpdec.convert.pretrained import cannot_reproduce, require_assumed
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import FAMILY_OF, Architecture
 
+log = logging.getLogger(__name__)
+
+OWN_KEY = "megabpdec"  # holds what the stock config can't say, and `transformers` ignores it
 CLASSES = {
     "bert": "BertForMaskedLM",
     "roberta": "RobertaForMaskedLM",
@@ -38,11 +43,21 @@ ASSUMED = {
     "norm_bias": False,
     "classifier_bias": False,
     "decoder_bias": True,
+    "auto_map": None,  # code of its own
+    "quantization_config": None,
 }
 
 
-def to_stock(architecture: Architecture, tokenizer: Tokenizer, dropout: float) -> dict[str, Any]:
-    cls, sep = tokenizer.id_of("cls_token"), tokenizer.id_of("sep_token")
+def to_stock(
+    architecture: Architecture, tokenizer: Tokenizer | None, dropout: float, most_padding: int = 0
+) -> dict[str, Any]:
+    roles = ("pad_token", "cls_token", "sep_token")
+    pad, cls, sep = map(tokenizer.id_of, roles) if tokenizer else (max(0, architecture.position_offset - 1), None, None)
+    own: dict[str, Any] = {"most_padding": most_padding} if most_padding else {}
+    in_head = architecture.activation_in_head
+    if not architecture.is_modern and in_head != _in_stock_head(architecture.export_as, architecture.activation):
+        log.warning("transformers has one GELU for this model's blocks and head, so its logits will differ a little.")
+        own["head_activation"] = in_head
     common = {
         "architectures": [CLASSES[architecture.export_as]],
         "model_type": architecture.export_as,
@@ -50,9 +65,10 @@ def to_stock(architecture: Architecture, tokenizer: Tokenizer, dropout: float) -
         **{theirs: getattr(architecture, ours) for ours, theirs in SIZES.items()},
         "max_position_embeddings": architecture.position_offset + architecture.max_positions,
         "tie_word_embeddings": True,
-        "pad_token_id": tokenizer.id_of("pad_token"),
+        "pad_token_id": pad,
         "bos_token_id": cls,
         "eos_token_id": sep,
+        **({OWN_KEY: own} if own else {}),
     }
     if not architecture.is_modern:
         return common | {
@@ -67,7 +83,7 @@ def to_stock(architecture: Architecture, tokenizer: Tokenizer, dropout: float) -
         "sep_token_id": sep,
         "norm_eps": architecture.norm_eps,
         "hidden_activation": architecture.activation,
-        "classifier_activation": architecture.activation,
+        "classifier_activation": in_head,
         # The spelling that transformers 4 and 5 both read.
         "global_attn_every_n_layers": 1,
         "global_rope_theta": architecture.rotary_base,
@@ -81,15 +97,16 @@ def from_stock(content: dict[str, Any], name: str) -> Architecture:
     from transformers import AutoConfig
 
     def refuse(difference: str) -> UserError:
-        return UserError(f"Can't start from {name}: {difference}.")
+        return cannot_reproduce(name, difference)
 
-    model_type = content.get("model_type")
+    model_type = str(content.get("model_type"))
     if model_type not in FAMILY_OF:
         raise refuse(f"its model type is {model_type}, and ours are {', '.join(FAMILY_OF)}")
-    stock = AutoConfig.for_model(**content).to_dict()  # fills in the class's defaults
-    for key, assumed in ASSUMED.items():
-        if stock.get(key, assumed) != assumed:
-            raise refuse(f"it has {key}={stock[key]}, and we need {assumed}")
+    try:
+        stock = AutoConfig.for_model(**content).to_dict()  # fills in the class's defaults
+    except Exception as error:  # its validators' errors share no base
+        raise UserError(f"transformers refuses the config.json of {name}: {' '.join(str(error).split())}") from None
+    require_assumed(name, stock, ASSUMED)
 
     if model_type == "modernbert":
         rotary = stock["rope_parameters"]["full_attention"]
@@ -101,10 +118,11 @@ def from_stock(content: dict[str, Any], name: str) -> Architecture:
         details = {"norm_eps": stock["norm_eps"], "rotary_base": rotary["rope_theta"]}
     else:
         activation = stock["hidden_act"]
-        head_activation = "gelu" if model_type.endswith("roberta") else activation
+        head_activation = stock.get(OWN_KEY, {}).get("head_activation") or _in_stock_head(model_type, activation)
         details = {"norm_eps": stock["layer_norm_eps"], "token_types": stock["type_vocab_size"]}
-    if activation not in ACTIVATIONS or ACTIVATIONS[activation] != ACTIVATIONS.get(head_activation):
-        raise refuse(f"its blocks use {activation} and its head {head_activation}, and we need one GELU for both")
+    if activation not in ACTIVATIONS or head_activation not in ACTIVATIONS:
+        raise refuse(f"its blocks use {activation} and its head {head_activation}, and we need a GELU for both")
+    in_blocks, in_head = ACTIVATIONS[activation], ACTIVATIONS[head_activation]
 
     offset = stock["pad_token_id"] + 1 if model_type.endswith("roberta") else 0
     return Architecture(
@@ -112,7 +130,12 @@ def from_stock(content: dict[str, Any], name: str) -> Architecture:
         decoder_layers=0,
         max_positions=stock["max_position_embeddings"] - offset,
         position_offset=offset,
-        activation=ACTIVATIONS[activation],
+        activation=in_blocks,
+        head_activation=None if in_head == in_blocks else in_head,
         **{ours: stock[theirs] for ours, theirs in SIZES.items()},
         **details,
     )
+
+
+def _in_stock_head(model_type: str, activation: str) -> str:
+    return "gelu" if model_type.endswith("roberta") else activation

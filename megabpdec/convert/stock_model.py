@@ -1,87 +1,99 @@
-"""Reading a Hugging Face model, a tensor at a time, from its safetensors files."""
+"""Reading and writing a folder that stock `transformers` loads."""
 
 import logging
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from megabpdec.convert.names import stock_names
-from megabpdec.convert.stock_config import from_stock
-from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
+from megabpdec.checkpoint.format import write_tensors
+from megabpdec.convert.names import TABLES, knows, stock_names
+from megabpdec.convert.pretrained import Pretrained, cannot_reproduce
+from megabpdec.convert.stock_config import OWN_KEY, from_stock, to_stock
+from megabpdec.convert.stock_files import download, has_tokenizer, list_tensors
+from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.errors import UserError
-from megabpdec.files import read_json
-from megabpdec.model.weights import random_weights, shapes
+from megabpdec.files import read_json, write_json
+from megabpdec.model.network import WORDS
+from megabpdec.model.weights import in_decoder, pair_shapes, shapes
 
 log = logging.getLogger(__name__)
 
-TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
+TIED_COPY = re.compile(r"(cls\.predictions\.|lm_head\.|)decoder\.weight")
+REDUNDANT = re.compile(rf"{TIED_COPY.pattern}|.*decoder\.bias|embeddings\.(position|token_type)_ids")
 
 
-class StockModel:
-    def __init__(self, name: str, seed: int) -> None:
-        self.name = name
-        self._folder = Path(name) if Path(name).is_dir() else _download(name)
-        if not (self._folder / "config.json").is_file():
-            raise UserError(f"{name} has no config.json, so it is neither a Hugging Face model nor one of our runs.")
-        self.architecture = from_stock(read_json(self._folder / "config.json"), name)
-        self._places = self._list_tensors()
-        self._fresh = random_weights(self.architecture, seed)
-        self.has_tokenizer = any((self._folder / file).is_file() for file in TOKENIZER_FILES)
+def read_stock(name: str) -> Pretrained:
+    folder = Path(name) if Path(name).is_dir() else download(name)
+    settings = read_json(folder / "config.json")
+    architecture = from_stock(settings, name)
+    stored = {_plain(key): tensor for key, tensor in list_tensors(folder).items()}
+    table = TABLES[architecture.export_as]
+    optional = {ours: shape for ours, shape in pair_shapes(architecture).items() if knows(table, ours)}
+    wanted = shapes(architecture) | optional
+    keys = {ours: [_plain(theirs) for theirs in stock_names(ours, architecture)] for ours in wanted}
 
-        missing = [tensor for tensor in shapes(self.architecture) if not self._has(tensor)]
-        if missing == [tensor for tensor in shapes(self.architecture) if tensor.startswith("head.")]:
-            log.warning("%s has no masked-LM head, so the head starts from random weights.", name)
-        elif missing:
-            raise UserError(f"{name} lacks the tensor {stock_names(missing[0], self.architecture)[0]}.")
+    present = [ours for ours in wanted if all(key in stored for key in keys[ours])]
+    has_head = any(ours.startswith("head.") for ours in present)
+    for ours, (rows, *rest) in wanted.items():
+        if ours in present:
+            expected = (rows // len(keys[ours]), *rest)
+            if key := next((key for key in keys[ours] if stored[key].shape != expected), None):
+                raise UserError(f"In {name}, {key} is {stored[key].shape}, but config.json makes it {expected}.")
+        elif ours not in optional and (has_head or not ours.startswith("head.")):
+            missing = next(theirs for theirs in stock_names(ours, architecture) if _plain(theirs) not in stored)
+            raise UserError(f"{name} lacks the tensor {missing}.")
 
-    def tokenizer(self) -> Tokenizer | None:
-        return load_tokenizer(self.name) if self.has_tokenizer else None
+    def read(ours: str) -> Tensor:
+        return torch.cat([stored[key].read().float() for key in keys[ours]])
 
-    def read(self, name: str) -> Tensor:
-        if not self._has(name):
-            return self._fresh(name)
-        parts = []
-        for theirs in stock_names(name, self.architecture):
-            path, key = self._places[_plain(theirs)]
-            with safe_open(path, "pt") as file:
-                parts.append(file.get_tensor(key).float())
-        tensor, expected = torch.cat(parts), shapes(self.architecture)[name]
-        if tensor.shape != expected:
-            raise UserError(f"In {self.name}, {key} has a shape that its config.json doesn't describe.")
-        return tensor
+    if any(not torch.equal(stored[key].read().float(), read(WORDS)) for key in filter(TIED_COPY.fullmatch, stored)):
+        raise cannot_reproduce(name, "its output matrix differs from its word embeddings, and ours are tied")
+    used = {key for ours in present for key in keys[ours]}
+    if left := sorted(key for key in stored.keys() - used if not REDUNDANT.fullmatch(key)):
+        log.warning("Left out of %s: %s%s.", name, ", ".join(left[:4]), f" and {len(left) - 4} more" * (len(left) > 4))
+    return Pretrained(
+        name,
+        architecture,
+        read,
+        carried={ours: read(ours) for ours in optional if ours in present},
+        tokenizer=load_tokenizer(name) if has_tokenizer(folder) else None,
+        dropout=settings.get("hidden_dropout_prob", settings.get("mlp_dropout", 0.1)),
+        has_head=has_head,
+        most_padding=settings.get(OWN_KEY, {}).get("most_padding", 0),
+        stock_folder=folder,
+    )
 
-    def _has(self, name: str) -> bool:
-        return all(_plain(theirs) in self._places for theirs in stock_names(name, self.architecture))
 
-    def _list_tensors(self) -> dict[str, tuple[Path, str]]:
-        index = self._folder / "model.safetensors.index.json"
-        files = set(read_json(index)["weight_map"].values()) if index.is_file() else {"model.safetensors"}
-        places: dict[str, tuple[Path, str]] = {}
-        for path in (self._folder / Path(file).name for file in sorted(files)):
-            if not path.is_file():
-                raise UserError(f"{self.name} has no {path.name}. Save it with `save_pretrained`, as safetensors.")
-            try:
-                with safe_open(path, "pt") as file:
-                    places |= {_plain(key): (path, key) for key in file.keys()}  # noqa: SIM118 (not a dict)
-            except SafetensorError as error:
-                raise UserError(f"{path} is truncated or damaged ({error}). Copy or download it again.") from None
-        return places
+def write_stock(model: Pretrained, folder: Path, dtype: torch.dtype, with_decoder: bool) -> None:
+    architecture = model.architecture
+    folder.mkdir()
+    if model.tokenizer:
+        has_segments = not architecture.is_modern and architecture.token_types > 1
+        model.tokenizer.save(
+            folder,
+            model_max_length=architecture.max_positions,
+            model_input_names=["input_ids", *["token_type_ids"] * has_segments, "attention_mask"],
+        )
+    settings = to_stock(architecture, model.tokenizer, model.dropout, model.most_padding)
+    write_json(folder / "config.json", settings | {"dtype": str(dtype).removeprefix("torch.")})
+    _write_renamed(model, [*model.encoder_names(), *model.carried], dtype, folder / "model.safetensors")
+    if with_decoder:
+        _write_renamed(model, filter(in_decoder, shapes(architecture)), dtype, folder / "decoder.safetensors")
+
+
+def _write_renamed(model: Pretrained, names: Iterable[str], dtype: torch.dtype, path: Path) -> None:
+    tensors: dict[str, Tensor] = {}
+    for name in names:
+        theirs = stock_names(name, model.architecture)
+        parts = (model.carried[name] if name in model.carried else model.read(name)).chunk(len(theirs))
+        tensors |= {key: part.to(dtype, copy=True) for key, part in zip(theirs, parts, strict=True)}
+    write_tensors(tensors, path)
 
 
 def _plain(key: str) -> str:
     """A bare encoder's names have no prefix, and old files call a norm's weights gamma and beta."""
     key = re.sub(r"^(bert|roberta|model)\.", "", key)
     return re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", key))
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=["config.json", "model*.safetensors*", *TOKENIZER_FILES]))
-    except Exception as error:  # its HTTP client's errors share no base with its own
-        cause = str(error).strip().splitlines()[0]
-        raise UserError(f"model.init_from={name} is not a folder, and can't be had from the Hub. ({cause})") from None

@@ -103,6 +103,6 @@ def _checked(architecture: Architecture, config: Config) -> Architecture:
     if config.data.seq_len > architecture.max_positions:
         raise UserError(
             f"data.seq_len={config.data.seq_len} is more than the model's {architecture.max_positions} positions "
-            "(model.max_positions). Use shorter rows."
+            "(model.max_positions). Raise that, or use shorter rows."
         )
     return architecture

@@ -14,11 +14,19 @@ from megabpdec_kernels.attention.torch_attention import torch_attention
 Weights = Callable[[str], Tensor]  # reads one whole tensor, so that nobody has to hold them all
 
 STD = 0.02
+LEAST_GAIN = 1e-3  # a feature with less carries nothing worth recovering
 
 
 @cache
 def shapes(architecture: Architecture) -> dict[str, torch.Size]:
     return {name: parameter.shape for name, parameter in Model(architecture, torch_attention).named_weights()}
+
+
+def pair_shapes(architecture: Architecture) -> dict[str, torch.Size]:
+    """The pooler of `[CLS]`, and the two-way classifier on it that NSP and SOP use."""
+    rows = {"pair.pooler": architecture.hidden, "pair.classifier": 2}
+    weights = {f"{module}.weight": torch.Size([count, architecture.hidden]) for module, count in rows.items()}
+    return weights | {f"{module}.bias": torch.Size([count]) for module, count in rows.items()}
 
 
 def in_decoder(name: str) -> bool:
@@ -27,7 +35,7 @@ def in_decoder(name: str) -> bool:
 
 def random_weights(architecture: Architecture, seed: int) -> Weights:
     def read(name: str) -> Tensor:
-        shape = shapes(architecture)[name]
+        shape = (shapes(architecture) | pair_shapes(architecture))[name]
         if len(shape) == 1:
             return torch.ones(shape) if name.endswith("norm.weight") else torch.zeros(shape)
         # In a pre-LN stack the residual stream grows with depth unless its inputs are scaled down.
@@ -41,15 +49,25 @@ def random_weights(architecture: Architecture, seed: int) -> Weights:
 def with_fresh_decoder(encoder: Weights, architecture: Architecture, seed: int) -> Weights:
     """A trained encoder under a decoder that starts near the identity, so that the head still fits."""
     fresh = random_weights(architecture, seed)
-    last_norm = "encoder_end.norm" if architecture.norm_first else f"encoder.{architecture.layers - 1}.mlp_norm"
+    if architecture.norm_first:
+        encoder_norm, decoder_norm = "encoder_end.norm", "head.decoder_norm"
+    else:
+        encoder_norm = f"encoder.{architecture.layers - 1}.mlp_norm"
+        decoder_norm = f"decoder.{architecture.decoder_layers - 1}.mlp_norm"
 
     def read(name: str) -> Tensor:
         module, _, kind = name.rpartition(".")
         if not in_decoder(name):
             return encoder(name)
-        if module.endswith(".output"):
-            return torch.zeros(shapes(architecture)[name])
-        normalises_output = module == "head.decoder_norm" or (module.endswith("norm") and not architecture.norm_first)
-        return encoder(f"{last_norm}.{kind}") if normalises_output else fresh(name)
+        if module == decoder_norm:
+            return encoder(f"{encoder_norm}.{kind}")
+        # Post-LN blocks normalise whatever passes, which only leaves alone what has no gain or bias.
+        # So the first sublayer takes the encoder's off, and the decoder's last norm puts them back.
+        if name == "decoder.0.attention.output.bias" and not architecture.norm_first:
+            return -encoder(f"{encoder_norm}.bias")
+        if name == "decoder.0.attention_norm.weight" and not architecture.norm_first:
+            gain = encoder(f"{encoder_norm}.weight")
+            return torch.where(gain.abs() > LEAST_GAIN, 1 / gain, 0)
+        return torch.zeros(shapes(architecture)[name]) if module.endswith(".output") else fresh(name)
 
     return read

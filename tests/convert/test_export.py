@@ -35,6 +35,7 @@ def test_the_export_is_the_stock_model_and_computes_what_ours_does(trainings, tm
     settings = f"{ROUGH} {MODELS[stock_class]}"
     trained = trainings.once(settings)
     facts = export(trained.folder, tmp_path)
+    assert max(facts["largest_encoder_difference"], facts["largest_logit_difference"]) < 1e-5
 
     stock, loading = AutoModelForMaskedLM.from_pretrained(tmp_path, output_loading_info=True)
     assert type(stock).__name__ == stock_class and not any(loading.values())
@@ -111,6 +112,16 @@ def test_the_decoder_is_bert_layers(trainings, tmp_path):
     assert "already exists" in command("export", run.folder, "--output", tmp_path).error()
 
 
+@pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_half_precision_is_the_rounded_weights_and_says_what_that_costs(trainings, tmp_path, name, dtype):
+    run = trainings.once()
+    facts = command("export", run.folder, "--output", tmp_path, "--dtype", name, "--json").json()
+    stock = AutoModelForMaskedLM.from_pretrained(tmp_path)
+    assert {tensor.dtype for tensor in load_file(tmp_path / "model.safetensors").values()} == {stock.dtype} == {dtype}
+    assert torch.equal(stock.get_input_embeddings().weight, run.tensors()["embeddings.words.weight"].to(dtype))
+    assert torch.finfo(dtype).eps / 10 < facts["largest_encoder_difference"] < torch.finfo(dtype).eps * 10
+
+
 def test_a_lone_checkpoint_from_a_split_model_exports_without_its_data(trainings, manual, tmp_path):
     for path in manual.glob("all.*"):
         shutil.copy(path, tmp_path)
@@ -130,4 +141,6 @@ def test_what_cannot_be_exported(trainings, tmp_path):
         "hasn't kept step 3"
         in command("export", trainings.once().folder, "--step", 3, "--output", tmp_path / "x").error()
     )
+    to_megatron = ["export", trainings.once().folder, "--format", "megatron", "--output", tmp_path / "x"]
+    assert "Only model.family=megatron" in command(*to_megatron).error()
     assert not any(tmp_path.iterdir())

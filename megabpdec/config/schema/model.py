@@ -30,7 +30,7 @@ class ModelConfig(Section):
     mlp: PositiveInt | None = None
     """The MLP's width. Default: 4 times `hidden`, or 1.5 times in the `modern` family."""
     max_positions: PositiveInt | None = None
-    """The longest input of the exported model. Default: 512 or `data.seq_len`, whichever is more."""
+    """The longest input of the exported model. Default: 512 or `data.seq_len` if more. May exceed `init_from`'s."""
     export_as: Literal["bert", "roberta", "xlm-roberta", "megatron-bert", "modernbert"] | None = None
     """The `transformers` model type. It follows the family; `bert` can also be `roberta` or `xlm-roberta`."""
     dropout: BelowOne = 0.1
@@ -38,7 +38,9 @@ class ModelConfig(Section):
     kernels: Literal["auto", "triton", "torch"] = "auto"
     """Attention. `auto` is Triton on a GPU and C++ on a CPU, where `triton` runs in the interpreter."""
     init_from: str | None = None
-    """A Hugging Face name or folder, or an earlier run or checkpoint. Sets the encoder's shape and weights."""
+    """A Hugging Face name or folder, a Megatron checkpoint, or an earlier run. Sets the encoder's shape and weights."""
+    new_tokenizer: bool = False
+    """Move that model to the data's tokenizer. Shared tokens keep their rows, and others start from their pieces."""
     init_step: PositiveInt | None = None
     """Which kept step of that earlier run. By default its last."""
     init_with: Annotated[list[Literal["decoder", "optimizer", "data"]], Listed] = []
@@ -46,6 +48,6 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        needs_source = bool(self.init_step or self.init_with)
-        require(bool(self.init_from) or not needs_source, "model.init_step and init_with need model.init_from")
+        needs_source = bool(self.init_step or self.init_with or self.new_tokenizer)
+        require(bool(self.init_from) or not needs_source, "model.init_step, init_with and new_tokenizer need init_from")
         return self

@@ -1,0 +1,1 @@
+"""Megatron-LM's BERT checkpoints, read and written without Megatron."""

@@ -1,0 +1,113 @@
+"""Between an architecture and the arguments that a Megatron checkpoint records."""
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from megabpdec.config.schema import Activation
+from megabpdec.convert.pretrained import cannot_reproduce, require_assumed
+from megabpdec.errors import UserError
+from megabpdec.model.architecture import Architecture
+
+log = logging.getLogger(__name__)
+
+PADDING = 128  # the vocabulary is a multiple of this on each rank, by default
+TANH: Activation = "gelu_pytorch_tanh"
+
+# What our model assumes, wherever a checkpoint has the argument.
+ASSUMED = {
+    "apply_residual_connection_post_layernorm": False,
+    "position_embedding_type": "learned_absolute",
+    "use_rotary_position_embeddings": False,
+    "add_position_embedding": True,
+    "normalization": "LayerNorm",
+    "add_bias_linear": True,
+    "swiglu": False,
+    "squared_relu": False,
+    "quick_geglu": False,
+    "qk_layernorm": False,
+    "qk_l2_norm": False,
+    "num_experts": None,
+    "softmax_scale": None,
+    "softmax_type": "vanilla",
+    "window_size": None,
+}
+# What the tensors don't show, with megatron-core's defaults. The user may give these.
+UNSEEN = {
+    "num_attention_heads": 0,
+    "layernorm_epsilon": 1e-5,
+    "bias_gelu_fusion": False,
+    "openai_gelu": False,
+    "apply_layernorm_1p": False,
+}
+SYNONYMS = {"norm_epsilon": "layernorm_epsilon", "layernorm_zero_centered_gamma": "apply_layernorm_1p"}
+
+
+def complete(recorded: Mapping[str, Any], given: Sequence[str], name: str) -> dict[str, Any]:
+    """The arguments that the checkpoint records, under the user's `key=value` ones."""
+    arguments = {SYNONYMS.get(key, key): value for key, value in recorded.items()} | dict(map(_parse, given))
+    require_assumed(name, arguments, ASSUMED)
+    if "num_attention_heads" not in arguments:
+        raise UserError(
+            f"{name} doesn't record its arguments, and its tensors don't show how many heads it has. "
+            "Give them to `megabpdec import`, as in num_attention_heads=16."
+        )
+    for key in ("layernorm_epsilon", "bias_gelu_fusion"):
+        if key not in arguments:
+            log.warning("%s doesn't record %s, so it is taken to be %s.", name, key, UNSEEN[key])
+    return UNSEEN | arguments
+
+
+def to_architecture(arguments: Mapping[str, Any], is_legacy: bool, name: str, **sizes: Any) -> Architecture:
+    """`sizes` are those that the tensors show."""
+    heads = arguments["num_attention_heads"]
+    if not isinstance(heads, int) or heads < 1 or sizes["hidden"] % heads:
+        raise cannot_reproduce(name, f"its width of {sizes['hidden']} can't be divided among {heads} heads")
+    if arguments.get("num_layers", sizes["layers"]) != sizes["layers"]:
+        raise UserError(f"{name} records {arguments['num_layers']} layers, but holds {sizes['layers']}.")
+    in_head: Activation = TANH if is_legacy and arguments["openai_gelu"] else "gelu"  # core ignores the flag
+    in_blocks = TANH if arguments["bias_gelu_fusion"] else in_head
+    return Architecture(
+        export_as="megatron-bert",
+        decoder_layers=0,
+        heads=heads,
+        norm_eps=arguments["layernorm_epsilon"],
+        activation=in_blocks,
+        head_activation=None if in_head == in_blocks else in_head,
+        **sizes,
+    )
+
+
+def to_arguments(architecture: Architecture) -> dict[str, Any]:
+    recorded = {
+        "num_layers": architecture.layers,
+        "hidden_size": architecture.hidden,
+        "ffn_hidden_size": architecture.mlp,
+        "num_attention_heads": architecture.heads,
+        "kv_channels": architecture.head_size,
+        "max_position_embeddings": architecture.max_positions,
+        "seq_length": architecture.max_positions,
+        "vocab_size": architecture.vocab_size,
+        "make_vocab_size_divisible_by": PADDING,
+        "untie_embeddings_and_output_weights": False,
+        "layernorm_epsilon": architecture.norm_eps,
+        "norm_epsilon": architecture.norm_eps,
+        "bias_gelu_fusion": architecture.activation == TANH,
+    }
+    return ASSUMED | UNSEEN | recorded
+
+
+def _parse(text: str) -> tuple[str, Any]:
+    key, _, written = text.partition("=")
+    key = SYNONYMS.get(key, key)
+    if key not in UNSEEN:
+        raise UserError(f"`{text}` is not an argument that can be given. Those are {', '.join(UNSEEN)}.")
+    try:
+        value = json.loads(written.lower())
+    except ValueError:
+        value = None
+    if type(value) is not type(UNSEEN[key]) or not 0 <= value < 1e6:
+        example = {bool: "true or false", int: "a whole number", float: "a number such as 1e-5"}[type(UNSEEN[key])]
+        raise UserError(f"{key} can't be `{written}`: it should be {example}.")
+    return key, value

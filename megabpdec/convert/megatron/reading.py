@@ -1,0 +1,135 @@
+"""From a Megatron checkpoint of any split to whole tensors under our names."""
+
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megabpdec.checkpoint.format import TOKENIZER
+from megabpdec.convert.megatron import names
+from megabpdec.convert.megatron.arguments import PADDING, complete, to_architecture
+from megabpdec.convert.megatron.files import Tensors, read_contents, reading
+from megabpdec.convert.megatron.names import TIED_COPY, TYPES, core_name, reorder_qkv, respelled
+from megabpdec.convert.pretrained import Pretrained, Stored, cannot_reproduce
+from megabpdec.convert.stock_files import has_tokenizer
+from megabpdec.data.tokenizer import load_tokenizer
+from megabpdec.errors import UserError
+from megabpdec.model.architecture import Architecture
+from megabpdec.model.network import WORDS
+from megabpdec.model.weights import pair_shapes, shapes
+from megabpdec.parallel.sharding import split_of
+
+log = logging.getLogger(__name__)
+
+NOT_WEIGHTS = re.compile(r"_extra_state|optimizer\.|rng_state|rerun_state")
+LAYER = re.compile(r"(?<=^encoder\.layers\.)\d+")
+APPENDED_TOKENS = 2  # by Megatron's WordPiece tokenizer, before the padding
+
+Shards = dict[str, list[Stored]]  # by core's name, then by tensor-parallel rank
+
+
+def read_megatron(path: Path, given_arguments: Sequence[str] = ()) -> Pretrained:
+    name, contents = str(path), read_contents(path)
+    arguments = complete(contents.arguments, given_arguments, name)
+    spelt = {key for chunk in contents.chunks for key in chunk[0]}
+    is_legacy, width = any("query_key_value" in key for key in spelt), len(contents.chunks[0])
+    shards = _by_core_name(contents.chunks)
+    architecture = to_architecture(arguments, is_legacy, name, **_sizes(shards, name))
+    _check_shards(shards, architecture, width, name)
+    qkv_order = names.QKV_ORDERS[min(2, int(contents.version))] if is_legacy else names.NEWEST_ORDER
+    # Under this spelling, the head's norm never stored its gain less 1.
+    plain_gains = ["head.norm.weight"] if "lm_head.layernorm.weight" in spelt else []
+
+    def join(ours: str, key: str) -> Tensor:
+        with reading(path):
+            parts = [shard.read() for shard in shards[key]]
+        if ".qkv." in ours:
+            whole = torch.cat([reorder_qkv(part, architecture.head_size, qkv_order, "hkf") for part in parts])
+            return reorder_qkv(whole, architecture.head_size, "hkf", names.OUR_ORDER)
+        if split := split_of(ours, architecture):
+            return torch.cat(parts, split.dimension)
+        if not all(torch.equal(parts[0], part) for part in parts[1:]):
+            log.warning("In %s, the ranks' copies of %s differ. The first rank's is used.", name, key)
+        return parts[0]
+
+    def read(ours: str) -> Tensor:
+        if ours == TYPES and core_name(ours) not in shards:
+            return torch.zeros(shapes(architecture)[ours])
+        is_gain_less_one = arguments["apply_layernorm_1p"] and ours.endswith("norm.weight") and ours not in plain_gains
+        return join(ours, core_name(ours)) + 1 if is_gain_less_one else join(ours, core_name(ours))
+
+    if TIED_COPY in shards and not torch.equal(join(WORDS, TIED_COPY), read(WORDS)):
+        raise cannot_reproduce(name, "its output matrix differs from its word embeddings, and ours are tied")
+    beside = next(filter(has_tokenizer, (path / TOKENIZER, path)), None)
+    ranks = arguments.get("tensor_model_parallel_size", width)
+    return Pretrained(
+        name,
+        architecture,
+        read,
+        carried={ours: read(ours) for ours in pair_shapes(architecture) if core_name(ours) in shards},
+        tokenizer=load_tokenizer(str(beside)) if beside else None,
+        dropout=arguments.get("hidden_dropout", 0.1),
+        most_padding=arguments.get("make_vocab_size_divisible_by", PADDING) * ranks + APPENDED_TOKENS,
+    )
+
+
+def _by_core_name(chunks: list[list[Tensors]]) -> Shards:
+    """Each chunk numbers its layers from 0."""
+    shards: Shards = {}
+    for chunk in chunks:
+        first = _count_layers(shards)
+        for tensors in chunk:
+            for key in (key for key in tensors if not NOT_WEIGHTS.search(key)):
+                core = respelled(key)
+                if layer := LAYER.search(core):
+                    core = LAYER.sub(str(first + int(layer[0])), core)
+                shards.setdefault(core, []).append(tensors[key])
+    return shards
+
+
+def _count_layers(shards: Shards) -> int:
+    return len({layer[0] for key in shards if (layer := LAYER.search(key))})
+
+
+def _sizes(shards: Shards, name: str) -> dict[str, int]:
+    def shape(ours: str) -> tuple[int, ...]:
+        if core_name(ours) not in shards:
+            raise UserError(f"{name} has no {core_name(ours)}, so it isn't a checkpoint of Megatron's BERT.")
+        return shards[core_name(ours)][0].shape
+
+    def rows(ours: str) -> int:
+        return shape(ours)[0] * len(shards[core_name(ours)])
+
+    return {
+        "hidden": shape("head.dense.weight")[0],
+        "layers": _count_layers(shards),
+        "vocab_size": rows(WORDS),
+        "mlp": rows("encoder.0.mlp.up.weight"),
+        "max_positions": shape("embeddings.positions.weight")[0],
+        "token_types": shape(TYPES)[0] if core_name(TYPES) in shards else 2,
+    }
+
+
+def _check_shards(shards: Shards, architecture: Architecture, width: int, name: str) -> None:
+    """Every tensor that we need is there in the right shape, and there is no other."""
+    expected = {
+        core_name(ours): (ours, shape) for ours, shape in (shapes(architecture) | pair_shapes(architecture)).items()
+    }
+    expected[TIED_COPY] = expected[core_name(WORDS)]
+    if unknown := sorted(shards.keys() - expected.keys()):
+        raise cannot_reproduce(name, f"our model has no place for its {unknown[0]}")
+    if architecture.heads % width:
+        raise cannot_reproduce(name, f"its {architecture.heads} heads can't be divided among its {width} ranks")
+    optional = {TIED_COPY, *map(core_name, [TYPES, *pair_shapes(architecture)])}
+    for key, (ours, whole) in expected.items():
+        if key not in shards and key in optional:
+            continue
+        if len(shards.get(key, ())) != width:
+            raise UserError(f"{name} lacks the tensor {key}, or a shard of it.")
+        split = split_of(ours, architecture)
+        share = tuple(size // width if split and axis == split.dimension else size for axis, size in enumerate(whole))
+        if odd := next((shard for shard in shards[key] if shard.shape != share), None):
+            raise cannot_reproduce(name, f"its {key} is {odd.shape}, and we need {share}")

@@ -1,0 +1,32 @@
+"""Telling which kind of model a name or a path is."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from megabpdec.checkpoint.history import is_ours, open_checkpoint
+from megabpdec.convert.adapt import with_own_tokenizer
+from megabpdec.convert.megatron.files import is_megatron
+from megabpdec.convert.megatron.reading import read_megatron
+from megabpdec.convert.pretrained import Pretrained
+from megabpdec.convert.stock_model import read_stock
+from megabpdec.errors import UserError
+from megabpdec.parallel.world import World
+
+
+def open_model(name: str, step: int | None = None, megatron_arguments: Sequence[str] = ()) -> Pretrained:
+    path = Path(name)
+    if megatron_arguments and not is_megatron(path):
+        raise UserError(f"`{megatron_arguments[0]}` is for a Megatron checkpoint, and {name} isn't one.")
+    if is_ours(path):
+        return Pretrained.of(open_checkpoint(path, step, World()))
+    if step:
+        raise UserError(f"--step needs one of our runs, and {name} isn't one.")
+    if is_megatron(path):
+        model = read_megatron(path, megatron_arguments)
+        return with_own_tokenizer(model, model.tokenizer, is_vouched_for=True) if model.tokenizer else model
+    if path.exists() and not (path / "config.json").is_file():
+        raise UserError(
+            f"{name} is neither a run's folder nor a checkpoint, ours or Megatron's, "
+            "nor a Hugging Face folder with a config.json."
+        )
+    return read_stock(name)

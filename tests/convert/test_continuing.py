@@ -1,0 +1,115 @@
+"""What a run can change about the model that it continues: a decoder, more positions, a new tokenizer."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForMaskedLM, AutoTokenizer
+
+from megabpdec.config import load_config
+from megabpdec.convert.adapt import with_new_tokenizer
+from megabpdec.convert.export import export
+from megabpdec.convert.pieces import old_pieces
+from megabpdec.convert.sources import open_model
+from megabpdec.data.tokenizer import load_tokenizer
+from megabpdec.model.weights import shapes
+from megabpdec.objectives.batch import Capacity
+from megabpdec.parallel.world import World
+from megabpdec.training.run import prepare
+from tests.convert.stock import PLAIN_MLM, stock_model
+from tests.jobs import command
+from tests.models import model_with
+
+
+@pytest.fixture(scope="module")
+def tokenizers(manual, tokenizer, tmp_path_factory):
+    made = {"old": tokenizer}
+    for kind in ("wordpiece", "bpe", "sentencepiece"):
+        folder = tmp_path_factory.mktemp(kind)
+        command("tokenizer", manual / "text.jsonl", "--kind", kind, "--vocab-size", 900, "--output", folder).check()
+        made[kind] = load_tokenizer(str(folder))
+    return made
+
+
+def continued(manual, *settings):
+    return prepare(load_config("tiny", [f"data.train={manual}/all", *settings]), World())
+
+
+@pytest.mark.parametrize("layers", [1, 2, 4])
+def test_a_fresh_decoder_passes_the_encoders_output_on_and_can_learn(manual, tmp_path, layers):
+    stock_model("bert", hidden_size=128).save_pretrained(tmp_path)
+    run = continued(manual, f"model.init_from={tmp_path}", f"decoder.layers={layers}")
+    model = model_with(run.architecture, {name: run.start.weights(name) for name in shapes(run.architecture)})
+    batch = run.objective(run.corpus.rows(np.arange(2)), Capacity())
+    model(batch)["loss"].backward()
+    assert all(block.mlp.output.weight.grad.any() for block in model.decoder.values())
+    model.head = None
+    decoded, encoded = model(batch)
+    assert (decoded - encoded).std() < 0.01 * encoded.std()
+
+
+def test_more_positions_repeat_the_trained_ones(manual, tmp_path):
+    model = stock_model("roberta", max_position_embeddings=33, type_vocab_size=1)
+    model.save_pretrained(tmp_path / "stock")
+    arguments = ["train", "tiny", *PLAIN_MLM, f"data.train={manual}/all", "data.seq_len=80", "train.global_batch=2"]
+    arguments += [f"model.init_from={tmp_path}/stock", f"run.dir={tmp_path}/run"]
+    assert "model.max_positions" in command(*arguments).error()
+    command(*arguments, "model.max_positions=80").check()
+    export(tmp_path / "run", tmp_path / "long")
+    long = AutoModelForMaskedLM.from_pretrained(tmp_path / "long")
+    old, new = (m.roberta.embeddings.position_embeddings.weight for m in (model, long))
+    assert torch.equal(new, torch.cat([old, old[1:], old[1:17]]))
+    ids = torch.arange(5, 85)[None]
+    assert torch.equal(long(ids[:, :32]).logits, model(ids[:, :32]).logits) and long(ids).logits.isfinite().all()
+
+
+def test_a_longer_phase_keeps_the_optimizers_moments(trainings, manual):
+    first, name = trainings.once(), "embeddings.positions.weight"
+    settings = [f"model.init_from={first.folder}", "model.max_positions=64", "model.init_with=decoder,optimizer"]
+    moments = continued(manual, *settings).start.moments["exp_avg_sq"](name)
+    assert len(moments) == 64 and torch.equal(moments[:40], first.tensors("exp_avg_sq")[name])
+
+
+def test_a_run_moves_to_a_new_tokenizer_only_when_asked_and_resumes(trainings, manual, tokenizers, tmp_path):
+    first, (old, new) = (
+        trainings.once(),
+        (AutoTokenizer.from_pretrained(tokenizers[k].name) for k in ("old", "wordpiece")),
+    )
+    command("preprocess", manual / "text.jsonl", "--tokenizer", new.name_or_path, "--output", tmp_path / "new").check()
+    settings = f"data.train={tmp_path}/new model.init_from={first.folder} optimizer.lr=0 train.steps=2"
+    assert "model.new_tokenizer" in trainings.run(f"{settings} data.tokenizer={new.name_or_path}").outcome.error()
+    trainings.run(f"{settings} model.new_tokenizer=true run.stop_step=1", folder=tmp_path / "run").outcome.check()
+    second = trainings.run(f"{settings} model.new_tokenizer=true", folder=tmp_path / "run")
+
+    old_ids, new_ids = old.get_vocab(), new.get_vocab()
+    shared = old_ids.keys() & new_ids.keys()
+    words = [token for token in new_ids.keys() - shared if token.isalpha()]
+    assert len(shared) > 300 and len(words) > 100
+    for name in ("embeddings.words.weight", "head.vocabulary.bias"):
+        before, after = first.tensors()[name], second.tensors()[name]
+        assert len(after) == 900 and all(torch.equal(after[new_ids[t]], before[old_ids[t]]) for t in shared)
+        for word in words:
+            torch.testing.assert_close(after[new_ids[word]], before[old.encode(word, add_special_tokens=False)].mean(0))
+
+
+@pytest.mark.parametrize("new_kind", ["wordpiece", "bpe", "sentencepiece"])
+@pytest.mark.parametrize("old_kind", ["old", "bpe", "sentencepiece"])
+def test_old_pieces_spell_the_same_text_across_kinds(tokenizers, old_kind, new_kind):
+    old, new = tokenizers[old_kind], tokenizers[new_kind]
+    text = "The interpreter evaluates unhashable subscriptions in nested comprehensions"
+    pieces = old_pieces(old, new)
+    assert (
+        old.backend.decode([piece for token in new.encode([f" {text}"])[0] for piece in pieces[token]]).strip() == text
+    )
+    assert all(pieces[new.id_of(role)] == [old.id_of(role)] for role in new.roles)
+    assert old_kind != new_kind or pieces == [[index] for index in range(new.vocab_size)]
+
+
+def test_robertas_positions_follow_the_new_pad_id(tokenizers, tmp_path):
+    old, new = tokenizers["old"], tokenizers["bpe"]
+    assert (old.id_of("pad_token"), new.id_of("pad_token")) == (0, 1)
+    stock_model("roberta").save_pretrained(tmp_path)
+    before = replace(open_model(str(tmp_path)), tokenizer=old)
+    after, name = with_new_tokenizer(before, new), "embeddings.positions.weight"
+    assert after.architecture.position_offset == 2 and torch.equal(after.read(name)[1:], before.read(name))

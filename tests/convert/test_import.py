@@ -1,0 +1,163 @@
+"""Importing models that `transformers` itself wrote, and what they carry through a run."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForPreTraining
+
+from megabpdec.convert import names
+from megabpdec.convert.export import export, import_model
+from megabpdec.convert.sources import open_model
+from megabpdec.convert.stock_config import from_stock
+from megabpdec.errors import UserError
+from tests.convert.stock import PLAIN_MLM, stock_model
+from tests.jobs import command
+
+
+def assert_identical(model, folder, kind=AutoModelForPreTraining):
+    again, loading = kind.from_pretrained(folder, output_loading_info=True)
+    assert not loading["missing_keys"]
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def save_pickled(model, folder, shards=1, **options):
+    model.config.save_pretrained(folder)
+    files = [f"pytorch_model-{shard}.bin" for shard in range(shards)] if shards > 1 else ["pytorch_model.bin"]
+    places = {key: files[index % shards] for index, key in enumerate(model.state_dict())}
+    for file in files:
+        torch.save({key: t for key, t in model.state_dict().items() if places[key] == file}, folder / file, **options)
+    if shards > 1:
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+
+
+SAVERS = {
+    "safetensors": lambda model, folder: model.save_pretrained(folder, max_shard_size="50KB"),
+    "bin": save_pickled,
+    "bin in shards": lambda model, folder: save_pickled(model, folder, shards=3),
+    "bin before zip": lambda model, folder: save_pickled(model, folder, _use_new_zipfile_serialization=False),
+}
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+@pytest.mark.parametrize("model_type", ["bert", "xlm-roberta", "megatron-bert"])
+def test_every_tensor_survives_import_and_export(tmp_path, caplog, model_type, saver):
+    model = stock_model(model_type, AutoModelForPreTraining)
+    SAVERS[saver](model, tmp_path / "source")
+    facts = import_model(str(tmp_path / "source"), tmp_path / "imported")
+    assert 0 < facts["largest_logit_difference"] < 1e-5 and "Left out" not in caplog.text
+    export(tmp_path / "imported", tmp_path / "exported")
+    assert_identical(model, tmp_path / "exported")
+
+
+def test_the_pooler_and_nsp_head_outlast_training_a_resume_and_a_later_run(trainings, manual, tmp_path):
+    model = stock_model("bert", AutoModelForPreTraining)
+    model.save_pretrained(tmp_path / "source")
+    importing = ["import", tmp_path / "source", "--tokenizer", manual / "tokenizer", "--output", tmp_path / "imported"]
+    assert command(*importing, "--json").json()["carried"] == "classifier, pooler"
+
+    def train(source, folder, *settings):
+        common = [f"data.train={manual}/all", "train.steps=2", "train.global_batch=2", "checkpoint.keep=1"]
+        return command("train", "tiny", *common, f"model.init_from={source}", f"run.dir={tmp_path / folder}", *settings)
+
+    train(tmp_path / "imported", "first", "run.stop_step=1").check()
+    train(tmp_path / "imported", "first").check()
+    train(tmp_path / "first", "second").check()
+    export(tmp_path / "second", tmp_path / "exported")
+    again = AutoModelForPreTraining.from_pretrained(tmp_path / "exported").state_dict()
+    same = {name for name, tensor in model.state_dict().items() if torch.equal(tensor, again[name])}
+    assert same == {f"{m}.{kind}" for m in ("bert.pooler.dense", "cls.seq_relationship") for kind in ("weight", "bias")}
+
+    last = tmp_path / "second/checkpoints/step-00000002"
+    assert not any("pair" in name for file in last.glob("exp_avg*") for name in load_file(file))
+    (last / "carried.safetensors").unlink()
+    with pytest.raises(UserError, match=r"carried\.safetensors is missing"):
+        export(last, tmp_path / "lost")
+
+
+def test_a_bare_encoder_with_old_names_is_given_a_head_only_when_it_trains(manual, tmp_path):
+    model = stock_model("bert", AutoModel)
+    model.save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    old = {
+        name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): t for name, t in tensors.items()
+    }
+    save_file(old, tmp_path / "model.safetensors", {"format": "pt"})
+    assert "largest_logit_difference" not in import_model(str(tmp_path), tmp_path / "imported")
+    assert_identical(model, tmp_path / "imported", AutoModel)
+    settings = [f"data.train={manual}/all", f"model.init_from={tmp_path}/imported", f"run.dir={tmp_path}/run"]
+    assert "no masked-LM head" in command("train", "tiny", *PLAIN_MLM, *settings).check().stderr
+
+    del old["encoder.layer.1.output.dense.bias"]
+    save_file(old, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=r"lacks the tensor bert\.encoder\.layer\.1\.output\.dense\.bias"):
+        open_model(str(tmp_path))
+
+
+def test_the_check_catches_a_mix_up_that_a_round_trip_would_hide(tmp_path, monkeypatch):
+    stock_model("bert").save_pretrained(tmp_path / "source")
+    query, key, value = names.TABLES["bert"]["{}.attention.qkv"].split()
+    monkeypatch.setitem(names.TABLES["bert"], "{}.attention.qkv", f"{key} {query} {value}")
+    with pytest.raises(UserError, match="outputs that differ by"):
+        import_model(str(tmp_path / "source"), tmp_path / "imported")
+    assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+def test_weights_too_large_for_fp16_are_refused(tmp_path):
+    model = stock_model("bert")
+    model.bert.embeddings.position_embeddings.weight.data[5, 0] = 1e5
+    model.save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="overflow"):
+        export(tmp_path, tmp_path / "half", dtype="fp16")
+
+
+def test_a_pickle_that_is_not_plain_weights_is_refused_unrun(tmp_path):
+    class Touches:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    model = stock_model("bert")
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict() | {"extra": Touches()}, tmp_path / "pytorch_model.bin")
+    assert "isn't plain weights" in command("import", tmp_path, "--output", tmp_path / "out").error()
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+def test_a_cut_file_is_named(tmp_path, saver):
+    SAVERS[saver](stock_model("bert"), tmp_path)
+    path = max(tmp_path.iterdir(), key=lambda path: path.stat().st_size)
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(UserError, match=f"{path} is truncated"):
+        open_model(str(tmp_path))
+
+
+def test_tensors_that_contradict_the_config_are_refused(tmp_path):
+    model = stock_model("bert", AutoModelForMaskedLM, tie_word_embeddings=False)
+    model.config.tie_word_embeddings = True
+    save_pickled(model, tmp_path)
+    with pytest.raises(UserError, match="output matrix differs"):
+        open_model(str(tmp_path))
+    model.config.intermediate_size = 41
+    save_pickled(model, tmp_path)
+    with pytest.raises(UserError, match=r"is \(40, 24\), but config.json makes it \(41, 24\)"):
+        open_model(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"model_type": "gpt2"}, "model type is gpt2"),
+        ({"model_type": "bert", "position_embedding_type": "relative_key"}, "relative_key"),
+        ({"model_type": "bert", "hidden_act": "relu"}, "relu"),
+        ({"model_type": "bert", "tie_word_embeddings": False}, "tie_word_embeddings"),
+        ({"model_type": "bert", "auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
+        ({"model_type": "bert", "hidden_size": "wide"}, "hidden_size"),
+        ({"model_type": "modernbert"}, "sliding-window"),
+    ],
+)
+def test_what_we_cannot_reproduce_is_refused(content, message):
+    with pytest.raises(UserError, match=message):
+        from_stock(content, "it")

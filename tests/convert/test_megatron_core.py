@@ -1,0 +1,144 @@
+"""Against megatron-core's own BertModel, on real ranks: what it saves, and what it loads."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForMaskedLM, AutoModelForPreTraining
+
+from megabpdec.convert.export import export_megatron, import_model
+from megabpdec.convert.megatron.writing import Grid
+from megabpdec.convert.sources import open_model
+from megabpdec.errors import UserError
+from megabpdec.model.weights import shapes
+from tests.convert.stock import assert_same_loss, stock_model
+from tests.jobs import command
+from tests.models import model_with
+
+ARGS = {
+    "num_layers": 4,
+    "hidden_size": 24,
+    "ffn_hidden_size": 40,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 64,
+    "padded_vocab_size": 512,
+    "layernorm_epsilon": 1e-3,
+    "bias_gelu_fusion": False,
+    "bert_binary_head": True,
+    "tensor_model_parallel_size": 1,
+    "pipeline_model_parallel_size": 1,
+}
+SPLIT = {"tensor_model_parallel_size": 2, "pipeline_model_parallel_size": 2}
+SAVED = {
+    "whole": {"args": ARGS},
+    "split": {"args": ARGS | SPLIT},
+    "virtual": {"args": ARGS | SPLIT, "chunks": 2},
+    "fused": {"args": ARGS | {"bias_gelu_fusion": True, "bert_binary_head": False, "tensor_model_parallel_size": 4}},
+}
+GRIDS = [Grid(1, 1), Grid(2, 2), Grid(1, 4)]
+GENERATOR = torch.Generator().manual_seed(0)
+IDS, TYPES = (torch.randint(most, (2, 64), generator=GENERATOR) for most in (300, 2))
+
+
+def close(ours, theirs, tolerance=2e-5):
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
+
+
+@pytest.fixture(scope="module")
+def exported():
+    shape = {"num_hidden_layers": 4, "num_attention_heads": 4, "vocab_size": 300}
+    return stock_model("megatron-bert", AutoModelForPreTraining, **shape)
+
+
+@pytest.fixture(scope="module")
+def megatron(tmp_path_factory, exported):
+    """The folder in which Megatron has done every task. It takes seconds to import, so it runs once."""
+    folder = tmp_path_factory.mktemp("megatron")
+    exported.save_pretrained(folder / "stock")
+    tasks = dict(SAVED)
+    for grid in GRIDS:
+        export_megatron(folder / "stock", folder / f"{grid}", None, grid)
+        tasks[f"{grid}"] = {"load": f"{folder}/{grid}/release"}
+    (folder / "tasks.json").write_text(json.dumps(tasks))
+    torch.save({"ids": IDS, "types": TYPES}, folder / "inputs.pt")
+    job = [sys.executable, Path(__file__).with_name("megatron_job.py"), folder]
+    done = subprocess.run(job, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return folder
+
+
+@pytest.mark.parametrize("kind", ["torch", "torch_dist"])
+@pytest.mark.parametrize("saved", ["whole", "split", "virtual"])
+def test_its_checkpoints_import_with_equal_logits(megatron, tmp_path, saved, kind):
+    facts = import_model(str(megatron / saved / kind), tmp_path)
+    assert facts["largest_logit_difference"] < 2e-5
+    ours = AutoModelForPreTraining.from_pretrained(tmp_path)(IDS, token_type_ids=TYPES)
+    close((ours.prediction_logits, ours.seq_relationship_logits), torch.load(megatron / f"{saved}.outputs"))
+
+
+@pytest.mark.parametrize("kind", ["torch", "torch_dist"])
+def test_its_default_of_two_gelus_is_kept_though_transformers_has_one(megatron, tmp_path, kind):
+    expected, _ = torch.load(megatron / "fused.outputs")
+    facts = import_model(str(megatron / "fused" / kind), tmp_path / "imported")
+    assert facts["largest_encoder_difference"] < 2e-5 < facts["largest_logit_difference"]
+    export_megatron(tmp_path / "imported", tmp_path / "again", None, Grid(2, 1))
+    hidden = AutoModelForMaskedLM.from_pretrained(tmp_path / "imported").bert(IDS).last_hidden_state
+    for folder in ("imported", "again"):
+        source = open_model(str(tmp_path / folder))
+        ours = model_with(source.architecture, {name: source.read(name) for name in shapes(source.architecture)})
+        close(ours.head.logits(hidden), expected)
+    written = torch.load(tmp_path / "again/release/mp_rank_00/model_optim_rng.pt", weights_only=False)
+    assert not written["args"].bert_binary_head and not any("tokentype" in key for key in written["model"])
+
+
+@pytest.mark.parametrize("grid", GRIDS, ids=str)
+def test_it_loads_our_export_and_gives_padding_no_probability(megatron, exported, grid):
+    logits, pair_logits = torch.load(megatron / f"{grid}.outputs")
+    stock = exported(IDS, token_type_ids=TYPES)
+    close((logits[..., :300], pair_logits), (stock.prediction_logits, stock.seq_relationship_logits))
+    assert logits.shape[-1] == {1: 384, 2: 512}[grid.tensor] and logits.softmax(-1)[..., 300:].max() == 0
+
+
+def test_a_run_starts_from_it_without_its_padding(megatron, manual, tmp_path):
+    import_model(str(megatron / "split/torch"), tmp_path / "imported")
+    stock = AutoModelForMaskedLM.from_pretrained(tmp_path / "imported")
+    for name, source in {"direct": megatron / "split/torch_dist", "later": tmp_path / "imported"}.items():
+        settings = [f"data.train={manual}/all", f"model.init_from={source}"]
+        assert_same_loss(stock, settings, tmp_path / name, vocab_size=509)
+    import_model(str(megatron / "split/torch"), tmp_path / "trimmed", tokenizer=f"{manual}/tokenizer")
+    close(AutoModelForMaskedLM.from_pretrained(tmp_path / "trimmed")(IDS).logits, stock(IDS).logits[..., :509])
+
+
+def test_one_without_arguments_needs_its_heads_and_no_megatron(megatron, tmp_path):
+    bare = shutil.copytree(megatron / "split/torch_dist/iter_0000007", tmp_path / "bare")
+    torch.save({}, bare / "common.pt")
+    arguments = ["import", bare, "--output", tmp_path / "out"]
+    assert "num_attention_heads=" in command(*arguments).error()
+    given = ["num_attention_heads=4", "layernorm_epsilon=1e-3"]
+    assert "bias_gelu_fusion" in command(*arguments, *given, before=forbid_megatron).check().stderr
+    ours = AutoModelForMaskedLM.from_pretrained(tmp_path / "out")(IDS, token_type_ids=TYPES)
+    close(ours.logits, torch.load(megatron / "split.outputs")[0])
+
+
+def forbid_megatron():
+    sys.modules["megatron"] = None
+
+
+@pytest.mark.parametrize(
+    ("kind", "pattern"),
+    [("torch", "mp_rank_01_001/*"), ("torch_dist", "__0_0.distcp"), ("torch_dist", ".metadata")],
+)
+def test_a_cut_or_missing_file_is_named(megatron, tmp_path, kind, pattern):
+    copy = shutil.copytree(megatron / "split" / kind, tmp_path / "copy")
+    path = next((copy / "iter_0000007").glob(pattern))
+    path.write_bytes(path.read_bytes()[:1000])
+    with pytest.raises(UserError, match=f"{path} is damaged"):
+        import_model(str(copy), tmp_path / "out")
+    path.unlink()
+    with pytest.raises(UserError, match=f"{path} is missing"):
+        import_model(str(copy), tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["copy"]
