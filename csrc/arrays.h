@@ -3,15 +3,11 @@
 
 #include <pybind11/numpy.h>
 
-#include <stdexcept>
 #include <string>
+
+#include "require.h"
 
 namespace py = pybind11;
 
 template <class T>
 using Array = py::array_t<T, py::array::c_style>;
-
-// Raises ValueError in Python.
-inline void require(bool condition, const char* message) {
-    if (!condition) throw std::invalid_argument(message);
-}

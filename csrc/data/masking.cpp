@@ -29,9 +29,9 @@ void replace_targets(const Masker& masker, Sequence& sequence, uint64_t key) {
 }  // namespace
 
 Batch Masker::mask(const Rows& rows, const int64_t* keys, double rate, const Capacity& capacity) const {
-    check(rows.length > 0 && capacity.multiple > 0, "the length and the multiple must be positive");
-    check(rate >= 0 && rate <= 1, "the rate must be between 0 and 1");
-    check(choice.unit == Unit::token || vocabulary.knows_words(), "need to know where words break");
+    require(rows.length > 0 && capacity.multiple > 0, "the length and the multiple must be positive");
+    require(rate >= 0 && rate <= 1, "the rate must be between 0 and 1");
+    require(choice.unit == Unit::token || vocabulary.knows_words(), "need to know where words break");
     const int64_t most_targets = rows.count * (static_cast<int64_t>(rate * rows.length) + 1);
     Batch batch(1 + visibility.unmask.size(), {std::max(capacity.tokens, rows.count * rows.length),
                                                std::max(capacity.targets, most_targets), capacity.multiple});

@@ -16,10 +16,10 @@ int32_t* copy_ids(const void* data, int64_t offset, int64_t end, Framing framing
         lowest = std::min(lowest, *id), highest = std::max(highest, *id);
         framing_ids += is_framing(*id);
     }
-    check(lowest == 0 && highest < framing.vocab_size, "it holds an id outside the tokenizer's vocabulary");
+    require(lowest == 0 && highest < framing.vocab_size, "it holds an id outside the tokenizer's vocabulary");
     const int64_t count = last - first - framing_ids;
     if (count == 0) return ids;
-    check(count <= limit - ids, "a row doesn't match its index");
+    require(count <= limit - ids, "a row doesn't match its index");
     // Other tools store their own framing, which ours replaces.
     return framing_ids ? std::remove_copy_if(first, last, ids, is_framing) : std::copy(first, last, ids);
 }
@@ -29,18 +29,18 @@ int32_t* copy_ids(const void* data, int64_t offset, int64_t end, Framing framing
 RowReader::RowReader(Tokens tokens, Unaligned<int32_t> lengths, Unaligned<int64_t> pointers,
                      Unaligned<int64_t> boundaries, Framing framing)
     : tokens_(tokens), lengths_(lengths), pointers_(pointers), boundaries_(boundaries), framing_(framing) {
-    check(framing.length > 2, "a row needs room for [CLS], [SEP] and a token");
+    require(framing.length > 2, "a row needs room for [CLS], [SEP] and a token");
 }
 
 std::vector<int64_t> RowReader::index(int64_t first_document, int64_t end_document) const {
     std::vector<int64_t> starts;
     int64_t offset = document_start(first_document), room = 0;
     for (int64_t document = first_document; document < end_document; ++document) {
-        check(boundaries_[document] <= boundaries_[document + 1], "its documents are out of order");
+        require(boundaries_[document] <= boundaries_[document + 1], "its documents are out of order");
         if (document_start(document + 1) > document_start(document)) room -= framing_.separate_documents ? 2 : 1;
         for (int64_t s = boundaries_[document]; s < boundaries_[document + 1]; ++s) {
             int64_t left = lengths_[s];
-            check(left >= 0 && pointers_[s] == offset * tokens_.width && offset + left <= tokens_.size,
+            require(left >= 0 && pointers_[s] == offset * tokens_.width && offset + left <= tokens_.size,
                   "its sequences are not back to back");
             if (left <= framing_.length - 2 && left > std::max<int64_t>(room, 0)) room = 0;
             while (left > 0) {
@@ -65,7 +65,7 @@ void RowReader::prefetch(const Extent& row) const {
 
 void RowReader::read(const Extent& row, int32_t* ids, int32_t* positions) const {
     auto [offset, document, end] = row;
-    check(0 <= offset && offset <= end && end <= tokens_.size, "a row lies outside it");
+    require(0 <= offset && offset <= end && end <= tokens_.size, "a row lies outside it");
     int64_t used = 0;
     for (; offset < end; ++document) {
         const int64_t stop = std::clamp(document_start(document + 1), offset, end);

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <vector>
 
-#include "check.h"
+#include "require.h"
 
 // The .idx format doesn't align its arrays.
 template <class T>
@@ -14,7 +14,7 @@ struct Unaligned {
     int64_t size;
 
     int64_t operator[](int64_t index) const {
-        check(index >= 0 && index < size, "its index points outside itself");
+        require(index >= 0 && index < size, "its index points outside itself");
         T value;
         std::memcpy(&value, static_cast<const char*>(bytes) + index * sizeof(T), sizeof(T));
         return value;

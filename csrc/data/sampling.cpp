@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "check.h"
+#include "require.h"
 #include "hash.h"
 
 namespace {
@@ -35,9 +35,9 @@ Turn whose_turn(uint64_t sample, const std::vector<uint64_t>& edges) {
 
 Sampler::Sampler(const std::vector<uint64_t>& weights, std::vector<uint64_t> row_counts, uint64_t seed)
     : row_counts_(std::move(row_counts)), seed_(seed) {
-    check(!weights.empty() && weights.size() == row_counts_.size(), "need one weight for each source");
+    require(!weights.empty() && weights.size() == row_counts_.size(), "need one weight for each source");
     for (size_t source = 0; source < weights.size(); ++source) {
-        check(weights[source] > 0 && row_counts_[source] > 0, "every source needs a weight and rows");
+        require(weights[source] > 0 && row_counts_[source] > 0, "every source needs a weight and rows");
         edges_.push_back(edges_.back() + weights[source]);
     }
 }

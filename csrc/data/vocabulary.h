@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "check.h"
+#include "require.h"
 
 struct Vocabulary {
     int32_t mask_id, pad_id;
@@ -20,7 +20,7 @@ struct Vocabulary {
           tails(std::move(tail_bits)) {
         for (size_t id = 0; id < is_special.size(); ++id)
             if (!is_special[id]) ordinary_ids.push_back(static_cast<int32_t>(id));
-        check(!ordinary_ids.empty(), "the vocabulary holds only special tokens");
+        require(!ordinary_ids.empty(), "the vocabulary holds only special tokens");
     }
 
     bool knows_words() const { return heads.size() == is_special.size() && tails.size() == is_special.size(); }
@@ -29,6 +29,6 @@ struct Vocabulary {
         const auto size = static_cast<uint32_t>(is_special.size());
         int outside = 0;
         for (int i = 0; i < count; ++i) outside |= static_cast<uint32_t>(ids[i]) >= size;
-        check(!outside, "an id is outside the vocabulary");
+        require(!outside, "an id is outside the vocabulary");
     }
 };
