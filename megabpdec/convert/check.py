@@ -91,7 +91,8 @@ def _stock_outputs(model: Pretrained, ids: Tensor, types: Tensor) -> Outputs:
     assert model.stock_folder
     stock = load_in_transformers(model.stock_folder)
     inputs = {} if model.architecture.is_modern else {"token_type_ids": types[None]}
-    encoder, *head = stock.children()
+    encoder = stock.base_model
+    head = [module for module in stock.children() if module is not encoder]
     return _outputs(model, encoder(ids[None], **inputs).last_hidden_state[0], nn.Sequential(*head))
 
 

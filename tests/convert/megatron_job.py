@@ -4,6 +4,7 @@ A task either saves a random model, in the `torch` and `torch_dist` formats, or 
 """
 
 import contextlib
+import gc
 import json
 import multiprocessing
 import os
@@ -19,6 +20,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
+from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.enums import ModelType
 from megatron.core.models.bert.bert_layer_specs import bert_layer_local_spec
 from megatron.core.models.bert.bert_model import BertModel
@@ -120,6 +122,7 @@ def run(models, args, inputs, output):
 
 def work(rank, folder):
     stay_on_the_cpu()
+    filesystem_async._results_queue = multiprocessing.Manager().Queue()  # its own would import everything again
     dist.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=RANKS)
     for name, task in json.loads((folder / "tasks.json").read_text()).items():
         if "load" in task:
@@ -145,4 +148,5 @@ def work(rank, folder):
 
 if __name__ == "__main__":
     multiprocessing.set_start_method("fork")
+    gc.freeze()  # so that the ranks go on sharing the imports' memory
     torch.multiprocessing.start_processes(work, (Path(sys.argv[1]),), RANKS, start_method="fork")

@@ -34,6 +34,9 @@ class Inert(dict[Any, Any]):
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
 
+    def __call__(self, *args: Any) -> "Inert":
+        return Inert(*args)
+
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
