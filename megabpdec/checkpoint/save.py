@@ -40,7 +40,8 @@ class Draft:
     def publish(self, receipts: list[Receipt], tokenizer: Tokenizer, carried: dict[str, Tensor]) -> Path:
         """On one rank, once all have written."""
         folder, final = self._folder, self._history.path(self.step)
-        writers, checksums = {}, self._write(CARRIED, carried)
+        writers: dict[str, int] = {}
+        checksums = self._write(CARRIED, carried)
         for receipt in receipts:
             writers |= receipt.writers
             checksums |= receipt.checksums

@@ -8,6 +8,7 @@ from pathlib import Path
 from megabpdec.checkpoint.history import History
 from megabpdec.config import Config
 from megabpdec.parallel.layout import check_layout
+from megabpdec.parallel.placement import check_tensor_groups
 from megabpdec.parallel.world import SharedError, World
 from megabpdec.training.agreement import check_ranks_agree
 from megabpdec.training.exhaustion import explain_exhaustion
@@ -102,6 +103,7 @@ def _check_everything(config: Config, world: World) -> tuple[Run, str, Kernel]:
         if resumed:
             check_same_run(resumed.record, run.record(run.start.progress))
         check_layout(config.parallel, run.architecture, world.size)
+        check_tensor_groups(config.parallel.tensor, world.nodes)
         precision, head_size = choose_precision(config.train.precision, world.device), run.architecture.head_size
         kernel = choose_kernel(config.model.kernels, world.device, head_size, precision, config.model.dropout)
         check_ranks_agree(run, precision, kernel.name, world)
