@@ -43,7 +43,7 @@ def stages(overrides: list[str], tests: Path) -> list[list[Part]]:
     workers = min(8, len(available_cores()) // 4) if find_spec("xdist") else 0
     kernel_tests = ["pytest", str(tests), "--quiet", "--ignore-glob=*compilation*", *[f"-n{workers}"] * bool(workers)]
     rows = "train.micro_batch=64"
-    many_rows = "train.micro_batch=128"  # or one kernel would finish before Python could launch the next
+    many_rows = "train.micro_batch=256"  # or one kernel would finish before Python could launch the next
     ragged = "data.format=doc-sentences train.global_batch=64 train.micro_batch=32"
     return [
         [
@@ -54,7 +54,8 @@ def stages(overrides: list[str], tests: Path) -> list[list[Part]]:
         [Part("kernels", bench(f"attention {many_rows}"), 100)],
         [Part("bpdec-base", bench(f"training --sides ours,compiled {rows}"), 260)],
         [Part("bpdec-large", bench(f"training --config bpdec-large --sides ours {rows}"), 150)],
-        [Part("the rest", bench(f"pointwise memory {rows}"), 150, is_needed=False)],
+        [Part("chains", bench(f"pointwise {many_rows}"), 100, is_needed=False)],
+        [Part("activations", bench(f"memory {rows}"), 100, is_needed=False)],
     ]
 
 

@@ -1,5 +1,6 @@
 """The peak memory of one micro-batch's forward and backward pass, above the weights and their gradients."""
 
+import gc
 from collections.abc import Callable
 from itertools import accumulate
 
@@ -15,6 +16,7 @@ from megabpdec_kernels.attention import Attend
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
     """The most bytes of tensors that are alive at once during `work`, beyond those that were before it."""
+    gc.collect()  # or older tensors could be freed on the way, and hide new ones
     if device.type == "cuda":
         before = torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)

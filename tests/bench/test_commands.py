@@ -112,11 +112,11 @@ def test_gpu_check_runs_whole_on_a_cpu(manual, tmp_path):
 
     results = report["results"]
     others = [(title, row["status"]) for title, rows in results.items() for row in rows if row["status"] != "ok"]
-    assert others == [("short run: soundness", "skipped")] and len(results["parts"]) == 7
+    assert others == [("short run: soundness", "skipped")] and len(results["parts"]) == 8
     assert statuses(results["short run: soundness"], "check")["no recompilation"] == "ok"
     assert results["doctor: checks"][-1]["detail"].endswith("ranks: 2")
     assert [row["side"] for row in results["bpdec-base: training"]] == ["ours", "compiled"]
-    assert {"kernels: attention", "bpdec-large: training", "the rest: pointwise", "the rest: memory"} < set(results)
+    assert {"kernels: attention", "bpdec-large: training", "chains: pointwise", "activations: memory"} < set(results)
 
 
 def allow_for_a_slow_machine():
