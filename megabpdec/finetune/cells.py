@@ -27,10 +27,14 @@ def as_text(cell: Any, place: str, what: str) -> str:
 
 def _label(cell: Any, place: str) -> str:
     """Spreadsheets and pandas turn 1 into 1.0, and true into TRUE."""
-    label = unicodedata.normalize("NFC", " ".join(as_text(cell, place, "label").split()))
-    if not label:
+    label = unicodedata.normalize("NFKC", " ".join(as_text(cell, place, "label").split()))
+    if label in ("", "nan", "NaN"):
         raise UserError(f"{place} has no label. Give it one, or remove the row.")
-    return label.lower() if label.lower() in ("true", "false") else re.sub(r"^(-?\d+)[.,]00?$", r"\1", label)
+    return (
+        label.lower()
+        if label.lower() in ("true", "false")
+        else re.sub(r"^(-?\d+)(?:[.,]00?|(?:[.,]0+)?E\+00)$", r"\1", label)
+    )
 
 
 def classes(table: Table, data: DataSettings) -> list[str]:

@@ -54,11 +54,11 @@ class Window:
 class Encoder:
     def __init__(self, backend: tokenizers.Tokenizer, seq_len: int, stride: int) -> None:
         self.backend, self.seq_len, self.stride = backend, seq_len, stride
-        self._layouts = {1: self._layout("a"), 2: self._layout("a", "a")}
+        self._layouts = {1: self._layout(backend.encode("a")), 2: self._layout(backend.encode("a", "a"))}
 
-    def _layout(self, *texts: str) -> list[tuple[int | None, int]]:
+    @staticmethod
+    def _layout(sample: tokenizers.Encoding) -> list[tuple[int | None, int]]:
         """Each special token with its type, and None with a type where a text goes."""
-        sample = self.backend.encode(*texts)
         layout: list[tuple[int | None, int]] = []
         for text, run in groupby(zip(sample.sequence_ids, sample.ids, sample.type_ids, strict=True), lambda at: at[0]):
             slots = [(token, kind) for _, token, kind in run]

@@ -11,6 +11,8 @@ from megabpdec.finetune.head import Example
 from megabpdec.finetune.settings import DataSettings
 from megabpdec.finetune.tables import Column, Dialect, Table, read_table
 
+TOTALS = ("total", "totals", "grand total", "sum")
+
 
 @dataclass(frozen=True)
 class Labelled:
@@ -30,6 +32,8 @@ class Labelled:
         golds = self.golds(table, data) if labelled else [None] * len(table.rows)
         for index, ((place, cells), gold) in enumerate(zip(table.rows, golds, strict=True)):
             texts = tuple(as_text(cells[key], place, "text") for key in ("text", "pair") if key in cells)
-            if not any(texts):
+            if labelled and index == len(golds) - 1 and texts[0].casefold().rstrip(":") in TOTALS:
+                raise UserError(f"{place} looks like a spreadsheet's row of totals. Remove it, or move it up.")
+            if not (any(texts) if self.needs_pair else all(texts)):  # a few of GLUE's pairs lack one text
                 raise UserError(f"{place} has no text. Fill it in, or remove the row.")
             yield Example(str(index), texts, gold, place)

@@ -1,6 +1,7 @@
 """Which of a task's labels each of a model's outputs stands for. A wrong guess would still give a score."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 
 from megabpdec.errors import UserError
@@ -29,14 +30,20 @@ def new_labels(task: Task, examples: Sequence[Example]) -> list[str]:
             f"From {where} on, the labels are {_listed(labels) or 'all empty'}: {len(labels):,} of them, where "
             f"2 to {MOST_LABELS:,} are needed. Check data.label, or for numbers use the task regress."
         )
+    places = defaultdict(list)
+    for example in examples:
+        for label in task.head.labels_in([example]):
+            places[label].append(example.place)
     spelled: dict[str, str] = {}
     for label in labels:
-        if (other := spelled.setdefault(label.casefold(), label)) != label:
-            places = [next(e.place for e in examples if one in task.head.labels_in([e])) for one in (other, label)]
+        if (other := spelled.setdefault(label.casefold().rstrip("."), label)) != label:
             raise UserError(
-                f"The labels {other!r} ({places[0]}) and {label!r} ({places[1]}) differ only in case. "
-                "Spell them alike, or further apart."
+                f"The labels {other!r} ({places[other][0]}) and {label!r} ({places[label][0]}) differ only in case "
+                "or a full stop. Spell them alike, or further apart."
             )
+    log.info("The labels are %s.", _listed(labels))
+    if lone := [label for label in labels if len(places[label]) == 1]:
+        log.warning("Used only once, so perhaps mistyped: %s (the first at %s).", _listed(lone), places[lone[0]][0])
     return labels
 
 

@@ -46,7 +46,7 @@ def matthews(golds: Sequence[str], predictions: Sequence[str]) -> float:
 
 def pearson(golds: ArrayLike, predictions: ArrayLike) -> float:
     both = np.array([golds, predictions], np.float64)
-    return float(100 * np.corrcoef(both)[0, 1]) if np.ptp(both, axis=1).all() else 0.0
+    return float(100 * np.corrcoef(both).flat[1]) if np.ptp(both, axis=1).all() else 0.0
 
 
 def spearman(golds: ArrayLike, predictions: ArrayLike) -> float:

@@ -47,7 +47,7 @@ class Problem:
 
     def scores(self, predictions: Predictions) -> Scores:
         """Those of `dev` have plain names. Those of `dev_mismatched` end in `_mismatched`."""
-        scores = {}
+        scores: Scores = {}
         for split in (split for split in predictions if split.startswith("dev")):
             found = self.head.scores([example.gold for example in self.examples[split]], predictions[split])
             scores |= {name + split.removeprefix("dev"): found[name] for name in self.task.metrics or found}

@@ -13,6 +13,7 @@ from pydantic_core import from_json
 from megabpdec.errors import UserError
 from megabpdec.finetune.lines import read_lines
 from megabpdec.finetune.settings import DataSettings
+from megabpdec.text.options import Format
 from megabpdec.text.records import MAX_RECORD, find_key
 from megabpdec.text.sources import Source
 from megabpdec.text.tables import HEADER_WITHIN, SEPARATORS
@@ -61,8 +62,12 @@ def read_table(path: Path, columns: Sequence[Column], data: DataSettings, dialec
     return _delimited(path, lines, columns, data, dialect or Dialect())
 
 
+def _format(path: Path) -> Format | None:
+    return Source(str(path), str(path), None).named_format
+
+
 def is_json(path: Path) -> bool:
-    return Source(str(path), str(path), None).named_format in ("json", "jsonl")
+    return _format(path) in ("json", "jsonl")
 
 
 def _objects(path: Path, lines: list[str]) -> Iterator[tuple[str, Any]]:
@@ -104,7 +109,7 @@ def _locate(names: list[str], columns: Sequence[Column], place: str) -> dict[str
 
 def _delimited(path: Path, lines: list[str], columns: Sequence[Column], data: DataSettings, dialect: Dialect) -> Table:
     csv.field_size_limit(MAX_RECORD)
-    above, separator, header = _find_header(lines, columns, dialect)
+    above, separator, header = _find_header(lines, _format(path), columns, dialect)
     indices = {key: header.index(name) for key, name in _locate(header, columns, f"{path} line {above or 1}").items()}
     named = max(index for index, name in enumerate(header) if name.strip()) + 1
     written, body = lines[above - 1] if above else "", lines[above:]
@@ -113,7 +118,7 @@ def _delimited(path: Path, lines: list[str], columns: Sequence[Column], data: Da
         is_quoted = separator != "\t" or '"' in written
         is_quoted = is_quoted or (not dialect.literal_quotes and _is_quoted_tsv(path, body, above, named))
 
-    quoting = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
     spaced = f"{separator} " in written
     reader = csv.reader(body, delimiter=separator, quoting=quoting, skipinitialspace=spaced, strict=True)
     rows, ragged, following = [], 0, above + 1
@@ -139,12 +144,15 @@ def _delimited(path: Path, lines: list[str], columns: Sequence[Column], data: Da
     return Table(rows, separator)
 
 
-def _find_header(lines: list[str], columns: Sequence[Column], dialect: Dialect) -> tuple[int, str, list[str]]:
+def _find_header(
+    lines: list[str], format: Format | None, columns: Sequence[Column], dialect: Dialect
+) -> tuple[int, str, list[str]]:
     """The line and separator that name the most columns. A title or notes may stand above it."""
+    separators = SEPARATORS if format == "csv" else "\t" + SEPARATORS  # the first is a lone column's
     candidates = [
         (number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
         for number, line in enumerate(lines[:HEADER_WITHIN], start=1)
-        for separator in "\t" + SEPARATORS
+        for separator in separators
         if line.strip()
     ] or [(1, "\t", [])]
 

@@ -66,7 +66,7 @@ class Classes(TextHead):
         return F.cross_entropy(logits, targets[:, 0], reduction="sum")
 
     def decide(self, example: Example, outputs: Sequence[tuple[Row, np.ndarray]]) -> str:
-        return self.labels[outputs[0][1].argmax()]
+        return self.labels[int(outputs[0][1].argmax())]
 
     def scores(self, golds: Sequence[str], predictions: Sequence[str]) -> Scores:
         by_label = metrics.f1_by_label([{gold} for gold in golds], [{label} for label in predictions])

@@ -1,0 +1,80 @@
+import json
+import random
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+import transformers
+
+from megabpdec.finetune.encoding import Encoder
+from megabpdec.text.train_tokenizer import Recipe, train_tokenizer
+
+FILLER = ["the", "of", "is", "to", "and", "in", "with", "for"]
+KEYWORDS = ["class", "object", "name"]
+
+
+@pytest.fixture(scope="session", params=["wordpiece", "bpe", "sentencepiece"])
+def kind_of_tokenizer(request):
+    passages = [block for name in sorted(topics)[:12] for block in topics[name].split("\n\n") if block.strip()]
+    passages += ["Café naïve Ångström. 東京は大きい。"] * 20
+    is_folded = request.param == "wordpiece"
+    return train_tokenizer(passages, Recipe(request.param, 500, 0, is_folded, is_folded), request.param)
+
+
+@pytest.fixture
+def encoder(kind_of_tokenizer):
+    return Encoder(kind_of_tokenizer.backend, seq_len=48, stride=12)
+
+
+@pytest.fixture(scope="session")
+def small_model(tmp_path_factory):
+    """Makes the folder of a stock BERT with random weights, in which each word of the toy tasks is one token."""
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *FILLER, *KEYWORDS]
+    tokenizer = transformers.BertTokenizer(vocab={token: index for index, token in enumerate(tokens)})
+
+    def make(head="ForMaskedLM", **options):
+        folder = tmp_path_factory.mktemp("model")
+        sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+        config = transformers.BertConfig(vocab_size=len(tokens), max_position_embeddings=24, **sizes, **options)
+        torch.manual_seed(0)
+        getattr(transformers, f"Bert{head}")(config).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return str(folder)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def backbone(small_model):
+    return small_model(initializer_range=0.1)
+
+
+def _toy_record(task, draw, number):
+    words = draw.choices(FILLER, k=draw.randint(2, 40 if task in ("ner", "squad2") else 12))
+    present = draw.sample(KEYWORDS, 1 if task in ("classify", "squad2") else draw.randint(0, 3))
+    for keyword in present:
+        words.insert(draw.randint(0, len(words)), keyword)
+    text = " ".join(words)
+    if task == "ner":
+        return {"tokens": words, "tags": [f"B-{word}" if word in KEYWORDS else "O" for word in words]}
+    if task == "squad2":
+        answers = [{"text": word, "answer_start": text.index(word)} for word in present if word != "name"]
+        return {"context": text, "qas": [{"id": f"q{number}", "question": "is the", "answers": answers}]}
+    return {"text": text, "label": {"classify": "".join(present), "multilabel": present, "regress": len(present)}[task]}
+
+
+@pytest.fixture(scope="session")
+def toy_data(tmp_path_factory):
+    """Makes a task that is solved by finding keywords. Its passages need up to four of the small model's windows."""
+
+    def make(task):
+        folder, draw = tmp_path_factory.mktemp(task), random.Random(0)
+        for split, size in (("train", 200), ("dev", 41), ("test", 5)):
+            records = [_toy_record(task, draw, number) for number in range(size)]
+            if task == "squad2":
+                (folder / f"{split}.json").write_text(json.dumps({"data": [{"paragraphs": records}]}))
+            else:
+                (folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, records)))
+        return folder
+
+    return make

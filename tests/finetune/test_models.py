@@ -1,0 +1,109 @@
+"""Models that others made: what their outputs mean, and what is wrong with them."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from megabpdec.errors import UserError
+from megabpdec.finetune.job import evaluate, finetune
+from megabpdec.finetune.models import Backbone
+
+GENERIC = "LABEL_0 LABEL_1"
+DEV = {
+    "sst2": "sentence\tlabel\na\t1\nb\t1\nc\t1\nd\t0\n",
+    "classify": "text\tlabel\na\tSpam\nb\tSpam\nc\tSpam\nd\tHam\n",
+    "rte": "sentence1\tsentence2\tlabel\n" + "a\tb\tentailment\n" * 3 + "a\tb\tnot_entailment\n",
+    "mnli": "sentence1\tsentence2\tgold_label\n" + "a\tb\tentailment\n" * 3 + "a\tb\tneutral\n",
+    "stsb": "sentence1\tsentence2\tscore\na\tb\t1.5\n",
+    "ner": "the\tB-person\n",
+}
+
+
+@pytest.fixture
+def accuracy(small_model, tmp_path):
+    """Of a model that always chooses its last output."""
+
+    def accuracy(task, names, *overrides, head="ForSequenceClassification", **options):
+        model = small_model(head, id2label=dict(enumerate(names.split())), **options)
+        tensors = load_file(f"{model}/model.safetensors")
+        save_file(tensors | {"classifier.bias": 100.0 * torch.arange(len(names.split()))}, f"{model}/model.safetensors")
+        (tmp_path / "dev.tsv").write_text(DEV[task])
+        return evaluate(task, model, tmp_path / "dev.tsv", None, overrides)["accuracy"]
+
+    return accuracy
+
+
+@pytest.mark.parametrize(
+    ("task", "names", "overrides", "expected"),
+    [
+        ("sst2", "NEGATIVE POSITIVE", [], 75),
+        ("sst2", "positive negative", [], 25),
+        ("sst2", GENERIC, [], 75),
+        ("sst2", "good bad", ["model.labels=1,0"], 25),
+        ("mnli", "contradiction neutral ENTAILMENT", [], 75),
+        ("mnli", "entailment contradiction neutral", [], 25),
+        ("rte", GENERIC, ["model.labels=not_entailment,entailment"], 75),
+        ("classify", "ham spam", [], 75),
+        ("classify", "spam ham other", [], 0),
+    ],
+)
+def test_outputs_are_matched_to_labels_by_name(accuracy, task, names, overrides, expected):
+    assert accuracy(task, names, *overrides) == expected
+
+
+@pytest.mark.parametrize(
+    ("task", "names", "options", "message"),
+    [
+        ("rte", GENERIC, {}, "named 'LABEL_0', 'LABEL_1', .* are 'entailment', 'not_entailment'.*model.labels"),
+        ("mnli", f"{GENERIC} LABEL_2", {}, "model.labels"),
+        ("sst2", "not_equivalent equivalent", {}, "model.labels"),
+        ("sst2", "negative neutral positive", {}, "has 3 outputs .* sst2 needs 2"),
+        ("stsb", GENERIC, {}, "has 2 outputs .* stsb needs 1"),
+        ("classify", GENERIC, {}, "line 2: the label 'Spam' is not among 'LABEL_0', 'LABEL_1'.*model.labels"),
+        ("classify", "ham spam", {"problem_type": "multi_label_classification"}, "has no head for classify"),
+        ("sst2", "negative positive", {"head": "ForTokenClassification"}, "has no head for sst2"),
+        ("sst2", "negative positive", {"head": "ForMaskedLM"}, "has no head for sst2.*megabpdec finetune"),
+        ("ner", "O B-PER I-PER", {"head": "ForTokenClassification"}, "'B-person' is not among 'O', 'B-PER'"),
+    ],
+)
+def test_outputs_of_unknown_meaning_are_refused(accuracy, task, names, options, message):
+    with pytest.raises(UserError, match=message):
+        accuracy(task, names, **options)
+
+
+def drop_a_tensor(folder):
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["bert.encoder.layer.0.output.dense.weight"]
+    save_file(tensors, folder / "model.safetensors")
+
+
+def ask_for_its_own_code(folder):
+    (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (drop_a_tensor, "lacks the tensor bert.encoder.layer.0.output.dense.weight"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "Can't load"),
+        (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "holds no tokenizer"),
+        (lambda folder: (folder / "config.json").unlink(), "neither a run"),
+        (ask_for_its_own_code, "Can't load .*custom code"),
+    ],
+)
+def test_a_damaged_model_is_refused(small_model, toy_data, damage, message):
+    damage(folder := Path(small_model()))
+    with pytest.raises(UserError, match=message):
+        finetune("classify", str(folder), toy_data("classify"), None)
+    assert not (folder / "ran").exists()
+
+
+def test_robertas_positions_start_after_its_padding_id(small_model):
+    folder = small_model()
+    transformers.RobertaConfig(max_position_embeddings=34, pad_token_id=1, num_hidden_layers=1).save_pretrained(folder)
+    assert Backbone(folder, folder).positions == 32

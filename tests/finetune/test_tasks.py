@@ -1,0 +1,142 @@
+"""Every task on its real files, from one of our runs and from released models."""
+
+import json
+import math
+
+import pytest
+import torch
+import transformers
+
+from megabpdec.convert.export import export
+from megabpdec.errors import UserError
+from megabpdec.finetune.job import evaluate, finetune
+from megabpdec.finetune.suite import evaluate_glue, finetune_glue
+from tests.jobs import command
+
+BRIEF = ["data.train_rows=8", "data.dev_rows=8", "train.steps=2", "train.global_batch=4", "train.precision=fp32"]
+GLUE_METRICS = {
+    "cola": ["matthews"],
+    "sst2": ["accuracy"],
+    "mrpc": ["f1", "accuracy"],
+    "stsb": ["pearson", "spearman"],
+    "qqp": ["f1", "accuracy"],
+    "mnli": ["accuracy", "accuracy_mismatched"],
+    "qnli": ["accuracy"],
+    "rte": ["accuracy"],
+    "wnli": ["accuracy"],
+}
+
+
+@pytest.fixture(scope="module")
+def tiny_run(manual, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    brief = ["train.steps=2", "train.global_batch=4", "train.precision=fp32"]
+    command("train", "tiny", f"data.train={manual}/all", f"run.dir={folder}", *brief).check()
+    return str(folder)
+
+
+def test_all_of_glue_runs_from_a_tiny_run_and_is_not_trained_twice(tiny_run, shared_data, tmp_path):
+    data = shared_data / "glue"
+    results = finetune_glue(tiny_run, data, tmp_path, BRIEF)
+    assert {task: list(result.scores) for task, result in results.items()} == GLUE_METRICS
+    again = evaluate_glue(str(tmp_path), data, None, ["data.dev_rows=8"])
+    assert {task: again[task]["score"] for task in again} == pytest.approx(
+        {task: results[task].score for task in results}, abs=0.01
+    )
+    assert json.loads((tmp_path / "sst2/config.json").read_text())["label2id"] == {"negative": 0, "positive": 1}
+
+    outcome = command("finetune", "glue", "--model", tiny_run, "--data", data, "--output", tmp_path, *BRIEF).check()
+    table = [line.split()[:2] for line in outcome.stdout.splitlines()]
+    scores = {task: result.score for task, result in results.items()}
+    assert table == [
+        [task, f"{score:.2f}"] for task, score in (scores | {"average": math.fsum(scores.values()) / 9}).items()
+    ]
+    assert outcome.stderr.count("is finished already") == 9
+    with pytest.raises(UserError, match=r"cola was trained with train\.steps=2"):
+        finetune_glue(tiny_run, data, tmp_path, [*BRIEF, "train.steps=3"])
+
+
+@pytest.mark.parametrize(
+    ("task", "folder", "metric"),
+    [("squad", "squad", "exact_match"), ("squad2", "squad", "best_f1"), ("ner", "ner", "recall")],
+)
+def test_spans_run_from_a_tiny_run(tiny_run, shared_data, tmp_path, task, folder, metric):
+    result = finetune(task, tiny_run, shared_data / folder, tmp_path, [*BRIEF, "data.seq_len=128"])
+    assert {"f1", metric} <= result.scores.keys()
+    again = evaluate(task, str(tmp_path), shared_data / folder, None, ["data.dev_rows=8"])
+    assert again == pytest.approx(result.scores | {"score": result.scores["f1"], "examples": 8}, abs=1e-3)
+
+
+@pytest.mark.parametrize("task", ["classify", "multilabel", "regress"])
+def test_a_users_table_runs_from_a_tiny_run(tiny_run, toy_data, tmp_path, task):
+    finetune(task, tiny_run, toy_data(task), tmp_path, BRIEF)
+    assert type(transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)).__name__.startswith("Modern")
+    assert len((tmp_path / "predictions/test.tsv").read_text().splitlines()) == 1 + 5
+
+
+def test_a_run_has_no_head_to_evaluate(tiny_run, toy_data):
+    with pytest.raises(UserError, match="not a fine-tuned model"):
+        evaluate("classify", tiny_run, toy_data("classify"), None)
+
+
+@pytest.mark.slow
+def test_distilbert_gets_794_of_sst2s_872_right(shared_data):
+    model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    outcome = command("evaluate", "sst2", "--model", model, "--data", shared_data / "glue/SST-2", "--json", timeout=900)
+    assert outcome.json() == pytest.approx({"accuracy": 100 * 794 / 872, "score": 100 * 794 / 872, "examples": 872})
+
+
+@pytest.mark.slow
+def test_distilbert_is_near_its_published_f1_on_a_slice_of_squad(shared_data):
+    """The standard error over 200 questions is about 2."""
+    model = "distilbert/distilbert-base-cased-distilled-squad"
+    scores = evaluate("squad", model, shared_data / "squad", None, ["data.dev_rows=200"])
+    print(scores)
+    assert scores["f1"] == pytest.approx(87, abs=4)
+
+
+@pytest.mark.slow
+def test_a_released_tagger_finds_plain_entities_in_every_window(tmp_path):
+    words = [
+        "Angela",
+        "Merkel",
+        "flew",
+        "from",
+        "Berlin",
+        "to",
+        "meet",
+        "Siemens",
+        "staff",
+        "in",
+        "Kuala",
+        "Lumpur",
+        ".",
+    ]
+    tags = ["B-PER", "I-PER", "O", "O", "B-LOC", "O", "O", "B-ORG", "O", "O", "B-LOC", "I-LOC", "O"]
+    (tmp_path / "dev.jsonl").write_text(json.dumps({"tokens": words * 6, "tags": tags * 6}))
+    assert evaluate("ner", "dslim/bert-base-NER", tmp_path, None, ["data.seq_len=40"])["f1"] == 100
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["modern", "bert"])
+def test_an_export_trains_in_sentence_transformers(trainings, tmp_path, family):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+    export(trainings.once(f"model.family={family}").folder, tmp_path / "export")
+    torch.manual_seed(0)
+    model = SentenceTransformer(str(tmp_path / "export"), device="cpu")
+    queries = ["a class", "the loop", "an error", "some text"]
+    answers = ["objects have methods", "while and for", "raise an exception", "strings are sequences"]
+    loss_of, optimizer = MultipleNegativesRankingLoss(model), torch.optim.AdamW(model.parameters(), lr=3e-3)
+    losses = []
+    for _ in range(20):
+        optimizer.zero_grad()
+        losses.append(loss_of([model.preprocess(queries), model.preprocess(answers)], None))
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0] / 2
+
+    model.save(str(tmp_path / "trained"))
+    loaded = SentenceTransformer(str(tmp_path / "trained"), device="cpu")
+    assert loaded.similarity(loaded.encode(queries), loaded.encode(answers)).argmax(dim=1).tolist() == [0, 1, 2, 3]

@@ -1,0 +1,197 @@
+import json
+import statistics
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from megabpdec.errors import UserError
+from megabpdec.finetune.batches import CPU_PADDING, passes, shuffled_steps
+from megabpdec.finetune.job import evaluate, finetune
+from megabpdec.finetune.labels import new_labels
+from megabpdec.finetune.models import Backbone
+from megabpdec.finetune.results import Result, Trial
+from megabpdec.finetune.settings import load_settings
+from megabpdec.finetune.splits import find_files, read_splits
+from megabpdec.finetune.tasks import TASKS
+from megabpdec.parallel.world import World
+from tests.jobs import command
+
+CLASSES = {
+    "classify": "ForSequenceClassification",
+    "multilabel": "ForSequenceClassification",
+    "regress": "ForSequenceClassification",
+    "ner": "ForTokenClassification",
+    "squad2": "ForQuestionAnswering",
+}
+EXACT = ["model.dropout=0", "train.precision=fp32"]
+
+
+def prepared(task_name, model, data, overrides):
+    task, settings, source = TASKS[task_name], load_settings(overrides, {}), Backbone(model, model)
+    examples = read_splits(task, find_files(task, data, ["train"]), settings.data)["train"]
+    head = task.head(new_labels(task, examples), settings)
+    rows = list(head.rows(examples, source.encoder(settings.data, 24)))
+    return rows, lambda: source.untrained(head, head.labels, 1, World())
+
+
+def stock_loss(task, model, rows):
+    """The mean of the losses that `transformers` gives each row alone, with no padding."""
+    losses, weights = [], []
+    for row in rows:
+        ids, types, target = (torch.tensor(array)[None] for array in (row.inputs.ids, row.inputs.types, row.target))
+        golds = (
+            {"start_positions": target[:, 0], "end_positions": target[:, 1]} if task == "squad2" else {"labels": target}
+        )
+        weights.append((target >= 0).sum() if task == "ner" else 1)
+        losses.append(weights[-1] * model(ids.long(), token_type_ids=types.long(), **golds).loss.nan_to_num())
+    return sum(losses) / sum(weights)
+
+
+@pytest.mark.parametrize("task", CLASSES)
+def test_training_is_that_of_a_plain_loop_over_the_stock_loss(backbone, toy_data, task):
+    options = ["train.steps=4", "train.global_batch=7", "train.micro_batch=3", "optimizer.warmup=2"]
+    options += ["optimizer.clip=0.05", "optimizer.weight_decay=0.5", "optimizer.eps=1e-4"]
+    rows, fresh = prepared(task, backbone, toy_data(task), EXACT + options)
+    ours, theirs = fresh(), fresh().model.train()
+    [(_, loss)] = ours.train(rows, 0.01, seed=5)
+
+    spared = [weight for name, weight in theirs.named_parameters() if "bias" in name or "LayerNorm" in name]
+    decayed = [weight for weight in theirs.parameters() if all(weight is not other for other in spared)]
+    optimizer = torch.optim.AdamW(
+        [{"params": decayed, "weight_decay": 0.5}, {"params": spared}], eps=1e-4, weight_decay=0
+    )
+    losses = []
+    for lr, chosen in zip([0.005, 0.01, 0.01, 0.005], shuffled_steps(len(rows), 7, seed=5), strict=False):
+        optimizer.zero_grad()
+        losses.append(stock_loss(task, theirs, [rows[index] for index in chosen]))
+        losses[-1].backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.05)
+        optimizer.param_groups[0]["lr"] = optimizer.param_groups[1]["lr"] = lr
+        optimizer.step()
+    assert loss == pytest.approx(torch.stack(losses).mean().item(), abs=1e-5)
+    torch.testing.assert_close(ours.model.state_dict(), theirs.state_dict(), rtol=0, atol=2e-5)
+
+
+def test_an_epoch_takes_every_row_once_and_passes_waste_little(backbone, toy_data):
+    steps = shuffled_steps(10, 4, seed=1)
+    first, second = ([row for _ in range(3) for row in next(steps)] for _ in range(2))
+    assert sorted(first) == sorted(second) == list(range(10)) and first != second
+
+    rows, _ = prepared("classify", backbone, toy_data("classify"), [])
+    groups = passes(rows, range(len(rows)), 100, torch.device("cpu"))
+    assert sorted(index for group in groups for index in group) == list(range(len(rows)))
+    for lengths in ([len(rows[index].inputs.ids) for index in group] for group in groups):
+        assert max(lengths) * len(lengths) - sum(lengths) <= CPU_PADDING
+
+
+@pytest.mark.parametrize("task", CLASSES)
+def test_a_task_is_learnt_and_saved_as_a_stock_model(backbone, toy_data, tmp_path, task):
+    data, output = toy_data(task), tmp_path / "model"
+    options = [
+        "optimizer.lr=1e-2",
+        f"train.epochs={5 if task in ('ner', 'squad2') else 12}",
+        "train.global_batch=16",
+        "data.seq_len=20",
+    ]
+    result = finetune(task, backbone, data, output, EXACT + options)
+    assert result.score > 90
+
+    _, loading = getattr(transformers, f"AutoModel{CLASSES[task]}").from_pretrained(output, output_loading_info=True)
+    assert not any(loading.values())
+    again = evaluate(task, str(output), data, tmp_path / "again")
+    assert again == pytest.approx(result.scores | {"score": result.score, "examples": 41}, abs=1e-3)
+    written, rewritten = (
+        {path.name: path.read_text() for path in folder.iterdir()}
+        for folder in (output / "predictions", tmp_path / "again")
+    )
+    assert written.keys() == rewritten.keys() and {name.split(".")[0] for name in written} == {"dev", "test"}
+    assert all(written[name] == rewritten[name] for name in written if task != "regress" and "odds" not in name)
+    if task == "classify":
+        texts = [json.loads(line)["text"] for line in (data / "test.jsonl").read_text().splitlines()]
+        piped = [found["label"] for found in transformers.pipeline("text-classification", str(output))(texts)]
+        assert written["test.tsv"].splitlines() == ["index\tprediction", *(f"{n}\t{x}" for n, x in enumerate(piped))]
+
+
+def test_a_grid_keeps_the_best_seed_of_the_best_rate(backbone, toy_data, tmp_path):
+    data, short = toy_data("regress"), ["train.steps=12", "train.precision=fp32"]
+    result = finetune("regress", backbone, data, tmp_path, [*short, "optimizer.lr=0,1e-2,1e-6", "run.seed=1,2,3"])
+    pearsons = [trial.scores["pearson"] for trial in result.trials if trial.lr == 0.01]
+    assert result.lr == 0.01 and len(result.trials) == 9 and len(set(pearsons)) == 3
+    assert (result.scores["pearson"], result.spread["pearson"]) == (
+        statistics.fmean(pearsons),
+        statistics.stdev(pearsons),
+    )
+    best = max(trial.score for trial in result.at(0.01))
+    assert evaluate("regress", str(tmp_path), data, None)["score"] == pytest.approx(best, abs=1e-3)
+    alone = finetune("regress", backbone, data, None, [*short, "optimizer.lr=1e-2", "run.seed=2"])
+    assert alone.trials[0] in result.trials and alone.spread == {}
+
+
+def test_a_rate_is_judged_by_its_mean_and_not_by_its_luckiest_seed():
+    trials = [Trial(lr, seed, score, {}) for lr, seed, score in [(1, 1, 90), (1, 2, 10), (2, 1, 60), (2, 2, 70)]]
+    assert Result("rte", "model", trials).kept == trials[3]
+
+
+def test_two_ranks_train_and_score_as_one_does(backbone, toy_data, tmp_path):
+    """The last step of an epoch has one row, so a rank has nothing to do in it."""
+    data = toy_data("multilabel")
+    options = [*EXACT, "data.train_rows=15", "train.global_batch=7", "optimizer.lr=1e-2", "optimizer.eps=1e-4"]
+    alone = finetune("multilabel", backbone, data, tmp_path / "one", options)
+    arguments = ["multilabel", "--model", backbone, "--data", data, "--output", tmp_path / "two", *options, "--json"]
+    assert command("finetune", *arguments, ranks=2).json() == alone.facts()
+    one, two = (load_file(tmp_path / name / "model.safetensors") for name in ("one", "two"))
+    torch.testing.assert_close(two, one, rtol=0, atol=2e-5)
+    assert "already exists" in command("finetune", *arguments, ranks=2).error()
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_follows_full_precision(backbone, toy_data, precision):
+    losses = []
+    for name in ("fp32", precision):
+        rows, fresh = prepared("ner", backbone, toy_data("ner"), [*EXACT, f"train.precision={name}", "train.steps=4"])
+        losses += [loss for _, loss in fresh().train(rows, 0.01, seed=1)]
+    assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.02)
+
+
+def test_a_head_is_kept_only_for_the_same_labels(small_model, toy_data):
+    for names, is_kept in ((["class", "name", "object"], True), (["name", "class", "object"], False)):
+        model = small_model("ForSequenceClassification", id2label=dict(enumerate(names)))
+        _, fresh = prepared("classify", model, toy_data("classify"), [])
+        had = load_file(f"{model}/model.safetensors")["classifier.weight"]
+        assert torch.equal(fresh().model.classifier.weight, had) == is_kept
+
+
+@pytest.mark.parametrize(
+    ("task", "setting", "message"),
+    [
+        ("clasify", "run.seed=1", "Did you mean classify"),
+        ("classify", "lr=1e-5", "Did you mean optimizer.lr"),
+        ("classify", "run.seed=1,1", "run.seed lists a value twice"),
+        ("classify", "train.epochs=0", "train.epochs can't be '0'"),
+        ("classify", "data.seq_len=25", "reads at most 24 tokens"),
+        ("classify", "data.encoding=klingon", "data.encoding=klingon is unknown"),
+        ("classify", "data.label=text", "dev.jsonl line 1: the label .* is not among"),
+        ("classify", "optimizer.lr=1e30", "The loss is nan at step .* Lower optimizer.lr"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_nothing(backbone, toy_data, tmp_path, task, setting, message):
+    with pytest.raises(UserError, match=message):
+        finetune(task, backbone, toy_data("classify"), tmp_path / "model", [setting])
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        ("yes Yes no", r"'Yes' \(.*line 3\) and 'yes' \(.*line 2\) differ only in case"),
+        ("no no.", "a full stop"),
+        ("yes yes", "1 of them"),
+    ],
+)
+def test_doubtful_training_labels_are_refused(backbone, tmp_path, labels, message):
+    for name in ("train.csv", "dev.csv"):
+        (tmp_path / name).write_text("text,label\n" + "".join(f"the,{label}\n" for label in labels.split()))
+    with pytest.raises(UserError, match=message):
+        finetune("classify", backbone, tmp_path, None)
