@@ -38,7 +38,7 @@ def measure(workload: Workload) -> list[Row]:
     def ours(job: Job) -> Calls:
         dropout = Dropout(Site("bench", job.dropout, 0), batch.max_length, architecture.heads).to(device)
         noise = dropout.noise(batch.dropout_keys)
-        return Calls(lambda *inputs: kernel.attend(*inputs, packing, noise), [[query, key, value]])
+        return Calls(partial(kernel.attend, packing=packing, noise=noise), [[query, key, value]])
 
     layouts = {f"ours: {kernel.name}": ours, **PEERS, **(GPU_PEERS if device.type == "cuda" else {})}
     expected, rows = kernel.attend(query, key, value, packing, None), []

@@ -6,6 +6,7 @@ Each gets its inputs in the layout that suits it. Making that layout, and any ma
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -85,7 +86,7 @@ def flex(job: Job) -> Calls:
 
     mask = create_block_mask(sees, len(visible), None, longest, longest, device=visible.device)
     compiled = torch.compile(flex_attention, dynamic=False)
-    return _padded(job, lambda *tensors: compiled(*tensors, block_mask=mask))
+    return _padded(job, partial(compiled, block_mask=mask))
 
 
 def _sdpa(job: Job, backend: SDPBackend | None, mask: Tensor | None = None) -> Callable[..., Tensor]:

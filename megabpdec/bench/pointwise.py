@@ -1,6 +1,6 @@
 """The chains that memory bounds, forward and backward: as our model runs them here, and in plain PyTorch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ class Chain(NamedTuple):
     name: str
     ours: Callable[..., Tensor]
     plain: Callable[..., Tensor]
-    shapes: list[tuple[int, ...]]  # of its inputs
+    shapes: Sequence[tuple[int, ...]]  # of its inputs
     least_moved: int | None  # values that the two passes must read or write; None where products bound it
     weights: tuple[Tensor, ...] = ()
 
@@ -111,7 +111,7 @@ def head_chain(architecture: Architecture, batch: Batch, is_fused: bool) -> Chai
     counted = labels != NO_LABEL
     return Chain(
         "linear + cross-entropy",
-        lambda *inputs: linear_cross_entropy(*inputs, labels, counted, fused=is_fused).total,
+        lambda values, weight, bias: linear_cross_entropy(values, weight, bias, labels, counted, is_fused).total,
         lambda *inputs: F.cross_entropy(F.linear(*inputs).float(), labels, ignore_index=NO_LABEL, reduction="sum"),
         [(len(labels), hidden), (words, hidden), (words,)],
         None,

@@ -32,7 +32,7 @@ def compare(
     """A row for each side. `ratio` is the first side's rate over its own: the median over the turns."""
     rates: dict[Side, list[float]] = {side: [] for side in sides}
     failures: dict[Side, Row] = {}
-    ready = {}
+    ready: dict[Side, tuple[Work, int]] = {}
 
     @contextmanager
     def dropped_if_it_fails(side: Side) -> Iterator[None]:

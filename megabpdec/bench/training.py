@@ -70,7 +70,7 @@ def _steps(workload: Workload, side: str) -> Iterator[Row]:
         workload = replace(workload, world=world)
         if side in OUR_SIDES:
             run = workload.run(*OUR_SIDES[side])
-            steps = workload.trainer(run).steps(ENDLESS)
+            steps: Iterator[Row] = workload.trainer(run).steps(ENDLESS)
             how = workload.kernel(run).name + ", compiled" * workload.compiles(run)
         else:
             steps, how = _peer_steps(workload, side), "SDPA" + ", compiled" * (side == "compiled")
