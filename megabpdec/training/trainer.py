@@ -19,10 +19,12 @@ from megabpdec.parallel.zero import check_precision
 from megabpdec.training.allocator import keep_freed_memory
 from megabpdec.training.hardware import DTYPES, Kernel, choose_compilation
 from megabpdec.training.loader import Dealer, prefetched
+from megabpdec.training.micro_batch import choose_micro_batch
 from megabpdec.training.run import Run
 from megabpdec.training.schedule import learning_rate
 from megabpdec.training.speed import peak_of, traced
 from megabpdec.training.validation import validate
+from megabpdec_kernels.attention.torch_attention import torch_attention
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +38,14 @@ class Trainer:
         with world.together():
             check_precision(DTYPES[precision])
             self._compilation = choose_compilation(config, world.device, kernel)
+            sized = config.updated("model", kernels="torch") if kernel.attend is torch_attention else config
+            self._micro_batch = choose_micro_batch(sized, run.architecture, world, precision)
         layout = arrange(world, config.parallel)
         self.dealer = Dealer.evenly(
             config.train.global_batch,
             layout.data.index,
             layout.data.size,
-            most=config.train.micro_batch,
+            most=self._micro_batch.rows,
             multiple=ALIGNMENT * layout.tensor.size,
             # Pipelines and compiled code need them, and they suit a GPU's allocator. A CPU would only compute filler.
             fixed_shapes=layout.pipeline.size > 1 or self._compilation.is_on or world.device.type == "cuda",
@@ -135,6 +139,8 @@ class Trainer:
         yield "device", torch.cuda.get_device_name(device) if on_gpu else f"CPU, threads: {torch.get_num_threads()}"
         grid = f"{layout.data.size} data x {layout.tensor.size} tensor x {layout.pipeline.size} pipeline"
         yield "layout", f"{grid}, ZeRO {config.parallel.zero}, {micro_batches} x {self.dealer.micro_batch} rows a rank"
+        if self._micro_batch.reason:
+            yield "memory", self._micro_batch.reason
         if layout.pipeline.size > 1:
             yield "stages", " | ".join(f"{layers[0]} to {layers[-1]}" for layers in self.engine.stages)
         yield "attention", kernel.name + ("" if kernel.error is None else f", {kernel.error:.0e} from the reference")

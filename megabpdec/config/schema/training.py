@@ -19,8 +19,8 @@ class TrainConfig(Section):
     """The length of the schedule."""
     global_batch: PositiveInt = 256
     """Rows in each step, over all ranks."""
-    micro_batch: PositiveInt = 32
-    """The most rows that a rank holds at once. It changes speed and memory, never the result."""
+    micro_batch: PositiveInt | Literal["auto"] = 32
+    """The most rows that a rank holds at once, or `auto`: the most that fit. It changes only speed and memory."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is bf16 on a GPU or CPU that has it in hardware, fp16 on an older GPU, and otherwise fp32."""
     recompute: bool = False

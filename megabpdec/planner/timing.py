@@ -1,0 +1,80 @@
+"""How long a step might take. Every constant here is an assumption: none was measured on a GPU."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from megabpdec.gpus import Gpu
+from megabpdec.model.cost import PASSES, forward_flops
+from megabpdec.parallel.memory import Stage
+from megabpdec.planner.traffic import is_compiled, traffic
+
+UNCOMPILED_SPEED = 0.75
+BLOCK_SECONDS = 0.0005  # to launch a block's kernels, both ways, for one micro-batch
+LINK_SHARE = 0.7  # of a link's published rate
+HIDDEN_SHARE = 0.5  # of the traffic of ZeRO 2 and 3, which overlaps the passes
+UPDATES_PER_S, OFFLOADED_UPDATES_PER_S = 50e9, 0.5e9  # weights, for each rank
+
+
+@dataclass(frozen=True)
+class Cluster:
+    gpu: Gpu
+    gpus: int
+    gpus_per_node: int
+    utilisation: float  # of the published FLOP/s, while kernels run
+
+    def rate(self, network_cards: float) -> float:
+        """Bytes a second for a ring that spans the job, and leaves each node through so many cards."""
+        network = network_cards * self.gpu.network_gbit_per_s / 8 if self.gpus > self.gpus_per_node else float("inf")
+        return min(self.gpu.link_gb_per_s, network) * 1e9 * LINK_SHARE
+
+
+class Timing(NamedTuple):
+    seconds: float
+    bubble: float  # the share of the passes' time for which the average stage waits
+
+
+def step_time(stages: list[Stage], rows: int, cluster: Cluster) -> Timing:
+    config, count = stages[0].config, stages[0].micro_batches(rows)
+    flops, in_node = forward_flops(stages[0].architecture, config), cluster.gpu.link_gb_per_s * 1e9 * LINK_SHARE
+    # A stage's replicas on one node pool their cards. If they are all on one, they need none.
+    is_stage_in_node = cluster.gpus_per_node % (cluster.gpus // len(stages)) == 0
+    among_replicas = in_node if is_stage_in_node else cluster.rate(cluster.gpus_per_node / config.parallel.tensor)
+    passes, endings = [], []
+    for stage in stages:
+        sent, computing = traffic(stage, rows), _computing(stage, rows, flops, cluster)
+        passes.append(computing + (sent.tensor / in_node + sent.pipeline / cluster.rate(1)) / count)
+        averaging = sent.data / among_replicas
+        hidden = min(HIDDEN_SHARE * averaging, count * computing) if config.parallel.zero > 1 else 0
+        updates_per_s = OFFLOADED_UPDATES_PER_S if config.parallel.offload else UPDATES_PER_S
+        endings.append(averaging - hidden + stage.elements / stage.data_ranks / updates_per_s)
+    # The first micro-batch goes through every stage, and the others follow at the pace of the slowest.
+    span = sum(passes) + (count - 1) * max(passes)
+    return Timing(span + max(endings), max(0, 1 - count * sum(passes) / len(stages) / span))
+
+
+def peak_flops(gpu: Gpu, precision: str) -> float:
+    return (gpu.fp32_tflops if precision == "fp32" else gpu.tflops) * 1e12
+
+
+def assumptions(cluster: Cluster, precision: str) -> list[str]:
+    gpu, is_one_node = cluster.gpu, cluster.gpus <= cluster.gpus_per_node
+    network = "" if is_one_node else f" and {gpu.network_gbit_per_s:g} Gbit/s for each GPU between nodes"
+    return [
+        f"Kernels reach {cluster.utilisation:.0%} of {peak_flops(gpu, precision) / 1e12:g} TFLOP/s, or "
+        f"{cluster.utilisation * UNCOMPILED_SPEED:.0%} uncompiled, as under ZeRO 3. "
+        f"Each block adds {BLOCK_SECONDS * 1e3:g} ms a micro-batch.",
+        f"Rings reach {LINK_SHARE:.0%} of {gpu.link_gb_per_s:g} GB/s within a node{network}, with no latency.",
+        f"{HIDDEN_SHARE:.0%} of the traffic of ZeRO 2 and 3 hides behind arithmetic, and no other does.",
+        f"A rank updates {UPDATES_PER_S / 1e9:g} billion weights a second, or {OFFLOADED_UPDATES_PER_S / 1e9:g} "
+        "offloaded.",
+        "Rows are full. Validation, saves and restarts take no time.",
+    ]
+
+
+def _computing(stage: Stage, rows: int, flops: dict[str, float], cluster: Cluster) -> float:
+    """Seconds for one micro-batch."""
+    passes = PASSES + stage.config.train.recompute
+    per_token = passes * sum(flops[block] for block in stage.blocks) + PASSES * flops["head"] * ("head" in stage.layers)
+    rate = peak_flops(cluster.gpu, stage.precision) * cluster.utilisation
+    rate *= stage.config.parallel.tensor * (1 if is_compiled(stage) else UNCOMPILED_SPEED)
+    return per_token * stage.tokens(rows) / rate + len(stage.blocks) * BLOCK_SECONDS * passes / PASSES

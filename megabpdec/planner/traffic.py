@@ -1,0 +1,65 @@
+"""The bytes that a rank sends in one step, if every collective runs as a ring."""
+
+from typing import NamedTuple
+
+from megabpdec.parallel import memory
+from megabpdec.parallel.memory import FP32, Stage
+
+
+class Traffic(NamedTuple):
+    data: float
+    tensor: float
+    pipeline: float
+
+
+def traffic(stage: Stage, rows: int) -> Traffic:
+    count = stage.micro_batches(rows)
+    return Traffic(_among_replicas(stage, count), _within_layers(stage, rows, count), _between(stage, rows, count))
+
+
+def is_compiled(stage: Stage) -> bool:
+    """As `train` chooses, on a machine that has a compiler."""
+    config = stage.config
+    is_wanted = stage.on_gpu if config.train.compile == "auto" else config.train.compile
+    return is_wanted and config.parallel.zero < 3 and config.model.kernels != "torch"
+
+
+def _ring(ranks: int) -> float:
+    """The share of a tensor that each rank sends to gather, scatter or broadcast it. An all-reduce takes two rounds."""
+    return (ranks - 1) / ranks
+
+
+def _among_replicas(stage: Stage, count: int) -> float:
+    whole, zero = stage.elements, stage.config.parallel.zero
+    if zero < 3:  # DeepSpeed all-reduces the gradients, where the paper scatters them
+        gradients, weights = 2 * whole * (count if zero == 2 else 1), whole
+    else:
+        # Each pass gathers the weights, and the embeddings twice, but for those still gathered when it turns back.
+        sharded = whole - stage.kept_whole
+        again = max(0, sharded + 2 * stage.words - memory.LIVE_BUCKETS * memory.BUCKET_ELEMENTS)
+        gradients, weights = count * whole, count * (sharded + again) + stage.kept_whole
+    return _ring(stage.data_ranks) * (FP32 * gradients + stage.itemsize * weights)
+
+
+def _within_layers(stage: Stage, rows: int, count: int) -> float:
+    architecture, parallel, tokens = stage.architecture, stage.config.parallel, stage.tokens(rows)
+    # Each edge of a split region takes two rounds: an all-reduce in one pass, or one round in each.
+    rounds = 2 * tokens * ("embeddings" in stage.layers) + 2 * stage.targets(rows) * ("head" in stage.layers)
+    # Recomputation stops at the last tensor that is needed, which in a pre-LN block comes before the MLP's sum.
+    exits_again = 1 if architecture.norm_first and not is_compiled(stage) else 2
+    for block in stage.blocks:
+        queries = stage.queries(block, rows)
+        rounds += 2 * (tokens + 3 * queries)
+        if stage.config.train.recompute:
+            rounds += tokens + queries + exits_again * queries if parallel.sequence else 2 * exits_again * queries
+        if parallel.sequence and (queries < tokens or block == f"encoder.{architecture.layers - 1}"):
+            rounds += 2 * stage.targets(rows)  # picking out the targets
+    copied = sum(weight.size for weight in stage.weights if not weight.is_split)
+    each = (rounds * architecture.hidden + 2 * copied * parallel.sequence) * stage.itemsize
+    return _ring(parallel.tensor) * (count * each + FP32 * copied / stage.data_ranks)
+
+
+def _between(stage: Stage, rows: int, count: int) -> float:
+    """Activations forwards, their gradients backwards, and the tied embeddings' gradient between the two ends."""
+    tied = _ring(2) * FP32 * stage.words * (2 + 1 / stage.data_ranks) if len(stage.cuts) > 1 else 0
+    return count * (stage.crossing(stage.index, rows) + stage.crossing(stage.index + 1, rows)) + tied
