@@ -21,7 +21,7 @@ train=(megabpdec train "${@:2}" "run.dir=$run")
 set +e -u
 
 say() { echo "$(date '+%F %T') job $SLURM_JOB_ID: $*" >&2; }
-on_each_node() { srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 "$@"; }
+on_each_node() { srun --export=ALL --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 "$@"; }
 status() { sed -n "s/.*\"$1\": *\"\{0,1\}\([a-z_0-9]*\).*/\1/p" "$run/status.json" 2>/dev/null; }
 saved_step() { echo $(($(status step) + 0)); }
 

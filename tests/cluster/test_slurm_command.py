@@ -1,0 +1,114 @@
+"""What `megabpdec slurm` writes and refuses, where that needs no SLURM."""
+
+import os
+import re
+import shlex
+import subprocess
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from megabpdec.cluster.request import Request, seconds_in
+from megabpdec.cluster.script import as_overrides
+from megabpdec.config import load_config, preset_names
+from megabpdec.errors import UserError
+from tests.cluster.cluster import LAUNCHERS
+from tests.jobs import command
+
+
+@pytest.fixture
+def slurm(trainings, tmp_path):
+    def slurm(*arguments, **options):
+        settings = [*trainings.settings, "run.dir=run"]
+        return command("slurm", "tiny", *settings, *arguments, before=partial(os.chdir, tmp_path), **options)
+
+    return slurm
+
+
+@pytest.mark.parametrize("preset", preset_names())
+def test_the_overrides_alone_give_the_config(preset):
+    odd = ["data.train={'a b': 3, é: 0.5}", "data.skip=3-4,7-9", "optimizer.lr=1e-7", "run.dir=runs/default"]
+    config = load_config(preset, odd)
+    assert load_config(os.devnull, [*as_overrides(config), "run.dir=runs/default"]) == config
+
+
+@pytest.mark.parametrize(
+    ("time", "minutes"),
+    [("90", 90), ("2:01", 3), ("1:30:00", 90), ("2-3", 3060), ("1-0:30", 1470), ("1-1:1:0", 1501)],
+)
+def test_times_are_read_as_sbatch_does(time, minutes):
+    assert seconds_in(time) == 60 * minutes
+
+
+def test_the_warning_fits_in_a_short_limit():
+    assert "--signal=B:USR1@60" in Request(time="4").options(Path("run"))
+    assert "--signal=B:USR1@300" in Request(time="4:00:00").options(Path("run"))
+
+
+@pytest.mark.parametrize(
+    ("asked", "message"),
+    [
+        ({"time": "2h"}, "--time can't be 2h"),
+        ({"time": "0"}, "--time can't be 0"),
+        ({"time": "5", "warning": 300}, "the whole of --time"),
+        ({"gpus_per_node": "h100"}, "such as h100:8"),
+        ({"gpus_per_node": "4", "tasks_per_node": 1}, "Each GPU gets one task"),
+        ({"sbatch": ["-q high"]}, "one long option at a time"),
+        ({"sbatch": ["--array=1-3"]}, "Use --chain"),
+    ],
+)
+def test_impossible_requests(asked, message):
+    with pytest.raises(UserError, match=message):
+        Request(**asked).options(Path("run"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("trian.steps=3", "Did you mean train.steps?"),
+        ("data.train=nowhere", "nowhere.idx doesn't exist"),
+        ("parallel.pipeline=2 --nodes 3", "need a multiple of 2 ranks"),
+        ("parallel.tensor=4 --nodes 2 --gpus-per-node h100:2", "or set parallel.tensor=2"),
+        ("--name 'a\n#SBATCH --nodes=99'", "no control characters"),
+        ('--wrapper "it\'s"', "no closing quotation"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_is_written(slurm, tmp_path, arguments, message):
+    assert message in slurm(*shlex.split(arguments), "--output", "job.sh").error()
+    assert not any(tmp_path.iterdir())
+
+
+def test_settings_that_the_run_could_not_resume_with(slurm, trainings):
+    assert "run.seed (was 0, now 1)" in slurm(f"run.dir={trainings.once().folder}", "run.seed=1").error()
+
+
+def test_it_prints_writes_or_says_that_it_cannot_submit(slurm, tmp_path):
+    printed = slurm().check().stdout
+    assert f"\nrun={tmp_path}/run\n" in printed and (tmp_path / "run").is_dir()
+    (tmp_path / "job.sh").write_text("mine")
+    assert "this command didn't write it" in slurm("--output", "job.sh").error()
+    (tmp_path / "job.sh").write_text(printed + "# from before")
+    assert "no sbatch here" in slurm("--output", "job.sh", "--submit", environment={"PATH": str(tmp_path)}).error()
+    assert (tmp_path / "job.sh").read_text() == printed
+
+
+@pytest.mark.parametrize("setting", ["run.dir=it's", "run.dir=$(date)", "run.dir=%h"])
+def test_deepspeed_is_not_given_what_it_would_misquote(tmp_path, setting):
+    (tmp_path / "hosts").touch()
+    script = ["/bin/sh", LAUNCHERS / "deepspeed.sh", "tiny", setting]
+    done = subprocess.run(script, cwd="/", env={"HOSTFILE": tmp_path / "hosts", "PATH": ""}, capture_output=True)
+    assert done.returncode == 1 and b"in a config file" in done.stderr
+
+
+def test_every_launcher_has_a_test():
+    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
+    assert set(re.findall(r'LAUNCHERS / "(.*?\.sh)"', tests)) >= {path.name for path in LAUNCHERS.glob("*.sh")}
+
+
+def test_every_script_passes_shellcheck(shellcheck, slurm, tmp_path):
+    odd = ["--wrapper", "apptainer exec --nv 'my $image.sif'", "--setup", "module load cuda", "--chain", 3]
+    slurm(*odd, "--output", "job.sh").check()
+    scripts = [tmp_path / "job.sh", LAUNCHERS.parent / ".ci/run", *LAUNCHERS.glob("*.sh")]
+    done = subprocess.run([shellcheck, *scripts], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
