@@ -14,7 +14,7 @@ from tests.parallel.test_layouts import allow_fp16, assert_same_run
 
 def test_what_a_run_leaves_behind(trainings, tmp_path):
     run = trainings.once()
-    always = ["step", "loss", "grad_norm", "lr", "tokens", "tokens_per_s"]
+    always = ["step", "loss", "grad_norm", "tokens", "lr", "tokens_per_s", "tflops", "mfu", "data_wait"]
     validation = ["valid_loss", "valid_encoder_loss", "valid_mask_loss", "valid_mask_accuracy"]
     assert [list(line) for line in run.metrics] == ([always] * 4 + [always + validation]) * 2
 
