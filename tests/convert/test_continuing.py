@@ -99,9 +99,13 @@ def test_old_pieces_spell_the_same_text_across_kinds(tokenizers, old_kind, new_k
     old, new = tokenizers[old_kind], tokenizers[new_kind]
     text = "The interpreter evaluates unhashable subscriptions in nested comprehensions"
     pieces = old_pieces(old, new)
-    assert (
-        old.backend.decode([piece for token in new.encode([f" {text}"])[0] for piece in pieces[token]]).strip() == text
-    )
+    tokens = new.encode([f" {text}"])[0]
+    if old_kind == "old":  # WordPiece has no piece for a lone space, which starts from the unknown token
+        spaces = [token for token in tokens if new.backend.id_to_token(token) in ("\u2581", "\u0120")]
+        assert all(pieces[token] == [old.id_of("unk_token")] for token in spaces)
+        tokens = [token for token in tokens if token not in spaces]
+    spelt = old.backend.decode([piece for token in tokens for piece in pieces[token]])
+    assert spelt.strip() == new.backend.decode(tokens).strip() and "unhashable" in spelt
     assert all(pieces[new.id_of(role)] == [old.id_of(role)] for role in new.roles)
     assert old_kind != new_kind or pieces == [[index] for index in range(new.vocab_size)]
 
