@@ -124,8 +124,8 @@ def stages_of(config: Config, architecture: Architecture, ranks: int, precision:
 def footprint(stage: Stage, rows: int) -> Footprint:
     """With micro-batches of `rows` full rows."""
     zero = _zero(stage)
-    # A stage has a lasting buffer for each neighbour, and the last one's loss holds on to an input and its gradient.
-    received = stage.crossing(stage.index, rows) * (3 if "head" in stage.layers else 1)
+    # A stage keeps a buffer for each neighbour. On the last, two old losses each hold an input and its gradient.
+    received = stage.crossing(stage.index, rows) * (5 if "head" in stage.layers else 1)
     received += stage.crossing(stage.index + 1, rows)
     return zero._replace(state=zero.state + received, activations=zero.activations + _activations(stage, rows))
 
@@ -160,9 +160,8 @@ def _zero(stage: Stage) -> Footprint:
         gradients, update = FP32 * (whole + bucket), update + FP32 * filled
     elif parallel.zero == 2:
         gradients = 0 if parallel.offload and not is_half else FP32 * shard
-        in_passes = (
-            itemsize * bucket * (1 + stage.on_gpu) + FP32 * filled + (itemsize * filled if is_half else gradients)
-        )
+        in_passes = itemsize * bucket * (1 + stage.on_gpu) + FP32 * filled  # a GPU fills one while it sends another
+        in_passes += itemsize * filled if is_half else gradients  # in fp32, a second shard waits to be added
     else:
         weights = itemsize * (shard + stage.kept_whole)
         optimizer -= 0 if is_half or parallel.offload else FP32 * shard  # the weights are their own fp32 copy

@@ -1,0 +1,79 @@
+"""The planner's memory and traffic, beside those of real ranks under DeepSpeed. `-s` shows the errors."""
+
+import json
+from functools import partial
+
+import pytest
+
+from megabpdec.config import load_config
+from megabpdec.model.architecture import new_architecture
+from megabpdec.parallel import memory
+from megabpdec.planner.traffic import traffic
+from tests.jobs import overrides
+from tests.planner.meter import measure_steps
+
+TOLERANCES = {"state": 0.05, "activations": 0.2, "peak": 0.1, "sent": 0.2}
+SMALL = "model.layers=4 model.hidden=64 model.mlp=null model.max_positions=64 data.seq_len=64 train.micro_batch=4"
+# Shrunk with the model, which as in a real run fills several buckets and has matrices that ZeRO 3 shares out.
+BUCKET, KEPT_WHOLE = 60_000, 1000
+
+BF16, RECOMPUTE = "train.precision=bf16", "train.recompute=true"
+SEQUENCE = "parallel.tensor=2 parallel.sequence=true"
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def compare(trainings, folder, settings, ranks, vocab_size):
+    """Every rank, with micro-batches enough to fill a pipeline while gradients exist."""
+    config = load_config("tiny", [*trainings.settings, *overrides(settings)])
+    data_ranks, rows = ranks // config.parallel.tensor // config.parallel.pipeline, config.train.micro_batch
+    config = config.updated("train", global_batch=(2 + config.parallel.pipeline) * rows * data_ranks)
+    before = partial(measure_steps, folder, memory.BUCKET_ELEMENTS, memory.KEPT_WHOLE)
+    steps = 2 if config.parallel.zero == 3 else 1  # it learns in the first what to gather when
+    settings += f" train.steps={steps} train.global_batch={config.train.global_batch} train.validate_every=0"
+    trainings.run(settings, ranks, before=before, timeout=900).outcome.check()
+
+    stages = memory.stages_of(config, new_architecture(config, vocab_size, 0), ranks, config.train.precision, False)
+    errors = {name: [] for name in TOLERANCES}
+    for rank in range(ranks):
+        stage, measured = stages[rank * len(stages) // ranks], json.loads((folder / f"{rank}.json").read_text())
+        needed = memory.footprint(stage, rows)
+        offloaded = needed.offloaded  # on a CPU, that is the same memory
+        planned = {
+            "state": needed.state + offloaded,
+            "activations": needed.activations,
+            "peak": needed.peak + offloaded,
+            "sent": sum(traffic(stage, rows)),
+        }
+        for name in errors:
+            errors[name].append(planned[name] / measured[name] - 1)
+    worst = {name: max(values, key=abs) for name, values in errors.items()}
+    print("\n", ", ".join(f"{name} {error:+.1%}" for name, error in worst.items()))
+    assert all(abs(worst[name]) <= most for name, most in TOLERANCES.items()), worst
+
+
+@pytest.mark.parametrize(
+    ("layout", "ranks"),
+    [
+        (f"parallel.zero=1 {BF16} {RECOMPUTE}", 2),
+        (f"parallel.zero=2 {BF16} model.family=modern", 2),
+        ("parallel.zero=3", 2),
+        (f"parallel.tensor=2 model.family=megatron {RECOMPUTE}", 2),
+        (f"{SEQUENCE} {BF16}", 2),
+        ("parallel.pipeline=2", 2),
+        (f"parallel.pipeline=2 {BF16}", 4),
+        slow("parallel.zero=1 model.kernels=torch", 2),
+        slow("parallel.zero=1 train.precision=fp16 optimizer.name=lamb", 2),
+        slow("parallel.zero=2", 3),
+        slow(f"parallel.zero=2 parallel.offload=true {BF16}", 2),
+        slow("parallel.pipeline=3", 3),
+        slow(f"{SEQUENCE} parallel.zero=3 {BF16} {RECOMPUTE}", 4),
+        slow(f"{SEQUENCE} parallel.pipeline=2", 8),
+    ],
+)
+def test_a_small_model(trainings, tokenizer, tmp_path, monkeypatch, layout, ranks):
+    monkeypatch.setattr(memory, "BUCKET_ELEMENTS", BUCKET)
+    monkeypatch.setattr(memory, "KEPT_WHOLE", KEPT_WHOLE)
+    compare(trainings, tmp_path, f"{SMALL} {layout}", ranks, tokenizer.vocab_size)

@@ -1,0 +1,90 @@
+import json
+import os
+import re
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+
+from megabpdec.config import load_config
+from megabpdec.errors import UserError
+from megabpdec.model.architecture import new_architecture
+from megabpdec.parallel import memory
+from megabpdec.parallel.world import World
+from megabpdec.training import micro_batch
+from megabpdec.training.micro_batch import CPU_MARGIN, CPU_RESERVE, GIB, choose_micro_batch
+from tests.planner.meter import measure_steps
+
+ROOM = 5e6  # bytes for tensors, on the smaller of two machines
+
+
+def on_unequal_machines(folder):
+    measure_steps(folder, bucket=10_000, kept_whole=1000)
+    memory.BUCKET_ELEMENTS = 10_000
+    total = 2 * (CPU_RESERVE + ROOM / (1 - CPU_MARGIN)) * (1 if os.environ["RANK"] == "1" else 4)
+    micro_batch.psutil = SimpleNamespace(virtual_memory=lambda: SimpleNamespace(total=total))
+
+
+def test_ranks_agree_on_a_size_that_fills_the_smaller_memory(trainings, tmp_path):
+    settings = "train.micro_batch=auto train.global_batch=192 train.steps=1 train.validate_every=0"
+    run = trainings.run(settings, ranks=2, before=partial(on_unequal_machines, tmp_path))
+    log = run.outcome.check().stderr
+    chosen = int(re.search(r"train.micro_batch=auto chose (\d+) \(more would not fit\)", log)[1])
+    count, rows = map(int, re.search(r"(\d+) x (\d+) rows a rank", log).groups())
+    assert 1 < rows <= chosen and count == -(-96 // chosen)
+    for rank in (0, 1):
+        assert 0.7 * ROOM < json.loads((tmp_path / f"{rank}.json").read_text())["peak"] <= ROOM
+
+
+@pytest.fixture
+def choose(monkeypatch, tmp_path):
+    """For `bpdec-base` on ranks of one machine of 64 GiB, whose control groups are in `tmp_path`."""
+    monkeypatch.setattr(micro_batch.psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
+    monkeypatch.setattr(micro_batch, "OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(micro_batch, "GROUPS", tmp_path)
+    monkeypatch.setattr(World, "exchange", lambda _, value: [value])
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+
+    def chosen(*settings, ranks=1):
+        config = load_config("bpdec-base", ["train.micro_batch=auto", *settings])
+        world = World(size=ranks, nodes=("a",) * ranks)
+        return choose_micro_batch(config, new_architecture(config, 30522, 0), world, "fp32")
+
+    return chosen
+
+
+def test_what_saves_memory_allows_more_rows(choose):
+    assert 1 < choose(ranks=4).rows < choose().rows < choose("train.recompute=true").rows
+    assert choose("train.global_batch=5", ranks=2).rows == 3
+    assert choose("train.micro_batch=999") == (999, None)
+
+
+def test_no_room_for_one_row_names_the_settings(choose):
+    with pytest.raises(UserError, match=r"room for no row.*train.recompute=true, parallel.zero=3"):
+        choose("model.hidden=4096", ranks=2)
+
+
+def test_a_pipeline_gets_four_micro_batches_for_each_stage(choose):
+    assert choose("parallel.pipeline=2", "train.global_batch=32", ranks=2).rows == 4
+    assert choose("parallel.pipeline=2", "train.global_batch=3", ranks=2).rows == 1
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        ("0::/job/step", {"job/memory.max": 16 * GIB, "job/step/memory.max": "max"}),
+        ("0::/not/mounted", {"memory.max": 16 * GIB}),
+        ("4:memory:/job\n1:cpu:/", {"memory/job/memory.limit_in_bytes": 16 * GIB}),
+    ],
+)
+def test_a_control_groups_limit_is_shared_among_the_ranks(choose, tmp_path, own, files):
+    for name, content in (files | {"own": own}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    assert choose(ranks=2).reason.endswith("usable in a rank's 8")
+
+
+def test_a_gpus_total_memory_decides(choose, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: SimpleNamespace(total_memory=22 * GIB))
+    assert choose(ranks=8).reason.endswith("of the 17 usable in a rank's 22")
