@@ -27,7 +27,7 @@ done
 printf 'Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n' >gres.conf
 cat >slurm.conf <<END
 ClusterName=test
-SlurmctldHost=n1
+SlurmctldHost=n1(10.0.0.1)
 SlurmUser=root
 StateSaveLocation=$folder/state
 SlurmdSpoolDir=$folder/state/%n
