@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test test-slow lint format docs
+.PHONY: install demo test test-slow gpu-check lint format docs
 
 install: $(INSTALLED)
 
@@ -15,11 +15,18 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard csrc/*.h csrc/*
 demo: install
 	sh demo/run.sh runs/demo
 
+# These start more ranks than a machine has GPUs. gpu-check is what tests a GPU.
+test test-slow: export CUDA_VISIBLE_DEVICES =
+
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-slow: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
+
+# Installs nothing, since a GPU node may be offline: it uses .venv if there is one, or else your own environment.
+gpu-check:
+	$(PYTHON) -m megabpdec gpu-check
 
 lint: install
 	$(BIN)/ruff check .

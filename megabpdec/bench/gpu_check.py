@@ -49,6 +49,7 @@ def stages(overrides: list[str], tests: Path) -> list[list[Part]]:
         [
             Part("doctor", ["megabpdec", "doctor"], 120),
             Part("short run", bench(f"soundness train.compile=true {ragged}"), 200),
+            Part("train", bench("resume --config tiny model.family=bert model.dropout=0.1"), 200),
             Part("kernel tests", kernel_tests, 200),
         ],
         [Part("kernels", bench(f"attention {many_rows}"), 100)],

@@ -16,7 +16,7 @@ from megabpdec.logs import log_to_screen
 
 commands = typer.Typer()
 
-SUITES = ("training", "attention", "pointwise", "masking", "memory", "length", "soundness")
+SUITES = ("training", "attention", "pointwise", "masking", "memory", "length", "soundness", "resume")
 SIDES = ("ours", "bert", "transformers", "tuned", "compiled")
 
 Output = Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the results here, as JSON.")]

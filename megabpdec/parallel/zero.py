@@ -17,6 +17,7 @@ from megabpdec.config import Config
 from megabpdec.errors import UserError
 from megabpdec.model.network import WORDS
 from megabpdec.parallel.layout import Layout
+from megabpdec.parallel.memory import BUCKET_ELEMENTS, KEPT_WHOLE, LIVE_BUCKETS
 from megabpdec.parallel.optimizer import MOMENTS, build_optimizer, parameter_groups
 from megabpdec.parallel.runner import Runner
 
@@ -27,7 +28,6 @@ import deepspeed
 from deepspeed.runtime.pipe.topology import PipelineParallelGrid, PipeModelDataParallelTopology
 
 SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
-BUCKET_ELEMENTS = 25_000_000  # the default, 5e8, takes gigabytes and leaves nothing to overlap
 
 
 def check_precision(dtype: torch.dtype) -> None:
@@ -206,7 +206,8 @@ def _settings(config: Config, layout: Layout, dtype: torch.dtype, micro_batches:
         "allgather_bucket_size": BUCKET_ELEMENTS,
         # By default stage 3 keeps up to a billion gathered weights for the backward pass: all of most encoders.
         "stage3_max_reuse_distance": BUCKET_ELEMENTS,
-        "stage3_max_live_parameters": 4 * BUCKET_ELEMENTS,
+        "stage3_max_live_parameters": LIVE_BUCKETS * BUCKET_ELEMENTS,
+        "stage3_param_persistence_threshold": KEPT_WHOLE,
         "stage3_prefetch_bucket_size": BUCKET_ELEMENTS,
         "overlap_comm": on_gpu and config.parallel.zero > 1,
         "sub_group_size": 1 << 60,  # one flat shard for each group, as in the other stages

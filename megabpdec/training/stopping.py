@@ -1,6 +1,7 @@
 """Requests to stop early: a signal, the launcher's death, or the time budget. This imports nothing slow."""
 
 import logging
+import os
 import signal
 import time
 from collections.abc import Iterator
@@ -61,6 +62,8 @@ def reason_in(news: dict[str, bool]) -> str | None:
 @contextmanager
 def listen() -> Iterator[Requests]:
     """For the rest of the process's life: a late signal must not turn a clean exit into a failure."""
+    # Launchers signal a rank's children too. That would kill PyTorch's pool of compilers, and the step with it.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     requests = Requests()
     for number in SIGNALS:
         signal.signal(number, requests.on_signal)

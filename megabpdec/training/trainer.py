@@ -60,7 +60,7 @@ class Trainer:
         self.engine.zero.loss_scaler = start.progress.loss_scaler
         if self._compilation.is_on:
             model.fuse()
-        if world.device.type == "cpu":
+        if world.device.type == "cpu" and world.size == 1:  # ranks that share a machine need each other's freed memory
             keep_freed_memory()
         self.peak = peak_of(world.device, DTYPES[precision])
 

@@ -112,7 +112,7 @@ def test_gpu_check_runs_whole_on_a_cpu(manual, tmp_path):
 
     results = report["results"]
     others = [(title, row["status"]) for title, rows in results.items() for row in rows if row["status"] != "ok"]
-    assert others == [("short run: soundness", "skipped")] and len(results["parts"]) == 8
+    assert others == [("short run: soundness", "skipped")] and len(results["parts"]) == 9
     assert statuses(results["short run: soundness"], "check")["no recompilation"] == "ok"
     assert results["doctor: checks"][-1]["detail"].endswith("ranks: 2")
     assert [row["side"] for row in results["bpdec-base: training"]] == ["ours", "compiled"]

@@ -1,8 +1,12 @@
+import fcntl
 import os
 import shutil
 import signal
+import threading
 from functools import partial
 
+from megabpdec.parallel.world import World
+from megabpdec.training.folder import LOCK, claim_folder
 from tests.jobs import assert_identical
 from tests.sabotage import STEP, at, sleep
 
@@ -15,6 +19,15 @@ def test_a_live_job_keeps_a_second_out_and_a_dead_one_does_not(trainings, tmp_pa
     assert first.finish().codes == [-signal.SIGKILL]
     assert "Another job is training" in second.outcome.error() and second.status["state"] == "running"
     assert_identical(trainings.run(folder=tmp_path), trainings.once())
+
+
+def test_a_batch_job_outwaits_a_lock_that_is_slow_to_go(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    with (tmp_path / LOCK).open("a") as lease:
+        fcntl.flock(lease, fcntl.LOCK_EX)
+        threading.Timer(0.3, lease.close).start()
+        with claim_folder(tmp_path, World()):
+            assert lease.closed
 
 
 def put_a_run_there(finished, folder, *_):
