@@ -1,8 +1,9 @@
 """The processes of one job, and how they agree on small things and on failure."""
 
 import os
+import resource
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -83,6 +84,9 @@ class World:
 @contextmanager
 def join_world() -> Iterator[World]:
     """Meet the ranks that `deepspeed`, `torchrun`, `srun` or `mpirun` started, or stand alone."""
+    with suppress(ValueError, OSError):  # rank 0 holds three sockets for each rank, and the usual limit is 1,024
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
         meeting = meet()
         place = find_place(meeting)

@@ -101,6 +101,21 @@ def test_deepspeed_is_not_given_what_it_would_misquote(tmp_path, setting):
     assert done.returncode == 1 and b"in a config file" in done.stderr
 
 
+@pytest.mark.parametrize(
+    ("variables", "said"),
+    [
+        ({"RANKS": "2"}, "--num_gpus 2 --master_port"),
+        ({"RANKS": "2", "CUDA_VISIBLE_DEVICES": "4,5"}, "--master_port"),
+        ({"RANKS": "1", "CUDA_VISIBLE_DEVICES": "4,5"}, "error: CUDA_VISIBLE_DEVICES names 2 GPUs"),
+    ],
+)
+def test_deepspeed_keeps_a_choice_of_gpus(tmp_path, variables, said):
+    (tmp_path / "deepspeed").symlink_to("/bin/echo")
+    environment = variables | {"PATH": f"{tmp_path}:{os.defpath}"}
+    done = subprocess.run(["sh", LAUNCHERS / "deepspeed.sh", "tiny"], env=environment, capture_output=True, text=True)
+    assert (done.stdout + done.stderr).startswith(said)
+
+
 def test_every_launcher_has_a_test():
     tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
     assert set(re.findall(r'LAUNCHERS / "(.*?\.sh)"', tests)) >= {path.name for path in LAUNCHERS.glob("*.sh")}
