@@ -9,7 +9,8 @@ from megabpdec.errors import UserError
 from megabpdec.finetune.settings import DataSettings
 from megabpdec.finetune.tables import Table
 
-LABEL_SEPARATORS = "|;,"
+LABEL_SEPARATORS = "|;,\n"
+PRINTED_LIST = re.compile(r"\[[^\[\]]*\]|\([^()]*\)|\{[^{}]*\}|set\(\)")  # as pandas saves a list, tuple, set or array
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|VALUE!|REF!|DIV/0!|NUM!|NULL!)")
@@ -48,8 +49,7 @@ def label_sets(table: Table, data: DataSettings) -> list[set[str]]:
     for place, cell in written:
         if not isinstance(cell, list):
             text = as_text(cell, place, "label")
-            is_printed_list = text.startswith("[") and text.endswith("]")  # as pandas saves one
-            cell = [part.strip(" '\"") for part in text[1:-1].split(",")] if is_printed_list else text.split(separator)
+            cell = _items(text.removeprefix("set")[1:-1]) if PRINTED_LIST.fullmatch(text) else text.split(separator)
         labels = [_label(part, place) for part in cell if str(part).strip()]
         if len(set(labels)) < len(labels):
             raise UserError(f"{place} repeats a label. List the names of those that apply, not a 0 or 1 for each.")
@@ -57,8 +57,13 @@ def label_sets(table: Table, data: DataSettings) -> list[set[str]]:
     return sets
 
 
+def _items(printed: str) -> list[str]:
+    return [text for _, text in re.findall(r"""(['"])(.*?)\1""", printed)] or re.split(r"[,\s]+", printed)
+
+
 def _label_separator(written: list[tuple[str, Any]]) -> str:
-    texts = [(place, cell) for place, cell in written if isinstance(cell, str) and not cell.lstrip().startswith("[")]
+    texts = [(place, cell.strip()) for place, cell in written if isinstance(cell, str)]
+    texts = [(place, text) for place, text in texts if not PRINTED_LIST.fullmatch(text)]
     used = {mark: place for place, cell in reversed(texts) for mark in LABEL_SEPARATORS if mark in cell}
     if len(used) > 1:
         both = " and ".join(f"{mark!r} ({place})" for mark, place in used.items())

@@ -11,11 +11,12 @@ from megabpdec.files import atomic, require_vacant
 from megabpdec.finetune.head import Scores
 from megabpdec.finetune.labels import new_labels, require_known, trained_labels
 from megabpdec.finetune.loop import Learner
-from megabpdec.finetune.models import Backbone, stock_model
+from megabpdec.finetune.models import Backbone
 from megabpdec.finetune.problem import Problem
 from megabpdec.finetune.results import Result, Trial, read_record, write_record
 from megabpdec.finetune.settings import load_settings
 from megabpdec.finetune.splits import find_files, read_splits
+from megabpdec.finetune.start import Start, is_stock, open_start
 from megabpdec.finetune.tasks import find_task
 from megabpdec.parallel.world import World
 
@@ -24,44 +25,58 @@ log = logging.getLogger(__name__)
 ALONE = World()
 
 # A model is scored as it was when it was trained, unless the user says otherwise.
-INHERITED = ("data.seq_len", "data.stride", "data.text", "data.pair", "data.label", "answer.")
+INHERITED = (
+    "data.seq_len",
+    "data.stride",
+    "data.text",
+    "data.pair",
+    "data.label",
+    "data.decimal",
+    "data.quotes",
+    "answer.",
+)
 
 
 def finetune(
     task_name: str, model: str, data: Path, output: Path | None, overrides: Sequence[str] = (), world: World = ALONE
 ) -> Result:
     """Train at every rate and seed. `output`, if given, gets the best rate's best model and its predictions."""
-    with tempfile.TemporaryDirectory(prefix="megabpdec-") as scratch:
-        with world.together():
-            task = find_task(task_name)
-            settings = load_settings(overrides, task.usual)
-            if settings.model.labels:
-                raise UserError("model.labels is for `evaluate`. Training takes the labels from the task's files.")
-            _require_writable(output, world)
-            kinds = ["train", "dev", "test"] if output else ["train", "dev"]
-            splits = read_splits(task, find_files(task, data, kinds), settings.data)
-            head = task.head(new_labels(task, splits["train"]), settings)
-            for examples in splits.values():
-                require_known(head, examples, "Correct it." if task.labels else "Correct it, or train on it too.")
-            source = Backbone(model, stock_model(model, Path(scratch)))
-            problem = Problem(task, head, splits, source.encoder(settings.data, task.seq_len))
+    with open_start(model, world) as start:
+        return finetune_from(start, task_name, data, output, overrides, world)
 
-        trials: list[Trial] = []
-        for lr in settings.optimizer.lr:
-            at_this_rate, its_best = _try_seeds(source, problem, lr, world)
-            trials += at_this_rate
-            result = Result(task.name, model, trials)
-            if result.lr == lr:
-                best = its_best
+
+def finetune_from(
+    start: Start, task_name: str, data: Path, output: Path | None, overrides: Sequence[str], world: World
+) -> Result:
+    with world.together():
+        task = find_task(task_name)
+        settings = load_settings(overrides, task.usual)
+        if settings.model.labels:
+            raise UserError("model.labels is for `evaluate`. Training takes the labels from the task's files.")
+        require_writable(output, world)
+        kinds = ["train", "dev", "test"] if output else ["train", "dev"]
+        splits = read_splits(task, find_files(task, data, kinds), settings.data)
+        head = task.head(new_labels(task, splits["train"]), settings)
+        for examples in splits.values():
+            require_known(head, examples, "Correct it." if task.labels else "Correct it, or train on it too.")
+        source = Backbone(start.name, start.folder)
+        problem = Problem(task, head, splits, source.encoder(settings.data, task.seq_len))
+
+    trials: list[Trial] = []
+    for lr in settings.optimizer.lr:
+        at_this_rate, its_best = _try_seeds(source, problem, lr, world)
+        trials += at_this_rate
+        result = Result(task.name, start.name, trials)
+        if result.lr == lr:
+            best = its_best
 
     if output:
         predictions = problem.predict(best, ("dev", "test"))
         with _draft(output, world) as draft:
             if draft:
-                best.model.save_pretrained(draft)
-                source.tokenizer.save_pretrained(draft)
+                source.save(best, draft)
                 problem.write(draft / "predictions", predictions)
-                write_record(draft, result, settings, data)
+                write_record(draft, result, settings, data, start.identity)
     return result
 
 
@@ -91,9 +106,11 @@ def evaluate(
         record = read_record(Path(model))
         trained_with = record["settings"] if record and record["task"] == task.name else {}
         settings = load_settings(overrides, {k: v for k, v in trained_with.items() if k.startswith(INHERITED)})
-        _require_writable(output, world)
+        require_writable(output, world)
         splits = read_splits(task, find_files(task, data, ["dev", "test"] if output else ["dev"]), settings.data)
-        source = Backbone(model, stock_model(model))
+        if not is_stock(model):
+            raise UserError(f"{model} is not a fine-tuned model's folder. Make one with `megabpdec finetune`.")
+        source = Backbone(model, model)
         head = task.head(trained_labels(task, source, settings.model.labels, splits["dev"]), settings)
         for examples in splits.values():
             require_known(head, examples, "Correct it, or rename the model's outputs, in order, with model.labels=A,B.")
@@ -109,7 +126,7 @@ def evaluate(
     return scores | {"score": problem.overall(scores), "examples": len(problem.examples["dev"])}
 
 
-def _require_writable(output: Path | None, world: World) -> None:
+def require_writable(output: Path | None, world: World) -> None:
     """Now, rather than after hours of training."""
     if output and world.is_main:
         require_vacant(output)

@@ -10,8 +10,6 @@ import tokenizers
 import torch
 import transformers
 
-from megabpdec.convert.sources import open_model
-from megabpdec.convert.stock_model import write_stock
 from megabpdec.errors import UserError
 from megabpdec.finetune.encoding import Encoder
 from megabpdec.finetune.head import Head
@@ -19,18 +17,13 @@ from megabpdec.finetune.loop import Learner
 from megabpdec.finetune.settings import DataSettings
 from megabpdec.parallel.world import World
 
-
-def stock_model(model: str, scratch: Path | None = None) -> str:
-    """What `transformers` can load. A run or a checkpoint is exported into `scratch`, if that is given."""
-    path = Path(model)
-    if not path.exists() and model.startswith(("/", ".", "~")):
-        raise UserError(f"{model} doesn't exist. Give --model a run, a model's folder or a Hugging Face name.")
-    if not path.exists() or (path / "config.json").is_file():
-        return model
-    if scratch is None:
-        raise UserError(f"{model} is not a fine-tuned model's folder. Make one with `megabpdec finetune`.")
-    write_stock(open_model(model), scratch / "model", torch.float32, with_decoder=False)
-    return str(scratch / "model")
+# A config.json may ask for other outputs, or name a kernel that `transformers` would download and run.
+PINNED = {
+    "_attn_implementation": None,
+    "_experts_implementation": None,
+    "return_dict": True,
+    "output_attentions": False,
+}
 
 
 class Backbone:
@@ -40,6 +33,7 @@ class Backbone:
         self.name, self.folder = name, folder
         with self._loading():
             self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            self.config.update(PINNED)
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self.positions = min(self.tokenizer.model_max_length, _positions(self.config))
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # what it builds when the files are missing
@@ -104,6 +98,15 @@ class Backbone:
             if last.bias is not None:
                 torch.nn.init.zeros_(last.bias)
         return self._learner(model, head, world)
+
+    def save(self, learner: Learner, folder: Path) -> None:
+        try:
+            learner.model.save_pretrained(folder)
+            self.tokenizer.save_pretrained(folder)
+        except Exception as error:  # safetensors and tokenizers report a full disk with errors of their own
+            raise UserError(f"Can't write the model in {folder.parent}: {error}") from None
+        for path in folder.glob("*.safetensors"):
+            path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask
 
     def _load(self, head: Head, config: Any) -> tuple[Any, list[str]]:
         """The model, and the tensors that its files didn't fill."""

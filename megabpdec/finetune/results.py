@@ -73,8 +73,8 @@ class Result:
         return cls(record["task"], record["model"], [Trial(**trial) for trial in record["trials"]])
 
 
-def write_record(folder: Path, result: Result, settings: Settings, data: Path) -> None:
-    extra = {"data": str(data.resolve()), "settings": settings.flat()}
+def write_record(folder: Path, result: Result, settings: Settings, data: Path, origin: Mapping[str, Any]) -> None:
+    extra = {**origin, "data": str(data.resolve()), "settings": settings.flat()}
     write_json(folder / RECORD, {"version": VERSION, **result.facts(), **extra})
 
 

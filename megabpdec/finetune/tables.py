@@ -58,7 +58,10 @@ def read_table(path: Path, columns: Sequence[Column], data: DataSettings, dialec
     if not any(line.strip() for line in lines):
         return Table([])
     if is_json(path):
-        return Table([(place, _cells(record, columns, place)) for place, record in _objects(path, lines)])
+        objects = list(_objects(path, lines))
+        table = Table([(place, _cells(record, columns, place)) for place, record in objects])
+        _note_columns(path, list(objects[0][1]) if objects else [], columns)
+        return table
     return _delimited(path, lines, columns, data, dialect or Dialect())
 
 
@@ -107,10 +110,18 @@ def _locate(names: list[str], columns: Sequence[Column], place: str) -> dict[str
     return found
 
 
+def _note_columns(path: Path, names: list[str], columns: Sequence[Column]) -> None:
+    read = {name: column.key for column in columns if (name := column.among(names)) is not None}
+    ignored = ", ".join(repr(name[:40]) for name in names[:30] if name.strip() and name not in read)
+    roles = ", ".join(f"data.{key} is {name!r}" for name, key in read.items())
+    log.info("%s: %s. Ignored: %s.", path, roles, ignored or "nothing")
+
+
 def _delimited(path: Path, lines: list[str], columns: Sequence[Column], data: DataSettings, dialect: Dialect) -> Table:
     csv.field_size_limit(MAX_RECORD)
     above, separator, header = _find_header(lines, _format(path), columns, dialect)
     indices = {key: header.index(name) for key, name in _locate(header, columns, f"{path} line {above or 1}").items()}
+    _note_columns(path, header, columns)
     named = max(index for index, name in enumerate(header) if name.strip()) + 1
     written, body = lines[above - 1] if above else "", lines[above:]
     is_quoted = data.quotes == "csv"

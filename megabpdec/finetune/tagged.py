@@ -1,5 +1,6 @@
 """Reading tagged words: CoNLL's columns, or JSON Lines with a list of words and a list of tags."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -39,17 +40,29 @@ def _from_json(path: Path, data: DataSettings, labelled: bool) -> Iterator[Sente
 
 
 def _from_conll(path: Path, data: DataSettings, labelled: bool) -> Iterator[Sentence]:
-    """A line has a word first and its tag last. A blank one ends the sentence."""
-    sentence: Sentence | None = None
+    """A line has a word first, or after its number, and its tag last."""
+    blocks = list(_blocks(path, data))
+    word = int(all(_is_numbered([fields for _, fields in block], 2 + labelled) for block in blocks))
+    for block in blocks:
+        if labelled and (short := [place for place, fields in block if len(fields) == 1]):
+            raise UserError(f"{short[0]} should hold a word and its tag, with a tab or a space between them.")
+        tags = [_tag(fields[-1], place) for place, fields in block if labelled]
+        yield block[0][0], [fields[word] for _, fields in block], tags
+
+
+def _is_numbered(lines: list[list[str]], least_fields: int) -> bool:
+    firsts = [fields[0] for fields in lines if len(fields) >= least_fields]
+    return any(firsts == [str(start + index) for index in range(len(lines))] for start in (0, 1))
+
+
+def _blocks(path: Path, data: DataSettings) -> Iterator[list[tuple[str, list[str]]]]:
+    """Each sentence's lines, as places and fields. A blank line ends one."""
+    block: list[tuple[str, list[str]]] = []
     for number, line in enumerate([*read_lines(path, data.encoding), ""], start=1):
-        place, line = f"{path} line {number}", line.strip(" \t\n")
-        fields = [field.strip(" ") for field in line.split("\t" if "\t" in line else " ")]
+        line = line.strip(" \t\n")
+        fields = [field.strip(" ") for field in line.split("\t")] if "\t" in line else re.split(" +", line)
         if not line.strip() or fields[0] == "-DOCSTART-":
-            yield from [sentence] if sentence else []
-            sentence = None
-        elif sentence or not line.startswith("# ") or TAG.fullmatch(fields[-1]):  # else it is a comment
-            if labelled and len(fields) == 1:
-                raise UserError(f"{place} should hold a word and its tag, with a tab or a space between them.")
-            sentence = sentence or (place, [], [])
-            sentence[1].append(fields[0])
-            sentence[2].append(_tag(fields[-1], place) if labelled else "O")
+            yield from [block] if block else []
+            block = []
+        elif block or not line.startswith("# ") or TAG.fullmatch(fields[-1]):  # else it is a comment
+            block.append((f"{path} line {number}", fields))

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from megabpdec.errors import UserError
@@ -107,3 +108,21 @@ def test_robertas_positions_start_after_its_padding_id(small_model):
     folder = small_model()
     transformers.RobertaConfig(max_position_embeddings=34, pad_token_id=1, num_hidden_layers=1).save_pretrained(folder)
     assert Backbone(folder, folder).positions == 32
+
+
+def test_a_config_chooses_neither_the_kernel_nor_the_outputs(small_model, toy_data, tmp_path):
+    config = Path(small_model()) / "config.json"
+    wishes = {"attn_implementation": "flash_attention_2", "return_dict": False}
+    config.write_text(json.dumps(json.loads(config.read_text()) | wishes))
+    finetune("classify", str(config.parent), toy_data("classify"), tmp_path, ["train.steps=1"])
+    assert (tmp_path / "model.safetensors").stat().st_mode == (tmp_path / "config.json").stat().st_mode
+
+
+def test_a_full_disk_leaves_nothing(backbone, toy_data, tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise SafetensorError("No space left on device")
+
+    monkeypatch.setattr(transformers.PreTrainedModel, "save_pretrained", fail)
+    with pytest.raises(UserError, match=r"Can't write .* No space left"):
+        finetune("classify", backbone, toy_data("classify"), tmp_path / "model", ["train.steps=1"])
+    assert list(tmp_path.iterdir()) == []

@@ -65,6 +65,13 @@ def test_an_unclosed_quote_in_tsv_changes_no_row(read, task, later):
         assert read(content, "dev.tsv", task) == rows
 
 
+def test_ignored_columns_are_named(read, monkeypatch):
+    notes = []
+    monkeypatch.setattr("megabpdec.finetune.tables.log.info", lambda text, *values: notes.append(text % values))
+    read("question,sentence,label\na,b,1\n")
+    assert notes[0].endswith("data.text is 'sentence', data.label is 'label'. Ignored: 'question'.")
+
+
 def test_a_test_file_needs_only_its_texts(read):
     assert read('text\n"a, b"\nc\n', labelled=False) == [["a, b", None], ["c", None]]
 
@@ -83,6 +90,8 @@ def test_a_spreadsheets_cell_may_hold_lines(read):
         ("regress", ["1.234", "1.234,5"], {"decimal": "comma"}, [1234, 1234.5]),
         ("regress", ["1,234", "1,234.5"], {"decimal": "point"}, [1234, 1234.5]),
         ("multilabel", ["a, b", "", "b", "['a', 'c']", "[]"], {}, [{"a", "b"}, set(), {"b"}, {"a", "c"}, set()]),
+        ("multilabel", ["['a' 'b']", "{'a', 'b'}", "('a', 'b')", "a\nb"], {}, [{"a", "b"}] * 4),
+        ("multilabel", ["[ 8 20]", "['a, b']", "set()"], {}, [{"8", "20"}, {"a, b"}, set()]),
         ("multilabel", ["a, b|c"], {"label_separator": "|"}, [{"a, b", "c"}]),
     ],
 )
@@ -146,6 +155,8 @@ def test_conll_and_json_lines_give_the_same_sentences(read):
     expected = [["EU", "#", ["B-ORG", "O"]], ["#", ["O"]]]
     assert read("-DOCSTART- -X- O\n\n# id 1\nEU NNP B-ORG\n# SYM O\n\n\n# SYM O", "a.conll", "ner") == expected
     assert read("EU\tB-ORG\r\n#\tO\r\n\t\r\n#\tO\r\n", "a.conll", "ner") == expected
+    assert read("1\tEU\tB-ORG\n2\t#\tO\n\n1\t#\tO\n", "a.conll", "ner") == expected
+    assert read("1 CD O\n\nEU NNP O\n", "a.conll", "ner") == [["1", ["O"]], ["EU", ["O"]]]
     lines = [json.dumps({"tokens": words, "ner_tags": tags}) for *words, tags in expected]
     assert read("\n".join(lines), "a.jsonl", "ner") == expected
 

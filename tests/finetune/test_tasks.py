@@ -55,6 +55,17 @@ def test_all_of_glue_runs_from_a_tiny_run_and_is_not_trained_twice(tiny_run, sha
     with pytest.raises(UserError, match=r"cola was trained with train\.steps=2"):
         finetune_glue(tiny_run, data, tmp_path, [*BRIEF, "train.steps=3"])
 
+    record = json.loads((tmp_path / "cola/finetune.json").read_text())
+    assert record["step"] == 2 and record["checkpoint"].endswith("step-00000002")
+    (tmp_path / "cola/finetune.json").write_text(json.dumps(record | {"step": 1}))  # as if the run had moved on
+    with pytest.raises(UserError, match="cola was trained with step=1"):
+        finetune_glue(tiny_run, data, tmp_path, BRIEF)
+
+    (tmp_path / "sst2/model.safetensors").unlink()
+    with pytest.raises(UserError, match="Can't load"):
+        evaluate_glue(str(tmp_path), data, tmp_path / "scored/predictions", ["data.dev_rows=8"])
+    assert list((tmp_path / "scored").iterdir()) == []
+
 
 @pytest.mark.parametrize(
     ("task", "folder", "metric"),
