@@ -89,7 +89,9 @@ class History:
 
 def is_ours(path: Path) -> bool:
     """Whether this is a run's folder or a checkpoint."""
-    return _is_checkpoint(path) or History(path).folder.is_dir()
+    history = History(path)
+    is_stock = (path / "config.json").is_file() and not history.steps()  # other trainers have `checkpoints` too
+    return _is_checkpoint(path) or (history.folder.is_dir() and not is_stock)
 
 
 def open_checkpoint(path: Path, step: int | None, world: World, with_optimizer: bool = False) -> Checkpoint:

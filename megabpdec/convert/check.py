@@ -64,7 +64,7 @@ def load_in_transformers(folder: Path) -> Any:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        config = AutoConfig.for_model(**read_json(folder / "config.json"))
+        config = AutoConfig.for_model(**read_json(folder / "config.json") | {"return_dict": True})
         options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": False}
         return AutoModelForMaskedLM.from_pretrained(folder, config=config, **options).eval()
     finally:

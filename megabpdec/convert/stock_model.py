@@ -22,7 +22,7 @@ from megabpdec.model.weights import in_decoder, pair_shapes, shapes
 log = logging.getLogger(__name__)
 
 TIED_COPY = re.compile(r"(cls\.predictions\.|lm_head\.|)decoder\.weight")
-REDUNDANT = re.compile(rf"{TIED_COPY.pattern}|.*decoder\.bias|embeddings\.(position|token_type)_ids")
+REDUNDANT = re.compile(rf"{TIED_COPY.pattern}|embeddings\.(position|token_type)_ids")
 
 
 def read_stock(name: str) -> Pretrained:
@@ -30,6 +30,9 @@ def read_stock(name: str) -> Pretrained:
     settings = read_json(folder / "config.json")
     architecture = from_stock(settings, name)
     stored = {_plain(key): tensor for key, tensor in list_tensors(folder).items()}
+    for head in ("cls.predictions", "lm_head"):
+        if bias := stored.pop(f"{head}.decoder.bias", None):  # the one that `transformers` uses if the two differ
+            stored[f"{head}.bias"] = bias
     table = TABLES[architecture.export_as]
     optional = {ours: shape for ours, shape in pair_shapes(architecture).items() if knows(table, ours)}
     wanted = shapes(architecture) | optional

@@ -96,6 +96,26 @@ def test_a_bare_encoder_with_old_names_is_given_a_head_only_when_it_trains(manua
         open_model(str(tmp_path))
 
 
+@pytest.mark.parametrize("has_both", [True, False])
+def test_the_output_layers_own_bias_is_the_one_that_counts(tmp_path, has_both):
+    model, bias = stock_model("bert"), torch.linspace(-1, 1, 512)
+    model.config.save_pretrained(tmp_path)
+    tensors = model.state_dict() | {"cls.predictions.decoder.bias": bias}
+    if not has_both:
+        del tensors["cls.predictions.bias"]
+    torch.save(tensors, tmp_path / "pytorch_model.bin")
+    assert import_model(str(tmp_path), tmp_path / "out")["largest_logit_difference"] < 1e-5
+    assert torch.equal(load_file(tmp_path / "out/model.safetensors")["cls.predictions.bias"], bias)
+
+
+def test_a_folder_as_another_trainer_leaves_it(tmp_path):
+    model = stock_model("bert", return_dict=False)
+    model.save_pretrained(tmp_path)
+    (tmp_path / "checkpoints/epoch-1").mkdir(parents=True)
+    import_model(str(tmp_path), tmp_path / "out")
+    assert_identical(model, tmp_path / "out", AutoModelForMaskedLM)
+
+
 def test_the_check_catches_a_mix_up_that_a_round_trip_would_hide(tmp_path, monkeypatch):
     stock_model("bert").save_pretrained(tmp_path / "source")
     query, key, value = names.TABLES["bert"]["{}.attention.qkv"].split()
