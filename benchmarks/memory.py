@@ -27,8 +27,10 @@ from megabpdec.convert.export import export
 from megabpdec.model.weights import shapes
 from megabpdec.parallel.world import join_world
 from megabpdec.training.hardware import choose_kernel
+from megabpdec.training.journal import Journal
 from megabpdec.training.resume import checkpoint_to_resume
 from megabpdec.training.run import prepare
+from megabpdec.training.saving import Saver
 from megabpdec.training.trainer import Trainer
 
 MB = 1e6
@@ -82,7 +84,9 @@ def take_a_step(preset: str, settings: list[str], then_save: bool) -> dict[str, 
         state = {"measured": measured_state(trainer), "expected": expected_state(trainer)}
         if then_save:
             with phase("save", peaks):
-                trainer.save(run.start.progress.model_copy(update={"step": step, "updates": step}))
+                saver = Saver(run, trainer.engine, Journal())
+                saver.begin(run.start.progress.model_copy(update={"step": step, "updates": step}))
+                saver.finish()
     return {"peaks": peaks, "loss": loss, **state}
 
 
@@ -124,6 +128,7 @@ def main() -> None:
             folder = Path(name)
             on_ranks(1, write_text, folder, load_config(options.preset, layout.split()).data.seq_len)
             small = [f"train.global_batch={options.ranks}", "train.micro_batch=1", "train.validate_rows=2"]
+            small.append("checkpoint.background=false")
             settings = [f"data.train={folder}/data", f"run.dir={folder}/run", *small, *layout.split()]
             results = on_ranks(options.ranks, take_a_step, options.preset, settings, options.phases)
             print(f"\n{options.preset} on {options.ranks} ranks, {layout}: loss {results[0]['loss']:.4f}. In MB:")

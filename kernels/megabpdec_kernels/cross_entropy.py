@@ -49,8 +49,10 @@ def linear_cross_entropy(
     if weight.element_size() == 2 and (padding := -len(weight) % ALIGNMENT):
         weight, bias = F.pad(weight, (0, 0, 0, padding)), F.pad(bias, (0, padding), value=-math.inf)
     if torch.is_grad_enabled():
-        return Scores(*_WithGradients.apply(hidden, weight, bias, labels, counted, fused, gather), None)
-    parts = [_score(F.linear(rows, weight, bias), *rest, gather) for rows, *rest in _chunks(hidden, labels, counted)]
+        total, losses = _WithGradients.apply(hidden, weight, bias, labels, counted, fused, gather)
+        return Scores(total, losses, None)
+    chunks = _chunks(hidden, labels, counted)
+    parts = [_score(F.linear(rows, weight, bias), wanted, counts, gather) for rows, wanted, counts in chunks]
     losses, hits = map(torch.cat, zip(*parts, strict=True))
     return Scores(losses.sum(), losses, hits)
 
@@ -68,7 +70,8 @@ class _WithGradients(torch.autograd.Function):
         gather: Gather,
     ) -> tuple[Tensor, Tensor]:
         summarise, differentiate = _fused_passes() if fused else (_summarise, _differentiate)
-        of_hidden, of_weight, of_bias = hidden.new_empty(hidden.shape), torch.empty_like(weight), 0
+        of_hidden, of_weight = hidden.new_empty(hidden.shape), torch.empty_like(weight)
+        of_bias = _widened(torch.zeros_like(bias))
         parts: list[Tensor] = []
         for rows, of_rows, wanted, counts in _chunks(hidden, of_hidden, labels, counted):
             logits = F.linear(rows, weight, bias)

@@ -1,18 +1,13 @@
 """Commands that fine-tune an encoder and score it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from megabpdec.cli.output import JsonFlag, print_error, print_facts
-from megabpdec.logs import log_to_screen
-
-if TYPE_CHECKING:
-    from megabpdec.parallel.world import World
+from megabpdec.cli.output import JsonFlag, print_facts
+from megabpdec.cli.ranks import on_every_rank
 
 commands = typer.Typer()
 
@@ -46,7 +41,7 @@ def finetune(
       megabpdec finetune mrpc --model runs/wiki --data glue/MRPC --output models/mrpc
       megabpdec finetune glue --model runs/wiki --data glue --output models/glue run.seed=1,2,3 optimizer.lr=2e-5,5e-5
     """
-    with _on_every_rank() as world:
+    with on_every_rank() as world:
         from megabpdec.finetune import job, suite
 
         if is_suite := task.lower() == "glue":
@@ -73,7 +68,7 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Score a fine-tuned model with the task's official metrics."""
-    with _on_every_rank() as world:
+    with on_every_rank() as world:
         from megabpdec.finetune import job, suite
 
         if is_suite := task.lower() == "glue":
@@ -103,19 +98,3 @@ def _print_results(facts: dict[str, Any], rows: dict[str, dict[str, str]], is_su
         for name, row in rows.items()
     }
     print_facts({"tasks": facts, "average": average} if as_json else table | {"average": f"{average:6.2f}"}, as_json)
-
-
-@contextmanager
-def _on_every_rank() -> Iterator["World"]:
-    from megabpdec.parallel.world import SharedError, join_world
-
-    with join_world() as world:
-        log_to_screen(world.is_main)
-        try:
-            yield world
-            return
-        except SharedError as error:
-            if world.is_main:
-                print_error(error)
-            world.barrier()  # launchers kill the other ranks as soon as one exits
-    raise typer.Exit(1)

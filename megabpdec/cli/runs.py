@@ -2,15 +2,13 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from megabpdec.cli.output import JsonFlag, print_error, print_facts
+from megabpdec.cli.output import JsonFlag, print_facts
+from megabpdec.cli.ranks import on_every_rank
 from megabpdec.logs import log_to_screen
-
-if TYPE_CHECKING:
-    from megabpdec.training.stopping import Requests
 
 commands = typer.Typer()
 
@@ -28,29 +26,16 @@ def train(config: ConfigName, overrides: Overrides = None) -> None:
     from megabpdec.training.stopping import listen
 
     with listen() as requests:  # before the slow imports, during which a signal can already come
-        _train(config, overrides or [], requests)
+        from megabpdec.config import load_config
+        from megabpdec.training.watchdog import watch
 
-
-def _train(config: str, overrides: list[str], requests: "Requests") -> None:
-    from megabpdec.config import load_config
-    from megabpdec.parallel.world import SharedError, join_world
-    from megabpdec.training.watchdog import watch
-
-    with join_world() as world:
-        log_to_screen(world.is_main)
-        try:
+        with on_every_rank() as world:
             with world.together():
-                settings = load_config(config, overrides)
+                settings = load_config(config, overrides or [])
             with watch(settings.run, world) as watchdog:
                 from megabpdec.training import loop
 
                 loop.train(settings, world, requests, watchdog)
-            return
-        except SharedError as error:
-            if world.is_main:
-                print_error(error)
-            world.barrier()  # launchers kill the other ranks as soon as one exits
-    raise typer.Exit(1)
 
 
 @commands.command(epilog="Example: megabpdec preview tiny data.train=data/wiki train.global_batch=2 --step 1")

@@ -76,5 +76,5 @@ class Head(nn.Module):
             "loss": total,
             "encoder_loss": of_encoder.total,
             "mask_loss": (losses * batch.masked).sum(),
-            "mask_accuracy": (hits & batch.masked).sum(),
+            "mask_accuracy": (batch.masked & hits).sum(),
         }

@@ -152,8 +152,9 @@ def _zero(stage: Stage) -> Footprint:
     parallel, itemsize, is_half = stage.config.parallel, stage.itemsize, stage.itemsize < FP32
     whole, shard, bucket = stage.elements, stage.elements / stage.data_ranks, BUCKET_ELEMENTS
     largest, filled = max(weight.size for weight in stage.weights), min(whole, bucket)
-    weights, optimizer, in_passes, update = itemsize * whole, 3 * FP32 * shard, 0.0, FP32 * shard
+    weights, optimizer, in_passes, update = float(itemsize * whole), 3 * FP32 * shard, 0.0, FP32 * shard
 
+    gradients: float
     if parallel.zero == 1 and stage.precision == "bf16" and not parallel.offload:  # its BF16_Optimizer
         gradients, update = (itemsize + FP32) * whole, FP32 * whole  # all of them are copied to be averaged
     elif parallel.zero == 1:

@@ -48,7 +48,7 @@ def split_model(model: Model, axis: Axis, sequence: bool) -> None:
     for name, module in model.named_modules():
         for pattern, forward in (TENSOR_PLAN | (SEQUENCE_PLAN if sequence else {})).items():
             if fnmatchcase(name, pattern):
-                module.__class__ = _with_forward(type(module), forward)
+                module.__class__ = _with_forward(module.__class__, forward)
                 vars(module)["region"] = region
 
 

@@ -73,8 +73,8 @@ def _read_ranks(folder: Path) -> Contents:
     virtual = list(takewhile(first.__contains__, (f"model{index}" for index in count())))
     with reading(folder):
         chunks = [
-            [dict(_flatten(rank[key] if key else rank.get("model", rank))) for rank in stage]
-            for key in virtual or [None]
+            [dict(_flatten(rank[key] if virtual else rank.get(key, rank))) for rank in stage]
+            for key in virtual or ["model"]
             for stage in grid
         ]
     arguments = _arguments(first)
