@@ -1,4 +1,4 @@
-# RoBERTa's published base recipe, with no decoder. Use a byte-level BPE tokenizer.
+# RoBERTa's published base recipe, with no decoder. Its tokenizer is `--kind bpe --vocab-size 50265`.
 extends: bert-base
 model:
   export_as: roberta

@@ -1,33 +1,53 @@
 from enum import Enum
 
-import numpy as np
+from numpy import ndarray as Array
 
-def site_keys(seed: int, site: int, groups: int, places: int) -> np.ndarray: ...
+def site_keys(seed: int, site: int, groups: int, places: int) -> Array: ...
+def deal(samples: Array, weights: list[int], block: int, seed: int) -> Array: ...
 
 class Framing:
     def __init__(
-        self, cls: int, sep: int, pad: int, vocab_size: int, length: int, separate_documents: bool
+        self,
+        cls: int,
+        sep: int,
+        pad: int,
+        vocab_size: int,
+        length: int,
+        usable: int,
+        spare: int,
+        separate_documents: bool,
     ) -> None: ...
+
+class PairTask(Enum):
+    none = ...
+    nsp = ...
+    sop = ...
+
+class Pairing:
+    def __init__(self, single_sentences: bool, task: PairTask, short_share: float, most: int, seed: int) -> None: ...
 
 class Dataset:
     def __init__(
-        self, tokens: np.ndarray, lengths: np.ndarray, pointers: np.ndarray, boundaries: np.ndarray, framing: Framing
+        self, tokens: Array, lengths: Array, pointers: Array, boundaries: Array, first_document: int, end_document: int
     ) -> None: ...
-    def index(self, first_document: int, end_document: int) -> np.ndarray: ...
+    def index(self, framing: Framing, pairing: Pairing | None) -> Array: ...
 
 class Sources:
-    def __init__(self, datasets: list[Dataset], indices: list[np.ndarray]) -> None: ...
-    def read(self, sources: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
+    def __init__(
+        self, datasets: list[Dataset], indices: list[Array], framing: Framing, pairing: Pairing | None
+    ) -> None: ...
+    def read(self, sources: Array, rows: Array, keys: Array) -> tuple[Array, Array, Array]: ...
 
 class Sampler:
     def __init__(self, weights: list[int], row_counts: list[int], seed: int) -> None: ...
-    def locate(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]: ...
+    def locate(self, samples: Array) -> tuple[Array, Array, Array]: ...
 
 class Unit(Enum):
     token = ...
     word = ...
     ngram = ...
     span = ...
+    window = ...
 
 class Hide(Enum):
     targets = ...
@@ -41,7 +61,14 @@ class MixBy(Enum):
 
 class Vocabulary:
     def __init__(
-        self, mask_id: int, pad_id: int, is_special: list[bool], heads: list[int], tails: list[int]
+        self,
+        mask_id: int,
+        pad_id: int,
+        cls_id: int,
+        sep_id: int,
+        is_special: list[bool],
+        heads: list[int],
+        tails: list[int],
     ) -> None: ...
 
 class Choice:
@@ -50,24 +77,47 @@ class Choice:
 class Visibility:
     def __init__(self, hide: Hide, unmask: list[float], mix: float, mix_by: MixBy) -> None: ...
 
-class Masker:
-    def __init__(
-        self,
-        vocabulary: Vocabulary,
-        choice: Choice,
-        mask_share: float,
-        random_share: float,
-        visibility: Visibility,
-        seed: int,
+class Context:
+    def __init__(self, vocabulary: Vocabulary, visibility: Visibility, seed: int) -> None: ...
+
+class Sizes:
+    def __init__(self, tokens: int, keys: int, targets: int) -> None: ...
+
+class Extras:
+    def __init__(self, key_rows: bool, target_inputs: bool, pair_labels: bool, terms: bool) -> None: ...
+
+class Draft:
+    term: int
+    def __init__(self, levels: int, extras: Extras, expected: Sizes) -> None: ...
+    def add_masked(self, context: Context, sample: int, slot: int, inputs: Array, labels: Array, /) -> None: ...
+    def add_ordered(
+        self, context: Context, sample: int, slot: int, inputs: Array, labels: Array, positions: Array, limits: Array, /
     ) -> None: ...
-    def mask(
-        self,
-        ids: np.ndarray,
-        positions: np.ndarray,
-        samples: np.ndarray,
-        keys: np.ndarray,
-        rate: float,
-        tokens: int,
-        targets: int,
-        multiple: int,
-    ) -> tuple[tuple[np.ndarray, ...], int, int, int]: ...
+    def add_continued(self, context: Context, sample: int, slot: int, source: Array, following: Array, /) -> None: ...
+    def finish(
+        self, least: Sizes, multiple: int, pad: int, max_length: int, /
+    ) -> tuple[tuple[Array | None, ...], list[int]]: ...
+
+class _Plain:
+    def add(self, draft: Draft, context: Context, rows: tuple[Array, ...], /) -> None: ...
+
+class _Rated:
+    def add(self, draft: Draft, context: Context, rows: tuple[Array, ...], rate: float, /) -> None: ...
+
+class Masking(_Rated):
+    def __init__(self, choice: Choice, mask_share: float, random_share: float) -> None: ...
+
+class Permutation(_Rated):
+    def __init__(self, choice: Choice) -> None: ...
+
+class Causal(_Plain):
+    def __init__(self, forward: bool, backward: bool) -> None: ...
+
+class Prefix(_Plain):
+    def __init__(self, suffix: float) -> None: ...
+
+class SpanCorruption(_Rated):
+    def __init__(self, sentinels: list[int], mean_span: float) -> None: ...
+
+class CausalMasking(_Plain):
+    def __init__(self, sentinels: list[int], end_of_span: int, at_most: list[float]) -> None: ...

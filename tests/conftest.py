@@ -45,3 +45,9 @@ def trainings(manual, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     yield Trainings(manual / "all", folder)
     shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def gapped(trainings, tmp_path_factory):
+    """As `trainings`, with 12 sentinels in the vocabulary."""
+    return Trainings(make_manual(tmp_path_factory.mktemp("gapped"), sentinels=12) / "all", trainings.folder)

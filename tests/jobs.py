@@ -137,19 +137,22 @@ def command(*arguments, **options):
     return Job(*arguments, **options).finish()
 
 
-def make_manual(folder):
+def make_manual(folder, sentinels=0):
     """Real English from Python's manual: `text.jsonl`, its `tokenizer` of a prime size, and the dataset `all`."""
     paragraphs = [" ".join(part.split()) for text in topics.values() for part in text.split("\n\n")]
     text, tokenizer = folder / "text.jsonl", folder / "tokenizer"
     text.write_text("\n".join(json.dumps({"text": paragraph}) for paragraph in paragraphs if len(paragraph) > 40))
-    command("tokenizer", text, "--kind", "wordpiece", "--vocab-size", 509, "--output", tokenizer).check()
+    options = ["--kind", "wordpiece", "--vocab-size", 509, "--sentinels", sentinels]
+    command("tokenizer", text, *options, "--output", tokenizer).check()
     command("preprocess", text, "--tokenizer", tokenizer, "--output", folder / "all", "--split-sentences").check()
     return folder
 
 
 def overrides(settings):
-    """From "a=1 b=2", or from a dictionary."""
-    return settings.split() if isinstance(settings, str) else [f"{key}={value}" for key, value in settings.items()]
+    """From "a=1 b=2", a list or a dictionary."""
+    if isinstance(settings, dict):
+        return [f"{key}={value}" for key, value in settings.items()]
+    return settings.split() if isinstance(settings, str) else settings
 
 
 @dataclass

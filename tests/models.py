@@ -1,6 +1,6 @@
 import torch
 
-from megabpdec.model.network import TIED, Model
+from megabpdec.model.network import Model
 from megabpdec.model.weights import shapes
 from megabpdec_kernels.attention.torch_attention import torch_attention
 
@@ -14,8 +14,7 @@ def rough_weights(architecture, dtype=torch.float64):
     }
 
 
-def model_with(architecture, weights, **options):
-    model = Model(architecture, torch_attention, **options)
-    state = {name: torch.nn.Parameter(weight.clone()) for name, weight in weights.items()}
-    model.load_state_dict(state | {alias: state[name] for alias, name in TIED.items()}, assign=True)
+def model_with(architecture, weights, attend=torch_attention, **options):
+    model = Model(architecture, attend, **options)
+    model.assign({name: torch.nn.Parameter(weight.clone()) for name, weight in weights.items()})
     return model

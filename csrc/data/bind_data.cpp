@@ -1,8 +1,9 @@
 // Python's side of rows and sampling.
 #include <algorithm>
+#include <optional>
 
 #include "bindings.h"
-#include "rows.h"
+#include "pairs.h"
 #include "sampling.h"
 
 namespace {
@@ -12,19 +13,20 @@ Unaligned<T> view(const Array<T>& array) {
     return {static_cast<const py::array&>(array).data(), array.size()};
 }
 
-// Keeps the arrays that its reader borrows.
+// Keeps the arrays that its text borrows.
 struct Dataset {
     py::object owner;
-    RowReader reader;
+    Text text;
 
     Dataset(py::array tokens, Array<int32_t> lengths, Array<int64_t> pointers, Array<int64_t> boundaries,
-            Framing framing)
+            int64_t first_document, int64_t end_document)
         : owner(py::make_tuple(tokens, lengths, pointers, boundaries)),
-          reader({tokens.data(), tokens.size(), tokens.itemsize(), tokens.dtype().kind() == 'i'}, view(lengths),
-                 view(pointers), view(boundaries), framing) {}
+          text{{tokens.data(), tokens.size(), tokens.itemsize(), tokens.dtype().kind() == 'i'},
+               view(lengths), view(pointers), view(boundaries), first_document, end_document} {}
 
-    py::array index(int64_t first_document, int64_t end_document) const {
-        auto starts = without_gil([&] { return reader.index(first_document, end_document); });
+    py::array index(const Framing& framing, const std::optional<Pairing>& pairing) const {
+        auto starts = without_gil(
+            [&] { return pairing ? PairReader(text, framing, *pairing).index() : RowReader(text, framing).index(); });
         return to_array(std::move(starts)).reshape({-1, 2});
     }
 };
@@ -33,34 +35,38 @@ struct Dataset {
 struct Sources {
     std::vector<Dataset> datasets;
     std::vector<Array<int64_t>> indices;
+    Framing framing;
+    std::optional<Pairing> pairing;
 
     // A ValueError's arguments are the cause and the source.
-    py::tuple read(Array<int64_t> sources, Array<int64_t> rows) const {
-        require(!datasets.empty() && datasets.size() == indices.size(), "need an index for each dataset");
-        require(sources.size() == rows.size(), "need a source for each row");
-        const int64_t count = rows.size(), length = datasets[0].reader.length();
-        Array<int32_t> ids({count, length}), positions({count, length});
-        const int64_t *owners = sources.data(), *numbers = rows.data();
+    py::tuple read(Array<int64_t> sources, Array<int64_t> rows, Array<int64_t> keys) const {
+        require(datasets.size() == indices.size(), "need an index for each dataset");
+        require(sources.size() == rows.size() && keys.size() == rows.size(), "need a source and a key for each row");
+        const int64_t count = rows.size(), *owners = sources.data(), *numbers = rows.data();
+        Array<int32_t> ids({count, framing.length}), positions({count, framing.length});
+        Array<int32_t> labels({count, pairing ? pairing->most : 0});
         int64_t source = 0;
         try {
             py::gil_scoped_release release;
             // Rows lie far apart. Short loops let the waits for memory overlap.
             std::vector<Extent> extents(count);
-            for (int64_t i = 0; i < count; ++i) {
-                source = owners[i];
-                require(datasets.at(source).reader.length() == length, "its rows have another length");
-                extents[i] = Extent::of(numbers[i], view(indices[source]));
-            }
+            for (int64_t i = 0; i < count; ++i) extents[i] = Extent::of(numbers[i], view(indices.at(source = owners[i])));
             for (int64_t i = 0, ahead = 0; i < count; ++i) {
-                for (; ahead < std::min(count, i + 4); ++ahead) datasets[owners[ahead]].reader.prefetch(extents[ahead]);
-                source = owners[i];
-                datasets[source].reader.read(extents[i], ids.mutable_data(i), positions.mutable_data(i));
+                const Text& text = datasets[source = owners[i]].text;
+                if (pairing) {
+                    PairReader(text, framing, *pairing)
+                        .read(extents[i], keys.at(i), ids.mutable_data(i), positions.mutable_data(i), labels.mutable_data(i));
+                    continue;
+                }
+                for (; ahead < std::min(count, i + 4); ++ahead)
+                    RowReader(datasets[owners[ahead]].text, framing).prefetch(extents[ahead]);
+                RowReader(text, framing).read(extents[i], ids.mutable_data(i), positions.mutable_data(i));
             }
         } catch (const std::invalid_argument& error) {
             PyErr_SetObject(PyExc_ValueError, py::make_tuple(error.what(), source).ptr());
             throw py::error_already_set();
         }
-        return py::make_tuple(ids, positions);
+        return py::make_tuple(ids, positions, labels);
     }
 };
 
@@ -75,21 +81,37 @@ py::tuple locate(const Sampler& sampler, Array<int64_t> samples) {
     return py::make_tuple(sources, rows, epochs);
 }
 
+Array<int64_t> deal_all(Array<int64_t> samples, const std::vector<uint64_t>& weights, uint64_t block, uint64_t seed) {
+    const std::vector<uint64_t> edges = running_totals(weights);
+    Array<int64_t> takers(samples.size());
+    std::transform(samples.data(), samples.data() + samples.size(), takers.mutable_data(),
+                   [&](int64_t sample) { return deal(sample, edges, block, seed); });
+    return takers;
+}
+
 }  // namespace
 
 void bind_data(py::module_& module) {
     using namespace py::literals;
     py::class_<Framing>(module, "Framing")
-        .def(py::init<int32_t, int32_t, int32_t, int64_t, int64_t, bool>(), "cls"_a, "sep"_a, "pad"_a, "vocab_size"_a,
-             "length"_a, "separate_documents"_a);
+        .def(py::init<int32_t, int32_t, int32_t, int64_t, int64_t, int64_t, int64_t, bool>(), "cls"_a, "sep"_a, "pad"_a,
+             "vocab_size"_a, "length"_a, "usable"_a, "spare"_a, "separate_documents"_a);
+    py::enum_<PairTask>(module, "PairTask")
+        .value("none", PairTask::none).value("nsp", PairTask::nsp).value("sop", PairTask::sop);
+    py::class_<Pairing>(module, "Pairing")
+        .def(py::init<bool, PairTask, double, int64_t, uint64_t>(), "single_sentences"_a, "task"_a, "short_share"_a,
+             "most"_a, "seed"_a);
     py::class_<Dataset>(module, "Dataset")
-        .def(py::init<py::array, Array<int32_t>, Array<int64_t>, Array<int64_t>, Framing>(), "tokens"_a.noconvert(),
-             "lengths"_a.noconvert(), "pointers"_a.noconvert(), "boundaries"_a.noconvert(), "framing"_a)
-        .def("index", &Dataset::index, "first_document"_a, "end_document"_a);
+        .def(py::init<py::array, Array<int32_t>, Array<int64_t>, Array<int64_t>, int64_t, int64_t>(),
+             "tokens"_a.noconvert(), "lengths"_a.noconvert(), "pointers"_a.noconvert(), "boundaries"_a.noconvert(),
+             "first_document"_a, "end_document"_a)
+        .def("index", &Dataset::index, "framing"_a, "pairing"_a);
     py::class_<Sources>(module, "Sources")
-        .def(py::init<std::vector<Dataset>, std::vector<Array<int64_t>>>(), "datasets"_a, "indices"_a.noconvert())
-        .def("read", &Sources::read, "sources"_a.noconvert(), "rows"_a.noconvert());
+        .def(py::init<std::vector<Dataset>, std::vector<Array<int64_t>>, Framing, std::optional<Pairing>>(),
+             "datasets"_a, "indices"_a.noconvert(), "framing"_a, "pairing"_a)
+        .def("read", &Sources::read, "sources"_a.noconvert(), "rows"_a.noconvert(), "keys"_a.noconvert());
     py::class_<Sampler>(module, "Sampler")
         .def(py::init<std::vector<uint64_t>, std::vector<uint64_t>, uint64_t>(), "weights"_a, "row_counts"_a, "seed"_a)
         .def("locate", &locate, "samples"_a.noconvert());
+    module.def("deal", &deal_all, "samples"_a.noconvert(), "weights"_a, "block"_a, "seed"_a);
 }

@@ -1,40 +1,35 @@
 // Python's side of the objectives.
-#include <algorithm>
-#include <numeric>
-
 #include "bindings.h"
+#include "left_to_right.h"
 #include "masking.h"
+#include "permutation.h"
 
 namespace {
 
-Rows as_rows(const Array<int32_t>& ids, const Array<int32_t>& positions, const Array<int64_t>& samples) {
-    require(ids.ndim() == 2 && positions.size() == ids.size() && samples.size() == ids.shape(0),
-            "need ids and positions as [rows, length], and a sample for each row");
-    return {ids.data(), positions.data(), samples.data(), ids.shape(0), ids.shape(1)};
+// Python's Rows. It must outlive the result.
+Rows as_rows(const py::tuple& rows) {
+    const auto field = [&](int index, auto type) {
+        require(py::isinstance<Array<decltype(type)>>(rows[index]), "an array of the rows has the wrong type");
+        return py::reinterpret_borrow<Array<decltype(type)>>(rows[index]);
+    };
+    const auto ids = field(0, int32_t{}), positions = field(1, int32_t{}), labels = field(2, int32_t{});
+    const auto samples = field(3, int64_t{}), keys = field(4, int64_t{});
+    require(ids.ndim() == 2 && labels.ndim() == 2 && positions.size() == ids.size(), "need arrays of [rows, length]");
+    const int64_t count = ids.shape(0), most_pairs = labels.shape(1);
+    require(samples.size() == count && keys.size() == count && labels.shape(0) == count, "the rows' counts differ");
+    return {ids.data(), positions.data(), samples.data(), keys.data(), most_pairs ? labels.data() : nullptr,
+            count,      ids.shape(1),     most_pairs};
 }
 
-// The arguments of Batch.from_arrays. The arrays share the batch's memory, and together keep it.
-py::tuple to_python(Batch&& built) {
-    const Batch* batch = new Batch(std::move(built));
-    const py::capsule owner(batch, [](void* pointer) { delete static_cast<Batch*>(pointer); });
-    const auto shared = [&](const auto& field) { return py::array(py::ssize_t(field.size()), field.data(), owner); };
-    Array<int32_t> limits({batch->limits.size(), batch->input_ids.size()});
-    int32_t* next = limits.mutable_data();
-    for (const auto& level : batch->limits) next = std::copy(level.begin(), level.end(), next);
-    const py::array masked(py::dtype::of<bool>(), {batch->masked.size()}, batch->masked.data(), owner);
-    const py::tuple arrays = py::make_tuple(
-        shared(batch->input_ids), shared(batch->positions), shared(batch->token_types), shared(batch->dropout_keys),
-        limits, shared(batch->target_rows), shared(batch->target_limits), shared(batch->labels),
-        shared(batch->from_decoder), masked, shared(batch->offsets), shared(batch->target_offsets));
-    const size_t masks = std::accumulate(batch->masked.begin(), batch->masked.end(), size_t{0});
-    return py::make_tuple(arrays, batch->real_tokens, batch->real_targets, masks);
-}
-
-py::tuple mask(const Masker& masker, Array<int32_t> ids, Array<int32_t> positions, Array<int64_t> samples,
-               Array<int64_t> keys, double rate, int64_t tokens, int64_t targets, int64_t multiple) {
-    const Rows rows = as_rows(ids, positions, samples);
-    require(keys.size() == rows.count, "need a key for each row");
-    return to_python(without_gil([&] { return masker.mask(rows, keys.data(), rate, {tokens, targets, multiple}); }));
+// `Rate` is a double, or nothing.
+template <class Objective, class... Rate>
+py::class_<Objective> objective(py::module_& module, const char* name) {
+    const auto add = [](const Objective& self, Batch& batch, const Context& context, py::tuple rows, Rate... rate) {
+        require(((rate >= 0 && rate <= 1) && ...), "the rate must be between 0 and 1");
+        const Rows borrowed = as_rows(rows);
+        without_gil([&] { self.add(batch, context, borrowed, rate...); });
+    };
+    return py::class_<Objective>(module, name).def("add", add);
 }
 
 }  // namespace
@@ -42,21 +37,30 @@ py::tuple mask(const Masker& masker, Array<int32_t> ids, Array<int32_t> position
 void bind_objectives(py::module_& module) {
     using namespace py::literals;
     using Bytes = std::vector<uint8_t>;
+    using Chances = std::vector<double>;
     py::enum_<Unit>(module, "Unit")
-        .value("token", Unit::token).value("word", Unit::word).value("ngram", Unit::ngram).value("span", Unit::span);
+        .value("token", Unit::token).value("word", Unit::word).value("ngram", Unit::ngram).value("span", Unit::span)
+        .value("window", Unit::window);
     py::enum_<Hide>(module, "Hide").value("targets", Hide::targets).value("mask", Hide::mask).value("none", Hide::none);
     py::enum_<MixBy>(module, "MixBy")
         .value("token", MixBy::token).value("sequence", MixBy::sequence).value("blend", MixBy::blend);
 
     py::class_<Vocabulary>(module, "Vocabulary")
-        .def(py::init<int32_t, int32_t, Bytes, Bytes, Bytes>(), "mask_id"_a, "pad_id"_a, "is_special"_a, "heads"_a,
-             "tails"_a);
-    py::class_<Choice>(module, "Choice").def(py::init<Unit, std::vector<double>>(), "unit"_a, "at_most"_a);
+        .def(py::init<int32_t, int32_t, int32_t, int32_t, Bytes, Bytes, Bytes>(), "mask_id"_a, "pad_id"_a, "cls_id"_a,
+             "sep_id"_a, "is_special"_a, "heads"_a, "tails"_a);
+    py::class_<Choice>(module, "Choice").def(py::init<Unit, Chances>(), "unit"_a, "at_most"_a);
     py::class_<Visibility>(module, "Visibility")
-        .def(py::init<Hide, std::vector<double>, double, MixBy>(), "hide"_a, "unmask"_a, "mix"_a, "mix_by"_a);
-    py::class_<Masker>(module, "Masker")
-        .def(py::init<Vocabulary, Choice, double, double, Visibility, uint64_t>(), "vocabulary"_a, "choice"_a,
-             "mask_share"_a, "random_share"_a, "visibility"_a, "seed"_a)
-        .def("mask", &mask, "ids"_a.noconvert(), "positions"_a.noconvert(), "samples"_a.noconvert(),
-             "keys"_a.noconvert(), "rate"_a, "tokens"_a, "targets"_a, "multiple"_a);
+        .def(py::init<Hide, Chances, double, MixBy>(), "hide"_a, "unmask"_a, "mix"_a, "mix_by"_a);
+    py::class_<Context>(module, "Context")
+        .def(py::init<Vocabulary, Visibility, uint64_t>(), "vocabulary"_a, "visibility"_a, "seed"_a);
+
+    objective<Masking, double>(module, "Masking")
+        .def(py::init<Choice, double, double>(), "choice"_a, "mask_share"_a, "random_share"_a);
+    objective<Permutation, double>(module, "Permutation").def(py::init<Choice>(), "choice"_a);
+    objective<Causal>(module, "Causal").def(py::init<bool, bool>(), "forward"_a, "backward"_a);
+    objective<Prefix>(module, "Prefix").def(py::init<double>(), "suffix"_a);
+    objective<SpanCorruption, double>(module, "SpanCorruption")
+        .def(py::init<Ids, double>(), "sentinels"_a, "mean_span"_a);
+    objective<CausalMasking>(module, "CausalMasking")
+        .def(py::init<Ids, int32_t, Chances>(), "sentinels"_a, "end_of_span"_a, "at_most"_a);
 }

@@ -8,6 +8,7 @@
 #include "arrays.h"
 
 void bind_data(py::module_& module);
+void bind_batch(py::module_& module);
 void bind_objectives(py::module_& module);
 
 // Hands a vector's memory to NumPy without a copy.

@@ -11,15 +11,29 @@ WIDE void draw_dropout_keys(Draws draws, int slot, int count, int32_t* keys) { d
 
 }  // namespace
 
-void Layout::add(const Sequence& sequence, uint64_t sample) {
-    find_hidden(sequence, Draws(seed_, sample, Purpose::reveal));
+void MaskedLayout::add(const Sequence& sequence) {
+    find_hidden(sequence, Draws(seed_, sequence.sample, Purpose::reveal));
     sort_hidden();
-    const size_t first_token = add_tokens(sequence, Draws(seed_, sample, Purpose::token_key));
-    add_targets(sequence, first_token, Draws(seed_, sample, Purpose::mix));
+    const size_t first_token = add_tokens(sequence, Draws(seed_, sequence.sample, Purpose::token_key));
+    if (sequence.is_pair) add_pair(sequence, first_token);
+    add_targets(sequence, first_token, Draws(seed_, sequence.sample, Purpose::mix));
     batch_.end_sequence();
 }
 
-void Layout::find_hidden(const Sequence& sequence, const Draws& reveal) {
+// [CLS] is never hidden, so it is still the first token. It is a target without a label of the vocabulary's.
+void MaskedLayout::add_pair(const Sequence& sequence, size_t first_token) {
+    const int first_sep = std::find(sequence.ids, sequence.ids + sequence.length, vocabulary_.sep_id) - sequence.ids;
+    const auto positions = batch_.positions.begin() + first_token;
+    std::transform(positions, positions + sequence.length, batch_.token_types.begin() + first_token,
+                   [&](int32_t position) { return position > first_sep; });
+    if (!batch_.extras.pair_labels || sequence.pair_label == Batch::no_label) return;
+    const size_t target = batch_.add_targets(1);
+    batch_.target_rows[target] = first_token;
+    batch_.target_limits[target] = batch_.limits.back()[first_token];
+    batch_.pair_labels[target] = sequence.pair_label;
+}
+
+void MaskedLayout::find_hidden(const Sequence& sequence, const Draws& reveal) {
     roles_.assign(sequence.length, context);
     unsorted_.resize(sequence.targets.size());
     const bool hides_targets = visibility_.hide == Hide::targets, hides_masks = visibility_.hide == Hide::mask;
@@ -34,7 +48,7 @@ void Layout::find_hidden(const Sequence& sequence, const Draws& reveal) {
 }
 
 // The draws are uniform, so buckets leave insertion little to do. A comparison sort would mispredict often.
-void Layout::sort_hidden() {
+void MaskedLayout::sort_hidden() {
     const int count = unsorted_.size(), buckets = 2 * count;
     const auto bucket = [&](const Hidden& token) { return static_cast<int>(token.first * buckets); };
     bucket_starts_.assign(buckets + 2, 0);
@@ -46,7 +60,7 @@ void Layout::sort_hidden() {
         for (int i = end; i > 0 && hidden_[i] < hidden_[i - 1]; --i) std::swap(hidden_[i], hidden_[i - 1]);
 }
 
-size_t Layout::add_tokens(const Sequence& sequence, const Draws& token_key) {
+size_t MaskedLayout::add_tokens(const Sequence& sequence, const Draws& token_key) {
     const int length = sequence.length;
     keys_.resize(length);
     draw_dropout_keys(token_key, sequence.slot, length, keys_.data());
@@ -73,7 +87,7 @@ size_t Layout::add_tokens(const Sequence& sequence, const Draws& token_key) {
     return first;
 }
 
-void Layout::add_targets(const Sequence& sequence, size_t first_token, const Draws& mix) {
+void MaskedLayout::add_targets(const Sequence& sequence, size_t first_token, const Draws& mix) {
     const int count = sequence.targets.size(), length = sequence.length;
     const int32_t* positions = &batch_.positions[first_token];
     // The hidden ones end the sequence, and any others lie among its context.
@@ -87,14 +101,11 @@ void Layout::add_targets(const Sequence& sequence, size_t first_token, const Dra
 
     const size_t first = batch_.add_targets(count);
     std::fill_n(batch_.target_limits.begin() + first, count, batch_.limits.back()[first_token]);
-    const double share = visibility_.mix;
-    const bool by_token = visibility_.mix_by == MixBy::token, blends = visibility_.mix_by == MixBy::blend;
     for (int i = 0; i < count; ++i) {
         const int position = positions[places_[i]];
-        const int from_decoder = mix.uniform(sequence.slot + by_token * position) < share;
         batch_.target_rows[first + i] = first_token + places_[i];
         batch_.labels[first + i] = sequence.ids[position];
-        batch_.from_decoder[first + i] = blends ? share : from_decoder;
+        batch_.from_decoder[first + i] = visibility_.decoder_weight(mix, sequence.slot, position);
     }
     // Apart, because a store of a byte makes the compiler load every pointer again.
     const auto is_masked = [positions, inputs = sequence.inputs.data(), mask = vocabulary_.mask_id](int place) {

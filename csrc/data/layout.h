@@ -1,5 +1,5 @@
-// Laying a sequence out in a batch, with BPDec's hidden keys, unmasking and mix. Its tokens are put in the order
-// in which they become visible, so that what a layer may see is one key limit.
+// Laying a masked sequence out in a batch, with BPDec's hidden keys, unmasking and mix. Its tokens are put in the
+// order in which they become visible, so that what a layer may see is one key limit.
 #pragma once
 
 #include <cstdint>
@@ -7,27 +7,16 @@
 #include <vector>
 
 #include "batch.h"
-#include "hash.h"
+#include "context.h"
 #include "sequence.h"
-#include "vocabulary.h"
-
-enum class Hide { targets, mask, none };
-enum class MixBy { token, sequence, blend };
-
-struct Visibility {
-    Hide hide;
-    std::vector<double> unmask;  // one share for each decoder layer
-    double mix;
-    MixBy mix_by;
-};
 
 // For one thread: it keeps its working memory from one sequence to the next.
-class Layout {
+class MaskedLayout {
 public:
-    Layout(const Visibility& visibility, const Vocabulary& vocabulary, uint64_t seed, Batch& batch)
-        : visibility_(visibility), vocabulary_(vocabulary), seed_(seed), batch_(batch) {}
+    MaskedLayout(const Context& run, Batch& batch)
+        : visibility_(run.visibility), vocabulary_(run.vocabulary), seed_(run.seed), batch_(batch) {}
 
-    void add(const Sequence& sequence, uint64_t sample);
+    void add(const Sequence& sequence);
 
 private:
     enum Role : uint8_t { context, visible_target, hidden_target };
@@ -37,6 +26,7 @@ private:
     void sort_hidden();
     size_t add_tokens(const Sequence& sequence, const Draws& token_key);
     void add_targets(const Sequence& sequence, size_t first_token, const Draws& mix);
+    void add_pair(const Sequence& sequence, size_t first_token);
 
     const Visibility& visibility_;
     const Vocabulary& vocabulary_;

@@ -4,11 +4,12 @@
 
 namespace {
 
-void replace_targets(const Masker& masker, Sequence& sequence, uint64_t key) {
-    const Draws kinds(masker.seed, key, Purpose::replacement), random_ids(masker.seed, key, Purpose::random_id);
-    const std::vector<int32_t>& ordinary_ids = masker.vocabulary.ordinary_ids;
-    const double replaced_share = masker.mask_share + masker.random_share;
-    const bool by_span = masker.choice.unit == Unit::span;
+void replace_targets(const Masking& masking, const Context& context, Sequence& sequence) {
+    const Draws kinds(context.seed, sequence.key, Purpose::replacement);
+    const Draws random_ids(context.seed, sequence.key, Purpose::random_id);
+    const std::vector<int32_t>& ordinary_ids = context.vocabulary.ordinary_ids;
+    const double replaced_share = masking.mask_share + masking.random_share;
+    const bool by_span = masking.choice.unit == Unit::span;
     if (by_span) std::sort(sequence.targets.begin(), sequence.targets.end());
 
     sequence.inputs.assign(sequence.ids, sequence.ids + sequence.length);
@@ -19,8 +20,8 @@ void replace_targets(const Masker& masker, Sequence& sequence, uint64_t key) {
         previous = position;
         const double kind = kinds.uniform(drawn_at);
         int32_t& input = sequence.inputs[position];
-        if (kind < masker.mask_share)
-            input = masker.vocabulary.mask_id;
+        if (kind < masking.mask_share)
+            input = context.vocabulary.mask_id;
         else if (kind < replaced_share)
             input = ordinary_ids[random_ids.below(slot, ordinary_ids.size())];
     }
@@ -28,26 +29,12 @@ void replace_targets(const Masker& masker, Sequence& sequence, uint64_t key) {
 
 }  // namespace
 
-Batch Masker::mask(const Rows& rows, const int64_t* keys, double rate, const Capacity& capacity) const {
-    require(rows.length > 0 && capacity.multiple > 0, "the length and the multiple must be positive");
-    require(rate >= 0 && rate <= 1, "the rate must be between 0 and 1");
-    require(choice.unit == Unit::token || vocabulary.knows_words(), "need to know where words break");
-    const int64_t most_targets = rows.count * (static_cast<int64_t>(rate * rows.length) + 1);
-    Batch batch(1 + visibility.unmask.size(), {std::max(capacity.tokens, rows.count * rows.length),
-                                               std::max(capacity.targets, most_targets), capacity.multiple});
-    TargetChooser chooser(choice, vocabulary, rate);
-    Layout layout(visibility, vocabulary, seed, batch);
-    Sequence sequence{};
-    for (int64_t row = 0; row < rows.count; ++row) {
-        chooser.start_row(seed, keys[row]);
-        for_each_sequence(rows.positions + row * rows.length, rows.length, [&](int slot, int length) {
-            sequence.ids = rows.ids + row * rows.length + slot, sequence.length = length, sequence.slot = slot;
-            vocabulary.check_ids(sequence.ids, length);
-            chooser.choose(sequence);
-            replace_targets(*this, sequence, keys[row]);
-            layout.add(sequence, rows.samples[row]);
-        });
-    }
-    batch.fill(capacity, vocabulary.pad_id, rows.length);
-    return batch;
+void Masking::add(Batch& batch, const Context& context, const Rows& rows, double rate) const {
+    TargetChooser chooser(choice, context.vocabulary, rate, context.seed);
+    MaskedLayout layout(context, batch);
+    for_each_sequence(rows, context.vocabulary, [&](Sequence& sequence) {
+        chooser.choose(sequence);
+        replace_targets(*this, context, sequence);
+        layout.add(sequence);
+    });
 }

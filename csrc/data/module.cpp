@@ -16,5 +16,6 @@ Array<int32_t> site_keys(uint64_t seed, uint64_t site, uint64_t groups, uint64_t
 PYBIND11_MODULE(_native, module) {
     module.def("site_keys", &site_keys, py::arg("seed"), py::arg("site"), py::arg("groups"), py::arg("places"));
     bind_data(module);
+    bind_batch(module);
     bind_objectives(module);
 }

@@ -1,5 +1,8 @@
 #include "sampling.h"
 
+#include <algorithm>
+#include <iterator>
+#include <numeric>
 #include <utility>
 
 #include "require.h"
@@ -33,13 +36,23 @@ Turn whose_turn(uint64_t sample, const std::vector<uint64_t>& edges) {
 
 }  // namespace
 
+std::vector<uint64_t> running_totals(const std::vector<uint64_t>& weights) {
+    require(!weights.empty() && std::count(weights.begin(), weights.end(), 0) == 0, "need positive weights");
+    std::vector<uint64_t> edges{0};
+    std::partial_sum(weights.begin(), weights.end(), std::back_inserter(edges));
+    return edges;
+}
+
+size_t deal(uint64_t sample, const std::vector<uint64_t>& edges, uint64_t block, uint64_t seed) {
+    require(block > 0, "the block must be positive");
+    const uint64_t first = sample - sample % block;
+    return whose_turn(first + shuffled(sample - first, block, Draws(seed, first, Purpose::mixture)), edges).source;
+}
+
 Sampler::Sampler(const std::vector<uint64_t>& weights, std::vector<uint64_t> row_counts, uint64_t seed)
-    : row_counts_(std::move(row_counts)), seed_(seed) {
-    require(!weights.empty() && weights.size() == row_counts_.size(), "need one weight for each source");
-    for (size_t source = 0; source < weights.size(); ++source) {
-        require(weights[source] > 0 && row_counts_[source] > 0, "every source needs a weight and rows");
-        edges_.push_back(edges_.back() + weights[source]);
-    }
+    : edges_(running_totals(weights)), row_counts_(std::move(row_counts)), seed_(seed) {
+    require(weights.size() == row_counts_.size(), "need one weight for each source");
+    require(std::count(row_counts_.begin(), row_counts_.end(), 0) == 0, "every source needs rows");
 }
 
 Place Sampler::locate(uint64_t sample) const {

@@ -11,6 +11,12 @@ struct Place {
     uint64_t epoch;  // the passes over that source that came before
 };
 
+// From 0 to the sum of the weights.
+std::vector<uint64_t> running_totals(const std::vector<uint64_t>& weights);
+
+// Which weight takes a sample. Each block of samples is shared out by the weights, in a random order.
+size_t deal(uint64_t sample, const std::vector<uint64_t>& edges, uint64_t block, uint64_t seed);
+
 class Sampler {
 public:
     Sampler(const std::vector<uint64_t>& weights, std::vector<uint64_t> row_counts, uint64_t seed);
@@ -18,7 +24,7 @@ public:
     Place locate(uint64_t sample) const;
 
 private:
-    std::vector<uint64_t> edges_{0};  // the running totals of the weights
+    std::vector<uint64_t> edges_;
     std::vector<uint64_t> row_counts_;
     uint64_t seed_;
 };

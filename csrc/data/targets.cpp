@@ -16,14 +16,20 @@ void count_up_to(std::vector<int>& items, size_t size) {
 
 }  // namespace
 
-void TargetChooser::start_row(uint64_t seed, uint64_t key) {
-    picks_ = Draws(seed, key, Purpose::choice);
-    lengths_ = Draws(seed, key, Purpose::span_length);
+TargetChooser::TargetChooser(const Choice& choice, const Vocabulary& vocabulary, double rate, uint64_t seed)
+    : choice_(choice), vocabulary_(vocabulary), rate_(rate), seed_(seed) {
+    require(choice.unit == Unit::token || vocabulary.knows_words(), "need to know where words break");
+}
+
+void TargetChooser::start_row(uint64_t key) {
+    picks_ = Draws(seed_, key, Purpose::choice);
+    lengths_ = Draws(seed_, key, Purpose::span_length);
     // One running fraction rounds every sequence's count without bias, and bounds the row's total.
-    owed_ = Draws(seed, key, Purpose::count).uniform(0);
+    owed_ = Draws(seed_, key, Purpose::count).uniform(0);
 }
 
 void TargetChooser::choose(Sequence& sequence) {
+    if (sequence.slot == 0) start_row(sequence.key);
     sequence.targets.clear();
     find_ordinary_tokens(sequence);
     owed_ += rate_ * ordinary_.size();
@@ -34,7 +40,11 @@ void TargetChooser::choose(Sequence& sequence) {
     } else {
         find_words(sequence);
         is_taken_.assign(ordinary_.size(), false);
-        choice_.unit == Unit::span ? choose_spans(sequence, budget) : choose_ngrams(sequence, budget);
+        switch (choice_.unit) {
+            case Unit::span: choose_spans(sequence, budget); break;
+            case Unit::window: choose_in_windows(sequence, budget); break;
+            default: choose_ngrams(sequence, budget);
+        }
     }
     owed_ -= sequence.targets.size();
 }
@@ -123,17 +133,41 @@ void TargetChooser::choose_spans(Sequence& sequence, int budget) {
     }
 }
 
+// XLNet's: a run of n tokens from a word's start, among n / rate others. Single tokens make up the budget.
+void TargetChooser::choose_in_windows(Sequence& sequence, int budget) {
+    const int count = ordinary_.size();
+    auto word = word_starts_.begin();
+    for (int64_t done = 0; budget > 0 && done < count;) {
+        const int length = std::min(draw_run_length(sequence.slot + done), budget);
+        const int64_t around = std::min<double>(length / rate_ + 1e-9, INT32_MAX);
+        const int64_t before = picks_.below(~sequence.place(done), around);  // apart from draw_next's places
+        while (*word < std::min<int64_t>(done + before, count)) ++word;
+        if (*word + length > count) break;
+        budget = take(sequence, *word, *word + length, budget);
+        done = *word + length + around - before;
+    }
+    count_up_to(candidates_, count);
+    for (int drawn = 0; budget > 0; ++drawn) {
+        const int index = draw_next(candidates_, drawn, sequence.slot);
+        budget = take(sequence, index, index + 1, budget);
+    }
+}
+
 // One step of a Fisher-Yates shuffle.
 int TargetChooser::draw_next(std::vector<int>& items, int drawn, int slot) const {
     std::swap(items[drawn], items[drawn + picks_.below(slot + drawn, items.size() - drawn)]);
     return items[drawn];
 }
 
-int TargetChooser::draw_run_end(int first_word, int slot) const {
+int TargetChooser::draw_run_length(int slot) const {
     const double draw = lengths_.uniform(slot);
-    int end_word = first_word + 1;
-    for (size_t i = 0; i + 1 < choice_.at_most.size(); ++i) end_word += draw >= choice_.at_most[i];
-    return std::min<int>(end_word, word_starts_.size() - 1);
+    int length = 1;
+    for (size_t i = 0; i + 1 < choice_.at_most.size(); ++i) length += draw >= choice_.at_most[i];
+    return length;
+}
+
+int TargetChooser::draw_run_end(int first_word, int slot) const {
+    return std::min<int>(first_word + draw_run_length(slot), word_starts_.size() - 1);
 }
 
 // Returns what is left of the budget.

@@ -1,4 +1,4 @@
-// Choosing a sequence's targets: single tokens, or runs of whole words. docs/objectives.md has the definitions.
+// Choosing a sequence's targets: single tokens, or runs of whole words. docs/masking.md has the definitions.
 #pragma once
 
 #include <cstdint>
@@ -8,24 +8,23 @@
 #include "sequence.h"
 #include "vocabulary.h"
 
-enum class Unit { token, word, ngram, span };
+enum class Unit { token, word, ngram, span, window };
 
 struct Choice {
     Unit unit;
-    std::vector<double> at_most;  // the chance that a run is drawn with at most 1, 2, ... words
+    std::vector<double> at_most;  // the chance that a run is drawn with at most 1, 2, ... words, or tokens in a window
 };
 
 // For one thread: it keeps its working memory from one sequence to the next.
 class TargetChooser {
 public:
-    TargetChooser(const Choice& choice, const Vocabulary& vocabulary, double rate)
-        : choice_(choice), vocabulary_(vocabulary), rate_(rate) {}
+    TargetChooser(const Choice& choice, const Vocabulary& vocabulary, double rate, uint64_t seed);
 
-    void start_row(uint64_t seed, uint64_t key);
-    // Over a row, at most floor(rate * ordinary tokens) + 1 are chosen.
+    // For each sequence of a row in turn. Over a row, at most floor(rate * ordinary tokens) + 1 are chosen.
     void choose(Sequence& sequence);
 
 private:
+    void start_row(uint64_t key);
     void find_ordinary_tokens(const Sequence& sequence);
     void find_words(const Sequence& sequence);
     void split_overlong_words();
@@ -33,14 +32,17 @@ private:
     void choose_tokens(Sequence& sequence, int budget);
     void choose_ngrams(Sequence& sequence, int budget);
     void choose_spans(Sequence& sequence, int budget);
+    void choose_in_windows(Sequence& sequence, int budget);
 
     int draw_next(std::vector<int>& items, int drawn, int slot) const;
+    int draw_run_length(int slot) const;
     int draw_run_end(int first_word, int slot) const;
     int take(Sequence& sequence, int first, int end, int budget);
 
     const Choice& choice_;
     const Vocabulary& vocabulary_;
     const double rate_;
+    const uint64_t seed_;
     Draws picks_{0, 0, Purpose::choice}, lengths_{0, 0, Purpose::span_length};
     double owed_ = 0;
 

@@ -8,16 +8,16 @@
 #include "require.h"
 
 struct Vocabulary {
-    int32_t mask_id, pad_id;
+    int32_t mask_id, pad_id, cls_id, sep_id;
     std::vector<uint8_t> is_special;
     // Where words break, as megabpdec/objectives/words.py explains. Empty if nothing asks.
     std::vector<uint8_t> heads, tails;
     std::vector<int32_t> ordinary_ids;
 
-    Vocabulary(int32_t mask, int32_t pad, std::vector<uint8_t> special, std::vector<uint8_t> head_bits,
-               std::vector<uint8_t> tail_bits)
-        : mask_id(mask), pad_id(pad), is_special(std::move(special)), heads(std::move(head_bits)),
-          tails(std::move(tail_bits)) {
+    Vocabulary(int32_t mask, int32_t pad, int32_t cls, int32_t sep, std::vector<uint8_t> special,
+               std::vector<uint8_t> head_bits, std::vector<uint8_t> tail_bits)
+        : mask_id(mask), pad_id(pad), cls_id(cls), sep_id(sep), is_special(std::move(special)),
+          heads(std::move(head_bits)), tails(std::move(tail_bits)) {
         for (size_t id = 0; id < is_special.size(); ++id)
             if (!is_special[id]) ordinary_ids.push_back(static_cast<int32_t>(id));
         require(!ordinary_ids.empty(), "the vocabulary holds only special tokens");

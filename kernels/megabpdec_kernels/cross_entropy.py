@@ -22,7 +22,7 @@ Gather = Callable[[Tensor], Tensor]  # stacks a tensor from each holder of a sha
 
 
 class Scores(NamedTuple):
-    total: Tensor  # the sum of the losses, and the only one with a gradient
+    total: Tensor  # the weighted sum of the losses, and the only one with a gradient
     losses: Tensor  # 0 where a row isn't counted
     hits: Tensor | None  # whether the best guess is right; skipped in training
 
@@ -31,8 +31,9 @@ def reference_cross_entropy(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, counted: Tensor
 ) -> Scores:
     logits = _widened(F.linear(hidden, weight, bias))
-    losses = F.cross_entropy(logits, labels * counted, reduction="none") * counted
-    return Scores(losses.sum(), losses.detach(), (logits.argmax(1) == labels) & counted)
+    counts = counted.bool()
+    losses = F.cross_entropy(logits, labels * counts, reduction="none") * counts
+    return Scores((losses * counted).sum(), losses.detach(), (logits.argmax(1) == labels) & counts)
 
 
 def linear_cross_entropy(
@@ -44,17 +45,20 @@ def linear_cross_entropy(
     fused: bool = False,
     gather: Gather = lambda values: values[None],
 ) -> Scores:
-    """Given a share of the vocabulary, labels count from its start, and `hidden` gets that share's gradient."""
+    """`counted` says whether each row counts, or with what weight.
+
+    Given a share of the vocabulary, labels count from its start, and `hidden` gets that share's gradient.
+    """
     labels = labels.where((labels >= 0) & (labels < len(weight)), -1)
     if weight.element_size() == 2 and (padding := -len(weight) % ALIGNMENT):
         weight, bias = F.pad(weight, (0, 0, 0, padding)), F.pad(bias, (0, padding), value=-math.inf)
     if torch.is_grad_enabled():
         total, losses = _WithGradients.apply(hidden, weight, bias, labels, counted, fused, gather)
         return Scores(total, losses, None)
-    chunks = _chunks(hidden, labels, counted)
+    chunks = _chunks(hidden, labels, counted.bool())
     parts = [_score(F.linear(rows, weight, bias), wanted, counts, gather) for rows, wanted, counts in chunks]
     losses, hits = map(torch.cat, zip(*parts, strict=True))
-    return Scores(losses.sum(), losses, hits)
+    return Scores((losses * counted).sum(), losses, hits)
 
 
 class _WithGradients(torch.autograd.Function):
@@ -80,12 +84,12 @@ class _WithGradients(torch.autograd.Function):
             torch.mm(of_logits, weight, out=of_rows)
             of_weight.addmm_(of_logits.T, rows, beta=1 if parts else 0)
             of_bias += column_sums
-            parts.append((normalisers - of_label) * counts)
+            parts.append((normalisers - of_label) * counts.bool())
             del logits, of_logits  # before the next chunk's exist
         losses = torch.cat(parts)
         ctx.gradients = of_hidden, of_weight, of_bias
         ctx.mark_non_differentiable(losses)
-        return losses.sum(), losses
+        return (losses * counted).sum(), losses
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:

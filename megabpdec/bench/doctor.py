@@ -60,11 +60,12 @@ def _installation() -> Row:
 def _masker() -> Row:
     from megabpdec.bench.workload import Workload, batch_of
     from megabpdec.objectives.batch import NO_LABEL
+    from megabpdec.objectives.written import written_order
 
     with tempfile.TemporaryDirectory() as folder:
         run, samples = Workload("bpdec-base", [], Path(folder), World()).run(), range(32)
-        written, sequences = run.corpus.rows(np.array(samples)).ids, batch_of(run, samples).written_order()
-        require(sequences == batch_of(run, samples).written_order(), "the same rows got other masks the second time")
+        written, sequences = run.corpus.rows(np.array(samples)).ids, written_order(batch_of(run, samples))
+        require(sequences == written_order(batch_of(run, samples)), "the same rows got other masks the second time")
     inputs, labels, visible = (np.array([one[key] for one in sequences]) for key in ("input_ids", "labels", "visible"))
     is_target, is_ordinary = labels != NO_LABEL, ~np.isin(written, list(run.tokenizer.special_ids))
     require(np.array_equal(np.where(is_target, labels, inputs), written), "inputs and labels don't give the text back")

@@ -127,6 +127,6 @@ class Checkpoint:
             "step": record.progress.step,
             "tokens": record.progress.tokens,
             "family": record.architecture.family,
-            **vars(record.architecture),
+            **record.model_dump(mode="json")["architecture"],
             "tokenizer_fingerprint": record.tokenizer,
         }

@@ -37,11 +37,14 @@ def export(
     format: Annotated[ExportFormat, typer.Option(help="hf is Hugging Face's.")] = ExportFormat.hf,
     dtype: Annotated[Dtype, typer.Option(help="Of the written weights.")] = Dtype.fp32,
     with_decoder: Annotated[bool, typer.Option("--with-decoder", help="For hf: add decoder.safetensors.")] = False,
+    as_encoder: Annotated[
+        bool, typer.Option("--as-encoder", help="For hf: write a masked-LM class even if the run can generate.")
+    ] = False,
     tensor: Annotated[int, typer.Option(min=1, help="For megatron: tensor-parallel ranks.")] = 1,
     pipeline: Annotated[int, typer.Option(min=1, help="For megatron: pipeline stages.")] = 1,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write the encoder, its MLM head and its tokenizer, for stock transformers or for Megatron-LM."""
+    """Write the model, its head and its tokenizer, for stock transformers or for Megatron-LM."""
     if format == ExportFormat.hf and tensor * pipeline > 1:
         raise UserError("Only a Megatron checkpoint is split. Add --format megatron, or drop --tensor and --pipeline.")
     if format == ExportFormat.megatron and with_decoder:
@@ -53,7 +56,7 @@ def export(
     if format == ExportFormat.megatron:
         print_facts(export_megatron(source, output, step, Grid(tensor, pipeline), dtype), as_json)
     else:
-        print_facts(export(source, output, step, with_decoder, dtype), as_json)
+        print_facts(export(source, output, step, with_decoder, dtype, as_encoder), as_json)
 
 
 @commands.command("import", epilog="Example: megabpdec import google-bert/bert-base-uncased --output models/bert")

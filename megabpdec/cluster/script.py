@@ -15,6 +15,8 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from megabpdec import __version__
 from megabpdec.config import Config
+from megabpdec.config.loading import DEFAULTS
+from megabpdec.config.schema import DecoderConfig, ObjectiveConfig
 from megabpdec.errors import UserError
 
 OPENING = "#!/bin/bash\n# Written by MegaBPDec"
@@ -65,7 +67,13 @@ def write_script(config: Config, options: list[str], steps: Steps) -> str:
 
 
 def as_overrides(config: Config) -> list[str]:
-    defaults = Config().flat()
+    of_kinds = Config().model_copy(  # some defaults follow the kind
+        update={
+            "objective": ObjectiveConfig(kind=config.objective.kind),
+            "decoder": DecoderConfig(kind=config.decoder.kind),
+        }
+    )
+    defaults = of_kinds.flat() | {key: DEFAULTS[key] for key in ("objective.kind", "decoder.kind")}
     return [
         f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
         for key, value in config.flat().items()

@@ -108,5 +108,5 @@ def _explain(error: ValidationError) -> str:
     problem = error.errors()[0]
     if problem["type"] == "value_error":
         return f"{problem['msg'].removeprefix('Value error, ')}."
-    key = ".".join(map(str, problem["loc"][:2]))
+    key = ".".join(map(str, problem["loc"][: 4 if "mixture" in problem["loc"] else 2]))
     return f"{key} can't be {reprlib.repr(problem['input'])}: {problem['msg'][0].lower()}{problem['msg'][1:]}."

@@ -2,16 +2,16 @@
 
 from megabpdec import __version__
 from megabpdec.checkpoint.format import Record
-from megabpdec.convert.measure import Measured
-from megabpdec.convert.stock_config import CLASSES
+from megabpdec.convert.measure import Measured, is_masked_lm
+from megabpdec.convert.stock_config import WITH_PAIR_HEAD, stock_class
 
 HEADER = """---
 library_name: transformers
-pipeline_tag: fill-mask
+pipeline_tag: {task}
 tags: [megabpdec]
 ---
 
-# {method} encoder
+# {title}
 
 A stock `{stock_class}` with {shape.layers} layers of width {shape.hidden} and a vocabulary of \
 {shape.vocab_size:,}. MegaBPDec {version} trained it for {progress.step:,} steps, on {progress.tokens:,} tokens \
@@ -31,32 +31,75 @@ is_mask = inputs.input_ids == tokenizer.mask_token_id
 {hiding}print(tokenizer.decode(model(**inputs).logits[is_mask].argmax(-1)))
 ```"""
 
+GENERATING = """## Use
+
+```python
+from transformers import AutoModelFor{form}, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(FOLDER)
+model = AutoModelFor{form}.from_pretrained(FOLDER)
+print(tokenizer.decode(model.generate(**tokenizer("{prompt}", return_tensors="pt"), max_new_tokens=20)[0]))
+```"""
+
 
 def model_card(record: Record, measured: Measured | None) -> str:
     config, architecture = record.config, record.architecture
-    hides = config.objective.hide != "none"
-    header = HEADER.format(
-        method="BPDec" if architecture.decoder_layers else "Masked-LM",
-        stock_class=CLASSES[architecture.export_as],
-        shape=architecture,
-        version=__version__,
-        progress=record.progress,
-        seq_len=config.data.seq_len,
-    )
+    hides = config.objective.hide != "none" and any(m.kind == "mlm" for m in config.objective.members.values())
+    is_bpdec = architecture.decoder_kind == "bpdec" and architecture.decoder_layers
+    title = "Encoder" if not is_masked_lm(config) else "BPDec encoder" if is_bpdec else "Masked-LM encoder"
+    header = _header(record, title, stock_class(architecture), "fill-mask")
     usage = USAGE.format(hiding="inputs.attention_mask[is_mask] = 0  # as in pretraining\n" if hides else "")
 
     notes = []
-    if config.model.init_from:
-        notes.append("This run continued from an earlier model's weights, whose training isn't counted above.")
     if hides:
         notes.append(
             "In pretraining the encoder never attended to `[MASK]` keys. Stock `transformers` does attend to them, "
             "unless it is given `attention_mask=0` there. Text without masks is not affected."
         )
-    if architecture.decoder_layers:
+    sections = [header, usage, *_what_to_know(record, [*left_behind(record), *notes], drops_decoder=True)]
+    return "\n\n".join([*sections, *[_losses(measured)] * is_masked_lm(config)]) + "\n"
+
+
+def generative_card(record: Record, loaded_by: str, form: str) -> str:
+    is_causal, members = form == "CausalLM", record.config.objective.members
+    has_gaps = any(member.kind == "span" for member in members.values())
+    header = _header(record, "Causal language model" if is_causal else "Encoder-decoder", loaded_by, "text-generation")
+    usage = GENERATING.format(form=form, prompt="The <extra_id_0> is open." if has_gaps else "The door is")
+    notes = [
+        f"For its objective `{name}`, an input opens with `{member.mode_token}` in place of the usual first token."
+        for name, member in members.items()
+        if member.mode_token
+    ]
+    return "\n\n".join([header, usage, *_what_to_know(record, notes, drops_decoder=is_causal)]) + "\n"
+
+
+def left_behind(record: Record) -> list[str]:
+    """What the run computed that a masked-LM class doesn't."""
+    config, notes = record.config, []
+    if not is_masked_lm(config):
+        kinds = dict.fromkeys(member.kind for member in config.objective.members.values())
+        notes.append(
+            f"Only the encoder and its head are exported, in a masked-LM class that attends both ways. The run's "
+            f"objective was {' and '.join(kinds)}, so fine-tune the model before relying on it to fill in masks."
+        )
+    if record.architecture.has_pair_head and record.architecture.export_as not in WITH_PAIR_HEAD:
+        notes.append(f"This stock class has no {config.objective.pair.upper()} classifier, so that is left out.")
+    return notes
+
+
+def _header(record: Record, title: str, loaded_by: str, task: str) -> str:
+    facts = {"shape": record.architecture, "progress": record.progress, "seq_len": record.config.data.seq_len}
+    return HEADER.format(title=title, stock_class=loaded_by, task=task, version=__version__, **facts)
+
+
+def _what_to_know(record: Record, notes: list[str], drops_decoder: bool) -> list[str]:
+    config, architecture = record.config, record.architecture
+    if config.model.init_from:
+        notes.append("This run continued from an earlier model's weights, whose training isn't counted above.")
+    if architecture.decoder_layers and drops_decoder:
         extent = "mostly" if config.decoder.mix > 0.5 else "partly"
         notes.append(
-            f"The MLM head was trained {extent} on the decoder's output ({config.decoder.mix:.0%}). That "
+            f"The head was trained {extent} on the decoder's output ({config.decoder.mix:.0%}). That "
             f"{architecture.decoder_layers}-layer decoder served only pretraining, so here the head reads the "
             "encoder's output, and the loss can differ from the one in the training log."
         )
@@ -65,8 +108,7 @@ def model_card(record: Record, measured: Measured | None) -> str:
             f"The model accepts {architecture.max_positions} tokens, but this run trained only the first "
             f"{config.data.seq_len} positions."
         )
-    notes_section = ["## What to know\n\n" + "\n".join(f"- {note}" for note in notes)] if notes else []
-    return "\n\n".join([header, usage, *notes_section, _losses(measured)]) + "\n"
+    return ["## What to know\n\n" + "\n".join(f"- {note}" for note in notes)] if notes else []
 
 
 def _losses(measured: Measured | None) -> str:

@@ -1,7 +1,6 @@
 """Running a conversion's source and its result on the same input."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,9 @@ from torch import Tensor, nn
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.errors import UserError
 from megabpdec.files import read_json
-from megabpdec.model.network import TIED, Model
+from megabpdec.model.network import Model
 from megabpdec.model.weights import random_weights, shapes
-from megabpdec.objectives.batch import Batch
+from megabpdec.objectives.batch import Batch, Terms
 from megabpdec_kernels.attention.torch_attention import torch_attention
 
 LONGEST = 512
@@ -34,16 +33,7 @@ def compare(source: Pretrained, result: Pretrained, dtype: torch.dtype) -> dict[
     largest = {}
     for kind, values in expected.items():
         unpadded = torch.stack([outputs[kind][:, : values.shape[1]] for outputs in results])
-        largest[kind] = (unpadded - values).abs().max()
-        if not values.isfinite().all():
-            raise UserError(f"The outputs of {source.name} aren't finite. Convert an earlier checkpoint.")
-        if not largest[kind].isfinite():
-            raise UserError(f"The weights of {source.name} overflow {dtype}. Choose --dtype bf16 or fp32.")
-        if dtype == torch.float32 and largest[kind] > FP32_TOLERANCE * values.abs().max():
-            raise UserError(
-                f"Converted, {source.name} gives {kind} outputs that differ by {largest[kind]:.3g}, so nothing was "
-                "written. It must use something that its settings don't show, or this is our bug."
-            )
+        largest[kind] = largest_difference(source.name, kind, values, unpadded, dtype)
 
     def name(run: Callable[..., Outputs]) -> str:
         return "transformers" if run is _stock_outputs else "megabpdec"
@@ -51,22 +41,36 @@ def compare(source: Pretrained, result: Pretrained, dtype: torch.dtype) -> dict[
     source_runner = "transformers" if source.stock_folder else "megabpdec"
     return {
         "compared": f"the source in {source_runner}, the result in {' and '.join(map(name, runners))}",
-        **{f"largest_{kind}_difference": float(f"{value:.2g}") for kind, value in largest.items()},
+        **{f"largest_{kind}_difference": value for kind, value in largest.items()},
     }
 
 
-def load_in_transformers(folder: Path) -> Any:
+def largest_difference(source: str, kind: str, expected: Tensor, found: Tensor, dtype: torch.dtype) -> float:
+    largest = (found - expected).abs().max()
+    if not expected.isfinite().all():
+        raise UserError(f"The outputs of {source} aren't finite. Convert an earlier checkpoint.")
+    if not largest.isfinite():
+        raise UserError(f"The weights of {source} overflow {dtype}. Choose --dtype bf16 or fp32.")
+    if dtype == torch.float32 and largest > FP32_TOLERANCE * expected.abs().max():
+        raise UserError(
+            f"Converted, {source} gives {kind} outputs that differ by {largest:.3g}, so nothing was "
+            "written. It must use something that its settings don't show, or this is our bug."
+        )
+    return float(f"{largest:.2g}")
+
+
+def load_in_transformers(folder: Path, form: str = "MaskedLM") -> Any:
     """In fp32, with none of the folder's code, and without a report of the heads that this class doesn't use."""
-    from transformers import AutoConfig, AutoModelForMaskedLM
+    import transformers
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        config = AutoConfig.for_model(**read_json(folder / "config.json") | {"return_dict": True})
+        config = transformers.AutoConfig.for_model(**read_json(folder / "config.json") | {"return_dict": True})
         options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": False}
-        return AutoModelForMaskedLM.from_pretrained(folder, config=config, **options).eval()
+        return getattr(transformers, f"AutoModelFor{form}").from_pretrained(folder, config=config, **options).eval()
     finally:
         logging.set_verbosity(verbosity)
 
@@ -98,14 +102,14 @@ def _stock_outputs(model: Pretrained, ids: Tensor, types: Tensor) -> Outputs:
 
 @torch.no_grad()
 def _own_outputs(model: Pretrained, ids: Tensor, types: Tensor) -> Outputs:
-    architecture, names = replace(model.architecture, decoder_layers=0), model.encoder_names()
+    architecture, names = model.architecture.encoder_only(), model.encoder_names()
     fresh = random_weights(architecture, seed=0)
-    weights = {name: model.read(name) if name in names else fresh(name) for name in shapes(architecture)}
     network = Model(architecture, torch_attention).eval()
-    network.load_state_dict(weights | {alias: weights[name] for alias, name in TIED.items()}, assign=True)
-    head, network.head = network.head, None
-    assert head
-    return _outputs(model, network(_one_sequence(ids, types)).hidden, head.logits)
+    network.assign(
+        {name: nn.Parameter((model.read if name in names else fresh)(name)) for name in shapes(architecture)}
+    )
+    assert network.head
+    return _outputs(model, network.advance(_one_sequence(ids, types)).hidden, network.head.logits)
 
 
 def _one_sequence(ids: Tensor, types: Tensor) -> Batch:
@@ -127,5 +131,6 @@ def _one_sequence(ids: Tensor, types: Tensor) -> Batch:
         offsets=ends,
         target_offsets=ends,
         max_length=length,
-        counts={"tokens": length, "targets": length, "masks": 0},
+        terms=Terms({}),
+        counts={},
     )

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 
 from megabpdec.convert.adapt import with_own_tokenizer
-from megabpdec.convert.card import model_card
+from megabpdec.convert.card import generative_card, left_behind, model_card
 from megabpdec.convert.check import compare
+from megabpdec.convert.generative import Form, compare_generative, generative_form, write_generative
 from megabpdec.convert.measure import measure_export
 from megabpdec.convert.megatron.writing import Grid, write_megatron
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.convert.sources import open_model
-from megabpdec.convert.stock_config import CLASSES
-from megabpdec.convert.stock_model import write_stock
+from megabpdec.convert.stock_config import stock_class
+from megabpdec.convert.stock_model import write_decoder, write_stock
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.errors import UserError
 from megabpdec.files import atomic, require_vacant
@@ -27,19 +28,29 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def export(
-    source: Path, output: Path, step: int | None = None, with_decoder: bool = False, dtype: str = "fp32"
+    source: Path,
+    output: Path,
+    step: int | None = None,
+    with_decoder: bool = False,
+    dtype: str = "fp32",
+    as_encoder: bool = False,
 ) -> dict[str, Any]:
     model = _open_local(source, output, step)
     if with_decoder and not model.architecture.decoder_layers:
         raise UserError(f"{source} has no decoder. Leave out --with-decoder.")
-    return _to_stock(model, output, DTYPES[dtype], with_decoder)
+    form = generative_form(model.checkpoint.record) if model.checkpoint and not as_encoder else None
+    with atomic(output) as draft:
+        facts = _to_generative(model, draft, form, DTYPES[dtype]) if form else _to_stock(model, draft, DTYPES[dtype])
+        if with_decoder:
+            write_decoder(model, draft, DTYPES[dtype])
+    return {"output": str(output)} | facts
 
 
 def export_megatron(source: Path, output: Path, step: int | None, grid: Grid, dtype: str = "fp32") -> dict[str, Any]:
     model = _open_local(source, output, step)
     with atomic(output) as draft:
         write_megatron(model, draft, grid, DTYPES[dtype])
-        return _checked(model, draft, output, DTYPES[dtype], "megatron.core's BertModel")
+        return {"output": str(output)} | _checked(model, draft, DTYPES[dtype], "megatron.core's BertModel")
 
 
 def import_model(
@@ -52,7 +63,8 @@ def import_model(
         for assumption in named.assumptions:
             log.warning("%s", assumption)
         model = with_own_tokenizer(model, named, is_vouched_for=True)
-    return _to_stock(model, output, torch.float32, with_decoder=False)
+    with atomic(output) as draft:
+        return {"output": str(output)} | _to_stock(model, draft, torch.float32)
 
 
 def _open_local(source: Path, output: Path, step: int | None) -> Pretrained:
@@ -62,25 +74,33 @@ def _open_local(source: Path, output: Path, step: int | None) -> Pretrained:
     return open_model(str(source), step)
 
 
-def _to_stock(model: Pretrained, output: Path, dtype: torch.dtype, with_decoder: bool) -> dict[str, Any]:
+def _to_stock(model: Pretrained, draft: Path, dtype: torch.dtype) -> dict[str, Any]:
     if not model.tokenizer:
         log.warning("%s has no tokenizer. `megabpdec import --tokenizer` adds one.", model.name)
-    with atomic(output) as draft:
-        write_stock(model, draft, dtype, with_decoder)
-        facts = _checked(model, draft, output, dtype, CLASSES[model.architecture.export_as])
-        if model.checkpoint and model.tokenizer:
-            measured = measure_export(draft, model.checkpoint.record, model.tokenizer)
-            (draft / "README.md").write_text(model_card(model.checkpoint.record, measured), encoding="utf-8")
-            facts |= measured.facts() if measured else {}
+    write_stock(model, draft, dtype)
+    facts = _checked(model, draft, dtype, stock_class(model.architecture))
+    if model.checkpoint and model.tokenizer:
+        record = model.checkpoint.record
+        measured = measure_export(draft, record, model.tokenizer)
+        (draft / "README.md").write_text(model_card(record, measured), encoding="utf-8")
+        facts |= measured.facts() if measured else {}
+        facts |= {"note": " ".join(notes)} if (notes := left_behind(record)) else {}
     return facts
 
 
-def _checked(model: Pretrained, draft: Path, output: Path, dtype: torch.dtype, loaded_by: str) -> dict[str, Any]:
+def _to_generative(model: Pretrained, draft: Path, form: Form, dtype: torch.dtype) -> dict[str, Any]:
+    assert model.checkpoint
+    record, loaded_by = model.checkpoint.record, write_generative(model, draft, form, dtype)
+    (draft / "README.md").write_text(generative_card(record, loaded_by, form), encoding="utf-8")
+    return {"step": record.progress.step, "class": loaded_by, **compare_generative(model, draft, form, dtype)}
+
+
+def _checked(model: Pretrained, draft: Path, dtype: torch.dtype, loaded_by: str) -> dict[str, Any]:
+    carried = () if model.architecture.has_pair_head else sorted({name.split(".")[1] for name in model.carried})
     return {
-        "output": str(output),
         **({"step": model.checkpoint.record.progress.step} if model.checkpoint else {}),
         "class": loaded_by,
-        "parameters": sum(shapes(model.architecture)[name].numel() for name in model.encoder_names()),
-        **({"carried": ", ".join(sorted({name.split(".")[1] for name in model.carried}))} if model.carried else {}),
+        "parameters": sum(shapes(model.architecture.encoder_only())[name].numel() for name in model.encoder_names()),
+        **({"carried": ", ".join(carried)} if carried else {}),
         **compare(model, open_model(str(draft)), dtype),
     }

@@ -9,13 +9,16 @@ import torch
 import torch.nn.functional as F
 
 from megabpdec.checkpoint.format import Record
+from megabpdec.config import Config
 from megabpdec.convert.check import load_in_transformers
 from megabpdec.data.corpus import VALIDATION_SEED, training_corpus, validation_corpus
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.weights import shapes
 from megabpdec.objectives.batch import NO_LABEL, Capacity
-from megabpdec.objectives.factory import build_objective
+from megabpdec.objectives.objective import Objective
+from megabpdec.objectives.sizes import reading_of
+from megabpdec.objectives.written import written_order
 
 log = logging.getLogger(__name__)
 
@@ -43,24 +46,30 @@ class Measured(NamedTuple):
         }
 
 
+def is_masked_lm(config: Config) -> bool:
+    return all(member.kind == "mlm" for member in config.objective.members.values())
+
+
 def measure_export(folder: Path, record: Record, tokenizer: Tokenizer) -> Measured | None:
     config = record.config
-    parameters = sum(shape.numel() for shape in shapes(record.architecture).values())
+    if not is_masked_lm(config):
+        return None
+    parameters = sum(shape.numel() for shape in shapes(record.architecture.encoder_only()).values())
     affordable = max(1, int(max(LEAST_TOKENS, PARAMETER_TOKENS / parameters) / config.data.seq_len))
     try:
-        held_out = validation_corpus(config.data, tokenizer)
-        corpus = held_out or training_corpus(config.data, tokenizer, VALIDATION_SEED)
+        held_out = validation_corpus(config.data, tokenizer, reading_of(config))
+        corpus = held_out or training_corpus(config.data, tokenizer, VALIDATION_SEED, reading_of(config))
         rows = corpus.rows(np.arange(min(config.train.validate_rows, corpus.size, affordable)))
     except (UserError, OSError) as error:
         log.warning("The model card will have no loss, because the run's data can't be read: %s", error)
         return None
-    batch = build_objective(config, tokenizer, held_out=True)(rows, Capacity())
+    batch = Objective.held_out(config, tokenizer)(rows, Capacity())
     if not batch.counts["masks"]:
         log.warning("The model card will have no loss, because the objective masked nothing.")
         return None
 
     model = load_in_transformers(folder)
-    sequences, mask_id = batch.written_order(), tokenizer.id_of("mask_token")
+    sequences, mask_id = written_order(batch), tokenizer.id_of("mask_token")
     attended, hidden = (_score(model, sequences, mask_id, hide) for hide in (False, True))
     return Measured(held_out is not None, batch.counts["targets"], attended, hidden)
 
@@ -71,7 +80,10 @@ def _score(model: Any, sequences: list[dict[str, Any]], mask_id: int, hide: bool
     for sequence in sequences:
         ids, labels = torch.tensor(sequence["input_ids"]), torch.tensor(sequence["labels"])
         is_mask, is_target = ids == mask_id, labels != NO_LABEL
-        logits = model(ids[None], attention_mask=(~(is_mask & hide)).long()[None]).logits[0, is_target]
+        inputs = {"input_ids": ids[None], "attention_mask": (~(is_mask & hide)).long()[None]}
+        if getattr(model.config, "type_vocab_size", 0) > 1:
+            inputs["token_type_ids"] = torch.tensor([sequence["token_type_ids"]])
+        logits = model(**inputs).logits[0, is_target]
         losses = F.cross_entropy(logits, labels[is_target], reduction="none")
         columns.append((losses, logits.argmax(-1) == labels[is_target], is_mask[is_target]))
     losses, hits, is_mask = (torch.cat(column) for column in zip(*columns, strict=True))

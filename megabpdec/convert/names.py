@@ -16,6 +16,9 @@ _BERT = {
     "{}.attention.qkv": _QKV,
     "{}.attention.output": "{}.attention.output.dense",
     "{}.attention_norm": "{}.attention.output.LayerNorm",
+    "{}.cross_attention.qkv": _QKV.replace("attention", "crossattention"),
+    "{}.cross_attention.output": "{}.crossattention.output.dense",
+    "{}.cross_attention_norm": "{}.crossattention.output.LayerNorm",
     "{}.mlp.up": "{}.intermediate.dense",
     "{}.mlp.output": "{}.output.dense",
     "{}.mlp_norm": "{}.output.LayerNorm",
@@ -32,6 +35,7 @@ _ROBERTA = {ours: theirs.replace("bert.", "roberta.") for ours, theirs in _BERT.
 }
 _MEGATRON = _BERT | {
     "{}.attention_norm": "{}.attention.ln",
+    "{}.cross_attention_norm": "{}.crossattention.ln",
     "{}.mlp_norm": "{}.ln",
     "encoder_end.norm": "bert.encoder.ln",
 }
@@ -42,6 +46,9 @@ _MODERN = {
     "{}.attention.qkv": "{}.attn.Wqkv",
     "{}.attention.output": "{}.attn.Wo",
     "{}.attention_norm": "{}.attn_norm",
+    "{}.cross_attention.qkv": "{}.cross_attn.Wqkv",  # no stock class has these three
+    "{}.cross_attention.output": "{}.cross_attn.Wo",
+    "{}.cross_attention_norm": "{}.cross_attn_norm",
     "{}.mlp.up": "{}.mlp.Wi",
     "{}.mlp.output": "{}.mlp.Wo",
     "{}.mlp_norm": "{}.mlp_norm",
@@ -49,6 +56,11 @@ _MODERN = {
     "head.dense": "head.dense",
     "head.norm": "head.norm",
     "head.vocabulary": "decoder",
+}
+MODERN_CAUSAL = _MODERN | {
+    "{}.attention.qkv": "{}.attn.q_proj {}.attn.k_proj {}.attn.v_proj",
+    "head.dense": "lm_head.dense",
+    "head.norm": "lm_head.norm",
 }
 TABLES = {
     "bert": _BERT,
@@ -61,7 +73,10 @@ TABLES = {
 
 def stock_names(name: str, architecture: Architecture) -> list[str]:
     """The decoder has no stock class, so its blocks are `layer.<i>.` and then an encoder block's names."""
-    return translate(name, TABLES[architecture.export_as] | {"head.decoder_norm": "final_norm"})
+    if own := re.fullmatch(r"decoder\.(\d+)\.own\.(.+)", name):
+        return [f"layer.{own[1]}.{own[2]}"]
+    unmatched = {"head.decoder_norm": "final_norm", "{}.decoder_positions": "position_embeddings"}
+    return translate(name, TABLES[architecture.export_as] | unmatched)
 
 
 def knows(table: dict[str, str], name: str) -> bool:

@@ -12,7 +12,7 @@ from megabpdec.checkpoint.format import Checkpoint
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.weights import Weights, in_decoder, shapes
+from megabpdec.model.weights import Weights, pair_shapes, shapes
 from megabpdec.parallel.optimizer import MOMENTS
 
 
@@ -39,11 +39,13 @@ class Pretrained:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:
+        architecture = checkpoint.record.architecture
+        trained_pair = pair_shapes(architecture) if architecture.has_pair_head else {}
         return cls(
             str(checkpoint.path),
-            checkpoint.record.architecture,
+            architecture,
             checkpoint.read,
-            checkpoint.carried(),
+            checkpoint.carried() | {name: checkpoint.read(name).clone() for name in trained_pair},
             checkpoint.tokenizer(),
             checkpoint.record.config.model.dropout,
             checkpoint=checkpoint,
@@ -52,7 +54,7 @@ class Pretrained:
 
     def encoder_names(self) -> list[str]:
         """Of the encoder's tensors and its head's."""
-        names = (name for name in shapes(self.architecture) if not in_decoder(name))
+        names = shapes(self.architecture.encoder_only())
         return [name for name in names if self.has_head or not name.startswith("head.")]
 
     def resized(self, edits: Mapping[str, Callable[[Tensor], Tensor]], **sizes: Any) -> Self:

@@ -19,6 +19,7 @@ CLASSES = {
     "megatron-bert": "MegatronBertForMaskedLM",
     "modernbert": "ModernBertForMaskedLM",
 }
+WITH_PAIR_HEAD = {"bert": "BertForPreTraining", "megatron-bert": "MegatronBertForPreTraining"}
 SIZES = {
     "layers": "num_hidden_layers",
     "hidden": "hidden_size",
@@ -48,6 +49,10 @@ ASSUMED = {
 }
 
 
+def stock_class(architecture: Architecture) -> str:
+    return (CLASSES | (WITH_PAIR_HEAD if architecture.has_pair_head else {}))[architecture.export_as]
+
+
 def to_stock(
     architecture: Architecture, tokenizer: Tokenizer | None, dropout: float, most_padding: int = 0
 ) -> dict[str, Any]:
@@ -59,7 +64,7 @@ def to_stock(
         log.warning("transformers has one GELU for this model's blocks and head, so its logits will differ a little.")
         own["head_activation"] = in_head
     common = {
-        "architectures": [CLASSES[architecture.export_as]],
+        "architectures": [stock_class(architecture)],
         "model_type": architecture.export_as,
         "dtype": "float32",
         **{theirs: getattr(architecture, ours) for ours, theirs in SIZES.items()},

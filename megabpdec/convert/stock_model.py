@@ -70,7 +70,7 @@ def read_stock(name: str) -> Pretrained:
     )
 
 
-def write_stock(model: Pretrained, folder: Path, dtype: torch.dtype, with_decoder: bool) -> None:
+def write_stock(model: Pretrained, folder: Path, dtype: torch.dtype) -> None:
     architecture = model.architecture
     folder.mkdir()
     if model.tokenizer:
@@ -82,18 +82,26 @@ def write_stock(model: Pretrained, folder: Path, dtype: torch.dtype, with_decode
         )
     settings = to_stock(architecture, model.tokenizer, model.dropout, model.most_padding)
     write_json(folder / "config.json", settings | {"dtype": str(dtype).removeprefix("torch.")})
-    _write_renamed(model, [*model.encoder_names(), *model.carried], dtype, folder / "model.safetensors")
-    if with_decoder:
-        _write_renamed(model, filter(in_decoder, shapes(architecture)), dtype, folder / "decoder.safetensors")
+    carried = [name for name in model.carried if knows(TABLES[architecture.export_as], name)]
+    _write_renamed(model, [*model.encoder_names(), *carried], dtype, folder / "model.safetensors")
+
+
+def write_decoder(model: Pretrained, folder: Path, dtype: torch.dtype) -> None:
+    assert model.checkpoint
+    _write_renamed(model, filter(in_decoder, model.checkpoint.record.writers), dtype, folder / "decoder.safetensors")
+
+
+def renamed(model: Pretrained, names: dict[str, list[str]], dtype: torch.dtype) -> dict[str, Tensor]:
+    """A tensor with several new names is cut into as many parts."""
+    tensors: dict[str, Tensor] = {}
+    for name, theirs in names.items():
+        parts = (model.carried[name] if name in model.carried else model.read(name)).chunk(len(theirs))
+        tensors |= {key: part.to(dtype, copy=True) for key, part in zip(theirs, parts, strict=True)}
+    return tensors
 
 
 def _write_renamed(model: Pretrained, names: Iterable[str], dtype: torch.dtype, path: Path) -> None:
-    tensors: dict[str, Tensor] = {}
-    for name in names:
-        theirs = stock_names(name, model.architecture)
-        parts = (model.carried[name] if name in model.carried else model.read(name)).chunk(len(theirs))
-        tensors |= {key: part.to(dtype, copy=True) for key, part in zip(theirs, parts, strict=True)}
-    write_tensors(tensors, path)
+    write_tensors(renamed(model, {name: stock_names(name, model.architecture) for name in names}, dtype), path)
 
 
 def _plain(key: str) -> str:

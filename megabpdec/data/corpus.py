@@ -14,7 +14,7 @@ from megabpdec import _native
 from megabpdec.config.schema import Blend, DataConfig
 from megabpdec.data.blend import parse_blend
 from megabpdec.data.indexed import IndexedDataset, open_dataset
-from megabpdec.data.rows import RowReader, Rows, Source
+from megabpdec.data.rows import PLAIN, Cutter, Reading, RowReader, Rows, Source
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 
@@ -32,8 +32,7 @@ class Corpus:
     weights: list[int]
     names: list[str]  # of each source's entry in the blend; the shards of a glob share one
     identity: list[str]  # what must stay the same for a run to go on; the files may move
-    seq_len: int
-    seed: int
+    cutter: Cutter
 
     @property
     def size(self) -> int:
@@ -52,30 +51,33 @@ class Corpus:
     def rows(self, samples: np.ndarray) -> Rows:
         samples = np.ascontiguousarray(samples, np.int64)
         owners, rows, epochs = self._sampler.locate(samples)
-        return Rows(*self._reader.read(owners, rows), samples, self._first_rows[owners] + rows, epochs)
+        copies = self.cutter.reading.static_copies
+        keys = (self._first_rows[owners] + rows) * copies + epochs % copies if copies else samples
+        return Rows(*self._reader.read(owners, rows, keys), samples, keys)
 
     @cached_property
     def _sampler(self) -> _native.Sampler:
-        return _native.Sampler(self.weights, list(map(len, self.sources)), self.seed)
+        return _native.Sampler(self.weights, list(map(len, self.sources)), self.cutter.seed)
 
     @cached_property
     def _reader(self) -> RowReader:
-        return RowReader(self.sources)
+        return RowReader(self.sources, self.cutter)
 
     @cached_property
     def _first_rows(self) -> np.ndarray:
         return np.cumsum([0, *map(len, self.sources)])
 
 
-def training_corpus(config: DataConfig, tokenizer: Tokenizer, seed: int) -> Corpus:
-    return _open(training_blend(config), "data.train", 0, config, tokenizer, seed)
+def training_corpus(config: DataConfig, tokenizer: Tokenizer, seed: int, reading: Reading = PLAIN) -> Corpus:
+    return _open(training_blend(config), "data.train", 0, Cutter(config, tokenizer, reading, seed))
 
 
-def validation_corpus(config: DataConfig, tokenizer: Tokenizer) -> Corpus | None:
+def validation_corpus(config: DataConfig, tokenizer: Tokenizer, reading: Reading = PLAIN) -> Corpus | None:
+    cutter = Cutter(config, tokenizer, reading._replace(static_copies=0), VALIDATION_SEED)
     if config.valid:
-        return _open(config.valid, "data.valid", 0, config, tokenizer, VALIDATION_SEED)
+        return _open(config.valid, "data.valid", 0, cutter)
     if config.split and config.split[1] > 0:
-        return _open(training_blend(config), "data.train", 1, config, tokenizer, VALIDATION_SEED)
+        return _open(training_blend(config), "data.train", 1, cutter)
     return None
 
 
@@ -92,32 +94,51 @@ def recorded_tokenizer(config: DataConfig) -> str:
     return str(dataset.metadata["tokenizer"]["name"])
 
 
-def _open(blend: Blend, key: str, part: int, config: DataConfig, tokenizer: Tokenizer, seed: int) -> Corpus:
+def _open(blend: Blend, key: str, part: int, cutter: Cutter) -> Corpus:
     entries = parse_blend(blend, key)
     total_weight = sum(entry.weight or 0 for entry in entries)
     sources, weights, names, identity = [], [], [], []
     for name, prefixes, weight in entries:
-        shards = [_source(open_dataset(prefix), part, config, tokenizer) for prefix in prefixes]
+        shards = [_source(open_dataset(prefix), part, cutter) for prefix in prefixes]
         per_row = weight / total_weight * WEIGHT_RESOLUTION / sum(map(len, shards)) if weight else 1
         sources += shards
         weights += [max(1, round(per_row * len(shard))) for shard in shards]
         names += [name] * len(shards)
         share = f"{weight / total_weight:.9f}" if weight else "by size"
         identity += [f"{s.dataset.fingerprint}[{s.documents.start}:{s.documents.stop}] {share}" for s in shards]
-    return Corpus(sources, weights, names, identity, config.seq_len, seed)
+    return Corpus(sources, weights, names, identity, cutter)
 
 
-def _source(dataset: IndexedDataset, part: int, config: DataConfig, tokenizer: Tokenizer) -> Source:
-    _check_tokenizer(dataset, tokenizer)
-    split = config.split or [1]
+def _source(dataset: IndexedDataset, part: int, cutter: Cutter) -> Source:
+    _check_tokenizer(dataset, cutter.tokenizer)
+    split = cutter.config.split or [1]
     cuts = [0, *(round(share / sum(split) * dataset.documents) for share in accumulate(split))]
-    source = Source(dataset, range(cuts[part], cuts[part + 1]), tokenizer, config)
+    source = Source(dataset, range(cuts[part], cuts[part + 1]), cutter)
     if len(source) == 0:
         raise UserError(
             f"data.split leaves none of the {dataset.documents:,} documents in {dataset.prefix} for "
             f"{('training', 'validation')[part]}. Give that part a larger share, or use data.valid."
         )
+    if cutter.config.has_pairs:
+        _check_pairs(source, cutter, ("training", "validation")[part])
     return source
+
+
+def _check_pairs(source: Source, cutter: Cutter, purpose: str) -> None:
+    dataset, documents = source.dataset, source.documents
+    sentences = dataset.boundaries[documents.stop] - dataset.boundaries[documents.start]
+    if sentences <= len(documents):
+        raise UserError(
+            f"data.format={cutter.config.format} needs sentences, and the documents of {dataset.prefix} aren't split "
+            "into them. Preprocess the text again with --split-sentences."
+        )
+    if len(documents) < 2 and cutter.reading.pair != "none":
+        raise UserError(
+            f"objective.pair={cutter.reading.pair} draws sentences from other documents, and {dataset.prefix} has one "
+            f"document for {purpose}. Preprocess the text as many documents, or give that part a larger data.split."
+        )
+    if sentences < 1.5 * len(documents):
+        log.warning("Most documents of %s are one sentence, so few of its pairs are true ones.", dataset.prefix)
 
 
 def _check_tokenizer(dataset: IndexedDataset, tokenizer: Tokenizer) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,7 @@ from megabpdec.files import atomic
 log = logging.getLogger(__name__)
 
 INDEX_VERSION = 2
+TOKENS_PER_PAIR = 32  # a row holds at most one pair for so many of its slots
 CACHE_FROM_BYTES = 1 << 24  # of the .bin; a smaller dataset is indexed faster than a cache is written
 
 
@@ -27,32 +29,70 @@ class Rows(NamedTuple):
 
     ids: np.ndarray  # int32 [rows, seq_len]
     positions: np.ndarray  # likewise; 0 opens a sequence, and -1 marks an unused slot
+    pair_labels: np.ndarray  # int32 [rows, the most pairs in one], which is 0 unless the sequences are pairs
     samples: np.ndarray  # int64 [rows]: each row's number in the run, which seeds its draws
-    origins: np.ndarray  # likewise: its number in the corpus, which is the same in every epoch
-    epochs: np.ndarray  # likewise: how many times it has been a sample before
+    keys: np.ndarray  # likewise, but for the draws that static copies repeat
+
+    def take(self, chosen: np.ndarray | slice) -> "Rows":
+        return Rows(*(field[chosen] for field in self))
 
 
-class Source:
-    def __init__(self, dataset: IndexedDataset, documents: range, tokenizer: Tokenizer, config: DataConfig) -> None:
-        self.dataset, self.documents = dataset, documents
-        framing = _native.Framing(
+class Reading(NamedTuple):
+    """What an objective asks of the rows."""
+
+    free: int = 0  # slots that each row leaves empty, for the objective to grow into
+    spare: int = 0  # and so many more for each document after its first
+    pair: str = "none"
+    static_copies: int = 0
+
+
+PLAIN = Reading()
+
+
+def most_pairs(config: DataConfig) -> int:
+    """In a row. Each adds to the targets that a batch of fixed size has room for."""
+    return math.ceil(config.seq_len / TOKENS_PER_PAIR) if config.has_pairs else 0
+
+
+class Cutter:
+    """How text becomes rows."""
+
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer, reading: Reading = PLAIN, seed: int = 0) -> None:
+        self.config, self.tokenizer, self.reading, self.seed = config, tokenizer, reading, seed
+        self.framing = _native.Framing(
             cls=tokenizer.id_of("cls_token"),
             sep=tokenizer.id_of("sep_token"),
             pad=tokenizer.id_of("pad_token"),
             vocab_size=tokenizer.vocab_size,
             length=config.seq_len,
+            usable=config.seq_len - reading.free,
+            spare=reading.spare,
             separate_documents=config.format == "doc-sentences",
         )
-        self.native = _native.Dataset(dataset.tokens, dataset.lengths, dataset.pointers, dataset.boundaries, framing)
+        task, singly = getattr(_native.PairTask, reading.pair), config.format == "sentence-pair"
+        pairing = _native.Pairing(singly, task, config.short_share, most_pairs(config), seed)
+        self.pairing = pairing if config.has_pairs else None
+
+    @property
+    def borders(self) -> tuple[object, ...]:
+        """All that decides where rows begin."""
+        return self.config.seq_len, self.config.format, self.config.short_share, self.reading.free, self.reading.spare
+
+
+class Source:
+    def __init__(self, dataset: IndexedDataset, documents: range, cutter: Cutter) -> None:
+        self.dataset, self.documents, self.cutter = dataset, documents, cutter
+        arrays = dataset.tokens, dataset.lengths, dataset.pointers, dataset.boundaries
+        self.native = _native.Dataset(*arrays, documents.start, documents.stop)
         is_large = dataset.tokens.nbytes >= CACHE_FROM_BYTES
-        self.starts = self._cached_index(self._cache_file(config)) if is_large else self._build_index()
+        self.starts = self._cached_index(self._cache_file()) if is_large else self._build_index()
 
     def __len__(self) -> int:
         return len(self.starts) - 1
 
     def _build_index(self) -> np.ndarray:
         try:
-            return self.native.index(self.documents.start, self.documents.stop)
+            return self.native.index(self.cutter.framing, self.cutter.pairing)
         except ValueError as error:
             raise _unusable(self.dataset, str(error)) from None
 
@@ -69,26 +109,27 @@ class Source:
             return starts
         return np.asarray(np.load(path, mmap_mode="r"))
 
-    def _cache_file(self, config: DataConfig) -> Path:
+    def _cache_file(self) -> Path:
         # The fingerprint only samples the content; these times notice any rewrite.
         status = dataset_file(self.dataset.prefix, ".idx").stat()
         content = (self.dataset.fingerprint, status.st_mtime_ns, status.st_ctime_ns)
-        key = repr((INDEX_VERSION, content, self.documents, config.seq_len, config.format))
-        folder = Path(config.cache or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "megabpdec")
+        key = repr((INDEX_VERSION, content, self.documents, self.cutter.borders))
+        folder = Path(self.cutter.config.cache or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "megabpdec")
         return folder.expanduser() / f"rows-{hashlib.sha256(key.encode()).hexdigest()[:24]}.npy"
 
 
 class RowReader:
     """Reads rows of any number of sources in one call."""
 
-    def __init__(self, sources: list[Source]) -> None:
+    def __init__(self, sources: list[Source], cutter: Cutter) -> None:
         self._sources = sources
-        self._native = _native.Sources([source.native for source in sources], [source.starts for source in sources])
+        datasets, indices = [source.native for source in sources], [source.starts for source in sources]
+        self._native = _native.Sources(datasets, indices, cutter.framing, cutter.pairing)
 
-    def read(self, owners: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Ids and positions. `owners` says which source each row is from."""
+    def read(self, owners: np.ndarray, rows: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Ids, positions and pair labels. `owners` says which source each row is from."""
         try:
-            return self._native.read(owners, rows)
+            return self._native.read(owners, rows, keys)
         except ValueError as error:
             cause, owner = error.args
             raise _unusable(self._sources[owner].dataset, cause) from None

@@ -15,6 +15,7 @@ from torch import Tensor
 from megabpdec.finetune.batches import padded, passes, shuffled_steps
 from megabpdec.finetune.head import IGNORED, Head, Row
 from megabpdec.parallel.world import SharedError, World
+from megabpdec.training.allocator import keep_freed_memory
 from megabpdec.training.hardware import DTYPES, choose_precision
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,8 @@ class Learner:
         precision = self.settings.train.precision
         self.training_dtype = DTYPES[choose_precision(precision, self.device)]
         self.scoring_dtype = DTYPES.get(precision, torch.float32)  # `auto` mustn't tie scores to the hardware
+        if self.device.type == "cpu" and self.world.size == 1:
+            keep_freed_memory()
 
     def _forward(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
         """The logits, and which places hold tokens."""

@@ -40,7 +40,5 @@ def open_start(model: str, world: World) -> Iterator[Start]:
                     checkpoint = open_checkpoint(Path(model), None, world)  # the ranks agree on which
                     identity |= {"checkpoint": str(checkpoint.path.resolve()), "step": checkpoint.record.progress.step}
                 folder = str(Path(scratch, "model"))
-                write_stock(
-                    open_model(identity["checkpoint"] or model), Path(folder), torch.float32, with_decoder=False
-                )
+                write_stock(open_model(identity["checkpoint"] or model), Path(folder), torch.float32)
         yield Start(model, folder, identity)

@@ -1,9 +1,13 @@
 """The shape of a model: all that is needed to build it, and what a checkpoint records of it."""
 
 from dataclasses import dataclass, replace
+from typing import Annotated, Any, Self
 
-from megabpdec.config.schema import SHAPE_KEYS, Activation, Config, Family
+from pydantic import BeforeValidator, Field
+
+from megabpdec.config.schema import SHAPE_KEYS, Activation, Config, DecoderKind, Family, is_own
 from megabpdec.errors import UserError
+from megabpdec.own_code import import_named
 
 FAMILY_OF: dict[str, Family] = {
     "bert": "bert",
@@ -30,6 +34,18 @@ class Architecture:
     activation: Activation = "gelu"
     head_activation: Activation | None = None  # if not the blocks': Megatron's usually isn't
     rotary_base: float = 10_000.0
+    decoder_kind: DecoderKind = "bpdec"
+    has_pair_head: bool = False
+    # The class of a user's own decoder layer. It is never written or read, so no checkpoint can name code to run.
+    own_decoder: Annotated[Any, Field(exclude=True), BeforeValidator(lambda _: None)] = None
+
+    def encoder_only(self) -> Self:
+        return replace(self, decoder_layers=0, decoder_kind="bpdec", has_pair_head=False, own_decoder=None)
+
+    @property
+    def decoder_blocks(self) -> int:
+        """DeBERTa's decoder borrows the encoder's last."""
+        return 0 if self.decoder_kind == "emd" else self.decoder_layers
 
     @property
     def family(self) -> Family:
@@ -65,7 +81,7 @@ def new_architecture(config: Config, vocab_size: int, pad_id: int) -> Architectu
     architecture = Architecture(
         export_as=export_as,
         layers=model.layers or 12,
-        decoder_layers=config.decoder.layers,
+        decoder_layers=0,
         hidden=hidden,
         heads=model.heads or max(1, hidden // 64),
         mlp=model.mlp or (hidden * 3 // 2 if family == "modern" else hidden * 4),
@@ -75,7 +91,7 @@ def new_architecture(config: Config, vocab_size: int, pad_id: int) -> Architectu
         token_types=1 if is_roberta else 2,
         norm_eps=1e-12 if export_as == "bert" else 1e-5,
     )
-    return _checked(architecture, config)
+    return _checked(_for_pretraining(architecture, config), config)
 
 
 def continued_architecture(config: Config, source: Architecture, name: str) -> Architecture:
@@ -89,7 +105,18 @@ def continued_architecture(config: Config, source: Architecture, name: str) -> A
                 f"model.{key} is {getattr(config.model, key)}, but {name} has {getattr(source, key)}. "
                 f"Remove model.{key}: model.init_from sets it."
             )
-    return _checked(replace(source, decoder_layers=config.decoder.layers), config)
+    return _checked(_for_pretraining(source, config), config)
+
+
+def _for_pretraining(encoder: Architecture, config: Config) -> Architecture:
+    kind: Any = config.decoder.kind
+    return replace(
+        encoder,
+        decoder_layers=config.decoder.layers,
+        decoder_kind="own" if is_own(kind) else kind,
+        has_pair_head=config.objective.pair != "none",
+        own_decoder=import_named(kind, "decoder.kind") if is_own(kind) else None,
+    )
 
 
 def _checked(architecture: Architecture, config: Config) -> Architecture:

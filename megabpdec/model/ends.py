@@ -5,11 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.parts import Dropout, Embedding, Site, activate, norm
+from megabpdec.model.parts import Dropout, Embedding, Site, activate, norm, pick
 from megabpdec.objectives.batch import NO_LABEL, Batch
 from megabpdec_kernels.cross_entropy import Scores, linear_cross_entropy
 
-Sums = dict[str, Tensor]  # scalars summed over a micro-batch's targets
+# Over a micro-batch's targets. `loss` is the one to differentiate, with each term at its weight.
+Sums = dict[str, Tensor]
 
 
 class Embeddings(nn.Module):
@@ -24,19 +25,19 @@ class Embeddings(nn.Module):
         self.norm = norm(architecture, present=architecture.family != "megatron")
         self.dropout = Dropout(site, hidden)
 
-    def forward(self, batch: Batch) -> Tensor:
-        hidden = self.words(batch.input_ids)
-        if not self.architecture.is_modern:
-            positions = batch.positions + self.architecture.position_offset
-            hidden = hidden + self.types(batch.token_types) + self.positions(positions)
-        return self.dropout(self.norm(hidden), batch.dropout_keys)
+    def forward(self, ids: Tensor, positions: Tensor, types: Tensor, dropout_keys: Tensor) -> Tensor:
+        hidden, architecture = self.words(ids), self.architecture
+        if not architecture.is_modern:
+            types = types.clamp(max=architecture.token_types - 1)  # RoBERTa has one type for both parts of a pair
+            hidden = hidden + self.types(types) + self.positions(positions + architecture.position_offset)
+        return self.dropout(self.norm(hidden), dropout_keys)
 
 
 class Vocabulary(nn.Linear):
     is_fused = False
 
-    def forward(self, hidden: Tensor, labels: Tensor) -> Scores:  # type: ignore[override]
-        return linear_cross_entropy(hidden, self.weight, self.bias, labels, labels != NO_LABEL, self.is_fused)
+    def forward(self, hidden: Tensor, labels: Tensor, weights: Tensor) -> Scores:  # type: ignore[override]
+        return linear_cross_entropy(hidden, self.weight, self.bias, labels, weights, self.is_fused)
 
 
 class Mix(nn.Module):
@@ -50,7 +51,7 @@ class Head(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
-        self.decoder_norm = norm(architecture, present=architecture.norm_first and architecture.decoder_layers > 0)
+        self.decoder_norm = norm(architecture, present=architecture.norm_first and architecture.decoder_blocks > 0)
         self.mix = Mix()
         self.dense = nn.Linear(architecture.hidden, architecture.hidden, bias=not architecture.is_modern)
         self.norm = norm(architecture)
@@ -64,17 +65,55 @@ class Head(nn.Module):
         return F.linear(self.transform(hidden), self.vocabulary.weight, self.vocabulary.bias)
 
     def forward(self, encoded: Tensor, decoded: Tensor, batch: Batch) -> Sums:
+        weights = batch.labels != NO_LABEL
+        if (by_term := batch.term_weights) is not None:
+            weights = weights * (by_term[0] if batch.target_terms is None else pick(by_term, batch.target_terms))
+
         def score(hidden: Tensor) -> Scores:
-            return self.vocabulary(self.transform(hidden), batch.labels)
+            return self.vocabulary(self.transform(hidden), batch.labels, weights)
 
         decoded = self.decoder_norm(decoded)
         if self.training:
-            return {"loss": score(self.mix(encoded, decoded, batch.from_decoder)).total}
+            total, losses, _ = score(self.mix(encoded, decoded, batch.from_decoder))
+            return {"loss": total} | _by_objective("loss", losses, batch)
         with torch.no_grad():
-            (total, losses, hits), of_encoder = score(decoded), score(encoded)
+            total, losses, hits = score(decoded)
+            assert hits is not None
+            has_own_inputs = batch.target_ids is not None  # the encoder then has no row for a target
+            of_encoder = losses * torch.nan if has_own_inputs else score(encoded).losses
         return {
             "loss": total,
-            "encoder_loss": of_encoder.total,
+            **_by_objective("loss", losses, batch),
+            **_by_objective("encoder_loss", of_encoder, batch),
             "mask_loss": (losses * batch.masked).sum(),
             "mask_accuracy": (batch.masked & hits).sum(),
         }
+
+
+class PairHead(nn.Module):
+    """Tells from the encoder's [CLS] whether B follows A."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.pooler = nn.Linear(architecture.hidden, architecture.hidden)
+        self.classifier = nn.Linear(architecture.hidden, 2)
+
+    def forward(self, encoded: Tensor, batch: Batch, sums: Sums) -> Sums:
+        """Adds its own to the other head's sums."""
+        assert batch.pair_labels is not None
+        logits = self.classifier(self.pooler(encoded).tanh())
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        loss = F.cross_entropy(logits, batch.pair_labels, ignore_index=NO_LABEL, reduction="sum")
+        return sums | {
+            "loss": sums["loss"] + loss * (1 if batch.term_weights is None else batch.term_weights[-1]),
+            f"loss/{batch.terms.pair}": loss,
+            "pair_accuracy": (logits.argmax(1) == batch.pair_labels).sum(),
+        }
+
+
+def _by_objective(name: str, losses: Tensor, batch: Batch) -> Sums:
+    terms = batch.target_terms
+    return {
+        f"{name}/{objective}": (losses if terms is None else losses * (terms == index)).sum()
+        for index, objective in enumerate(batch.terms.shares)
+    }

@@ -1,42 +1,40 @@
-"""The whole model: embeddings, encoder, decoder and head."""
+"""The whole model: embeddings, encoder, decoder and heads."""
 
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.block import Block, Queries
-from megabpdec.model.ends import Embeddings, Head, Sums
-from megabpdec.model.parts import Rotation, Select, Site, norm
+from megabpdec.model.block import Block
+from megabpdec.model.ends import Embeddings, Head, PairHead, Sums
+from megabpdec.model.layers import CrossAttending, EnhancedMask, Layer, SelfAttending, State
+from megabpdec.model.own_layer import OwnLayer
+from megabpdec.model.parts import Select, Site, norm
+from megabpdec.model.views import Views
 from megabpdec.objectives.batch import Batch
-from megabpdec_kernels.attention import Attend, Packing
+from megabpdec_kernels.attention import Attend
 from megabpdec_kernels.fusion import COMPILE_SETTINGS
 
 WORDS = "embeddings.words.weight"
 TIED = {"head.vocabulary.weight": WORDS}
 
 
-class State(NamedTuple):
-    """What passes from layer to layer."""
-
-    hidden: Tensor
-    encoded: Tensor | None = None  # the encoder's output at the targets, once it is known
-
-
-class EncoderEnd(nn.Module):
+class EncoderEnd(Layer):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        self.feeds_decoder = architecture.decoder_layers > 0
+        self.architecture = architecture
         self.norm = norm(architecture, present=architecture.norm_first)
         self.select = Select()
 
-    def forward(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        hidden = self.norm(hidden)
-        encoded = self.select(hidden, batch.target_rows)
-        return hidden if self.feeds_decoder else encoded, encoded
+    def advance(self, state: State, views: Views) -> State:
+        hidden, kind = self.norm(state.hidden), self.architecture.decoder_kind
+        if kind == "cross":
+            return State(hidden, state.targets)
+        if kind == "emd":  # the last layer has decoded already
+            return State(hidden, self.norm(state.targets))
+        encoded = self.select(hidden, views.batch.target_rows)
+        return State(hidden if self.architecture.decoder_layers else encoded, encoded)
 
 
 class Model(nn.Module):
@@ -46,53 +44,63 @@ class Model(nn.Module):
         self, architecture: Architecture, attend: Attend, dropout: float = 0, seed: int = 0, recompute: bool = False
     ) -> None:
         super().__init__()
-        self.architecture, self.recompute, self.is_fused = architecture, recompute, False
+        self.architecture, self.is_fused = architecture, False
 
-        def block(name: str) -> Block:
-            return Block(architecture, Site(name, dropout, seed), attend, is_first=name == "encoder.0")
-
-        def blocks(stack: str, count: int) -> nn.ModuleDict:
-            return nn.ModuleDict({str(index): block(f"{stack}.{index}") for index in range(count)})
+        def stack(name: str, count: int) -> nn.ModuleDict:
+            sites = [Site(f"{name}.{index}", dropout, seed) for index in range(count)]
+            layers = [_layer(architecture, site, attend, index, count) for index, site in enumerate(sites)]
+            for layer in layers:
+                layer.recomputes = recompute
+            return nn.ModuleDict({str(index): layer for index, layer in enumerate(layers)})
 
         with torch.device("meta"):
             self.embeddings: Embeddings | None = Embeddings(architecture, Site("embeddings", dropout, seed))
-            self.encoder = blocks("encoder", architecture.layers)
+            self.encoder = stack("encoder", architecture.layers)
             self.encoder_end: EncoderEnd | None = EncoderEnd(architecture)
-            self.decoder = blocks("decoder", architecture.decoder_layers)
+            self.decoder = stack("decoder", architecture.decoder_blocks)
             self.head: Head | None = Head(architecture)
+            self.pair = PairHead(architecture) if architecture.has_pair_head else None
         self.head.vocabulary.weight = self.embeddings.words.weight
 
     def forward(self, batch: Batch, state: State | None = None) -> State | Sums:
         """Run the layers that this model holds: a pipeline stage starts from a state, or ends in one."""
-        if self.is_fused:  # the number of sequences is the one size that varies
-            for offsets in (batch.offsets, batch.target_offsets):
-                torch._dynamo.mark_dynamic(offsets, 0)
-        hidden, encoded = state or State(self.embeddings(batch))  # type: ignore[misc]
-        rotation = (
-            Rotation.at(batch.positions, self.architecture, hidden.dtype) if self.architecture.is_modern else None
-        )
-        for block in self.encoder.values():
-            hidden = self._run(block, hidden, _all_tokens(batch, 0, rotation))
-        if self.encoder_end:
-            hidden, encoded = self.encoder_end(hidden, batch)
-        for index, block in self.decoder.items():
-            level = 1 + int(index)
-            is_last = level == self.architecture.decoder_layers  # no loss depends on its other rows
-            hidden = self._run(
-                block, hidden, _targets(batch, rotation) if is_last else _all_tokens(batch, level, rotation)
-            )
-        return self.head(encoded, hidden, batch) if self.head else State(hidden, encoded)
+        decoded, encoded = state = self.advance(batch, state)
+        if not self.head:
+            return state
+        sums = self.head(encoded, decoded, batch)
+        return self.pair(encoded, batch, sums) if self.pair else sums
 
-    def _run(self, block: nn.Module, hidden: Tensor, queries: Queries) -> Tensor:
-        if self.recompute and self.training:
-            return checkpoint(block, hidden, queries, use_reentrant=False, preserve_rng_state=False)
-        return block(hidden, queries)
+    def advance(self, batch: Batch, state: State | None = None) -> State:
+        """Through all but the heads."""
+        if self.is_fused:  # the number of sequences is the one size that varies
+            for offsets in filter(torch.is_tensor, (batch.offsets, batch.key_offsets, batch.target_offsets)):
+                torch._dynamo.mark_dynamic(offsets, 0)
+        state = state or self._embedded(batch)
+        views = Views(batch, self.architecture, state.hidden.dtype)
+        for layer in (*self.encoder.values(), self.encoder_end, *self.decoder.values()):
+            if isinstance(layer, Layer):
+                state = layer.advance(state, views)
+        return state
+
+    def _embedded(self, batch: Batch) -> State:
+        assert self.embeddings
+        hidden = self.embeddings(batch.input_ids, batch.positions, batch.token_types, batch.dropout_keys)
+        if (ids := batch.target_ids) is None:
+            return State(hidden)
+        return State(hidden, self.embeddings(ids, batch.target_positions, 0 * ids, batch.target_dropout_keys))
+
+    def received(self, vectors: Tensor, targets: int) -> State:
+        """The state that the stage before sent as one tensor."""
+        if self.encoder and self.architecture.decoder_kind != "cross":
+            return State(vectors)
+        return State(*vectors.split([len(vectors) - targets, targets]))
 
     def fuse(self) -> None:
         """Compile each block, and the passes over the logits. Blocks of one kind share their compiled code."""
         self.is_fused = True
         for block in (*self.encoder.values(), *self.decoder.values()):
-            block.compile(**COMPILE_SETTINGS)
+            if isinstance(block, Block):
+                block.compile(**COMPILE_SETTINGS)
         if self.head:
             self.head.vocabulary.is_fused = True
 
@@ -106,18 +114,24 @@ class Model(nn.Module):
         if f"encoder.{self.architecture.layers - 1}" not in names:
             self.encoder_end = None
         if "head" not in names:
-            self.head = None
+            self.head = self.pair = None
 
     def named_weights(self) -> Iterator[tuple[str, nn.Parameter]]:
         """The parameters under the names that checkpoints use."""
         return ((TIED.get(name, name), parameter) for name, parameter in self.named_parameters())
 
+    def assign(self, weights: dict[str, nn.Parameter]) -> None:
+        """For a model that isn't sharded. It takes those that it needs, without copying them."""
+        self.load_state_dict({name: weights[TIED.get(name, name)] for name in self.state_dict()}, assign=True)
 
-def _all_tokens(batch: Batch, level: int, rotation: Rotation | None) -> Queries:
-    packing = Packing(batch.offsets, batch.offsets, batch.limits[level], batch.max_length, batch.max_length)
-    return Queries(None, packing, batch.dropout_keys, rotation)
 
-
-def _targets(batch: Batch, rotation: Rotation | None) -> Queries:
-    packing = Packing(batch.target_offsets, batch.offsets, batch.target_limits, batch.max_length, batch.max_length)
-    return Queries(batch.target_rows, packing, batch.dropout_keys.index_select(0, batch.target_rows), rotation)
+def _layer(architecture: Architecture, site: Site, attend: Attend, index: int, count: int) -> Layer:
+    kind, is_last = architecture.decoder_kind, index == count - 1
+    if site.name.startswith("encoder"):
+        is_decoder = is_last and kind == "emd"
+        return EnhancedMask(architecture, site, attend) if is_decoder else SelfAttending(architecture, site, attend, 0)
+    if kind == "cross":
+        return CrossAttending(architecture, site, attend, is_last)
+    if kind == "own":
+        return OwnLayer(architecture, site, attend, 1 + index)
+    return SelfAttending(architecture, site, attend, None if is_last else 1 + index)  # no loss needs its other rows

@@ -61,11 +61,15 @@ class Embedding(nn.Embedding):
         return look_up(self.weight, ids)
 
 
+def pick(values: Tensor, rows: Tensor | None) -> Tensor:
+    return values if rows is None else values.index_select(0, rows)  # values[rows] has no repeatable backward pass
+
+
 class Select(nn.Module):
     """Picks rows. A module, so that sequence parallelism can replace it."""
 
     def forward(self, values: Tensor, rows: Tensor) -> Tensor:
-        return values.index_select(0, rows)  # the backward pass of values[rows] isn't repeatable
+        return pick(values, rows)
 
 
 class Rotation(NamedTuple):
@@ -82,9 +86,11 @@ class Rotation(NamedTuple):
         cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
         return cls(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
 
-    def apply(self, values: Tensor, rows: Tensor | None = None) -> Tensor:
-        cos, signed_sin = self if rows is None else (table.index_select(0, rows) for table in self)
-        return torch.addcmul(values * cos, values.roll(values.shape[-1] // 2, -1), signed_sin)
+    def of_rows(self, rows: Tensor | None) -> "Rotation":
+        return Rotation(pick(self.cos, rows), pick(self.signed_sin, rows))
+
+    def apply(self, values: Tensor) -> Tensor:
+        return torch.addcmul(values * self.cos, values.roll(values.shape[-1] // 2, -1), self.signed_sin)
 
 
 def norm(architecture: Architecture, present: bool = True) -> nn.Module:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.network import Model
+from megabpdec.model.own_layer import build_own
 from megabpdec.model.seeds import name_hash
 from megabpdec_kernels.attention.torch_attention import torch_attention
 
@@ -30,11 +31,14 @@ def pair_shapes(architecture: Architecture) -> dict[str, torch.Size]:
 
 
 def in_decoder(name: str) -> bool:
-    return name.startswith(("decoder.", "head.decoder_norm."))
+    return name.startswith(("decoder.", "head.decoder_norm.")) or ".decoder_positions." in name
 
 
 def random_weights(architecture: Architecture, seed: int) -> Weights:
     def read(name: str) -> Tensor:
+        layer, is_own, part = name.partition(".own.")
+        if is_own:
+            return build_own(architecture, layer, seed).get_parameter(part).detach()
         shape = (shapes(architecture) | pair_shapes(architecture))[name]
         if len(shape) == 1:
             return torch.ones(shape) if name.endswith("norm.weight") else torch.zeros(shape)
@@ -47,8 +51,10 @@ def random_weights(architecture: Architecture, seed: int) -> Weights:
 
 
 def with_fresh_decoder(encoder: Weights, architecture: Architecture, seed: int) -> Weights:
-    """A trained encoder under a decoder that starts near the identity, so that the head still fits."""
+    """A trained encoder under a new decoder. BPDec's starts near the identity, so that the head still fits."""
     fresh = random_weights(architecture, seed)
+    if architecture.decoder_kind != "bpdec":
+        return lambda name: fresh(name) if in_decoder(name) else encoder(name)
     if architecture.norm_first:
         encoder_norm, decoder_norm = "encoder_end.norm", "head.decoder_norm"
     else:

@@ -1,10 +1,9 @@
 """The one description of a micro-batch. Models and kernels never ask which objective made it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,35 +17,60 @@ class Capacity(NamedTuple):
     multiple: int = 1
 
 
+class Terms(NamedTuple):
+    """The parts of the loss: each objective, then any pair task. Each is a mean over its own targets in the step."""
+
+    shares: dict[str, float]  # of the objectives, by name
+    pair: str | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.shares, *filter(None, [self.pair])]
+
+    def factors(self, counts: dict[str, float]) -> dict[str, float]:
+        """What turns each term's sum into its part of the loss. An objective with no target gives up its share."""
+        present = sum(share for name, share in self.shares.items() if counts[f"targets/{name}"]) or 1
+        weights = {name: self.shares.get(name, present) / present for name in self.names}
+        return {name: weight / max(1, counts[f"targets/{name}"]) for name, weight in weights.items()}
+
+
 @dataclass(frozen=True)
 class Batch:
     """Sequences back to back, each in the order in which its tokens become visible, and then filler."""
+
+    terms: Terms
+    # On the host, so that reading them never waits: `tokens` of text, `inputs` made of them, `targets`, `masks`,
+    # and `targets/<name>` for each term. None of them counts filler.
+    counts: dict[str, int]
+    max_length: int
 
     # One for each token.
     input_ids: Tensor
     positions: Tensor  # where the token was written in its sequence
     token_types: Tensor
     dropout_keys: Tensor
-    limits: Tensor  # [1 + decoder layers, tokens]: the keys it sees in the encoder, then in each decoder layer
+    limits: Tensor  # [levels, tokens]: the keys it sees in the encoder, then in each decoder layer that unmasks
     # One for each target.
     target_rows: Tensor  # its index among the tokens
     target_limits: Tensor  # the keys it sees in the last decoder layer
-    labels: Tensor  # NO_LABEL for filler
+    labels: Tensor  # NO_LABEL for filler, and for a pair's [CLS]
     from_decoder: Tensor  # the decoder's weight in the mix
-    masked: Tensor  # whether its input is the mask token
+    masked: Tensor  # whether it is a test of reading: under a mask token, or ordinary text that is yet to come
     # One for each sequence, and the end. Filler makes sequences whose limits are 0.
     offsets: Tensor
     target_offsets: Tensor
 
-    max_length: int
-    counts: dict[str, int]  # of real tokens, targets and masks; on the host, so reading them never waits
-
-    @classmethod
-    def from_arrays(cls, arrays: Sequence[np.ndarray], tokens: int, targets: int, masks: int, max_length: int) -> Self:
-        """From one array for each tensor, in the order of the fields. Nothing is copied."""
-        counts = {"tokens": tokens, "targets": targets, "masks": masks}
-        fields: list[Any] = [*map(torch.from_numpy, arrays), max_length, counts]
-        return cls(*fields)
+    # If some tokens only ask: the index of each that is a key, and the offsets among those.
+    key_rows: Tensor | None = None
+    key_offsets: Tensor | None = None
+    # If the decoder has inputs of its own, one for each target. It then has no `target_rows`.
+    target_ids: Tensor | None = None
+    target_positions: Tensor | None = None
+    target_dropout_keys: Tensor | None = None
+    # If there are several terms.
+    pair_labels: Tensor | None = None  # for each target; NO_LABEL but at a pair's [CLS]
+    target_terms: Tensor | None = None  # for each target of a mixture, the index of its objective
+    term_weights: Tensor | None = None  # for each term, once the step's counts are known
 
     def to(self, device: torch.device) -> Self:
         return self._with_each_tensor(lambda tensor: tensor.to(device, non_blocking=True))
@@ -58,27 +82,3 @@ class Batch:
     def _with_each_tensor(self, change: Callable[[Tensor], Tensor]) -> Self:
         changed: dict[str, Any] = {name: change(value) for name, value in vars(self).items() if torch.is_tensor(value)}
         return replace(self, **changed)
-
-    def written_order(self) -> list[dict[str, Any]]:
-        """Each real sequence as a reader would see it: what `preview --json` prints."""
-        labels = np.full(len(self.input_ids), NO_LABEL)
-        from_decoder = np.zeros(len(self.input_ids))
-        real = slice(self.counts["targets"])
-        labels[self.target_rows[real].numpy()] = self.labels[real].numpy()
-        from_decoder[self.target_rows[real].numpy()] = self.from_decoder[real].numpy()
-
-        sequences = []
-        for start, end in zip(self.offsets[:-1].tolist(), self.offsets[1:].tolist(), strict=True):
-            if start >= self.counts["tokens"]:
-                break
-            slots = self.positions[start:end].numpy().argsort()
-            sequences.append(
-                {
-                    "input_ids": self.input_ids.numpy()[start + slots].tolist(),
-                    "token_type_ids": self.token_types.numpy()[start + slots].tolist(),
-                    "labels": labels[start + slots].tolist(),
-                    "from_decoder": from_decoder[start + slots].tolist(),
-                    "visible": [(slots < limit).tolist() for limit in self.limits[:, start].tolist()],
-                }
-            )
-        return sequences

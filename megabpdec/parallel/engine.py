@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -36,14 +37,21 @@ class Engine:
 
     def train(self, batches: list[Batch], lr: float) -> dict[str, float]:
         """One step on this rank's micro-batches: the whole step's `loss`, `grad_norm` and `tokens`."""
-        counts = self._counts(batches)
-        targets = max(1, counts["targets"])
+        counts, terms = self._counts(batches), batches[0].terms
+        targets, factors = max(1, counts["targets"]), terms.factors(counts)
+        if len(factors) > 1:  # as multiples of a target's mean weight, which keeps them within half precision's range
+            weights = torch.tensor([factor * targets for factor in factors.values()])
+            batches = [replace(batch, term_weights=weights) for batch in batches]
         # DeepSpeed averages over micro-batches and data ranks; we want the mean over the step's targets.
         self._runner.begin(batches, loss_weight=len(batches) * self.layout.data.size / targets)
         for group in self.zero.optimizer.param_groups:
             group["lr"] = lr
         grad_norm = self.zero.train(len(batches))
-        return {"loss": self._sums(["loss"])["loss"] / targets, "grad_norm": grad_norm, "tokens": counts["tokens"]}
+
+        sums = self._sums([f"loss/{name}" for name in factors])
+        loss = sum(factor * sums[f"loss/{name}"] for name, factor in factors.items())
+        means = {f"loss_{name}": sums[f"loss/{name}"] / (counts[f"targets/{name}"] or math.nan) for name in factors}
+        return {"loss": loss, **(means if len(means) > 1 else {}), "grad_norm": grad_norm, "tokens": counts["tokens"]}
 
     def evaluate(self, batches: list[Batch], names: list[str]) -> dict[str, float]:
         """The named sums of the head, and the counts to divide them by, over all ranks' batches."""

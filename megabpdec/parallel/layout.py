@@ -70,7 +70,7 @@ def check_layout(config: ParallelConfig, architecture: Architecture, ranks: int)
 
 
 def _problem(config: ParallelConfig, architecture: Architecture, ranks: int) -> str | None:
-    blocks = architecture.layers + architecture.decoder_layers
+    blocks = architecture.layers + architecture.decoder_blocks
     if architecture.heads % config.tensor:
         return f"The model's {architecture.heads} heads can't be divided among parallel.tensor={config.tensor} ranks"
     if config.tensor > min(architecture.mlp, architecture.vocab_size):

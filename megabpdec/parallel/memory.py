@@ -10,6 +10,7 @@ from megabpdec.model.architecture import Architecture
 from megabpdec.model.cost import forward_flops
 from megabpdec.model.network import WORDS
 from megabpdec.model.weights import shapes
+from megabpdec.objectives.sizes import Sizes, row_sizes
 from megabpdec.parallel.sharding import split_of
 from megabpdec.parallel.stages import balance
 from megabpdec_kernels.cross_entropy import MOST_ROWS
@@ -76,15 +77,25 @@ class Stage:
     def micro_batches(self, rows: int) -> int:
         return math.ceil(self.config.train.global_batch / (self.data_ranks * rows))
 
+    @cached_property
+    def _row(self) -> Sizes:
+        return row_sizes(self.config)
+
     def tokens(self, rows: int) -> int:
-        return rows * self.config.data.seq_len
+        return rows * self._row.inputs
 
     def targets(self, rows: int) -> int:
-        objective = self.config.objective
-        return rows * (math.floor(max(objective.rate, objective.initial_rate or 0) * self.config.data.seq_len) + 1)
+        return rows * self._row.targets
 
-    def queries(self, block: str, rows: int) -> int:
-        return self.targets(rows) if block == f"decoder.{self.architecture.decoder_layers - 1}" else self.tokens(rows)
+    def passes(self, rows: int) -> list[tuple[int, int]]:
+        """The queries and the keys of each pass through a block. Cross-attention counts as a pass."""
+        architecture, tokens, targets = self.architecture, self.tokens(rows), self.targets(rows)
+        unusual = {
+            "bpdec": {f"decoder.{architecture.decoder_layers - 1}": [(targets, tokens)]},
+            "emd": {f"encoder.{architecture.layers - 1}": [(targets, tokens)] * architecture.decoder_layers},
+            "cross": {name: [(targets, targets), (targets, tokens)] for name in self.blocks if "decoder" in name},
+        }.get(architecture.decoder_kind, {})
+        return [sizes for block in self.blocks for sizes in unusual.get(block, [(tokens, tokens)])]
 
     def crossing(self, index: int, rows: int) -> float:
         """The bytes that enter stage `index` for one micro-batch."""
@@ -92,7 +103,8 @@ class Stage:
             return 0
         stack = self.cuts[index][0].partition(".")[0]
         tokens, targets = self.tokens(rows), self.targets(rows)
-        vectors = {"encoder": tokens, "decoder": tokens + targets, "head": 2 * targets}[stack]
+        beside = targets * (self.architecture.decoder_kind == "cross")
+        vectors = {"encoder": tokens + beside, "decoder": tokens + targets, "head": 2 * targets}[stack]
         return vectors / self.token_shares * self.architecture.hidden * self.itemsize
 
 
@@ -141,7 +153,7 @@ def _weights(architecture: Architecture, tensor_ranks: int) -> dict[str, Weight]
     for name, shape in shapes(replace(architecture, heads=1)).items():  # the same, without dropout keys for each head
         stack, index, *_ = name.split(".")
         layer = f"{stack}.{index}" if index.isdigit() else stack
-        layer = f"encoder.{architecture.layers - 1}" if layer == "encoder_end" else layer
+        layer = {"encoder_end": f"encoder.{architecture.layers - 1}", "pair": "head"}.get(layer, layer)
         is_split = split_of(name, architecture) is not None
         weights[name] = Weight(layer, math.ceil(shape.numel() / (tensor_ranks if is_split else 1)), is_split)
     return weights
@@ -183,7 +195,7 @@ def _activations(stage: Stage, rows: int) -> float:
     architecture, itemsize, recompute = stage.architecture, stage.itemsize, stage.config.train.recompute
     vector = architecture.hidden * itemsize
     stream, norm_inputs = stage.tokens(rows) * vector / stage.token_shares, _norm_input(stage) * stage.tokens(rows)
-    blocks = [_block(stage, stage.queries(block, rows), stage.tokens(rows)) for block in stage.blocks]
+    blocks = [_block(stage, queries, keys) for queries, keys in stage.passes(rows)]
 
     kept = len(blocks) * stream if recompute else sum(blocks)
     kept += stage.crossing(stage.index, rows) + stage.crossing(stage.index + 1, rows)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from megabpdec.model.ends import Sums
-from megabpdec.model.network import Model, State
+from megabpdec.model.layers import State
+from megabpdec.model.network import Model
 from megabpdec.objectives.batch import Batch
 
 
@@ -30,7 +31,8 @@ class Runner(nn.Module):
 
     def forward(self, received: Tensor) -> Tensor:
         batch = next(self._batches).to(received.device)
-        result = self.model(batch, None if self.model.embeddings else self._unpack(received, batch))
+        targets = len(batch.labels) // self._token_shares
+        result = self.model(batch, None if self.model.embeddings else self.model.received(received, targets))
         if isinstance(result, State):
             return torch.cat([part for part in result if part is not None])
         for name, value in result.items():
@@ -38,9 +40,3 @@ class Runner(nn.Module):
         loss = result["loss"]
         # Times 0, so that a loss that isn't finite spoils the gradient, and every rank skips the step.
         return loss * (self._loss_weight + 0 * loss.detach())
-
-    def _unpack(self, received: Tensor, batch: Batch) -> State:
-        if self.model.encoder:
-            return State(received)
-        targets = len(batch.labels) // self._token_shares
-        return State(*received.split([len(received) - targets, targets]))

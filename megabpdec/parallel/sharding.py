@@ -10,6 +10,8 @@ from torch import Tensor
 from megabpdec.model.architecture import Architecture
 from megabpdec.parallel.layout import Axis
 
+OWN_CODE = "*.own.*"  # whatever a user calls the parts of a layer, none is split
+
 
 class Split(NamedTuple):
     dimension: int
@@ -23,9 +25,10 @@ class Split(NamedTuple):
 def split_of(name: str, architecture: Architecture) -> Split | None:
     """None for a tensor that every rank holds whole."""
     table = {
+        OWN_CODE: None,
         "embeddings.words.weight": Split(0),
-        "*.attention.qkv.*": Split(0, parts=3),
-        "*.attention.weight_dropout.site_keys": Split(0),
+        "*attention.qkv.*": Split(0, parts=3),
+        "*attention.weight_dropout.site_keys": Split(0),
         "*.mlp.up.*": Split(0, parts=2 if architecture.is_modern else 1),
         "*.output.weight": Split(1),
         "head.vocabulary.*": Split(0),

@@ -13,11 +13,10 @@ from torch import Tensor
 
 from megabpdec.model.network import Model
 from megabpdec.model.parts import look_up
-from megabpdec.objectives.batch import NO_LABEL
 from megabpdec.parallel import collectives
 from megabpdec.parallel.collectives import paired
 from megabpdec.parallel.layout import Axis
-from megabpdec.parallel.sharding import Split, split_of, take_shard
+from megabpdec.parallel.sharding import OWN_CODE, Split, split_of, take_shard
 from megabpdec_kernels.cross_entropy import Scores, linear_cross_entropy
 
 
@@ -47,7 +46,7 @@ def split_model(model: Model, axis: Axis, sequence: bool) -> None:
         tensor.data = take_shard(tensor.data, split_of(name, model.architecture), axis)
     for name, module in model.named_modules():
         for pattern, forward in (TENSOR_PLAN | (SEQUENCE_PLAN if sequence else {})).items():
-            if fnmatchcase(name, pattern):
+            if fnmatchcase(name, pattern) and not fnmatchcase(name, OWN_CODE):
                 module.__class__ = _with_forward(module.__class__, forward)
                 vars(module)["region"] = region
 
@@ -65,8 +64,17 @@ def _with_forward(base: Any, forward: Any) -> type:
     return type(base.__name__, (base,), {"forward": forward, "unsplit": base.forward})
 
 
-def _entering(module: Any, hidden: Tensor, *rest: Any) -> Any:
-    return module.unsplit(module.region.enter(hidden), *rest)
+def _entering(module: Any, *inputs: Any) -> Any:
+    return module.unsplit(*(module.region.enter(each) if isinstance(each, Tensor) else each for each in inputs))
+
+
+def _on_all_tokens(module: Any, hidden: Tensor, *rest: Any) -> Tensor:
+    """Each rank computes every row, and takes the gradient from only its own."""
+    return collectives.own_rows(module.unsplit(module.region.enter(hidden), *rest), module.region.axis)
+
+
+def _gathering(module: Any, hidden: Tensor) -> Tensor:
+    return paired(module.unsplit(hidden), module.region.axis, collectives.all_rows, collectives.own_rows)
 
 
 def _leaving(linear: Any, hidden: Tensor) -> Tensor:
@@ -94,7 +102,7 @@ def _select(select: Any, values: Tensor, rows: Tensor) -> Tensor:
     return _look_up_in_shares(values, select.region.axis.index * len(values), rows, select.region)
 
 
-def _cross_entropy(vocabulary: Any, hidden: Tensor, labels: Tensor) -> Scores:
+def _cross_entropy(vocabulary: Any, hidden: Tensor, labels: Tensor, weights: Tensor) -> Scores:
     """Ranks trade a few numbers for each target, and never their logits."""
     region = vocabulary.region
     return linear_cross_entropy(
@@ -102,7 +110,7 @@ def _cross_entropy(vocabulary: Any, hidden: Tensor, labels: Tensor) -> Scores:
         vocabulary.weight,
         vocabulary.bias,
         labels - region.words.start,
-        labels != NO_LABEL,
+        weights,
         vocabulary.is_fused,
         gather=lambda numbers: collectives.all_rows(numbers[None], region.axis),
     )
@@ -110,15 +118,17 @@ def _cross_entropy(vocabulary: Any, hidden: Tensor, labels: Tensor) -> Scores:
 
 TENSOR_PLAN: dict[str, Any] = {
     "embeddings.words": _embedding,
-    "*.attention": _entering,
+    "*attention": _entering,
     "*.mlp": _entering,
     "*.output": _leaving,
     "head.vocabulary": _cross_entropy,
 }
 SEQUENCE_PLAN: dict[str, Any] = {
-    "embeddings.positions": _on_own_tokens,
+    "*positions": _on_own_tokens,
     "embeddings.types": _on_own_tokens,
     "*.dropout": _on_own_tokens,
     "*.select": _select,
+    "*.own": _on_all_tokens,
     "head.mix": _on_own_tokens,
+    "pair.classifier": _gathering,
 }

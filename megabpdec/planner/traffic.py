@@ -47,13 +47,13 @@ def _within_layers(stage: Stage, rows: int, count: int) -> float:
     rounds = 2 * tokens * ("embeddings" in stage.layers) + 2 * stage.targets(rows) * ("head" in stage.layers)
     # Recomputation stops at the last tensor that is needed, which in a pre-LN block comes before the MLP's sum.
     exits_again = 1 if architecture.norm_first and not is_compiled(stage) else 2
-    for block in stage.blocks:
-        queries = stage.queries(block, rows)
-        rounds += 2 * (tokens + 3 * queries)
+    for queries, keys in stage.passes(rows):
+        rounds += 2 * (keys + 3 * queries)
         if stage.config.train.recompute:
-            rounds += tokens + queries + exits_again * queries if parallel.sequence else 2 * exits_again * queries
-        if parallel.sequence and (queries < tokens or block == f"encoder.{architecture.layers - 1}"):
-            rounds += 2 * stage.targets(rows)  # picking out the targets
+            rounds += keys + queries + exits_again * queries if parallel.sequence else 2 * exits_again * queries
+    picks = sum(queries < keys for queries, keys in stage.passes(rows))  # of the targets, out of the tokens
+    picks += f"encoder.{architecture.layers - 1}" in stage.layers
+    rounds += 2 * stage.targets(rows) * picks * parallel.sequence
     copied = sum(weight.size for weight in stage.weights if not weight.is_split)
     each = (rounds * architecture.hidden + 2 * copied * parallel.sequence) * stage.itemsize
     return _ring(parallel.tensor) * (count * each + FP32 * copied / stage.data_ranks)

@@ -69,7 +69,7 @@ class MainJournal(Journal):
         if now >= self._next_line or step == self._last:
             self._next_line = now + SECONDS_BETWEEN_LINES
             log.info(status, extra={"is_on_screen": not self._bar.disable})
-        if validation := [f"{name} {value:.4f}" for name, value in metrics.items() if name.startswith("valid_")]:
+        if validation := [f"{name} {value:.4f}" for name, value in finite.items() if name.startswith("valid_")]:
             log.info("step %d  %s", step, "  ".join(validation))
 
     def flush(self) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from megabpdec.data.corpus import Corpus
 from megabpdec.objectives.batch import Batch, Capacity
-from megabpdec.objectives.factory import Objective
+from megabpdec.objectives.objective import Objective
 
 T = TypeVar("T")
 

@@ -14,11 +14,14 @@ from megabpdec.convert.sources import open_model
 from megabpdec.data.corpus import Corpus
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.weights import Weights, random_weights, with_fresh_decoder
+from megabpdec.model.weights import Weights, in_decoder, random_weights, shapes, with_fresh_decoder
+from megabpdec.objectives.sizes import reading_of
 from megabpdec.parallel.world import World
 from megabpdec.training.schedule import samples_of
 
 log = logging.getLogger(__name__)
+
+ORDER_OF_ROWS = ("data.seq_len", "data.format", "data.short_share", "run.seed")
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,12 @@ def open_source(config: Config, world: World) -> Pretrained | None:
         return open_model(model.init_from)
 
 
-def resumed_start(own: Pretrained, progress: Progress) -> Start:
-    return Start(f"resuming {own.name}", own.read, progress, own.moments, own.carried)
+def resumed_start(own: Pretrained, progress: Progress, architecture: Architecture) -> Start:
+    return Start(f"resuming {own.name}", own.read, progress, own.moments, _untrained(own, architecture))
+
+
+def _untrained(source: Pretrained, architecture: Architecture) -> dict[str, Tensor]:
+    return {} if architecture.has_pair_head else source.carried
 
 
 def first_start(config: Config, architecture: Architecture, corpus: Corpus, source: Pretrained | None) -> Start:
@@ -53,30 +60,35 @@ def first_start(config: Config, architecture: Architecture, corpus: Corpus, sour
         return Start("random weights", fresh)
     if not source.has_head:
         log.warning("%s has no masked-LM head, so the head starts from random weights.", source.name)
-    trained = set(source.encoder_names())
-    weights = with_fresh_decoder(
-        lambda name: source.read(name) if name in trained else fresh(name), architecture, config.run.seed
-    )
-    if not source.checkpoint:
-        return Start(f"the encoder of {source.name}", weights, carried=source.carried)
+    wanted, carried = config.model.init_with, _untrained(source, architecture)
+    trained = {*source.encoder_names(), *(filter(in_decoder, shapes(architecture)) if "decoder" in wanted else ())}
 
-    record, wanted = source.checkpoint.record, config.model.init_with
-    progress, moments = Progress(), {}
-    if "decoder" in wanted:
-        if architecture.decoder_layers != record.architecture.decoder_layers:
-            raise UserError(
-                f"model.init_with asks for the decoder of {source.name}, which has "
-                f"{record.architecture.decoder_layers} layers, but decoder.layers is {architecture.decoder_layers}."
-            )
-        weights = source.read
+    def weights(name: str) -> Tensor:
+        return source.read(name) if name in trained else source.carried[name] if name in source.carried else fresh(name)
+
+    read = weights if "decoder" in wanted else with_fresh_decoder(weights, architecture, config.run.seed)
+    if not source.checkpoint:
+        return Start(f"the encoder of {source.name}", read, carried=carried)
+
+    record, progress, moments = source.checkpoint.record, Progress(), {}
+    theirs, ours = record.config.decoder, config.decoder
+    if "decoder" in wanted and (theirs.layers, theirs.kind) != (ours.layers, ours.kind):
+        raise UserError(
+            f"model.init_with asks for the decoder of {source.name}, which has {theirs.layers} layers of the kind "
+            f"{theirs.kind}, but decoder.layers is {ours.layers} and decoder.kind is {ours.kind}."
+        )
     if "optimizer" in wanted:
         if architecture.decoder_layers and "decoder" not in wanted:
             raise UserError("A new decoder has no optimizer state. Add `decoder` to model.init_with.")
+        if architecture.has_pair_head and not record.architecture.has_pair_head:
+            raise UserError("A new pair head has no optimizer state. Remove `optimizer` from model.init_with.")
         moments = source.moments
         progress.updates, progress.loss_scaler = record.progress.updates, record.progress.loss_scaler
     if "data" in wanted:
         before, now = record.config.flat(), config.flat()
-        changed = [key for key in ("data.seq_len", "data.format", "run.seed") if before[key] != now[key]]
+        changed = [key for key in ORDER_OF_ROWS if before[key] != now[key]]
+        if reading_of(record.config)[:2] != reading_of(config)[:2]:
+            changed.append("the room that the objective keeps in a row")
         if record.data != corpus.identity:
             changed.append("data.train")
         if changed:
@@ -85,4 +97,4 @@ def first_start(config: Config, architecture: Architecture, corpus: Corpus, sour
                 "Remove `data` from model.init_with."
             )
         progress.first_sample = samples_of(record.config, record.progress.first_sample, record.progress.step).stop
-    return Start(f"the {', '.join(['encoder', *wanted])} of {source.name}", weights, progress, moments, source.carried)
+    return Start(f"the {', '.join(['encoder', *wanted])} of {source.name}", read, progress, moments, carried)

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 FIXED = (
     "data.seq_len",
     "data.format",
+    "data.short_share",
     "model.",
     "decoder.",
     "objective.",

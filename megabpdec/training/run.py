@@ -4,21 +4,28 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from megabpdec.checkpoint.format import Checkpoint, Progress, Record
 from megabpdec.config import Config
-from megabpdec.config.schema import SHAPE_KEYS
+from megabpdec.config.schema import SHAPE_KEYS, is_own
 from megabpdec.convert.adapt import with_new_tokenizer, with_own_tokenizer, with_positions
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.data.blend import with_absolute_paths
 from megabpdec.data.corpus import Corpus, recorded_tokenizer, training_blend, training_corpus, validation_corpus
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.model.architecture import Architecture, continued_architecture, new_architecture
-from megabpdec.objectives.factory import Objective, build_objective
+from megabpdec.model.weights import shapes
+from megabpdec.objectives.batch import Capacity
+from megabpdec.objectives.objective import Objective, warn_of_idle_keys
+from megabpdec.objectives.sizes import reading_of
 from megabpdec.parallel.world import World
 from megabpdec.training.origin import Start, first_start, open_source, resumed_start
 from megabpdec.training.schedule import samples_of
 
 log = logging.getLogger(__name__)
+
+TRIAL_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -60,22 +67,22 @@ def prepare(config: Config, world: World, resumed: Checkpoint | None = None) -> 
         architecture = new_architecture(config, tokenizer.vocab_size, tokenizer.id_of("pad_token"))
     config = config.updated("model", **{key: getattr(architecture, key) for key in SHAPE_KEYS})
     config = config.updated("decoder", unmask=config.decoder.shares)
+    reading, objective = reading_of(config), Objective(config, tokenizer)  # refused before an index is built
+    warn_of_idle_keys(config)
     with world.one_rank_per_node_first():
-        corpus = training_corpus(config.data, tokenizer, config.run.seed)
-        held_out = validation_corpus(config.data, tokenizer)
+        corpus = training_corpus(config.data, tokenizer, config.run.seed, reading)
+        held_out = validation_corpus(config.data, tokenizer, reading)
+    # A user's own code shows most of its faults here, before the run has a folder.
+    if any(is_own(member.kind) for member in config.objective.members.values()):
+        objective(corpus.rows(np.arange(config.train.global_batch)[:TRIAL_ROWS]), Capacity())
+    if architecture.own_decoder:
+        shapes(architecture)
     if source and resumed:
-        start = resumed_start(source, resumed.record.progress)
+        start = resumed_start(source, resumed.record.progress, architecture)
     else:
         start = first_start(config, architecture, corpus, source)
     return Run(
-        config,
-        architecture,
-        tokenizer,
-        corpus,
-        build_objective(config, tokenizer),
-        held_out,
-        build_objective(config, tokenizer, held_out=True),
-        start,
+        config, architecture, tokenizer, corpus, objective, held_out, Objective.held_out(config, tokenizer), start
     )
 
 

@@ -124,6 +124,7 @@ class Trainer:
         decoder = sum(size for name, size in sizes.items() if in_decoder(name))
         encoder = sum(sizes.values()) - decoder
         yield "model", f"{run.architecture.family}, {encoder:,} parameters + {decoder:,} in the decoder"
+        yield "objective", " + ".join(run.objective.terms.names)
         for name, share, source in run.corpus.entries():
             epochs = share * train.steps * train.global_batch / source.size
             yield "data", f"{name}: {source.size:,} rows, {share:.1%} of samples, {epochs:.3g} epochs"

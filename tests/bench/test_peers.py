@@ -10,6 +10,7 @@ from megabpdec.bench import attention, attention_peers, pointwise
 from megabpdec.bench.attention_peers import Job
 from megabpdec.bench.peer import Peer, sequences_of
 from megabpdec.bench.workload import batch_of, micro_batch
+from megabpdec.objectives.written import written_order
 from megabpdec_kernels.attention.reference import Packing, reference_attention
 
 
@@ -22,7 +23,7 @@ def test_the_peer_trains_on_our_sequences_and_counts_only_real_tokens(workload):
     ours = batch_of(run, run.samples(1))
     texts = [
         [token if label < 0 else label for token, label in zip(one["input_ids"], one["labels"], strict=True)]
-        for one in ours.written_order()
+        for one in written_order(ours)
     ]
     sequences = sequences_of(run, run.samples(1))
     assert [sequence.tolist() for sequence in sequences] == texts and len(texts) > 8

@@ -103,5 +103,6 @@ def test_sizes_follow_the_ones_they_depend_on():
 
 def test_presets():
     depths = {name: load_config(name).decoder.layers for name in preset_names()}
-    assert depths == {"tiny": 2, "bpdec-base": 2, "bpdec-large": 4, "bert-base": 0, "roberta-base": 0, "modern-base": 2}
+    promised = {"tiny": 2, "bpdec-base": 2, "bpdec-large": 4, "bert-base": 0, "roberta-base": 0, "modern-base": 2}
+    assert promised.items() <= depths.items()
     assert load_config("roberta-base").objective.hide == "none"

@@ -14,6 +14,7 @@ from megabpdec.convert.export import export
 from megabpdec.data.indexed import open_dataset
 from megabpdec.model.network import State
 from megabpdec.objectives.batch import Capacity
+from megabpdec.objectives.written import written_order
 from megabpdec.parallel.world import World
 from megabpdec.training.run import prepare
 from tests.jobs import command
@@ -52,7 +53,7 @@ def test_the_export_is_the_stock_model_and_computes_what_ours_does(trainings, tm
     state = ours(batch)
     assert isinstance(state, State) and batch.offsets.diff().max() == 40
     loss = 0
-    for sequence, start in zip(batch.written_order(), batch.offsets, strict=False):
+    for sequence, start in zip(written_order(batch), batch.offsets, strict=False):
         inputs = {
             "input_ids": torch.tensor([sequence["input_ids"]]),
             "attention_mask": torch.tensor(sequence["visible"][:1]),

@@ -12,7 +12,7 @@ from megabpdec.config.schema import DataConfig
 from megabpdec.data import rows as rows_module
 from megabpdec.data.corpus import training_corpus
 from megabpdec.data.indexed import open_dataset
-from megabpdec.data.rows import RowReader, Source
+from megabpdec.data.rows import Cutter, RowReader, Source
 from megabpdec.errors import UserError
 
 
@@ -32,11 +32,11 @@ def write_index(prefix, lengths, boundaries, width=2, code=8):
 
 
 def read_rows(source, rows):
-    return RowReader([source]).read(np.zeros_like(rows), rows)
+    return RowReader([source], source.cutter).read(np.zeros_like(rows), rows, rows)[:2]
 
 
 def every_row(dataset, tokenizer, **settings):
-    source = Source(dataset, range(dataset.documents), tokenizer, DataConfig(**settings))
+    source = Source(dataset, range(dataset.documents), Cutter(DataConfig(**settings), tokenizer))
     ids, positions = read_rows(source, np.arange(len(source)))
     return [row[used >= 0].tolist() for row, used in zip(ids, positions, strict=True)], positions
 

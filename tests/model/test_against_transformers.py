@@ -14,6 +14,7 @@ from megabpdec.convert.names import stock_names
 from megabpdec.convert.stock_config import to_stock
 from megabpdec.model.weights import in_decoder, shapes
 from megabpdec.objectives.batch import NO_LABEL, Capacity
+from megabpdec.objectives.written import written_order
 from megabpdec.parallel.world import World
 from megabpdec.training.run import prepare
 from tests.models import model_with, rough_weights
@@ -106,7 +107,7 @@ def test_loss_and_every_gradient(trainings, settings):
     ours, naive = model_with(run.architecture, weights), Naive(run.architecture, run.tokenizer, weights)
 
     loss = ours(batch)["loss"] / batch.counts["targets"]
-    sequences = batch.written_order()
+    sequences = written_order(batch)
     targets = sum(label != NO_LABEL for sequence in sequences for label in sequence["labels"])
     expected = sum(map(naive, sequences)) / targets
     assert loss.item() == pytest.approx(expected.item(), abs=1e-9, rel=0)
@@ -127,7 +128,7 @@ def test_validation_reads_the_decoder_and_the_encoder_alone(trainings):
 
     def naive_loss(weight, only_masks=False):
         total = 0
-        for sequence in batch.written_order():
+        for sequence in written_order(batch):
             pairs = zip(sequence["labels"], sequence["input_ids"], strict=True)
             labels = [NO_LABEL if only_masks and token != mask else label for label, token in pairs]
             total += naive(sequence | {"from_decoder": [weight] * len(labels), "labels": labels}).item()

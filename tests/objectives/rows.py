@@ -10,21 +10,24 @@ from hypothesis import strategies as st
 from megabpdec.config import Config
 from megabpdec.data.rows import Rows
 from megabpdec.data.tokenizer import Tokenizer
-from megabpdec.objectives.factory import build_objective
+from megabpdec.objectives.objective import Objective
+from megabpdec.objectives.written import written_order
 from megabpdec.text.backends import BERT_ROLES
 
-VOCABULARY, MASK = 200, 4
+VOCABULARY, CLS, SEP, MASK = 200, 2, 3, 4
+SENTINELS = list(range(299, 199, -1))
 UNITS = ["token", "word", "ngram", "span"]
 
 row_lengths = st.lists(st.lists(st.integers(1, 8), min_size=1, max_size=4), min_size=1, max_size=4)
 
 
 @cache
-def vocabulary(pad=0):
+def vocabulary(pad=0, sentinels=False):
     special = {pad: "[PAD]", 2: "[CLS]", 3: "[SEP]", MASK: "[MASK]", 5: "[UNK]", 150: "[EXTRA]"}
     pieces = {special.get(token, "##" * (token % 2) + str(token)): token for token in range(VOCABULARY)}
     backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(pieces, unk_token="[UNK]"))
     backend.add_special_tokens(list(special.values()))
+    backend.add_special_tokens([f"<extra_id_{index}>" for index in reversed(range(100 * sentinels))])
     return Tokenizer("made up", backend, BERT_ROLES)
 
 
@@ -32,7 +35,7 @@ def as_rows(ids, positions=None, first_sample=0):
     ids = np.array(ids, np.int32)
     positions = np.indices(ids.shape, np.int32)[1] if positions is None else positions
     samples = first_sample + np.arange(len(ids))
-    return Rows(ids, positions, samples, origins=samples, epochs=0 * samples)
+    return Rows(ids, positions, np.zeros((len(ids), 0), np.int32), samples, keys=samples)
 
 
 def rows_of(lengths, width, first_sample=0):
@@ -47,11 +50,17 @@ def rows_of(lengths, width, first_sample=0):
 
 
 def objective(seed=0, pad=0, decoder=None, tokenizer=None, held_out=False, **settings):
-    config = Config(objective=settings, decoder=decoder or {}, run={"seed": seed}, train={"steps": 101})
-    return build_objective(config, tokenizer or vocabulary(pad), held_out)
+    sections = {"objective": settings, "decoder": decoder or {}, "run": {"seed": seed}, "train": {"steps": 101}}
+
+    @cache
+    def for_rows_of(length):
+        config = Config(**sections, data={"seq_len": max(3, length)})
+        return (Objective.held_out if held_out else Objective)(config, tokenizer or vocabulary(pad))
+
+    return lambda rows, *rest: for_rows_of(rows.ids.shape[1])(rows, *rest)
 
 
 def flattened(batch):
-    sequences = batch.written_order()
+    sequences = written_order(batch)
     fields = ("input_ids", "labels", "from_decoder", "visible")
     return SimpleNamespace(**{name: np.concatenate([s[name] for s in sequences], axis=-1) for name in fields})

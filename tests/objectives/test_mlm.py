@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megabpdec.data.rows import Rows
 from megabpdec.objectives.batch import NO_LABEL, Capacity
+from megabpdec.objectives.written import written_order
 from tests.objectives.rows import UNITS, VOCABULARY, as_rows, flattened, objective, row_lengths, rows_of, vocabulary
 
 
@@ -27,14 +27,15 @@ def test_a_batch_holds_its_rows_and_nothing_else(unit, lengths, rate, hide, unma
     seen, text = flattened(batch), rows.ids[rows.positions >= 0]
     is_target = seen.labels != NO_LABEL
 
-    assert [len(sequence["labels"]) for sequence in batch.written_order()] == [n for row in lengths for n in row]
+    assert [len(sequence["labels"]) for sequence in written_order(batch)] == [n for row in lengths for n in row]
     assert np.array_equal(np.where(is_target, seen.labels, seen.input_ids), text)
     assert not np.isin(seen.labels, special).any()
     assert not np.isin(seen.input_ids[is_target & (seen.input_ids != 4)], special).any()
     excess = is_target.sum() - rate * (~np.isin(text, special)).sum()
     may_fall_short = unit in ("word", "ngram") and rate < 1  # by a word that doesn't fit
     assert -len(lengths) * (8 if may_fall_short else 1) < excess < len(lengths)
-    assert batch.counts == {"tokens": len(text), "targets": is_target.sum(), "masks": (seen.input_ids == 4).sum()}
+    counts = [batch.counts[name] for name in ("tokens", "inputs", "targets", "targets/mlm", "masks")]
+    assert counts == [len(text), len(text), is_target.sum(), is_target.sum(), (seen.input_ids == 4).sum()]
 
     hidden = {"targets": is_target, "mask": seen.input_ids == 4, "none": np.zeros_like(is_target)}[hide]
     levels = sorted(zip([0, *unmask], range(len(unmask) + 1), strict=True))
@@ -43,7 +44,7 @@ def test_a_batch_holds_its_rows_and_nothing_else(unit, lengths, rate, hide, unma
         assert share != 0 or np.array_equal(seen.visible[level], ~hidden)
         assert share != 1 or seen.visible[level].all()
 
-    empty = mask(Rows(*(field[:0] for field in rows)), Capacity(rows=4, multiple=8))
+    empty = mask(rows.take(slice(0)), Capacity(rows=4, multiple=8))
     assert (batch.input_ids.shape, batch.labels.shape) == (empty.input_ids.shape, empty.labels.shape)
     assert batch.offsets[-1] == len(batch.input_ids) and batch.target_offsets[-1] == len(batch.labels)
     assert max(batch.offsets.diff().max(), batch.target_offsets.diff().max()) <= batch.max_length
@@ -54,8 +55,8 @@ def test_a_batch_holds_its_rows_and_nothing_else(unit, lengths, rate, hide, unma
 def test_a_row_is_masked_alike_in_any_company(unit, lengths, first_sample):
     rows, mask = rows_of(lengths, 32, first_sample), objective(rate=0.4, unit=unit)
     together = mask(rows, Capacity())
-    apart = [mask(Rows(*(field[row : row + 1] for field in rows)), Capacity()) for row in range(len(lengths))]
-    assert together.written_order() == [sequence for batch in apart for sequence in batch.written_order()]
+    apart = [mask(rows.take([row]), Capacity()) for row in range(len(lengths))]
+    assert written_order(together) == [sequence for batch in apart for sequence in written_order(batch)]
     assert together.dropout_keys.tolist() == [key for batch in apart for key in batch.dropout_keys.tolist()]
 
 
@@ -81,7 +82,7 @@ def test_the_mix_by_sequence_and_blended():
     rows = rows_of([[40, 40]] * 500, 80)
 
     def weights(mix_by):
-        sequences = objective(decoder={"mix_by": mix_by})(rows, Capacity()).written_order()
+        sequences = written_order(objective(decoder={"mix_by": mix_by})(rows, Capacity()))
         return [set(np.array(s["from_decoder"])[np.array(s["labels"]) != NO_LABEL]) for s in sequences]
 
     assert all(len(used) == 1 for used in weights("sequence"))
@@ -115,7 +116,4 @@ def test_every_tensor_is_moved_and_pinned(monkeypatch):
     batch = objective()(rows_of([[8]], 8), Capacity())
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.to("meta"))  # pinning needs a GPU
     for changed in (batch.to(torch.device("meta")), batch.pinned()):
-        assert [name for name, value in vars(changed).items() if not torch.is_tensor(value) or not value.is_meta] == [
-            "max_length",
-            "counts",
-        ]
+        assert [value.is_meta for value in vars(changed).values() if torch.is_tensor(value)] == [True] * 12

@@ -8,8 +8,12 @@ from hypothesis import strategies as st
 from megabpdec.config import load_config
 from megabpdec.config.schema import DataConfig
 from megabpdec.data.corpus import training_corpus
+from megabpdec.data.rows import Reading
 from megabpdec.errors import UserError
 from megabpdec.objectives.batch import Capacity
+from megabpdec.objectives.written import written_order
+from megabpdec.parallel.world import World
+from megabpdec.training.run import prepare
 from tests.data.test_rows import write_by_hand
 from tests.jobs import command, overrides
 from tests.objectives.rows import UNITS, as_rows, objective, vocabulary
@@ -23,12 +27,13 @@ def test_static_masks_come_round_again_while_dropout_does_not(tmp_path, unit):
     """Two sources whose epochs differ in length. A row's first token tells which it is; the rest is the same text."""
     for name, firsts in [("a", [20, 22, 24]), ("b", [26, 28])]:
         write_by_hand(tmp_path / name, [[[first, *range(30, 127)]] for first in firsts])
-    corpus = training_corpus(DataConfig(train=f"1 {tmp_path}/a 2 {tmp_path}/b", seq_len=100), vocabulary(), 0)
-    mask, seen, keys = objective(unit=unit, static_copies=10), {}, set()
+    data = DataConfig(train=f"1 {tmp_path}/a 2 {tmp_path}/b", seq_len=100)
+    corpus = training_corpus(data, vocabulary(), 0, Reading(static_copies=10))
+    mask, seen, keys = objective(unit=unit), {}, set()
     for sample in range(250):
         rows = corpus.rows(np.array([sample]))
         batch = mask(rows, Capacity())
-        (sequence,) = batch.written_order()
+        (sequence,) = written_order(batch)
         seen.setdefault(rows.ids[0, 1], []).append((*sequence["input_ids"][2:], *sequence["labels"][2:]))
         keys.add(batch.dropout_keys[0].item())
     assert len(keys) == 250
@@ -51,10 +56,12 @@ def test_a_capacity_holds_every_rate(unit, rates, step):
     assert len({len(mask(HUNDREDS, Capacity(3), at).labels) for at in (1, step, None)}) == 1
 
 
-def test_validation_is_the_same_for_static_masks_and_a_changing_rate():
-    rows = HUNDREDS._replace(origins=np.array([7, 8, 9]))
-    plain, varied = objective(held_out=True), objective(seed=1, held_out=True, static_copies=10, initial_rate=0.5)
-    assert plain(rows, Capacity()).written_order() == varied(rows, Capacity()).written_order()
+def test_validation_is_the_same_for_static_masks_and_a_changing_rate(trainings):
+    def held_out(settings):
+        run = prepare(load_config("tiny", [*trainings.settings, *settings.split()]), World())
+        return written_order(run.held_out_objective(run.held_out.rows(np.arange(9)), Capacity()))
+
+    assert held_out("") == held_out("run.seed=1 objective.static_copies=10 objective.initial_rate=0.5")
 
 
 @pytest.mark.parametrize(

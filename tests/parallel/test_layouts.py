@@ -6,7 +6,6 @@ import torch
 from megabpdec.data.indexed import open_dataset
 from megabpdec.text.writer import write_dataset
 
-VALIDATION = ("valid_loss", "valid_encoder_loss", "valid_mask_loss", "valid_mask_accuracy")
 TENSOR_2, PIPELINE_2, SEQUENCE = "parallel.tensor=2", "parallel.pipeline=2", "parallel.sequence=true"
 
 
@@ -15,7 +14,9 @@ def assert_same_run(run, alone):
     assert run.column("tokens") == alone.column("tokens")
     assert run.column("loss") == pytest.approx(alone.column("loss"), rel=1e-5)
     assert run.column("grad_norm") == pytest.approx(alone.column("grad_norm"), rel=1e-4)
-    for name in VALIDATION:
+    for name in (
+        name for name, last in alone.metrics[-1].items() if last is not None and name.startswith(("valid_", "loss_"))
+    ):
         assert run.column(name) == pytest.approx(alone.column(name), rel=1e-5)
     torch.testing.assert_close(run.tensors(), alone.tensors(), rtol=0, atol=1e-4)
     torch.testing.assert_close(run.tensors("exp_avg"), alone.tensors("exp_avg"), rtol=1e-3, atol=1e-7)

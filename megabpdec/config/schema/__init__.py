@@ -2,10 +2,13 @@
 
 from typing import Any, Self
 
+from pydantic import model_validator
+
 from megabpdec.config.schema.data import Blend, DataConfig
-from megabpdec.config.schema.fields import Section
+from megabpdec.config.schema.decoder import DecoderConfig, DecoderKind
+from megabpdec.config.schema.fields import Section, is_own, require
 from megabpdec.config.schema.model import SHAPE_KEYS, Activation, Family, ModelConfig
-from megabpdec.config.schema.objective import DecoderConfig, ObjectiveConfig
+from megabpdec.config.schema.objective import Member, ObjectiveConfig
 from megabpdec.config.schema.run import CheckpointConfig, RunConfig
 from megabpdec.config.schema.training import OptimizerConfig, ParallelConfig, TrainConfig
 
@@ -16,9 +19,12 @@ __all__ = [
     "Config",
     "DataConfig",
     "DecoderConfig",
+    "DecoderKind",
     "Family",
+    "Member",
     "ObjectiveConfig",
     "ParallelConfig",
+    "is_own",
 ]
 
 
@@ -32,6 +38,24 @@ class Config(Section):
     parallel: ParallelConfig = ParallelConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     run: RunConfig = RunConfig()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        pair, kinds = self.objective.pair, {member.kind for member in self.objective.members.values()}
+        require(
+            self.data.has_pairs or pair == "none",
+            f"objective.pair={pair} needs pairs. Set data.format=segment-pair or sentence-pair",
+        )
+        require(pair not in self.objective.mixture, f"objective.mixture can't have a member named {pair}")
+        require(
+            not self.data.has_pairs or kinds == {"mlm"},
+            f"data.format={self.data.format} is for objective.kind=mlm. Set data.format=full-sentences",
+        )
+        require(
+            self.decoder.kind != "cross" or all(kind in ("span", "prefix") or is_own(kind) for kind in kinds),
+            "decoder.kind=cross needs a text to write. Set objective.kind=span or prefix",
+        )
+        return self
 
     def flat(self) -> dict[str, Any]:
         sections = self.model_dump(mode="json")

@@ -8,7 +8,7 @@ from pydantic import (
     model_validator,
 )
 
-from megabpdec.config.schema.fields import Listed, Section, StepRange, require
+from megabpdec.config.schema.fields import Listed, Section, Share, StepRange, require
 
 Blend = str | list[str] | dict[str, str | float]
 
@@ -24,12 +24,18 @@ class DataConfig(Section):
     """A folder or a Hugging Face name. By default, that of `model.init_from` or the one the dataset records."""
     seq_len: Annotated[int, Field(ge=3, le=1 << 20)] = 512
     """Tokens in a row, special ones included."""
-    format: Literal["full-sentences", "doc-sentences"] = "full-sentences"
-    """Documents that share a row form one sequence, or (`doc-sentences`) one sequence each."""
+    format: Literal["full-sentences", "doc-sentences", "segment-pair", "sentence-pair"] = "full-sentences"
+    """A row is one sequence, or holds one for each document, each pair of segments or each pair of sentences."""
+    short_share: Share = 0.1
+    """The share of documents whose segment pairs aim at a random length, so that short inputs are seen too."""
     skip: Annotated[list[StepRange], Listed] = []
     """Ranges of steps, such as `1200-1300`. The first step of each jumps over that many steps' data."""
     cache: str | None = None
     """The folder for large datasets' row indices. By default `megabpdec` in the user's cache folder."""
+
+    @property
+    def has_pairs(self) -> bool:
+        return self.format.endswith("-pair")
 
     @model_validator(mode="after")
     def _check(self) -> Self:

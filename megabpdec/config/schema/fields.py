@@ -1,8 +1,10 @@
 """What the sections are made of."""
 
+import re
 from typing import Annotated, Any
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -33,6 +35,20 @@ def require(condition: bool, message: str) -> None:
 
 def require_steps_or_share(value: float, key: str) -> None:
     require(value < 1 or value == int(value), f"{key}={value} must be whole steps, or a share below 1")
+
+
+def is_own(kind: str) -> bool:
+    """Whether it names the user's own code."""
+    return ":" in kind
+
+
+def kind_or_own(key: str, *kinds: str) -> AfterValidator:
+    def check(kind: str) -> str:
+        is_known = kind in kinds or bool(re.fullmatch(r"\w+(\.\w+)*:\w+", kind))
+        require(is_known, f"{key} can't be {kind[:100]!r}: choose {', '.join(kinds)}, or your own as module:name")
+        return kind
+
+    return AfterValidator(check)
 
 
 class Section(BaseModel):

@@ -1,72 +1,79 @@
-"""What is predicted, and by which decoder."""
+"""What is predicted."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    model_validator,
-)
+from pydantic import Field, PositiveFloat, StringConstraints, model_validator
 
-from megabpdec.config.schema.fields import Listed, Section, Share, require, require_steps_or_share
+from megabpdec.config.schema.fields import Section, Share, is_own, kind_or_own, require, require_steps_or_share
 
 Words = Annotated[int, Field(ge=1, le=1000)]
 
-
-class DecoderConfig(Section):
-    kind: Literal["bpdec"] = "bpdec"
-    """Self-attention blocks after the encoder, used only in pretraining."""
-    layers: NonNegativeInt = 2
-    """Decoder blocks. 0 trains the encoder alone."""
-    unmask: Annotated[list[Share], Listed] | None = None
-    """The share of hidden tokens that each layer sees. Default: 0.5 in the first half of the layers, then 1."""
-    mix: Share = 0.8
-    """The chance that a target is predicted from the decoder's output instead of the encoder's."""
-    mix_by: Literal["token", "sequence", "blend"] = "token"
-    """Draw that for each target or each sequence, or take the weighted average."""
-
-    @property
-    def shares(self) -> list[float]:
-        default = [0.5 if layer < self.layers // 2 else 1.0 for layer in range(self.layers)]
-        return default if self.unmask is None else self.unmask
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        require(
-            len(self.shares) == self.layers,
-            f"decoder.unmask has {len(self.shares)} shares but decoder.layers is {self.layers}: give one for each",
-        )
-        return self
+_RATE = ("rate", "initial_rate", "rate_steps")
+_UNIT = ("unit", "ngram_words", "span_words", "span_p")
+# The keys that only some kinds read.
+KEYS_OF = {
+    "mlm": (*_RATE, *_UNIT, "mask_share", "random_share"),
+    "permutation": (*_RATE, *_UNIT),
+    "causal": ("direction",),
+    "prefix": ("suffix",),
+    "span": (*_RATE, "mean_span"),
+    "cm3": ("most_spans",),
+    "own": ("growth",),
+}
+KINDS = tuple(KEYS_OF)[:-1]
+XLNET = {"rate": 1 / 6, "unit": "window", "ngram_words": 5}
 
 
-class ObjectiveConfig(Section):
-    kind: Literal["mlm"] = "mlm"
-    """Masked language modelling."""
+class OneObjective(Section):
+    kind: Annotated[str, kind_or_own("objective.kind", *KINDS)] = "mlm"
+    """`mlm`, `permutation`, `causal`, `prefix`, `span`, `cm3`, or a function of your own as `module:name`."""
     rate: Share = 0.15
-    """The share of ordinary tokens that are targets. Validation always uses it."""
+    """The share of ordinary tokens that are targets; 1/6 for `permutation`. Validation always uses it."""
     initial_rate: Share | None = None
     """The rate at step 1, from which it moves in a straight line to `objective.rate`. Default: it never changes."""
     rate_steps: PositiveFloat | None = None
     """The step at which it gets there, or a share of the run below 1. Default: the last step."""
-    static_copies: Annotated[int, Field(ge=0, le=1 << 16)] = 0
-    """Fixed maskings of each row, which epochs take in turn. BERT has 10. With 0, masks are new every time."""
     mask_share: Share = 0.8
     """The share of targets replaced by the mask token."""
     random_share: Share = 0.1
     """The share replaced by a random ordinary token. The rest stay as they are."""
-    hide: Literal["targets", "mask", "none"] = "targets"
-    """Keys the encoder can't see: every target, only mask tokens, or none, as in stock BERT."""
-    unit: Literal["token", "word", "ngram", "span"] = "token"
-    """What is masked together: a token, a whole word, ALBERT's n-gram of words or SpanBERT's span."""
+    unit: Literal["token", "word", "ngram", "span", "window"] = "token"
+    """What is chosen together: `token`, `word`, `ngram`, `span`, or `window`, which `permutation` has by default."""
     ngram_words: Words = 3
-    """The longest n-gram. n words are drawn with a chance in proportion to 1/n."""
+    """The longest n-gram, or a window's longest run of tokens (5 for `permutation`). Chances fall as 1/n."""
     span_words: Words = 10
-    """The longest span drawn, in words."""
+    """The longest span drawn by `unit=span`, in words."""
     span_p: Share = 0.2
-    """The parameter of a span's geometric length. A smaller one makes longer spans."""
-    pair: Literal["none"] = "none"
-    """The sentence-level task."""
+    """The parameter of its geometric length. A smaller one makes longer spans."""
+    direction: Literal["forward", "backward", "both"] = "forward"
+    """In which `causal` reads."""
+    suffix: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The largest share of a sequence that `prefix` predicts."""
+    mean_span: Annotated[float, Field(ge=1)] = 3.0
+    """The mean length of a span that `kind=span` corrupts, in tokens."""
+    most_spans: Words = 5
+    """The most spans that `cm3` moves in one sequence."""
+    growth: Annotated[float, Field(ge=1, le=16)] = 1.0
+    """How many times longer your own objective may make a sequence."""
+    mode_token: str | None = None
+    """A special token that opens each sequence in place of `[CLS]`, to tell a mixture's members apart."""
+
+    @property
+    def highest_rate(self) -> float:
+        return max(self.rate, self.initial_rate or 0)
+
+    def idle_keys(self) -> list[str]:
+        """Those that are set, and that this kind doesn't read."""
+        defaults = OneObjective(kind=self.kind)
+        idle = {key for keys in KEYS_OF.values() for key in keys} - {
+            *KEYS_OF["own" if is_own(self.kind) else self.kind]
+        }
+        return sorted(key for key in idle if getattr(self, key) != getattr(defaults, key))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_the_kind(cls, given: Any) -> Any:
+        return XLNET | given if isinstance(given, dict) and given.get("kind") == "permutation" else given
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -76,3 +83,38 @@ class ObjectiveConfig(Section):
             require(self.initial_rate is not None, "objective.rate_steps needs an objective.initial_rate to start from")
             require_steps_or_share(self.rate_steps, "objective.rate_steps")
         return self
+
+
+class Member(OneObjective):
+    share: PositiveFloat = 1.0
+
+
+class ObjectiveConfig(OneObjective):
+    hide: Literal["targets", "mask", "none"] = "targets"
+    """Keys of a masked sequence that the encoder can't see: every target, only mask tokens, or none, as in BERT."""
+    static_copies: Annotated[int, Field(ge=0, le=1 << 16)] = 0
+    """Fixed draws of each row's targets and pairs, which epochs take in turn. BERT has 10. 0 draws anew each time."""
+    pair: Literal["none", "nsp", "sop"] = "none"
+    """The sentence-level task: next-sentence or sentence-order prediction. It needs a `data.format` of pairs."""
+    mixture: Annotated[dict[Annotated[str, StringConstraints(pattern=r"^\w+$")], Member], Field(max_length=64)] = {}
+    """Objectives that share the rows: `{mlm: 3, causal: 1}`, or by name, each with a `share` and keys from above."""
+
+    @property
+    def members(self) -> dict[str, Member]:
+        """By name. An objective that stands alone is a mixture of one."""
+        name = "own" if is_own(self.kind) else self.kind
+        return self.mixture or {name: Member(**{key: getattr(self, key) for key in OneObjective.model_fields})}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _members_inherit(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or not isinstance(mixture := given.get("mixture") or {}, dict):
+            return given
+        shared = {key: value for key, value in given.items() if key in OneObjective.model_fields}
+
+        def whole(name: str, own: Any) -> dict[str, Any]:
+            own = own if isinstance(own, dict) else {} if own is None else {"share": own}
+            require(name in KINDS or "kind" in shared | own, f"objective.mixture's `{name}` needs a `kind`")
+            return shared | ({"kind": name} if name in KINDS else {}) | own
+
+        return given | {"mixture": {name: whole(name, own) for name, own in mixture.items()}}

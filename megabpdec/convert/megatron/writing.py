@@ -94,7 +94,7 @@ def _pair_head(model: Pretrained) -> dict[str, Tensor]:
     """Megatron has token types, a pooler and a binary head together or not at all."""
     if not model.carried and not model.read(TYPES).any():
         return {}
-    names, fresh = pair_shapes(model.architecture), random_weights(model.architecture, seed=0)
+    names, fresh = pair_shapes(model.architecture), random_weights(model.architecture.encoder_only(), seed=0)
     if missing := sorted({name.split(".")[1] for name in names if name not in model.carried}):
         log.warning("Megatron needs a sentence-pair head, so it gets a random %s.", " and ".join(missing))
     return {name: fresh(name) for name in names} | model.carried

@@ -1,0 +1,4 @@
+# A left-to-right language model.
+extends: bert-base
+objective:
+  kind: causal

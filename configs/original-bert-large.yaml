@@ -1,0 +1,7 @@
+# The first phase of BERT's own recipe, at the large size.
+extends: original-bert-base
+model:
+  layers: 24
+  hidden: 1024
+train:
+  micro_batch: 64

@@ -1,0 +1,4 @@
+# BPDec with whole words masked.
+extends: bpdec-base
+objective:
+  unit: word

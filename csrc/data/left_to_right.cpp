@@ -1,0 +1,128 @@
+#include "left_to_right.h"
+
+#include <algorithm>
+#include <cmath>
+#include <iterator>
+#include <utility>
+
+namespace {
+
+// `rewrite` fills a source and a continuation.
+template <class Rewrite>
+void add_rewritten(Batch& batch, const Context& context, const Rows& rows, Rewrite rewrite) {
+    OrderedLayout layout(context, batch);
+    Ids source, continuation;
+    for_each_sequence(rows, context.vocabulary, [&](const Sequence& sequence) {
+        source.clear(), continuation.clear();
+        rewrite(sequence, source, continuation);
+        layout.add_continued(source, continuation, sequence);
+    });
+}
+
+void append(Ids& to, const int32_t* first, const int32_t* end) { to.insert(to.end(), first, end); }
+
+// The ends of `count` runs that cover `total` tokens, all such cuts equally likely. Floyd's way to draw a subset.
+void draw_run_ends(int total, int count, const Draws& draws, uint64_t place, std::vector<int>& ends) {
+    ends.clear();
+    for (int most = total - count + 1; most < total; ++most) {
+        const int cut = 1 + draws.below(place + most, most);
+        const auto at = std::lower_bound(ends.begin(), ends.end(), cut);
+        at != ends.end() && *at == cut ? ends.insert(ends.end(), most) : ends.insert(at, cut);
+    }
+    ends.push_back(total);
+}
+
+}  // namespace
+
+void Causal::add(Batch& batch, const Context& context, const Rows& rows) const {
+    OrderedLayout layout(context, batch);
+    Ids rest;
+    for_each_sequence(rows, context.vocabulary, [&](const Sequence& sequence) {
+        const int32_t *first = sequence.ids, *last = first + sequence.length - 1;
+        if (forward) {
+            rest.assign(first + 1, last + 1);
+            layout.add_continued({*first}, rest, sequence);
+        }
+        if (backward) {
+            rest.assign(std::make_reverse_iterator(last), std::make_reverse_iterator(first));
+            layout.add_continued({*last}, rest, sequence, true);
+        }
+    });
+}
+
+void Prefix::add(Batch& batch, const Context& context, const Rows& rows) const {
+    add_rewritten(batch, context, rows, [&](const Sequence& sequence, Ids& source, Ids& continuation) {
+        const int longest = std::max<int>(1, std::nearbyint(suffix * (sequence.length - 1)));
+        const int predicted = 1 + Draws(context.seed, sequence.key, Purpose::choice).below(sequence.slot, longest);
+        const int32_t *end = sequence.ids + sequence.length, *cut = std::max(sequence.ids + 1, end - predicted);
+        append(source, sequence.ids, cut);
+        append(continuation, cut, end);
+        if (batch.extras.target_inputs) source.push_back(context.vocabulary.sep_id);  // as a tokenizer ends an input
+    });
+}
+
+// Each document's part is corrupted on its own, since a [SEP] in a span would read as the end of the continuation.
+void SpanCorruption::add(Batch& batch, const Context& context, const Rows& rows, double rate) const {
+    const int32_t sep = context.vocabulary.sep_id;
+    std::vector<int> kept_ends, noise_ends;
+    add_rewritten(batch, context, rows, [&](const Sequence& sequence, Ids& source, Ids& continuation) {
+        const Draws kept_cuts(context.seed, sequence.key, Purpose::choice);
+        const Draws noise_cuts(context.seed, sequence.key, Purpose::span_length);
+        const int32_t* end = sequence.ids + sequence.length;
+        auto sentinel = sentinels.begin();
+        source.push_back(sequence.ids[0]);
+        for (const int32_t *text = sequence.ids + 1, *stop; text < end; text = stop + 1) {
+            stop = std::find(text, end, sep);
+            const int length = stop - text, unused = sentinels.end() - sentinel;
+            if (length > 1 && unused > 0) {
+                const int noise = std::clamp<int>(std::nearbyint(rate * length), 1, length - 1), kept = length - noise;
+                const int spans = std::clamp<int>(std::nearbyint(noise / mean_span), 1, std::min({noise, kept, unused}));
+                const uint64_t place = sequence.slot + (text - sequence.ids);
+                draw_run_ends(kept, spans, kept_cuts, place, kept_ends);
+                draw_run_ends(noise, spans, noise_cuts, place, noise_ends);
+                const int32_t* start = text;
+                for (int span = 0; span < spans; ++span, ++sentinel) {
+                    const int32_t* cut = start + kept_ends[span] + (span ? noise_ends[span - 1] : 0);
+                    append(source, text, cut);
+                    source.push_back(*sentinel), continuation.push_back(*sentinel);
+                    append(continuation, cut, text = start + kept_ends[span] + noise_ends[span]);
+                }
+            }
+            append(source, text, std::min(stop + 1, end));
+        }
+        continuation.push_back(sep);
+    });
+}
+
+void CausalMasking::add(Batch& batch, const Context& context, const Rows& rows) const {
+    require(at_most.size() == sentinels.size() + 1, "need a sentinel for each span");
+    std::vector<std::pair<int, int>> spans;
+    add_rewritten(batch, context, rows, [&](const Sequence& sequence, Ids& source, Ids& continuation) {
+        const int length = sequence.length - 2;  // the spans leave [CLS] and the last [SEP] in place
+        const double draw = Draws(context.seed, sequence.key, Purpose::count).uniform(sequence.slot);
+        const int count = length > 0 ? std::upper_bound(at_most.begin(), at_most.end() - 1, draw) - at_most.begin() : 0;
+        const Draws ends(context.seed, sequence.key, Purpose::choice);
+        spans.clear();
+        for (int i = 0; i < count; ++i) {
+            const int one = 1 + ends.below(sequence.place(2 * i), length);
+            const int other = 1 + ends.below(sequence.place(2 * i + 1), length);
+            const int first = std::min(one, other), end = std::max(one, other) + 1;
+            const auto overlaps = [&](const auto& span) { return first < span.second && span.first < end; };
+            if (std::none_of(spans.begin(), spans.end(), overlaps)) spans.emplace_back(first, end);
+        }
+        std::sort(spans.begin(), spans.end());
+
+        source.push_back(sequence.ids[0]);
+        int done = 1;
+        for (size_t i = 0; i < spans.size(); done = spans[i++].second) {
+            append(continuation, sequence.ids + done, sequence.ids + spans[i].first);
+            continuation.push_back(sentinels[i]);
+        }
+        append(continuation, sequence.ids + done, sequence.ids + sequence.length);
+        for (size_t i = 0; i < spans.size(); ++i) {
+            continuation.push_back(sentinels[i]);
+            append(continuation, sequence.ids + spans[i].first, sequence.ids + spans[i].second);
+            continuation.push_back(end_of_span);
+        }
+    });
+}

@@ -1,0 +1,52 @@
+// A range of a dataset's documents. It borrows the dataset's memory.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "require.h"
+
+// The .idx format doesn't align its arrays.
+template <class T>
+struct Unaligned {
+    const void* bytes;
+    int64_t size;
+
+    int64_t operator[](int64_t index) const {
+        require(index >= 0 && index < size, "its index points outside itself");
+        T value;
+        std::memcpy(&value, static_cast<const char*>(bytes) + index * sizeof(T), sizeof(T));
+        return value;
+    }
+};
+
+struct Tokens {
+    const void* data;
+    int64_t size, width;
+    bool is_signed;
+};
+
+struct Framing {
+    int32_t cls, sep, pad;
+    int64_t vocab_size;
+    int64_t length;
+    int64_t usable, spare;    // the slots that may be filled, and those that each further document leaves empty
+    bool separate_documents;  // [CLS] a [SEP] [CLS] b [SEP] as two sequences, else [CLS] a [SEP] b [SEP] as one
+};
+
+struct Text {
+    Tokens tokens;
+    Unaligned<int32_t> lengths;
+    Unaligned<int64_t> pointers, boundaries;
+    int64_t first_document, end_document;
+
+    int64_t start(int64_t sentence) const {
+        return sentence == pointers.size ? tokens.size : pointers[sentence] / tokens.width;
+    }
+    int64_t document_start(int64_t document) const { return start(boundaries[document]); }
+
+    // Refuses an index whose documents and sentences aren't back to back.
+    void check() const;
+    // Without the framing that other tools store. Returns the end of what it wrote, which is at most `limit`.
+    int32_t* copy(int64_t offset, int64_t end, const Framing& framing, int32_t* ids, const int32_t* limit) const;
+};

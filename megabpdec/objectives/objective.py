@@ -1,0 +1,72 @@
+"""A run's objective: a mixture, often of one, whose members share out the rows."""
+
+import logging
+from typing import Self
+
+import numpy as np
+
+from megabpdec import _native
+from megabpdec.config import Config
+from megabpdec.config.schema import Member
+from megabpdec.data.corpus import VALIDATION_SEED, WEIGHT_RESOLUTION
+from megabpdec.data.rows import Rows
+from megabpdec.data.tokenizer import Tokenizer
+from megabpdec.objectives.batch import Batch, Capacity
+from megabpdec.objectives.drafting import Drafter
+from megabpdec.objectives.kinds import adder, mode_id, needs_words
+
+log = logging.getLogger(__name__)
+
+HELD_OUT_BLOCK = 64  # rows among which the shares hold, as they do among each step's in training
+
+
+class Objective:
+    def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
+        self._config, self._members = config, list(config.objective.members.values())
+        self._drafter = Drafter(config, tokenizer, with_words=any(map(needs_words, self._members)))
+        self.terms = self._drafter.terms
+        self._adders = [adder(member, config, tokenizer) for member in self._members]
+        self._modes = [mode_id(member, tokenizer) for member in self._members]
+        total = sum(member.share for member in self._members)
+        self._weights = [max(1, round(member.share / total * WEIGHT_RESOLUTION)) for member in self._members]
+
+    @classmethod
+    def held_out(cls, config: Config, tokenizer: Tokenizer) -> Self:
+        """Gives the same masks whatever the run's seed and batch, so that runs can be compared."""
+        return cls(config.updated("run", seed=VALIDATION_SEED).updated("train", global_batch=HELD_OUT_BLOCK), tokenizer)
+
+    def __call__(self, rows: Rows, capacity: Capacity, step: int | None = None) -> Batch:
+        """A function of its arguments alone, which treats a row alike in any company.
+
+        `step` is the training step, counted from 1. Without one, whatever changes over training has its final value.
+        A capacity that holds the rows gives the same shapes at every step.
+        """
+        draft = self._drafter.start(max(capacity.rows, len(rows.ids)))
+        for term, own_rows in enumerate(self._shared_out(rows)):
+            if (mode := self._modes[term]) is not None:
+                own_rows = own_rows._replace(ids=np.where(own_rows.positions == 0, np.int32(mode), own_rows.ids))
+            draft.term = term
+            self._adders[term](draft, self._drafter.context, own_rows, self._rate(self._members[term], step))
+        return self._drafter.finish(draft, int(np.count_nonzero(rows.positions >= 0)), capacity)
+
+    def _shared_out(self, rows: Rows) -> list[Rows]:
+        if len(self._members) == 1:
+            return [rows]
+        takers = _native.deal(rows.samples, self._weights, self._config.train.global_batch, self._config.run.seed)
+        return [rows.take(takers == term) for term in range(len(self._members))]
+
+    def _rate(self, member: Member, step: int | None) -> float:
+        if step is None or member.initial_rate is None:
+            return member.rate
+        steps = self._config.train.steps
+        span = member.rate_steps or steps
+        last_step = round(span * steps) if span < 1 else span
+        if step >= last_step:
+            return member.rate
+        return member.initial_rate + (member.rate - member.initial_rate) * (step - 1) / (last_step - 1)
+
+
+def warn_of_idle_keys(config: Config) -> None:
+    """A mixture's members inherit keys, so one counts as idle only if no member reads it."""
+    for key in sorted(set.intersection(*(set(member.idle_keys()) for member in config.objective.members.values()))):
+        log.warning("objective.%s has no effect on this kind of objective.", key)

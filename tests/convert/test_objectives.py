@@ -1,0 +1,105 @@
+"""What each objective exports to, against the dense definitions' losses."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from megabpdec.objectives.batch import NO_LABEL
+from megabpdec.training.preview import sequences_of
+from tests.jobs import command
+from tests.model.dense import Dense
+from tests.objectives.cases import CASES, PLAIN, prepared, words
+
+QUICK = "train.steps=3 optimizer.lr=0.05 train.validate_every=0"  # enough to move every norm and bias
+
+
+def exported(gapped, tmp_path, settings, *options):
+    """The export's facts, and a function from a sequence to its dense losses."""
+    trained, run = gapped.run(words(f"{settings} {QUICK}")), prepared(gapped, settings)
+    facts = command("export", trained.folder, "--output", tmp_path / "model", "--json", *options).json()
+    dense = Dense(run.architecture, run.tokenizer, {name: w.double() for name, w in trained.tensors().items()})
+    sequence = sequences_of(run, 1)[0]
+    return facts, sequence, dense.losses(sequence, *run.config.objective.members.values())
+
+
+def loaded(tmp_path, form):
+    model, report = getattr(transformers, f"AutoModelFor{form}").from_pretrained(
+        tmp_path / "model", output_loading_info=True
+    )
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    return model
+
+
+def summed(logits, labels):
+    return F.cross_entropy(logits[0], torch.tensor(labels), reduction="sum").item()
+
+
+def assert_generates_greedily(model, tmp_path):
+    prompt = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")("the value of", return_tensors="pt")
+    written = model.generate(**prompt, max_new_tokens=5, do_sample=False)
+    given = 1 if model.config.is_encoder_decoder else prompt.input_ids.shape[1]
+    inputs = {**prompt, "decoder_input_ids": written} if model.config.is_encoder_decoder else {"input_ids": written}
+    assert written.shape[1] > given and torch.equal(
+        model(**inputs).logits.argmax(-1)[0, given - 1 : -1], written[0, given:]
+    )
+    assert (prompt.input_ids[0, -1] == model.config.eos_token_id) == model.config.is_encoder_decoder
+
+
+@pytest.mark.parametrize(("case", "family"), [("causal", "bert"), ("cm3", "megatron"), ("causal", "modern")])
+def test_a_causal_model_generates(gapped, tmp_path, case, family):
+    facts, sequence, (loss, _) = exported(gapped, tmp_path, f"{CASES[case]} model.family={family}")
+    model = loaded(tmp_path, "CausalLM")
+    assert facts["class"] == type(model).__name__ and facts["largest_logit_difference"] < 1e-4
+    assert summed(model(torch.tensor([sequence["input_ids"]])).logits, sequence["labels"]) == pytest.approx(
+        loss.item(), rel=1e-5
+    )
+    assert_generates_greedily(model, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:Version v4.12.0")
+@pytest.mark.parametrize("stock", ["bert", "roberta"])
+def test_an_encoder_decoder_generates(gapped, tmp_path, stock):
+    facts, sequence, (loss, _) = exported(gapped, tmp_path, f"{CASES['cross']} model.export_as={stock}")
+    model, labels = loaded(tmp_path, "Seq2SeqLM"), sequence["decoder_labels"]
+    assert facts["class"] == "EncoderDecoderModel" and facts["largest_logit_difference"] < 1e-4
+    logits = model(torch.tensor([sequence["input_ids"]]), labels=torch.tensor([labels])).logits
+    assert summed(logits, labels) == pytest.approx(loss.item(), rel=1e-5)
+    assert_generates_greedily(model, tmp_path)
+
+
+@pytest.mark.parametrize(("case", "family"), [("nsp", "bert"), ("sop", "megatron")])
+def test_a_pair_head_is_exported(gapped, tmp_path, case, family):
+    facts, sequence, losses = exported(gapped, tmp_path, f"{CASES[case]} {PLAIN} model.family={family}")
+    model = loaded(tmp_path, "PreTraining")
+    assert facts["class"] == type(model).__name__ and "note" not in facts and sequence["pair_label"] != NO_LABEL
+    out = model(**{name: torch.tensor([sequence[name]]) for name in ("input_ids", "token_type_ids")})
+    found = (
+        summed(out.prediction_logits, sequence["labels"]),
+        summed(out.seq_relationship_logits, sequence["pair_label"]),
+    )
+    assert found == pytest.approx([loss.item() for loss in losses], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "option", "note"),
+    [
+        (f"{CASES['cross']} model.family=modern", "--with-decoder", "objective was span"),
+        (CASES["causal"], "--as-encoder", "attends both ways"),
+        (f"{CASES['nsp']} {CASES['emd']} model.family=modern", "--with-decoder", "no NSP classifier"),
+    ],
+    ids=["cross", "causal", "emd-nsp"],
+)
+def test_the_rest_exports_its_encoder_and_says_so(gapped, tmp_path, settings, option, note):
+    facts, *_ = exported(gapped, tmp_path, settings, option)
+    assert facts["class"] == type(loaded(tmp_path, "MaskedLM")).__name__
+    assert note in facts["note"] and note in (tmp_path / "model/README.md").read_text()
+    assert (tmp_path / "model/decoder.safetensors").exists() == (option == "--with-decoder")
+
+
+def test_berts_second_phase_goes_on_with_the_pair_head(gapped):
+    settings = words(f"{CASES['nsp']} {PLAIN} {QUICK} objective.static_copies=10")
+    first = gapped.run([*settings, "data.seq_len=40"])
+    second = gapped.run([*settings, f"model.init_from={first.folder}", "model.init_with=optimizer", "optimizer.lr=0"])
+    torch.testing.assert_close(second.tensors(), first.tensors(), rtol=0, atol=0)
+    assert "pair.classifier.weight" in second.tensors("exp_avg")

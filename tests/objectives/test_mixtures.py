@@ -1,0 +1,146 @@
+"""What holds for every objective, alone or mixed: sizes, shares, refusals and previews."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megabpdec.config import Config, load_config, preset_names
+from megabpdec.data.corpus import training_corpus
+from megabpdec.errors import UserError
+from megabpdec.objectives.batch import Capacity
+from megabpdec.objectives.objective import Objective
+from megabpdec.objectives.sizes import reading_of
+from megabpdec.objectives.written import written_order
+from megabpdec.training.preview import sequences_of, show
+from tests.data.test_rows import write_by_hand
+from tests.objectives.cases import CASES, prepared
+from tests.objectives.rows import vocabulary
+
+documents = st.lists(
+    st.lists(st.lists(st.integers(10, 140), min_size=1, max_size=30), min_size=1, max_size=3), min_size=1
+)
+members = st.fixed_dictionaries(
+    {
+        "kind": st.sampled_from(["mlm", "permutation", "causal", "prefix", "span", "span", "cm3"]),
+        "rate": st.sampled_from([0, 0.05, 0.15, 0.5, 1]),
+        "mean_span": st.sampled_from([1, 3, 64]),
+        "direction": st.sampled_from(["forward", "both"]),
+        "most_spans": st.just(2),
+    }
+)
+
+
+@given(
+    documents=documents,
+    mixture=st.lists(members, min_size=1, max_size=2),
+    length=st.integers(24, 48),
+    form=st.sampled_from(["full-sentences", "doc-sentences"]),
+    wants_cross=st.booleans(),
+)
+def test_any_rows_fit_their_fixed_size_and_are_alike_in_any_company(documents, mixture, length, form, wants_cross):
+    is_cross = wants_cross and all(member["kind"] in ("span", "prefix") for member in mixture)
+    with tempfile.TemporaryDirectory() as folder:
+        write_by_hand(Path(folder, "data"), documents)
+        config = Config(
+            data={"train": f"{folder}/data", "seq_len": length, "format": form},
+            objective={"mixture": {f"m{index}": member for index, member in enumerate(mixture)}},
+            decoder={"kind": "cross" if is_cross else "bpdec"},
+        )
+        corpus = training_corpus(config.data, vocabulary(sentinels=True), 0, reading_of(config))
+        rows, objective = corpus.rows(np.arange(corpus.size)), Objective(config, vocabulary(sentinels=True))
+
+    def shapes(batch):
+        return {k: v.shape for k, v in vars(batch).items() if torch.is_tensor(v) and not k.endswith("offsets")}
+
+    apart = [objective(rows.take([row]), Capacity(1, 4)) for row in range(corpus.size)]
+    assert all(shapes(batch) == shapes(objective(rows.take(slice(0)), Capacity(1, 4))) for batch in apart)
+    sequences = [sequence for batch in apart for sequence in written_order(batch)]
+    assert sorted(map(repr, sequences)) == sorted(map(repr, written_order(objective(rows, Capacity()))))
+    assert max(len(ids) for s in sequences for ids in (s["input_ids"], s.get("decoder_labels", []))) <= length
+    assert np.isin(rows.ids, range(10, 141)).sum() == sum(len(sentence) for each in documents for sentence in each)
+
+
+def test_each_step_holds_the_shares_whatever_the_blend(gapped):
+    data = gapped.settings[-1].partition("=")[2]
+    run = prepared(
+        gapped, f"data.train=[1,{data},1,{data}] data.format=full-sentences objective.mixture={{mlm:\t3,causal}}"
+    )
+    is_causal = np.array([[
+        run.objective(run.corpus.rows(np.array([sample])), Capacity()).counts["targets/causal"] > 0
+        for sample in run.samples(step)
+    ] for step in range(1, 201)])  # fmt: skip
+    assert set(is_causal.sum(1)) == {2}
+    assert is_causal.mean(0) == pytest.approx([0.25] * 8, abs=0.1)
+
+
+def test_members_inherit_keys_and_survive_being_saved():
+    config = load_config("tiny", ["objective.unit=word", "objective.mixture={mlm: 3, xl: {kind: permutation}}"])
+    members = Config.model_validate(config.model_dump(mode="json")).objective.members
+    assert [(m.kind, m.share, m.unit, m.rate) for m in members.values()] == [
+        ("mlm", 3, "word", 0.15),
+        ("permutation", 1, "word", 1 / 6),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("objective.kind=span data.seq_len=512 model.max_positions=512", "needs 23 sentinel.*has 12.*--sentinels 100"),
+        ("objective.kind=cm3 data.seq_len=18", "under 2 tokens of text.*Raise data.seq_len"),
+        ("objective.kind=span data.seq_len=6", "Raise data.seq_len"),
+        ("data.format=segment-pair data.seq_len=4", "Raise data.seq_len"),
+        ("objective.pair=nsp", "Set data.format=segment-pair"),
+        ("objective.kind=causal data.format=segment-pair", "is for objective.kind=mlm"),
+        ("decoder.kind=cross", "Set objective.kind=span or prefix"),
+        ("decoder.kind=emd decoder.mix=0.8", "Remove decoder.mix"),
+        ("objective.kind=casual", "choose mlm, permutation, causal"),
+        ("objective.mixture={one:\t1}", "`one` needs a `kind`"),
+        ("objective.mixture={mlm:\t{rat:\t1}}", "objective.mixture.mlm.rat can't be"),
+        ("objective.mixture={mlm:\t0}", "objective.mixture.mlm.share can't be"),
+        ("objective.mode_token=the", "must be a spare special token"),
+    ],
+)
+def test_refusals(gapped, settings, message):
+    with pytest.raises(UserError, match=message):
+        prepared(gapped, settings)
+
+
+def test_a_tokenizer_without_sentinels_is_refused(trainings):
+    with pytest.raises(UserError, match=r"has 0 for it.*--sentinels 100` and preprocess the text again\."):
+        prepared(trainings, "objective.kind=span")
+
+
+def test_a_key_that_nothing_reads_is_pointed_out(gapped, caplog):
+    prepared(gapped, "objective.rate=0.3 objective.mixture={mlm,causal}")
+    assert "no effect" not in caplog.text
+    prepared(gapped, "objective.rate=0.3 objective.kind=causal")
+    assert "objective.rate has no effect" in caplog.text
+
+
+@pytest.mark.parametrize("preset", preset_names())
+def test_every_preset_has_the_sentinels_that_it_asks_for(preset):
+    assert Objective(load_config(preset), vocabulary(sentinels=True)).terms.shares
+
+
+@pytest.mark.parametrize(
+    ("case", "marks"),
+    [
+        ("nsp", ["B follows A", "B does not follow A", "[MASK]{"]),
+        ("permutation", ["its turn", "| 1}"]),
+        ("two-way", ["[CLS] >> ", " << [SEP]"]),
+        ("span", ["[SEP] >> <extra_id_0>"]),
+        ("ul2", ["\ndecoder >> <extra_id_0>", ", prefix", "\n<extra_id_11> "]),
+        ("mixture", [", cm3", ", permutation", "Masked targets", "its turn", "points to"]),
+    ],
+)
+def test_previews(gapped, capsys, monkeypatch, case, marks):
+    monkeypatch.setenv("COLUMNS", "2000")
+    run = prepared(gapped, CASES[case])
+    show(sequences_of(run, 1), run.tokenizer)
+    shown = capsys.readouterr().out
+    assert [mark for mark in marks if mark not in shown] == []
