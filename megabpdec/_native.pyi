@@ -88,6 +88,7 @@ class Extras:
 
 class Draft:
     term: int
+    text: int
     def __init__(self, levels: int, extras: Extras, expected: Sizes) -> None: ...
     def add_masked(self, context: Context, sample: int, slot: int, inputs: Array, labels: Array, /) -> None: ...
     def add_ordered(

@@ -19,6 +19,7 @@ struct Batch {
 
     const Extras extras;
     int32_t term = 0;  // of the targets that are added next
+    int64_t text = 0;  // the tokens read from rows
 
     std::vector<int32_t> input_ids, positions, token_types, dropout_keys, offsets{0};
     std::vector<std::vector<int32_t>> limits;

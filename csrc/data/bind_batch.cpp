@@ -9,16 +9,16 @@
 
 namespace {
 
-// Real tokens, masks, pairs, and then the targets of each term.
+// Tokens of text, inputs, masks, pairs, and then the targets of each term.
 std::vector<int64_t> counts_of(const Batch& batch) {
     const auto labelled = [](const auto& labels) {
         return static_cast<int64_t>(labels.size()) - std::count(labels.begin(), labels.end(), Batch::no_label);
     };
-    std::vector<int64_t> counts{static_cast<int64_t>(batch.input_ids.size()),
+    std::vector<int64_t> counts{batch.text, static_cast<int64_t>(batch.input_ids.size()),
                                 std::accumulate(batch.masked.begin(), batch.masked.end(), int64_t{0}),
                                 labelled(batch.pair_labels), batch.extras.terms ? 0 : labelled(batch.labels)};
     counts.resize(counts.size() + batch.term);
-    for (size_t i = 0; i < batch.terms.size(); ++i) counts.at(3 + batch.terms[i]) += batch.labels[i] != Batch::no_label;
+    for (size_t i = 0; i < batch.terms.size(); ++i) counts.at(4 + batch.terms[i]) += batch.labels[i] != Batch::no_label;
     return counts;
 }
 
@@ -92,6 +92,7 @@ void bind_batch(py::module_& module) {
     py::class_<Batch>(module, "Draft")
         .def(py::init<size_t, Extras, Sizes>(), "levels"_a, "extras"_a, "expected"_a)
         .def_readwrite("term", &Batch::term)
+        .def_readwrite("text", &Batch::text)
         .def("add_masked", &add_masked)
         .def("add_ordered", &add_ordered)
         .def("add_continued", &add_continued)

@@ -12,7 +12,7 @@ template <class Rewrite>
 void add_rewritten(Batch& batch, const Context& context, const Rows& rows, Rewrite rewrite) {
     OrderedLayout layout(context, batch);
     Ids source, continuation;
-    for_each_sequence(rows, context.vocabulary, [&](const Sequence& sequence) {
+    for_each_sequence(rows, context.vocabulary, batch, [&](const Sequence& sequence) {
         source.clear(), continuation.clear();
         rewrite(sequence, source, continuation);
         layout.add_continued(source, continuation, sequence);
@@ -37,7 +37,7 @@ void draw_run_ends(int total, int count, const Draws& draws, uint64_t place, std
 void Causal::add(Batch& batch, const Context& context, const Rows& rows) const {
     OrderedLayout layout(context, batch);
     Ids rest;
-    for_each_sequence(rows, context.vocabulary, [&](const Sequence& sequence) {
+    for_each_sequence(rows, context.vocabulary, batch, [&](const Sequence& sequence) {
         const int32_t *first = sequence.ids, *last = first + sequence.length - 1;
         if (forward) {
             rest.assign(first + 1, last + 1);

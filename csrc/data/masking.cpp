@@ -32,7 +32,7 @@ void replace_targets(const Masking& masking, const Context& context, Sequence& s
 void Masking::add(Batch& batch, const Context& context, const Rows& rows, double rate) const {
     TargetChooser chooser(choice, context.vocabulary, rate, context.seed);
     MaskedLayout layout(context, batch);
-    for_each_sequence(rows, context.vocabulary, [&](Sequence& sequence) {
+    for_each_sequence(rows, context.vocabulary, batch, [&](Sequence& sequence) {
         chooser.choose(sequence);
         replace_targets(*this, context, sequence);
         layout.add(sequence);

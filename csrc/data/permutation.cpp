@@ -10,7 +10,7 @@ void Permutation::add(Batch& batch, const Context& context, const Rows& rows, do
     std::vector<Token> tokens;
     std::vector<uint8_t> is_target;
     std::vector<int> permuted;
-    for_each_sequence(rows, vocabulary, [&](Sequence& sequence) {
+    for_each_sequence(rows, vocabulary, batch, [&](Sequence& sequence) {
         chooser.choose(sequence);
         is_target.assign(sequence.length, false);
         for (const int position : sequence.targets) is_target[position] = true;

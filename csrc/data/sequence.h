@@ -32,7 +32,7 @@ struct Sequence {
 };
 
 template <class Visit>
-void for_each_sequence(const Rows& rows, const Vocabulary& vocabulary, Visit visit) {
+void for_each_sequence(const Rows& rows, const Vocabulary& vocabulary, Batch& batch, Visit visit) {
     Sequence sequence{};
     sequence.is_pair = rows.pair_labels;
     for (int64_t row = 0; row < rows.count; ++row) {
@@ -49,6 +49,7 @@ void for_each_sequence(const Rows& rows, const Vocabulary& vocabulary, Visit vis
                 sequence.pair_label = rows.pair_labels[row * rows.most_pairs + index];
             }
             vocabulary.check_ids(sequence.ids, sequence.length);
+            batch.text += sequence.length;
             visit(sequence);
         }
     }

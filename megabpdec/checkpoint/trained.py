@@ -77,7 +77,7 @@ class TrainedModel(nn.Module):
             raise ValueError(f"This model reads at most {self._longest} tokens")
         draft = self._drafter.start(rows=0)
         add_example(draft, self._drafter.context, example, 0, 0, self._is_written)
-        return self._drafter.finish(draft, length_of(example), Capacity()).to(next(self.parameters()).device)
+        return self._drafter.finish(draft, Capacity()).to(next(self.parameters()).device)
 
 
 def load(

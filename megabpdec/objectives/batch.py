@@ -34,7 +34,7 @@ class Terms(NamedTuple):
         return {name: weight / max(1, counts[f"targets/{name}"]) for name, weight in weights.items()}
 
 
-@dataclass(frozen=True)
+@dataclass  # not frozen, which would make building one several times slower
 class Batch:
     """Sequences back to back, each in the order in which its tokens become visible, and then filler."""
 

@@ -1,5 +1,6 @@
 """Starting and finishing a batch, whatever is put into it."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,11 +18,12 @@ class Drafter:
         objective, decoder, members = config.objective, config.decoder, config.objective.members
         pair = None if objective.pair == "none" else objective.pair
         self.terms = Terms({name: member.share for name, member in members.items()}, pair)
-        self._count_names = ["inputs", "masks", f"targets/{pair}", *(f"targets/{name}" for name in members)]
-        self._sizes, self._length, self._levels = row_sizes(config), config.data.seq_len, 1 + len(decoder.shares)
+        self._count_names = ["tokens", "inputs", "masks", f"targets/{pair}", *(f"targets/{name}" for name in members)]
+        sizes, self._length, self._levels = row_sizes(config), config.data.seq_len, 1 + len(decoder.shares)
+        self._sizes_of = cache(lambda rows: _native.Sizes(*(rows * size for size in sizes)))
         self._pad = tokenizer.id_of("pad_token")
         has_query_stream = any(member.kind == "permutation" for member in members.values())
-        self._max_length = self._sizes.inputs if has_query_stream else self._length
+        self._max_length = sizes.inputs if has_query_stream else self._length
         self._extras = _native.Extras(has_query_stream, decoder.kind == "cross", bool(pair), len(members) > 1)
         visibility = _native.Visibility(
             hide=getattr(_native.Hide, objective.hide),
@@ -34,17 +36,13 @@ class Drafter:
     def start(self, rows: int) -> _native.Draft:
         return _native.Draft(self._levels, self._extras, self._sizes_of(rows + 1))  # and room for some filler
 
-    def finish(self, draft: _native.Draft, tokens: int, capacity: Capacity) -> Batch:
+    def finish(self, draft: _native.Draft, capacity: Capacity) -> Batch:
         draft.term = len(self.terms.shares) - 1  # so that every term is counted
         arrays, numbers = draft.finish(self._sizes_of(capacity.rows), capacity.multiple, self._pad, self._length)
-        counts = dict(zip(self._count_names, numbers, strict=True), tokens=tokens, targets=sum(numbers[3:]))
+        counts = dict(zip(self._count_names, numbers, strict=True), targets=sum(numbers[4:]))
         counts.pop("targets/None", None)
         tensors: list[Any] = [None if array is None else torch.from_numpy(array) for array in arrays]
         return Batch(self.terms, counts, self._max_length, *tensors)
-
-    def _sizes_of(self, rows: int) -> _native.Sizes:
-        inputs, keys, targets = self._sizes
-        return _native.Sizes(rows * inputs, rows * keys, rows * targets)
 
 
 def _vocabulary(tokenizer: Tokenizer, with_words: bool) -> _native.Vocabulary:

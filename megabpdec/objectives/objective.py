@@ -47,7 +47,7 @@ class Objective:
                 own_rows = own_rows._replace(ids=np.where(own_rows.positions == 0, np.int32(mode), own_rows.ids))
             draft.term = term
             self._adders[term](draft, self._drafter.context, own_rows, self._rate(self._members[term], step))
-        return self._drafter.finish(draft, int(np.count_nonzero(rows.positions >= 0)), capacity)
+        return self._drafter.finish(draft, capacity)
 
     def _shared_out(self, rows: Rows) -> list[Rows]:
         if len(self._members) == 1:

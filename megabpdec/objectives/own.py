@@ -24,6 +24,7 @@ class OwnObjective:
         for ids, positions, sample, key in zip(rows.ids, rows.positions, rows.samples, rows.keys, strict=True):
             starts = np.flatnonzero(positions == 0).tolist()
             for start, end in zip(starts, [*starts[1:], int(np.count_nonzero(positions >= 0))], strict=False):
+                draft.text += end - start
                 generator = np.random.default_rng([self._seed, key, start])
                 with blamed_on(self._member.kind):
                     example = self._function(ids[start:end].astype(np.int64), generator, self._tokenizer)
