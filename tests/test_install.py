@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -39,6 +40,16 @@ class Environment:
             for path in self.folder.rglob("*")
             if "__pycache__" not in path.parts and path.is_file()
         }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def unoptimised(tmp_path_factory):
+    """These tests build the extensions three times, and are about packaging. The last -O flag wins."""
+    compiler = tmp_path_factory.mktemp("compiler") / "g++"
+    compiler.write_text('#!/bin/sh\nexec g++ "$@" -O0\n')
+    compiler.chmod(0o755)
+    with mock.patch.dict(os.environ, CC=str(compiler), CXX=str(compiler)):
+        yield
 
 
 @pytest.fixture(scope="module")

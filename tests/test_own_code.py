@@ -31,6 +31,13 @@ def test_the_examples_train_alike_anywhere_and_a_checkpoint_never_imports_them(t
     layout = f"{TENSOR_2} {PIPELINE_2} {SEQUENCE} train.micro_batch=3 train.recompute=true"
     assert_same_run(trainings.run(f"{settings} {layout}", 4, **there), alone)
 
+    for edit, message in [
+        (("3 * hidden)", "3 * hidden, False)"), "qkv.bias is new, gone"),
+        (("tools.dropout", "nn.functional.dropout"), "generator"),
+    ]:
+        (folder / "gated_attention.py").write_text((EXAMPLES / "gated_attention.py").read_text().replace(*edit))
+        assert message in trainings.run(f"{settings} train.steps=5", folder=stopped.folder, **there).outcome.error()
+
     for module in folder.glob("*.py"):
         module.write_text("raise SystemExit('imported')")
     facts = command("export", alone.folder, "--output", tmp_path / "model", "--with-decoder", "--json", **there).json()
@@ -86,6 +93,7 @@ def test_growth_shortens_the_rows(with_code):
         ("def f(ids, *_): return Example(ids, ids + 999)", "objective", "outside the vocabulary"),
         ("def f(hidden, heads): return nn.BatchNorm1d(hidden)", "decoder", "running_mean is a buffer"),
         ("def f(hidden, heads): return nn.Sequential(nn.Dropout())", "decoder", "PyTorch's generator"),
+        ("f = nn.MultiheadAttention", "decoder", "Call `attend` instead"),
         ("def f(hidden): pass", "decoder", "raised TypeError"),
     ],
 )

@@ -27,6 +27,8 @@ def bench(suites: list[str], preset: str, overrides: list[str], output: Path | N
         workload = Workload(preset, overrides, Path(folder), world, **options)
         run = workload.run()  # a mistake in the settings is refused once, not by each suite
         check_layout(run.config.parallel, run.architecture, world.size)
+        if not run.config.objective.is_masked_lm:
+            _check_other_objective(suites, workload)
         settings = {
             "config": " ".join([preset, *overrides]),
             "text": workload.config.data.train or "synthetic",
@@ -50,3 +52,12 @@ def bench(suites: list[str], preset: str, overrides: list[str], output: Path | N
             torch.compiler.reset()  # or one suite's shapes would make the next one's code dynamic
             gc.collect()
         return report
+
+
+def _check_other_objective(suites: list[str], workload: Workload) -> None:
+    if unfit := [suite for suite in suites if suite in ("attention", "pointwise")]:
+        raise UserError(
+            f"The peers of `bench {unfit[0]}` do only masked LM's work. Leave out the objective's settings."
+        )
+    if {"training", "masking", "memory"} & set(suites):
+        log.warning("Every side but `ours` does masked language modelling, whatever the objective.")

@@ -10,18 +10,20 @@ from megabpdec.text.writer import write_dataset
 
 VOCABULARY = 30522  # BERT's, in which about one piece in five continues a word
 SPECIALS = dict(zip(ROLES, ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"), strict=True))
+SENTINELS = 100
 TOKENS = 1 << 19
 SENTENCE = 25  # tokens
 
 
 def make_tokenizer(folder: Path) -> Tokenizer:
     """Special ids come last, so that a file of zeros is ordinary text."""
-    pieces = [f"{'##' * (index % 5 == 4)}{index}" for index in range(VOCABULARY - len(SPECIALS))]
-    vocabulary = {piece: index for index, piece in enumerate([*pieces, *SPECIALS.values()])}
+    added = [*(f"<extra_id_{index}>" for index in range(SENTINELS)), *SPECIALS.values()]
+    pieces = [f"{'##' * (index % 5 == 4)}{index}" for index in range(VOCABULARY - len(added))]
+    vocabulary = {piece: index for index, piece in enumerate([*pieces, *added])}
     backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token=SPECIALS["unk_token"]))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
     backend.decoder = tokenizers.decoders.WordPiece()
-    backend.add_special_tokens(list(SPECIALS.values()))
+    backend.add_special_tokens(added)
     tokenizer = Tokenizer(str(folder), backend, SPECIALS)
     tokenizer.save(folder)
     return tokenizer

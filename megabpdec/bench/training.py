@@ -19,7 +19,8 @@ from megabpdec.parallel.world import World, join_world
 from megabpdec.training.allocator import keep_freed_memory
 from megabpdec.training.speed import matmul_rate
 
-OUR_SIDES = {"ours": (), "bert": ("decoder.layers=0", "decoder.unmask=null", "objective.hide=none")}
+NO_DECODER = ("decoder.kind=bpdec", "decoder.layers=0", "decoder.unmask=null")
+OUR_SIDES = {"ours": (), "bert": (*NO_DECODER, "objective.kind=mlm", "objective.mixture=null", "objective.hide=none")}
 ENDLESS = range(1, 1 << 40)
 MATMUL_SECONDS = 0.5
 

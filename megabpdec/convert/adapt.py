@@ -76,5 +76,8 @@ def with_positions(model: Pretrained, count: int, offset: int) -> Pretrained:
     old = model.architecture
     positions = torch.arange(-offset, count)
     rows = (torch.where(positions < 0, positions, positions % old.max_positions) + old.position_offset).clamp(min=0)
-    edits = {"embeddings.positions.weight": lambda table: table[rows]}
+    edits = {
+        "embeddings.positions.weight": lambda table: table[rows],
+        f"encoder.{old.layers - 1}.decoder_positions.weight": lambda table: table[torch.arange(count) % len(table)],
+    }
     return model.resized(edits, max_positions=count, position_offset=offset)

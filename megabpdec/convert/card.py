@@ -2,7 +2,7 @@
 
 from megabpdec import __version__
 from megabpdec.checkpoint.format import Record
-from megabpdec.convert.measure import Measured, is_masked_lm
+from megabpdec.convert.measure import Measured
 from megabpdec.convert.stock_config import WITH_PAIR_HEAD, stock_class
 
 HEADER = """---
@@ -46,7 +46,7 @@ def model_card(record: Record, measured: Measured | None) -> str:
     config, architecture = record.config, record.architecture
     hides = config.objective.hide != "none" and any(m.kind == "mlm" for m in config.objective.members.values())
     is_bpdec = architecture.decoder_kind == "bpdec" and architecture.decoder_layers
-    title = "Encoder" if not is_masked_lm(config) else "BPDec encoder" if is_bpdec else "Masked-LM encoder"
+    title = "Encoder" if not config.objective.is_masked_lm else "BPDec encoder" if is_bpdec else "Masked-LM encoder"
     header = _header(record, title, stock_class(architecture), "fill-mask")
     usage = USAGE.format(hiding="inputs.attention_mask[is_mask] = 0  # as in pretraining\n" if hides else "")
 
@@ -57,7 +57,7 @@ def model_card(record: Record, measured: Measured | None) -> str:
             "unless it is given `attention_mask=0` there. Text without masks is not affected."
         )
     sections = [header, usage, *_what_to_know(record, [*left_behind(record), *notes], drops_decoder=True)]
-    return "\n\n".join([*sections, *[_losses(measured)] * is_masked_lm(config)]) + "\n"
+    return "\n\n".join([*sections, *[_losses(measured)] * config.objective.is_masked_lm]) + "\n"
 
 
 def generative_card(record: Record, loaded_by: str, form: str) -> str:
@@ -76,7 +76,7 @@ def generative_card(record: Record, loaded_by: str, form: str) -> str:
 def left_behind(record: Record) -> list[str]:
     """What the run computed that a masked-LM class doesn't."""
     config, notes = record.config, []
-    if not is_masked_lm(config):
+    if not config.objective.is_masked_lm:
         kinds = dict.fromkeys(member.kind for member in config.objective.members.values())
         notes.append(
             f"Only the encoder and its head are exported, in a masked-LM class that attends both ways. The run's "

@@ -131,6 +131,6 @@ def _one_sequence(ids: Tensor, types: Tensor) -> Batch:
         offsets=ends,
         target_offsets=ends,
         max_length=length,
-        terms=Terms({}),
+        terms=Terms(()),
         counts={},
     )

@@ -84,7 +84,6 @@ def _to_stock(model: Pretrained, draft: Path, dtype: torch.dtype) -> dict[str, A
         measured = measure_export(draft, record, model.tokenizer)
         (draft / "README.md").write_text(model_card(record, measured), encoding="utf-8")
         facts |= measured.facts() if measured else {}
-        facts |= {"note": " ".join(notes)} if (notes := left_behind(record)) else {}
     return facts
 
 
@@ -97,10 +96,12 @@ def _to_generative(model: Pretrained, draft: Path, form: Form, dtype: torch.dtyp
 
 def _checked(model: Pretrained, draft: Path, dtype: torch.dtype, loaded_by: str) -> dict[str, Any]:
     carried = () if model.architecture.has_pair_head else sorted({name.split(".")[1] for name in model.carried})
+    notes = left_behind(model.checkpoint.record) if model.checkpoint else []
     return {
         **({"step": model.checkpoint.record.progress.step} if model.checkpoint else {}),
         "class": loaded_by,
         "parameters": sum(shapes(model.architecture.encoder_only())[name].numel() for name in model.encoder_names()),
         **({"carried": ", ".join(carried)} if carried else {}),
         **compare(model, open_model(str(draft)), dtype),
+        **({"note": " ".join(notes)} if notes else {}),
     }

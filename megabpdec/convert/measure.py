@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 
 from megabpdec.checkpoint.format import Record
-from megabpdec.config import Config
 from megabpdec.convert.check import load_in_transformers
 from megabpdec.data.corpus import VALIDATION_SEED, training_corpus, validation_corpus
 from megabpdec.data.tokenizer import Tokenizer
@@ -46,13 +45,9 @@ class Measured(NamedTuple):
         }
 
 
-def is_masked_lm(config: Config) -> bool:
-    return all(member.kind == "mlm" for member in config.objective.members.values())
-
-
 def measure_export(folder: Path, record: Record, tokenizer: Tokenizer) -> Measured | None:
     config = record.config
-    if not is_masked_lm(config):
+    if not config.objective.is_masked_lm:
         return None
     parameters = sum(shape.numel() for shape in shapes(record.architecture.encoder_only()).values())
     affordable = max(1, int(max(LEAST_TOKENS, PARAMETER_TOKENS / parameters) / config.data.seq_len))

@@ -115,5 +115,5 @@ def _by_objective(name: str, losses: Tensor, batch: Batch) -> Sums:
     terms = batch.target_terms
     return {
         f"{name}/{objective}": (losses if terms is None else losses * (terms == index)).sum()
-        for index, objective in enumerate(batch.terms.shares)
+        for index, objective in enumerate(batch.terms.objectives)
     }

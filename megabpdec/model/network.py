@@ -98,6 +98,8 @@ class Model(nn.Module):
     def fuse(self) -> None:
         """Compile each block, and the passes over the logits. Blocks of one kind share their compiled code."""
         self.is_fused = True
+        # A block has up to four variants, in training and in validation. Past this limit, one more is an error.
+        torch._dynamo.config.recompile_limit = max(16, torch._dynamo.config.recompile_limit)
         for block in (*self.encoder.values(), *self.decoder.values()):
             if isinstance(block, Block):
                 block.compile(**COMPILE_SETTINGS)

@@ -14,6 +14,8 @@ from megabpdec.model.views import View, Views
 from megabpdec.own_code import blamed_on
 from megabpdec_kernels.attention import Attend
 
+USE_OUR_DROPOUT = "Call the `dropout` of its second argument, which is the same on any layout and after a resume"
+
 
 class LayerTools:
     """What such a layer is given beside its input. A micro-batch's sequences lie back to back, each reordered."""
@@ -52,7 +54,10 @@ class OwnLayer(Layer):
         return self.own(hidden, LayerTools(self, view, positions))
 
     def advance(self, state: State, views: Views) -> State:
-        hidden = self.run(state.hidden, views.tokens(self.level), views.batch.positions)
+        random_state = torch.get_rng_state if state.hidden.is_cpu else torch.cuda.get_rng_state
+        before, hidden = random_state(), self.run(state.hidden, views.tokens(self.level), views.batch.positions)
+        if not torch.equal(random_state(), before):
+            raise UserError(f"{type(self.own).__name__} draws from PyTorch's generator. {USE_OUR_DROPOUT}.")
         if not torch.is_tensor(hidden) or hidden.shape != state.hidden.shape:
             raise UserError(f"{type(self.own).__name__} must return one tensor, of its input's shape.")
         return state._replace(hidden=self.select(hidden, views.batch.target_rows) if self.is_last else hidden)
@@ -82,5 +87,7 @@ def _fault(layer: object) -> str | None:
     if frozen := [name for name, parameter in parameters.items() if not parameter.requires_grad]:
         return f"{frozen[0]} is frozen. Make it a buffer with persistent=False"
     if any(isinstance(module, nn.modules.dropout._DropoutNd) and module.p for module in layer.modules()):
-        return "nn.Dropout draws from PyTorch's generator. Call the `dropout` of its second argument instead"
+        return f"nn.Dropout draws from PyTorch's generator. {USE_OUR_DROPOUT}"
+    if mixers := [module for module in layer.modules() if isinstance(module, nn.MultiheadAttention | nn.RNNBase)]:
+        return f"{type(mixers[0]).__name__} would see other sequences and hidden tokens. Call `attend` instead"
     return None

@@ -20,17 +20,20 @@ class Capacity(NamedTuple):
 class Terms(NamedTuple):
     """The parts of the loss: each objective, then any pair task. Each is a mean over its own targets in the step."""
 
-    shares: dict[str, float]  # of the objectives, by name
+    objectives: tuple[str, ...]
     pair: str | None = None
 
     @property
     def names(self) -> list[str]:
-        return [*self.shares, *filter(None, [self.pair])]
+        return [*self.objectives, *filter(None, [self.pair])]
 
     def factors(self, counts: dict[str, float]) -> dict[str, float]:
-        """What turns each term's sum into its part of the loss. An objective with no target gives up its share."""
-        present = sum(share for name, share in self.shares.items() if counts[f"targets/{name}"]) or 1
-        weights = {name: self.shares.get(name, present) / present for name in self.names}
+        """What turns each term's sum into its part of the loss.
+
+        An objective weighs as its rows in this step do, so one that is too rare for every step keeps its share.
+        """
+        rows = max(1, sum(counts[f"rows/{name}"] for name in self.objectives))
+        weights = dict.fromkeys(self.names, 1.0) | {name: counts[f"rows/{name}"] / rows for name in self.objectives}
         return {name: weight / max(1, counts[f"targets/{name}"]) for name, weight in weights.items()}
 
 
@@ -40,7 +43,7 @@ class Batch:
 
     terms: Terms
     # On the host, so that reading them never waits: `tokens` of text, `inputs` made of them, `targets`, `masks`,
-    # and `targets/<name>` for each term. None of them counts filler.
+    # `targets/<name>` for each term and `rows/<name>` for each objective. None of them counts filler.
     counts: dict[str, int]
     max_length: int
 

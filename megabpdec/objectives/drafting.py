@@ -17,7 +17,7 @@ class Drafter:
     def __init__(self, config: Config, tokenizer: Tokenizer, with_words: bool = False) -> None:
         objective, decoder, members = config.objective, config.decoder, config.objective.members
         pair = None if objective.pair == "none" else objective.pair
-        self.terms = Terms({name: member.share for name, member in members.items()}, pair)
+        self.terms = Terms(tuple(members), pair)
         self._count_names = ["tokens", "inputs", "masks", f"targets/{pair}", *(f"targets/{name}" for name in members)]
         sizes, self._length, self._levels = row_sizes(config), config.data.seq_len, 1 + len(decoder.shares)
         self._sizes_of = cache(lambda rows: _native.Sizes(*(rows * size for size in sizes)))
@@ -37,7 +37,7 @@ class Drafter:
         return _native.Draft(self._levels, self._extras, self._sizes_of(rows + 1))  # and room for some filler
 
     def finish(self, draft: _native.Draft, capacity: Capacity) -> Batch:
-        draft.term = len(self.terms.shares) - 1  # so that every term is counted
+        draft.term = len(self.terms.objectives) - 1  # so that every term is counted
         arrays, numbers = draft.finish(self._sizes_of(capacity.rows), capacity.multiple, self._pad, self._length)
         counts = dict(zip(self._count_names, numbers, strict=True), targets=sum(numbers[4:]))
         counts.pop("targets/None", None)

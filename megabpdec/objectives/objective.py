@@ -41,13 +41,15 @@ class Objective:
         `step` is the training step, counted from 1. Without one, whatever changes over training has its final value.
         A capacity that holds the rows gives the same shapes at every step.
         """
-        draft = self._drafter.start(max(capacity.rows, len(rows.ids)))
+        draft, dealt = self._drafter.start(max(capacity.rows, len(rows.ids))), {}
         for term, own_rows in enumerate(self._shared_out(rows)):
             if (mode := self._modes[term]) is not None:
                 own_rows = own_rows._replace(ids=np.where(own_rows.positions == 0, np.int32(mode), own_rows.ids))
-            draft.term = term
+            draft.term, dealt[f"rows/{self.terms.objectives[term]}"] = term, len(own_rows.ids)
             self._adders[term](draft, self._drafter.context, own_rows, self._rate(self._members[term], step))
-        return self._drafter.finish(draft, capacity)
+        batch = self._drafter.finish(draft, capacity)
+        batch.counts.update(dealt)
+        return batch
 
     def _shared_out(self, rows: Rows) -> list[Rows]:
         if len(self._members) == 1:

@@ -52,7 +52,10 @@ def needs_of(member: Member, config: Config) -> Needs:
             return Needs(Sizes(*[passes * length] * 3), Shape(passes, passes, 0.5))
         case "prefix":
             predicted = member.suffix / 2
-            return Needs(whole, Shape(1 - predicted * is_apart, predicted, 1 - predicted * (1 if is_apart else 2 / 3)))
+            shape = Shape(1 - predicted * is_apart, predicted, 1 - predicted * (1 if is_apart else 2 / 3))
+            is_rounded_often = member.suffix < 1 and config.data.format == "doc-sentences"
+            sizes = Sizes(length, length, min(length, math.ceil(member.suffix * length) + 1))
+            return Needs(sizes, shape, spare=min(length, math.ceil(1 / member.suffix)) * is_rounded_often)
         case "span":
             sentinels = member.highest_rate / member.mean_span
             written = member.highest_rate + sentinels
@@ -83,7 +86,7 @@ def row_shape(config: Config) -> Shape:
 def reading_of(config: Config) -> Reading:
     each = [needs_of(member, config) for member in config.objective.members.values()]
     free, spare = max(needs.free for needs in each), max(needs.spare for needs in each)
-    is_plain = not config.data.has_pairs and all(member.kind == "mlm" for member in config.objective.members.values())
+    is_plain = not config.data.has_pairs and config.objective.is_masked_lm
     if not is_plain and config.data.seq_len - free - (3 if config.data.has_pairs else 2) < FEWEST_TOKENS:
         added = f", once {free} slots are kept for what it adds" * bool(free)
         raise UserError(

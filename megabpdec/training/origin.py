@@ -47,7 +47,22 @@ def open_source(config: Config, world: World) -> Pretrained | None:
 
 
 def resumed_start(own: Pretrained, progress: Progress, architecture: Architecture) -> Start:
+    _check_own_decoder(own, architecture)
     return Start(f"resuming {own.name}", own.read, progress, own.moments, _untrained(own, architecture))
+
+
+def _check_own_decoder(source: Pretrained, architecture: Architecture) -> None:
+    """Its code can have changed since it was saved, which no setting shows."""
+    if not (source.checkpoint and source.architecture.decoder_kind == architecture.decoder_kind == "own"):
+        return
+    saved = {name: source.read(name).shape for name in source.checkpoint.record.writers if ".own." in name}
+    built = {name: shape for name, shape in shapes(architecture).items() if ".own." in name}
+    same_depth = source.architecture.decoder_layers == architecture.decoder_layers  # or the settings are refused
+    if same_depth and (changed := sorted(name for name, _ in saved.items() ^ built.items())):
+        raise UserError(
+            f"The decoder's code has changed since {source.name} was saved: {changed[0]} is new, gone or of another "
+            "shape. Restore the code, or start a new run.dir with model.init_from, which keeps the encoder."
+        )
 
 
 def _untrained(source: Pretrained, architecture: Architecture) -> dict[str, Tensor]:
@@ -77,6 +92,8 @@ def first_start(config: Config, architecture: Architecture, corpus: Corpus, sour
             f"model.init_with asks for the decoder of {source.name}, which has {theirs.layers} layers of the kind "
             f"{theirs.kind}, but decoder.layers is {ours.layers} and decoder.kind is {ours.kind}."
         )
+    if "decoder" in wanted:
+        _check_own_decoder(source, architecture)
     if "optimizer" in wanted:
         if architecture.decoder_layers and "decoder" not in wanted:
             raise UserError("A new decoder has no optimizer state. Add `decoder` to model.init_with.")

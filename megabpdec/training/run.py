@@ -114,5 +114,6 @@ def _adapted(source: Pretrained, tokenizer: Tokenizer, config: Config) -> Pretra
         source = with_new_tokenizer(source, tokenizer)
     else:
         source = with_own_tokenizer(source, tokenizer, is_vouched_for=bool(config.data.tokenizer))
-    positions = max(config.model.max_positions or 0, source.architecture.max_positions)
+    wanted = config.model.max_positions or (config.data.seq_len if source.architecture.is_modern else 0)
+    positions = max(wanted, source.architecture.max_positions)
     return with_positions(source, positions, source.architecture.position_offset)

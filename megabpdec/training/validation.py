@@ -31,7 +31,7 @@ def validate(engine: Engine, dealer: Dealer, corpus: Corpus, objective: Objectiv
 
 def _over_objectives(loss: str, sums: dict[str, float], terms: Terms) -> float:
     factors = terms.factors(sums)
-    return sum(factors[name] * sums[f"{loss}/{name}"] for name in terms.shares) if sums["targets"] else math.nan
+    return sum(factors[name] * sums[f"{loss}/{name}"] for name in terms.objectives) if sums["targets"] else math.nan
 
 
 def _mean(total: float, count: float) -> float:

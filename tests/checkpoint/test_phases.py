@@ -33,7 +33,7 @@ def test_by_default_it_takes_the_encoder_under_a_decoder_that_adds_nothing(train
     tensors, source = (later(trainings, earlier, "optimizer.lr=0 decoder.layers=3").tensors(), earlier.tensors(step=6))
     assert all(torch.equal(tensors[name], source[name]) for name in source if not in_decoder(name))
     assert not tensors["decoder.2.attention.output.weight"].any() and not tensors["decoder.0.mlp.output.bias"].any()
-    assert torch.equal(tensors["decoder.1.attention_norm.weight"], source["encoder.1.mlp_norm.weight"])
+    assert torch.equal(tensors["decoder.2.mlp_norm.weight"], source["encoder.1.mlp_norm.weight"])
 
 
 def test_longer_rows_of_plain_mlm_on_another_layout(trainings, earlier, tmp_path, monkeypatch):

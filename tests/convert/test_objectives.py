@@ -103,3 +103,12 @@ def test_berts_second_phase_goes_on_with_the_pair_head(gapped):
     second = gapped.run([*settings, f"model.init_from={first.folder}", "model.init_with=optimizer", "optimizer.lr=0"])
     torch.testing.assert_close(second.tensors(), first.tensors(), rtol=0, atol=0)
     assert "pair.classifier.weight" in second.tensors("exp_avg")
+
+
+def test_debertas_positions_grow_with_a_later_phase(gapped):
+    settings = words(f"{CASES['emd']} {QUICK} model.family=modern")
+    first = gapped.run(settings)
+    longer = ["model.max_positions=null", "data.seq_len=64", "model.init_with=decoder,optimizer", "optimizer.lr=0"]
+    second = gapped.run([*settings, f"model.init_from={first.folder}", *longer])
+    before, after = (run.tensors()["encoder.1.decoder_positions.weight"] for run in (first, second))
+    assert torch.equal(after, torch.cat([before, before[:24]]))

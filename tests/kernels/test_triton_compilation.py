@@ -1,11 +1,10 @@
-from itertools import product
+from itertools import cycle
 
 import pytest
 import torch
 
 from megabpdec_kernels.attention.fused.offline import Variant, measure
 from megabpdec_kernels.attention.fused.tiles import WIDTHS, Tiling
-from megabpdec_kernels.attention.triton_attention import DTYPES
 from tests.kernels.triton_compiler import compilers, count_kernels_for_varied_batches
 
 # An A100 has 163 KB, but shares its tiles with the consumer cards.
@@ -56,8 +55,12 @@ def test_variants_compile_for_consumer_cards(compiler, variant):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", [80, 90, 100])
-def test_every_variant_compiles(architecture):
-    variants = [Variant(architecture, *rest) for rest in product(DTYPES, WIDTHS, [False, True])]
+def test_every_entry_of_the_tile_table_compiles(architecture):
+    """The two half types share their tiles, so they take turns. Dropout only adds to a kernel."""
+    halves = cycle([torch.bfloat16, torch.float16])
+    variants = [
+        Variant(architecture, dtype, width, True) for width in WIDTHS for dtype in (next(halves), torch.float32)
+    ]
     with compilers(2) as pool:
         for variant, kernels in zip(variants, pool.map(measure, variants), strict=True):
             assert_usable(variant, kernels)

@@ -18,8 +18,8 @@ CASES = {
     "span": f"objective.kind=span data.format=full-sentences {PLAIN}",
     "cm3": f"objective.kind=cm3 objective.most_spans=2 {PLAIN}",
     "cross": "objective.kind=span decoder.kind=cross objective.rate=0.3",
-    "ul2": "decoder.kind=cross objective.mixture={span:\t2,prefix:\t{mode_token:\t<extra_id_11>}}",
-    "mixture": "objective.most_spans=2 objective.mixture={mlm:\t2,permutation,causal,prefix,span,cm3}",
+    "ul2": "decoder.kind=cross objective.mixture={span:\t3,prefix:\t{mode_token:\t<extra_id_11>}}",
+    "mixture": "objective.most_spans=2 objective.mixture={mlm:\t3,permutation,causal,prefix,span,cm3}",
 }
 
 

@@ -30,6 +30,7 @@ members = st.fixed_dictionaries(
         "rate": st.sampled_from([0, 0.05, 0.15, 0.5, 1]),
         "mean_span": st.sampled_from([1, 3, 64]),
         "direction": st.sampled_from(["forward", "both"]),
+        "suffix": st.sampled_from([0.01, 0.5, 1]),
         "most_spans": st.just(2),
     }
 )
@@ -78,6 +79,14 @@ def test_each_step_holds_the_shares_whatever_the_blend(gapped):
     assert is_causal.mean(0) == pytest.approx([0.25] * 8, abs=0.1)
 
 
+def test_a_member_too_rare_for_every_step_keeps_its_share_of_the_loss(gapped):
+    run, weights = prepared(gapped, "objective.mixture={mlm:\t99,causal}"), []
+    for step in range(1, 101):
+        batch = run.objective(run.corpus.rows(np.array(run.samples(step))), Capacity())
+        weights.append(batch.terms.factors(batch.counts)["causal"] * batch.counts["targets/causal"])
+    assert np.mean(weights) == pytest.approx(0.01)
+
+
 def test_members_inherit_keys_and_survive_being_saved():
     config = load_config("tiny", ["objective.unit=word", "objective.mixture={mlm: 3, xl: {kind: permutation}}"])
     members = Config.model_validate(config.model_dump(mode="json")).objective.members
@@ -102,6 +111,7 @@ def test_members_inherit_keys_and_survive_being_saved():
         ("objective.mixture={one:\t1}", "`one` needs a `kind`"),
         ("objective.mixture={mlm:\t{rat:\t1}}", "objective.mixture.mlm.rat can't be"),
         ("objective.mixture={mlm:\t0}", "objective.mixture.mlm.share can't be"),
+        ("objective.kind=span objective.mixture={mlm,causal}", "objective.mixture=null"),
         ("objective.mode_token=the", "must be a spare special token"),
     ],
 )
@@ -124,7 +134,7 @@ def test_a_key_that_nothing_reads_is_pointed_out(gapped, caplog):
 
 @pytest.mark.parametrize("preset", preset_names())
 def test_every_preset_has_the_sentinels_that_it_asks_for(preset):
-    assert Objective(load_config(preset), vocabulary(sentinels=True)).terms.shares
+    assert Objective(load_config(preset), vocabulary(sentinels=True)).terms.objectives
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.objectives.cases import CASES
 from tests.parallel.test_layouts import assert_same_run
 
 
@@ -35,6 +36,9 @@ def trace_only():
         pytest.param(
             "model.layers=9", "parallel.tensor=2 parallel.sequence=true", 2, trace_only, marks=pytest.mark.slow
         ),
+        pytest.param(f"{CASES['emd']} {CASES['nsp']} model.family=modern", "", 1, trace_only, marks=pytest.mark.slow),
+        pytest.param(CASES["cross"], "", 1, trace_only, marks=pytest.mark.slow),
+        pytest.param(CASES["permutation"], "", 1, trace_only, marks=pytest.mark.slow),
         pytest.param("model.family=modern", "", 1, forbid_compiling_after_warm_up, marks=pytest.mark.slow),
     ],
 )

@@ -48,7 +48,7 @@ class Config(Section):
         )
         require(pair not in self.objective.mixture, f"objective.mixture can't have a member named {pair}")
         require(
-            not self.data.has_pairs or kinds == {"mlm"},
+            not self.data.has_pairs or self.objective.is_masked_lm,
             f"data.format={self.data.format} is for objective.kind=mlm. Set data.format=full-sentences",
         )
         require(

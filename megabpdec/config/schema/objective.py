@@ -105,6 +105,10 @@ class ObjectiveConfig(OneObjective):
         name = "own" if is_own(self.kind) else self.kind
         return self.mixture or {name: Member(**{key: getattr(self, key) for key in OneObjective.model_fields})}
 
+    @property
+    def is_masked_lm(self) -> bool:
+        return all(member.kind == "mlm" for member in self.members.values())
+
     @model_validator(mode="before")
     @classmethod
     def _members_inherit(cls, given: Any) -> Any:
@@ -117,4 +121,9 @@ class ObjectiveConfig(OneObjective):
             require(name in KINDS or "kind" in shared | own, f"objective.mixture's `{name}` needs a `kind`")
             return shared | ({"kind": name} if name in KINDS else {}) | own
 
-        return given | {"mixture": {name: whole(name, own) for name, own in mixture.items()}}
+        members, kind = {name: whole(name, own) for name, own in mixture.items()}, given.get("kind", "mlm")
+        require(
+            not members or kind in ["mlm", *(member["kind"] for member in members.values())],
+            f"objective.kind={kind} is in no member of objective.mixture. For it alone, set objective.mixture=null",
+        )
+        return given | {"mixture": members}
