@@ -12,7 +12,7 @@ from megabpdec.checkpoint.history import open_checkpoint
 from megabpdec.config import load_config
 from megabpdec.convert.export import export
 from megabpdec.data.indexed import open_dataset
-from megabpdec.model.network import State
+from megabpdec.model.layers import State
 from megabpdec.objectives.batch import Capacity
 from megabpdec.objectives.written import written_order
 from megabpdec.parallel.world import World
@@ -63,7 +63,7 @@ def test_the_export_is_the_stock_model_and_computes_what_ours_does(trainings, tm
         loss += torch.nn.functional.cross_entropy(
             stock(**inputs).logits[0], torch.tensor(sequence["labels"]), reduction="sum"
         )
-    assert head(state.encoded, state.encoded, batch)["encoder_loss"].item() == pytest.approx(loss.item(), rel=1e-6)
+    assert head(state.targets, state.targets, batch)["encoder_loss/mlm"].item() == pytest.approx(loss.item(), rel=1e-6)
 
     # Hiding [MASK] keys is exactly how this run trained, and the card uses the validation's rows.
     assert facts["loss_with_masks_hidden"] == pytest.approx(trained.column("valid_encoder_loss")[-1], abs=1e-4)

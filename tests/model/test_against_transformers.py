@@ -135,7 +135,7 @@ def test_validation_reads_the_decoder_and_the_encoder_alone(trainings):
         return pytest.approx(total, abs=1e-9, rel=0)
 
     assert sums["loss"].item() == naive_loss(1)
-    assert sums["encoder_loss"].item() == naive_loss(0)
+    assert sums["encoder_loss/mlm"].item() == naive_loss(0)
     assert sums["mask_loss"].item() == naive_loss(1, only_masks=True)
 
 

@@ -7,12 +7,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from megabpdec.config import load_config
 from megabpdec.model.architecture import new_architecture
-from megabpdec.model.cost import forward_flops
+from megabpdec.model.cost import PASSES, forward_flops, training_flops
 from megabpdec.model.parts import Embedding, LayerNorm
 from megabpdec.model.weights import in_decoder, random_weights, shapes
 from megabpdec.objectives.batch import Capacity
-from tests.model.test_against_transformers import toy
 from tests.models import model_with, rough_weights
+from tests.objectives.cases import CASES, prepared
 
 
 def architecture_of(preset, vocab_size=30522):
@@ -43,15 +43,17 @@ def test_initial_weights_depend_only_on_the_seed_and_the_name():
     assert weight.std().item() == pytest.approx(0.02, rel=0.05)
 
 
-@pytest.mark.parametrize("family", ["bert", "modern"])
-def test_the_cost_model_counts_the_arithmetic_that_is_done(trainings, family):
-    run, _ = toy(trainings, f"model.family={family} data.format=full-sentences")
+@pytest.mark.parametrize("settings", ["model.family=bert", "model.family=modern", CASES["emd"], CASES["cross"]])
+def test_the_cost_model_counts_the_arithmetic_that_is_done(gapped, settings):
+    run = prepared(gapped, f"{settings} data.format=full-sentences")
     batch = run.objective(run.corpus.rows(np.arange(32)), Capacity())
     model = model_with(run.architecture, rough_weights(run.architecture), dropout=0.1)
-    with FlopCounterMode(display=False) as counter:
+    with FlopCounterMode(display=False) as counter, torch.no_grad():  # or the loss would make its gradients too
         model(batch)
-    predicted = sum(forward_flops(run.architecture, run.config).values()) * batch.counts["tokens"]
-    assert counter.get_total_flops() == pytest.approx(predicted, rel=0.05)
+    assert counter.get_total_flops() == pytest.approx(training_flops(run.architecture, batch) / PASSES, rel=0.02)
+    if run.architecture.decoder_kind != "cross":  # whose rounding weighs in rows this short
+        expected = sum(forward_flops(run.architecture, run.config).values()) * batch.counts["tokens"]
+        assert counter.get_total_flops() == pytest.approx(expected, rel=0.05)
 
 
 def test_gradients_summed_over_many_tokens_stay_whole_in_bf16():

@@ -104,4 +104,4 @@ def test_pieces_that_show_no_words_are_refused():
     tokenizer = with_pieces(models.BPE, ["a", "b"], merges=[])
     assert targets(tokenizer, [[0, 1]], rate=1).all()
     with pytest.raises(UserError, match=r"odd don't show where words start. Set objective.unit=token"):
-        objective(tokenizer=tokenizer, unit="word")
+        targets(tokenizer, [[0, 1]], unit="word")
