@@ -37,7 +37,9 @@ setup(
         "megabpdec.presets": "configs",
         "megabpdec.launchers": "launchers",
     },
-    package_data={"": ["*.yaml", "*.sh", "*.pyi", "*.md", "py.typed"]},
+    package_data={
+        "": ["*.yaml", "studies/*.yaml", "studies/arms/*.yaml", "*.html", "*.sh", "*.pyi", "*.md", "py.typed"]
+    },
     ext_modules=[
         # Fused multiply-adds would let masks depend on the CPU.
         extension("megabpdec._native", "csrc/data", "-ffp-contract=off"),

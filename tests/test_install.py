@@ -81,6 +81,8 @@ def from_text_to_export(environment, manual, work, **variables):
     facts = json.loads(megabpdec("export", "runs/tiny", "--output", "model", "--json").stdout)
     assert (facts["step"], facts["class"]) == (3, "ModernBertForMaskedLM")
     assert (environment.packages / "megabpdec/launchers/deepspeed.sh").is_file()
+    assert (environment.packages / "megabpdec/presets/studies/arms/core.yaml").is_file()
+    assert json.loads(megabpdec("report", "runs/tiny", "--output", "page.html", "--json").stdout)["charts"]
     return megabpdec
 
 

@@ -25,7 +25,7 @@ def test_the_settings_page_is_current():
 def test_imports_point_one_way():
     """Each package may import only those before it. Data and text share the tokenizer, so they count as one."""
     order = ["config", "data", "objectives", "model", "parallel", "checkpoint", "convert", "training"]
-    order += ["finetune", "cluster", "planner", "bench", "cli"]
+    order += ["finetune", "cluster", "planner", "bench", "study", "report", "cli"]
     rank = {name: index for index, name in enumerate(order)} | {"text": order.index("data")}
     backwards = [
         f"{path.relative_to(ROOT)} imports {node.module}"

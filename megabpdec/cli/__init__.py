@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from megabpdec.cli import bench, convert, finetune, plan, runs, slurm, text
+from megabpdec.cli import bench, convert, finetune, plan, runs, slurm, study, text
 from megabpdec.cli.output import print_error
 from megabpdec.errors import UserError
 
@@ -16,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (text, runs, convert, finetune, plan, slurm, bench):
+for module in (text, runs, convert, finetune, study, plan, slurm, bench):
     app.add_typer(module.commands)
 
 

@@ -40,9 +40,8 @@ def program_words(wrapper: str, python: str) -> list[str]:
         raise UserError(f"--wrapper can't be split into words: {str(error).lower()}.") from None
 
 
-def write_script(config: Config, options: list[str], steps: Steps) -> str:
-    template = resources.files("megabpdec.launchers").joinpath("sbatch.sh").read_text(encoding="utf-8")
-    lines = [
+def _head(options: list[str], steps: Steps) -> list[str]:
+    return [
         f"{OPENING} {__version__}. Submit it with sbatch, and end it with scancel.",
         "# shellcheck disable=SC2016",
         *(f"#SBATCH {_for_sbatch(option)}" for option in options),
@@ -52,6 +51,20 @@ def write_script(config: Config, options: list[str], steps: Steps) -> str:
         "# Whatever this run needs from the Hub has been downloaded.",
         f"export HF_HUB_OFFLINE=1 HF_HUB_CACHE={_for_bash(str(Path(HF_HUB_CACHE).absolute()))}",
         "",
+    ]
+
+
+def write_command_script(arguments: list[str], options: list[str], steps: Steps) -> str:
+    """A job that runs one of our commands, once."""
+    words = map(_for_bash, [*steps.program, "-m", "megabpdec", *arguments])
+    srun = 'exec srun --export=ALL --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}"'
+    return "\n".join([*_head(options, steps), f"{srun} {' '.join(words)}\n"])
+
+
+def write_script(config: Config, options: list[str], steps: Steps) -> str:
+    template = resources.files("megabpdec.launchers").joinpath("sbatch.sh").read_text(encoding="utf-8")
+    lines = [
+        *_head(options, steps),
         f"run={_for_bash(config.run.dir)}",
         f"max_restarts={steps.max_restarts}",
         f"node_disk={_for_bash(str(steps.node_disk.absolute()))}",
@@ -88,10 +101,10 @@ def is_generated(path: Path) -> bool:
         return file.read(len(OPENING)) == OPENING.encode()
 
 
-def submit(script: str) -> str:
+def submit(script: str, options: Sequence[str] = ()) -> str:
     """Returns the job's number."""
     try:
-        done = subprocess.run(["sbatch", "--parsable"], input=script.encode(), capture_output=True)
+        done = subprocess.run(["sbatch", "--parsable", *options], input=script.encode(), capture_output=True)
     except FileNotFoundError:
         raise UserError("There is no sbatch here. Use --output, and submit that file on a login node.") from None
     if done.returncode:

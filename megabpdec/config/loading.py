@@ -42,7 +42,7 @@ def validated(schema: type[Schema], settings: Mapping[str, Any]) -> Schema:
     try:
         return schema.model_validate(sections)
     except ValidationError as error:
-        raise UserError(_explain(error)) from None
+        raise UserError(explain(error)) from None
 
 
 def _read_layers(name: str, beside: Path, depth: int) -> tuple[Settings, Settings]:
@@ -72,7 +72,7 @@ def _flatten(content: dict[str, Any], path: Path) -> Settings:
         if body is None and section in Config.model_fields:
             continue
         for key, value in body.items() if isinstance(body, dict) else [("", body)]:
-            dotted = _known(f"{section}.{key}".rstrip("."), DEFAULTS, f" in {path}")
+            dotted = known_key(f"{section}.{key}".rstrip("."), DEFAULTS, f" in {path}")
             if dotted in settings:
                 raise UserError(f"{path} gives {dotted} twice.")
             settings[dotted] = value
@@ -86,11 +86,11 @@ def parse_override(text: str, known: Collection[str] = DEFAULTS) -> tuple[str, A
     if not value:  # most likely a shell variable that isn't set
         raise UserError(f"`{text}` has no value. To unset a key, write {key}=null.")
     if value.startswith(("[", "{")):
-        return _known(key, known), parse_yaml(value, f"The value of {key}")
-    return _known(key, known), None if value in NULLS else value
+        return known_key(key, known), parse_yaml(value, f"The value of {key}")
+    return known_key(key, known), None if value in NULLS else value
 
 
-def _known(key: str, known: Collection[str], where: str = "") -> str:
+def known_key(key: str, known: Collection[str], where: str = "") -> str:
     if key not in known:
         raise UserError(f"Unknown key {key}{where}. Did you mean {_nearest(key.lower(), known)}?")
     return key
@@ -104,7 +104,7 @@ def _nearest(key: str, known: Iterable[str]) -> str:
     return max(known, key=likeness)
 
 
-def _explain(error: ValidationError) -> str:
+def explain(error: ValidationError) -> str:
     problem = error.errors()[0]
     if problem["type"] == "value_error":
         return f"{problem['msg'].removeprefix('Value error, ')}."

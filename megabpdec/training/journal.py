@@ -18,6 +18,7 @@ from megabpdec.config import Config
 from megabpdec.files import atomic, sync
 from megabpdec.logs import log_to_file
 from megabpdec.training.board import open_board
+from megabpdec.training.trackers import open_tracker
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,9 @@ class MainJournal(Journal):
         self._path = folder / "metrics.jsonl"
         _set_aside_after(self._path, done)
         self._lines = closing.enter_context(self._path.open("a", buffering=1))
-        self._board = closing.enter_context(open_board(folder / "tensorboard", first_step=done + 1))
+        board = closing.enter_context(open_board(folder / "tensorboard", first_step=done + 1))
+        self._copies = [closing.enter_context(open_tracker(name, config)).add for name in config.run.track]
+        self._copies.append(board.add)
 
         console = Console(stderr=True)
         columns = (bars.BarColumn(), bars.TextColumn("{task.description}"))
@@ -58,7 +61,8 @@ class MainJournal(Journal):
         step = int(metrics["step"])
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         self._lines.write(json.dumps(dict.fromkeys(metrics) | finite) + "\n")  # JSON has null, but no NaN
-        self._board.add(step, {name: value for name, value in finite.items() if name != "step"})
+        for add in self._copies:
+            add(step, {name: value for name, value in finite.items() if name != "step"})
 
         self._times.append(now := time.monotonic())
         left = timedelta(seconds=round((now - self._times[0]) / (len(self._times) - 1) * (self._last - step)))

@@ -20,6 +20,7 @@ from megabpdec.training.run import Run, prepare
 from megabpdec.training.saving import Saver
 from megabpdec.training.status import write_status
 from megabpdec.training.stopping import REASONS, Requests, reason_in
+from megabpdec.training.trackers import check_trackers
 from megabpdec.training.trainer import Trainer
 from megabpdec.training.watchdog import Watchdog
 
@@ -98,6 +99,7 @@ def take_steps(
 
 def _check_everything(config: Config, world: World) -> tuple[Run, str, Kernel]:
     with world.together():
+        check_trackers(config)
         resumed = checkpoint_to_resume(config, world)
         run = prepare(config, world, resumed)
         if resumed:

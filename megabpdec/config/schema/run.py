@@ -1,6 +1,6 @@
 """Where a run lives, and when it saves and stops."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import (
     Field,
@@ -38,3 +38,5 @@ class RunConfig(Section):
     """End the job if a rank gives no sign of life, or none gets through a micro-batch, within this time."""
     patience_minutes: Annotated[PositiveFloat, Field(le=1e6)] = 60
     """The time allowed without progress in start-up, the first step, a validation or a save."""
+    track: Annotated[list[Literal["wandb", "mlflow"]], Listed] = []
+    """Also send the settings and each step's metrics to `wandb`, `mlflow` or both."""

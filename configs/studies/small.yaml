@@ -1,0 +1,16 @@
+# About two hours in all on 2 CPU cores, with --jobs 2 and a vocabulary of 4,096.
+base: tiny
+settings:
+  data: {seq_len: 128}
+  model: {layers: 4, hidden: 64, heads: 2}
+  train: {steps: 2800, global_batch: 16, micro_batch: 16, precision: fp32, validate_every: 400, validate_rows: 256}
+  optimizer: {lr: 3e-3}
+  checkpoint: {every: 200, keep: 2}
+arms: core
+seeds: [1, 2, 3]
+equal: [tokens, flops]
+finetune: {optimizer.lr: 1e-3, train.epochs: 3, train.precision: fp32}
+tasks:
+  sst2: {data.train_rows: 20000}
+  mrpc:
+  stsb:

@@ -1,0 +1,1 @@
+"""One offline page for a run, several runs or a study."""

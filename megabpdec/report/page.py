@@ -1,0 +1,93 @@
+"""The `report` job. The page has no script, and its template escapes everything but our own charts."""
+
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from megabpdec import __version__
+from megabpdec.errors import UserError
+from megabpdec.files import atomic
+from megabpdec.report.charts import charts_of, pens_for
+from megabpdec.report.runs import MOST_POINTS, RunView
+from megabpdec.report.sources import gather
+from megabpdec.study.markdown import in_units
+from megabpdec.study.results import SERVING_HEAD, Column, Table
+
+OPENING = "<!doctype html>\n<!-- Written by MegaBPDec"
+LATEST = {
+    "loss": ("Loss", ".3f"),
+    "valid_loss": ("Validation", ".3f"),
+    "valid_encoder_loss": ("From the encoder", ".3f"),
+    "valid_mask_accuracy": ("Masks right", ".1%"),
+    "tokens_per_s": ("Tokens a second", ",.0f"),
+}
+
+
+def write_report(folders: Sequence[Path], output: Path) -> dict[str, Any]:
+    if output.exists() and not _is_a_report(output):
+        raise UserError(f"{output} exists, and isn't a report. Choose another --output, or remove it.")
+    contents = gather(folders)
+    pens = pens_for(contents.runs)
+    charts = list(charts_of(contents.runs, pens))
+    groups, differing, shared = compare_settings(contents.runs)
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters["in_units"] = in_units
+    page = templates.get_template("page.html").render(
+        contents=contents,
+        pens=pens,
+        charts=charts,
+        groups=groups,
+        differing=differing,
+        shared=shared,
+        latest_head=[title for title, _ in LATEST.values()],
+        latest=_latest,
+        reach=_reach,
+        serving_head=SERVING_HEAD,
+        most_points=MOST_POINTS,
+        written=time.strftime("%Y-%m-%d %H:%M %Z"),
+    )
+    with atomic(output) as draft:
+        draft.write_text(f"{OPENING} {__version__} -->\n{page}\n", encoding="utf-8", errors="replace")
+    return {"output": str(output), "runs": len(contents.runs), "charts": len(charts)}
+
+
+def compare_settings(runs: Sequence[RunView]) -> tuple[list[str], dict[str, list[str]], dict[str, str]]:
+    """The groups, each group's value of the keys that differ, and the one value of each other key."""
+    groups: dict[str, list[dict[str, str]]] = {}
+    for run in runs:
+        if run.settings:
+            groups.setdefault(run.group, []).append(run.settings)
+    values = {
+        key: [", ".join(dict.fromkeys(each.get(key, "-") for each in group)) for group in groups.values()]
+        for key in dict.fromkeys(key for run in runs for key in run.settings if key != "run.dir")
+    }
+    differing = {key: found for key, found in values.items() if len(set(found)) > 1}
+    return list(groups), differing, {key: found[0] for key, found in values.items() if key not in differing}
+
+
+def _latest(run: RunView) -> list[str]:
+    values = {metric: curve.last for metric, curve in run.curves.items() if math.isfinite(curve.last)}
+    return [format(values[metric], form) if metric in values else "-" for metric, (_, form) in LATEST.items()]
+
+
+def _reach(table: Table, column: Column) -> float:
+    """How far from zero a column's intervals go, so that its bars share one scale."""
+    changes = [change for row in table.rows if (change := row.cells[column.name].difference)]
+    return max((abs(change.mean) + (change.margin or 0) for change in changes), default=0) or 1
+
+
+def _is_a_report(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(OPENING)) in (OPENING.encode(), b"")

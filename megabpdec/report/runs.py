@@ -1,0 +1,85 @@
+"""What a run's folder says of it, read while it may still be training."""
+
+import json
+import math
+from array import array
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from megabpdec.config.yaml_text import parse_yaml
+from megabpdec.errors import UserError
+from megabpdec.files import read_json
+
+CONFIG = "config.resolved.yaml"
+MOST_POINTS = 250
+
+
+class Curve(NamedTuple):
+    tokens: np.ndarray
+    values: np.ndarray  # NaN where the run logged null
+    last: float
+
+
+@dataclass(frozen=True)
+class RunView:
+    name: str
+    group: str  # runs that differ only in their seed share one
+    state: str
+    step: int
+    tokens: int
+    settings: dict[str, str]
+    curves: dict[str, Curve]
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() or (folder / "status.json").is_file()
+
+
+def read_run(folder: Path, name: str, group: str) -> RunView:
+    status = read_json(folder / "status.json") if (folder / "status.json").is_file() else {}
+    state = str(status.get("state", "not started"))
+    curves = _read_curves(folder / "metrics.jsonl") if (folder / "metrics.jsonl").is_file() else {}
+    step, tokens = (int(curves.pop(key).last) if key in curves else 0 for key in ("step", "tokens"))
+    return RunView(name, group, state, step, tokens, _read_settings(folder / CONFIG), curves)
+
+
+def _read_settings(path: Path) -> dict[str, str]:
+    """As text and without the schema, so that runs of other versions can be shown."""
+    sections = parse_yaml(path.read_bytes(), str(path)) if path.is_file() else {}
+    if not isinstance(sections, dict) or not all(isinstance(keys, dict) for keys in sections.values()):
+        raise UserError(f"{path} should hold sections such as `data:` and `model:`. Restore it, or remove it.")
+    return {f"{section}.{key}": _text(value) for section, keys in sections.items() for key, value in keys.items()}
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_text, value))}]"
+    return "null" if value is None else str(value)
+
+
+def _read_curves(path: Path) -> dict[str, Curve]:
+    points: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if not line.endswith(b"\n"):  # it is being written
+                break
+            try:
+                metrics = json.loads(line)
+                for name, value in (metrics | {"step": int(metrics["step"]), "tokens": int(metrics["tokens"])}).items():
+                    points[name].extend((metrics["tokens"], math.nan if value is None else value))
+            except (ValueError, TypeError, KeyError, OverflowError):
+                raise UserError(f"{path}, line {number}, doesn't hold a step's metrics. Remove that line.") from None
+    return {name: _thinned(*np.reshape(pairs, (-1, 2)).T) for name, pairs in points.items()}
+
+
+def _thinned(tokens: np.ndarray, values: np.ndarray) -> Curve:
+    """The means of neighbouring steps, which keeps the page small for a run of any length."""
+    starts = np.arange(0, len(values), math.ceil(len(values) / MOST_POINTS))
+    is_known = np.isfinite(values)
+    with np.errstate(invalid="ignore"):
+        means = np.add.reduceat(np.where(is_known, values, 0), starts) / np.add.reduceat(is_known, starts, dtype=int)
+    return Curve(np.add.reduceat(tokens, starts) / np.diff([*starts, len(tokens)]), means, float(values[-1]))

@@ -1,0 +1,1 @@
+"""Ablations: arms that are pretrained, exported and scored alike, over several seeds."""

@@ -1,0 +1,33 @@
+"""A study on the real SLURM."""
+
+import subprocess
+
+import pytest
+
+from tests.cluster.cluster import PATH, Job
+from tests.jobs import command
+from tests.study.studies import ARMS, write_study
+
+
+@pytest.mark.slow
+def test_a_run_is_queued_once_then_trained_scored_and_tabulated(cluster, shellcheck, manual, tmp_path):
+    slurm = {"gpus_per_node": 1, "time": "10:00", "node_disk": str(cluster.disk), "sbatch": "--hold"}
+    file = write_study(tmp_path, manual / "all", arms={"bpdec": ARMS["bpdec"]}, seeds=[1], slurm=slurm)
+    output, squeue = tmp_path / 'Ann\'s "first" $study', cluster.folder / "bin/squeue"
+    squeue.write_text((cluster.folder / "bin/sbatch").read_text().replace(' sbatch "$@"', ' squeue "$@"'))
+    squeue.chmod(0o755)
+
+    def ablate():
+        line = ["ablate", file, "--data", tmp_path, "--output", output, "--slurm", "--json"]
+        return command(*line, environment={"PATH": f"{squeue.parent}:{PATH}"}).json()
+
+    name = "bpdec-6-steps/seed-1"
+    train, score = ablate()["jobs"][name]
+    assert sorted(ablate()["jobs"][name]) == sorted([train, score])
+    subprocess.run([shellcheck, *(output / name).glob("*.sbatch")], check=True)
+    cluster.run("scontrol", "release", f"{score},{train}").check()
+    job = Job(cluster, score, output / name / "slurm.log")
+    assert job.finish(400) == ["COMPLETED"], job.log
+
+    results = ablate()
+    assert (results["finished"], results["jobs"]) == (1, {}) and results["serving"]

@@ -1,0 +1,120 @@
+"""Whole studies of a toy model, through the real command."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from megabpdec.errors import UserError
+from megabpdec.finetune.job import finetune
+from megabpdec.study.folder import check_study, claimed
+from megabpdec.study.local import take_seats
+from megabpdec.study.spec import load_study
+from tests.jobs import Job, Outcome, Trained, assert_identical, command
+from tests.study.studies import ARMS, write_study
+
+
+def arguments(file, *more):
+    return "ablate", file, "--data", file.parent, "--output", file.parent / "out", "--json", *more
+
+
+@pytest.fixture(scope="module")
+def finished(manual, tmp_path_factory):
+    file = write_study(tmp_path_factory.mktemp("study"), manual / "all")
+    return file, command(*arguments(file, "--jobs", 2)).json()
+
+
+def checked(file, *overrides, folder=None):
+    return check_study(load_study(str(file), overrides), "toy", folder or file.parent / "out", [file.parent])
+
+
+def test_a_score_is_what_the_separate_commands_give(finished, trainings):
+    file, results = finished
+    run = Trained(file.parent / "out/bpdec-6-steps/seed-2", Outcome([0], "", ""))
+    assert_identical(run, trainings.run("model.layers=1 train.steps=6 decoder.layers=1 run.seed=2"))
+
+    tuning = ["train.epochs=1", "train.global_batch=8", "optimizer.lr=1e-3", "run.seed=2"]
+    alone = finetune("classify", str(run.folder), file.parent, None, tuning)
+    stored = json.loads(next(run.folder.glob("scores/classify-*.json")).read_text())
+    assert stored["trials"] == alone.facts()["trials"]
+    tasks, probe = (table["rows"][1] for table in results["tables"])
+    assert (tasks["arm"], tasks["cells"]["classify"]["by_seed"]["2"]) == ("bpdec", alone.score)
+    assert probe["cells"]["loss, masks hidden"]["difference"]["count"] == 2 and results["finished"] == 4
+    assert 0.5 < tasks["tokens"] / run.metrics[-1]["tokens"] < 2 and "bpdec" in Path(results["report"]).read_text()
+
+
+def test_every_arm_serves_the_same_number_of_parameters(finished):
+    file, results = finished
+    tensors = load_file(file.parent / "out/bpdec-6-steps/seed-1/encoder/model.safetensors")
+    count = sum(tensor.numel() for name, tensor in tensors.items() if name.startswith("bert."))
+    served = {row["arm"]: row["parameters"] for row in results["serving"]["arms"]}
+    assert served == dict.fromkeys(["mlm", "bpdec", "mlm, again"], count)
+
+
+def test_only_what_has_changed_is_left_to_do(finished, tmp_path):
+    file = finished[0]
+
+    def left(*overrides, file=file):
+        runs = checked(file, *overrides, folder=finished[0].parent / "out").unfinished
+        return [(run.seed, run.is_trained, *run.unscored) for run in runs]
+
+    assert left() == left("finetune.train.micro_batch=4") == []
+    assert left("seeds=1,2,3") == [(3, False, "classify", "probe")] * 2
+    assert left("finetune.optimizer.clip=0.5", "seeds=1") == [(1, True, "classify")] * 2  # for every arm alike
+    assert left("probe.rows=17", "seeds=1") == [(1, True, "probe")] * 2
+    shutil.copytree(file.parent / "classify", tmp_path / "classify")
+    moved = Path(shutil.copy(file, tmp_path))
+    assert left(file=moved) == []
+    (tmp_path / "classify/dev.jsonl").write_text('{"text": "the name", "label": "name"}')
+    assert left("seeds=2", file=moved) == [(2, True, "classify")] * 2
+
+
+def test_runs_with_other_settings_and_a_second_command_are_refused(finished):
+    file = finished[0]
+    before = (file.parent / "out/study.json").read_bytes()
+    changed = checked(file, "optimizer.lr=0.5", "seeds=7")
+    with pytest.raises(UserError, match=r"optimizer.lr \(was 0.001, now 0.5\)"), claimed(changed):
+        pass
+    assert (file.parent / "out/study.json").read_bytes() == before
+    with claimed(checked(file, "train.micro_batch=4")):
+        assert "Another `ablate`" in command(*arguments(file)).error()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("tasks=sst2", "No --data folder holds the task sst2"),
+        ("data.split=null", "The probe needs held-out text"),
+        ("finetune.data.label=nothing", "nothing"),
+        ("parallel.tensor=2", "without --slurm trains in one process"),
+    ],
+)
+def test_what_would_fail_later_is_refused_before_anything_is_written(manual, tmp_path, override, message):
+    assert message in command(*arguments(write_study(tmp_path, manual / "all"), override)).error()
+    assert not (tmp_path / "out").exists()
+
+
+def test_each_job_gets_its_own_gpu_of_those_that_the_user_chose(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
+    assert [seat["CUDA_VISIBLE_DEVICES"] for seat in take_seats(None, runs=9)] == ["5", "3"]
+    assert [seat["CUDA_VISIBLE_DEVICES"] for seat in take_seats(4, runs=3)] == ["5", "3", "5"]
+
+
+@pytest.mark.slow
+def test_a_study_is_stopped_and_resumed_and_outlives_an_arm_that_diverges(manual, trainings, tmp_path):
+    arms = {"bpdec": ARMS["bpdec"], "diverging": {"optimizer.lr": 1e30}}
+    line = arguments(write_study(tmp_path, manual / "all", arms=arms, seeds=[2]), "train.steps=60")
+    run = Trained(tmp_path / "out/bpdec-60-steps/seed-2", Outcome([0], "", ""))
+    job = Job(*line)
+    assert job.wait_for(lambda: (run.folder / "metrics.jsonl").exists() and (run.folder / "metrics.jsonl").read_text())
+    job.processes[0].terminate()
+    assert job.finish().json()["finished"] == 0
+    assert run.status["state"] == "stopped" and 0 < run.status["step"] < 60
+
+    outcome = command(*line)
+    assert "diverging-60-steps/seed-2 failed: The gradient has not been finite" in outcome.error()
+    assert json.loads(outcome.stdout)["finished"] == 1 and not (run.folder / "metrics.superseded.jsonl").exists()
+    assert_identical(run, trainings.run("model.layers=1 train.steps=60 decoder.layers=1 run.seed=2"))

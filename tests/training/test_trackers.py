@@ -1,0 +1,69 @@
+"""Weights & Biases offline, and MLflow on a folder."""
+
+import json
+import sys
+from threading import Event
+
+import pytest
+
+from megabpdec.training import trackers
+
+
+def hide_wandb():
+    sys.modules["wandb"] = None
+
+
+def test_a_missing_package_is_refused_by_name(trainings):
+    run = trainings.run("run.track=wandb", before=hide_wandb)
+    assert "pip install wandb" in run.outcome.error() and not any(run.folder.iterdir())
+
+
+def test_a_stuck_then_broken_tracker_neither_blocks_nor_ends_the_run(monkeypatch):
+    released, warnings = Event(), []
+
+    class Broken:
+        def send(self, lines):
+            assert released.wait(10)
+            raise ConnectionError("gone")
+
+    monkeypatch.setattr(trackers.log, "warning", lambda text, *values: warnings.append(text % values))
+    courier = trackers.Courier("mlflow", Broken())
+    for step in range(100):
+        courier.add(step, {"loss": 1.0})
+    released.set()
+    courier.close()
+    assert warnings == ["mlflow gets no more steps from this job (gone). metrics.jsonl has them all."]
+
+
+def losses_in_wandb(folder):
+    from wandb.proto.wandb_internal_pb2 import Record
+    from wandb.sdk.internal.datastore import DataStore
+
+    for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
+        store = DataStore()
+        store.open_for_scan(str(path))
+        for data in iter(store.scan_data, None):
+            items = Record.FromString(data).history.item
+            if logged := {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}:
+                yield path.stem, logged["step"], logged["loss"]
+
+
+@pytest.mark.slow
+def test_both_get_every_step_under_one_id_across_a_resume(trainings, tmp_path, monkeypatch):
+    variables = {"MLFLOW_TRACKING_URI": (tmp_path / "mlflow").as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
+    variables |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    variables |= {f"WANDB_{kind}_DIR": str(tmp_path / kind) for kind in ("CACHE", "CONFIG", "DATA")}
+    for stop in ("run.stop_step=4", ""):
+        run = trainings.run(f"run.track=wandb,mlflow {stop}", folder=tmp_path / "run", environment=variables)
+    expected, ids = list(enumerate(run.column("loss"), 1)), json.loads((run.folder / "trackers.json").read_text())
+    assert len(expected) == 10
+
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    from mlflow import MlflowClient
+
+    client = MlflowClient()
+    assert sorted((point.step, point.value) for point in client.get_metric_history(ids["mlflow"], "loss")) == expected
+    stored = client.get_run(ids["mlflow"])
+    assert (stored.data.params["model.hidden"], stored.info.status) == ("32", "FINISHED")
+    assert list(losses_in_wandb(run.folder)) == [(f"run-{ids['wandb']}", *point) for point in expected]
