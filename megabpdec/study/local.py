@@ -26,7 +26,15 @@ log = logging.getLogger(__name__)
 
 LOG = "ablate.log"
 # Imported once for all stages. Not beside a GPU: they wake CUDA, which a forked process then can't use.
-SLOW_IMPORTS = ["megabpdec.training.loop", "megabpdec.study.scoring", "transformers.modeling_utils"]
+SLOW_IMPORTS = [
+    "megabpdec.training.loop",
+    "megabpdec.study.scoring",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "deepspeed.module_inject.auto_ep_layer",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.bert.modeling_bert",
+]
 
 Seat = dict[str, str]  # the variables that give a stage its share of the machine
 Program = Callable[[], None]  # runs the command in sys.argv

@@ -63,8 +63,9 @@ class Results:
 
     @property
     def explanation(self) -> str:
+        seeds = ", ".join(map(str, self.seeds))
         return (
-            f"{self.finished} of {self.runs} runs are finished. Each score is the mean over {len(self.seeds)} seed(s) "
+            f"{self.finished} of {self.runs} runs are finished. Each score is the mean over the seeds ({seeds}) "
             f"± its {CONFIDENCE:.0%} interval, then the difference from {self.baseline}, paired by seed. "
             f"Where arms are truly equal, about 1 such interval in {1 / (1 - CONFIDENCE):.0f} still excludes zero."
         )

@@ -70,8 +70,8 @@ def test_it_shows_what_differs_and_which_way_is_better(page):
     differing = Page(text.partition('id="differing"')[2].partition("</table>")[0]).texts
     assert "decoder.kind" in differing and "model.hidden" not in differing
     assert Page(text).values("data-metric") == ["loss", f"valid_loss/{MARKUP}"]
-    verdicts = [words for words in Page(text).texts if words.startswith(("better ", "worse "))]
-    assert verdicts == ["better +1.03 ± 0.14", "worse +0.103 ± 0.014"]  # a score, then a loss
+    verdicts = [words for words in Page(text).texts if words.endswith((" better", " worse"))]
+    assert verdicts == ["+1.03 ± 0.14 better", "+0.103 ± 0.014 worse"]  # a score, then a loss
 
 
 @pytest.mark.slow
