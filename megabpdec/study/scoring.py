@@ -21,7 +21,7 @@ def score_run(study: Path, name: str) -> None:
     if not run.is_trained:
         raise UserError(f"{run.folder} has not finished pretraining. Run the study's command again.")
     if not run.encoder.exists():
-        export(run.folder, run.encoder, run.variant.steps)
+        export(run.folder, run.encoder, run.variant.steps, as_encoder=True)
     for measure in run.unscored:
         log.info("Scoring %s.", measure)
         if measure == PROBE and record.probe:

@@ -12,7 +12,6 @@ from megabpdec.errors import UserError
 from megabpdec.report.page import write_report
 from megabpdec.report.runs import read_run
 from tests.cluster.conftest import require
-from tests.jobs import command
 from tests.study.studies import made_up_study
 
 MARKUP = '"><img src=x onerror=alert(1)><b>$x^$ {{ 7 * 7 }} & é'
@@ -93,7 +92,7 @@ def test_a_browser_opens_it_without_a_complaint(page, tmp_path):
 
 def test_a_real_run_gets_every_usual_chart(trainings, tmp_path):
     run = trainings.once()
-    command("report", run.folder, "--output", tmp_path / "page.html").check()
+    write_report([run.folder], tmp_path / "page.html")
     page = Page((tmp_path / "page.html").read_text())
     wanted = {"loss", "valid_loss", "valid_encoder_loss", "valid_mask_accuracy", "lr", "grad_norm", "tokens_per_s"}
     assert wanted <= set(page.values("data-metric")) and f"{run.column('valid_encoder_loss')[-1]:.3f}" in page.texts
@@ -106,6 +105,14 @@ def test_a_long_run_is_drawn_as_means_that_leave_out_nulls(tmp_path):
     losses[5] = np.nan
     assert curve.values == pytest.approx(np.nanmean(losses.reshape(250, 4), 1))
     assert curve.tokens[:2].tolist() == [25, 65] and curve.last == losses[-1]
+
+
+def test_fine_tuned_models_are_listed_with_their_scores(tmp_path):
+    trials = [{"lr": 1e-4, "seed": seed, "score": f1, "scores": {"f1": f1}} for seed, f1 in enumerate([80, 84])]
+    record = {"version": 1, "task": "mrpc", "model": MARKUP, "data": "glue", "settings": {}, "trials": trials}
+    (tmp_path / "finetune.json").write_text(json.dumps(record))
+    write_report([tmp_path], tmp_path / "page.html")
+    assert {"mrpc", MARKUP, "f1 82.00 ± 2.83"} <= set(Page((tmp_path / "page.html").read_text()).texts)
 
 
 def test_refusals(tmp_path):

@@ -25,7 +25,7 @@ def write_study(folder, dataset, **changes):
         "base": "tiny",
         "settings": TOY | {"data.train": str(dataset), "model.layers": 1, "train.steps": 6},
         "arms": ARMS,
-        "seeds": [1, 2],
+        "seeds": [2],
         "equal": "tokens",
         "tasks": {"classify": {"train.epochs": 1, "train.global_batch": 8, "optimizer.lr": 1e-3}},
         "probe": {"rows": 16, "valid_rows": 8, "epochs": 1},

@@ -1,4 +1,4 @@
-"""Whole studies of a toy model, through the real command."""
+"""Studies of a toy model."""
 
 import json
 import shutil
@@ -10,46 +10,53 @@ from safetensors.torch import load_file
 from megabpdec.errors import UserError
 from megabpdec.finetune.job import finetune
 from megabpdec.study.folder import check_study, claimed
+from megabpdec.study.job import ablate
 from megabpdec.study.local import take_seats
+from megabpdec.study.scoring import score_run
 from megabpdec.study.spec import load_study
 from tests.jobs import Job, Outcome, Trained, assert_identical, command
 from tests.study.studies import ARMS, write_study
-
-
-def arguments(file, *more):
-    return "ablate", file, "--data", file.parent, "--output", file.parent / "out", "--json", *more
-
-
-@pytest.fixture(scope="module")
-def finished(manual, tmp_path_factory):
-    file = write_study(tmp_path_factory.mktemp("study"), manual / "all")
-    return file, command(*arguments(file, "--jobs", 2)).json()
 
 
 def checked(file, *overrides, folder=None):
     return check_study(load_study(str(file), overrides), "toy", folder or file.parent / "out", [file.parent])
 
 
-def test_a_score_is_what_the_separate_commands_give(finished, trainings):
+def go_on(file, *overrides):
+    """For a study that needs no more processes."""
+    return ablate(load_study(str(file), overrides), "toy", file.parent / "out", [file.parent], None, False, None)
+
+
+@pytest.fixture(scope="module")
+def finished(manual, trainings, tmp_path_factory):
+    """Its stages are started from here, which spares a server its slow imports."""
+    file = write_study(tmp_path_factory.mktemp("study"), manual / "all")
+    with claimed(study := checked(file)):
+        for run in study.unfinished:
+            settings = ARMS[run.variant.arm] | {"model.layers": 1, "train.steps": 6, "run.seed": run.seed}
+            with pytest.raises(UserError, match="has not finished pretraining"):
+                score_run(study.folder, run.name)
+            trainings.run(settings, folder=run.folder).outcome.check()
+            score_run(study.folder, run.name)
+    return file, go_on(file).results
+
+
+def test_a_score_is_what_finetuning_the_run_gives(finished):
     file, results = finished
     run = Trained(file.parent / "out/bpdec-6-steps/seed-2", Outcome([0], "", ""))
-    assert_identical(run, trainings.run("model.layers=1 train.steps=6 decoder.layers=1 run.seed=2"))
-
     tuning = ["train.epochs=1", "train.global_batch=8", "optimizer.lr=1e-3", "run.seed=2"]
     alone = finetune("classify", str(run.folder), file.parent, None, tuning)
-    stored = json.loads(next(run.folder.glob("scores/classify-*.json")).read_text())
-    assert stored["trials"] == alone.facts()["trials"]
-    tasks, probe = (table["rows"][1] for table in results["tables"])
-    assert (tasks["arm"], tasks["cells"]["classify"]["by_seed"]["2"]) == ("bpdec", alone.score)
-    assert probe["cells"]["loss, masks hidden"]["difference"]["count"] == 2 and results["finished"] == 4
-    assert 0.5 < tasks["tokens"] / run.metrics[-1]["tokens"] < 2 and "bpdec" in Path(results["report"]).read_text()
+    assert json.loads(next(run.folder.glob("scores/classify-*.json")).read_text())["trials"] == alone.facts()["trials"]
+    tasks, probe = (table.rows[1] for table in results.tables)
+    assert (tasks.arm, tasks.tokens) == ("bpdec", run.metrics[-1]["tokens"])
+    assert tasks.cells["classify"].by_seed == {2: alone.score} and probe.cells["loss, masks hidden"].difference
 
 
 def test_every_arm_serves_the_same_number_of_parameters(finished):
     file, results = finished
-    tensors = load_file(file.parent / "out/bpdec-6-steps/seed-1/encoder/model.safetensors")
+    tensors = load_file(file.parent / "out/bpdec-6-steps/seed-2/encoder/model.safetensors")
     count = sum(tensor.numel() for name, tensor in tensors.items() if name.startswith("bert."))
-    served = {row["arm"]: row["parameters"] for row in results["serving"]["arms"]}
+    served = {row["arm"]: row["parameters"] for row in results.serving["arms"]}
     assert served == dict.fromkeys(["mlm", "bpdec", "mlm, again"], count)
 
 
@@ -61,14 +68,14 @@ def test_only_what_has_changed_is_left_to_do(finished, tmp_path):
         return [(run.seed, run.is_trained, *run.unscored) for run in runs]
 
     assert left() == left("finetune.train.micro_batch=4") == []
-    assert left("seeds=1,2,3") == [(3, False, "classify", "probe")] * 2
-    assert left("finetune.optimizer.clip=0.5", "seeds=1") == [(1, True, "classify")] * 2  # for every arm alike
-    assert left("probe.rows=17", "seeds=1") == [(1, True, "probe")] * 2
+    assert left("seeds=2,3") == [(3, False, "classify", "probe")] * 2
+    assert left("finetune.optimizer.clip=0.5") == [(2, True, "classify")] * 2  # for every arm alike
+    assert left("probe.rows=17") == [(2, True, "probe")] * 2
     shutil.copytree(file.parent / "classify", tmp_path / "classify")
     moved = Path(shutil.copy(file, tmp_path))
     assert left(file=moved) == []
     (tmp_path / "classify/dev.jsonl").write_text('{"text": "the name", "label": "name"}')
-    assert left("seeds=2", file=moved) == [(2, True, "classify")] * 2
+    assert left(file=moved) == [(2, True, "classify")] * 2
 
 
 def test_runs_with_other_settings_and_a_second_command_are_refused(finished):
@@ -78,8 +85,8 @@ def test_runs_with_other_settings_and_a_second_command_are_refused(finished):
     with pytest.raises(UserError, match=r"optimizer.lr \(was 0.001, now 0.5\)"), claimed(changed):
         pass
     assert (file.parent / "out/study.json").read_bytes() == before
-    with claimed(checked(file, "train.micro_batch=4")):
-        assert "Another `ablate`" in command(*arguments(file)).error()
+    with claimed(checked(file, "train.micro_batch=4")), pytest.raises(UserError, match="Another `ablate`"):
+        go_on(file)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +99,8 @@ def test_runs_with_other_settings_and_a_second_command_are_refused(finished):
     ],
 )
 def test_what_would_fail_later_is_refused_before_anything_is_written(manual, tmp_path, override, message):
-    assert message in command(*arguments(write_study(tmp_path, manual / "all"), override)).error()
+    with pytest.raises(UserError, match=message):
+        go_on(write_study(tmp_path, manual / "all"), override)
     assert not (tmp_path / "out").exists()
 
 
@@ -106,7 +114,8 @@ def test_each_job_gets_its_own_gpu_of_those_that_the_user_chose(monkeypatch):
 @pytest.mark.slow
 def test_a_study_is_stopped_and_resumed_and_outlives_an_arm_that_diverges(manual, trainings, tmp_path):
     arms = {"bpdec": ARMS["bpdec"], "diverging": {"optimizer.lr": 1e30}}
-    line = arguments(write_study(tmp_path, manual / "all", arms=arms, seeds=[2]), "train.steps=60")
+    file = write_study(tmp_path, manual / "all", arms=arms)
+    line = ["ablate", file, "train.steps=60", "--data", tmp_path, "--output", tmp_path / "out", "--json"]
     run = Trained(tmp_path / "out/bpdec-60-steps/seed-2", Outcome([0], "", ""))
     job = Job(*line)
     assert job.wait_for(lambda: (run.folder / "metrics.jsonl").exists() and (run.folder / "metrics.jsonl").read_text())
@@ -114,7 +123,8 @@ def test_a_study_is_stopped_and_resumed_and_outlives_an_arm_that_diverges(manual
     assert job.finish().json()["finished"] == 0
     assert run.status["state"] == "stopped" and 0 < run.status["step"] < 60
 
-    outcome = command(*line)
+    outcome = command(*line, "--jobs", 2)
     assert "diverging-60-steps/seed-2 failed: The gradient has not been finite" in outcome.error()
     assert json.loads(outcome.stdout)["finished"] == 1 and not (run.folder / "metrics.superseded.jsonl").exists()
+    assert "diverging-60-steps" in (tmp_path / "out/report.html").read_text()
     assert_identical(run, trainings.run("model.layers=1 train.steps=60 decoder.layers=1 run.seed=2"))

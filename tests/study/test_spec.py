@@ -81,7 +81,9 @@ def test_each_arm_spends_what_the_base_does(study):
     assert at["flops"]["mlm"].steps > 1020 and at["flops"]["toggled"] is at["tokens"]["toggled"]
 
     # By hand: two blocks of width 64 with a gated MLP of 96 over 64 keys, and the head on 15% of the tokens.
-    forward = 2 * 2 * (4 * 64 * 64 + 3 * 64 * 96 + 2 * 64 * 64) + 2 * 0.15 * 64 * (64 + 50_368)  # ModernBERT's vocabulary
+    forward = 2 * 2 * (4 * 64 * 64 + 3 * 64 * 96 + 2 * 64 * 64) + 2 * 0.15 * 64 * (
+        64 + 50_368
+    )  # ModernBERT's vocabulary
     assert at["tokens"]["mlm"].flops_per_token == pytest.approx(3 * forward)
 
 

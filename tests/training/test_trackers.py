@@ -1,6 +1,7 @@
 """Weights & Biases offline, and MLflow on a folder."""
 
 import json
+import struct
 import sys
 from threading import Event
 
@@ -35,16 +36,25 @@ def test_a_stuck_then_broken_tracker_neither_blocks_nor_ends_the_run(monkeypatch
     assert warnings == ["mlflow gets no more steps from this job (gone). metrics.jsonl has them all."]
 
 
+def records_in(path):
+    """A .wandb file is a header of 7 bytes, then LevelDB's log: blocks of 32 KiB that hold pieces of records."""
+    content, place, record = path.read_bytes(), 7, b""
+    while place + 7 <= len(content):
+        _, length, kind = struct.unpack_from("<IHB", content, place)
+        record, place = record + content[place + 7 : place + 7 + length], place + 7 + length
+        if kind in (1, 4):  # a whole record, or its last piece
+            yield record
+            record = b""
+        if (left := -place % 32768) < 7:
+            place += left
+
+
 def losses_in_wandb(folder):
     from wandb.proto.wandb_internal_pb2 import Record
-    from wandb.sdk.internal.datastore import DataStore
 
     for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
-        store = DataStore()
-        store.open_for_scan(str(path))
-        for data in iter(store.scan_data, None):
-            items = Record.FromString(data).history.item
-            if logged := {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}:
+        for record in map(Record.FromString, records_in(path)):
+            if logged := {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}:
                 yield path.stem, logged["step"], logged["loss"]
 
 
