@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from megabpdec.config import Config
+from megabpdec.errors import UserError
+from megabpdec.model.architecture import Architecture
 from megabpdec.model.cost import PASSES, forward_flops
 from megabpdec.planner.sizes import architecture_of
 from megabpdec.study.markdown import in_units, table_lines
@@ -41,8 +43,16 @@ def plan_variants(study: Study) -> list[Variant]:
     return variants
 
 
+def _architecture(config: Config) -> Architecture:
+    """With the data's vocabulary, or a usual one if there is no data."""
+    try:
+        return architecture_of(config, None)[0]
+    except UserError as error:  # that option is `plan`'s
+        raise UserError(str(error).removesuffix(" To plan without it, give --vocab-size.")) from None
+
+
 def _step_cost(config: Config) -> dict[Budget, float]:
-    architecture, _ = architecture_of(config, None)
+    architecture = _architecture(config)
     tokens = config.train.global_batch * config.data.seq_len
     return {"tokens": tokens, "flops": tokens * PASSES * sum(forward_flops(architecture, config).values())}
 
@@ -52,11 +62,10 @@ def cost_of(study: Study, tflops: float | None) -> dict[str, Any]:
     variants, seeds = plan_variants(study), len(study.seeds)
     trials = sum(len(task.optimizer.lr) * len(task.run.seed) for task in task_settings(study).values())
     flops = seeds * sum(variant.most_tokens * variant.flops_per_token for variant in variants)
-    architecture, origin = architecture_of(study.config(), None)
     return {
         "variants": [variant.model_dump() for variant in variants],
         "seeds": study.seeds,
-        "vocabulary": f"{architecture.vocab_size:,} ({origin})",
+        "vocabulary": _architecture(study.config()).vocab_size,
         "pretrainings": seeds * len(variants),
         "finetunings": seeds * len(variants) * trials,
         "most_tokens": seeds * sum(variant.most_tokens for variant in variants),
@@ -83,4 +92,4 @@ def cost_lines(cost: dict[str, Any]) -> Iterator[str]:
     )
     if hours := cost["device_hours"]:
         yield f"At --tflops, that is {hours:,.1f} device-hours."
-    yield f"The {cost['finetunings']:,} fine-tunings come on top. The vocabulary is {cost['vocabulary']}."
+    yield f"{cost['finetunings']:,} fine-tunings come on top. FLOPs are for a vocabulary of {cost['vocabulary']:,}."

@@ -121,4 +121,4 @@ def read_record(folder: Path) -> Record:
     try:
         return Record.model_validate(read_stored(folder / RECORD, "study"))
     except ValidationError:
-        raise UserError(f"{folder / RECORD} is damaged. Run the study's command again to rewrite it.") from None
+        raise UserError(f"{folder / RECORD} is damaged. Run the study's command again, which rewrites it.") from None
