@@ -29,6 +29,8 @@ setup(
         *find_packages(include=["megabpdec", "megabpdec.*"]),
         *find_packages("kernels"),
         "megabpdec.presets",
+        "megabpdec.presets.studies",
+        "megabpdec.presets.studies.arms",
         "megabpdec.launchers",
     ],
     package_dir={
@@ -37,9 +39,7 @@ setup(
         "megabpdec.presets": "configs",
         "megabpdec.launchers": "launchers",
     },
-    package_data={
-        "": ["*.yaml", "studies/*.yaml", "studies/arms/*.yaml", "*.html", "*.sh", "*.pyi", "*.md", "py.typed"]
-    },
+    package_data={"": ["*.yaml", "*.html", "*.sh", "*.pyi", "*.md", "py.typed"]},
     ext_modules=[
         # Fused multiply-adds would let masks depend on the CPU.
         extension("megabpdec._native", "csrc/data", "-ffp-contract=off"),
