@@ -33,7 +33,7 @@ CASES = [
     *("bpdec", "whole-word", "spanbert", "original-bert", "sop", "emd", "permutation", "causal", "two-way"),
     *("prefix", "cm3", "span", "encoder-decoder", "mlm-causal", "ul2"),
 ]
-SMALL = ["model.layers=2", "train.precision=fp32", "train.validate_every=1000000", "checkpoint.every=0"]
+SMALL = ["model.layers=2", "train.steps=600", "train.precision=fp32", "train.validate_every=600", "checkpoint.every=0"]
 
 
 def settings_of(name: str) -> list[str]:

@@ -18,6 +18,9 @@ from tests.jobs import Trainings, make_manual
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
+# With more ranks than cores, gloo's thread spins on a lock whose holder it has just pre-empted. Children inherit this.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
 
 @pytest.fixture(scope="session")
 def shared_data():
