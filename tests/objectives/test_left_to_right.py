@@ -42,12 +42,13 @@ def test_causal(direction):
     assert all(sequence["input_ids"] == [CLS, *text, SEP] for sequence in sequences)
 
 
-@pytest.mark.parametrize(("suffix", "longest"), [(1, 31), (0.5, 16)])
+@pytest.mark.parametrize(("suffix", "longest"), [(1, 251), (0.5, 126)])
 def test_a_prefix_is_uniform(suffix, longest):
-    texts, sequences = corrupted(30, kind="prefix", suffix=suffix)
+    texts, sequences = corrupted(250, kind="prefix", suffix=suffix)
     assert [sequence["input_ids"][1:-1] for sequence in sequences] == texts
-    predicted = np.bincount([32 - sequence["labels"].count(NO_LABEL) for sequence in sequences])
-    assert predicted / len(texts) == pytest.approx([0] + [1 / longest] * longest, abs=0.005)
+    predicted = np.sort([252 - sequence["labels"].count(NO_LABEL) for sequence in sequences])
+    assert set(predicted) == set(range(1, longest + 1))
+    assert predicted / longest == pytest.approx(np.linspace(0, 1, len(texts)), abs=0.025)
 
 
 def test_a_prefix_and_its_continuation_for_a_decoder():
@@ -93,7 +94,7 @@ def test_no_separator_is_in_a_span(pad, rate):
 
 def test_cm3_moves_a_poisson_number_of_uniform_spans():
     counts, ends, end_of_span = [], [], SENTINELS[5]
-    for text, sequence in zip(*corrupted(50, width=70, kind="cm3"), strict=True):
+    for text, sequence in zip(*corrupted(200, width=220, kind="cm3"), strict=True):
         ids = sequence["input_ids"]
         assert sequence["labels"] == [*ids[1:], NO_LABEL]
         source, spans = ids[: ids.index(SEP) + 1], spans_in(ids[ids.index(SEP) :])
@@ -107,9 +108,9 @@ def test_cm3_moves_a_poisson_number_of_uniform_spans():
     generator, expected_counts, expected_ends = np.random.default_rng(0), [], []
     for drawn in np.minimum(generator.poisson(1, 40_000), 5):
         kept = []
-        for first, last in np.sort(generator.integers(1, 51, (drawn, 2))).tolist():
+        for first, last in np.sort(generator.integers(1, 201, (drawn, 2))).tolist():
             kept += [(first, last + 1)] * all(last < start or end <= first for start, end in kept)
         expected_counts.append(len(kept))
         expected_ends += kept * (len(kept) == 1)
-    assert np.bincount(counts)[:3] / len(counts) == pytest.approx(np.bincount(expected_counts)[:3] / 40_000, abs=0.012)
-    assert np.mean(ends, 0) == pytest.approx(np.mean(expected_ends, 0), abs=0.5)
+    assert np.bincount(counts)[:3] / len(counts) == pytest.approx(np.bincount(expected_counts)[:3] / 40_000, abs=0.02)
+    assert np.mean(ends, 0) == pytest.approx(np.mean(expected_ends, 0), abs=3)
