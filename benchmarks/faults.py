@@ -20,6 +20,7 @@ from typing import NamedTuple
 import psutil
 
 from megabpdec.checkpoint.history import History
+from megabpdec.training.status import STATUS
 from tests.jobs import Trainings, assert_identical, make_manual
 
 SETTINGS = "train.steps=100000 checkpoint.every=1 checkpoint.keep=1"
@@ -39,11 +40,11 @@ def strike(
 ) -> Fault:
     history, victim = History(folder), rng.randrange(ranks)
     newest = max(history.steps(), default=0)
-    old_drafts, old_status = drafts(history), written(folder / "status.json")
+    old_drafts, old_status = drafts(history), written(folder / STATUS)
     settings += f" checkpoint.background={rng.random() < 0.7} run.timeout_minutes={TIMEOUT / 60}"
     job = trainings.start(settings, ranks, folder, timeout=600)
 
-    assert job.wait_for(lambda: written(folder / "status.json") != old_status), job.finish().stderr
+    assert job.wait_for(lambda: written(folder / STATUS) != old_status), job.finish().stderr
     if rng.random() < SHARE_IN_START_UP:
         time.sleep(rng.uniform(0, 0.3))
     else:  # time a step and its save, so that the moments spread alike on any machine

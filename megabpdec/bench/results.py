@@ -8,6 +8,7 @@ from typing import Any
 
 from megabpdec.errors import UserError
 from megabpdec.files import atomic, write_json
+from megabpdec.stored import Format
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ def attempt(measure: Callable[[], Row], is_ours: bool = True) -> Row:
 
 
 def new_report(kind: str, **facts: Any) -> dict[str, Any]:
-    return {"format": f"megabpdec-{kind}", "version": VERSION, "ok": True, **facts, "results": {}}
+    return Format(kind, VERSION).stamp({"ok": True, **facts, "results": {}})
 
 
 def add_results(report: dict[str, Any], title: str, rows: list[Row], output: Path | None = None) -> None:

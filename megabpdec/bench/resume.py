@@ -9,6 +9,7 @@ import torch
 
 from megabpdec.bench.results import Row, attempt, require
 from megabpdec.bench.workload import Workload
+from megabpdec.training.status import METRICS
 
 SCHEDULE = ("train.steps=6", "optimizer.warmup=2", "checkpoint.every=2", "train.validate_every=2")
 VALIDATION = ("data.split=90,10", "train.validate_rows=8")
@@ -25,7 +26,7 @@ def measure(workload: Workload) -> list[Row]:
         command = [sys.executable, *launcher, "-m", "megabpdec", "train", str(settings), f"run.dir={folder}"]
         done = subprocess.run([*command, *overrides], capture_output=True, text=True)
         require(done.returncode == 0, f"train failed: {done.stderr[-500:]}")
-        lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+        lines = map(json.loads, (folder / METRICS).read_text().splitlines())
         return [{name: line.get(name) for name in COMPARED} for line in lines]
 
     def check() -> Row:

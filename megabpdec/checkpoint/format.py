@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
@@ -14,11 +14,11 @@ from torch import Tensor
 from megabpdec.config import Config
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.errors import UserError
-from megabpdec.files import read_json
 from megabpdec.model.architecture import Architecture
 from megabpdec.parallel.optimizer import MOMENTS
+from megabpdec.stored import Format
 
-VERSION = 1
+FORMAT = Format("checkpoint", 1)
 RECORD = "checkpoint.json"
 CHECKSUMS = "checksums.sha256"
 TOKENIZER = "tokenizer"
@@ -37,8 +37,6 @@ class Progress(BaseModel):
 
 
 class Record(BaseModel):
-    format: Literal["megabpdec-checkpoint"] = "megabpdec-checkpoint"
-    version: int = VERSION
     progress: Progress
     architecture: Architecture
     config: Config
@@ -76,11 +74,8 @@ class Checkpoint:
     @cached_property
     def record(self) -> Record:
         self.verify([RECORD])
-        content = read_json(self.path / RECORD)
-        if content.get("version") != VERSION:
-            raise UserError(f"{self.path} has format version {content.get('version')}. Upgrade megabpdec to read it.")
         try:
-            return Record.model_validate(content)
+            return Record.model_validate(FORMAT.read(self.path / RECORD))
         except ValidationError as error:
             field = ".".join(map(str, error.errors()[0]["loc"]))
             raise UserError(f"Can't read {field} in {self.path / RECORD}. Upgrade megabpdec to read it.") from None
@@ -123,7 +118,7 @@ class Checkpoint:
         record = self.record
         return {
             "checkpoint": str(self.path),
-            "version": record.version,
+            "version": FORMAT.version,
             "step": record.progress.step,
             "tokens": record.progress.tokens,
             "family": record.architecture.family,

@@ -8,6 +8,7 @@ from torch import Tensor
 from megabpdec.checkpoint.format import (
     CARRIED,
     CHECKSUMS,
+    FORMAT,
     RECORD,
     TOKENIZER,
     Record,
@@ -46,7 +47,8 @@ class Draft:
             writers |= receipt.writers
             checksums |= receipt.checksums
         tokenizer.save(folder / TOKENIZER)
-        write_json(folder / RECORD, self._record.model_copy(update={"writers": writers}).model_dump(mode="json"))
+        record = self._record.model_copy(update={"writers": writers})
+        write_json(folder / RECORD, FORMAT.stamp(record.model_dump(mode="json")))
         for path in [folder / RECORD, *(folder / TOKENIZER).iterdir()]:
             checksums[str(path.relative_to(folder))] = checksum(path)
         (folder / CHECKSUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in checksums.items()))

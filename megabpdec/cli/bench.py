@@ -1,6 +1,5 @@
 """Commands that check and time this machine."""
 
-import json
 import sys
 import time
 from collections.abc import Callable, Collection
@@ -8,43 +7,44 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Exit, Option, Typer
 
-from megabpdec.cli.output import JsonFlag
+from megabpdec.cli.options import JsonFlag, examples
+from megabpdec.cli.output import print_result
 from megabpdec.errors import UserError
-from megabpdec.logs import log_to_screen
 
-commands = typer.Typer()
+commands = Typer()
 
 SUITES = ("training", "attention", "pointwise", "masking", "memory", "length", "soundness", "resume")
 SIDES = ("ours", "bert", "transformers", "tuned", "compiled")
 
-Output = Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the results here, as JSON.")]
+Output = Annotated[Path | None, Option(dir_okay=False, metavar="FILE", help="Also write the results here, as JSON.")]
 
 
-@commands.command(epilog="Example: megabpdec bench training memory data.seq_len=128 train.global_batch=16")
+@commands.command(epilog=examples("megabpdec bench training memory data.seq_len=128 train.global_batch=16"))
 def bench(
     arguments: Annotated[
-        list[str], typer.Argument(metavar="SUITE... [KEY=VALUE]...", help=f"The suites are {', '.join(SUITES)}.")
+        list[str], Argument(metavar="SUITE|KEY=VALUE", help=f"Any of {', '.join(SUITES)}; and settings.")
     ],
-    config: Annotated[str, typer.Option(help="A YAML file or a preset.")] = "bpdec-base",
+    config: Annotated[str, Option("--config", metavar="CONFIG", help="A YAML file or a preset.")] = "bpdec-base",
     sides: Annotated[
         str,
-        typer.Option(
+        Option(
+            metavar="NAMES",
             help="Who trains: ours, bert (ours with no decoder or hidden keys), transformers (as installed), "
-            "tuned (with our allocator settings), compiled (tuned, under torch.compile). Ratios are of the first."
+            "tuned (with our allocator settings), compiled (tuned, under torch.compile). Ratios are of the first.",
         ),
     ] = "ours,transformers,tuned",
-    turns: Annotated[int, typer.Option(min=1, help="Timed turns for each side, after its warm-up.")] = 5,
-    warm_ups: Annotated[int, typer.Option(min=1, help="Steps that each side takes first, untimed.")] = 2,
+    turns: Annotated[int, Option(min=1, metavar="N", help="Timed turns for each side, after its warm-up.")] = 5,
+    warm_ups: Annotated[int, Option(min=1, metavar="N", help="Steps that each side takes first, untimed.")] = 2,
     peer_batch: Annotated[
         int | None,
-        typer.Option(min=1, help="Sequences in the peer's batch. Default: train.micro_batch; 32 for doc-sentences."),
+        Option(min=1, metavar="N", help="The peer's batch. By default train.micro_batch; 32 for doc-sentences."),
     ] = None,
     output: Output = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time this machine beside the peers, on text made here unless data.train is set."""
+    """Time this machine beside the peers. The text is made here, unless data.train is set."""
     suites = _chosen([word for word in arguments if "=" not in word], SUITES, "suite")
     chosen = tuple(_chosen(sides.split(","), SIDES, "side"))
     options = {"sides": chosen, "turns": turns, "warm_ups": warm_ups, "peer_batch": peer_batch}
@@ -55,26 +55,26 @@ def bench(
     _report(lambda: bench(suites, config, overrides, output, **options), as_json)
 
 
-@commands.command(epilog="Example: torchrun --nproc-per-node 8 -m megabpdec doctor")
+@commands.command(epilog=examples("torchrun --nproc-per-node 8 -m megabpdec doctor"))
 def doctor(output: Output = None, as_json: JsonFlag = False) -> None:
-    """Report the installation, and check the masker, the kernels and the collectives on this hardware."""
+    """Check the installation and the hardware. That covers the masker, the kernels and the collectives."""
     from megabpdec.bench.doctor import examine
 
     _report(lambda: examine(output), as_json)
 
 
-@commands.command(epilog="Example: megabpdec gpu-check train.micro_batch=16 --output gpu-check.json")
+@commands.command(epilog=examples("megabpdec gpu-check train.micro_batch=16 --output gpu-check.json"))
 def gpu_check(
     overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that replace every part's own.")
+        list[str] | None, Argument(metavar="KEY=VALUE", help="Settings that replace every part's own.")
     ] = None,
     output: Output = Path("gpu-check.json"),
-    minutes: Annotated[float, typer.Option(min=0, help="No part runs beyond this.")] = 9.5,
-    tests: Annotated[Path, typer.Option(help="The kernel tests, in a checkout.")] = Path("tests/kernels"),
-    on_cpu: Annotated[bool, typer.Option("--on-cpu", help="Run even without a GPU, to rehearse.")] = False,
+    minutes: Annotated[float, Option(min=0, metavar="N", help="No part runs beyond this.")] = 9.5,
+    tests: Annotated[Path, Option(metavar="DIR", help="The kernel tests, in a checkout.")] = Path("tests/kernels"),
+    on_cpu: Annotated[bool, Option("--on-cpu", help="Run even without a GPU, to rehearse.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Run every GPU check and benchmark, offline and within a time limit, into one results file."""
+    """Run every GPU check and benchmark. It works offline, within a time limit, and writes one results file."""
     deadline = time.monotonic() + 60 * minutes
 
     from megabpdec.bench.gpu_check import check_gpu
@@ -93,10 +93,9 @@ def _chosen(names: list[str], known: Collection[str], kind: str) -> list[str]:
 def _report(job: Callable[[], dict[str, Any] | None], as_json: bool) -> None:
     from megabpdec.bench.tables import report_lines
 
-    log_to_screen()
     with redirect_stdout(sys.stderr):  # libraries print
         report = job()
     if report is None:  # another rank speaks
         return
-    print(json.dumps(report) if as_json else "\n".join(report_lines(report)))
-    raise typer.Exit(0 if report["ok"] else 1)
+    print_result(report, as_json, report_lines(report))
+    raise Exit(0 if report["ok"] else 1)

@@ -4,43 +4,41 @@ from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option, Typer
 
-from megabpdec.cli.output import JsonFlag, print_facts
+from megabpdec.cli.options import JsonFlag, NewFolder, examples
+from megabpdec.cli.output import fact_lines, print_result
 from megabpdec.cli.ranks import on_every_rank
 
-commands = typer.Typer()
+commands = Typer()
 
 TaskName = Annotated[
     str,
-    typer.Argument(
+    Argument(
         metavar="TASK",
         help="cola, sst2, mrpc, stsb, qqp, mnli, qnli, rte, wnli, or glue for all nine; squad, squad2, ner; "
         "or classify, multilabel or regress for a table of your own.",
     ),
 ]
-Data = Annotated[Path, typer.Option(metavar="DIR", help="The folder with the task's train, dev and test files.")]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings, listed in docs/finetuning.md.")
-]
+Data = Annotated[Path, Option(metavar="DIR", help="The folder with the task's train, dev and test files.")]
+Settings = Annotated[list[str] | None, Argument(metavar="KEY=VALUE", help="Settings, listed in docs/finetuning.md.")]
 
 
-@commands.command()
+@commands.command(
+    epilog=examples(
+        "megabpdec finetune mrpc --model runs/wiki --data glue/MRPC --output models/mrpc",
+        "megabpdec finetune glue --model runs/wiki --data glue --output models/glue run.seed=1,2,3",
+    )
+)
 def finetune(
     task: TaskName,
-    model: Annotated[str, typer.Option(metavar="M", help="A run, a checkpoint, or a Hugging Face name or folder.")],
+    model: Annotated[str, Option(metavar="NAME_OR_DIR", help="A run, a checkpoint, or a Hugging Face name or folder.")],
     data: Data,
-    output: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the model and its predictions.")],
-    overrides: Overrides = None,
+    output: NewFolder,
+    overrides: Settings = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Train an encoder on a labelled task, score it, and save it for stock transformers.
-
-    \b
-    Examples:
-      megabpdec finetune mrpc --model runs/wiki --data glue/MRPC --output models/mrpc
-      megabpdec finetune glue --model runs/wiki --data glue --output models/glue run.seed=1,2,3 optimizer.lr=2e-5,5e-5
-    """
+    """Train an encoder on a labelled task, and score it. The result loads in stock transformers."""
     with on_every_rank() as world:
         from megabpdec.finetune import job, suite
 
@@ -56,14 +54,14 @@ def finetune(
         _print_results(facts, rows, is_suite, as_json)
 
 
-@commands.command(epilog="Example: megabpdec evaluate mrpc --model models/mrpc --data glue/MRPC")
+@commands.command(epilog=examples("megabpdec evaluate mrpc --model models/mrpc --data glue/MRPC"))
 def evaluate(
     task: TaskName,
-    model: Annotated[str, typer.Option(metavar="M", help="A fine-tuned model's folder or Hugging Face name.")],
-    data: Annotated[Path, typer.Option(metavar="DIR", help="The folder with the task's dev file, or a file to score.")],
-    overrides: Overrides = None,
+    model: Annotated[str, Option(metavar="NAME_OR_DIR", help="A fine-tuned model's folder or Hugging Face name.")],
+    data: Annotated[Path, Option(metavar="DIR", help="The folder with the task's dev file, or a file to score.")],
+    overrides: Settings = None,
     output: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A new folder for predictions on the dev and test files.")
+        Path | None, Option(metavar="DIR", help="A new folder for predictions on the dev and test files.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -90,11 +88,12 @@ def _shown(scores: dict[str, float], spread: dict[str, float]) -> dict[str, str]
 def _print_results(facts: dict[str, Any], rows: dict[str, dict[str, str]], is_suite: bool, as_json: bool) -> None:
     """Both are by task."""
     if not is_suite:
-        print_facts(next(iter((facts if as_json else rows).values())), as_json)
+        (task,) = facts
+        print_result(facts[task], as_json, fact_lines(rows[task]))
         return
     average = fmean(task["score"] for task in facts.values())
     table = {
         name: f"{facts[name]['score']:6.2f}  " + ", ".join(f"{key} {cell}" for key, cell in row.items())
         for name, row in rows.items()
     }
-    print_facts({"tasks": facts, "average": average} if as_json else table | {"average": f"{average:6.2f}"}, as_json)
+    print_result({"tasks": facts, "average": average}, as_json, fact_lines(table | {"average": f"{average:6.2f}"}))

@@ -2,21 +2,20 @@
 
 import json
 import sys
-from typing import Annotated, Any
-
-import typer
-
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value, and nothing else.")]
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 
-def print_error(error: Exception) -> None:
+def print_error(error: Exception | str) -> None:
     print(f"error: {error}", file=sys.stderr, flush=True)
 
 
-def print_facts(facts: dict[str, Any], as_json: bool = False) -> None:
-    if as_json:
-        print(json.dumps(facts))
-        return
+def print_result(result: Any, as_json: bool, lines: Iterable[str] | None = None) -> None:
+    """People get `lines`, which by default list the result's facts."""
+    print(json.dumps(result) if as_json else "\n".join(fact_lines(result) if lines is None else lines))
+
+
+def fact_lines(facts: Mapping[str, Any]) -> Iterator[str]:
     width = max(map(len, facts))
     for name, value in facts.items():
-        print(f"{name.replace('_', ' '):<{width}}  {f'{value:,}' if type(value) is int else value}")
+        yield f"{name.replace('_', ' '):<{width}}  {f'{value:,}' if type(value) is int else value}"

@@ -1,20 +1,18 @@
 """The command that sizes a job before it is queued."""
 
-import json
 from typing import Annotated
 
-import typer
-from typer import Option
+from typer import Option, Typer
 
-from megabpdec.cli.output import JsonFlag
-from megabpdec.cli.runs import ConfigName, Overrides
+from megabpdec.cli.options import ConfigName, JsonFlag, Overrides, examples
+from megabpdec.cli.output import print_result
 from megabpdec.errors import UserError
 from megabpdec.gpus import GPUS
 
-commands = typer.Typer()
+commands = Typer()
 
 
-@commands.command(epilog="Example: megabpdec plan bpdec-large train.global_batch=2048 --gpus 64 --gpu h100")
+@commands.command(epilog=examples("megabpdec plan bpdec-large train.global_batch=2048 --gpus 64 --gpu h100"))
 def plan(
     config: ConfigName,
     gpus: Annotated[int, Option(min=1, max=100_000, metavar="N", help="How many, on all nodes.")],
@@ -52,4 +50,4 @@ def plan(
     cluster = Cluster(card._replace(network_gbit_per_s=network or card.network_gbit_per_s), gpus, per_node, utilisation)
     given = list(dict.fromkeys(override.partition("=")[0] for override in overrides or []))
     found = make_plan(settings, given, cluster, vocab_size, top)
-    print(json.dumps(found) if as_json else "\n".join(plan_lines(found)))
+    print_result(found, as_json, plan_lines(found))

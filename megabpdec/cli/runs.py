@@ -1,27 +1,21 @@
 """Commands that start and look into runs."""
 
-import json
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option, Typer
 
-from megabpdec.cli.output import JsonFlag, print_facts
+from megabpdec.cli.options import ConfigName, JsonFlag, Overrides, examples
+from megabpdec.cli.output import print_result
 from megabpdec.cli.ranks import on_every_rank
-from megabpdec.logs import log_to_screen
 
-commands = typer.Typer()
-
-ConfigName = Annotated[
-    str, typer.Argument(metavar="CONFIG", help="A YAML file, or a preset such as tiny or bpdec-base.")
-]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that replace the config's.")
-]
+commands = Typer()
 
 
-@commands.command(epilog="Example: megabpdec train tiny data.train=data/wiki data.split=99,1 run.dir=runs/wiki")
-def train(config: ConfigName, overrides: Overrides = None) -> None:
+@commands.command(epilog=examples("megabpdec train tiny data.train=data/wiki data.split=99,1 run.dir=runs/wiki"))
+def train(config: ConfigName, overrides: Overrides = None, as_json: JsonFlag = False) -> None:
     """Pretrain an encoder. Running the same command again resumes."""
     from megabpdec.training.stopping import listen
 
@@ -29,20 +23,22 @@ def train(config: ConfigName, overrides: Overrides = None) -> None:
         from megabpdec.config import load_config
         from megabpdec.training.watchdog import watch
 
-        with on_every_rank() as world:
+        with on_every_rank() as world, redirect_stdout(sys.stderr):  # libraries print
             with world.together():
                 settings = load_config(config, overrides or [])
             with watch(settings.run, world) as watchdog:
                 from megabpdec.training import loop
 
-                loop.train(settings, world, requests, watchdog)
+                status = loop.train(settings, world, requests, watchdog)
+    if as_json and world.is_main:  # people have read it in the log
+        print_result(status._asdict(), as_json)
 
 
-@commands.command(epilog="Example: megabpdec preview tiny data.train=data/wiki train.global_batch=2 --step 1")
+@commands.command(epilog=examples("megabpdec preview tiny data.train=data/wiki train.global_batch=2 --step 1"))
 def preview(
     config: ConfigName,
     overrides: Overrides = None,
-    step: Annotated[int, typer.Option(min=1, max=1 << 40, help="Counted from 1.")] = 1,
+    step: Annotated[int, Option(min=1, max=1 << 40, metavar="N", help="Counted from 1.")] = 1,
     as_json: JsonFlag = False,
 ) -> None:
     """Show exactly what a step trains on."""
@@ -51,28 +47,26 @@ def preview(
     from megabpdec.training.preview import sequences_of, show
     from megabpdec.training.run import prepare
 
-    log_to_screen()
     run = prepare(load_config(config, overrides or []), World())
     if as_json:
-        print(json.dumps(sequences_of(run, step)))
+        print_result(sequences_of(run, step), as_json)
     else:
         show(sequences_of(run, step), run.tokenizer)
 
 
-@commands.command(epilog="Example: megabpdec inspect data/wiki")
+@commands.command(epilog=examples("megabpdec inspect data/wiki"))
 def inspect(
-    target: Annotated[Path, typer.Argument(metavar="PREFIX|CHECKPOINT", help="A dataset, a checkpoint or a run.")],
+    target: Annotated[Path, Argument(metavar="PREFIX|CHECKPOINT", help="A dataset, a checkpoint or a run.")],
     as_json: JsonFlag = False,
 ) -> None:
     """Describe a dataset, or verify and describe a checkpoint."""
     from megabpdec.data.indexed import dataset_file, open_dataset
 
-    log_to_screen()
     if target.is_dir() and not (target.name and dataset_file(target, ".idx").exists()):
         from megabpdec.checkpoint.history import open_checkpoint
         from megabpdec.parallel.world import World
 
-        print_facts(open_checkpoint(target, None, World(), with_optimizer=True).describe(), as_json)
+        print_result(open_checkpoint(target, None, World(), with_optimizer=True).describe(), as_json)
         return
     dataset = open_dataset(target)
     tokenizer = dataset.metadata.get("tokenizer", {})
@@ -83,4 +77,4 @@ def inspect(
         "tokens": len(dataset.tokens),
         **{f"tokenizer_{name}": value for name, value in tokenizer.items()},
     }
-    print_facts(facts, as_json)
+    print_result(facts, as_json)

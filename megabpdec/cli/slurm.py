@@ -4,19 +4,21 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
-from typer import Option
+from typer import Option, Typer
 
-from megabpdec.cli.output import JsonFlag, print_facts
-from megabpdec.cli.runs import ConfigName, Overrides
+from megabpdec.cli.options import ConfigName, JsonFlag, Overrides, examples
+from megabpdec.cli.output import fact_lines, print_result
 from megabpdec.errors import UserError
 from megabpdec.files import atomic
-from megabpdec.logs import log_to_screen
 
-commands = typer.Typer()
+commands = Typer()
 
 
-@commands.command()
+@commands.command(
+    epilog=examples(
+        "megabpdec slurm bpdec-base data.train=data/wiki --nodes 2 --gpus-per-node 8 --time 12:00:00 --submit"
+    )
+)
 def slurm(
     config: ConfigName,
     overrides: Overrides = None,
@@ -24,9 +26,11 @@ def slurm(
     gpus_per_node: Annotated[str | None, Option(metavar="[TYPE:]N", help="Each gets one task.")] = None,
     tasks_per_node: Annotated[int | None, Option(min=1, max=999, metavar="N", help="For a job on CPUs.")] = None,
     cpus_per_task: Annotated[int | None, Option(min=1, metavar="N", help="By default 4 with GPUs.")] = None,
-    partition: Annotated[str | None, Option(help="As for sbatch.")] = None,
-    account: Annotated[str | None, Option(help="As for sbatch.")] = None,
-    name: Annotated[str | None, Option(help="The job's. By default that of the run's folder.")] = None,
+    partition: Annotated[str | None, Option(metavar="NAME", help="As for sbatch.")] = None,
+    account: Annotated[str | None, Option(metavar="NAME", help="As for sbatch.")] = None,
+    name: Annotated[
+        str | None, Option("--name", metavar="NAME", help="The job's. By default its run folder's.")
+    ] = None,
     time: Annotated[str | None, Option(metavar="HH:MM:SS", help="The limit of each stretch of the run.")] = None,
     warning: Annotated[
         int | None,
@@ -47,17 +51,11 @@ def slurm(
     submit: Annotated[bool, Option("--submit", help="Hand the script to sbatch.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check a run, then print, write or submit a SLURM job that restarts until the run is finished.
-
-    \b
-    Example:
-      megabpdec slurm bpdec-base data.train=data/wiki --nodes 2 --gpus-per-node 8 --time 12:00:00 --submit
-    """
+    """Print, write or submit a run's SLURM job. The run is checked first, and restarts until it is finished."""
     from megabpdec.cluster import script
     from megabpdec.cluster.request import LOG, Request
     from megabpdec.config import load_config
 
-    log_to_screen()
     request = Request(
         nodes,
         gpus_per_node,
@@ -87,9 +85,5 @@ def slurm(
             draft.write_text(text, encoding="utf-8")
     facts = {"job": script.submit(text)} if submit else {}
     facts |= ({"file": str(output)} if output else {}) | {"log": str(folder / LOG)}
-    if as_json:
-        print_facts(facts | {"script": text}, as_json)
-    elif submit or output:
-        print_facts(facts)
-    else:
-        print(text, end="")
+    lines = fact_lines(facts) if submit or output else [text.removesuffix("\n")]
+    print_result(facts | {"script": text}, as_json, lines)

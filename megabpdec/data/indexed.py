@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from megabpdec.errors import UserError
-from megabpdec.files import read_json
+from megabpdec.stored import Format
 
 MAGIC = b"MMIDIDX\0\0"
 COMMON_HEADER = struct.Struct("<9sQBQ")  # magic, version, dtype code, sequences
 MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # then documents + 1
 DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16", 9: "uint32", 10: "uint64"}
-METADATA_FORMAT = "megabpdec-dataset"
-METADATA_VERSION = 1
+METADATA = Format("dataset", 1)
 
 
 @dataclass(frozen=True)
@@ -105,15 +104,10 @@ def _read_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarra
 def read_metadata(prefix: Path) -> dict[str, Any]:
     path = dataset_file(prefix, ".json")
     try:
-        is_ours = path.stat().st_size < 1 << 20 and f'"{METADATA_FORMAT}"'.encode() in path.read_bytes()
+        is_ours = path.stat().st_size < 1 << 20 and f'"{METADATA.name}"'.encode() in path.read_bytes()
     except FileNotFoundError:
         return {}
-    if not is_ours:  # corpus.json may well be the text that corpus.bin was made from
-        return {}
-    metadata = read_json(path)
-    if metadata.get("version") != METADATA_VERSION:
-        raise UserError(f"{path} has format version {metadata.get('version')}. Upgrade megabpdec to read it.")
-    return metadata
+    return METADATA.read(path) if is_ours else {}  # corpus.json may well be the text that corpus.bin was made from
 
 
 def _spread_sample(array: np.ndarray, blocks: int = 64, block: int = 16384) -> np.ndarray:

@@ -7,12 +7,12 @@ from statistics import fmean, stdev
 from typing import Any, Self
 
 from megabpdec.errors import UserError
-from megabpdec.files import read_json, write_json
 from megabpdec.finetune.head import Scores
 from megabpdec.finetune.settings import Settings
+from megabpdec.stored import Format
 
 RECORD = "finetune.json"
-VERSION = 1
+FORMAT = Format("finetune", 1)
 
 
 @dataclass(frozen=True)
@@ -75,13 +75,13 @@ class Result:
 
 def write_record(folder: Path, result: Result, settings: Settings, data: Path, origin: Mapping[str, Any]) -> None:
     extra = {**origin, "data": str(data.resolve()), "settings": settings.flat()}
-    write_json(folder / RECORD, {"version": VERSION, **result.facts(), **extra})
+    FORMAT.write(folder / RECORD, result.facts() | extra)
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
     if not (folder / RECORD).is_file():
         return None
-    record = read_json(folder / RECORD)
-    if record.get("version") != VERSION or not {"task", "model", "data", "settings", "trials"} <= record.keys():
-        raise UserError(f"{folder / RECORD} is not a whole record of version {VERSION}. Upgrade, or remove the file.")
+    record = FORMAT.read(folder / RECORD)
+    if not {"task", "model", "data", "settings", "trials"} <= record.keys():
+        raise UserError(f"{folder / RECORD} is not a whole record. Restore it, or remove it.")
     return record

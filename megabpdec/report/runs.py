@@ -12,9 +12,8 @@ import numpy as np
 
 from megabpdec.config.yaml_text import parse_yaml
 from megabpdec.errors import UserError
-from megabpdec.files import read_json
+from megabpdec.training.status import CONFIG, METRICS, STATUS, state_of
 
-CONFIG = "config.resolved.yaml"
 MOST_POINTS = 250
 
 
@@ -36,15 +35,13 @@ class RunView:
 
 
 def is_run(folder: Path) -> bool:
-    return (folder / CONFIG).is_file() or (folder / "status.json").is_file()
+    return (folder / CONFIG).is_file() or (folder / STATUS).is_file()
 
 
 def read_run(folder: Path, name: str, group: str) -> RunView:
-    status = read_json(folder / "status.json") if (folder / "status.json").is_file() else {}
-    state = str(status.get("state", "not started"))
-    curves = _read_curves(folder / "metrics.jsonl") if (folder / "metrics.jsonl").is_file() else {}
+    curves = _read_curves(folder / METRICS) if (folder / METRICS).is_file() else {}
     step, tokens = (int(curves.pop(key).last) if key in curves else 0 for key in ("step", "tokens"))
-    return RunView(name, group, state, step, tokens, _read_settings(folder / CONFIG), curves)
+    return RunView(name, group, state_of(folder), step, tokens, _read_settings(folder / CONFIG), curves)
 
 
 def _read_settings(path: Path) -> dict[str, str]:

@@ -13,13 +13,16 @@ from filelock import FileLock, Timeout
 from megabpdec.config import Config
 from megabpdec.errors import UserError
 from megabpdec.parallel.world import World
+from megabpdec.stored import Format
 from megabpdec.study.budgets import plan_variants
-from megabpdec.study.record import PROBE, RECORD, ProbePlan, Record, StudyRun, is_study, read_stored, store
+from megabpdec.study.record import PROBE, RECORD, STUDY_FORMAT, ProbePlan, Record, StudyRun, is_study
 from megabpdec.study.spec import Study, about
 from megabpdec.study.tasks import plan_tasks
 from megabpdec.training.run import Run, prepare
+from megabpdec.training.status import STATUS
 from megabpdec.training.trackers import check_trackers
 
+ARM_FORMAT = Format("arm", 1)
 LOCK = ".ablate.lock"
 # Keys by prefix, that may change under a study. The data and the tokenizer are compared by content instead.
 FREE = (
@@ -105,11 +108,11 @@ def claimed(study: Checked) -> Iterator[None]:
             study.folder / each.name / "arm.json": _identity(study.arms[each.arm]) for each in study.record.variants
         }
         for path, settings in arms.items():
-            if path.is_file() and any(path.parent.glob("seed-*/status.json")):
-                _require_same(read_stored(path, "arm")["settings"], settings, path.parent)
-        store(study.folder / RECORD, "study", study.record.model_dump(mode="json"))
+            if path.is_file() and any(path.parent.glob(f"seed-*/{STATUS}")):
+                _require_same(ARM_FORMAT.read(path)["settings"], settings, path.parent)
+        STUDY_FORMAT.write(study.folder / RECORD, study.record.model_dump(mode="json"))
         for path, settings in arms.items():
-            store(path, "arm", {"settings": settings})
+            ARM_FORMAT.write(path, {"settings": settings})
         yield
 
 

@@ -9,8 +9,16 @@ from typing import NamedTuple
 from megabpdec.files import atomic
 from megabpdec.study.folder import Checked, check_study, claimed
 from megabpdec.study.local import Program, check_alone, run_here
-from megabpdec.study.record import store
-from megabpdec.study.results import SERVING, Results, result_lines, served_runs, serving_of, tabulate
+from megabpdec.study.results import (
+    RESULTS_FORMAT,
+    SERVING,
+    SERVING_FORMAT,
+    Results,
+    result_lines,
+    served_runs,
+    serving_of,
+    tabulate,
+)
 from megabpdec.study.serving import measure_serving
 from megabpdec.study.slurm import submit_study
 from megabpdec.study.spec import Study
@@ -36,7 +44,7 @@ def ablate(
         if not study.unfinished and not serving_of(study.folder):  # last, when nothing of ours disturbs the clock
             _time_the_encoders(study)
         results = tabulate(study.folder)
-        store(study.folder / "results.json", "results", asdict(results))
+        RESULTS_FORMAT.write(study.folder / "results.json", asdict(results))
         with atomic(study.folder / "results.md") as draft:
             draft.write_text("\n".join(result_lines(results)) + "\n", encoding="utf-8")
     return Outcome(results, failures, queued)
@@ -46,4 +54,4 @@ def _time_the_encoders(study: Checked) -> None:
     log.info("Timing the exported encoders.")
     runs, length = served_runs(study.folder), min(arm.config.data.seq_len for arm in study.arms.values())
     facts = measure_serving({arm: run.encoder for arm, run in runs.items()}, length)
-    store(study.folder / SERVING, "serving", facts | {"runs": [run.name for run in runs.values()]})
+    SERVING_FORMAT.write(study.folder / SERVING, facts | {"runs": [run.name for run in runs.values()]})

@@ -1,6 +1,5 @@
 """A study's folder: what was planned, and how far each run has come. Nothing here is slow to import."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,12 +8,13 @@ from pydantic import ValidationError
 
 from megabpdec.config.schema.fields import Section
 from megabpdec.errors import UserError
-from megabpdec.files import atomic, read_json, write_json
+from megabpdec.stored import Format
 from megabpdec.study.spec import Budget, ProbeSettings
+from megabpdec.training.status import last_metrics, state_of
 
-VERSION = 1
 RECORD = "study.json"
 PROBE = "probe"
+STUDY_FORMAT, SCORES_FORMAT = Format("study", 1), Format("scores", 1)
 
 
 class Variant(Section):
@@ -76,15 +76,12 @@ class StudyRun:
 
     @property
     def is_trained(self) -> bool:
-        status = self.folder / "status.json"
-        return status.is_file() and read_json(status).get("state") == "finished"
+        return state_of(self.folder) == "finished"
 
     @property
     def tokens(self) -> int:
         """Those that a finished run really saw."""
-        with (self.folder / "metrics.jsonl").open("rb") as file:
-            file.seek(max(0, file.seek(0, 2) - (1 << 16)))
-            return int(json.loads(file.readlines()[-1])["tokens"])
+        return int(last_metrics(self.folder)["tokens"])
 
     @property
     def unscored(self) -> list[str]:
@@ -94,23 +91,7 @@ class StudyRun:
         return self.folder / "scores" / f"{name}-{self.record.recipes[name]}.json"
 
     def scores(self, name: str) -> dict[str, Any]:
-        return read_stored(self.score_file(name), "scores") if self.score_file(name).is_file() else {}
-
-
-def stamped(kind: str, content: dict[str, Any]) -> dict[str, Any]:
-    return {"format": f"megabpdec-{kind}", "version": VERSION, **content}
-
-
-def store(path: Path, kind: str, content: dict[str, Any]) -> None:
-    with atomic(path) as draft:
-        write_json(draft, stamped(kind, content))
-
-
-def read_stored(path: Path, kind: str) -> dict[str, Any]:
-    content = read_json(path)
-    if (content.pop("format", None), content.pop("version", None)) != (f"megabpdec-{kind}", VERSION):
-        raise UserError(f"{path} is not a megabpdec-{kind} file of version {VERSION}. Upgrade, or remove the file.")
-    return content
+        return SCORES_FORMAT.read(self.score_file(name)) if self.score_file(name).is_file() else {}
 
 
 def is_study(folder: Path) -> bool:
@@ -119,6 +100,6 @@ def is_study(folder: Path) -> bool:
 
 def read_record(folder: Path) -> Record:
     try:
-        return Record.model_validate(read_stored(folder / RECORD, "study"))
+        return Record.model_validate(STUDY_FORMAT.read(folder / RECORD))
     except ValidationError:
         raise UserError(f"{folder / RECORD} is damaged. Run the study's command again, which rewrites it.") from None

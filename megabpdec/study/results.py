@@ -6,11 +6,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from megabpdec.stored import Format
 from megabpdec.study.intervals import CONFIDENCE, Interval, difference, interval
 from megabpdec.study.markdown import in_units, table_lines
-from megabpdec.study.record import PROBE, Record, StudyRun, Variant, read_record, read_stored
+from megabpdec.study.record import PROBE, Record, StudyRun, Variant, read_record
 
 SERVING = "serving.json"
+SERVING_FORMAT, RESULTS_FORMAT = Format("serving", 1), Format("results", 1)
 BUDGETS = {"tokens": "equal tokens", "flops": "equal FLOPs"}
 SERVING_HEAD = ["Arm", "Parameters", "Milliseconds", "Ratio to the baseline", "Its range"]
 
@@ -107,7 +109,7 @@ def served_runs(folder: Path) -> dict[str, StudyRun]:
 
 def serving_of(folder: Path) -> dict[str, Any] | None:
     """None unless it was measured on the arms that the study has now."""
-    serving = read_stored(folder / SERVING, "serving") if (folder / SERVING).is_file() else {}
+    serving = SERVING_FORMAT.read(folder / SERVING) if (folder / SERVING).is_file() else {}
     return serving if serving.get("runs") == [run.name for run in served_runs(folder).values()] else None
 
 

@@ -7,7 +7,7 @@ from megabpdec.convert.export import export
 from megabpdec.errors import UserError
 from megabpdec.finetune.job import finetune
 from megabpdec.study.probe import probe
-from megabpdec.study.record import PROBE, read_record, store
+from megabpdec.study.record import PROBE, SCORES_FORMAT, read_record
 
 log = logging.getLogger(__name__)
 
@@ -32,4 +32,4 @@ def score_run(study: Path, name: str) -> None:
             overrides = [f"run.seed={run.seed}", *task.overrides]
             facts = finetune(measure, str(run.encoder), Path(task.data), None, overrides).facts()
             facts["settings"] = overrides
-        store(run.score_file(measure), "scores", facts)
+        SCORES_FORMAT.write(run.score_file(measure), facts)

@@ -1,5 +1,6 @@
 """The hidden folder where a dataset grows, and from which an interrupted job continues."""
 
+import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,8 +12,9 @@ import filelock
 from megabpdec.errors import UserError
 from megabpdec.files import atomic, read_json, write_json
 from megabpdec.text.encode import Tally
-from megabpdec.text.progress import note
 from megabpdec.text.writer import Block
+
+log = logging.getLogger(__name__)
 
 BOOKMARK = "bookmark.json"
 
@@ -36,9 +38,9 @@ def load_bookmark(folder: Path, job: str) -> Bookmark:
     saved = read_json(folder / BOOKMARK)
     columns = zip((folder / name for name in Block._fields), saved["sizes"], strict=True)
     if saved["job"] == job and all(path.exists() and path.stat().st_size >= size for path, size in columns):
-        note(f"Resuming after {saved['tally']['documents']:,} documents.")
+        log.info(f"Resuming after {saved['tally']['documents']:,} documents.")
         return Bookmark(job, tuple(saved["address"]), saved["sizes"], Tally.from_json(saved["tally"]))
-    note("Starting over: the input, tokenizer, options or draft changed since the job was interrupted.")
+    log.info("Starting over: the input, tokenizer, options or draft changed since the job was interrupted.")
     (folder / BOOKMARK).unlink()
     return Bookmark(job)
 

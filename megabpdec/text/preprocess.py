@@ -1,6 +1,7 @@
 """The preprocessing job: a corpus, or one shard of it, becomes a dataset."""
 
 import hashlib
+import logging
 import sys
 import time
 import uuid
@@ -16,9 +17,11 @@ from megabpdec.text.corpus import Corpus
 from megabpdec.text.draft import claim_draft, load_bookmark
 from megabpdec.text.encode import Encoder, Tally, require_tokens
 from megabpdec.text.outputs import require_free
-from megabpdec.text.progress import InputProgress, note
+from megabpdec.text.progress import InputProgress
 from megabpdec.text.workers import Workers
 from megabpdec.text.writer import DatasetWriter, describe_dataset, token_dtype
+
+log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_BOOKMARKS = 2.0
 
@@ -58,7 +61,7 @@ def preprocess_shard(
     metadata = read_metadata(prefix) if dataset_file(prefix, ".idx").exists() else {}
     if metadata.get("shard", {}).get("job") == job.digest:
         if show_progress:
-            note(f"{prefix} is already finished.")
+            log.info("%s is already finished.", prefix)
         return Tally.from_json(metadata["counts"])
     job.require_free(prefix, overwrite)
     return _write(job, prefix, is_shard=True, show_progress=show_progress, poll=poll)

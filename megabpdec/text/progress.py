@@ -1,5 +1,6 @@
 """Progress through the input: a bar in a terminal, plain lines in a log."""
 
+import logging
 import sys
 import time
 from typing import Self
@@ -7,11 +8,9 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
+log = logging.getLogger(__name__)
+
 SECONDS_BETWEEN_LINES = 10
-
-
-def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 class InputProgress:
@@ -40,4 +39,4 @@ class InputProgress:
             self.last_line = time.monotonic()
             share = f" of {self.total / 1e6:,.0f} MB ({min(done / self.total, 1):.0%})" if self.total else " MB"
             left = self.bar.tasks[0].time_remaining
-            note(f"{self.label}: {done / 1e6:,.0f}{share}" + (f", {left / 60:,.1f} min left" if left else ""))
+            log.info(f"{self.label}: {done / 1e6:,.0f}{share}" + (f", {left / 60:,.1f} min left" if left else ""))

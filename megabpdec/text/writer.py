@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from megabpdec.data.indexed import DTYPES, MAGIC, MEGATRON_HEADER, METADATA_FORMAT, METADATA_VERSION, dataset_file
+from megabpdec.data.indexed import DTYPES, MAGIC, MEGATRON_HEADER, METADATA, dataset_file
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.files import publish, write_json
 
@@ -56,7 +56,7 @@ class DatasetWriter:
     def publish(self, prefix: Path, metadata: dict[str, Any]) -> None:
         """Without its .idx a dataset doesn't exist, so an old one goes first and the new one comes last."""
         self._write_index(self.folder / "index")
-        write_json(self.folder / "metadata", metadata)
+        write_json(self.folder / "metadata", METADATA.stamp(metadata))
         for suffix in (".idx", ".json"):
             dataset_file(prefix, suffix).unlink(missing_ok=True)
         publish(self.folder / "tokens", dataset_file(prefix, ".bin"))
@@ -94,7 +94,7 @@ def token_dtype(tokenizer: Tokenizer) -> np.dtype:
 def describe_dataset(tokenizer: Tokenizer) -> dict[str, Any]:
     """What every PREFIX.json holds."""
     identity = {"name": tokenizer.name, "fingerprint": tokenizer.fingerprint, "vocab_size": tokenizer.vocab_size}
-    return {"format": METADATA_FORMAT, "version": METADATA_VERSION, "tokenizer": identity}
+    return {"tokenizer": identity}
 
 
 def draft_folder(prefix: Path) -> tempfile.TemporaryDirectory[str]:

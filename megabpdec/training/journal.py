@@ -18,6 +18,7 @@ from megabpdec.config import Config
 from megabpdec.files import atomic, sync
 from megabpdec.logs import log_to_file
 from megabpdec.training.board import open_board
+from megabpdec.training.status import CONFIG, METRICS
 from megabpdec.training.trackers import open_tracker
 
 log = logging.getLogger(__name__)
@@ -39,11 +40,11 @@ class Journal:
 class MainJournal(Journal):
     def __init__(self, config: Config, done: int, last: int, closing: ExitStack) -> None:
         folder = Path(config.run.dir)
-        with atomic(folder / "config.resolved.yaml") as draft:
+        with atomic(folder / CONFIG) as draft:
             settings = config.model_dump(mode="json")
             draft.write_bytes(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, encoding="utf-8"))
         closing.enter_context(log_to_file(folder / "train.log"))
-        self._path = folder / "metrics.jsonl"
+        self._path = folder / METRICS
         _set_aside_after(self._path, done)
         self._lines = closing.enter_context(self._path.open("a", buffering=1))
         board = closing.enter_context(open_board(folder / "tensorboard", first_step=done + 1))
@@ -66,9 +67,8 @@ class MainJournal(Journal):
 
         self._times.append(now := time.monotonic())
         left = timedelta(seconds=round((now - self._times[0]) / (len(self._times) - 1) * (self._last - step)))
-        loss, speed = metrics["loss"], metrics["tokens_per_s"]
-        utilisation = f"  {metrics['mfu']:.0%} mfu" if "mfu" in metrics else ""
-        status = f"step {step}/{self._last}  loss {loss:.4f}  {speed:,.0f} tokens/s{utilisation}  {left} left"
+        loss, speed, mfu = metrics["loss"], metrics["tokens_per_s"], metrics["mfu"]
+        status = f"step {step}/{self._last}  loss {loss:.4f}  {speed:,.0f} tokens/s  {mfu:.0%} mfu  {left} left"
         self._bar.update(self._task, completed=step, description=status)
         if now >= self._next_line or step == self._last:
             self._next_line = now + SECONDS_BETWEEN_LINES

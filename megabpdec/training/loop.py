@@ -18,7 +18,7 @@ from megabpdec.training.journal import Journal, open_journal
 from megabpdec.training.resume import check_same_run, checkpoint_to_resume
 from megabpdec.training.run import Run, prepare
 from megabpdec.training.saving import Saver
-from megabpdec.training.status import write_status
+from megabpdec.training.status import Status, write_status
 from megabpdec.training.stopping import REASONS, Requests, reason_in
 from megabpdec.training.trackers import check_trackers
 from megabpdec.training.trainer import Trainer
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 MOST_SKIPS_IN_A_ROW = 20  # more than fp16 needs to halve its way down to a loss scale that fits
 
 
-def train(config: Config, world: World, requests: Requests, watchdog: Watchdog) -> None:
+def train(config: Config, world: World, requests: Requests, watchdog: Watchdog) -> Status:
     folder = Path(config.run.dir).expanduser().resolve()
     config = config.updated("run", dir=str(folder))
     with explain_exhaustion(config, world), ExitStack() as held:
@@ -47,7 +47,7 @@ def train(config: Config, world: World, requests: Requests, watchdog: Watchdog) 
             return _end(config, world, done, reason)
         with world.together():
             if world.is_main:
-                write_status(folder, "running", done)
+                write_status(folder, Status("running", done))
 
         trainer = Trainer(run, world, precision, kernel)
         watchdog.follow(trainer.engine)
@@ -118,10 +118,11 @@ def _from_any_rank(world: World, flags: dict[str, bool]) -> dict[str, bool]:
     return {name: count > 0 for name, count in world.add_up(dict(flags)).items()}
 
 
-def _end(config: Config, world: World, step: int, reason: str) -> None:
+def _end(config: Config, world: World, step: int, reason: str) -> Status:
+    status = Status("finished", step) if step >= config.train.steps else Status("stopped", step, reason)
     with world.together():
-        if world.is_main and step >= config.train.steps:
-            write_status(Path(config.run.dir), "finished", step)
-        elif world.is_main:
-            write_status(Path(config.run.dir), "stopped", step, reason)
-            log.info("Stopped at step %d, %s.", step, REASONS[reason])
+        if world.is_main:
+            write_status(Path(config.run.dir), status)
+    if status.reason:
+        log.info("Stopped at step %d, %s.", step, REASONS[reason])
+    return status

@@ -16,7 +16,7 @@ from megabpdec.parallel.engine import Engine
 from megabpdec.parallel.optimizer import MOMENTS
 from megabpdec.training.journal import Journal
 from megabpdec.training.run import Run
-from megabpdec.training.status import write_status
+from megabpdec.training.status import Status, write_status
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ class Saver:
     def _publish(self, draft: Draft, receipts: list[Receipt], may_prune: bool) -> None:
         self._journal.flush()
         path = draft.publish(receipts, self._run.tokenizer, self._run.start.carried)
-        write_status(self._folder, "running", draft.step)
+        write_status(self._folder, Status("running", draft.step))
         log.info("saved %s", path)
         if may_prune:
             self._history.prune(draft.step, self._settings.keep, self._settings.milestones)

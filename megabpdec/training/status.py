@@ -1,14 +1,36 @@
-"""status.json, which tells a script outside how the last job on a run ended."""
+"""What a run's folder tells a reader outside the job. Nothing here is slow to import."""
 
+import json
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from megabpdec.files import atomic, write_json
+from megabpdec.stored import Format
 
-VERSION = 1
+CONFIG = "config.resolved.yaml"
+METRICS = "metrics.jsonl"
 STATUS = "status.json"
+FORMAT = Format("status", 1)
+LONGEST_LINE = 1 << 16
 
 
-def write_status(folder: Path, state: str, step: int, reason: str | None = None) -> None:
-    """`step` is the last saved one. A job that fails leaves the state `running`, as a killed one must."""
-    with atomic(folder / STATUS) as draft:
-        write_json(draft, {"version": VERSION, "state": state, "step": step, "reason": reason})
+class Status(NamedTuple):
+    """A job that fails leaves the state `running`, as a killed one must."""
+
+    state: str
+    step: int  # the last saved one
+    reason: str | None = None
+
+
+def write_status(folder: Path, status: Status) -> None:
+    FORMAT.write(folder / STATUS, status._asdict())
+
+
+def state_of(folder: Path) -> str:
+    return str(FORMAT.read(folder / STATUS).get("state")) if (folder / STATUS).is_file() else "not started"
+
+
+def last_metrics(folder: Path) -> dict[str, Any]:
+    """Of a run whose job has ended."""
+    with (folder / METRICS).open("rb") as file:
+        file.seek(max(0, file.seek(0, 2) - LONGEST_LINE))
+        return json.loads(file.readlines()[-1])

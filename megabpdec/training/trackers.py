@@ -8,15 +8,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Thread
-from typing import Any, Protocol
+from typing import Protocol
 
 from megabpdec.config import Config
 from megabpdec.errors import UserError
-from megabpdec.files import atomic, read_json, write_json
+from megabpdec.stored import Format
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+FORMAT = Format("trackers", 1)
 IDS = "trackers.json"
 SECONDS_TO_CLOSE = 20
 
@@ -114,17 +114,14 @@ class Courier:
 def open_tracker(name: str, config: Config) -> Iterator[Courier]:
     """A run that resumes goes on under the id that it had."""
     path = Path(config.run.dir, IDS)
-    ids: dict[str, Any] = read_json(path) if path.is_file() else {"version": VERSION}
-    if ids.get("version") != VERSION:
-        raise UserError(f"{path} is not of version {VERSION}. Upgrade, or remove the file.")
+    ids = FORMAT.read(path) if path.is_file() else {}
     try:
         tracker = TRACKERS[name](config, ids.get(name))
     except Exception as error:
         anew = f" To start a new run there, remove {path}." if name in ids else ""
         cause = " ".join(str(error).split())
         raise UserError(f"{name} can't start ({cause}). Check its variables, or leave out run.track.{anew}") from None
-    with atomic(path) as draft:
-        write_json(draft, ids | {name: tracker.id})
+    FORMAT.write(path, ids | {name: tracker.id})
     courier = Courier(name, tracker)
     try:
         yield courier

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 from megabpdec.errors import UserError
+from megabpdec.finetune.results import FORMAT
 from megabpdec.report.page import write_report
 from megabpdec.report.runs import read_run
+from megabpdec.training.status import Status, write_status
 from tests.cluster.conftest import require
 from tests.study.studies import made_up_study
 
@@ -36,7 +38,7 @@ class Page(HTMLParser):
 def write_run(folder, lines, tail="", **decoder):
     folder.mkdir()
     (folder / "config.resolved.yaml").write_text(json.dumps({"decoder": decoder, "model": {"hidden": 64}}))
-    (folder / "status.json").write_text('{"state": "running"}')
+    write_status(folder, Status("running", 0))
     numbered = ({"step": step, "tokens": 10 * step} | line for step, line in enumerate(lines, 1))
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in numbered) + tail)
     return folder
@@ -109,8 +111,8 @@ def test_a_long_run_is_drawn_as_means_that_leave_out_nulls(tmp_path):
 
 def test_fine_tuned_models_are_listed_with_their_scores(tmp_path):
     trials = [{"lr": 1e-4, "seed": seed, "score": f1, "scores": {"f1": f1}} for seed, f1 in enumerate([80, 84])]
-    record = {"version": 1, "task": "mrpc", "model": MARKUP, "data": "glue", "settings": {}, "trials": trials}
-    (tmp_path / "finetune.json").write_text(json.dumps(record))
+    record = {"task": "mrpc", "model": MARKUP, "data": "glue", "settings": {}, "trials": trials}
+    FORMAT.write(tmp_path / "finetune.json", record)
     write_report([tmp_path], tmp_path / "page.html")
     assert {"mrpc", MARKUP, "f1 82.00 ± 2.83"} <= set(Page((tmp_path / "page.html").read_text()).texts)
 

@@ -5,7 +5,7 @@ import random
 
 import yaml
 
-from megabpdec.study.record import RECORD, Record, store
+from megabpdec.study.record import RECORD, SCORES_FORMAT, STUDY_FORMAT, Record
 from tests.jobs import TOY
 
 ARMS = {"mlm": {"decoder.layers": 0, "objective.hide": "none"}, "bpdec": {"decoder.layers": 1}}
@@ -47,9 +47,9 @@ def made_up_study(folder, scores):
         probe={"data": {}, "settings": {}},
         recipes={"sst2": "a", "probe": "b"},
     )
-    store(folder / RECORD, "study", record.model_dump(mode="json"))
+    STUDY_FORMAT.write(folder / RECORD, record.model_dump(mode="json"))
     for run in record.runs(folder):
         if (score := scores[run.variant.arm].get(run.seed)) is not None:
-            store(run.score_file("sst2"), "scores", {"score": score})
-            store(run.score_file("probe"), "scores", {"loss_hidden": score / 10})
+            SCORES_FORMAT.write(run.score_file("sst2"), {"score": score})
+            SCORES_FORMAT.write(run.score_file("probe"), {"loss_hidden": score / 10})
     return folder

@@ -17,7 +17,7 @@ from tests.sabotage import STEP, WRITE, at, each, send, sleep
 
 
 def status(state, step, reason=None):
-    return {"version": 1, "state": state, "step": step, "reason": reason}
+    return {"format": "megabpdec-status", "version": 1, "state": state, "step": step, "reason": reason}
 
 
 def test_each_signal_at_one_rank_stops_all_after_that_step(trainings, tmp_path):
