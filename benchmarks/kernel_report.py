@@ -9,12 +9,12 @@ import torch
 import triton
 from triton.testing import do_bench
 
+from megabpdec.model.precision import DTYPES
 from megabpdec_kernels.attention.check import Case, Visibility, make_case
 from megabpdec_kernels.attention.fused.launch import architecture_of
 from megabpdec_kernels.attention.fused.offline import Variant, launches, measure
 from megabpdec_kernels.attention.fused.tiles import Tiles
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 SHAPES = [(32, 64, 4), (64, 32, 4), (64, 64, 4), (32, 128, 4), (128, 32, 4), (64, 128, 4), (128, 64, 4)]
 SHAPES += [(32, 128, 8), (64, 128, 8), (128, 64, 8), (128, 128, 8)]
 CANDIDATES = [Tiles(*shape, stages) for shape, stages in product(SHAPES, (2, 3))]

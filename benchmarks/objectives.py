@@ -23,17 +23,19 @@ import torch
 
 from megabpdec.bench.timing import Side, Work, compare
 from megabpdec.bench.workload import batch_of, micro_batch
-from megabpdec.cluster.script import as_overrides
 from megabpdec.config import load_config
+from megabpdec.config.overrides import as_overrides
 from megabpdec.data.indexed import open_dataset
 from megabpdec.parallel.world import World
 from megabpdec.training.run import prepare
 
-CASES = [
-    *("bpdec", "whole-word", "spanbert", "original-bert", "sop", "emd", "permutation", "causal", "two-way"),
-    *("prefix", "cm3", "span", "encoder-decoder", "mlm-causal", "ul2"),
-]
-SMALL = ["model.layers=2", "train.steps=600", "train.precision=fp32", "train.validate_every=600", "checkpoint.every=0"]
+# The steps of each. A model that predicts every token needs fewer.
+CASES = {
+    **dict.fromkeys(["bpdec", "whole-word", "spanbert", "original-bert", "sop", "emd", "permutation"], 1200),
+    **dict.fromkeys(["causal", "two-way", "prefix", "cm3"], 300),
+    **dict.fromkeys(["span", "encoder-decoder", "mlm-causal", "ul2"], 700),
+}
+SMALL = ["model.layers=2", "data.seq_len=48", "optimizer.lr=3e-3", "train.precision=fp32", "train.validate_every=9999"]
 
 
 def settings_of(name: str) -> list[str]:
@@ -51,9 +53,9 @@ def batch_rates(data: list[str]) -> list[dict]:
 
 
 def last_metrics(name: str, settings: list[str], output: Path) -> dict:
-    command = [sys.executable, "-m", "megabpdec", "train", "tiny", *settings_of(name), *settings]
+    command = [sys.executable, "-m", "megabpdec", "train", "tiny", *settings_of(name), f"train.steps={CASES[name]}"]
     done = subprocess.run(
-        [*command, f"run.dir={output / name}"],
+        [*command, *settings, f"run.dir={output / name}"],
         env=os.environ | {"OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,

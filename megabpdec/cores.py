@@ -8,9 +8,9 @@ from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 
+from megabpdec.cgroups import core_limits
+
 SYS = Path("/sys")
-# A container's quota and period of CPU time, under the two versions of control groups.
-QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
 
 
 def available_cores() -> set[int]:
@@ -38,9 +38,4 @@ def fair_share(mine: Collection[int], on_this_node: Sequence[Collection[int]]) -
 
 def _allowance() -> float:
     """SLURM and containers can grant fewer cores than they let a process see."""
-    limits = [float(os.environ.get("SLURM_CPUS_ON_NODE", math.inf))]
-    for names in QUOTA_FILES:
-        with suppress(OSError, ValueError):  # no such file, or the quota is `max`
-            quota, period = " ".join((SYS / "fs/cgroup" / name).read_text() for name in names).split()
-            limits.append(int(quota) / int(period))
-    return min(limit for limit in limits if limit > 0)
+    return min([float(os.environ.get("SLURM_CPUS_ON_NODE", math.inf)) or math.inf, *core_limits()])

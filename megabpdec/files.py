@@ -1,5 +1,6 @@
 """Files and folders that appear whole or not at all."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -61,3 +62,23 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def require_replaceable(path: Path, opening: str, otherwise: str) -> None:
+    """Only a file that is empty, or that opens as we would write it."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(opening)) in (opening.encode(), b""):
+                return
+    if path.exists():
+        raise UserError(f"{path} exists, and {otherwise}. Choose another --output, or remove it.")
+
+
+def make_readable(path: Path) -> None:
+    """As its folder is. safetensors makes its files private, whatever the umask."""
+    path.chmod(path.parent.stat().st_mode & 0o666)
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

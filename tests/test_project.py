@@ -23,10 +23,10 @@ def test_the_settings_page_is_current():
 
 
 def test_imports_point_one_way():
-    """Each package may import only those before it. Data and text share the tokenizer, so they count as one."""
-    order = ["config", "data", "objectives", "model", "parallel", "checkpoint", "convert", "training"]
+    """Each package may import only those before it."""
+    order = ["config", "data", "text", "objectives", "model", "parallel", "checkpoint", "convert", "training"]
     order += ["finetune", "cluster", "planner", "bench", "study", "report", "cli"]
-    rank = {name: index for index, name in enumerate(order)} | {"text": order.index("data")}
+    rank = {name: index for index, name in enumerate(order)}
     backwards = [
         f"{path.relative_to(ROOT)} imports {node.module}"
         for package in rank

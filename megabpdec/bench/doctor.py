@@ -77,7 +77,8 @@ def _masker() -> Row:
 
 
 def _attention(kernel: str, device: torch.device) -> Row:
-    from megabpdec.training.hardware import DTYPES, choose_precision
+    from megabpdec.model.precision import DTYPES
+    from megabpdec.training.hardware import choose_precision
     from megabpdec_kernels.attention.check import check_attention
     from megabpdec_kernels.attention.cpu_attention import KERNELS, cpu_attention
     from megabpdec_kernels.attention.torch_attention import torch_attention

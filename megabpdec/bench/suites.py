@@ -28,7 +28,7 @@ def bench(suites: list[str], preset: str, overrides: list[str], output: Path | N
         run = workload.run()  # a mistake in the settings is refused once, not by each suite
         check_layout(run.config.parallel, run.architecture, world.size)
         if not run.config.objective.is_masked_lm:
-            _check_other_objective(suites, workload)
+            _check_other_objective(suites)
         settings = {
             "config": " ".join([preset, *overrides]),
             "text": workload.config.data.train or "synthetic",
@@ -54,7 +54,7 @@ def bench(suites: list[str], preset: str, overrides: list[str], output: Path | N
         return report
 
 
-def _check_other_objective(suites: list[str], workload: Workload) -> None:
+def _check_other_objective(suites: list[str]) -> None:
     if unfit := [suite for suite in suites if suite in ("attention", "pointwise")]:
         raise UserError(
             f"The peers of `bench {unfit[0]}` do only masked LM's work. Leave out the objective's settings."

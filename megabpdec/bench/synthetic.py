@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 
-from megabpdec.data.tokenizer import ROLES, Tokenizer
+from megabpdec.data.backends import BERT_ROLES
+from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.text.writer import write_dataset
 
 VOCABULARY = 30522  # BERT's, in which about one piece in five continues a word
-SPECIALS = dict(zip(ROLES, ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"), strict=True))
 SENTINELS = 100
 TOKENS = 1 << 19
 SENTENCE = 25  # tokens
@@ -17,14 +17,14 @@ SENTENCE = 25  # tokens
 
 def make_tokenizer(folder: Path) -> Tokenizer:
     """Special ids come last, so that a file of zeros is ordinary text."""
-    added = [*(f"<extra_id_{index}>" for index in range(SENTINELS)), *SPECIALS.values()]
+    added = [*(f"<extra_id_{index}>" for index in range(SENTINELS)), *BERT_ROLES.values()]
     pieces = [f"{'##' * (index % 5 == 4)}{index}" for index in range(VOCABULARY - len(added))]
     vocabulary = {piece: index for index, piece in enumerate([*pieces, *added])}
-    backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token=SPECIALS["unk_token"]))
+    backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token=BERT_ROLES["unk_token"]))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
     backend.decoder = tokenizers.decoders.WordPiece()
     backend.add_special_tokens(added)
-    tokenizer = Tokenizer(str(folder), backend, SPECIALS)
+    tokenizer = Tokenizer(str(folder), backend, BERT_ROLES)
     tokenizer.save(folder)
     return tokenizer
 

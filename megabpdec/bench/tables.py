@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from megabpdec.bench.results import FAILED, Row
+from megabpdec.tables import fact_lines, table_lines
 
 
 def report_lines(report: dict[str, Any]) -> Iterator[str]:
     facts = report["machine"] | report.get("settings", {})
-    width = max(map(len, facts))
-    for name, value in facts.items():
-        yield f"{_words(name):<{width}}  {_cell(value)}"
+    yield from fact_lines({_words(name): _cell(value) for name, value in facts.items()})
     for title, rows in report["results"].items():
         yield f"\n{title}"
         yield from _table(rows)
@@ -26,11 +25,7 @@ def _table(rows: list[Row]) -> Iterator[str]:
     """What is too long for a cell is left to the JSON, and the status is left out while it has nothing to say."""
     unshown = {"cause", "curves", "command"} | ({"status"} if all(row["status"] == "ok" for row in rows) else set())
     keys = dict.fromkeys(key for row in rows for key in row if key not in unshown)
-    columns = [[_words(key), *(_cell(row.get(key, "")) for row in rows)] for key in keys]
-    widths = [max(map(len, column)) for column in columns]
-    head, *body = zip(*columns, strict=True)
-    for line in (head, ["-" * width for width in widths], *body):
-        yield "| " + " | ".join(map(str.ljust, line, widths)) + " |"
+    return table_lines(list(map(_words, keys)), [[_cell(row.get(key, "")) for key in keys] for row in rows])
 
 
 def _words(key: str) -> str:

@@ -13,15 +13,17 @@ from megabpdec.config import Config, load_config
 from megabpdec.data.indexed import dataset_file
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.errors import UserError
+from megabpdec.model.precision import DTYPES
 from megabpdec.objectives.batch import Batch, Capacity
 from megabpdec.parallel.world import World
-from megabpdec.training.hardware import DTYPES, Kernel, choose_compilation, choose_kernel, choose_precision
+from megabpdec.training.hardware import Kernel, choose_compilation, choose_kernel, choose_precision
+from megabpdec.training.loader import ALIGNMENT
 from megabpdec.training.run import Run, prepare
 
 if TYPE_CHECKING:
     from megabpdec.training.trainer import Trainer
 
-ALIGNED = Capacity(multiple=8)  # as in training
+ALIGNED = Capacity(multiple=ALIGNMENT)
 
 
 @dataclass(frozen=True)

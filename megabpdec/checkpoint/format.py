@@ -1,6 +1,5 @@
 """One checkpoint on disk: its record, its tensors and their checksums. docs/formats.md describes it."""
 
-import hashlib
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +13,7 @@ from torch import Tensor
 from megabpdec.config import Config
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.errors import UserError
+from megabpdec.files import checksum, make_readable
 from megabpdec.model.architecture import Architecture
 from megabpdec.parallel.optimizer import MOMENTS
 from megabpdec.stored import Format
@@ -37,6 +37,7 @@ class Progress(BaseModel):
 
 
 class Record(BaseModel):
+    release: str = ""  # of megabpdec, which wrote it
     progress: Progress
     architecture: Architecture
     config: Config
@@ -59,12 +60,7 @@ def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
         save_file(tensors, path, metadata={"format": "pt"})
     except SafetensorError as error:
         raise UserError(f"Can't write {path}: {error}") from None
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask
-
-
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    make_readable(path)
 
 
 class Checkpoint:

@@ -78,12 +78,12 @@ class History:
             shutil.rmtree(draft)
 
     def _is_ordinary(self, step: int) -> bool:
-        """Neither damaged, nor a milestone by the config that it was saved with."""
+        """Neither damaged or unreadable, nor a milestone by the config that it was saved with."""
         if (self.path(step) / DAMAGE_NOTE).exists():
             return False
         try:
             return step not in Checkpoint(self.path(step)).record.config.checkpoint.milestones
-        except DamageError:
+        except UserError:
             return False
 
 

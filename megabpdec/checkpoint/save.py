@@ -12,13 +12,12 @@ from megabpdec.checkpoint.format import (
     RECORD,
     TOKENIZER,
     Record,
-    checksum,
     tensor_file,
     write_tensors,
 )
 from megabpdec.checkpoint.history import History
 from megabpdec.data.tokenizer import Tokenizer
-from megabpdec.files import publish, sync, write_json
+from megabpdec.files import checksum, publish, sync, write_json
 
 
 class Receipt(NamedTuple):

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 from typer import Argument, Option, Typer
 
 from megabpdec.cli.options import JsonFlag, NewFolder, examples
-from megabpdec.cli.output import fact_lines, print_result
+from megabpdec.cli.output import print_result
 from megabpdec.cli.ranks import on_every_rank
+from megabpdec.tables import fact_lines
 
 commands = Typer()
 

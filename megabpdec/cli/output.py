@@ -2,8 +2,10 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from typing import Any
+
+from megabpdec.tables import fact_lines
 
 
 def print_error(error: Exception | str) -> None:
@@ -13,9 +15,3 @@ def print_error(error: Exception | str) -> None:
 def print_result(result: Any, as_json: bool, lines: Iterable[str] | None = None) -> None:
     """People get `lines`, which by default list the result's facts."""
     print(json.dumps(result) if as_json else "\n".join(fact_lines(result) if lines is None else lines))
-
-
-def fact_lines(facts: Mapping[str, Any]) -> Iterator[str]:
-    width = max(map(len, facts))
-    for name, value in facts.items():
-        yield f"{name.replace('_', ' '):<{width}}  {f'{value:,}' if type(value) is int else value}"

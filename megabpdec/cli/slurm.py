@@ -1,15 +1,14 @@
 """The command that writes and submits SLURM jobs."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option, Typer
 
 from megabpdec.cli.options import ConfigName, JsonFlag, Overrides, examples
-from megabpdec.cli.output import fact_lines, print_result
-from megabpdec.errors import UserError
-from megabpdec.files import atomic
+from megabpdec.cli.output import print_result
+from megabpdec.files import atomic, require_replaceable
+from megabpdec.tables import fact_lines
 
 commands = Typer()
 
@@ -52,38 +51,43 @@ def slurm(
     as_json: JsonFlag = False,
 ) -> None:
     """Print, write or submit a run's SLURM job. The run is checked first, and restarts until it is finished."""
-    from megabpdec.cluster import script
+    from megabpdec.cluster import queue, script
     from megabpdec.cluster.request import LOG, Request
     from megabpdec.config import load_config
 
     request = Request(
-        nodes,
-        gpus_per_node,
-        tasks_per_node,
-        cpus_per_task,
-        partition,
-        account,
-        name,
-        time,
-        warning,
-        chain,
-        sbatch or [],
+        nodes=nodes,
+        gpus_per_node=gpus_per_node,
+        tasks_per_node=tasks_per_node,
+        cpus_per_task=cpus_per_task,
+        partition=partition,
+        account=account,
+        name=name,
+        time=time,
+        warning=warning,
+        max_restarts=max_restarts,
+        chain=chain,
+        setup=setup or [],
+        wrapper=wrapper,
+        python=python,
+        node_disk=node_disk,
+        sbatch=sbatch or [],
     )
-    steps = script.Steps(setup or [], script.program_words(wrapper, python or sys.executable), max_restarts, node_disk)
     settings = load_config(config, overrides or [])
     folder = Path(settings.run.dir).expanduser().resolve()
-    settings, options = settings.updated("run", dir=str(folder)), request.options(folder)
-    if output and output.exists() and not script.is_generated(output):
-        raise UserError(f"{output} exists, and this command didn't write it. Choose another --output, or remove it.")
+    settings = settings.updated("run", dir=str(folder))
+    script.write_script(settings, request)  # what a script can't hold is refused before the slow checks
+    if output:
+        require_replaceable(output, script.OPENING, "this command didn't write it")
 
     from megabpdec.cluster.rehearsal import rehearse
 
-    text = script.write_script(rehearse(settings, nodes, request.ranks_per_node), options, steps)
+    text = script.write_script(rehearse(settings, request), request)
     folder.mkdir(parents=True, exist_ok=True)  # without a folder for its log, a job fails and leaves no word
     if output:
         with atomic(output) as draft:
             draft.write_text(text, encoding="utf-8")
-    facts = {"job": script.submit(text)} if submit else {}
+    facts = {"job": queue.submit(text)} if submit else {}
     facts |= ({"file": str(output)} if output else {}) | {"log": str(folder / LOG)}
     lines = fact_lines(facts) if submit or output else [text.removesuffix("\n")]
     print_result(facts | {"script": text}, as_json, lines)

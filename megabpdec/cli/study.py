@@ -8,8 +8,9 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from megabpdec.cli.options import JsonFlag, examples
-from megabpdec.cli.output import fact_lines, print_result
+from megabpdec.cli.output import print_result
 from megabpdec.errors import UserError
+from megabpdec.tables import fact_lines
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option, Typer
 
 from megabpdec.cli.options import JsonFlag, NewFolder, examples
-from megabpdec.cli.output import fact_lines, print_result
-from megabpdec.text.options import Format, Kind, Reading, Unit
+from megabpdec.cli.output import print_result
+from megabpdec.tables import fact_lines
+from megabpdec.text.options import Format, Kind, ReadOptions, Unit
 
 if TYPE_CHECKING:
     from megabpdec.text.encode import Tally
@@ -52,7 +53,7 @@ def tokenizer(
     from megabpdec.text.jobs import make_tokenizer
     from megabpdec.text.train_tokenizer import Recipe
 
-    reading = Reading(format, key, documents, encoding, skip_bad)
+    reading = ReadOptions(format, key, documents, encoding, skip_bad)
     recipe = Recipe(kind, vocab_size, sentinels, lowercase, strip_accents)
     facts = make_tokenizer(texts, reading, recipe, output, int(sample_mb * 1e6), seed)
     lines = [*_summary({name: value for name, value in facts.items() if name != "sources"})]
@@ -88,7 +89,7 @@ def preprocess(
     """Tokenize text into a dataset in Megatron's format. Running the same command again resumes."""
     from megabpdec.text.jobs import make_dataset
 
-    reading = Reading(format, key, documents, encoding, skip_bad)
+    reading = ReadOptions(format, key, documents, encoding, skip_bad)
     prefix, tally = make_dataset(texts, reading, tokenizer, output, split_sentences, workers, shard, overwrite)
     if tally:
         _print_dataset(prefix, tally, as_json)

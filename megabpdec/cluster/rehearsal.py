@@ -1,19 +1,15 @@
 """A job's checks and downloads, done before it queues: a compute node may be offline, and days away."""
 
+from megabpdec.cluster.request import Request
 from megabpdec.config import Config
-from megabpdec.parallel.layout import check_layout
-from megabpdec.parallel.placement import check_tensor_groups
 from megabpdec.parallel.world import World
-from megabpdec.training.resume import check_same_run, checkpoint_to_resume
-from megabpdec.training.run import prepare
+from megabpdec.training.checks import checked_run
+from megabpdec.training.trackers import check_trackers
 
 
-def rehearse(config: Config, nodes: int, ranks_per_node: int) -> Config:
+def rehearse(config: Config, request: Request) -> Config:
     """Refuses what `train` would, but for the hardware. Returns the config with absolute paths."""
-    resumed = checkpoint_to_resume(config, World())
-    run = prepare(config, World(), resumed)
-    if resumed:
-        check_same_run(resumed.record, run.record(run.start.progress))
-    check_layout(config.parallel, run.architecture, nodes * ranks_per_node)
-    check_tensor_groups(config.parallel.tensor, ["any node"] * ranks_per_node)
-    return run.config
+    if not request.wrapper and not request.python and not request.setup:  # or the nodes have other packages
+        check_trackers(config)
+    nodes = [f"node {number}" for number in range(request.nodes) for _ in range(request.ranks_per_node)]
+    return checked_run(config, World(), nodes).config

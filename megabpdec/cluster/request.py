@@ -2,10 +2,13 @@
 
 import re
 import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass
+import sys
 from pathlib import Path
+from typing import Annotated
 
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
+
+from megabpdec.config.schema.fields import Section
 from megabpdec.errors import UserError
 
 LOG = "slurm.log"
@@ -21,20 +24,35 @@ OWN_OPTIONS = {
     "--no-requeue": "--chain",
 }
 
+Lines = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
-@dataclass(frozen=True)
-class Request:
-    nodes: int = 1
+
+class Request(Section):
+    """The options of `megabpdec slurm`."""
+
+    nodes: PositiveInt = 1
     gpus_per_node: str | None = None
-    tasks_per_node: int | None = None
-    cpus_per_task: int | None = None
+    tasks_per_node: PositiveInt | None = None
+    cpus_per_task: PositiveInt | None = None
     partition: str | None = None
     account: str | None = None
     name: str | None = None
     time: str | None = None
-    warning: int | None = None
-    chain: int | None = None
-    sbatch: Sequence[str] = ()
+    warning: Annotated[int, Field(ge=1, le=65535)] | None = None
+    max_restarts: NonNegativeInt = 3
+    chain: PositiveInt | None = None
+    setup: Lines = Field(default=[])
+    wrapper: str = ""
+    python: str | None = None
+    node_disk: Path = Path("/tmp")
+    sbatch: Lines = Field(default=[])
+
+    @property
+    def program(self) -> list[str]:
+        try:
+            return [*shlex.split(self.wrapper), self.python or sys.executable, "-m", "megabpdec"]
+        except ValueError as error:
+            raise UserError(f"--wrapper can't be split into words: {str(error).lower()}.") from None
 
     @property
     def ranks_per_node(self) -> int:

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from megabpdec.config.schema import SHAPE_KEYS, Config
 from megabpdec.config.schema.fields import Section
-from megabpdec.config.yaml_text import MAX_BYTES, MAX_DEPTH, NULLS, parse_yaml
+from megabpdec.config.yaml_text import MAX_DEPTH, NULLS, find_yaml, names_in, parse_yaml, read_yaml
 from megabpdec.errors import UserError
 
 PRESETS = Path(str(resources.files("megabpdec.presets")))
@@ -22,7 +22,7 @@ Schema = TypeVar("Schema", bound=Section)
 
 
 def preset_names() -> list[str]:
-    return sorted(path.stem for path in PRESETS.glob("*.yaml"))
+    return names_in(PRESETS)
 
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
@@ -49,15 +49,8 @@ def _read_layers(name: str, beside: Path, depth: int) -> tuple[Settings, Setting
     """The settings that come from presets, and those from the user's files."""
     if depth > MAX_DEPTH:
         raise UserError(f"{name} is more than {MAX_DEPTH} `extends` deep. Do the files extend each other?")
-    is_preset = name in preset_names()
-    path = PRESETS / f"{name}.yaml" if is_preset else beside / Path(name).expanduser()
-    if not path.exists() or path.is_dir():
-        raise UserError(f"{path} is neither a file nor a preset. The presets are {', '.join(preset_names())}.")
-    with path.open("rb") as file:
-        content = parse_yaml(file.read(MAX_BYTES + 1), str(path)) or {}
-    if not isinstance(content, dict):
-        raise UserError(f"{path} should hold sections such as `data:` and `model:`.")
-
+    is_preset, path = name in preset_names(), find_yaml(name, PRESETS, beside, "preset")
+    content = read_yaml(path, "sections such as `data:` and `model:`")
     parent = content.pop("extends", None)
     if not isinstance(parent, str | None):
         raise UserError(f"{path}: `extends` takes one preset or file.")

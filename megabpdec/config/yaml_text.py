@@ -5,6 +5,7 @@ YAML's own guesses are the usual cause of misread settings: `1e-4` becomes a str
 """
 
 from collections.abc import Hashable
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -50,3 +51,24 @@ def parse_yaml(content: bytes | str, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{origin}{line} is not valid YAML: {error.problem}.") from None
+
+
+def names_in(folder: Path) -> list[str]:
+    return sorted(path.stem for path in folder.glob("*.yaml"))
+
+
+def find_yaml(name: str, shipped: Path, beside: Path, kind: str) -> Path:
+    """One of ours by its name, or else a file."""
+    names = names_in(shipped)
+    path = shipped / f"{name}.yaml" if name in names else beside / Path(name).expanduser()
+    if not path.exists() or path.is_dir():
+        raise UserError(f"{path} is neither a file nor a {kind}. Those are {', '.join(names)}.")
+    return path
+
+
+def read_yaml(path: Path, expected: str) -> dict[str, Any]:
+    with path.open("rb") as file:
+        content = parse_yaml(file.read(MAX_BYTES + 1), str(path)) or {}
+    if not isinstance(content, dict):
+        raise UserError(f"{path} should hold {expected}.")
+    return content

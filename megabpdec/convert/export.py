@@ -20,11 +20,10 @@ from megabpdec.convert.stock_model import write_decoder, write_stock
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.errors import UserError
 from megabpdec.files import atomic, require_vacant
+from megabpdec.model.precision import DTYPES
 from megabpdec.model.weights import shapes
 
 log = logging.getLogger(__name__)
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def export(

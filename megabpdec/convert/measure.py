@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from megabpdec.checkpoint.format import Record
 from megabpdec.convert.check import load_in_transformers
-from megabpdec.data.corpus import VALIDATION_SEED, training_corpus, validation_corpus
+from megabpdec.data.corpus import VALIDATION_SEED, Corpus, training_corpus, validation_corpus
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.weights import shapes
@@ -53,7 +53,9 @@ def measure_export(folder: Path, record: Record, tokenizer: Tokenizer) -> Measur
     affordable = max(1, int(max(LEAST_TOKENS, PARAMETER_TOKENS / parameters) / config.data.seq_len))
     try:
         held_out = validation_corpus(config.data, tokenizer, reading_of(config))
-        corpus = held_out or training_corpus(config.data, tokenizer, VALIDATION_SEED, reading_of(config))
+        corpus = held_out or _training_corpus(record, tokenizer)
+        if held_out and not config.data.valid:  # it is a part of the training files
+            _training_corpus(record, tokenizer)
         rows = corpus.rows(np.arange(min(config.train.validate_rows, corpus.size, affordable)))
     except (UserError, OSError) as error:
         log.warning("The model card will have no loss, because the run's data can't be read: %s", error)
@@ -67,6 +69,13 @@ def measure_export(folder: Path, record: Record, tokenizer: Tokenizer) -> Measur
     sequences, mask_id = written_order(batch), tokenizer.id_of("mask_token")
     attended, hidden = (_score(model, sequences, mask_id, hide) for hide in (False, True))
     return Measured(held_out is not None, batch.counts["targets"], attended, hidden)
+
+
+def _training_corpus(record: Record, tokenizer: Tokenizer) -> Corpus:
+    corpus = training_corpus(record.config.data, tokenizer, VALIDATION_SEED, reading_of(record.config))
+    if corpus.identity != record.data:
+        raise UserError("other data is now where it was.")
+    return corpus
 
 
 @torch.no_grad()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megabpdec.checkpoint.history import is_ours, open_checkpoint
+from megabpdec.config import Config
 from megabpdec.convert.adapt import with_own_tokenizer
 from megabpdec.convert.megatron.files import is_megatron
 from megabpdec.convert.megatron.reading import read_megatron
@@ -30,3 +31,16 @@ def open_model(name: str, step: int | None = None, megatron_arguments: Sequence[
             "nor a Hugging Face folder with a config.json."
         )
     return read_stock(name)
+
+
+def open_source(config: Config, world: World) -> Pretrained | None:
+    model = config.model
+    if not model.init_from:
+        return None
+    if is_ours(Path(model.init_from)):
+        with_optimizer = "optimizer" in model.init_with
+        return Pretrained.of(open_checkpoint(Path(model.init_from), model.init_step, world, with_optimizer))
+    if model.init_step or model.init_with:
+        raise UserError(f"model.init_step and model.init_with need one of our runs, and {model.init_from} isn't one.")
+    with world.one_rank_per_node_first():
+        return open_model(model.init_from)

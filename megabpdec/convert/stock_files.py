@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megabpdec.convert.pretrained import Stored
-from megabpdec.errors import UserError
+from megabpdec.errors import UserError, first_line
 from megabpdec.files import read_json
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
@@ -29,8 +29,7 @@ def download(name: str) -> Path:
         try:
             folder = Path(snapshot_download(name, allow_patterns=["config.json", pattern, *TOKENIZER_FILES]))
         except Exception as error:  # its HTTP client's errors share no base with its own
-            cause = str(error).strip().partition("\n")[0]
-            raise UserError(f"{name} is not a folder, and can't be had from the Hub. ({cause})") from None
+            raise UserError(f"{name} is not a folder, and can't be had from the Hub. ({first_line(error)})") from None
         if any(folder.glob(pattern)):
             break
     return folder

@@ -32,10 +32,6 @@ class IndexedDataset:
     def documents(self) -> int:
         return len(self.boundaries) - 1
 
-    def sequence(self, index: int) -> np.ndarray:
-        start = int(self.pointers[index]) // self.tokens.itemsize
-        return self.tokens[start : start + int(self.lengths[index])]
-
     def sample_of_tokens(self) -> np.ndarray:
         return _spread_sample(self.tokens)
 

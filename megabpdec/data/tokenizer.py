@@ -11,7 +11,7 @@ from typing import Any
 
 import tokenizers
 
-from megabpdec.errors import UserError
+from megabpdec.errors import UserError, first_line
 from megabpdec.files import read_json, write_json
 
 ROLES = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_token")
@@ -92,15 +92,14 @@ def load_tokenizer(name: str) -> Tokenizer:
     except UserError:
         raise
     except Exception as error:  # the libraries raise plain Exceptions
-        cause = str(error).strip().partition("\n")[0]
         raise UserError(
             f"Can't load the tokenizer {name}: give a folder made by `megabpdec tokenizer`, "
-            f"a vocabulary file, or a Hugging Face name or folder. ({cause})"
+            f"a vocabulary file, or a Hugging Face name or folder. ({first_line(error)})"
         ) from None
 
 
 def _load_bare(name: str, path: Path) -> Tokenizer:
-    from megabpdec.text.vocabulary_files import find_vocabulary_file, read_vocabulary_file
+    from megabpdec.data.vocabulary_files import find_vocabulary_file, read_vocabulary_file  # slow to import
 
     return Tokenizer(name, *read_vocabulary_file(find_vocabulary_file(path) if path.is_dir() else path))
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from megabpdec.files import write_json
 from megabpdec.finetune.encoding import Encoder
-from megabpdec.finetune.head import Example, Head, Row, Scores
-from megabpdec.finetune.metrics import answer_scores
+from megabpdec.finetune.head import Example, Head, Row
+from megabpdec.finetune.metrics import Scores, answer_scores
 
 
 class Answer(NamedTuple):

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from megabpdec.finetune import metrics
 from megabpdec.finetune.encoding import Encoder, Tokens
-from megabpdec.finetune.head import IGNORED, Example, Head, Row, Scores
+from megabpdec.finetune.head import Example, Head, Row
+from megabpdec.finetune.metrics import Scores
+from megabpdec.objectives.batch import NO_LABEL
 
 log = logging.getLogger(__name__)
 
@@ -76,26 +78,26 @@ class Entities(Head):
         for index, example in enumerate(examples):
             # As running text, so that every kind of tokenizer sees the spaces that it was trained with.
             tokens = encoder.tokens(" ".join(example.texts))
-            firsts, target = _first_tokens(example.texts, tokens), np.full(len(tokens.ids), IGNORED)
+            firsts, target = _first_tokens(example.texts, tokens), np.full(len(tokens.ids), NO_LABEL)
             dropped += int((firsts < 0).sum())
             for first, tag in zip(firsts, _as_iob2(example.gold or []), strict=False):
                 if first >= 0:
-                    target[first] = numbers.get(tag, IGNORED)
+                    target[first] = numbers.get(tag, NO_LABEL)
             for window in encoder.windows(tokens, encoder.room(1)):
                 inputs = encoder.join(tokens.ids[window.start : window.stop])
-                placed = np.full(len(inputs.ids), IGNORED)
+                placed = np.full(len(inputs.ids), NO_LABEL)
                 placed[inputs.text_at :][: len(window.owned)] = np.where(
-                    window.owned, target[window.start : window.stop], IGNORED
+                    window.owned, target[window.start : window.stop], NO_LABEL
                 )
                 yield Row(index, inputs, placed, window)
         if dropped:
             log.warning(f"The tokenizer makes no token of {dropped:,} words, so they are predicted as O.")
 
     def weight(self, row: Row) -> int:
-        return int((row.target != IGNORED).sum())
+        return int((row.target != NO_LABEL).sum())
 
     def loss(self, logits: Tensor, targets: Tensor, is_token: Tensor) -> Tensor:
-        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="sum")
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=NO_LABEL, reduction="sum")
 
     def decide(self, example: Example, outputs: Sequence[tuple[Row, np.ndarray]]) -> list[str]:
         chosen: dict[int, str] = {}

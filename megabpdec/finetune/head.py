@@ -10,11 +10,8 @@ import numpy as np
 from torch import Tensor
 
 from megabpdec.finetune.encoding import Encoder, Inputs, Window
+from megabpdec.finetune.metrics import Scores
 from megabpdec.finetune.settings import Settings
-
-IGNORED = -100
-
-Scores = dict[str, float]  # times 100
 
 
 class Example(NamedTuple):

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from megabpdec.errors import UserError
 from megabpdec.files import atomic, require_vacant
-from megabpdec.finetune.head import Scores
 from megabpdec.finetune.labels import new_labels, require_known, trained_labels
 from megabpdec.finetune.loop import Learner
+from megabpdec.finetune.metrics import Scores
 from megabpdec.finetune.models import Backbone
 from megabpdec.finetune.problem import Problem
 from megabpdec.finetune.results import Result, Trial, read_record, write_record

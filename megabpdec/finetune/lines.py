@@ -1,21 +1,17 @@
 """A labelled file as decoded lines."""
 
-import codecs
 from collections.abc import Iterator
 from pathlib import Path
 
 from megabpdec.errors import UserError
 from megabpdec.text import records
-from megabpdec.text.sources import Source, open_text
+from megabpdec.text.sources import TextFile, open_text, require_known
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[str]:
     """Each with its line break. The file may be compressed, and a byte-order mark overrides the encoding."""
-    try:
-        codecs.lookup(encoding)
-    except LookupError:
-        raise UserError(f"data.encoding={encoding} is unknown. Name one such as utf-8 or cp1252.") from None
-    with open_text(Source(str(path), str(path), None), encoding) as stream:
+    require_known(encoding, "data.encoding=")
+    with open_text(TextFile(str(path), str(path), None), encoding) as stream:
         for number, _, line in records.read_lines(stream.text):
             if not isinstance(line, records.Skip):
                 yield line

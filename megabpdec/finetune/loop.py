@@ -1,8 +1,6 @@
 """Training a model on rows, and running it over them. Every rank holds the whole model and a share of the rows."""
 
-import logging
 import math
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,29 +11,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megabpdec.finetune.batches import padded, passes, shuffled_steps
-from megabpdec.finetune.head import IGNORED, Head, Row
+from megabpdec.finetune.head import Head, Row
+from megabpdec.model.precision import DTYPES
+from megabpdec.objectives.batch import NO_LABEL
 from megabpdec.parallel.world import SharedError, World
+from megabpdec.progress import Pace
 from megabpdec.training.allocator import keep_freed_memory
-from megabpdec.training.hardware import DTYPES, choose_precision
+from megabpdec.training.hardware import choose_precision
+from megabpdec.training.schedule import rate_share
 
-log = logging.getLogger(__name__)
-
-SECONDS_BETWEEN_LINES = 30
 FIRST_LOSS_SCALE = 1024.0  # fp16 skips a step for each halving from here, and these runs are short
-
-
-class Pace:
-    """Logs progress now and then."""
-
-    def __init__(self, unit: str, total: int) -> None:
-        self.unit, self.total = unit, total
-        self.start = self.last_line = time.monotonic()
-
-    def note(self, done: int, detail: str = "") -> None:
-        if (now := time.monotonic()) - self.last_line >= SECONDS_BETWEEN_LINES:
-            self.last_line = now
-            minutes = (now - self.start) / done * (self.total - done) / 60
-            log.info(f"{done:,} of {self.total:,} {self.unit}{detail}, {minutes:,.1f} min left")
 
 
 @dataclass
@@ -122,7 +107,7 @@ class Learner:
         ours = range(self.world.rank, len(rows), self.world.size)
         for group in passes(rows, ours, self.settings.train.micro_batch, self.device):
             logits, is_token = self._forward([rows[index] for index in group])
-            targets = padded((rows[index].target for index in group), IGNORED, self.device)
+            targets = padded((rows[index].target for index in group), NO_LABEL, self.device)
             loss = self.head.loss(logits, targets, is_token) / weight
             scaler.scale(loss).backward()
             total += loss.detach()
@@ -144,9 +129,3 @@ class Learner:
         for weight, part in zip(parameters, buffer.split(sizes), strict=True):
             weight.grad = part.view_as(weight)
         return buffer
-
-
-def rate_share(step: int, steps: int, warmup: float) -> float:
-    """A linear rise and fall. Steps count from 1, and none has a rate of 0."""
-    rise = round(warmup * steps) if warmup < 1 else int(warmup)
-    return step / rise if step <= rise else (steps + 1 - step) / (steps - rise)

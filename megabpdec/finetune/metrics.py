@@ -8,6 +8,8 @@ from collections.abc import Hashable, Sequence, Set
 import numpy as np
 from numpy.typing import ArrayLike
 
+Scores = dict[str, float]
+
 NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 

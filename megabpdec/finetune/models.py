@@ -10,7 +10,8 @@ import tokenizers
 import torch
 import transformers
 
-from megabpdec.errors import UserError
+from megabpdec.errors import UserError, first_line
+from megabpdec.files import make_readable
 from megabpdec.finetune.encoding import Encoder
 from megabpdec.finetune.head import Head
 from megabpdec.finetune.loop import Learner
@@ -49,9 +50,9 @@ class Backbone:
         try:
             yield
         except Exception as error:  # the libraries' errors share no base
-            cause = str(error).strip().partition("\n")[0]
             raise UserError(
-                f"Can't load {self.name}: give --model a run, or an encoder's folder or Hugging Face name. ({cause})"
+                f"Can't load {self.name}: give --model a run, or an encoder's folder or Hugging Face name. "
+                f"({first_line(error)})"
             ) from None
 
     @property
@@ -106,7 +107,7 @@ class Backbone:
         except Exception as error:  # safetensors and tokenizers report a full disk with errors of their own
             raise UserError(f"Can't write the model in {folder.parent}: {error}") from None
         for path in folder.glob("*.safetensors"):
-            path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask
+            make_readable(path)
 
     def _load(self, head: Head, config: Any) -> tuple[Any, list[str]]:
         """The model, and the tensors that its files didn't fill."""

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from megabpdec.finetune.encoding import Encoder
-from megabpdec.finetune.head import Head, Row, Scores
+from megabpdec.finetune.head import Head, Row
 from megabpdec.finetune.loop import Learner
+from megabpdec.finetune.metrics import Scores
 from megabpdec.finetune.splits import Splits, capped
 from megabpdec.finetune.tasks import Task
 from megabpdec.parallel.world import SharedError

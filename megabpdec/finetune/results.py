@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 from typing import Any, Self
 
 from megabpdec.errors import UserError
-from megabpdec.finetune.head import Scores
+from megabpdec.finetune.metrics import Scores
 from megabpdec.finetune.settings import Settings
 from megabpdec.stored import Format
 

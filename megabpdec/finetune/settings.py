@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from megabpdec.config.loading import parse_override, validated
-from megabpdec.config.schema.fields import BelowOne, Listed, Section, require, require_steps_or_share
+from megabpdec.config.schema.fields import BelowOne, Listed, Section, Sections, require, require_steps_or_share
 
 Seed = Annotated[int, Field(ge=0, lt=1 << 32)]
 
@@ -57,7 +57,7 @@ class RunSettings(Section):
     seed: Annotated[list[Seed], Listed, Field(min_length=1)] = Field(default=[1])
 
 
-class Settings(Section):
+class Settings(Sections):
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
@@ -71,11 +71,6 @@ class Settings(Section):
         for key, values in (("optimizer.lr", self.optimizer.lr), ("run.seed", self.run.seed)):
             require(len(set(values)) == len(values), f"{key} lists a value twice")
         return self
-
-    def flat(self) -> dict[str, Any]:
-        return {
-            f"{name}.{key}": value for name, section in self for key, value in section.model_dump(mode="json").items()
-        }
 
 
 KEYS = list(Settings().flat())

@@ -15,8 +15,8 @@ from megabpdec.finetune.lines import read_lines
 from megabpdec.finetune.settings import DataSettings
 from megabpdec.text.options import Format
 from megabpdec.text.records import MAX_RECORD, find_key
-from megabpdec.text.sources import Source
-from megabpdec.text.tables import HEADER_WITHIN, SEPARATORS
+from megabpdec.text.sources import TextFile
+from megabpdec.text.tables import SEPARATORS, header_candidates
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ def read_table(path: Path, columns: Sequence[Column], data: DataSettings, dialec
 
 
 def _format(path: Path) -> Format | None:
-    return Source(str(path), str(path), None).named_format
+    return TextFile(str(path), str(path), None).named_format
 
 
 def is_json(path: Path) -> bool:
@@ -160,12 +160,7 @@ def _find_header(
 ) -> tuple[int, str, list[str]]:
     """The line and separator that name the most columns. A title or notes may stand above it."""
     separators = SEPARATORS if format == "csv" else "\t" + SEPARATORS  # the first is a lone column's
-    candidates = [
-        (number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
-        for number, line in enumerate(lines[:HEADER_WITHIN], start=1)
-        for separator in separators
-        if line.strip()
-    ] or [(1, "\t", [])]
+    candidates = header_candidates(lines, separators) or [(1, "\t", [])]
 
     def named(names: list[str]) -> int:
         return sum(column.among(names) is not None for column in columns)

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from megabpdec.finetune import metrics
 from megabpdec.finetune.encoding import Encoder
-from megabpdec.finetune.head import Example, Head, Row, Scores
+from megabpdec.finetune.head import Example, Head, Row
+from megabpdec.finetune.metrics import Scores
 
 log = logging.getLogger(__name__)
 

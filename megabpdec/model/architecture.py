@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, ConfigDict, Field, with_config
 
 from megabpdec.config.schema import SHAPE_KEYS, Activation, Config, DecoderKind, Family, is_own
 from megabpdec.errors import UserError
@@ -18,6 +18,7 @@ FAMILY_OF: dict[str, Family] = {
 }
 
 
+@with_config(ConfigDict(extra="forbid"))  # a field that we don't know would change the maths
 @dataclass(frozen=True)
 class Architecture:
     export_as: str  # the `transformers` model type
@@ -41,6 +42,11 @@ class Architecture:
 
     def encoder_only(self) -> Self:
         return replace(self, decoder_layers=0, decoder_kind="bpdec", has_pair_head=False, own_decoder=None)
+
+    def with_constants_of(self, saved: Self) -> Self:
+        """What no setting decides must not change under a run, whatever a later release would choose."""
+        constants = ("position_offset", "token_types", "norm_eps", "activation", "head_activation", "rotary_base")
+        return replace(self, **{name: getattr(saved, name) for name in constants})
 
     @property
     def decoder_blocks(self) -> int:

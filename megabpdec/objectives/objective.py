@@ -8,6 +8,7 @@ import numpy as np
 from megabpdec import _native
 from megabpdec.config import Config
 from megabpdec.config.schema import Member
+from megabpdec.config.schema.fields import in_steps
 from megabpdec.data.corpus import VALIDATION_SEED, WEIGHT_RESOLUTION
 from megabpdec.data.rows import Rows
 from megabpdec.data.tokenizer import Tokenizer
@@ -61,8 +62,7 @@ class Objective:
         if step is None or member.initial_rate is None:
             return member.rate
         steps = self._config.train.steps
-        span = member.rate_steps or steps
-        last_step = round(span * steps) if span < 1 else span
+        last_step = in_steps(member.rate_steps or steps, steps)
         if step >= last_step:
             return member.rate
         return member.initial_rate + (member.rate - member.initial_rate) * (step - 1) / (last_step - 1)
@@ -72,3 +72,5 @@ def warn_of_idle_keys(config: Config) -> None:
     """A mixture's members inherit keys, so one counts as idle only if no member reads it."""
     for key in sorted(set.intersection(*(set(member.idle_keys()) for member in config.objective.members.values()))):
         log.warning("objective.%s has no effect on this kind of objective.", key)
+    for key in config.objective.overridden_keys():
+        log.warning("objective.%s has no effect, since each member of objective.mixture has its own.", key)

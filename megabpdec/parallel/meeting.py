@@ -16,7 +16,6 @@ PATIENCE = timedelta(minutes=10)  # hundreds of ranks import PyTorch from one ne
 class Meeting(NamedTuple):
     store: dist.Store
     task: Task  # as the launcher numbers it
-    launcher: str | None  # `srun`, `mpirun`, or `torchrun` for all that set its variables, as deepspeed does
     node: str
     is_first: bool  # it serves the store, and will be rank 0
 
@@ -27,14 +26,14 @@ def meet() -> Meeting:
         if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
             raise UserError(f"RANK and WORLD_SIZE are set, but not {' or '.join(missing)}. Set all four, or none.")
         store, rank, size = next(dist.rendezvous("env://", timeout=PATIENCE))
-        return Meeting(store, Task(rank, size), "torchrun", host, rank == 0)
+        return Meeting(store, Task(rank, size), host, rank == 0)
     if task := srun_task():
         address, port = os.environ.get("MASTER_ADDR") or step_address(), os.environ.get("MASTER_PORT") or step_port()
         is_first = os.environ["SLURM_NODEID"] == os.environ["SLURM_LOCALID"] == "0"  # task 0 can be on any node
-        return Meeting(_open_store(address, int(port), is_first), task, "srun", os.environ["SLURMD_NODENAME"], is_first)
+        return Meeting(_open_store(address, int(port), is_first), task, os.environ["SLURMD_NODENAME"], is_first)
     if task := mpi_task():
-        return Meeting(_store_through_mpi(task, host), task, "mpirun", host, task.rank == 0)
-    return Meeting(dist.HashStore(), Task(0, 1), None, host, True)
+        return Meeting(_store_through_mpi(task, host), task, host, task.rank == 0)
+    return Meeting(dist.HashStore(), Task(0, 1), host, True)
 
 
 def _store_through_mpi(task: Task, host: str) -> dist.Store:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from megabpdec.errors import UserError
+from megabpdec.errors import UserError, first_line
 from megabpdec.parallel.meeting import meet
 from megabpdec.parallel.placement import find_place, user_chose_threads
 
@@ -29,7 +29,6 @@ class World:
     host_group: Any = None  # on gloo, so that agreeing never waits for a GPU
     gpu: int = 0
     nodes: tuple[str, ...] = ("",)  # the name of each rank's, where neighbours have adjacent ranks
-    launcher: str | None = None
     store: Any = None  # served by rank 0, or by the torchrun that started it
 
     @property
@@ -92,7 +91,7 @@ def join_world() -> Iterator[World]:
         place = find_place(meeting)
     except dist.DistError as error:
         raise UserError(
-            f"The ranks couldn't meet ({str(error).splitlines()[0]}). Check that all of them started, "
+            f"The ranks couldn't meet ({first_line(error)}). Check that all of them started, "
             "that MASTER_ADDR names the first one's node, and that MASTER_PORT is free there."
         ) from None
     meeting.store.set_timeout(dist.default_pg_timeout)
@@ -109,6 +108,6 @@ def join_world() -> Iterator[World]:
     size = meeting.task.size
     dist.init_process_group("nccl" if on_gpu else "gloo", store=meeting.store, rank=place.rank, world_size=size)
     host_group = dist.new_group(backend="gloo")
-    yield World(place.rank, size, place.local_rank, host_group, place.gpu, place.nodes, meeting.launcher, meeting.store)
+    yield World(place.rank, size, place.local_rank, host_group, place.gpu, place.nodes, meeting.store)
     # Not after an error: this could wait for ranks that are stuck in a collective.
     dist.destroy_process_group()

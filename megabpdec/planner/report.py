@@ -1,17 +1,17 @@
 """A plan as one JSON value, and that value as text."""
 
-import json
 from collections.abc import Collection, Iterator
 from typing import Any
 
 from megabpdec.config import Config
+from megabpdec.config.overrides import as_override
 from megabpdec.parallel.memory import footprint, stages_of
+from megabpdec.parallel.room import GIB, GPU_MARGIN, GPU_RESERVE
 from megabpdec.planner import timing
 from megabpdec.planner.search import Candidate, room_on, search
 from megabpdec.planner.sizes import architecture_of
 from megabpdec.planner.timing import Cluster
 from megabpdec.planner.traffic import traffic
-from megabpdec.training.micro_batch import GIB, GPU_MARGIN, GPU_RESERVE
 
 Facts = dict[str, Any]
 
@@ -19,7 +19,7 @@ CHOSEN = ("parallel.", "train.recompute")  # by prefix
 
 
 def make_plan(config: Config, given: Collection[str], cluster: Cluster, vocab_size: int | None, top: int) -> Facts:
-    architecture, origin = architecture_of(config, vocab_size)
+    architecture, origin = architecture_of(config, vocab_size, " To plan without it, give --vocab-size.")
     candidates = search(config, architecture, cluster, given)
     precision = candidates[0].stages[0].precision
     [whole] = stages_of(config.updated("parallel", tensor=1, pipeline=1), architecture, 1, precision, on_gpu=True)
@@ -71,7 +71,7 @@ def _layout(candidate: Candidate, config: Config, given: Collection[str]) -> Fac
     memory = {name: getattr(fullest, name) for name in ("state", "activations", "update", "peak")}
     memory["host"] = max(each.host for each in footprints)
     overrides = [
-        f"{key}={json.dumps(value)}"
+        as_override(key, value)
         for key, value in chosen.flat().items()
         if key.startswith(CHOSEN) and (value != before[key] or key in given)
     ]

@@ -11,9 +11,9 @@ from megabpdec.model.architecture import Architecture
 from megabpdec.parallel.layout import check_layout
 from megabpdec.parallel.memory import Stage, stages_of
 from megabpdec.parallel.placement import check_tensor_groups
+from megabpdec.parallel.room import GIB, most_rows, needed, usable
 from megabpdec.planner.timing import Cluster, Timing, step_time
 from megabpdec.training.loader import Dealer
-from megabpdec.training.micro_batch import GIB, most_rows, needed, usable
 
 MOST_STAGES = 32
 

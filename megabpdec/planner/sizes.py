@@ -14,11 +14,11 @@ BERT_VOCABULARY = 30_522
 MOST_BLOCKS, MOST_WIDTH = 200, 1 << 20
 
 
-def architecture_of(config: Config, vocab_size: int | None) -> tuple[Architecture, str]:
-    """With where its vocabulary's size came from."""
+def architecture_of(config: Config, vocab_size: int | None, advice: str = "") -> tuple[Architecture, str]:
+    """With where its vocabulary's size came from. `advice` is for when the tokenizer can't be found."""
     model, data = config.model, config.data
     if model.init_from:
-        from megabpdec.training.origin import open_source  # it brings every format's reader
+        from megabpdec.convert.sources import open_source  # it brings every format's reader
 
         source = open_source(config, World()).architecture  # type: ignore[union-attr]
         source = replace(source, max_positions=max(model.max_positions or 0, source.max_positions))
@@ -36,7 +36,7 @@ def architecture_of(config: Config, vocab_size: int | None) -> tuple[Architectur
             name = data.tokenizer or recorded_tokenizer(data)
             vocab_size, origin = load_tokenizer(name).vocab_size, f"from {name}"
         except UserError as error:
-            raise UserError(f"{error} To plan without it, give --vocab-size.") from None
+            raise UserError(f"{error}{advice}") from None
     else:
         vocab_size, origin = USUAL_VOCABULARY.get(architecture.export_as, BERT_VOCABULARY), "assumed; see --vocab-size"
     return replace(architecture, vocab_size=vocab_size), origin

@@ -9,13 +9,12 @@ from typing import Any
 import jinja2
 
 from megabpdec import __version__
-from megabpdec.errors import UserError
-from megabpdec.files import atomic
+from megabpdec.files import atomic, require_replaceable
 from megabpdec.report.charts import charts_of, pens_for
 from megabpdec.report.runs import MOST_POINTS, RunView
 from megabpdec.report.sources import gather
-from megabpdec.study.markdown import in_units
 from megabpdec.study.results import SERVING_HEAD, Column, Table
+from megabpdec.tables import in_units
 
 OPENING = "<!doctype html>\n<!-- Written by MegaBPDec"
 LATEST = {
@@ -28,8 +27,7 @@ LATEST = {
 
 
 def write_report(folders: Sequence[Path], output: Path) -> dict[str, Any]:
-    if output.exists() and not _is_a_report(output):
-        raise UserError(f"{output} exists, and isn't a report. Choose another --output, or remove it.")
+    require_replaceable(output, OPENING, "isn't a report")
     contents = gather(folders)
     pens = pens_for(contents.runs)
     charts = list(charts_of(contents.runs, pens))
@@ -84,10 +82,3 @@ def _reach(table: Table, column: Column) -> float:
     """How far from zero a column's intervals go, so that its bars share one scale."""
     changes = [change for row in table.rows if (change := row.cells[column.name].difference)]
     return max((abs(change.mean) + (change.margin or 0) for change in changes), default=0) or 1
-
-
-def _is_a_report(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(OPENING)) in (OPENING.encode(), b"")

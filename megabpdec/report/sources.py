@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megabpdec.errors import UserError
+from megabpdec.finetune import results
 from megabpdec.report.runs import RunView, is_run, read_run
 from megabpdec.study.record import is_study, read_record
 from megabpdec.study.results import Results, tabulate
@@ -40,7 +41,7 @@ def gather(folders: Sequence[Path]) -> Contents:
             ]
         elif is_run(folder):
             contents.runs.append(read_run(folder, name, name))
-        elif records := [*folder.glob("finetune.json"), *sorted(folder.glob("*/finetune.json"))]:
+        elif records := [*folder.glob(results.RECORD), *sorted(folder.glob(f"*/{results.RECORD}"))]:
             contents.finetuned += [_finetuned(name, path.parent) for path in records]
         else:
             raise UserError(f"{folder} is not a run, a study or a fine-tuned model. Give a run.dir or an --output.")
@@ -55,8 +56,6 @@ def _short_names(folders: Sequence[Path]) -> dict[str, Path]:
 
 
 def _finetuned(name: str, folder: Path) -> Finetuned:
-    from megabpdec.finetune import results  # it brings PyTorch
-
     result = results.Result.from_record(results.read_record(folder) or {})
     spread = {key: f" ± {value:.2f}" for key, value in result.spread.items()}
     scores = ", ".join(f"{key} {value:.2f}{spread.get(key, '')}" for key, value in result.scores.items())

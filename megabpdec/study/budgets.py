@@ -4,14 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from megabpdec.config import Config
-from megabpdec.errors import UserError
-from megabpdec.model.architecture import Architecture
 from megabpdec.model.cost import PASSES, forward_flops
 from megabpdec.planner.sizes import architecture_of
-from megabpdec.study.markdown import in_units, table_lines
 from megabpdec.study.record import Variant
 from megabpdec.study.spec import Budget, Study, about
 from megabpdec.study.tasks import task_settings
+from megabpdec.tables import in_units, table_lines
 
 SAME_LENGTH = 0.02  # lengths this close share one run
 
@@ -43,16 +41,8 @@ def plan_variants(study: Study) -> list[Variant]:
     return variants
 
 
-def _architecture(config: Config) -> Architecture:
-    """With the data's vocabulary, or a usual one if there is no data."""
-    try:
-        return architecture_of(config, None)[0]
-    except UserError as error:  # that option is `plan`'s
-        raise UserError(str(error).removesuffix(" To plan without it, give --vocab-size.")) from None
-
-
 def _step_cost(config: Config) -> dict[Budget, float]:
-    architecture = _architecture(config)
+    architecture, _ = architecture_of(config, None)
     tokens = config.train.global_batch * config.data.seq_len
     return {"tokens": tokens, "flops": tokens * PASSES * sum(forward_flops(architecture, config).values())}
 
@@ -65,7 +55,7 @@ def cost_of(study: Study, tflops: float | None) -> dict[str, Any]:
     return {
         "variants": [variant.model_dump() for variant in variants],
         "seeds": study.seeds,
-        "vocabulary": _architecture(study.config()).vocab_size,
+        "vocabulary": architecture_of(study.config(), None)[0].vocab_size,
         "pretrainings": seeds * len(variants),
         "finetunings": seeds * len(variants) * trials,
         "most_tokens": seeds * sum(variant.most_tokens for variant in variants),

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
+from megabpdec.checkpoint.history import is_ours, open_checkpoint
 from megabpdec.config import Config
+from megabpdec.config.overrides import changes
 from megabpdec.errors import UserError
+from megabpdec.locks import take_lock
 from megabpdec.parallel.world import World
 from megabpdec.stored import Format
 from megabpdec.study.budgets import plan_variants
@@ -23,6 +24,7 @@ from megabpdec.training.status import STATUS
 from megabpdec.training.trackers import check_trackers
 
 ARM_FORMAT = Format("arm", 1)
+BEGUN = (STATUS, "train.sbatch")  # a queued job holds the settings that it was given
 LOCK = ".ablate.lock"
 # Keys by prefix, that may change under a study. The data and the tokenizer are compared by content instead.
 FREE = (
@@ -56,7 +58,7 @@ def check_study(study: Study, name: str, folder: Path, data: Sequence[Path]) -> 
         config = study.config(arm)
         with about(f"the arm {arm}"):
             check_trackers(config)
-            arms[arm] = prepare(config, World())
+            arms[arm] = prepare(_with_one_source(config), World())
     tasks = plan_tasks(study, data)
     recipes = {name: recipe for name, (_, recipe) in tasks.items()}
     probe = None
@@ -71,6 +73,14 @@ def check_study(study: Study, name: str, folder: Path, data: Sequence[Path]) -> 
         recipes={name: _hash(recipe) for name, recipe in recipes.items()},
     )
     return Checked(folder, record, arms)
+
+
+def _with_one_source(config: Config) -> Config:
+    """Every seed must start from the same weights, even if the run that they come from trains on."""
+    source, step = config.model.init_from, config.model.init_step
+    if source and not step and is_ours(Path(source)):
+        return config.updated("model", init_step=open_checkpoint(Path(source), None, World()).record.progress.step)
+    return config
 
 
 def _plan_probe(study: Study, arms: dict[str, Run]) -> tuple[ProbePlan, dict[str, Any]]:
@@ -99,16 +109,14 @@ def _hash(recipe: dict[str, Any]) -> str:
 def claimed(study: Checked) -> Iterator[None]:
     """Locks the folder and records the plan in it, unless that would mix runs with different settings."""
     study.folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(study.folder / LOCK).acquire(timeout=0)
-    except Timeout:
-        raise UserError(f"Another `ablate` is at work in {study.folder}. `report` shows how far it is.") from None
-    with lock:
+    with take_lock(
+        study.folder / LOCK, f"Another `ablate` is at work in {study.folder}. `report` shows how far it is."
+    ):
         arms = {
             study.folder / each.name / "arm.json": _identity(study.arms[each.arm]) for each in study.record.variants
         }
         for path, settings in arms.items():
-            if path.is_file() and any(path.parent.glob(f"seed-*/{STATUS}")):
+            if path.is_file() and any(any(path.parent.glob(f"seed-*/{sign}")) for sign in BEGUN):
                 _require_same(ARM_FORMAT.read(path)["settings"], settings, path.parent)
         STUDY_FORMAT.write(study.folder / RECORD, study.record.model_dump(mode="json"))
         for path, settings in arms.items():
@@ -122,7 +130,7 @@ def _identity(arm: Run) -> dict[str, Any]:
 
 
 def _require_same(old: dict[str, Any], new: dict[str, Any], folder: Path) -> None:
-    if changes := [f"{key} (was {old[key]}, now {new[key]})" for key in new if old.get(key, new[key]) != new[key]]:
+    if changed := "; ".join(changes(old, new).values()):
         raise UserError(
-            f"{folder} holds runs with other settings: {'; '.join(changes)}. Restore them, or choose another --output."
+            f"{folder} holds runs with other settings: {changed}. Restore them, or choose another --output."
         )

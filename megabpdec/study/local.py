@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from megabpdec.cluster.script import as_overrides
+from megabpdec.config.overrides import as_overrides
 from megabpdec.cores import fair_share, physical_cores
 from megabpdec.errors import UserError
 from megabpdec.parallel.layout import check_layout

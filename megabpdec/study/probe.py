@@ -18,10 +18,10 @@ from megabpdec.convert.check import load_in_transformers
 from megabpdec.data.corpus import VALIDATION_SEED, Corpus, training_corpus, validation_corpus
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.errors import UserError
-from megabpdec.finetune.loop import rate_share
 from megabpdec.parallel.world import World
 from megabpdec.study.record import ProbePlan
 from megabpdec.study.spec import ProbeSettings
+from megabpdec.training.schedule import rate_share
 
 RATE = 0.15
 TOKENS_AT_ONCE = 4096

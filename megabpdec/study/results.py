@@ -8,8 +8,8 @@ from typing import Any
 
 from megabpdec.stored import Format
 from megabpdec.study.intervals import CONFIDENCE, Interval, difference, interval
-from megabpdec.study.markdown import in_units, table_lines
 from megabpdec.study.record import PROBE, Record, StudyRun, Variant, read_record
+from megabpdec.tables import in_units, table_lines
 
 SERVING = "serving.json"
 SERVING_FORMAT, RESULTS_FORMAT = Format("serving", 1), Format("results", 1)

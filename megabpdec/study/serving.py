@@ -1,15 +1,15 @@
 """What each arm's exported encoder costs to serve in stock `transformers`, beside the baseline's."""
 
-import math
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
 
-from megabpdec.bench.timing import SHORTEST_TURN, Work, timed
+from megabpdec.bench.timing import Side, Work, compare
 from megabpdec.convert.check import load_in_transformers
+from megabpdec.errors import UserError
 from megabpdec.parallel.world import World
 
 ROWS = 8
@@ -21,17 +21,18 @@ def measure_serving(encoders: Mapping[str, Path], length: int) -> dict[str, Any]
     device, sides = World().device, list(encoders.items())
     sides.append((f"{sides[0][0]}, again", sides[0][1]))
     models = {name: _load(folder).to(device) for name, folder in sides}
-    works = {name: _forward_pass(model, length) for name, model in models.items()}
-    warm = [min(timed(work, device)[1] for _ in range(2)) for work in works.values()]
-    repeats = math.ceil(SHORTEST_TURN / min(warm))
-    # In turns, so that a machine whose speed drifts treats them alike.
-    turns = [[timed(work, device, repeats)[1] / repeats for work in works.values()] for _ in range(TURNS)]
+    timings = compare(
+        [Side(name, partial(_forward_pass, model, length)) for name, model in models.items()], TURNS, device
+    )
     rows = []
-    for index, (name, model) in enumerate(models.items()):
-        ratios = [turn[index] / turn[0] for turn in turns]
-        parameters = sum(weight.numel() for weight in model.parameters())
-        row = {"arm": name, "parameters": parameters, "milliseconds": 1000 * median(turn[index] for turn in turns)}
-        rows.append(row | {"ratio": median(ratios), "lowest": min(ratios), "highest": max(ratios)})
+    for (name, model), timing in zip(models.items(), timings, strict=True):
+        if "cause" in timing:
+            raise UserError(f"The encoder of {name} can't be timed: {timing['cause']}")
+        sizes = {
+            "parameters": sum(weight.numel() for weight in model.parameters()),
+            "milliseconds": 1000 * ROWS * length / timing["tokens_per_s"],
+        }
+        rows.append({"arm": name, **sizes, **{key: timing.get(key, 1.0) for key in ("ratio", "lowest", "highest")}})
     on = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU thread(s)"
     return {"device": on, "rows": ROWS, "length": length, "turns": TURNS, "arms": rows}
 

@@ -1,6 +1,5 @@
 """A study as the user wrote it: a file or a shipped study's name, then `key=value` overrides on top."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,10 +16,12 @@ from pydantic import (
     model_validator,
 )
 
+from megabpdec.cluster.request import Request
 from megabpdec.config import Config, load_config, preset_names
 from megabpdec.config.loading import DEFAULTS, PRESETS, explain, known_key, parse_override
+from megabpdec.config.overrides import as_override
 from megabpdec.config.schema.fields import Listed, Section, require
-from megabpdec.config.yaml_text import MAX_BYTES, parse_yaml
+from megabpdec.config.yaml_text import find_yaml, read_yaml
 from megabpdec.errors import UserError
 
 STUDIES = PRESETS / "studies"
@@ -39,14 +40,10 @@ def _as_overrides(settings: Any) -> list[str]:
         for dotted, leaf in ({f"{key}.{name}": value[name] for name in value} if is_section else {key: value}).items():
             require(dotted not in flat, f"{dotted} is given twice")
             flat[dotted] = leaf
-    return [
-        f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
-        for key, value in flat.items()
-    ]
+    return [as_override(key, value) for key, value in flat.items()]
 
 
 Overrides = Annotated[list[str], BeforeValidator(_as_overrides)]
-Lines = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 class ProbeSettings(Section):
@@ -54,26 +51,6 @@ class ProbeSettings(Section):
     valid_rows: PositiveInt = 512
     epochs: PositiveInt = 4
     lr: PositiveFloat = 3e-3
-
-
-class SlurmSettings(Section):
-    """The options of `megabpdec slurm`."""
-
-    nodes: PositiveInt = 1
-    gpus_per_node: str | None = None
-    tasks_per_node: PositiveInt | None = None
-    cpus_per_task: PositiveInt | None = None
-    partition: str | None = None
-    account: str | None = None
-    time: str | None = None
-    warning: Annotated[int, Field(ge=1, le=65535)] | None = None
-    max_restarts: NonNegativeInt = 3
-    chain: PositiveInt | None = None
-    setup: Lines = Field(default=[])
-    wrapper: str = ""
-    python: str | None = None
-    node_disk: Path = Path("/tmp")
-    sbatch: Lines = Field(default=[])
 
 
 class Study(Section):
@@ -85,7 +62,7 @@ class Study(Section):
     tasks: dict[str, Overrides] = Field(default={})
     finetune: Overrides = Field(default=[])
     probe: ProbeSettings = ProbeSettings()
-    slurm: SlurmSettings = SlurmSettings()
+    slurm: Request = Request()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -111,7 +88,7 @@ class Study(Section):
 OWN_KEYS = [
     *("base", "arms", "seeds", "equal", "tasks"),
     *(f"probe.{key}" for key in ProbeSettings.model_fields),
-    *(f"slurm.{key}" for key in SlurmSettings.model_fields),
+    *(f"slurm.{key}" for key in Request.model_fields if key != "name"),
 ]
 
 
@@ -128,7 +105,7 @@ def about(subject: str) -> Iterator[None]:
 
 
 def load_study(name: str, overrides: Sequence[str] = ()) -> Study:
-    path = _find(name, STUDIES, Path(), "study")
+    path = find_yaml(name, STUDIES, Path(), "shipped study")
     content = {known_key(str(key), Study.model_fields, f" in {path}"): value for key, value in _read(path).items()}
     content = {key: value for key, value in content.items() if value is not None}
     if isinstance(base := content.get("base"), str) and base not in preset_names():
@@ -178,7 +155,7 @@ def _arms(given: Any, beside: Path) -> Any:
         return given
     arms: dict[str, Any] = {}
     for name in _names(given, "arms"):
-        for arm, settings in _read(_find(name, ARMS, beside, "set of arms")).items():
+        for arm, settings in _read(find_yaml(name, ARMS, beside, "shipped set of arms")).items():
             if arms.setdefault(arm, settings) != settings:
                 raise UserError(f"The arm {arm} has other settings in {name} than in an earlier set. Rename one.")
     return arms
@@ -200,17 +177,5 @@ def _names(given: str | list[Any], key: str) -> list[str]:
     return names
 
 
-def _find(name: str, shipped: Path, beside: Path, kind: str) -> Path:
-    names = sorted(path.stem for path in shipped.glob("*.yaml"))
-    path = shipped / f"{name}.yaml" if name in names else beside / Path(name).expanduser()
-    if not path.exists() or path.is_dir():
-        raise UserError(f"{path} is neither a file nor a shipped {kind}. Those are {', '.join(names)}.")
-    return path
-
-
 def _read(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        content = parse_yaml(file.read(MAX_BYTES + 1), str(path))
-    if not isinstance(content, dict):
-        raise UserError(f"{path} should hold `key: value` lines: see docs/ablations.md.")
-    return content
+    return read_yaml(path, "`key: value` lines: see docs/ablations.md")

@@ -1,12 +1,12 @@
 """A study's downstream tasks: their settings, and their files."""
 
-import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from megabpdec.errors import UserError
+from megabpdec.files import checksum
 from megabpdec.finetune.settings import Settings, load_settings
 from megabpdec.finetune.splits import find_files, read_splits, task_folder
 from megabpdec.finetune.tasks import Task, find_task, plain
@@ -38,7 +38,7 @@ def plan_tasks(study: Study, folders: Sequence[Path]) -> dict[str, tuple[TaskPla
         read_splits(task, files, settings.data)
         chosen = {key: settings.flat()[key] for key, _, _ in (override.partition("=") for override in overrides)}
         chosen.pop("train.micro_batch", None)  # lowering it must not cost the finished scores
-        recipe = chosen | {split: _digest(path) for split, path in files.items()}
+        recipe = chosen | {split: checksum(path) for split, path in files.items()}
         planned[task.name] = TaskPlan(data=str(folder.resolve()), overrides=overrides), recipe
     return planned
 
@@ -58,8 +58,3 @@ def _folder_of(task: Task, folders: Sequence[Path]) -> Path:
         f"No --data folder holds the task {task.name}. Add --data with its folder or the one above, "
         "or choose other tasks with tasks=A,B."
     )
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -6,12 +6,11 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count, groupby
 
-from megabpdec.errors import UserError
 from megabpdec.text import records
 from megabpdec.text.json_array import read_json_values
-from megabpdec.text.options import Format, Reading, Unit
+from megabpdec.text.options import Format, ReadOptions, Unit
 from megabpdec.text.records import Document, JsonLine, Record, Skip, read_lines
-from megabpdec.text.sources import Source, TextStream, open_text
+from megabpdec.text.sources import TextFile, TextStream, open_text, require_known
 from megabpdec.text.tables import ParquetColumn, read_table
 
 CHUNK_SIZE = 1 << 17  # characters
@@ -30,13 +29,13 @@ class Chunk:
     place: str  # what a message puts before a record's number
     read_as: str  # the format, in words
 
-    def documents(self, reading: Reading, skipped: Counter[str]) -> Iterator[Document]:
+    def documents(self, reading: ReadOptions, skipped: Counter[str]) -> Iterator[Document]:
         return records.documents_in(self.records, self.place, reading, skipped)
 
 
-def read_chunks(source: Source, reading: Reading) -> Generator[Chunk, None, None]:
+def read_chunks(source: TextFile, reading: ReadOptions) -> Generator[Chunk, None, None]:
     """The same chunks whenever, and by whichever task, the source is read."""
-    _require_known(reading.encoding)
+    require_known(reading.encoding, "--encoding ")
     if (reading.format or source.named_format) == "parquet":
         column = ParquetColumn(source, reading.key)
         yield from _chunks(column, column.position, f"{source}, row", "Parquet")
@@ -47,14 +46,7 @@ def read_chunks(source: Source, reading: Reading) -> Generator[Chunk, None, None
         yield from _chunks(found, stream.position, place, read_as)
 
 
-def _require_known(encoding: str) -> None:
-    try:
-        "".encode(encoding)
-    except LookupError:
-        raise UserError(f"--encoding {encoding} is unknown. Use a name such as utf-8 or cp1252.") from None
-
-
-def _read(stream: TextStream, place: str, format: Format | None, reading: Reading) -> tuple[Iterator[Record], str]:
+def _read(stream: TextStream, place: str, format: Format | None, reading: ReadOptions) -> tuple[Iterator[Record], str]:
     if format is None and reading.documents is None and JSON_OPENING.match(stream.opening):
         format = "json"
     if format == "jsonl" and reading.format is None and ARRAY_OF_OBJECTS.match(stream.opening):

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from megabpdec.errors import UserError
 from megabpdec.text.chunks import Chunk, read_chunks
-from megabpdec.text.options import Reading
-from megabpdec.text.sources import Source
+from megabpdec.text.options import ReadOptions
+from megabpdec.text.sources import TextFile
 
 
 class Shard(NamedTuple):
@@ -37,11 +37,11 @@ class PlacedChunk(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Corpus:
+class TextFiles:
     """The files lie end to end. Shard i of n takes the chunks that start in the i-th of n equal spans."""
 
-    sources: Sequence[Source]
-    reading: Reading
+    sources: Sequence[TextFile]
+    reading: ReadOptions
     shard: Shard = WHOLE
 
     def __post_init__(self) -> None:
@@ -77,5 +77,5 @@ class Corpus:
         return range(total * self.shard.number // self.shard.of, total * (self.shard.number + 1) // self.shard.of)
 
 
-def _extent(source: Source) -> int:
+def _extent(source: TextFile) -> int:
     return source.size or 1  # so that pipes and empty files have a place too

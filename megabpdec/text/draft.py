@@ -7,10 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import filelock
-
-from megabpdec.errors import UserError
 from megabpdec.files import atomic, read_json, write_json
+from megabpdec.locks import take_lock
 from megabpdec.text.encode import Tally
 from megabpdec.text.writer import Block
 
@@ -36,8 +34,8 @@ def load_bookmark(folder: Path, job: str) -> Bookmark:
     if not (folder / BOOKMARK).exists():
         return Bookmark(job)
     saved = read_json(folder / BOOKMARK)
-    columns = zip((folder / name for name in Block._fields), saved["sizes"], strict=True)
-    if saved["job"] == job and all(path.exists() and path.stat().st_size >= size for path, size in columns):
+    columns = zip((folder / name for name in Block._fields), saved.get("sizes", []), strict=True)
+    if saved.get("job") == job and all(path.exists() and path.stat().st_size >= size for path, size in columns):
         log.info(f"Resuming after {saved['tally']['documents']:,} documents.")
         return Bookmark(job, tuple(saved["address"]), saved["sizes"], Tally.from_json(saved["tally"]))
     log.info("Starting over: the input, tokenizer, options or draft changed since the job was interrupted.")
@@ -50,17 +48,12 @@ def claim_draft(prefix: Path) -> Iterator[Path]:
     """This job's own folder. It outlives a failure only if there is something to resume."""
     folder = prefix.with_name(f".{prefix.name}.partial")
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / "lock")
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise UserError(
-            f"Another job is writing {prefix}. Wait for it, or give each task its own --shard or --output."
-        ) from None
+    busy = f"Another job is writing {prefix}. Wait for it, or give each task its own --shard or --output."
+    lock = take_lock(folder / "lock", busy)
     try:
         yield folder
         (folder / BOOKMARK).unlink(missing_ok=True)
     finally:
-        lock.release()  # first, because NFS can't remove a folder that holds an open file
+        lock.close()  # first, because NFS can't remove a folder that holds an open file
         if not (folder / BOOKMARK).exists():
             shutil.rmtree(folder)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ import numpy as np
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.text.chunks import Chunk
-from megabpdec.text.options import Reading
+from megabpdec.text.options import ReadOptions
 from megabpdec.text.sentences import bounded_pieces, split_sentences
 from megabpdec.text.word_cache import WordCache
 from megabpdec.text.writer import Block
@@ -42,7 +42,8 @@ class Tally:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
-        return replace(cls(**saved), skipped=Counter(saved["skipped"]), read_as=set(saved["read_as"]))
+        sizes = {name: saved[name] for name in ("documents", "sequences", "tokens", "unknown_tokens")}
+        return cls(**sizes, skipped=Counter(saved["skipped"]), read_as=set(saved["read_as"]))
 
 
 def require_tokens(tally: Tally) -> None:
@@ -52,7 +53,7 @@ def require_tokens(tally: Tally) -> None:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer, reading: Reading, split_sentences: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, reading: ReadOptions, split_sentences: bool) -> None:
         self.tokenizer, self.reading, self.split_sentences = tokenizer, reading, split_sentences
         self.words = WordCache(tokenizer)
 

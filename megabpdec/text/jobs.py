@@ -9,9 +9,9 @@ from typing import Any
 from megabpdec.cores import available_cores
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.files import atomic, require_vacant
-from megabpdec.text.corpus import Corpus, parse_shard
+from megabpdec.text.corpus import TextFiles, parse_shard
 from megabpdec.text.encode import Tally
-from megabpdec.text.options import Reading
+from megabpdec.text.options import ReadOptions
 from megabpdec.text.outputs import shard_prefix
 from megabpdec.text.preprocess import Job, preprocess, preprocess_shard
 from megabpdec.text.ranks import join_ranks
@@ -23,10 +23,10 @@ log = logging.getLogger(__name__)
 
 
 def make_tokenizer(
-    texts: list[str], reading: Reading, recipe: Recipe, output: Path, most_bytes: int, seed: int
+    texts: list[str], reading: ReadOptions, recipe: Recipe, output: Path, most_bytes: int, seed: int
 ) -> dict[str, Any]:
     require_vacant(output)
-    sample = draw_sample(Corpus(find_sources(texts), reading), most_bytes, seed)
+    sample = draw_sample(TextFiles(find_sources(texts), reading), most_bytes, seed)
     passages = sample.whole.passages()
     sample_bytes = sum(len(passage.encode()) for passage in passages)
     log.info(f"Training on {sample_bytes:,} bytes of text.")
@@ -48,7 +48,7 @@ def make_tokenizer(
 
 def make_dataset(
     texts: list[str],
-    reading: Reading,
+    reading: ReadOptions,
     tokenizer: str,
     output: Path,
     split_sentences: bool,
@@ -61,7 +61,7 @@ def make_dataset(
     ranks = None if shard else join_ranks()
     cores = ranks.cores_each() if ranks else len(available_cores())
     with ranks.together() if ranks else nullcontext():
-        corpus = Corpus(find_sources(texts), reading, parse_shard(shard or "0/1"))
+        corpus = TextFiles(find_sources(texts), reading, parse_shard(shard or "0/1"))
         job = Job(corpus, load_tokenizer(tokenizer), split_sentences, workers or cores)
     if ranks is None or ranks.is_first:
         for assumption in job.tokenizer.assumptions:

@@ -9,7 +9,7 @@ Unit = Literal["line", "block", "file"]
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """How files become documents."""
 
     format: Format | None = None  # None: by each file's name

@@ -13,7 +13,7 @@ from pathlib import Path
 from megabpdec import __version__
 from megabpdec.data.indexed import dataset_file, read_metadata
 from megabpdec.data.tokenizer import Tokenizer
-from megabpdec.text.corpus import Corpus
+from megabpdec.text.corpus import TextFiles
 from megabpdec.text.draft import claim_draft, load_bookmark
 from megabpdec.text.encode import Encoder, Tally, require_tokens
 from megabpdec.text.outputs import require_free
@@ -28,7 +28,7 @@ SECONDS_BETWEEN_BOOKMARKS = 2.0
 
 @dataclass(frozen=True)
 class Job:
-    corpus: Corpus
+    corpus: TextFiles
     tokenizer: Tokenizer
     split_sentences: bool = False
     workers: int = 1

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TextIO
 
 from megabpdec.errors import UserError
-from megabpdec.text.options import Reading
+from megabpdec.text.options import ReadOptions
 from megabpdec.text.sources import UNDECODABLE
 
 MAX_RECORD = 128_000_000  # characters
@@ -72,7 +72,9 @@ def missing_key(keys: Iterable[str], wanted: str) -> str:
     return f"there is no {wanted!r}; found: {found}. Choose one with --json-key"
 
 
-def documents_in(records: Iterable[Record], place: str, reading: Reading, skipped: Counter[str]) -> Iterator[Document]:
+def documents_in(
+    records: Iterable[Record], place: str, reading: ReadOptions, skipped: Counter[str]
+) -> Iterator[Document]:
     """The records' documents. `place` is what a message puts before a record's number."""
     for record in records:
         try:

@@ -10,7 +10,7 @@ import regex
 
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
-from megabpdec.text.corpus import Corpus
+from megabpdec.text.corpus import TextFiles
 from megabpdec.text.progress import InputProgress
 from megabpdec.text.sentences import bounded_pieces
 
@@ -52,7 +52,7 @@ class Sample:
     read_as: set[str] = field(default_factory=set)
 
 
-def draw_sample(corpus: Corpus, capacity: int, seed: int) -> Sample:
+def draw_sample(corpus: TextFiles, capacity: int, seed: int) -> Sample:
     """Every passage of the corpus has the same chance. `capacity` is in bytes."""
     sample, draws = Sample(Reservoir(capacity)), random.Random(seed)
     with InputProgress("Sampling", corpus.size) as progress:

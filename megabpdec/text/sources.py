@@ -55,7 +55,7 @@ codecs.register_error("megabpdec.mark", lambda error: (UNDECODABLE, error.end))
 
 
 @dataclass(frozen=True)
-class Source:
+class TextFile:
     name: str
     argument: str  # the file, folder or glob that named it
     size: int | None  # None for standard input and pipes, which can be read only once
@@ -69,12 +69,12 @@ class Source:
         return FORMATS.get(Path(path.stem).suffix if path.suffix in COMPRESSED_SUFFIXES else path.suffix)
 
 
-def find_sources(arguments: Sequence[str]) -> list[Source]:
+def find_sources(arguments: Sequence[str]) -> list[TextFile]:
     """Arguments in the order given, and the files of each folder or glob in the order of their names."""
     sources = []
     for argument in arguments:
         if argument == STANDARD_INPUT:
-            sources.append(Source(argument, argument, None))
+            sources.append(TextFile(argument, argument, None))
             continue
         matches = [argument] if Path(argument).exists() else sorted(glob.glob(argument, recursive=True))  # noqa: PTH207
         if not matches:
@@ -82,7 +82,7 @@ def find_sources(arguments: Sequence[str]) -> list[Source]:
         files = dict.fromkeys(file for match in matches for file in _files_at(Path(match)))
         if not files:
             raise UserError(f"{argument} holds no text files.")
-        sources += [Source(str(file), argument, file.stat().st_size if file.is_file() else None) for file in files]
+        sources += [TextFile(str(file), argument, file.stat().st_size if file.is_file() else None) for file in files]
     return sources
 
 
@@ -110,7 +110,7 @@ class TextStream:
 
 
 @contextmanager
-def open_text(source: Source, encoding: str) -> Iterator[TextStream]:
+def open_text(source: TextFile, encoding: str) -> Iterator[TextStream]:
     file = os.dup(sys.stdin.fileno()) if source.name == STANDARD_INPUT else source.name
     with open(file, "rb", buffering=BUFFER) as raw:  # noqa: PTH123
         try:
@@ -127,3 +127,10 @@ def open_text(source: Source, encoding: str) -> Iterator[TextStream]:
 
 def _starts(stream: Any, prefix: bytes) -> bool:
     return bool(stream.peek(len(prefix)).startswith(prefix))
+
+
+def require_known(encoding: str, given_as: str) -> None:
+    try:
+        "".encode(encoding)
+    except LookupError:
+        raise UserError(f"{given_as}{encoding} is unknown. Use a name such as utf-8 or cp1252.") from None

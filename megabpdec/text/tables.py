@@ -8,16 +8,16 @@ from typing import Any, TextIO
 
 from megabpdec.errors import UserError
 from megabpdec.text import records
-from megabpdec.text.options import Reading
+from megabpdec.text.options import ReadOptions
 from megabpdec.text.records import Record, Skip, find_key, missing_key
-from megabpdec.text.sources import BUFFER, Source
+from megabpdec.text.sources import BUFFER, TextFile
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 20  # lines
 CSV_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)+"')
 
 
-def read_table(text: TextIO, place: str, reading: Reading, is_tsv: bool) -> Iterator[Record]:
+def read_table(text: TextIO, place: str, reading: ReadOptions, is_tsv: bool) -> Iterator[Record]:
     csv.field_size_limit(records.MAX_RECORD)
     lines = _lines(text, place)
     top = list(islice(lines, HEADER_WITHIN))
@@ -57,15 +57,20 @@ def _lines(text: TextIO, place: str) -> Iterator[str]:
         yield line
 
 
-def _find_header(top: list[str], place: str, key: str, is_tsv: bool) -> tuple[int, str, list[str]]:
-    """The first line that names the column. How it is separated tells how the rows are."""
-    separators = "\t" + SEPARATORS if is_tsv else SEPARATORS
-    candidates = [
+def header_candidates(lines: list[str], separators: str) -> list[tuple[int, str, list[str]]]:
+    """The number and the cells of each line that could be the header, under each separator."""
+    return [
         (number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
-        for number, line in enumerate(top, start=1)
+        for number, line in enumerate(lines[:HEADER_WITHIN], start=1)
         for separator in separators
         if line.strip()
     ]
+
+
+def _find_header(top: list[str], place: str, key: str, is_tsv: bool) -> tuple[int, str, list[str]]:
+    """The first line that names the column. How it is separated tells how the rows are."""
+    separators = "\t" + SEPARATORS if is_tsv else SEPARATORS
+    candidates = header_candidates(top, separators)
     for number, separator, names in candidates:
         if (found := find_key(names, key)) is not None:
             if names.count(found) > 1:
@@ -89,7 +94,7 @@ def _cell(row: list[str], column: int, width: int, doubt_quotes: bool) -> str | 
 
 
 class ParquetColumn:
-    def __init__(self, source: Source, key: str) -> None:
+    def __init__(self, source: TextFile, key: str) -> None:
         try:
             import pyarrow.parquet
         except ImportError:

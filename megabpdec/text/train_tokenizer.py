@@ -11,9 +11,9 @@ import sentencepiece
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
+from megabpdec.data import backends
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
-from megabpdec.text import backends
 from megabpdec.text.options import Kind
 
 # The alphabet is the commonest characters that cover this share of the text, however many that takes,

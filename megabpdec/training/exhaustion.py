@@ -41,19 +41,23 @@ def _explanation(error: Exception, config: Config, world: World) -> str | None:
     wanted = re.search(r"ried to allocate ([\d.]+ \w+)", text)
     return (
         f"Out of {'main' if on_host else 'GPU'} memory{f', asking for {wanted[1]} more' if wanted else ''}. "
-        f"Try, in this order: {'; '.join(_remedies(config, world, on_host))}. None changes what the run computes."
+        f"Try, in this order: {'; '.join(remedies(config, world, on_host))}. None changes what the run computes."
     )
 
 
-def _remedies(config: Config, world: World, on_host: bool) -> list[str]:
+def remedies(config: Config, world: World, on_host: bool) -> list[str]:
     """Those that could help, cheapest first."""
     train, parallel, has_gpu = config.train, config.parallel, world.device.type == "cuda"
     holds_model = not (on_host and has_gpu)
     could_help = {
         f"a smaller train.micro_batch (now {train.micro_batch})": holds_model and train.micro_batch != 1,
         "train.recompute=true": holds_model and not train.recompute,
+        "parallel.sequence=true": holds_model and parallel.tensor > 1 and not parallel.sequence,
         "checkpoint.background=false": on_host and config.checkpoint.background,
-        "parallel.zero=3": holds_model and parallel.zero < 3 and parallel.pipeline == 1 and world.size > 1,
+        "parallel.zero=3": holds_model
+        and parallel.zero < 3
+        and parallel.pipeline == 1
+        and world.size > parallel.tensor,
         "parallel.offload=true": not on_host and not parallel.offload,
         "parallel.offload=false": not holds_model and parallel.offload,
         "more devices, with a larger parallel.tensor or parallel.pipeline": holds_model,

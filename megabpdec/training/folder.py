@@ -1,20 +1,16 @@
 """Making a run's folder this job's alone, and checking that every rank sees it."""
 
-import fcntl
-import logging
 import os
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
 
 from megabpdec.checkpoint.history import History
 from megabpdec.errors import UserError
+from megabpdec.locks import take_lock
 from megabpdec.parallel.world import World
-
-log = logging.getLogger(__name__)
 
 LOCK = ".lock"
 SECONDS_TO_APPEAR = 60  # network disks show a new file late
@@ -27,14 +23,13 @@ def holds_a_run(folder: Path) -> bool:
 
 @contextmanager
 def claim_folder(folder: Path, world: World, is_new: bool = False) -> Iterator[None]:
-    """The system drops the lock when its process ends, so a dead job never blocks the next."""
-    lock = None
+    lock, busy = None, f"Another job is training in {folder}. Wait for it, or choose another run.dir."
     with world.together():
         probe = folder / f".probe-{world.exchange(uuid.uuid4().hex)[0]}"
         if world.is_main:
             folder.mkdir(parents=True, exist_ok=True)
-            lock = (folder / LOCK).open("a")
-            _take(lock, folder)
+            # A batch job waits a while, since nobody is there to run it again.
+            lock = take_lock(folder / LOCK, busy, SECONDS_FOR_A_LEASE * ("SLURM_JOB_ID" in os.environ))
             if is_new and History(folder).steps():
                 raise UserError(
                     f"Another job trained in {folder} while this one started. Run this one again to resume."
@@ -51,21 +46,6 @@ def claim_folder(folder: Path, world: World, is_new: bool = False) -> Iterator[N
     finally:
         if lock:
             lock.close()
-
-
-def _take(lock: TextIO, folder: Path) -> None:
-    """A batch job waits a while, since nobody is there to run it again."""
-    deadline = time.monotonic() + SECONDS_FOR_A_LEASE * ("SLURM_JOB_ID" in os.environ)
-    while True:
-        try:
-            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if time.monotonic() >= deadline:
-                advice = "Wait for it, or choose another run.dir."
-                raise UserError(f"Another job is training in {folder}. {advice}") from None
-        except OSError as error:
-            return log.warning("This disk has no locks (%s), so take care that only one job uses %s.", error, folder)
-        time.sleep(0.5)
 
 
 def _wait_for(probe: Path, world: World) -> None:

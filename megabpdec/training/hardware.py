@@ -8,6 +8,7 @@ import torch
 
 from megabpdec.config import Config
 from megabpdec.errors import UserError
+from megabpdec.model.precision import DTYPES
 from megabpdec_kernels.attention import Attend
 from megabpdec_kernels.attention.check import KernelMismatch, check_attention
 from megabpdec_kernels.attention.cpu_attention import KERNELS, cpu_attention
@@ -15,8 +16,6 @@ from megabpdec_kernels.attention.torch_attention import torch_attention
 from megabpdec_kernels.fusion import fuse
 
 log = logging.getLogger(__name__)
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Kernel(NamedTuple):

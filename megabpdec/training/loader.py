@@ -15,6 +15,8 @@ from megabpdec.objectives.objective import Objective
 
 T = TypeVar("T")
 
+ALIGNMENT = 8  # rows, for tensor cores
+
 
 @dataclass(frozen=True)
 class Dealer:

@@ -7,16 +7,14 @@ from pathlib import Path
 
 from megabpdec.checkpoint.history import History
 from megabpdec.config import Config
-from megabpdec.parallel.layout import check_layout
-from megabpdec.parallel.placement import check_tensor_groups
 from megabpdec.parallel.world import SharedError, World
 from megabpdec.training.agreement import check_ranks_agree
+from megabpdec.training.checks import checked_run
 from megabpdec.training.exhaustion import explain_exhaustion
 from megabpdec.training.folder import claim_folder, holds_a_run
 from megabpdec.training.hardware import Kernel, choose_kernel, choose_precision
 from megabpdec.training.journal import Journal, open_journal
-from megabpdec.training.resume import check_same_run, checkpoint_to_resume
-from megabpdec.training.run import Run, prepare
+from megabpdec.training.run import Run
 from megabpdec.training.saving import Saver
 from megabpdec.training.status import Status, write_status
 from megabpdec.training.stopping import REASONS, Requests, reason_in
@@ -100,12 +98,7 @@ def take_steps(
 def _check_everything(config: Config, world: World) -> tuple[Run, str, Kernel]:
     with world.together():
         check_trackers(config)
-        resumed = checkpoint_to_resume(config, world)
-        run = prepare(config, world, resumed)
-        if resumed:
-            check_same_run(resumed.record, run.record(run.start.progress))
-        check_layout(config.parallel, run.architecture, world.size)
-        check_tensor_groups(config.parallel.tensor, world.nodes)
+        run = checked_run(config, world, world.nodes)
         precision, head_size = choose_precision(config.train.precision, world.device), run.architecture.head_size
         kernel = choose_kernel(config.model.kernels, world.device, head_size, precision, config.model.dropout)
         check_ranks_agree(run, precision, kernel.name, world)

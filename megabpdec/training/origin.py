@@ -2,21 +2,17 @@
 
 import logging
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from torch import Tensor
 
 from megabpdec.checkpoint.format import Progress
-from megabpdec.checkpoint.history import is_ours, open_checkpoint
 from megabpdec.config import Config
 from megabpdec.convert.pretrained import Pretrained
-from megabpdec.convert.sources import open_model
 from megabpdec.data.corpus import Corpus
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.weights import Weights, in_decoder, random_weights, shapes, with_fresh_decoder
 from megabpdec.objectives.sizes import reading_of
-from megabpdec.parallel.world import World
 from megabpdec.training.schedule import samples_of
 
 log = logging.getLogger(__name__)
@@ -31,19 +27,6 @@ class Start:
     progress: Progress = field(default_factory=Progress)
     moments: dict[str, Weights] = field(default_factory=dict)
     carried: dict[str, Tensor] = field(default_factory=dict)  # never trained, and saved with every checkpoint
-
-
-def open_source(config: Config, world: World) -> Pretrained | None:
-    model = config.model
-    if not model.init_from:
-        return None
-    if is_ours(Path(model.init_from)):
-        with_optimizer = "optimizer" in model.init_with
-        return Pretrained.of(open_checkpoint(Path(model.init_from), model.init_step, world, with_optimizer))
-    if model.init_step or model.init_with:
-        raise UserError(f"model.init_step and model.init_with need one of our runs, and {model.init_from} isn't one.")
-    with world.one_rank_per_node_first():
-        return open_model(model.init_from)
 
 
 def resumed_start(own: Pretrained, progress: Progress, architecture: Architecture) -> Start:

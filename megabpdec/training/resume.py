@@ -6,6 +6,7 @@ from pathlib import Path
 from megabpdec.checkpoint.format import Checkpoint, Record
 from megabpdec.checkpoint.history import History
 from megabpdec.config import Config
+from megabpdec.config.overrides import changes
 from megabpdec.errors import UserError
 from megabpdec.parallel.world import World
 
@@ -44,14 +45,13 @@ def checkpoint_to_resume(config: Config, world: World) -> Checkpoint | None:
 
 
 def check_same_run(before: Record, now: Record) -> None:
-    old, new = before.config.flat(), now.config.flat()
-    changes = {key: f"{key} (was {old[key]}, now {new[key]})" for key in new if old[key] != new[key]}
-    refused = [text for key, text in changes.items() if key.startswith(FIXED) and key not in FREE]
+    changed = changes(before.config.flat(), now.config.flat())
+    refused = [text for key, text in changed.items() if key.startswith(FIXED) and key not in FREE]
     forgotten_skips = _skips_behind(before.config, before) - _skips_behind(now.config, before)
     if forgotten_skips:
-        refused.append(changes["data.skip"])
+        refused.append(changed["data.skip"])
     if before.data != now.data:
-        refused.append(changes.get("data.split") or changes.get("data.train") or "data.train (its files have changed)")
+        refused.append(changed.get("data.split") or changed.get("data.train") or "data.train (its files have changed)")
     if before.tokenizer != now.tokenizer:
         refused.append(f"data.tokenizer (its fingerprint was {before.tokenizer}, now {now.tokenizer})")
     if refused:
@@ -59,7 +59,7 @@ def check_same_run(before: Record, now: Record) -> None:
             f"{now.config.run.dir} holds a run with other settings: {'; '.join(refused)}. Restore them to resume, or "
             "choose another run.dir. To go on from this run's weights there, set model.init_from to it."
         )
-    for key, text in changes.items():
+    for key, text in changed.items():
         if key.startswith(ANNOUNCED):
             log.warning("Resuming with a changed setting: %s.", text)
 

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from megabpdec import __version__
 from megabpdec.checkpoint.format import Checkpoint, Progress, Record
 from megabpdec.config import Config
 from megabpdec.config.schema import SHAPE_KEYS, is_own
 from megabpdec.convert.adapt import with_new_tokenizer, with_own_tokenizer, with_positions
 from megabpdec.convert.pretrained import Pretrained
+from megabpdec.convert.sources import open_source
 from megabpdec.data.blend import with_absolute_paths
 from megabpdec.data.corpus import Corpus, recorded_tokenizer, training_blend, training_corpus, validation_corpus
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
@@ -20,7 +22,7 @@ from megabpdec.objectives.batch import Capacity
 from megabpdec.objectives.objective import Objective, warn_of_idle_keys
 from megabpdec.objectives.sizes import reading_of
 from megabpdec.parallel.world import World
-from megabpdec.training.origin import Start, first_start, open_source, resumed_start
+from megabpdec.training.origin import Start, first_start, resumed_start
 from megabpdec.training.schedule import samples_of
 
 log = logging.getLogger(__name__)
@@ -44,6 +46,7 @@ class Run:
 
     def record(self, progress: Progress) -> Record:
         return Record(
+            release=__version__,
             progress=progress,
             architecture=self.architecture,
             config=self.config,
@@ -65,6 +68,8 @@ def prepare(config: Config, world: World, resumed: Checkpoint | None = None) -> 
         architecture = continued_architecture(config, source.architecture, config.model.init_from)
     else:
         architecture = new_architecture(config, tokenizer.vocab_size, tokenizer.id_of("pad_token"))
+    if resumed:
+        architecture = architecture.with_constants_of(resumed.record.architecture)
     config = config.updated("model", **{key: getattr(architecture, key) for key in SHAPE_KEYS})
     config = config.updated("decoder", unmask=config.decoder.shares)
     reading, objective = reading_of(config), Objective(config, tokenizer)  # refused before an index is built

@@ -10,6 +10,7 @@ import torch
 
 from megabpdec.model.cost import training_flops
 from megabpdec.model.network import Model
+from megabpdec.model.precision import DTYPES
 from megabpdec.model.weights import in_decoder, shapes
 from megabpdec.objectives.batch import Batch
 from megabpdec.parallel.engine import Engine
@@ -17,8 +18,8 @@ from megabpdec.parallel.layout import arrange
 from megabpdec.parallel.world import World
 from megabpdec.parallel.zero import check_precision
 from megabpdec.training.allocator import keep_freed_memory
-from megabpdec.training.hardware import DTYPES, Kernel, choose_compilation
-from megabpdec.training.loader import Dealer, prefetched
+from megabpdec.training.hardware import Kernel, choose_compilation
+from megabpdec.training.loader import ALIGNMENT, Dealer, prefetched
 from megabpdec.training.micro_batch import choose_micro_batch
 from megabpdec.training.run import Run
 from megabpdec.training.schedule import learning_rate
@@ -27,8 +28,6 @@ from megabpdec.training.validation import validate
 from megabpdec_kernels.attention.torch_attention import torch_attention
 
 log = logging.getLogger(__name__)
-
-ALIGNMENT = 8  # rows, for tensor cores
 
 
 class Trainer:

@@ -1,6 +1,7 @@
 import json
 import shutil
 import subprocess
+from dataclasses import replace
 
 import pytest
 import torch
@@ -220,3 +221,22 @@ def test_copies_that_differ_by_one_bit_stop_the_run(trainings, layout):
     run = trainings.run(f"{layout} checkpoint.every=2", 2, before=nudge_a_copy_on_rank_1)
     assert "on ranks 0 and 1 have drifted apart" in run.outcome.error()
     assert run.kept == ["step-00000002"]
+
+
+def choose_another_epsilon():
+    from megabpdec.training import run
+
+    usual = run.new_architecture
+    run.new_architecture = lambda *given: replace(usual(*given), norm_eps=0.1)
+
+
+def test_a_run_keeps_its_maths_when_a_later_release_would_choose_otherwise(trainings):
+    first = trainings.run("run.stop_step=4")
+    assert_identical(trainings.run(folder=first.folder, before=choose_another_epsilon), trainings.once())
+
+
+def test_a_mixture_in_another_order_is_another_run(trainings):
+    first = trainings.run("objective.mixture={mlm,causal} run.stop_step=1")
+    assert (
+        "objective.mixture (was" in trainings.run("objective.mixture={causal,mlm}", folder=first.folder).outcome.error()
+    )

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megabpdec import cores
+from megabpdec import cgroups, cores
 from megabpdec.discovery import first_node, mpi_task, srun_task
 from megabpdec.parallel import placement
 from megabpdec.parallel.placement import Seat, gpu_problem, place
@@ -23,6 +23,8 @@ STEP = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}
 def system(tmp_path, monkeypatch):
     """Write here what /sys would hold."""
     monkeypatch.setattr(cores, "SYS", tmp_path)
+    monkeypatch.setattr(cgroups, "GROUPS", tmp_path / "fs/cgroup")
+    monkeypatch.setattr(cgroups, "OWN_GROUPS", tmp_path / "own")
     monkeypatch.delenv("SLURM_CPUS_ON_NODE", raising=False)
 
     def write(name, text):
@@ -98,6 +100,7 @@ def test_cores_are_shared_among_a_nodes_ranks(allowed, threads):
 
 def test_cores_that_are_seen_but_not_granted(system, monkeypatch):
     share = partial(cores.fair_share, range(64), [range(64)] * 2)
+    system("own", "0::/job/step\n2:cpu,cpuacct:/")
     system("fs/cgroup/cpu.max", "max 100000")
     system("fs/cgroup/cpu/cpu.cfs_quota_us", -1)
     system("fs/cgroup/cpu/cpu.cfs_period_us", 100000)
@@ -106,7 +109,7 @@ def test_cores_that_are_seen_but_not_granted(system, monkeypatch):
     assert share() == 8
     system("fs/cgroup/cpu/cpu.cfs_quota_us", 1000000)
     assert share() == 5
-    system("fs/cgroup/cpu.max", "450000 100000")
+    system("fs/cgroup/job/cpu.max", "450000 100000")
     assert share() == 2
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from megabpdec.cluster.request import Request, seconds_in
-from megabpdec.cluster.script import as_overrides
 from megabpdec.config import load_config, preset_names
+from megabpdec.config.overrides import as_overrides
 from megabpdec.errors import UserError
 from tests.cluster.cluster import LAUNCHERS
 from tests.jobs import command

@@ -80,16 +80,16 @@ from megabpdec.parallel.world import join_world
 with join_world() as world:
     seen = world.exchange([int(os.environ["SLURM_PROCID"]), socket.gethostname(), world.local_rank])
     if world.is_main:
-        print(json.dumps([seen, world.nodes, world.launcher]))
+        print(json.dumps([seen, world.nodes]))
 """
 
 
 def test_ranks_are_numbered_node_by_node_whatever_order_srun_gives(cluster, tmp_path):
     (tmp_path / "order").write_text("n2\nn1\nn2\nn1\n")
     srun = ["srun", "--ntasks=4", "--distribution=arbitrary", "--mpi=pmi2", "--kill-on-bad-exit"]
-    seen, nodes, launcher = cluster.run(*srun, sys.executable, "-c", PROBE, SLURM_HOSTFILE=tmp_path / "order").json()
+    seen, nodes = cluster.run(*srun, sys.executable, "-c", PROBE, SLURM_HOSTFILE=tmp_path / "order").json()
     assert seen == [[1, "n1", 0], [3, "n1", 1], [0, "n2", 0], [2, "n2", 1]]
-    assert (nodes, launcher) == (["n1", "n1", "n2", "n2"], "srun")
+    assert nodes == ["n1", "n1", "n2", "n2"]
 
 
 def test_a_node_whose_name_only_slurm_knows(cluster):

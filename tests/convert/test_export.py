@@ -12,11 +12,14 @@ from megabpdec.checkpoint.history import open_checkpoint
 from megabpdec.config import load_config
 from megabpdec.convert.export import export
 from megabpdec.data.indexed import open_dataset
+from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.model.layers import State
 from megabpdec.objectives.batch import Capacity
 from megabpdec.objectives.written import written_order
 from megabpdec.parallel.world import World
+from megabpdec.text.writer import write_dataset
 from megabpdec.training.run import prepare
+from tests.datasets import ids_of
 from tests.jobs import command
 from tests.models import model_with
 
@@ -95,8 +98,8 @@ def test_the_exported_tokenizer_gives_preprocess_ids(trainings, manual, tmp_path
         export(run.folder, tmp_path / family)
         stock = AutoTokenizer.from_pretrained(tmp_path / family)
         for index, text in enumerate(texts):
-            assert stock(text).input_ids == [stock.cls_token_id, *dataset.sequence(index), stock.sep_token_id]
-        assert "Café Éclair" in stock.decode(dataset.sequence(0))
+            assert stock(text).input_ids == [stock.cls_token_id, *ids_of(dataset, index), stock.sep_token_id]
+        assert "Café Éclair" in stock.decode(ids_of(dataset, 0))
         pair = stock(texts[0], f"a {stock.mask_token}", return_tensors="pt")
         assert AutoModelForMaskedLM.from_pretrained(tmp_path / family)(**pair).logits.isfinite().all()
 
@@ -134,6 +137,14 @@ def test_a_lone_checkpoint_from_a_split_model_exports_without_its_data(trainings
     export(trainings.once().folder, tmp_path / "alone")
     split, alone = (load_file(tmp_path / name / "model.safetensors") for name in ("split", "alone"))
     torch.testing.assert_close(split, alone, rtol=0, atol=1e-4)
+
+
+def test_the_card_has_no_loss_on_other_text_that_took_the_datas_place(trainings, manual, tmp_path):
+    command("merge", manual / "all", "--output", tmp_path / "all").check()
+    run = trainings.run(f"data.train={tmp_path}/all train.steps=1")
+    write_dataset(tmp_path / "all", [[range(10, 30)]] * 100, load_tokenizer(str(manual / "tokenizer")))
+    outcome = command("export", run.folder, "--output", tmp_path / "model", "--json")
+    assert "measured_on" not in outcome.json() and "other data is now where it was" in outcome.stderr
 
 
 def test_what_cannot_be_exported(trainings, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 
 from megabpdec.data.indexed import open_dataset
 from megabpdec.errors import UserError
+from tests.datasets import ids_of
 
 TOKENS = struct.pack("<6H", 5, 6, 2, 7, 8, 65_535)
 SEQUENCES = struct.pack("<3i3q", 2, 1, 3, 0, 4, 6)
@@ -23,7 +24,7 @@ def write(folder, index, tokens=TOKENS):
 def test_datasets_that_megatron_wrote(name, shared_data):
     expected = json.loads((shared_data / "megatron/expected.json").read_text())[name]
     dataset = open_dataset(shared_data / "megatron" / name)
-    ids = b"".join(dataset.sequence(i).astype("<i8").tobytes() for i in range(expected["sequences"]))
+    ids = b"".join(ids_of(dataset, i).astype("<i8").tobytes() for i in range(expected["sequences"]))
     assert hashlib.sha256(ids).hexdigest() == expected["sha256_of_all_ids_as_int64_le"]
     assert (dataset.tokens.dtype, dataset.tokens.max()) == (expected["dtype"], expected["max_id"])
     assert dataset.tokens[:10].tolist() == expected["first_ids"]
@@ -38,7 +39,7 @@ def test_datasets_that_megatron_wrote(name, shared_data):
 )
 def test_layouts(index, boundaries, tmp_path):
     dataset = open_dataset(write(tmp_path, index))
-    assert [dataset.sequence(i).tolist() for i in range(3)] == [[5, 6], [2], [7, 8, 65_535]]
+    assert [ids_of(dataset, i).tolist() for i in range(3)] == [[5, 6], [2], [7, 8, 65_535]]
     assert dataset.boundaries.tolist() == boundaries
 
 

@@ -9,10 +9,11 @@ from transformers import AutoTokenizer
 from megabpdec.finetune.answers import Answer, Answers, AnswersOrNone
 from megabpdec.finetune.encoding import Encoder
 from megabpdec.finetune.entities import Entities, entities_in
-from megabpdec.finetune.head import IGNORED, Example
+from megabpdec.finetune.head import Example
 from megabpdec.finetune.settings import DataSettings, Settings, load_settings
 from megabpdec.finetune.tasks import TASKS
 from megabpdec.finetune.texts import Classes
+from megabpdec.objectives.batch import NO_LABEL
 
 ANSWERS = AnswersOrNone([], load_settings(["answer.max_len=400"], {}))
 RELEASED = ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
@@ -95,7 +96,7 @@ def test_entities_map_back_through_windows(encoder, pairs):
     example = Example("0", *zip(*pairs, strict=True))
     head = Entities(Entities.labels_in([example]), Settings())
     assert entities_in(tagged(head, example, encoder)) == entities_in(example.gold)
-    assert sum((row.target != IGNORED).sum() for row in head.rows([example], encoder)) == len(pairs)
+    assert sum((row.target != NO_LABEL).sum() for row in head.rows([example], encoder)) == len(pairs)
 
 
 def test_a_word_that_gives_no_token_does_not_shift_the_others(encoder):

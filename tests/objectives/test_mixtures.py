@@ -130,6 +130,8 @@ def test_a_key_that_nothing_reads_is_pointed_out(gapped, caplog):
     assert "no effect" not in caplog.text
     prepared(gapped, "objective.rate=0.3 objective.kind=causal")
     assert "objective.rate has no effect" in caplog.text
+    prepared(gapped, 'objective.rate=0.4 objective.mixture={"mlm":{"rate":0.15}}')
+    assert "each member of objective.mixture has its own" in caplog.text
 
 
 @pytest.mark.parametrize("preset", preset_names())

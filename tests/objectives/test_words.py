@@ -9,10 +9,10 @@ import pytest
 import tokenizers
 from tokenizers import models
 
+from megabpdec.data.backends import BERT_ROLES
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.errors import UserError
 from megabpdec.objectives.batch import NO_LABEL, Capacity
-from megabpdec.text.backends import BERT_ROLES
 from megabpdec.text.train_tokenizer import Recipe, train_tokenizer
 from tests.objectives.rows import as_rows, flattened, objective
 

@@ -6,13 +6,15 @@ from types import SimpleNamespace
 
 import pytest
 
+from megabpdec import cgroups
 from megabpdec.config import load_config
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import new_architecture
 from megabpdec.parallel import memory
+from megabpdec.parallel.room import CPU_MARGIN, CPU_RESERVE, GIB
 from megabpdec.parallel.world import World
 from megabpdec.training import micro_batch
-from megabpdec.training.micro_batch import CPU_MARGIN, CPU_RESERVE, GIB, choose_micro_batch
+from megabpdec.training.micro_batch import choose_micro_batch
 from tests.planner.meter import measure_steps
 
 ROOM = 5e6  # bytes for tensors, on the smaller of two machines
@@ -40,8 +42,8 @@ def test_ranks_agree_on_a_size_that_fills_the_smaller_memory(trainings, tmp_path
 def choose(monkeypatch, tmp_path):
     """For `bpdec-base` on ranks of one machine of 64 GiB, whose control groups are in `tmp_path`."""
     monkeypatch.setattr(micro_batch.psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
-    monkeypatch.setattr(micro_batch, "OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(micro_batch, "GROUPS", tmp_path)
+    monkeypatch.setattr(cgroups, "OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(cgroups, "GROUPS", tmp_path)
     monkeypatch.setattr(World, "exchange", lambda _, value: [value])
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
 
@@ -60,7 +62,7 @@ def test_what_saves_memory_allows_more_rows(choose):
 
 
 def test_no_room_for_one_row_names_the_settings(choose):
-    with pytest.raises(UserError, match=r"room for no row.*train.recompute=true, parallel.zero=3"):
+    with pytest.raises(UserError, match=r"room for no row.*train.recompute=true;.*parallel.zero=3"):
         choose("model.hidden=4096", ranks=2)
 
 

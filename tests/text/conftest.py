@@ -12,6 +12,7 @@ from megabpdec.data.indexed import open_dataset
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.text import chunks
 from megabpdec.text.train_tokenizer import Recipe, train_tokenizer
+from tests.datasets import ids_of
 
 
 @pytest.fixture(scope="session")
@@ -65,7 +66,7 @@ def preprocess(run, bpe):
 def read_back(bpe):
     def read_back(prefix="out"):
         dataset = open_dataset(prefix)
-        return [bpe.backend.decode(dataset.sequence(i).tolist()) for i in range(len(dataset.lengths))]
+        return [bpe.backend.decode(ids_of(dataset, i).tolist()) for i in range(len(dataset.lengths))]
 
     return read_back
 

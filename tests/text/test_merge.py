@@ -11,6 +11,7 @@ from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.text import merge, writer
 from megabpdec.text.writer import Block, DatasetWriter, write_dataset
+from tests.datasets import ids_of
 
 
 @pytest.mark.parametrize("count", [1, 3, 11])
@@ -60,7 +61,7 @@ def test_other_tools_datasets_merge_into_the_wider_type(run, shared_data):
     assert run("merge", *prefixes, "--output", "out")["documents"] == 300
     first, second, merged = map(open_dataset, [*prefixes, "out"])
     assert np.array_equal(merged.tokens, np.concatenate([first.tokens, second.tokens]))
-    assert np.array_equal(merged.sequence(merged.boundaries[250]), second.sequence(50))
+    assert np.array_equal(ids_of(merged, merged.boundaries[250]), ids_of(second, 50))
 
 
 @pytest.mark.parametrize(("learned", "dtype"), [(65_497, "uint16"), (65_535, "int32")])
@@ -90,7 +91,7 @@ def write_sparse(prefix):
 def test_offsets_past_2_and_4_gib_also_after_a_merge(run, monkeypatch):
     write_sparse(Path("a"))
     write_sparse(Path("b"))
-    assert open_dataset("a").sequence(3).tolist() == [65_535, 65_536]
+    assert ids_of(open_dataset("a"), 3).tolist() == [65_535, 65_536]
 
     append = DatasetWriter.append
 
@@ -107,13 +108,13 @@ def test_offsets_past_2_and_4_gib_also_after_a_merge(run, monkeypatch):
     assert merged.pointers.tolist() == [
         (i << 31) + extra for i, extra in zip([0, 1, 2, 3, 3, 4, 5, 6], [0] * 4 + [8] * 4, strict=True)
     ]
-    assert merged.sequence(3).tolist() == merged.sequence(7).tolist() == [65_535, 65_536]
+    assert ids_of(merged, 3).tolist() == ids_of(merged, 7).tolist() == [65_535, 65_536]
 
 
 def test_write_dataset(bpe, tmp_path):
     write_dataset(tmp_path / "out", [[[5, 6], [7]], [[8, 9, 10]]], bpe)
     dataset = open_dataset(tmp_path / "out")
-    assert [dataset.sequence(i).tolist() for i in range(3)] == [[5, 6], [7], [8, 9, 10]]
+    assert [ids_of(dataset, i).tolist() for i in range(3)] == [[5, 6], [7], [8, 9, 10]]
     assert dataset.boundaries.tolist() == [0, 2, 3]
     assert dataset.metadata["tokenizer"]["fingerprint"] == bpe.fingerprint
 

@@ -15,11 +15,12 @@ from megabpdec.data.indexed import open_dataset
 from megabpdec.errors import UserError
 from megabpdec.text import encode, workers
 from megabpdec.text import preprocess as job
-from megabpdec.text.corpus import Corpus
+from megabpdec.text.corpus import TextFiles
 from megabpdec.text.draft import claim_draft
-from megabpdec.text.options import Reading
+from megabpdec.text.options import ReadOptions
 from megabpdec.text.sources import find_sources
 from megabpdec.text.writer import DatasetWriter
+from tests.datasets import ids_of
 
 
 def command(bpe, *arguments):
@@ -61,8 +62,8 @@ def test_workers_do_not_change_the_output(corpus, preprocess, files_of, small_ch
 
 def test_reading_waits_for_a_slow_disk(corpus, bpe, small_chunks):
     taken = count()
-    chunks = (placed for placed in Corpus(find_sources([str(corpus)]), Reading()).chunks() if next(taken) >= 0)
-    with workers.Workers(encode.Encoder(bpe, Reading(), False), 2) as pool:
+    chunks = (placed for placed in TextFiles(find_sources([str(corpus)]), ReadOptions()).chunks() if next(taken) >= 0)
+    with workers.Workers(encode.Encoder(bpe, ReadOptions(), False), 2) as pool:
         next(pool.encode(chunks))
     assert next(taken) == 2 * workers.CHUNKS_AHEAD
 
@@ -172,7 +173,7 @@ def test_one_50_megabyte_line(run, bpe):
     )
     printed = subprocess.check_output([sys.executable, "-c", measure, *command(bpe, "in.txt", "--output", "out")])
     assert int(printed.split()[-1]) < 700_000  # kB
-    assert np.array_equal(open_dataset("out").sequence(0), np.tile(bpe.encode([sentence])[0], repeats))
+    assert np.array_equal(ids_of(open_dataset("out"), 0), np.tile(bpe.encode([sentence])[0], repeats))
 
 
 @pytest.mark.slow
@@ -188,4 +189,4 @@ def test_the_files_are_the_ones_megatron_writes_and_reads(preprocess, shared_dat
     preprocess(folder / "wiki200.jsonl.gz", "--split-sentences", output="own")
     ours, theirs = open_dataset("own"), IndexedDataset("own")
     assert np.array_equal(theirs.document_indices, ours.boundaries)
-    assert all(np.array_equal(theirs[i], ours.sequence(i)) for i in range(len(ours.lengths)))
+    assert all(np.array_equal(theirs[i], ids_of(ours, i)) for i in range(len(ours.lengths)))

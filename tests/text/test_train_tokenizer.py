@@ -9,11 +9,12 @@ import pytest
 from megabpdec.data.indexed import open_dataset
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.errors import UserError
-from megabpdec.text.corpus import Corpus
-from megabpdec.text.options import Reading
+from megabpdec.text.corpus import TextFiles
+from megabpdec.text.options import ReadOptions
 from megabpdec.text.sample import draw_sample
 from megabpdec.text.sources import find_sources
 from megabpdec.text.train_tokenizer import Recipe, train_sentencepiece, train_tokenizer
+from tests.datasets import ids_of
 
 KINDS = ["wordpiece", "bpe", "sentencepiece"]
 MIXED = "Café naïve Ångström, 東京は大きい。  Привет\nмир! The class ☃ "
@@ -34,7 +35,7 @@ def test_auto_tokenizer_gives_the_same_ids_and_frames_them(each_tokenizer, prepr
 
     Path("in.jsonl").write_text(json.dumps({"text": [MIXED, "the class"]}))
     preprocess("in.jsonl", tokenizer=each_tokenizer.name)
-    first, second = (open_dataset("out").sequence(i).tolist() for i in range(2))
+    first, second = (ids_of(open_dataset("out"), i).tolist() for i in range(2))
     stock = AutoTokenizer.from_pretrained(each_tokenizer.name)
     cls, sep, mask = stock.cls_token_id, stock.sep_token_id, stock.mask_token_id
     assert stock(MIXED).input_ids == [cls, *first, sep]
@@ -115,7 +116,7 @@ def test_command_reports_a_short_vocabulary_and_never_overwrites(kind, run):
 
 def test_sample_is_bounded_seeded_and_even(tmp_path):
     (tmp_path / "a.txt").write_text("".join(f"{i:099}\n" for i in range(10_000)))
-    corpus = Corpus(find_sources([str(tmp_path)]), Reading())
+    corpus = TextFiles(find_sources([str(tmp_path)]), ReadOptions())
     first, again, other = (draw_sample(corpus, 99_000, seed).whole.passages() for seed in (0, 0, 1))
     assert len(first) == 1000
     assert first == again

@@ -36,5 +36,5 @@ def put_a_run_there(finished, folder, *_):
 
 def test_a_job_that_came_and_went_during_start_up_is_not_trained_over(trainings, tmp_path):
     overtake = partial(put_a_run_there, trainings.once().folder, tmp_path)
-    run = trainings.run(folder=tmp_path, before=at("megabpdec.training.loop:prepare", overtake))
+    run = trainings.run(folder=tmp_path, before=at("megabpdec.training.checks:prepare", overtake))
     assert "while this one started" in run.outcome.error() and run.kept == ["step-00000010"]

@@ -61,7 +61,7 @@ def test_a_stuck_rank_is_told_from_those_that_wait_for_it(trainings, tmp_path, t
 
 
 def test_patience_ends_too_and_also_for_a_lone_rank(trainings, tmp_path):
-    hang = at("megabpdec.training.loop:prepare", sleep(1000))
+    hang = at("megabpdec.training.checks:prepare", sleep(1000))
     outcome = ended(trainings, tmp_path, f"{IMPATIENT} run.patience_minutes=0.03", 1, hang)
     assert "run.patience_minutes=0.03" in outcome.error()
 
@@ -77,7 +77,7 @@ def test_of_ranks_that_all_wait_in_our_code_the_odd_one_is_blamed():
 def test_slow_work_and_a_suspended_job_are_not_stuck(trainings, tmp_path):
     long, short = sleep(TIMEOUT + 0.5), sleep(TIMEOUT / 3)
     slowness = each(
-        at("megabpdec.training.loop:prepare", long, rank=0),
+        at("megabpdec.training.checks:prepare", long, rank=0),
         at(STEP, long, rank=1),
         *(at(MICRO_BATCH, short, call, rank=1) for call in (5, 6, 7, 8)),  # all of step 2
         at(VALIDATION, long, rank=1),

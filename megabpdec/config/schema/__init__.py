@@ -6,7 +6,7 @@ from pydantic import model_validator
 
 from megabpdec.config.schema.data import Blend, DataConfig
 from megabpdec.config.schema.decoder import DecoderConfig, DecoderKind
-from megabpdec.config.schema.fields import Section, is_own, require
+from megabpdec.config.schema.fields import Sections, is_own, require
 from megabpdec.config.schema.model import SHAPE_KEYS, Activation, Family, ModelConfig
 from megabpdec.config.schema.objective import Member, ObjectiveConfig
 from megabpdec.config.schema.run import CheckpointConfig, RunConfig
@@ -28,7 +28,7 @@ __all__ = [
 ]
 
 
-class Config(Section):
+class Config(Sections):
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     decoder: DecoderConfig = DecoderConfig()
@@ -56,10 +56,6 @@ class Config(Section):
             "decoder.kind=cross needs a text to write. Set objective.kind=span or prefix",
         )
         return self
-
-    def flat(self) -> dict[str, Any]:
-        sections = self.model_dump(mode="json")
-        return {f"{section}.{key}": value for section, keys in sections.items() for key, value in keys.items()}
 
     def updated(self, section: str, **values: Any) -> Self:
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})

@@ -37,6 +37,10 @@ def require_steps_or_share(value: float, key: str) -> None:
     require(value < 1 or value == int(value), f"{key}={value} must be whole steps, or a share below 1")
 
 
+def in_steps(length: float, steps: int) -> int:
+    return round(length * steps) if length < 1 else int(length)
+
+
 def is_own(kind: str) -> bool:
     """Whether it names the user's own code."""
     return ":" in kind
@@ -53,3 +57,9 @@ def kind_or_own(key: str, *kinds: str) -> AfterValidator:
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Sections(Section):
+    def flat(self) -> dict[str, Any]:
+        sections = self.model_dump(mode="json")
+        return {f"{section}.{key}": value for section, keys in sections.items() for key, value in keys.items()}

@@ -109,6 +109,15 @@ class ObjectiveConfig(OneObjective):
     def is_masked_lm(self) -> bool:
         return all(member.kind == "mlm" for member in self.members.values())
 
+    def overridden_keys(self) -> list[str]:
+        """Those that are set for all members, and that none takes. In a resolved config, each has every key."""
+        usual = OneObjective(kind=self.kind)
+        return [
+            key
+            for key in OneObjective.model_fields
+            if all(getattr(self, key) != getattr(other, key) for other in (usual, *self.members.values()))
+        ]
+
     @model_validator(mode="before")
     @classmethod
     def _members_inherit(cls, given: Any) -> Any:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer, models
 
+from megabpdec.data import backends
 from megabpdec.errors import UserError
-from megabpdec.text import backends
 
 PATTERNS = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")  # a folder's first match is used
 BRACKETED = re.compile(r"\[.+\]|<.+>")

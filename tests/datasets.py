@@ -1,0 +1,3 @@
+def ids_of(dataset, index):
+    start = int(dataset.pointers[index]) // dataset.tokens.itemsize
+    return dataset.tokens[start : start + int(dataset.lengths[index])]
