@@ -5,14 +5,15 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
+import transformers
+
+from tests.hub import stand_in_hub
+from tests.tutorials import ROOT, follow, newcomers_folder
 
 pytestmark = pytest.mark.slow
-
-ROOT = Path(__file__).parents[1]
 
 
 def run(*arguments, **options):
@@ -86,7 +87,50 @@ def from_text_to_export(environment, manual, work, **variables):
     return megabpdec
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+@pytest.fixture(scope="module")
+def installed(sources, dependencies, tmp_path_factory):
+    """The variables of a shell in which the wheel's environment is active."""
+    environment = Environment(tmp_path_factory.mktemp("installed"), borrowing=dependencies)
+    environment.install(sources["wheel"])
+    for name in ("deepspeed", "hf"):  # borrowed programs must run in this environment too
+        _, *lines = (dependencies.folder / "bin" / name).read_text().splitlines(keepends=True)
+        (program := environment.folder / "bin" / name).write_text(
+            "".join([f"#!{environment.folder}/bin/python\n", *lines])
+        )
+        program.chmod(0o755)
+    path, home = f"{environment.folder / 'bin'}:/usr/bin:/bin", str(tmp_path_factory.mktemp("home"))
+    yield {"PATH": path, "HOME": home, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    shutil.rmtree(environment.folder)
+
+
+def test_the_readme_and_the_page_on_your_own_code(installed, manual, tmp_path):
+    folder, offline = newcomers_folder(tmp_path, manual), installed | {"HF_HUB_OFFLINE": "1"}
+    assert "ModernBertForMaskedLM" in follow("README.md", folder, offline)
+    assert "2 data x" in (folder / "runs/base/train.log").read_text()
+    follow("docs/extending.md", folder, offline)
+    assert "objective   own" in (folder / "examples/runs/tiny/train.log").read_text()
+
+
+def test_the_tutorial_ends_with_stock_models_on_the_hub(installed, manual, tmp_path):
+    folder, hub = newcomers_folder(tmp_path / "work", manual), tmp_path / "hub"
+    with stand_in_hub(hub) as variables:
+        assert "'label': '" in follow("docs/tutorial.md", folder, installed | variables)
+    assert transformers.pipeline("text-classification", model=str(hub / "you/classifier"))("a")[0]["label"] in (
+        "long",
+        "short",
+    )
+    assert transformers.AutoModelForMaskedLM.from_pretrained(hub / "you/encoder").config.model_type == "modernbert"
+    assert [path for path in hub.glob("you/*/*") if bytes(tmp_path) in path.read_bytes()] == []
+
+
+def test_the_page_on_continued_pretraining(installed, manual, tmp_path):
+    folder = newcomers_folder(tmp_path, manual)
+    follow("docs/continuing.md", folder, installed | {"HF_HUB_OFFLINE": "1"})
+    for name in ("bpdec-base", "stock", "start", "novels"):
+        assert "the encoder of" in (folder / "runs" / name / "train.log").read_text()
+
+
+@pytest.mark.parametrize("source", ["sdist", "git"])
 def test_it_preprocesses_trains_and_exports(sources, dependencies, manual, tmp_path, source):
     environment = Environment(tmp_path / "environment", borrowing=dependencies)
     environment.install(sources[source])

@@ -1,0 +1,75 @@
+"""Following a page as written. Its `sh` and `python` blocks run in order, and a `yaml` block names its file."""
+
+import csv
+import gzip
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import transformers
+
+from tests.jobs import free_port
+
+ROOT = Path(__file__).parents[1]
+
+# Only sizes change: later settings replace the page's.
+AT_TOY_SIZE = """
+set -eu
+short="train.steps=3 train.global_batch=4 train.validate_rows=4 train.precision=fp32 optimizer.warmup=0"
+megabpdec() {
+    case $1 in
+    train) command megabpdec "$@" $short ;;
+    finetune) command megabpdec "$@" train.steps=2 ;;
+    *) command megabpdec "$@" ;;
+    esac
+}
+deepspeed() {
+    [[ "$1 $2" == "--num_gpus 8" ]]
+    DS_ACCELERATOR=cpu command deepspeed --num_gpus 2 --master_port "$PORT" "${@:3}" \\
+        $short model.layers=1 model.hidden=64
+}
+"""
+
+
+def blocks_of(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def follow(page, folder, environment):
+    """Returns what was printed."""
+    printed = ""
+    for language, code in blocks_of(ROOT / page):
+        if language == "yaml":
+            (folder / re.match(r"# (\S+)", code)[1]).write_text(code)
+        elif language:
+            program = {"sh": ["bash", "-c", AT_TOY_SIZE + code], "python": ["python", "-c", code]}[language]
+            variables = environment | {"PORT": str(free_port())}
+            done = subprocess.run(program, cwd=folder, env=variables, capture_output=True, text=True)
+            assert done.returncode == 0, code + done.stdout + done.stderr
+            printed += done.stdout
+    return printed
+
+
+def newcomers_folder(folder, manual):
+    """The files that the pages ask their reader for."""
+    (folder / "corpus").mkdir(parents=True)
+    shutil.copy(manual / "text.jsonl", folder / "corpus")
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    lines = (manual / "text.jsonl").read_text().splitlines()
+    (folder / "labelled").mkdir()
+    for split, part, some in (("train", "train", lines[:200]), ("dev", "valid", lines[200:240])):
+        (folder / f"novels-{part}.jsonl.gz").write_bytes(gzip.compress("\n".join(some).encode()))
+        texts = [json.loads(line)["text"] for line in some]
+        with (folder / f"labelled/{split}.csv").open("w") as file:
+            csv.writer(file).writerows(
+                [("text", "label"), *((text, "long" if text[200:] else "short") for text in texts)]
+            )
+
+    bert = folder / "google-bert/bert-base-uncased"  # a folder goes before a name on the Hub
+    tokenizer = transformers.AutoTokenizer.from_pretrained(manual / "tokenizer")
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(bert)
+    tokenizer.save_pretrained(bert)
+    return folder
