@@ -1,0 +1,69 @@
+"""Writes one small example of each stored format, as this release does, for later releases to open.
+
+    python tests/stored/make.py /an/empty/folder
+
+Copy what it leaves to a new folder beside this file. The files record that folder's path, so choose a plain one.
+"""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+WORDS = ["a", "the", "cat", "dog", "bird", "sees", "hears", "finds", "small", "old", "here", "today"]
+MINE = """
+extends: tiny
+data: {train: data, split: "90,10", seq_len: 32, format: segment-pair}
+model: {family: bert, layers: 1, hidden: 16, heads: 2, mlp: 16, max_positions: 32, dropout: 0.1}
+objective: {pair: nsp, unit: word}
+train: {steps: 6, global_batch: 8, precision: fp32, validate_every: 3, validate_rows: 8}
+optimizer: {warmup: 1}
+"""
+STUDY = """
+base: mine.yaml
+arms: {bpdec: }
+seeds: [1]
+equal: tokens
+tasks: {classify: {train.steps: 2}}
+probe: {rows: 8, valid_rows: 8, epochs: 1}
+"""
+
+
+def write_inputs():
+    draw = random.Random(0)
+    texts = [[" ".join(draw.choices(WORDS, k=draw.randint(3, 7))) for _ in range(4)] for _ in range(40)]
+    Path("text.jsonl").write_text("".join(json.dumps(sentences) + "\n" for sentences in texts))
+    Path("classify").mkdir()
+    for split, some in (("train", texts[:24]), ("dev", texts[24:])):
+        rows = [f"{sentences[0]},{'cat' in sentences[0]}\n" for sentences in some]
+        Path(f"classify/{split}.csv").write_text("".join(["text,label\n", *rows]))
+    Path("mine.yaml").write_text(MINE.lstrip())
+    Path("study.yaml").write_text(STUDY.lstrip())
+
+
+def megabpdec(line, *launcher):
+    subprocess.run([sys.executable, *launcher, "-m", "megabpdec", *line.split()], check=True)
+
+
+def main():
+    os.chdir(sys.argv[1])
+    write_inputs()
+    megabpdec("tokenizer text.jsonl --kind wordpiece --vocab-size 56 --output tokenizer")
+    megabpdec("preprocess text.jsonl --tokenizer tokenizer --output data")
+    two_ranks = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    megabpdec("train mine.yaml run.dir=run run.stop_step=3", *two_ranks)
+    shutil.copytree("run", "finished")
+    megabpdec("train mine.yaml run.dir=finished")
+    Path("finished/metrics.jsonl").rename("expected.jsonl")  # what resuming the run must give
+    megabpdec("finetune classify --model run --data classify --output tuned train.steps=2")
+    megabpdec("ablate study.yaml --data classify --output study")
+    logs = [path for name in ("tensorboard", "*.log", ".*lock", "report.html") for path in Path().rglob(name)]
+    for path in [*logs, Path("finished"), *Path("study").glob("*/*/checkpoints")]:
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""What each release stored must open in this one. The folders beside this file never change."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForPreTraining
+
+import megabpdec
+from megabpdec.data.indexed import open_dataset
+from megabpdec.data.tokenizer import load_tokenizer
+from megabpdec.stored import Format
+from tests.datasets import ids_of
+from tests.jobs import TIMINGS, command
+
+HERE = "data.tokenizer=tokenizer"  # the dataset records where its tokenizer was
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("version-*")), ids=lambda folder: folder.name)
+def stored(request, tmp_path, monkeypatch):
+    """A copy, which is the working folder."""
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
+    return tmp_path / "copy"
+
+
+def lines_of(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_the_dataset_holds_its_text_and_can_be_merged(stored):
+    dataset, tokenizer = open_dataset("data"), load_tokenizer("tokenizer")
+    assert dataset.metadata["tokenizer"]["fingerprint"] == tokenizer.fingerprint
+    sentences = [sentence for document in lines_of(stored / "text.jsonl") for sentence in document]
+    assert [tokenizer.backend.decode(ids_of(dataset, index).tolist()) for index in range(160)] == sentences
+    assert command("merge", "data", "--output", "merged", "--json").json()["documents"] == 40
+
+
+@pytest.mark.parametrize("config", ["mine.yaml", "run/config.resolved.yaml"])
+def test_the_run_goes_on_with_the_same_rows_masks_dropout_and_moments(stored, config):
+    command("train", config, "data.train=data", HERE, "run.dir=run", "run.stop_step=null").check()
+    for found, expected in zip(
+        lines_of(stored / "run/metrics.jsonl"), lines_of(stored / "expected.jsonl"), strict=True
+    ):
+        kept = {name: value for name, value in expected.items() if name not in TIMINGS}
+        assert {name: found[name] for name in kept} == pytest.approx(kept, rel=1e-4)
+
+
+def test_the_checkpoint_is_verified_loaded_and_exported(stored):
+    assert command("inspect", "run", "--json").json()["step"] == 3
+    command("export", "run", "--output", "model").check()
+    ids = [2, 20, 30, 40, 3]
+    stock = AutoModelForPreTraining.from_pretrained("model").bert(torch.tensor([ids])).last_hidden_state[0]
+    torch.testing.assert_close(megabpdec.load("run").encode(ids), stock)
+
+
+def test_the_fine_tuned_model_scores_as_it_did(stored):
+    scores = command("evaluate", "classify", "--model", "tuned", "--data", "classify", "--json").json()
+    assert scores["accuracy"] == json.loads((stored / "tuned/finetune.json").read_text())["accuracy"]
+
+
+def test_the_study_has_nothing_left_to_do_and_all_of_it_is_reported(stored):
+    before = json.loads((stored / "study/results.json").read_text())
+    results = command("ablate", "study.yaml", HERE, "--data", "classify", "--output", "study", "--json").json()
+    assert (results["finished"], results["tables"], results["serving"]) == (1, before["tables"], before["serving"])
+    assert command("report", "study", "run", "tuned", "--output", "page.html", "--json").json()["runs"] == 2
+
+
+def test_a_later_release_s_file_is_refused(tmp_path):
+    Format("study", 2).write(tmp_path / "study.json", {})
+    assert "has format version 2. Upgrade" in command("report", tmp_path, "--output", tmp_path / "page.html").error()
