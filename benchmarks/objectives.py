@@ -9,7 +9,6 @@ Rates are of one core, for 32 rows of 512 read from the dataset, as a share of t
 """
 
 import argparse
-import json
 import os
 import subprocess
 import sys
@@ -28,6 +27,7 @@ from megabpdec.config.overrides import as_overrides
 from megabpdec.data.indexed import open_dataset
 from megabpdec.parallel.world import World
 from megabpdec.training.run import prepare
+from megabpdec.training.status import last_metrics
 
 # The steps of each. A model that predicts every token needs fewer.
 CASES = {
@@ -35,7 +35,7 @@ CASES = {
     **dict.fromkeys(["causal", "two-way", "prefix", "cm3"], 300),
     **dict.fromkeys(["span", "encoder-decoder", "mlm-causal", "ul2"], 700),
 }
-SMALL = ["model.layers=2", "data.seq_len=48", "optimizer.lr=3e-3", "train.precision=fp32", "train.validate_every=9999"]
+SMALL = ["model.layers=2", "data.seq_len=64", "optimizer.lr=1e-3", "train.precision=fp32", "train.validate_every=9999"]
 
 
 def settings_of(name: str) -> list[str]:
@@ -52,7 +52,7 @@ def batch_rates(data: list[str]) -> list[dict]:
     return compare([Side(name, partial(work_of, name), is_ours=True) for name in CASES], 9, torch.device("cpu"))
 
 
-def last_metrics(name: str, settings: list[str], output: Path) -> dict:
+def trained(name: str, settings: list[str], output: Path) -> dict:
     command = [sys.executable, "-m", "megabpdec", "train", "tiny", *settings_of(name), f"train.steps={CASES[name]}"]
     done = subprocess.run(
         [*command, *settings, f"run.dir={output / name}"],
@@ -62,7 +62,7 @@ def last_metrics(name: str, settings: list[str], output: Path) -> dict:
     )
     if done.returncode:
         sys.exit(f"{name}: {done.stderr}")
-    return json.loads((output / name / "metrics.jsonl").read_text().splitlines()[-1])
+    return last_metrics(output / name)
 
 
 def unigram_loss(train: str, valid: str) -> float:
@@ -82,7 +82,7 @@ def main() -> None:
     data = [f"data.train={options.train}", f"data.valid={options.valid}"]
 
     rates = batch_rates(data)
-    train = partial(last_metrics, settings=[*data, *SMALL, *options.overrides], output=options.output)
+    train = partial(trained, settings=[*data, *SMALL, *options.overrides], output=options.output)
     print(f"Token frequencies alone give a loss of {unigram_loss(options.train, options.valid):.2f}.\n")
     print("| Preset | Tokens | `valid_mask_loss` | Batches, tokens/s | Of token masking's |\n|---|---|---|---|---|")
     with ThreadPoolExecutor(options.jobs) as pool:
