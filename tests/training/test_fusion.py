@@ -42,9 +42,9 @@ def trace_only():
         pytest.param("model.family=modern", "", 1, forbid_compiling_after_warm_up, marks=pytest.mark.slow),
     ],
 )
-def test_compiled_blocks_give_the_same_run(trainings, model, layout, ranks, before):
-    compiled = trainings.run(f"{model} {layout} train.compile=true", ranks, before=before, timeout=900)
-    assert_same_run(compiled, trainings.once(model))
+def test_compiled_blocks_give_the_same_run(gapped, model, layout, ranks, before):
+    compiled = gapped.run(f"{model} {layout} train.compile=true", ranks, before=before, timeout=900)
+    assert_same_run(compiled, gapped.once(model))
     assert "torch.compile" in compiled.outcome.stderr
 
 
