@@ -33,7 +33,7 @@ class Environment:
         run(self.folder / "bin/pip", *arguments, cwd=self.folder)
 
     def install(self, source):
-        self.pip("install", "--constraint", ROOT / "constraints.txt", source)
+        self.pip("install", "--no-compile", "--constraint", ROOT / "constraints.txt", source)
 
     def files(self):
         return {
@@ -45,7 +45,7 @@ class Environment:
 
 @pytest.fixture(scope="module", autouse=True)
 def unoptimised(tmp_path_factory):
-    """These tests build the extensions three times, and are about packaging. The last -O flag wins."""
+    """These tests build the extensions twice, and are about packaging. The last -O flag wins."""
     compiler = tmp_path_factory.mktemp("compiler") / "g++"
     compiler.write_text('#!/bin/sh\nexec g++ "$@" -O0\n')
     compiler.chmod(0o755)
@@ -54,17 +54,18 @@ def unoptimised(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def sources(tmp_path_factory):
+def wheel(tmp_path_factory):
+    """`build` makes it from the sdist, as pip would, so a file missing from either fails these tests."""
     folder = tmp_path_factory.mktemp("dist")
     run(sys.executable, "-m", "build", "--outdir", folder, ROOT)
-    return {"wheel": next(folder.glob("*.whl")), "sdist": next(folder.glob("*.tar.gz")), "git": f"git+{ROOT.as_uri()}"}
+    return next(folder.glob("*.whl"))
 
 
 @pytest.fixture(scope="module")
-def dependencies(sources, tmp_path_factory):
+def dependencies(wheel, tmp_path_factory):
     """Only what the wheel declares, installed once and lent to each environment. Triton is left to each."""
     environment = Environment(tmp_path_factory.mktemp("dependencies"))
-    environment.install(sources["wheel"])
+    environment.install(wheel)
     environment.pip("uninstall", "--yes", "megabpdec", "triton")
     yield environment
     shutil.rmtree(environment.folder)
@@ -88,10 +89,10 @@ def from_text_to_export(environment, manual, work, **variables):
 
 
 @pytest.fixture(scope="module")
-def installed(sources, dependencies, tmp_path_factory):
+def installed(wheel, dependencies, tmp_path_factory):
     """The variables of a shell in which the wheel's environment is active."""
     environment = Environment(tmp_path_factory.mktemp("installed"), borrowing=dependencies)
-    environment.install(sources["wheel"])
+    environment.install(wheel)
     for name in ("deepspeed", "hf"):  # borrowed programs must run in this environment too
         _, *lines = (dependencies.folder / "bin" / name).read_text().splitlines(keepends=True)
         (program := environment.folder / "bin" / name).write_text(
@@ -130,17 +131,16 @@ def test_the_page_on_continued_pretraining(installed, manual, tmp_path):
         assert "the encoder of" in (folder / "runs" / name / "train.log").read_text()
 
 
-@pytest.mark.parametrize("source", ["sdist", "git"])
-def test_it_preprocesses_trains_and_exports(sources, dependencies, manual, tmp_path, source):
+def test_installed_from_git(dependencies, manual, tmp_path):
     environment = Environment(tmp_path / "environment", borrowing=dependencies)
-    environment.install(sources[source])
+    environment.install(f"git+{ROOT.as_uri()}")
     from_text_to_export(environment, manual, tmp_path / "work", HOME=str(tmp_path))
     shutil.rmtree(tmp_path)
 
 
-def test_with_no_compiler_no_triton_and_nowhere_to_write(sources, dependencies, manual, tmp_path):
+def test_with_no_compiler_no_triton_and_nowhere_to_write(wheel, dependencies, manual, tmp_path):
     environment = Environment(tmp_path / "environment", borrowing=dependencies)
-    environment.pip("install", "--no-deps", sources["wheel"])
+    environment.pip("install", "--no-deps", wheel)
     before = environment.files() | dependencies.files()  # root ignores permissions, so compare instead
     bare = {"PATH": str(environment.folder / "bin"), "HOME": "/dev/null"}
     megabpdec = from_text_to_export(environment, manual, tmp_path / "work", **bare)
