@@ -1,4 +1,4 @@
-# About two hours in all on 2 CPU cores, with --jobs 2 and a vocabulary of 4,096.
+# About an hour in all on 2 CPU cores, with --jobs 2 and a vocabulary of 4,096.
 base: tiny
 settings:
   data: {seq_len: 128}
