@@ -87,6 +87,7 @@ def _try_seeds(source: Backbone, problem: Problem, lr: float, world: World) -> t
         log.info(f"Training {problem.task.name} at a rate of {lr:g}, with seed {seed}.")
         with world.together():
             learner = source.untrained(problem.head, problem.output_names, seed, world)
+        log.info(learner.describe(trains=True))
         for step, loss in learner.train(problem.rows["train"], lr, seed):
             scores = problem.scores(problem.predict(learner, ("dev",)))
             log.info(f"Step {step:,}: loss {loss:.4f}, " + ", ".join(f"{name} {scores[name]:.2f}" for name in scores))
@@ -117,6 +118,7 @@ def evaluate(
         problem = Problem(task, head, splits, source.encoder(settings.data, task.seq_len))
         learner = source.trained(head, world)
 
+    log.info(learner.describe(trains=False))
     predictions = problem.predict(learner, ("dev", "test"))
     if output:
         with _draft(output, world) as draft:

@@ -34,10 +34,15 @@ class Learner:
     def __post_init__(self) -> None:
         self.settings, self.device = self.head.settings, self.world.device
         precision = self.settings.train.precision
-        self.training_dtype = DTYPES[choose_precision(precision, self.device)]
-        self.scoring_dtype = DTYPES.get(precision, torch.float32)  # `auto` mustn't tie scores to the hardware
+        self.training_precision = choose_precision(precision, self.device)
+        self.scoring_precision = "fp32" if precision == "auto" else precision  # scores mustn't depend on the hardware
         if self.device.type == "cpu" and self.world.size == 1:
             keep_freed_memory()
+
+    def describe(self, trains: bool) -> str:
+        training = f"training in {self.training_precision} with fused AdamW, " if trains else ""
+        kernel = self.model.config._attn_implementation
+        return f"On {self.device.type}, with {kernel} attention: {training}scoring in {self.scoring_precision}."
 
     def _forward(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
         """The logits, and which places hold tokens."""
@@ -46,7 +51,7 @@ class Learner:
         inputs = {"input_ids": ids.where(is_token, self.pad_id), "attention_mask": is_token.long()}
         if self.reads_types:
             inputs["token_type_ids"] = padded((row.inputs.types for row in rows), 0, self.device).long()
-        dtype = self.training_dtype if self.model.training else self.scoring_dtype
+        dtype = DTYPES[self.training_precision if self.model.training else self.scoring_precision]
         with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
             return self.head.logits(self.model(**inputs)).float(), is_token
 
@@ -73,7 +78,7 @@ class Learner:
         steps = train.steps or train.epochs * per_epoch
         self.model.to(self.device)
         optimizer, gradients = self._optimizer(), self._one_gradient_buffer()
-        scaler = torch.amp.GradScaler(self.device.type, FIRST_LOSS_SCALE, enabled=self.training_dtype == torch.float16)
+        scaler = torch.amp.GradScaler(self.device.type, FIRST_LOSS_SCALE, enabled=self.training_precision == "fp16")
         torch.manual_seed(seed + (self.world.rank << 20))  # dropout
         pace, losses = Pace("steps", steps), []
 

@@ -74,6 +74,17 @@ def test_training_is_that_of_a_plain_loop_over_the_stock_loss(backbone, toy_data
     torch.testing.assert_close(ours.model.state_dict(), theirs.state_dict(), rtol=0, atol=2e-5)
 
 
+def test_the_log_names_the_precision_that_is_used(backbone, toy_data, tmp_path, caplog):
+    data, output = toy_data("classify"), tmp_path / "model"
+    with caplog.at_level("INFO", "megabpdec"):
+        finetune("classify", backbone, data, output, ["train.steps=1", "train.precision=bf16"])
+        evaluate("classify", str(output), data, None)
+    assert [message for message in caplog.messages if "attention" in message] == [
+        "On cpu, with sdpa attention: training in bf16 with fused AdamW, scoring in bf16.",
+        "On cpu, with sdpa attention: scoring in fp32.",
+    ]
+
+
 def test_an_epoch_takes_every_row_once_and_passes_waste_little(backbone, toy_data):
     steps = shuffled_steps(10, 4, seed=1)
     first, second = ([row for _ in range(3) for row in next(steps)] for _ in range(2))
