@@ -43,7 +43,10 @@ def keep_signalling(*_):
 
 def test_signals_all_through_start_up(trainings):
     run = trainings.run(ranks=2, before=at("megabpdec.parallel.world:join_world", keep_signalling, rank=1))
-    assert run.outcome.check().stderr.startswith("Stopped at step 0")
+    *before, last = run.outcome.check().stderr.strip().splitlines()
+    assert last.startswith("Stopped at step 0")
+    # PyTorch warns and tries again when a signal cuts into its first connection.
+    assert not before or "TCP client failed to connect" in before[0]
     assert run.status == status("stopped", 0, "signal")
 
 
