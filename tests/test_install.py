@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
-from unittest import mock
+from functools import partial
 
 import pytest
 import transformers
@@ -16,9 +16,9 @@ from tests.tutorials import ROOT, follow, newcomers_folder
 pytestmark = pytest.mark.slow
 
 
-def run(*arguments, **options):
+def run(*arguments, status=0, **options):
     done = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == status, done.stdout + done.stderr
     return done
 
 
@@ -43,21 +43,18 @@ class Environment:
         }
 
 
-@pytest.fixture(scope="module", autouse=True)
-def unoptimised(tmp_path_factory):
-    """These tests build the extensions twice, and are about packaging. The last -O flag wins."""
-    compiler = tmp_path_factory.mktemp("compiler") / "g++"
-    compiler.write_text('#!/bin/sh\nexec g++ "$@" -O0\n')
-    compiler.chmod(0o755)
-    with mock.patch.dict(os.environ, CC=str(compiler), CXX=str(compiler)):
-        yield
-
-
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    """`build` makes it from the sdist, as pip would, so a file missing from either fails these tests."""
+    """From the files that git tracks, by way of the sdist, so a file missing from any of the three fails."""
     folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--outdir", folder, ROOT)
+    for name in run("git", "ls-files", cwd=ROOT).stdout.splitlines():
+        (folder / "source" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, folder / "source" / name)
+    compiler = folder / "g++"
+    compiler.write_text('#!/bin/sh\nexec g++ "$@" -O0\n')  # only packaging is tested here, and the last -O wins
+    compiler.chmod(0o755)
+    unoptimised = os.environ | {"CC": str(compiler), "CXX": str(compiler)}
+    run(sys.executable, "-m", "build", "--outdir", folder, folder / "source", env=unoptimised)
     return next(folder.glob("*.whl"))
 
 
@@ -69,23 +66,6 @@ def dependencies(wheel, tmp_path_factory):
     environment.pip("uninstall", "--yes", "megabpdec", "triton")
     yield environment
     shutil.rmtree(environment.folder)
-
-
-def from_text_to_export(environment, manual, work, **variables):
-    def megabpdec(*arguments, check=True):
-        program = [environment.folder / "bin/megabpdec", *arguments]
-        options = {"cwd": work, "env": {"PATH": os.environ["PATH"], "OMP_NUM_THREADS": "1"} | variables}
-        return run(*program, **options) if check else subprocess.run(program, capture_output=True, text=True, **options)
-
-    work.mkdir()
-    megabpdec("preprocess", manual / "text.jsonl", "--tokenizer", manual / "tokenizer", "--output", "data")
-    megabpdec("train", "tiny", "data.train=data", "train.steps=3", "train.validate_rows=8")
-    facts = json.loads(megabpdec("export", "runs/tiny", "--output", "model", "--json").stdout)
-    assert (facts["step"], facts["class"]) == (3, "ModernBertForMaskedLM")
-    assert (environment.packages / "megabpdec/launchers/deepspeed.sh").is_file()
-    assert (environment.packages / "megabpdec/presets/studies/arms/core.yaml").is_file()
-    assert json.loads(megabpdec("report", "runs/tiny", "--output", "page.html", "--json").stdout)["charts"]
-    return megabpdec
 
 
 @pytest.fixture(scope="module")
@@ -131,20 +111,23 @@ def test_the_page_on_continued_pretraining(installed, manual, tmp_path):
         assert "the encoder of" in (folder / "runs" / name / "train.log").read_text()
 
 
-def test_installed_from_git(dependencies, manual, tmp_path):
-    environment = Environment(tmp_path / "environment", borrowing=dependencies)
-    environment.install(f"git+{ROOT.as_uri()}")
-    from_text_to_export(environment, manual, tmp_path / "work", HOME=str(tmp_path))
-    shutil.rmtree(tmp_path)
-
-
 def test_with_no_compiler_no_triton_and_nowhere_to_write(wheel, dependencies, manual, tmp_path):
     environment = Environment(tmp_path / "environment", borrowing=dependencies)
     environment.pip("install", "--no-deps", wheel)
     before = environment.files() | dependencies.files()  # root ignores permissions, so compare instead
-    bare = {"PATH": str(environment.folder / "bin"), "HOME": "/dev/null"}
-    megabpdec = from_text_to_export(environment, manual, tmp_path / "work", **bare)
+    bare = {"PATH": str(environment.folder / "bin"), "HOME": "/dev/null", "OMP_NUM_THREADS": "1"}
+    program, work = environment.folder / "bin/megabpdec", tmp_path / "work"
+    megabpdec = partial(run, program, cwd=work, env=bare)
+
+    work.mkdir()
+    megabpdec("preprocess", manual / "text.jsonl", "--tokenizer", manual / "tokenizer", "--output", "data")
+    megabpdec("train", "tiny", "data.train=data", "train.steps=3", "train.validate_rows=8")
+    facts = json.loads(megabpdec("export", "runs/tiny", "--output", "model", "--json").stdout)
+    assert (facts["step"], facts["class"]) == (3, "ModernBertForMaskedLM")
+    assert (environment.packages / "megabpdec/launchers/deepspeed.sh").is_file()
+    assert (environment.packages / "megabpdec/presets/studies/arms/core.yaml").is_file()
+    assert json.loads(megabpdec("report", "runs/tiny", "--output", "page.html", "--json").stdout)["charts"]
     assert environment.files() | dependencies.files() == before
-    assert "attention   C++" in (tmp_path / "work/runs/tiny/train.log").read_text()
-    refused = megabpdec("train", "tiny", "data.train=data", "run.dir=other", "model.kernels=triton", check=False)
-    assert refused.returncode == 1 and "Triton is not installed" in refused.stderr
+    assert "attention   C++" in (work / "runs/tiny/train.log").read_text()
+    refused = megabpdec("train", "tiny", "data.train=data", "run.dir=other", "model.kernels=triton", status=1)
+    assert "Triton is not installed" in refused.stderr

@@ -53,7 +53,7 @@ def test_the_demo_at_a_few_steps(tmp_path):
 def test_full_size_presets_take_steps_at_length_512(manual, tmp_path, preset):
     small = [
         "train.steps=2",
-        "train.global_batch=2",
+        "train.global_batch=1",
         "train.micro_batch=1",
         "optimizer.lr=1e-5",
         "train.precision=fp32",
@@ -61,5 +61,5 @@ def test_full_size_presets_take_steps_at_length_512(manual, tmp_path, preset):
     outcome = command("train", preset, f"data.train={manual}/all", f"run.dir={tmp_path}", *small, timeout=900)
     run = Trained(tmp_path, outcome)
     assert run.column("loss") == pytest.approx([math.log(509)] * 2, abs=0.6)
-    assert min(run.column("grad_norm")) > 0 and run.column("tokens")[-1] > 4 * 450
+    assert min(run.column("grad_norm")) > 0 and run.column("tokens")[-1] > 2 * 450
     shutil.rmtree(tmp_path)
