@@ -31,8 +31,9 @@ from megabpdec.training.status import last_metrics
 
 # The steps of each. A model that predicts every token needs fewer, and one that fills long gaps needs more.
 CASES = {
-    **dict.fromkeys(["bpdec", "whole-word", "original-bert", "sop", "emd", "permutation"], 1200),
+    **dict.fromkeys(["bpdec", "whole-word"], 1200),
     "spanbert": 4800,
+    **dict.fromkeys(["original-bert", "sop", "emd", "permutation"], 1200),
     **dict.fromkeys(["causal", "two-way", "prefix", "cm3"], 300),
     **dict.fromkeys(["span", "encoder-decoder", "mlm-causal", "ul2"], 700),
 }
