@@ -13,6 +13,7 @@ from megabpdec.errors import UserError
 
 LOG = "slurm.log"
 WARNING_SECONDS = 300
+EARLY_SECONDS = 30  # SLURM looks at limits this often, and warns at the last look that is still in time
 # A restart needs these as they are, and the ranks were checked against the layout.
 OWN_OPTIONS = {
     "--nodes": "--nodes",
@@ -88,8 +89,11 @@ class Request(Section):
         if self.time is None:
             return self.warning or WARNING_SECONDS
         limit = seconds_in(self.time)
-        if self.warning and self.warning >= limit:
-            raise UserError(f"--warning {self.warning} is the whole of --time, {limit} seconds. Give fewer seconds.")
+        if self.warning and self.warning + EARLY_SECONDS >= limit:
+            raise UserError(
+                f"--warning {self.warning} can be the whole of --time, {limit} seconds, since SLURM warns up to "
+                f"{EARLY_SECONDS} seconds early. Give fewer than {limit - EARLY_SECONDS}."
+            )
         return self.warning or min(WARNING_SECONDS, limit // 4)
 
 

@@ -123,7 +123,7 @@ def test_the_warning_comes_before_each_limit_and_a_job_that_misses_it_still_goes
         (notes := tmp_path / name).mkdir()
         (notes / "plan").write_text("\n".join(plan) + "\n")
         wrapper = shlex.join([*(["env", "--ignore-signal=USR1"] * (name == "deaf")), "bash", str(STAND_IN), str(notes)])
-        options = ["--time", 1, "--warning", 55, "--wrapper", wrapper]
+        options = ["--time", 1, "--wrapper", wrapper]
         jobs.append(cluster.submit("tiny", *trainings.settings, f"run.dir={notes}", *options))
     warned, deaf = jobs
     assert warned.finish(200) == ["COMPLETED"] and warned.log.count("got USR1") == 2, warned.log

@@ -44,6 +44,7 @@ def test_times_are_read_as_sbatch_does(time, minutes):
 def test_the_warning_fits_in_a_short_limit():
     assert "--signal=B:USR1@60" in Request(time="4").options(Path("run"))
     assert "--signal=B:USR1@300" in Request(time="4:00:00").options(Path("run"))
+    assert "--signal=B:USR1@29" in Request(time="1", warning=29).options(Path("run"))
 
 
 @pytest.mark.parametrize(
@@ -52,6 +53,7 @@ def test_the_warning_fits_in_a_short_limit():
         ({"time": "2h"}, "--time can't be 2h"),
         ({"time": "0"}, "--time can't be 0"),
         ({"time": "5", "warning": 300}, "the whole of --time"),
+        ({"time": "1", "warning": 30}, "30 seconds early. Give fewer than 30"),
         ({"gpus_per_node": "h100"}, "such as h100:8"),
         ({"gpus_per_node": "4", "tasks_per_node": 1}, "Each GPU gets one task"),
         ({"sbatch": ["-q high"]}, "one long option at a time"),
