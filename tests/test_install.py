@@ -2,13 +2,17 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 from functools import partial
+from importlib import metadata
+from pathlib import Path
 
 import pytest
 import transformers
+from packaging.requirements import Requirement
 
 from tests.hub import stand_in_hub
 from tests.tutorials import ROOT, follow, newcomers_folder
@@ -22,18 +26,47 @@ def run(*arguments, status=0, **options):
     return done
 
 
+def required_by(distribution):
+    """By name, the distributions here that it declares, and those that they declare."""
+    found, seen, waiting = {}, set(), [(distribution, "")]
+    while waiting:
+        parent, extra = waiting.pop()
+        for requirement in map(Requirement, parent.requires or []):
+            if not requirement.marker or requirement.marker.evaluate({"extra": extra}):
+                child = metadata.distribution(requirement.name)
+                wanted = {(child.name, name) for name in ("", *requirement.extras)} - seen
+                found[child.name], seen = child, seen | wanted
+                waiting += [(child, name) for _, name in wanted]
+    return found
+
+
 class Environment:
-    def __init__(self, folder, borrowing=None):
-        run(sys.executable, "-m", "venv", folder)
+    """The wheel and only what it declares. Those gigabytes take minutes to unpack, so they are links to ours."""
+
+    def __init__(self, folder, wheel, without=None):
+        run(sys.executable, "-m", "venv", "--without-pip", folder)
         self.folder, self.packages = folder, next(folder.glob("lib/python*/site-packages"))
-        if borrowing:
-            (self.packages / "borrowed.pth").write_text(str(borrowing.packages))
+        self.pip("install", "--no-deps", wheel)
+        for name, distribution in required_by(*metadata.distributions(path=[str(self.packages)])).items():
+            if name != without:
+                self.borrow(distribution)
+        if not without:
+            self.pip("install", "--no-index", "megabpdec")  # fails unless every requirement is met
 
     def pip(self, *arguments):
-        run(self.folder / "bin/pip", *arguments, cwd=self.folder)
+        run(sys.executable, "-m", "pip", "--python", self.folder, *arguments, cwd=self.folder)
 
-    def install(self, source):
-        self.pip("install", "--no-compile", "--constraint", ROOT / "constraints.txt", source)
+    def borrow(self, distribution):
+        for file in distribution.files:
+            ours, here = file.locate(), Path(os.path.normpath(self.packages / file))
+            if os.path.lexists(here) or not ours.exists():  # packages share files, and list bytecode never made
+                continue
+            here.parent.mkdir(parents=True, exist_ok=True)
+            if here.parent == self.folder / "bin":  # a program's first line names its Python
+                here.write_bytes(re.sub(rb"\A#!.*python.*", b"#!%b/python" % bytes(here.parent), ours.read_bytes()))
+                here.chmod(0o755)
+            else:
+                here.symlink_to(ours)
 
     def files(self):
         return {
@@ -59,29 +92,11 @@ def wheel(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def dependencies(wheel, tmp_path_factory):
-    """Only what the wheel declares, installed once and lent to each environment. Triton is left to each."""
-    environment = Environment(tmp_path_factory.mktemp("dependencies"))
-    environment.install(wheel)
-    environment.pip("uninstall", "--yes", "megabpdec", "triton")
-    yield environment
-    shutil.rmtree(environment.folder)
-
-
-@pytest.fixture(scope="module")
-def installed(wheel, dependencies, tmp_path_factory):
+def installed(wheel, tmp_path_factory):
     """The variables of a shell in which the wheel's environment is active."""
-    environment = Environment(tmp_path_factory.mktemp("installed"), borrowing=dependencies)
-    environment.install(wheel)
-    for name in ("deepspeed", "hf"):  # borrowed programs must run in this environment too
-        _, *lines = (dependencies.folder / "bin" / name).read_text().splitlines(keepends=True)
-        (program := environment.folder / "bin" / name).write_text(
-            "".join([f"#!{environment.folder}/bin/python\n", *lines])
-        )
-        program.chmod(0o755)
+    environment = Environment(tmp_path_factory.mktemp("installed"), wheel)
     path, home = f"{environment.folder / 'bin'}:/usr/bin:/bin", str(tmp_path_factory.mktemp("home"))
-    yield {"PATH": path, "HOME": home, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    shutil.rmtree(environment.folder)
+    return {"PATH": path, "HOME": home, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
 def test_the_readme_and_the_page_on_your_own_code(installed, manual, tmp_path):
@@ -111,10 +126,9 @@ def test_the_page_on_continued_pretraining(installed, manual, tmp_path):
         assert "the encoder of" in (folder / "runs" / name / "train.log").read_text()
 
 
-def test_with_no_compiler_no_triton_and_nowhere_to_write(wheel, dependencies, manual, tmp_path):
-    environment = Environment(tmp_path / "environment", borrowing=dependencies)
-    environment.pip("install", "--no-deps", wheel)
-    before = environment.files() | dependencies.files()  # root ignores permissions, so compare instead
+def test_with_no_compiler_no_triton_and_nowhere_to_write(wheel, manual, tmp_path):
+    environment = Environment(tmp_path / "environment", wheel, without="triton")
+    before = environment.files()  # root ignores permissions, so compare instead
     bare = {"PATH": str(environment.folder / "bin"), "HOME": "/dev/null", "OMP_NUM_THREADS": "1"}
     program, work = environment.folder / "bin/megabpdec", tmp_path / "work"
     megabpdec = partial(run, program, cwd=work, env=bare)
@@ -127,7 +141,7 @@ def test_with_no_compiler_no_triton_and_nowhere_to_write(wheel, dependencies, ma
     assert (environment.packages / "megabpdec/launchers/deepspeed.sh").is_file()
     assert (environment.packages / "megabpdec/presets/studies/arms/core.yaml").is_file()
     assert json.loads(megabpdec("report", "runs/tiny", "--output", "page.html", "--json").stdout)["charts"]
-    assert environment.files() | dependencies.files() == before
+    assert environment.files() == before
     assert "attention   C++" in (work / "runs/tiny/train.log").read_text()
     refused = megabpdec("train", "tiny", "data.train=data", "run.dir=other", "model.kernels=triton", status=1)
     assert "Triton is not installed" in refused.stderr
