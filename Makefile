@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Many containers set this. The tests start hundreds of processes, and each would compile our source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow gpu-check lint format docs
+.PHONY: install install-cuda demo test test-slow test-cuda gpu-check lint format docs
 
 install: $(INSTALLED)
 
@@ -13,6 +13,22 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard csrc/*.h csrc/*
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+# The oldest torch and Triton that pyproject.toml accepts, without NVIDIA's libraries: tests/cuda stands in for those.
+oldest = $(shell sed -n 's/^ *"$(1)>=\([0-9.]*\).*/\1/p' pyproject.toml)
+OLDEST := .cuda/torch-$(call oldest,torch)-triton-$(call oldest,triton)
+UNPACK := $(BIN)/python -m pip install --quiet --no-deps --no-compile --target
+
+install-cuda: .cuda/lib/standin.so
+
+$(OLDEST): | $(INSTALLED)
+	rm -rf .cuda
+	$(UNPACK) .cuda/site torch==$(call oldest,torch) triton==$(call oldest,triton)
+	$(UNPACK) .cuda/headers 'nvidia-cuda-runtime==13.0.*' 'nvidia-cuda-crt==13.0.*'
+	touch $@
+
+.cuda/lib/standin.so: $(OLDEST) tests/cuda/build.py $(wildcard tests/cuda/library/*)
+	$(BIN)/python tests/cuda/build.py .cuda
 
 demo: install
 	sh demo/run.sh runs/demo
@@ -25,6 +41,10 @@ test: lint
 
 test-slow: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
+
+test-cuda: install install-cuda
+	CUDA_VISIBLE_DEVICES=0,1,2,3,4,5,6,7 tests/cuda/with_cuda.sh pytest --numprocesses 2 --dist loadgroup tests/cuda
+	CUDA_VISIBLE_DEVICES= tests/cuda/with_cuda.sh pytest --numprocesses 2 -m '' tests/parallel/test_compiled.py
 
 # Installs nothing, since a GPU node may be offline: it uses .venv if there is one, or else your own environment.
 gpu-check:

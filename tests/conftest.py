@@ -15,6 +15,8 @@ if not torch.cuda.is_available():
 
 from tests.jobs import Trainings, make_manual
 
+collect_ignore = ["cuda"]  # `make test-cuda` names that folder
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

@@ -1,0 +1,24 @@
+"""The job whose steps are counted and timed: `bpdec-base` on 2 devices, with micro-batches of 32 x 512."""
+
+RANKS, ROWS, LENGTH = 2, 32, 512
+
+
+def make_text(folder):
+    """Full rows over a vocabulary of BERT's size. Returns the dataset."""
+    from megabpdec.bench.synthetic import make_data, make_tokenizer
+
+    make_data(folder / "text", make_tokenizer(folder / "tokenizer"), LENGTH)
+    return folder / "text"
+
+
+def base_settings(text, micro_batches=1, zero=1, ranks=RANKS):
+    return [
+        f"data.train={text}",
+        f"data.seq_len={LENGTH}",
+        f"parallel.zero={zero}",
+        f"train.global_batch={ranks * micro_batches * ROWS}",
+        f"train.micro_batch={ROWS}",
+        "train.precision=bf16",
+        "train.compile=true",
+        "model.kernels=triton",
+    ]

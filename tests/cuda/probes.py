@@ -1,0 +1,67 @@
+"""What is put into a rank before the real command starts in it."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+from tests.cuda.counts import Counter
+from tests.cuda.standin import Event, opened_devices
+
+
+def before_each_step(call):
+    """`call` is given the engine."""
+    from megabpdec.parallel.engine import Engine
+
+    train = Engine.train
+
+    def probed(engine, *arguments, **options):
+        call(engine)
+        return train(engine, *arguments, **options)
+
+    Engine.train = probed
+
+
+def report(**facts):
+    """Leaves a file for this rank beside the NCCL logs."""
+    path = Path(os.environ["STANDIN_FOLDER"], f"{os.environ.get('RANK', 0)}.draft")
+    path.write_text(json.dumps(facts))
+    path.replace(path.with_suffix(".json"))
+
+
+def reports(folder):
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
+
+
+def leave():
+    """Ends the process once every rank has reported, without the save that would end a run."""
+    while len(reports(Path(os.environ["STANDIN_FOLDER"]))) < int(os.environ.get("WORLD_SIZE", 1)):
+        time.sleep(0.01)
+    os._exit(0)
+
+
+def inspect_memory():
+    """Reports the devices that the rank has opened, and the weights that a compiled kernel couldn't load."""
+    misaligned = set()
+
+    def inspect(engine):
+        misaligned.update(name for name, weight in engine.parameters.items() if weight.data_ptr() % 16)
+        report(opened=opened_devices(), misaligned=sorted(misaligned), weights=len(engine.parameters))
+
+    before_each_step(inspect)
+
+
+def trace_one_step():
+    """Reports the events of one steady iteration, and ends the run there."""
+    counter = Counter()
+
+    def trace(engine):
+        if events := counter(engine.parameters.values()):
+            report(events=events, parameters=sum(weight.numel() for weight in engine.parameters.values()))
+            leave()
+
+    before_each_step(trace)
+
+
+def events_in(facts):
+    return [Event(*fields) for fields in facts["events"]]
