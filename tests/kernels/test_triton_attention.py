@@ -3,16 +3,19 @@
 import os
 import subprocess
 import sys
+from itertools import accumulate
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megabpdec_kernels.attention.check import TOLERANCES, Visibility, check_attention, check_case, make_case, run_case
-from megabpdec_kernels.attention.fused import launch
+from megabpdec_kernels.attention.fused import kernels, launch
 from megabpdec_kernels.attention.fused.tiles import Tiles, Tiling, choose_tiling
-from megabpdec_kernels.attention.triton_attention import DTYPES, triton_attention
+from megabpdec_kernels.attention.triton_attention import DTYPES, triton_attention, with_tiles
 from tests.kernels.triton_compiler import shifted
 
 DEVICE = torch.device("cpu" if launch.INTERPRETED else "cuda")
@@ -37,7 +40,7 @@ def unwritten_outputs_are_nan(monkeypatch):
     def poisoned(allocate):
         return lambda *inputs: tuple(tensor.fill_(torch.nan) for tensor in allocate(*inputs))
 
-    for name in ("forward_outputs", "backward_outputs"):
+    for name in ("forward_outputs", "joined_backward_outputs"):
         monkeypatch.setattr(launch, name, poisoned(getattr(launch, name)))
 
 
@@ -45,16 +48,16 @@ def case_of(sequences, head_size=16, dtype=torch.float32, dropout=0.2, heads=2):
     return make_case(sequences, head_size, dtype, DEVICE, dropout, heads)
 
 
-def assert_matches_reference(case):
-    assert check_case(triton_attention, case) <= TOLERANCES[case.query.dtype]
+def assert_matches_reference(case, attend=triton_attention):
+    assert check_case(attend, case) <= TOLERANCES[case.query.dtype]
 
 
 def assert_same(results, expected):
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
-def use_tiles(patch, queries, keys):
-    patch.setattr(launch, "choose_tiling", lambda *_: Tiling(*[Tiles(queries, keys, 4, 2)] * 3))
+def tiled(queries, keys):
+    return with_tiles(Tiling(*[Tiles(queries, keys, 4, 2)] * 3))
 
 
 @pytest.mark.parametrize("dtype", RUNNABLE_DTYPES, ids=str)
@@ -87,16 +90,38 @@ def visibilities(draw):
 @settings(max_examples=10)
 @given(st.lists(visibilities(), min_size=1, max_size=2), st.sampled_from([(16, 32), (32, 16)]), st.booleans())
 def test_random_packings_across_small_tiles(sequences, tile_shape, dropout):
-    with pytest.MonkeyPatch.context() as patch:
-        use_tiles(patch, *tile_shape)
-        assert_matches_reference(case_of(sequences, dropout=0.5 * dropout, heads=1))
+    assert_matches_reference(case_of(sequences, dropout=0.5 * dropout, heads=1), tiled(*tile_shape))
 
 
 @pytest.mark.parametrize("tile_shape", [(16, 32), (32, 16)], ids=str)
-def test_limits_on_and_beside_tile_edges(monkeypatch, tile_shape):
-    use_tiles(monkeypatch, *tile_shape)
+def test_limits_on_and_beside_tile_edges(tile_shape):
     limits = [0] * 3 + [1] * 14 + [31] * 17 + [32] * 32 + [33]
-    assert_matches_reference(case_of([Visibility(35, limits)], heads=1))
+    assert_matches_reference(case_of([Visibility(35, limits)], heads=1), tiled(*tile_shape))
+
+
+@triton.jit
+def note_tiles(found, offsets, sequences, tiles_per_sequence, ROWS: tl.constexpr):
+    sequence, start = kernels._find_tile(offsets, sequences, tiles_per_sequence, ROWS)
+    tl.store(found + 2 * tl.program_id(0), sequence)
+    tl.store(found + 2 * tl.program_id(0) + 1, start)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "longest", "programs"),
+    [
+        ([32] * 3, 32, 6),  # full rows: none is idle
+        ([0, 16, 15, 1, 0, 0, 17, 48, 0], 64, 15),
+        ([5, 16, 0, 33] * 8 + [7], 512, 60),  # one more sequence than a load of offsets holds
+    ],
+)
+def test_the_grid_follows_the_work_and_holds_each_tile_once(lengths, longest, programs):
+    count, tiles_per_sequence = launch._programs(sum(lengths), len(lengths), longest, 16)
+    assert count == programs
+    offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=DEVICE)
+    found = offsets.new_empty(count, 2)
+    note_tiles[(count,)](found, offsets, len(lengths), tiles_per_sequence, 16)
+    working = [(sequence, start) for sequence, start in found.tolist() if start < lengths[sequence]]
+    assert working == [(sequence, start) for sequence, length in enumerate(lengths) for start in range(0, length, 16)]
 
 
 def test_limits_past_the_first_load_of_them_are_counted():

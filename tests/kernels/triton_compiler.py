@@ -20,13 +20,14 @@ def compilers(count):
 
 
 def count_kernels_for_varied_batches():
-    """Sizes, rates and addresses on each side of what Triton specialises on: being 1, and dividing by 16."""
+    """Sizes, rates and addresses on each side of what Triton specialises on: being 1, dividing by 16, and 32 bits."""
     hashes = set()
     for length, heads, rate in [(1, 1, 0.1), (16, 2, 0.5), (17, 3, 0.5 + 2**-32), (1024, 16, 0.25)]:
         sequences = [Visibility(length, [length] * length)]
         case = make_case(sequences, 64, torch.bfloat16, torch.device("cpu"), rate, heads)
         misaligned = case._replace(
             query=shifted(case.query),
+            key=case.key[:1].as_strided(case.key[:1].shape, (2**31, 64, 1)),
             packing=case.packing._replace(limits=shifted(case.packing.limits)),
             noise=case.noise._replace(token_keys=shifted(case.noise.token_keys)),
         )

@@ -42,11 +42,12 @@ AWKWARD = (
     Visibility(0, [0, 0]),
     Visibility(150, range(151)),  # causal, from a query that sees nothing
 )
+EVEN = (Visibility(70, [66] * 70),) * 2  # the Triton kernels find their tiles another way when lengths are alike
 
 
 def check_attention(attend: Attend, head_size: int, dtype: torch.dtype, device: torch.device, dropout: float) -> float:
-    """Returns the largest error on a small awkward batch, or raises `KernelMismatch`."""
-    return check_case(attend, make_case(AWKWARD, head_size, dtype, device, dropout))
+    """Returns the largest error on two small batches, or raises `KernelMismatch`."""
+    return max(check_case(attend, make_case(batch, head_size, dtype, device, dropout)) for batch in (AWKWARD, EVEN))
 
 
 def check_case(attend: Attend, case: Case) -> float:

@@ -3,29 +3,41 @@
 Without a GPU, set TRITON_INTERPRET=1 before importing this module. Triton itself may be imported already.
 """
 
+from collections.abc import Callable
+from functools import cache, partial
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from megabpdec_kernels.attention.fused import launch
+from megabpdec_kernels.attention.fused.tiles import Tiling
 from megabpdec_kernels.attention.operator import Problem, as_operator
-from megabpdec_kernels.attention.reference import Packing
+from megabpdec_kernels.attention.reference import Attend, Packing
 from megabpdec_kernels.dropout import Noise
 
 MIN_HEAD, MAX_HEAD = 16, 128
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
-_solve = as_operator("triton_attention", launch.forward, launch.backward)
+
+@cache
+def with_tiles(tiling: Tiling | None) -> Attend:
+    """None stands for the table's. Each tiling has operators of its own, so a call carries none."""
+    name = "triton_attention" + "".join(f"_{'x'.join(map(str, tiles))}" for tiles in tiling or ())
+    solve = as_operator(name, partial(launch.forward, tiling), partial(launch.backward, tiling), joined=True)
+    return partial(_attend, solve)
 
 
-def triton_attention(query: Tensor, key: Tensor, value: Tensor, packing: Packing, noise: Noise | None) -> Tensor:
-    """An `Attend`. Head sizes that aren't multiples of 16 cost a padded copy of the inputs."""
+def _attend(
+    solve: Callable[[Problem], Tensor], query: Tensor, key: Tensor, value: Tensor, packing: Packing, noise: Noise | None
+) -> Tensor:
+    """Head sizes that aren't multiples of 16 cost a padded copy of the inputs."""
     _require_support(query)
     _require_agreement(query, key, value, packing, noise)
     head_size = query.shape[2]
     if padding := -head_size % launch.ALIGNMENT:
         query, key, value = (pad(tensor, (0, padding)) for tensor in (query, key, value))
-    out = _solve(Problem(query, key, value, packing, noise, head_size**-0.5))
+    out = solve(Problem(query, key, value, packing, noise, head_size**-0.5))
     return out[..., :head_size] if padding else out
 
 
@@ -59,3 +71,6 @@ def _require_agreement(query: Tensor, key: Tensor, value: Tensor, packing: Packi
                 f"{name} must be {dtype} {list(shape)} on {query.device}, "
                 f"not {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
             )
+
+
+triton_attention = with_tiles(None)

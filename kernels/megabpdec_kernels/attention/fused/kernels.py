@@ -18,12 +18,21 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 HIDDEN = tl.constexpr(-math.inf)
 LOWEST_PEAK = tl.constexpr(-1e30)  # finite, so that a query that sees nothing never computes inf - inf
 LIMITS_PER_LOAD = tl.constexpr(512)
+OFFSETS_PER_LOAD = tl.constexpr(32)  # one for each thread of a warp, so that counting them needs no barrier
 
 # Triton compiles again when an integer becomes 1 or a multiple of 16, or a pointer's alignment changes.
-# These arguments vary with the batch or the rate, and must not cause that.
+# No argument that varies may cause that: `launch.py` looks a compiled kernel up without asking Triton.
 _kernel = triton.jit(
-    do_not_specialize=["total_queries", "tiles_per_sequence", "site_stride", "threshold"],
-    do_not_specialize_on_alignment=["query_offsets", "key_offsets", "limits", "token_keys", "site_keys"],
+    do_not_specialize=["total_queries", "sequences", "tiles_per_sequence", "site_stride", "threshold"],
+    do_not_specialize_on_alignment=[
+        "log_totals",
+        "baselines",
+        "query_offsets",
+        "key_offsets",
+        "limits",
+        "token_keys",
+        "site_keys",
+    ],
 )
 
 
@@ -62,6 +71,7 @@ def forward(
     score_scale: tl.tensor,
     head_size: tl.tensor,
     total_queries: tl.tensor,
+    sequences: tl.tensor,
     tiles_per_sequence: tl.tensor,
     DROPOUT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -69,7 +79,8 @@ def forward(
     KEYS: tl.constexpr,
 ) -> None:
     """Writes `out`, and the log of each softmax denominator to `log_totals`, [heads, queries]."""
-    queries, keys, start = _locate(query_offsets, key_offsets, head_size, tiles_per_sequence, QUERIES)
+    sequence, start = _find_tile(query_offsets, sequences, tiles_per_sequence, QUERIES)
+    queries, keys = _span(query_offsets, sequence, head_size), _span(key_offsets, sequence, head_size)
     if start >= queries.count:
         return
     q = _load(query, queries, start, QUERIES, WIDTH)
@@ -97,7 +108,7 @@ def forward(
                 peak = new_peak
                 total = total * decay + tl.reduce(weights, 1, _sum_combine)
                 if DROPOUT:
-                    site_key = _per_key(site_keys, site_stride, keys, slots)
+                    site_key = _per_key(site_keys, site_stride, keys, slots, masked)
                     weights = tl.where(token_key[:, None] * site_key[None, :] >= threshold, weights, 0)
                 mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
 
@@ -127,6 +138,7 @@ def query_backward(
     score_scale: tl.tensor,
     head_size: tl.tensor,
     total_queries: tl.tensor,
+    sequences: tl.tensor,
     tiles_per_sequence: tl.tensor,
     DROPOUT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -134,7 +146,8 @@ def query_backward(
     KEYS: tl.constexpr,
 ) -> None:
     """Writes `query_gradient`, and for `key_backward` each query's mean weight gradient to `baselines`."""
-    queries, keys, start = _locate(query_offsets, key_offsets, head_size, tiles_per_sequence, QUERIES)
+    sequence, start = _find_tile(query_offsets, sequences, tiles_per_sequence, QUERIES)
+    queries, keys = _span(query_offsets, sequence, head_size), _span(key_offsets, sequence, head_size)
     if start >= queries.count:
         return
     q = _load(query, queries, start, QUERIES, WIDTH)
@@ -162,7 +175,7 @@ def query_backward(
                 weights = tl.exp2(scores * (score_scale * LOG2_E) - log_total[:, None])
                 d_weights = tl.dot(d_out, tl.trans(v), input_precision="ieee")
                 if DROPOUT:
-                    site_key = _per_key(site_keys, site_stride, keys, slots)
+                    site_key = _per_key(site_keys, site_stride, keys, slots, masked)
                     d_weights = tl.where(token_key[:, None] * site_key[None, :] >= threshold, d_weights, 0)
                 d_scores = weights * (d_weights - baseline[:, None])
                 d_q = tl.dot(d_scores.to(k.dtype), k, d_q, input_precision="ieee")
@@ -191,6 +204,7 @@ def key_backward(
     score_scale: tl.tensor,
     head_size: tl.tensor,
     total_queries: tl.tensor,
+    sequences: tl.tensor,
     tiles_per_sequence: tl.tensor,
     DROPOUT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -198,14 +212,15 @@ def key_backward(
     KEYS: tl.constexpr,
 ) -> None:
     """Writes `key_gradient` and `value_gradient`. Scores are transposed here: [keys, queries]."""
-    queries, keys, slot = _locate(query_offsets, key_offsets, head_size, tiles_per_sequence, KEYS)
+    sequence, slot = _find_tile(key_offsets, sequences, tiles_per_sequence, KEYS)
+    queries, keys = _span(query_offsets, sequence, head_size), _span(key_offsets, sequence, head_size)
     if slot >= keys.count:
         return
     slots = slot + tl.arange(0, KEYS)
     k = _load(key, keys, slot, KEYS, WIDTH)
     v = _load(value, keys, slot, KEYS, WIDTH)
     if DROPOUT:
-        site_key = _per_key(site_keys, site_stride, keys, slots)
+        site_key = _per_key(site_keys, site_stride, keys, slots, True)
 
     d_k = tl.full([KEYS, WIDTH], 0, tl.float32)
     d_v = tl.full([KEYS, WIDTH], 0, tl.float32)
@@ -238,23 +253,33 @@ def key_backward(
 
 
 @triton.jit
-def _locate(
-    query_offsets: tl.tensor,
-    key_offsets: tl.tensor,
-    head_size: tl.tensor,
-    tiles_per_sequence: tl.tensor,
-    ROWS: tl.constexpr,
-) -> tuple:
-    """This program's queries and keys, and where in the sequence its tile starts."""
-    sequence = tl.program_id(0) // tiles_per_sequence
-    head = tl.program_id(1).to(tl.int64)
-    first_query = tl.load(query_offsets + sequence)
-    first_key = tl.load(key_offsets + sequence)
-    return (
-        Span(first_query.to(tl.int64), tl.load(query_offsets + sequence + 1) - first_query, head, head_size),
-        Span(first_key.to(tl.int64), tl.load(key_offsets + sequence + 1) - first_key, head, head_size),
-        tl.program_id(0) % tiles_per_sequence * ROWS,
-    )
+def _find_tile(offsets: tl.tensor, sequences: tl.tensor, tiles_per_sequence: tl.tensor, ROWS: tl.constexpr) -> tuple:
+    """This program's sequence, and the row in it at which its tile starts. That may be past the sequence's end.
+
+    With `tiles_per_sequence` 0, sequence i has the programs from `offsets[i] // ROWS + i` on. That leaves it
+    enough of them and at most one too many, and is known without a running sum of tiles.
+    """
+    program = tl.program_id(0)
+    if tiles_per_sequence > 0:
+        sequence = program // tiles_per_sequence
+        first_program = sequence * tiles_per_sequence
+    else:
+        sequence = tl.full([], 0, tl.int32)
+        stride = sequences
+        while stride > 1:  # the answer is one of the `stride` sequences from `sequence` on
+            stride = (stride + OFFSETS_PER_LOAD - 1) // OFFSETS_PER_LOAD
+            probes = sequence + stride * tl.arange(0, OFFSETS_PER_LOAD)
+            exist = probes < sequences
+            have_begun = exist & (tl.load(offsets + probes, exist, 0) // ROWS + probes <= program)
+            sequence += stride * (tl.reduce(have_begun.to(tl.int32), 0, _sum_combine) - 1)
+        first_program = tl.load(offsets + sequence) // ROWS + sequence
+    return sequence, (program - first_program) * ROWS
+
+
+@triton.jit
+def _span(offsets: tl.tensor, sequence: tl.tensor, head_size: tl.tensor) -> Span:
+    first = tl.load(offsets + sequence)
+    return Span(first.to(tl.int64), tl.load(offsets + sequence + 1) - first, tl.program_id(1).to(tl.int64), head_size)
 
 
 @triton.jit
@@ -321,5 +346,7 @@ def _store_per_query(vector: tl.tensor, queries: Span, start: tl.tensor, values:
 
 
 @triton.jit
-def _per_key(table: tl.tensor, head_stride: tl.tensor, keys: Span, slots: tl.tensor) -> tl.tensor:
-    return tl.load(table + keys.head * head_stride + slots, slots < keys.count, 0)
+def _per_key(table: tl.tensor, head_stride: tl.tensor, keys: Span, slots: tl.tensor, MASKED: tl.constexpr) -> tl.tensor:
+    """A tile that is seen whole needs no mask, which under Triton 3.6 would lengthen the forward loop by a seventh."""
+    pointers = table + keys.head * head_stride + slots
+    return tl.load(pointers, slots < keys.count, 0) if MASKED else tl.load(pointers)

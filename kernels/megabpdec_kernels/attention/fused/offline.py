@@ -15,7 +15,8 @@ from triton.backends.compiler import GPUTarget
 
 from megabpdec_kernels.attention.check import AWKWARD, Case, make_case
 from megabpdec_kernels.attention.fused import launch
-from megabpdec_kernels.attention.operator import Problem, backward_outputs, forward_outputs
+from megabpdec_kernels.attention.fused.tiles import choose_tiling
+from megabpdec_kernels.attention.operator import Problem, forward_outputs, joined_backward_outputs
 
 _INSTRUCTION_BYTES = 16
 
@@ -56,14 +57,15 @@ def launches(case: Case) -> tuple[launch.Launch, ...]:
     query, key, value, packing, noise, out_gradient = case
     problem = Problem(query, key, value, packing, noise, query.shape[2] ** -0.5)
     outputs = forward_outputs(query)
-    backward = launch.backward_launches(problem, *outputs, out_gradient, backward_outputs(query, key))
+    backward = launch.backward_launches(problem, *outputs, out_gradient, joined_backward_outputs(query, key))
     return launch.forward_launch(problem, *outputs), *backward
 
 
 def compile_case(case: Case, architecture: int) -> dict[str, Any]:
     """Triton's compiled kernels, by name."""
     triton.runtime.driver.set_active(_AbsentGpu(architecture))
-    return {step.name: step.run(step.default_tiles(architecture), compile_only=True) for step in launches(case)}
+    tiling = choose_tiling(architecture, case.query.dtype, case.query.shape[2])
+    return {step.name: step.compile(tiles) for step, tiles in zip(launches(case), tiling, strict=True)}
 
 
 def measure(variant: Variant) -> dict[str, Figures]:

@@ -2,6 +2,7 @@
 varied between ranks or restarts would change the rounding. `benchmarks/kernel_report.py --tune` times others.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -42,6 +43,7 @@ _SINGLE = Tiling(Tiles(32, 16, 8, 2), Tiles(32, 16, 8, 2), Tiles(16, 32, 8, 2))
 _INTERPRETED = Tiling(Tiles(128, 128, 4, 1), Tiles(128, 128, 4, 1), Tiles(128, 128, 4, 1))
 
 
+@cache
 def padded_width(head_size: int) -> int:
     return next(width for width in WIDTHS if width >= head_size)
 
