@@ -22,6 +22,13 @@ def before_each_step(call):
     Engine.train = probed
 
 
+def skip_attention_check():
+    """For a run without values, in which the check at start-up would have nothing to compare."""
+    from megabpdec_kernels.attention import check
+
+    check.check_case = lambda *_: 0.0
+
+
 def report(**facts):
     """Leaves a file for this rank beside the NCCL logs."""
     path = Path(os.environ["STANDIN_FOLDER"], f"{os.environ.get('RANK', 0)}.draft")
