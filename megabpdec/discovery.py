@@ -5,6 +5,7 @@ import re
 import socket
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from megabpdec.errors import UserError
@@ -15,8 +16,8 @@ MPI_VARIABLES = {
     "PMI_RANK": "PMI_SIZE",
     "PMIX_RANK": "SLURM_STEP_NUM_TASKS",
 }
-# With these, SLURM's variables are only inherited: from the step of mpirun's daemons, or from an interactive shell.
-NOT_FROM_SRUN = ("OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID", "SLURM_PTY_PORT")
+# With these, SLURM's variables are only inherited from the step of mpirun's daemons.
+NOT_FROM_SRUN = ("OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID")
 PORTS = range(20000, 32000)  # below those that Linux gives to outgoing connections
 
 
@@ -28,7 +29,49 @@ class Task(NamedTuple):
 def srun_task() -> Task | None:
     if any(name in os.environ for name in NOT_FROM_SRUN):
         return None
-    return _one_of_several("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+    task = _one_of_several("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+    if task and task.rank == 0 and (_is_typed_at_a_shell() or _is_in_batch_script()):
+        return None
+    return task
+
+
+def _is_typed_at_a_shell() -> bool:
+    """As after `srun --ntasks 8 --pty bash`. The variable alone proves nothing: later steps and jobs inherit it."""
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))  # only the first task of `--pty` has a terminal
+    except OSError:
+        return False
+    # An interactive shell gives each command a process group. A task's own script doesn't.
+    return str(os.getpgrp()) != os.environ.get("SLURM_TASK_PID")
+
+
+def _is_in_batch_script() -> bool:
+    """A job that was submitted from inside a step inherits that step's variables, and no variable tells of it."""
+    import psutil
+
+    for process in [psutil.Process(), *psutil.Process().parents()]:
+        with suppress(psutil.Error):
+            # slurmstepd's title, or the script's name where other users' processes are hidden
+            if re.search(r"^slurmstepd: \[\S+\.batch\b|/slurm_script\b", " ".join(process.cmdline()[:3])):
+                return True
+    return False
+
+
+def launcher_environment() -> dict[str, str] | None:
+    """What the parent process began with, before it changed anything for its ranks. None if that can't be read."""
+    try:
+        entries = os.fsdecode(Path(f"/proc/{os.getppid()}/environ").read_bytes()).split("\0")
+    except OSError:
+        return None
+    return dict(entry.partition("=")[::2] for entry in entries)
+
+
+def user_chose_threads() -> bool:
+    """torchrun sets OMP_NUM_THREADS=1 if the user hasn't. The environment that it began with tells the two apart."""
+    may_be_torchruns = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1"
+    return "OMP_NUM_THREADS" in ((may_be_torchruns and launcher_environment()) or os.environ)
 
 
 def mpi_task() -> Task | None:

@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -14,7 +14,9 @@ import torch
 
 from megabpdec.bench.collectives import check_collectives, check_on_new_ranks
 from megabpdec.bench.machine import PACKAGES, describe_machine, version_of
-from megabpdec.bench.results import FAILED, Row, Skip, add_results, attempt, new_report, require, save
+from megabpdec.bench.node_check import check_gpus
+from megabpdec.bench.results import FAILED, Row, Skip, add_results, attempt, failure, new_report, require
+from megabpdec.errors import UserError
 from megabpdec.parallel.world import World, join_world
 
 EXTENSIONS = ("megabpdec._native", "megabpdec_kernels._cpu")
@@ -22,24 +24,36 @@ OPTIONAL_PACKAGES = ("mpi4py", "pyarrow", "apex")
 DROPOUT = 0.1
 
 
-def examine(output: Path | None) -> dict[str, Any] | None:
+def examine(output: Path | None, only_this_node: bool = False) -> dict[str, Any] | None:
     """Every rank checks itself, and the first gets the report."""
-    with join_world() as world:
-        ranks = world.exchange([{"check": name, **attempt(check)} for name, check in _checks(world)])
-        if not world.is_main:
-            return None
-        extras = {package: version_of(package) for package in OPTIONAL_PACKAGES}
-        compiler = shutil.which(os.environ.get("CC", "cc"))  # Triton and torch.compile need one
-        report = new_report("doctor", machine=describe_machine() | extras | {"compiler": compiler, "ranks": world.size})
-        failed_elsewhere = [
-            row | {"check": f"{row['check']} on rank {rank}"}
-            for rank, rows in enumerate(ranks[1:], 1)
-            for row in rows
-            if row["status"] == FAILED
-        ]
-        add_results(report, "checks", ranks[0] + failed_elsewhere)
-    save(report, output)
+    ranks = [_run([("installation", _installation), ("GPUs", check_gpus)])] if only_this_node else _on_every_rank()
+    if not ranks:
+        return None
+    extras = {package: version_of(package) for package in OPTIONAL_PACKAGES}
+    compiler = shutil.which(os.environ.get("CC", "cc"))  # Triton and torch.compile need one
+    report = new_report("doctor", machine=describe_machine() | extras | {"compiler": compiler, "ranks": len(ranks)})
+    failed_elsewhere = [
+        row | {"check": f"{row['check']} on rank {rank}"}
+        for rank, rows in enumerate(ranks[1:], 1)
+        for row in rows
+        if row["status"] == FAILED
+    ]
+    add_results(report, "checks", ranks[0] + failed_elsewhere, output)
     return report
+
+
+def _on_every_rank() -> list[list[Row]]:
+    """Each rank's rows, on the first rank alone."""
+    try:
+        with join_world() as world:
+            ranks = world.exchange(_run(_checks(world)))
+    except UserError as error:
+        return [[{"check": "start-up", **failure(error)}]]
+    return ranks if world.is_main else []
+
+
+def _run(checks: Iterable[tuple[str, Callable[[], Row]]]) -> list[Row]:
+    return [{"check": name, **attempt(check)} for name, check in checks]
 
 
 def _checks(world: World) -> Iterator[tuple[str, Callable[[], Row]]]:

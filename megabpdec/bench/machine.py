@@ -25,7 +25,8 @@ def version_of(package: str) -> str | None:
 def describe_machine() -> dict[str, Any]:
     cpu = path.read_text() if (path := Path("/proc/cpuinfo")).exists() else ""
     name = re.search(r"model name\s*: (.+)", cpu)
-    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0  # NVML counts GPUs that CUDA can't start
+    gpus = map(torch.cuda.get_device_properties, range(count))
     return {
         "cpu": name[1] if name else platform.machine(),
         "cpu_features": [feature for feature in CPU_FEATURES if re.search(rf"\s{feature}\s", cpu)],

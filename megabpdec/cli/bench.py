@@ -56,11 +56,15 @@ def bench(
 
 
 @commands.command(epilog=examples("torchrun --nproc-per-node 8 -m megabpdec doctor"))
-def doctor(output: Output = None, as_json: JsonFlag = False) -> None:
+def doctor(
+    node: Annotated[bool, Option("--node", help="Only this machine's installation and GPUs, in seconds.")] = False,
+    output: Output = None,
+    as_json: JsonFlag = False,
+) -> None:
     """Check the installation and the hardware. That covers the masker, the kernels and the collectives."""
     from megabpdec.bench.doctor import examine
 
-    _report(lambda: examine(output), as_json)
+    _report(lambda: examine(output, node), as_json)
 
 
 @commands.command(epilog=examples("megabpdec gpu-check train.micro_batch=16 --output gpu-check.json"))

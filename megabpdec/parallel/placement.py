@@ -1,17 +1,13 @@
 """Each rank's number, GPU and threads, worked out from what all ranks see and not from a launcher's variables."""
 
 import json
-import os
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
-
-import torch
 
 from megabpdec.cores import fair_share, physical_cores
 from megabpdec.errors import UserError
+from megabpdec.parallel.device import visible_gpus
 from megabpdec.parallel.meeting import Meeting
 
 
@@ -22,6 +18,7 @@ class Seat(NamedTuple):
     cores: list[int]
     gpus: list[str]  # by UUID, since SLURM can show each task another GPU as number 0
     is_first: bool = False
+    cuda_failure: str | None = None
 
 
 class Place(NamedTuple):
@@ -34,7 +31,11 @@ class Place(NamedTuple):
 
 def find_place(meeting: Meeting) -> Place:
     store, (task, size) = meeting.store, meeting.task
-    mine = Seat(meeting.node, sorted(physical_cores()), visible_gpus(), meeting.is_first)
+    try:
+        gpus, cuda_failure = visible_gpus(), None
+    except UserError as error:  # the first rank reports it, for all
+        gpus, cuda_failure = [], str(error)
+    mine = Seat(meeting.node, sorted(physical_cores()), gpus, meeting.is_first, cuda_failure)
     store.set(f"seat/{task}", json.dumps(mine))
     seats = [Seat(*json.loads(value)) for value in store.multi_get([f"seat/{other}" for other in range(size)])]
     if problem := gpu_problem(seats):
@@ -44,11 +45,6 @@ def find_place(meeting: Meeting) -> Place:
         store.wait([f"leaving/{other}" for other in range(size)])
         raise UserError(problem)
     return place(seats, task)
-
-
-def visible_gpus() -> list[str]:
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
 
 
 def place(seats: list[Seat], task: int) -> Place:
@@ -67,6 +63,8 @@ def place(seats: list[Seat], task: int) -> Place:
 
 
 def gpu_problem(seats: list[Seat]) -> str | None:
+    if failed := next((seat for seat in seats if seat.cuda_failure), None):
+        return f"On {failed.node}: {failed.cuda_failure}"
     for (node, gpus), ranks in Counter((seat.node, tuple(seat.gpus)) for seat in seats).items():
         if not gpus and any(seat.gpus for seat in seats):
             return f"A rank on {node} sees no GPU, while others do. Give every rank one, or check that node."
@@ -85,11 +83,3 @@ def check_tensor_groups(tensor: int, nodes: Sequence[str]) -> None:
             f"{uneven[0]} rank{'s' * (uneven[0] > 1)}. Start a multiple of {tensor} on each, "
             f"or set parallel.tensor={fits}."
         )
-
-
-def user_chose_threads() -> bool:
-    """torchrun sets OMP_NUM_THREADS=1 if the user hasn't. The environment that it began with tells the two apart."""
-    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1":
-        with suppress(OSError):
-            return b"\0OMP_NUM_THREADS=" in b"\0" + Path(f"/proc/{os.getppid()}/environ").read_bytes()
-    return "OMP_NUM_THREADS" in os.environ

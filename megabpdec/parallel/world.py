@@ -10,9 +10,13 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from megabpdec.errors import UserError, first_line
+from megabpdec.discovery import user_chose_threads
+from megabpdec.errors import UserError, one_line, with_original
+from megabpdec.parallel.device import device_type
+from megabpdec.parallel.interface import choose_gloo_interface
 from megabpdec.parallel.meeting import meet
-from megabpdec.parallel.placement import find_place, user_chose_threads
+from megabpdec.parallel.nccl_errors import nccl_cause
+from megabpdec.parallel.placement import find_place
 
 T = TypeVar("T")
 
@@ -37,7 +41,7 @@ class World:
 
     @property
     def device(self) -> torch.device:
-        return torch.device("cuda", self.gpu) if torch.cuda.is_available() else torch.device("cpu")
+        return torch.device("cuda", self.gpu) if device_type() == "cuda" else torch.device("cpu")
 
     def exchange(self, value: T) -> list[T]:
         """Every rank's value. Raises instead if a rank has failed inside `together`."""
@@ -83,22 +87,25 @@ class World:
 @contextmanager
 def join_world() -> Iterator[World]:
     """Meet the ranks that `deepspeed`, `torchrun`, `srun` or `mpirun` started, or stand alone."""
-    with suppress(ValueError, OSError):  # rank 0 holds three sockets for each rank, and the usual limit is 1,024
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # Rank 0 holds three sockets for each rank. NCCL locks memory, and srun passes on the login node's soft limit.
+    for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):
+        with suppress(ValueError, OSError):
+            _, hard_limit = resource.getrlimit(kind)
+            resource.setrlimit(kind, (hard_limit, hard_limit))
     try:
         meeting = meet()
         place = find_place(meeting)
+        choose_gloo_interface(meeting.store, place.rank, place.nodes)
     except dist.DistError as error:
         raise UserError(
-            f"The ranks couldn't meet ({first_line(error)}). Check that all of them started, "
+            f"The ranks couldn't meet ({one_line(error)}). Check that all of them started, "
             "that MASTER_ADDR names the first one's node, and that MASTER_PORT is free there."
         ) from None
     meeting.store.set_timeout(dist.default_pg_timeout)
 
-    on_gpu = torch.cuda.is_available()
-    if on_gpu:
-        torch.cuda.set_device(place.gpu)
+    gpu = torch.device("cuda", place.gpu) if device_type() == "cuda" else None
+    if gpu:
+        torch.cuda.set_device(gpu)
     if not user_chose_threads():
         torch.set_num_threads(place.threads)
     # DeepSpeed takes this for the GPU's number, and fails if Open MPI's variable differs.
@@ -106,8 +113,17 @@ def join_world() -> Iterator[World]:
     os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)
 
     size = meeting.task.size
-    dist.init_process_group("nccl" if on_gpu else "gloo", store=meeting.store, rank=place.rank, world_size=size)
-    host_group = dist.new_group(backend="gloo")
+    try:
+        # With device_id, NCCL connects at once, and a barrier needn't guess this rank's GPU.
+        backend = "nccl" if gpu else "gloo"
+        dist.init_process_group(backend, store=meeting.store, rank=place.rank, world_size=size, device_id=gpu)
+        host_group = dist.new_group(backend="gloo")
+    except RuntimeError as error:
+        cause = nccl_cause(str(error)) or (
+            "The ranks met, but couldn't connect. Check that the nodes may use any port between them, and that "
+            "NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME, if set, name the interface that joins them."
+        )
+        raise UserError(f"On {meeting.node}: {with_original(cause, error)}") from None
     yield World(place.rank, size, place.local_rank, host_group, place.gpu, place.nodes, meeting.store)
     # Not after an error: this could wait for ranks that are stuck in a collective.
     dist.destroy_process_group()

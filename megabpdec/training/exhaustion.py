@@ -6,8 +6,11 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch.distributed as dist
+
 from megabpdec.config import Config
-from megabpdec.errors import UserError
+from megabpdec.errors import UserError, with_original
+from megabpdec.parallel.nccl_errors import nccl_cause
 from megabpdec.parallel.world import SharedError, World
 
 # By their text, since every library has its own exception for them.
@@ -23,15 +26,19 @@ def explain_exhaustion(config: Config, world: World) -> Iterator[None]:
     except Exception as error:
         if not (message := _explanation(error, config, world)):
             raise
-        raise (SharedError if isinstance(error, SharedError) else UserError)(message) from None
+        raise (SharedError if isinstance(error, SharedError) else UserError)(with_original(message, error)) from None
 
 
 def _explanation(error: Exception, config: Config, world: World) -> str | None:
     text = str(error)
-    if FULL_DISK.search(text):
+    if isinstance(error, dist.DistError) or "NCCL error" in text:
+        # What the network stack lacks, no smaller batch and no emptier disk would give it.
+        if (cause := nccl_cause(text)) or not FULL_GPU.search(text):
+            return cause
+    elif FULL_DISK.search(text):
         return (
-            f"The disk is full ({text}). The checkpoints that {config.run.dir} already has are whole. Make room for "
-            "one more than checkpoint.keep, then run the same command to resume."
+            f"The disk is full. The checkpoints that {config.run.dir} already has are whole. Make room where the error "
+            "points (the run needs one checkpoint more than checkpoint.keep), then run the same command to resume."
         )
     if isinstance(error, UserError):
         return None

@@ -1,5 +1,6 @@
 """What the watchdog says when it ends a job: which rank is to blame, and where it was."""
 
+import re
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -9,6 +10,10 @@ from megabpdec.training.heartbeat import Beat, Identity
 MOST_FRAMES = 30
 MOST_NAMED = 8
 WAITING_IN = ("/torch/distributed/", "/deepspeed/")
+# Errors that another node might not have. A bug, or a model that is too large, would follow the job anywhere.
+HARDWARE = re.compile(
+    "ECC error|NVLink error|unspecified launch failure|busy or unavailable|CUDA error: unknown error|Input/output error"
+)
 RESUME = "Run the same command to resume from the last checkpoint."
 
 Beats = dict[int, Beat]
@@ -17,22 +22,31 @@ Beats = dict[int, Beat]
 class Verdict(NamedTuple):
     message: str | None  # None if rank 0 has already spoken
     kill: list[int]
+    suspects: tuple[int, ...] = ()  # ranks whose node may be at fault
 
 
 def dead(culprits: list[int], beats: Beats, ranks: list[Identity]) -> Verdict:
     advice = "If nothing above says why, it was killed, perhaps for lack of memory: see the system's log."
-    return Verdict(
-        _blame(culprits, beats, ranks, f"died or was cut off. {advice} {RESUME} It was last seen at"), culprits
+    message = _blame(culprits, beats, ranks, f"died. {advice} {RESUME} It was last seen at")
+    return Verdict(message, culprits, tuple(culprits))
+
+
+def unreachable(culprits: list[int], ranks: list[Identity], me: int, error: str) -> Verdict:
+    message = (
+        f"Rank {ranks[culprits[0]]}{_and_others(culprits)} can't be reached from {ranks[me].host} ({error}): "
+        f"the network between them is down, or that machine is. {RESUME}"
     )
+    return Verdict(message, [], tuple(culprits))
 
 
 def frozen(culprits: list[int], beats: Beats, ranks: list[Identity], config: RunConfig) -> Verdict:
     what = f"is frozen: it gave no sign of life within run.timeout_minutes={config.timeout_minutes:g}."
-    return Verdict(_blame(culprits, beats, ranks, f"{what} {RESUME} It was last seen at"), culprits)
+    return Verdict(_blame(culprits, beats, ranks, f"{what} {RESUME} It was last seen at"), culprits, tuple(culprits))
 
 
 def failed(culprits: list[int], beats: Beats, ranks: list[Identity]) -> Verdict:
-    return Verdict(f"Rank {ranks[culprits[0]]}{_and_others(culprits)} failed: {beats[culprits[0]].failure}", [])
+    message = f"Rank {ranks[culprits[0]]}{_and_others(culprits)} failed: {beats[culprits[0]].failure}"
+    return Verdict(message, [], tuple(rank for rank in culprits if HARDWARE.search(str(beats[rank].failure))))
 
 
 def stuck(beats: Beats, ranks: list[Identity], config: RunConfig) -> Verdict:
@@ -47,7 +61,7 @@ def stuck(beats: Beats, ranks: list[Identity], config: RunConfig) -> Verdict:
     lines += [f"Waiting at {beats[group[0]].stack[-1]}: rank {_listed(group)}" for group in others[:MOST_NAMED]]
     if not others and len(suspects) > 1:
         lines.append("All ranks are at the same place, so suspect the network, a device or a shared disk.")
-    return Verdict("\n".join(lines), [])
+    return Verdict("\n".join(lines), [], tuple(suspects) if others else ())
 
 
 def _is_waiting(stack: tuple[str, ...]) -> bool:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 LONGEST_BEAT = 1.0  # seconds
 SECONDS_TO_REPORT = 5
+FAILED_NODES = "MEGABPDEC_FAILED_NODES"  # a file in which a SLURM job looks for the node to avoid
 SHOW_CURSOR = "\x1b[?25h\n"  # the progress bar hides it
 
 
@@ -35,7 +36,7 @@ class Watchdog:
     def __init__(self, config: RunConfig, world: World) -> None:
         self._config, self._world = config, world
         self._interval = min(LONGEST_BEAT, 60 * config.timeout_minutes / 20)
-        self._ranks, self._links = connect(world)
+        self._ranks, self._links = connect(world, 60 * config.timeout_minutes)
         self._main_thread = threading.get_ident()
         self._is_starting, self._is_patient, self._is_over = True, False, False
         self._failure: str | None = None
@@ -116,6 +117,8 @@ class Watchdog:
         beats = {self._world.rank: mine} | {rank: link.beat for rank, link in links.items()}
         if 0 in links and (kill := links[0].beat.kill) is not None:
             return Verdict(None, kill)
+        if lost := {rank: link.network_error for rank, link in links.items() if link.network_error}:
+            return verdicts.unreachable(list(lost), self._ranks, self._world.rank, next(iter(lost.values())))
         if dead := [rank for rank, link in links.items() if link.is_broken]:
             return verdicts.dead(dead, beats, self._ranks)
         if silent := [
@@ -135,7 +138,8 @@ class Watchdog:
         world, folder = self._world, Path(self._config.dir).expanduser()
         # Without rank 0, the others can't tell who else is left. One speaks on each node.
         if verdict.message and (world.rank == 1 or world.local_rank == 0):
-            reporter = threading.Thread(target=_report, args=(verdict.message, folder), daemon=True)
+            nodes = {world.nodes[rank] for rank in verdict.suspects}
+            reporter = threading.Thread(target=_report, args=(verdict.message, folder, nodes), daemon=True)
             reporter.start()
             reporter.join(SECONDS_TO_REPORT)  # the disk or the terminal may be what is stuck
         elif verdict.message:
@@ -168,9 +172,13 @@ def watch(config: RunConfig, world: World) -> Iterator[Watchdog]:
         watchdog.close()
 
 
-def _report(message: str, folder: Path) -> None:
+def _report(message: str, folder: Path, suspect_nodes: set[str]) -> None:
     """Past the loggers, which the main thread may hold, or have closed on its way out."""
     with suppress(OSError):
         os.write(2, f"{SHOW_CURSOR * os.isatty(2)}error: {message}\n".encode(errors="replace"))
     with suppress(OSError):
         append_error(folder / "train.log", message)
+    # Several nodes that fail at once point to something that they share.
+    if len(suspect_nodes) == 1 and (path := os.environ.get(FAILED_NODES)):
+        with suppress(OSError), Path(path).open("a", encoding="utf-8") as file:
+            print(*suspect_nodes, file=file)

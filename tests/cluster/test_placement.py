@@ -39,7 +39,7 @@ def system(tmp_path, monkeypatch):
     [
         (STEP, (1, 2)),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, None),  # a batch script itself
-        (STEP | {"SLURM_PTY_PORT": "1"}, None),
+        (STEP | {"SLURM_PTY_PORT": "1"}, (1, 2)),  # started from an interactive shell
         (STEP | {"OMPI_COMM_WORLD_RANK": "5", "OMPI_COMM_WORLD_SIZE": "8"}, (5, 8)),
         (STEP | {"PMI_RANK": "5", "PMI_SIZE": "8", "MPI_LOCALRANKID": "1"}, (5, 8)),
     ],

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import time
 from functools import partial
 
@@ -13,20 +14,21 @@ from megabpdec.training.heartbeat import Beat, Identity
 from tests.jobs import Trained
 from tests.sabotage import STEP, WRITE, at, doze, each, send, sleep
 
-TIMEOUT = 4  # seconds
+TIMEOUT = 3  # seconds
 IMPATIENT = f"run.timeout_minutes={TIMEOUT / 60}"
 MICRO_BATCH = "megabpdec.parallel.runner:Runner.forward"
 VALIDATION = "megabpdec.parallel.engine:Engine.evaluate"
 
 
 def ended(trainings, folder, settings, ranks, before):
-    outcome = trainings.start(settings, ranks, folder, before=before).finish(grace=60)
+    environment = {"MEGABPDEC_FAILED_NODES": str(folder / "failed-nodes")}  # as a SLURM job sets it
+    outcome = trainings.start(settings, ranks, folder, before=before, environment=environment).finish(grace=60)
     assert outcome.left_behind == []
     return outcome
 
 
-def linger_then(number, *_):
-    time.sleep(1.5)  # for a heartbeat to see this
+def linger_then(number, *_, seconds=1.5):
+    time.sleep(seconds)  # for a heartbeat to see this
     os.kill(os.getpid(), number)
 
 
@@ -37,6 +39,7 @@ def test_a_killed_rank(trainings, tmp_path, ranks, victim):
     assert outcome.stderr.endswith(" in linger_then\n") and " in take_steps\n" in outcome.stderr
     assert Trained(tmp_path, outcome).status["state"] == "running"
     assert f"ERROR Rank {victim} " in (tmp_path / "train.log").read_text()
+    assert (tmp_path / "failed-nodes").read_text() == f"{socket.gethostname()}\n"
 
 
 def test_a_killed_rank_whose_peers_are_in_no_collective_that_would_tell_them(trainings, tmp_path):
@@ -47,7 +50,8 @@ def test_a_killed_rank_whose_peers_are_in_no_collective_that_would_tell_them(tra
 
 @pytest.mark.parametrize(("victim", "target"), [(0, STEP), (1, VALIDATION)])
 def test_a_frozen_rank(trainings, tmp_path, victim, target):
-    outcome = ended(trainings, tmp_path, IMPATIENT, 2, at(target, partial(linger_then, signal.SIGSTOP), 1, victim))
+    freeze = partial(linger_then, signal.SIGSTOP, seconds=0.6)  # a short timeout has quick heartbeats
+    outcome = ended(trainings, tmp_path, IMPATIENT, 2, at(target, freeze, 1, victim))
     assert f"Rank {victim} " in outcome.error() and "frozen" in outcome.error()
     assert outcome.stderr.endswith(" in linger_then\n")
 
@@ -75,7 +79,7 @@ def test_of_ranks_that_all_wait_in_our_code_the_odd_one_is_blamed():
 
 
 def test_slow_work_and_a_suspended_job_are_not_stuck(trainings, tmp_path):
-    long, short = sleep(TIMEOUT + 0.5), sleep(TIMEOUT / 3)
+    long, short = sleep(TIMEOUT), sleep(TIMEOUT / 4)  # the watchdog acts after 0.8 of it
     slowness = each(
         at("megabpdec.training.checks:prepare", long, rank=0),
         at(STEP, long, rank=1),
@@ -86,7 +90,7 @@ def test_slow_work_and_a_suspended_job_are_not_stuck(trainings, tmp_path):
     job = trainings.start(f"{IMPATIENT} train.micro_batch=1 train.steps=3", 2, tmp_path, before=slowness)
     metrics = tmp_path / "metrics.jsonl"
     assert job.wait_for(lambda: metrics.exists() and metrics.stat().st_size), job.finish().stderr
-    for number, seconds in [(signal.SIGSTOP, TIMEOUT + 0.5), (signal.SIGCONT, 0)]:
+    for number, seconds in [(signal.SIGSTOP, TIMEOUT), (signal.SIGCONT, 0)]:
         for process in job.processes:
             os.kill(process.pid, number)
         doze(seconds)
@@ -100,7 +104,12 @@ def throw(error, *_):
 def test_one_ranks_bug_is_the_only_traceback(trainings, tmp_path):
     outcome = ended(trainings, tmp_path, "", 2, at(STEP, partial(throw, KeyError("odd")), 3, rank=1))
     assert outcome.codes == [1, 1] and outcome.stderr.count("Traceback") == 1 and "error: Rank 1 " in outcome.stderr
-    assert outcome.stderr.endswith("KeyError: 'odd'\n")
+    assert outcome.stderr.endswith("KeyError: 'odd'\n") and not (tmp_path / "failed-nodes").exists()
+
+
+def test_a_broken_gpu_makes_its_node_a_suspect():
+    beats = {1: Beat(failure="CUDA error: uncorrectable ECC error encountered"), 2: Beat(failure="Connection closed")}
+    assert verdicts.failed([1, 2], beats, [Identity(rank, f"n{rank}", 7, 0) for rank in range(3)]).suspects == (1,)
 
 
 def test_one_ranks_trouble_with_its_data_is_one_line(trainings, tmp_path):
