@@ -6,6 +6,7 @@
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
 #SBATCH --cpus-per-task=4
+#SBATCH --mem=128G
 #SBATCH --time=24:00:00
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue
@@ -15,18 +16,22 @@ set -e
 run=${1:?give the folder of the run, then a config and its overrides}
 max_restarts=3
 node_disk=/tmp
-train=(megabpdec train "${@:2}" "run.dir=$run")
+program=(megabpdec)
+train=("${program[@]}" train "${2:?give a config}" checkpoint.minutes=30 "${@:3}" "run.dir=$run")
 
 # ----------------------------------------------------------------------------------------------------
 set +e -u
 
 say() { echo "$(date '+%F %T') job $SLURM_JOB_ID: $*" >&2; }
-on_each_node() { srun --export=ALL --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 "$@"; }
+# A site may have srun kill all tasks when one fails, before the others can say which.
+step=(srun --export=ALL --kill-on-bad-exit=0 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}")
+on_each_node() { "${step[@]}" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 "$@"; }
 status() { sed -n "s/.*\"$1\": *\"\{0,1\}\([a-z_0-9]*\).*/\1/p" "$run/status.json" 2>/dev/null; }
 saved_step() { echo $(($(status step) + 0)); }
 
 # A chain is an array whose jobs run one at a time. They share this list of the steps at which starts have failed.
 chain=${SLURM_ARRAY_JOB_ID:-}
+this_job=${chain:-$SLURM_JOB_ID}${chain:+_$SLURM_ARRAY_TASK_ID}
 failures=$run/.failures-${chain:-$SLURM_JOB_ID}
 
 end() {
@@ -39,6 +44,41 @@ give_up_if_stuck() {
     local count
     count=$(grep -csx "$(saved_step)" "$failures")
     ((${count:-0} <= max_restarts)) || end 1 "Giving up: $count starts got no further than step $(saved_step)."
+}
+
+# On each node: its own disk, the run's folder, the installation and the GPUs. It prints the name of a node that passes.
+# shellcheck disable=SC2016
+check_node='
+    if said=$(exec 2>&1; mkdir -p --mode=700 -- "$1" && ls -d -- "$2" >/dev/null && shift 2 && "$@" doctor --node)
+    then echo "$SLURMD_NODENAME"
+    else printf "%s fails its check:\n%s\n" "$SLURMD_NODENAME" "$said" >&2
+    fi'
+
+# The nodes to blame for this start: those that failed the check, or the one that the ranks name in this file.
+export MEGABPDEC_FAILED_NODES=$run/.failed-nodes-$SLURM_JOB_ID
+nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
+without() { grep -vxF -e "$1"; }
+job_nodes() { scontrol show hostnames "$(squeue --noheader --jobs="$this_job" --format="$1" | without '(null)')," ; }
+
+# Sets `excluded` to what the next start should avoid. A job with too few nodes left would wait for ever.
+choose_nodes_to_avoid() {
+    local kind avoid spare
+    failed_nodes=$(without "$(job_nodes %n)" <<<"$failed_nodes") || return # the user asked for these by name
+    avoid=$( (job_nodes %x && echo "$failed_nodes") | without '' | sort -u)
+    kind=$(sinfo --noheader --Node --nodes="${failed_nodes%%$'\n'*}" --format=%G | head -1)
+    spare=$(sinfo --noheader --Node --partition="$SLURM_JOB_PARTITION" --format='%N %G' |
+        awk -v kind="$kind" '$2 == kind { print $1 }' | sort -u | without "$avoid" | wc -l)
+    if ((spare >= SLURM_JOB_NUM_NODES)); then
+        excluded=${avoid//$'\n'/,}
+        say "The next start avoids $excluded."
+    else
+        say "The partition has too few nodes to do without ${failed_nodes//$'\n'/,}."
+    fi
+}
+
+# SLURM changes this only for a job that is waiting.
+exclude_from() {
+    [[ -z $excluded ]] || scontrol update JobId="$1" ExcNodeList="$excluded" || say "Couldn't exclude $excluded."
 }
 
 # Before the time limit, SLURM warns this shell. srun passes that on, and the ranks save and exit.
@@ -61,14 +101,20 @@ done
 
 first_step=$(saved_step)
 say "Starting from step $first_step on $SLURM_JOB_NODELIST."
-on_each_node mkdir -p --mode=700 -- "$cache"
-code=$?
-if ((code == 0)) && [[ -z $warned$terminated ]]; then
-    srun --export=ALL --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" "${train[@]}" &
+mkdir -p -- "$run" && rm -f -- "$MEGABPDEC_FAILED_NODES"
+passed=$(on_each_node --time=10 sh -c "$check_node" sh "$cache" "$run" "${program[@]}") # a broken GPU can hang
+code=0 excluded=''
+if failed_nodes=$(without "$passed" <<<"$nodes"); then
+    code=1
+elif [[ -z $warned$terminated ]]; then
+    # When a rank is lost, the others end by themselves and name it. srun ends any that don't.
+    "${step[@]}" --wait=60 "${train[@]}" &
     ranks=$!
     while kill -0 "$ranks" 2>/dev/null; do wait "$ranks"; done # each signal cuts a wait short
     wait "$ranks"
     code=$? ranks=''
+    failed_nodes=$(grep -sxF -e "$nodes" -- "$MEGABPDEC_FAILED_NODES" | sort -u)
+    rm -f -- "$MEGABPDEC_FAILED_NODES"
 fi
 [[ -n $terminated ]] || on_each_node rm -rf -- "$cache"
 
@@ -76,7 +122,7 @@ if ((code == 0)) && [[ $(status state) == finished || $(status reason) == stop_s
     end 0 "Done, at step $(saved_step)."
 fi
 # Requeueing a job that was cancelled would bring it back.
-job=$(squeue --noheader --jobs="${chain:-$SLURM_JOB_ID}${chain:+_$SLURM_ARRAY_TASK_ID}" --format='%T %r')
+job=$(squeue --noheader --jobs="$this_job" --format='%T %r')
 if [[ $job != *TimeLimit && (-n $terminated || ${job:-RUNNING} != RUNNING*) ]]; then
     say "SLURM has cancelled or requeued this job, at step $(saved_step)."
     exit "$code"
@@ -84,14 +130,17 @@ fi
 
 if ((code != 0 || $(saved_step) == first_step)); then
     say "This start failed: its exit code is $code, and the run is at step $(saved_step)."
-    mkdir -p -- "$run"
     saved_step >>"$failures" || end 1 "Can't write to the run's folder."
     give_up_if_stuck
+    [[ -z $failed_nodes || -n $terminated ]] || choose_nodes_to_avoid
 fi
 if [[ -z $chain ]]; then
     say "Requeueing, at step $(saved_step)."
+    trap '' TERM # requeueing sends it to this shell and its commands
     scontrol requeue "$SLURM_JOB_ID" || end 1 "Couldn't requeue. If this site forbids that, use megabpdec slurm --chain."
-elif waiting=$(squeue --noheader --states=PENDING --jobs="$chain") && [[ -z $waiting ]]; then
-    end 1 "The chain has run out, at step $(saved_step). Submit it again to go on."
+    exclude_from "$SLURM_JOB_ID"
+elif waiting=$(squeue --noheader --array --states=PENDING --jobs="$chain" --format=%K); then
+    [[ -n $waiting ]] || end 1 "The chain has run out, at step $(saved_step). Submit it again to go on."
+    exclude_from "${chain}_[${waiting//$'\n'/,}]"
 fi
 exit "$code"

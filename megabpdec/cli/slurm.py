@@ -76,13 +76,15 @@ def slurm(
     settings = load_config(config, overrides or [])
     folder = Path(settings.run.dir).expanduser().resolve()
     settings = settings.updated("run", dir=str(folder))
-    script.write_script(settings, request)  # what a script can't hold is refused before the slow checks
+    script.write_script(settings, request, 1)  # what a script can't hold is refused before the slow checks
     if output:
         require_replaceable(output, script.OPENING, "this command didn't write it")
 
+    from megabpdec.cluster.host_memory import training_gib
     from megabpdec.cluster.rehearsal import rehearse
 
-    text = script.write_script(rehearse(settings, request), request)
+    run = rehearse(settings, request)
+    text = script.write_script(run.config, request, training_gib(run, request))
     folder.mkdir(parents=True, exist_ok=True)  # without a folder for its log, a job fails and leaves no word
     if output:
         with atomic(output) as draft:

@@ -24,6 +24,8 @@ OWN_OPTIONS = {
     "--array": "--chain",
     "--no-requeue": "--chain",
 }
+MEMORY_OPTIONS = ("--mem", "--mem-per-cpu", "--mem-per-gpu")  # SLURM takes only one
+NO_MEMORY = "--mem="  # for sites that refuse all three
 
 Lines = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
@@ -65,8 +67,9 @@ class Request(Section):
             raise UserError("Each GPU gets one task, so leave out --tasks-per-node.")
         return int(found[1])
 
-    def options(self, folder: Path) -> list[str]:
+    def options(self, folder: Path, memory_gib: int) -> list[str]:
         """For sbatch, before any quoting."""
+        user_chose_memory = any(option.partition("=")[0] in MEMORY_OPTIONS for option in self.sbatch)
         named = {
             "job-name": self.name or folder.name,
             "partition": self.partition,
@@ -75,6 +78,7 @@ class Request(Section):
             "ntasks-per-node": self.ranks_per_node,
             "gpus-per-node": self.gpus_per_node,
             "cpus-per-task": self.cpus_per_task or (4 if self.gpus_per_node else None),
+            "mem": None if user_chose_memory else f"{memory_gib}G",
             "time": self.time,
             "signal": f"B:USR1@{self._warning_seconds()}",
             "array": self.chain and f"1-{self.chain}%1",
@@ -83,7 +87,8 @@ class Request(Section):
             "open-mode": "append",
         }
         own = [f"--{name}={value}" for name, value in named.items() if value]
-        return [*own, "--no-requeue" if self.chain else "--requeue", *map(_checked_option, self.sbatch)]
+        users = [_checked_option(option) for option in self.sbatch if option != NO_MEMORY]
+        return [*own, "--no-requeue" if self.chain else "--requeue", *users]
 
     def _warning_seconds(self) -> int:
         if self.time is None:

@@ -17,6 +17,7 @@ from megabpdec.errors import UserError
 
 OPENING = "#!/bin/bash\n# Written by MegaBPDec"
 RULE = "\n# -----"
+SAVE_MINUTES = 30  # a node that fails gives no warning, and steps can be any length
 
 
 def _head(options: list[str], request: Request) -> list[str]:
@@ -40,17 +41,19 @@ def write_command_script(arguments: list[str], options: list[str], request: Requ
     return "\n".join([*_head(options, request), f"{srun} {' '.join(words)}\n"])
 
 
-def write_script(config: Config, request: Request) -> str:
-    options = request.options(Path(config.run.dir))
+def write_script(config: Config, request: Request, memory_gib: int) -> str:
+    config = config.updated("checkpoint", minutes=config.checkpoint.minutes or SAVE_MINUTES)
+    options = request.options(Path(config.run.dir), memory_gib)
     template = resources.files("megabpdec.launchers").joinpath("sbatch.sh").read_text(encoding="utf-8")
     lines = [
         *_head(options, request),
         f"run={_for_bash(config.run.dir)}",
         f"max_restarts={request.max_restarts}",
         f"node_disk={_for_bash(str(request.node_disk.absolute()))}",
+        f"program=({' '.join(map(_for_bash, request.program))})",
         "# An empty config, then each setting that isn't a default, so that editing your files can't change this job.",
         "train=(",
-        f"    {' '.join(map(_for_bash, request.program))} train {os.devnull}",
+        f'    "${{program[@]}}" train {os.devnull}',
         *(f"    {_for_bash(override)}" for override in as_overrides(config)),
         '    "run.dir=$run"',
         ")",

@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from megabpdec.cluster import script
+from megabpdec.cluster.host_memory import scoring_gib, training_gib
 from megabpdec.cluster.queue import queued_jobs, submit
 from megabpdec.cluster.rehearsal import rehearse
 from megabpdec.cluster.request import Request
@@ -40,11 +41,15 @@ def submit_study(study: Checked, settings: Request) -> dict[str, list[str]]:
 def _scripts(study: Checked, run: StudyRun, settings: Request) -> Scripts:
     request = settings.model_copy(update={"name": _job_name(run)})
     with about(f"the job for {run.name}"):
-        train = None if run.is_trained else script.write_script(rehearse(study.config(run), request), request)
+        train = None
+        if not run.is_trained:
+            checked = rehearse(study.config(run), request)
+            train = script.write_script(checked.config, request, training_gib(checked, request))
         one_gpu = request.gpus_per_node and re.sub(r"\d+$", "1", request.gpus_per_node)
         alone = request.model_copy(update={"nodes": 1, "gpus_per_node": one_gpu, "tasks_per_node": None, "chain": None})
+        options = alone.options(run.folder, scoring_gib(study.arms[run.variant.arm]))
         # It has nothing to save when it is warned, and a warning would end it early.
-        options = [option for option in alone.options(run.folder) if not option.startswith("--signal=")]
+        options = [option for option in options if not option.startswith("--signal=")]
         return Scripts(train, script.write_command_script(["score", str(run.study), "--", run.name], options, alone))
 
 

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
@@ -17,7 +17,8 @@ from tests.jobs import Outcome, command
 
 LAUNCHERS = Path(__file__).parents[2] / "launchers"
 PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin"
-PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "sshd", "ssh", "pdsh", "ip", "unshare", "nsenter")
+PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "sshd", "ssh", "pdsh", "mpirun.openmpi")
+PROGRAMS += ("ip", "unshare", "nsenter", "script")
 ISOLATED = ["unshare", "--net", "--mount", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
 
@@ -62,12 +63,20 @@ class Cluster:
         finally:
             self.process.kill()
 
-    def run(self, *arguments, **variables):
-        """On n1. A variable given as None is unset."""
+    def run(self, *arguments, typed=None, **variables):
+        """On n1, in a terminal if anything is `typed`. A variable given as None is unset."""
         variables = {name: str(value) for name, value in (self.environment | variables).items() if value is not None}
+        if typed:
+            arguments = ["script", "--quiet", "--return", "--command", shlex.join(map(str, arguments)), os.devnull]
         program = [*self.enter, "env", f"--chdir={self.folder}", *map(str, arguments)]
-        options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": 600}
-        done = subprocess.run(program, env=variables, **options)
+        with ExitStack() as opened:
+            stdin = subprocess.DEVNULL
+            if typed:
+                stdin, keyboard = os.pipe()  # kept open, or its end would be typed as Ctrl-D
+                opened.callback(os.close, stdin)
+                opened.callback(os.close, keyboard)
+                os.write(keyboard, f"{typed}; exit\n".encode())
+            done = subprocess.run(program, env=variables, stdin=stdin, capture_output=True, text=True, timeout=600)
         return Outcome([done.returncode], done.stdout, done.stderr)
 
     @contextmanager
@@ -106,7 +115,7 @@ class Job:
     def signal(self, *options):
         self.cluster.run("scancel", *options, self.number).check()
 
-    def finish(self, seconds=120):
+    def finish(self, seconds=120, pause=0.1):
         """Waits for its final states, and spares it the two minutes for which SLURM holds a requeued job."""
 
         def ended():
@@ -114,7 +123,7 @@ class Job:
             if "PENDING BeginTime" in queue:
                 time.sleep(1.5)  # a node refuses a job in the second in which it has ended it
                 self.cluster.run("scontrol", "update", f"JobId={self.number}", "StartTime=now")
-            time.sleep(0.3)
+            time.sleep(pause)
             return not queue
 
         self.wait_for(ended, seconds)

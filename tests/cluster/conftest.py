@@ -35,4 +35,5 @@ def running_cluster():
 @pytest.fixture
 def cluster(running_cluster):
     yield running_cluster
-    running_cluster.run("scancel", "--me")
+    for partition in ("batch", "gentle", "urgent"):  # jobs in `aside` outlast a test
+        running_cluster.run("scancel", f"--partition={partition}")

@@ -1,8 +1,10 @@
 """The job's own logic, on real SLURM. A wrapper stands in for training, which test_training.py covers."""
 
 import os
+import re
 import shlex
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -41,6 +43,21 @@ def submit(cluster, trainings, tmp_path):
     return submit
 
 
+@pytest.fixture(scope="module", autouse=True)
+def timed_jobs(running_cluster, trainings, tmp_path_factory):
+    """The shortest limit is a minute, so these run beside the other tests, on a node of their own."""
+    jobs = []
+    for name, plan in {"warned": [waits(3), waits(6), FINISHES], "deaf": [waits(3), FINISHES]}.items():
+        notes = tmp_path_factory.mktemp(name)
+        (notes / "plan").write_text("\n".join(plan) + "\n")
+        wrapper = shlex.join([*(["env", "--ignore-signal=USR1"] * (name == "deaf")), "bash", str(STAND_IN), str(notes)])
+        options = ["--time", 1, "--partition", "aside", "--wrapper", wrapper]
+        jobs.append(running_cluster.submit("tiny", *trainings.settings, f"run.dir={notes}", *options))
+    with ThreadPoolExecutor() as waiting:
+        yield [(job, waiting.submit(job.finish, 300, pause=2)) for job in jobs]
+        running_cluster.run("scancel", "--partition=aside")
+
+
 def starts(job):
     return job.log.count("task 0 began")
 
@@ -67,11 +84,12 @@ def test_names_stay_text_and_options_reach_slurm(submit, cluster, tmp_path, name
     described = cluster.run("scontrol", "show", "job", job.number).stdout
     for fact in (f"JobName={name}\n", f"Comment={name}", "Account=lab", "TimeLimit=1-02:00:00", "CPUs/Task=2"):
         assert fact in described
-    assert not list(tmp_path.rglob("ran"))
+    assert "MinMemoryNode=25G" in described and not list(tmp_path.rglob("ran"))
 
     program, _, _, _, config, *overrides = (tmp_path / "arguments").read_text().split("\0")[:-1]
     received = load_config(config, overrides)
     assert (program, received.run.dir, received.data.cache) == (sys.executable, str(tmp_path / name), f"/{name}")
+    assert received.checkpoint.minutes == 30
 
     last = environment(tmp_path, 3)
     assert (last["SITE"], last["SLURMD_NODENAME"], last["PWD"]) == ("n1", "n2", str(work))
@@ -116,19 +134,18 @@ def test_a_node_that_goes_down(submit, cluster):
     assert job.finish() == ["COMPLETED"] and starts(job) == 2, job.log
 
 
-def test_the_warning_comes_before_each_limit_and_a_job_that_misses_it_still_goes_on(cluster, trainings, tmp_path):
-    """Two jobs at once, since the shortest limit is a minute."""
-    jobs = []
-    for name, plan in {"warned": [waits(3), waits(6), FINISHES], "deaf": [waits(3), FINISHES]}.items():
-        (notes := tmp_path / name).mkdir()
-        (notes / "plan").write_text("\n".join(plan) + "\n")
-        wrapper = shlex.join([*(["env", "--ignore-signal=USR1"] * (name == "deaf")), "bash", str(STAND_IN), str(notes)])
-        options = ["--time", 1, "--wrapper", wrapper]
-        jobs.append(cluster.submit("tiny", *trainings.settings, f"run.dir={notes}", *options))
-    warned, deaf = jobs
-    assert warned.finish(200) == ["COMPLETED"] and warned.log.count("got USR1") == 2, warned.log
-    assert "TIME LIMIT" not in warned.log
-    assert deaf.finish(200) == ["COMPLETED"] and "DUE TO TIME LIMIT" in deaf.log, deaf.log
+def test_a_node_that_fails_its_check_trains_nothing_and_is_avoided(submit, tmp_path):
+    (tmp_path / "broken").write_text("n1\n")
+    job = submit([FINISHES], "--nodes", 1, "--sbatch=--exclude=aside")
+    assert job.finish() == ["COMPLETED"] and job.show("ExcNodeList") == ["aside,n1"], job.log
+    assert "n1 fails its check:\na GPU is missing" in job.log and starts(job) == 1 and "start 1 on n2" in job.log
+
+
+def test_a_chain_avoids_the_node_that_the_ranks_blame_while_it_has_another(submit):
+    job = submit([f"{fails(0)} blames", f"{fails(0)} blames", FINISHES], "--nodes", 1, "--chain", 3)
+    assert sorted(job.finish()) == ["COMPLETED", "FAILED", "FAILED"], job.log
+    assert re.findall(r"began start . on (n.)", job.log) == ["n1", "n2", "n2"]
+    assert "too few nodes to do without n2" in job.log
 
 
 @pytest.mark.parametrize(
@@ -159,15 +176,25 @@ def test_a_port_in_use_is_passed_over(submit, tmp_path):
 def test_slurms_refusal_is_passed_on(cluster, trainings, tmp_path):
     refused = cluster.slurm_command("tiny", *trainings.settings, f"run.dir={tmp_path}", "--partition=none", "--submit")
     assert "invalid partition" in refused.error()
+    greedy = ["--sbatch=--mem=1T", "--submit"]
+    assert "--mem=64G" in cluster.slurm_command("tiny", *trainings.settings, f"run.dir={tmp_path}", *greedy).error()
 
 
 def test_the_template_by_hand(cluster, tmp_path):
     (tmp_path / "plan").write_text(f"{stops(3)}\n{FINISHES}\n")
     (tmp_path / "megabpdec").write_text(f'#!/bin/sh\nexec bash {STAND_IN} {tmp_path} "$@"\n')
     (tmp_path / "megabpdec").chmod(0o755)
-    fitted = ["--ntasks-per-node=2", "--gpus-per-node=2", f"--output={tmp_path}/log", "--parsable"]
+    fitted = ["--ntasks-per-node=2", "--gpus-per-node=2", "--mem=1G", f"--output={tmp_path}/log", "--parsable"]
     script = [LAUNCHERS / "sbatch.sh", tmp_path / "a run", "tiny", "data.train=30 a 70 b"]
     number = cluster.run("sbatch", *fitted, *script, PATH=f"{tmp_path}:{PATH}").check().stdout.strip()
     job = Job(cluster, number, tmp_path / "log")
     assert job.finish() == ["COMPLETED"] and starts(job) == 2, job.log
-    assert (tmp_path / "arguments").read_text() == f"train\0tiny\0data.train=30 a 70 b\0run.dir={tmp_path}/a run\0"
+    arguments = ["train", "tiny", "checkpoint.minutes=30", "data.train=30 a 70 b", f"run.dir={tmp_path}/a run", ""]
+    assert (tmp_path / "arguments").read_text().split("\0") == arguments
+
+
+def test_the_warning_comes_before_each_limit_and_a_job_that_misses_it_still_goes_on(timed_jobs):
+    (warned, its_states), (deaf, deaf_states) = timed_jobs
+    assert its_states.result() == ["COMPLETED"] and warned.log.count("got USR1") == 2, warned.log
+    assert "TIME LIMIT" not in warned.log
+    assert deaf_states.result() == ["COMPLETED"] and "DUE TO TIME LIMIT" in deaf.log, deaf.log

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from megabpdec.cluster.queue import submit
 from megabpdec.cluster.request import Request, seconds_in
 from megabpdec.config import load_config, preset_names
 from megabpdec.config.overrides import as_overrides
@@ -42,9 +43,35 @@ def test_times_are_read_as_sbatch_does(time, minutes):
 
 
 def test_the_warning_fits_in_a_short_limit():
-    assert "--signal=B:USR1@60" in Request(time="4").options(Path("run"))
-    assert "--signal=B:USR1@300" in Request(time="4:00:00").options(Path("run"))
-    assert "--signal=B:USR1@29" in Request(time="1", warning=29).options(Path("run"))
+    assert "--signal=B:USR1@60" in Request(time="4").options(Path("run"), 1)
+    assert "--signal=B:USR1@300" in Request(time="4:00:00").options(Path("run"), 1)
+    assert "--signal=B:USR1@29" in Request(time="1", warning=29).options(Path("run"), 1)
+
+
+@pytest.mark.parametrize(
+    ("given", "asked"), [([], ["--mem=9G"]), (["--mem-per-gpu=5G"], ["--mem-per-gpu=5G"]), (["--mem="], [])]
+)
+def test_the_users_memory_replaces_ours(given, asked):
+    assert [option for option in Request(sbatch=given).options(Path("run"), 9) if option.startswith("--mem")] == asked
+
+
+def test_a_job_asks_for_the_memory_that_its_settings_need_and_keeps_the_users_time_between_saves(slurm):
+    def gib(*settings):
+        large = ["model.hidden=2048", "model.mlp=8192", "model.layers=20", "checkpoint.minutes=7"]  # 1B parameters
+        script = slurm(*large, "--gpus-per-node", 2, *settings).check().stdout
+        assert "checkpoint.minutes=7" in script and "checkpoint.minutes=30" not in script
+        return int(re.search(r"#SBATCH --mem=(\d+)G", script)[1])
+
+    plain = gib()
+    assert 12 < plain < 100 and gib("parallel.offload=true") > plain + 12  # a checkpoint's copy; Adam's state too
+
+
+def test_a_job_does_not_inherit_the_allocation_that_submits_it(monkeypatch, tmp_path):
+    (tmp_path / "sbatch").write_text('#!/bin/sh\necho "$SLURM_CONF,$SLURM_MEM_PER_CPU,$SLURM_JOB_ID,$MINE"\n')
+    (tmp_path / "sbatch").chmod(0o755)
+    variables = {"SLURM_CONF": "conf", "SLURM_MEM_PER_CPU": "9", "SLURM_JOB_ID": "1", "MINE": "mine"}
+    monkeypatch.setattr(os, "environ", variables | {"PATH": str(tmp_path)})
+    assert submit("") == "conf,,,mine"
 
 
 @pytest.mark.parametrize(
@@ -62,7 +89,7 @@ def test_the_warning_fits_in_a_short_limit():
 )
 def test_impossible_requests(asked, message):
     with pytest.raises(UserError, match=message):
-        Request(**asked).options(Path("run"))
+        Request(**asked).options(Path("run"), 1)
 
 
 @pytest.mark.parametrize(
@@ -106,8 +133,10 @@ def test_deepspeed_is_not_given_what_it_would_misquote(tmp_path, setting):
 @pytest.mark.parametrize(
     ("variables", "said"),
     [
-        ({"RANKS": "2"}, "--num_gpus 2 --master_port"),
-        ({"RANKS": "2", "CUDA_VISIBLE_DEVICES": "4,5"}, "--master_port"),
+        ({"RANKS": "2"}, "--num_gpus 2 .* --module megabpdec train tiny"),
+        ({"RANKS": "2", "CUDA_VISIBLE_DEVICES": "4,5"}, "--num_gpus 2 .* env CUDA_VISIBLE_DEVICES=4,5 megabpdec"),
+        ({"CUDA_VISIBLE_DEVICES": "GPU-1f,GPU-2e"}, "--num_gpus 2 .* env CUDA_VISIBLE_DEVICES=GPU-1f,GPU-2e megabpdec"),
+        ({"RANKS": "3", "CUDA_VISIBLE_DEVICES": ""}, "--num_gpus 3 .* env CUDA_VISIBLE_DEVICES= megabpdec"),
         ({"RANKS": "1", "CUDA_VISIBLE_DEVICES": "4,5"}, "error: CUDA_VISIBLE_DEVICES names 2 GPUs"),
     ],
 )
@@ -115,7 +144,7 @@ def test_deepspeed_keeps_a_choice_of_gpus(tmp_path, variables, said):
     (tmp_path / "deepspeed").symlink_to("/bin/echo")
     environment = variables | {"PATH": f"{tmp_path}:{os.defpath}"}
     done = subprocess.run(["sh", LAUNCHERS / "deepspeed.sh", "tiny"], env=environment, capture_output=True, text=True)
-    assert (done.stdout + done.stderr).startswith(said)
+    assert re.match(said, done.stdout + done.stderr)
 
 
 def test_every_launcher_has_a_test():

@@ -8,9 +8,10 @@ from tests.cluster.cluster import PATH, Job
 from tests.jobs import command
 from tests.study.studies import ARMS, write_study
 
-# Training under SLURM has its own test, so here that job copies a finished run. Scoring is real.
+# Training under SLURM has its own test, so here that job copies a finished run. Scoring is real, on the CPU.
 STAND_IN = """
-[[ $5 == train ]] || exec "${@:2}"
+[[ $5 != doctor ]] || exit 0
+[[ $5 == train ]] || CUDA_VISIBLE_DEVICES= exec "${@:2}"
 run=${*: -1}
 sleep 2 && cp -r "$1/." "${run#run.dir=}"
 """

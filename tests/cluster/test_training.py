@@ -14,7 +14,7 @@ from tests.jobs import Outcome, Trained, command
 
 pytestmark = pytest.mark.slow
 
-ON_FOUR = "train.steps=20 parallel.tensor=2"
+ON_TWO, ON_FOUR = "train.steps=20", "train.steps=20 parallel.tensor=2"
 
 
 def assert_identical(run, unbroken):
@@ -25,8 +25,8 @@ def assert_identical(run, unbroken):
 
 def test_a_job_is_signalled_saves_requeues_itself_and_finishes(cluster, trainings, tmp_path):
     folder = tmp_path / 'Ann\'s "first" $run'
-    settings = [*trainings.settings, *ON_FOUR.split(), f"run.dir={folder}"]
-    job = cluster.submit("tiny", *settings, "--nodes", 2, "--tasks-per-node", 2, "--node-disk", cluster.disk)
+    settings = [*trainings.settings, ON_TWO, f"run.dir={folder}"]
+    job = cluster.submit("tiny", *settings, "--nodes", 2, "--node-disk", cluster.disk)
     metrics = folder / "metrics.jsonl"
     job.wait_for(lambda: metrics.exists() and metrics.read_text(), 400)
     with cluster.ranks_paused():  # or so short a run might be over before the signal arrives
@@ -38,12 +38,12 @@ def test_a_job_is_signalled_saves_requeues_itself_and_finishes(cluster, training
     assert (status["state"], status["reason"]) == ("stopped", "signal") and 0 < status["step"] < 20
     assert job.finish(400) == ["COMPLETED"] and job.show("Restarts") == ["1"], job.log
     assert f"Starting from step {status['step']} on n[1-2]" in job.log and "failed" not in job.log
-    assert_identical(Trained(folder, Outcome([0], "", job.log)), trainings.once(ON_FOUR, 4, timeout=600))
+    assert_identical(Trained(folder, Outcome([0], "", job.log)), trainings.once(ON_TWO, 2, timeout=600))
 
 
 @pytest.fixture
 def launch(cluster, trainings, tmp_path):
-    def launch(*starter, settings="", ranks=2, hosts=None, **variables):
+    def launch(*starter, settings=ON_TWO, ranks=2, hosts=None, **variables):
         if hosts:
             variables["HOSTFILE"] = tmp_path / "hosts"
             variables["HOSTFILE"].write_text(hosts)
@@ -66,8 +66,11 @@ def test_torchrun_on_each_node(launch):
     launch(*on_each, LAUNCHERS / "torchrun.sh", settings=ON_FOUR, ranks=4, RANKS=2, NODES=2, HOST="n1")
 
 
-def test_srun_in_an_allocation(launch):
-    launch("salloc", "--nodes=2", "--cpus-per-task=2", "sh", LAUNCHERS / "srun.sh")
+def test_srun_from_the_shell_that_salloc_opens(launch):
+    salloc = 'LINE="${*@Q}" SHELL=/bin/bash exec salloc --nodes=2 --ntasks-per-node=2 --cpus-per-task=2'
+    typed = '[ "$SLURM_PTY_PORT" ] && eval "$LINE"'
+    starter = ["bash", "-c", salloc, "bash", "sh", LAUNCHERS / "srun.sh"]
+    assert "2 data x" in launch(*starter, settings=ON_FOUR, ranks=4, typed=typed).stdout
 
 
 def test_deepspeed_with_a_hostfile(launch):
@@ -93,7 +96,6 @@ def test_ranks_are_numbered_node_by_node_whatever_order_srun_gives(cluster, tmp_
 
 
 def test_a_node_whose_name_only_slurm_knows(cluster):
-    cluster.run("scontrol", "update", "NodeName=n1", "NodeAddr=10.0.0.1").check()
     without_names = ["unshare", "--mount", "sh", "-c", 'mount --bind /dev/null /etc/hosts && exec "$@"', "sh"]
     probe = [sys.executable, "-c", "from megabpdec.discovery import step_address; print(step_address())"]
     assert cluster.run("srun", "--nodes=2", *without_names, *probe).check().stdout.split() == ["10.0.0.1"] * 2
@@ -101,7 +103,7 @@ def test_a_node_whose_name_only_slurm_knows(cluster):
 
 @pytest.mark.parametrize("threads", [None, 1])
 def test_torchruns_thread_count_is_told_from_the_users(cluster, threads):
-    probe = "from megabpdec.parallel.placement import user_chose_threads; print(user_chose_threads())"
+    probe = "from megabpdec.discovery import user_chose_threads; print(user_chose_threads())"
     on_rank_0 = ["sh", "-c", '[ "$RANK" = 1 ] || exec python -c "$0"', probe]
     outcome = cluster.run("torchrun", "--nproc-per-node=2", "--no-python", *on_rank_0, OMP_NUM_THREADS=threads)
     assert outcome.check().stdout.strip() == str(threads is not None)

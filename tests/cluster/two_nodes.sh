@@ -1,5 +1,6 @@
 #!/bin/bash
 # Two nodes, n1 and n2, with real SLURM and sshd. Each has its own name, network and local disk, and a read-only home.
+# As on Debian, a node's own name resolves to 127.0.1.1. For SLURM, n1's machine is also the node `aside`.
 # Run it as the first process of new namespaces, so that nothing outside can be reached and nothing outlives it.
 # It ends when its standard input does.
 set -euo pipefail
@@ -8,7 +9,8 @@ cd "$folder"
 mkdir state home disk
 
 printf '127.0.0.1 localhost\n10.0.0.1 n1\n10.0.0.2 n2\n' >hosts
-mount --bind hosts /etc/hosts
+for node in n1 n2; do sed "s/.* $node$/127.0.1.1 $node/" hosts >"hosts-$node"; done
+mount --bind hosts-n1 /etc/hosts
 mount -t tmpfs none /run
 mkdir /run/munge /run/sshd
 mount --bind --read-only home home
@@ -38,13 +40,19 @@ MailProg=/bin/true
 MpiDefault=none
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
-SelectTypeParameters=CR_Core
+SelectTypeParameters=CR_Core_Memory
+DefMemPerCPU=100
+LaunchParameters=use_interactive_step
+KillOnBadExit=1
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 GresTypes=gpu
-NodeName=n[1-2] CPUs=8 Gres=gpu:2
+NodeName=DEFAULT CPUs=8 RealMemory=64000 Gres=gpu:2
+NodeName=n[1-2] NodeAddr=10.0.0.[1-2]
+NodeName=aside NodeAddr=10.0.0.1 Port=6820
+PartitionName=aside Nodes=aside
 PartitionName=batch Nodes=n[1-2] Default=YES
 PartitionName=gentle Nodes=n[1-2] GraceTime=20
 PartitionName=urgent Nodes=n[1-2] PriorityTier=2
@@ -69,7 +77,9 @@ printf 'IdentityFile %s\nIdentitiesOnly yes\nUserKnownHostsFile %s\n' "$folder/u
 mount --bind ssh_config /etc/ssh/ssh_config
 
 # shellcheck disable=SC2016
-boot='hostname "$0" && mount -t tmpfs none disk && slurmd && /usr/sbin/sshd -f "$PWD/sshd_config"'
+boot='hostname "$0" && mount --bind "hosts-$0" /etc/hosts && mount -t tmpfs none disk &&
+    slurmd -N "$0" && /usr/sbin/sshd -f "$PWD/sshd_config"'
+slurmd -N aside
 unshare --uts --mount sh -c "$boot" n1
 nsenter --net=/run/netns/n2 unshare --uts --mount sh -c "$boot" n2
 
