@@ -80,7 +80,7 @@ def take_a_step(preset: str, settings: list[str], then_save: bool) -> dict[str, 
             trainer = Trainer(run, world, "fp32", choose_kernel("auto", world.device, 64, "fp32", 0))
         step = run.start.progress.step + 1
         with phase(f"step {step}", peaks):
-            loss = trainer.engine.train(trainer.batches(step), lr=1e-5)["loss"]
+            loss = float(trainer.engine.train(trainer.batches(step), lr=1e-5)["loss"])
         state = {"measured": measured_state(trainer), "expected": expected_state(trainer)}
         if then_save:
             with phase("save", peaks):

@@ -22,7 +22,7 @@ CONTEXT.set_forkserver_preload(
     [
         "megabpdec.cli",
         "megabpdec.training.loop",
-        "megabpdec.parallel.zero",
+        "megabpdec.parallel.zero3",
         "deepspeed.runtime.zero.muon.muon_optimizer",
         "deepspeed.module_inject.auto_ep_layer",
         "transformers.models.bert.modeling_bert",

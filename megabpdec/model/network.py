@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.block import Block
@@ -89,11 +89,12 @@ class Model(nn.Module):
             return State(hidden)
         return State(hidden, self.embeddings(ids, batch.target_positions, 0 * ids, batch.target_dropout_keys))
 
-    def received(self, vectors: Tensor, targets: int) -> State:
-        """The state that the stage before sent as one tensor."""
+    def state_rows(self, batch: Batch) -> list[int]:
+        """The rows in each part of the state that this pipeline stage starts from."""
+        tokens, targets = len(batch.input_ids), len(batch.labels)
         if self.encoder and self.architecture.decoder_kind != "cross":
-            return State(vectors)
-        return State(*vectors.split([len(vectors) - targets, targets]))
+            return [tokens]
+        return [tokens if self.encoder or self.decoder else targets, targets]
 
     def fuse(self) -> None:
         """Compile each block, and the passes over the logits. Blocks of one kind share their compiled code."""

@@ -1,1 +1,1 @@
-"""Spreading a model over ranks, on DeepSpeed."""
+"""Spreading a model over ranks."""

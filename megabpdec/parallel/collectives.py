@@ -11,6 +11,10 @@ from megabpdec.parallel.layout import Axis
 
 Collective = Callable[[Tensor, Axis], Tensor]
 
+# Newer PyTorch has renamed these two, and the oldest that we accept has only the old names.
+all_gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_into = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
 
 def unchanged(values: Tensor, axis: Axis) -> Tensor:
     return values.view_as(values)
@@ -28,13 +32,13 @@ def own_rows(values: Tensor, axis: Axis) -> Tensor:
 
 def all_rows(values: Tensor, axis: Axis) -> Tensor:
     gathered = values.new_empty((len(values) * axis.size, *values.shape[1:]))
-    dist.all_gather_into_tensor(gathered, values.contiguous(), group=axis.group)
+    all_gather_into(gathered, values.contiguous(), group=axis.group)
     return gathered
 
 
 def add_own_rows(values: Tensor, axis: Axis) -> Tensor:
     total = values.new_empty((len(values) // axis.size, *values.shape[1:]))
-    dist.reduce_scatter_tensor(total, values.contiguous(), group=axis.group)
+    reduce_scatter_into(total, values.contiguous(), group=axis.group)
     return total
 
 
@@ -46,7 +50,9 @@ class _Paired(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, axis: Axis, forward: Collective, backward: Collective) -> Tensor:
         ctx.axis, ctx.reverse = axis, backward
-        return forward(values, axis)
+        # A view, since a collective writes its result in place. Compiling a function that returns such a tensor,
+        # PyTorch 2.11 lists it among the outputs twice, and gives `backward` the other one's gradient: zeros.
+        return unchanged(forward(values, axis), axis)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:

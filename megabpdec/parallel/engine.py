@@ -4,60 +4,85 @@ import math
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from megabpdec.config import Config
 from megabpdec.model.cost import forward_flops
-from megabpdec.model.network import Model
+from megabpdec.model.network import WORDS, Model
 from megabpdec.model.weights import shapes
 from megabpdec.objectives.batch import Batch
+from megabpdec.parallel.distributed_optimizer import DistributedOptimizer
 from megabpdec.parallel.layout import Layout
+from megabpdec.parallel.pipeline import Pipeline
 from megabpdec.parallel.runner import Runner
 from megabpdec.parallel.sharding import join_shards, split_of, take_shard
 from megabpdec.parallel.stages import balance
-from megabpdec.parallel.tensor import add_gradients_over_tokens, split_model
+from megabpdec.parallel.tensor import split_model
 from megabpdec.parallel.world import SharedError
-from megabpdec.parallel.zero import Zero
+
+if TYPE_CHECKING:
+    from megabpdec.parallel.zero3 import Zero3
 
 
 class Engine:
     def __init__(self, model: Model, config: Config, layout: Layout, dtype: torch.dtype, micro_batches: int) -> None:
-        self.layout, self._architecture = layout, model.architecture
+        self.layout, self._architecture, device = layout, model.architecture, layout.world.device
         shares_tokens = config.parallel.sequence and layout.tensor.size > 1
         self.stages = balance(forward_flops(model.architecture, config), layout.pipeline.size)
         model.keep_layers(self.stages[layout.pipeline.index])
         split_model(model, layout.tensor, shares_tokens)
-        self._runner = Runner(model, token_shares=layout.tensor.size if shares_tokens else 1)
-        self.zero = Zero(self._runner, config, layout, dtype, micro_batches)
-        if shares_tokens:
-            add_gradients_over_tokens(model, layout.tensor)
+        self._runner = Runner(model, layout.tensor.size if shares_tokens else 1, dtype, device)
+        self._pipeline = Pipeline(layout.pipeline, device, self._runner.empty_input)
+        self.zero: DistributedOptimizer | Zero3
+        if config.parallel.zero == 3:
+            from megabpdec.parallel import zero3  # DeepSpeed takes seconds to import
+
+            self.zero = zero3.Zero3(self._runner, config, layout, dtype, micro_batches)
+        else:
+            self.zero = DistributedOptimizer(self._runner, config, layout, dtype)
         self.parameters = dict(model.named_weights())
 
-    def train(self, batches: list[Batch], lr: float) -> dict[str, float]:
-        """One step on this rank's micro-batches: the whole step's `loss`, `grad_norm` and `tokens`."""
-        counts, terms = self._counts(batches), batches[0].terms
+    def start_counting(self, batches: list[Batch]) -> Callable[[], dict[str, float]]:
+        """Returns at once, with a function that waits for the counts of all ranks' batches."""
+        mine = {name: math.fsum(batch.counts[name] for batch in batches) for name in batches[0].counts}
+        return self.layout.world.start_adding_up(mine if self.layout.speaks_for_replica else dict.fromkeys(mine, 0.0))
+
+    def train(self, batches: list[Batch], lr: float, counts: dict[str, float] | None = None) -> dict[str, Any]:
+        """One step on this rank's micro-batches: the whole step's `tokens`, `loss` and `grad_norm`.
+
+        All but `tokens` are tensors on the device, which may still be working on them.
+        """
+        counts, terms = counts or self.start_counting(batches)(), batches[0].terms
         targets, factors = max(1, counts["targets"]), terms.factors(counts)
         if len(factors) > 1:  # as multiples of a target's mean weight, which keeps them within half precision's range
-            weights = torch.tensor([factor * targets for factor in factors.values()])
+            is_pinned = self.layout.world.device.type == "cuda"
+            weights = torch.tensor([factor * targets for factor in factors.values()], pin_memory=is_pinned)
             batches = [replace(batch, term_weights=weights) for batch in batches]
-        # DeepSpeed averages over micro-batches and data ranks; we want the mean over the step's targets.
-        self._runner.begin(batches, loss_weight=len(batches) * self.layout.data.size / targets)
+        # ZeRO averages over the data ranks; we want the mean over the step's targets.
+        self._runner.begin(loss_weight=self.layout.data.size / targets)
         for group in self.zero.optimizer.param_groups:
             group["lr"] = lr
-        grad_norm = self.zero.train(len(batches))
+        self._pipeline.train(batches, self.zero.module, self.zero.backward)
+        grad_norm = self.zero.step()
 
-        sums = self._sums([f"loss/{name}" for name in factors])
-        loss = sum(factor * sums[f"loss/{name}"] for name, factor in factors.items())
-        means = {f"loss_{name}": sums[f"loss/{name}"] / (counts[f"targets/{name}"] or math.nan) for name in factors}
-        return {"loss": loss, **(means if len(means) > 1 else {}), "grad_norm": grad_norm, "tokens": counts["tokens"]}
+        sums = dict(zip(factors, self._sums([f"loss/{name}" for name in factors]), strict=True))
+        metrics = {"loss": sum(factor * sums[name] for name, factor in factors.items())}
+        if len(factors) > 1:
+            metrics |= {f"loss_{name}": sums[name] / (counts[f"targets/{name}"] or math.nan) for name in factors}
+        return metrics | {"grad_norm": grad_norm, "tokens": counts["tokens"]}
 
+    @torch.no_grad()
     def evaluate(self, batches: list[Batch], names: list[str]) -> dict[str, float]:
         """The named sums of the head, and the counts to divide them by, over all ranks' batches."""
-        self._runner.begin(batches)
-        self.zero.evaluate(len(batches))
-        return self._sums(names) | self._counts(batches)
+        self._runner.begin()
+        self.zero.module.eval()
+        self._pipeline.evaluate(batches, self.zero.module)
+        self.zero.module.train()
+        return dict(zip(names, self._sums(names).tolist(), strict=True)) | self.start_counting(batches)()
 
     def load(self, read: Callable[[str], Tensor], moment: str | None = None) -> None:
         """Set every weight, or one moment of each, from whole tensors."""
@@ -79,7 +104,7 @@ class Engine:
             if moment is None and layout.world.size > 1:
                 copies = [copy for copy in (shard, self.zero.working_copy(parameter)) if copy is not None]
                 checksums[name, layout.tensor.index if split else 0] = list(map(_checksum, copies))
-            if getattr(parameter, "ds_pipe_replicated", False):
+            if name == WORDS and layout.pipeline.index > 0:  # the first stage has it too
                 continue
             owner = loads.index(min(loads))
             loads[owner] += whole_shapes[name].numel()
@@ -105,14 +130,14 @@ class Engine:
                         "was not saved. Check the hardware, then run the same command to resume from the last save."
                     )
 
-    def _counts(self, batches: list[Batch]) -> dict[str, float]:
-        return self._add_replicas({name: math.fsum(b.counts[name] for b in batches) for name in batches[0].counts})
-
-    def _sums(self, names: list[str]) -> dict[str, float]:
-        return self._add_replicas({name: float(self._runner.sums.get(name, 0)) for name in names})
-
-    def _add_replicas(self, values: dict[str, float]) -> dict[str, float]:
-        return self.layout.world.add_up(values if self.layout.speaks_for_replica else dict.fromkeys(values, 0.0))
+    def _sums(self, names: list[str]) -> Tensor:
+        """Over all ranks, on the device."""
+        world, mine = self.layout.world, self._runner.sums if self.layout.speaks_for_replica else {}
+        zero = torch.zeros((), dtype=torch.float64, device=world.device)
+        sums = torch.stack([mine.get(name, zero) for name in names])
+        if world.size > 1:
+            dist.all_reduce(sums)
+        return sums
 
 
 def _checksum(tensor: Tensor) -> int:

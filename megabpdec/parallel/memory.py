@@ -15,7 +15,8 @@ from megabpdec.parallel.sharding import split_of
 from megabpdec.parallel.stages import balance
 from megabpdec_kernels.cross_entropy import MOST_ROWS
 
-BUCKET_ELEMENTS = 25_000_000  # DeepSpeed's default, 5e8, takes gigabytes and leaves nothing to overlap
+REDUCE_BUCKET_ELEMENTS = 12_000_000  # of ZeRO 1 and 2: few enough launches, and little left for the last one
+BUCKET_ELEMENTS = 25_000_000  # of ZeRO 3. DeepSpeed's default, 5e8, takes gigabytes and leaves nothing to overlap
 LIVE_BUCKETS = 4  # of weights, which ZeRO 3 gathers ahead of their use
 KEPT_WHOLE = 100_000  # ZeRO 3 leaves a tensor of at most so many elements gathered
 FP32 = 4
@@ -135,11 +136,8 @@ def stages_of(config: Config, architecture: Architecture, ranks: int, precision:
 
 def footprint(stage: Stage, rows: int) -> Footprint:
     """With micro-batches of `rows` full rows."""
-    zero = _zero(stage)
-    # A stage keeps a buffer for each neighbour. On the last, two old losses each hold an input and its gradient.
-    received = stage.crossing(stage.index, rows) * (5 if "head" in stage.layers else 1)
-    received += stage.crossing(stage.index + 1, rows)
-    return zero._replace(state=zero.state + received, activations=zero.activations + _activations(stage, rows))
+    zero = _zero_3(stage) if stage.config.parallel.zero == 3 else _zero_1_or_2(stage, rows)
+    return zero._replace(activations=zero.activations + _activations(stage, rows))
 
 
 @cache
@@ -159,36 +157,38 @@ def _weights(architecture: Architecture, tensor_ranks: int) -> dict[str, Weight]
     return weights
 
 
-def _zero(stage: Stage) -> Footprint:
-    """What DeepSpeed keeps under the settings of zero.py, which isn't what the ZeRO paper says."""
-    parallel, itemsize, is_half = stage.config.parallel, stage.itemsize, stage.itemsize < FP32
-    whole, shard, bucket = stage.elements, stage.elements / stage.data_ranks, BUCKET_ELEMENTS
-    largest, filled = max(weight.size for weight in stage.weights), min(whole, bucket)
-    weights, optimizer, in_passes, update = float(itemsize * whole), 3 * FP32 * shard, 0.0, FP32 * shard
-
-    gradients: float
-    if parallel.zero == 1 and stage.precision == "bf16" and not parallel.offload:  # its BF16_Optimizer
-        gradients, update = (itemsize + FP32) * whole, FP32 * whole  # all of them are copied to be averaged
-    elif parallel.zero == 1:
-        gradients, update = FP32 * (whole + bucket), update + FP32 * filled
-    elif parallel.zero == 2:
-        gradients = 0 if parallel.offload and not is_half else FP32 * shard
-        in_passes = itemsize * bucket * (1 + stage.on_gpu) + FP32 * filled  # a GPU fills one while it sends another
-        in_passes += itemsize * filled if is_half else gradients  # in fp32, a second shard waits to be added
-    else:
-        weights = itemsize * (shard + stage.kept_whole)
-        optimizer -= 0 if is_half or parallel.offload else FP32 * shard  # the weights are their own fp32 copy
-        gradients = FP32 * (bucket + (0 if parallel.offload else shard))
-        in_passes = itemsize * min(whole - stage.kept_whole, LIVE_BUCKETS * bucket) + FP32 * filled
-
-    update += FP32 * shard * (stage.config.optimizer.name == "lamb")
-    saved = 3 * FP32 * shard
+def _zero_1_or_2(stage: Stage, rows: int) -> Footprint:
+    parallel, itemsize, ranks = stage.config.parallel, stage.itemsize, stage.data_ranks
+    whole, shard = stage.elements, stage.elements / ranks
+    bucket = min(whole, max(REDUCE_BUCKET_ELEMENTS, stage.words))
+    state, in_passes = float(itemsize * whole), itemsize * bucket / 2  # on average, a bucket is half full
+    if parallel.zero == 1 and stage.micro_batches(rows) > 1 and (ranks > 1 or parallel.offload):
+        state += FP32 * whole  # gradients accumulate whole, and are sent from there
+    elif ranks > 1:
+        state += FP32 * stage.words * (1 + 1 / ranks)  # the last bucket is still on its way during the next pass
+        in_passes += FP32 * bucket
+    optimizer, saved = 4 * FP32 * shard, 3 * FP32 * shard  # the weights, two moments and the gradients
+    lamb = FP32 * shard * (stage.config.optimizer.name == "lamb")
+    update = (2 * itemsize + FP32) * bucket  # the last bucket's gradients, their flat copy, and that in fp32
     if parallel.offload:
-        # With it go the gradients, a second set in which they add up, and room to convert the new weights.
-        sums = 0 if is_half and parallel.zero < 3 else FP32
-        offloaded = optimizer + (FP32 + sums + itemsize * (parallel.zero < 3)) * shard + itemsize * largest
-        return Footprint(weights + gradients + itemsize * largest, in_passes, FP32 * filled, offloaded, saved)
-    return Footprint(weights + gradients + optimizer, in_passes, update, 0, saved)
+        return Footprint(state, in_passes, update, optimizer + lamb, saved)
+    return Footprint(state + optimizer, in_passes, max(update, lamb), 0, saved)
+
+
+def _zero_3(stage: Stage) -> Footprint:
+    """What DeepSpeed keeps under the settings of zero3.py, which isn't what the ZeRO paper says."""
+    offloads, itemsize, bucket = stage.config.parallel.offload, stage.itemsize, BUCKET_ELEMENTS
+    whole, shard = stage.elements, stage.elements / stage.data_ranks
+    largest, filled = max(weight.size for weight in stage.weights), min(whole, bucket)
+    state = itemsize * (shard + stage.kept_whole) + FP32 * bucket
+    in_passes = itemsize * min(whole - stage.kept_whole, LIVE_BUCKETS * bucket) + FP32 * filled
+    optimizer, saved = 4 * FP32 * shard, 3 * FP32 * shard
+    if offloads:  # with it go a second set of gradients, in which they add up, and room to convert the new weights
+        offloaded = optimizer + FP32 * shard + itemsize * largest
+        return Footprint(state + itemsize * largest, in_passes, FP32 * filled, offloaded, saved)
+    optimizer -= FP32 * shard * (itemsize == FP32)  # the weights are their own fp32 copy
+    update = FP32 * shard * (1 + (stage.config.optimizer.name == "lamb"))
+    return Footprint(state + optimizer, in_passes, update, 0, saved)
 
 
 def _activations(stage: Stage, rows: int) -> float:

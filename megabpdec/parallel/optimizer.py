@@ -1,15 +1,15 @@
-"""The optimizer that ZeRO wraps, and its groups of parameters."""
+"""The optimizer that updates ZeRO's flat shards, and its groups of parameters."""
 
+from collections import defaultdict
 from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from megabpdec.config import Config
 from megabpdec.model.network import WORDS, Model
-from megabpdec.model.weights import shapes
 from megabpdec.parallel.lamb import ShardedLamb
 from megabpdec.parallel.layout import Layout
 from megabpdec.parallel.sharding import split_of
@@ -25,36 +25,30 @@ class Kind(NamedTuple):
     is_tied: bool  # between pipeline stages
 
 
-def parameter_groups(model: Model, weight_decay: float, layout: Layout) -> list[Group]:
-    """The same groups on every rank, some of them empty on a pipeline stage.
-
-    ZeRO flattens each group. Weights that have copies get their own, so all holders flatten them alike.
-    """
-    kinds = {
-        name: Kind(
-            is_matrix=len(shape) > 1,
+def parameter_groups(model: Model, config: Config, layout: Layout) -> list[Group]:
+    """ZeRO flattens each group. Weights that have copies get their own, so all holders flatten them alike."""
+    members: dict[Kind, dict[str, Tensor]] = defaultdict(dict)
+    for name, parameter in model.named_weights():
+        kind = Kind(
+            is_matrix=parameter.ndim > 1,
             is_split=layout.tensor.size > 1 and split_of(name, model.architecture) is not None,
             is_tied=layout.pipeline.size > 1 and name == WORDS,
         )
-        for name, shape in shapes(model.architecture).items()
-    }
-    groups = {kind: _empty_group(kind, weight_decay, layout) for kind in sorted(set(kinds.values()))}
-    for name, parameter in model.named_weights():
-        kind = kinds[name]
-        groups[kind]["params"].append(parameter)
-        # By these marks, DeepSpeed counts each weight once in the gradient norm.
-        is_second_copy = kind.is_tied and layout.pipeline.index > 0
-        vars(parameter).update(tensor_model_parallel=kind.is_split, ds_pipe_replicated=is_second_copy)
-    return list(groups.values())
+        members[kind][name] = parameter
+    return [_group(kind, members[kind], config, layout) for kind in sorted(members)]
 
 
-def _empty_group(kind: Kind, weight_decay: float, layout: Layout) -> Group:
+def _group(kind: Kind, members: dict[str, Tensor], config: Config, layout: Layout) -> Group:
     is_replicated = layout.tensor.size > 1 and not kind.is_split
     return {
-        "params": [],
-        "weight_decay": weight_decay if kind.is_matrix else 0.0,
+        "params": list(members.values()),
+        "names": list(members),
+        "weight_decay": config.optimizer.weight_decay if kind.is_matrix else 0.0,
         "is_matrix": kind.is_matrix,
+        "is_split": kind.is_split,
         "copies": layout.ends if kind.is_tied else layout.tensor if is_replicated else None,
+        # Each end of a pipeline sees one use of the word embeddings, and each sequence-parallel rank its own tokens.
+        "copies_are_partial": kind.is_tied or config.parallel.sequence,
         "sharers": [layout.data.group, layout.tensor.group] if kind.is_split else [layout.data.group],
     }
 
@@ -62,15 +56,13 @@ def _empty_group(kind: Kind, weight_decay: float, layout: Layout) -> Group:
 def build_optimizer(groups: list[Group], config: Config, device: torch.device) -> tuple[torch.optim.Optimizer, str]:
     """The optimizer, and what to call it."""
     settings: dict[str, Any] = config.optimizer.model_dump(include={"lr", "betas", "eps"})
-    optimizer: torch.optim.Optimizer
     if config.optimizer.name == "lamb":  # never apex's FusedLAMB: it would take a flat shard for one tensor
-        optimizer, name = ShardedLamb(groups, device, **settings), "LAMB"
-    elif device.type == "cuda" and not config.parallel.offload and (apex := _apex_adam(groups, settings)):
-        optimizer, name = apex, "apex FusedAdam"
-    else:
-        optimizer, name = torch.optim.AdamW(groups, fused=True, **settings), "PyTorch fused AdamW"
-    optimizer.register_step_pre_hook(partial(_align_copies, device))
-    return optimizer, name
+        return ShardedLamb(groups, device, **settings), "LAMB"
+    # Stages 1 and 2 leave clipping and skipping to the optimizer's kernel, and only PyTorch's does both.
+    takes_apex = config.parallel.zero == 3 and device.type == "cuda" and not config.parallel.offload
+    if takes_apex and (apex := _apex_adam(groups, settings)):
+        return apex, "apex FusedAdam"
+    return torch.optim.AdamW(groups, fused=True, **settings), "PyTorch fused AdamW"
 
 
 def _apex_adam(groups: list[Group], settings: dict[str, Any]) -> torch.optim.Optimizer | None:
@@ -81,14 +73,32 @@ def _apex_adam(groups: list[Group], settings: dict[str, Any]) -> torch.optim.Opt
     return None
 
 
-def _align_copies(device: torch.device, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """Copies of a weight average their gradients in different process groups, whose sums round differently.
+def create_state(optimizer: torch.optim.Optimizer, shards: list[Tensor]) -> None:
+    """Optimizers make their state in the first step, too late for a checkpoint to fill it."""
+    for shard in shards:
+        step = torch.zeros((), device=shard.device)
+        optimizer.state[shard] = {"step": step} | {moment: torch.zeros_like(shard) for moment in MOMENTS}
 
-    Taking the first copy's gradient keeps them equal to the bit.
+
+def set_updates(optimizer: torch.optim.Optimizer, count: int) -> None:
+    """Set the step count that Adam's bias correction uses."""
+    for state in optimizer.state.values():
+        state["step"].fill_(count)
+    for group in optimizer.param_groups:
+        group["step"] = count  # where apex keeps it
+
+
+def sync_copies(optimizer: torch.optim.Optimizer, device: torch.device) -> None:
+    """Gives all copies of a weight one gradient, to the bit: the sum of their parts, or else the first copy's.
+
+    Even whole gradients differ, since each copy's was summed in another process group and rounded differently.
     """
     for group in optimizer.param_groups:
         if copies := group["copies"]:
             for shard in group["params"]:
                 gradient = shard.grad.to(device)
-                dist.broadcast(gradient, copies.ranks[0], copies.group)
+                if group["copies_are_partial"]:
+                    dist.all_reduce(gradient, group=copies.group)
+                else:
+                    dist.broadcast(gradient, copies.ranks[0], copies.group)
                 shard.grad.copy_(gradient)

@@ -5,7 +5,7 @@ with a partial sum. Between regions, ranks hold the same tokens or, with sequenc
 """
 
 from fnmatch import fnmatchcase
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
@@ -49,13 +49,6 @@ def split_model(model: Model, axis: Axis, sequence: bool) -> None:
             if fnmatchcase(name, pattern) and not fnmatchcase(name, OWN_CODE):
                 module.__class__ = _with_forward(module.__class__, forward)
                 vars(module)["region"] = region
-
-
-def add_gradients_over_tokens(model: Model, axis: Axis) -> None:
-    """With sequence parallelism, a weight that isn't split sees only this rank's tokens."""
-    for name, parameter in model.named_weights():
-        if split_of(name, model.architecture) is None:
-            parameter.register_hook(partial(collectives.add, axis=axis))  # runs before ZeRO's own hooks
 
 
 @cache

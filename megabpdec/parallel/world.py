@@ -2,7 +2,7 @@
 
 import os
 import resource
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -58,10 +58,19 @@ class World:
 
     def add_up(self, values: dict[str, float]) -> dict[str, float]:
         """Sums over all ranks, which must give the same keys."""
+        return self.start_adding_up(values)()
+
+    def start_adding_up(self, values: dict[str, float]) -> Callable[[], dict[str, float]]:
+        """Returns at once, with a function that waits for the sums."""
         totals = torch.tensor(list(values.values()), dtype=torch.float64)
-        if self.size > 1:
-            dist.all_reduce(totals, group=self.host_group)
-        return dict(zip(values, totals.tolist(), strict=True))
+        work = dist.all_reduce(totals, group=self.host_group, async_op=True) if self.size > 1 else None
+
+        def wait() -> dict[str, float]:
+            if work:
+                work.wait()
+            return dict(zip(values, totals.tolist(), strict=True))
+
+        return wait
 
     @contextmanager
     def together(self) -> Iterator[None]:

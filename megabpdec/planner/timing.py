@@ -11,7 +11,7 @@ from megabpdec.planner.traffic import is_compiled, traffic
 UNCOMPILED_SPEED = 0.75
 BLOCK_SECONDS = 0.0005  # to launch a block's kernels, both ways, for one micro-batch
 LINK_SHARE = 0.7  # of a link's published rate
-HIDDEN_SHARE = 0.5  # of the traffic of ZeRO 2 and 3, which overlaps the passes
+HIDDEN_SHARE = 0.5  # of the data ranks' traffic, which overlaps the passes
 UPDATES_PER_S, OFFLOADED_UPDATES_PER_S = 50e9, 0.5e9  # weights, for each rank
 
 
@@ -44,7 +44,8 @@ def step_time(stages: list[Stage], rows: int, cluster: Cluster) -> Timing:
         sent, computing = traffic(stage, rows), _computing(stage, rows, flops, cluster)
         passes.append(computing + (sent.tensor / in_node + sent.pipeline / cluster.rate(1)) / count)
         averaging = sent.data / among_replicas
-        hidden = min(HIDDEN_SHARE * averaging, count * computing) if config.parallel.zero > 1 else 0
+        overlapping = count if config.parallel.zero > 1 else 1 - 1 / PASSES  # ZeRO 1 has only the last backward pass
+        hidden = min(HIDDEN_SHARE * averaging, overlapping * computing)
         updates_per_s = OFFLOADED_UPDATES_PER_S if config.parallel.offload else UPDATES_PER_S
         endings.append(averaging - hidden + stage.elements / stage.data_ranks / updates_per_s)
     # The first micro-batch goes through every stage, and the others follow at the pace of the slowest.
@@ -64,7 +65,7 @@ def assumptions(cluster: Cluster, precision: str) -> list[str]:
         f"{cluster.utilisation * UNCOMPILED_SPEED:.0%} uncompiled, as under ZeRO 3. "
         f"Each block adds {BLOCK_SECONDS * 1e3:g} ms a micro-batch.",
         f"Rings reach {LINK_SHARE:.0%} of {gpu.link_gb_per_s:g} GB/s within a node{network}, with no latency.",
-        f"{HIDDEN_SHARE:.0%} of the traffic of ZeRO 2 and 3 hides behind arithmetic, and no other does.",
+        f"Up to {HIDDEN_SHARE:.0%} of the data ranks' traffic hides behind arithmetic, and no other does.",
         f"A rank updates {UPDATES_PER_S / 1e9:g} billion weights a second, or {OFFLOADED_UPDATES_PER_S / 1e9:g} "
         "offloaded.",
         "Rows are full. Validation, saves and restarts take no time.",

@@ -31,8 +31,8 @@ def _ring(ranks: int) -> float:
 
 def _among_replicas(stage: Stage, count: int) -> float:
     whole, zero = stage.elements, stage.config.parallel.zero
-    if zero < 3:  # DeepSpeed all-reduces the gradients, where the paper scatters them
-        gradients, weights = 2 * whole * (count if zero == 2 else 1), whole
+    if zero < 3:
+        gradients, weights = whole * (count if zero == 2 else 1), whole
     else:
         # Each pass gathers the weights, and the embeddings twice, but for those still gathered when it turns back.
         sharded = whole - stage.kept_whole
@@ -55,11 +55,14 @@ def _within_layers(stage: Stage, rows: int, count: int) -> float:
     picks += f"encoder.{architecture.layers - 1}" in stage.layers
     rounds += 2 * stage.targets(rows) * picks * parallel.sequence
     copied = sum(weight.size for weight in stage.weights if not weight.is_split)
-    each = (rounds * architecture.hidden + 2 * copied * parallel.sequence) * stage.itemsize
-    return _ring(parallel.tensor) * (count * each + FP32 * copied / stage.data_ranks)
+    each = rounds * architecture.hidden * stage.itemsize
+    if parallel.sequence and parallel.zero == 3:  # it sums the copies' gradients in every pass
+        each += 2 * copied * stage.itemsize
+    once = FP32 * copied / stage.data_ranks * (2 if parallel.sequence and parallel.zero < 3 else 1)
+    return _ring(parallel.tensor) * (count * each + once)
 
 
 def _between(stage: Stage, rows: int, count: int) -> float:
     """Activations forwards, their gradients backwards, and the tied embeddings' gradient between the two ends."""
-    tied = _ring(2) * FP32 * stage.words * (2 + 1 / stage.data_ranks) if len(stage.cuts) > 1 else 0
+    tied = _ring(2) * FP32 * stage.words * 2 / stage.data_ranks if len(stage.cuts) > 1 else 0
     return count * (stage.crossing(stage.index, rows) + stage.crossing(stage.index + 1, rows)) + tied

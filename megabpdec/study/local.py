@@ -29,8 +29,6 @@ LOG = "ablate.log"
 SLOW_IMPORTS = [
     "megabpdec.training.loop",
     "megabpdec.study.scoring",
-    "deepspeed.runtime.zero.muon.muon_optimizer",
-    "deepspeed.module_inject.auto_ep_layer",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.bert.modeling_bert",

@@ -30,7 +30,7 @@ class Saver:
         self._history = History(self._folder)
         self._job = self._world.exchange(uuid.uuid4().hex[:8])[0]
         self._last_step, self._last_time = run.start.progress.step, time.monotonic()
-        self._is_healthy = True
+        self._is_healthy, self._is_under_way = True, False
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="saver")
         self._work: list[Future[Any]] = []
         self._stages: Iterator[None] = iter(())
@@ -43,14 +43,17 @@ class Saver:
             "is_time": minutes is not None and time.monotonic() - self._last_time > 60 * minutes,
         }
 
+    def is_due(self, step: int, news: dict[str, bool]) -> bool:
+        """Whether `after_step` may have work to do. If not, it needn't be called."""
+        is_ready_to_go_on = self._is_under_way and not news["is_writing"]
+        return is_ready_to_go_on or step in self._settings.milestones or self._is_routine(step, news)
+
     def after_step(self, progress: Progress, news: dict[str, bool], was_applied: bool, is_last: bool) -> None:
         """After a skipped step the weights may be bad, so a routine save waits, and none removes an older one."""
-        step, every = progress.step, self._settings.every
-        self._is_healthy = was_applied
+        step, self._is_healthy = progress.step, was_applied
         if not news["is_writing"]:
             next(self._stages, None)
-        is_routine = news["is_time"] or (every and step // every > self._last_step // every)
-        if is_last or step in self._settings.milestones or (is_routine and was_applied):
+        if is_last or step in self._settings.milestones or (self._is_routine(step, news) and was_applied):
             self.begin(progress)
         if is_last or not self._settings.background:
             self.finish()
@@ -73,10 +76,14 @@ class Saver:
             with suppress(OSError):  # another rank may still be writing there
                 self._history.remove_drafts()
 
+    def _is_routine(self, step: int, news: dict[str, bool]) -> bool:
+        every = self._settings.every
+        return news["is_time"] or (every > 0 and step // every > self._last_step // every)
+
     def _save(self, progress: Progress) -> Iterator[None]:
         """Pauses wherever it would otherwise wait for the disk."""
         world, draft = self._world, Draft(self._history, self._run.record(progress), self._job)
-        self._work = []
+        self._work, self._is_under_way = [], True
         for moment in (None, *MOMENTS):
             writing = self._thread.submit(draft.write, moment or WEIGHTS, world.rank, self._engine.gather(moment))
             self._work.append(writing)
@@ -93,6 +100,7 @@ class Saver:
         with world.together():
             for work in self._work:
                 work.result()
+        self._is_under_way = False
 
     def _publish(self, draft: Draft, receipts: list[Receipt], may_prune: bool) -> None:
         self._journal.flush()

@@ -2,9 +2,11 @@
 
 import logging
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
+from itertools import chain, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -15,12 +17,13 @@ from megabpdec.model.weights import in_decoder, shapes
 from megabpdec.objectives.batch import Batch
 from megabpdec.parallel.engine import Engine
 from megabpdec.parallel.layout import arrange
+from megabpdec.parallel.optimizer import set_updates
 from megabpdec.parallel.world import World
-from megabpdec.parallel.zero import check_precision
 from megabpdec.training.allocator import keep_freed_memory
 from megabpdec.training.hardware import Kernel, choose_compilation
 from megabpdec.training.loader import ALIGNMENT, Dealer, prefetched
 from megabpdec.training.micro_batch import choose_micro_batch
+from megabpdec.training.pending import PendingStep
 from megabpdec.training.run import Run
 from megabpdec.training.schedule import learning_rate
 from megabpdec.training.speed import peak_of, traced
@@ -30,12 +33,17 @@ from megabpdec_kernels.attention.torch_attention import torch_attention
 log = logging.getLogger(__name__)
 
 
+class StepData(NamedTuple):
+    batches: list[Batch]
+    flops_per_token: float
+    counts: Callable[[], dict[str, float]]  # waits for those of all ranks
+
+
 class Trainer:
     def __init__(self, run: Run, world: World, precision: str, kernel: Kernel) -> None:
         config, start = run.config, run.start
         self.run, self._precision, self._kernel = run, precision, kernel
         with world.together():
-            check_precision(DTYPES[precision])
             self._compilation = choose_compilation(config, world.device, kernel)
             sized = config.updated("model", kernels="torch") if kernel.attend is torch_attention else config
             self._micro_batch = choose_micro_batch(sized, run.architecture, world, precision)
@@ -55,7 +63,7 @@ class Trainer:
             self.engine.load(start.weights)
             for moment, read in start.moments.items():
                 self.engine.load(read, moment)
-        self.engine.zero.set_updates(start.progress.updates)
+        set_updates(self.engine.zero.optimizer, start.progress.updates)
         self.engine.zero.loss_scaler = start.progress.loss_scaler
         if self._compilation.is_on:
             model.fuse()
@@ -63,36 +71,38 @@ class Trainer:
             keep_freed_memory()
         self.peak = peak_of(world.device, DTYPES[precision])
 
-    def steps(self, steps: range) -> Generator[dict[str, float], None, None]:
-        """Takes the next step each time it is advanced, and gives that step's metrics."""
-        config, loader = self.run.config, prefetched(self._prepared, steps)
+    def launch(self, steps: range) -> Generator[PendingStep, None, None]:
+        """Starts the next step each time it is advanced."""
+        config, loader = self.run.config, self._counted(steps)
         first, last = config.train.profile or (0, 0)
         trace = Path(config.run.dir, "profile", f"steps-{first}-{last}.rank-{self.engine.layout.world.rank}.json")
         with ExitStack() as tracing:
             for step in steps:
                 if max(first, steps.start) == step <= last:
                     tracing.enter_context(traced(trace))
-                metrics = self._step(step, loader)
+                pending = self._launch_step(step, loader)
                 if step == min(last, steps[-1]):
                     tracing.close()
-                yield metrics
+                yield pending
 
-    def _step(self, step: int, loader: Iterator[tuple[list[Batch], float]]) -> dict[str, float]:
-        began, lr = time.perf_counter(), learning_rate(self.run.config, step)
-        batches, flops_per_token = next(loader)
+    def steps(self, steps: range) -> Iterator[dict[str, float]]:
+        """Takes the next step each time it is advanced, and waits for its metrics."""
+        return (pending.read() for pending in self.launch(steps))
+
+    def _launch_step(self, step: int, loader: Iterator[StepData]) -> PendingStep:
+        world, lr = self.engine.layout.world, learning_rate(self.run.config, step)
+        pending, began = PendingStep(step, world.device, self.peak.flops, world.size), time.perf_counter()
+        data = next(loader)
         waited = time.perf_counter() - began
-        result = self.engine.train(batches, lr)
-        seconds = time.perf_counter() - began
-        rate = flops_per_token * result["tokens"] / seconds / self.engine.layout.world.size
-        return {
-            "step": step,
-            **result,
-            "lr": lr,
-            "tokens_per_s": result["tokens"] / seconds,
-            "tflops": rate / 1e12,
-            "mfu": rate / self.peak.flops,
-            "data_wait": waited / seconds,
-        }
+        metrics = self.engine.train(data.batches, lr, data.counts())
+        pending.launched(metrics | {"lr": lr}, data.flops_per_token, waited)
+        return pending
+
+    def _counted(self, steps: range) -> Iterator[StepData]:
+        """A step's targets are added up over the ranks during the step before, so that none waits for that."""
+        loader = prefetched(self._prepared, steps)
+        counted = (StepData(batches, flops, self.engine.start_counting(batches)) for batches, flops in loader)
+        return (current for current, _ in pairwise(chain(counted, [None])) if current)
 
     def _prepared(self, step: int) -> tuple[list[Batch], float]:
         """This rank's batches, and their FLOPs for each token, which stand for the other ranks' too."""

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 from dataclasses import replace
+from functools import partialmethod
 
 import pytest
 import torch
@@ -73,20 +74,20 @@ def test_from_four_data_ranks_to_three_to_a_split_model(trainings):
 
 
 def test_the_loss_scaler_is_saved_and_overflowed_steps_are_not_counted(trainings):
-    first = trainings.run("train.precision=fp16 run.stop_step=2", before=allow_fp16_at_a_scale_too_large)
-    run = trainings.run("train.precision=fp16", folder=first.folder, before=allow_fp16)
+    """Ours hands over to DeepSpeed's, which ZeRO 3 uses, and takes it back."""
+    first = trainings.run("train.precision=fp16 run.stop_step=2", before=start_at_a_scale_too_large)
+    trainings.run("train.precision=fp16 run.stop_step=3 parallel.zero=3", folder=first.folder, before=allow_fp16)
+    run = trainings.run("train.precision=fp16", folder=first.folder)
     progress = json.loads((run.folder / "checkpoints/step-00000010/checkpoint.json").read_text())["progress"]
     skipped = run.column("grad_norm").count(None)
-    assert 2 < skipped < 10 and progress["updates"] == 10 - skipped
-    assert progress["loss_scaler"]["cur_scale"] == 2**22 / 2 ** (skipped - 1)
+    assert 3 < skipped < 10 and progress["updates"] == 10 - skipped
+    assert progress["loss_scaler"]["cur_scale"] == 2**23 / 2 ** (skipped - 1)
 
 
-def allow_fp16_at_a_scale_too_large():
-    from megabpdec.parallel import zero
+def start_at_a_scale_too_large():
+    from megabpdec.parallel.loss_scaler import LossScaler
 
-    allow_fp16()
-    settings = zero._settings
-    zero._settings = lambda *given: settings(*given) | {"fp16": {"enabled": True, "initial_scale_power": 22}}
+    LossScaler.__init__ = partialmethod(LossScaler.__init__, cur_scale=2.0**23)
 
 
 @pytest.fixture(scope="module")

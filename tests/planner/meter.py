@@ -59,21 +59,16 @@ def with_full_rows(deal, *arguments, **options):
     return replace(deal(*arguments, **options), fixed_shapes=True)
 
 
-def measure_steps(folder, bucket, kept_whole):
+def measure_steps(folder, constants, is_pipeline):
     """Run in a rank before it starts. Leaves the figures of its last step in `folder`."""
-    from megabpdec.parallel import zero
+    from megabpdec.parallel import memory
+    from megabpdec.parallel.distributed_optimizer import DistributedOptimizer
     from megabpdec.parallel.engine import Engine
     from megabpdec.parallel.runner import Runner
     from megabpdec.training.loader import Dealer
-    from tests.parallel.test_layouts import allow_fp16
 
     meter, figures = Meter(), {}
-    settings, build, train = zero._settings, Engine.__init__, Engine.train
-
-    def scaled_settings(*arguments):
-        chosen = settings(*arguments)
-        chosen["zero_optimization"]["stage3_param_persistence_threshold"] = kept_whole
-        return chosen
+    build, train = Engine.__init__, Engine.train
 
     def metered_build(*arguments):
         with meter:
@@ -96,11 +91,12 @@ def measure_steps(folder, bucket, kept_whole):
         Path(folder, f"{os.environ.get('RANK', 0)}.json").write_text(json.dumps(figures))
         return result
 
-    allow_fp16()
     Dealer.evenly = partial(with_full_rows, Dealer.evenly)
-    zero.BUCKET_ELEMENTS, zero._settings = bucket, scaled_settings
+    vars(memory).update(constants)
     Engine.__init__, Engine.train = metered_build, metered_train
     # The last note counts, when gradients exist and no activations do: before the step's last micro-batch, or in a
     # pipeline after it.
-    Runner.__call__ = between_passes(Runner.__call__)
-    zero._Pipeline.get_tied_weights_and_groups = between_passes(zero._Pipeline.get_tied_weights_and_groups)
+    if is_pipeline:
+        DistributedOptimizer.step = between_passes(DistributedOptimizer.step)
+    else:
+        Runner.__call__ = between_passes(Runner.__call__)

@@ -1,4 +1,4 @@
-"""The planner's memory and traffic, beside those of real ranks under DeepSpeed. `-s` shows the errors."""
+"""The planner's memory and traffic, beside those of real ranks. `-s` shows the errors."""
 
 import json
 from functools import partial
@@ -15,7 +15,7 @@ from tests.planner.meter import measure_steps
 TOLERANCES = {"state": 0.05, "activations": 0.2, "peak": 0.1, "sent": 0.2}
 SMALL = "model.layers=4 model.hidden=64 model.mlp=null model.max_positions=64 data.seq_len=64 train.micro_batch=4"
 # Shrunk with the model, which as in a real run fills several buckets and has matrices that ZeRO 3 shares out.
-BUCKET, KEPT_WHOLE = 60_000, 1000
+SHRUNK = {"REDUCE_BUCKET_ELEMENTS": 30_000, "BUCKET_ELEMENTS": 60_000, "KEPT_WHOLE": 1000}
 
 BF16, RECOMPUTE = "train.precision=bf16", "train.recompute=true"
 SEQUENCE = "parallel.tensor=2 parallel.sequence=true"
@@ -30,7 +30,7 @@ def compare(trainings, folder, settings, ranks, vocab_size):
     config = load_config("tiny", [*trainings.settings, *overrides(settings)])
     data_ranks, rows = ranks // config.parallel.tensor // config.parallel.pipeline, config.train.micro_batch
     config = config.updated("train", global_batch=(2 + config.parallel.pipeline) * rows * data_ranks)
-    before = partial(measure_steps, folder, memory.BUCKET_ELEMENTS, memory.KEPT_WHOLE)
+    before = partial(measure_steps, folder, SHRUNK, config.parallel.pipeline > 1)
     steps = 2 if config.parallel.zero == 3 else 1  # it learns in the first what to gather when
     settings += f" train.steps={steps} train.global_batch={config.train.global_batch} train.validate_every=0"
     trainings.run(settings, ranks, before=before, timeout=900).outcome.check()
@@ -74,6 +74,6 @@ def compare(trainings, folder, settings, ranks, vocab_size):
     ],
 )
 def test_a_small_model(trainings, tokenizer, tmp_path, monkeypatch, layout, ranks):
-    monkeypatch.setattr(memory, "BUCKET_ELEMENTS", BUCKET)
-    monkeypatch.setattr(memory, "KEPT_WHOLE", KEPT_WHOLE)
+    for name, value in SHRUNK.items():
+        monkeypatch.setattr(memory, name, value)
     compare(trainings, tmp_path, f"{SMALL} {layout}", ranks, tokenizer.vocab_size)

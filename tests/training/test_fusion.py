@@ -30,20 +30,18 @@ def trace_only():
 
 
 @pytest.mark.parametrize(
-    ("model", "layout", "ranks", "before"),
+    ("model", "layout"),
     [
-        ("model.layers=9", "train.recompute=true", 1, trace_only),
-        pytest.param(
-            "model.layers=9", "parallel.tensor=2 parallel.sequence=true", 2, trace_only, marks=pytest.mark.slow
-        ),
-        pytest.param(f"{CASES['emd']} {CASES['nsp']} model.family=modern", "", 1, trace_only, marks=pytest.mark.slow),
-        pytest.param(CASES["cross"], "", 1, trace_only, marks=pytest.mark.slow),
-        pytest.param(CASES["permutation"], "", 1, trace_only, marks=pytest.mark.slow),
-        pytest.param("model.family=modern", "", 1, forbid_compiling_after_warm_up, marks=pytest.mark.slow),
+        ("model.layers=9", "train.recompute=true"),
+        pytest.param(f"{CASES['emd']} {CASES['nsp']} model.family=modern", "", marks=pytest.mark.slow),
+        pytest.param(CASES["cross"], "", marks=pytest.mark.slow),
+        pytest.param(CASES["permutation"], "", marks=pytest.mark.slow),
+        pytest.param("model.layers=9", "parallel.tensor=2 parallel.sequence=true", marks=pytest.mark.slow),
     ],
 )
-def test_compiled_blocks_give_the_same_run(gapped, model, layout, ranks, before):
-    compiled = gapped.run(f"{model} {layout} train.compile=true", ranks, before=before, timeout=900)
+def test_compiled_blocks_give_the_same_run(gapped, model, layout):
+    ranks = 2 if "tensor" in layout else 1
+    compiled = gapped.run(f"{model} {layout} train.compile=true", ranks, before=trace_only, timeout=900)
     assert_same_run(compiled, gapped.once(model))
     assert "torch.compile" in compiled.outcome.stderr
 

@@ -1,0 +1,50 @@
+"""Compiled runs against eager ones. `make test-cuda` runs these again on the oldest PyTorch that we accept."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from megabpdec.parallel import collectives
+from megabpdec.parallel.layout import Axis
+from tests.parallel.test_layouts import PIPELINE_2, SEQUENCE, TENSOR_2, assert_same_run
+
+SHORT = "model.layers=1 decoder.layers=1 train.steps=3 train.validate_every=0"
+
+
+@pytest.fixture(scope="module")
+def lone_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield Axis(0, [0], dist.new_group([0]))
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("forward", "backward"),
+    [
+        (collectives.add, collectives.unchanged),
+        (collectives.unchanged, collectives.add),
+        (collectives.all_rows, collectives.add_own_rows),
+        (collectives.add_own_rows, collectives.all_rows),
+    ],
+)
+def test_a_gradient_passes_through_a_compiled_collective(lone_rank, forward, backward):
+    """Among one rank, every collective is the identity."""
+
+    def sine(values):
+        return collectives.paired(2 * values, lone_rank, forward, backward).sin()
+
+    values = torch.arange(4.0, requires_grad=True)
+    torch.compile(sine, backend="aot_eager", fullgraph=True)(values).sum().backward()
+    torch.testing.assert_close(values.grad, 2 * (2 * values).cos())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "ranks", "layout"),
+    [("bert", 2, TENSOR_2), ("modern", 4, f"{TENSOR_2} {SEQUENCE} {PIPELINE_2} train.micro_batch=4")],
+)
+def test_a_compiled_layout_gives_the_eager_run_of_one_process(trainings, family, ranks, layout):
+    model = f"{SHORT} model.family={family}"
+    compiled = trainings.run(f"{model} {layout} train.compile=true", ranks, timeout=900)
+    assert_same_run(compiled, trainings.run(model))
+    assert "torch.compile" in compiled.outcome.stderr
