@@ -135,7 +135,7 @@ def serve(connection, weights):
 def be_a_rank(descriptor, name, package, *settings):
     import megabpdec
     from megabpdec.cli import main as command
-    from tests.cuda.probes import before_each_step, skip_attention_check
+    from tests.cuda.probes import before_each_step, skip_attention_check, skip_tile_timing
 
     assert Path(megabpdec.__file__).is_relative_to(package), f"{megabpdec.__file__} is not the code to be measured"
     connection, weights = Connection(int(descriptor)), []
@@ -149,6 +149,8 @@ def be_a_rank(descriptor, name, package, *settings):
         next(server)
 
     skip_attention_check()
+    if name != "other":  # whose commit may have no such module
+        skip_tile_timing()
     before_each_step(advance)
     sys.argv = ["megabpdec", "train", "bpdec-base", *settings]
     return command()

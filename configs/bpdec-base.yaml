@@ -10,7 +10,6 @@ decoder:
 train:
   steps: 1000000
   global_batch: 256
-  micro_batch: 32
   validate_every: 5000
 optimizer:
   lr: 1e-4

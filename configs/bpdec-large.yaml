@@ -5,5 +5,3 @@ model:
   hidden: 1024
 decoder:
   layers: 4
-train:
-  micro_batch: 16

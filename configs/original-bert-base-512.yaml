@@ -7,7 +7,6 @@ model:
   init_with: optimizer
 train:
   steps: 100000
-  micro_batch: 32
 optimizer:
   lr: 1e-5
   warmup: 0

@@ -9,7 +9,6 @@ objective:
   pair: nsp
 train:
   steps: 900000
-  micro_batch: 128
 optimizer:
   warmup: 10000
   final_lr: 1e-5

@@ -4,5 +4,3 @@ model:
   layers: 24
   hidden: 1024
   init_from: runs/original-bert-large
-train:
-  micro_batch: 16

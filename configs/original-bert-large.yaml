@@ -3,5 +3,3 @@ extends: original-bert-base
 model:
   layers: 24
   hidden: 1024
-train:
-  micro_batch: 64

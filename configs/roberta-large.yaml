@@ -3,7 +3,5 @@ extends: roberta-base
 model:
   layers: 24
   hidden: 1024
-train:
-  micro_batch: 16
 optimizer:
   lr: 4e-4

@@ -12,7 +12,6 @@ decoder:
 train:
   steps: 2000
   global_batch: 32
-  micro_batch: 32
   validate_every: 250
   validate_rows: 512
 optimizer:

@@ -2,5 +2,3 @@
 extends: causal-base
 objective:
   direction: both
-train:
-  micro_batch: 16

@@ -79,12 +79,10 @@ class _WithGradients(torch.autograd.Function):
         parts: list[Tensor] = []
         for rows, of_rows, wanted, counts in _chunks(hidden, of_hidden, labels, counted):
             logits = F.linear(rows, weight, bias)
-            normalisers, of_label = _combine(gather(summarise(logits, wanted)))
-            of_logits, column_sums = differentiate(logits, normalisers, wanted, counts)
+            of_logits, losses = differentiate(logits, gather(summarise(logits, wanted)), wanted, counts, of_bias)
             torch.mm(of_logits, weight, out=of_rows)
             of_weight.addmm_(of_logits.T, rows, beta=1 if parts else 0)
-            of_bias += column_sums
-            parts.append((normalisers - of_label) * counts.bool())
+            parts.append(losses)
             del logits, of_logits  # before the next chunk's exist
         losses = torch.cat(parts)
         ctx.gradients = of_hidden, of_weight, of_bias
@@ -120,8 +118,11 @@ def _combine(summaries: Tensor) -> tuple[Tensor, Tensor]:
     return summaries[:, 0].logsumexp(0), summaries[:, 1].sum(0)
 
 
-def _differentiate(logits: Tensor, normalisers: Tensor, labels: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
-    """The logits' gradient, written over them, and its sum over the rows."""
+def _differentiate(
+    logits: Tensor, summaries: Tensor, labels: Tensor, counted: Tensor, of_bias: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The logits' gradient, written over them, and each row's loss. Adds to the bias's gradient."""
+    normalisers, of_label = _combine(summaries)
     chances = _widened(logits).sub_(normalisers[:, None]).exp_()
     if torch.compiler.is_compiling():  # a scatter would end the fused kernel
         chances = torch.where(
@@ -130,7 +131,8 @@ def _differentiate(logits: Tensor, normalisers: Tensor, labels: Tensor, counted:
     else:
         chances.scatter_add_(1, labels.clamp(min=0)[:, None], -(labels >= 0).to(chances.dtype)[:, None])
     chances *= counted[:, None]
-    return logits.copy_(chances), chances.sum(0)
+    of_bias += chances.sum(0)
+    return logits.copy_(chances), (normalisers - of_label) * counted.bool()
 
 
 @cache

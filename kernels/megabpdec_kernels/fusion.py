@@ -8,7 +8,10 @@ import torch
 COMPILE_SETTINGS: dict[str, Any] = {
     "fullgraph": True,  # a graph break is an error, not a slower run
     "dynamic": False,
-    "options": {"deterministic": True},  # choosing kernels by timing them would break bit-exact resume
+    "options": {
+        "deterministic": True,  # choosing kernels by timing them would break bit-exact resume
+        "triton.mix_order_reduction": False,  # it ends each norm's backward pass with six more launches
+    },
 }
 
 

@@ -46,13 +46,13 @@ def stages(overrides: list[str], tests: Path) -> list[list[Part]]:
     many_rows = "train.micro_batch=256"  # or one kernel would finish before Python could launch the next
     ragged = "data.format=doc-sentences train.global_batch=64 train.micro_batch=32"
     return [
+        [Part("kernels", bench(f"attention {many_rows}"), 160)],  # first, so that tiles are timed on an idle GPU
         [
             Part("doctor", ["megabpdec", "doctor"], 120),
             Part("short run", bench(f"soundness train.compile=true {ragged}"), 200),
-            Part("train", bench("resume --config tiny model.family=bert model.dropout=0.1"), 200),
+            Part("train", bench("resume --config tiny model.family=bert model.dropout=0.1"), 260),
             Part("kernel tests", kernel_tests, 200),
         ],
-        [Part("kernels", bench(f"attention {many_rows}"), 100)],
         [Part("bpdec-base", bench(f"training --sides ours,compiled {rows}"), 260)],
         [Part("bpdec-large", bench(f"training --config bpdec-large --sides ours {rows}"), 150)],
         [Part("chains", bench(f"pointwise {many_rows}"), 100, is_needed=False)],

@@ -1,6 +1,7 @@
 """The real `train` command, stopped and run again, must end as an unbroken run does."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from megabpdec.bench.results import Row, attempt, require
 from megabpdec.bench.workload import Workload
 from megabpdec.training.status import METRICS
+from megabpdec.training.tiles import RECORD
 
 SCHEDULE = ("train.steps=6", "optimizer.warmup=2", "checkpoint.every=2", "train.validate_every=2")
 VALIDATION = ("data.split=90,10", "train.validate_rows=8")
@@ -31,6 +33,9 @@ def measure(workload: Workload) -> list[Row]:
 
     def check() -> Row:
         unbroken = train(workload.folder / "unbroken")
+        (workload.folder / "resumed").mkdir()
+        for record in (workload.folder / "unbroken").glob(RECORD):  # without a cache, two runs might choose otherwise
+            shutil.copy(record, workload.folder / "resumed")
         train(workload.folder / "resumed", "run.stop_step=3")
         for found, expected in zip(train(workload.folder / "resumed"), unbroken, strict=True):
             require(found == expected, f"the resumed run has {found}, and the unbroken one {expected}")

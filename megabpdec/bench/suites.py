@@ -39,6 +39,9 @@ def bench(suites: list[str], preset: str, overrides: list[str], output: Path | N
             "precision": workload.precision,
             "turns": workload.turns,
         }
+        # Timed now if need be, before the sides' processes share the GPU.
+        if world.device.type == "cuda" and set(suites) - {"masking"} and (tiles := workload.kernel(run).tiles):
+            settings["attention_tiles"] = tiles
         report = new_report("bench", machine=describe_machine(), settings=settings)
         save(report, output)  # a path that can't be written is refused before the work
         keep_freed_memory()  # as training does; the peers that run in this process gain as much

@@ -10,6 +10,7 @@ import torch
 
 from megabpdec.bench.synthetic import make_data, make_tokenizer
 from megabpdec.config import Config, load_config
+from megabpdec.config.schema.training import CPU_MICRO_BATCH
 from megabpdec.data.indexed import dataset_file
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.errors import UserError
@@ -19,6 +20,7 @@ from megabpdec.parallel.world import World
 from megabpdec.training.hardware import Kernel, choose_compilation, choose_kernel, choose_precision
 from megabpdec.training.loader import ALIGNMENT
 from megabpdec.training.run import Run, prepare
+from megabpdec.training.tiles import with_fastest_tiles
 
 if TYPE_CHECKING:
     from megabpdec.training.trainer import Trainer
@@ -39,7 +41,7 @@ class Workload:
 
     @cached_property
     def config(self) -> Config:
-        return load_config(self.preset, self.overrides)
+        return self._config_with()
 
     @property
     def device(self) -> torch.device:
@@ -54,7 +56,7 @@ class Workload:
         return DTYPES[self.precision]
 
     def run(self, *changes: str) -> Run:
-        config = load_config(self.preset, [*self.overrides, *changes])
+        config = self._config_with(*changes)
         if not config.data.train:
             is_ragged = config.data.format == "doc-sentences"
             prefix = self.folder / f"text-{config.data.seq_len}-{config.data.format}"
@@ -65,7 +67,8 @@ class Workload:
 
     def kernel(self, run: Run) -> Kernel:
         model = run.config.model
-        return choose_kernel(model.kernels, self.device, run.architecture.head_size, self.precision, model.dropout)
+        kernel = choose_kernel(model.kernels, self.device, run.architecture.head_size, self.precision, model.dropout)
+        return with_fastest_tiles(kernel, run, self.precision, self.device)
 
     def compiles(self, run: Run) -> bool:
         return choose_compilation(run.config, self.device, self.kernel(run)).is_on
@@ -74,6 +77,11 @@ class Workload:
         from megabpdec.training.trainer import Trainer  # DeepSpeed takes seconds, and few suites need it
 
         return Trainer(run, self.world, self.precision, self.kernel(run))
+
+    def _config_with(self, *changes: str) -> Config:
+        """The most rows that fit for us would not fit for a peer, so a GPU's default isn't `auto` here."""
+        config = load_config(self.preset, [*self.overrides, *changes])
+        return config.updated("train", micro_batch=config.train.micro_batch or CPU_MICRO_BATCH)
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -3,6 +3,7 @@
 import math
 
 from megabpdec.cluster.request import Request
+from megabpdec.config.schema.training import CPU_MICRO_BATCH
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.weights import shapes
 from megabpdec.parallel.memory import footprint, stages_of
@@ -22,7 +23,7 @@ def training_gib(run: Run, request: Request) -> int:
     if on_gpu:
         held = max(footprint(stage, 1).host for stage in stages)
     else:
-        rows = AUTO_ROWS if config.train.micro_batch == "auto" else config.train.micro_batch
+        rows = AUTO_ROWS if config.train.micro_batch == "auto" else config.train.micro_batch or CPU_MICRO_BATCH
         held = needed(stages, min(rows, math.ceil(config.train.global_batch / stages[0].data_ranks)))
     tensors = held / (1 - CPU_MARGIN) + BYTES_TO_LOAD * _parameters(run.architecture)
     return math.ceil(request.ranks_per_node * ((GPU_BASE_GIB if on_gpu else CPU_BASE_GIB) + tensors / GIB))

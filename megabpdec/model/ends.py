@@ -26,11 +26,14 @@ class Embeddings(nn.Module):
         self.dropout = Dropout(site, hidden)
 
     def forward(self, ids: Tensor, positions: Tensor, types: Tensor, dropout_keys: Tensor) -> Tensor:
-        hidden, architecture = self.words(ids), self.architecture
+        parts, architecture = [self.words(ids)], self.architecture
         if not architecture.is_modern:
             types = types.clamp(max=architecture.token_types - 1)  # RoBERTa has one type for both parts of a pair
-            hidden = hidden + self.types(types) + self.positions(positions + architecture.position_offset)
-        return self.dropout(self.norm(hidden), dropout_keys)
+            parts += [self.types(types), self.positions(positions + architecture.position_offset)]
+        return self.combine(parts, dropout_keys)
+
+    def combine(self, parts: list[Tensor], dropout_keys: Tensor) -> Tensor:
+        return self.dropout(self.norm(sum(parts[1:], parts[0])), dropout_keys)
 
 
 class Vocabulary(nn.Linear):

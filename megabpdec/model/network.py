@@ -14,7 +14,7 @@ from megabpdec.model.parts import Select, Site, norm
 from megabpdec.model.views import Views
 from megabpdec.objectives.batch import Batch
 from megabpdec_kernels.attention import Attend
-from megabpdec_kernels.fusion import COMPILE_SETTINGS
+from megabpdec_kernels.fusion import COMPILE_SETTINGS, fuse
 
 WORDS = "embeddings.words.weight"
 TIED = {"head.vocabulary.weight": WORDS}
@@ -97,13 +97,15 @@ class Model(nn.Module):
         return [tokens if self.encoder or self.decoder else targets, targets]
 
     def fuse(self) -> None:
-        """Compile each block, and the passes over the logits. Blocks of one kind share their compiled code."""
+        """Compile the embeddings' norm, the passes over the logits, and each block. Blocks of a kind share code."""
         self.is_fused = True
         # A block has up to four variants, in training and in validation. Past this limit, one more is an error.
         torch._dynamo.config.recompile_limit = max(16, torch._dynamo.config.recompile_limit)
         for block in (*self.encoder.values(), *self.decoder.values()):
             if isinstance(block, Block):
                 block.compile(**COMPILE_SETTINGS)
+        if self.embeddings:  # not the look-ups, whose compiled gradients would be added with atomics
+            vars(self.embeddings)["combine"] = fuse(self.embeddings.combine)
         if self.head:
             self.head.vocabulary.is_fused = True
 

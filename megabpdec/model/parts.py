@@ -11,6 +11,7 @@ from megabpdec.config.schema import Activation
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.seeds import name_hash
 from megabpdec_kernels.dropout import Noise, dropout
+from megabpdec_kernels.embedding import deterministic_embedding
 
 
 class Site(NamedTuple):
@@ -47,6 +48,8 @@ def _widened(values: Tensor) -> Tensor:
 
 
 def look_up(table: Tensor, ids: Tensor) -> Tensor:
+    if table.is_cuda and not torch.compiler.is_compiling():  # compiled blocks look up only rows that are distinct
+        return deterministic_embedding(table, ids)
     return F.embedding(ids, _widened(table)).to(table.dtype)
 
 

@@ -27,7 +27,7 @@ class Candidate(NamedTuple):
 def search(config: Config, architecture: Architecture, cluster: Cluster, given: Collection[str]) -> list[Candidate]:
     """Fastest first. The settings named in `given` stay as the config has them."""
     precision = "bf16" if config.train.precision == "auto" else config.train.precision
-    room, is_fixed = room_on(cluster), "train.micro_batch" in given and config.train.micro_batch != "auto"
+    room, is_fixed = room_on(cluster), "train.micro_batch" in given and isinstance(config.train.micro_batch, int)
     allowed = _allowed(config, architecture, cluster, given)
     variants = [stages_of(variant, architecture, cluster.gpus, precision, on_gpu=True) for variant in allowed]
     candidates = [
@@ -90,7 +90,10 @@ def _allowed(config: Config, architecture: Architecture, cluster: Cluster, given
 def _micro_batches(stages: list[Stage], room: float, is_fixed: bool) -> Iterator[int]:
     """The largest that fits, evened out as `train` does. A pipeline may be faster with a smaller one."""
     train, data_ranks = stages[0].config.train, stages[0].data_ranks
-    most = int(train.micro_batch) if is_fixed else most_rows(stages, room, math.ceil(train.global_batch / data_ranks))
+    if is_fixed and isinstance(train.micro_batch, int):
+        most = train.micro_batch
+    else:
+        most = most_rows(stages, room, math.ceil(train.global_batch / data_ranks))
     while most:
         rows = Dealer.evenly(train.global_batch, 0, data_ranks, most, multiple=1, fixed_shapes=True).micro_batch
         yield rows

@@ -6,14 +6,14 @@ from megabpdec.config import Config
 from megabpdec.parallel.layout import check_layout
 from megabpdec.parallel.placement import check_tensor_groups
 from megabpdec.parallel.world import World
-from megabpdec.training.resume import check_same_run, checkpoint_to_resume
+from megabpdec.training.resume import check_same_run, checkpoint_to_resume, with_micro_batch_of
 from megabpdec.training.run import Run, prepare
 
 
 def checked_run(config: Config, world: World, nodes: Sequence[str]) -> Run:
     """`nodes` names the node of each rank that will train."""
     resumed = checkpoint_to_resume(config, world)
-    run = prepare(config, world, resumed)
+    run = prepare(with_micro_batch_of(resumed.record, config) if resumed else config, world, resumed)
     if resumed:
         check_same_run(resumed.record, run.record(run.start.progress))
     check_layout(config.parallel, run.architecture, len(nodes))

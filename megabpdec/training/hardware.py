@@ -17,11 +17,14 @@ from megabpdec_kernels.fusion import fuse
 
 log = logging.getLogger(__name__)
 
+TRITON = "Triton"  # the name of the kernel, when it is compiled for a GPU
+
 
 class Kernel(NamedTuple):
     attend: Attend
     name: str
     error: float | None = None  # against the reference, on this device
+    tiles: str | None = None  # once they are chosen
 
 
 class Compilation(NamedTuple):
@@ -55,9 +58,10 @@ def choose_kernel(requested: str, device: torch.device, head_size: int, precisio
     if device.type == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
     try:
+        from megabpdec_kernels.attention.fused.launch import INTERPRETED
         from megabpdec_kernels.attention.triton_attention import triton_attention
 
-        return checked(triton_attention, "Triton (interpreted)" if device.type == "cpu" else "Triton")
+        return checked(triton_attention, f"{TRITON} (interpreted)" if INTERPRETED else TRITON)
     except UserError:
         raise
     except Exception as failure:  # beyond our own refusals, Triton needs a C compiler and fails in many ways

@@ -20,6 +20,7 @@ from megabpdec.training.run import Run
 from megabpdec.training.saving import Saver
 from megabpdec.training.status import Status, write_status
 from megabpdec.training.stopping import REASONS, Requests, reason_in
+from megabpdec.training.tiles import with_tiles_of_run
 from megabpdec.training.trackers import check_trackers
 from megabpdec.training.trainer import Trainer
 from megabpdec.training.watchdog import Watchdog
@@ -50,7 +51,7 @@ def train(config: Config, world: World, requests: Requests, watchdog: Watchdog) 
             if world.is_main:
                 write_status(folder, Status("running", done))
 
-        trainer = Trainer(run, world, precision, kernel)
+        trainer = Trainer(run, world, precision, with_tiles_of_run(kernel, run, precision, world))
         watchdog.follow(trainer.engine)
         if reason := reason_in(_share(world, requests.noticed())()):  # the first step can be long, too
             return _end(config, world, done, reason)

@@ -8,14 +8,17 @@ import torch
 
 from megabpdec.cgroups import memory_limits
 from megabpdec.config import Config
+from megabpdec.config.schema.training import CPU_MICRO_BATCH
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
+from megabpdec.objectives.sizes import row_sizes
 from megabpdec.parallel.memory import stages_of
 from megabpdec.parallel.room import GIB, most_rows, needed, usable
 from megabpdec.parallel.world import World
 from megabpdec.training.exhaustion import remedies
 
 MICRO_BATCHES_PER_STAGE = 4  # so that a pipeline idles for less than a fifth of a step
+MOST_ELEMENTS = 2**31 - 1  # in one tensor. Past this, GPU kernels need 64-bit indices, which not all have
 
 
 class MicroBatch(NamedTuple):
@@ -25,14 +28,17 @@ class MicroBatch(NamedTuple):
 
 def choose_micro_batch(config: Config, architecture: Architecture, world: World, precision: str) -> MicroBatch:
     """Every rank must call this. The one with the least memory decides."""
-    if config.train.micro_batch != "auto":
-        return MicroBatch(config.train.micro_batch)
     on_gpu, pipeline = world.device.type == "cuda", config.parallel.pipeline
+    requested = config.train.micro_batch or ("auto" if on_gpu else CPU_MICRO_BATCH)
+    if requested != "auto":
+        return MicroBatch(requested)
     total = min(world.exchange(_memory_of_rank(world)))
     room, stages = usable(total, on_gpu), stages_of(config, architecture, world.size, precision, on_gpu)
-    most = math.ceil(config.train.global_batch / stages[0].data_ranks)
+    most, limit = math.ceil(config.train.global_batch / stages[0].data_ranks), "all of its rows"
     if pipeline > 1:
-        most = max(1, most // (MICRO_BATCHES_PER_STAGE * pipeline))
+        most, limit = max(1, most // (MICRO_BATCHES_PER_STAGE * pipeline)), "more would idle the pipeline"
+    if on_gpu and (indexable := most_indexable_rows(config, architecture)) < most:
+        most, limit = indexable, "more would outgrow 32-bit indices"
     rows = min(world.exchange(most_rows(stages, room, most)))  # ranks may have different attention kernels
     sizes = f"{needed(stages, rows or 1) / GIB:.3g} GiB of the {room / GIB:.3g} usable in a rank's {total / GIB:.3g}"
     if not rows:
@@ -43,10 +49,15 @@ def choose_micro_batch(config: Config, architecture: Architecture, world: World,
             "`megabpdec plan` lists layouts that fit on GPUs, "
             "and train.micro_batch=1 tries regardless."
         )
-    limit = (
-        "more would not fit" if rows < most else "more would idle the pipeline" if pipeline > 1 else "all of its rows"
-    )
+    limit = "more would not fit" if rows < most else limit
     return MicroBatch(rows, f"train.micro_batch=auto chose {rows} ({limit}): about {sizes}")
+
+
+def most_indexable_rows(config: Config, architecture: Architecture) -> int:
+    """By a block's widest activation. The head's logits come in chunks of a fixed size."""
+    up = architecture.mlp * (2 if architecture.is_modern else 1)
+    width = max(max(3 * architecture.hidden, up) // config.parallel.tensor, architecture.hidden)
+    return max(1, MOST_ELEMENTS // (max(row_sizes(config)) * width))
 
 
 def _memory_of_rank(world: World) -> float:

@@ -44,6 +44,14 @@ def checkpoint_to_resume(config: Config, world: World) -> Checkpoint | None:
     return None
 
 
+def with_micro_batch_of(before: Record, config: Config) -> Config:
+    """Unless it is set anew. Another would change the rounding, and a default may have changed since."""
+    if config.train.micro_batch or not (kept := before.config.train.micro_batch):
+        return config
+    log.info("Resuming with the checkpoint's train.micro_batch=%s.", kept)
+    return config.updated("train", micro_batch=kept)
+
+
 def check_same_run(before: Record, now: Record) -> None:
     changed = changes(before.config.flat(), now.config.flat())
     refused = [text for key, text in changed.items() if key.startswith(FIXED) and key not in FREE]

@@ -154,6 +154,8 @@ class Trainer:
         if layout.pipeline.size > 1:
             yield "stages", " | ".join(f"{layers[0]} to {layers[-1]}" for layers in self.engine.stages)
         yield "attention", kernel.name + ("" if kernel.error is None else f", {kernel.error:.0e} from the reference")
+        if kernel.tiles:
+            yield "tiles", kernel.tiles
         yield "fusion", self._compilation.name
         yield "precision", self._precision
         yield "optimizer", self.engine.zero.optimizer_name + ", offloaded to the CPU" * config.parallel.offload

@@ -29,6 +29,13 @@ def skip_attention_check():
     check.check_case = lambda *_: 0.0
 
 
+def skip_tile_timing():
+    """It compiles every rival, and on the stand-in they all take the same time."""
+    from megabpdec.training import tiles
+
+    tiles.fastest_tiles = lambda use: tiles.Choice(use.table(), "the table's")
+
+
 def report(**facts):
     """Leaves a file for this rank beside the NCCL logs."""
     path = Path(os.environ["STANDIN_FOLDER"], f"{os.environ.get('RANK', 0)}.draft")

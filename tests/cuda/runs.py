@@ -6,7 +6,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from tests.cuda.mirror import mirror
-from tests.cuda.probes import inspect_memory, reports
+from tests.cuda.probes import inspect_memory, reports, skip_attention_check, skip_tile_timing
 from tests.cuda.replay import replay
 from tests.jobs import Job, Trained, overrides
 
@@ -14,6 +14,7 @@ from tests.jobs import Job, Trained, overrides
 # whose size isn't a multiple of 16 bytes.
 TOY = "model.hidden=64 model.mlp=340 train.steps=3 train.validate_every=3"
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+MIRRORED, WITHOUT_VALUES = (mirror, skip_tile_timing), (skip_attention_check, skip_tile_timing)
 
 
 @dataclass
@@ -22,7 +23,7 @@ class OnCuda(Trained):
     reports: list  # from each rank's probe
 
 
-def train_on_cuda(arguments, folder, ranks=1, probes=(mirror, inspect_memory), timeout=600):
+def train_on_cuda(arguments, folder, ranks=1, probes=(*MIRRORED, inspect_memory), timeout=600):
     """`arguments` follow `train`. Each of `probes` is called in each rank first."""
     with tempfile.TemporaryDirectory() as shared:
         options = {"before": partial(_call_each, probes), "environment": {"STANDIN_FOLDER": shared}}

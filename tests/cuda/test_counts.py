@@ -6,8 +6,8 @@ import pytest
 
 from tests.cuda.base_model import RANKS, base_settings, make_text
 from tests.cuda.counts import Counts, count
-from tests.cuda.probes import events_in, skip_attention_check, trace_one_step
-from tests.cuda.runs import train_on_cuda
+from tests.cuda.probes import events_in, trace_one_step
+from tests.cuda.runs import WITHOUT_VALUES, train_on_cuda
 
 pytestmark = pytest.mark.xdist_group("counts")  # on one worker, each case runs once and the first compiles for all
 
@@ -25,7 +25,7 @@ class Step(NamedTuple):
 def step(request, tmp_path_factory):
     (micro_batches, zero), folder = request.param, tmp_path_factory.mktemp("base")
     arguments = ["bpdec-base", *base_settings(make_text(folder), micro_batches, zero)]
-    run = train_on_cuda(arguments, folder / "run", RANKS, [skip_attention_check, trace_one_step], timeout=1200)
+    run = train_on_cuda(arguments, folder / "run", RANKS, [*WITHOUT_VALUES, trace_one_step], timeout=1200)
     assert len(run.reports) == RANKS and "changed nothing" not in run.outcome.stderr
     return Step(micro_batches, run.reports[0]["parameters"], [count(events_in(facts)) for facts in run.reports])
 

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.cuda.probes import inspect_memory, skip_attention_check
+from tests.cuda.probes import inspect_memory
+from tests.cuda.runs import WITHOUT_VALUES
 
 TENSOR, PIPELINE = "parallel.tensor=2", "parallel.pipeline=2"
 SEQUENCE = f"{TENSOR} parallel.sequence=true"
@@ -70,7 +71,7 @@ def test_half_precision_tracks_fp32(toy, precision, ranks, layout):
 def test_compiled_ranks_agree_on_their_calls(toy, layout):
     """Without values, since compiled kernels don't run. test_counts.py compiles ZeRO 1 and 2."""
     settings = f"train.compile=auto train.precision=auto train.validate_every=0 decoder.layers=1 {layout}"
-    run = toy.on_cuda(settings, 2, probes=[skip_attention_check, inspect_memory])
+    run = toy.on_cuda(settings, 2, probes=[*WITHOUT_VALUES, inspect_memory])
     assert "fusion      torch.compile" in run.outcome.stderr and "precision   bf16" in run.outcome.stderr
     assert run.status["state"] == "finished"
     assert_sound(run, 2, layout)

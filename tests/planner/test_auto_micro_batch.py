@@ -2,6 +2,7 @@ import json
 import os
 import re
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -90,3 +91,34 @@ def test_a_gpus_total_memory_decides(choose, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: SimpleNamespace(total_memory=22 * GIB))
     assert choose(ranks=8).reason.endswith("of the 17 usable in a rank's 22")
+
+
+@pytest.fixture
+def on_a_large_gpu(choose, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: SimpleNamespace(total_memory=288 * GIB))
+
+
+def test_the_default_on_a_cpu_is_32(choose):
+    assert choose("train.micro_batch=null") == (32, None)
+
+
+def test_the_default_on_a_gpu_is_auto(choose, on_a_large_gpu):
+    assert choose("train.micro_batch=null") == choose() and choose().rows == 256
+
+
+def test_no_activation_outgrows_32_bit_indices(choose, on_a_large_gpu):
+    rows, reason = choose("train.global_batch=8192", "train.recompute=true")
+    assert rows * 512 * 3072 < 2**31 <= (rows + 1) * 512 * 3072 and "32-bit" in reason
+
+
+def test_no_preset_overrides_the_default():
+    presets = [path.stem for path in Path(__file__).parents[2].glob("configs/*.yaml")]
+    assert {load_config(preset, []).train.micro_batch for preset in presets} == {None}
+
+
+def test_a_resumed_run_keeps_its_micro_batch_unless_given_another(trainings):
+    folder = trainings.run("train.micro_batch=3 run.stop_step=1").folder
+    for step, setting, layout in [(2, "null", "3 x 3 rows"), (3, "4", "2 x 4 rows")]:
+        resumed = trainings.run(f"train.micro_batch={setting} run.stop_step={step}", folder=folder)
+        assert layout in resumed.outcome.check().stderr

@@ -13,14 +13,17 @@ from pydantic import (
 
 from megabpdec.config.schema.fields import BelowOne, Listed, Section, StepRange, require, require_steps_or_share
 
+CPU_MICRO_BATCH = 32  # the default there, since more rows are no faster
+
 
 class TrainConfig(Section):
     steps: PositiveInt = 100_000
     """The length of the schedule."""
     global_batch: PositiveInt = 256
     """Rows in each step, over all ranks."""
-    micro_batch: PositiveInt | Literal["auto"] = 32
-    """The most rows that a rank holds at once, or `auto`: the most that fit. It changes only speed and memory."""
+    micro_batch: PositiveInt | Literal["auto"] | None = None
+    """The most rows that a rank holds at once, or `auto`: the most that fit. It changes only speed, memory and
+    rounding. By default `auto` on a GPU and 32 on a CPU; a resumed run keeps what it had."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is bf16 on a GPU or CPU that has it in hardware, fp16 on an older GPU, and otherwise fp32."""
     recompute: bool = False

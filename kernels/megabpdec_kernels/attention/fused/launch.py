@@ -33,7 +33,8 @@ class Launch(NamedTuple):
         query, device = self.problem.query, self.problem.query.get_device()
         if device != torch._C._cuda_getDevice():  # Triton launches on the current device, wherever the tensors are
             with torch.cuda.device(device):
-                return self.run(tiles)
+                self.run(tiles)
+            return
         key = self.name, tiles, device, query.dtype, query.shape[2], self.problem.noise is None
         if (kernel := _COMPILED.get(key)) is None:
             kernel = _COMPILED[key] = self.compile(tiles)

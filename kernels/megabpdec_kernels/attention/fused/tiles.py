@@ -1,6 +1,4 @@
-"""Tile sizes. They are looked up, never timed during a run: tiles set the order of sums, so a choice that
-varied between ranks or restarts would change the rounding. `benchmarks/kernel_report.py --tune` times others.
-"""
+"""Tile sizes: a table that was chosen from compiled figures, and the rivals that `tuning.py` times against it."""
 
 from functools import cache
 from typing import NamedTuple
@@ -17,11 +15,22 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
 
+    def are_possible(self) -> bool:
+        sides = (16, 32, 64, 128, 256)
+        choices = zip(self, (sides, sides, (1, 2, 4, 8, 16), range(1, 9)), strict=True)
+        return all(type(number) is int and number in allowed for number, allowed in choices)
+
+    def __str__(self) -> str:
+        return f"{self.queries}x{self.keys} w{self.warps} s{self.stages}"
+
 
 class Tiling(NamedTuple):
     forward: Tiles
     query_backward: Tiles
     key_backward: Tiles
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {tiles}" for name, tiles in self._asdict().items())
 
 
 # One warp group for each program, where it fits, lets a multiprocessor run one program's softmax during
@@ -42,6 +51,14 @@ _SINGLE = Tiling(Tiles(32, 16, 8, 2), Tiles(32, 16, 8, 2), Tiles(16, 32, 8, 2))
 # The interpreter's time goes by the number of tiles, whatever their size.
 _INTERPRETED = Tiling(Tiles(128, 128, 4, 1), Tiles(128, 128, 4, 1), Tiles(128, 128, 4, 1))
 
+# Few, because each takes seconds to compile: larger tiles load less, and smaller ones let more programs run at once.
+_HALF_RIVALS = {
+    "forward": (Tiles(128, 32, 4, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 3)),
+    "query_backward": (Tiles(128, 32, 4, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 3)),
+    "key_backward": (Tiles(32, 128, 8, 3), Tiles(64, 128, 8, 3), Tiles(32, 64, 4, 3)),
+}
+_SINGLE_RIVALS = (Tiles(32, 32, 8, 2),)
+
 
 @cache
 def padded_width(head_size: int) -> int:
@@ -57,3 +74,7 @@ def choose_tiling(architecture: int | None, dtype: torch.dtype, head_size: int) 
     if dtype == torch.float32:
         return _SINGLE
     return (_HALF_ON_HOPPER if architecture == HOPPER else _HALF)[padded_width(head_size)]
+
+
+def rivals(kernel: str, dtype: torch.dtype) -> tuple[Tiles, ...]:
+    return _SINGLE_RIVALS if dtype == torch.float32 else _HALF_RIVALS[kernel]
