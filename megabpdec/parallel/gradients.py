@@ -40,7 +40,8 @@ class GradientReducer:
         """One micro-batch's backward pass."""
         self._missing = [len(bucket.parameters) for bucket in self._buckets]
         self._next, self._is_last = 0, is_last
-        output.backward(gradient)
+        with torch.autograd.set_multithreading_enabled(False):  # a rank has one device, so a thread would only add cost
+            output.backward(gradient)
         while self._next < len(self._buckets):  # held up by a parameter that took no part
             self._take_next()
         self._passes += 1
