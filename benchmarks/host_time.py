@@ -210,7 +210,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     parser.add_argument("--commit", default="15d06dd", help="what the side `other` runs")
-    parser.add_argument("--turns", type=int, default=10)
+    parser.add_argument("--turns", type=int, default=50)
     parser.add_argument("--profile", action="store_true", help="also list the launches, and where the time goes")
     options = parser.parse_args()
     labels = {"ours": "This checkout", "other": options.commit, "accumulating": "8 micro-batches", "zero2": "ZeRO 2"}

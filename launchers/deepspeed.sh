@@ -10,6 +10,7 @@ if [ -n "${CUDA_VISIBLE_DEVICES+set}" ]; then
     # DeepSpeed can't read UUIDs in it, and overwrites it with 0,1,... So `env` hands it to the ranks.
     gpus=$CUDA_VISIBLE_DEVICES
     unset CUDA_VISIBLE_DEVICES
+    export MEGABPDEC_CHOSEN_GPUS="$gpus" # so that they can tell it from DeepSpeed's, and never train on the CPU instead
     set -- --no_python --no_local_rank env "CUDA_VISIBLE_DEVICES=$gpus" "$(command -v megabpdec || echo megabpdec)" train "$@"
 else
     gpus=

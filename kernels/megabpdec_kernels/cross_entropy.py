@@ -87,6 +87,7 @@ class _WithGradients(torch.autograd.Function):
         losses = torch.cat(parts)
         ctx.gradients = of_hidden, of_weight, of_bias
         ctx.mark_non_differentiable(losses)
+        ctx.set_materialize_grads(False)
         return (losses * counted).sum(), losses
 
     @staticmethod

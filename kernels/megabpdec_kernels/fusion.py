@@ -1,19 +1,28 @@
-"""Chains of small operations are bound by memory. `torch.compile` joins each into one kernel: Triton, on a GPU."""
+"""How chains of small operations become one kernel each."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 
-COMPILE_SETTINGS: dict[str, Any] = {
-    "fullgraph": True,  # a graph break is an error, not a slower run
-    "dynamic": False,
-    "options": {
-        "deterministic": True,  # choosing kernels by timing them would break bit-exact resume
-        "triton.mix_order_reduction": False,  # it ends each norm's backward pass with six more launches
-    },
-}
+
+@cache
+def compile_settings() -> dict[str, Any]:
+    from megabpdec_kernels.column_sums import JoinColumnSums  # which imports the compiler, in seconds
+
+    return {
+        "fullgraph": True,  # a graph break is an error, not a slower run
+        "dynamic": False,
+        "options": {
+            "deterministic": True,  # choosing kernels by timing them would break bit-exact resume
+            "triton.mix_order_reduction": False,  # it ends each norm's backward pass with six more launches
+            "post_grad_custom_post_pass": JoinColumnSums(),
+            # That launcher keeps the GIL while a stuck GPU's queue is full, so the watchdog couldn't speak.
+            "use_static_cuda_launcher": False,
+        },
+    }
 
 
 def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, **COMPILE_SETTINGS)
+    return torch.compile(function, **compile_settings())

@@ -14,7 +14,7 @@ from megabpdec.model.parts import Select, Site, norm
 from megabpdec.model.views import Views
 from megabpdec.objectives.batch import Batch
 from megabpdec_kernels.attention import Attend
-from megabpdec_kernels.fusion import COMPILE_SETTINGS, fuse
+from megabpdec_kernels.fusion import compile_settings, fuse
 
 WORDS = "embeddings.words.weight"
 TIED = {"head.vocabulary.weight": WORDS}
@@ -103,7 +103,7 @@ class Model(nn.Module):
         torch._dynamo.config.recompile_limit = max(16, torch._dynamo.config.recompile_limit)
         for block in (*self.encoder.values(), *self.decoder.values()):
             if isinstance(block, Block):
-                block.compile(**COMPILE_SETTINGS)
+                block.compile(**compile_settings())
         if self.embeddings:  # not the look-ups, whose compiled gradients would be added with atomics
             vars(self.embeddings)["combine"] = fuse(self.embeddings.combine)
         if self.head:

@@ -24,11 +24,14 @@ class Views:
     def __init__(self, batch: Batch, architecture: Architecture, dtype: torch.dtype) -> None:
         self.batch, self._architecture, self._dtype = batch, architecture, dtype
         self._key_offsets = batch.offsets if batch.key_offsets is None else batch.key_offsets
+        self._by_level: dict[int, View] = {}
 
     def tokens(self, level: int) -> View:
-        batch = self.batch
-        packing = self._packing(batch.offsets, self._key_offsets, batch.limits[level])
-        return View(None, batch.key_rows, packing, batch.dropout_keys, self._rotations)
+        if level not in self._by_level:
+            batch = self.batch
+            packing = self._packing(batch.offsets, self._key_offsets, batch.limits[level])
+            self._by_level[level] = View(None, batch.key_rows, packing, batch.dropout_keys, self._rotations)
+        return self._by_level[level]
 
     def targets(self) -> View:
         """The tokens that are targets, seeing as far as the last layer does."""

@@ -12,6 +12,7 @@ from megabpdec.discovery import launcher_environment
 from megabpdec.errors import UserError
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
+CHOSEN_GPUS = "MEGABPDEC_CHOSEN_GPUS"  # by which deepspeed.sh tells that the value is the user's
 HIDES_ALL = ("", "-1", "NoDevFiles")  # the last is from older SLURM, for a job without GPUs
 DEVICE_FILES = Path("/dev")
 OLDEST_DRIVER = {12: 525, 13: 580}  # by CUDA's major version
@@ -43,7 +44,7 @@ def gpu_grant() -> str | None:
         return None
     if (count := os.environ.get("SLURM_GPUS_ON_NODE", "0")) != "0":  # sbatch passes SLURM's other ones on, stale
         return f"SLURM_GPUS_ON_NODE={count}"
-    if chosen and not _is_under_deepspeed():
+    if chosen and (not _is_under_deepspeed() or os.environ.get(CHOSEN_GPUS) or _launchers_choice()):
         return f"{VISIBLE}={chosen}"
     if "SLURM_JOB_ID" in os.environ:  # the node's GPUs are for other jobs
         return None
@@ -57,8 +58,12 @@ def _is_under_deepspeed() -> bool:
     return "CROSS_RANK" in os.environ and "LOCAL_SIZE" in os.environ
 
 
+def _launchers_choice() -> str | None:
+    return (launcher_environment() or {}).get(VISIBLE)
+
+
 def _keep_gpus_hidden() -> None:
-    if _is_under_deepspeed() and (launcher_environment() or {}).get(VISIBLE) in HIDES_ALL:
+    if _is_under_deepspeed() and _launchers_choice() in HIDES_ALL:
         os.environ[VISIBLE] = ""
 
 

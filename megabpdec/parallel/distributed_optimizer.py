@@ -123,14 +123,12 @@ class DistributedOptimizer:
 
     def _gradient_norm(self) -> Tensor:
         """Over all ranks, counting each weight once."""
-        world = self._layout.world
-        squares = torch.zeros((), dtype=torch.float64, device=self._state_device)
-        for group in self.optimizer.param_groups:
-            if group["copies"] is None or group["copies"].index == 0:
-                # In two stages, since a CPU's fp32 sum of millions of squares is off by 1e-3.
-                rows = torch.linalg.vector_norm(group["params"][0].grad.view(-1, ALIGNMENT), dim=1)
-                squares += rows.square_().sum(dtype=torch.float64)
-        squares = squares.to(world.device)
+        world, groups = self._layout.world, self.optimizer.param_groups
+        mine = [group["params"][0].grad for group in groups if group["copies"] is None or group["copies"].index == 0]
+        # In two stages, since a CPU's fp32 sum of millions of squares is off by 1e-3.
+        parts = [torch.linalg.vector_norm(gradient.view(-1, ALIGNMENT), dim=1) for gradient in mine]
+        norms = torch.cat(parts) if parts else torch.zeros(1, device=world.device)
+        squares = norms.square_().sum(dtype=torch.float64).to(world.device)
         if world.size > 1:
             dist.all_reduce(squares)
         return squares.sqrt()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from megabpdec.parallel.buckets import Bucket
 from megabpdec.parallel.collectives import reduce_scatter_into
@@ -35,6 +36,8 @@ class GradientReducer:
         for index, bucket in enumerate(buckets):
             for parameter in bucket.parameters:
                 parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
+        # Unless they are held, autograd makes these nodes again for every micro-batch.
+        self._accumulators = [get_gradient_edge(each).node for bucket in buckets for each in bucket.parameters]
 
     def backward(self, output: Tensor, gradient: Tensor | None, is_last: bool) -> None:
         """One micro-batch's backward pass."""

@@ -11,6 +11,8 @@ from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
 from megabpdec.parallel.world import World
 
+NO_GROUP = "no process group"  # not None, which PyTorch would take for all ranks
+
 
 class Axis(NamedTuple):
     """This rank's place along one direction of the layout."""
@@ -41,14 +43,18 @@ class Layout:
 def arrange(world: World, config: ParallelConfig) -> Layout:
     grid = torch.arange(world.size).view(config.pipeline, -1, config.tensor)
 
-    def axis(ranks: torch.Tensor, dimension: int) -> Any:
+    def axis(ranks: torch.Tensor, dimension: int, always_grouped: bool = False) -> Any:
+        if ranks.shape[dimension] == 1 and not always_grouped:  # a group for each rank would take minutes on hundreds
+            return Axis(0, [world.rank], NO_GROUP)
         lines = ranks.movedim(dimension, -1).flatten(0, 1).tolist()
         groups = [dist.new_group(line) for line in lines]  # every rank takes part in making each
         mine = (Axis(line.index(world.rank), line, groups[i]) for i, line in enumerate(lines) if world.rank in line)
         return next(mine, None)
 
     ends = axis(grid[[0, -1]], 0) if config.pipeline > 1 else None
-    return Layout(world, tensor=axis(grid, 2), data=axis(grid, 1), pipeline=axis(grid, 0), ends=ends)
+    return Layout(
+        world, tensor=axis(grid, 2), data=axis(grid, 1, always_grouped=True), pipeline=axis(grid, 0), ends=ends
+    )
 
 
 def check_layout(config: ParallelConfig, architecture: Architecture, ranks: int) -> None:

@@ -49,7 +49,7 @@ def _group(kind: Kind, members: dict[str, Tensor], config: Config, layout: Layou
         "copies": layout.ends if kind.is_tied else layout.tensor if is_replicated else None,
         # Each end of a pipeline sees one use of the word embeddings, and each sequence-parallel rank its own tokens.
         "copies_are_partial": kind.is_tied or config.parallel.sequence,
-        "sharers": [layout.data.group, layout.tensor.group] if kind.is_split else [layout.data.group],
+        "sharers": [axis.group for axis in (layout.data, *[layout.tensor] * kind.is_split) if axis.size > 1],
     }
 
 

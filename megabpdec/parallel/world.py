@@ -56,12 +56,8 @@ class World:
     def barrier(self) -> None:
         self.exchange(None)
 
-    def add_up(self, values: dict[str, float]) -> dict[str, float]:
-        """Sums over all ranks, which must give the same keys."""
-        return self.start_adding_up(values)()
-
     def start_adding_up(self, values: dict[str, float]) -> Callable[[], dict[str, float]]:
-        """Returns at once, with a function that waits for the sums."""
+        """Returns at once, with a function that waits for the sums over all ranks, which must give the same keys."""
         totals = torch.tensor(list(values.values()), dtype=torch.float64)
         work = dist.all_reduce(totals, group=self.host_group, async_op=True) if self.size > 1 else None
 

@@ -7,6 +7,7 @@ import warnings
 from contextlib import redirect_stdout
 from dataclasses import fields
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -25,7 +26,6 @@ from megabpdec.parallel.runner import Runner
 os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
 
 import deepspeed
-from deepspeed.runtime.pipe.topology import PipelineParallelGrid, PipeModelDataParallelTopology
 
 SCALER_FIELDS = [field.name for field in fields(LossScaler)]
 
@@ -48,7 +48,7 @@ class Zero3:
         members = [list(group["params"]) for group in groups]
         with redirect_stdout(io.StringIO()):
             deepspeed.init_distributed()
-            grid = PipelineParallelGrid(PipeModelDataParallelTopology(1, layout.tensor.size, layout.data.size))
+            grid = _grid(layout)
             self._allocate(runner, settings, grid, dtype)
             for group in groups:
                 _prepare_for_gradient_norm(group)
@@ -117,7 +117,7 @@ class Zero3:
             torch.utils.swap_tensors(parameter, nn.Parameter(zeros))
             deepspeed.zero.Init(
                 module=nn.ParameterList([parameter]),
-                data_parallel_group=grid.get_data_parallel_group(),
+                data_parallel_group=self._layout.data.group,
                 config_dict_or_path=settings,
                 mpu=grid,
             )
@@ -136,6 +136,17 @@ def _prepare_for_gradient_norm(group: Group) -> None:
         if group["copies"] and group["copies_are_partial"]:
             parameter.register_hook(partial(collectives.add, axis=group["copies"]))  # runs before ZeRO's own hooks
     group["copies_are_partial"] = False
+
+
+def _grid(layout: Layout) -> Any:
+    """Our process groups, as DeepSpeed asks for them. Its own grid would make three more for each rank."""
+    if layout.tensor.size == 1:
+        return None
+    answers = {}
+    for name, axis in (("data", layout.data), ("model", layout.tensor)):
+        for fact, value in (("group", axis.group), ("rank", axis.index), ("world_size", axis.size)):
+            answers[f"get_{name}_parallel_{fact}"] = lambda value=value: value
+    return SimpleNamespace(**answers)
 
 
 def _settings(config: Config, layout: Layout, dtype: torch.dtype, micro_batches: int) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from megabpdec.training.heartbeat import Beat, Identity
 
 MOST_FRAMES = 30
 MOST_NAMED = 8
-WAITING_IN = ("/torch/distributed/", "/torch/cuda/", "/deepspeed/", "/megabpdec/parallel/")
+# In a collective, or in a launch that a GPU has no room for because it waits in one.
+WAITING_IN = ("/torch/distributed/", "/torch/cuda/", "/deepspeed/", "/megabpdec/parallel/", "/triton/backends/")
 # Errors that another node might not have. A bug, or a model that is too large, would follow the job anywhere.
 HARDWARE = re.compile(
     "ECC error|NVLink error|unspecified launch failure|busy or unavailable|CUDA error: unknown error|Input/output error"

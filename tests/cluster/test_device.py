@@ -48,6 +48,7 @@ def without_cuda(monkeypatch, tmp_path):
         ({"CUDA_VISIBLE_DEVICES": "-1"}, True, None),
         (DEEPSPEED, False, None),
         (DEEPSPEED, True, "nvidia0"),
+        (DEEPSPEED | {"MEGABPDEC_CHOSEN_GPUS": "0,1"}, False, "CUDA_VISIBLE_DEVICES=0,1"),
     ],
 )
 def test_only_a_process_with_no_gpu_takes_the_cpu(without_cuda, tmp_path, variables, has_file, grant):

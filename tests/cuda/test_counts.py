@@ -19,6 +19,7 @@ class Step(NamedTuple):
     micro_batches: int
     parameters: int
     ranks: list[Counts]
+    kernels: set[str]
 
 
 @pytest.fixture(scope="module", params=[(1, 1), (8, 1), (1, 2)], ids=["zero1", "accumulating", "zero2"])
@@ -27,13 +28,19 @@ def step(request, tmp_path_factory):
     arguments = ["bpdec-base", *base_settings(make_text(folder), micro_batches, zero)]
     run = train_on_cuda(arguments, folder / "run", RANKS, [*WITHOUT_VALUES, trace_one_step], timeout=1200)
     assert len(run.reports) == RANKS and "changed nothing" not in run.outcome.stderr
-    return Step(micro_batches, run.reports[0]["parameters"], [count(events_in(facts)) for facts in run.reports])
+    traces = [events_in(facts) for facts in run.reports]
+    return Step(micro_batches, run.reports[0]["parameters"], list(map(count, traces)), {e.name for e in traces[0]})
 
 
 def test_launches(step):
     for counts in step.ranks:
         assert counts.launches > 14 * 12 * step.micro_batches, "14 blocks make 12 products each"
         assert counts.launches <= MOST_LAUNCHES * step.micro_batches
+
+
+def test_no_gradient_of_an_embedding_is_added_with_atomics(step):
+    assert any("compute_grad_weight" in name for name in step.kernels)
+    assert not [name for name in step.kernels if "atomic" in name or "embedding_backward_feature" in name]
 
 
 def test_the_host_waits_once_at_most(step):

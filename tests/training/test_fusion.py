@@ -23,9 +23,9 @@ def forbid_compiling_after_warm_up():
 
 def trace_only():
     """Everything but generating the kernels, which takes a minute on a CPU."""
-    from megabpdec_kernels.fusion import COMPILE_SETTINGS
+    from megabpdec_kernels.fusion import compile_settings
 
-    COMPILE_SETTINGS.update(backend="aot_eager", options=None)
+    compile_settings().update(backend="aot_eager", options=None)
     forbid_compiling_after_warm_up()
 
 

@@ -1,0 +1,71 @@
+"""A compiler pass that lets the gradients of a block's biases and norms share their last launch.
+
+Each is a sum over all tokens, which a GPU takes in two stages. Inductor would launch every second stage separately.
+"""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch.fx import Graph, Node
+
+aten, convert = torch.ops.aten, torch.ops.prims.convert_element_type.default
+
+MOST_PARTS = 128  # that the rows are cut into for the first stage
+
+
+class JoinColumnSums(CustomGraphPass):
+    def __call__(self, graph: Graph) -> None:
+        (output,) = graph.find_nodes(op="output")
+        groups: dict[tuple[int, torch.dtype], dict[Node, Node]] = defaultdict(dict)
+        for result in output.all_input_nodes:
+            if total := _column_sum_behind(result):
+                parts = math.gcd(len(_value(total.args[0])), MOST_PARTS)
+                groups[parts, _value(result).dtype][result] = total
+        for (parts, dtype), sums in groups.items():
+            if len(sums) > 1:
+                _join(graph, output, sums, parts, dtype)
+
+    def uuid(self) -> Any:
+        """Part of the key of Inductor's cache."""
+        return get_hash_for_files((__file__,))
+
+
+def _column_sum_behind(node: Node) -> Node | None:
+    """The sum over a matrix's rows of which this vector is only another shape or type, if nothing else needs it."""
+    if not isinstance(result := node.meta.get("val"), torch.Tensor) or result.ndim != 1:
+        return None
+    while len(node.users) == 1 and node.target in (aten.view.default, aten.reshape.default, convert):
+        node = node.all_input_nodes[0]
+    if len(node.users) != 1 or node.target != aten.sum.dim_IntList or node.args[1] != [0]:
+        return None
+    matrix = _value(node.args[0])
+    is_fixed = matrix.ndim == 2 and all(isinstance(size, int) and size > 0 for size in matrix.shape)
+    return node if is_fixed and matrix.is_floating_point() else None
+
+
+def _join(graph: Graph, output: Node, sums: dict[Node, Node], parts: int, dtype: torch.dtype) -> None:
+    def call(operator: Any, *arguments: Any, **options: Any) -> Node:
+        node = graph.call_function(operator, arguments, options)
+        node.meta["val"] = operator(*torch.fx.map_arg(arguments, _value), **options)
+        return node
+
+    partial_sums, wide = [], torch.promote_types(dtype, torch.float32)
+    for total in sums.values():
+        with graph.inserting_before(total):  # there, so that the matrix is freed no later than it was
+            cut = call(aten.reshape.default, total.args[0], [parts, -1, _value(total).numel()])
+            partial_sums.append(call(aten.sum.dim_IntList, cut, [1], dtype=wide))
+    with graph.inserting_before(output):
+        joined = call(convert, call(aten.sum.dim_IntList, call(aten.cat.default, partial_sums, 1), [0]), dtype)
+        start = 0
+        for result in sums:
+            end = start + len(_value(result))
+            output.replace_input_with(result, call(aten.slice.Tensor, joined, 0, start, end))
+            start = end
+    graph.eliminate_dead_code()
+
+
+def _value(node: Any) -> torch.Tensor:
+    return node.meta["val"]
