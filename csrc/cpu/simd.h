@@ -1,4 +1,4 @@
-// Vectors of LANES floats, and a small matrix product on them. Include it once, after choosing LANES.
+// Vectors of LANES floats, and how they are read from and written to a tensor's numbers.
 #pragma once
 
 namespace {
@@ -7,19 +7,63 @@ using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Words = uint32_t __attribute__((vector_size(4 * LANES)));
 
-constexpr int PANEL = 2 * LANES;  // columns in a tile of the product
-constexpr int TILE_ROWS = 6;      // 12 sums and 3 operands fit in 16 registers
+constexpr int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
+constexpr int64_t padded(int64_t count, int64_t size = LANES) { return divide_up(count, size) * size; }
 
-inline int64_t padded(int64_t count) { return (count + PANEL - 1) / PANEL * PANEL; }
-
-template <class Vector = Floats>
-inline Vector load(const void* from) {
+template <class Vector>
+inline Vector bits_at(const void* from) {
     Vector vector;
     std::memcpy(&vector, from, sizeof vector);
     return vector;
 }
 
+inline Floats load(const float* from) { return bits_at<Floats>(from); }
 inline void store(float* to, Floats vector) { std::memcpy(to, &vector, sizeof vector); }
+
+#ifdef IN_BF16
+enum class Number : uint16_t {};
+
+inline Floats load(const Number* from) {
+    return reinterpret_cast<Floats>(reinterpret_cast<Words>(_mm512_maskz_cvtepu16_epi32(-1, bits_at<__m256i>(from))) << 16);
+}
+
+inline void store(Number* to, Floats vector) {
+    const __m256bh rounded = _mm512_cvtneps_pbh(vector);
+    std::memcpy(to, &rounded, sizeof rounded);
+}
+#else
+using Number = float;
+#endif
+
+inline Matrix<Number> numbers(AnyMatrix matrix) {
+    return {static_cast<Number*>(matrix.data), matrix.row_stride, matrix.column_stride};
+}
+
+// Out of line, since they are rare and would be compiled many times over.
+template <class T>
+[[gnu::noinline]] Floats load_some(const T* from, int64_t count) {
+    T some[LANES] = {};
+    if (count > 0) std::memcpy(some, from, count * sizeof(T));
+    return load(some);
+}
+
+template <class T>
+[[gnu::noinline]] void store_some(T* to, Floats vector, int64_t count) {
+    T all[LANES];
+    store(all, vector);
+    std::memcpy(to, all, count * sizeof(T));
+}
+
+// Where a row may end: only `count` numbers are touched, and the other lanes are 0.
+template <class T>
+inline Floats load(const T* from, int64_t count) {
+    return __builtin_expect(count >= LANES, 1) ? load(from) : load_some(from, count);
+}
+
+template <class T>
+inline void store(T* to, Floats vector, int64_t count) {
+    __builtin_expect(count >= LANES, 1) ? store(to, vector) : store_some(to, vector, count);
+}
 
 inline Floats splat(float value) { return value - Floats{}; }
 
@@ -27,6 +71,47 @@ inline Ints lanes_below(int64_t first, int64_t limit) {
     Ints lane{};
     for (int i = 0; i < LANES; ++i) lane[i] = i;
     return lane < static_cast<int32_t>(limit - first);
+}
+
+// The lanes of two vectors in turn, starting at lane FIRST of each.
+template <int FIRST, int... LANE>
+inline Floats interleaved(Floats a, Floats b, std::integer_sequence<int, LANE...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, (FIRST + LANE / 2 + LANE % 2 * LANES)...);
+#else
+    return __builtin_shuffle(a, b, Ints{(FIRST + LANE / 2 + LANE % 2 * LANES)...});
+#endif
+}
+
+inline Floats low_halves(Floats a, Floats b) { return interleaved<0>(a, b, std::make_integer_sequence<int, LANES>{}); }
+inline Floats high_halves(Floats a, Floats b) {
+    return interleaved<LANES / 2>(a, b, std::make_integer_sequence<int, LANES>{});
+}
+
+[[gnu::always_inline]] inline void transpose(Floats (&rows)[LANES]) {
+#pragma GCC unroll 4
+    for (int round = 1; round < LANES; round *= 2) {
+        Floats mixed[LANES];
+#pragma GCC unroll 8
+        for (int i = 0; i < LANES / 2; ++i) {
+            mixed[2 * i] = low_halves(rows[i], rows[i + LANES / 2]);
+            mixed[2 * i + 1] = high_halves(rows[i], rows[i + LANES / 2]);
+        }
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES; ++i) rows[i] = mixed[i];
+    }
+}
+
+inline float sum_of(Floats vector) {
+    for (int round = 1; round < LANES; round *= 2) vector = low_halves(vector, vector) + high_halves(vector, vector);
+    return vector[0];
+}
+
+inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+inline float largest_of(Floats vector) {
+    for (int round = 1; round < LANES; round *= 2) vector = larger(low_halves(vector, vector), high_halves(vector, vector));
+    return vector[0];
 }
 
 // For x <= 0, to within two units in the last place. It is 0 below -60, so that products stay clear of
@@ -41,66 +126,10 @@ inline Floats exponential(Floats x) {
     return x < -60.0f ? Floats{} : series * power;
 }
 
-// The left factor of a product: any strides, so a transpose costs nothing.
-struct Strided {
-    const float* data;
-    int64_t row_stride, column_stride;
-};
-
-// The right factor: PANEL columns at a time, each panel's rows back to back, and zeros past the last column.
-class Panels {
-public:
-    void pack(Strided from, int64_t rows, int64_t columns, float scale = 1) {
-        rows_ = rows;
-        values_.resize(rows * padded(columns));
-        for (int64_t first = 0; first < columns; first += PANEL) {
-            const int64_t width = std::min<int64_t>(PANEL, columns - first);
-            for (int64_t row = 0; row < rows; ++row) {
-                const float* source = from.data + row * from.row_stride + first * from.column_stride;
-                float* target = &values_[first * rows + row * PANEL];
-                for (int64_t i = 0; i < width; ++i) target[i] = source[i * from.column_stride] * scale;
-                for (int64_t i = width; i < PANEL; ++i) target[i] = 0;
-            }
-        }
-    }
-    const float* panel(int64_t first_column) const { return values_.data() + first_column * rows_; }
-
-private:
-    std::vector<float> values_;
-    int64_t rows_ = 0;
-};
-
-template <int ROWS>
-inline void multiply_tile(Strided left, const float* panel, int64_t rows, int64_t depth, Matrix out, bool adds) {
-    if constexpr (ROWS > 1)
-        if (rows < ROWS) return multiply_tile<ROWS - 1>(left, panel, rows, depth, out, adds);
-    Floats low[ROWS] = {}, high[ROWS] = {};
-    for (int64_t k = 0; k < depth; ++k) {
-        const Floats right_low = load(panel + k * PANEL), right_high = load(panel + k * PANEL + LANES);
-#pragma GCC unroll 8
-        for (int row = 0; row < ROWS; ++row) {
-            const Floats factor = splat(left.data[row * left.row_stride + k * left.column_stride]);
-            low[row] += factor * right_low;
-            high[row] += factor * right_high;
-        }
-    }
-#pragma GCC unroll 8
-    for (int row = 0; row < ROWS; ++row) {
-        float* target = out.row(row);
-        store(target, adds ? low[row] + load(target) : low[row]);
-        store(target + LANES, adds ? high[row] + load(target + LANES) : high[row]);
-    }
-}
-
-// out = left * right, or out += that. It writes whole panels, so `out` needs padded(columns) of them.
-inline void multiply(Strided left, const Panels& right, int64_t rows, int64_t depth, int64_t columns, Matrix out,
-                     bool adds = false) {
-    for (int64_t column = 0; column < columns; column += PANEL) {
-        for (int64_t row = 0; row < rows; row += TILE_ROWS) {
-            const Strided tile{left.data + row * left.row_stride, left.row_stride, left.column_stride};
-            multiply_tile<TILE_ROWS>(tile, right.panel(column), rows - row, depth, {out.row(row) + column, out.row_stride}, adds);
-        }
-    }
+// Padded to whole vectors, and one more: a stride that is a power of two would map all rows to one cache set.
+inline Matrix<float> matrix_in(Scratch& scratch, int64_t rows, int64_t columns) {
+    const int64_t stride = padded(columns) + LANES;
+    return {scratch.floats(rows * stride), stride};
 }
 
 }  // namespace

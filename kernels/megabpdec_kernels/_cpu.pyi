@@ -9,7 +9,11 @@ def dropout(
     scale: float,
     threads: int,
 ) -> None: ...
-def attention_kernels() -> list[str]: ...
+def instruction_sets() -> list[tuple[str, bool]]: ...
+def is_amd() -> bool: ...
+def multiply(
+    kernel: str, left: np.ndarray, right: np.ndarray, start: np.ndarray | None, out: np.ndarray, threads: int
+) -> None: ...
 def attend(
     kernel: str,
     tensors: list[np.ndarray],
@@ -23,3 +27,14 @@ def attend(
     keep_scale: float,
     threads: int,
 ) -> None: ...
+def layer_norm(
+    kernel: str,
+    values: np.ndarray,
+    gradient: np.ndarray | None,
+    out: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray | None,
+    epsilon: float,
+    threads: int,
+    /,
+) -> np.ndarray: ...

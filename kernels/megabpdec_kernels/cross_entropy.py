@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megabpdec_kernels.fusion import fuse
+from megabpdec_kernels.linear import linear, multiply_into
 
 MOST_ROWS = 1024  # in a chunk: enough that the products aren't bound by reading the weight
 ALIGNMENT = 64  # tensor cores are several times slower on a width such as BERT's 30,522
@@ -50,13 +51,13 @@ def linear_cross_entropy(
     Given a share of the vocabulary, labels count from its start, and `hidden` gets that share's gradient.
     """
     labels = labels.where((labels >= 0) & (labels < len(weight)), -1)
-    if weight.element_size() == 2 and (padding := -len(weight) % ALIGNMENT):
+    if weight.element_size() == 2 and not weight.is_cpu and (padding := -len(weight) % ALIGNMENT):
         weight, bias = F.pad(weight, (0, 0, 0, padding)), F.pad(bias, (0, padding), value=-math.inf)
     if torch.is_grad_enabled():
         total, losses = _WithGradients.apply(hidden, weight, bias, labels, counted, fused, gather)
         return Scores(total, losses, None)
     chunks = _chunks(hidden, labels, counted.bool())
-    parts = [_score(F.linear(rows, weight, bias), wanted, counts, gather) for rows, wanted, counts in chunks]
+    parts = [_score(linear(rows, weight, bias), wanted, counts, gather) for rows, wanted, counts in chunks]
     losses, hits = map(torch.cat, zip(*parts, strict=True))
     return Scores((losses * counted).sum(), losses, hits)
 
@@ -78,10 +79,10 @@ class _WithGradients(torch.autograd.Function):
         of_bias = _widened(torch.zeros_like(bias))
         parts: list[Tensor] = []
         for rows, of_rows, wanted, counts in _chunks(hidden, of_hidden, labels, counted):
-            logits = F.linear(rows, weight, bias)
+            logits = linear(rows, weight, bias)
             of_logits, losses = differentiate(logits, gather(summarise(logits, wanted)), wanted, counts, of_bias)
-            torch.mm(of_logits, weight, out=of_rows)
-            of_weight.addmm_(of_logits.T, rows, beta=1 if parts else 0)
+            multiply_into(of_rows, of_logits, weight)
+            multiply_into(of_weight, of_logits.T, rows, adds=bool(parts))
             parts.append(losses)
             del logits, of_logits  # before the next chunk's exist
         losses = torch.cat(parts)
@@ -93,7 +94,8 @@ class _WithGradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, factor: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         # Widened, since the factor has more digits than half precision, and under a loss scale a wider range.
-        gradients = [_widened(gradient).mul_(factor) for gradient in ctx.gradients]
+        # A CPU does that by itself, an element at a time.
+        gradients = [(gradient if gradient.is_cpu else _widened(gradient)).mul_(factor) for gradient in ctx.gradients]
         del ctx.gradients  # they are changed in place, so a second backward pass must fail
         return *gradients, None, None, None, None
 

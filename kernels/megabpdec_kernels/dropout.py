@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from megabpdec_kernels import _cpu
+from megabpdec_kernels.instruction_sets import as_array
 
 
 class Noise(NamedTuple):
@@ -54,11 +55,11 @@ class _Dropout(torch.autograd.Function):
 def _drop(values: Tensor, noise: Noise) -> Tensor:
     if not values.is_cpu or values.dtype == torch.float64:
         return reference_dropout(values, noise)
-    dtype, values = values.dtype, values.detach().float().contiguous()
+    dtype, values = values.dtype, (values if values.dtype == torch.bfloat16 else values.float()).contiguous()
     out = torch.empty_like(values)
     _cpu.dropout(
-        (values if values.ndim == 3 else values[None]).numpy(),
-        out.numpy(),
+        as_array(values if values.ndim == 3 else values[None]),
+        as_array(out),
         noise.token_keys.contiguous().numpy(),
         torch.atleast_2d(noise.site_keys).contiguous().numpy(),
         noise.threshold,

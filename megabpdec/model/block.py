@@ -1,17 +1,17 @@
 """One transformer block, for the encoder and the decoder of every family."""
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.parts import Dropout, Select, Site, activate, norm, pick
+from megabpdec.model.parts import Dropout, Linear, Select, Site, activate, norm, pick
 from megabpdec.model.views import View
 from megabpdec_kernels.attention import Attend
+from megabpdec_kernels.linear import linear
 
 
-class QueryKeyValue(nn.Linear):
+class QueryKeyValue(Linear):
     def project(self, hidden: Tensor, part: slice) -> Tensor:
-        return F.linear(hidden, self.weight[part], None if self.bias is None else self.bias[part])
+        return linear(hidden, self.weight[part], None if self.bias is None else self.bias[part])
 
     def forward(self, hidden: Tensor, view: View, source: Tensor | None) -> tuple[Tensor, ...]:  # type: ignore[override]
         if view.rows is None and view.key_rows is None and source is None:
@@ -29,7 +29,7 @@ class Attention(nn.Module):
         self.attend, self.head_size = attend, architecture.head_size
         self.qkv = QueryKeyValue(hidden, 3 * hidden, bias)
         self.weight_dropout = Dropout(site / "weights", architecture.max_positions, architecture.heads)
-        self.output = nn.Linear(hidden, hidden, bias)
+        self.output = Linear(hidden, hidden, bias)
         self.dropout = Dropout(site / "output", hidden)
 
     def forward(self, hidden: Tensor, view: View, source: Tensor | None = None) -> Tensor:
@@ -46,8 +46,8 @@ class MLP(nn.Module):
         super().__init__()
         self.architecture = architecture
         hidden, width, is_gated = architecture.hidden, architecture.mlp, architecture.is_modern
-        self.up = nn.Linear(hidden, 2 * width if is_gated else width, bias=not is_gated)
-        self.output = nn.Linear(width, hidden, bias=not is_gated)
+        self.up = Linear(hidden, 2 * width if is_gated else width, bias=not is_gated)
+        self.output = Linear(width, hidden, bias=not is_gated)
         self.dropout = Dropout(site / "output", hidden)
 
     def forward(self, hidden: Tensor, view: View) -> Tensor:

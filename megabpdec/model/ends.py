@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.parts import Dropout, Embedding, Site, activate, norm, pick
+from megabpdec.model.parts import Dropout, Embedding, Linear, Site, activate, norm, pick
 from megabpdec.objectives.batch import NO_LABEL, Batch
 from megabpdec_kernels.cross_entropy import Scores, linear_cross_entropy
 
@@ -56,7 +56,7 @@ class Head(nn.Module):
         self.architecture = architecture
         self.decoder_norm = norm(architecture, present=architecture.norm_first and architecture.decoder_blocks > 0)
         self.mix = Mix()
-        self.dense = nn.Linear(architecture.hidden, architecture.hidden, bias=not architecture.is_modern)
+        self.dense = Linear(architecture.hidden, architecture.hidden, bias=not architecture.is_modern)
         self.norm = norm(architecture)
         self.vocabulary = Vocabulary(architecture.hidden, architecture.vocab_size)
 

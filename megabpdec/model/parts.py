@@ -12,6 +12,8 @@ from megabpdec.model.architecture import Architecture
 from megabpdec.model.seeds import name_hash
 from megabpdec_kernels.dropout import Noise, dropout
 from megabpdec_kernels.embedding import deterministic_embedding
+from megabpdec_kernels.layer_norm import layer_norm, widened_on_cpu
+from megabpdec_kernels.linear import linear
 
 
 class Site(NamedTuple):
@@ -42,21 +44,23 @@ class Dropout(nn.Module):
         return dropout(values, noise) if noise else values
 
 
-def _widened(values: Tensor) -> Tensor:
-    """On a CPU, embeddings and norms add up gradients row by row in their own type, and bf16 stalls at 256 rows."""
-    return values.to(torch.promote_types(values.dtype, torch.float32)) if values.is_cpu else values
-
-
 def look_up(table: Tensor, ids: Tensor) -> Tensor:
     if table.is_cuda and not torch.compiler.is_compiling():  # compiled blocks look up only rows that are distinct
         return deterministic_embedding(table, ids)
-    return F.embedding(ids, _widened(table)).to(table.dtype)
+    if table.is_cpu and table.element_size() == 2 and not torch.compiler.is_compiling():
+        rows, ids = ids.unique(return_inverse=True)  # only those are widened, and each gets one gradient
+        table = F.embedding(rows, table)
+    return F.embedding(ids, widened_on_cpu(table)).to(table.dtype)
+
+
+class Linear(nn.Linear):
+    def forward(self, values: Tensor) -> Tensor:
+        return linear(values, self.weight, self.bias)
 
 
 class LayerNorm(nn.LayerNorm):
     def forward(self, values: Tensor) -> Tensor:
-        weight, bias = _widened(self.weight), None if self.bias is None else _widened(self.bias)
-        return F.layer_norm(_widened(values), self.normalized_shape, weight, bias, self.eps).to(values.dtype)
+        return layer_norm(values, self.weight, self.bias, self.eps)
 
 
 class Embedding(nn.Embedding):

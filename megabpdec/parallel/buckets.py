@@ -53,7 +53,7 @@ class Bucket:
             placements.append(Placement(slice(in_parameter, in_parameter + count), slice(in_shard, in_shard + count)))
         return placements
 
-    def take_gradients(self) -> Tensor:
+    def take_gradients(self, out: Tensor | None = None) -> Tensor:
         """Moves the parameters' gradients into one tensor that is laid out like `weights`."""
         pieces = []
         for parameter, padding in zip(self.parameters, self._padding, strict=True):
@@ -61,6 +61,8 @@ class Bucket:
             parameter.grad = None
             if padding is not None:
                 pieces.append(padding)
+        if out is not None:
+            return torch.cat([piece.flatten() for piece in pieces], out=out)
         return torch._utils._flatten_dense_tensors(pieces)
 
 

@@ -61,15 +61,20 @@ class GradientReducer:
 
     def _take_next(self) -> None:
         bucket, self._next = self._buckets[self._next], self._next + 1
-        gradient, is_first = bucket.take_gradients(), self._passes == 0
+        is_first, shard, weights = self._passes == 0, bucket.gradient_shard, bucket.weights
+        is_alike = (shard.shape, shard.dtype, shard.device) == (weights.shape, weights.dtype, weights.device)
+        if is_alike and is_first and self._every_micro_batch:
+            bucket.take_gradients(out=shard)  # nothing to convert or to add up
+            return
+        gradient = bucket.take_gradients()
         if self._every_micro_batch or (is_first and self._is_last):
-            self._reduce(gradient, bucket.gradient_shard, accumulates=not is_first)
+            self._reduce(gradient, shard, accumulates=not is_first)
             return
         if bucket not in self._accumulated:
             self._accumulated[bucket] = torch.empty_like(gradient, dtype=torch.float32)
         _deliver(gradient, self._accumulated[bucket], accumulates=not is_first)
         if self._is_last:
-            self._reduce(self._accumulated[bucket], bucket.gradient_shard, accumulates=False)
+            self._reduce(self._accumulated[bucket], shard, accumulates=False)
 
     def _reduce(self, whole: Tensor, shard: Tensor, accumulates: bool) -> None:
         if self._data.size == 1:

@@ -8,7 +8,6 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any, NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from megabpdec.model.network import Model
@@ -18,6 +17,7 @@ from megabpdec.parallel.collectives import paired
 from megabpdec.parallel.layout import Axis
 from megabpdec.parallel.sharding import OWN_CODE, Split, split_of, take_shard
 from megabpdec_kernels.cross_entropy import Scores, linear_cross_entropy
+from megabpdec_kernels.linear import linear
 
 
 class Region(NamedTuple):
@@ -70,9 +70,9 @@ def _gathering(module: Any, hidden: Tensor) -> Tensor:
     return paired(module.unsplit(hidden), module.region.axis, collectives.all_rows, collectives.own_rows)
 
 
-def _leaving(linear: Any, hidden: Tensor) -> Tensor:
-    total = linear.region.leave(F.linear(hidden, linear.weight))
-    return total if linear.bias is None else total + linear.bias
+def _leaving(output: Any, hidden: Tensor) -> Tensor:
+    total = output.region.leave(linear(hidden, output.weight))
+    return total if output.bias is None else total + output.bias
 
 
 def _on_own_tokens(module: Any, *arguments: Tensor) -> Tensor:

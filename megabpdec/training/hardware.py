@@ -11,7 +11,7 @@ from megabpdec.errors import UserError
 from megabpdec.model.precision import DTYPES
 from megabpdec_kernels.attention import Attend
 from megabpdec_kernels.attention.check import KernelMismatch, check_attention
-from megabpdec_kernels.attention.cpu_attention import KERNELS, cpu_attention
+from megabpdec_kernels.attention.cpu_attention import cpu_attention, kernel_for
 from megabpdec_kernels.attention.torch_attention import torch_attention
 from megabpdec_kernels.fusion import fuse
 
@@ -54,7 +54,7 @@ def choose_kernel(requested: str, device: torch.device, head_size: int, precisio
     if requested == "torch":
         return Kernel(torch_attention, "PyTorch")
     if requested == "auto" and device.type == "cpu":
-        return checked(cpu_attention, f"C++ ({KERNELS[0]})")
+        return checked(cpu_attention, f"C++ ({kernel_for(DTYPES[precision])})")
     if device.type == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
     try:

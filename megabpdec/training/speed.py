@@ -11,6 +11,7 @@ import torch
 
 from megabpdec.files import atomic
 from megabpdec.gpus import find_gpu
+from megabpdec_kernels.linear import multiply_into
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +29,15 @@ def peak_of(device: torch.device, dtype: torch.dtype) -> Peak:
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, seconds: float = 1) -> float:
-    """The best FLOP/s of PyTorch's square products, which grow while `seconds` leaves time for several."""
+    """The best FLOP/s of square products as the model computes them, which grow while `seconds` leaves time for several."""
     best, size, deadline = 0.0, 128, time.perf_counter() + seconds
     while time.perf_counter() < deadline or not best:
         matrix = torch.rand(size, size, dtype=dtype, device=device, generator=torch.Generator(device))
         out = torch.zeros_like(matrix)
         out[0, 0].item()  # waits for the device
         began = time.perf_counter()
-        torch.mm(matrix, matrix.T, out=out)[0, 0].item()
+        multiply_into(out, matrix, matrix.T)
+        out[0, 0].item()
         taken = time.perf_counter() - began
         best = max(best, 2 * size**3 / taken)
         if taken < seconds / 80 and size < 8192:

@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 from megabpdec_kernels.attention.check import AWKWARD, TOLERANCES, Visibility, check_case, make_case, run_case
 from megabpdec_kernels.attention.cpu_attention import KERNELS, cpu_attention
 from megabpdec_kernels.attention.torch_attention import torch_attention
+from megabpdec_kernels.instruction_sets import INSTRUCTION_SETS
 
 CPU = torch.device("cpu")
-PATHS = {"PyTorch": torch_attention} | {name: partial(cpu_attention, kernel=name) for name in KERNELS}
+PATHS = {"PyTorch": torch_attention} | {name: partial(cpu_attention, kernel=name) for name in INSTRUCTION_SETS}
+TYPES = {"PyTorch": torch.float32} | INSTRUCTION_SETS
 
 sequences = st.integers(0, 70).flatmap(
     lambda keys: st.builds(Visibility, st.just(keys), st.lists(st.integers(0, keys), max_size=15).map(sorted))
@@ -22,13 +24,20 @@ sequences = st.integers(0, 70).flatmap(
 @pytest.mark.parametrize("path", PATHS)
 @given(batch=st.lists(sequences, min_size=1, max_size=4), head_size=st.integers(1, 70), rate=st.sampled_from([0, 0.3]))
 def test_any_small_batch(path, batch, head_size, rate):
-    case = make_case(batch, head_size, torch.float32, CPU, rate)
-    assert check_case(PATHS[path], case) < TOLERANCES[torch.float32]
+    case = make_case(batch, head_size, TYPES[path], CPU, rate)
+    assert check_case(PATHS[path], case) < TOLERANCES[TYPES[path]]
     assert not run_case(PATHS[path], case)[0][case.packing.limits == 0].any()
 
 
-@pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("path", "dtype"),
+    [
+        (path, dtype)
+        for path in PATHS
+        for dtype in (torch.float32, torch.bfloat16, torch.float16)
+        if TYPES[path] in (torch.float32, dtype)
+    ],
+)
 @pytest.mark.parametrize("rate", [0, 0.1])
 def test_several_blocks_of_queries(path, dtype, rate):
     assert check_case(PATHS[path], make_case(AWKWARD, 32, dtype, CPU, rate)) < TOLERANCES[dtype]
@@ -45,8 +54,9 @@ def test_large_scores_stay_right_and_a_nan_stays_in_its_own_sequence(kernel):
     assert out[:7, 0].isnan().all() and out[7:].isfinite().all() and query_gradient[7:].isfinite().all()
 
 
-def test_the_thread_count_changes_no_bit():
-    case, threads, results = make_case(AWKWARD, 64, torch.float32, CPU, 0.1, heads=5), torch.get_num_threads(), []
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_thread_count_changes_no_bit(dtype):
+    case, threads, results = make_case(AWKWARD, 64, dtype, CPU, 0.1, heads=5), torch.get_num_threads(), []
     for count in (1, 3, threads):
         torch.set_num_threads(count)
         results.append(run_case(cpu_attention, case))

@@ -23,6 +23,13 @@ def test_cpp_equals_the_rule_in_whole_numbers(shape, rate):
     torch.testing.assert_close(torch.autograd.grad(result.sum(), values)[0], kept / (1 - rate))
 
 
+def test_bf16_is_rounded_as_pytorch_rounds_it():
+    every_number = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).view(256, 256)
+    noise = Noise(0.1, keys(1, 256), keys(2, 256))
+    expected = dropout(every_number.float(), noise).bfloat16()
+    torch.testing.assert_close(dropout(every_number, noise), expected, rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("rate", [0.1, 0.5])
 def test_masks_look_independent(rate):
     size = 1000

@@ -9,35 +9,43 @@ from megabpdec_kernels import _cpu
 from megabpdec_kernels.attention.operator import Gradients, Problem, as_operator
 from megabpdec_kernels.attention.reference import Packing
 from megabpdec_kernels.dropout import Noise
+from megabpdec_kernels.instruction_sets import FASTER_PRODUCTS, INSTRUCTION_SETS, as_array
 
-KERNELS = _cpu.attention_kernels()  # those that this CPU can run, fastest first
+KERNELS = [name for name, dtype in INSTRUCTION_SETS.items() if dtype == torch.float32]  # fastest first
+
+
+def kernel_for(dtype: torch.dtype) -> str:
+    return FASTER_PRODUCTS.get(dtype, KERNELS[0])
 
 
 def cpu_attention(
-    query: Tensor, key: Tensor, value: Tensor, packing: Packing, noise: Noise | None, kernel: str = KERNELS[0]
+    query: Tensor, key: Tensor, value: Tensor, packing: Packing, noise: Noise | None, kernel: str | None = None
 ) -> Tensor:
-    """An `Attend`. It computes in fp32, whatever the inputs' type."""
-    return _OPERATORS[kernel](Problem(query, key, value, packing, noise, query.shape[-1] ** -0.5))
+    """An `Attend`. Inputs are converted to the type that the kernel takes, and sums are in fp32."""
+    return _OPERATORS[kernel or kernel_for(query.dtype)](
+        Problem(query, key, value, packing, noise, query.shape[-1] ** -0.5)
+    )
 
 
 def _forward(kernel: str, problem: Problem) -> tuple[Tensor, Tensor]:
     query = problem.query
-    out, normalisers = torch.empty(query.shape), torch.empty(query.shape[1], len(query))
+    out, normalisers = torch.empty(query.shape, dtype=INSTRUCTION_SETS[kernel]), torch.empty(query.shape[1], len(query))
     _run(kernel, problem, [out], normalisers)
     return out.to(query.dtype), normalisers
 
 
 def _backward(kernel: str, problem: Problem, out: Tensor, normalisers: Tensor, out_gradient: Tensor) -> Gradients:
-    of_query, of_key, of_value = (torch.empty(tensor.shape) for tensor in problem[:3])
+    of_query, of_key, of_value = (torch.empty(tensor.shape, dtype=INSTRUCTION_SETS[kernel]) for tensor in problem[:3])
     _run(kernel, problem, [out, of_query, of_key, of_value, out_gradient], normalisers)
     return of_query.to(out.dtype), of_key.to(out.dtype), of_value.to(out.dtype)
 
 
 def _run(kernel: str, problem: Problem, others: list[Tensor], normalisers: Tensor) -> None:
     tensors, packing, noise = [*problem[:3], *others], problem.packing, problem.noise
+    dtype = INSTRUCTION_SETS[kernel]
     _cpu.attend(
         kernel,
-        [(tensor if tensor.stride(-1) == 1 else tensor.contiguous()).detach().float().numpy() for tensor in tensors],
+        [as_array((tensor if tensor.stride(-1) == 1 else tensor.contiguous()).to(dtype)) for tensor in tensors],
         normalisers.numpy(),
         query_offsets=packing.query_offsets.numpy(),
         key_offsets=packing.key_offsets.numpy(),
@@ -52,5 +60,5 @@ def _run(kernel: str, problem: Problem, others: list[Tensor], normalisers: Tenso
 
 _OPERATORS = {
     kernel: as_operator(f"cpu_attention_{index}", partial(_forward, kernel), partial(_backward, kernel))
-    for index, kernel in enumerate(KERNELS)
+    for index, kernel in enumerate(INSTRUCTION_SETS)
 }

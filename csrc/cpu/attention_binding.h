@@ -1,37 +1,26 @@
 // Checks a packed batch, and shares its heads among threads. No two write one element, so sums have one order.
-#include "attention.h"
-
-#include <pybind11/stl.h>
-
-#include <optional>
+#pragma once
 
 #include "bindings.h"
 
 namespace {
 
-std::vector<const AttentionKernel*> kernels_for_this_cpu() {
-    std::vector<const AttentionKernel*> kernels;
-#ifdef HAS_X86_KERNELS
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) kernels.push_back(&avx512_attention);
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) kernels.push_back(&avx2_attention);
-#endif
-    kernels.push_back(&portable_attention);
-    return kernels;
-}
-
-using Tensor = py::array_t<float, 0>;  // [rows, heads, head size], with any strides in the first two
+using Tensor = py::array;  // [rows, heads, head size], with any strides in the first two
 
 struct View {
-    float* data;
-    int64_t row_stride, head_stride;
-    Matrix at(int64_t row, int64_t head) const { return {data + row * row_stride + head * head_stride, row_stride}; }
+    char* data;
+    int64_t row_bytes, head_bytes, itemsize;
+    AnyMatrix at(int64_t row, int64_t head) const {
+        return {data + row * row_bytes + head * head_bytes, row_bytes / itemsize};
+    }
 };
 
-View view_of(const Tensor& tensor, int64_t rows, int64_t heads, int64_t size) {
+View view_of(const Kernels& kernels, const Tensor& tensor, int64_t rows, int64_t heads, int64_t size) {
+    require_numbers_of(kernels, tensor);
     require(tensor.ndim() == 3 && tensor.shape(0) == rows && tensor.shape(1) == heads && tensor.shape(2) == size,
             "a tensor's shape disagrees with the offsets or with the queries");
-    require(size == 1 || rows == 0 || tensor.strides(2) == sizeof(float), "each head must be contiguous");
-    return {const_cast<float*>(tensor.data()), tensor.strides(0) / 4, tensor.strides(1) / 4};
+    require(size == 1 || rows == 0 || tensor.strides(2) == tensor.itemsize(), "each head must be contiguous");
+    return {static_cast<char*>(const_cast<void*>(tensor.data())), tensor.strides(0), tensor.strides(1), tensor.itemsize()};
 }
 
 // `tensors` are query, key, value and output; for the backward pass, their four gradients follow.
@@ -39,9 +28,7 @@ void attend(const std::string& kernel_name, const std::vector<Tensor>& tensors, 
             Array<int32_t> query_offsets, Array<int32_t> key_offsets, Array<int32_t> limits,
             std::optional<Array<int32_t>> token_keys, std::optional<Array<int32_t>> site_keys, int32_t threshold,
             float keep_scale, int threads) {
-    const auto kernels = kernels_for_this_cpu();
-    const auto kernel = std::find_if(kernels.begin(), kernels.end(), [&](auto* k) { return k->name == kernel_name; });
-    require(kernel != kernels.end(), "this CPU has no such kernel");
+    const Kernels& kernels = kernels_called(kernel_name);
     require((tensors.size() == 4 || tensors.size() == 8) && tensors[0].ndim() == 3, "need 4 or 8 tensors");
     require(query_offsets.size() > 0 && key_offsets.size() == query_offsets.size(), "the offsets disagree");
     const int64_t sequences = query_offsets.size() - 1, heads = tensors[0].shape(1), size = tensors[0].shape(2);
@@ -63,7 +50,7 @@ void attend(const std::string& kernel_name, const std::vector<Tensor>& tensors, 
     }
     std::vector<View> views;
     for (size_t i = 0; i < tensors.size(); ++i)
-        views.push_back(view_of(tensors[i], i % 4 == 1 || i % 4 == 2 ? keys : queries, heads, size));
+        views.push_back(view_of(kernels, tensors[i], i % 4 == 1 || i % 4 == 2 ? keys : queries, heads, size));
     const bool is_backward = views.size() == 8;
     float* all_normalisers = normalisers.mutable_data();
     const int32_t* by_token = token_keys ? token_keys->data() : nullptr;
@@ -82,19 +69,14 @@ void attend(const std::string& kernel_name, const std::vector<Tensor>& tensors, 
             head.query_gradient = views[4].at(q, h), head.key_gradient = views[5].at(k, h);
             head.value_gradient = views[6].at(k, h), head.out_gradient = views[7].at(q, h);
         }
-        (is_backward ? (*kernel)->backward : (*kernel)->forward)(head);
+        (is_backward ? kernels.attend_backward : kernels.attend)(head);
     }
 }
 
 }  // namespace
 
-void bind_attention(py::module_& module) {
+inline void bind_attention(py::module_& module) {
     using namespace py::literals;
-    module.def("attention_kernels", [] {
-        std::vector<std::string> names;
-        for (const auto* kernel : kernels_for_this_cpu()) names.emplace_back(kernel->name);
-        return names;
-    });
     module.def("attend", &attend, "kernel"_a, "tensors"_a.noconvert(), "normalisers"_a.noconvert(),
                "query_offsets"_a.noconvert(), "key_offsets"_a.noconvert(), "limits"_a.noconvert(),
                "token_keys"_a.noconvert(), "site_keys"_a.noconvert(), "threshold"_a, "keep_scale"_a, "threads"_a);

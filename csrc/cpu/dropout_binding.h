@@ -1,4 +1,6 @@
 // Dropout in one pass, with no mask in memory. The rule is stated in megabpdec_kernels/dropout.py.
+#pragma once
+
 #include <cstdint>
 
 #include "bindings.h"
@@ -12,22 +14,36 @@
 
 namespace {
 
-FOR_EACH_CPU void drop_row(const float* __restrict in, float* __restrict out, uint32_t token_key,
+inline float times(float value, float factor) { return value * factor; }
+
+// In bf16, rounded to the nearest even. A NaN's low bits are 0, so it stays one.
+inline int16_t times(int16_t value, float factor) {
+    uint32_t bits = static_cast<uint32_t>(value) << 16;
+    float product;
+    std::memcpy(&product, &bits, sizeof bits);
+    product *= factor;
+    std::memcpy(&bits, &product, sizeof bits);
+    return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+template <class T>
+FOR_EACH_CPU void drop_row(const T* __restrict in, T* __restrict out, uint32_t token_key,
                            const int32_t* __restrict site_keys, int64_t count, int32_t threshold, float scale) {
     for (int64_t i = 0; i < count; ++i) {
         const auto draw = static_cast<int32_t>(token_key * static_cast<uint32_t>(site_keys[i]));
-        out[i] = in[i] * (draw >= threshold ? scale : 0.0f);
+        out[i] = times(in[i], draw >= threshold ? scale : 0.0f);
     }
 }
 
-void dropout(Array<float> in, Array<float> out, Array<int32_t> token_keys, Array<int32_t> site_keys,
+template <class T>
+void dropout(Array<T> in, Array<T> out, Array<int32_t> token_keys, Array<int32_t> site_keys,
              int32_t threshold, float scale, int threads) {
     require(in.ndim() == 3 && site_keys.ndim() == 2, "need [groups, tokens, places] and [groups, places]");
     const int64_t groups = in.shape(0), tokens = in.shape(1), places = in.shape(2), stride = site_keys.shape(1);
     require(out.size() == in.size() && token_keys.size() == tokens, "sizes disagree");
     require(site_keys.shape(0) == groups && stride >= places, "too few site keys");
-    const float* source = in.data();
-    float* target = out.mutable_data();
+    const T* source = in.data();
+    T* target = out.mutable_data();
     const int32_t *by_token = token_keys.data(), *by_site = site_keys.data();
 
     py::gil_scoped_release release;
@@ -40,10 +56,16 @@ void dropout(Array<float> in, Array<float> out, Array<int32_t> token_keys, Array
     }
 }
 
-}  // namespace
-
-void bind_dropout(py::module_& module) {
-    module.def("dropout", &dropout, py::arg("values").noconvert(), py::arg("out").noconvert(),
+template <class T>
+void bind_for(py::module_& module) {
+    module.def("dropout", &dropout<T>, py::arg("values").noconvert(), py::arg("out").noconvert(),
                py::arg("token_keys").noconvert(), py::arg("site_keys").noconvert(), py::arg("threshold"),
                py::arg("scale"), py::arg("threads"));
+}
+
+}  // namespace
+
+inline void bind_dropout(py::module_& module) {
+    bind_for<float>(module);
+    bind_for<int16_t>(module);
 }

@@ -1,0 +1,74 @@
+// What the kernels are given. They have one source, which is compiled for each instruction set.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <utility>
+#include <vector>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#include "scratch.h"
+
+template <class T>
+struct Matrix {
+    T* data;
+    int64_t row_stride, column_stride = 1;
+
+    T* at(int64_t row, int64_t column = 0) const { return data + row * row_stride + column * column_stride; }
+    Matrix from(int64_t row, int64_t column = 0) const { return {data ? at(row, column) : data, row_stride, column_stride}; }
+    Matrix transposed() const { return {data, column_stride, row_stride}; }
+};
+
+// Of the type that the kernel works on: fp32 or bf16.
+using AnyMatrix = Matrix<void>;
+
+// One head of one sequence. The rule is in megabpdec_kernels/attention/reference.py.
+struct Head {
+    int64_t queries, keys, size;
+    AnyMatrix query, key, value, out;
+    float* normalisers;  // the log of each query's softmax denominator
+    const int32_t* limits;
+    const int32_t *token_keys, *site_keys;  // null without dropout
+    int32_t threshold;
+    float keep_scale;
+    AnyMatrix out_gradient, query_gradient, key_gradient, value_gradient;  // for the backward pass
+};
+
+// out = start + left * right. Each factor is contiguous one way or the other, and `start` may be null, or `out`.
+struct Product {
+    int64_t rows, depth, columns;
+    AnyMatrix left, right, start, out;
+};
+
+struct Norm {
+    int64_t width;
+    float epsilon;
+    AnyMatrix in, gradient, out;  // given the output's gradient, `out` gets the input's
+    AnyMatrix weight, bias;
+};
+
+struct Kernels {
+    const char* name;
+    bool takes_bf16;  // and otherwise fp32
+    void (*attend)(const Head&);
+    void (*attend_backward)(const Head&);
+    void (*multiply)(const Product&, int thread, int threads);
+    // Only in bf16. Going backward, it adds the weight's gradient to `column_sums`, and after it the bias's.
+    void (*layer_norm)(const Norm&, int64_t first_row, int64_t end, float* column_sums);
+};
+
+#if defined(__x86_64__) && !defined(__clang__)
+#define HAS_X86_KERNELS
+extern const Kernels avx2_kernels, avx512_kernels;
+#if __GNUC__ >= 11
+#define HAS_BF16_KERNELS
+extern const Kernels avx512_bf16_kernels;
+#endif
+#endif
+extern const Kernels portable_kernels;

@@ -1,0 +1,6 @@
+#include "kernels.h"
+
+constexpr int LANES = 4;
+#include "kernel_set.h"
+
+const Kernels portable_kernels = kernels_named("portable");

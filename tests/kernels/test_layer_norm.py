@@ -1,0 +1,26 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from megabpdec_kernels.layer_norm import layer_norm
+
+
+def results(function, values, weight, bias, out_gradient):
+    leaves = [None if tensor is None else tensor.clone().requires_grad_() for tensor in (values, weight, bias)]
+    out = function(*leaves, 1e-5)
+    return [out, *torch.autograd.grad(out, [leaf for leaf in leaves if leaf is not None], out_gradient)]
+
+
+def reference(values, weight, bias, eps):
+    return F.layer_norm(values, weight.shape, weight, bias, eps)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 7), (64, 32), (700, 83)])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_bf16_is_float64_rounded_once(rows, width, has_bias):
+    generator = torch.Generator().manual_seed(0)
+    shapes = (rows, width), (width,), (width,), (rows, width)
+    values, weight, bias, out_gradient = (torch.randn(shape, generator=generator).bfloat16() for shape in shapes)
+    inputs = [values + 20, weight, bias if has_bias else None, out_gradient]
+    exact = results(reference, *(None if tensor is None else tensor.double() for tensor in inputs))
+    torch.testing.assert_close(results(layer_norm, *inputs), exact, rtol=2**-8, atol=1e-3, check_dtype=False)
