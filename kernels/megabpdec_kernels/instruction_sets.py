@@ -1,4 +1,4 @@
-"""The builds of the C++ kernels that this CPU can run. The choice among them is by make and features, never by timing."""
+"""The builds of the C++ kernels that this CPU can run. They are chosen by make and features, never by timing."""
 
 import numpy as np
 import torch

@@ -29,7 +29,7 @@ def peak_of(device: torch.device, dtype: torch.dtype) -> Peak:
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, seconds: float = 1) -> float:
-    """The best FLOP/s of square products as the model computes them, which grow while `seconds` leaves time for several."""
+    """The best FLOP/s of the model's product on squares, which grow while `seconds` leaves time for several."""
     best, size, deadline = 0.0, 128, time.perf_counter() + seconds
     while time.perf_counter() < deadline or not best:
         matrix = torch.rand(size, size, dtype=dtype, device=device, generator=torch.Generator(device))
