@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -21,9 +20,7 @@ from megabpdec.training.hardware import Kernel, choose_compilation, choose_kerne
 from megabpdec.training.loader import ALIGNMENT
 from megabpdec.training.run import Run, prepare
 from megabpdec.training.tiles import with_fastest_tiles
-
-if TYPE_CHECKING:
-    from megabpdec.training.trainer import Trainer
+from megabpdec.training.trainer import Trainer
 
 ALIGNED = Capacity(multiple=ALIGNMENT)
 
@@ -73,9 +70,7 @@ class Workload:
     def compiles(self, run: Run) -> bool:
         return choose_compilation(run.config, self.device, self.kernel(run)).is_on
 
-    def trainer(self, run: Run) -> "Trainer":
-        from megabpdec.training.trainer import Trainer  # DeepSpeed takes seconds, and few suites need it
-
+    def trainer(self, run: Run) -> Trainer:
         return Trainer(run, self.world, self.precision, self.kernel(run))
 
     def _config_with(self, *changes: str) -> Config:
