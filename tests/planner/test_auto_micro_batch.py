@@ -11,7 +11,6 @@ from megabpdec import cgroups
 from megabpdec.config import load_config
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import new_architecture
-from megabpdec.parallel import memory
 from megabpdec.parallel.room import CPU_MARGIN, CPU_RESERVE, GIB
 from megabpdec.parallel.world import World
 from megabpdec.training import micro_batch
@@ -22,8 +21,7 @@ ROOM = 5e6  # bytes for tensors, on the smaller of two machines
 
 
 def on_unequal_machines(folder):
-    measure_steps(folder, bucket=10_000, kept_whole=1000)
-    memory.BUCKET_ELEMENTS = 10_000
+    measure_steps(folder, {"REDUCE_BUCKET_ELEMENTS": 10_000}, is_pipeline=False)
     total = 2 * (CPU_RESERVE + ROOM / (1 - CPU_MARGIN)) * (1 if os.environ["RANK"] == "1" else 4)
     micro_batch.psutil = SimpleNamespace(virtual_memory=lambda: SimpleNamespace(total=total))
 

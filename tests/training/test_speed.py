@@ -35,7 +35,7 @@ def test_chosen_steps_are_traced_and_the_run_is_unchanged(trainings):
     (trace,) = (run.folder / "profile").iterdir()
     names = [event.get("name", "") for event in json.loads(trace.read_text())["traceEvents"]]
     assert trace.name == "steps-3-4.rank-0.json"
-    assert names.count("Optimizer.step#AdamW.step") == 2 * 2  # ZeRO steps the matrices, then the vectors
+    assert names.count("Optimizer.step#AdamW.step") == 2
     shares = np.array(run.column("mfu")) / run.column("tflops")
     assert shares == pytest.approx(shares[0]) and f"{1 / shares[0]:.3g} TFLOP/s" in run.outcome.stderr
 
