@@ -8,12 +8,16 @@ namespace {
 // Widest first.
 std::vector<const Kernels*> kernels_for_this_cpu() {
     std::vector<const Kernels*> kernels;
-#ifdef HAS_BF16_KERNELS
-    if (__builtin_cpu_supports("avx512bf16")) kernels.push_back(&avx512_bf16_kernels);
-#endif
 #ifdef HAS_X86_KERNELS
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) kernels.push_back(&avx512_kernels);
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) kernels.push_back(&avx2_kernels);
+    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq");
+#ifdef HAS_BF16_KERNELS
+    if (avx512 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+        __builtin_cpu_supports("avx512bf16"))
+        kernels.push_back(&avx512_bf16_kernels);
+#endif
+    if (avx512) kernels.push_back(&avx512_kernels);
+    if (avx2) kernels.push_back(&avx2_kernels);
 #endif
     kernels.push_back(&portable_kernels);
     return kernels;

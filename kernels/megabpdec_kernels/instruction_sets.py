@@ -8,12 +8,24 @@ from megabpdec_kernels import _cpu
 
 # Widest first, each with the type that it takes.
 INSTRUCTION_SETS = {name: torch.bfloat16 if is_bf16 else torch.float32 for name, is_bf16 in _cpu.instruction_sets()}
-BF16_KERNEL = next((name for name, dtype in INSTRUCTION_SETS.items() if dtype == torch.bfloat16), None)
 
-# By type, the widest of those whose products are faster than PyTorch's. On Intel's CPUs, MKL and AMX are left to it.
-FASTER_PRODUCTS = {
-    dtype: name for name, dtype in reversed(INSTRUCTION_SETS.items()) if _cpu.is_amd() and name != "portable"
-}
+# By type, the build that takes the place of PyTorch's operator.
+OWN_PRODUCTS: dict[torch.dtype, str] = {}
+OWN_NORMS: dict[torch.dtype, str] = {}
+
+
+def use_own_layers(wanted: bool) -> None:
+    """Where they are faster, for this whole process. On Intel's CPUs the products are left to MKL and AMX."""
+    OWN_PRODUCTS.clear()
+    OWN_NORMS.clear()
+    for name, dtype in INSTRUCTION_SETS.items():
+        if wanted and _cpu.is_amd() and name != "portable":
+            OWN_PRODUCTS.setdefault(dtype, name)
+        if wanted and dtype == torch.bfloat16:
+            OWN_NORMS[dtype] = name
+
+
+use_own_layers(True)
 
 
 def as_array(tensor: Tensor) -> np.ndarray:

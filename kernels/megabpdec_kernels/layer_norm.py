@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megabpdec_kernels import _cpu
-from megabpdec_kernels.instruction_sets import BF16_KERNEL, as_array
+from megabpdec_kernels.instruction_sets import OWN_NORMS, as_array
 
 
 def widened_on_cpu(values: Tensor) -> Tensor:
@@ -19,8 +19,10 @@ def widened_on_cpu(values: Tensor) -> Tensor:
 def layer_norm(values: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
     if not values.is_cpu:
         return F.layer_norm(values, weight.shape, weight, bias, eps)
-    fits = values.dtype == weight.dtype == torch.bfloat16 and values.ndim == 2 and values.numel() > 0
-    if BF16_KERNEL and fits and not torch.compiler.is_compiling():  # which joins PyTorch's to its neighbours
+    fits = values.dtype in OWN_NORMS and values.dtype == weight.dtype and values.ndim == 2 and values.numel() > 0
+    if (
+        values.dtype in OWN_NORMS and fits and not torch.compiler.is_compiling()
+    ):  # which joins PyTorch's to its neighbours
         return _LayerNorm.apply(values, weight, bias, eps)
     weight, bias = widened_on_cpu(weight), None if bias is None else widened_on_cpu(bias)
     return F.layer_norm(widened_on_cpu(values), weight.shape, weight, bias, eps).to(values.dtype)
@@ -44,10 +46,9 @@ class _LayerNorm(torch.autograd.Function):
 def _run(
     values: Tensor, gradient: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, np.ndarray]:
-    assert BF16_KERNEL
     out = values.new_empty(values.shape)
     sums = _cpu.layer_norm(
-        BF16_KERNEL,
+        OWN_NORMS[values.dtype],
         as_array(values.contiguous()),
         None if gradient is None else as_array(gradient.contiguous()),
         as_array(out),

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from megabpdec_kernels import _cpu
-from megabpdec_kernels.instruction_sets import FASTER_PRODUCTS, as_array
+from megabpdec_kernels.instruction_sets import OWN_PRODUCTS, as_array
 
 
 def linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -35,7 +35,7 @@ def cpu_multiply(kernel: str, out: Tensor, left: Tensor, right: Tensor, start: T
 
 
 def _is_ours(left: Tensor, right: Tensor) -> bool:
-    if not left.is_cpu or left.dtype not in FASTER_PRODUCTS or torch.is_autocast_enabled("cpu"):
+    if not left.is_cpu or left.dtype not in OWN_PRODUCTS or torch.is_autocast_enabled("cpu"):
         return False
     return left.ndim == 2 and left.numel() > 0 and right.numel() > 0
 
@@ -61,13 +61,13 @@ class _Linear(torch.autograd.Function):
 @torch.library.custom_op("megabpdec::product", mutates_args=())
 def _product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     out = _room(left, right, bias)
-    cpu_multiply(FASTER_PRODUCTS[out.dtype], out, left, right, bias)
+    cpu_multiply(OWN_PRODUCTS[out.dtype], out, left, right, bias)
     return out
 
 
 @torch.library.custom_op("megabpdec::multiply_into", mutates_args=["out"])
 def _multiply_into(out: Tensor, left: Tensor, right: Tensor, adds: bool) -> None:
-    cpu_multiply(FASTER_PRODUCTS[out.dtype], out, left, right, out if adds else None)
+    cpu_multiply(OWN_PRODUCTS[out.dtype], out, left, right, out if adds else None)
 
 
 def _room(left: Tensor, right: Tensor, _: Tensor | None) -> Tensor:

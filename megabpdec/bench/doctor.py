@@ -61,6 +61,7 @@ def _checks(world: World) -> Iterator[tuple[str, Callable[[], Row]]]:
     yield "masker", _masker
     for kernel in ("C++", "PyTorch", "Triton"):
         yield f"attention in {kernel}", partial(_attention, kernel, world.device)
+    yield "products and norms in C++", _cpu_layers
     yield "dropout", partial(_dropout, world.device)
     yield "collectives", partial(check_collectives, world) if world.size > 1 else check_on_new_ranks
 
@@ -94,24 +95,33 @@ def _attention(kernel: str, device: torch.device) -> Row:
     from megabpdec.model.precision import DTYPES
     from megabpdec.training.hardware import choose_precision
     from megabpdec_kernels.attention.check import check_attention
-    from megabpdec_kernels.attention.cpu_attention import KERNELS, cpu_attention
+    from megabpdec_kernels.attention.cpu_attention import cpu_attention
     from megabpdec_kernels.attention.torch_attention import torch_attention
+    from megabpdec_kernels.instruction_sets import INSTRUCTION_SETS
 
-    precision = choose_precision("auto", device) if device.type == "cuda" else "fp32"
-    builds: list[Any] = [torch_attention]
+    dtype = DTYPES[choose_precision("auto", device) if device.type == "cuda" else "fp32"]
+    builds: dict[str, tuple[Any, torch.dtype]] = {str(device): (torch_attention, dtype)}
     if kernel == "C++":
-        builds, device, precision = (
-            [partial(cpu_attention, kernel=name) for name in KERNELS],
-            torch.device("cpu"),
-            "fp32",
-        )
+        builds = {name: (partial(cpu_attention, kernel=name), its) for name, its in INSTRUCTION_SETS.items()}
+        device = torch.device("cpu")
     elif kernel == "Triton":
         if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
             raise Skip("there is no GPU")
-        builds = [import_module("megabpdec_kernels.attention.triton_attention").triton_attention]
-    errors = [check_attention(build, 64, DTYPES[precision], device, rate) for build in builds for rate in (0, DROPOUT)]
-    where = ", ".join(KERNELS) if kernel == "C++" else str(device)
-    return {"detail": f"{max(errors):.0e} from the reference in {precision} ({where})"}
+        builds = {str(device): (import_module("megabpdec_kernels.attention.triton_attention").triton_attention, dtype)}
+    errors = {
+        name: max(check_attention(build, 64, its, device, rate) for rate in (0, DROPOUT))
+        for name, (build, its) in builds.items()
+    }
+    return {"detail": "from the reference: " + ", ".join(f"{error:.0e} ({name})" for name, error in errors.items())}
+
+
+def _cpu_layers() -> Row:
+    from megabpdec_kernels.cpu_check import check_cpu_layers
+
+    types = {"fp32": torch.float32, "bf16": torch.bfloat16}
+    if not (own := [f"{layer} in {name}" for name, dtype in types.items() for layer in check_cpu_layers(dtype)]):
+        raise Skip("this CPU uses PyTorch's")
+    return {"detail": f"as the reference: {', '.join(own)}"}
 
 
 def _dropout(device: torch.device) -> Row:

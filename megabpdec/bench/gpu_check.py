@@ -50,7 +50,7 @@ def stages(overrides: list[str], tests: Path) -> list[list[Part]]:
         [
             Part("doctor", ["megabpdec", "doctor"], 120),
             Part("short run", bench(f"soundness train.compile=true {ragged}"), 200),
-            Part("train", bench("resume --config tiny model.family=bert model.dropout=0.1"), 260),
+            Part("train", bench("resume --config tiny model.family=bert model.heads=2 model.dropout=0.1"), 260),
             Part("kernel tests", kernel_tests, 200),
         ],
         [Part("bpdec-base", bench(f"training --sides ours,compiled {rows}"), 260)],

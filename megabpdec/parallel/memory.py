@@ -14,7 +14,7 @@ from megabpdec.objectives.sizes import Sizes, row_sizes
 from megabpdec.parallel.sharding import split_of
 from megabpdec.parallel.stages import balance
 from megabpdec_kernels.cross_entropy import MOST_ROWS
-from megabpdec_kernels.instruction_sets import BF16_KERNEL
+from megabpdec_kernels.instruction_sets import OWN_NORMS
 
 REDUCE_BUCKET_ELEMENTS = 12_000_000  # of ZeRO 1 and 2: few enough launches, and little left for the last one
 BUCKET_ELEMENTS = 25_000_000  # of ZeRO 3. DeepSpeed's default, 5e8, takes gigabytes and leaves nothing to overlap
@@ -213,7 +213,7 @@ def _activations(stage: Stage, rows: int) -> float:
 
 def _norm_input(stage: Stage) -> float:
     """For each token. On a CPU, PyTorch's norms are given a copy in fp32."""
-    is_kept_as_it_is = stage.on_gpu or (stage.precision == "bf16" and BF16_KERNEL)
+    is_kept_as_it_is = stage.on_gpu or (stage.precision == "bf16" and bool(OWN_NORMS))
     return stage.architecture.hidden * (stage.itemsize if is_kept_as_it_is else FP32) / stage.token_shares
 
 

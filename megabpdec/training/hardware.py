@@ -13,7 +13,9 @@ from megabpdec_kernels.attention import Attend
 from megabpdec_kernels.attention.check import KernelMismatch, check_attention
 from megabpdec_kernels.attention.cpu_attention import cpu_attention, kernel_for
 from megabpdec_kernels.attention.torch_attention import torch_attention
+from megabpdec_kernels.cpu_check import check_cpu_layers
 from megabpdec_kernels.fusion import fuse
+from megabpdec_kernels.instruction_sets import use_own_layers
 
 log = logging.getLogger(__name__)
 
@@ -46,11 +48,14 @@ def choose_kernel(requested: str, device: torch.device, head_size: int, precisio
 
     def checked(attend: Attend, name: str) -> Kernel:
         try:
+            if device.type == "cpu":
+                check_cpu_layers(DTYPES[precision])
             error = check_attention(attend, head_size, DTYPES[precision], device, dropout)
         except KernelMismatch as mismatch:
             raise UserError(f"The {name} kernel is wrong here: {mismatch}. Set model.kernels=torch.") from None
         return Kernel(attend, name, error)
 
+    use_own_layers(requested != "torch")
     if requested == "torch":
         return Kernel(torch_attention, "PyTorch")
     if requested == "auto" and device.type == "cpu":

@@ -39,6 +39,7 @@ def train(config: Config, world: World, requests: Requests, watchdog: Watchdog) 
         if existed := world.exchange(holds_a_run(folder))[0]:
             held.enter_context(claim_folder(folder, world))
         run, precision, kernel = _check_everything(config, world)
+        held.enter_context(explain_exhaustion(run.config, world))  # which has a resumed run's own micro-batch
         if not existed:
             held.enter_context(claim_folder(folder, world, is_new=True))
         done, last = run.start.progress.step, min(config.train.steps, config.run.stop_step or config.train.steps)

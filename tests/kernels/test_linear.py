@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megabpdec_kernels.instruction_sets import FASTER_PRODUCTS, INSTRUCTION_SETS
+from megabpdec_kernels.instruction_sets import INSTRUCTION_SETS, OWN_PRODUCTS
 from megabpdec_kernels.linear import cpu_multiply, linear, multiply_into
 
 LAYOUTS = {
@@ -29,7 +29,7 @@ def whole_numbers(dtype, *shapes):
 @pytest.fixture(params=INSTRUCTION_SETS)
 def dtype(request, monkeypatch):
     """One that the layer gives to C++, whoever made this CPU."""
-    monkeypatch.setitem(FASTER_PRODUCTS, INSTRUCTION_SETS[request.param], request.param)
+    monkeypatch.setitem(OWN_PRODUCTS, INSTRUCTION_SETS[request.param], request.param)
     return INSTRUCTION_SETS[request.param]
 
 
@@ -77,7 +77,7 @@ def test_the_layer_and_its_gradients_equal_pytorchs(dtype, rows, bias):
 
 @pytest.mark.slow
 def test_the_layer_is_one_graph(monkeypatch):
-    monkeypatch.setitem(FASTER_PRODUCTS, torch.float32, "portable")
+    monkeypatch.setitem(OWN_PRODUCTS, torch.float32, "portable")
     inputs = whole_numbers(torch.float32, (19, 33), (7, 33), (7,), (19, 7))
     compiled = torch.compile(linear, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(results_of(compiled, *inputs), results_of(F.linear, *inputs), rtol=0, atol=0)

@@ -125,3 +125,20 @@ def test_help_imports_nothing_slow():
     assert "preprocess" in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert not imported & {"torch", "transformers", "deepspeed", "numpy"}
+
+
+def test_a_wrong_product_is_refused_and_the_advice_avoids_it(monkeypatch):
+    from megabpdec_kernels import instruction_sets, linear
+
+    multiply, cpu = linear.cpu_multiply, torch.device("cpu")
+    monkeypatch.setattr(instruction_sets._cpu, "is_amd", lambda: True)
+    monkeypatch.setitem(instruction_sets.INSTRUCTION_SETS, "any", torch.float32)
+    monkeypatch.setattr(linear, "cpu_multiply", lambda _, *factors: multiply("portable", *factors[:3], None))
+    try:
+        with pytest.raises(UserError, match=r"matrix product .* Set model\.kernels=torch"):
+            hardware.choose_kernel("auto", cpu, 64, "fp32", 0)
+        hardware.choose_kernel("torch", cpu, 64, "fp32", 0)
+        assert linear.linear(torch.ones(1, 2), torch.ones(1, 2), torch.ones(1)).item() == 3
+    finally:
+        monkeypatch.undo()
+        instruction_sets.use_own_layers(True)

@@ -9,13 +9,13 @@ from megabpdec_kernels import _cpu
 from megabpdec_kernels.attention.operator import Gradients, Problem, as_operator
 from megabpdec_kernels.attention.reference import Packing
 from megabpdec_kernels.dropout import Noise
-from megabpdec_kernels.instruction_sets import FASTER_PRODUCTS, INSTRUCTION_SETS, as_array
+from megabpdec_kernels.instruction_sets import INSTRUCTION_SETS, OWN_PRODUCTS, as_array
 
 KERNELS = [name for name, dtype in INSTRUCTION_SETS.items() if dtype == torch.float32]  # fastest first
 
 
 def kernel_for(dtype: torch.dtype) -> str:
-    return FASTER_PRODUCTS.get(dtype, KERNELS[0])
+    return OWN_PRODUCTS.get(dtype, KERNELS[0])
 
 
 def cpu_attention(

@@ -36,7 +36,8 @@ class ModelConfig(Section):
     dropout: BelowOne = 0.1
     """The rate at every site: embeddings, attention weights, and each sublayer's output."""
     kernels: Literal["auto", "triton", "torch"] = "auto"
-    """Attention. `auto` is Triton on a GPU and C++ on a CPU, where `triton` runs in the interpreter."""
+    """`auto` is Triton on a GPU and C++ on a CPU, where `triton` runs in the interpreter. `torch` uses none of ours
+    for attention, products or norms."""
     init_from: str | None = None
     """A Hugging Face name or folder, a Megatron checkpoint, or an earlier run. Sets the encoder's shape and weights."""
     new_tokenizer: bool = False

@@ -23,7 +23,7 @@ class TrainConfig(Section):
     """Rows in each step, over all ranks."""
     micro_batch: PositiveInt | Literal["auto"] | None = None
     """The most rows that a rank holds at once, or `auto`: the most that fit. It changes only speed, memory and
-    rounding. By default `auto` on a GPU and 32 on a CPU; a resumed run keeps what it had."""
+    rounding. By default `auto` on a GPU and 32 on a CPU; a resumed run keeps a value that it was given."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is bf16 on a GPU or CPU that has it in hardware, fp16 on an older GPU, and otherwise fp32."""
     recompute: bool = False
