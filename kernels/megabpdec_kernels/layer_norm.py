@@ -20,9 +20,7 @@ def layer_norm(values: Tensor, weight: Tensor, bias: Tensor | None, eps: float) 
     if not values.is_cpu:
         return F.layer_norm(values, weight.shape, weight, bias, eps)
     fits = values.dtype in OWN_NORMS and values.dtype == weight.dtype and values.ndim == 2 and values.numel() > 0
-    if (
-        values.dtype in OWN_NORMS and fits and not torch.compiler.is_compiling()
-    ):  # which joins PyTorch's to its neighbours
+    if fits and not torch.compiler.is_compiling():  # which joins PyTorch's to its neighbours
         return _LayerNorm.apply(values, weight, bias, eps)
     weight, bias = widened_on_cpu(weight), None if bias is None else widened_on_cpu(bias)
     return F.layer_norm(widened_on_cpu(values), weight.shape, weight, bias, eps).to(values.dtype)
