@@ -82,3 +82,8 @@ def make_readable(path: Path) -> None:
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def cache_folder() -> Path:
+    """The user's, for what can be made again. Unlike `Path.expanduser`, this doesn't fail without a home."""
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "megabpdec")  # noqa: PTH111

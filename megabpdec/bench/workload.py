@@ -9,7 +9,6 @@ import torch
 
 from megabpdec.bench.synthetic import make_data, make_tokenizer
 from megabpdec.config import Config, load_config
-from megabpdec.config.schema.training import CPU_MICRO_BATCH
 from megabpdec.data.indexed import dataset_file
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.errors import UserError
@@ -76,7 +75,7 @@ class Workload:
     def _config_with(self, *changes: str) -> Config:
         """The most rows that fit for us would not fit for a peer, so a GPU's default isn't `auto` here."""
         config = load_config(self.preset, [*self.overrides, *changes])
-        return config.updated("train", micro_batch=config.train.micro_batch or CPU_MICRO_BATCH)
+        return config.updated("train", micro_batch=config.train.micro_batch_on(gpu=False))
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -3,9 +3,7 @@
 import math
 
 from megabpdec.cluster.request import Request
-from megabpdec.config.schema.training import CPU_MICRO_BATCH
-from megabpdec.model.architecture import Architecture
-from megabpdec.model.weights import shapes
+from megabpdec.model.weights import parameter_count
 from megabpdec.parallel.memory import footprint, stages_of
 from megabpdec.parallel.room import CPU_MARGIN, GIB, needed
 from megabpdec.training.run import Run
@@ -23,15 +21,12 @@ def training_gib(run: Run, request: Request) -> int:
     if on_gpu:
         held = max(footprint(stage, 1).host for stage in stages)
     else:
-        rows = AUTO_ROWS if config.train.micro_batch == "auto" else config.train.micro_batch or CPU_MICRO_BATCH
+        requested = config.train.micro_batch_on(gpu=False)
+        rows = AUTO_ROWS if requested == "auto" else requested
         held = needed(stages, min(rows, math.ceil(config.train.global_batch / stages[0].data_ranks)))
-    tensors = held / (1 - CPU_MARGIN) + BYTES_TO_LOAD * _parameters(run.architecture)
+    tensors = held / (1 - CPU_MARGIN) + BYTES_TO_LOAD * parameter_count(run.architecture)
     return math.ceil(request.ranks_per_node * ((GPU_BASE_GIB if on_gpu else CPU_BASE_GIB) + tensors / GIB))
 
 
 def scoring_gib(run: Run) -> int:
-    return math.ceil(GPU_BASE_GIB + BYTES_TO_FINETUNE * _parameters(run.architecture) / GIB)
-
-
-def _parameters(architecture: Architecture) -> int:
-    return sum(shape.numel() for shape in shapes(architecture).values())
+    return math.ceil(GPU_BASE_GIB + BYTES_TO_FINETUNE * parameter_count(run.architecture) / GIB)

@@ -13,7 +13,7 @@ from megabpdec.convert.check import load_in_transformers
 from megabpdec.data.corpus import VALIDATION_SEED, Corpus, training_corpus, validation_corpus
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
-from megabpdec.model.weights import shapes
+from megabpdec.model.weights import parameter_count
 from megabpdec.objectives.batch import NO_LABEL, Capacity
 from megabpdec.objectives.objective import Objective
 from megabpdec.objectives.sizes import reading_of
@@ -49,7 +49,7 @@ def measure_export(folder: Path, record: Record, tokenizer: Tokenizer) -> Measur
     config = record.config
     if not config.objective.is_masked_lm:
         return None
-    parameters = sum(shape.numel() for shape in shapes(record.architecture.encoder_only()).values())
+    parameters = parameter_count(record.architecture.encoder_only())
     affordable = max(1, int(max(LEAST_TOKENS, PARAMETER_TOKENS / parameters) / config.data.seq_len))
     try:
         held_out = validation_corpus(config.data, tokenizer, reading_of(config))

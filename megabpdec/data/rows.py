@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import math
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from megabpdec.config.schema import DataConfig
 from megabpdec.data.indexed import IndexedDataset, dataset_file
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
-from megabpdec.files import atomic
+from megabpdec.files import atomic, cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +113,7 @@ class Source:
         status = dataset_file(self.dataset.prefix, ".idx").stat()
         content = (self.dataset.fingerprint, status.st_mtime_ns, status.st_ctime_ns)
         key = repr((INDEX_VERSION, content, self.documents, self.cutter.borders))
-        folder = Path(self.cutter.config.cache or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "megabpdec")
+        folder = Path(self.cutter.config.cache or cache_folder())
         return folder.expanduser() / f"rows-{hashlib.sha256(key.encode()).hexdigest()[:24]}.npy"
 
 

@@ -77,3 +77,7 @@ def with_fresh_decoder(encoder: Weights, architecture: Architecture, seed: int) 
         return torch.zeros(shapes(architecture)[name]) if module.endswith(".output") else fresh(name)
 
     return read
+
+
+def parameter_count(architecture: Architecture) -> int:
+    return sum(shape.numel() for shape in shapes(architecture).values())

@@ -40,6 +40,7 @@ def parameter_groups(model: Model, config: Config, layout: Layout) -> list[Group
 
 def _group(kind: Kind, members: dict[str, Tensor], config: Config, layout: Layout) -> Group:
     is_replicated = layout.tensor.size > 1 and not kind.is_split
+    spread_over = [layout.data, layout.tensor] if kind.is_split else [layout.data]
     return {
         "params": list(members.values()),
         "names": list(members),
@@ -49,7 +50,7 @@ def _group(kind: Kind, members: dict[str, Tensor], config: Config, layout: Layou
         "copies": layout.ends if kind.is_tied else layout.tensor if is_replicated else None,
         # Each end of a pipeline sees one use of the word embeddings, and each sequence-parallel rank its own tokens.
         "copies_are_partial": kind.is_tied or config.parallel.sequence,
-        "sharers": [axis.group for axis in (layout.data, *[layout.tensor] * kind.is_split) if axis.size > 1],
+        "sharers": [axis.group for axis in spread_over if axis.size > 1],
     }
 
 

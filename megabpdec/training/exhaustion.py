@@ -9,7 +9,6 @@ from contextlib import contextmanager
 import torch.distributed as dist
 
 from megabpdec.config import Config
-from megabpdec.config.schema.training import CPU_MICRO_BATCH
 from megabpdec.errors import UserError, with_original
 from megabpdec.parallel.nccl_errors import nccl_cause
 from megabpdec.parallel.world import SharedError, World
@@ -57,9 +56,8 @@ def remedies(config: Config, world: World, on_host: bool) -> list[str]:
     """Those that could help, cheapest first."""
     train, parallel, has_gpu = config.train, config.parallel, world.device.type == "cuda"
     holds_model = not (on_host and has_gpu)
-    default = "auto" if has_gpu else CPU_MICRO_BATCH
     could_help = {
-        f"a smaller train.micro_batch (now {train.micro_batch or default})": holds_model and train.micro_batch != 1,
+        f"a smaller train.micro_batch (now {train.micro_batch_on(has_gpu)})": holds_model and train.micro_batch != 1,
         "train.recompute=true": holds_model and not train.recompute,
         "parallel.sequence=true": holds_model and parallel.tensor > 1 and not parallel.sequence,
         "checkpoint.background=false": on_host and config.checkpoint.background,

@@ -8,7 +8,6 @@ import torch
 
 from megabpdec.cgroups import memory_limits
 from megabpdec.config import Config
-from megabpdec.config.schema.training import CPU_MICRO_BATCH
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
 from megabpdec.objectives.sizes import row_sizes
@@ -29,7 +28,7 @@ class MicroBatch(NamedTuple):
 def choose_micro_batch(config: Config, architecture: Architecture, world: World, precision: str) -> MicroBatch:
     """Every rank must call this. The one with the least memory decides."""
     on_gpu, pipeline = world.device.type == "cuda", config.parallel.pipeline
-    requested = config.train.micro_batch or ("auto" if on_gpu else CPU_MICRO_BATCH)
+    requested = config.train.micro_batch_on(on_gpu)
     if requested != "auto":
         return MicroBatch(requested)
     total = min(world.exchange(_memory_of_rank(world)))

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from megabpdec.errors import UserError, one_line
+from megabpdec.files import cache_folder
 from megabpdec.model.precision import DTYPES
 from megabpdec.stored import Format
 from megabpdec_kernels.attention.check import check_attention
@@ -91,5 +91,4 @@ def _cache_file(use: Use) -> Path:
     key = hashlib.sha256(f"{use.name}, Triton {triton.__version__}".encode())
     for name in SOURCES:
         key.update(files("megabpdec_kernels.attention.fused").joinpath(name).read_bytes())
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (no error without a home)
-    return Path(cache, "megabpdec", "tiles", f"{key.hexdigest()[:16]}.json")
+    return cache_folder() / "tiles" / f"{key.hexdigest()[:16]}.json"

@@ -2,13 +2,14 @@
 
 import tempfile
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 from tests.cuda.mirror import mirror
 from tests.cuda.probes import inspect_memory, reports, skip_attention_check, skip_tile_timing
 from tests.cuda.replay import replay
 from tests.jobs import Job, Trained, overrides
+from tests.sabotage import each
 
 # The toy model with the narrowest heads that the Triton kernels take. In half precision, an MLP of 340 has a bias
 # whose size isn't a multiple of 16 bytes.
@@ -26,7 +27,7 @@ class OnCuda(Trained):
 def train_on_cuda(arguments, folder, ranks=1, probes=(*MIRRORED, inspect_memory), timeout=600):
     """`arguments` follow `train`. Each of `probes` is called in each rank first."""
     with tempfile.TemporaryDirectory() as shared:
-        options = {"before": partial(_call_each, probes), "environment": {"STANDIN_FOLDER": shared}}
+        options = {"before": each(*probes), "environment": {"STANDIN_FOLDER": shared}}
         outcome = Job("train", *arguments, f"run.dir={folder}", ranks=ranks, timeout=timeout, **options).finish()
         try:
             calls = replay(Path(shared))
@@ -51,8 +52,3 @@ class Toy:
         folder = folder or Path(tempfile.mkdtemp(dir=self._trainings.folder))
         arguments = ["tiny", *self._trainings.settings, *overrides(f"{TOY} train.compile=false {settings}")]
         return train_on_cuda(arguments, folder, ranks, **options)
-
-
-def _call_each(functions):
-    for function in functions:
-        function()

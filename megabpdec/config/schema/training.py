@@ -37,6 +37,10 @@ class TrainConfig(Section):
     validate_rows: PositiveInt = 1024
     """The most rows in a validation. They, and their masks, are the same every time and for every seed."""
 
+    def micro_batch_on(self, gpu: bool) -> int | Literal["auto"]:
+        """The setting, or its default for that kind of device."""
+        return self.micro_batch or ("auto" if gpu else CPU_MICRO_BATCH)
+
 
 class OptimizerConfig(Section):
     name: Literal["adamw", "lamb"] = "adamw"
