@@ -1,6 +1,6 @@
 """The stamp on each JSON file that a later release must be able to read. docs/formats.md lists them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from megabpdec.files import atomic, read_json, write_json
 class Format(NamedTuple):
     kind: str
     version: int
+    migrations: tuple[Callable[[dict[str, Any]], dict[str, Any]], ...] = ()  # from version 1 to 2, from 2 to 3, ...
 
     @property
     def name(self) -> str:
@@ -24,10 +25,12 @@ class Format(NamedTuple):
             write_json(draft, self.stamp(content))
 
     def read(self, path: Path) -> dict[str, Any]:
-        """Without the stamp."""
+        """Without the stamp, and as the current version has it."""
         content = read_json(path)
         if content.pop("format", None) != self.name:
             raise UserError(f"{path} is not a {self.name} file. Restore it, or remove it.")
-        if (version := content.pop("version", None)) != self.version:
+        if (version := content.pop("version", None)) not in range(1, self.version + 1):
             raise UserError(f"{path} has format version {version}. Upgrade megabpdec to read it.")
+        for migrate in self.migrations[int(version) - 1 :]:
+            content = migrate(content)
         return content

@@ -10,7 +10,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from megabpdec.checkpoint.provenance import Provenance
 from megabpdec.config import Config
+from megabpdec.config.upgrade import sections_from_version_1
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.errors import UserError
 from megabpdec.files import checksum, make_readable
@@ -18,7 +20,7 @@ from megabpdec.model.architecture import Architecture
 from megabpdec.parallel.optimizer import MOMENTS
 from megabpdec.stored import Format
 
-FORMAT = Format("checkpoint", 1)
+FORMAT = Format("checkpoint", 2, (lambda old: old | {"config": sections_from_version_1(old["config"])},))
 RECORD = "checkpoint.json"
 CHECKSUMS = "checksums.sha256"
 TOKENIZER = "tokenizer"
@@ -43,7 +45,16 @@ class Record(BaseModel):
     config: Config
     data: list[str]  # identifies the training data
     tokenizer: str  # its fingerprint
+    valid_data: list[str] | None = None  # identifies the held-out data; version 1 didn't record it
+    source: Provenance = Provenance()  # of model.init_from
     writers: dict[str, int] = {}  # for each tensor, the rank whose files hold it
+
+    @property
+    def is_handed_over(self) -> bool:
+        """Whether these weights have been trained as a stock class runs them: no key hidden, and no decoder."""
+        config, step = self.config, self.progress.step
+        every = config.objective.handover_every if config.objective.handover else 0
+        return not config.needs_handover or step in config.handover_steps or 0 < every <= step
 
 
 class DamageError(UserError):

@@ -65,10 +65,10 @@ class History:
             if later > step and not (self.path(later) / DAMAGE_NOTE).exists():
                 self.set_aside(later, "superseded")
 
-    def prune(self, newest: int, keep: int, milestones: list[int]) -> None:
+    def prune(self, newest: int, keep: int | None, milestones: list[int]) -> None:
         """Only ever removes checkpoints older than `newest`, which has just been written."""
         older = [step for step in self.steps() if step < newest and step not in milestones]
-        for step in [step for step in older if self._is_ordinary(step)][keep - 1 :]:
+        for step in [step for step in older if keep and self._is_ordinary(step)][(keep or 1) - 1 :]:
             # Renamed first, so that a half-removed checkpoint is never taken for a damaged one.
             self.path(step).rename(self.folder / f".removed-{step}.partial")
         self.remove_drafts()

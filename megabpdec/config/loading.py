@@ -31,7 +31,11 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     if from_user.get("model.init_from"):  # its shape replaces a preset's; the user's own is checked against it
         for key in SHAPE_KEYS:
             from_presets.pop(f"model.{key}", None)
-    return validated(Config, {"run.dir": f"runs/{Path(name).stem}"} | from_presets | from_user)
+    return validated(Config, {"run.dir": _default_folder(name)} | from_presets | from_user).with_given(from_user)
+
+
+def _default_folder(name: str) -> str:
+    return f"runs/{Path(name).stem}"
 
 
 def validated(schema: type[Schema], settings: Mapping[str, Any]) -> Schema:

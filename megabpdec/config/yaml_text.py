@@ -18,14 +18,27 @@ NULLS = ("", "~", "null", "Null", "NULL")
 
 
 class _TextLoader(yaml.BaseLoader):
-    depth = 0
+    def __init__(self, stream: bytes | str) -> None:
+        super().__init__(stream)
+        self.depth, self.size = 0, 0  # the size counts an alias as all that it stands for
+        self.sizes: dict[yaml.Node, int] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         if self.depth > MAX_DEPTH:
             raise yaml.MarkedYAMLError(problem=f"nested more than {MAX_DEPTH} deep", problem_mark=self.get_mark())
+        is_alias, before = self.check_event(yaml.AliasEvent), self.size
         self.depth += 1
-        node = super().compose_node(parent, index)
+        node: Any = super().compose_node(parent, index)
         self.depth -= 1
+        if is_alias:
+            self.size += self.sizes.get(node, MAX_BYTES + 1)  # a node that holds itself has no size yet
+        else:
+            self.size += 1 + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
+            self.sizes[node] = self.size - before
+        if is_alias and self.size > MAX_BYTES:
+            key = f" in `{index.value}`" if isinstance(index, yaml.ScalarNode) else ""
+            problem = f"its aliases{key} expand to more than {MAX_BYTES:,} characters"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.get_mark())
         return node
 
     def construct_scalar(self, node: Any) -> Any:

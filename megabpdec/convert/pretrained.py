@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor
 
 from megabpdec.checkpoint.format import Checkpoint
+from megabpdec.checkpoint.provenance import Provenance
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
@@ -36,6 +37,7 @@ class Pretrained:
     stock_folder: Path | None = None  # where `transformers` can load it from
     checkpoint: Checkpoint | None = None  # if it is one of ours
     moments: dict[str, Weights] = field(default_factory=dict)
+    provenance: Provenance = field(default_factory=Provenance)
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:

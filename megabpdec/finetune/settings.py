@@ -3,10 +3,19 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from megabpdec.config.loading import parse_override, validated
-from megabpdec.config.schema.fields import BelowOne, Listed, Section, Sections, require, require_steps_or_share
+from megabpdec.config.schema.fields import (
+    BatchSize,
+    BelowOne,
+    Listed,
+    PositiveInt,
+    Section,
+    Sections,
+    StepsOrShare,
+    require,
+)
 
 Seed = Annotated[int, Field(ge=0, lt=1 << 32)]
 
@@ -33,14 +42,14 @@ class ModelSettings(Section):
 class TrainSettings(Section):
     epochs: PositiveInt = 3
     steps: PositiveInt | None = None
-    global_batch: PositiveInt = 32
+    global_batch: BatchSize = 32
     micro_batch: PositiveInt = 32
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
 
 
 class OptimizerSettings(Section):
     lr: Annotated[list[NonNegativeFloat], Listed, Field(min_length=1)] = Field(default=[3e-5])
-    warmup: NonNegativeFloat = 0.1
+    warmup: StepsOrShare = 0.1
     clip: NonNegativeFloat = 1.0
     betas: Annotated[tuple[BelowOne, BelowOne], Listed] = (0.9, 0.999)
     eps: PositiveFloat = 1e-6
@@ -67,7 +76,6 @@ class Settings(Sections):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        require_steps_or_share(self.optimizer.warmup, "optimizer.warmup")
         for key, values in (("optimizer.lr", self.optimizer.lr), ("run.seed", self.run.seed)):
             require(len(set(values)) == len(values), f"{key} lists a value twice")
         return self

@@ -59,7 +59,7 @@ class EnhancedMask(Block, Layer):
         for _ in range(self.passes):
             asking = asking._replace(rows=None, dropout_keys=redrawn(asking.dropout_keys))
             decoded = self.run(decoded, asking, source)
-        is_output_read = not self.training or batch.pair_labels is not None
+        is_output_read = not self.training or batch.hands_over or batch.pair_labels is not None
         return State(decoded, self.run(source, view) if is_output_read else decoded)
 
 

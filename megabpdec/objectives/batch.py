@@ -75,6 +75,8 @@ class Batch:
     target_terms: Tensor | None = None  # for each target of a mixture, the index of its objective
     term_weights: Tensor | None = None  # for each term, once the step's counts are known
 
+    hands_over: bool = False  # the head reads the encoder alone, even where it otherwise never does
+
     def to(self, device: torch.device) -> Self:
         return self._with_each_tensor(lambda tensor: tensor.to(device, non_blocking=True))
 

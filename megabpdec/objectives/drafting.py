@@ -31,7 +31,10 @@ class Drafter:
             mix=decoder.mix if decoder.layers else 0,
             mix_by=getattr(_native.MixBy, decoder.mix_by),
         )
-        self.context = _native.Context(_vocabulary(tokenizer, with_words), visibility, config.run.seed)
+        as_exported = _native.Visibility(_native.Hide.none, decoder.shares, mix=0, mix_by=_native.MixBy.token)
+        vocabulary = _vocabulary(tokenizer, with_words)
+        self.context = _native.Context(vocabulary, visibility, config.run.seed)
+        self.handover_context = _native.Context(vocabulary, as_exported, config.run.seed)
 
     def start(self, rows: int) -> _native.Draft:
         return _native.Draft(self._levels, self._extras, self._sizes_of(rows + 1))  # and room for some filler

@@ -36,20 +36,24 @@ class Objective:
         """Gives the same masks whatever the run's seed and batch, so that runs can be compared."""
         return cls(config.updated("run", seed=VALIDATION_SEED).updated("train", global_batch=HELD_OUT_BLOCK), tokenizer)
 
-    def __call__(self, rows: Rows, capacity: Capacity, step: int | None = None) -> Batch:
+    def __call__(self, rows: Rows, capacity: Capacity, step: int | None = None, as_exported: bool = False) -> Batch:
         """A function of its arguments alone, which treats a row alike in any company.
 
         `step` is the training step, counted from 1. Without one, whatever changes over training has its final value.
         A capacity that holds the rows gives the same shapes at every step.
+        `as_exported` hides no key and has the head read the encoder, as the steps of the hand-over do.
         """
+        hands_over = as_exported or (step is not None and self._config.hands_over_at(step))
+        context = self._drafter.handover_context if hands_over else self._drafter.context
         draft, dealt = self._drafter.start(max(capacity.rows, len(rows.ids))), {}
         for term, own_rows in enumerate(self._shared_out(rows)):
             if (mode := self._modes[term]) is not None:
                 own_rows = own_rows._replace(ids=np.where(own_rows.positions == 0, np.int32(mode), own_rows.ids))
             draft.term, dealt[f"rows/{self.terms.objectives[term]}"] = term, len(own_rows.ids)
-            self._adders[term](draft, self._drafter.context, own_rows, self._rate(self._members[term], step))
+            self._adders[term](draft, context, own_rows, self._rate(self._members[term], step))
         batch = self._drafter.finish(draft, capacity)
         batch.counts.update(dealt)
+        batch.hands_over = hands_over
         return batch
 
     def _shared_out(self, rows: Rows) -> list[Rows]:

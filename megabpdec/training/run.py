@@ -8,6 +8,7 @@ import numpy as np
 
 from megabpdec import __version__
 from megabpdec.checkpoint.format import Checkpoint, Progress, Record
+from megabpdec.checkpoint.provenance import Provenance
 from megabpdec.config import Config
 from megabpdec.config.schema import SHAPE_KEYS, is_own
 from megabpdec.convert.adapt import with_new_tokenizer, with_own_tokenizer, with_positions
@@ -40,6 +41,7 @@ class Run:
     held_out: Corpus | None
     held_out_objective: Objective
     start: Start
+    source: Provenance
 
     def samples(self, step: int) -> range:
         return samples_of(self.config, self.start.progress.first_sample, step)
@@ -52,6 +54,8 @@ class Run:
             config=self.config,
             data=self.corpus.identity,
             tokenizer=self.tokenizer.fingerprint,
+            valid_data=self.held_out.identity if self.held_out else [],
+            source=self.source,
         )
 
 
@@ -86,9 +90,9 @@ def prepare(config: Config, world: World, resumed: Checkpoint | None = None) -> 
         start = resumed_start(source, resumed.record.progress, architecture)
     else:
         start = first_start(config, architecture, corpus, source)
-    return Run(
-        config, architecture, tokenizer, corpus, objective, held_out, Objective.held_out(config, tokenizer), start
-    )
+    provenance = resumed.record.source if resumed else source.provenance if source else Provenance()
+    held_out_objective = Objective.held_out(config, tokenizer)
+    return Run(config, architecture, tokenizer, corpus, objective, held_out, held_out_objective, start, provenance)
 
 
 def _with_absolute_paths(config: Config, began_from: str | None) -> Config:

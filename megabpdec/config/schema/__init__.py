@@ -6,7 +6,7 @@ from pydantic import model_validator
 
 from megabpdec.config.schema.data import Blend, DataConfig
 from megabpdec.config.schema.decoder import DecoderConfig, DecoderKind
-from megabpdec.config.schema.fields import Sections, is_own, require
+from megabpdec.config.schema.fields import Sections, in_steps, is_own, require
 from megabpdec.config.schema.model import SHAPE_KEYS, Activation, Family, ModelConfig
 from megabpdec.config.schema.objective import Member, ObjectiveConfig
 from megabpdec.config.schema.run import CheckpointConfig, RunConfig
@@ -56,6 +56,23 @@ class Config(Sections):
             "decoder.kind=cross needs a text to write. Set objective.kind=span or prefix",
         )
         return self
+
+    @property
+    def needs_handover(self) -> bool:
+        """Whether the encoder and its head are trained otherwise than a stock class will run them."""
+        kinds = [member.kind for member in self.objective.members.values()]
+        hides = self.objective.hide != "none" and any(kind == "mlm" or is_own(kind) for kind in kinds)
+        return self.decoder.kind != "cross" and (hides or (self.decoder.layers > 0 and self.decoder.mix > 0))
+
+    @property
+    def handover_steps(self) -> range:
+        """The run's last steps, all of which are trained as a stock class will run the model."""
+        steps = self.train.steps
+        return range(max(0, steps - in_steps(self.objective.handover, steps) * self.needs_handover) + 1, steps + 1)
+
+    def hands_over_at(self, step: int) -> bool:
+        every = self.objective.handover_every if self.needs_handover and self.objective.handover else 0
+        return step in self.handover_steps or (every > 0 and step % every == 0)
 
     def updated(self, section: str, **values: Any) -> Self:
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})

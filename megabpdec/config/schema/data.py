@@ -8,7 +8,7 @@ from pydantic import (
     model_validator,
 )
 
-from megabpdec.config.schema.fields import Listed, Section, Share, StepRange, require
+from megabpdec.config.schema.fields import MAX_LENGTH, Integer, Listed, Section, Share, StepRange, require
 
 Blend = str | list[str] | dict[str, str | float]
 
@@ -17,12 +17,14 @@ class DataConfig(Section):
     train: Blend | None = None
     """A dataset's prefix, a glob or list of prefixes (weighted by size), or a blend: `30 a 70 b`, `{a: 30, b: 70}`."""
     valid: Blend | None = None
-    """Held-out datasets, in the same forms."""
-    split: Annotated[list[NonNegativeFloat], Listed, Field(min_length=2, max_length=3)] | None = None
+    """Held-out datasets, in the same forms. None of them may be in `data.train`."""
+    split: Annotated[list[NonNegativeFloat], Field(min_length=2, max_length=3), Listed] | None = None
     """Shares of each source's documents for training, validation and a part never read, such as `949,50,1`."""
+    split_by: Literal["spread", "end"] = "spread"
+    """Hold out documents from all over each source, or those at its end, as Megatron-LM does."""
     tokenizer: str | None = None
     """A folder or a Hugging Face name. By default, that of `model.init_from` or the one the dataset records."""
-    seq_len: Annotated[int, Field(ge=3, le=1 << 20)] = 512
+    seq_len: Annotated[int, Field(ge=3, le=MAX_LENGTH), Integer] = 512
     """Tokens in a row, special ones included."""
     format: Literal["full-sentences", "doc-sentences", "segment-pair", "sentence-pair"] = "full-sentences"
     """A row is one sequence, or holds one for each document, each pair of segments or each pair of sentences."""

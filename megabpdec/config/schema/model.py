@@ -2,12 +2,19 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import (
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, model_validator
 
-from megabpdec.config.schema.fields import BelowOne, Listed, Section, require
+from megabpdec.config.schema.fields import (
+    MAX_LAYERS,
+    MAX_LENGTH,
+    MAX_WIDTH,
+    BelowOne,
+    Integer,
+    Listed,
+    PositiveInt,
+    Section,
+    require,
+)
 
 Family = Literal["bert", "megatron", "modern"]
 Activation = Literal["gelu", "gelu_pytorch_tanh"]
@@ -21,16 +28,16 @@ class ModelConfig(Section):
 
     family: Family | None = None
     """`bert` (post-LN; the default), `megatron` (pre-LN) or `modern` (pre-LN, rotary, GeGLU, no biases)."""
-    layers: PositiveInt | None = None
+    layers: Annotated[int, Field(ge=1, le=MAX_LAYERS), Integer] | None = None
     """Encoder blocks. Default 12."""
-    hidden: PositiveInt | None = None
+    hidden: Annotated[int, Field(ge=1, le=MAX_WIDTH), Integer] | None = None
     """The width. Default 768."""
     heads: PositiveInt | None = None
     """Attention heads. Default: one for each 64 of the width."""
-    mlp: PositiveInt | None = None
+    mlp: Annotated[int, Field(ge=1, le=4 * MAX_WIDTH), Integer] | None = None
     """The MLP's width. Default: 4 times `hidden`, or 1.5 times in the `modern` family."""
-    max_positions: PositiveInt | None = None
-    """The longest input of the exported model. Default: 512 or `data.seq_len` if more. May exceed `init_from`'s."""
+    max_positions: Annotated[int, Field(ge=1, le=MAX_LENGTH), Integer] | None = None
+    """The positions that the model has room for. Default: 512 or `data.seq_len` if more. May exceed `init_from`'s."""
     export_as: Literal["bert", "roberta", "xlm-roberta", "megatron-bert", "modernbert"] | None = None
     """The `transformers` model type. It follows the family; `bert` can also be `roberta` or `xlm-roberta`."""
     dropout: BelowOne = 0.1

@@ -4,9 +4,19 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, StringConstraints, model_validator
 
-from megabpdec.config.schema.fields import Section, Share, is_own, kind_or_own, require, require_steps_or_share
+from megabpdec.config.schema.fields import (
+    Integer,
+    NonNegativeInt,
+    OffIfNull,
+    Section,
+    Share,
+    StepsOrShare,
+    is_own,
+    kind_or_own,
+    require,
+)
 
-Words = Annotated[int, Field(ge=1, le=1000)]
+Words = Annotated[int, Field(ge=1, le=1000), Integer]
 
 _RATE = ("rate", "initial_rate", "rate_steps")
 _UNIT = ("unit", "ngram_words", "span_words", "span_p")
@@ -31,8 +41,8 @@ class OneObjective(Section):
     """The share of ordinary tokens that are targets; 1/6 for `permutation`. Validation always uses it."""
     initial_rate: Share | None = None
     """The rate at step 1, from which it moves in a straight line to `objective.rate`. Default: it never changes."""
-    rate_steps: PositiveFloat | None = None
-    """The step at which it gets there, or a share of the run below 1. Default: the last step."""
+    rate_steps: Annotated[StepsOrShare, Field(gt=0)] | None = None
+    """The step at which it gets there, or a share of the run. Default: the last step."""
     mask_share: Share = 0.8
     """The share of targets replaced by the mask token."""
     random_share: Share = 0.1
@@ -81,7 +91,6 @@ class OneObjective(Section):
         require(total <= 1 + 1e-9, "objective.mask_share and objective.random_share add up to more than 1")
         if self.rate_steps:
             require(self.initial_rate is not None, "objective.rate_steps needs an objective.initial_rate to start from")
-            require_steps_or_share(self.rate_steps, "objective.rate_steps")
         return self
 
 
@@ -92,7 +101,12 @@ class Member(OneObjective):
 class ObjectiveConfig(OneObjective):
     hide: Literal["targets", "mask", "none"] = "targets"
     """Keys of a masked sequence that the encoder can't see: every target, only mask tokens, or none, as in BERT."""
-    static_copies: Annotated[int, Field(ge=0, le=1 << 16)] = 0
+    handover: StepsOrShare = 0.05
+    """The last steps of the run, or a share of it, that are trained as stock tools will run the model: no key is
+    hidden, and the head reads the encoder. 0 turns the whole hand-over off, which is the paper's method."""
+    handover_every: NonNegativeInt = 20
+    """Before those, one step in so many is trained that way, so that any checkpoint can be exported. 0: none."""
+    static_copies: Annotated[int, Field(ge=0, le=1 << 16), Integer, OffIfNull] = 0
     """Fixed draws of each row's targets and pairs, which epochs take in turn. BERT has 10. 0 draws anew each time."""
     pair: Literal["none", "nsp", "sop"] = "none"
     """The sentence-level task: next-sentence or sentence-order prediction. It needs a `data.format` of pairs."""

@@ -2,14 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-)
+from pydantic import Field, PositiveFloat
 
-from megabpdec.config.schema.fields import Listed, Section
+from megabpdec.config.schema.fields import Integer, Listed, NonNegativeInt, PositiveInt, Section
 
 
 class CheckpointConfig(Section):
@@ -19,8 +14,8 @@ class CheckpointConfig(Section):
     """Also save once this long has passed since the last save."""
     background: bool = True
     """Train on while a thread writes. Each rank then holds a copy of its share of the checkpoint in main memory."""
-    keep: PositiveInt = 3
-    """How many of the newest to keep."""
+    keep: PositiveInt | None = 3
+    """How many of the newest to keep. `null` keeps them all."""
     milestones: Annotated[list[PositiveInt], Listed] = []
     """Steps that are saved and never removed."""
 
@@ -28,7 +23,7 @@ class CheckpointConfig(Section):
 class RunConfig(Section):
     dir: Annotated[str, Field(min_length=1)] = "runs/default"
     """The run's folder, on a disk that all ranks share. By default `runs/` and the config's name."""
-    seed: Annotated[int, Field(ge=0, lt=1 << 63)] = 0
+    seed: Annotated[int, Field(ge=0, lt=1 << 63), Integer] = 0
     """Decides the initial weights, the order of rows, masks and dropout."""
     stop_step: PositiveInt | None = None
     """Save and exit after this step. The schedule is unchanged."""

@@ -2,16 +2,20 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from megabpdec.config.schema.fields import BelowOne, Listed, Section, StepRange, require, require_steps_or_share
+from megabpdec.config.schema.fields import (
+    BatchSize,
+    BelowOne,
+    Listed,
+    NonNegativeInt,
+    OffIfNull,
+    PositiveInt,
+    Section,
+    StepRange,
+    StepsOrShare,
+    require,
+)
 
 CPU_MICRO_BATCH = 32  # the default there, since more rows are no faster
 
@@ -19,7 +23,7 @@ CPU_MICRO_BATCH = 32  # the default there, since more rows are no faster
 class TrainConfig(Section):
     steps: PositiveInt = 100_000
     """The length of the schedule."""
-    global_batch: PositiveInt = 256
+    global_batch: BatchSize = 256
     """Rows in each step, over all ranks."""
     micro_batch: PositiveInt | Literal["auto"] | None = None
     """The most rows that a rank holds at once, or `auto`: the most that fit. It changes only speed, memory and
@@ -33,7 +37,7 @@ class TrainConfig(Section):
     profile: StepRange | None = None
     """Steps, such as `10-12`, of which each rank writes a profiler trace to `profile/` in the run's folder."""
     validate_every: NonNegativeInt = 1000
-    """Steps between validations; the last step has one too. 0 turns them off."""
+    """Steps between validations. There is also one before the first step, and one after the last. 0 turns them off."""
     validate_rows: PositiveInt = 1024
     """The most rows in a validation. They, and their masks, are the same every time and for every seed."""
 
@@ -49,25 +53,23 @@ class OptimizerConfig(Section):
     """The peak learning rate."""
     schedule: Literal["linear", "cosine", "wsd"] = "linear"
     """What follows the warm-up. `wsd` (warmup-stable-decay) holds the peak, then falls linearly."""
-    warmup: NonNegativeFloat = 0.06
-    """Steps, or a share of `train.steps` if below 1."""
-    cooldown: NonNegativeFloat = 0.1
-    """How long `wsd` falls: steps, or a share if below 1."""
+    warmup: StepsOrShare = 0.06
+    """Steps, such as `500`, or a share of `train.steps`, such as `0.06`."""
+    cooldown: StepsOrShare = 0.1
+    """How long `wsd` falls: steps, or a share of `train.steps`, which `1.0` is all of."""
     final_lr: NonNegativeFloat = 0.0
     """The rate that the schedule falls towards."""
-    clip: NonNegativeFloat = 1.0
+    clip: Annotated[NonNegativeFloat, OffIfNull] = 1.0
     """The largest gradient norm. 0 turns clipping off."""
     betas: Annotated[tuple[BelowOne, BelowOne], Listed] = (0.9, 0.98)
     """Decay rates of the two moments."""
     eps: PositiveFloat = 1e-6
     """Added to the root of the second moment."""
-    weight_decay: NonNegativeFloat = 0.01
+    weight_decay: Annotated[NonNegativeFloat, OffIfNull] = 0.01
     """Decoupled, and not applied to biases or norms."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        require_steps_or_share(self.warmup, "optimizer.warmup")
-        require_steps_or_share(self.cooldown, "optimizer.cooldown")
         require(self.final_lr <= self.lr, "optimizer.final_lr is above optimizer.lr")
         return self
 
