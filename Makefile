@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Many containers set this. The tests start hundreds of processes, and each would compile our source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-cuda demo test test-slow test-cuda gpu-check lint format docs
+.PHONY: install install-cuda install-transformers4 demo test test-slow test-cuda gpu-check lint format docs
 
 install: $(INSTALLED)
 
@@ -30,16 +30,24 @@ $(OLDEST): | $(INSTALLED)
 .cuda/lib/standin.so: $(OLDEST) tests/cuda/build.py $(wildcard tests/cuda/library/*)
 	$(BIN)/python tests/cuda/build.py .cuda
 
+# Every folder that we write must load in transformers 4 too. tests/transformers4.py puts this first on the path.
+install-transformers4: .transformers4/installed
+
+.transformers4/installed: | $(INSTALLED)
+	rm -rf .transformers4
+	$(UNPACK) .transformers4 'transformers==4.57.*' 'tokenizers==0.22.*' 'huggingface-hub==0.36.*'
+	touch $@
+
 demo: install
 	sh demo/run.sh runs/demo
 
 # These start more ranks than a machine has GPUs. gpu-check is what tests a GPU.
 test test-slow: export CUDA_VISIBLE_DEVICES =
 
-test: lint
+test: lint install-transformers4
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
-test-slow: install
+test-slow: install install-transformers4
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 test-cuda: install install-cuda

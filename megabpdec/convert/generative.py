@@ -49,7 +49,7 @@ def write_generative(model: Pretrained, folder: Path, form: Form, dtype: torch.d
     is_causal, name = form == "CausalLM", {"dtype": str(dtype).removeprefix("torch.")}
     settings, tensors = (_causal if is_causal else _encoder_decoder)(model, dtype)
     (_for_prompts(model.tokenizer) if is_causal else model.tokenizer).save(
-        folder, model_max_length=model.architecture.max_positions, model_input_names=["input_ids", "attention_mask"]
+        folder, model_max_length=model.trained_length, model_input_names=["input_ids", "attention_mask"]
     )
     write_json(folder / "config.json", settings | name)
     write_tensors(tensors, folder / "model.safetensors")

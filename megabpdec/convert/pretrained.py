@@ -41,7 +41,8 @@ class Pretrained:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:
-        architecture = checkpoint.record.architecture
+        record, architecture = checkpoint.record, checkpoint.record.architecture
+        longest = max(record.config.data.seq_len, record.source.trained_length or 0)
         trained_pair = pair_shapes(architecture) if architecture.has_pair_head else {}
         return cls(
             str(checkpoint.path),
@@ -49,10 +50,16 @@ class Pretrained:
             checkpoint.read,
             checkpoint.carried() | {name: checkpoint.read(name).clone() for name in trained_pair},
             checkpoint.tokenizer(),
-            checkpoint.record.config.model.dropout,
+            record.config.model.dropout,
             checkpoint=checkpoint,
             moments={moment: partial(checkpoint.read, kind=moment) for moment in MOMENTS},
+            provenance=record.source.model_copy(update={"trained_length": longest}),
         )
+
+    @property
+    def trained_length(self) -> int:
+        """The longest input that it was trained on, or else that it accepts."""
+        return min(self.provenance.trained_length or self.architecture.max_positions, self.architecture.max_positions)
 
     def encoder_names(self) -> list[str]:
         """Of the encoder's tensors and its head's."""

@@ -13,6 +13,7 @@ from megabpdec.convert.pretrained import Stored
 from megabpdec.errors import UserError, first_line
 from megabpdec.files import read_json
 
+CONFIG_FILES = ("config.json", "tokenizer_config.json", "sentence_bert_config.json")
 TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
 WEIGHTS_FILES = {"model.safetensors": "model*.safetensors*", "pytorch_model.bin": "pytorch_model*.bin*"}  # best first
 
@@ -27,7 +28,7 @@ def download(name: str) -> Path:
 
     for pattern in WEIGHTS_FILES.values():
         try:
-            folder = Path(snapshot_download(name, allow_patterns=["config.json", pattern, *TOKENIZER_FILES]))
+            folder = Path(snapshot_download(name, allow_patterns=[*CONFIG_FILES, pattern, *TOKENIZER_FILES]))
         except Exception as error:  # its HTTP client's errors share no base with its own
             raise UserError(f"{name} is not a folder, and can't be had from the Hub. ({first_line(error)})") from None
         if any(folder.glob(pattern)):

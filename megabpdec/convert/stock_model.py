@@ -11,6 +11,7 @@ from torch import Tensor
 from megabpdec.checkpoint.format import write_tensors
 from megabpdec.convert.names import TABLES, knows, stock_names
 from megabpdec.convert.pretrained import Pretrained, cannot_reproduce
+from megabpdec.convert.provenance import read_provenance
 from megabpdec.convert.stock_config import OWN_KEY, from_stock, to_stock
 from megabpdec.convert.stock_files import download, has_tokenizer, list_tensors
 from megabpdec.data.tokenizer import load_tokenizer
@@ -67,6 +68,7 @@ def read_stock(name: str) -> Pretrained:
         has_head=has_head,
         most_padding=settings.get(OWN_KEY, {}).get("most_padding", 0),
         stock_folder=folder,
+        provenance=read_provenance(folder, architecture.max_positions),
     )
 
 
@@ -77,7 +79,7 @@ def write_stock(model: Pretrained, folder: Path, dtype: torch.dtype) -> None:
         has_segments = not architecture.is_modern and architecture.token_types > 1
         model.tokenizer.save(
             folder,
-            model_max_length=architecture.max_positions,
+            model_max_length=model.trained_length,
             model_input_names=["input_ids", *["token_type_ids"] * has_segments, "attention_mask"],
         )
     settings = to_stock(architecture, model.tokenizer, model.dropout, model.most_padding)

@@ -79,7 +79,12 @@ def to_architecture(arguments: Mapping[str, Any], is_legacy: bool, name: str, **
     )
 
 
-def to_arguments(architecture: Architecture) -> dict[str, Any]:
+def trained_length(arguments: Mapping[str, Any], architecture: Architecture) -> int:
+    length = arguments.get("seq_length") or arguments.get("encoder_seq_length")
+    return length if isinstance(length, int) and 0 < length < architecture.max_positions else architecture.max_positions
+
+
+def to_arguments(architecture: Architecture, seq_length: int) -> dict[str, Any]:
     recorded = {
         "num_layers": architecture.layers,
         "hidden_size": architecture.hidden,
@@ -87,7 +92,7 @@ def to_arguments(architecture: Architecture) -> dict[str, Any]:
         "num_attention_heads": architecture.heads,
         "kv_channels": architecture.head_size,
         "max_position_embeddings": architecture.max_positions,
-        "seq_length": architecture.max_positions,
+        "seq_length": seq_length,
         "vocab_size": architecture.vocab_size,
         "make_vocab_size_divisible_by": PADDING,
         "untie_embeddings_and_output_weights": False,

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from megabpdec.checkpoint.format import TOKENIZER
+from megabpdec.checkpoint.provenance import Provenance
 from megabpdec.convert.megatron import names
-from megabpdec.convert.megatron.arguments import PADDING, complete, to_architecture
+from megabpdec.convert.megatron.arguments import PADDING, complete, to_architecture, trained_length
 from megabpdec.convert.megatron.files import Tensors, read_contents, reading
 from megabpdec.convert.megatron.names import TIED_COPY, TYPES, core_name, reorder_qkv, respelled
 from megabpdec.convert.pretrained import Pretrained, Stored, cannot_reproduce
@@ -73,6 +74,7 @@ def read_megatron(path: Path, given_arguments: Sequence[str] = ()) -> Pretrained
         tokenizer=load_tokenizer(str(beside)) if beside else None,
         dropout=arguments.get("hidden_dropout", 0.1),
         most_padding=arguments.get("make_vocab_size_divisible_by", PADDING) * ranks + APPENDED_TOKENS,
+        provenance=Provenance(trained_length=trained_length(arguments, architecture)),
     )
 
 

@@ -37,7 +37,7 @@ def write_megatron(model: Pretrained, folder: Path, grid: Grid, dtype: torch.dty
     pair = _pair_head(model)
     multiple = PADDING * grid.tensor
     padded = math.ceil(architecture.vocab_size / multiple) * multiple
-    arguments = to_arguments(architecture) | {
+    arguments = to_arguments(architecture, model.trained_length) | {
         "padded_vocab_size": padded,
         "bert_binary_head": bool(pair),
         "tensor_model_parallel_size": grid.tensor,
@@ -67,7 +67,7 @@ def write_megatron(model: Pretrained, folder: Path, grid: Grid, dtype: torch.dty
             _save(content, folder / ITERATION / rank_folder(rank, stage, grid.pipeline) / RANK_FILE)
     (folder / LATEST).write_text(ITERATION)
     if model.tokenizer:
-        model.tokenizer.save(folder / TOKENIZER)
+        model.tokenizer.save(folder / TOKENIZER, model_max_length=model.trained_length)
 
 
 def _require_expressible(model: Pretrained, grid: Grid) -> None:
