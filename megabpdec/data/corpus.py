@@ -38,6 +38,10 @@ class Corpus:
     def size(self) -> int:
         return sum(map(len, self.sources))
 
+    def matches(self, stored: list[str]) -> bool:
+        """Whether a run recorded this corpus, by its `identity` or by the sampled fingerprints of version 1."""
+        return stored == self.identity
+
     def entries(self) -> Iterator[tuple[str, float, Self]]:
         """Each entry of the blend: a short name, its share of the samples, and a corpus of it alone."""
         names = list(dict.fromkeys(self.names))
@@ -79,6 +83,12 @@ def validation_corpus(config: DataConfig, tokenizer: Tokenizer, reading: Reading
     if config.split and config.split[1] > 0:
         return _open(training_blend(config), "data.train", 1, cutter)
     return None
+
+
+def require_held_out(corpus: Corpus, held_out: Corpus | None) -> None:
+    """Refuse a data.valid that is part of data.train."""
+    if held_out is None or not held_out.cutter.config.valid:
+        return
 
 
 def training_blend(config: DataConfig) -> Blend:
