@@ -1,14 +1,17 @@
 """Copies of a run's metrics for Weights & Biases or MLflow. Their own variables say where those go."""
 
+import hashlib
 import logging
+import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Thread
-from typing import Protocol
+from typing import Any, Protocol
 
 from megabpdec.config import Config
 from megabpdec.errors import UserError
@@ -19,6 +22,8 @@ log = logging.getLogger(__name__)
 FORMAT = Format("trackers", 1)
 IDS = "trackers.json"
 SECONDS_TO_CLOSE = 20
+MAX_UNSENT = 100_000  # batches that wait for a server to come back
+MAX_MLFLOW_NAME = 250  # bytes, since its file store makes a file of each name
 
 Line = tuple[int, dict[str, float]]  # a step, and its finite metrics
 
@@ -52,21 +57,42 @@ class WeightsAndBiases:
 class MLflow:
     def __init__(self, config: Config, earlier: str | None) -> None:
         import mlflow
+        from mlflow.utils.validation import MAX_PARAM_VAL_LENGTH
 
         self._client = mlflow.MlflowClient()
         self.id = str(mlflow.start_run(earlier, run_name=Path(config.run.dir).name).info.run_id)
         if not earlier:  # it refuses to change one
-            mlflow.log_params(config.flat())
+            mlflow.log_params(dict(_in_parts(config.flat(), MAX_PARAM_VAL_LENGTH)))
 
     def send(self, lines: Sequence[Line]) -> None:
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
-        points = [Metric(name, value, now, step) for step, metrics in lines for name, value in metrics.items()]
-        self._client.log_batch(self.id, points)
+        points = [
+            Metric(mlflow_name(name), value, now, step) for step, metrics in lines for name, value in metrics.items()
+        ]
+        self._client.log_batch(self.id, points)  # which splits them into batches that a server takes
 
     def close(self) -> None:
         self._client.set_terminated(self.id)
+
+
+def mlflow_name(name: str) -> str:
+    """A name that every MLflow store takes. Distinct names stay distinct, and each is the same after a resume."""
+    flat = name.replace("/", ":")  # the file store can't hold both valid_loss and valid_loss/wiki
+    allowed = re.sub(r"^\.|[^\w.\- :]", "_", flat)
+    if allowed == flat and ":" not in name and len(flat.encode()) <= MAX_MLFLOW_NAME:
+        return flat
+    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:8]
+    return f"{allowed.encode()[: MAX_MLFLOW_NAME - 9].decode(errors='ignore')}-{digest}"
+
+
+def _in_parts(settings: Mapping[str, Any], length: int) -> Iterator[tuple[str, str]]:
+    """A longer value, such as a list of shards, goes on under KEY.2, KEY.3 and so on."""
+    for key, value in settings.items():
+        text = str(value)
+        for part, start in enumerate(range(0, max(len(text), 1), length), start=1):
+            yield key if part == 1 else f"{key}.{part}", text[start : start + length]
 
 
 TRACKERS: dict[str, Callable[[Config, str | None], Tracker]] = {"wandb": WeightsAndBiases, "mlflow": MLflow}
@@ -84,12 +110,12 @@ class Courier:
     def __init__(self, name: str, tracker: Tracker) -> None:
         self._name, self._tracker = name, tracker
         self._waiting: SimpleQueue[Line | None] = SimpleQueue()
+        self._unsent: deque[list[Line]] = deque(maxlen=MAX_UNSENT)
         self._thread = Thread(target=self._deliver, name=name, daemon=True)
         self._thread.start()
 
     def add(self, step: int, scalars: dict[str, float]) -> None:
-        if self._thread.is_alive():
-            self._waiting.put((step, scalars))
+        self._waiting.put((step, scalars))
 
     def close(self) -> None:
         self._waiting.put(None)
@@ -98,16 +124,36 @@ class Courier:
             log.warning("%s didn't take the last steps in time. metrics.jsonl has them all.", self._name)
 
     def _deliver(self) -> None:
-        try:
-            while True:
-                lines = [self._waiting.get()]
-                while not self._waiting.empty():
-                    lines.append(self._waiting.get())
-                self._tracker.send([line for line in lines if line])
-                if lines[-1] is None:
-                    return self._tracker.close()
-        except Exception as error:  # the libraries' errors share no base
-            log.warning("%s gets no more steps from this job (%s). metrics.jsonl has them all.", self._name, error)
+        is_open = True
+        while is_open:
+            waiting = [self._waiting.get()]
+            while not self._waiting.empty():
+                waiting.append(self._waiting.get())
+            is_open, lines = None not in waiting, [line for line in waiting if line]
+            if lines and (error := _error_of(self._tracker.send, lines)):
+                if not self._unsent:
+                    log.warning("Sending to %s failed (%s). The steps will be sent again.", self._name, error)
+                self._unsent.append(lines)
+            elif lines:
+                self._send_again()
+        self._send_again()
+        if error := _error_of(self._tracker.close):
+            log.warning("The run in %s couldn't be marked as ended (%s).", self._name, error)
+
+    def _send_again(self) -> None:
+        """Once each, so that a batch which the server will never take holds up no other."""
+        errors = [error for lines in self._unsent if (error := _error_of(self._tracker.send, lines))]
+        self._unsent.clear()
+        if errors:
+            log.warning("%s didn't take some steps (%s). metrics.jsonl has them all.", self._name, errors[0])
+
+
+def _error_of(call: Callable[..., None], *arguments: Any) -> Exception | None:
+    try:
+        call(*arguments)
+    except Exception as error:  # the libraries' errors share no base
+        return error
+    return None
 
 
 @contextmanager

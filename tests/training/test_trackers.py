@@ -3,10 +3,11 @@
 import json
 import struct
 import sys
-from threading import Event
+from threading import Event, Semaphore
 
 import pytest
 
+from megabpdec.config.loading import load_config
 from megabpdec.training import trackers
 
 
@@ -27,13 +28,67 @@ def test_a_stuck_then_broken_tracker_neither_blocks_nor_ends_the_run(monkeypatch
             assert released.wait(10)
             raise ConnectionError("gone")
 
+        def close(self):
+            pass
+
     monkeypatch.setattr(trackers.log, "warning", lambda text, *values: warnings.append(text % values))
     courier = trackers.Courier("mlflow", Broken())
     for step in range(100):
         courier.add(step, {"loss": 1.0})
     released.set()
     courier.close()
-    assert warnings == ["mlflow gets no more steps from this job (gone). metrics.jsonl has them all."]
+    assert warnings == [
+        "Sending to mlflow failed (gone). The steps will be sent again.",
+        "mlflow didn't take some steps (gone). metrics.jsonl has them all.",
+    ]
+
+
+def test_tracking_goes_on_after_an_outage_and_after_a_step_that_is_never_taken():
+    tried, taken = Semaphore(0), []
+
+    class Flaky:
+        outage = 2
+
+        def send(self, lines):
+            self.outage -= 1
+            tried.release()
+            if self.outage >= 0 or lines[0][0] == 1:
+                raise ConnectionError("gone")
+            taken.extend(step for step, _ in lines)
+
+        def close(self):
+            taken.append("closed")
+
+    courier = trackers.Courier("mlflow", Flaky())
+    for step in range(1, 6):
+        courier.add(step, {"loss": 1.0})
+        assert step > 3 or tried.acquire(timeout=10)
+    courier.close()
+    assert taken.pop() == "closed" and sorted(taken) == [2, 3, 4, 5]
+
+
+def test_mlflow_takes_any_name_any_setting_and_any_number_of_steps(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlflow").as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    import mlflow
+
+    sources = ["wiki", "shard-*", "shard-?", "shard-_", "a/b", "a:b", "a", "../a", "/a", "a/", ".", "[ab]", "\udcff"]
+    sources += [letter * 300 + end for letter in "x東" for end in "12"]
+    names = ["valid_loss", *(f"valid_loss/{source}" for source in sources)]
+    shards = [f"/data/shard-{number:05}" for number in range(1000)]
+    config = load_config("tiny", [f"data.train=[{', '.join(shards)}]", f"run.dir={tmp_path}"])
+    with trackers.open_tracker("mlflow", config) as courier:
+        courier.add(0, {name: float(index) for index, name in enumerate(names)})
+        for step in range(1, 1101):
+            courier.add(step, {"loss": -1.0})
+    run = mlflow.get_run(mlflow.active_run().info.run_id)
+    mlflow.end_run()
+
+    assert sorted(run.data.metrics.values()) == [-1, *range(len(names))] and run.data.metrics["valid_loss:wiki"] == 1
+    assert len(mlflow.MlflowClient().get_metric_history(run.info.run_id, "loss")) == 1100
+    parts = [value for key, value in sorted(run.data.params.items()) if key.startswith("data.train")]
+    assert "".join(parts) == str(shards)
 
 
 def records_in(path):
