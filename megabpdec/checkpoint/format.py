@@ -1,13 +1,17 @@
 """One checkpoint on disk: its record, its tensors and their checksums. docs/formats.md describes it."""
 
-from collections.abc import Iterable
+import fcntl
+import os
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save_file
 from torch import Tensor
 
 from megabpdec.checkpoint.provenance import Provenance
@@ -15,7 +19,7 @@ from megabpdec.config import Config
 from megabpdec.config.upgrade import sections_from_version_1
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.errors import UserError
-from megabpdec.files import checksum, make_readable
+from megabpdec.files import checksum, make_readable, read_json
 from megabpdec.model.architecture import Architecture
 from megabpdec.parallel.optimizer import MOMENTS
 from megabpdec.stored import Format
@@ -24,6 +28,7 @@ FORMAT = Format("checkpoint", 2, (lambda old: old | {"config": sections_from_ver
 RECORD = "checkpoint.json"
 CHECKSUMS = "checksums.sha256"
 TOKENIZER = "tokenizer"
+TOKENIZER_FILES = [f"{TOKENIZER}/tokenizer.json", f"{TOKENIZER}/tokenizer_config.json"]
 WEIGHTS = "weights"
 CARRIED = "carried.safetensors"  # the source model's tensors that this run doesn't train
 
@@ -35,6 +40,7 @@ class Progress(BaseModel):
     tokens: int = 0
     updates: int = 0  # steps that the optimizer has taken: skipped ones don't count, an earlier phase's may
     first_sample: int = 0  # of step 1; not 0 in a phase that goes on through an earlier one's data
+    phase_seed: int = 0  # added to run.seed for rows and masks, in a phase that must not repeat an earlier one's
     loss_scaler: dict[str, int | float] = {}
 
 
@@ -74,9 +80,46 @@ def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     make_readable(path)
 
 
+def _close(descriptors: dict[str, int]) -> None:
+    while descriptors:
+        os.close(descriptors.popitem()[1])
+
+
 class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._held: dict[str, int] = {}  # descriptors, by file
+        weakref.finalize(self, _close, self._held)
+
+    def hold(self, with_optimizer: bool) -> None:
+        """Keeps it readable while its run trains on and prunes, until `release`.
+
+        Pruning passes over a locked checkpoint. Where locks don't reach that job, open files outlive their names.
+        """
+        with self._missing_is_damage():
+            self._held[CHECKSUMS] = os.open(self.path / CHECKSUMS, os.O_RDONLY)
+            with suppress(OSError):  # the disk has no locks, or pruning has this one and the next lines will fail
+                fcntl.flock(self._held[CHECKSUMS], fcntl.LOCK_SH | fcntl.LOCK_NB)
+            for name in self.files(with_optimizer):
+                self._held[name] = os.open(self.path / name, os.O_RDONLY)
+        self.verify(TOKENIZER_FILES)
+        try:
+            self.tokenizer()  # now, since it is read by its path
+        except UserError:
+            with self._missing_is_damage():
+                (self.path / RECORD).stat()
+            raise
+
+    def release(self) -> None:
+        _close(self._held)
+
+    def _file(self, name: str) -> Path:
+        return Path(f"/proc/self/fd/{self._held[name]}") if name in self._held else self.path / name
+
+    def checksums(self) -> dict[str, str]:
+        """Of every file that we wrote, but for this list itself."""
+        lines = self._file(CHECKSUMS).read_text(errors="replace").splitlines()
+        return {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
 
     @cached_property
     def record(self) -> Record:
@@ -91,41 +134,50 @@ class Checkpoint:
         """The files that a reader will need."""
         kinds = (WEIGHTS, *MOMENTS) if with_optimizer else (WEIGHTS,)
         ranks = sorted(set(self.record.writers.values()))
-        tokenizer = [f"{TOKENIZER}/tokenizer.json", f"{TOKENIZER}/tokenizer_config.json"]
-        return [tensor_file(kind, rank) for kind in kinds for rank in ranks] + tokenizer + [CARRIED] * self._carries
+        return (
+            [tensor_file(kind, rank) for kind in kinds for rank in ranks] + TOKENIZER_FILES + [CARRIED] * self._carries
+        )
 
     @property
     def _carries(self) -> bool:
         """By either sign, so that losing one of them counts as damage."""
-        return (self.path / CARRIED).exists() or CARRIED in (self.path / CHECKSUMS).read_text(errors="replace").split()
+        return (self.path / CARRIED).exists() or CARRIED in self.checksums()
 
     def verify(self, files: Iterable[str]) -> None:
-        try:
-            lines = (self.path / CHECKSUMS).read_text(errors="replace").splitlines()
-            expected = {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
+        with self._missing_is_damage():
+            expected = self.checksums()
             for name in files:
-                if checksum(self.path / name) != expected.get(name):
+                if checksum(self._file(name)) != expected.get(name):
                     raise DamageError(f"The checkpoint {self.path} is damaged: {name} doesn't match its checksum.")
+
+    @contextmanager
+    def _missing_is_damage(self) -> Iterator[None]:
+        try:
+            yield
         except FileNotFoundError as error:
             missing = Path(error.filename).name
             raise DamageError(f"The checkpoint {self.path} is damaged: {missing} is missing.") from None
 
     def read(self, name: str, kind: str = WEIGHTS) -> Tensor:
-        with safe_open(self.path / tensor_file(kind, self.record.writers[name]), "pt") as file:
+        # Not mapped, or each tensor would keep a map of the whole file.
+        with safe_open(self._file(tensor_file(kind, self.record.writers[name])), "pt", backend="pread") as file:
             return file.get_tensor(name)
 
     def carried(self) -> dict[str, Tensor]:
-        # Copied, since a run keeps them for longer than it keeps this checkpoint.
-        return {name: t.clone() for name, t in load_file(self.path / CARRIED).items()} if self._carries else {}
+        return load(self._file(CARRIED).read_bytes()) if self._carries else {}
 
     def tokenizer(self) -> Tokenizer:
+        return self._tokenizer
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
         return load_tokenizer(str(self.path / TOKENIZER))
 
     def describe(self) -> dict[str, Any]:
         record = self.record
         return {
             "checkpoint": str(self.path),
-            "version": FORMAT.version,
+            "version": read_json(self.path / RECORD)["version"],
             "step": record.progress.step,
             "tokens": record.progress.tokens,
             "family": record.architecture.family,

@@ -16,6 +16,8 @@ from megabpdec.errors import UserError
 
 PRESETS = Path(str(resources.files("megabpdec.presets")))
 DEFAULTS = Config().flat()
+RESOLVED = "config.resolved.yaml"
+SIGNS_OF_A_RUN = ("status.json", "checkpoints")
 
 Settings = dict[str, Any]  # by dotted key
 Schema = TypeVar("Schema", bound=Section)
@@ -27,15 +29,22 @@ def preset_names() -> list[str]:
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     from_presets, from_user = _read_layers(name, Path(), depth=0)
-    from_user |= dict(map(parse_override, overrides))
+    from_command = dict(map(parse_override, overrides))
+    from_user |= from_command
     if from_user.get("model.init_from"):  # its shape replaces a preset's; the user's own is checked against it
         for key in SHAPE_KEYS:
             from_presets.pop(f"model.{key}", None)
-    return validated(Config, {"run.dir": _default_folder(name)} | from_presets | from_user).with_given(from_user)
+    settings = from_presets | from_user
+    if settings.get("run.dir") is None:
+        settings["run.dir"] = _default_folder(Path(name).expanduser())
+    # A resumed run keeps more checkpoints than its file says, if an earlier command asked for that.
+    return validated(Config, settings).with_given(from_user.keys() - {"checkpoint.keep"} | from_command.keys())
 
 
-def _default_folder(name: str) -> str:
-    return f"runs/{Path(name).stem}"
+def _default_folder(config: Path) -> str:
+    """A run's own record of its settings stands for the folder that it is in now."""
+    is_in_a_run = config.name == RESOLVED and any(config.with_name(sign).exists() for sign in SIGNS_OF_A_RUN)
+    return str(config.parent) if is_in_a_run else f"runs/{config.stem}"
 
 
 def validated(schema: type[Schema], settings: Mapping[str, Any]) -> Schema:
@@ -59,7 +68,10 @@ def _read_layers(name: str, beside: Path, depth: int) -> tuple[Settings, Setting
     if not isinstance(parent, str | None):
         raise UserError(f"{path}: `extends` takes one preset or file.")
     from_presets, from_user = _read_layers(parent, path.parent, depth + 1) if parent else ({}, {})
-    (from_presets if is_preset else from_user).update(_flatten(content, path))
+    settings = _flatten(content, path)
+    if path.name == RESOLVED:  # earlier releases wrote the run's folder there, and this may be a copy
+        settings.pop("run.dir", None)
+    (from_presets if is_preset else from_user).update(settings)
     return from_presets, from_user
 
 

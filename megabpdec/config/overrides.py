@@ -1,9 +1,10 @@
 """Settings as `key=value` words, and what differs between two sets of them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from megabpdec.config.loading import validated
 from megabpdec.config.schema import Config, DecoderConfig, ObjectiveConfig
 
 
@@ -12,7 +13,7 @@ def as_override(key: str, value: Any) -> str:
 
 
 def as_overrides(config: Config) -> list[str]:
-    """Those that make this config of an empty one, but for `run.dir`."""
+    """Those that make this config of an empty one, but for `run.dir`. A default counts if the user gave it."""
     kinds = {
         "objective": ObjectiveConfig(kind=config.objective.kind),
         "decoder": DecoderConfig(kind=config.decoder.kind),
@@ -20,15 +21,27 @@ def as_overrides(config: Config) -> list[str]:
     usual = Config().flat()
     defaults = Config().model_copy(update=kinds).flat()  # some follow the kind
     defaults |= {key: usual[key] for key in ("objective.kind", "decoder.kind")}
+    given = config.given
     return [
-        as_override(key, value) for key, value in config.flat().items() if value != defaults[key] and key != "run.dir"
+        as_override(key, value)
+        for key, value in config.flat().items()
+        if (value != defaults[key] or key in given) and key != "run.dir"
     ]
+
+
+def with_stored(config: Config, stored: Mapping[str, Any], keys: Collection[str]) -> Config:
+    """With the stored values of these keys. Equal ones are taken too, since a 1.0 of version 1 was one step."""
+    now = config.flat()
+    taken = {key: stored[key] for key in now.keys() & stored.keys() if key in keys or _same(now[key], stored[key])}
+    return validated(Config, now | taken).with_given(config.given)
+
+
+def _same(one: Any, other: Any) -> bool:
+    return one == other and (not isinstance(one, dict) or list(one) == list(other))
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
     """Words for each key that both have and that differs. Order counts, since a mixture deals its rows by it."""
     return {
-        key: f"{key} (was {old[key]}, now {now})"
-        for key, now in new.items()
-        if key in old and (old[key] != now or (isinstance(now, dict) and list(old[key]) != list(now)))
+        key: f"{key} (was {old[key]}, now {now})" for key, now in new.items() if key in old and not _same(old[key], now)
     }

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 # What a run did before there was a key for it.
-BEFORE_THE_KEY = {"data.split_by": "end", "objective.handover": 0, "objective.handover_every": 0}
+BEFORE_THE_KEY = {"data.split_by": "end", "objective.handover": 0}
 
 
 def from_version_1(settings: Mapping[str, Any]) -> dict[str, Any]:

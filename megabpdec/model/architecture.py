@@ -37,16 +37,20 @@ class Architecture:
     rotary_base: float = 10_000.0
     decoder_kind: DecoderKind = "bpdec"
     has_pair_head: bool = False
+    # In the pre-LN families. A new decoder over a trained encoder has none, since its input has had that norm already.
+    has_decoder_norm: bool = True
     # The class of a user's own decoder layer. It is never written or read, so no checkpoint can name code to run.
     own_decoder: Annotated[Any, Field(exclude=True), BeforeValidator(lambda _: None)] = None
 
     def encoder_only(self) -> Self:
-        return replace(self, decoder_layers=0, decoder_kind="bpdec", has_pair_head=False, own_decoder=None)
+        return replace(
+            self, decoder_layers=0, decoder_kind="bpdec", has_pair_head=False, has_decoder_norm=True, own_decoder=None
+        )
 
     def with_constants_of(self, saved: Self) -> Self:
         """What no setting decides must not change under a run, whatever a later release would choose."""
         constants = ("position_offset", "token_types", "norm_eps", "activation", "head_activation", "rotary_base")
-        return replace(self, **{name: getattr(saved, name) for name in constants})
+        return replace(self, **{name: getattr(saved, name) for name in (*constants, "has_decoder_norm")})
 
     @property
     def decoder_blocks(self) -> int:
@@ -111,6 +115,9 @@ def continued_architecture(config: Config, source: Architecture, name: str) -> A
                 f"model.{key} is {getattr(config.model, key)}, but {name} has {getattr(source, key)}. "
                 f"Remove model.{key}: model.init_from sets it."
             )
+    if "decoder" not in config.model.init_with:
+        starts_as_identity = source.norm_first and config.decoder.kind == "bpdec" and config.decoder.layers > 0
+        source = replace(source, has_decoder_norm=not starts_as_identity)
     return _checked(_for_pretraining(source, config), config)
 
 

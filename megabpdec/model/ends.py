@@ -54,7 +54,8 @@ class Head(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
-        self.decoder_norm = norm(architecture, present=architecture.norm_first and architecture.decoder_blocks > 0)
+        has_norm = architecture.norm_first and architecture.decoder_blocks > 0 and architecture.has_decoder_norm
+        self.decoder_norm = norm(architecture, present=has_norm)
         self.mix = Mix()
         self.dense = Linear(architecture.hidden, architecture.hidden, bias=not architecture.is_modern)
         self.norm = norm(architecture)

@@ -55,20 +55,17 @@ def with_fresh_decoder(encoder: Weights, architecture: Architecture, seed: int) 
     fresh = random_weights(architecture, seed)
     if architecture.decoder_kind != "bpdec":
         return lambda name: fresh(name) if in_decoder(name) else encoder(name)
-    if architecture.norm_first:
-        encoder_norm, decoder_norm = "encoder_end.norm", "head.decoder_norm"
-    else:
-        encoder_norm = f"encoder.{architecture.layers - 1}.mlp_norm"
-        decoder_norm = f"decoder.{architecture.decoder_layers - 1}.mlp_norm"
+    encoder_norm = f"encoder.{architecture.layers - 1}.mlp_norm"
+    decoder_norm = f"decoder.{architecture.decoder_layers - 1}.mlp_norm"
 
     def read(name: str) -> Tensor:
         module, _, kind = name.rpartition(".")
         if not in_decoder(name):
             return encoder(name)
-        if module == decoder_norm:
-            return encoder(f"{encoder_norm}.{kind}")
         # Post-LN blocks normalise whatever passes, which only leaves alone what has no gain or bias.
         # So the first sublayer takes the encoder's off, and the decoder's last norm puts them back.
+        if module == decoder_norm and not architecture.norm_first:
+            return encoder(f"{encoder_norm}.{kind}")
         if name == "decoder.0.attention.output.bias" and not architecture.norm_first:
             return -encoder(f"{encoder_norm}.bias")
         if name == "decoder.0.attention_norm.weight" and not architecture.norm_first:

@@ -25,7 +25,7 @@ class Objective:
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         self._config, self._members = config, list(config.objective.members.values())
         self._drafter = Drafter(config, tokenizer, with_words=any(map(needs_words, self._members)))
-        self.terms = self._drafter.terms
+        self.terms, self.hides_keys = self._drafter.terms, config.objective.hides_keys
         self._adders = [adder(member, config, tokenizer) for member in self._members]
         self._modes = [mode_id(member, tokenizer) for member in self._members]
         total = sum(member.share for member in self._members)

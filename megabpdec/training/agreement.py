@@ -15,7 +15,7 @@ def check_ranks_agree(run: Run, precision: str, kernel: str, world: World) -> No
     facts = {key: value for key, value in run.config.flat().items() if key not in COMPARED_BY_CONTENT} | {
         "the training data": run.corpus.identity,
         "the validation data": run.held_out and run.held_out.identity,
-        "the tokenizer": run.tokenizer.fingerprint,
+        "the tokenizer": (run.tokenizer.fingerprint, run.tokenizer.roles),
         "the precision": precision,
     }
     everyone = world.exchange((facts, kernel))

@@ -7,18 +7,40 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from megabpdec.checkpoint.format import RECORD
 from megabpdec.checkpoint.history import History
 from megabpdec.errors import UserError
 from megabpdec.locks import take_lock
 from megabpdec.parallel.world import World
+from megabpdec.training.status import CONFIG, LOG, STATUS
 
 LOCK = ".lock"
+BESIDE_A_RUN = (".yaml", ".yml", ".sh", ".sbatch", ".slurm", ".log", ".out", ".err")
 SECONDS_TO_APPEAR = 60  # network disks show a new file late
 SECONDS_FOR_A_LEASE = 180  # and keep a crashed machine's lock until its lease runs out
 
 
 def holds_a_run(folder: Path) -> bool:
-    return (folder / LOCK).exists() or bool(History(folder).steps())
+    """By what only we write. Other trainers have `checkpoints` and `status.json` too."""
+    history = History(folder)
+    stamped = [folder / STATUS, *(history.path(step) / RECORD for step in history.steps())]
+    return any(path.is_file() and b'"megabpdec-' in _opening(path) for path in stamped)
+
+
+def _opening(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(100)
+
+
+def require_unused(folder: Path) -> None:
+    """For a new run. What a user or a scheduler puts there to start one may stay, since we never write to it."""
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"run.dir={folder} is a file. Choose a new or empty folder.")
+    for path in sorted(folder.glob("[!.]*")):
+        is_harmless = path.suffix in BESIDE_A_RUN and path.name not in (CONFIG, LOG) and path.is_file()
+        is_empty = path.name == "lost+found" or not (any(path.iterdir()) if path.is_dir() else path.lstat().st_size)
+        if not is_harmless and not is_empty and not holds_a_run(folder):  # which another job may just have begun
+            raise UserError(f"run.dir={folder} holds {path.name}, and isn't a run's folder. Choose a new or empty one.")
 
 
 @contextmanager

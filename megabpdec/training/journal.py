@@ -18,7 +18,7 @@ from megabpdec.config import Config
 from megabpdec.files import atomic, sync
 from megabpdec.logs import log_to_file
 from megabpdec.training.board import open_board
-from megabpdec.training.status import CONFIG, METRICS
+from megabpdec.training.status import CONFIG, FIRST_VALIDATION, LOG, METRICS
 from megabpdec.training.trackers import open_tracker
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,9 @@ class Journal:
     def record(self, metrics: Metrics) -> None:
         pass
 
+    def record_start(self, validation: Metrics) -> None:
+        pass
+
     def flush(self) -> None:
         pass
 
@@ -42,12 +45,13 @@ class MainJournal(Journal):
         folder = Path(config.run.dir)
         with atomic(folder / CONFIG) as draft:
             settings = config.model_dump(mode="json")
+            settings["run"]["dir"] = None  # or a copy of this file would train in this folder
             draft.write_bytes(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, encoding="utf-8"))
-        closing.enter_context(log_to_file(folder / "train.log"))
+        closing.enter_context(log_to_file(folder / LOG))
         self._path = folder / METRICS
         _set_aside_after(self._path, done)
         self._lines = closing.enter_context(self._path.open("a", buffering=1))
-        board = closing.enter_context(open_board(folder / "tensorboard", first_step=done + 1))
+        board = closing.enter_context(open_board(folder / "tensorboard", first_step=done + 1 if done else 0))
         self._copies = [closing.enter_context(open_tracker(name, config)).add for name in config.run.track]
         self._copies.append(board.add)
 
@@ -60,10 +64,7 @@ class MainJournal(Journal):
 
     def record(self, metrics: Metrics) -> None:
         step = int(metrics["step"])
-        finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
-        self._lines.write(json.dumps(dict.fromkeys(metrics) | finite) + "\n")  # JSON has null, but no NaN
-        for add in self._copies:
-            add(step, {name: value for name, value in finite.items() if name != "step"})
+        self._lines.write(_as_line(metrics))
 
         self._times.append(now := time.monotonic())
         left = timedelta(seconds=round((now - self._times[0]) / (len(self._times) - 1) * (self._last - step)))
@@ -73,6 +74,19 @@ class MainJournal(Journal):
         if now >= self._next_line or step == self._last:
             self._next_line = now + SECONDS_BETWEEN_LINES
             log.info(status, extra={"is_on_screen": not self._bar.disable})
+        self._pass_on(step, metrics)
+
+    def record_start(self, validation: Metrics) -> None:
+        """In a file of its own, since metrics.jsonl has one line for each step."""
+        with atomic(self._path.with_name(FIRST_VALIDATION)) as draft:
+            draft.write_text(_as_line({"step": 0} | validation))
+        self._pass_on(0, validation)
+        self._times[0] = time.monotonic()  # so that the time left doesn't count it as part of a step
+
+    def _pass_on(self, step: int, metrics: Metrics) -> None:
+        finite = {name: value for name, value in metrics.items() if math.isfinite(value) and name != "step"}
+        for add in self._copies:
+            add(step, finite)
         if validation := [f"{name} {value:.4f}" for name, value in finite.items() if name.startswith("valid_")]:
             log.info("step %d  %s", step, "  ".join(validation))
 
@@ -85,6 +99,11 @@ class MainJournal(Journal):
 def open_journal(config: Config, done: int, last: int, is_main: bool) -> Iterator[Journal]:
     with ExitStack() as closing:
         yield MainJournal(config, done, last, closing) if is_main else Journal()
+
+
+def _as_line(metrics: Metrics) -> str:
+    """JSON has null, but no NaN."""
+    return json.dumps({name: value if math.isfinite(value) else None for name, value in metrics.items()}) + "\n"
 
 
 def _set_aside_after(path: Path, step: int) -> None:

@@ -40,9 +40,11 @@ class Dealer:
         mine, size = samples[self.rank :: self.ranks], self.micro_batch
         return [mine[index * size : (index + 1) * size] for index in range(self.count(len(samples)))]
 
-    def batches(self, samples: range, corpus: Corpus, objective: Objective, step: int | None = None) -> list[Batch]:
+    def batches(
+        self, samples: range, corpus: Corpus, objective: Objective, step: int | None = None, as_exported: bool = False
+    ) -> list[Batch]:
         capacity = Capacity(self.micro_batch if self.fixed_shapes else 0, self.multiple)
-        return [objective(corpus.rows(np.array(part)), capacity, step) for part in self.share(samples)]
+        return [objective(corpus.rows(np.array(part)), capacity, step, as_exported) for part in self.share(samples)]
 
 
 def prefetched(build: Callable[[int], T], steps: Iterable[int], ahead: int = 2) -> Iterator[T]:

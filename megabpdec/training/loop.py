@@ -11,7 +11,7 @@ from megabpdec.config import Config
 from megabpdec.parallel.world import SharedError, World
 from megabpdec.training.agreement import check_ranks_agree
 from megabpdec.training.checks import checked_run
-from megabpdec.training.exhaustion import explain_exhaustion
+from megabpdec.training.exhaustion import check_it_can_fit, explain_exhaustion
 from megabpdec.training.folder import claim_folder, holds_a_run
 from megabpdec.training.hardware import Kernel, choose_kernel, choose_precision
 from megabpdec.training.journal import Journal, open_journal
@@ -39,7 +39,8 @@ def train(config: Config, world: World, requests: Requests, watchdog: Watchdog) 
         if existed := world.exchange(holds_a_run(folder))[0]:
             held.enter_context(claim_folder(folder, world))
         run, precision, kernel = _check_everything(config, world)
-        held.enter_context(explain_exhaustion(run.config, world))  # which has a resumed run's own micro-batch
+        config = run.config  # with the settings that a resumed run keeps
+        held.enter_context(explain_exhaustion(config, world))
         if not existed:
             held.enter_context(claim_folder(folder, world, is_new=True))
         done, last = run.start.progress.step, min(config.train.steps, config.run.stop_step or config.train.steps)
@@ -52,7 +53,9 @@ def train(config: Config, world: World, requests: Requests, watchdog: Watchdog) 
             if world.is_main:
                 write_status(folder, Status("running", done))
 
-        trainer = Trainer(run, world, precision, with_tiles_of_run(kernel, run, precision, world))
+        kernel = with_tiles_of_run(kernel, run, precision, world)
+        with explain_exhaustion(config, world, building=run.architecture):
+            trainer = Trainer(run, world, precision, kernel)
         watchdog.follow(trainer.engine)
         if reason := reason_in(_share(world, requests.noticed())()):  # the first step can be long, too
             return _end(config, world, done, reason)
@@ -61,6 +64,9 @@ def train(config: Config, world: World, requests: Requests, watchdog: Watchdog) 
             if world.is_main:
                 History(folder).go_back_to(done)
         trainer.announce()
+        if done == 0 and run.held_out and config.train.validate_every:
+            with watchdog.patiently():
+                journal.record_start(trainer.validate())
         return _end(config, world, *take_steps(trainer, range(done + 1, last + 1), journal, requests, watchdog))
 
 
@@ -146,11 +152,11 @@ def _check_everything(config: Config, world: World) -> tuple[Run, str, Kernel]:
     with world.together():
         check_trackers(config)
         run = checked_run(config, world, world.nodes)
+        config = run.config
+        check_it_can_fit(config, run.architecture, world)
         precision, head_size = choose_precision(config.train.precision, world.device), run.architecture.head_size
         kernel = choose_kernel(config.model.kernels, world.device, head_size, precision, config.model.dropout)
         check_ranks_agree(run, precision, kernel.name, world)
-    if config.optimizer.warmup > config.train.steps:
-        log.warning("optimizer.warmup is longer than train.steps, so the rate never reaches optimizer.lr.")
     return run, precision, kernel
 
 

@@ -3,10 +3,6 @@
 import math
 from typing import NamedTuple
 
-import psutil
-import torch
-
-from megabpdec.cgroups import memory_limits
 from megabpdec.config import Config
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
@@ -14,7 +10,7 @@ from megabpdec.objectives.sizes import row_sizes
 from megabpdec.parallel.memory import stages_of
 from megabpdec.parallel.room import GIB, most_rows, needed, usable
 from megabpdec.parallel.world import World
-from megabpdec.training.exhaustion import remedies
+from megabpdec.training.exhaustion import device_memory, remedies
 
 MICRO_BATCHES_PER_STAGE = 4  # so that a pipeline idles for less than a fifth of a step
 MOST_ELEMENTS = 2**31 - 1  # in one tensor. Past this, GPU kernels need 64-bit indices, which not all have
@@ -31,7 +27,7 @@ def choose_micro_batch(config: Config, architecture: Architecture, world: World,
     requested = config.train.micro_batch_on(on_gpu)
     if requested != "auto":
         return MicroBatch(requested)
-    total = min(world.exchange(_memory_of_rank(world)))
+    total = min(world.exchange(device_memory(world)))
     room, stages = usable(total, on_gpu), stages_of(config, architecture, world.size, precision, on_gpu)
     most, limit = math.ceil(config.train.global_batch / stages[0].data_ranks), "all of its rows"
     if pipeline > 1:
@@ -57,9 +53,3 @@ def most_indexable_rows(config: Config, architecture: Architecture) -> int:
     up = architecture.mlp * (2 if architecture.is_modern else 1)
     width = max(max(3 * architecture.hidden, up) // config.parallel.tensor, architecture.hidden)
     return max(1, MOST_ELEMENTS // (max(row_sizes(config)) * width))
-
-
-def _memory_of_rank(world: World) -> float:
-    if world.device.type == "cuda":
-        return torch.cuda.get_device_properties(world.device).total_memory
-    return min([psutil.virtual_memory().total, *memory_limits()]) / world.nodes.count(world.nodes[world.rank])

@@ -2,15 +2,18 @@
 
 import logging
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from torch import Tensor
 
-from megabpdec.checkpoint.format import Progress
+from megabpdec.checkpoint.format import Checkpoint, Progress, Record
+from megabpdec.checkpoint.history import is_checkpoint
 from megabpdec.config import Config
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.data.corpus import Corpus
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
+from megabpdec.model.seeds import name_hash
 from megabpdec.model.weights import Weights, in_decoder, random_weights, shapes, with_fresh_decoder
 from megabpdec.objectives.sizes import reading_of
 from megabpdec.training.schedule import samples_of
@@ -27,6 +30,7 @@ class Start:
     progress: Progress = field(default_factory=Progress)
     moments: dict[str, Weights] = field(default_factory=dict)
     carried: dict[str, Tensor] = field(default_factory=dict)  # never trained, and saved with every checkpoint
+    checkpoint: Checkpoint | None = None  # that they are read from, if it is held until they have been
 
 
 def resumed_start(own: Pretrained, progress: Progress, architecture: Architecture) -> Start:
@@ -84,17 +88,49 @@ def first_start(config: Config, architecture: Architecture, corpus: Corpus, sour
             raise UserError("A new pair head has no optimizer state. Remove `optimizer` from model.init_with.")
         moments = source.moments
         progress.updates, progress.loss_scaler = record.progress.updates, record.progress.loss_scaler
-    if "data" in wanted:
-        before, now = record.config.flat(), config.flat()
-        changed = [key for key in ORDER_OF_ROWS if before[key] != now[key]]
-        if reading_of(record.config)[:2] != reading_of(config)[:2]:
-            changed.append("the room that the objective keeps in a row")
-        if record.data != corpus.identity:
-            changed.append("data.train")
-        if changed:
-            raise UserError(
-                f"The place in the data can't carry over from {source.name}, because {' and '.join(changed)} changed. "
-                "Remove `data` from model.init_with."
-            )
+    if not (changed := _changes_to_the_order(record, config, corpus)):
         progress.first_sample = samples_of(record.config, record.progress.first_sample, record.progress.step).stop
-    return Start(f"the {', '.join(['encoder', *wanted])} of {source.name}", read, progress, moments, carried)
+        progress.phase_seed, wanted = record.progress.phase_seed, [*dict.fromkeys([*wanted, "data"])]
+    elif "data" in wanted:
+        raise UserError(
+            f"The place in the data can't carry over from {source.name}, because {' and '.join(changed)} changed. "
+            "Remove `data` from model.init_with."
+        )
+    else:
+        progress.phase_seed = _phase_seed(source)
+    description = f"the {', '.join(['encoder', *wanted])} of {source.name}"
+    return Start(description, read, progress, moments, carried, source.checkpoint)
+
+
+def _changes_to_the_order(earlier: Record, config: Config, corpus: Corpus) -> list[str]:
+    before, now = earlier.config.flat(), config.flat()
+    changed = [key for key in ORDER_OF_ROWS if before[key] != now[key]]
+    if reading_of(earlier.config)[:2] != reading_of(config)[:2]:
+        changed.append("the room that the objective keeps in a row")
+    return changed if corpus.matches(earlier.data) else [*changed, "data.train"]
+
+
+def _phase_seed(source: Pretrained) -> int:
+    """Of its weights, so that no phase in a chain has the order and the masks of one before it."""
+    return name_hash(str(source.read("encoder.0.mlp.up.weight")[0].tolist()))
+
+
+def with_split_of(source: Pretrained, config: Config) -> Config:
+    """A later phase holds out the documents that the earlier one did, whatever the default has become."""
+    earlier = source.checkpoint.record.config.data if source.checkpoint else None
+    if not earlier or not earlier.split or "data.split_by" in config.given:
+        return config
+    return config.updated("data", split_by=earlier.split_by)
+
+
+def check_finished(source: Pretrained, config: Config) -> None:
+    """A run's folder stands for its end. A step or a checkpoint that is named is taken as it is."""
+    if not source.checkpoint or config.model.init_step or is_checkpoint(Path(str(config.model.init_from))):
+        return
+    step, earlier = source.checkpoint.record.progress.step, source.checkpoint.record.config
+    if step >= earlier.train.steps:
+        return
+    fact = f"model.init_from={config.model.init_from} is unfinished, at step {step} of {earlier.train.steps}"
+    if step != earlier.run.stop_step:
+        raise UserError(f"{fact}. Let it finish, or set model.init_step={step} to start from there.")
+    log.warning("%s, where its run.stop_step ended it. This run starts from there.", fact)

@@ -1,4 +1,4 @@
-"""Which checkpoint a run goes on from, and whether its new settings allow that."""
+"""Which checkpoint a run goes on from, which settings it keeps, and whether its new ones allow that."""
 
 import logging
 from pathlib import Path
@@ -6,9 +6,12 @@ from pathlib import Path
 from megabpdec.checkpoint.format import Checkpoint, Record
 from megabpdec.checkpoint.history import History
 from megabpdec.config import Config
-from megabpdec.config.overrides import changes
+from megabpdec.config.overrides import as_override, changes, with_stored
+from megabpdec.data.corpus import validation_corpus
 from megabpdec.errors import UserError
+from megabpdec.objectives.sizes import reading_of
 from megabpdec.parallel.world import World
+from megabpdec.training.run import Run, tokenizer_difference
 
 log = logging.getLogger(__name__)
 
@@ -24,14 +27,16 @@ FIXED = (
     "optimizer.name",
     "run.seed",
 )
-FREE = ("model.kernels",)
-ANNOUNCED = ("train.steps", "train.precision", "optimizer.")
+ANNOUNCED = ("train.steps", "train.precision", "train.validate_rows", "optimizer.", "objective.handover")
+FREE = ("model.kernels", "objective.handover")
+# These come from the checkpoint unless the user sets them. An override may have been forgotten, or a default changed.
+KEPT = (*ANNOUNCED, "train.micro_batch", "data.split_by", "checkpoint.")
 
 
 def checkpoint_to_resume(config: Config, world: World) -> Checkpoint | None:
     """The newest whole one from before any newly skipped steps."""
     newest = None
-    for checkpoint in History(Path(config.run.dir)).whole(world, with_optimizer=True, notes_damage=True):
+    for checkpoint in History(Path(config.run.dir)).whole(world):
         newest, record = newest or checkpoint, checkpoint.record
         trained_on_unwanted_data = _skips_behind(config, record) - _skips_behind(record.config, record)
         if not trained_on_unwanted_data:
@@ -44,32 +49,60 @@ def checkpoint_to_resume(config: Config, world: World) -> Checkpoint | None:
     return None
 
 
-def with_micro_batch_of(before: Record, config: Config) -> Config:
-    """Unless it is set anew. Another would change the rounding, and a default may have changed since."""
-    if config.train.micro_batch or not (kept := before.config.train.micro_batch):
-        return config
-    log.info("Resuming with the checkpoint's train.micro_batch=%s.", kept)
-    return config.updated("train", micro_batch=kept)
+def with_settings_of(before: Record, config: Config) -> Config:
+    stored, now = before.config.flat(), config.flat()
+    keys = {key for key in stored if key.startswith(KEPT)} - config.given
+    if "checkpoint.keep" in keys and _keeps_more(config, before.config):
+        keys.remove("checkpoint.keep")
+    if kept := [as_override(key, stored[key]) for key in stored if key in keys and stored[key] != now[key]]:
+        log.info("Resuming with the run's own %s. To change one, give it on the command line.", " ".join(kept))
+    return with_stored(config, stored, keys)
 
 
-def check_same_run(before: Record, now: Record) -> None:
-    changed = changes(before.config.flat(), now.config.flat())
-    refused = [text for key, text in changed.items() if key.startswith(FIXED) and key not in FREE]
-    forgotten_skips = _skips_behind(before.config, before) - _skips_behind(now.config, before)
+def _keeps_more(config: Config, other: Config) -> bool:
+    """A config file can raise `checkpoint.keep`. Lowering it deletes checkpoints, so that takes an override."""
+    keep, theirs = config.checkpoint.keep, other.checkpoint.keep
+    return theirs is not None and (keep is None or keep > theirs)
+
+
+def check_same_run(resumed: Checkpoint, run: Run) -> None:
+    before, config = resumed.record, run.config
+    changed = changes(before.config.flat(), config.flat())
+    refused = [text for key, text in changed.items() if key.startswith(FIXED) and not key.startswith(FREE)]
+    forgotten_skips = _skips_behind(before.config, before) - _skips_behind(config, before)
     if forgotten_skips:
         refused.append(changed["data.skip"])
-    if before.data != now.data:
-        refused.append(changed.get("data.split") or changed.get("data.train") or "data.train (its files have changed)")
-    if before.tokenizer != now.tokenizer:
-        refused.append(f"data.tokenizer (its fingerprint was {before.tokenizer}, now {now.tokenizer})")
+    split = changed.get("data.split") or changed.get("data.split_by")
+    if not run.corpus.matches(before.data):
+        refused.append(split or changed.get("data.train") or "data.train (its files have changed)")
+    elif (valid := _validation_data(before, run)) and not (run.held_out and run.held_out.matches(valid)):
+        refused.append(split or changed.get("data.valid") or "data.valid (its files have changed)")
+    if difference := tokenizer_difference(resumed.tokenizer(), run.tokenizer):
+        refused.append(f"data.tokenizer ({difference})")
     if refused:
         raise UserError(
-            f"{now.config.run.dir} holds a run with other settings: {'; '.join(refused)}. Restore them to resume, or "
+            f"{config.run.dir} holds a run with other settings: {'; '.join(refused)}. Restore them to resume, or "
             "choose another run.dir. To go on from this run's weights there, set model.init_from to it."
         )
     for key, text in changed.items():
         if key.startswith(ANNOUNCED):
             log.warning("Resuming with a changed setting: %s.", text)
+
+
+def _validation_data(before: Record, run: Run) -> list[str]:
+    """The identity of what the run has validated on. Version 1 recorded only paths, and files may have moved."""
+    if before.valid_data is not None:
+        return before.valid_data
+    data = before.config.data
+    if not data.valid or data.valid == run.config.data.valid:
+        return []
+    if not run.config.data.valid:
+        return ["unknown"]
+    try:
+        corpus = validation_corpus(data, run.tokenizer, reading_of(before.config))
+    except UserError:
+        return []
+    return corpus.identity if corpus else []
 
 
 def _skips_behind(config: Config, record: Record) -> set[tuple[int, int]]:

@@ -5,7 +5,6 @@ import time
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -73,8 +72,7 @@ class Saver:
         """Gives up an unfinished save, and the space that it took."""
         self._thread.shutdown(cancel_futures=True)
         if self._world.is_main:
-            with suppress(OSError):  # another rank may still be writing there
-                self._history.remove_drafts()
+            self._history.remove_drafts()
 
     def _is_routine(self, step: int, news: dict[str, bool]) -> bool:
         every = self._settings.every

@@ -4,11 +4,14 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from megabpdec.config.loading import RESOLVED
 from megabpdec.stored import Format
 
-CONFIG = "config.resolved.yaml"
+CONFIG = RESOLVED
+LOG = "train.log"
 METRICS = "metrics.jsonl"
 STATUS = "status.json"
+FIRST_VALIDATION = "validation.step0.json"
 FORMAT = Format("status", 1)
 LONGEST_LINE = 1 << 16
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from megabpdec.config import Config
 from megabpdec.model.cost import training_flops
 from megabpdec.model.network import Model
 from megabpdec.model.precision import DTYPES
@@ -39,6 +40,14 @@ class StepData(NamedTuple):
     counts: Callable[[], dict[str, float]]  # waits for those of all ranks
 
 
+def _handover(config: Config) -> str:
+    last, every = config.handover_steps, config.objective.handover_every
+    parts = [f"steps {last[0]:,} to {last[-1]:,}"] if last else []
+    if config.objective.handover and 0 < every < last.start:
+        parts.append(f"one in every {every} before" if last else f"one step in every {every}")
+    return f"{' and '.join(parts)}, with no key hidden and no decoder" if parts else "none"
+
+
 class Trainer:
     def __init__(self, run: Run, world: World, precision: str, kernel: Kernel) -> None:
         config, start = run.config, run.start
@@ -63,6 +72,8 @@ class Trainer:
             self.engine.load(start.weights)
             for moment, read in start.moments.items():
                 self.engine.load(read, moment)
+        if start.checkpoint:
+            start.checkpoint.release()
         set_updates(self.engine.zero.optimizer, start.progress.updates)
         self.engine.zero.loss_scaler = start.progress.loss_scaler
         if self._compilation.is_on:
@@ -134,6 +145,8 @@ class Trainer:
         encoder = sum(sizes.values()) - decoder
         yield "model", f"{run.architecture.family}, {encoder:,} parameters + {decoder:,} in the decoder"
         yield "objective", " + ".join(run.objective.terms.names)
+        if run.config.needs_handover:
+            yield "hand-over", _handover(run.config)
         for name, share, source in run.corpus.entries():
             epochs = share * train.steps * train.global_batch / source.size
             yield "data", f"{name}: {source.size:,} rows, {share:.1%} of samples, {epochs:.3g} epochs"

@@ -11,7 +11,7 @@ from megabpdec.training.loader import Dealer
 
 
 def validate(engine: Engine, dealer: Dealer, corpus: Corpus, objective: Objective, most_rows: int) -> dict[str, float]:
-    terms, totals, by_source = objective.terms, Counter[str](), {}
+    terms, totals, exported, by_source = objective.terms, Counter[str](), Counter[str](), {}
     names = [f"{loss}/{name}" for loss in ("loss", "encoder_loss") for name in terms.names]
     names += ["mask_loss", "mask_accuracy", "pair_accuracy"]
     for name, share, source in corpus.entries():
@@ -19,9 +19,13 @@ def validate(engine: Engine, dealer: Dealer, corpus: Corpus, objective: Objectiv
         sums = engine.evaluate(dealer.batches(range(rows), source, objective), names)
         by_source[f"valid_loss/{name}"] = _over_objectives("loss", sums, terms)
         totals.update(sums)
+        if objective.hides_keys:
+            sums = engine.evaluate(dealer.batches(range(rows), source, objective, as_exported=True), names)
+        exported.update(sums)
 
     means = {f"valid_{loss}": _over_objectives(loss, dict(totals), terms) for loss in ("loss", "encoder_loss")}
     means |= {f"valid_{name}": _mean(totals[name], totals["masks"]) for name in ("mask_loss", "mask_accuracy")}
+    means["valid_export_loss"] = _over_objectives("encoder_loss", dict(exported), terms)
     if len(terms.names) > 1:
         means |= {f"valid_loss_{n}": _mean(totals[f"loss/{n}"], totals[f"targets/{n}"]) for n in terms.names}
     if terms.pair:

@@ -60,9 +60,8 @@ class Config(Sections):
     @property
     def needs_handover(self) -> bool:
         """Whether the encoder and its head are trained otherwise than a stock class will run them."""
-        kinds = [member.kind for member in self.objective.members.values()]
-        hides = self.objective.hide != "none" and any(kind == "mlm" or is_own(kind) for kind in kinds)
-        return self.decoder.kind != "cross" and (hides or (self.decoder.layers > 0 and self.decoder.mix > 0))
+        reads_decoder = self.decoder.layers > 0 and self.decoder.mix > 0
+        return self.decoder.kind != "cross" and (self.objective.hides_keys or reads_decoder)
 
     @property
     def handover_steps(self) -> range:

@@ -123,6 +123,10 @@ class ObjectiveConfig(OneObjective):
     def is_masked_lm(self) -> bool:
         return all(member.kind == "mlm" for member in self.members.values())
 
+    @property
+    def hides_keys(self) -> bool:
+        return self.hide != "none" and any(m.kind == "mlm" or is_own(m.kind) for m in self.members.values())
+
     def overridden_keys(self) -> list[str]:
         """Those that are set for all members, and that none takes. In a resolved config, each has every key."""
         usual = OneObjective(kind=self.kind)

@@ -22,7 +22,8 @@ class CheckpointConfig(Section):
 
 class RunConfig(Section):
     dir: Annotated[str, Field(min_length=1)] = "runs/default"
-    """The run's folder, on a disk that all ranks share. By default `runs/` and the config's name."""
+    """The run's folder, on a disk that all ranks share. By default `runs/` and the config's name.
+    It must be new or empty, or hold this run."""
     seed: Annotated[int, Field(ge=0, lt=1 << 63), Integer] = 0
     """Decides the initial weights, the order of rows, masks and dropout."""
     stop_step: PositiveInt | None = None
