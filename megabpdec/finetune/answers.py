@@ -1,7 +1,9 @@
 """Extractive question answering, as BERT does it on SQuAD."""
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +17,10 @@ from megabpdec.files import write_json
 from megabpdec.finetune.encoding import Encoder
 from megabpdec.finetune.head import Example, Head, Row
 from megabpdec.finetune.metrics import Scores, answer_scores
+
+log = logging.getLogger(__name__)
+
+MAX_TRAINING_WINDOWS = 256  # of one question. The rest of a book would only teach that there is never an answer
 
 
 class Answer(NamedTuple):
@@ -47,6 +53,17 @@ class Answers(Head):
                 is_inside = len(span) and window.start <= span[0] and span[-1] < window.stop
                 target = span[[0, -1]] - window.start + inputs.text_at if is_inside else np.zeros(2, int)
                 yield Row(index, inputs, target, window)
+
+    def training_rows(self, rows: Iterable[Row]) -> Iterator[Row]:
+        cut = 0
+        for _, group in groupby(rows, lambda row: row.example):
+            windows = list(group)
+            answer = next((index for index, row in enumerate(windows) if row.target.any()), 0)
+            first = max(0, min(answer - MAX_TRAINING_WINDOWS // 2, len(windows) - MAX_TRAINING_WINDOWS))
+            cut += len(windows) > MAX_TRAINING_WINDOWS
+            yield from windows[first : first + MAX_TRAINING_WINDOWS]
+        if cut:
+            log.info(f"{cut:,} questions train on only the {MAX_TRAINING_WINDOWS} windows nearest to their answers.")
 
     def logits(self, output: Any) -> Tensor:
         return torch.stack([output.start_logits, output.end_logits], dim=-1)

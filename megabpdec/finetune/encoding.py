@@ -1,8 +1,10 @@
 """Texts to tokens that know their characters, and tokens to a model's inputs, in windows if they are long."""
 
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
@@ -11,7 +13,10 @@ import tokenizers
 
 from megabpdec.errors import UserError
 
-TEXTS_AT_ONCE = 4096
+# A tokenizer takes about 100 bytes for each character that it is given, so it gets long texts in pieces.
+PIECE = 1 << 15
+TEXTS_AT_ONCE = 64
+LAST_BREAK = re.compile(r".*\S(?= \S)", re.DOTALL)  # before a lone space, where no tokenizer joins characters
 
 
 class Inputs(NamedTuple):
@@ -27,7 +32,7 @@ class Tokens:
     starts: np.ndarray  # in characters, without the spaces around a token
     ends: np.ndarray
 
-    @property
+    @cached_property
     def is_written(self) -> np.ndarray:
         """False for a token that is only whitespace."""
         return self.ends > self.starts
@@ -51,6 +56,17 @@ class Window:
     owned: np.ndarray  # for each of its tokens: does no other window give it more context?
 
 
+def _pieces(text: str) -> Iterator[tuple[int, str]]:
+    """Each with its offset. They are cut between words, unless a whole piece has no space."""
+    start = 0
+    while len(text) - start > PIECE:
+        words = LAST_BREAK.match(text, start, start + PIECE)
+        stop = words.end() if words else start + PIECE
+        yield start, text[start:stop]
+        start = stop
+    yield start, text[start:]
+
+
 class Encoder:
     def __init__(self, backend: tokenizers.Tokenizer, seq_len: int, stride: int) -> None:
         self.backend, self.seq_len, self.stride = backend, seq_len, stride
@@ -72,18 +88,27 @@ class Encoder:
         return self.seq_len - len(self._layouts[texts]) + texts
 
     def ids(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
+        """Of each text's beginning, which is enough to overfill a row."""
         for at in range(0, len(texts), TEXTS_AT_ONCE):
-            for encoded in self.backend.encode_batch_fast(texts[at : at + TEXTS_AT_ONCE], add_special_tokens=False):
-                yield np.array(encoded.ids, np.int32)
+            pieces = [(piece for _, piece in _pieces(text)) for text in texts[at : at + TEXTS_AT_ONCE]]
+            firsts = self.backend.encode_batch_fast([next(each) for each in pieces], add_special_tokens=False)
+            for first, rest in zip(firsts, pieces, strict=True):
+                ids = first.ids
+                while len(ids) < self.seq_len and (piece := next(rest, "")):
+                    ids += self.backend.encode(piece, add_special_tokens=False).ids
+                yield np.array(ids, np.int32)
 
     def tokens(self, text: str) -> Tokens:
-        encoded = self.backend.encode(text, add_special_tokens=False)
-        spans = []
-        for start, end in encoded.offsets:  # tokenizers differ on whether a token holds the space before it
-            start = end - len(text[start:end].lstrip())
-            spans.append((start, start + len(text[start:end].rstrip())))
-        starts, ends = np.array(spans, np.int32).reshape(-1, 2).T
-        return Tokens(text, np.array(encoded.ids, np.int32), starts, ends)
+        ids, places = [], []
+        for offset, piece in _pieces(text):
+            encoded, spans = self.backend.encode(piece, add_special_tokens=False), []
+            for start, end in encoded.offsets:  # tokenizers differ on whether a token holds the space before it
+                start = end - len(piece[start:end].lstrip())
+                spans.append((start, start + len(piece[start:end].rstrip())))
+            ids.append(np.array(encoded.ids, np.int32))
+            places.append(offset + np.array(spans, np.int32).reshape(-1, 2))
+        starts, ends = np.concatenate(places).T
+        return Tokens(text, np.concatenate(ids), starts, ends)
 
     def join(self, *texts: np.ndarray) -> Inputs:
         layout, remaining = self._layouts[len(texts)], iter(texts)

@@ -100,12 +100,13 @@ class Entities(Head):
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=NO_LABEL, reduction="sum")
 
     def decide(self, example: Example, outputs: Sequence[tuple[Row, np.ndarray]]) -> list[str]:
-        chosen: dict[int, str] = {}
+        owned = []  # the windows' own tokens follow one another
         for row, logits in outputs:
             assert row.window is not None
-            tokens, start, best = row.window.tokens, row.window.start, logits[row.inputs.text_at :].argmax(axis=1)
-            chosen |= {start + at: self.labels[best[at]] for at in np.flatnonzero(row.window.owned).tolist()}
-        return [chosen.get(first, "O") for first in _first_tokens(example.texts, tokens).tolist()]
+            tokens, best = row.window.tokens, logits[row.inputs.text_at :].argmax(axis=1)
+            owned.append(best[np.flatnonzero(row.window.owned)])
+        chosen = np.concatenate(owned).tolist()
+        return [self.labels[chosen[first]] if first >= 0 else "O" for first in _first_tokens(example.texts, tokens)]
 
     def scores(self, golds: Sequence[list[str]], predictions: Sequence[list[str]]) -> Scores:
         return metrics.overlap(list(map(entities_in, golds)), list(map(entities_in, predictions)))

@@ -1,13 +1,13 @@
 """What a kind of task decides: its inputs, its loss, its predictions and their scores. The rest is shared."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from megabpdec.finetune.encoding import Encoder, Inputs, Window
 from megabpdec.finetune.metrics import Scores
@@ -48,8 +48,21 @@ class Head(ABC):
     def unknown_labels(self, example: Example) -> list[str]:
         return [label for label in self.labels_in([example]) if label not in self.labels]
 
+    def for_training(self, examples: Sequence[Example]) -> Self:
+        """This head, with whatever it takes from the training examples."""
+        return self
+
     @abstractmethod
     def rows(self, examples: Sequence[Example], encoder: Encoder) -> Iterator[Row]: ...
+
+    def training_rows(self, rows: Iterable[Row]) -> Iterable[Row]:
+        return rows
+
+    def prepare(self, layer: nn.Linear) -> None:  # noqa: B027 (most heads need nothing)
+        """Called with the model's output layer, once that is loaded."""
+
+    def finish(self, layer: nn.Linear) -> None:  # noqa: B027
+        """Called with the model's output layer, before that is saved."""
 
     def logits(self, output: Any) -> Tensor:
         return output.logits

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from megabpdec.finetune.batches import padded, passes, shuffled_steps
 from megabpdec.finetune.head import Head, Row
@@ -21,6 +21,10 @@ from megabpdec.training.hardware import choose_precision
 from megabpdec.training.schedule import rate_share
 
 FIRST_LOSS_SCALE = 1024.0  # fp16 skips a step for each halving from here, and these runs are short
+
+
+def output_layer(model: nn.Module) -> nn.Linear:
+    return [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
 
 
 @dataclass
@@ -38,6 +42,7 @@ class Learner:
         self.scoring_precision = "fp32" if precision == "auto" else precision  # scores mustn't depend on the hardware
         if self.device.type == "cpu" and self.world.size == 1:
             keep_freed_memory()
+        self.head.prepare(output_layer(self.model))
 
     def describe(self, trains: bool) -> str:
         training = f"training in {self.training_precision} with fused AdamW, " if trains else ""
@@ -75,7 +80,7 @@ class Learner:
         """Yields the step and the mean loss after each epoch, and after the last step."""
         train, options = self.settings.train, self.settings.optimizer
         per_epoch = math.ceil(len(rows) / train.global_batch)
-        steps = train.steps or train.epochs * per_epoch
+        steps = self.settings.steps(len(rows))
         self.model.to(self.device)
         optimizer, gradients = self._optimizer(), self._one_gradient_buffer()
         scaler = torch.amp.GradScaler(self.device.type, FIRST_LOSS_SCALE, enabled=self.training_precision == "fp16")

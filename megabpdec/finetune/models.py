@@ -1,6 +1,7 @@
 """One of our runs or a Hugging Face model, as a stock `transformers` model with a task's head."""
 
 import copy
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,14 +10,19 @@ from typing import Any
 import tokenizers
 import torch
 import transformers
+from transformers.utils import cached_file
 
+from megabpdec.convert.provenance import read_provenance
 from megabpdec.errors import UserError, first_line
-from megabpdec.files import make_readable
 from megabpdec.finetune.encoding import Encoder
 from megabpdec.finetune.head import Head
-from megabpdec.finetune.loop import Learner
+from megabpdec.finetune.loop import Learner, output_layer
+from megabpdec.finetune.results import read_record
+from megabpdec.finetune.saving import save_model, save_tokenizer
 from megabpdec.finetune.settings import DataSettings
 from megabpdec.parallel.world import World
+
+log = logging.getLogger(__name__)
 
 # A config.json may ask for other outputs, or name a kernel that `transformers` would download and run.
 PINNED = {
@@ -36,7 +42,10 @@ class Backbone:
             self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             self.config.update(PINNED)
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self.positions = min(self.tokenizer.model_max_length, _positions(self.config))
+            self.positions = _positions(self.config)
+            stated = read_provenance(_local_folder(folder), self.positions).trained_length
+        recorded = (read_record(Path(folder)) or {}).get("seq_len")  # version 1 kept the source's in its tokenizer
+        self.trained_length: int = min(filter(None, (stated, recorded, self.positions)))
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # what it builds when the files are missing
             raise UserError(f"{name} holds no tokenizer. Save the model's own into that folder.")
         if self.tokenizer.pad_token_id is None or not self.tokenizer.is_fast:
@@ -62,13 +71,19 @@ class Backbone:
     def has_head(self, head: type[Head]) -> bool:
         return any(name.endswith(head.stock_class) for name in self.config.architectures or [])
 
-    def encoder(self, data: DataSettings, usual_len: int) -> Encoder:
+    def keeps_head(self, head: Head, names: Sequence[str]) -> bool:
+        """Whether its own has the outputs that are wanted."""
+        is_alike = list(names) == self.labels if names else head.outputs == len(self.labels)
+        return self.has_head(type(head)) and is_alike
+
+    def encoder(self, data: DataSettings, usual_len: int | None) -> Encoder:
         if data.seq_len and data.seq_len > self.positions:
             raise UserError(f"{self.name} reads at most {self.positions} tokens. Lower data.seq_len to that.")
         backend = tokenizers.Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
         backend.no_truncation()
         backend.no_padding()
-        seq_len = data.seq_len or min(usual_len, self.positions)
+        seq_len = data.seq_len or min(usual_len or self.trained_length, self.trained_length)
+        log.info(f"data.seq_len is {seq_len:,}. {self.name} was trained at {self.trained_length:,}.")
         return Encoder(backend, seq_len, data.stride or seq_len // 3)
 
     def trained(self, head: Head, world: World) -> Learner:
@@ -93,21 +108,21 @@ class Backbone:
         model, missing = self._load(head, config)
         if lost := [key for key in missing if key.startswith(f"{model.base_model_prefix}.") and "pooler" not in key]:
             raise UserError(f"{self.name} lacks the tensor {lost[0]}, or has it in another shape. Copy it again.")
-        if not (self.has_head(type(head)) and (not names or list(names) == self.labels)):
-            last = [module for module in model.modules() if isinstance(module, torch.nn.Linear)][-1]
+        if not self.keeps_head(head, names):
+            last = output_layer(model)
             torch.nn.init.normal_(last.weight, std=getattr(config, "initializer_range", 0.02))
             if last.bias is not None:
                 torch.nn.init.zeros_(last.bias)
         return self._learner(model, head, world)
 
-    def save(self, learner: Learner, folder: Path) -> None:
+    def save(self, learner: Learner, folder: Path, seq_len: int) -> None:
+        """The learner can't be used after this."""
+        learner.head.finish(output_layer(learner.model))
         try:
-            learner.model.save_pretrained(folder)
-            self.tokenizer.save_pretrained(folder)
-        except Exception as error:  # safetensors and tokenizers report a full disk with errors of their own
+            save_model(learner.model, folder)
+            save_tokenizer(self.tokenizer, folder, seq_len, learner.reads_types)
+        except Exception as error:  # safetensors reports a full disk with an error of its own
             raise UserError(f"Can't write the model in {folder.parent}: {error}") from None
-        for path in folder.glob("*.safetensors"):
-            make_readable(path)
 
     def _load(self, head: Head, config: Any) -> tuple[Any, list[str]]:
         """The model, and the tensors that its files didn't fill."""
@@ -120,12 +135,21 @@ class Backbone:
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
+        if any("distance_embedding" in key for key in report["unexpected_keys"]):
+            raise UserError(f"{self.name} has relative positions, which transformers 5 drops. Choose another encoder.")
         return model, sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
 
     def _learner(self, model: Any, head: Head, world: World) -> Learner:
         has_types = getattr(self.config, "type_vocab_size", 0) > 1
         reads_types = has_types and "token_type_ids" in self.tokenizer.model_input_names
         return Learner(model, head, self.tokenizer.pad_token_id, reads_types, world)
+
+
+def _local_folder(model: str) -> Path:
+    """For a Hugging Face name, the cache's, with the file that `transformers` itself doesn't fetch."""
+    optional = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    cached_file(model, "sentence_bert_config.json", **optional)
+    return Path(str(cached_file(model, "config.json"))).parent
 
 
 def _is_dropout(key: str, value: Any) -> bool:

@@ -20,10 +20,13 @@ Predictions = Mapping[str, list[Any]]  # by split
 
 class Problem:
     def __init__(self, task: Task, head: Head, splits: Splits, encoder: Encoder) -> None:
-        self.task, self.head = task, head
+        self.task, self.head, self.seq_len = task, head, encoder.seq_len
         caps = {"train": head.settings.data.train_rows, "dev": head.settings.data.dev_rows}
         self.examples = {split: capped(splits[split], caps.get(split.partition("_")[0])) for split in splits}
-        self.rows = {split: list(head.rows(examples, encoder)) for split, examples in self.examples.items()}
+        self.rows: dict[str, list[Row]] = {}
+        for split, examples in self.examples.items():
+            rows = head.rows(examples, encoder)
+            self.rows[split] = list(head.training_rows(rows) if split == "train" else rows)
 
     @property
     def output_names(self) -> list[str]:

@@ -7,12 +7,30 @@ from statistics import fmean, stdev
 from typing import Any, Self
 
 from megabpdec.errors import UserError
+from megabpdec.files import checksum
 from megabpdec.finetune.metrics import Scores
 from megabpdec.finetune.settings import Settings
 from megabpdec.stored import Format
 
 RECORD = "finetune.json"
-FORMAT = Format("finetune", 1)
+
+
+def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
+    """It knew its model and data by their paths, and took a warm-up of 1.0 for one step."""
+    if not isinstance(record.get("settings"), dict):
+        return record
+    settings = dict(record["settings"])
+    if not 0 < (warmup := settings.get("optimizer.warmup", 0.1)) < 1:
+        settings["optimizer.warmup"] = int(warmup)
+    longest_default = 512
+    return record | {
+        "model_path": record.get("model"),
+        "seq_len": settings.get("data.seq_len") or longest_default,
+        "settings": settings,
+    }
+
+
+FORMAT = Format("finetune", 2, (_from_version_1,))
 
 
 @dataclass(frozen=True)
@@ -73,15 +91,20 @@ class Result:
         return cls(record["task"], record["model"], [Trial(**trial) for trial in record["trials"]])
 
 
-def write_record(folder: Path, result: Result, settings: Settings, data: Path, origin: Mapping[str, Any]) -> None:
-    extra = {**origin, "data": str(data.resolve()), "settings": settings.flat()}
-    FORMAT.write(folder / RECORD, result.facts() | extra)
+def data_checksums(files: Mapping[str, Path]) -> dict[str, str]:
+    """Of the files that a model and its scores depend on."""
+    return {split: checksum(path) for split, path in files.items() if not split.startswith("test")}
+
+
+def write_record(folder: Path, result: Result, settings: Settings, seq_len: int, origin: Mapping[str, Any]) -> None:
+    """It is published with the model, so `origin` has checksums where paths would be."""
+    FORMAT.write(folder / RECORD, {**result.facts(), **origin, "seq_len": seq_len, "settings": settings.flat()})
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
     if not (folder / RECORD).is_file():
         return None
     record = FORMAT.read(folder / RECORD)
-    if not {"task", "model", "data", "settings", "trials"} <= record.keys():
+    if not {"task", "model", "settings", "trials"} <= record.keys():
         raise UserError(f"{folder / RECORD} is not a whole record. Restore it, or remove it.")
     return record

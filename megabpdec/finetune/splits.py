@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from megabpdec.text.sources import COMPRESSED_SUFFIXES
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Splits = dict[str, list[Example]]  # by name: train, then those that start with dev or test
 
 
@@ -68,7 +70,7 @@ def read_splits(task: Task, files: dict[str, Path], data: DataSettings) -> Split
     return splits
 
 
-def capped(examples: list[Example], most: int | None) -> list[Example]:
+def capped(examples: list[T], most: int | None) -> list[T]:
     """A random subset that is the same for every model and seed, and holds every smaller one."""
     if most is None or most >= len(examples):
         return examples

@@ -1,26 +1,56 @@
 """What a job starts from. A run moves on and prunes its checkpoints, so one of them is exported, once."""
 
+import hashlib
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from megabpdec.checkpoint.history import is_ours, open_checkpoint
+from megabpdec.checkpoint.format import CHECKSUMS
+from megabpdec.checkpoint.history import History, is_ours, open_checkpoint
 from megabpdec.convert.sources import open_model
 from megabpdec.convert.stock_model import write_stock
 from megabpdec.errors import UserError
+from megabpdec.files import checksum
 from megabpdec.parallel.world import World
+
+MODEL_FILES = ("config.json", "tokenizer*.json", "model*.safetensors", "pytorch_model*.bin")
 
 
 @dataclass(frozen=True)
 class Start:
     name: str  # as the user gave it
     folder: str  # or Hugging Face name, for `transformers`
-    identity: dict[str, Any]  # for the record: its `checkpoint` and `step`, if it is ours
+    checkpoint: Path | None = None  # these three if it is ours
+    step: int | None = None
+    checkpoint_checksum: str | None = None
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """For the record, which is published with the model."""
+        return {"model": self._public_name(), "step": self.step, "model_checksum": self._checksum()}
+
+    def _public_name(self) -> str:
+        if not Path(self.name).exists():
+            return self.name
+        path = Path(self.name).resolve()
+        run = path.parent.parent
+        return (run if self.step is not None and History(run).path(self.step) == path else path).name
+
+    def _checksum(self) -> str:
+        if self.checkpoint_checksum:
+            return self.checkpoint_checksum
+        files = sorted(path for pattern in MODEL_FILES for path in Path(self.folder).glob(pattern))
+        return hashlib.sha256(" ".join([*map(checksum, files)] or [self.name]).encode()).hexdigest()
+
+
+def checkpoint_checksum(checkpoint: Path) -> str:
+    return checksum(checkpoint / CHECKSUMS)
 
 
 def is_stock(model: str) -> bool:
@@ -33,12 +63,13 @@ def is_stock(model: str) -> bool:
 @contextmanager
 def open_start(model: str, world: World) -> Iterator[Start]:
     with tempfile.TemporaryDirectory(prefix="megabpdec-") as scratch:
-        folder, identity = model, dict.fromkeys(("checkpoint", "step"))
+        start = Start(model, model)
         with world.together():
             if not is_stock(model):
                 if is_ours(Path(model)):
                     checkpoint = open_checkpoint(Path(model), None, world)  # the ranks agree on which
-                    identity |= {"checkpoint": str(checkpoint.path.resolve()), "step": checkpoint.record.progress.step}
-                folder = str(Path(scratch, "model"))
-                write_stock(open_model(identity["checkpoint"] or model), Path(folder), torch.float32)
-        yield Start(model, folder, identity)
+                    path, step = checkpoint.path.resolve(), checkpoint.record.progress.step
+                    start = replace(start, checkpoint=path, step=step, checkpoint_checksum=checkpoint_checksum(path))
+                start = replace(start, folder=str(Path(scratch, "model")))
+                write_stock(open_model(str(start.checkpoint or model)), Path(start.folder), torch.float32)
+        yield start

@@ -1,7 +1,9 @@
 """Reading tagged words: CoNLL's columns, or JSON Lines with a list of words and a list of tags."""
 
 import re
+import sys
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +20,13 @@ Sentence = tuple[str, list[str], list[str]]  # its place, words and tags
 def read_tagged(path: Path, data: DataSettings, labelled: bool) -> Iterator[Example]:
     read = _from_json if is_json(path) else _from_conll
     for index, (place, words, tags) in enumerate(read(path, data, labelled)):
-        yield Example(str(index), tuple(words), tags if labelled else None, place)
+        yield Example(str(index), tuple(map(sys.intern, words)), tags if labelled else None, place)
 
 
 def _tag(tag: Any, place: str) -> str:
     if not isinstance(tag, str) or not TAG.fullmatch(tag):
         raise UserError(f"{place}: {repr(tag)[:40]} is not a tag. Write each as O, B-kind or I-kind.")
-    return tag
+    return sys.intern(tag)
 
 
 def _from_json(path: Path, data: DataSettings, labelled: bool) -> Iterator[Sentence]:
@@ -41,28 +43,39 @@ def _from_json(path: Path, data: DataSettings, labelled: bool) -> Iterator[Sente
 
 def _from_conll(path: Path, data: DataSettings, labelled: bool) -> Iterator[Sentence]:
     """A line has a word first, or after its number, and its tag last."""
-    blocks = list(_blocks(path, data))
-    word = int(all(_is_numbered([fields for _, fields in block], 2 + labelled) for block in blocks))
-    for block in blocks:
-        if labelled and (short := [place for place, fields in block if len(fields) == 1]):
-            raise UserError(f"{short[0]} should hold a word and its tag, with a tab or a space between them.")
-        tags = [_tag(fields[-1], place) for place, fields in block if labelled]
-        yield block[0][0], [fields[word] for _, fields in block], tags
+    word = int(all(_is_numbered(block, 2 + labelled) for _, block in _blocks(path, data)))
+    for first, block in _blocks(path, data):
+        words, tags = [], []
+        for number, fields in enumerate(map(_fields, block), start=first):
+            place = f"{path} line {number}"
+            if labelled and len(fields) == 1:
+                raise UserError(f"{place} should hold a word and its tag, with a tab or a space between them.")
+            words.append(sys.intern(fields[word]))
+            tags += [_tag(fields[-1], place)] if labelled else []
+        yield f"{path} line {first}", words, tags
 
 
-def _is_numbered(lines: list[list[str]], least_fields: int) -> bool:
-    firsts = [fields[0] for fields in lines if len(fields) >= least_fields]
-    return any(firsts == [str(start + index) for index in range(len(lines))] for start in (0, 1))
+def _fields(line: str) -> list[str]:
+    return [field.strip(" ") for field in line.split("\t")] if "\t" in line else re.split(" +", line)
 
 
-def _blocks(path: Path, data: DataSettings) -> Iterator[list[tuple[str, list[str]]]]:
-    """Each sentence's lines, as places and fields. A blank line ends one."""
-    block: list[tuple[str, list[str]]] = []
-    for number, line in enumerate([*read_lines(path, data.encoding), ""], start=1):
+def _is_numbered(lines: list[str], least_fields: int) -> bool:
+    return any(
+        all(
+            len(fields) >= least_fields and fields[0] == str(number)
+            for number, fields in enumerate(map(_fields, lines), start)
+        )
+        for start in (0, 1)
+    )
+
+
+def _blocks(path: Path, data: DataSettings) -> Iterator[tuple[int, list[str]]]:
+    """Each sentence's first line's number, and its lines. A blank line ends one."""
+    block: list[str] = []
+    for number, line in enumerate(chain(read_lines(path, data.encoding), [""]), start=1):
         line = line.strip(" \t\n")
-        fields = [field.strip(" ") for field in line.split("\t")] if "\t" in line else re.split(" +", line)
-        if not line.strip() or fields[0] == "-DOCSTART-":
-            yield from [block] if block else []
+        if not line.strip() or (line.startswith("-DOCSTART-") and _fields(line)[0] == "-DOCSTART-"):
+            yield from [(number - len(block), block)] if block else []
             block = []
-        elif block or not line.startswith("# ") or TAG.fullmatch(fields[-1]):  # else it is a comment
-            block.append((f"{path} line {number}", fields))
+        elif block or not line.startswith("# ") or TAG.fullmatch(_fields(line)[-1]):  # else it is a comment
+            block.append(sys.intern(line))  # a text of millions of words has few distinct lines

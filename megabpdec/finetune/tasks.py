@@ -35,7 +35,7 @@ class Task:
     labels: Mapping[str, Sequence[str]] = field(default_factory=dict)  # as files write them, to the names models use
     files: Files = field(default_factory=lambda: USUAL_FILES)
     suffixes: Sequence[str] = TABLES
-    seq_len: int = 128
+    seq_len: int | None = None  # the most that it usually needs, where that is known
     usual: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -43,7 +43,7 @@ def _glue(name: str, columns: str, metrics: str, labels: Mapping[str, Sequence[s
     text, *pair, label = columns.split(", ")
     golds = cells.classes if labels else cells.numbers
     read = Labelled(golds, [text], pair, [label], bool(pair), Dialect(literal_quotes=True, **dialect))
-    return Task(name, Classes if labels else Numbers, read, metrics.split(), labels=labels)
+    return Task(name, Classes if labels else Numbers, read, metrics.split(), labels=labels, seq_len=128)
 
 
 def _no_yes(no: str, yes: str) -> dict[str, Sequence[str]]:
@@ -95,9 +95,9 @@ OTHERS = [
     _squad("squad", "v1.1", Answers),
     _squad("squad2", "v2.0", AnswersOrNone),
     Task("ner", Entities, read_tagged, judged_by=["f1"], suffixes=(".conll", ".bio", ".iob", *TABLES), seq_len=256),
-    Task("classify", Classes, Labelled(cells.classes), judged_by=["accuracy"], seq_len=512),
-    Task("multilabel", LabelSets, Labelled(cells.label_sets), judged_by=["f1"], seq_len=512),
-    Task("regress", Numbers, Labelled(cells.numbers), seq_len=512),
+    Task("classify", Classes, Labelled(cells.classes), judged_by=["accuracy"]),
+    Task("multilabel", LabelSets, Labelled(cells.label_sets), judged_by=["f1"]),
+    Task("regress", Numbers, Labelled(cells.numbers)),
 ]
 TASKS = {task.name: task for task in (*GLUE, *OTHERS)}
 

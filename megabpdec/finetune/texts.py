@@ -4,20 +4,26 @@ import csv
 import logging
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from megabpdec.errors import UserError
 from megabpdec.finetune import metrics
 from megabpdec.finetune.encoding import Encoder
 from megabpdec.finetune.head import Example, Head, Row
 from megabpdec.finetune.metrics import Scores
 
 log = logging.getLogger(__name__)
+
+MIN_SPREAD = 1e-5  # of labels, as a share of their mean: about 100 of fp32's steps
+MAX_HEAD_NORM = 4.0  # fitted to a model that predicts nearly a constant, weights would grow until training diverges
 
 
 class TextHead(Head):
@@ -48,8 +54,9 @@ class TextHead(Head):
 
 
 def _fitted(texts: tuple[np.ndarray, ...], room: int) -> tuple[np.ndarray, ...]:
-    """As in BERT, the longer text of a pair loses its end first."""
-    first = texts[0][: max(room - sum(map(len, texts[1:])), (room + 1) // 2)]
+    """As in stock tokenizers, the longer text of a pair loses its end first, and gets an odd room's last token."""
+    second = sum(map(len, texts[1:]))
+    first = texts[0][: max(room - second, (room + (len(texts[0]) > second)) // 2)]
     return first, *(text[: room - len(first)] for text in texts[1:])
 
 
@@ -103,18 +110,63 @@ class LabelSets(TextHead):
         }
 
 
+@dataclass(frozen=True)
 class Numbers(TextHead):
+    """It trains on standardised labels, since a fine-tuning's small steps would never reach a price or a year."""
+
+    mean: float = 0.0
+    std: float = 1.0
+
     outputs = 1
     problem_type = "regression"
 
+    def for_training(self, examples: Sequence[Example]) -> Self:
+        golds, where = np.array([example.gold for example in examples], np.float64), examples[0].place
+        mean, std = float(golds.mean()), float(golds.std())
+        if not np.ptp(golds):
+            raise UserError(
+                f"From {where} on, every label is {mean:g}, so there is nothing to learn. Check data.label."
+            )
+        if std < MIN_SPREAD * abs(mean):
+            raise UserError(
+                f"From {where} on, the labels differ by about {std:.2g} around {mean:.12g}, which is too little "
+                "for a model's fp32 output to show. Subtract a constant from them."
+            )
+        return replace(self, mean=mean, std=std)
+
     def target(self, gold: float) -> np.ndarray:
-        return np.array([gold], np.float32)
+        return np.array([(gold - self.mean) / self.std], np.float32)
+
+    def prepare(self, layer: nn.Linear) -> None:
+        if layer.bias is None:
+            raise UserError("The model's regression head has no bias to hold the labels' mean. Choose a BERT-like one.")
+        layer.register_forward_hook(_in_fp32)
+
+    @torch.no_grad()
+    def refit(self, layer: nn.Linear, rows: Sequence[Row], logits: Sequence[np.ndarray]) -> None:
+        """Brings a layer that was trained before, in whatever units, to these targets by least squares."""
+        found, wanted = np.concatenate(logits, dtype=np.float64), np.concatenate([row.target for row in rows])
+        slope = np.cov(found, wanted, bias=True)[0, 1] / found.var() if np.ptp(found) else 0.0
+        slope /= max(1.0, abs(slope) * float(layer.weight.double().norm()) / MAX_HEAD_NORM)
+        layer.weight.mul_(slope)
+        layer.bias.copy_((layer.bias.double() - found.mean()) * slope + float(wanted.mean()))
+
+    @torch.no_grad()
+    def finish(self, layer: nn.Linear) -> None:
+        layer.weight.mul_(self.std)
+        layer.bias.copy_(layer.bias.double() * self.std + self.mean)
 
     def loss(self, logits: Tensor, targets: Tensor, is_token: Tensor) -> Tensor:
         return F.mse_loss(logits, targets, reduction="sum")
 
     def decide(self, example: Example, outputs: Sequence[tuple[Row, np.ndarray]]) -> float:
-        return float(outputs[0][1][0])
+        return self.mean + self.std * float(outputs[0][1][0])
 
     def scores(self, golds: Sequence[float], predictions: Sequence[float]) -> Scores:
         return {"pearson": metrics.pearson(golds, predictions), "spearman": metrics.spearman(golds, predictions)}
+
+
+def _in_fp32(layer: nn.Linear, inputs: tuple[Tensor, ...], _: Tensor) -> Tensor:
+    """bf16 rounds a year to a multiple of 8, and fp16 ends at 65,504."""
+    with torch.autocast(inputs[0].device.type, enabled=False):
+        return F.linear(inputs[0].float(), layer.weight, layer.bias)

@@ -26,6 +26,7 @@ STYLE = {
 }
 FEW_POINTS = 30
 TITLES = {
+    "valid_export_loss": "Validation loss of the export, as stock tools run it",
     "loss": "Training loss",
     "valid_loss": "Validation loss, from the decoder if there is one",
     "valid_encoder_loss": "Validation loss, from the encoder",

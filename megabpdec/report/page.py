@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from megabpdec.tables import in_units
 
 OPENING = "<!doctype html>\n<!-- Written by MegaBPDec"
 LATEST = {
+    "valid_export_loss": ("Export's loss", ".3f"),
     "loss": ("Loss", ".3f"),
     "valid_loss": ("Validation", ".3f"),
     "valid_encoder_loss": ("From the encoder", ".3f"),
@@ -32,6 +34,7 @@ def write_report(folders: Sequence[Path], output: Path) -> dict[str, Any]:
     pens = pens_for(contents.runs)
     charts = list(charts_of(contents.runs, pens))
     groups, differing, shared = compare_settings(contents.runs)
+    summarised = [metric for metric in LATEST if any(metric in run.curves for run in contents.runs)]
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -47,8 +50,8 @@ def write_report(folders: Sequence[Path], output: Path) -> dict[str, Any]:
         groups=groups,
         differing=differing,
         shared=shared,
-        latest_head=[title for title, _ in LATEST.values()],
-        latest=_latest,
+        latest_head=[LATEST[metric][0] for metric in summarised],
+        latest=partial(_latest, metrics=summarised),
         reach=_reach,
         serving_head=SERVING_HEAD,
         most_points=MOST_POINTS,
@@ -67,15 +70,15 @@ def compare_settings(runs: Sequence[RunView]) -> tuple[list[str], dict[str, list
             groups.setdefault(run.group, []).append(run.settings)
     values = {
         key: [", ".join(dict.fromkeys(each.get(key, "-") for each in group)) for group in groups.values()]
-        for key in dict.fromkeys(key for run in runs for key in run.settings if key != "run.dir")
+        for key in dict.fromkeys(key for run in runs for key in run.settings)
     }
     differing = {key: found for key, found in values.items() if len(set(found)) > 1}
     return list(groups), differing, {key: found[0] for key, found in values.items() if key not in differing}
 
 
-def _latest(run: RunView) -> list[str]:
+def _latest(run: RunView, metrics: Sequence[str]) -> list[str]:
     values = {metric: curve.last for metric, curve in run.curves.items() if math.isfinite(curve.last)}
-    return [format(values[metric], form) if metric in values else "-" for metric, (_, form) in LATEST.items()]
+    return [format(values[metric], LATEST[metric][1]) if metric in values else "-" for metric in metrics]
 
 
 def _reach(table: Table, column: Column) -> float:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 from array import array
 from collections import defaultdict
 from dataclasses import dataclass
@@ -12,7 +13,9 @@ import numpy as np
 
 from megabpdec.config.yaml_text import parse_yaml
 from megabpdec.errors import UserError
-from megabpdec.training.status import CONFIG, METRICS, STATUS, state_of
+from megabpdec.files import read_json
+from megabpdec.report.privacy import Redactor
+from megabpdec.training.status import CONFIG, FIRST_VALIDATION, METRICS, STATUS, state_of
 
 MOST_POINTS = 250
 
@@ -38,24 +41,44 @@ def is_run(folder: Path) -> bool:
     return (folder / CONFIG).is_file() or (folder / STATUS).is_file()
 
 
-def read_run(folder: Path, name: str, group: str) -> RunView:
+def read_run(folder: Path, name: str, group: str, redact: Redactor) -> RunView:
     curves = _read_curves(folder / METRICS) if (folder / METRICS).is_file() else {}
     step, tokens = (int(curves.pop(key).last) if key in curves else 0 for key in ("step", "tokens"))
-    return RunView(name, group, state_of(folder), step, tokens, _read_settings(folder / CONFIG), curves)
+    for metric, value in _read_step_0(folder / FIRST_VALIDATION).items():
+        later = curves.get(metric, Curve(np.empty(0), np.empty(0), value))
+        curves[metric] = Curve(np.append(0, later.tokens), np.append(value, later.values), later.last)
+    curves = {redact(metric): curve for metric, curve in curves.items()}
+    return RunView(name, group, _state(folder), step, tokens, _read_settings(folder / CONFIG, redact), curves)
 
 
-def _read_settings(path: Path) -> dict[str, str]:
+def _state(folder: Path) -> str:
+    """A job that crashes leaves `running`, and only the time of its last step tells."""
+    if (state := state_of(folder)) != "running":
+        return state
+    written = max(path.stat().st_mtime for path in (folder / STATUS, folder / METRICS) if path.is_file())
+    return time.strftime("unfinished, last active %Y-%m-%d %H:%M", time.localtime(written))
+
+
+def _read_step_0(path: Path) -> dict[str, float]:
+    metrics = read_json(path) if path.is_file() else {}
+    return {name: value for name, value in metrics.items() if name.startswith("valid_") and type(value) in (int, float)}
+
+
+def _read_settings(path: Path, redact: Redactor) -> dict[str, str]:
     """As text and without the schema, so that runs of other versions can be shown."""
     sections = parse_yaml(path.read_bytes(), str(path)) if path.is_file() else {}
     if not isinstance(sections, dict) or not all(isinstance(keys, dict) for keys in sections.values()):
         raise UserError(f"{path} should hold sections such as `data:` and `model:`. Restore it, or remove it.")
-    return {f"{section}.{key}": _text(value) for section, keys in sections.items() for key, value in keys.items()}
+    flat = {f"{section}.{key}": value for section, keys in sections.items() for key, value in keys.items()}
+    return {key: _text(value, redact) for key, value in flat.items() if key != "run.dir"}
 
 
-def _text(value: Any) -> str:
+def _text(value: Any, redact: Redactor) -> str:
     if isinstance(value, list):
-        return f"[{', '.join(map(_text, value))}]"
-    return "null" if value is None else str(value)
+        return f"[{', '.join(_text(item, redact) for item in value)}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_text(key, redact)}: {_text(item, redact)}" for key, item in value.items()) + "}"
+    return "null" if value is None else redact(str(value))
 
 
 def _read_curves(path: Path) -> dict[str, Curve]:

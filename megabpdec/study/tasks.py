@@ -8,8 +8,9 @@ from typing import Any
 from megabpdec.errors import UserError
 from megabpdec.files import checksum
 from megabpdec.finetune.settings import Settings, load_settings
-from megabpdec.finetune.splits import find_files, read_splits, task_folder
+from megabpdec.finetune.splits import capped, find_files, read_splits, task_folder
 from megabpdec.finetune.tasks import Task, find_task, plain
+from megabpdec.finetune.texts import TextHead
 from megabpdec.study.record import TaskPlan
 from megabpdec.study.spec import Study, about
 
@@ -35,9 +36,13 @@ def plan_tasks(study: Study, folders: Sequence[Path]) -> dict[str, tuple[TaskPla
         task, overrides = find_task(name), [*study.finetune, *study.tasks[name]]
         folder = _folder_of(task, folders)
         files = find_files(task, folder, KINDS)
-        read_splits(task, files, settings.data)
+        examples = read_splits(task, files, settings.data)["train"]
+        if settings.train.steps or issubclass(task.head, TextHead):  # else the windows decide how many steps there are
+            settings.require_warmup_ends(len(capped(examples, settings.data.train_rows)), task.name)
         chosen = {key: settings.flat()[key] for key, _, _ in (override.partition("=") for override in overrides)}
         chosen.pop("train.micro_batch", None)  # lowering it must not cost the finished scores
+        if (warmup := chosen.get("optimizer.warmup")) is not None:  # stored recipes have floats for steps
+            chosen["optimizer.warmup"] = "all" if warmup == 1 and isinstance(warmup, float) else float(warmup)
         recipe = chosen | {split: checksum(path) for split, path in files.items()}
         planned[task.name] = TaskPlan(data=str(folder.resolve()), overrides=overrides), recipe
     return planned

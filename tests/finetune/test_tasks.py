@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -56,7 +57,7 @@ def test_all_of_glue_runs_from_a_tiny_run_and_is_not_trained_twice(tiny_run, sha
         finetune_glue(tiny_run, data, tmp_path, [*BRIEF, "train.steps=3"])
 
     record = json.loads((tmp_path / "cola/finetune.json").read_text())
-    assert record["step"] == 2 and record["checkpoint"].endswith("step-00000002")
+    assert record["step"] == 2
     (tmp_path / "cola/finetune.json").write_text(json.dumps(record | {"step": 1}))  # as if the run had moved on
     with pytest.raises(UserError, match="cola was trained with step=1"):
         finetune_glue(tiny_run, data, tmp_path, BRIEF)
@@ -82,7 +83,7 @@ def test_spans_run_from_a_tiny_run(tiny_run, shared_data, tmp_path, task, folder
 def test_a_users_table_runs_from_a_tiny_run(tiny_run, toy_data, tmp_path, task):
     finetune(task, tiny_run, toy_data(task), tmp_path, BRIEF)
     assert type(transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)).__name__.startswith("Modern")
-    assert len((tmp_path / "predictions/test.tsv").read_text().splitlines()) == 1 + 5
+    assert len(Path(f"{tmp_path}.predictions/test.tsv").read_text().splitlines()) == 1 + 5
 
 
 def test_a_run_has_no_head_to_evaluate(tiny_run, toy_data):

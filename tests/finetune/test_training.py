@@ -115,7 +115,7 @@ def test_a_task_is_learnt_and_saved_as_a_stock_model(backbone, toy_data, tmp_pat
     assert again == pytest.approx(result.scores | {"score": result.score, "examples": 41}, abs=1e-3)
     written, rewritten = (
         {path.name: path.read_text() for path in folder.iterdir()}
-        for folder in (output / "predictions", tmp_path / "again")
+        for folder in (tmp_path / "model.predictions", tmp_path / "again")
     )
     assert written.keys() == rewritten.keys() and {name.split(".")[0] for name in written} == {"dev", "test"}
     assert all(written[name] == rewritten[name] for name in written if task != "regress" and "odds" not in name)
@@ -184,12 +184,18 @@ def test_a_head_is_kept_only_for_the_same_labels(small_model, toy_data):
         ("classify", "data.seq_len=25", "reads at most 24 tokens"),
         ("classify", "data.encoding=klingon", "data.encoding=klingon is unknown"),
         ("classify", "data.label=text", "dev.jsonl line 1: the label .* is not among"),
-        ("classify", "optimizer.lr=1e30", "The loss is nan at step .* Lower optimizer.lr"),
+        ("classify", "optimizer.lr=1 optimizer.weight_decay=1e3", "The loss is nan at step .* Lower optimizer.lr"),
+        ("classify", "optimizer.lr=3e5", "optimizer.lr can't be '3e5'"),
+        ("classify", "optimizer.warmup=1e9", "optimizer.warmup is 1,000,000,000 steps, .* only 21"),
+        *(
+            ("classify", f"{key}=1000000000", f"{key} can't be '1000000000'")
+            for key in ("train.epochs", "train.steps", "train.micro_batch", "data.stride", "optimizer.weight_decay")
+        ),
     ],
 )
 def test_a_mistake_is_named_and_leaves_nothing(backbone, toy_data, tmp_path, task, setting, message):
     with pytest.raises(UserError, match=message):
-        finetune(task, backbone, toy_data("classify"), tmp_path / "model", [setting])
+        finetune(task, backbone, toy_data("classify"), tmp_path / "model", setting.split())
     assert list(tmp_path.iterdir()) == []
 
 

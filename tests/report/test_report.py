@@ -11,6 +11,7 @@ import pytest
 from megabpdec.errors import UserError
 from megabpdec.finetune.results import FORMAT
 from megabpdec.report.page import write_report
+from megabpdec.report.privacy import Redactor
 from megabpdec.report.runs import read_run
 from megabpdec.training.status import Status, write_status
 from tests.cluster.conftest import require
@@ -103,7 +104,7 @@ def test_a_real_run_gets_every_usual_chart(trainings, tmp_path):
 def test_a_long_run_is_drawn_as_means_that_leave_out_nulls(tmp_path):
     losses = np.random.default_rng(0).random(1000)
     lines = [{"loss": None if index == 5 else loss} for index, loss in enumerate(losses)]
-    curve = read_run(write_run(tmp_path / "run", lines), "run", "run").curves["loss"]
+    curve = read_run(write_run(tmp_path / "run", lines), "run", "run", Redactor()).curves["loss"]
     losses[5] = np.nan
     assert curve.values == pytest.approx(np.nanmean(losses.reshape(250, 4), 1))
     assert curve.tokens[:2].tolist() == [25, 65] and curve.last == losses[-1]
