@@ -4,6 +4,7 @@ from numpy import ndarray as Array
 
 def site_keys(seed: int, site: int, groups: int, places: int) -> Array: ...
 def deal(samples: Array, weights: list[int], block: int, seed: int) -> Array: ...
+def map_file(descriptor: int, size: int) -> Array: ...
 
 class Framing:
     def __init__(
@@ -28,7 +29,14 @@ class Pairing:
 
 class Dataset:
     def __init__(
-        self, tokens: Array, lengths: Array, pointers: Array, boundaries: Array, first_document: int, end_document: int
+        self,
+        tokens: Array,
+        lengths: Array,
+        pointers: Array,
+        boundaries: Array,
+        first_document: int,
+        end_document: int,
+        spread_seed: int | None = None,
     ) -> None: ...
     def index(self, framing: Framing, pairing: Pairing | None) -> Array: ...
 

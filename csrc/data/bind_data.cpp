@@ -1,4 +1,6 @@
 // Python's side of rows and sampling.
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <optional>
 
@@ -19,10 +21,14 @@ struct Dataset {
     Text text;
 
     Dataset(py::array tokens, Array<int32_t> lengths, Array<int64_t> pointers, Array<int64_t> boundaries,
-            int64_t first_document, int64_t end_document)
+            int64_t first_document, int64_t end_document, std::optional<uint64_t> spread_seed)
         : owner(py::make_tuple(tokens, lengths, pointers, boundaries)),
           text{{tokens.data(), tokens.size(), tokens.itemsize(), tokens.dtype().kind() == 'i'},
-               view(lengths), view(pointers), view(boundaries), first_document, end_document} {}
+               view(lengths), view(pointers), view(boundaries), {boundaries.size() - 1, first_document, end_document, {}}} {
+        require(0 <= first_document && first_document <= end_document && end_document <= text.split.documents,
+                "need a range of the dataset's documents");
+        if (spread_seed) text.split.draws.emplace(*spread_seed, 0, Purpose::split);
+    }
 
     py::array index(const Framing& framing, const std::optional<Pairing>& pairing) const {
         auto starts = without_gil(
@@ -54,8 +60,11 @@ struct Sources {
             for (int64_t i = 0, ahead = 0; i < count; ++i) {
                 const Text& text = datasets[source = owners[i]].text;
                 if (pairing) {
+                    const uint64_t key = keys.at(i);
+                    const size_t step = 1 + Draws(pairing->seed, key, Purpose::split).below(0, datasets.size() - 1);
+                    const Text& partner = datasets[(source + step) % datasets.size()].text;
                     PairReader(text, framing, *pairing)
-                        .read(extents[i], keys.at(i), ids.mutable_data(i), positions.mutable_data(i), labels.mutable_data(i));
+                        .read(extents[i], key, partner, ids.mutable_data(i), positions.mutable_data(i), labels.mutable_data(i));
                     continue;
                 }
                 for (; ahead < std::min(count, i + 4); ++ahead)
@@ -89,6 +98,24 @@ Array<int64_t> deal_all(Array<int64_t> samples, const std::vector<uint64_t>& wei
     return takers;
 }
 
+// Python's mmap keeps a descriptor open for each map, and a glob of shards would run out of them.
+py::array map_file(int descriptor, py::ssize_t size) {
+    void* data = mmap(nullptr, size, PROT_READ, MAP_SHARED, descriptor, 0);
+    if (data == MAP_FAILED) {
+        PyErr_SetFromErrno(PyExc_OSError);
+        throw py::error_already_set();
+    }
+    using Mapping = std::pair<void*, size_t>;
+    py::capsule owner(new Mapping(data, size), [](void* pointer) {
+        const auto* mapping = static_cast<Mapping*>(pointer);
+        munmap(mapping->first, mapping->second);
+        delete mapping;
+    });
+    Array<uint8_t> bytes(size, static_cast<const uint8_t*>(data), owner);
+    bytes.attr("setflags")(py::arg("write") = false);
+    return bytes;
+}
+
 }  // namespace
 
 void bind_data(py::module_& module) {
@@ -102,9 +129,10 @@ void bind_data(py::module_& module) {
         .def(py::init<bool, PairTask, double, int64_t, uint64_t>(), "single_sentences"_a, "task"_a, "short_share"_a,
              "most"_a, "seed"_a);
     py::class_<Dataset>(module, "Dataset")
-        .def(py::init<py::array, Array<int32_t>, Array<int64_t>, Array<int64_t>, int64_t, int64_t>(),
+        .def(py::init<py::array, Array<int32_t>, Array<int64_t>, Array<int64_t>, int64_t, int64_t,
+                      std::optional<uint64_t>>(),
              "tokens"_a.noconvert(), "lengths"_a.noconvert(), "pointers"_a.noconvert(), "boundaries"_a.noconvert(),
-             "first_document"_a, "end_document"_a)
+             "first_document"_a, "end_document"_a, "spread_seed"_a = py::none())
         .def("index", &Dataset::index, "framing"_a, "pairing"_a);
     py::class_<Sources>(module, "Sources")
         .def(py::init<std::vector<Dataset>, std::vector<Array<int64_t>>, Framing, std::optional<Pairing>>(),
@@ -113,5 +141,6 @@ void bind_data(py::module_& module) {
     py::class_<Sampler>(module, "Sampler")
         .def(py::init<std::vector<uint64_t>, std::vector<uint64_t>, uint64_t>(), "weights"_a, "row_counts"_a, "seed"_a)
         .def("locate", &locate, "samples"_a.noconvert());
+    module.def("map_file", &map_file, "descriptor"_a, "size"_a);
     module.def("deal", &deal_all, "samples"_a.noconvert(), "weights"_a, "block"_a, "seed"_a);
 }

@@ -6,7 +6,7 @@
 
 enum class Purpose : uint64_t {
     shuffle = 1, count, choice, replacement, random_id, reveal, mix, token_key, site_key, span_length,
-    order, pair, shortening, mixture  // add at the end
+    order, pair, shortening, mixture, split  // add at the end
 };
 
 // SplitMix64's finaliser. Its last step leaves the top 31 bits as they are, so a caller of only those can skip it.

@@ -22,10 +22,10 @@ std::vector<int64_t> PairReader::index() const {
     text_.check();
     std::vector<int64_t> starts;
     std::vector<Chunk> chunks;
-    Cursor cursor{text_.boundaries[text_.first_document], text_.first_document};
+    Cursor cursor{0, {text_.split, 0}};
     for (next_row(cursor, chunks); !chunks.empty(); next_row(cursor, chunks))
         starts.insert(starts.end(), {chunks[0].first, chunks[0].document});
-    starts.insert(starts.end(), {cursor.sentence, cursor.document});
+    starts.insert(starts.end(), {cursor.sentence, text_.split.documents});
     return starts;
 }
 
@@ -33,8 +33,9 @@ std::vector<int64_t> PairReader::index() const {
 void PairReader::next_row(Cursor& cursor, std::vector<Chunk>& chunks) const {
     chunks.clear();
     int64_t room = framing_.usable;
-    while (cursor.document < text_.end_document && static_cast<int64_t>(chunks.size()) < pairing_.most) {
-        const int64_t first = cursor.sentence, last = text_.boundaries[cursor.document + 1];
+    while (cursor.document && static_cast<int64_t>(chunks.size()) < pairing_.most) {
+        const int64_t document = *cursor.document;
+        const int64_t first = std::max(cursor.sentence, text_.boundaries[document]), last = text_.boundaries[document + 1];
         if (first >= last) {
             ++cursor.document;
             continue;
@@ -42,9 +43,9 @@ void PairReader::next_row(Cursor& cursor, std::vector<Chunk>& chunks) const {
         int64_t end = std::min(first + 2, last);
         const int64_t copies = end - first == 1 ? 2 : 1;  // a lone sentence needs a partner
         if (!chunks.empty() && frame + copies * sentences(first, end).size() > room) break;
-        for (const int64_t most = aim(cursor.document, room); end < last && sentences(first, end).size() < most;) ++end;
+        for (const int64_t most = aim(document, room); end < last && sentences(first, end).size() < most;) ++end;
         room -= frame + copies * sentences(first, end).size();
-        chunks.push_back({first, end, cursor.document});
+        chunks.push_back({first, end, document});
         cursor.sentence = end;
     }
 }
@@ -57,15 +58,16 @@ int64_t PairReader::aim(int64_t document, int64_t room) const {
     return std::min<int64_t>(room - frame, draws.uniform(0) < pairing_.short_share ? 2 + draws.below(1, most - 1) : most);
 }
 
-void PairReader::read(const Extent& row, uint64_t key, int32_t* ids, int32_t* positions, int32_t* labels) const {
-    Cursor cursor{row.offset, row.document};
+void PairReader::read(const Extent& row, uint64_t key, const Text& partner, int32_t* ids, int32_t* positions,
+                      int32_t* labels) const {
+    Cursor cursor{row.offset, {text_.split, row.document}};
     std::vector<Chunk> chunks;
     next_row(cursor, chunks);
     const Draws draws(pairing_.seed, key, Purpose::pair);
     std::vector<Segment> segments(2 * chunks.size());
     std::vector<int32_t> drawn(chunks.size());
     for (size_t i = 0; i < chunks.size(); ++i)
-        drawn[i] = split(chunks[i], draws, i << 32, segments[2 * i], segments[2 * i + 1]);
+        drawn[i] = split(chunks[i], partner, draws, i << 32, segments[2 * i], segments[2 * i + 1]);
     shorten(segments, Draws(pairing_.seed, key, Purpose::shortening));
 
     std::fill_n(labels, pairing_.most, Batch::no_label);
@@ -74,7 +76,7 @@ void PairReader::read(const Extent& row, uint64_t key, int32_t* ids, int32_t* po
         int32_t *first = next++, parts = 0;
         *first = framing_.cls;
         for (const Segment& segment : {segments[2 * i], segments[2 * i + 1]}) {
-            int32_t* after = text_.copy(segment.first, segment.end, framing_, next, ids + framing_.length - 1);
+            int32_t* after = segment.text->copy(segment.first, segment.end, framing_, next, ids + framing_.length - 1);
             if (after > next) *after++ = framing_.sep, ++parts;
             next = after;
         }
@@ -87,7 +89,8 @@ void PairReader::read(const Extent& row, uint64_t key, int32_t* ids, int32_t* po
 }
 
 // Returns the label: 1 if B doesn't follow A.
-int32_t PairReader::split(const Chunk& chunk, const Draws& draws, uint64_t place, Segment& a, Segment& b) const {
+int32_t PairReader::split(const Chunk& chunk, const Text& partner, const Draws& draws, uint64_t place, Segment& a,
+                          Segment& b) const {
     const int64_t count = chunk.end - chunk.first;
     const int64_t cut = chunk.first + 1 + (count > 1 ? draws.below(place, count - 1) : 0);
     a = sentences(chunk.first, cut), b = sentences(cut, chunk.end);
@@ -96,24 +99,25 @@ int32_t PairReader::split(const Chunk& chunk, const Draws& draws, uint64_t place
     if (count > 1 && pairing_.task == PairTask::sop)
         std::swap(a, b);
     else
-        b = from_another_document(chunk.document, count > 1 ? b.size() : a.size(), draws, place + 2);
+        b = from_another_document(chunk.document, partner, count > 1 ? b.size() : a.size(), draws, place + 2);
     return 1;
 }
 
-PairReader::Segment PairReader::from_another_document(int64_t own, int64_t least, const Draws& draws,
-                                                      uint64_t place) const {
-    const int64_t others = text_.end_document - text_.first_document - 1;
-    for (int attempt = 0; attempt < tries && others > 0; ++attempt) {
-        int64_t document = text_.first_document + draws.below(place + 2 * attempt, others);
-        document += document >= own;
-        const int64_t begin = text_.boundaries[document], last = text_.boundaries[document + 1];
+PairReader::Segment PairReader::from_another_document(int64_t own, const Text& partner, int64_t least,
+                                                      const Draws& draws, uint64_t place) const {
+    const bool is_alone = text_.split.size() == 1;
+    const Text& text = is_alone ? partner : text_;
+    for (int attempt = 0; attempt < tries && !(is_alone && &partner == &text_); ++attempt) {
+        const uint64_t at = place + 2 * attempt;
+        const int64_t document = is_alone ? text.split.pick(draws, at) : text.split.pick_other(own, draws, at);
+        const int64_t begin = text.boundaries[document], last = text.boundaries[document + 1];
         if (begin == last) continue;
-        const int64_t first = begin + draws.below(place + 2 * attempt + 1, last - begin);
+        const int64_t first = begin + draws.below(at + 1, last - begin);
         int64_t end = first + 1;
-        while (!pairing_.single_sentences && end < last && sentences(first, end).size() < least) ++end;
-        return sentences(first, end);
+        while (!pairing_.single_sentences && end < last && text.start(end) - text.start(first) < least) ++end;
+        return {&text, text.start(first), text.start(end)};
     }
-    return {0, 0};
+    return {&text_, 0, 0};
 }
 
 // A token at a time from the row's longest segment, the later on a tie, at its front or its back.

@@ -10,8 +10,10 @@ RowReader::RowReader(const Text& text, const Framing& framing) : text_(text), fr
 std::vector<int64_t> RowReader::index() const {
     text_.check();
     std::vector<int64_t> starts;
-    int64_t offset = text_.document_start(text_.first_document), room = 0;
-    for (int64_t document = text_.first_document; document < text_.end_document; ++document) {
+    int64_t offset = 0, room = 0;
+    for (DocumentIterator next(text_.split, 0); next; ++next) {
+        const int64_t document = *next;
+        offset = text_.document_start(document);
         if (text_.document_start(document + 1) > offset) room -= framing_.spare + (framing_.separate_documents ? 2 : 1);
         for (int64_t s = text_.boundaries[document]; s < text_.boundaries[document + 1]; ++s) {
             int64_t left = text_.lengths[s];
@@ -26,23 +28,25 @@ std::vector<int64_t> RowReader::index() const {
             }
         }
     }
-    starts.insert(starts.end(), {offset, text_.end_document});
+    starts.insert(starts.end(), {offset, text_.split.documents});
     return starts;
 }
 
 void RowReader::prefetch(const Extent& row) const {
     const Tokens& tokens = text_.tokens;
     if (row.offset < 0 || row.end > tokens.size) return;
-    for (int64_t byte = row.offset * tokens.width; byte < row.end * tokens.width; byte += 64)
+    const int64_t end = std::min(row.end, row.offset + framing_.length);
+    for (int64_t byte = row.offset * tokens.width; byte < end * tokens.width; byte += 64)
         __builtin_prefetch(static_cast<const char*>(tokens.data) + byte);
 }
 
 void RowReader::read(const Extent& row, int32_t* ids, int32_t* positions) const {
-    auto [offset, document, end] = row;
+    auto [offset, first_document, end] = row;
     require(0 <= offset && offset <= end && end <= text_.tokens.size, "a row lies outside it");
     int64_t used = 0;
-    for (; offset < end; ++document) {
-        const int64_t stop = std::clamp(text_.document_start(document + 1), offset, end);
+    for (DocumentIterator document(text_.split, first_document); document && offset < end; ++document) {
+        offset = std::clamp(text_.document_start(*document), offset, end);
+        const int64_t stop = std::clamp(text_.document_start(*document + 1), offset, end);
         const bool opens_sequence = used == 0 || framing_.separate_documents;
         int32_t* text = ids + std::min(used + opens_sequence, framing_.length);
         int32_t* after = text_.copy(offset, stop, framing_, text, ids + framing_.length - 1);

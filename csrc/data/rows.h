@@ -1,4 +1,4 @@
-// Rows of running text. A row is a range of the .bin file.
+// Rows of running text. A row is a range of the .bin file, without the documents of a split's other parts.
 #pragma once
 
 #include <cstdint>

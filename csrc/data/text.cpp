@@ -25,12 +25,14 @@ int32_t* copy_ids(const void* data, int64_t offset, int64_t end, Framing framing
 }  // namespace
 
 void Text::check() const {
-    int64_t offset = document_start(first_document);
-    for (int64_t document = first_document; document < end_document; ++document) {
-        require(boundaries[document] <= boundaries[document + 1], "its documents are out of order");
-        for (int64_t s = boundaries[document], end = boundaries[document + 1]; s < end; offset += lengths[s++])
+    for (DocumentIterator document(split, 0); document; ++document) {
+        const int64_t first = boundaries[*document], end = boundaries[*document + 1];
+        require(first <= end, "its documents are out of order");
+        int64_t offset = start(first);
+        for (int64_t s = first; s < end; offset += lengths[s++])
             require(lengths[s] >= 0 && pointers[s] == offset * tokens.width && offset + lengths[s] <= tokens.size,
                     "its sequences are not back to back");
+        require(offset == start(end), "its sequences are not back to back");
     }
 }
 

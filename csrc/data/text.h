@@ -1,10 +1,11 @@
-// A range of a dataset's documents. It borrows the dataset's memory.
+// Some of a dataset's documents. It borrows the dataset's memory.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
 
 #include "require.h"
+#include "split.h"
 
 // The .idx format doesn't align its arrays.
 template <class T>
@@ -38,7 +39,7 @@ struct Text {
     Tokens tokens;
     Unaligned<int32_t> lengths;
     Unaligned<int64_t> pointers, boundaries;
-    int64_t first_document, end_document;
+    Split split;
 
     int64_t start(int64_t sentence) const {
         return sentence == pointers.size ? tokens.size : pointers[sentence] / tokens.width;

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megabpdec.config.schema import Blend
-from megabpdec.data.indexed import dataset_file
+from megabpdec.data.indexed import dataset_file, is_empty_shard
 from megabpdec.errors import UserError
 
 
@@ -59,9 +59,10 @@ def _shards(name: str, key: str) -> list[Path]:
     if _is_dataset(name) or not glob.has_magic(name):
         return [path]
     pattern = str(path).removesuffix(".bin").removesuffix(".idx") + ".idx"
-    if not (found := sorted(glob.glob(pattern))):  # noqa: PTH207 (Path.glob refuses absolute patterns)
+    found = [Path(name).with_suffix("") for name in sorted(glob.glob(pattern))]  # noqa: PTH207 (it may be absolute)
+    if not found:
         raise UserError(f"{key}: no file matches {pattern}.")
-    return [Path(index_file).with_suffix("") for index_file in found]
+    return [prefix for prefix in found if not is_empty_shard(prefix)] or found
 
 
 def _is_dataset(name: str) -> bool:

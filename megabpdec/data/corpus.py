@@ -14,6 +14,7 @@ from megabpdec import _native
 from megabpdec.config.schema import Blend, DataConfig
 from megabpdec.data.blend import parse_blend
 from megabpdec.data.indexed import IndexedDataset, open_dataset
+from megabpdec.data.overlap import find_inside
 from megabpdec.data.rows import PLAIN, Cutter, Reading, RowReader, Rows, Source
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
@@ -32,6 +33,7 @@ class Corpus:
     weights: list[int]
     names: list[str]  # of each source's entry in the blend; the shards of a glob share one
     identity: list[str]  # what must stay the same for a run to go on; the files may move
+    sampled_identity: list[str]  # as version 1 recorded it, which knew no data.split_by
     cutter: Cutter
 
     @property
@@ -40,7 +42,8 @@ class Corpus:
 
     def matches(self, stored: list[str]) -> bool:
         """Whether a run recorded this corpus, by its `identity` or by the sampled fingerprints of version 1."""
-        return stored == self.identity
+        is_spread = any(source.is_spread for source in self.sources)
+        return stored == self.identity or (stored == self.sampled_identity and not is_spread)
 
     def entries(self) -> Iterator[tuple[str, float, Self]]:
         """Each entry of the blend: a short name, its share of the samples, and a corpus of it alone."""
@@ -86,9 +89,33 @@ def validation_corpus(config: DataConfig, tokenizer: Tokenizer, reading: Reading
 
 
 def require_held_out(corpus: Corpus, held_out: Corpus | None) -> None:
-    """Refuse a data.valid that is part of data.train."""
-    if held_out is None or not held_out.cutter.config.valid:
+    """Refuse held-out text that would be trained on. It is judged by content, whatever the files are called."""
+    if held_out is None:
         return
+    config, train, valid = held_out.cutter.config, _datasets(corpus), _datasets(held_out)
+    if not config.valid:
+        if len(train) > 1 and (found := find_inside(train, train, config.cache)):
+            raise UserError(
+                f"data.train has the text of {found[0].prefix} again in {found[1].prefix}, so what data.split holds "
+                "out of one would be trained on in the other. Leave one of them out of data.train."
+            )
+    elif found := find_inside(valid, train, config.cache):
+        raise _not_held_out(*found)
+    elif found := find_inside(train, valid, config.cache):
+        raise _not_held_out(found[1], found[0])
+
+
+def _datasets(corpus: Corpus) -> list[IndexedDataset]:
+    """Copies count once: data.split holds out the same documents of each."""
+    return list({source.dataset.fingerprint: source.dataset for source in corpus.sources}.values())
+
+
+def _not_held_out(valid: IndexedDataset, train: IndexedDataset) -> UserError:
+    where = "is also" if valid.prefix == train.prefix else f"has the text of {train.prefix}, which is"
+    return UserError(
+        f"data.valid is not held out: {valid.prefix} {where} in data.train. "
+        "Take that text out of data.train, or use data.split instead of data.valid."
+    )
 
 
 def training_blend(config: DataConfig) -> Blend:
@@ -98,8 +125,8 @@ def training_blend(config: DataConfig) -> Blend:
 
 
 def recorded_tokenizer(config: DataConfig) -> str:
-    dataset = open_dataset(parse_blend(training_blend(config), "data.train")[0].shards[0])
-    if not dataset.metadata:
+    dataset = open_dataset(parse_blend(training_blend(config), "data.train")[0].shards[0], config.cache)
+    if "tokenizer" not in dataset.metadata:
         raise UserError(f"The dataset {dataset.prefix} doesn't record its tokenizer. Set data.tokenizer.")
     return str(dataset.metadata["tokenizer"]["name"])
 
@@ -107,48 +134,56 @@ def recorded_tokenizer(config: DataConfig) -> str:
 def _open(blend: Blend, key: str, part: int, cutter: Cutter) -> Corpus:
     entries = parse_blend(blend, key)
     total_weight = sum(entry.weight or 0 for entry in entries)
-    sources, weights, names, identity = [], [], [], []
+    sources, weights, names, identity, sampled_identity = [], [], [], [], []
     for name, prefixes, weight in entries:
-        shards = [_source(open_dataset(prefix), part, cutter) for prefix in prefixes]
+        shards = _sources(name, [open_dataset(prefix, cutter.config.cache) for prefix in prefixes], part, cutter)
         per_row = weight / total_weight * WEIGHT_RESOLUTION / sum(map(len, shards)) if weight else 1
         sources += shards
         weights += [max(1, round(per_row * len(shard))) for shard in shards]
         names += [name] * len(shards)
         share = f"{weight / total_weight:.9f}" if weight else "by size"
-        identity += [f"{s.dataset.fingerprint}[{s.documents.start}:{s.documents.stop}] {share}" for s in shards]
-    return Corpus(sources, weights, names, identity, cutter)
+        for shard in shards:
+            taken = f"[{shard.documents.start}:{shard.documents.stop}] {share}"
+            identity.append(f"{shard.dataset.fingerprint}{' spread' if shard.is_spread else ''}{taken}")
+            sampled_identity.append(f"{shard.dataset.sampled_fingerprint}{taken}")
+    return Corpus(sources, weights, names, identity, sampled_identity, cutter)
 
 
-def _source(dataset: IndexedDataset, part: int, cutter: Cutter) -> Source:
-    _check_tokenizer(dataset, cutter.tokenizer)
-    split = cutter.config.split or [1]
-    cuts = [0, *(round(share / sum(split) * dataset.documents) for share in accumulate(split))]
-    source = Source(dataset, range(cuts[part], cuts[part + 1]), cutter)
-    if len(source) == 0:
+def _sources(name: str, datasets: list[IndexedDataset], part: int, cutter: Cutter) -> list[Source]:
+    """Of one entry of a blend, without the shards that are too small to have a share in this part."""
+    split, purpose, sources = cutter.config.split or [1], ("training", "validation")[part], []
+    for dataset in datasets:
+        _check_tokenizer(dataset, cutter.tokenizer)
+        cuts = [0, *(round(share / sum(split) * dataset.documents) for share in accumulate(split))]
+        if source := Source(dataset, range(cuts[part], cuts[part + 1]), cutter):
+            sources.append(source)
+    if unrecorded := [dataset.prefix for dataset in datasets if "tokenizer" not in dataset.metadata]:
+        which = unrecorded[0] if len(unrecorded) == 1 else f"{name} ({len(unrecorded):,} of its shards)"
+        log.warning("%s doesn't record its tokenizer, so only the range of its ids is checked.", which)
+    if not sources:
         raise UserError(
-            f"data.split leaves none of the {dataset.documents:,} documents in {dataset.prefix} for "
-            f"{('training', 'validation')[part]}. Give that part a larger share, or use data.valid."
+            f"data.split leaves none of the {sum(dataset.documents for dataset in datasets):,} documents in {name} "
+            f"for {purpose}. Give that part a larger share, or use data.valid."
         )
     if cutter.config.has_pairs:
-        _check_pairs(source, cutter, ("training", "validation")[part])
-    return source
+        _check_pairs(name, sources, cutter, purpose)
+    return sources
 
 
-def _check_pairs(source: Source, cutter: Cutter, purpose: str) -> None:
-    dataset, documents = source.dataset, source.documents
-    sentences = dataset.boundaries[documents.stop] - dataset.boundaries[documents.start]
-    if sentences <= len(documents):
+def _check_pairs(name: str, sources: list[Source], cutter: Cutter, purpose: str) -> None:
+    for dataset in (source.dataset for source in sources):
+        if len(dataset.lengths) <= dataset.documents:
+            raise UserError(
+                f"data.format={cutter.config.format} needs sentences, and the documents of {dataset.prefix} aren't "
+                "split into them. Preprocess the text again with --split-sentences."
+            )
+        if len(dataset.lengths) < 1.5 * dataset.documents:
+            log.warning("Most documents of %s are one sentence, so few of its pairs are true ones.", name)
+    if sum(len(source.documents) for source in sources) < 2 and cutter.reading.pair != "none":
         raise UserError(
-            f"data.format={cutter.config.format} needs sentences, and the documents of {dataset.prefix} aren't split "
-            "into them. Preprocess the text again with --split-sentences."
-        )
-    if len(documents) < 2 and cutter.reading.pair != "none":
-        raise UserError(
-            f"objective.pair={cutter.reading.pair} draws sentences from other documents, and {dataset.prefix} has one "
+            f"objective.pair={cutter.reading.pair} draws sentences from other documents, and {name} has one "
             f"document for {purpose}. Preprocess the text as many documents, or give that part a larger data.split."
         )
-    if sentences < 1.5 * len(documents):
-        log.warning("Most documents of %s are one sentence, so few of its pairs are true ones.", dataset.prefix)
 
 
 def _check_tokenizer(dataset: IndexedDataset, tokenizer: Tokenizer) -> None:
@@ -164,5 +199,3 @@ def _check_tokenizer(dataset: IndexedDataset, tokenizer: Tokenizer) -> None:
             f"The dataset {dataset.prefix} holds the id {largest:,}, but the tokenizer {tokenizer.name} has "
             f"{tokenizer.vocab_size:,} tokens. Set data.tokenizer to the one that the dataset was made with."
         )
-    if not made_with:
-        log.warning("%s doesn't record its tokenizer, so only the range of its ids is checked.", dataset.prefix)

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from megabpdec.data.cache import map_file
+from megabpdec.data.hashing import DatasetFile
 from megabpdec.errors import UserError
 from megabpdec.stored import Format
 
@@ -16,7 +18,7 @@ MAGIC = b"MMIDIDX\0\0"
 COMMON_HEADER = struct.Struct("<9sQBQ")  # magic, version, dtype code, sequences
 MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # then documents + 1
 DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16", 9: "uint32", 10: "uint64"}
-METADATA = Format("dataset", 1)
+METADATA = Format("dataset", 2, (lambda content: content | {"files": {}},))
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,9 @@ class IndexedDataset:
     lengths: np.ndarray  # of each sequence, in tokens
     pointers: np.ndarray  # where each sequence starts, in bytes
     boundaries: np.ndarray  # the first sequence of each document, then the number of sequences
-    metadata: dict[str, Any]  # PREFIX.json; empty for another tool's dataset
+    files: tuple[DatasetFile, DatasetFile]  # the .bin and the .idx
+    claims: dict[str, Any]  # PREFIX.json, unchecked; empty for another tool's dataset
+    cache: str | None
 
     @property
     def documents(self) -> int:
@@ -36,8 +40,36 @@ class IndexedDataset:
         return _spread_sample(self.tokens)
 
     @cached_property
+    def metadata(self) -> dict[str, Any]:
+        """PREFIX.json, if it was written for these files."""
+        if self.claims and not self.is_described:
+            raise UserError(
+                f"{self.prefix}.json was written for other .bin and .idx files than those beside it. Copy all three "
+                "again. If you replaced the two on purpose, remove it, and train with data.tokenizer set."
+            )
+        return self.claims
+
+    @property
+    def is_described(self) -> bool:
+        """Version 1 of PREFIX.json has only its counts to go by."""
+        sizes = {"documents": self.documents, "sequences": len(self.lengths), "tokens": len(self.tokens)}
+        if not self.claims or not sizes.items() <= self.claims.get("counts", sizes).items():
+            return False
+        entries = self.claims["files"]
+        return not entries or self._hashes == [entries[file.path.suffix]["hash"] for file in self.files]
+
+    @property
     def fingerprint(self) -> str:
-        """Identifies the content wherever it is copied, at a cost that doesn't grow with it."""
+        """Identifies all of the content, wherever it is copied."""
+        return hashlib.sha256("".join(self._hashes).encode()).hexdigest()[:32]
+
+    @cached_property
+    def _hashes(self) -> list[str]:
+        return [file.hash(self.claims.get("files", {}).get(file.path.suffix), self.cache) for file in self.files]
+
+    @cached_property
+    def sampled_fingerprint(self) -> str:
+        """What version 1 of checkpoints and studies recorded."""
         digest = hashlib.sha256()
         for array in (self.tokens, self.lengths, self.boundaries):
             digest.update(struct.pack("<Q", len(array)) + _spread_sample(array).tobytes())
@@ -48,8 +80,16 @@ def dataset_file(prefix: Path, suffix: str) -> Path:
     return Path(f"{prefix}{suffix}")  # not with_suffix: prefixes may hold dots
 
 
-def open_dataset(name: str | Path) -> IndexedDataset:
-    """Open PREFIX, or the dataset that PREFIX.bin or PREFIX.idx belongs to."""
+def is_empty_shard(prefix: Path) -> bool:
+    """A task of a small corpus may have had no chunk to take."""
+    token_file = dataset_file(prefix, ".bin")
+    if not token_file.is_file() or token_file.stat().st_size:
+        return False
+    return bool(read_metadata(prefix).get("counts", {}).get("tokens") == 0)
+
+
+def open_dataset(name: str | Path, cache: str | None = None) -> IndexedDataset:
+    """Open PREFIX, or the dataset that PREFIX.bin or PREFIX.idx belongs to. `cache` is data.cache."""
     prefix = Path(name)
     if prefix.suffix in (".bin", ".idx") and prefix.is_file():
         prefix = prefix.with_suffix("")
@@ -58,21 +98,22 @@ def open_dataset(name: str | Path) -> IndexedDataset:
         if not path.is_file():
             raise UserError(f"{path} doesn't exist. Give the PREFIX that `megabpdec preprocess --output` wrote.")
 
+    files = DatasetFile.at(token_file.absolute()), DatasetFile.at(index_file.absolute())
     dtype, lengths, pointers, boundaries = _read_index(index_file)
     expected = int(pointers[-1]) + int(lengths[-1]) * dtype.itemsize
     if (size := token_file.stat().st_size) != expected:
         raise _damaged(token_file, f"it has {size:,} bytes where its index needs {expected:,}")
     if expected == 0:
         raise UserError(f"The dataset {prefix} holds no tokens.")
-    tokens = np.asarray(np.memmap(token_file, dtype, mode="r"))
-    return IndexedDataset(prefix.absolute(), tokens, lengths, pointers, boundaries, read_metadata(prefix))
+    tokens = map_file(token_file).view(dtype)
+    return IndexedDataset(prefix.absolute(), tokens, lengths, pointers, boundaries, files, read_metadata(prefix), cache)
 
 
 def _read_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarray]:
     size = path.stat().st_size
     if size < MEGATRON_HEADER.size:
         raise _damaged(path, f"its {size} bytes don't hold a header")
-    raw = np.asarray(np.memmap(path, np.uint8, mode="r"))
+    raw = map_file(path)
     magic, version, code, count, boundary_count = MEGATRON_HEADER.unpack_from(raw.data)
     if magic != MAGIC or version != 1:
         raise UserError(f"{path} is not a version 1 MMIDIDX index. Make the dataset with `megabpdec preprocess`.")
@@ -98,6 +139,7 @@ def _read_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarra
 
 
 def read_metadata(prefix: Path) -> dict[str, Any]:
+    """PREFIX.json, whatever files it was written for."""
     path = dataset_file(prefix, ".json")
     try:
         is_ours = path.stat().st_size < 1 << 20 and f'"{METADATA.name}"'.encode() in path.read_bytes()

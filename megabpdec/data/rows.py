@@ -1,24 +1,19 @@
-"""A range of a dataset's documents, cut into rows."""
+"""A part of a dataset's documents, cut into rows."""
 
-import hashlib
-import logging
 import math
-from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from megabpdec import _native
 from megabpdec.config.schema import DataConfig
-from megabpdec.data.indexed import IndexedDataset, dataset_file
+from megabpdec.data.cache import cached
+from megabpdec.data.indexed import IndexedDataset
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
-from megabpdec.files import atomic, cache_folder
 
-log = logging.getLogger(__name__)
-
-INDEX_VERSION = 2
+INDEX_VERSION = 3
+SPLIT_SEED = 0  # one for all runs, so that they hold out the same documents
 TOKENS_PER_PAIR = 32  # a row holds at most one pair for so many of its slots
 CACHE_FROM_BYTES = 1 << 24  # of the .bin; a smaller dataset is indexed faster than a cache is written
 
@@ -79,12 +74,18 @@ class Cutter:
 
 
 class Source:
+    """`documents` are places in the stored order or, if data.split_by is spread, in an order that mixes it evenly."""
+
     def __init__(self, dataset: IndexedDataset, documents: range, cutter: Cutter) -> None:
         self.dataset, self.documents, self.cutter = dataset, documents, cutter
+        self.is_spread = cutter.config.split_by == "spread" and len(documents) < dataset.documents
         arrays = dataset.tokens, dataset.lengths, dataset.pointers, dataset.boundaries
-        self.native = _native.Dataset(*arrays, documents.start, documents.stop)
-        is_large = dataset.tokens.nbytes >= CACHE_FROM_BYTES
-        self.starts = self._cached_index(self._cache_file()) if is_large else self._build_index()
+        self.native = _native.Dataset(*arrays, documents.start, documents.stop, SPLIT_SEED if self.is_spread else None)
+        if dataset.tokens.nbytes < CACHE_FROM_BYTES:
+            self.starts = self._build_index()
+        else:
+            key = INDEX_VERSION, dataset.fingerprint, documents, self.is_spread, cutter.borders
+            self.starts = cached(cutter.config.cache, "rows", key, self._build_index)
 
     def __len__(self) -> int:
         return len(self.starts) - 1
@@ -94,27 +95,6 @@ class Source:
             return self.native.index(self.cutter.framing, self.cutter.pairing)
         except ValueError as error:
             raise _unusable(self.dataset, str(error)) from None
-
-    def _cached_index(self, path: Path) -> np.ndarray:
-        """Writers need no lock: they all build the same bytes, and publish them in one step."""
-        with suppress(OSError, ValueError, EOFError):
-            return np.asarray(np.load(path, mmap_mode="r"))
-        starts = self._build_index()
-        try:
-            with atomic(path) as draft, draft.open("wb") as file:
-                np.save(file, starts)
-        except OSError as error:
-            log.warning("Keeping the row index in memory: %s. Set data.cache to a writable folder.", error)
-            return starts
-        return np.asarray(np.load(path, mmap_mode="r"))
-
-    def _cache_file(self) -> Path:
-        # The fingerprint only samples the content; these times notice any rewrite.
-        status = dataset_file(self.dataset.prefix, ".idx").stat()
-        content = (self.dataset.fingerprint, status.st_mtime_ns, status.st_ctime_ns)
-        key = repr((INDEX_VERSION, content, self.documents, self.cutter.borders))
-        folder = Path(self.cutter.config.cache or cache_folder())
-        return folder.expanduser() / f"rows-{hashlib.sha256(key.encode()).hexdigest()[:24]}.npy"
 
 
 class RowReader:

@@ -2,12 +2,13 @@
 
 import glob
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from megabpdec.data.indexed import IndexedDataset, dataset_file, open_dataset, read_metadata
+from megabpdec.data.indexed import IndexedDataset, dataset_file, is_empty_shard, open_dataset, read_metadata
 from megabpdec.errors import UserError
 from megabpdec.text.encode import Tally, require_tokens
 from megabpdec.text.outputs import SUFFIXES, require_free
@@ -18,15 +19,11 @@ from megabpdec.text.writer import BLOCK, Block, DatasetWriter, draft_folder
 class Part(NamedTuple):
     prefix: Path
     metadata: dict[str, Any]
+    dataset: IndexedDataset | None  # None for an empty shard
 
     @property
     def shard(self) -> dict[str, Any]:
         return dict(self.metadata.get("shard", {}))
-
-    @property
-    def is_empty(self) -> bool:
-        """A shard of a small corpus may have had no chunk to take."""
-        return bool(self.metadata.get("counts", {}).get("tokens") == 0)
 
 
 def find_parts(names: Sequence[Path], output: Path) -> list[Part]:
@@ -40,12 +37,20 @@ def find_parts(names: Sequence[Path], output: Path) -> list[Part]:
         else:
             shards = sorted(name.parent.glob(f"{glob.escape(name.name)}-[0-9]*-of-[0-9]*.idx"))
             prefixes += [shard.with_suffix("") for shard in shards] or [name]
-    return [Part(prefix, read_metadata(prefix)) for prefix in dict.fromkeys(prefixes)]
+    return [_open_part(prefix) for prefix in dict.fromkeys(prefixes)]
+
+
+def _open_part(prefix: Path) -> Part:
+    if is_empty_shard(prefix):
+        return Part(prefix, read_metadata(prefix), None)
+    dataset = open_dataset(prefix)
+    return Part(prefix, dataset.metadata, dataset)
 
 
 def merge(parts: Sequence[Part], prefix: Path, overwrite: bool = False) -> Tally:
-    require_free(prefix, (dataset_file(part.prefix, ".bin") for part in parts), overwrite)
-    datasets = [open_dataset(part.prefix) for part in _in_shard_order(parts) if not part.is_empty]
+    check = partial(require_free, prefix, [dataset_file(part.prefix, ".bin") for part in parts], overwrite)
+    check()
+    datasets = [part.dataset for part in _in_shard_order(parts) if part.dataset]
     _require_one_tokenizer(parts)
     tally = Tally()
     for part in parts:
@@ -55,7 +60,7 @@ def merge(parts: Sequence[Part], prefix: Path, overwrite: bool = False) -> Tally
     dtype = np.result_type(*(dataset.tokens.dtype for dataset in datasets))
     if dtype.kind == "f":  # NumPy's answer for uint64 with a signed type
         dtype = np.dtype("int64")
-    identity = {key: value for key, value in parts[0].metadata.items() if key not in ("counts", "shard")}
+    identity = {key: value for key, value in parts[0].metadata.items() if key == "tokenizer"}
     with (
         draft_folder(prefix) as folder,
         DatasetWriter(Path(folder), dtype) as writer,
@@ -67,7 +72,7 @@ def merge(parts: Sequence[Part], prefix: Path, overwrite: bool = False) -> Tally
                 writer.append(block)
                 done += block.tokens.nbytes
                 progress.update(done)
-        writer.publish(prefix, identity | {"counts": tally.to_json()} if identity else {})
+        writer.publish(prefix, identity | {"counts": tally.to_json()}, check)
     return tally
 
 
@@ -106,10 +111,9 @@ def _require_one_tokenizer(parts: Sequence[Part]) -> None:
 
 
 def _tally_of(part: Part) -> Tally:
-    if "counts" in part.metadata:
-        return Tally.from_json(part.metadata["counts"])
-    dataset = open_dataset(part.prefix)
-    return Tally(dataset.documents, len(dataset.lengths), len(dataset.tokens))
+    if part.dataset and "counts" not in part.metadata:
+        return Tally(part.dataset.documents, len(part.dataset.lengths), len(part.dataset.tokens))
+    return Tally.from_json(part.metadata["counts"])
 
 
 def _blocks(dataset: IndexedDataset) -> Iterator[Block]:

@@ -11,12 +11,12 @@ from functools import cached_property
 from pathlib import Path
 
 from megabpdec import __version__
-from megabpdec.data.indexed import dataset_file, read_metadata
+from megabpdec.data.indexed import read_metadata
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.text.corpus import TextFiles
 from megabpdec.text.draft import claim_draft, load_bookmark
 from megabpdec.text.encode import Encoder, Tally, require_tokens
-from megabpdec.text.outputs import require_free
+from megabpdec.text.outputs import SUFFIXES, is_ours, require_free
 from megabpdec.text.progress import InputProgress
 from megabpdec.text.workers import Workers
 from megabpdec.text.writer import DatasetWriter, describe_dataset, token_dtype
@@ -51,24 +51,29 @@ class Job:
 
 def preprocess(job: Job, prefix: Path, overwrite: bool = False) -> Tally:
     job.require_free(prefix, overwrite)
-    return _write(job, prefix, is_shard=False)
+    return _write(job, prefix, overwrite, is_shard=False)
 
 
 def preprocess_shard(
     job: Job, prefix: Path, overwrite: bool, show_progress: bool = True, poll: Callable[[], None] = lambda: None
 ) -> Tally:
     """A finished shard of the same job is kept, so all tasks can be run again. `poll` may raise to stop."""
-    metadata = read_metadata(prefix) if dataset_file(prefix, ".idx").exists() else {}
-    if metadata.get("shard", {}).get("job") == job.digest:
+    metadata = read_metadata(prefix)
+    if metadata.get("shard", {}).get("job") == job.digest and all(is_ours(prefix, suffix) for suffix in SUFFIXES):
         if show_progress:
             log.info("%s is already finished.", prefix)
         return Tally.from_json(metadata["counts"])
     job.require_free(prefix, overwrite)
-    return _write(job, prefix, is_shard=True, show_progress=show_progress, poll=poll)
+    return _write(job, prefix, overwrite, is_shard=True, show_progress=show_progress, poll=poll)
 
 
 def _write(
-    job: Job, prefix: Path, is_shard: bool, show_progress: bool = True, poll: Callable[[], None] = lambda: None
+    job: Job,
+    prefix: Path,
+    overwrite: bool,
+    is_shard: bool,
+    show_progress: bool = True,
+    poll: Callable[[], None] = lambda: None,
 ) -> Tally:
     encoder = Encoder(job.tokenizer, job.corpus.reading, job.split_sentences)
     with Workers(encoder, job.workers) as workers, claim_draft(prefix) as folder:
@@ -93,5 +98,5 @@ def _write(
                 metadata["shard"] = {"job": job.digest, **job.corpus.shard._asdict()}
             else:
                 require_tokens(bookmark.tally)
-            writer.publish(prefix, metadata)
+            writer.publish(prefix, metadata, lambda: job.require_free(prefix, overwrite))
     return bookmark.tally

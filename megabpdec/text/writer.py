@@ -2,16 +2,17 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from megabpdec.data.hashing import DatasetFile
 from megabpdec.data.indexed import DTYPES, MAGIC, MEGATRON_HEADER, METADATA, dataset_file
 from megabpdec.data.tokenizer import Tokenizer
-from megabpdec.files import publish, write_json
+from megabpdec.files import publish, sync, write_json
 
 BLOCK = 1 << 20  # array entries handled at a time
 
@@ -53,16 +54,22 @@ class DatasetWriter:
             os.fsync(file.fileno())
         return [os.fstat(file.fileno()).st_size for file in self.files]
 
-    def publish(self, prefix: Path, metadata: dict[str, Any]) -> None:
-        """Without its .idx a dataset doesn't exist, so an old one goes first and the new one comes last."""
-        self._write_index(self.folder / "index")
-        write_json(self.folder / "metadata", METADATA.stamp(metadata))
-        for suffix in (".idx", ".json"):
+    def publish(self, prefix: Path, metadata: dict[str, Any], check: Callable[[], None] = lambda: None) -> None:
+        """`check` may raise to keep what is at `prefix`, which can have changed since the job began.
+
+        Without its .idx a dataset doesn't exist, so an old one goes first and the new one comes last.
+        At any moment PREFIX.json describes the files that are there, so that a later job may replace them.
+        """
+        drafts = {".bin": self.folder / "tokens", ".idx": self.folder / "index"}
+        self._write_index(drafts[".idx"])
+        sync(drafts[".idx"])  # NFS sets a file's time when it gets the data
+        files = {suffix: DatasetFile.at(draft).describe() for suffix, draft in drafts.items()}
+        write_json(self.folder / "metadata", METADATA.stamp(metadata | {"files": files}))
+        check()
+        for suffix in reversed(drafts):
             dataset_file(prefix, suffix).unlink(missing_ok=True)
-        publish(self.folder / "tokens", dataset_file(prefix, ".bin"))
-        if metadata:
-            publish(self.folder / "metadata", dataset_file(prefix, ".json"))
-        publish(self.folder / "index", dataset_file(prefix, ".idx"))
+        for suffix, draft in {".json": self.folder / "metadata", **drafts}.items():
+            publish(draft, dataset_file(prefix, suffix))
 
     def _write_index(self, path: Path) -> None:
         _, sequences, documents = (size // 4 for size in self.sync())
@@ -92,7 +99,7 @@ def token_dtype(tokenizer: Tokenizer) -> np.dtype:
 
 
 def describe_dataset(tokenizer: Tokenizer) -> dict[str, Any]:
-    """What every PREFIX.json holds."""
+    """What PREFIX.json says of the tokenizer."""
     identity = {"name": tokenizer.name, "fingerprint": tokenizer.fingerprint, "vocab_size": tokenizer.vocab_size}
     return {"tokenizer": identity}
 

@@ -1,0 +1,93 @@
+"""Whether one dataset's text is inside others, however it got there: copied, merged or preprocessed twice."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from megabpdec.data.cache import cached
+from megabpdec.data.indexed import IndexedDataset
+
+VERSION = 1
+PROBES = 32  # of each dataset, evenly spread
+RUN = 8  # documents in a probe. Their lengths all but single it out, so the search reads the .idx and little else
+BLOCK = 1 << 16  # documents searched at a time
+FILTER_BITS = 22
+FACTORS = np.cumprod(np.full(RUN, 0x9E3779B97F4A7C15, np.uint64))
+CACHE_FROM_BYTES = 1 << 24
+
+
+def find_inside(
+    inner: Sequence[IndexedDataset], outer: Sequence[IndexedDataset], cache: str | None
+) -> tuple[IndexedDataset, IndexedDataset] | None:
+    """One of `inner` that is mostly in `outer`, and where. If both are one list, each is sought in the others."""
+    if sum(dataset.tokens.nbytes for dataset in outer) < CACHE_FROM_BYTES:
+        homes = _search(inner, outer)
+    else:
+        key = VERSION, inner is outer, [[dataset.fingerprint for dataset in side] for side in (inner, outer)]
+        homes = cached(cache, "overlap", key, lambda: _search(inner, outer))
+    for dataset, found in zip(inner, homes, strict=True):
+        if (found >= 0).mean() >= 0.5:  # less may be boilerplate, such as a licence in every book
+            return dataset, outer[int(np.bincount(found[found >= 0]).argmax())]
+    return None
+
+
+def _search(inner: Sequence[IndexedDataset], outer: Sequence[IndexedDataset]) -> np.ndarray:
+    """For each probe of each of `inner`, the number of a dataset of `outer` that holds it, or -1."""
+    homes = np.full((len(inner), PROBES), -1)
+    for run in {min(RUN, dataset.documents) for dataset in inner}:
+        shapes, probes = [], defaultdict(list)
+        for owner, dataset in enumerate(inner):
+            if min(RUN, dataset.documents) == run:
+                firsts = (2 * np.arange(PROBES) + 1) * (dataset.documents - run + 1) // (2 * PROBES)
+                starts = _starts(dataset, firsts[:, None] + np.arange(run + 1))
+                shapes.append(_hash(np.diff(starts)))
+                for number, key in enumerate(_keys(dataset, starts).tolist()):
+                    probes[key].append((owner, number, dataset.tokens[starts[number, 0] : starts[number, -1]]))
+        for home, key, tokens in _candidates(outer, run, np.concatenate(shapes), np.array(list(probes), np.uint64)):
+            for owner, number, sought in probes[key]:
+                if homes[owner, number] < 0 and not (inner is outer and owner == home):
+                    homes[owner, number] = home if np.array_equal(tokens, sought) else -1
+    return homes
+
+
+def _candidates(
+    datasets: Sequence[IndexedDataset], run: int, shapes: np.ndarray, keys: np.ndarray
+) -> Iterator[tuple[int, int, np.ndarray]]:
+    """Runs of documents that have a probe's lengths and key: the dataset's number, the key and the tokens."""
+    shift = np.uint64(64 - FILTER_BITS)
+    may_match = np.zeros(1 << FILTER_BITS, bool)  # far quicker than a search
+    may_match[shapes >> shift] = True
+    shapes, keys = np.sort(shapes), np.sort(keys)
+    for number, dataset in enumerate(datasets):
+        for first in range(0, dataset.documents - run + 1, BLOCK):
+            starts = _starts(dataset, np.arange(first, min(first + BLOCK + run, dataset.documents + 1)))
+            hashes = _hash(sliding_window_view(np.diff(starts).view(np.uint64), run))
+            chosen = np.flatnonzero(may_match[hashes >> shift])
+            runs = sliding_window_view(starts, run + 1)[chosen[_among(hashes[chosen], shapes)]]
+            found, places = np.unique(_keys(dataset, runs), return_index=True)
+            for index in np.flatnonzero(_among(found, keys)):
+                yield number, int(found[index]), dataset.tokens[runs[places[index], 0] : runs[places[index], -1]]
+
+
+def _starts(dataset: IndexedDataset, documents: np.ndarray) -> np.ndarray:
+    """In tokens."""
+    sequences, count = dataset.boundaries[documents], len(dataset.pointers)
+    starts = dataset.pointers[sequences.clip(0, count - 1)] // dataset.tokens.itemsize
+    return np.where(sequences < count, starts, len(dataset.tokens))
+
+
+def _keys(dataset: IndexedDataset, starts: np.ndarray) -> np.ndarray:
+    """Of each run: a hash of its documents' lengths and of a few of its tokens."""
+    first, end = starts[:, :1], starts[:, -1:]
+    places = first + (end - first) * (2 * np.arange(RUN) + 1) // (2 * RUN)
+    return _hash(np.diff(starts)) ^ _hash(dataset.tokens.take(places, mode="clip")) * FACTORS[-1]
+
+
+def _hash(rows: np.ndarray) -> np.ndarray:
+    return rows.astype(np.uint64, copy=False) @ FACTORS[: rows.shape[1]]
+
+
+def _among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    return ordered.take(np.searchsorted(ordered, values), mode="clip") == values
