@@ -9,7 +9,7 @@ from typer import Argument, Option, Typer
 from megabpdec.cli.options import JsonFlag, NewFolder, examples
 from megabpdec.cli.output import print_result
 from megabpdec.tables import fact_lines
-from megabpdec.text.options import Format, Kind, ReadOptions, Unit
+from megabpdec.text.options import MAX_SENTINELS, MAX_VOCAB_SIZE, Format, Kind, ReadOptions, Unit
 
 if TYPE_CHECKING:
     from megabpdec.text.encode import Tally
@@ -28,16 +28,20 @@ DocumentsOption = Annotated[
 EncodingOption = Annotated[str, Option(metavar="NAME", help="The encoding of files without a byte-order mark.")]
 SkipBadFlag = Annotated[bool, Option("--skip-bad", help="Skip and count bad records instead of stopping.")]
 Prefix = Annotated[Path, Option("--output", metavar="PREFIX", help="Writes PREFIX.bin, PREFIX.idx and PREFIX.json.")]
-OverwriteFlag = Annotated[bool, Option("--overwrite", help="Replace a dataset at PREFIX.")]
+OverwriteFlag = Annotated[bool, Option("--overwrite", help="Replace a dataset that megabpdec wrote at PREFIX.")]
 
 
 @commands.command(epilog=examples("megabpdec tokenizer corpus/ --kind wordpiece --vocab-size 32768 --output tokenizer"))
 def tokenizer(
     texts: Texts,
     kind: Annotated[Kind, Option(help="bpe is byte-level; sentencepiece is a unigram model.")],
-    vocab_size: Annotated[int, Option(min=1, metavar="N", help="The total, with special tokens and sentinels.")],
+    vocab_size: Annotated[
+        int, Option(min=1, max=MAX_VOCAB_SIZE, metavar="N", help="The total, with special tokens and sentinels.")
+    ],
     output: NewFolder,
-    sentinels: Annotated[int, Option(min=0, metavar="N", help="How many <extra_id_k> tokens to reserve.")] = 0,
+    sentinels: Annotated[
+        int, Option(min=0, max=MAX_SENTINELS, metavar="N", help="How many <extra_id_k> tokens to reserve.")
+    ] = 0,
     lowercase: Annotated[bool, Option("--lowercase", help="Fold upper case to lower.")] = False,
     strip_accents: Annotated[bool, Option("--strip-accents", help="Remove accents.")] = False,
     sample_mb: Annotated[float, Option(min=0.01, metavar="MB", help="The most text to learn from.")] = 100,
@@ -55,7 +59,7 @@ def tokenizer(
 
     reading = ReadOptions(format, key, documents, encoding, skip_bad)
     recipe = Recipe(kind, vocab_size, sentinels, lowercase, strip_accents)
-    facts = make_tokenizer(texts, reading, recipe, output, int(sample_mb * 1e6), seed)
+    facts = make_tokenizer(texts, reading, recipe, output, sample_mb, seed)
     lines = [*_summary({name: value for name, value in facts.items() if name != "sources"})]
     lines.append("\ntokens per word  unknown  source")
     for source, fit in facts["sources"].items():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from megabpdec.errors import UserError
 from megabpdec.text.chunks import Chunk, read_chunks
-from megabpdec.text.options import ReadOptions
+from megabpdec.text.options import MAX_SHARDS, ReadOptions
 from megabpdec.text.sources import TextFile
 
 
@@ -21,8 +21,8 @@ WHOLE = Shard(0, 1)
 
 def parse_shard(text: str) -> Shard:
     number, _, of = text.partition("/")
-    if not (number.isdecimal() and of.isdecimal() and int(number) < int(of)):
-        raise UserError(f"--shard {text} should be I/N with I from 0 to N - 1, such as 0/8.")
+    if not (number.isdecimal() and of.isdecimal() and int(number) < int(of) <= MAX_SHARDS):
+        raise UserError(f"--shard {text} should be I/N with I from 0 to N - 1 and N up to {MAX_SHARDS}, such as 0/8.")
     return Shard(int(number), int(of))
 
 

@@ -1,6 +1,7 @@
 """The `tokenizer` and `preprocess` jobs, from the command's arguments to its summary."""
 
 import logging
+import math
 import os
 from contextlib import nullcontext
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from megabpdec.cores import available_cores
 from megabpdec.data.tokenizer import load_tokenizer
+from megabpdec.errors import UserError
 from megabpdec.files import atomic, require_vacant
 from megabpdec.text.corpus import TextFiles, parse_shard
 from megabpdec.text.encode import Tally
@@ -21,12 +23,18 @@ from megabpdec.text.train_tokenizer import Recipe, train_tokenizer
 
 log = logging.getLogger(__name__)
 
+ALLOWED_WORKERS = 64  # on any machine, so that a command can be moved to a smaller one
+
 
 def make_tokenizer(
-    texts: list[str], reading: ReadOptions, recipe: Recipe, output: Path, most_bytes: int, seed: int
+    texts: list[str], reading: ReadOptions, recipe: Recipe, output: Path, sample_mb: float, seed: int
 ) -> dict[str, Any]:
     require_vacant(output)
-    sample = draw_sample(TextFiles(find_sources(texts), reading), most_bytes, seed)
+    if not math.isfinite(capacity := sample_mb * 1e6):
+        raise UserError(f"--sample-mb {sample_mb} is not a size. Give one that fits in memory, such as 100.")
+    if recipe.sentinels >= recipe.vocab_size:  # before the corpus is read
+        raise UserError(f"--sentinels {recipe.sentinels} leaves no room for text in --vocab-size {recipe.vocab_size}.")
+    sample = draw_sample(TextFiles(find_sources(texts), reading), int(capacity), seed)
     passages = sample.whole.passages()
     sample_bytes = sum(len(passage.encode()) for passage in passages)
     log.info(f"Training on {sample_bytes:,} bytes of text.")
@@ -61,6 +69,8 @@ def make_dataset(
     ranks = None if shard else join_ranks()
     cores = ranks.cores_each() if ranks else len(available_cores())
     with ranks.together() if ranks else nullcontext():
+        if workers and workers > (limit := max(ALLOWED_WORKERS, 2 * len(available_cores()))):
+            raise UserError(f"--workers {workers} is too many for {cores} cores. Give at most {limit}, or omit it.")
         corpus = TextFiles(find_sources(texts), reading, parse_shard(shard or "0/1"))
         job = Job(corpus, load_tokenizer(tokenizer), split_sentences, workers or cores)
     if ranks is None or ranks.is_first:

@@ -7,6 +7,10 @@ Kind = Literal["wordpiece", "bpe", "sentencepiece"]
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
 Unit = Literal["line", "block", "file"]
 
+MAX_VOCAB_SIZE = 1 << 22  # the trainers set aside memory for every entry before they look at the text
+MAX_SENTINELS = 1 << 16
+MAX_SHARDS = 99_999  # a shard's name has five digits
+
 
 @dataclass(frozen=True)
 class ReadOptions:
