@@ -38,6 +38,7 @@ CASES = {
     **dict.fromkeys(["span", "encoder-decoder", "mlm-causal", "ul2"], 700),
 }
 SMALL = ["model.layers=2", "data.seq_len=64", "optimizer.lr=1e-3", "train.precision=fp32", "train.validate_every=9999"]
+SMALL += ["objective.handover=0"]  # each objective is judged as it trains
 
 
 def settings_of(name: str) -> list[str]:

@@ -4,6 +4,7 @@ arms: core
 seeds: [1, 2, 3]
 equal: [tokens, flops]
 settings:
+  objective: {handover: 0}  # the arms are the paper's method and its parts
   checkpoint: {minutes: 30, keep: 2}
 finetune: {optimizer.lr: [2e-5, 3e-5, 5e-5]}
 tasks: [cola, sst2, mrpc, stsb, qqp, mnli, qnli, rte, squad, squad2]

@@ -1,6 +1,7 @@
 # A billion tokens a run. An arm's three seeds take about two hours on one GPU that sustains 100 TFLOP/s.
 base: modern-base
 settings:
+  objective: {handover: 0}  # the arms are the paper's method and its parts
   data: {seq_len: 128}
   model: {layers: 12, hidden: 512}
   train: {steps: 30000, global_batch: 256, micro_batch: auto, validate_every: 2000}

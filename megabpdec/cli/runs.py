@@ -43,11 +43,9 @@ def preview(
 ) -> None:
     """Show exactly what a step trains on."""
     from megabpdec.config import load_config
-    from megabpdec.parallel.world import World
-    from megabpdec.training.preview import sequences_of, show
-    from megabpdec.training.run import prepare
+    from megabpdec.training.preview import run_to_preview, sequences_of, show
 
-    run = prepare(load_config(config, overrides or []), World())
+    run = run_to_preview(load_config(config, overrides or []))
     if as_json:
         print_result(sequences_of(run, step), as_json)
     else:

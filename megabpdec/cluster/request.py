@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field
 
-from megabpdec.config.schema.fields import Section
+from megabpdec.config.schema.fields import NonNegativeInt, PositiveInt, Section
 from megabpdec.errors import UserError
 
 LOG = "slurm.log"

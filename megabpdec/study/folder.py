@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +11,9 @@ from typing import Any
 
 from megabpdec.checkpoint.history import is_ours, open_checkpoint
 from megabpdec.config import Config
-from megabpdec.config.overrides import changes
+from megabpdec.config.loading import DEFAULTS
+from megabpdec.config.overrides import as_override, changes, with_stored
+from megabpdec.config.upgrade import BEFORE_THE_KEY, from_version_1
 from megabpdec.errors import UserError
 from megabpdec.locks import take_lock
 from megabpdec.parallel.world import World
@@ -19,11 +22,15 @@ from megabpdec.study.budgets import plan_variants
 from megabpdec.study.record import PROBE, RECORD, STUDY_FORMAT, ProbePlan, Record, StudyRun, is_study
 from megabpdec.study.spec import Study, about
 from megabpdec.study.tasks import plan_tasks
+from megabpdec.training.checks import check_new_run
 from megabpdec.training.run import Run, prepare
 from megabpdec.training.status import STATUS
 from megabpdec.training.trackers import check_trackers
 
-ARM_FORMAT = Format("arm", 1)
+log = logging.getLogger(__name__)
+
+ARM = "arm.json"
+ARM_FORMAT = Format("arm", 2, (lambda old: {"settings": from_version_1(old["settings"])},))
 BEGUN = (STATUS, "train.sbatch")  # a queued job holds the settings that it was given
 LOCK = ".ablate.lock"
 # Keys by prefix, that may change under a study. The data and the tokenizer are compared by content instead.
@@ -54,25 +61,45 @@ def check_study(study: Study, name: str, folder: Path, data: Sequence[Path]) -> 
     if folder.exists() and not is_study(folder) and (folder.is_file() or any(folder.glob("[!.]*"))):
         raise UserError(f"{folder} exists, and isn't a study's folder. Choose another --output.")
     variants, arms = plan_variants(study), {}
-    for arm in study.arms:
-        config = study.config(arm)
+    begun = {each.arm: settings for each in variants if (settings := _begun_with(folder / each.name))}
+    for arm, config in _as_begun(study, begun).items():
         with about(f"the arm {arm}"):
             check_trackers(config)
             arms[arm] = prepare(_with_one_source(config), World())
+            if arm not in begun:
+                check_new_run(arms[arm])
     tasks = plan_tasks(study, data)
-    recipes = {name: recipe for name, (_, recipe) in tasks.items()}
+    recipes = {name: _hash(recipe) for name, (_, recipe) in tasks.items()}
     probe = None
     if study.probe.rows:
-        probe, recipes[PROBE] = _plan_probe(study, arms)
+        probe, recipes[PROBE] = _plan_probe(study, arms, folder)
     record = Record(
         name=name,
         seeds=study.seeds,
         variants=variants,
         tasks={name: plan for name, (plan, _) in tasks.items()},
         probe=probe,
-        recipes={name: _hash(recipe) for name, recipe in recipes.items()},
+        recipes=recipes,
     )
     return Checked(folder, record, arms)
+
+
+def _begun_with(variant: Path) -> dict[str, Any]:
+    """The settings of a variant's runs, if any has begun."""
+    has_begun = (variant / ARM).is_file() and any(any(variant.glob(f"seed-*/{sign}")) for sign in BEGUN)
+    return dict(ARM_FORMAT.read(variant / ARM)["settings"]) if has_begun else {}
+
+
+def _as_begun(study: Study, begun: dict[str, dict[str, Any]]) -> dict[str, Config]:
+    """Where a default has changed since the study began, every arm keeps the old one, so that they stay comparable."""
+    configs = {arm: study.config(arm) for arm in study.arms}
+    kept = {key: begun[arm][key] for arm in begun for key in BEFORE_THE_KEY if key not in configs[arm].given}
+    if changed := [as_override(key, value) for key, value in kept.items() if value != DEFAULTS[key]]:
+        log.info("The study keeps its own %s.", " ".join(changed))
+    return {
+        arm: with_stored(config, kept | begun.get(arm, {}), kept.keys() - config.given)
+        for arm, config in configs.items()
+    }
 
 
 def _with_one_source(config: Config) -> Config:
@@ -83,8 +110,8 @@ def _with_one_source(config: Config) -> Config:
     return config
 
 
-def _plan_probe(study: Study, arms: dict[str, Run]) -> tuple[ProbePlan, dict[str, Any]]:
-    """Every arm is probed on the baseline's text."""
+def _plan_probe(study: Study, arms: dict[str, Run], folder: Path) -> tuple[ProbePlan, str]:
+    """Every arm is probed on the baseline's text. Also returns the hash of its recipe."""
     baseline, *others = arms.values()
     if baseline.held_out is None:
         raise UserError(
@@ -96,9 +123,13 @@ def _plan_probe(study: Study, arms: dict[str, Run]) -> tuple[ProbePlan, dict[str
         for arm in others
     ):
         raise UserError("The probe needs every arm to take the first one's tokenizer and row length. Set probe.rows=0.")
-    text = {"train": baseline.corpus.identity, "valid": baseline.held_out.identity, "seq_len": data.seq_len}
-    section = data.model_dump(mode="json", include={"train", "valid", "split", "seq_len", "cache"})
-    return ProbePlan(data=section, settings=study.probe), text | study.probe.model_dump()
+    section = data.model_dump(mode="json", include={"train", "valid", "split", "split_by", "seq_len", "cache"})
+    plan, recipe = ProbePlan(data=section, settings=study.probe), {"seq_len": data.seq_len} | study.probe.model_dump()
+    train, valid = baseline.corpus, baseline.held_out
+    as_in_version_1 = _hash(recipe | {"train": train.sampled_identity, "valid": valid.sampled_identity})
+    if any(folder.glob(f"*/seed-*/scores/{PROBE}-{as_in_version_1}.json")):
+        return plan, as_in_version_1
+    return plan, _hash(recipe | {"train": train.identity, "valid": valid.identity})
 
 
 def _hash(recipe: dict[str, Any]) -> str:
@@ -112,15 +143,12 @@ def claimed(study: Checked) -> Iterator[None]:
     with take_lock(
         study.folder / LOCK, f"Another `ablate` is at work in {study.folder}. `report` shows how far it is."
     ):
-        arms = {
-            study.folder / each.name / "arm.json": _identity(study.arms[each.arm]) for each in study.record.variants
-        }
-        for path, settings in arms.items():
-            if path.is_file() and any(any(path.parent.glob(f"seed-*/{sign}")) for sign in BEGUN):
-                _require_same(ARM_FORMAT.read(path)["settings"], settings, path.parent)
+        arms = {study.folder / each.name: study.arms[each.arm] for each in study.record.variants}
+        for variant, arm in arms.items():
+            _require_same(variant, arm)
         STUDY_FORMAT.write(study.folder / RECORD, study.record.model_dump(mode="json"))
-        for path, settings in arms.items():
-            ARM_FORMAT.write(path, {"settings": settings})
+        for variant, arm in arms.items():
+            ARM_FORMAT.write(variant / ARM, {"settings": _identity(arm)})
         yield
 
 
@@ -129,8 +157,11 @@ def _identity(arm: Run) -> dict[str, Any]:
     return settings | {"data.train": arm.corpus.identity, "data.tokenizer": arm.tokenizer.fingerprint}
 
 
-def _require_same(old: dict[str, Any], new: dict[str, Any], folder: Path) -> None:
-    if changed := "; ".join(changes(old, new).values()):
+def _require_same(variant: Path, arm: Run) -> None:
+    old = _begun_with(variant)
+    if old and arm.corpus.matches(old["data.train"]):
+        del old["data.train"]
+    if changed := "; ".join(changes(old, _identity(arm)).values()):
         raise UserError(
-            f"{folder} holds runs with other settings: {changed}. Restore them, or choose another --output."
+            f"{variant} holds runs with other settings: {changed}. Restore them, or choose another --output."
         )

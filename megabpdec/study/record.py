@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from megabpdec.config.schema.fields import Section
+from megabpdec.config.upgrade import BEFORE_THE_KEY
 from megabpdec.errors import UserError
 from megabpdec.stored import Format
 from megabpdec.study.spec import Budget, ProbeSettings
@@ -14,7 +15,16 @@ from megabpdec.training.status import last_metrics, state_of
 
 RECORD = "study.json"
 PROBE = "probe"
-STUDY_FORMAT, SCORES_FORMAT = Format("study", 1), Format("scores", 1)
+SCORES_FORMAT = Format("scores", 1)
+
+
+def _from_version_1(old: dict[str, Any]) -> dict[str, Any]:
+    if probe := old.get("probe"):
+        probe["data"]["split_by"] = BEFORE_THE_KEY["data.split_by"]
+    return old
+
+
+STUDY_FORMAT = Format("study", 2, (_from_version_1,))
 
 
 class Variant(Section):

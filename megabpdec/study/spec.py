@@ -6,21 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, PositiveFloat, ValidationError, model_validator
 
 from megabpdec.cluster.request import Request
 from megabpdec.config import Config, load_config, preset_names
 from megabpdec.config.loading import DEFAULTS, PRESETS, explain, known_key, parse_override
 from megabpdec.config.overrides import as_override
-from megabpdec.config.schema.fields import Listed, Section, require
+from megabpdec.config.schema.fields import Listed, NonNegativeInt, PositiveInt, Section, require
 from megabpdec.config.yaml_text import find_yaml, read_yaml
 from megabpdec.errors import UserError
 

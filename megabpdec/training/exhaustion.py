@@ -41,10 +41,14 @@ def _host_memory(world: World) -> float:
     return min([psutil.virtual_memory().total, *memory_limits()]) / world.nodes.count(world.nodes[world.rank])
 
 
+def _allowed_host_memory(world: World) -> float:
+    caps = [cap for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA) if (cap := resource.getrlimit(kind)[0]) >= 0]
+    return min([_host_memory(world), *caps])
+
+
 def check_it_can_fit(config: Config, architecture: Architecture, world: World) -> None:
     """Refuses at once what no micro-batch and no layout could fit on these ranks."""
-    caps = [cap for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA) if (cap := resource.getrlimit(kind)[0]) >= 0]
-    host = min([_host_memory(world), *caps])
+    host = _allowed_host_memory(world)
     memory = host if world.device.type == "cpu" else device_memory(world) + host * config.parallel.offload
     parameters = parameter_count(architecture)
     if (needed := parameters * BYTES_PER_PARAMETER) > memory * world.size:
@@ -52,7 +56,11 @@ def check_it_can_fit(config: Config, architecture: Architecture, world: World) -
             f"The model has {parameters:,} parameters, which need at least {needed / GIB:,.1f} GiB to train, and this "
             f"job has {memory * world.size / GIB:,.1f} GiB. Use more devices, or {_smaller_model(architecture)}."
         )
-    rows, length = config.train.global_batch, config.data.seq_len
+    check_batch_can_fit(config, world)
+
+
+def check_batch_can_fit(config: Config, world: World) -> None:
+    rows, length, host = config.train.global_batch, config.data.seq_len, _allowed_host_memory(world)
     if (needed := rows * length * BYTES_PER_TOKEN / world.size) > host:
         raise UserError(
             f"train.global_batch={rows} rows of data.seq_len={length} need at least {needed / GIB:,.1f} GiB of main "

@@ -1,16 +1,27 @@
 """Exactly what a step trains on, for a person to read."""
 
+import logging
 from itertools import groupby
+from pathlib import Path
 
 import numpy as np
 from rich.console import Console
 from rich.text import Text
 from tokenizers import decoders
 
+from megabpdec.checkpoint.format import Checkpoint
+from megabpdec.checkpoint.history import History
+from megabpdec.config import Config
 from megabpdec.data.tokenizer import Tokenizer
+from megabpdec.errors import UserError
 from megabpdec.objectives.batch import NO_LABEL, Capacity
 from megabpdec.objectives.written import Written, written_order
-from megabpdec.training.run import Run
+from megabpdec.parallel.world import World
+from megabpdec.training.exhaustion import check_batch_can_fit
+from megabpdec.training.resume import check_same_run, with_settings_of
+from megabpdec.training.run import Run, prepare
+
+log = logging.getLogger(__name__)
 
 STYLES = {"masked": "bold red", "replaced": "bold yellow", "kept": "bold green"}
 PREDICTED = "green"
@@ -27,6 +38,20 @@ LEGENDS = {
         "Each token that >> or << points to is ", ("predicted", PREDICTED), " from all behind it."
     ),
 }
+
+
+def run_to_preview(config: Config) -> Run:
+    """The one in run.dir if `train` would resume it, since it may have begun under other defaults."""
+    world, history = World(), History(Path(config.run.dir).expanduser())
+    check_batch_can_fit(config, world)
+    if steps := history.steps():
+        newest = Checkpoint(history.path(steps[0]))
+        try:
+            check_same_run(newest, run := prepare(with_settings_of(newest.record, config), world, newest))
+            return run
+        except UserError:
+            log.info("This shows a new run, since these settings wouldn't resume the one in %s.", config.run.dir)
+    return prepare(config, world)
 
 
 def sequences_of(run: Run, step: int) -> list[Written]:

@@ -55,7 +55,7 @@ def with_settings_of(before: Record, config: Config) -> Config:
     if "checkpoint.keep" in keys and _keeps_more(config, before.config):
         keys.remove("checkpoint.keep")
     if kept := [as_override(key, stored[key]) for key in stored if key in keys and stored[key] != now[key]]:
-        log.info("Resuming with the run's own %s. To change one, give it on the command line.", " ".join(kept))
+        log.info("The run keeps its own %s. To change one, give it on the command line.", " ".join(kept))
     return with_stored(config, stored, keys)
 
 

@@ -68,5 +68,5 @@ def test_the_study_has_nothing_left_to_do_and_all_of_it_is_reported(stored):
 
 
 def test_a_later_release_s_file_is_refused(tmp_path):
-    Format("study", 2).write(tmp_path / "study.json", {})
-    assert "has format version 2. Upgrade" in command("report", tmp_path, "--output", tmp_path / "page.html").error()
+    Format("study", 99).write(tmp_path / "study.json", {})
+    assert "has format version 99. Upgrade" in command("report", tmp_path, "--output", tmp_path / "page.html").error()
