@@ -3,8 +3,8 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from megabpdec.errors import UserError, first_line
 from megabpdec.files import read_json, write_json
 
 ROLES = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_token")
+PASSED_ON = ("bos_token", "eos_token", "padding_side", "truncation_side")  # only `transformers` uses these
 
 # `transformers` takes this class's tokenizer.json as it is. The others rebuild parts from their defaults.
 VERBATIM_CLASS = "PreTrainedTokenizerFast"
@@ -29,6 +30,7 @@ class Tokenizer:
     backend: tokenizers.Tokenizer
     roles: dict[str, str]  # such as {"mask_token": "[MASK]"}
     assumptions: Sequence[str] = ()  # what a bare vocabulary file left unsaid, to be shown to the user
+    settings: Mapping[str, str] = field(default_factory=dict)  # what it has of PASSED_ON
 
     def __post_init__(self) -> None:
         self.backend.no_truncation()
@@ -74,10 +76,47 @@ class Tokenizer:
         return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
 
     def save(self, folder: Path, **settings: Any) -> None:
-        """Write a folder from which `AutoTokenizer` gives the same ids. `settings` join its config."""
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
-        write_json(folder / "tokenizer_config.json", {"tokenizer_class": VERBATIM_CLASS, **self.roles, **settings})
+        write_tokenizer(self.backend, folder, **{**self.roles, **self.settings, **settings})
+
+
+def write_tokenizer(backend: tokenizers.Tokenizer, folder: Path, **settings: Any) -> None:
+    """Write a folder that gives the ids of `backend` in `transformers` 4.57 and 5. `settings` join its config."""
+    folder.mkdir(parents=True, exist_ok=True)
+    text = backend.to_str()
+    (folder / "tokenizer.json").write_text(text, encoding="utf-8")
+    rules = json.loads(text)
+    pre_tokenizer, is_wordpiece = rules["pre_tokenizer"] or {}, rules["model"]["type"] == "WordPiece"
+    named = [token for key, token in settings.items() if key.endswith("_token")]
+    others = [token["content"] for token in rules["added_tokens"] if token["special"] and token["content"] not in named]
+    nothing = backend.encode("", add_special_tokens=False)
+    # Each of these has a default that differs between the versions, or that overrides tokenizer.json.
+    stated = {
+        "tokenizer_class": VERBATIM_CLASS,
+        "model_input_names": input_names(any(backend.post_process(nothing, nothing).type_ids)),
+        "add_prefix_space": pre_tokenizer.get("add_prefix_space", False),
+        "clean_up_tokenization_spaces": False,
+        **({"additional_special_tokens": others} if others else {}),
+        **(_bert_flags(backend) if is_wordpiece else {}),
+    }
+    write_json(folder / "tokenizer_config.json", stated | settings)
+    if is_wordpiece or pre_tokenizer.get("type") == "ByteLevel":
+        ids = sorted(backend.get_vocab(with_added_tokens=False).values())
+        if ids == list(range(len(ids))):  # a line's number is its id
+            backend.model.save(str(folder))  # all that version 4's BertTokenizer and RobertaTokenizer read
+
+
+def input_names(has_token_types: bool) -> list[str]:
+    return ["input_ids", "token_type_ids", "attention_mask"] if has_token_types else ["input_ids", "attention_mask"]
+
+
+def _bert_flags(backend: tokenizers.Tokenizer) -> dict[str, bool]:
+    """`BertTokenizer` builds its normalizer from these, whatever tokenizer.json says."""
+    normalize = backend.normalizer.normalize_str if backend.normalizer is not None else str
+    return {
+        "do_lower_case": normalize("A").islower(),
+        "strip_accents": normalize("\u00e9").isascii(),
+        "tokenize_chinese_chars": " " in normalize("\u6771\u4eac").strip(),
+    }
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -109,13 +148,14 @@ def _load_configured(name: str) -> Tokenizer:
     settings = read_json(settings_file) if settings_file.is_file() else {}
     if settings.get("tokenizer_class") == VERBATIM_CLASS:  # spares the seconds that transformers takes
         backend = tokenizers.Tokenizer.from_file(str(Path(name) / "tokenizer.json"))
-        found = {role: settings.get(role) for role in ROLES}
+        found = {key: settings.get(key) for key in (*ROLES, *PASSED_ON)}
     else:
         from transformers import AutoTokenizer
 
         loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        backend, found = loaded.backend_tokenizer, {role: getattr(loaded, role) for role in ROLES}
+        backend, found = loaded.backend_tokenizer, {key: getattr(loaded, key) for key in (*ROLES, *PASSED_ON)}
         if len(loaded) <= len(loaded.all_special_ids):  # what transformers builds when files are missing
             raise UserError(f"{name} holds no tokenizer's vocabulary. Give the folder or file that does.")
-    roles = {role: token["content"] if isinstance(token, dict) else token for role, token in found.items() if token}
-    return Tokenizer(name, backend, roles)
+    texts = {key: value["content"] if isinstance(value, dict) else value for key, value in found.items() if value}
+    roles = {role: texts.pop(role) for role in ROLES if role in texts}
+    return Tokenizer(name, backend, roles, settings=texts)
