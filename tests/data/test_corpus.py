@@ -94,7 +94,7 @@ def test_blends_that_cannot_work(data, tokenizer, settings, message):
 
 
 def test_a_split_takes_documents_from_every_source(data, tokenizer):
-    config = data("data.train=a b", "data.split=80,15,5")
+    config = data("data.train=a b", "data.split=80,15,5", "data.split_by=end")
     train, valid = training_corpus(config, tokenizer, 0), validation_corpus(config, tokenizer)
     assert sorted(tokens_of(train, train.size)) == [*range(100, 180), *range(200, 216)]
     assert sorted(tokens_of(valid, valid.size)) == [*range(180, 195), *range(216, 219)]

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from megabpdec.config.schema import DataConfig
 from megabpdec.data import rows as rows_module
 from megabpdec.data.corpus import training_corpus
+from megabpdec.data.hashing import DatasetFile
 from megabpdec.data.indexed import open_dataset
 from megabpdec.data.rows import Cutter, RowReader, Source
 from megabpdec.errors import UserError
@@ -102,7 +103,8 @@ def test_a_stray_id_or_pointer_names_the_dataset(tmp_path, tokenizer):
         every_row(open_dataset(tmp_path / "data"), tokenizer)
 
 
-def test_five_billion_tokens(tmp_path, tokenizer):
+def test_five_billion_tokens(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr(DatasetFile, "hash", lambda *_: "spares reading 10 GB")
     documents, size = 1_000_000, 5100
     write_index(tmp_path / "huge", np.full(documents, size), np.arange(documents + 1))
     marks = {2**30: 10, 2**31: 11, 2**32: 12, documents * size - 1: 13}  # past 2, 4 and 8 GiB, and the end
@@ -137,7 +139,7 @@ class TestCache:
         with ThreadPoolExecutor(4) as pool:
             assert list(pool.map(lambda _: read(), range(4))) == [[[10, 11], [12, 13, 14]]] * 4
         assert len(list((tmp_path / "cache").iterdir())) == 1
-        monkeypatch.delattr(Source, "_build_index")
+        monkeypatch.setattr(Source, "_build_index", None)
         assert read() == [[10, 11], [12, 13, 14]]
 
     def test_a_cut_off_index_is_built_again(self, read, tmp_path):
@@ -146,8 +148,7 @@ class TestCache:
             os.truncate(next((tmp_path / "cache").iterdir()), size)
             assert read() == expected
 
-    def test_it_is_never_stale(self, read, tmp_path, monkeypatch):
-        monkeypatch.setattr(rows_module.IndexedDataset, "fingerprint", "a change that the sample misses")
+    def test_it_is_never_stale(self, read, tmp_path):
         assert read(seq_len=7) != read()
         write_by_hand(tmp_path / "data", [[[10, 11, 12], [13, 14]]])
         os.utime(tmp_path / "data.idx", ns=(1, 1))

@@ -1,6 +1,7 @@
 import gzip
 import json
 import operator
+import re
 from pydoc_data.topics import topics
 
 import pytest
@@ -103,4 +104,8 @@ def small_chunks(monkeypatch):
 
 @pytest.fixture
 def files_of(tmp_path):
-    return lambda name: [(tmp_path / f"{name}{suffix}").read_bytes() for suffix in (".bin", ".idx", ".json")]
+    """A dataset's files, without the times that PREFIX.json records."""
+    return lambda name: [
+        re.sub(rb'"mtime_ns": \d+', b"", (tmp_path / f"{name}{suffix}").read_bytes())
+        for suffix in (".bin", ".idx", ".json")
+    ]

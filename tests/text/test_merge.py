@@ -6,6 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 import tokenizers
 
+from megabpdec.data.hashing import DatasetFile
 from megabpdec.data.indexed import open_dataset
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
@@ -89,6 +90,7 @@ def write_sparse(prefix):
 
 
 def test_offsets_past_2_and_4_gib_also_after_a_merge(run, monkeypatch):
+    monkeypatch.setattr(DatasetFile, "_hash_blocks", lambda *_: np.zeros(32, np.uint8))  # spares reading 24 GiB
     write_sparse(Path("a"))
     write_sparse(Path("b"))
     assert ids_of(open_dataset("a"), 3).tolist() == [65_535, 65_536]

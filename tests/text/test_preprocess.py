@@ -119,7 +119,7 @@ def test_a_users_json_file_is_never_replaced(preprocess):
     Path("other.txt").write_text("other")
     with pytest.raises(UserError, match=r"would replace the input out\.json"):
         preprocess("out.json", "--overwrite")
-    with pytest.raises(UserError, match="not a dataset's"):
+    with pytest.raises(UserError, match="didn't write"):
         preprocess("other.txt", "--overwrite")
     assert Path("out.json").read_text() == '["mine"]'
 
