@@ -74,15 +74,13 @@ class Entities(Head):
         return [tag for tag in example.gold if tag[2:] not in kinds]
 
     def rows(self, examples: Sequence[Example], encoder: Encoder) -> Iterator[Row]:
-        numbers, dropped = {label: index for index, label in enumerate(self.labels)}, 0
+        dropped = 0
         for index, example in enumerate(examples):
             # As running text, so that every kind of tokenizer sees the spaces that it was trained with.
             tokens = encoder.tokens(" ".join(example.texts))
-            firsts, target = _first_tokens(example.texts, tokens), np.full(len(tokens.ids), NO_LABEL)
+            firsts = _first_tokens(example.texts, tokens)
             dropped += int((firsts < 0).sum())
-            for first, tag in zip(firsts, _as_iob2(example.gold or []), strict=False):
-                if first >= 0:
-                    target[first] = numbers.get(tag, NO_LABEL)
+            target = self._targets(example.gold or [], firsts, tokens)
             for window in encoder.windows(tokens, encoder.room(1)):
                 inputs = encoder.join(tokens.ids[window.start : window.stop])
                 placed = np.full(len(inputs.ids), NO_LABEL)
@@ -92,6 +90,16 @@ class Entities(Head):
                 yield Row(index, inputs, placed, window)
         if dropped:
             log.warning(f"The tokenizer makes no token of {dropped:,} words, so they are predicted as O.")
+
+    def _targets(self, tags: Sequence[str], firsts: np.ndarray, tokens: Tokens) -> np.ndarray:
+        """A word's later tokens continue its entity, since stock pipelines read every token's tag."""
+        numbers, target = {label: index for index, label in enumerate(self.labels)}, np.full(len(tokens.ids), NO_LABEL)
+        stop = len(target)
+        for first, tag in zip(firsts[::-1], reversed(_as_iob2(tags)), strict=False):
+            if first >= 0:
+                target[first:stop] = numbers.get(tag if tag == "O" else f"I{tag[1:]}", NO_LABEL)
+                target[first], stop = numbers.get(tag, NO_LABEL), first
+        return np.where(tokens.is_written, target, NO_LABEL)
 
     def weight(self, row: Row) -> int:
         return int((row.target != NO_LABEL).sum())

@@ -13,12 +13,13 @@ import transformers
 from transformers.utils import cached_file
 
 from megabpdec.convert.provenance import read_provenance
+from megabpdec.data.tokenizer import input_names, write_tokenizer
 from megabpdec.errors import UserError, first_line
 from megabpdec.finetune.encoding import Encoder
 from megabpdec.finetune.head import Head
 from megabpdec.finetune.loop import Learner, output_layer
 from megabpdec.finetune.results import read_record
-from megabpdec.finetune.saving import save_model, save_tokenizer
+from megabpdec.finetune.saving import save_model
 from megabpdec.finetune.settings import DataSettings
 from megabpdec.parallel.world import World
 
@@ -53,6 +54,9 @@ class Backbone:
         if len(self.tokenizer) > self.config.vocab_size:
             sizes = f"{len(self.tokenizer):,} entries, and its embeddings {self.config.vocab_size:,}"
             raise UserError(f"The tokenizer in {name} has {sizes}. Save the model's own into that folder.")
+        self.backend = tokenizers.Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
+        self.backend.no_truncation()
+        self.backend.no_padding()
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
@@ -79,12 +83,9 @@ class Backbone:
     def encoder(self, data: DataSettings, usual_len: int | None) -> Encoder:
         if data.seq_len and data.seq_len > self.positions:
             raise UserError(f"{self.name} reads at most {self.positions} tokens. Lower data.seq_len to that.")
-        backend = tokenizers.Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
-        backend.no_truncation()
-        backend.no_padding()
         seq_len = data.seq_len or min(usual_len or self.trained_length, self.trained_length)
         log.info(f"data.seq_len is {seq_len:,}. {self.name} was trained at {self.trained_length:,}.")
-        return Encoder(backend, seq_len, data.stride or seq_len // 3)
+        return Encoder(self.backend, seq_len, data.stride or seq_len // 3)
 
     def trained(self, head: Head, world: World) -> Learner:
         model, missing = self._load(head, self.config)
@@ -118,10 +119,12 @@ class Backbone:
     def save(self, learner: Learner, folder: Path, seq_len: int) -> None:
         """The learner can't be used after this."""
         learner.head.finish(output_layer(learner.model))
+        roles = {role: text for role, text in self.tokenizer.special_tokens_map.items() if isinstance(text, str)}
+        inputs = input_names(learner.reads_types)
         try:
             save_model(learner.model, folder)
-            save_tokenizer(self.tokenizer, folder, seq_len, learner.reads_types)
-        except Exception as error:  # safetensors reports a full disk with an error of its own
+            write_tokenizer(self.backend, folder, **roles, model_max_length=seq_len, model_input_names=inputs)
+        except Exception as error:  # safetensors and tokenizers report a full disk with errors of their own
             raise UserError(f"Can't write the model in {folder.parent}: {error}") from None
 
     def _load(self, head: Head, config: Any) -> tuple[Any, list[str]]:

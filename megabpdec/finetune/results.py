@@ -13,6 +13,7 @@ from megabpdec.finetune.settings import Settings
 from megabpdec.stored import Format
 
 RECORD = "finetune.json"
+LENGTH_IN_VERSION_1 = 512  # its default for a table, whatever the model was trained at
 
 
 def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
@@ -22,10 +23,9 @@ def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
     settings = dict(record["settings"])
     if not 0 < (warmup := settings.get("optimizer.warmup", 0.1)) < 1:
         settings["optimizer.warmup"] = int(warmup)
-    longest_default = 512
     return record | {
         "model_path": record.get("model"),
-        "seq_len": settings.get("data.seq_len") or longest_default,
+        "seq_len": settings.get("data.seq_len") or LENGTH_IN_VERSION_1,
         "settings": settings,
     }
 

@@ -1,10 +1,8 @@
-"""A fine-tuned model's folder. It reads the same in `transformers` 4.57 and 5, and holds nothing private."""
+"""A fine-tuned model's weights and config, which read the same in `transformers` 4.57 and 5, and hold no path."""
 
-import json
 from pathlib import Path
 from typing import Any
 
-from megabpdec.data.tokenizer import VERBATIM_CLASS
 from megabpdec.files import make_readable, read_json, write_json
 
 NOT_OURS = ("_name_or_path", "auto_map", "custom_pipelines")  # where the source was, and code that isn't copied
@@ -52,18 +50,3 @@ def _for_transformers4(config: dict[str, Any]) -> dict[str, Any]:
 def _scaling(rotary: dict[str, Any]) -> dict[str, Any]:
     scaling = {key: value for key, value in rotary.items() if key != "rope_theta"}
     return {} if rotary.get("rope_type", "default") == "default" else {"rope_scaling": scaling}
-
-
-def save_tokenizer(tokenizer: Any, folder: Path, seq_len: int, reads_types: bool) -> None:
-    """`save_pretrained` names classes that version 4 lacks, or that rebuild the tokenizer from their defaults."""
-    rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
-    (folder / "tokenizer.json").write_text(json.dumps(rules, ensure_ascii=False), encoding="utf-8")
-    settings = {
-        "tokenizer_class": VERBATIM_CLASS,
-        **{role: text for role, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
-        "model_max_length": seq_len,
-        "model_input_names": ["input_ids", *["token_type_ids"] * reads_types, "attention_mask"],
-        # Version 4 overwrites the pre-tokenizer's with this.
-        "add_prefix_space": (rules["pre_tokenizer"] or {}).get("add_prefix_space", False),
-    }
-    write_json(folder / "tokenizer_config.json", settings)

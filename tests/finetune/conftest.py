@@ -1,5 +1,6 @@
 import json
 import random
+from functools import cache
 from pydoc_data.topics import topics
 
 import pytest
@@ -13,12 +14,22 @@ FILLER = ["the", "of", "is", "to", "and", "in", "with", "for"]
 KEYWORDS = ["class", "object", "name"]
 
 
-@pytest.fixture(scope="session", params=["wordpiece", "bpe", "sentencepiece"])
-def kind_of_tokenizer(request):
+@pytest.fixture(scope="session")
+def tokenizers_by_kind():
     passages = [block for name in sorted(topics)[:12] for block in topics[name].split("\n\n") if block.strip()]
     passages += ["Café naïve Ångström. 東京は大きい。"] * 20
-    is_folded = request.param == "wordpiece"
-    return train_tokenizer(passages, Recipe(request.param, 500, 0, is_folded, is_folded), request.param)
+
+    @cache
+    def trained(kind):
+        is_folded = kind == "wordpiece"
+        return train_tokenizer(passages, Recipe(kind, 500, 0, is_folded, is_folded), kind)
+
+    return trained
+
+
+@pytest.fixture(scope="session", params=["wordpiece", "bpe", "sentencepiece"])
+def kind_of_tokenizer(request, tokenizers_by_kind):
+    return tokenizers_by_kind(request.param)
 
 
 @pytest.fixture

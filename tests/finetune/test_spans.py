@@ -1,5 +1,7 @@
 """Gold answers and tags go to tokens, become a perfect model's logits, and must come back."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -32,7 +34,6 @@ def answered(example, encoder):
 
 def tagged(head, example, encoder):
     outputs = [(row, np.eye(len(head.labels))[row.target.clip(0)]) for row in head.rows([example], encoder)]
-    assert sum(head.weight(row) for row, _ in outputs) <= len(example.texts)
     return head.decide(example, outputs)
 
 
@@ -96,7 +97,25 @@ def test_entities_map_back_through_windows(encoder, pairs):
     example = Example("0", *zip(*pairs, strict=True))
     head = Entities(Entities.labels_in([example]), Settings())
     assert entities_in(tagged(head, example, encoder)) == entities_in(example.gold)
-    assert sum((row.target != NO_LABEL).sum() for row in head.rows([example], encoder)) == len(pairs)
+    tokens = encoder.tokens(" ".join(example.texts))
+    assert sum(map(head.weight, head.rows([example], encoder))) == tokens.is_written.sum()
+
+
+def test_a_words_later_tokens_continue_its_entity_as_stock_pipelines_need(encoder):
+    example = Example("0", ("qzx", "xqz", "zqx", "qxz"), ["B-x", "I-x", "O", "B-x"])
+    head = Entities(Entities.labels_in([example]), Settings())
+    [row] = head.rows([example], encoder)
+    taught = " ".join(head.labels[label] for label in row.target if label != NO_LABEL)
+    assert re.fullmatch(r"B-x( I-x){3,}( O){2,} B-x( I-x)+", taught)
+
+
+def test_a_long_text_is_tokenized_in_pieces_as_it_would_be_whole(encoder):
+    text = "The  class, Café\n東京 is an object. " * 2100
+    whole, tokens = encoder.backend.encode(text, add_special_tokens=False), encoder.tokens(text)
+    assert tokens.ids.tolist() == whole.ids
+    assert [text[start:end] for start, end in zip(tokens.starts, tokens.ends, strict=True)] == [
+        text[start:end].strip() for start, end in whole.offsets
+    ]
 
 
 def test_a_word_that_gives_no_token_does_not_shift_the_others(encoder):
@@ -104,12 +123,13 @@ def test_a_word_that_gives_no_token_does_not_shift_the_others(encoder):
     assert tagged(Entities(Entities.labels_in([example]), Settings()), example, encoder) == example.gold
 
 
-@pytest.mark.parametrize("words", [(3, 4), (100, 4), (4, 100), (100, 100), (100,)])
-def test_texts_are_cut_and_joined_as_the_tokenizer_would(kind_of_tokenizer, words):
+@pytest.mark.parametrize("words", [(3, 4), (100, 4), (4, 100), (100, 100), (90, 100), (100, 90), (100,)])
+@pytest.mark.parametrize("length", [31, 32])
+def test_texts_are_cut_and_joined_as_the_tokenizer_would(kind_of_tokenizer, words, length):
     backend = type(kind_of_tokenizer.backend).from_str(kind_of_tokenizer.backend.to_str())
     texts = tuple(" ".join([word] * count) for word, count in zip(("the", "of"), words, strict=False))
-    [row] = Classes(["0"], Settings()).rows([Example("0", texts, "0")], Encoder(backend, 31, 8))
-    backend.enable_truncation(31)
+    [row] = Classes(["0"], Settings()).rows([Example("0", texts, "0")], Encoder(backend, length, 8))
+    backend.enable_truncation(length)
     expected = backend.encode(*texts)
     assert (row.inputs.ids.tolist(), row.inputs.types.tolist()) == (expected.ids, expected.type_ids)
 

@@ -57,10 +57,16 @@ def test_all_of_glue_runs_from_a_tiny_run_and_is_not_trained_twice(tiny_run, sha
         finetune_glue(tiny_run, data, tmp_path, [*BRIEF, "train.steps=3"])
 
     record = json.loads((tmp_path / "cola/finetune.json").read_text())
-    assert record["step"] == 2
+    assert record["step"] == 2 and "/" not in json.dumps(record)
+    assert Path(f"{tmp_path}.predictions/mnli/dev_mismatched.tsv").is_file()
     (tmp_path / "cola/finetune.json").write_text(json.dumps(record | {"step": 1}))  # as if the run had moved on
     with pytest.raises(UserError, match="cola was trained with step=1"):
         finetune_glue(tiny_run, data, tmp_path, BRIEF)
+
+    version_1 = {key: value for key, value in record.items() if "checksum" not in key} | {"version": 1}
+    version_1 |= {"model": tiny_run, "data": str(data), "checkpoint": f"{tiny_run}/checkpoints/step-00000002"}
+    (tmp_path / "cola/finetune.json").write_text(json.dumps(version_1))
+    assert finetune_glue(tiny_run, data, tmp_path, BRIEF) == results
 
     (tmp_path / "sst2/model.safetensors").unlink()
     with pytest.raises(UserError, match="Can't load"):
@@ -73,7 +79,8 @@ def test_all_of_glue_runs_from_a_tiny_run_and_is_not_trained_twice(tiny_run, sha
     [("squad", "squad", "exact_match"), ("squad2", "squad", "best_f1"), ("ner", "ner", "recall")],
 )
 def test_spans_run_from_a_tiny_run(tiny_run, shared_data, tmp_path, task, folder, metric):
-    result = finetune(task, tiny_run, shared_data / folder, tmp_path, [*BRIEF, "data.seq_len=128"])
+    result = finetune(task, tiny_run, shared_data / folder, tmp_path, BRIEF)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).model_max_length == 64  # tiny's data.seq_len
     assert {"f1", metric} <= result.scores.keys()
     again = evaluate(task, str(tmp_path), shared_data / folder, None, ["data.dev_rows=8"])
     assert again == pytest.approx(result.scores | {"score": result.scores["f1"], "examples": 8}, abs=1e-3)

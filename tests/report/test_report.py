@@ -1,9 +1,11 @@
 """The page, read by a parser and by a real browser."""
 
 import json
+import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,8 +13,7 @@ import pytest
 from megabpdec.errors import UserError
 from megabpdec.finetune.results import FORMAT
 from megabpdec.report.page import write_report
-from megabpdec.report.privacy import Redactor
-from megabpdec.report.runs import read_run
+from megabpdec.report.sources import gather
 from megabpdec.training.status import Status, write_status
 from tests.cluster.conftest import require
 from tests.study.studies import made_up_study
@@ -98,16 +99,40 @@ def test_a_real_run_gets_every_usual_chart(trainings, tmp_path):
     write_report([run.folder], tmp_path / "page.html")
     page = Page((tmp_path / "page.html").read_text())
     wanted = {"loss", "valid_loss", "valid_encoder_loss", "valid_mask_accuracy", "lr", "grad_norm", "tokens_per_s"}
+    wanted.add("valid_export_loss")
+    assert f"{run.column('valid_export_loss')[-1]:.3f}" in page.texts
+    assert str(run.folder.parents[1]) not in (tmp_path / "page.html").read_text() and "…/all" in " ".join(page.texts)
     assert wanted <= set(page.values("data-metric")) and f"{run.column('valid_encoder_loss')[-1]:.3f}" in page.texts
 
 
 def test_a_long_run_is_drawn_as_means_that_leave_out_nulls(tmp_path):
     losses = np.random.default_rng(0).random(1000)
     lines = [{"loss": None if index == 5 else loss} for index, loss in enumerate(losses)]
-    curve = read_run(write_run(tmp_path / "run", lines), "run", "run", Redactor()).curves["loss"]
+    curve = gather([write_run(tmp_path / "run", lines)]).runs[0].curves["loss"]
     losses[5] = np.nan
     assert curve.values == pytest.approx(np.nanmean(losses.reshape(250, 4), 1))
     assert curve.tokens[:2].tolist() == [25, 65] and curve.last == losses[-1]
+
+
+def test_validation_is_drawn_from_step_0_where_a_run_has_it(tmp_path):
+    old, new = (write_run(tmp_path / name, [{"loss": 4}, {"loss": 3, "valid_loss": 2}]) for name in ("old", "new"))
+    (new / "validation.step0.json").write_text('{"step": 0, "valid_loss": 7.5, "valid_mask_loss": null}')
+    curves = [run.curves["valid_loss"] for run in gather([old, new]).runs]
+    points = [(curve.tokens.tolist(), curve.values.tolist(), curve.last) for curve in curves]
+    assert points == [([20], [2], 2), ([0, 20], [7.5, 2], 2)]
+
+
+def test_the_page_holds_no_path_and_still_tells_runs_apart(tmp_path):
+    runs = []
+    for user in ("ada", "bob"):
+        corpus, lines = f"/home/{user}/secret plans/wiki", [{f"valid_loss//home/{user}/secret/wiki": 2}]
+        (tmp_path / f"secret-{user}").mkdir()
+        runs.append(write_run(tmp_path / f"secret-{user}/run", lines, blend={corpus: 1}, files=[f"0.5:{corpus}"]))
+    stored = Path(__file__).parents[1] / "stored/version-1"  # its files name /example
+    write_report([*runs, *(stored / name for name in ("study", "tuned"))], tmp_path / "page.html")
+    text = (tmp_path / "page.html").read_text()
+    assert not re.findall(rf"secret|\bada\b|\bbob\b|/example|{tmp_path}|{stored}", text)
+    assert {"run", "run (2)", "{…/wiki: 1}", "{…/wiki (2): 1}", "run, step 3"} <= set(Page(text).texts)
 
 
 def test_fine_tuned_models_are_listed_with_their_scores(tmp_path):
