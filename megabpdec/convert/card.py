@@ -1,34 +1,43 @@
 """The model card. It names no paths or datasets, since it is meant to be published."""
 
+import re
+
 from megabpdec import __version__
 from megabpdec.checkpoint.format import Record
+from megabpdec.config.schema import is_own
 from megabpdec.convert.measure import Measured
-from megabpdec.convert.stock_config import WITH_PAIR_HEAD, stock_class
+from megabpdec.convert.pretrained import Pretrained
+from megabpdec.convert.provenance import Card, read_card
+from megabpdec.convert.sentence_modules import module_classes
+from megabpdec.convert.stock_config import WITH_PAIR_HEAD
 
-HEADER = """---
-library_name: transformers
-pipeline_tag: {task}
-tags: [megabpdec]
----
+HEADER = """# {title}
 
-# {title}
-
-A stock `{stock_class}` with {shape.layers} layers of width {shape.hidden} and a vocabulary of \
-{shape.vocab_size:,}. MegaBPDec {version} trained it for {progress.step:,} steps, on {progress.tokens:,} tokens \
+A stock {loaded_by} with {shape.layers} layers of width {shape.hidden} and a vocabulary of \
+{shape.vocab_size:,}. {trainer} trained it for {progress.step:,} steps, on {progress.tokens:,} tokens \
 in rows of {seq_len}."""
 
-USAGE = """## Use
+FILLING = """## Use
 
-Fine-tune it like any other encoder. To fill in masks:
+Fine-tune it like any other encoder, or fill in masks:
 
 ```python
-from transformers import AutoModelForMaskedLM, AutoTokenizer
+from transformers import pipeline
+
+fill = pipeline("fill-mask", model=FOLDER)
+print(fill(f"The {fill.tokenizer.mask_token} is open.")[0]["token_str"])
+```"""
+
+FEATURES = """## Use
+
+Fine-tune it like any other encoder, or take its features:
+
+```python
+from transformers import AutoModel, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained(FOLDER)
-model = AutoModelForMaskedLM.from_pretrained(FOLDER)
-inputs = tokenizer(f"The {{tokenizer.mask_token}} is open.", return_tensors="pt")
-is_mask = inputs.input_ids == tokenizer.mask_token_id
-{hiding}print(tokenizer.decode(model(**inputs).logits[is_mask].argmax(-1)))
+model = AutoModel.from_pretrained(FOLDER)
+print(model(**tokenizer("The door is open.", return_tensors="pt")).last_hidden_state.shape)
 ```"""
 
 GENERATING = """## Use
@@ -41,74 +50,128 @@ model = AutoModelFor{form}.from_pretrained(FOLDER)
 print(tokenizer.decode(model.generate(**tokenizer("{prompt}", return_tensors="pt"), max_new_tokens=20)[0]))
 ```"""
 
+HANDING_OVER = "To mend that, see docs/continuing.md#handing-over-later in MegaBPDec."
 
-def model_card(record: Record, measured: Measured | None) -> str:
-    config, architecture = record.config, record.architecture
-    hides = config.objective.hide != "none" and any(m.kind == "mlm" for m in config.objective.members.values())
+
+def encoder_card(model: Pretrained, record: Record, loaded_by: str, measured: Measured | None) -> Card:
+    architecture, is_masked_lm = record.architecture, record.config.objective.is_masked_lm
     is_bpdec = architecture.decoder_kind == "bpdec" and architecture.decoder_layers
-    title = "Encoder" if not config.objective.is_masked_lm else "BPDec encoder" if is_bpdec else "Masked-LM encoder"
-    header = _header(record, title, stock_class(architecture), "fill-mask")
-    usage = USAGE.format(hiding="inputs.attention_mask[is_mask] = 0  # as in pretraining\n" if hides else "")
-
-    notes = []
-    if hides:
+    title = "Encoder" if not is_masked_lm else "BPDec encoder" if is_bpdec else "Masked-LM encoder"
+    task, usage = ("fill-mask", FILLING) if is_masked_lm and record.is_handed_over else ("feature-extraction", FEATURES)
+    notes = encoder_notes(record)
+    if modules := module_classes(model.provenance.modules):
         notes.append(
-            "In pretraining the encoder never attended to `[MASK]` keys. Stock `transformers` does attend to them, "
-            "unless it is given `attention_mask=0` there. Text without masks is not affected."
+            f"The base model's sentence-transformers settings and modules ({', '.join(modules)}) are kept as they "
+            "were. This run didn't train for sentence embeddings, so fine-tune for them again."
         )
-    sections = [header, usage, *_what_to_know(record, [*left_behind(record), *notes], drops_decoder=True)]
-    return "\n\n".join([*sections, *[_losses(measured)] * config.objective.is_masked_lm]) + "\n"
+    sections = [_header(record, title, loaded_by), usage, *_what_to_know(model, record, notes)]
+    return _card(task, [*sections, _losses(measured)] if is_masked_lm else sections)
 
 
-def generative_card(record: Record, loaded_by: str, form: str) -> str:
-    is_causal, members = form == "CausalLM", record.config.objective.members
+def generative_card(model: Pretrained, record: Record, loaded_by: str, form: str) -> Card:
+    members = record.config.objective.members
     has_gaps = any(member.kind == "span" for member in members.values())
-    header = _header(record, "Causal language model" if is_causal else "Encoder-decoder", loaded_by, "text-generation")
+    header = _header(record, "Causal language model" if form == "CausalLM" else "Encoder-decoder", loaded_by)
     usage = GENERATING.format(form=form, prompt="The <extra_id_0> is open." if has_gaps else "The door is")
-    notes = [
-        f"For its objective `{name}`, an input opens with `{member.mode_token}` in place of the usual first token."
+    notes = generative_notes(record) + [
+        f"For its objective {_code(name)}, an input opens with {_code(member.mode_token)} in place of the usual "
+        "first token."
         for name, member in members.items()
         if member.mode_token
     ]
-    return "\n\n".join([header, usage, *_what_to_know(record, notes, drops_decoder=is_causal)]) + "\n"
+    return _card("text-generation", [header, usage, *_what_to_know(model, record, notes)])
 
 
-def left_behind(record: Record) -> list[str]:
-    """What the run computed that a masked-LM class doesn't."""
+def converted_card(model: Pretrained, loaded_by: str) -> Card:
+    """For an import or a Megatron checkpoint. The weights are the source's, so what its card says of them stays."""
+    if model.checkpoint:
+        record = model.checkpoint.record
+        sections = [_header(record, "Encoder", loaded_by), *_what_to_know(model, record, encoder_notes(record))]
+        return Card({"tags": ["megabpdec"]}, "\n\n".join(sections))
+    source = read_card(model.stock_folder) if model.stock_folder else Card({}, "")
+    metadata = {key: value for key, value in source.metadata.items() if key == "language"}
+    if model.provenance.modules:
+        metadata["library_name"] = "sentence-transformers"
+    if source.metadata.get("pipeline_tag") in ("feature-extraction", "sentence-similarity", "fill-mask"):
+        metadata["pipeline_tag"] = source.metadata["pipeline_tag"]
+    origin = f" from {_code(model.provenance.name)}" if model.provenance.name else ""
+    opening = f"> MegaBPDec {__version__} converted this model{origin} to {_code(loaded_by)}, with no fine-tuned head."
+    body = f"{opening} The source's card follows.\n\n{source.body}" if source.body else opening
+    return Card(metadata | {"tags": ["megabpdec"]}, body)
+
+
+def encoder_notes(record: Record) -> list[str]:
+    """Where a masked-LM class differs from what the run computed."""
     config, notes = record.config, []
     if not config.objective.is_masked_lm:
-        kinds = dict.fromkeys(member.kind for member in config.objective.members.values())
+        kinds = dict.fromkeys("custom" if is_own(m.kind) else m.kind for m in config.objective.members.values())
         notes.append(
             f"Only the encoder and its head are exported, in a masked-LM class that attends both ways. The run's "
             f"objective was {' and '.join(kinds)}, so fine-tune the model before relying on it to fill in masks."
+        )
+    elif not record.is_handed_over:
+        notes.append(
+            f"These weights are for fine-tuning and features. They weren't handed over: {_as_trained(record)}, so "
+            f"fill-mask is worse in stock tools than it was in training. {HANDING_OVER}"
         )
     if record.architecture.has_pair_head and record.architecture.export_as not in WITH_PAIR_HEAD:
         notes.append(f"This stock class has no {config.objective.pair.upper()} classifier, so that is left out.")
     return notes
 
 
-def _header(record: Record, title: str, loaded_by: str, task: str) -> str:
+def generative_notes(record: Record) -> list[str]:
+    if record.is_handed_over:
+        return []
+    return [f"These weights weren't handed over: {_as_trained(record)}, so they predict worse here. {HANDING_OVER}"]
+
+
+def _as_trained(record: Record) -> str:
+    config, ways = record.config, []
+    if config.objective.hides_keys:
+        ways.append("the encoder never attended to mask tokens")
+    if config.decoder.layers and config.decoder.mix:
+        ways.append("the head read a decoder, which is left out")
+    return " and ".join(ways)
+
+
+def _card(task: str, sections: list[str]) -> Card:
+    return Card({"library_name": "transformers", "pipeline_tag": task, "tags": ["megabpdec"]}, "\n\n".join(sections))
+
+
+def _header(record: Record, title: str, loaded_by: str) -> str:
     facts = {"shape": record.architecture, "progress": record.progress, "seq_len": record.config.data.seq_len}
-    return HEADER.format(title=title, stock_class=loaded_by, task=task, version=__version__, **facts)
+    return HEADER.format(
+        title=title, loaded_by=_code(loaded_by), trainer=f"MegaBPDec {record.release}".strip(), **facts
+    )
 
 
-def _what_to_know(record: Record, notes: list[str], drops_decoder: bool) -> list[str]:
-    config, architecture = record.config, record.architecture
-    if config.model.init_from:
-        notes.append("This run continued from an earlier model's weights, whose training isn't counted above.")
-    if architecture.decoder_layers and drops_decoder:
-        extent = "mostly" if config.decoder.mix > 0.5 else "partly"
+def _what_to_know(model: Pretrained, record: Record, notes: list[str]) -> list[str]:
+    if record.config.model.init_from:
+        notes = [_lineage(model), *notes]
+    if model.trained_length < model.architecture.max_positions:
         notes.append(
-            f"The head was trained {extent} on the decoder's output ({config.decoder.mix:.0%}). That "
-            f"{architecture.decoder_layers}-layer decoder served only pretraining, so here the head reads the "
-            "encoder's output, and the loss can differ from the one in the training log."
-        )
-    if config.data.seq_len < architecture.max_positions:
-        notes.append(
-            f"The model accepts {architecture.max_positions} tokens, but this run trained only the first "
-            f"{config.data.seq_len} positions."
+            f"The tokenizer's limit is {model.trained_length:,} tokens, the longest input that the model is known to "
+            f"have been trained on. It has room for {model.architecture.max_positions:,}."
         )
     return ["## What to know\n\n" + "\n".join(f"- {note}" for note in notes)] if notes else []
+
+
+def _lineage(model: Pretrained) -> str:
+    source, opening = model.provenance, "This run continued from earlier weights, whose training isn't counted above."
+    if not source.name:
+        return opening
+    bases = " and ".join(_code(base) for base in source.base_models if base != source.name)
+    stated = source.license.get("license_name") or source.license.get("license", [])
+    licenses = " and ".join(map(_code, [stated] if isinstance(stated, str) else stated))
+    return f"{opening} The base model is {_code(source.name)}{f', which derives from {bases}' if bases else ''}. " + (
+        f"Its licence is {licenses}." if licenses else "No licence is recorded for it."
+    )
+
+
+def _code(text: str) -> str:
+    """A span in which nothing is read as Markdown or HTML."""
+    line, fence = " ".join(text.split()), "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    return f"{fence} {line} {fence}" if "`" in text else f"`{line}`"
 
 
 def _losses(measured: Measured | None) -> str:

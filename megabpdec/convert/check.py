@@ -75,6 +75,11 @@ def load_in_transformers(folder: Path, form: str = "MaskedLM") -> Any:
         logging.set_verbosity(verbosity)
 
 
+def stock_head(stock: Any) -> nn.Module:
+    """So that logits are computed only where they are wanted."""
+    return nn.Sequential(*(module for module in stock.children() if module is not stock.base_model))
+
+
 def _probe(model: Pretrained) -> tuple[Tensor, Tensor]:
     """Random ids and token types."""
     architecture, generator = model.architecture, torch.Generator().manual_seed(0)
@@ -95,9 +100,7 @@ def _stock_outputs(model: Pretrained, ids: Tensor, types: Tensor) -> Outputs:
     assert model.stock_folder
     stock = load_in_transformers(model.stock_folder)
     inputs = {} if model.architecture.is_modern else {"token_type_ids": types[None]}
-    encoder = stock.base_model
-    head = [module for module in stock.children() if module is not encoder]
-    return _outputs(model, encoder(ids[None], **inputs).last_hidden_state[0], nn.Sequential(*head))
+    return _outputs(model, stock.base_model(ids[None], **inputs).last_hidden_state[0], stock_head(stock))
 
 
 @torch.no_grad()

@@ -2,18 +2,20 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from megabpdec.convert.adapt import with_own_tokenizer
-from megabpdec.convert.card import generative_card, left_behind, model_card
+from megabpdec.convert.card import converted_card, encoder_card, encoder_notes, generative_card, generative_notes
 from megabpdec.convert.check import compare
 from megabpdec.convert.generative import Form, compare_generative, generative_form, write_generative
 from megabpdec.convert.measure import measure_export
 from megabpdec.convert.megatron.writing import Grid, write_megatron
 from megabpdec.convert.pretrained import Pretrained
+from megabpdec.convert.provenance import write_card
 from megabpdec.convert.sources import open_model
 from megabpdec.convert.stock_config import stock_class
 from megabpdec.convert.stock_model import write_decoder, write_stock
@@ -21,7 +23,7 @@ from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.errors import UserError
 from megabpdec.files import atomic, require_vacant
 from megabpdec.model.precision import DTYPES
-from megabpdec.model.weights import shapes
+from megabpdec.model.weights import pair_shapes, shapes
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +49,13 @@ def export(
 
 def export_megatron(source: Path, output: Path, step: int | None, grid: Grid, dtype: str = "fp32") -> dict[str, Any]:
     model = _open_local(source, output, step)
+    if model.provenance.modules:
+        log.warning("Megatron has no place for sentence-transformers' modules. The default --format keeps them.")
+    pair = {name: tensor for name, tensor in model.carried.items() if name in pair_shapes(model.architecture)}
+    model = replace(model, carried=pair, provenance=model.provenance.model_copy(update={"modules": {}}))
     with atomic(output) as draft:
         write_megatron(model, draft, grid, DTYPES[dtype])
+        write_card(draft, converted_card(model, "megatron.core.models.bert.bert_model.BertModel"), model.provenance)
         return {"output": str(output)} | _checked(model, draft, DTYPES[dtype], "megatron.core's BertModel")
 
 
@@ -77,30 +84,39 @@ def _to_stock(model: Pretrained, draft: Path, dtype: torch.dtype) -> dict[str, A
     if not model.tokenizer:
         log.warning("%s has no tokenizer. `megabpdec import --tokenizer` adds one.", model.name)
     write_stock(model, draft, dtype)
-    facts = _checked(model, draft, dtype, stock_class(model.architecture))
+    loaded_by = stock_class(model.architecture, model.has_head)
+    facts = _checked(model, draft, dtype, loaded_by)
     if model.checkpoint and model.tokenizer:
         record = model.checkpoint.record
         measured = measure_export(draft, record, model.tokenizer)
-        (draft / "README.md").write_text(model_card(record, measured), encoding="utf-8")
+        card = encoder_card(model, record, loaded_by, measured)
         facts |= measured.facts() if measured else {}
+    else:
+        card = converted_card(model, loaded_by)
+    write_card(draft, card, model.provenance)
     return facts
 
 
 def _to_generative(model: Pretrained, draft: Path, form: Form, dtype: torch.dtype) -> dict[str, Any]:
     assert model.checkpoint
     record, loaded_by = model.checkpoint.record, write_generative(model, draft, form, dtype)
-    (draft / "README.md").write_text(generative_card(record, loaded_by, form), encoding="utf-8")
-    return {"step": record.progress.step, "class": loaded_by, **compare_generative(model, draft, form, dtype)}
+    write_card(draft, generative_card(model, record, loaded_by, form), model.provenance)
+    facts = {"step": record.progress.step, "class": loaded_by, **compare_generative(model, draft, form, dtype)}
+    return facts | _note(generative_notes(record))
 
 
 def _checked(model: Pretrained, draft: Path, dtype: torch.dtype, loaded_by: str) -> dict[str, Any]:
     carried = () if model.architecture.has_pair_head else sorted({name.split(".")[1] for name in model.carried})
-    notes = left_behind(model.checkpoint.record) if model.checkpoint else []
+    notes = encoder_notes(model.checkpoint.record) if model.checkpoint else []
     return {
         **({"step": model.checkpoint.record.progress.step} if model.checkpoint else {}),
         "class": loaded_by,
         "parameters": sum(shapes(model.architecture.encoder_only())[name].numel() for name in model.encoder_names()),
         **({"carried": ", ".join(carried)} if carried else {}),
         **compare(model, open_model(str(draft)), dtype),
-        **({"note": " ".join(notes)} if notes else {}),
+        **_note(notes),
     }
+
+
+def _note(notes: list[str]) -> dict[str, str]:
+    return {"note": " ".join(notes)} if notes else {}

@@ -16,7 +16,7 @@ from megabpdec.convert.names import MODERN_CAUSAL, TABLES, translate
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.convert.stock_config import to_stock
 from megabpdec.convert.stock_model import renamed
-from megabpdec.data.tokenizer import Tokenizer
+from megabpdec.data.tokenizer import Tokenizer, input_names
 from megabpdec.files import write_json
 from megabpdec.model.weights import pair_shapes, shapes
 from megabpdec.objectives.batch import NO_LABEL
@@ -48,9 +48,9 @@ def write_generative(model: Pretrained, folder: Path, form: Form, dtype: torch.d
     assert model.tokenizer
     is_causal, name = form == "CausalLM", {"dtype": str(dtype).removeprefix("torch.")}
     settings, tensors = (_causal if is_causal else _encoder_decoder)(model, dtype)
-    (_for_prompts(model.tokenizer) if is_causal else model.tokenizer).save(
-        folder, model_max_length=model.trained_length, model_input_names=["input_ids", "attention_mask"]
-    )
+    tokenizer = _for_prompts(model.tokenizer) if is_causal else model.tokenizer
+    ends = {"bos_token": tokenizer.roles["cls_token"], "eos_token": tokenizer.roles["sep_token"]}  # as in config.json
+    tokenizer.save(folder, model_max_length=model.trained_length, model_input_names=input_names(False), **ends)
     write_json(folder / "config.json", settings | name)
     write_tensors(tensors, folder / "model.safetensors")
     return settings["architectures"][0]

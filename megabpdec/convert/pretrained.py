@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megabpdec.checkpoint.format import Checkpoint
 from megabpdec.checkpoint.provenance import Provenance
+from megabpdec.convert.provenance import provenance_of
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
@@ -29,7 +30,7 @@ class Pretrained:
     name: str
     architecture: Architecture
     read: Weights
-    carried: dict[str, Tensor]  # what it has of `pair_shapes`
+    carried: dict[str, Tensor]  # what it has of `pair_shapes`, and the tensors of sentence-transformers' modules
     tokenizer: Tokenizer | None
     dropout: float
     has_head: bool = True
@@ -42,7 +43,6 @@ class Pretrained:
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:
         record, architecture = checkpoint.record, checkpoint.record.architecture
-        longest = max(record.config.data.seq_len, record.source.trained_length or 0)
         trained_pair = pair_shapes(architecture) if architecture.has_pair_head else {}
         return cls(
             str(checkpoint.path),
@@ -53,7 +53,7 @@ class Pretrained:
             record.config.model.dropout,
             checkpoint=checkpoint,
             moments={moment: partial(checkpoint.read, kind=moment) for moment in MOMENTS},
-            provenance=record.source.model_copy(update={"trained_length": longest}),
+            provenance=provenance_of(record),
         )
 
     @property

@@ -4,14 +4,15 @@ import logging
 from typing import Any
 
 from megabpdec.config.schema import Activation
+from megabpdec.config.schema.fields import MAX_LAYERS, MAX_LENGTH, MAX_WIDTH
 from megabpdec.convert.pretrained import cannot_reproduce, require_assumed
+from megabpdec.convert.provenance import OWN_KEY
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import FAMILY_OF, Architecture
 
 log = logging.getLogger(__name__)
 
-OWN_KEY = "megabpdec"  # holds what the stock config can't say, and `transformers` ignores it
 CLASSES = {
     "bert": "BertForMaskedLM",
     "roberta": "RobertaForMaskedLM",
@@ -26,6 +27,17 @@ SIZES = {
     "heads": "num_attention_heads",
     "mlp": "intermediate_size",
     "vocab_size": "vocab_size",
+}
+# Checked first, since `transformers` and our model build lists and modules of these lengths.
+LIMITS = {
+    "num_hidden_layers": MAX_LAYERS,
+    "hidden_size": MAX_WIDTH,
+    "num_attention_heads": MAX_WIDTH,
+    "intermediate_size": 4 * MAX_WIDTH,
+    "vocab_size": 1 << 24,
+    "max_position_embeddings": MAX_LENGTH,
+    "type_vocab_size": MAX_WIDTH,
+    "num_labels": MAX_LENGTH,
 }
 ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
@@ -49,19 +61,20 @@ ASSUMED = {
 }
 
 
-def stock_class(architecture: Architecture) -> str:
+def stock_class(architecture: Architecture, has_head: bool = True) -> str:
+    if not has_head:
+        return CLASSES[architecture.export_as].replace("ForMaskedLM", "Model")
     return (CLASSES | (WITH_PAIR_HEAD if architecture.has_pair_head else {}))[architecture.export_as]
 
 
-def to_stock(
-    architecture: Architecture, tokenizer: Tokenizer | None, dropout: float, most_padding: int = 0
-) -> dict[str, Any]:
+def to_stock(architecture: Architecture, tokenizer: Tokenizer | None, dropout: float, **own: Any) -> dict[str, Any]:
+    """`own` go under OWN_KEY, if they are set."""
     roles = ("pad_token", "cls_token", "sep_token")
     pad, cls, sep = map(tokenizer.id_of, roles) if tokenizer else (max(0, architecture.position_offset - 1), None, None)
-    own: dict[str, Any] = {"most_padding": most_padding} if most_padding else {}
+    own = {key: value for key, value in own.items() if value}
     in_head = architecture.activation_in_head
     if not architecture.is_modern and in_head != _in_stock_head(architecture.export_as, architecture.activation):
-        log.warning("transformers has one GELU for this model's blocks and head, so its logits will differ a little.")
+        log.info("transformers gives this model's head the other form of GELU. The check bounds the difference.")
         own["head_activation"] = in_head
     common = {
         "architectures": [stock_class(architecture)],
@@ -107,6 +120,10 @@ def from_stock(content: dict[str, Any], name: str) -> Architecture:
     model_type = str(content.get("model_type"))
     if model_type not in FAMILY_OF:
         raise refuse(f"its model type is {model_type}, and ours are {', '.join(FAMILY_OF)}")
+    for key, most in LIMITS.items():
+        size = content.get(key, 1)
+        if type(size) is not int or not 1 <= size <= most:
+            raise UserError(f"The config.json of {name} has {key}={size}. It should be a whole number, 1 to {most:,}.")
     try:
         stock = AutoConfig.for_model(**content).to_dict()  # fills in the class's defaults
     except Exception as error:  # its validators' errors share no base
@@ -129,7 +146,13 @@ def from_stock(content: dict[str, Any], name: str) -> Architecture:
         raise refuse(f"its blocks use {activation} and its head {head_activation}, and we need a GELU for both")
     in_blocks, in_head = ACTIVATIONS[activation], ACTIVATIONS[head_activation]
 
-    offset = stock["pad_token_id"] + 1 if model_type.endswith("roberta") else 0
+    if stock["hidden_size"] % stock["num_attention_heads"]:
+        raise refuse(f"num_attention_heads={stock['num_attention_heads']} doesn't divide its hidden_size")
+    offset = 0
+    if model_type.endswith("roberta"):
+        if stock["pad_token_id"] not in range(stock["max_position_embeddings"] - 1):
+            raise refuse(f"its positions start after pad_token_id={stock['pad_token_id']}, which leaves none")
+        offset = stock["pad_token_id"] + 1
     return Architecture(
         export_as=model_type,
         decoder_layers=0,

@@ -13,7 +13,8 @@ from megabpdec.convert.pretrained import Stored
 from megabpdec.errors import UserError, first_line
 from megabpdec.files import read_json
 
-CONFIG_FILES = ("config.json", "tokenizer_config.json", "sentence_bert_config.json")
+CONFIG_FILES = ("config.json", "tokenizer_config.json", "README.md", "LICEN[CS]E*", "NOTICE*", "COPYING*")
+MODULE_FILES = ("modules.json", "*sentence_*.json", "[0-9]*_*/config.json")  # of sentence-transformers
 TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
 WEIGHTS_FILES = {"model.safetensors": "model*.safetensors*", "pytorch_model.bin": "pytorch_model*.bin*"}  # best first
 
@@ -23,12 +24,13 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def download(name: str) -> Path:
-    """The config, the tokenizer and one kind of weights. Never code."""
+    """The config, the card, the tokenizer and one kind of weights. Never code."""
     from huggingface_hub import snapshot_download
 
+    others = [*CONFIG_FILES, *TOKENIZER_FILES, *MODULE_FILES, *(f"[0-9]*_*/{file}" for file in WEIGHTS_FILES)]
     for pattern in WEIGHTS_FILES.values():
         try:
-            folder = Path(snapshot_download(name, allow_patterns=[*CONFIG_FILES, pattern, *TOKENIZER_FILES]))
+            folder = Path(snapshot_download(name, allow_patterns=[pattern, *others]))
         except Exception as error:  # its HTTP client's errors share no base with its own
             raise UserError(f"{name} is not a folder, and can't be had from the Hub. ({first_line(error)})") from None
         if any(folder.glob(pattern)):
@@ -56,11 +58,11 @@ def _weights_files(folder: Path) -> list[Path]:
 
 def _list_safetensors(path: Path) -> dict[str, Stored]:
     def read(key: str) -> Tensor:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "pt", backend="pread") as file:  # a mapped tensor keeps a map of the whole file
             return file.get_tensor(key)
 
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "pt", backend="pread") as file:
             keys = file.keys()
             return {key: Stored(tuple(file.get_slice(key).get_shape()), partial(read, key)) for key in keys}
     except SafetensorError as error:

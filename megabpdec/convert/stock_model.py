@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -11,10 +10,11 @@ from torch import Tensor
 from megabpdec.checkpoint.format import write_tensors
 from megabpdec.convert.names import TABLES, knows, stock_names
 from megabpdec.convert.pretrained import Pretrained, cannot_reproduce
-from megabpdec.convert.provenance import read_provenance
-from megabpdec.convert.stock_config import OWN_KEY, from_stock, to_stock
+from megabpdec.convert.provenance import OWN_KEY, read_provenance
+from megabpdec.convert.sentence_modules import read_modules, write_modules
+from megabpdec.convert.stock_config import LIMITS, from_stock, stock_class, to_stock
 from megabpdec.convert.stock_files import download, has_tokenizer, list_tensors
-from megabpdec.data.tokenizer import load_tokenizer
+from megabpdec.data.tokenizer import input_names, load_tokenizer
 from megabpdec.errors import UserError
 from megabpdec.files import read_json, write_json
 from megabpdec.model.network import WORDS
@@ -45,10 +45,15 @@ def read_stock(name: str) -> Pretrained:
         if ours in present:
             expected = (rows // len(keys[ours]), *rest)
             if key := next((key for key in keys[ours] if stored[key].shape != expected), None):
-                raise UserError(f"In {name}, {key} is {stored[key].shape}, but config.json makes it {expected}.")
+                found = stored[key].shape
+                blamed = ", ".join(size for size in LIMITS if settings.get(size) in set(expected) - set(found))
+                by = f" by {blamed}" if blamed else ""
+                raise UserError(f"In {name}, {key} is {found}, but config.json makes it {expected}{by}.")
         elif ours not in optional and (has_head or not ours.startswith("head.")):
             missing = next(theirs for theirs in stock_names(ours, architecture) if _plain(theirs) not in stored)
-            raise UserError(f"{name} lacks the tensor {missing}.")
+            has_layer = not ours.startswith("encoder.") or any(n.split(".")[:2] == ours.split(".")[:2] for n in present)
+            asked = "" if has_layer else f", and config.json has num_hidden_layers={architecture.layers}"
+            raise UserError(f"{name} lacks the tensor {missing}{asked}.")
 
     def read(ours: str) -> Tensor:
         return torch.cat([stored[key].read().float() for key in keys[ours]])
@@ -58,17 +63,18 @@ def read_stock(name: str) -> Pretrained:
     used = {key for ours in present for key in keys[ours]}
     if left := sorted(key for key in stored.keys() - used if not REDUNDANT.fullmatch(key)):
         log.warning("Left out of %s: %s%s.", name, ", ".join(left[:4]), f" and {len(left) - 4} more" * (len(left) > 4))
+    modules, module_tensors = read_modules(folder, name)
     return Pretrained(
         name,
         architecture,
         read,
-        carried={ours: read(ours) for ours in optional if ours in present},
+        carried={ours: read(ours) for ours in optional if ours in present} | module_tensors,
         tokenizer=load_tokenizer(name) if has_tokenizer(folder) else None,
         dropout=settings.get("hidden_dropout_prob", settings.get("mlp_dropout", 0.1)),
         has_head=has_head,
         most_padding=settings.get(OWN_KEY, {}).get("most_padding", 0),
         stock_folder=folder,
-        provenance=read_provenance(folder, architecture.max_positions),
+        provenance=read_provenance(folder, architecture.max_positions).model_copy(update={"modules": modules}),
     )
 
 
@@ -77,20 +83,28 @@ def write_stock(model: Pretrained, folder: Path, dtype: torch.dtype) -> None:
     folder.mkdir()
     if model.tokenizer:
         has_segments = not architecture.is_modern and architecture.token_types > 1
-        model.tokenizer.save(
-            folder,
-            model_max_length=model.trained_length,
-            model_input_names=["input_ids", *["token_type_ids"] * has_segments, "attention_mask"],
-        )
-    settings = to_stock(architecture, model.tokenizer, model.dropout, model.most_padding)
-    write_json(folder / "config.json", settings | {"dtype": str(dtype).removeprefix("torch.")})
+        model.tokenizer.save(folder, model_max_length=model.trained_length, model_input_names=input_names(has_segments))
+    length = None if model.tokenizer else model.trained_length  # or the tokenizer states it
+    settings = to_stock(
+        architecture, model.tokenizer, model.dropout, most_padding=model.most_padding, trained_length=length
+    )
+    settings["architectures"] = [stock_class(architecture, model.has_head)]
+    settings["dtype"] = str(dtype).removeprefix("torch.")
+    write_json(folder / "config.json", model.provenance.classifier | settings)
     carried = [name for name in model.carried if knows(TABLES[architecture.export_as], name)]
-    _write_renamed(model, [*model.encoder_names(), *carried], dtype, folder / "model.safetensors")
+    names = {name: stock_names(name, architecture) for name in [*model.encoder_names(), *carried]}
+    if not model.has_head:
+        names = {name: list(map(_plain, theirs)) for name, theirs in names.items()}
+    write_tensors(renamed(model, names, dtype), folder / "model.safetensors")
+    write_modules(model, folder, dtype)
 
 
 def write_decoder(model: Pretrained, folder: Path, dtype: torch.dtype) -> None:
     assert model.checkpoint
-    _write_renamed(model, filter(in_decoder, model.checkpoint.record.writers), dtype, folder / "decoder.safetensors")
+    names = {
+        name: stock_names(name, model.architecture) for name in model.checkpoint.record.writers if in_decoder(name)
+    }
+    write_tensors(renamed(model, names, dtype), folder / "decoder.safetensors")
 
 
 def renamed(model: Pretrained, names: dict[str, list[str]], dtype: torch.dtype) -> dict[str, Tensor]:
@@ -100,10 +114,6 @@ def renamed(model: Pretrained, names: dict[str, list[str]], dtype: torch.dtype) 
         parts = (model.carried[name] if name in model.carried else model.read(name)).chunk(len(theirs))
         tensors |= {key: part.to(dtype, copy=True) for key, part in zip(theirs, parts, strict=True)}
     return tensors
-
-
-def _write_renamed(model: Pretrained, names: Iterable[str], dtype: torch.dtype, path: Path) -> None:
-    write_tensors(renamed(model, {name: stock_names(name, model.architecture) for name in names}, dtype), path)
 
 
 def _plain(key: str) -> str:

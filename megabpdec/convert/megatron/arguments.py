@@ -1,7 +1,6 @@
 """Between an architecture and the arguments that a Megatron checkpoint records."""
 
 import json
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,8 +8,6 @@ from megabpdec.config.schema import Activation
 from megabpdec.convert.pretrained import cannot_reproduce, require_assumed
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
-
-log = logging.getLogger(__name__)
 
 PADDING = 128  # the vocabulary is a multiple of this on each rank, by default
 TANH: Activation = "gelu_pytorch_tanh"
@@ -33,30 +30,32 @@ ASSUMED = {
     "softmax_type": "vanilla",
     "window_size": None,
 }
-# What the tensors don't show, with megatron-core's defaults. The user may give these.
+# What the tensors don't show, as Megatron-LM's 345M BERT has it.
 UNSEEN = {
-    "num_attention_heads": 0,
+    "num_attention_heads": 16,
     "layernorm_epsilon": 1e-5,
-    "bias_gelu_fusion": False,
+    "bias_gelu_fusion": True,
     "openai_gelu": False,
     "apply_layernorm_1p": False,
 }
+# A release that doesn't record one of these doesn't have it.
+OFF_IF_ABSENT = {"openai_gelu": False, "apply_layernorm_1p": False}
+GIVEN = UNSEEN | {"average_copies": False}  # what the user may give; the last is ours
 SYNONYMS = {"norm_epsilon": "layernorm_epsilon", "layernorm_zero_centered_gamma": "apply_layernorm_1p"}
 
 
 def complete(recorded: Mapping[str, Any], given: Sequence[str], name: str) -> dict[str, Any]:
     """The arguments that the checkpoint records, under the user's `key=value` ones."""
-    arguments = {SYNONYMS.get(key, key): value for key, value in recorded.items()} | dict(map(_parse, given))
+    known = OFF_IF_ABSENT | {SYNONYMS.get(key, key): value for key, value in recorded.items()} if recorded else {}
+    arguments = known | dict(map(_parse, given))
     require_assumed(name, arguments, ASSUMED)
-    if "num_attention_heads" not in arguments:
+    if missing := [key for key in UNSEEN if key not in arguments]:
+        example = " ".join(f"{key}={json.dumps(UNSEEN[key])}" for key in missing)
         raise UserError(
-            f"{name} doesn't record its arguments, and its tensors don't show how many heads it has. "
-            "Give them to `megabpdec import`, as in num_attention_heads=16."
+            f"{name} doesn't record all of its arguments, and its tensors don't show them. Give `megabpdec import` "
+            f"those that it was trained with. Megatron-LM's 345M example has {example}."
         )
-    for key in ("layernorm_epsilon", "bias_gelu_fusion"):
-        if key not in arguments:
-            log.warning("%s doesn't record %s, so it is taken to be %s.", name, key, UNSEEN[key])
-    return UNSEEN | arguments
+    return arguments
 
 
 def to_architecture(arguments: Mapping[str, Any], is_legacy: bool, name: str, **sizes: Any) -> Architecture:
@@ -100,19 +99,19 @@ def to_arguments(architecture: Architecture, seq_length: int) -> dict[str, Any]:
         "norm_epsilon": architecture.norm_eps,
         "bias_gelu_fusion": architecture.activation == TANH,
     }
-    return ASSUMED | UNSEEN | recorded
+    return ASSUMED | OFF_IF_ABSENT | recorded
 
 
 def _parse(text: str) -> tuple[str, Any]:
     key, _, written = text.partition("=")
     key = SYNONYMS.get(key, key)
-    if key not in UNSEEN:
-        raise UserError(f"`{text}` is not an argument that can be given. Those are {', '.join(UNSEEN)}.")
+    if key not in GIVEN:
+        raise UserError(f"`{text}` is not an argument that can be given. Those are {', '.join(GIVEN)}.")
     try:
         value = json.loads(written.lower())
     except ValueError:
         value = None
-    if type(value) is not type(UNSEEN[key]) or not 0 <= value < 1e6:
-        example = {bool: "true or false", int: "a whole number", float: "a number such as 1e-5"}[type(UNSEEN[key])]
+    if type(value) is not type(GIVEN[key]) or not 0 <= value < 1e6:
+        example = {bool: "true or false", int: "a whole number", float: "a number such as 1e-5"}[type(GIVEN[key])]
         raise UserError(f"{key} can't be `{written}`: it should be {example}.")
     return key, value

@@ -1,6 +1,5 @@
 """From a Megatron checkpoint of any split to whole tensors under our names."""
 
-import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,12 +8,12 @@ import torch
 from torch import Tensor
 
 from megabpdec.checkpoint.format import TOKENIZER
-from megabpdec.checkpoint.provenance import Provenance
 from megabpdec.convert.megatron import names
 from megabpdec.convert.megatron.arguments import PADDING, complete, to_architecture, trained_length
 from megabpdec.convert.megatron.files import Tensors, read_contents, reading
 from megabpdec.convert.megatron.names import TIED_COPY, TYPES, core_name, reorder_qkv, respelled
 from megabpdec.convert.pretrained import Pretrained, Stored, cannot_reproduce
+from megabpdec.convert.provenance import read_provenance
 from megabpdec.convert.stock_files import has_tokenizer
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.errors import UserError
@@ -22,8 +21,6 @@ from megabpdec.model.architecture import Architecture
 from megabpdec.model.network import WORDS
 from megabpdec.model.weights import pair_shapes, shapes
 from megabpdec.parallel.sharding import split_of
-
-log = logging.getLogger(__name__)
 
 NOT_WEIGHTS = re.compile(r"_extra_state|optimizer\.|rng_state|rerun_state")
 LAYER = re.compile(r"(?<=^encoder\.layers\.)\d+")
@@ -52,9 +49,12 @@ def read_megatron(path: Path, given_arguments: Sequence[str] = ()) -> Pretrained
             return reorder_qkv(whole, architecture.head_size, "hkf", names.OUR_ORDER)
         if split := split_of(ours, architecture):
             return torch.cat(parts, split.dimension)
-        if not all(torch.equal(parts[0], part) for part in parts[1:]):
-            log.warning("In %s, the ranks' copies of %s differ. The first rank's is used.", name, key)
-        return parts[0]
+        if all(torch.allclose(parts[0], part, rtol=0, atol=0, equal_nan=True) for part in parts[1:]):
+            return parts[0]
+        if not arguments.get("average_copies"):
+            remedy = "To take their mean, give `megabpdec import` average_copies=true"
+            raise cannot_reproduce(name, f"the tensor ranks' copies of {key} have drifted apart. {remedy}")
+        return torch.stack(parts).mean(0)
 
     def read(ours: str) -> Tensor:
         if ours == TYPES and core_name(ours) not in shards:
@@ -64,8 +64,11 @@ def read_megatron(path: Path, given_arguments: Sequence[str] = ()) -> Pretrained
 
     if TIED_COPY in shards and not torch.equal(join(WORDS, TIED_COPY), read(WORDS)):
         raise cannot_reproduce(name, "its output matrix differs from its word embeddings, and ours are tied")
+    for ours in shapes(architecture):
+        if width > 1 and not split_of(ours, architecture):
+            read(ours)  # so that every rank of a run refuses differing copies, and at its start
     beside = next(filter(has_tokenizer, (path / TOKENIZER, path)), None)
-    ranks = arguments.get("tensor_model_parallel_size", width)
+    ranks, length = arguments.get("tensor_model_parallel_size", width), trained_length(arguments, architecture)
     return Pretrained(
         name,
         architecture,
@@ -74,7 +77,7 @@ def read_megatron(path: Path, given_arguments: Sequence[str] = ()) -> Pretrained
         tokenizer=load_tokenizer(str(beside)) if beside else None,
         dropout=arguments.get("hidden_dropout", 0.1),
         most_padding=arguments.get("make_vocab_size_divisible_by", PADDING) * ranks + APPENDED_TOKENS,
-        provenance=Provenance(trained_length=trained_length(arguments, architecture)),
+        provenance=read_provenance(path, length).model_copy(update={"trained_length": length}),
     )
 
 

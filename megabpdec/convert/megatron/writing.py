@@ -87,7 +87,7 @@ def _require_expressible(model: Pretrained, grid: Grid) -> None:
         if size % parts:
             raise UserError(f"Megatron needs equal shares, and {option} {parts} doesn't divide the {size} {what}.")
     if architecture.activation_in_head == TANH:
-        log.warning("megatron-core's head has the exact GELU and this model's has tanh's, so logits differ a little.")
+        log.info("megatron-core gives this model's head the exact form of GELU. The check bounds the difference.")
 
 
 def _pair_head(model: Pretrained) -> dict[str, Tensor]:
