@@ -49,7 +49,7 @@ def test_merge_and_preview(shards, settings, tmp_path):
 
 @pytest.mark.slow
 def test_plan_train_and_export(settings, tmp_path):
-    assert limited("plan", "tiny", *settings, "--gpus", 1, "--json").json()
+    assert limited("plan", "tiny", *settings, "--gpu", "h100", "--gpus", 1, "--json").json()
     limited("train", "tiny", *settings, f"run.dir={tmp_path}/run", "train.steps=2").check()
     assert "valid_loss" in json.loads(Path(tmp_path, "run/metrics.jsonl").read_text().splitlines()[-1])
     assert "no loss" not in limited("export", tmp_path / "run", "--output", tmp_path / "model").check().stderr

@@ -35,7 +35,9 @@ def numbered(prefix, documents, first=0):
     return prefix
 
 
-@given(documents=st.integers(100, 1000), valid=st.integers(2, 45), unread=st.integers(0, 45), seed=st.integers(0, 2**32))
+@given(
+    documents=st.integers(100, 1000), valid=st.integers(2, 45), unread=st.integers(0, 45), seed=st.integers(0, 2**32)
+)
 def test_the_parts_are_exact_shares_evenly_spread_and_the_same_for_every_seed(documents, valid, unread, seed):
     split = [100 - valid - unread, valid, unread]
     with tempfile.TemporaryDirectory() as folder:
