@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from megabpdec.data.cache import cached
 from megabpdec.data.indexed import IndexedDataset
 
-VERSION = 1
+VERSION = 2
 PROBES = 32  # of each dataset, evenly spread
 RUN = 8  # documents in a probe. Their lengths all but single it out, so the search reads the .idx and little else
 BLOCK = 1 << 16  # documents searched at a time
@@ -45,17 +45,18 @@ def _search(inner: Sequence[IndexedDataset], outer: Sequence[IndexedDataset]) ->
                 shapes.append(_hash(np.diff(starts)))
                 for number, key in enumerate(_keys(dataset, starts).tolist()):
                     probes[key].append((owner, number, dataset.tokens[starts[number, 0] : starts[number, -1]]))
-        for home, key, tokens in _candidates(outer, run, np.concatenate(shapes), np.array(list(probes), np.uint64)):
+        for home, key, runs in _candidates(outer, run, np.concatenate(shapes), np.array(list(probes), np.uint64)):
             for owner, number, sought in probes[key]:
                 if homes[owner, number] < 0 and not (inner is outer and owner == home):
-                    homes[owner, number] = home if np.array_equal(tokens, sought) else -1
+                    is_found = any(np.array_equal(outer[home].tokens[row[0] : row[-1]], sought) for row in runs)
+                    homes[owner, number] = home if is_found else -1
     return homes
 
 
 def _candidates(
     datasets: Sequence[IndexedDataset], run: int, shapes: np.ndarray, keys: np.ndarray
 ) -> Iterator[tuple[int, int, np.ndarray]]:
-    """Runs of documents that have a probe's lengths and key: the dataset's number, the key and the tokens."""
+    """Runs of documents that have a probe's lengths and key: the dataset's number, the key and their starts."""
     shift = np.uint64(64 - FILTER_BITS)
     may_match = np.zeros(1 << FILTER_BITS, bool)  # far quicker than a search
     may_match[shapes >> shift] = True
@@ -66,9 +67,9 @@ def _candidates(
             hashes = _hash(sliding_window_view(np.diff(starts).view(np.uint64), run))
             chosen = np.flatnonzero(may_match[hashes >> shift])
             runs = sliding_window_view(starts, run + 1)[chosen[_among(hashes[chosen], shapes)]]
-            found, places = np.unique(_keys(dataset, runs), return_index=True)
-            for index in np.flatnonzero(_among(found, keys)):
-                yield number, int(found[index]), dataset.tokens[runs[places[index], 0] : runs[places[index], -1]]
+            found = _keys(dataset, runs)
+            for key in np.unique(found[_among(found, keys)]):
+                yield number, int(key), runs[found == key]
 
 
 def _starts(dataset: IndexedDataset, documents: np.ndarray) -> np.ndarray:

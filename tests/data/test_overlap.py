@@ -36,6 +36,7 @@ def folder(tmp_path_factory):
         "half-2": valid[20:] + even,
         "licensed": train[:12] + valid,
         "alike": [[[token + 1 for token in sentence] for sentence in document] for document in valid],
+        "editions": [[[mark, *first[1:]], second] for mark in (7, 8) for first, second in valid] + valid,
         "even": even,
         "even-head": even[100:150],
         "even-other": documents(4, 50, length=5),
@@ -54,7 +55,7 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def check(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(folder)
-    monkeypatch.setattr(overlap, "BLOCK", 37)
+    monkeypatch.setattr(overlap, "BLOCK", 137)
 
     def check(train, valid=None):
         config = DataConfig(train=train, valid=valid, split=None if valid else [9, 1], cache=str(tmp_path))
@@ -78,6 +79,7 @@ def check(folder, tmp_path, monkeypatch):
         ("g/train", "head", "head has"),
         ("g/train", "last", "last has"),
         ("half-*", "g/valid", "valid has the text of .*half-"),
+        ("editions", "g/valid", "valid has the text of .*editions,"),
         ("even", "even-head", "even-head has"),
     ],
 )
