@@ -4,7 +4,6 @@ import re
 
 from megabpdec import __version__
 from megabpdec.checkpoint.format import Record
-from megabpdec.config.schema import is_own
 from megabpdec.convert.measure import Measured
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.convert.provenance import Card, read_card
@@ -104,7 +103,7 @@ def encoder_notes(record: Record) -> list[str]:
     """Where a masked-LM class differs from what the run computed."""
     config, notes = record.config, []
     if not config.objective.is_masked_lm:
-        kinds = dict.fromkeys("custom" if is_own(m.kind) else m.kind for m in config.objective.members.values())
+        kinds = dict.fromkeys(member.kind for member in config.objective.members.values())
         notes.append(
             f"Only the encoder and its head are exported, in a masked-LM class that attends both ways. The run's "
             f"objective was {' and '.join(kinds)}, so fine-tune the model before relying on it to fill in masks."

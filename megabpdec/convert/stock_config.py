@@ -10,6 +10,7 @@ from megabpdec.convert.provenance import OWN_KEY
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import FAMILY_OF, Architecture
+from megabpdec.text.options import MAX_VOCAB_SIZE
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ LIMITS = {
     "hidden_size": MAX_WIDTH,
     "num_attention_heads": MAX_WIDTH,
     "intermediate_size": 4 * MAX_WIDTH,
-    "vocab_size": 1 << 24,
+    "vocab_size": MAX_VOCAB_SIZE,
     "max_position_embeddings": MAX_LENGTH,
     "type_vocab_size": MAX_WIDTH,
     "num_labels": MAX_LENGTH,

@@ -10,9 +10,10 @@ from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoTokeni
 
 from megabpdec.checkpoint.history import open_checkpoint
 from megabpdec.config import load_config
-from megabpdec.convert.export import export
+from megabpdec.convert.export import export, export_megatron
+from megabpdec.convert.megatron.writing import Grid
 from megabpdec.data.indexed import open_dataset
-from megabpdec.data.tokenizer import load_tokenizer
+from megabpdec.files import atomic
 from megabpdec.model.layers import State
 from megabpdec.objectives.batch import Capacity
 from megabpdec.objectives.written import written_order
@@ -31,7 +32,7 @@ MODELS = {
     "ModernBertForMaskedLM": "model.family=modern",
 }
 # Large steps take norms and biases far from their first values. Rows use every position.
-ROUGH = "optimizer.lr=0.02 data.seq_len=40 data.format=full-sentences objective.hide=mask"
+ROUGH = "optimizer.lr=0.02 data.seq_len=40 data.format=full-sentences objective.hide=mask objective.handover=1"
 
 
 @pytest.mark.parametrize("stock_class", MODELS)
@@ -71,7 +72,7 @@ def test_the_export_is_the_stock_model_and_computes_what_ours_does(trainings, tm
     # Hiding [MASK] keys is exactly how this run trained, and the card uses the validation's rows.
     assert facts["loss_with_masks_hidden"] == pytest.approx(trained.column("valid_encoder_loss")[-1], abs=1e-4)
     card = (tmp_path / "README.md").read_text()
-    assert "attention_mask=0" in card and "mostly on the decoder's output" in card and str(trainings.folder) not in card
+    assert 'pipeline("fill-mask"' in card and "handed over" not in card and "note" not in facts
     losses = [float(loss) for loss in re.findall(r"\) \| ([\d.]+) \|", card)]
     assert losses == pytest.approx([facts["loss_with_masks_attended"], facts["loss_with_masks_hidden"]], abs=6e-4)
     exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], {"FOLDER": tmp_path})
@@ -139,12 +140,53 @@ def test_a_lone_checkpoint_from_a_split_model_exports_without_its_data(trainings
     torch.testing.assert_close(split, alone, rtol=0, atol=1e-4)
 
 
-def test_the_card_has_no_loss_on_other_text_that_took_the_datas_place(trainings, manual, tmp_path):
-    command("merge", manual / "all", "--output", tmp_path / "all").check()
-    run = trainings.run(f"data.train={tmp_path}/all train.steps=1")
-    write_dataset(tmp_path / "all", [[range(10, 30)]] * 100, load_tokenizer(str(manual / "tokenizer")))
-    outcome = command("export", run.folder, "--output", tmp_path / "model", "--json")
-    assert "measured_on" not in outcome.json() and "other data is now where it was" in outcome.stderr
+@pytest.mark.parametrize("settings", ["data.train={0}/text", "data.valid={0}/text data.split=null"])
+def test_the_card_has_no_loss_on_other_text_that_took_the_datas_place(trainings, tokenizer, tmp_path, caplog, settings):
+    write_dataset(tmp_path / "text", [[range(start, start + 20)] for start in range(10, 110)], tokenizer)
+    run = trainings.run(f"{settings.format(tmp_path)} train.steps=1")
+    assert export(run.folder, tmp_path / "before")["measured_on"] == "validation data"
+    write_dataset(tmp_path / "text", [[range(start, start + 20)] for start in range(11, 111)], tokenizer)
+    assert "measured_on" not in export(run.folder, tmp_path / "after")
+    assert "other data is now where it was" in caplog.text
+
+
+def test_weights_that_were_not_handed_over_say_so(trainings, tmp_path):
+    facts = export(trainings.once("objective.handover=0").folder, tmp_path)
+    card = (tmp_path / "README.md").read_text()
+    assert "fill-mask is worse" in facts["note"] and "continuing.md#handing-over-later" in facts["note"]
+    assert facts["note"] in card and "pipeline_tag: feature-extraction" in card and "pipeline(" not in card
+    exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], {"FOLDER": tmp_path})
+
+
+def test_logits_are_computed_only_at_targets(trainings, tokenizer, tmp_path):
+    """With a real vocabulary, they are nearly all that a small model's export costs."""
+    run, rows = trainings.once(), []
+
+    def count(module, inputs, output):
+        if isinstance(module, torch.nn.Linear) and module.out_features == tokenizer.vocab_size:
+            rows.append(output.shape[:-1].numel())
+
+    with torch.nn.modules.module.register_module_forward_hook(count):
+        export(run.folder, tmp_path)
+    targets = int(re.search(r"on (\d+) targets", (tmp_path / "README.md").read_text())[1])
+    assert sum(rows) == 40 + 2 * targets  # the check's, then with keys attended and hidden
+
+
+@pytest.mark.parametrize("settings", ["", "model.family=megatron"])
+def test_a_checkpoint_that_is_removed_meanwhile_is_still_exported(trainings, tmp_path, monkeypatch, settings):
+    """As by a job on another node, which our lock doesn't reach."""
+    run = shutil.copytree(trainings.once(*settings.split()).folder, tmp_path / "run")
+
+    def then_removed(final):
+        shutil.rmtree(run / "checkpoints")
+        return atomic(final)
+
+    monkeypatch.setattr("megabpdec.convert.export.atomic", then_removed)
+    if settings:
+        facts = export_megatron(run, tmp_path / "out", None, Grid())
+    else:
+        facts = export(run, tmp_path / "out", with_decoder=True)
+    assert facts["step"] == 10 and facts["largest_logit_difference"] < 1e-5
 
 
 def test_what_cannot_be_exported(trainings, tmp_path):

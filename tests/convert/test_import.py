@@ -85,7 +85,10 @@ def test_a_bare_encoder_with_old_names_is_given_a_head_only_when_it_trains(manua
         name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): t for name, t in tensors.items()
     }
     save_file(old, tmp_path / "model.safetensors", {"format": "pt"})
-    assert "largest_logit_difference" not in import_model(str(tmp_path), tmp_path / "imported")
+    facts = import_model(str(tmp_path), tmp_path / "imported")
+    assert "largest_logit_difference" not in facts and facts["class"] == "BertModel"
+    assert json.loads((tmp_path / "imported/config.json").read_text())["architectures"] == ["BertModel"]
+    assert load_file(tmp_path / "imported/model.safetensors").keys() == tensors.keys()
     assert_identical(model, tmp_path / "imported", AutoModel)
     settings = [f"data.train={manual}/all", f"model.init_from={tmp_path}/imported", f"run.dir={tmp_path}/run"]
     assert "no masked-LM head" in command("train", "tiny", *PLAIN_MLM, *settings).check().stderr
@@ -162,7 +165,7 @@ def test_tensors_that_contradict_the_config_are_refused(tmp_path):
         open_model(str(tmp_path))
     model.config.intermediate_size = 41
     save_pickled(model, tmp_path)
-    with pytest.raises(UserError, match=r"is \(40, 24\), but config.json makes it \(41, 24\)"):
+    with pytest.raises(UserError, match=r"is \(40, 24\), but config.json makes it \(41, 24\) by intermediate_size"):
         open_model(str(tmp_path))
 
 
@@ -175,6 +178,8 @@ def test_tensors_that_contradict_the_config_are_refused(tmp_path):
         ({"model_type": "bert", "tie_word_embeddings": False}, "tie_word_embeddings"),
         ({"model_type": "bert", "auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
         ({"model_type": "bert", "hidden_size": "wide"}, "hidden_size"),
+        ({"model_type": "bert", "num_attention_heads": 7}, "num_attention_heads=7"),
+        ({"model_type": "roberta", "pad_token_id": 10**12}, "pad_token_id=1000000000000"),
         ({"model_type": "modernbert"}, "sliding-window"),
     ],
 )

@@ -118,8 +118,8 @@ def test_one_without_arguments_needs_its_heads_and_no_megatron(megatron, tmp_pat
     torch.save({}, bare / "common.pt")
     arguments = ["import", bare, "--output", tmp_path / "out"]
     assert "num_attention_heads=" in command(*arguments).error()
-    given = ["num_attention_heads=4", "layernorm_epsilon=1e-3"]
-    assert "bias_gelu_fusion" in command(*arguments, *given, before=forbid_megatron).check().stderr
+    given = ["num_attention_heads=4", "layernorm_epsilon=1e-3", "bias_gelu_fusion=false"]
+    command(*arguments, *given, "openai_gelu=false", "apply_layernorm_1p=false", before=forbid_megatron).check()
     ours = AutoModelForMaskedLM.from_pretrained(tmp_path / "out")(IDS, token_type_ids=TYPES)
     close(ours.logits, torch.load(megatron / "split.outputs")[0])
 

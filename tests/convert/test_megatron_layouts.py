@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as distributed_checkpoint
-from transformers import AutoModelForPreTraining
+from transformers import AutoModelForPreTraining, AutoTokenizer
 
 from megabpdec.convert.export import export_megatron, import_model
 from megabpdec.convert.megatron.pickles import read_saved
@@ -182,6 +182,35 @@ def untie(content):
 def test_what_we_cannot_reproduce_is_refused(model, tmp_path, options, message):
     with pytest.raises(UserError, match=message):
         open_model(save_legacy(model, tmp_path, **options))
+
+
+@pytest.mark.parametrize("key", ["layernorm_epsilon", "bias_gelu_fusion"])
+def test_an_argument_that_is_not_recorded_is_asked_for(model, tmp_path, key):
+    source = save_legacy(model, tmp_path, edit=lambda content: delattr(content["args"], key))
+    with pytest.raises(UserError, match=f"example has {key}="):
+        open_model(source)
+    assert open_model(source, megatron_arguments=[f"{key}={ARGS[key]}"]).architecture.norm_eps == 1e-12
+
+
+def test_copies_that_drifted_apart_are_averaged_only_when_asked(model, tmp_path):
+    drifts = iter([0.25, -0.25])
+
+    def drift(content):
+        content["model"]["lm_head"]["dense.bias"] = content["model"]["lm_head"]["dense.bias"] + next(drifts)
+
+    source = save_legacy(model, tmp_path, width=2, edit=drift)
+    with pytest.raises(UserError, match=r"copies of lm_head\.dense\.bias .* average_copies=true"):
+        open_model(source)
+    averaged = open_model(source, megatron_arguments=["average_copies=true"]).read("head.dense.bias")
+    torch.testing.assert_close(averaged, model.cls.predictions.transform.dense.bias)
+
+
+def test_the_trained_length_outlasts_an_import_without_a_tokenizer(model, manual, tmp_path):
+    import_model(save_legacy(model, tmp_path / "source", seq_length=48), tmp_path / "bare")
+    import_model(str(tmp_path / "bare"), tmp_path / "whole", tokenizer=f"{manual}/tokenizer")
+    export_megatron(tmp_path / "whole", tmp_path / "again", None, Grid())
+    for folder in ("whole", "again/tokenizer"):
+        assert AutoTokenizer.from_pretrained(tmp_path / folder).model_max_length == 48
 
 
 def test_a_run_goes_out_in_a_chosen_split_and_comes_back(trainings, tmp_path, tokenizer):

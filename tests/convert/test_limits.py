@@ -1,0 +1,42 @@
+"""Under a cap on memory and time."""
+
+import json
+import resource
+from functools import partial
+
+import pytest
+import torch
+from transformers import AutoModelForMaskedLM
+
+from tests.convert.stock import stock_model
+from tests.jobs import command
+from tests.text.test_limits import capped
+
+
+@pytest.mark.parametrize(
+    ("model_type", "key", "size"),
+    [
+        ("modernbert", "num_hidden_layers", 10**9),
+        ("bert", "num_hidden_layers", 100),
+        ("bert", "num_labels", 10**9),
+        ("bert", "hidden_size", 10**12),
+        ("bert", "vocab_size", 10**20),
+    ],
+)
+def test_an_absurd_size_is_refused_by_its_key(tmp_path, model_type, key, size):
+    stock_model("bert").save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text()) | {"model_type": model_type, key: size}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert f"{key}={size}" in capped("import", tmp_path, "--output", tmp_path / "out").error()
+
+
+@pytest.mark.slow
+def test_23_million_weights_go_out_and_in_under_5_gb(trainings, tmp_path):
+    limited = partial(command, before=partial(resource.setrlimit, resource.RLIMIT_DATA, (5_120_000_000,) * 2))
+    run = trainings.run("model.family=megatron model.layers=13 model.hidden=384 model.mlp=1536 train.steps=1")
+    facts = limited("export", run.folder, "--output", tmp_path / "stock", "--with-decoder", "--json").json()
+    assert facts["parameters"] > 23e6
+    limited("export", tmp_path / "stock", "--output", tmp_path / "megatron", "--format", "megatron").check()
+    limited("import", tmp_path / "megatron", "--output", tmp_path / "again").check()
+    first, again = (AutoModelForMaskedLM.from_pretrained(tmp_path / name) for name in ("stock", "again"))
+    torch.testing.assert_close(again.state_dict(), first.state_dict(), rtol=0, atol=0)

@@ -1,0 +1,125 @@
+"""Every kind of folder that we write, in transformers 4.57 and 5."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from tokenizers import normalizers, pre_tokenizers
+from transformers import AutoModel
+
+from megabpdec.convert.export import export, import_model
+from megabpdec.convert.generative import write_generative
+from megabpdec.convert.sources import open_model
+from megabpdec.model.weights import random_weights
+from megabpdec.text.train_tokenizer import Recipe, train_tokenizer
+from tests.convert.stock import stock_model
+from tests.transformers4 import run_in_transformers4
+
+TEXT = "Café Éclair, the Value of 東京 isn't . set"
+RECIPES = {
+    "cased": Recipe("wordpiece", 200, sentinels=2),
+    "lower": Recipe("wordpiece", 200, lowercase=True),
+    "unaccented": Recipe("wordpiece", 200, strip_accents=True),
+    "bpe": Recipe("bpe", 400, sentinels=2),
+    "spaced": Recipe("bpe", 400),
+    "sentencepiece": Recipe("sentencepiece", 200),
+}
+OWN_CLASSES = dict.fromkeys(["cased", "lower", "unaccented", "joined"], "Bert") | {
+    "bpe": "Roberta",
+    "spaced": "Roberta",
+}
+ROTARY = {kind: {"rope_type": "default", "rope_theta": 50.0} for kind in ("full_attention", "sliding_attention")}
+MODELS = {
+    "bert": {"hidden_act": "gelu_new"},
+    "roberta": {"type_vocab_size": 1},
+    "xlm-roberta": {},
+    "megatron-bert": {},
+    "modernbert": {"global_attn_every_n_layers": 1, "rope_parameters": ROTARY},
+}
+FOLDERS = [*RECIPES, "joined", *MODELS, *(f"{kind}-causal" for kind in MODELS), "bare", "seq2seq", "run", "checkpoint"]
+
+SCRIPT = f"""
+import json, pathlib, sys, torch, transformers
+
+@torch.no_grad()
+def look(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    inputs = tokenizer({TEXT!r}, f"a {{tokenizer.mask_token}} <extra_id_1>.")
+    seen = dict(inputs, text=tokenizer.decode(inputs.input_ids), special=sorted(tokenizer.all_special_ids))
+    seen |= dict(limit=tokenizer.model_max_length, roles=[tokenizer.bos_token, tokenizer.eos_token])
+    seen["ids"] = tokenizer({TEXT!r}).input_ids
+    if own := {OWN_CLASSES!r}.get(folder.name):
+        classes = [getattr(transformers, own + ending) for ending in ("Tokenizer", "TokenizerFast")]
+        seen["own_ids"] = [kind.from_pretrained(folder)({TEXT!r}).input_ids for kind in classes]
+    if (folder / "config.json").exists():
+        kind = getattr(transformers, json.loads((folder / "config.json").read_text())["architectures"][0])
+        model, loading = kind.from_pretrained(folder, output_loading_info=True)
+        batch = tokenizer([{TEXT!r}, "a"], padding=True, truncation=True, return_tensors="pt")
+        written = dict(decoder_input_ids=batch.input_ids) if model.config.is_encoder_decoder else dict()
+        seen["outputs"] = model(**batch, **written)[0][batch.attention_mask.bool()][:, :24].tolist()
+        seen["missing"] = sorted(loading["missing_keys"])
+    return seen
+
+def look_at_all(root):
+    return dict((name, look(pathlib.Path(root, name))) for name in {FOLDERS!r})
+"""
+
+
+@pytest.fixture(scope="module")
+def seen(manual, trainings, tmp_path_factory):
+    """For each folder, what versions 4 and 5 make of it, and the ids that we give TEXT."""
+    root, sources, ours = tmp_path_factory.mktemp("written"), tmp_path_factory.mktemp("sources"), {}
+    passages = [json.loads(line)["text"] for line in (manual / "text.jsonl").read_text().splitlines()[:60]]
+    for name, recipe in (RECIPES | {"joined": RECIPES["cased"]}).items():
+        tokenizer = train_tokenizer([*passages, *[TEXT] * 20], recipe, name)
+        if name == "spaced":
+            tokenizer.backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+        if name == "joined":
+            tokenizer.backend.normalizer = normalizers.BertNormalizer(handle_chinese_chars=False, lowercase=False)
+        tokenizer.save(root / name)
+        ours[name] = tokenizer.backend.encode(TEXT).ids
+
+    for name, settings in (MODELS | {"bare": {}}).items():
+        source = stock_model("bert", AutoModel) if name == "bare" else stock_model(name, **settings)
+        source.save_pretrained(sources / name)
+        import_model(str(sources / name), root / name, tokenizer=str(root / "cased"))
+    for name in MODELS:
+        write_generative(open_model(str(root / name)), root / f"{name}-causal", "CausalLM", torch.float32)
+    model = open_model(str(root / "bert"))
+    both = replace(model.architecture, decoder_kind="cross", decoder_layers=2)
+    model = replace(model, architecture=both, read=random_weights(both, 0))
+    write_generative(model, root / "seq2seq", "Seq2SeqLM", torch.float32)
+    export(trainings.once().folder, root / "run")
+    (root / "checkpoint").symlink_to(trainings.once().folder / "checkpoints/step-00000010/tokenizer")
+
+    exec(SCRIPT, scope := {})
+    four = json.loads(run_in_transformers4(f"{SCRIPT}\nprint(json.dumps(look_at_all(sys.argv[1])))", root))
+    return four, scope["look_at_all"](root), ours
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+def test_both_versions_give_the_same_results(seen, name):
+    four, five = (dict(version[name]) for version in seen[:2])
+    torch.testing.assert_close(four.pop("outputs", []), five.pop("outputs", []), rtol=0, atol=1e-4)
+    assert four == five and not five.get("missing")
+
+
+@pytest.mark.parametrize("name", OWN_CLASSES)
+def test_the_classes_of_bert_and_roberta_give_our_ids_too(seen, name):
+    four, five, ours = seen
+    assert [four[name]["ids"], *four[name]["own_ids"], *five[name]["own_ids"]] == [ours[name]] * 5
+
+
+def test_sentinels_are_special_and_a_generator_names_its_end(seen):
+    _, five, _ = seen
+    assert five["cased"]["special"] == [0, 1, 2, 3, 4, 198, 199]
+    assert five["bert-causal"]["roles"] == ["[CLS]", "[SEP]"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["run", pytest.param("checkpoint", marks=pytest.mark.xfail(strict=True, reason="Draft.publish gives no length"))],
+)
+def test_the_limit_is_the_trained_length(seen, name):
+    assert seen[0][name]["limit"] == seen[1][name]["limit"] == 33
