@@ -20,6 +20,7 @@ from megabpdec.text.tables import SEPARATORS, header_candidates
 
 log = logging.getLogger(__name__)
 
+MAX_NAME = 10_000  # the first rows are tried as the header, and folding a book's case takes seconds
 QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]|"")*+"(?![^\t\n])')
 
 
@@ -35,6 +36,7 @@ class Column:
         return cls(key, [chosen], True) if chosen else cls(key, usual, is_needed)
 
     def among(self, names: Collection[str]) -> str | None:
+        names = [name for name in names if len(name) <= MAX_NAME]
         return next((found for name in self.names if (found := find_key(names, name)) is not None), None)
 
 
