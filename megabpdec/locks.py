@@ -26,10 +26,14 @@ def take_lock(path: Path, if_busy: str, seconds: float = 0) -> ExitStack:
     with ExitStack() as held:
         _flock(held.enter_context(path.open("a")), if_busy, seconds)
         lease = SoftFileLease(
-            f"{path}.lease", lease_duration=LEASE_SECONDS, heartbeat_interval=2, on_compromise=_quit, thread_local=False
+            f"{path}.lease",
+            lease_duration=LEASE_SECONDS,
+            heartbeat_interval=LEASE_SECONDS / 10,
+            on_compromise=_quit,
+            thread_local=False,
         )
         try:
-            held.enter_context(lease.acquire(timeout=LEASE_SECONDS + 2, poll_interval=0.2))
+            held.enter_context(lease.acquire(timeout=1.1 * LEASE_SECONDS, poll_interval=0.2))
         except Timeout:
             raise UserError(if_busy) from None
         return held.pop_all()

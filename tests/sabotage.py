@@ -3,8 +3,11 @@
 import itertools
 import os
 import pkgutil
+import resource
 import time
 from functools import partial
+
+import psutil
 
 STEP = "megabpdec.parallel.engine:Engine.train"
 WRITE = "megabpdec.checkpoint.save:Draft.write"
@@ -29,6 +32,12 @@ def sleep(seconds):
 
 def doze(seconds, *_):
     time.sleep(seconds)
+
+
+def cap_memory():
+    """At 1 GiB more than the process has now."""
+    size = psutil.Process().memory_info().data + (1 << 30)
+    resource.setrlimit(resource.RLIMIT_DATA, (size, size))
 
 
 def _send(number, *_):

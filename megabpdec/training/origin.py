@@ -69,8 +69,8 @@ def first_start(config: Config, architecture: Architecture, corpus: Corpus, sour
         return source.read(name) if name in trained else source.carried[name] if name in source.carried else fresh(name)
 
     read = weights if "decoder" in wanted else with_fresh_decoder(weights, architecture, config.run.seed)
-    if not source.checkpoint:
-        return Start(f"the encoder of {source.name}", read, carried=carried)
+    if not source.checkpoint:  # which may still be the export of a run on these rows
+        return Start(f"the encoder of {source.name}", read, Progress(phase_seed=_phase_seed(source)), carried=carried)
 
     record, progress, moments = source.checkpoint.record, Progress(), {}
     theirs, ours = record.config.decoder, config.decoder

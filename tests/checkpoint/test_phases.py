@@ -1,11 +1,18 @@
 """A later phase starts from a kept step of an earlier run."""
 
 import shutil
+import signal
 
+import numpy as np
 import pytest
 import torch
 
+from megabpdec.convert.export import export
+from megabpdec.errors import UserError
 from megabpdec.model.weights import in_decoder
+from megabpdec.training.preview import sequences_of
+from tests.objectives.cases import prepared
+from tests.sabotage import STEP, at, send
 
 STEADY = "optimizer.schedule=wsd optimizer.warmup=0 optimizer.cooldown=0 train.validate_every=0"
 
@@ -27,6 +34,38 @@ def test_with_decoder_optimizer_and_data_it_goes_on_as_the_first_would(trainings
     run = later(trainings, earlier, everything, folder=first_half.folder)
     assert run.column("step") == [1, 2, 3, 4]
     assert run.column("loss") == earlier.column("loss")[6:]
+
+
+def first_rows(trainings, *settings):
+    """Of step 1, with their masks and without."""
+    run = prepared(trainings, " ".join(settings))
+    return sequences_of(run, 1), run.corpus.rows(np.array(run.samples(1))).ids.tolist()
+
+
+def test_by_default_it_goes_on_through_the_same_data(trainings, earlier):
+    found, _ = first_rows(trainings, f"model.init_from={earlier.folder}")
+    assert found == sequences_of(prepared(trainings, "train.steps=100"), 11)
+
+
+@pytest.mark.parametrize("change", ["data.split=94,6", "data.format=full-sentences"])
+def test_where_it_cannot_go_on_it_has_another_order(trainings, earlier, change):
+    _, anew = first_rows(trainings, change)
+    _, found = first_rows(trainings, change, f"model.init_from={earlier.folder}")
+    assert not any(row in anew for row in found)
+
+
+def test_a_phase_that_starts_from_an_export_has_another_order(trainings, earlier, tmp_path):
+    export(earlier.folder, tmp_path / "model")
+    _, found = first_rows(trainings, f"model.init_from={tmp_path}/model")
+    assert not any(row in first_rows(trainings)[1] for row in found)
+
+
+def test_an_unfinished_run_is_a_source_only_by_its_step(trainings):
+    stopped = trainings.run("checkpoint.every=2", before=at(STEP, send(signal.SIGTERM), call=3))
+    step = stopped.status["step"]
+    with pytest.raises(UserError, match=f"unfinished, at step {step} of 10.*model.init_step={step}"):
+        prepared(trainings, f"model.init_from={stopped.folder}")
+    assert prepared(trainings, f"model.init_from={stopped.folder} model.init_step={step}").samples(1).start == 8 * step
 
 
 def test_by_default_it_takes_the_encoder_under_a_decoder_that_adds_nothing(trainings, earlier):

@@ -16,9 +16,11 @@ from tests.parallel.test_layouts import PIPELINE_2, SEQUENCE, TENSOR_2, allow_fp
 @pytest.fixture(scope="module")
 def short_epochs(manual, tokenizer, tmp_path_factory):
     """44 rows, so that the first epoch ends in the middle of step 6."""
-    prefix = tmp_path_factory.mktemp("short") / "data"
-    write_dataset(prefix, open_dataset(manual / "all").tokens[: 44 * 31].reshape(44, 1, 31).tolist(), tokenizer)
-    return f"data.train={prefix} data.valid={prefix} data.split=null"
+    folder = tmp_path_factory.mktemp("short")
+    parts = open_dataset(manual / "all").tokens[: 3 * 44 * 31].reshape(3, 44, 1, 31).tolist()
+    for name, documents in zip(("train", "valid", "other"), parts, strict=True):
+        write_dataset(folder / name, documents, tokenizer)
+    return f"data.train={folder}/train data.valid={folder}/valid data.split=null"
 
 
 def copy_of(run, tmp_path):
@@ -36,7 +38,8 @@ def copy_of(run, tmp_path):
     ],
 )
 def test_a_resumed_run_is_the_unbroken_one_to_the_bit(trainings, short_epochs, ranks, layout):
-    settings, options = f"{short_epochs} train.micro_batch=4 {layout}", {"ranks": ranks, "before": allow_fp16}
+    settings = f"{short_epochs} train.micro_batch=4 objective.handover=3 {layout}"
+    options = {"ranks": ranks, "before": allow_fp16}
     unbroken = trainings.run(settings, **options)
     assert "44 rows" in unbroken.outcome.stderr
     folder = None
@@ -104,11 +107,11 @@ def test_keep_spares_the_newest_and_milestones(trainings, saved_often, tmp_path)
 
 def test_a_checkpoint_is_safetensors_and_json_that_other_tools_can_verify(saved_often):
     checkpoint = saved_often.folder / "checkpoints/step-00000010"
-    assert {path.suffix for path in checkpoint.rglob("*.*")} == {".safetensors", ".json", ".sha256"}
+    assert {path.suffix for path in checkpoint.rglob("*.*")} == {".safetensors", ".json", ".txt", ".sha256"}
     if shutil.which("sha256sum"):
         subprocess.run(["sha256sum", "--check", "checksums.sha256"], cwd=checkpoint, check=True)
     facts = command("inspect", checkpoint, "--json").json()
-    assert (facts["step"], facts["version"], facts["layers"]) == (10, 1, 2)
+    assert (facts["step"], facts["version"], facts["layers"]) == (10, 2, 2)
 
 
 def flip_last_bit(path):
@@ -183,7 +186,26 @@ def test_settings_that_would_change_the_run_are_refused_by_name(trainings, manua
     assert "nothing to do" in trainings.run(moved, folder=folder).outcome.check().stderr
     with (tmp_path / "moved.bin").open("r+b") as tokens:
         tokens.write(b"\x07\x00")
-    assert "data.train" in trainings.run(moved, folder=folder).outcome.error()
+    (tmp_path / "moved.json").unlink()
+    assert "data.train" in trainings.run(f"{moved} data.tokenizer={manual}/tokenizer", folder=folder).outcome.error()
+
+
+def test_the_held_out_data_and_the_mask_token_cannot_change(trainings, short_epochs, manual, tmp_path):
+    folder = trainings.run(f"{short_epochs} run.stop_step=1").folder
+    for settings in (short_epochs.replace("/valid", "/other"), f"{short_epochs} data.valid=null"):
+        assert "data.valid (was" in trainings.run(settings, folder=folder).outcome.error()
+    stated = shutil.copytree(manual / "tokenizer", tmp_path / "tokenizer") / "tokenizer_config.json"
+    stated.write_text(json.dumps(json.loads(stated.read_text()) | {"mask_token": "[UNK]"}))
+    error = trainings.run(f"{short_epochs} data.tokenizer={stated.parent}", folder=folder).outcome.error()
+    assert "its mask_token was [MASK], now [UNK]" in error
+
+
+def test_a_forgotten_override_keeps_its_value(trainings):
+    settings = "checkpoint.keep=10 checkpoint.every=1 optimizer.cooldown=0.8"
+    first = trainings.run(f"{settings} run.stop_step=9")
+    run = trainings.run(folder=first.folder)
+    assert len(run.kept) == 10 and "The run keeps its own optimizer.cooldown=0.8" in run.outcome.stderr
+    assert run.column("lr")[-1] == pytest.approx(1e-3 / 8)
 
 
 def test_skipping_data_goes_back_to_before_it(trainings, saved_often, tmp_path):

@@ -60,6 +60,8 @@ def test_text_stays_text(name):
         ("extends: mine.yaml", "extend each other"),
         ("extends: tny", "neither a file nor a preset"),
         ("data: " + "[" * 100_000, "nested more than"),
+        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)), "aliases"),
+        ("data: &itself {train: *itself}", "aliases in `train`"),
         ("#" * 2_000_000, "larger than"),
         ("train:\n  steps: true", "train.steps can't be 'true'"),
         ("optimizer:\n  lr: 0,001", "optimizer.lr can't be '0,001'"),
@@ -76,7 +78,7 @@ def test_bad_files_name_the_cause(load, content, message):
     [
         ("train.steps", "not an override"),
         ("model.init_from=", "has no value"),
-        ("train.steps=0", "train.steps can't be '0'.*greater than 0"),
+        ("train.steps=0", "train.steps can't be '0'.*greater than or equal to 1"),
         ("train.steps=1.5", "train.steps"),
         ("optimizer.lr=nan", "finite"),
         ("optimizer.warmup=1.5", "whole steps, or a share"),
@@ -92,6 +94,34 @@ def test_bad_files_name_the_cause(load, content, message):
 def test_impossible_values(override, message):
     with pytest.raises(UserError, match=message):
         load_config("tiny", [override])
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("train.steps", "1e5", 100_000),
+        ("train.global_batch", "2.5e2", 250),
+        ("optimizer.warmup", "1e3", 1000),
+        ("checkpoint.every", "1E4", 10_000),
+        ("checkpoint.every", "null", 0),
+        ("checkpoint.milestones", "1e3,2e3", [1000, 2000]),
+        ("checkpoint.milestones", "null", []),
+        ("checkpoint.keep", "null", None),
+        ("data.skip", "null", []),
+        ("run.track", "null", []),
+    ],
+)
+def test_numbers_and_null_mean_what_they_seem_to(load, key, text, value):
+    assert load_config("tiny", [f"{key}={text}"]).flat()[key] == load(f"{key}: {text}").flat()[key] == value
+
+
+def test_aliases_of_a_usual_size_are_read(load):
+    assert load("train: {validate_every: &often 7}\ncheckpoint: {every: *often}").checkpoint.every == 7
+
+
+def test_continuing_has_a_short_and_gentle_schedule():
+    config = load_config("continue", ["model.init_from=some/model"])
+    assert config.train.steps <= 20_000 and config.optimizer.lr <= 1e-4 and config.model.layers is None
 
 
 def test_sizes_follow_the_ones_they_depend_on():

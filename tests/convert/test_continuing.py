@@ -49,6 +49,19 @@ def test_a_fresh_decoder_passes_the_encoders_output_on_and_can_learn(manual, tmp
     assert (decoded - encoded).std() < 0.01 * encoded.std()
 
 
+@pytest.mark.parametrize("model_type", ["megatron-bert", "modernbert"])
+def test_a_fresh_decoder_leaves_a_pre_ln_models_loss_as_it_was(manual, tmp_path, model_type):
+    stock_model(model_type, **{"global_attn_every_n_layers": 1} if model_type == "modernbert" else {}).save_pretrained(
+        tmp_path
+    )
+    losses = []
+    for layers in (0, 2):
+        run = continued(manual, f"model.init_from={tmp_path}", f"decoder.layers={layers}", "decoder.mix=1")
+        model = model_with(run.architecture, {name: run.start.weights(name) for name in shapes(run.architecture)})
+        losses.append(model(run.objective(run.corpus.rows(np.arange(4)), Capacity()))["loss"].item())
+    assert losses[1] == pytest.approx(losses[0], rel=1e-6)
+
+
 def test_more_positions_repeat_the_trained_ones(manual, tmp_path):
     model = stock_model("roberta", max_position_embeddings=33, type_vocab_size=1)
     model.save_pretrained(tmp_path / "stock")

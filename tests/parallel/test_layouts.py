@@ -101,7 +101,8 @@ def test_a_stage_can_end_inside_the_decoder(trainings):
 def test_rows_of_one_and_of_sixty_targets_weigh_by_their_targets(trainings, manual, tokenizer, tmp_path):
     text = open_dataset(manual / "all").tokens[: 8 * 407].reshape(8, 407).tolist()
     write_dataset(tmp_path / "data", [[part] for row in text for part in (row[:7], row[7:])], tokenizer)
-    data = f"data.train={tmp_path}/data data.valid={tmp_path}/data data.split=null"
+    write_dataset(tmp_path / "valid", [[part[::-1]] for row in text for part in (row[:7], row[7:])], tokenizer)
+    data = f"data.train={tmp_path}/data data.valid={tmp_path}/valid data.split=null"
     settings = f"{data} data.seq_len=402 model.max_positions=402 train.steps=3"
     alone = trainings.run(settings)
     assert "16 rows" in alone.outcome.stderr

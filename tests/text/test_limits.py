@@ -1,18 +1,12 @@
-import resource
 from functools import partial
 
-import psutil
 import pytest
 
 from tests.jobs import command
+from tests.sabotage import cap_memory
 
 HUGE = 10**12
 TOKENIZER = "tokenizer --kind bpe --vocab-size"
-
-
-def cap_memory():
-    size = psutil.Process().memory_info().data + (1 << 30)
-    resource.setrlimit(resource.RLIMIT_DATA, (size, size))
 
 
 capped = partial(command, before=cap_memory, timeout=30)

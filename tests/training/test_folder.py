@@ -5,9 +5,13 @@ import signal
 import threading
 from functools import partial
 
+import pytest
+
+from megabpdec import locks
+from megabpdec.errors import UserError
 from megabpdec.parallel.world import World
 from megabpdec.training.folder import LOCK, claim_folder
-from tests.jobs import assert_identical
+from tests.jobs import assert_identical, command
 from tests.sabotage import STEP, at, sleep
 
 
@@ -38,3 +42,45 @@ def test_a_job_that_came_and_went_during_start_up_is_not_trained_over(trainings,
     overtake = partial(put_a_run_there, trainings.once().folder, tmp_path)
     run = trainings.run(folder=tmp_path, before=at("megabpdec.training.checks:prepare", overtake))
     assert "while this one started" in run.outcome.error() and run.kept == ["step-00000010"]
+
+
+def test_a_lock_that_each_machine_keeps_to_itself_still_keeps_a_second_job_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)  # as Lustre's `localflock` looks from another machine
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 0.5)
+    with (
+        claim_folder(tmp_path, World()),
+        pytest.raises(UserError, match="Another job"),
+        claim_folder(tmp_path, World()),
+    ):
+        pass
+    with claim_folder(tmp_path, World()):
+        assert (tmp_path / f"{LOCK}.lease").exists()
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("name", ["thesis.tex", "metrics.jsonl", "status.json", "checkpoints/step-00000001/model.pt"])
+def test_a_folder_of_the_users_files_is_left_alone(trainings, tmp_path, name):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text("{}")
+    assert "isn't a run's folder" in trainings.run(folder=tmp_path).outcome.error()
+    assert files_in(tmp_path) == {tmp_path / name: b"{}"}
+
+
+def test_a_config_and_a_schedulers_log_may_be_there(trainings, tmp_path):
+    for name in ("mine.yaml", "slurm-1.out"):
+        (tmp_path / name).write_text("mine")
+    assert len(trainings.run("train.steps=1", folder=tmp_path).metrics) == 1
+    assert (tmp_path / "mine.yaml").read_text() == "mine"
+
+
+@pytest.mark.parametrize("names_its_folder", [False, True], ids=["as written", "as version 1 wrote it"])
+def test_a_copied_runs_config_trains_the_copy(trainings, tmp_path, names_its_folder):
+    original = trainings.once().folder
+    before, config = files_in(original), shutil.copytree(original, tmp_path / "copy") / "config.resolved.yaml"
+    if names_its_folder:
+        config.write_text(config.read_text().replace("  dir: null", f"  dir: {original}"))
+    command("train", config, "train.steps=11").check()
+    assert (config.parent / "checkpoints/step-00000011").is_dir() and files_in(original) == before

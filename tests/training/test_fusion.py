@@ -1,5 +1,7 @@
 """Compiled blocks. A graph break is an error in itself, so these look for the same run, and for no late compilation."""
 
+import itertools
+
 import pytest
 
 from tests.objectives.cases import CASES
@@ -11,11 +13,12 @@ def forbid_compiling_after_warm_up():
 
     from megabpdec.training.trainer import Trainer
 
-    validate = Trainer.validate
+    validate, calls = Trainer.validate, itertools.count()
 
     def validate_then_forbid(trainer):
         metrics = validate(trainer)
-        torch.compiler.set_stance("fail_on_recompile")
+        if next(calls):  # the first comes before any step
+            torch.compiler.set_stance("fail_on_recompile")
         return metrics
 
     Trainer.validate = validate_then_forbid
@@ -40,7 +43,7 @@ def trace_only():
     ],
 )
 def test_compiled_blocks_give_the_same_run(gapped, model, layout):
-    ranks = 2 if "tensor" in layout else 1
+    ranks, model = 2 if "tensor" in layout else 1, f"{model} objective.handover=2"
     compiled = gapped.run(f"{model} {layout} train.compile=true", ranks, before=trace_only, timeout=900)
     assert_same_run(compiled, gapped.once(model))
     assert "torch.compile" in compiled.outcome.stderr

@@ -1,6 +1,7 @@
 """Mistakes get one message, from one rank, before anything is written."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,9 +9,12 @@ import sys
 import pytest
 import torch
 
+from megabpdec.data.indexed import open_dataset
 from megabpdec.errors import UserError
+from megabpdec.text.writer import write_dataset
 from megabpdec.training import hardware
 from tests.jobs import command
+from tests.sabotage import cap_memory
 
 
 def refusal(trainings, settings, ranks=1, **options):
@@ -32,10 +36,49 @@ def refusal(trainings, settings, ranks=1, **options):
         ("model.family=modern model.export_as=roberta", 1, "can't be exported as roberta"),
         ("parallel.tensor=3", 3, "This would work on 3 ranks: parallel.tensor=1"),
         ("model.kernels=triton", 1, "from 16 to 128"),
+        ("optimizer.cooldown=1", 1, "Write 1.0 for the whole run"),
     ],
 )
 def test_settings(trainings, settings, ranks, message):
     assert message in refusal(trainings, settings, ranks)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "train.global_batch=1000000000",
+        "train.global_batch=1000000 data.seq_len=512 model.max_positions=512",
+        "decoder.layers=1000000000",
+        "model.layers=1000000000",
+        "model.hidden=1000000000",
+        "model.hidden=65536",
+        "data.seq_len=1000000000",
+    ],
+)
+def test_a_size_that_cannot_fit_is_refused_at_once_by_name(trainings, settings):
+    assert settings.partition("=")[0] in refusal(trainings, settings, before=cap_memory, timeout=30)
+
+
+def test_a_huge_batch_is_not_previewed(trainings):
+    arguments = ["preview", "tiny", *trainings.settings, "train.global_batch=1000000", "data.seq_len=512"]
+    assert "train.global_batch" in command(*arguments, before=cap_memory, timeout=30).error()
+
+
+def test_held_out_data_that_a_glob_puts_in_the_training_data(trainings, manual, tokenizer, tmp_path):
+    text = open_dataset(manual / "all").tokens[:6000].reshape(2, 30, 1, 100).tolist()
+    for name, documents in zip(("train", "valid"), text, strict=True):
+        write_dataset(tmp_path / name, documents, tokenizer)
+    assert "not held out" in refusal(trainings, f"data.train={tmp_path}/* data.valid={tmp_path}/valid data.split=null")
+
+
+def test_a_plan_of_80000_epochs_is_pointed_out_before_a_job_is_queued(trainings, tmp_path):
+    said = command("slurm", "tiny", *trainings.settings, f"run.dir={tmp_path}", "train.steps=1e8").check().stderr
+    assert re.search(r"train.steps=100000000 would repeat all for [\d,]+ epochs", said)
+    assert "would repeat" not in trainings.once().outcome.stderr
+
+
+def test_the_preset_for_continuing_asks_for_a_model(manual):
+    assert "model.init_from" in command("train", "continue", f"data.train={manual}/all").error()
 
 
 def test_a_missing_config_file():
@@ -68,7 +111,7 @@ def lose_the_data_on_rank_1():
         from megabpdec.data import corpus
 
         opener = corpus.open_dataset
-        corpus.open_dataset = lambda prefix: opener(f"{prefix}-unmounted")
+        corpus.open_dataset = lambda prefix, cache: opener(f"{prefix}-unmounted", cache)
 
 
 def test_one_ranks_failure_ends_all_of_them(trainings):

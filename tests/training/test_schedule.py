@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from megabpdec.config import load_config
+from megabpdec.config import Config, load_config
 from megabpdec.training.schedule import learning_rate
 
 
@@ -25,3 +25,10 @@ def test_it_is_transformers_schedule_without_the_wasted_first_step(schedule, pee
 def test_it_falls_towards_the_final_rate():
     config = load_config("bpdec-base", ["optimizer.final_lr=1e-5"])
     assert learning_rate(config, config.train.steps) == pytest.approx(1e-5, rel=1e-4)
+
+
+@pytest.mark.parametrize(("cooldown", "halfway"), [("1.0", 0.5), ("1e0", 0.5), ("100", 0.5), ("0.5", 1), ("2", 1)])
+def test_a_cooldown_of_1_0_is_the_whole_run(cooldown, halfway):
+    config = load_config("tiny", ["train.steps=100", "optimizer.warmup=0", f"optimizer.cooldown={cooldown}"])
+    for each in (config, Config.model_validate_json(config.model_dump_json())):
+        assert learning_rate(each, 51) == pytest.approx(2e-3 * halfway)

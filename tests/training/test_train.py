@@ -1,4 +1,5 @@
 import fcntl
+import json
 import os
 import shutil
 import subprocess
@@ -15,7 +16,7 @@ from tests.parallel.test_layouts import allow_fp16, assert_same_run
 def test_what_a_run_leaves_behind(trainings, tmp_path):
     run = trainings.once()
     always = ["step", "loss", "grad_norm", "tokens", "lr", "tokens_per_s", "tflops", "mfu", "data_wait"]
-    validation = ["valid_loss", "valid_encoder_loss", "valid_mask_loss", "valid_mask_accuracy"]
+    validation = ["valid_loss", "valid_encoder_loss", "valid_mask_loss", "valid_mask_accuracy", "valid_export_loss"]
     assert [list(line) for line in run.metrics] == ([always] * 4 + [always + validation]) * 2
 
     board = EventAccumulator(str(run.folder / "tensorboard")).Reload()
@@ -27,6 +28,15 @@ def test_what_a_run_leaves_behind(trainings, tmp_path):
 
     again = Trained(tmp_path, command("train", run.folder / "config.resolved.yaml", f"run.dir={tmp_path}"))
     assert again.column("loss") == run.column("loss")
+
+
+def test_validation_begins_before_the_first_step(trainings):
+    run, still = trainings.once(), trainings.run("optimizer.lr=0 train.steps=1")
+    first = json.loads((run.folder / "validation.step0.json").read_text())
+    assert first == {"step": 0} | {name: value for name, value in still.metrics[0].items() if "valid_" in name}
+    assert f"step 0  valid_loss {first['valid_loss']:.4f}" in run.outcome.stderr
+    board = EventAccumulator(str(run.folder / "tensorboard")).Reload()
+    assert [event.step for event in board.Scalars("valid_export_loss")] == [0, 5, 10]
 
 
 def test_preview_shows_what_the_step_trained_on(trainings):

@@ -1,0 +1,62 @@
+"""The hand-over trains the model as stock tools will run it. tests/test_demo.py checks that this is enough."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import AutoModelForMaskedLM
+
+from megabpdec.config import load_config
+from megabpdec.convert.export import export
+from megabpdec.objectives.batch import NO_LABEL, Capacity
+from megabpdec.objectives.written import written_order
+from megabpdec.training.preview import sequences_of
+from tests.objectives.cases import CASES, prepared
+from tests.parallel.test_layouts import PIPELINE_2, TENSOR_2, assert_same_run
+
+SHORT = "model.dropout=0 objective.handover=2 checkpoint.milestones=8"
+
+
+def stock_loss(folder, sequences):
+    model = AutoModelForMaskedLM.from_pretrained(folder)
+    with torch.no_grad():
+        logits = torch.cat([model(torch.tensor([sequence["input_ids"]])).logits[0] for sequence in sequences])
+    labels = torch.tensor([label for sequence in sequences for label in sequence["labels"]])
+    return F.cross_entropy(logits, labels, ignore_index=NO_LABEL).item()
+
+
+@pytest.mark.parametrize("model", ["", "model.family=modern", "decoder.kind=emd"])
+def test_a_step_of_it_has_the_loss_of_stock_transformers(trainings, tmp_path, model):
+    settings = f"{SHORT} {model} optimizer.lr=0.03".replace("  ", " ")
+    trained, run = trainings.once(settings), prepared(trainings, settings)
+    export(trained.folder, tmp_path / "model", 8)
+    assert trained.column("loss")[8] == pytest.approx(stock_loss(tmp_path / "model", sequences_of(run, 9)), rel=1e-5)
+
+    export(trained.folder, tmp_path / "last")
+    held_out = written_order(run.held_out_objective(run.held_out.rows(range(11)), Capacity()))
+    last = trained.metrics[-1]
+    assert last["valid_export_loss"] == pytest.approx(stock_loss(tmp_path / "last", held_out), rel=1e-5)
+    assert model or last["valid_export_loss"] != pytest.approx(last["valid_encoder_loss"], rel=1e-5)
+
+
+def test_it_changes_no_step_before_it_and_is_the_same_on_any_layout(trainings):
+    settings = "objective.handover=2 train.micro_batch=4"
+    alone, papers = trainings.run(settings), trainings.run(f"{settings} objective.handover=0")
+    assert alone.results[:8] == papers.results[:8] and alone.column("loss")[8] != papers.column("loss")[8]
+    assert "hand-over   steps 9 to 10" in alone.outcome.stderr and "hand-over   none" in papers.outcome.stderr
+    assert_same_run(trainings.run(f"{settings} {TENSOR_2} {PIPELINE_2}", 4), alone)
+
+
+def steps_of_it(preset, settings=""):
+    config = load_config(preset, ["train.steps=2000", *settings.split()])
+    return [step for step in range(1, 2001) if config.hands_over_at(step)]
+
+
+@pytest.mark.parametrize("preset", ["tiny", "bpdec-base", "emd-base", "modern-base", "continue"])
+def test_it_is_on_by_default_and_one_setting_turns_it_off(preset):
+    assert set(range(1961, 2001)) < set(steps_of_it(preset))
+    assert steps_of_it(preset, "objective.handover=0") == []
+
+
+@pytest.mark.parametrize("settings", ["decoder.layers=0 objective.hide=none", CASES["causal"], CASES["cross"]])
+def test_a_model_that_trains_as_it_ships_needs_none(settings):
+    assert steps_of_it("tiny", settings) == []
