@@ -2,7 +2,7 @@
 
 import sys
 
-from transformers import AutoModelForMaskedLM, AutoTokenizer, logging
+from transformers import logging, pipeline
 
 SENTENCES = [
     "Return the number [MASK] items in the list.",
@@ -13,12 +13,7 @@ SENTENCES = [
 ]
 
 logging.disable_progress_bar()
-tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
-model = AutoModelForMaskedLM.from_pretrained(sys.argv[1])
+fill = pipeline("fill-mask", model=sys.argv[1], top_k=3)
 for sentence in SENTENCES:
-    inputs = tokenizer(sentence, return_tensors="pt")
-    is_mask = inputs.input_ids == tokenizer.mask_token_id
-    inputs.attention_mask[is_mask] = 0  # as in pretraining
-    chances, ids = model(**inputs).logits[is_mask][0].softmax(-1).topk(3)
-    guesses = (f"{tokenizer.decode(token)} {chance:.0%}" for token, chance in zip(ids, chances, strict=True))
+    guesses = (f"{guess['token_str']} {guess['score']:.0%}" for guess in fill(sentence))
     print(f"{sentence:<58}{', '.join(guesses)}")

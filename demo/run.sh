@@ -9,14 +9,14 @@ mkdir -p "$out"
 heading() { printf '\n== %s\n' "$1"; }
 
 heading "Collecting text from Python's own documentation"
-python "$here/collect_text.py" "$out/text.jsonl"
+[ -f "$out/text.jsonl" ] || python "$here/collect_text.py" "$out/text.jsonl"
 
 heading "Training a tokenizer"
 [ -d "$out/tokenizer" ] ||
     megabpdec tokenizer "$out/text.jsonl" --kind wordpiece --vocab-size 2048 --lowercase --output "$out/tokenizer"
 
 heading "Preprocessing"
-megabpdec preprocess "$out/text.jsonl" --tokenizer "$out/tokenizer" --output "$out/data" --overwrite
+[ -f "$out/data.idx" ] || megabpdec preprocess "$out/text.jsonl" --tokenizer "$out/tokenizer" --output "$out/data"
 
 heading "Pretraining on 2 ranks"
 # On the CPU, so that it works the same with no GPU, one or many.
@@ -24,7 +24,10 @@ CUDA_VISIBLE_DEVICES='' DS_ACCELERATOR=cpu deepspeed --num_gpus 2 --master_port 
     --module megabpdec train "$here/config.yaml" "data.train=$out/data" "run.dir=$out/run" "$@"
 
 heading "Exporting"
-rm -rf "$out/model"
+# Only the files of an earlier export are removed. If others are there, `export` refuses the folder.
+if grep -qs MegaBPDec "$out/model/README.md"; then
+    (cd "$out/model" && rm -f README.md config.json model.safetensors tokenizer.json tokenizer_config.json vocab.txt)
+fi
 megabpdec export "$out/run" --output "$out/model"
 
 heading "Filling in masks with stock transformers"

@@ -20,9 +20,13 @@ optimizer:
 
 - The presets are in [configs/](../configs). The defaults below apply where neither they nor you set a key.
 - Paths in settings are relative to the folder that the command runs in.
-- A list is `[1, 0]` or `1,0`, and `null` unsets a key. Every value is text until its key gives it a type.
-- An unknown or repeated key is refused. A file is UTF-8, or UTF-16 with a byte-order mark, of at most 1 MiB,
-  nested at most 8 deep."""
+- A list is `[1, 0]` or `1,0`. `null` unsets a key, empties a list, and turns off what 0 turns off. Every value is
+  text until its key gives it a type, and a count may be written as `1e5`.
+- Where a key takes steps or a share of the run, `1` is one step and `1.0` is the whole run.
+- An unknown or repeated key is refused. A file is UTF-8, or UTF-16 with a byte-order mark, of at most 1 MiB with
+  its aliases expanded, and nested at most 8 deep.
+- A batch has at most 1,048,576 rows, and a row as many tokens. An encoder or a decoder has at most 1,024 layers, and a
+  width of at most 65,536. A model or a batch that can't fit in the job's memory is refused before it is built."""
 
 
 def shown(default: Any) -> str:

@@ -33,7 +33,7 @@ class DataConfig(Section):
     skip: Annotated[list[StepRange], Listed] = []
     """Ranges of steps, such as `1200-1300`. The first step of each jumps over that many steps' data."""
     cache: str | None = None
-    """The folder for large datasets' row indices. By default `megabpdec` in the user's cache folder."""
+    """The folder for large datasets' row indices and hashes. By default `megabpdec` in the user's cache folder."""
 
     @property
     def has_pairs(self) -> bool:
