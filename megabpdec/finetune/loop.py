@@ -71,7 +71,7 @@ class Learner:
         done = 0
         for group in groups:
             logits, is_token = self._forward([rows[index] for index in group])
-            found |= zip(group, logits.cpu().numpy(), strict=True)
+            found |= zip(group, logits.cpu().numpy().copy(), strict=True)  # kept tensors fragment the heap
             pace.note(done := done + int(is_token.sum()))
         found = {index: logits for share in self.world.exchange(found) for index, logits in share.items()}
         return [found[index] for index in range(len(rows))]

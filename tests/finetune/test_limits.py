@@ -1,13 +1,17 @@
 """One text of 21 MB, under a cap on memory and time."""
 
 import json
+import resource
+from functools import partial
 
 import pytest
 
-from tests.text.test_limits import capped
+from tests.jobs import command
 
 SENTENCE = "the class of this objectification is in a representation with internationalization for reconsideration "
 TIMES = 21_000_000 // len(SENTENCE)
+
+capped = partial(command, before=partial(resource.setrlimit, resource.RLIMIT_DATA, (2 << 30, 2 << 30)), timeout=60)
 
 
 def test_a_huge_text_is_classified(backbone, tmp_path):
