@@ -92,7 +92,8 @@ def _probe(model: Pretrained) -> tuple[Tensor, Tensor]:
 
 def _outputs(model: Pretrained, hidden: Tensor, head: Callable[[Tensor], Tensor]) -> Outputs:
     scored = hidden[:: max(1, len(hidden) // MOST_SCORED)]
-    return {"encoder": hidden} | ({"logit": head(scored)} if model.has_head else {})
+    size = model.architecture.vocab_size  # its folder may still have padding rows
+    return {"encoder": hidden} | ({"logit": head(scored)[:, :size]} if model.has_head else {})
 
 
 @torch.no_grad()

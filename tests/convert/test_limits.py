@@ -10,7 +10,7 @@ from transformers import AutoModelForMaskedLM
 
 from tests.convert.stock import stock_model
 from tests.jobs import command
-from tests.text.test_limits import capped
+from tests.sabotage import cap_memory
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,8 @@ def test_an_absurd_size_is_refused_by_its_key(tmp_path, model_type, key, size):
     stock_model("bert").save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text()) | {"model_type": model_type, key: size}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert f"{key}={size}" in capped("import", tmp_path, "--output", tmp_path / "out").error()
+    outcome = command("import", tmp_path, "--output", tmp_path / "out", before=cap_memory, timeout=30)
+    assert f"{key}={size}" in outcome.error()
 
 
 @pytest.mark.slow
