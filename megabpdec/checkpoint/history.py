@@ -131,8 +131,9 @@ def open_checkpoint(path: Path, step: int | None, world: World, with_optimizer: 
     """A checkpoint by its own folder, by its run and step, or a run's newest. The run may be training."""
     if not is_ours(path):
         raise UserError(f"{path} is neither a run's folder nor a checkpoint.")
+    others: list[int] = []
     if is_checkpoint(path):
-        checkpoint, others = Checkpoint(path), []
+        checkpoint = Checkpoint(path)
         problem = _damage(checkpoint, world, with_optimizer, hold=True)
     else:
         checkpoint, problem, others = _open_in_run(path, step, world, with_optimizer)

@@ -45,8 +45,8 @@ class Draft:
         for receipt in receipts:
             writers |= receipt.writers
             checksums |= receipt.checksums
-        tokenizer.save(folder / TOKENIZER)
         record = self._record.model_copy(update={"writers": writers})
+        tokenizer.save(folder / TOKENIZER, model_max_length=record.source.length_after(record.config.data.seq_len))
         write_json(folder / RECORD, FORMAT.stamp(record.model_dump(mode="json")))
         for path in [folder / RECORD, *(folder / TOKENIZER).iterdir()]:
             checksums[str(path.relative_to(folder))] = checksum(path)

@@ -53,7 +53,8 @@ def _check_own_decoder(source: Pretrained, architecture: Architecture) -> None:
 
 
 def _untrained(source: Pretrained, architecture: Architecture) -> dict[str, Tensor]:
-    return {} if architecture.has_pair_head else source.carried
+    trained = shapes(architecture)
+    return {name: tensor for name, tensor in source.carried.items() if name not in trained}
 
 
 def first_start(config: Config, architecture: Architecture, corpus: Corpus, source: Pretrained | None) -> Start:

@@ -117,7 +117,6 @@ def test_a_run_that_recorded_only_a_name_on_the_hub_names_it(trainings):
         assert provenance_of(record.model_copy(update={"config": config})).base_models == expected
 
 
-@pytest.mark.xfail(strict=True, raises=UserError, reason="training/origin.py drops every carried tensor")
 def test_a_dense_module_outlasts_training_a_pair_head(source, trainings, tmp_path):
     run = trainings.run(f"{CONTINUING} model.init_from={source} objective.pair=sop data.format=segment-pair")
     run.outcome.check()

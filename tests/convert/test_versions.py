@@ -117,9 +117,6 @@ def test_sentinels_are_special_and_a_generator_names_its_end(seen):
     assert five["bert-causal"]["roles"] == ["[CLS]", "[SEP]"]
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["run", pytest.param("checkpoint", marks=pytest.mark.xfail(strict=True, reason="Draft.publish gives no length"))],
-)
+@pytest.mark.parametrize("name", ["run", "checkpoint"])
 def test_the_limit_is_the_trained_length(seen, name):
     assert seen[0][name]["limit"] == seen[1][name]["limit"] == 33
