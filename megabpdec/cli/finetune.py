@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
-from megabpdec.cli.options import JsonFlag, NewFolder, examples
+from megabpdec.cli.options import JsonFlag, examples
 from megabpdec.cli.output import print_result
 from megabpdec.cli.ranks import on_every_rank
 from megabpdec.tables import fact_lines
@@ -35,7 +35,9 @@ def finetune(
     task: TaskName,
     model: Annotated[str, Option(metavar="NAME_OR_DIR", help="A run, a checkpoint, or a Hugging Face name or folder.")],
     data: Data,
-    output: NewFolder,
+    output: Annotated[
+        Path, Option(metavar="DIR", help="A new folder for the model. Its predictions go to DIR.predictions.")
+    ],
     overrides: Settings = None,
     as_json: JsonFlag = False,
 ) -> None:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from megabpdec.convert.provenance import write_card
 from megabpdec.errors import UserError
 from megabpdec.finetune.labels import new_labels, require_known, trained_labels
 from megabpdec.finetune.loop import Learner, output_layer
@@ -11,7 +12,7 @@ from megabpdec.finetune.metrics import Scores
 from megabpdec.finetune.models import Backbone
 from megabpdec.finetune.outputs import Outputs, claim, drafted, predictions_beside
 from megabpdec.finetune.problem import Problem
-from megabpdec.finetune.results import Result, Trial, data_checksums, read_record, write_record
+from megabpdec.finetune.results import Result, Trial, card_for, data_checksums, read_record, write_record
 from megabpdec.finetune.settings import Settings, load_settings
 from megabpdec.finetune.splits import capped, find_files, read_splits
 from megabpdec.finetune.start import Start, is_stock, open_start
@@ -85,6 +86,7 @@ def finetune_from(
         with drafted(outputs.model, world) as draft:
             if draft:
                 source.save(best, draft, problem.seq_len)
+                write_card(draft, card_for(result, problem.seq_len), source.provenance)
                 write_record(draft, result, settings, problem.seq_len, origin)
         with drafted(outputs.predictions, world) as draft:
             if draft:

@@ -10,9 +10,9 @@ from typing import Any
 import tokenizers
 import torch
 import transformers
-from transformers.utils import cached_file
 
 from megabpdec.convert.provenance import read_provenance
+from megabpdec.convert.stock_files import download
 from megabpdec.data.tokenizer import input_names, write_tokenizer
 from megabpdec.errors import UserError, first_line
 from megabpdec.finetune.encoding import Encoder
@@ -44,9 +44,9 @@ class Backbone:
             self.config.update(PINNED)
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self.positions = _positions(self.config)
-            stated = read_provenance(_local_folder(folder), self.positions).trained_length
+        self.provenance = read_provenance(Path(folder) if Path(folder).is_dir() else download(folder), self.positions)
         recorded = (read_record(Path(folder)) or {}).get("seq_len")  # version 1 kept the source's in its tokenizer
-        self.trained_length: int = min(filter(None, (stated, recorded, self.positions)))
+        self.trained_length: int = min(filter(None, (self.provenance.trained_length, recorded, self.positions)))
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # what it builds when the files are missing
             raise UserError(f"{name} holds no tokenizer. Save the model's own into that folder.")
         if self.tokenizer.pad_token_id is None or not self.tokenizer.is_fast:
@@ -146,13 +146,6 @@ class Backbone:
         has_types = getattr(self.config, "type_vocab_size", 0) > 1
         reads_types = has_types and "token_type_ids" in self.tokenizer.model_input_names
         return Learner(model, head, self.tokenizer.pad_token_id, reads_types, world)
-
-
-def _local_folder(model: str) -> Path:
-    """For a Hugging Face name, the cache's, with the file that `transformers` itself doesn't fetch."""
-    optional = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    cached_file(model, "sentence_bert_config.json", **optional)
-    return Path(str(cached_file(model, "config.json"))).parent
 
 
 def _is_dropout(key: str, value: Any) -> bool:

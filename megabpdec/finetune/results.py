@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, Self
 
+from megabpdec.convert.provenance import Card
 from megabpdec.errors import UserError
 from megabpdec.files import checksum
 from megabpdec.finetune.metrics import Scores
@@ -99,6 +100,14 @@ def data_checksums(files: Mapping[str, Path]) -> dict[str, str]:
 def write_record(folder: Path, result: Result, settings: Settings, seq_len: int, origin: Mapping[str, Any]) -> None:
     """It is published with the model, so `origin` has checksums where paths would be."""
     FORMAT.write(folder / RECORD, {**result.facts(), **origin, "seq_len": seq_len, "settings": settings.flat()})
+
+
+def card_for(result: Result, seq_len: int) -> Card:
+    body = (
+        f"Fine-tuned with MegaBPDec for the task `{result.task}`, on inputs of up to {seq_len:,} tokens. "
+        f"`{RECORD}` has its settings and its scores on the dev data."
+    )
+    return Card({"library_name": "transformers", "tags": ["megabpdec"]}, body)
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:

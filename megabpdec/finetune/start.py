@@ -13,6 +13,7 @@ import torch
 
 from megabpdec.checkpoint.format import CHECKSUMS
 from megabpdec.checkpoint.history import History, is_ours, open_checkpoint
+from megabpdec.convert.provenance import Card, write_card
 from megabpdec.convert.sources import open_model
 from megabpdec.convert.stock_model import write_stock
 from megabpdec.errors import UserError
@@ -63,13 +64,19 @@ def is_stock(model: str) -> bool:
 @contextmanager
 def open_start(model: str, world: World) -> Iterator[Start]:
     with tempfile.TemporaryDirectory(prefix="megabpdec-") as scratch:
-        start = Start(model, model)
         with world.together():
-            if not is_stock(model):
-                if is_ours(Path(model)):
-                    checkpoint = open_checkpoint(Path(model), None, world)  # the ranks agree on which
-                    path, step = checkpoint.path.resolve(), checkpoint.record.progress.step
-                    start = replace(start, checkpoint=path, step=step, checkpoint_checksum=checkpoint_checksum(path))
-                start = replace(start, folder=str(Path(scratch, "model")))
-                write_stock(open_model(str(start.checkpoint or model)), Path(start.folder), torch.float32)
+            start = Start(model, model) if is_stock(model) else _exported(model, Path(scratch, "model"), world)
         yield start
+
+
+def _exported(model: str, folder: Path, world: World) -> Start:
+    """Once this returns, the checkpoint is no longer held, and its run may prune it."""
+    start = Start(model, str(folder))
+    if is_ours(Path(model)):
+        checkpoint = open_checkpoint(Path(model), None, world)  # the ranks agree on which
+        path, step = checkpoint.path.resolve(), checkpoint.record.progress.step
+        start = replace(start, checkpoint=path, step=step, checkpoint_checksum=checkpoint_checksum(path))
+    source = open_model(str(start.checkpoint or model))
+    write_stock(source, folder, torch.float32)
+    write_card(folder, Card({}, ""), source.provenance)
+    return start

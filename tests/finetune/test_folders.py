@@ -43,12 +43,14 @@ def test_the_default_length_is_the_sources_and_stock_tools_cut_there(small_model
         assert read_json(output / "finetune.json")["seq_len"] == length
 
 
-def test_the_folder_holds_no_path_and_no_prediction(small_model, toy_data, tmp_path):
+def test_the_folder_keeps_the_licence_and_holds_no_path_or_prediction(small_model, toy_data, tmp_path):
     source, data, output = small_model(), toy_data("ner"), tmp_path / "model"
     edit_json(Path(source, "config.json"), _name_or_path=source, trained_on={"files": [str(data)]})
+    Path(source, "README.md").write_text(f"---\nlicense: cc-by-4.0\nbase_model: some/bert\n---\nTrained on {data}.")
     finetune("ner", source, data, output, BRIEF)
+    assert "base_model:\n- some/bert\nlicense: cc-by-4.0\n" in (output / "README.md").read_text()
     model_files = {"config.json", "finetune.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
-    assert {path.name for path in output.iterdir()} == model_files | {"vocab.txt"}
+    assert {path.name for path in output.iterdir()} == model_files | {"vocab.txt", "README.md"}
     assert [path.name for path in output.iterdir() if tmp_path.parent.name.encode() in path.read_bytes()] == []
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "model.predictions"]
     assert sorted(path.name for path in (tmp_path / "model.predictions").iterdir()) == ["dev.conll", "test.conll"]

@@ -1,5 +1,6 @@
 """Every task on its real files, from one of our runs and from released models."""
 
+import fcntl
 import json
 import math
 from pathlib import Path
@@ -8,10 +9,13 @@ import pytest
 import torch
 import transformers
 
+from megabpdec.checkpoint.format import CHECKSUMS
 from megabpdec.convert.export import export
 from megabpdec.errors import UserError
 from megabpdec.finetune.job import evaluate, finetune
+from megabpdec.finetune.start import open_start
 from megabpdec.finetune.suite import evaluate_glue, finetune_glue
+from megabpdec.parallel.world import World
 from tests.jobs import command
 
 BRIEF = ["data.train_rows=8", "data.dev_rows=8", "train.steps=2", "train.global_batch=4", "train.precision=fp32"]
@@ -91,6 +95,12 @@ def test_a_users_table_runs_from_a_tiny_run(tiny_run, toy_data, tmp_path, task):
     finetune(task, tiny_run, toy_data(task), tmp_path, BRIEF)
     assert type(transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)).__name__.startswith("Modern")
     assert len(Path(f"{tmp_path}.predictions/test.tsv").read_text().splitlines()) == 1 + 5
+
+
+def test_a_run_may_prune_its_checkpoint_while_it_is_fine_tuned(tiny_run):
+    with open_start(tiny_run, World()) as start, (start.checkpoint / CHECKSUMS).open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # as pruning does
+        assert Path(start.folder, "model.safetensors").is_file()
 
 
 def test_a_run_has_no_head_to_evaluate(tiny_run, toy_data):
