@@ -125,6 +125,13 @@ def test_distilbert_is_near_its_published_f1_on_a_slice_of_squad(shared_data):
 
 
 @pytest.mark.slow
+def test_minilm_is_fine_tuned_at_its_max_seq_length_and_under_its_licence(toy_data, tmp_path):
+    finetune("classify", "sentence-transformers/all-MiniLM-L6-v2", toy_data("classify"), tmp_path, BRIEF)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).model_max_length == 256
+    assert "- sentence-transformers/all-MiniLM-L6-v2\nlicense: apache-2.0" in (tmp_path / "README.md").read_text()
+
+
+@pytest.mark.slow
 def test_a_released_tagger_finds_plain_entities_in_every_window(tmp_path):
     words = [
         "Angela",
