@@ -30,6 +30,7 @@ CHECKSUMS = "checksums.sha256"
 TOKENIZER = "tokenizer"
 TOKENIZER_FILES = [f"{TOKENIZER}/tokenizer.json", f"{TOKENIZER}/tokenizer_config.json"]
 WEIGHTS = "weights"
+ENOUGH_HANDOVER_STEPS = 10  # in the middle of a run; twice what `tiny` needs
 CARRIED = "carried.safetensors"  # the source model's tensors that this run doesn't train
 
 
@@ -39,6 +40,7 @@ class Progress(BaseModel):
     step: int = 0
     tokens: int = 0
     updates: int = 0  # steps that the optimizer has taken: skipped ones don't count, an earlier phase's may
+    handover_steps: int = 0  # how many of the steps were trained as a stock class runs the model
     first_sample: int = 0  # of step 1; not 0 in a phase that goes on through an earlier one's data
     phase_seed: int = 0  # added to run.seed for rows and masks, in a phase that must not repeat an earlier one's
     loss_scaler: dict[str, int | float] = {}
@@ -58,9 +60,9 @@ class Record(BaseModel):
     @property
     def is_handed_over(self) -> bool:
         """Whether these weights have been trained as a stock class runs them: no key hidden, and no decoder."""
-        config, step = self.config, self.progress.step
-        every = config.objective.handover_every if config.objective.handover else 0
-        return not config.needs_handover or step in config.handover_steps or 0 < every <= step
+        config, progress = self.config, self.progress
+        enough = 1 if progress.step >= config.train.steps else ENOUGH_HANDOVER_STEPS
+        return not config.needs_handover or (config.objective.handover > 0 and progress.handover_steps >= enough)
 
 
 class DamageError(UserError):

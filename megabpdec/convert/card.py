@@ -127,7 +127,7 @@ def generative_notes(record: Record) -> list[str]:
 def _as_trained(record: Record) -> str:
     config, ways = record.config, []
     if config.objective.hides_keys:
-        ways.append("the encoder never attended to mask tokens")
+        ways.append("this run hid mask tokens from the encoder")
     if config.decoder.layers and config.decoder.mix:
         ways.append("the head read a decoder, which is left out")
     return " and ".join(ways)

@@ -135,6 +135,7 @@ class Recorder:
         progress.step = pending.step
         progress.tokens += int(metrics["tokens"])
         progress.updates += was_applied
+        progress.handover_steps += self._trainer.run.config.hands_over_at(pending.step)
         if _validates(self._trainer.run.config, pending.step):
             with self._watchdog.patiently():
                 metrics |= self._trainer.validate()

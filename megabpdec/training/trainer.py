@@ -41,10 +41,9 @@ class StepData(NamedTuple):
 
 
 def _handover(config: Config) -> str:
-    last, every = config.handover_steps, config.objective.handover_every
+    last, early = config.handover_steps, config.early_handover_steps
     parts = [f"steps {last[0]:,} to {last[-1]:,}"] if last else []
-    if config.objective.handover and 0 < every < last.start:
-        parts.append(f"one in every {every} before" if last else f"one step in every {every}")
+    parts += [f"one step in every {early.step} from step {early.start:,}"] if early else []
     return f"{' and '.join(parts)}, with no key hidden and no decoder" if parts else "none"
 
 

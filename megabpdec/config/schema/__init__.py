@@ -69,9 +69,15 @@ class Config(Sections):
         steps = self.train.steps
         return range(max(0, steps - in_steps(self.objective.handover, steps) * self.needs_handover) + 1, steps + 1)
 
-    def hands_over_at(self, step: int) -> bool:
+    @property
+    def early_handover_steps(self) -> range:
+        """Those before `handover_steps`. They wait a while, or they can delay the model's first use of context."""
         every = self.objective.handover_every if self.needs_handover and self.objective.handover else 0
-        return step in self.handover_steps or (every > 0 and step % every == 0)
+        wait = min(self.train.steps // 10, 1000)
+        return range((wait // every + 1) * every, self.handover_steps.start, every) if every else range(0)
+
+    def hands_over_at(self, step: int) -> bool:
+        return step in self.handover_steps or step in self.early_handover_steps
 
     def updated(self, section: str, **values: Any) -> Self:
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})

@@ -105,7 +105,8 @@ class ObjectiveConfig(OneObjective):
     """The last steps of the run, or a share of it, that are trained as stock tools will run the model: no key is
     hidden, and the head reads the encoder. 0 turns the whole hand-over off, which is the paper's method."""
     handover_every: NonNegativeInt = 20
-    """Before those, one step in so many is trained that way, so that any checkpoint can be exported. 0: none."""
+    """One earlier step in so many is trained that way too, so that a checkpoint from the middle of the run can be
+    exported. They begin after a tenth of the run, or after step 1,000 if that is sooner. 0: none."""
     static_copies: Annotated[int, Field(ge=0, le=1 << 16), Integer, OffIfNull] = 0
     """Fixed draws of each row's targets and pairs, which epochs take in turn. BERT has 10. 0 draws anew each time."""
     pair: Literal["none", "nsp", "sop"] = "none"
