@@ -8,6 +8,8 @@ import pytest
 
 from tests.jobs import command
 
+pytestmark = pytest.mark.slow
+
 SENTENCE = "the class of this objectification is in a representation with internationalization for reconsideration "
 TIMES = 21_000_000 // len(SENTENCE)
 
@@ -21,7 +23,6 @@ def test_a_huge_text_is_classified(backbone, tmp_path):
     assert "1 of 2 examples are cut" in outcome.check().stderr
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("task", ["squad", "ner"])
 def test_a_huge_text_is_read_whole_in_windows(small_model, tmp_path, task):
     words = SENTENCE.split() * TIMES
