@@ -32,7 +32,7 @@ def is_prose(paragraph: str) -> bool:
 def main(output: Path) -> None:
     paragraphs = {" ".join(part.split()) for text in [*topics.values(), *docstrings()] for part in text.split("\n\n")}
     prose = sorted(filter(is_prose, paragraphs))
-    random.Random(0).shuffle(prose)  # so that a row doesn't hold paragraphs that begin alike
+    random.Random(0).shuffle(prose)  # the last documents are held out, and should be like the rest
     output.write_text("".join(json.dumps({"text": paragraph}) + "\n" for paragraph in prose))
     print(f"{len(prose):,} paragraphs, {sum(map(len, prose)):,} characters")
 

@@ -32,12 +32,14 @@ def as_overrides(config: Config) -> list[str]:
 def with_stored(config: Config, stored: Mapping[str, Any], keys: Collection[str]) -> Config:
     """With the stored values of these keys. Equal ones are taken too, since a 1.0 of version 1 was one step."""
     now = config.flat()
-    taken = {key: stored[key] for key in now.keys() & stored.keys() if key in keys or _same(now[key], stored[key])}
+    taken = {key: stored[key] for key in now.keys() & stored.keys() if key in keys or _same(stored[key], now[key])}
     return validated(Config, now | taken).with_given(config.given)
 
 
-def _same(one: Any, other: Any) -> bool:
-    return one == other and (not isinstance(one, dict) or list(one) == list(other))
+def _same(old: Any, new: Any) -> bool:
+    if isinstance(old, dict):
+        return bool(old == new) and list(old) == list(new)
+    return bool(old == new) and (type(old), type(new), old) != (float, int, 1)  # the whole run, and now one step
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:

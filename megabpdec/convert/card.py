@@ -95,7 +95,8 @@ def converted_card(model: Pretrained, loaded_by: str) -> Card:
         metadata["pipeline_tag"] = source.metadata["pipeline_tag"]
     origin = f" from {_code(model.provenance.name)}" if model.provenance.name else ""
     opening = f"> MegaBPDec {__version__} converted this model{origin} to {_code(loaded_by)}, with no fine-tuned head."
-    body = f"{opening} The source's card follows.\n\n{source.body}" if source.body else opening
+    is_quoted = source.body and not (model.stock_folder and (model.stock_folder / "finetune.json").is_file())
+    body = f"{opening} The source's card follows.\n\n{source.body}" if is_quoted else opening
     return Card(metadata | {"tags": ["megabpdec"]}, body)
 
 

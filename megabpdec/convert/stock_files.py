@@ -1,5 +1,7 @@
 """The files of a Hugging Face model: safetensors or PyTorch's own, whole or in shards."""
 
+import fnmatch
+import logging
 import pickle
 import zipfile
 from functools import partial
@@ -10,8 +12,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megabpdec.convert.pretrained import Stored
+from megabpdec.convert.provenance import CARD, HUB_NAME
 from megabpdec.errors import UserError, first_line
 from megabpdec.files import read_json
+
+log = logging.getLogger(__name__)
 
 CONFIG_FILES = ("config.json", "tokenizer_config.json", "README.md", "LICEN[CS]E*", "NOTICE*", "COPYING*")
 MODULE_FILES = ("modules.json", "*sentence_*.json", "[0-9]*_*/config.json")  # of sentence-transformers
@@ -24,18 +29,31 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def download(name: str) -> Path:
-    """The config, the card, the tokenizer and one kind of weights. Never code."""
-    from huggingface_hub import snapshot_download
+    """The config, the card, the tokenizer and one kind of weights. Never code.
 
-    others = [*CONFIG_FILES, *TOKENIZER_FILES, *MODULE_FILES, *(f"[0-9]*_*/{file}" for file in WEIGHTS_FILES)]
-    for pattern in WEIGHTS_FILES.values():
-        try:
-            folder = Path(snapshot_download(name, allow_patterns=[pattern, *others]))
-        except Exception as error:  # its HTTP client's errors share no base with its own
-            raise UserError(f"{name} is not a folder, and can't be had from the Hub. ({first_line(error)})") from None
-        if any(folder.glob(pattern)):
-            break
-    return folder
+    File by file, as `transformers` does: `snapshot_download` fails on some mirrors, and offline on a partial cache.
+    """
+    from huggingface_hub import hf_hub_download, list_repo_files, try_to_load_from_cache
+
+    try:
+        files = list_repo_files(name)
+        weights = [pattern for pattern in WEIGHTS_FILES.values() if fnmatch.filter(files, pattern)][:1]
+        modules = [*MODULE_FILES, *(f"[0-9]*_*/{file}" for file in WEIGHTS_FILES)]
+        for pattern in (*CONFIG_FILES, *TOKENIZER_FILES, *modules, *weights):
+            for file in fnmatch.filter(files, pattern):
+                hf_hub_download(name, file)
+        return Path(hf_hub_download(name, "config.json")).parent
+    except Exception as error:  # its HTTP client's errors share no base with its own
+        cause = first_line(error)
+    if not HUB_NAME.fullmatch(name) or not isinstance(config := try_to_load_from_cache(name, "config.json"), str):
+        raise UserError(f"{name} is not a folder, and can't be had from the Hub. ({cause})")
+    if not Path(config).with_name(CARD).is_file():
+        log.warning(
+            "The Hub can't be reached, and the cache has no card for %s. If it lacks the licence or the "
+            "sentence-transformers files too, the result will. To fetch them, run this once online. (%s)",
+            *(name, cause),
+        )
+    return Path(config).parent
 
 
 def list_tensors(folder: Path) -> dict[str, Stored]:

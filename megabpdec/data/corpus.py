@@ -99,7 +99,7 @@ def require_held_out(corpus: Corpus, held_out: Corpus | None) -> None:
                 f"data.train has the text of {found[0].prefix} again in {found[1].prefix}, so what data.split holds "
                 "out of one would be trained on in the other. Leave one of them out of data.train."
             )
-    elif found := find_inside(valid, train, config.cache):
+    elif found := find_inside(valid, train, config.cache) or find_inside(valid, train, config.cache, any_order=True):
         raise _not_held_out(*found)
     elif found := find_inside(train, valid, config.cache):
         raise _not_held_out(found[1], found[0])

@@ -10,7 +10,7 @@ from megabpdec.data.cache import cached
 from megabpdec.data.indexed import IndexedDataset
 
 VERSION = 2
-PROBES = 32  # of each dataset, evenly spread
+PROBES = 32  # of each dataset
 RUN = 8  # documents in a probe. Their lengths all but single it out, so the search reads the .idx and little else
 BLOCK = 1 << 16  # documents searched at a time
 FILTER_BITS = 22
@@ -19,28 +19,31 @@ CACHE_FROM_BYTES = 1 << 24
 
 
 def find_inside(
-    inner: Sequence[IndexedDataset], outer: Sequence[IndexedDataset], cache: str | None
+    inner: Sequence[IndexedDataset], outer: Sequence[IndexedDataset], cache: str | None, any_order: bool = False
 ) -> tuple[IndexedDataset, IndexedDataset] | None:
-    """One of `inner` that is mostly in `outer`, and where. If both are one list, each is sought in the others."""
+    """One of `inner` that is mostly in `outer`, and where. If both are one list, each is sought in the others.
+
+    `any_order` finds a sample too. Its probes are the longest documents, whose lengths few others have.
+    """
     if sum(dataset.tokens.nbytes for dataset in outer) < CACHE_FROM_BYTES:
-        homes = _search(inner, outer)
+        homes = _search(inner, outer, any_order)
     else:
-        key = VERSION, inner is outer, [[dataset.fingerprint for dataset in side] for side in (inner, outer)]
-        homes = cached(cache, "overlap", key, lambda: _search(inner, outer))
+        key = VERSION, inner is outer, any_order, [[each.fingerprint for each in side] for side in (inner, outer)]
+        homes = cached(cache, "overlap", key, lambda: _search(inner, outer, any_order))
     for dataset, found in zip(inner, homes, strict=True):
         if (found >= 0).mean() >= 0.5:  # less may be boilerplate, such as a licence in every book
             return dataset, outer[int(np.bincount(found[found >= 0]).argmax())]
     return None
 
 
-def _search(inner: Sequence[IndexedDataset], outer: Sequence[IndexedDataset]) -> np.ndarray:
+def _search(inner: Sequence[IndexedDataset], outer: Sequence[IndexedDataset], any_order: bool) -> np.ndarray:
     """For each probe of each of `inner`, the number of a dataset of `outer` that holds it, or -1."""
-    homes = np.full((len(inner), PROBES), -1)
-    for run in {min(RUN, dataset.documents) for dataset in inner}:
+    homes, most = np.full((len(inner), PROBES), -1), 1 if any_order else RUN
+    for run in {min(most, dataset.documents) for dataset in inner}:
         shapes, probes = [], defaultdict(list)
         for owner, dataset in enumerate(inner):
-            if min(RUN, dataset.documents) == run:
-                firsts = (2 * np.arange(PROBES) + 1) * (dataset.documents - run + 1) // (2 * PROBES)
+            if min(most, dataset.documents) == run:
+                firsts = _longest(dataset) if any_order else _spread(dataset.documents - run + 1)
                 starts = _starts(dataset, firsts[:, None] + np.arange(run + 1))
                 shapes.append(_hash(np.diff(starts)))
                 for number, key in enumerate(_keys(dataset, starts).tolist()):
@@ -51,6 +54,15 @@ def _search(inner: Sequence[IndexedDataset], outer: Sequence[IndexedDataset]) ->
                     is_found = any(np.array_equal(outer[home].tokens[row[0] : row[-1]], sought) for row in runs)
                     homes[owner, number] = home if is_found else -1
     return homes
+
+
+def _spread(places: int) -> np.ndarray:
+    return (2 * np.arange(PROBES) + 1) * places // (2 * PROBES)
+
+
+def _longest(dataset: IndexedDataset) -> np.ndarray:
+    lengths = np.diff(_starts(dataset, np.arange(dataset.documents + 1)))
+    return np.resize(np.argsort(-lengths, kind="stable")[:PROBES], PROBES)
 
 
 def _candidates(

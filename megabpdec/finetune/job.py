@@ -139,7 +139,7 @@ def _evaluate(
         head = task.head(trained_labels(task, source, settings.model.labels, splits["dev"]), settings)
         for examples in splits.values():
             require_known(head, examples, "Correct it, or rename the model's outputs, in order, with model.labels=A,B.")
-        problem = Problem(task, head, splits, source.encoder(settings.data, task.seq_len))
+        problem = Problem(task, head, splits, source.encoder(settings.data, source.tuned_length or task.seq_len))
         learner = source.trained(head, world)
 
     log.info(learner.describe(trains=False))

@@ -45,8 +45,8 @@ class Backbone:
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self.positions = _positions(self.config)
         self.provenance = read_provenance(Path(folder) if Path(folder).is_dir() else download(folder), self.positions)
-        recorded = (read_record(Path(folder)) or {}).get("seq_len")  # version 1 kept the source's in its tokenizer
-        self.trained_length: int = min(filter(None, (self.provenance.trained_length, recorded, self.positions)))
+        self.trained_length = self.provenance.trained_length or self.positions
+        self.tuned_length: int | None = (read_record(Path(folder)) or {}).get("seq_len")
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # what it builds when the files are missing
             raise UserError(f"{name} holds no tokenizer. Save the model's own into that folder.")
         if self.tokenizer.pad_token_id is None or not self.tokenizer.is_fast:
@@ -120,10 +120,10 @@ class Backbone:
         """The learner can't be used after this."""
         learner.head.finish(output_layer(learner.model))
         roles = {role: text for role, text in self.tokenizer.special_tokens_map.items() if isinstance(text, str)}
-        inputs = input_names(learner.reads_types)
+        inputs, limit = input_names(learner.reads_types), self.provenance.length_after(seq_len)
         try:
             save_model(learner.model, folder)
-            write_tokenizer(self.backend, folder, **roles, model_max_length=seq_len, model_input_names=inputs)
+            write_tokenizer(self.backend, folder, **roles, model_max_length=limit, model_input_names=inputs)
         except Exception as error:  # safetensors and tokenizers report a full disk with errors of their own
             raise UserError(f"Can't write the model in {folder.parent}: {error}") from None
 

@@ -10,27 +10,27 @@ from pathlib import Path
 from typing import Any
 
 from megabpdec.checkpoint.history import is_ours, open_checkpoint
-from megabpdec.config import Config
+from megabpdec.config import Config, load_config
 from megabpdec.config.loading import DEFAULTS
 from megabpdec.config.overrides import as_override, changes, with_stored
-from megabpdec.config.upgrade import BEFORE_THE_KEY, from_version_1
+from megabpdec.config.upgrade import BEFORE_THE_KEY
 from megabpdec.errors import UserError
 from megabpdec.locks import take_lock
 from megabpdec.parallel.world import World
-from megabpdec.stored import Format
 from megabpdec.study.budgets import plan_variants
 from megabpdec.study.record import PROBE, RECORD, STUDY_FORMAT, ProbePlan, Record, StudyRun, is_study
 from megabpdec.study.spec import Study, about
 from megabpdec.study.tasks import plan_tasks
-from megabpdec.training.checks import check_new_run
+from megabpdec.training.arm import ARM, ARM_FORMAT, arm_settings
+from megabpdec.training.checks import check_new_run, warn_of_the_plan
+from megabpdec.training.origin import check_finished
+from megabpdec.training.resume import keeps_more
 from megabpdec.training.run import Run, prepare
-from megabpdec.training.status import STATUS
+from megabpdec.training.status import CONFIG, STATUS
 from megabpdec.training.trackers import check_trackers
 
 log = logging.getLogger(__name__)
 
-ARM = "arm.json"
-ARM_FORMAT = Format("arm", 2, (lambda old: {"settings": from_version_1(old["settings"])},))
 BEGUN = (STATUS, "train.sbatch")  # a queued job holds the settings that it was given
 LOCK = ".ablate.lock"
 # Keys by prefix, that may change under a study. The data and the tokenizer are compared by content instead.
@@ -52,6 +52,8 @@ class Checked:
 
     def config(self, run: StudyRun) -> Config:
         config = self.arms[run.variant.arm].config.updated("train", steps=run.variant.steps)
+        if (run.folder / CONFIG).is_file() and keeps_more(before := load_config(str(run.folder / CONFIG)), config):
+            config = config.updated("checkpoint", keep=before.checkpoint.keep)  # or `train` would delete the others
         return config.updated("run", dir=str(run.folder), seed=run.seed)
 
 
@@ -65,9 +67,10 @@ def check_study(study: Study, name: str, folder: Path, data: Sequence[Path]) -> 
     for arm, config in _as_begun(study, begun).items():
         with about(f"the arm {arm}"):
             check_trackers(config)
-            arms[arm] = prepare(_with_one_source(config), World())
+            arms[arm] = prepare(_with_one_source(config, is_new=not begun), World())
             if arm not in begun:
                 check_new_run(arms[arm])
+                warn_of_the_plan(arms[arm])
     tasks = plan_tasks(study, data)
     recipes = {name: _hash(recipe) for name, (_, recipe) in tasks.items()}
     probe = None
@@ -86,8 +89,7 @@ def check_study(study: Study, name: str, folder: Path, data: Sequence[Path]) -> 
 
 def _begun_with(variant: Path) -> dict[str, Any]:
     """The settings of a variant's runs, if any has begun."""
-    has_begun = (variant / ARM).is_file() and any(any(variant.glob(f"seed-*/{sign}")) for sign in BEGUN)
-    return dict(ARM_FORMAT.read(variant / ARM)["settings"]) if has_begun else {}
+    return arm_settings(variant) if any(any(variant.glob(f"seed-*/{sign}")) for sign in BEGUN) else {}
 
 
 def _as_begun(study: Study, begun: dict[str, dict[str, Any]]) -> dict[str, Config]:
@@ -102,11 +104,14 @@ def _as_begun(study: Study, begun: dict[str, dict[str, Any]]) -> dict[str, Confi
     }
 
 
-def _with_one_source(config: Config) -> Config:
+def _with_one_source(config: Config, is_new: bool) -> Config:
     """Every seed must start from the same weights, even if the run that they come from trains on."""
     source, step = config.model.init_from, config.model.init_step
     if source and not step and is_ours(Path(source)):
-        return config.updated("model", init_step=open_checkpoint(Path(source), None, World()).record.progress.step)
+        newest = open_checkpoint(Path(source), None, World())
+        if is_new:
+            check_finished(newest, config)
+        return config.updated("model", init_step=newest.record.progress.step)
     return config
 
 

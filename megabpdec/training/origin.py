@@ -124,11 +124,11 @@ def with_split_of(source: Pretrained, config: Config) -> Config:
     return config.updated("data", split_by=earlier.split_by)
 
 
-def check_finished(source: Pretrained, config: Config) -> None:
+def check_finished(source: Checkpoint | None, config: Config) -> None:
     """A run's folder stands for its end. A step or a checkpoint that is named is taken as it is."""
-    if not source.checkpoint or config.model.init_step or is_checkpoint(Path(str(config.model.init_from))):
+    if not source or config.model.init_step or is_checkpoint(Path(str(config.model.init_from))):
         return
-    step, earlier = source.checkpoint.record.progress.step, source.checkpoint.record.config
+    step, earlier = source.record.progress.step, source.record.config
     if step >= earlier.train.steps:
         return
     fact = f"model.init_from={config.model.init_from} is unfinished, at step {step} of {earlier.train.steps}"

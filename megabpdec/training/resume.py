@@ -52,14 +52,14 @@ def checkpoint_to_resume(config: Config, world: World) -> Checkpoint | None:
 def with_settings_of(before: Record, config: Config) -> Config:
     stored, now = before.config.flat(), config.flat()
     keys = {key for key in stored if key.startswith(KEPT)} - config.given
-    if "checkpoint.keep" in keys and _keeps_more(config, before.config):
+    if "checkpoint.keep" in keys and keeps_more(config, before.config):
         keys.remove("checkpoint.keep")
     if kept := [as_override(key, stored[key]) for key in stored if key in keys and stored[key] != now[key]]:
         log.info("The run keeps its own %s. To change one, give it on the command line.", " ".join(kept))
     return with_stored(config, stored, keys)
 
 
-def _keeps_more(config: Config, other: Config) -> bool:
+def keeps_more(config: Config, other: Config) -> bool:
     """A config file can raise `checkpoint.keep`. Lowering it deletes checkpoints, so that takes an override."""
     keep, theirs = config.checkpoint.keep, other.checkpoint.keep
     return theirs is not None and (keep is None or keep > theirs)

@@ -79,7 +79,7 @@ def prepare(config: Config, world: World, resumed: Checkpoint | None = None) -> 
     for assumption in tokenizer.assumptions:
         log.warning("%s", assumption)
     if source and not resumed:
-        check_finished(source, config)
+        check_finished(source.checkpoint, config)
         config, source = with_split_of(source, config), _adapted(source, tokenizer, config)
     if source and config.model.init_from:
         architecture = continued_architecture(config, source.architecture, config.model.init_from)

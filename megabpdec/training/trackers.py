@@ -79,9 +79,9 @@ class MLflow:
 
 def mlflow_name(name: str) -> str:
     """A name that every MLflow store takes. Distinct names stay distinct, and each is the same after a resume."""
-    flat = name.replace("/", ":")  # the file store can't hold both valid_loss and valid_loss/wiki
-    allowed = re.sub(r"^\.|[^\w.\- :]", "_", flat)
-    if allowed == flat and ":" not in name and len(flat.encode()) <= MAX_MLFLOW_NAME:
+    flat = name.replace("/", " ")  # the file store can't hold both valid_loss and valid_loss/wiki
+    allowed = re.sub(r"^\.|[^\w.\- ]", "_", flat)
+    if allowed == flat and " " not in name and len(flat.encode()) <= MAX_MLFLOW_NAME:
         return flat
     digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:8]
     return f"{allowed.encode()[: MAX_MLFLOW_NAME - 9].decode(errors='ignore')}-{digest}"

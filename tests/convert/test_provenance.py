@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import huggingface_hub
 import pytest
 import torch
 import yaml
@@ -11,8 +12,9 @@ from transformers import AutoModel, AutoTokenizer
 
 from megabpdec.checkpoint.format import Checkpoint
 from megabpdec.convert.export import export, import_model
-from megabpdec.convert.provenance import provenance_of
+from megabpdec.convert.provenance import provenance_of, read_card
 from megabpdec.convert.sources import open_model
+from megabpdec.convert.stock_files import download
 from megabpdec.errors import UserError
 from tests.convert.stock import stock_model
 from tests.jobs import command
@@ -158,3 +160,20 @@ def test_minilm_keeps_its_embeddings_and_is_named(manual, tmp_path):
         model, stated = SentenceTransformer(str(folder), device="cpu"), front_matter(folder)
         assert model.max_seq_length == 256 and model.encode(texts) == pytest.approx(expected, abs=1e-6)
         assert (stated["base_model"], stated["license"]) == ([name], "apache-2.0")
+
+
+def test_a_quoted_card_loses_its_paths_and_keeps_its_links(tmp_path):
+    (tmp_path / "README.md").write_text("Read /home/ann/My Projects/acme/data.csv and [this](/docs/index) too.")
+    assert read_card(tmp_path).body == "Read PATH and [this](/docs/index) too."
+
+
+def test_offline_a_partial_cache_is_used_and_said_to_be_partial(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(UserError, match="can't be had from the Hub"):
+        download("some/model")
+    commit, cached = "0" * 40, tmp_path / "models--some--model"
+    for name, text in {"refs/main": commit, f"snapshots/{commit}/config.json": "{}"}.items():
+        (cached / name).parent.mkdir(parents=True)
+        (cached / name).write_text(text)
+    assert download("some/model") == cached / "snapshots" / commit and "run this once online" in caplog.text

@@ -13,7 +13,7 @@ from tests.jobs import Trained, command
 
 pytestmark = pytest.mark.slow
 
-BERT = "google-bert/bert-base-cased"
+BERT = "google-bert/bert-base-uncased"
 
 
 @pytest.fixture

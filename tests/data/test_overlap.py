@@ -31,6 +31,7 @@ def folder(tmp_path_factory):
         "other": documents(3, 500),
         "head": train[:50],
         "last": train[-1:],
+        "sample": train[::-7],
         "unsplit": [[first + second] for first, second in valid],
         "half-1": train + valid[:20],
         "half-2": valid[20:] + even,
@@ -78,6 +79,7 @@ def check(folder, tmp_path, monkeypatch):
         ("g/valid even", "merged", "merged has the text of .*g/valid,"),
         ("g/train", "head", "head has"),
         ("g/train", "last", "last has"),
+        ("g/train", "sample", "sample has"),
         ("half-*", "g/valid", "valid has the text of .*half-"),
         ("editions", "g/valid", "valid has the text of .*editions,"),
         ("even", "even-head", "even-head has"),
@@ -109,4 +111,4 @@ def test_large_data_is_searched_once(check, tmp_path, monkeypatch):
         with pytest.raises(UserError, match="not held out"):
             check("merged", "g/valid")
         monkeypatch.setattr(overlap, "_search", None)
-    assert len(list(Path(tmp_path).glob("overlap-*.npy"))) == 3
+    assert len(list(Path(tmp_path).glob("overlap-*.npy"))) == 4

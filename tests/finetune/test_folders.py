@@ -36,10 +36,10 @@ def read_json(path):
 def test_the_default_length_is_the_sources_and_stock_tools_cut_there(small_model, toy_data, tmp_path, file, key):
     source, data = small_model(), toy_data("classify")
     edit_json(Path(source, file), **{key: 10})
-    for length, overrides in ((10, []), (20, ["data.seq_len=2e1"])):
+    for length, overrides in ((10, []), (20, ["data.seq_len=2e1"]), (8, ["data.seq_len=8"])):
         finetune("classify", source, data, output := tmp_path / str(length), BRIEF + overrides)
         tokenizer = transformers.AutoTokenizer.from_pretrained(output)
-        assert len(tokenizer("the " * 30, truncation=True).input_ids) == length
+        assert len(tokenizer("the " * 30, truncation=True).input_ids) == max(10, length)
         assert read_json(output / "finetune.json")["seq_len"] == length
 
 

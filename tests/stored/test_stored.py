@@ -6,12 +6,16 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from transformers import AutoModelForPreTraining
 
 import megabpdec
+from megabpdec.config import load_config
 from megabpdec.data.indexed import open_dataset
 from megabpdec.data.tokenizer import load_tokenizer
+from megabpdec.parallel.world import World
 from megabpdec.stored import Format
+from megabpdec.training import checks
 from tests.datasets import ids_of
 from tests.jobs import TIMINGS, command
 
@@ -45,6 +49,21 @@ def test_the_run_goes_on_with_the_same_rows_masks_dropout_and_moments(stored, co
     ):
         kept = {name: value for name, value in expected.items() if name not in TIMINGS}
         assert {name: found[name] for name in kept} == pytest.approx(kept, rel=1e-4)
+
+
+def test_a_seed_that_begins_later_has_the_studys_settings(stored):
+    first, later = (stored / f"study/bpdec-6-steps/seed-{seed}" for seed in (1, 2))
+    command("train", "mine.yaml", HERE, f"run.dir={later}", "run.stop_step=1").check()  # as a queued job does
+    before, after = (yaml.safe_load((folder / "config.resolved.yaml").read_text()) for folder in (first, later))
+    assert after["objective"]["handover"] == before["objective"].get("handover", 0)
+    assert after["data"]["split_by"] == before["data"].get("split_by", "end")
+
+
+def test_a_run_that_would_be_refused_today_goes_on(stored, monkeypatch):
+    monkeypatch.setattr(checks, "require_held_out", None)
+    assert (
+        checks.checked_run(load_config("mine.yaml", [HERE, "run.dir=run"]), World(), ["here"]).start.progress.step == 3
+    )
 
 
 def test_the_checkpoint_is_verified_loaded_and_exported(stored):

@@ -140,3 +140,17 @@ def test_a_study_is_stopped_and_resumed_and_outlives_an_arm_that_diverges(manual
     assert json.loads(outcome.stdout)["finished"] == 1 and not (run.folder / "metrics.superseded.jsonl").exists()
     assert "diverging-60-steps" in (tmp_path / "out/report.html").read_text()
     assert_identical(run, trainings.run("model.layers=1 train.steps=60 decoder.layers=1 run.seed=2"))
+
+
+def test_a_study_never_lowers_a_runs_checkpoint_keep(finished):
+    study = checked(finished[0], "checkpoint.keep=1")
+    assert [study.config(run).checkpoint.keep for run in study.record.runs(study.folder)] == [3, 3]
+
+
+def test_a_study_does_not_start_from_an_unfinished_run(finished, trainings, tmp_path):
+    source = shutil.copytree(
+        trainings.once("checkpoint.every=2 checkpoint.keep=3 checkpoint.milestones=3").folder, tmp_path / "run"
+    )
+    shutil.rmtree(source / "checkpoints/step-00000010")
+    with pytest.raises(UserError, match="unfinished, at step 8 of 10"):
+        checked(finished[0], f"model.init_from={source}", "model.layers=2", folder=tmp_path / "out")

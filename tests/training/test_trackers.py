@@ -73,7 +73,22 @@ def test_mlflow_takes_any_name_any_setting_and_any_number_of_steps(tmp_path, mon
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     import mlflow
 
-    sources = ["wiki", "shard-*", "shard-?", "shard-_", "a/b", "a:b", "a", "../a", "/a", "a/", ".", "[ab]", "\udcff"]
+    sources = [
+        "wiki",
+        "shard-*",
+        "shard-?",
+        "shard-_",
+        "a/b",
+        "a:b",
+        "a b",
+        "a",
+        "../a",
+        "/a",
+        "a/",
+        ".",
+        "[ab]",
+        "\udcff",
+    ]
     sources += [letter * 300 + end for letter in "x東" for end in "12"]
     names = ["valid_loss", *(f"valid_loss/{source}" for source in sources)]
     shards = [f"/data/shard-{number:05}" for number in range(1000)]
@@ -85,7 +100,7 @@ def test_mlflow_takes_any_name_any_setting_and_any_number_of_steps(tmp_path, mon
     run = mlflow.get_run(mlflow.active_run().info.run_id)
     mlflow.end_run()
 
-    assert sorted(run.data.metrics.values()) == [-1, *range(len(names))] and run.data.metrics["valid_loss:wiki"] == 1
+    assert sorted(run.data.metrics.values()) == [-1, *range(len(names))] and run.data.metrics["valid_loss wiki"] == 1
     assert len(mlflow.MlflowClient().get_metric_history(run.info.run_id, "loss")) == 1100
     parts = [value for key, value in sorted(run.data.params.items()) if key.startswith("data.train")]
     assert "".join(parts) == str(shards)

@@ -36,6 +36,10 @@ class DataConfig(Section):
     """The folder for large datasets' row indices and hashes. By default `megabpdec` in the user's cache folder."""
 
     @property
+    def has_held_out(self) -> bool:
+        return bool(self.valid or (self.split and self.split[1] > 0))
+
+    @property
     def has_pairs(self) -> bool:
         return self.format.endswith("-pair")
 

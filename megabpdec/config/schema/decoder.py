@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from megabpdec.config.schema.fields import MAX_LAYERS, Integer, Listed, OffIfNull, Section, Share, kind_or_own, require
+from megabpdec.config.schema.fields import MAX_LAYERS, Integer, Listed, Section, Share, kind_or_own, require
 
 DecoderKind = Literal["bpdec", "emd", "cross", "own"]
 ALWAYS_READ = ("emd", "cross")  # the head has nothing else to read
@@ -13,7 +13,7 @@ ALWAYS_READ = ("emd", "cross")  # the head has nothing else to read
 class DecoderConfig(Section):
     kind: Annotated[str, kind_or_own("decoder.kind", "bpdec", "emd", "cross")] = "bpdec"
     """`bpdec`, DeBERTa's `emd`, `cross` for an encoder-decoder, or a layer of your own as `module:name`."""
-    layers: Annotated[int, Field(ge=0, le=MAX_LAYERS), Integer, OffIfNull] = 2
+    layers: Annotated[int, Field(ge=0, le=MAX_LAYERS), Integer] = 2
     """Decoder blocks, or the passes of `emd`. 0 trains the encoder alone."""
     unmask: Annotated[list[Share], Listed] | None = None
     """The share of hidden tokens that each layer sees. Default: 0.5 in the first half of the layers, then 1."""
