@@ -122,8 +122,8 @@ def test_the_tutorial_ends_with_stock_models_on_the_hub(installed, manual, tmp_p
 def test_the_page_on_continued_pretraining(installed, manual, tmp_path):
     folder = newcomers_folder(tmp_path, manual)
     follow("docs/continuing.md", folder, installed | {"HF_HUB_OFFLINE": "1"})
-    for name in ("bpdec-base", "stock", "start", "novels"):
-        assert "the encoder of" in (folder / "runs" / name / "train.log").read_text()
+    for name in ("continue", "novels", "handed"):
+        assert "from the encoder" in (folder / "runs" / name / "train.log").read_text()
 
 
 def test_with_no_compiler_no_triton_and_nowhere_to_write(wheel, manual, tmp_path):

@@ -14,7 +14,7 @@ from megabpdec.training.preview import sequences_of
 from tests.objectives.cases import prepared
 from tests.sabotage import STEP, at, send
 
-STEADY = "optimizer.schedule=wsd optimizer.warmup=0 optimizer.cooldown=0 train.validate_every=0"
+STEADY = "optimizer.schedule=wsd optimizer.warmup=0 optimizer.cooldown=0 objective.handover=0 train.validate_every=0"
 
 
 @pytest.fixture(scope="module")

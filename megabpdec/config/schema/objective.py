@@ -101,7 +101,7 @@ class Member(OneObjective):
 class ObjectiveConfig(OneObjective):
     hide: Literal["targets", "mask", "none"] = "targets"
     """Keys of a masked sequence that the encoder can't see: every target, only mask tokens, or none, as in BERT."""
-    handover: StepsOrShare = 0.05
+    handover: StepsOrShare = 0.1
     """The last steps of the run, or a share of it, that are trained as stock tools will run the model: no key is
     hidden, and the head reads the encoder. 0 turns the whole hand-over off, which is the paper's method."""
     handover_every: NonNegativeInt = 20
