@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 CARD = "README.md"
 OWN_KEY = "megabpdec"  # in config.json: holds what the stock config can't say, and `transformers` ignores it
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-# From the root or a home folder, and not a part of a URL, a link, a fraction or a closing tag.
-LOCAL_PATH = re.compile(r"(?<![\w/<.~*)\]-])(?<!\]\()(?:file://|~)?(?:/[\w.@+-]+(?: [\w.@+-]+){0,2}(?=/))+/[\w.@+-]+")
+# From the root or a home folder, and not a part of a URL, a fraction or a closing tag.
+LOCAL_PATH = re.compile(r"(?<![\w/<.~*)\]-])(?:file://|~)?(?:/[\w.@+-]+(?: [\w.@+-]+){0,2}(?=/))+/[\w.@+-]+")
 
 
 class Card(NamedTuple):

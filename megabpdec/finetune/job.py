@@ -139,7 +139,8 @@ def _evaluate(
         head = task.head(trained_labels(task, source, settings.model.labels, splits["dev"]), settings)
         for examples in splits.values():
             require_known(head, examples, "Correct it, or rename the model's outputs, in order, with model.labels=A,B.")
-        problem = Problem(task, head, splits, source.encoder(settings.data, source.tuned_length or task.seq_len))
+        usual_len = min(source.tuned_length, task.seq_len or source.tuned_length)
+        problem = Problem(task, head, splits, source.encoder(settings.data, usual_len))
         learner = source.trained(head, world)
 
     log.info(learner.describe(trains=False))

@@ -45,8 +45,10 @@ class Backbone:
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self.positions = _positions(self.config)
         self.provenance = read_provenance(Path(folder) if Path(folder).is_dir() else download(folder), self.positions)
-        self.trained_length = self.provenance.trained_length or self.positions
-        self.tuned_length: int | None = (read_record(Path(folder)) or {}).get("seq_len")
+        record = read_record(Path(folder)) or {}
+        lengths = (self.provenance.trained_length, record.get("most_trained"), self.positions)
+        self.trained_length: int = min(filter(None, lengths))
+        self.tuned_length: int = record.get("seq_len", self.trained_length)
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # what it builds when the files are missing
             raise UserError(f"{name} holds no tokenizer. Save the model's own into that folder.")
         if self.tokenizer.pad_token_id is None or not self.tokenizer.is_fast:
@@ -120,7 +122,7 @@ class Backbone:
         """The learner can't be used after this."""
         learner.head.finish(output_layer(learner.model))
         roles = {role: text for role, text in self.tokenizer.special_tokens_map.items() if isinstance(text, str)}
-        inputs, limit = input_names(learner.reads_types), self.provenance.length_after(seq_len)
+        inputs, limit = input_names(learner.reads_types), max(seq_len, self.trained_length)
         try:
             save_model(learner.model, folder)
             write_tokenizer(self.backend, folder, **roles, model_max_length=limit, model_input_names=inputs)

@@ -26,7 +26,8 @@ def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
         settings["optimizer.warmup"] = int(warmup)
     return record | {
         "model_path": record.get("model"),
-        "seq_len": settings.get("data.seq_len") or LENGTH_IN_VERSION_1,
+        "seq_len": (seq_len := settings.get("data.seq_len") or LENGTH_IN_VERSION_1),
+        "most_trained": seq_len,  # its tokenizer's limit may be only the number of positions
         "settings": settings,
     }
 

@@ -52,6 +52,8 @@ def checkpoint_to_resume(config: Config, world: World) -> Checkpoint | None:
 def with_settings_of(before: Record, config: Config) -> Config:
     stored, now = before.config.flat(), config.flat()
     keys = {key for key in stored if key.startswith(KEPT)} - config.given
+    if not config.train.micro_batch:
+        keys.add("train.micro_batch")
     if "checkpoint.keep" in keys and keeps_more(config, before.config):
         keys.remove("checkpoint.keep")
     if kept := [as_override(key, stored[key]) for key in stored if key in keys and stored[key] != now[key]]:

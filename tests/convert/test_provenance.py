@@ -162,9 +162,9 @@ def test_minilm_keeps_its_embeddings_and_is_named(manual, tmp_path):
         assert (stated["base_model"], stated["license"]) == ([name], "apache-2.0")
 
 
-def test_a_quoted_card_loses_its_paths_and_keeps_its_links(tmp_path):
-    (tmp_path / "README.md").write_text("Read /home/ann/My Projects/acme/data.csv and [this](/docs/index) too.")
-    assert read_card(tmp_path).body == "Read PATH and [this](/docs/index) too."
+def test_a_quoted_card_loses_a_path_with_spaces_whole(tmp_path):
+    (tmp_path / "README.md").write_text("Read /home/ann/My Projects/acme/data.csv and then x/y.")
+    assert read_card(tmp_path).body == "Read PATH and then x/y."
 
 
 def test_offline_a_partial_cache_is_used_and_said_to_be_partial(tmp_path, monkeypatch, caplog):

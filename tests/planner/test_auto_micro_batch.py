@@ -13,7 +13,7 @@ from megabpdec.errors import UserError
 from megabpdec.model.architecture import new_architecture
 from megabpdec.parallel.room import CPU_MARGIN, CPU_RESERVE, GIB
 from megabpdec.parallel.world import World
-from megabpdec.training import micro_batch
+from megabpdec.training import exhaustion
 from megabpdec.training.micro_batch import choose_micro_batch
 from tests.planner.meter import measure_steps
 
@@ -23,7 +23,7 @@ ROOM = 5e6  # bytes for tensors, on the smaller of two machines
 def on_unequal_machines(folder):
     measure_steps(folder, {"REDUCE_BUCKET_ELEMENTS": 10_000}, is_pipeline=False)
     total = 2 * (CPU_RESERVE + ROOM / (1 - CPU_MARGIN)) * (1 if os.environ["RANK"] == "1" else 4)
-    micro_batch.psutil = SimpleNamespace(virtual_memory=lambda: SimpleNamespace(total=total))
+    exhaustion.psutil = SimpleNamespace(virtual_memory=lambda: SimpleNamespace(total=total))
 
 
 def test_ranks_agree_on_a_size_that_fills_the_smaller_memory(trainings, tmp_path):
@@ -40,7 +40,7 @@ def test_ranks_agree_on_a_size_that_fills_the_smaller_memory(trainings, tmp_path
 @pytest.fixture
 def choose(monkeypatch, tmp_path):
     """For `bpdec-base` on ranks of one machine of 64 GiB, whose control groups are in `tmp_path`."""
-    monkeypatch.setattr(micro_batch.psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
+    monkeypatch.setattr(exhaustion.psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
     monkeypatch.setattr(cgroups, "OWN_GROUPS", tmp_path / "own")
     monkeypatch.setattr(cgroups, "GROUPS", tmp_path)
     monkeypatch.setattr(World, "exchange", lambda _, value: [value])

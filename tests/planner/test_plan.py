@@ -95,7 +95,7 @@ def test_an_earlier_run_gives_the_shape(trainings):
         ("tiny --gpus 8 --gpu tpu", "Choose the nearest of b200"),
         ("tiny --gpus 12 --gpu h100", "doesn't fill nodes of 8"),
         ("tiny data.train=nowhere --gpus 8 --gpu h100", "give --vocab-size"),
-        ("tiny model.layers=1000000 --gpus 8 --gpu h100", "at most 200 layers"),
+        ("tiny model.layers=1000 --gpus 8 --gpu h100", "at most 200 layers"),
         ("bpdec-base parallel.tensor=8 --gpus 8 --gpu h100", "12 heads can't be divided"),
         ("bpdec-large parallel.tensor=16 --gpus 16 --gpu h100", "split a tensor-parallel group between nodes"),
         (f"{FOUR_BILLION} parallel.offload=false --gpus 1 --gpu l4", "No layout fits.*leaving out parallel.offload"),

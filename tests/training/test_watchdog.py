@@ -58,7 +58,9 @@ def test_a_frozen_rank(trainings, tmp_path, victim, target):
 
 @pytest.mark.parametrize(("target", "layout"), [(STEP, ""), (MICRO_BATCH, "parallel.pipeline=2")])
 def test_a_stuck_rank_is_told_from_those_that_wait_for_it(trainings, tmp_path, target, layout):
-    outcome = ended(trainings, tmp_path, f"{IMPATIENT} {layout}", 2, at(target, sleep(1000), 3, rank=1))
+    outcome = ended(
+        trainings, tmp_path, f"{IMPATIENT} {layout} train.validate_every=0", 2, at(target, sleep(1000), 3, rank=1)
+    )
     assert "Rank 1 " in outcome.error() and "no progress within run.timeout_minutes" in outcome.error()
     assert " in doze\nWaiting at " in outcome.stderr and outcome.stderr.endswith(": rank 0\n")
     assert outcome.error().removeprefix("error: ") in (tmp_path / "train.log").read_text()
