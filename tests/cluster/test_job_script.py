@@ -52,7 +52,7 @@ def timed_jobs(running_cluster, trainings, tmp_path_factory):
         (notes / "plan").write_text("\n".join(plan) + "\n")
         wrapper = shlex.join([*(["env", "--ignore-signal=USR1"] * (name == "deaf")), "bash", str(STAND_IN), str(notes)])
         options = ["--time", 1, "--partition", "aside", "--wrapper", wrapper]
-        jobs.append(running_cluster.submit("tiny", *trainings.settings, f"run.dir={notes}", *options))
+        jobs.append(running_cluster.submit("tiny", *trainings.settings, f"run.dir={notes}/run", *options))
     with ThreadPoolExecutor() as waiting:
         yield [(job, waiting.submit(job.finish, 300, pause=2)) for job in jobs]
         running_cluster.run("scancel", "--partition=aside")
