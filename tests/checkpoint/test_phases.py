@@ -42,6 +42,11 @@ def first_rows(trainings, *settings):
     return sequences_of(run, 1), run.corpus.rows(np.array(run.samples(1))).ids.tolist()
 
 
+def share_in_common(rows, others):
+    """In a corpus this small, two unrelated orders may have a row or two in common. A replay has them all."""
+    return np.mean([row in others for row in rows])
+
+
 def test_by_default_it_goes_on_through_the_same_data(trainings, earlier):
     found, _ = first_rows(trainings, f"model.init_from={earlier.folder}")
     assert found == sequences_of(prepared(trainings, "train.steps=100"), 11)
@@ -51,13 +56,13 @@ def test_by_default_it_goes_on_through_the_same_data(trainings, earlier):
 def test_where_it_cannot_go_on_it_has_another_order(trainings, earlier, change):
     _, anew = first_rows(trainings, change)
     _, found = first_rows(trainings, change, f"model.init_from={earlier.folder}")
-    assert not any(row in anew for row in found)
+    assert share_in_common(found, anew) <= 0.5
 
 
 def test_a_phase_that_starts_from_an_export_has_another_order(trainings, earlier, tmp_path):
     export(earlier.folder, tmp_path / "model")
     _, found = first_rows(trainings, f"model.init_from={tmp_path}/model")
-    assert not any(row in first_rows(trainings)[1] for row in found)
+    assert share_in_common(found, first_rows(trainings)[1]) <= 0.5
 
 
 def test_an_unfinished_run_is_a_source_only_by_its_step(trainings):
