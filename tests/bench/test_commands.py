@@ -36,6 +36,7 @@ def test_bench_reports_every_suite_though_one_fails(toy, tmp_path):
     assert 1 < length[1]["predicted_ratio"] < length[-1]["predicted_ratio"] < 16
 
 
+@pytest.mark.slow
 def test_bench_trains_beside_the_peer(toy):
     report = command("bench", "training", *toy, "--sides", "bert,transformers", "--turns", 1, "--json").json()
     ours, peer = report["results"]["training"]

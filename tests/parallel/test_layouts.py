@@ -48,7 +48,7 @@ def test_the_toy_run_is_a_fair_test(trainings):
         (2, TENSOR_2),
         (2, f"{TENSOR_2} {SEQUENCE} train.recompute=true"),
         (4, "parallel.tensor=4"),
-        (4, f"parallel.tensor=4 {SEQUENCE} train.micro_batch=3"),
+        pytest.param(4, f"parallel.tensor=4 {SEQUENCE} train.micro_batch=3", marks=pytest.mark.slow),
         (2, f"{PIPELINE_2} train.micro_batch=3"),
         (4, "parallel.pipeline=4 train.micro_batch=1 train.recompute=true"),
         (4, f"{TENSOR_2} parallel.zero=2 train.micro_batch=2"),
@@ -57,7 +57,9 @@ def test_the_toy_run_is_a_fair_test(trainings):
         (6, f"{PIPELINE_2} train.micro_batch=2"),
         (2, "parallel.offload=true train.micro_batch=2"),
         (4, f"parallel.offload=true parallel.zero=2 {TENSOR_2} {SEQUENCE} train.micro_batch=2"),
-        (4, f"parallel.offload=true parallel.zero=3 {TENSOR_2} train.micro_batch=2"),
+        pytest.param(
+            4, f"parallel.offload=true parallel.zero=3 {TENSOR_2} train.micro_batch=2", marks=pytest.mark.slow
+        ),
         (4, f"parallel.offload=true {PIPELINE_2} train.micro_batch=2"),
     ],
 )

@@ -33,6 +33,7 @@ def compare(trainings, folder, settings, ranks, vocab_size):
     before = partial(measure_steps, folder, SHRUNK, config.parallel.pipeline > 1)
     steps = 2 if config.parallel.zero == 3 else 1  # it learns in the first what to gather when
     settings += f" train.steps={steps} train.global_batch={config.train.global_batch} train.validate_every=0"
+    settings += " data.split_by=end"  # the rows of the manual's table: PyTorch's attention needs less for shorter ones
     trainings.run(settings, ranks, before=before, timeout=900).outcome.check()
 
     stages = memory.stages_of(config, new_architecture(config, vocab_size, 0), ranks, config.train.precision, False)
@@ -66,6 +67,7 @@ def compare(trainings, folder, settings, ranks, vocab_size):
         (f"parallel.pipeline=2 {BF16}", 4),
         slow("parallel.zero=1 model.kernels=torch", 2),
         slow("parallel.zero=1 train.precision=fp16 optimizer.name=lamb", 2),
+        slow("parallel.zero=1 objective.handover=0.9", 2),
         slow("parallel.zero=2", 3),
         slow(f"parallel.zero=2 parallel.offload=true {BF16}", 2),
         slow("parallel.pipeline=3", 3),

@@ -95,7 +95,10 @@ def test_two_jobs_cannot_share_a_folder(trainings):
 
 @pytest.mark.parametrize(
     ("script", "ranks", "layout"),
-    [("deepspeed.sh", 4, "parallel.tensor=2 parallel.pipeline=2"), ("torchrun.sh", 2, "")],
+    [
+        pytest.param("deepspeed.sh", 4, "parallel.tensor=2 parallel.pipeline=2", marks=pytest.mark.slow),
+        ("torchrun.sh", 2, ""),
+    ],
 )
 def test_the_real_launchers(trainings, tmp_path, script, ranks, layout):
     launcher = Path(__file__).parents[2] / "launchers" / script

@@ -80,6 +80,7 @@ def test_of_ranks_that_all_wait_in_our_code_the_odd_one_is_blamed():
     assert message.startswith("Rank 2 (process 7 on n2) is stuck") and message.endswith("_sums: rank 0, 1, 3")
 
 
+@pytest.mark.slow
 def test_slow_work_and_a_suspended_job_are_not_stuck(trainings, tmp_path):
     long, short = sleep(TIMEOUT), sleep(TIMEOUT / 4)  # the watchdog acts after 0.8 of it
     slowness = each(
