@@ -125,7 +125,7 @@ def losses_in_wandb(folder):
     for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
         for record in map(Record.FromString, records_in(path)):
             if logged := {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}:
-                yield path.stem, logged["step"], logged["loss"]
+                yield path.stem, logged["step"], logged.get("loss")
 
 
 @pytest.mark.slow
@@ -146,4 +146,5 @@ def test_both_get_every_step_under_one_id_across_a_resume(trainings, tmp_path, m
     assert sorted((point.step, point.value) for point in client.get_metric_history(ids["mlflow"], "loss")) == expected
     stored = client.get_run(ids["mlflow"])
     assert (stored.data.params["model.hidden"], stored.info.status) == ("32", "FINISHED")
+    expected.insert(0, (0, None))  # the validation before the first step
     assert list(losses_in_wandb(run.folder)) == [(f"run-{ids['wandb']}", *point) for point in expected]
