@@ -80,7 +80,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--tokens", type=float, nargs="+", default=[5e8, 5e9])
     options = parser.parse_args()
-    print(f"| Tokens | Building the index | Index cached | Resuming at step 2 | At step {LATE_STEP + 1:,} |")
+    print(f"| Tokens | First start | Index and hash cached | Resuming at step 2 | At step {LATE_STEP + 1:,} |")
     print("|---|---|---|---|---|")
     for tokens in options.tokens:
         with tempfile.TemporaryDirectory() as name:
