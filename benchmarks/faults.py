@@ -19,8 +19,8 @@ from typing import NamedTuple
 
 import psutil
 
-from megabpdec.checkpoint.history import History
-from megabpdec.training.status import STATUS
+from megabpdec.checkpoint.manager import CheckpointManager
+from megabpdec.training.run_dir import STATUS
 from tests.jobs import Trainings, assert_identical, make_manual
 
 SETTINGS = "train.steps=100000 checkpoint.every=1 checkpoint.keep=1"
@@ -38,7 +38,7 @@ class Fault(NamedTuple):
 def strike(
     trainings: Trainings, folder: Path, settings: str, ranks: int, number: signal.Signals, rng: random.Random
 ) -> Fault:
-    history, victim = History(folder), rng.randrange(ranks)
+    history, victim = CheckpointManager(folder), rng.randrange(ranks)
     newest = max(history.steps(), default=0)
     old_drafts, old_status = drafts(history), written(folder / STATUS)
     settings += f" checkpoint.background={rng.random() < 0.7} run.timeout_minutes={TIMEOUT / 60}"
@@ -69,7 +69,7 @@ def strike(
     return Fault(number, moment, seconds)
 
 
-def drafts(history: History) -> set[Path]:
+def drafts(history: CheckpointManager) -> set[Path]:
     return set(history.folder.glob(".*.partial"))
 
 
@@ -84,7 +84,7 @@ def campaign(
     numbers = rng.sample([signal.SIGKILL] * kills + [signal.SIGSTOP] * freezes, kills + freezes)
     faults = [strike(trainings, folder, settings, ranks, number, rng) for number in numbers]
 
-    last = max(History(folder).steps(), default=0) + 3
+    last = max(CheckpointManager(folder).steps(), default=0) + 3
     survivor = trainings.run(f"{settings} run.stop_step={last}", ranks, folder)
     assert_identical(
         survivor, trainings.run(f"{settings} run.stop_step={last} checkpoint.every=0", ranks, timeout=1800)

@@ -159,10 +159,10 @@ def be_a_rank(descriptor, name, package, *settings):
 def train_peer(settings, server, weights):
     from megabpdec.bench.peer import Peer
     from megabpdec.bench.workload import Workload
-    from megabpdec.parallel.world import join_world
+    from megabpdec.distributed.context import init_distributed
 
-    with join_world() as world:
-        workload = Workload("bpdec-base", list(settings), Path(os.environ["STANDIN_FOLDER"]), world)
+    with init_distributed() as dist_ctx:
+        workload = Workload("bpdec-base", list(settings), Path(os.environ["STANDIN_FOLDER"]), dist_ctx)
         peer = Peer(workload, workload.run(), compiled=True)
         weights.extend(peer.model.parameters())
         for step in count(1):

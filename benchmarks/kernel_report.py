@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 import triton
 
-from megabpdec.model.precision import DTYPES
+from megabpdec.model.layers import DTYPES
 from megabpdec_kernels.attention.fused.offline import Variant, measure
 
 

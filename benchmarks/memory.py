@@ -24,13 +24,13 @@ import torch
 from megabpdec.bench.synthetic import make_data, make_tokenizer
 from megabpdec.config import load_config
 from megabpdec.convert.export import export
-from megabpdec.model.weights import shapes
-from megabpdec.parallel.world import join_world
-from megabpdec.training.hardware import choose_kernel
-from megabpdec.training.journal import Journal
+from megabpdec.distributed.context import init_distributed
+from megabpdec.engine.hardware import choose_kernel
+from megabpdec.model.init import shapes
+from megabpdec.training.checkpointing import Saver
+from megabpdec.training.metrics import MetricsLogger
 from megabpdec.training.resume import checkpoint_to_resume
-from megabpdec.training.run import prepare
-from megabpdec.training.saving import Saver
+from megabpdec.training.setup import prepare
 from megabpdec.training.trainer import Trainer
 
 MB = 1e6
@@ -57,34 +57,34 @@ def measured_state(trainer: Trainer) -> list[float]:
 
 def expected_state(trainer: Trainer) -> list[float]:
     """4 bytes for each weight on the rank, and 12 (a master copy and two moments) shared among data ranks."""
-    layout, architecture = trainer.engine.layout, trainer.run.architecture
-    layers = trainer.engine.stages[layout.pipeline.index]
+    parallel_dims, architecture = trainer.engine.parallel_dims, trainer.run.architecture
+    layers = trainer.engine.stages[parallel_dims.pipeline.index]
     prefixes = [f"{layer}." for layer in layers] + ["embeddings.words."] * ("head" in layers)
     prefixes += ["encoder_end."] * (f"encoder.{architecture.layers - 1}" in layers)
     count = sum(
-        shape.numel() / (layout.tensor.size if SPLIT.search(name) else 1)
+        shape.numel() / (parallel_dims.tensor.size if SPLIT.search(name) else 1)
         for name, shape in shapes(architecture).items()
         if name.startswith(tuple(prefixes))
     )
-    weight_shares = layout.data.size if trainer.run.config.parallel.zero == 3 else 1
-    return [4 * count / weight_shares / MB, 12 * count / layout.data.size / MB]
+    weight_shares = parallel_dims.data.size if trainer.run.config.parallel.zero == 3 else 1
+    return [4 * count / weight_shares / MB, 12 * count / parallel_dims.data.size / MB]
 
 
 def take_a_step(preset: str, settings: list[str], then_save: bool) -> dict[str, Any]:
     config = load_config(preset, settings)
     peaks: dict[str, float] = {}
-    with join_world() as world:
-        resumed = checkpoint_to_resume(config, world)
+    with init_distributed() as dist_ctx:
+        resumed = checkpoint_to_resume(config, dist_ctx)
         with phase("resume" if resumed else "start", peaks):
-            run = prepare(config, world, resumed)
-            trainer = Trainer(run, world, "fp32", choose_kernel("auto", world.device, 64, "fp32", 0))
+            run = prepare(config, dist_ctx, resumed)
+            trainer = Trainer(run, dist_ctx, "fp32", choose_kernel("auto", dist_ctx.device, 64, "fp32", 0))
         step = run.start.progress.step + 1
         with phase(f"step {step}", peaks):
             loss = float(trainer.engine.train(trainer.batches(step), lr=1e-5)["loss"])
         state = {"measured": measured_state(trainer), "expected": expected_state(trainer)}
         if then_save:
             with phase("save", peaks):
-                saver = Saver(run, trainer.engine, Journal())
+                saver = Saver(run, trainer.engine, MetricsLogger())
                 saver.begin(run.start.progress.model_copy(update={"step": step, "updates": step}))
                 saver.finish()
     return {"peaks": peaks, "loss": loss, **state}
@@ -123,15 +123,17 @@ def main() -> None:
     parser.add_argument("--phases", action="store_true", help="also save, resume and export")
     options = parser.parse_args()
 
-    for layout in options.layouts:
+    for parallel_dims in options.layouts:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            on_ranks(1, write_text, folder, load_config(options.preset, layout.split()).data.seq_len)
+            on_ranks(1, write_text, folder, load_config(options.preset, parallel_dims.split()).data.seq_len)
             small = [f"train.global_batch={options.ranks}", "train.micro_batch=1", "train.validate_rows=2"]
             small.append("checkpoint.background=false")
-            settings = [f"data.train={folder}/data", f"run.dir={folder}/run", *small, *layout.split()]
+            settings = [f"data.train={folder}/data", f"run.dir={folder}/run", *small, *parallel_dims.split()]
             results = on_ranks(options.ranks, take_a_step, options.preset, settings, options.phases)
-            print(f"\n{options.preset} on {options.ranks} ranks, {layout}: loss {results[0]['loss']:.4f}. In MB:")
+            print(
+                f"\n{options.preset} on {options.ranks} ranks, {parallel_dims}: loss {results[0]['loss']:.4f}. In MB:"
+            )
             if options.phases:
                 again = on_ranks(options.ranks, take_a_step, options.preset, settings, False)
                 for result, later in zip(results, again, strict=True):

@@ -23,11 +23,11 @@ import torch
 from megabpdec.bench.timing import Side, Work, compare
 from megabpdec.bench.workload import batch_of, micro_batch
 from megabpdec.config import load_config
-from megabpdec.config.overrides import as_overrides
-from megabpdec.data.indexed import open_dataset
-from megabpdec.parallel.world import World
-from megabpdec.training.run import prepare
-from megabpdec.training.status import last_metrics
+from megabpdec.config.loading import as_overrides
+from megabpdec.data.indexed_dataset import open_dataset
+from megabpdec.distributed.context import DistContext
+from megabpdec.training.run_dir import last_metrics
+from megabpdec.training.setup import prepare
 
 # The steps of each. A model that predicts every token needs fewer, and one that fills long gaps needs more.
 CASES = {
@@ -49,7 +49,7 @@ def settings_of(name: str) -> list[str]:
 
 def batch_rates(data: list[str]) -> list[dict]:
     def work_of(name: str) -> Work:
-        run, indices = prepare(load_config("bpdec-base", [*data, *settings_of(name)]), World()), count()
+        run, indices = prepare(load_config("bpdec-base", [*data, *settings_of(name)]), DistContext()), count()
         return lambda: batch_of(run, micro_batch(run, next(indices))).counts["tokens"]
 
     return compare([Side(name, partial(work_of, name), is_ours=True) for name in CASES], 9, torch.device("cpu"))

@@ -19,10 +19,10 @@ from pathlib import Path
 
 from megabpdec.bench.workload import Workload
 from megabpdec.checkpoint.format import Progress
-from megabpdec.checkpoint.history import History
-from megabpdec.parallel.world import join_world
-from megabpdec.training.journal import Journal
-from megabpdec.training.saving import Saver
+from megabpdec.checkpoint.manager import CheckpointManager
+from megabpdec.distributed.context import init_distributed
+from megabpdec.training.checkpointing import Saver
+from megabpdec.training.metrics import MetricsLogger
 
 SHORT_STEPS = "data.seq_len=64 train.global_batch=1 train.micro_batch=1 train.precision=fp32 train.compile=false"
 
@@ -32,7 +32,7 @@ def timed(steps: Iterator[dict[str, float]]) -> tuple[int, float]:
     return int(next(steps)["step"]), time.perf_counter() - began
 
 
-def one_save(saver: Saver, steps: Iterator[dict[str, float]], history: History) -> tuple[float, float]:
+def one_save(saver: Saver, steps: Iterator[dict[str, float]], history: CheckpointManager) -> tuple[float, float]:
     """The stall and the slowdown, in seconds."""
     timed(steps)  # the first step of all is slow
     saved, usual = timed(steps)
@@ -41,7 +41,7 @@ def one_save(saver: Saver, steps: Iterator[dict[str, float]], history: History) 
         began = time.perf_counter()
         if turn == 0:
             saver.begin(Progress(step=saved))
-        saver.after_step(Progress(step=saved), saver.noticed(), was_applied=True, is_last=False)
+        saver.after_step(Progress(step=saved), saver.poll(), was_applied=True, is_last=False)
         stall += time.perf_counter() - began
         if history.path(saved).exists():
             break
@@ -55,14 +55,14 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path.cwd(), help="on the disk to measure; nothing is left there")
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=options.folder) as name, join_world() as world:
+    with tempfile.TemporaryDirectory(dir=options.folder) as name, init_distributed() as dist_ctx:
         settings = [*SHORT_STEPS.split(), "checkpoint.every=0", "checkpoint.keep=1", f"run.dir={name}"]
-        workload = Workload("bpdec-base", [*settings, *options.overrides], Path(name), world)
-        run, history = workload.run(), History(Path(name))
+        workload = Workload("bpdec-base", [*settings, *options.overrides], Path(name), dist_ctx)
+        run, history = workload.run(), CheckpointManager(Path(name))
         trainer = workload.trainer(run)
         steps = trainer.steps(range(1, run.config.train.steps))
         configs = (run.config.updated("checkpoint", background=background) for background in (False, True))
-        savers = [Saver(replace(run, config=config), trainer.engine, Journal()) for config in configs]
+        savers = [Saver(replace(run, config=config), trainer.engine, MetricsLogger()) for config in configs]
 
         print("| Blocking save | Background stall | Ratio | Slowdown |\n|---|---|---|---|")
         ratios = []

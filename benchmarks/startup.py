@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 
 from megabpdec.bench.synthetic import make_tokenizer
-from megabpdec.data.indexed import MAGIC, MEGATRON_HEADER
+from megabpdec.data.indexed_dataset import MAGIC, MEGATRON_HEADER
 
 SENTENCE, DOCUMENT = 50, 20
 LATE_STEP = 50_000_000  # with 32 rows of 512, near a trillion tokens

@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any
 from megabpdec.errors import UserError
 
 if TYPE_CHECKING:
-    from megabpdec.checkpoint.trained import TrainedModel, load
-    from megabpdec.model.own_layer import LayerTools
-    from megabpdec.objectives.example import Example
+    from megabpdec.api import TrainedModel, load
+    from megabpdec.model.decoders import LayerTools
+    from megabpdec.objectives.custom import Example
 
 __version__ = "0.1.0"
 __all__ = ["Example", "LayerTools", "TrainedModel", "UserError", "load"]
 
 # Imported on first use, since they bring PyTorch and --help must answer at once.
 _HOMES = {
-    "Example": "objectives.example",
-    "LayerTools": "model.own_layer",
-    "TrainedModel": "checkpoint.trained",
-    "load": "checkpoint.trained",
+    "Example": "objectives.custom",
+    "LayerTools": "model.decoders",
+    "TrainedModel": "api",
+    "load": "api",
 }
 
 

@@ -21,8 +21,8 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
         "megabpdec.cli",
-        "megabpdec.training.loop",
-        "megabpdec.parallel.zero3",
+        "megabpdec.training.trainer",
+        "megabpdec.engine.deepspeed_backend",
         "deepspeed.runtime.zero.muon.muon_optimizer",
         "deepspeed.module_inject.auto_ep_layer",
         "transformers.models.bert.modeling_bert",

@@ -1,7 +1,7 @@
 import torch
 
-from megabpdec.model.network import Model
-from megabpdec.model.weights import shapes
+from megabpdec.model.init import shapes
+from megabpdec.model.model import Model
 from megabpdec_kernels.attention.torch_attention import torch_attention
 
 

@@ -9,8 +9,8 @@ from functools import partial
 
 import psutil
 
-STEP = "megabpdec.parallel.engine:Engine.train"
-WRITE = "megabpdec.checkpoint.save:Draft.write"
+STEP = "megabpdec.engine.engine:Engine.train"
+WRITE = "megabpdec.checkpoint.writer:CheckpointWriter.write"
 
 
 def at(target, action, call=1, rank=None):

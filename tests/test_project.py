@@ -22,20 +22,47 @@ def test_the_settings_page_is_current():
     assert page.stdout == (ROOT / "docs/config.md").read_text(), "run `make docs`"
 
 
+# A package or top-level module may import only those before it.
+LAYERS = "_native errors utils config data preprocess objectives model distributed optim engine checkpoint api convert"
+LAYERS += " training finetune slurm planner bench diagnostics study report cli __main__"
+
+
+def layering_faults(root):
+    layers = LAYERS.split()
+    found = {path.relative_to(root).parts[0].split(".")[0] for path in root.rglob("*.py*") if path.suffix != ".pyc"}
+    faults = [f"{name} is not in LAYERS" for name in sorted(found - {*layers, "__init__"})]
+    faults += [f"{name} is in LAYERS, but doesn't exist" for name in layers if name not in found]
+    for path in sorted(root.rglob("*.py")):
+        importer = path.relative_to(root).parts[0].removesuffix(".py")
+        later = layers[layers.index(importer) + 1 :] if importer in layers else []
+        faults += [f"{path.relative_to(root)} imports {name}" for name in imported_layers(path) if name in later]
+    return faults
+
+
+def imported_layers(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                package, *inside = ".".join(filter(None, [getattr(node, "module", None), alias.name])).split(".")
+                if package == "megabpdec" and inside:
+                    yield inside[0]
+
+
 def test_imports_point_one_way():
-    """Each package may import only those before it."""
-    order = ["config", "data", "text", "objectives", "model", "parallel", "checkpoint", "convert", "training"]
-    order += ["finetune", "cluster", "planner", "bench", "study", "report", "cli"]
-    rank = {name: index for index, name in enumerate(order)}
-    backwards = [
-        f"{path.relative_to(ROOT)} imports {node.module}"
-        for package in rank
-        for path in (ROOT / "megabpdec" / package).rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("megabpdec.")
-        if rank.get(node.module.split(".")[1], -1) > rank[package]
+    assert layering_faults(ROOT / "megabpdec") == []
+
+
+def test_the_layering_test_sees_unknown_packages_and_every_form_of_import(tmp_path):
+    for name in LAYERS.replace("planner", "sizing").split():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "__init__.py").touch()
+    imports = ["from megabpdec.cli import main", "from megabpdec import study", "import megabpdec.engine.memory"]
+    (tmp_path / "model/a.py").write_text("\n".join([*imports, "from megabpdec.data import blend"]))
+    assert layering_faults(tmp_path) == [
+        "sizing is not in LAYERS",
+        "planner is in LAYERS, but doesn't exist",
+        *(f"model/a.py imports {name}" for name in ("cli", "study", "engine")),
     ]
-    assert backwards == []
 
 
 @pytest.mark.slow

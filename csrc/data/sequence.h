@@ -8,7 +8,7 @@
 #include "batch.h"
 #include "vocabulary.h"
 
-// Explained in megabpdec/data/rows.py.
+// Explained in megabpdec/data/packing.py.
 struct Rows {
     const int32_t *ids, *positions;
     const int64_t *samples, *keys;

@@ -8,7 +8,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Self
 
 from megabpdec.bench.results import CheckFailed, failure, require
-from megabpdec.logs import log_to_screen
+from megabpdec.utils.logging import log_to_screen
 
 SECONDS_TO_EXIT = 5
 

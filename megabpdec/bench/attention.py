@@ -10,7 +10,7 @@ from megabpdec.bench.attention_peers import Calls, Job, by_shape, dense_mask, fl
 from megabpdec.bench.results import Row, require
 from megabpdec.bench.timing import Side, Work, compare
 from megabpdec.bench.workload import Workload, batch_of, micro_batch
-from megabpdec.model.parts import Dropout, Site
+from megabpdec.model.layers import Dropout, DropoutSite
 from megabpdec.objectives.batch import Capacity
 from megabpdec_kernels.attention import Packing
 from megabpdec_kernels.attention.check import TOLERANCES
@@ -36,7 +36,7 @@ def measure(workload: Workload) -> list[Row]:
     query, key, value = fused.to(workload.dtype).unbind(1)
 
     def ours(job: Job) -> Calls:
-        dropout = Dropout(Site("bench", job.dropout, 0), batch.max_length, architecture.heads).to(device)
+        dropout = Dropout(DropoutSite("bench", job.dropout, 0), batch.max_length, architecture.heads).to(device)
         noise = dropout.noise(batch.dropout_keys)
         return Calls(partial(kernel.attend, packing=packing, noise=noise), [[query, key, value]])
 

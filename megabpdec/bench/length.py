@@ -8,9 +8,9 @@ import torch
 from megabpdec.bench.results import Row
 from megabpdec.bench.timing import Side, Work, compare
 from megabpdec.bench.workload import ALIGNED, Workload, batch_of, micro_batch
-from megabpdec.model.cost import forward_flops
-from megabpdec.training.run import Run
-from megabpdec.training.schedule import learning_rate
+from megabpdec.model.flops import forward_flops
+from megabpdec.optim.lr_scheduler import learning_rate
+from megabpdec.training.setup import Run
 
 FACTORS = (1, 2, 4, 8, 16)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from megabpdec import __version__
-from megabpdec.cores import available_cores
+from megabpdec.utils.resources import available_cores
 
 PACKAGES = ("torch", "triton", "deepspeed", "transformers")
 CPU_FEATURES = ("avx2", "fma", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "sve", "bf16")

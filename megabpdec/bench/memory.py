@@ -9,8 +9,8 @@ from torch import nn
 
 from megabpdec.bench.results import Row, attempt
 from megabpdec.bench.workload import Workload, batch_of, micro_batch
-from megabpdec.model.network import Model
-from megabpdec.training.run import Run
+from megabpdec.model.model import Model
+from megabpdec.training.setup import Run
 from megabpdec_kernels.attention import Attend
 
 
@@ -36,7 +36,7 @@ def activation_bytes(run: Run, attend: Attend, device: torch.device, dtype: torc
         torch.utils.swap_tensors(parameter, nn.Parameter(run.start.weights(name).to(dtype)))
     model.to(device)
     if fused:
-        model.fuse()
+        model.apply_compile()
     batch = batch_of(run, micro_batch(run)).to(device)
     return _second_pass(lambda: model(batch)["loss"].backward(), device)
 

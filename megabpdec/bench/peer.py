@@ -11,9 +11,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer, DataCollatorForLanguageModeling
 
 from megabpdec.bench.workload import Workload, micro_batch
-from megabpdec.convert.stock_config import to_stock
-from megabpdec.training.run import Run
-from megabpdec.training.schedule import learning_rate
+from megabpdec.convert.hf.config import to_hf_config
+from megabpdec.optim.lr_scheduler import learning_rate
+from megabpdec.training.setup import Run
 
 SHORT_DOCUMENTS = 32  # in a batch, as in most BERT recipes
 
@@ -50,7 +50,7 @@ class Peer:
         is_packed = run.config.data.format == "doc-sentences"
         self._batch_size = workload.peer_batch or (SHORT_DOCUMENTS if is_packed else len(micro_batch(run)))
 
-        config = AutoConfig.for_model(**to_stock(run.architecture, run.tokenizer, run.config.model.dropout))
+        config = AutoConfig.for_model(**to_hf_config(run.architecture, run.tokenizer, run.config.model.dropout))
         self.model = AutoModelForMaskedLM.from_config(config, attn_implementation="sdpa").to(self._device).train()
         self._forward = torch.compile(self.model) if compiled else self.model
         settings = run.config.optimizer.model_dump(include={"betas", "eps", "weight_decay"})

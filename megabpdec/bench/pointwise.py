@@ -12,7 +12,7 @@ from megabpdec.bench.results import Row
 from megabpdec.bench.timing import Side, Work, compare, timed
 from megabpdec.bench.workload import Workload, batch_of, micro_batch
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.parts import Dropout, LayerNorm, Rotation, Site, activate
+from megabpdec.model.layers import Dropout, DropoutSite, LayerNorm, RotaryEmbedding, activate
 from megabpdec.objectives.batch import NO_LABEL, Batch
 from megabpdec_kernels.cross_entropy import linear_cross_entropy
 from megabpdec_kernels.fusion import fuse
@@ -66,8 +66,8 @@ def copy_rate(device: torch.device) -> float:
 
 def block_chains(architecture: Architecture, batch: Batch, rate: float, dtype: torch.dtype) -> Iterator[Chain]:
     tokens, hidden, mlp, device = len(batch.positions), architecture.hidden, architecture.mlp, batch.positions.device
-    dropout, norm = Dropout(Site("bench", rate, 0), hidden).to(device), LayerNorm(hidden).to(device, dtype)
-    rotation = Rotation.at(batch.positions, architecture, dtype)
+    dropout, norm = Dropout(DropoutSite("bench", rate, 0), hidden).to(device), LayerNorm(hidden).to(device, dtype)
+    rotation = RotaryEmbedding.at(batch.positions, architecture, dtype)
     cos, sin = rotation.cos, rotation.signed_sin[..., architecture.head_size // 2 :].repeat(1, 1, 2)
 
     def rotated(values: Tensor) -> Tensor:

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megabpdec.errors import UserError
-from megabpdec.files import atomic, write_json
-from megabpdec.stored import Format
+from megabpdec.utils.files import VersionedJson, atomic, write_json
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ def attempt(measure: Callable[[], Row], is_ours: bool = True) -> Row:
 
 
 def new_report(kind: str, **facts: Any) -> dict[str, Any]:
-    return Format(kind, VERSION).stamp({"ok": True, **facts, "results": {}})
+    return VersionedJson(kind, VERSION).stamp({"ok": True, **facts, "results": {}})
 
 
 def add_results(report: dict[str, Any], title: str, rows: list[Row], output: Path | None = None) -> None:

@@ -10,8 +10,8 @@ import torch
 
 from megabpdec.bench.results import Row, attempt, require
 from megabpdec.bench.workload import Workload
-from megabpdec.training.status import METRICS
-from megabpdec.training.tiles import RECORD
+from megabpdec.training.attention_tiles import RECORD
+from megabpdec.training.run_dir import METRICS
 
 SCHEDULE = ("train.steps=6", "optimizer.warmup=2", "checkpoint.every=2", "train.validate_every=2")
 VALIDATION = ("data.split=90,10", "train.validate_rows=8")

@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 
 from megabpdec.bench.results import Row, Skip, attempt, require
 from megabpdec.bench.workload import Workload
-from megabpdec.parallel.runner import Runner
+from megabpdec.distributed.pipeline import StageModule
 
 STEPS = 20
 SCHEDULE = (f"train.steps={STEPS}", "optimizer.warmup=0.25")
@@ -47,7 +47,7 @@ class SyncWatch:
     def in_passes(self) -> Iterator[None]:
         """The optimizer is left out: clipping reads the gradient's norm."""
         with (
-            patch.object(Runner, "forward", self.watching()(Runner.forward)),
+            patch.object(StageModule, "forward", self.watching()(StageModule.forward)),
             patch.object(torch.autograd, "backward", self.watching()(torch.autograd.backward)),
         ):
             yield

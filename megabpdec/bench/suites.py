@@ -12,21 +12,21 @@ import torch
 from megabpdec.bench.machine import describe_machine
 from megabpdec.bench.results import add_results, failure, new_report, save
 from megabpdec.bench.workload import Workload, micro_batch
+from megabpdec.distributed.context import init_distributed
+from megabpdec.distributed.parallel_dims import check_parallel_dims
 from megabpdec.errors import UserError
-from megabpdec.parallel.layout import check_layout
-from megabpdec.parallel.world import join_world
-from megabpdec.training.allocator import keep_freed_memory
+from megabpdec.utils.resources import keep_freed_memory
 
 log = logging.getLogger(__name__)
 
 
 def bench(suites: list[str], preset: str, overrides: list[str], output: Path | None, **options: Any) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder, join_world() as world:
-        if world.size > 1:
+    with tempfile.TemporaryDirectory() as folder, init_distributed() as dist_ctx:
+        if dist_ctx.world_size > 1:
             raise UserError("bench times one device. Start it without a launcher.")
-        workload = Workload(preset, overrides, Path(folder), world, **options)
+        workload = Workload(preset, overrides, Path(folder), dist_ctx, **options)
         run = workload.run()  # a mistake in the settings is refused once, not by each suite
-        check_layout(run.config.parallel, run.architecture, world.size)
+        check_parallel_dims(run.config.parallel, run.architecture, dist_ctx.world_size)
         if not run.config.objective.is_masked_lm:
             _check_other_objective(suites)
         settings = {
@@ -40,7 +40,7 @@ def bench(suites: list[str], preset: str, overrides: list[str], output: Path | N
             "turns": workload.turns,
         }
         # Timed now if need be, before the sides' processes share the GPU.
-        if world.device.type == "cuda" and set(suites) - {"masking"} and (tiles := workload.kernel(run).tiles):
+        if dist_ctx.device.type == "cuda" and set(suites) - {"masking"} and (tiles := workload.kernel(run).tiles):
             settings["attention_tiles"] = tiles
         report = new_report("bench", machine=describe_machine(), settings=settings)
         save(report, output)  # a path that can't be written is refused before the work

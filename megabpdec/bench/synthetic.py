@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 
-from megabpdec.data.backends import BERT_ROLES
 from megabpdec.data.tokenizer import Tokenizer
-from megabpdec.text.writer import write_dataset
+from megabpdec.data.tokenizer_formats import BERT_ROLES
+from megabpdec.preprocess.writer import write_dataset
 
 VOCABULARY = 30522  # BERT's, in which about one piece in five continues a word
 SENTINELS = 100

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from megabpdec.bench.results import FAILED, Row
-from megabpdec.tables import fact_lines, table_lines
+from megabpdec.utils.logging import fact_lines, table_lines
 
 
 def report_lines(report: dict[str, Any]) -> Iterator[str]:

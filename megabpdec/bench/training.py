@@ -15,9 +15,9 @@ from megabpdec.bench.apart import Apart
 from megabpdec.bench.results import Row
 from megabpdec.bench.timing import Side, Work, compare, wait_for
 from megabpdec.bench.workload import Workload
-from megabpdec.parallel.world import World, join_world
-from megabpdec.training.allocator import keep_freed_memory
-from megabpdec.training.speed import matmul_rate
+from megabpdec.distributed.context import DistContext, init_distributed
+from megabpdec.engine.hardware import matmul_rate
+from megabpdec.utils.resources import keep_freed_memory
 
 NO_DECODER = ("decoder.kind=bpdec", "decoder.layers=0", "decoder.unmask=null")
 OUR_SIDES = {"ours": (), "bert": (*NO_DECODER, "objective.kind=mlm", "objective.mixture=null", "objective.hide=none")}
@@ -42,7 +42,7 @@ def measure(workload: Workload) -> list[Row]:
         matmul_rates.append(matmul_rate(workload.device, workload.dtype, MATMUL_SECONDS))
 
     with ExitStack() as closing:
-        portable = replace(workload, world=World())
+        portable = replace(workload, dist_ctx=DistContext())
         processes = {name: closing.enter_context(Apart(_steps, portable, name)) for name in workload.sides}
         sides = [Side(name, partial(once_built, name, apart), name in OUR_SIDES) for name, apart in processes.items()]
         rows = compare(sides, workload.turns, workload.device, workload.warm_ups, after_turn=time_matmul)
@@ -67,8 +67,8 @@ def _summary(steps: list[Row], matmul_tflops: float) -> Row:
 
 def _steps(workload: Workload, side: str) -> Iterator[Row]:
     """Nothing, once the side is built; then each step's figures."""
-    with join_world() as world:
-        workload = replace(workload, world=world)
+    with init_distributed() as dist_ctx:
+        workload = replace(workload, dist_ctx=dist_ctx)
         if side in OUR_SIDES:
             run = workload.run(*OUR_SIDES[side])
             steps: Iterator[Row] = workload.trainer(run).steps(ENDLESS)
@@ -77,7 +77,7 @@ def _steps(workload: Workload, side: str) -> Iterator[Row]:
             steps, how = _peer_steps(workload, side), "SDPA" + ", compiled" * (side == "compiled")
         yield {}
         for figures in steps:
-            wait_for(world.device)
+            wait_for(dist_ctx.device)
             yield figures | {"how": how, "peak_rss_mb": _peak_resident_mb()}
 
 

@@ -9,16 +9,16 @@ import torch
 
 from megabpdec.bench.synthetic import make_data, make_tokenizer
 from megabpdec.config import Config, load_config
-from megabpdec.data.indexed import dataset_file
+from megabpdec.data.indexed_dataset import dataset_file
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
+from megabpdec.distributed.context import DistContext
+from megabpdec.engine.hardware import Kernel, choose_compilation, choose_kernel, choose_precision
 from megabpdec.errors import UserError
-from megabpdec.model.precision import DTYPES
+from megabpdec.model.layers import DTYPES
 from megabpdec.objectives.batch import Batch, Capacity
-from megabpdec.parallel.world import World
-from megabpdec.training.hardware import Kernel, choose_compilation, choose_kernel, choose_precision
-from megabpdec.training.loader import ALIGNMENT
-from megabpdec.training.run import Run, prepare
-from megabpdec.training.tiles import with_fastest_tiles
+from megabpdec.training.attention_tiles import with_fastest_tiles
+from megabpdec.training.dataloader import ALIGNMENT
+from megabpdec.training.setup import Run, prepare
 from megabpdec.training.trainer import Trainer
 
 ALIGNED = Capacity(multiple=ALIGNMENT)
@@ -29,7 +29,7 @@ class Workload:
     preset: str
     overrides: list[str]
     folder: Path  # for scratch files
-    world: World
+    dist_ctx: DistContext
     turns: int = 5
     warm_ups: int = 2  # compilers see a second shape, and optimizers make their state
     sides: tuple[str, ...] = ("ours",)
@@ -41,7 +41,7 @@ class Workload:
 
     @property
     def device(self) -> torch.device:
-        return self.world.device
+        return self.dist_ctx.device
 
     @property
     def precision(self) -> str:
@@ -59,7 +59,7 @@ class Workload:
             if not dataset_file(prefix, ".idx").exists():
                 make_data(prefix, self._tokenizer, config.data.seq_len, is_ragged)
             config = config.updated("data", train=[str(prefix)])
-        return prepare(config, self.world)
+        return prepare(config, self.dist_ctx)
 
     def kernel(self, run: Run) -> Kernel:
         model = run.config.model
@@ -70,7 +70,7 @@ class Workload:
         return choose_compilation(run.config, self.device, self.kernel(run)).is_on
 
     def trainer(self, run: Run) -> Trainer:
-        return Trainer(run, self.world, self.precision, self.kernel(run))
+        return Trainer(run, self.dist_ctx, self.precision, self.kernel(run))
 
     def _config_with(self, *changes: str) -> Config:
         """The most rows that fit for us would not fit for a peer, so a GPU's default isn't `auto` here."""

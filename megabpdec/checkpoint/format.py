@@ -1,4 +1,7 @@
-"""One checkpoint on disk: its record, its tensors and their checksums. docs/formats.md describes it."""
+"""What is known of a model besides its weights. A run keeps its source's, so that an export can pass it on.
+
+One checkpoint on disk: its record, its tensors and their checksums. docs/formats.md describes it.
+"""
 
 import fcntl
 import os
@@ -7,24 +10,41 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, StringConstraints, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save_file
 from torch import Tensor
 
-from megabpdec.checkpoint.provenance import Provenance
 from megabpdec.config import Config
-from megabpdec.config.upgrade import sections_from_version_1
+from megabpdec.config.loading import sections_from_version_1
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.errors import UserError
-from megabpdec.files import checksum, make_readable, read_json
 from megabpdec.model.architecture import Architecture
-from megabpdec.parallel.optimizer import MOMENTS
-from megabpdec.stored import Format
+from megabpdec.optim.build import MOMENTS
+from megabpdec.utils.files import VersionedJson, checksum, make_readable, read_json
 
-FORMAT = Format("checkpoint", 2, (lambda old: old | {"config": sections_from_version_1(old["config"])},))
+# An export writes under these names, so they can't lead out of its folder or pass for code.
+NOTICE = r"^(LICEN[CS]E|NOTICE|COPYING)[\w-]*(\.(txt|md|rst))?$"
+MODULE_FILE = r"^([\w-]+/config|modules|config_sentence_transformers|sentence_[\w-]+_config)\.json$"
+
+
+class Provenance(BaseModel):
+    trained_length: int | None = None  # the longest input that it was trained on
+    name: str | None = None  # on the Hub, or else of its folder; never a path
+    base_models: list[str] = []  # on the Hub: the model itself, or else those that its card names
+    license: dict[str, str | list[str]] = {}  # its card's `license`, `license_name` and `license_link`
+    notices: dict[Annotated[str, StringConstraints(pattern=NOTICE)], str] = {}  # the texts of such files as LICENSE
+    classifier: dict[str, str | float] = {}  # what its config.json says of a task's head
+    modules: dict[Annotated[str, StringConstraints(pattern=MODULE_FILE)], Any] = {}  # sentence-transformers' files
+
+    def length_after(self, seq_len: int) -> int:
+        """The trained length, once a run has trained the model at `seq_len`."""
+        return max(seq_len, self.trained_length or 0)
+
+
+FORMAT = VersionedJson("checkpoint", 2, (lambda old: old | {"config": sections_from_version_1(old["config"])},))
 RECORD = "checkpoint.json"
 CHECKSUMS = "checksums.sha256"
 TOKENIZER = "tokenizer"
@@ -46,7 +66,7 @@ class Progress(BaseModel):
     loss_scaler: dict[str, int | float] = {}
 
 
-class Record(BaseModel):
+class CheckpointMetadata(BaseModel):
     release: str = ""  # of megabpdec, which wrote it
     progress: Progress
     architecture: Architecture
@@ -124,10 +144,10 @@ class Checkpoint:
         return {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
 
     @cached_property
-    def record(self) -> Record:
+    def record(self) -> CheckpointMetadata:
         self.verify([RECORD])
         try:
-            return Record.model_validate(FORMAT.read(self.path / RECORD))
+            return CheckpointMetadata.model_validate(FORMAT.read(self.path / RECORD))
         except ValidationError as error:
             field = ".".join(map(str, error.errors()[0]["loc"]))
             raise UserError(f"Can't read {field} in {self.path / RECORD}. Upgrade megabpdec to read it.") from None

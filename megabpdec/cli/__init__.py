@@ -8,11 +8,11 @@ from typing import Annotated
 import typer
 
 from megabpdec import __version__
-from megabpdec.cli import bench, convert, finetune, plan, runs, slurm, study, text
-from megabpdec.cli.output import print_error
-from megabpdec.discovery import mpi_task, srun_task
+from megabpdec.cli import bench, convert, data, finetune, study, train
+from megabpdec.cli.common import print_error
 from megabpdec.errors import UserError
-from megabpdec.logs import log_to_screen
+from megabpdec.utils.launcher import mpi_task, srun_task
+from megabpdec.utils.logging import log_to_screen
 
 app = typer.Typer(
     add_completion=False,
@@ -20,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 120},
 )
-for module in (text, runs, convert, finetune, study, plan, slurm, bench):
+for module in (data, train, convert, finetune, study, bench):
     app.add_typer(module.commands)
 
 

@@ -9,8 +9,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option, Typer
 
-from megabpdec.cli.options import JsonFlag, examples
-from megabpdec.cli.output import print_result
+from megabpdec.cli.common import JsonFlag, examples, print_result
 from megabpdec.errors import UserError
 
 commands = Typer()
@@ -62,7 +61,7 @@ def doctor(
     as_json: JsonFlag = False,
 ) -> None:
     """Check the installation and the hardware. That covers the masker, the kernels and the collectives."""
-    from megabpdec.bench.doctor import examine
+    from megabpdec.diagnostics.doctor import examine
 
     _report(lambda: examine(output, node), as_json)
 
@@ -81,7 +80,7 @@ def gpu_check(
     """Run every GPU check and benchmark. It works offline, within a time limit, and writes one results file."""
     deadline = time.monotonic() + 60 * minutes
 
-    from megabpdec.bench.gpu_check import check_gpu
+    from megabpdec.diagnostics.gpu_check import check_gpu
 
     _report(lambda: check_gpu(overrides or [], tests, output, deadline, on_cpu), as_json)
 

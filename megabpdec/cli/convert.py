@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
-from megabpdec.cli.options import JsonFlag, NewFolder, examples
-from megabpdec.cli.output import print_result
+from megabpdec.cli.common import JsonFlag, NewFolder, examples, print_result
 from megabpdec.errors import UserError
 
 commands = Typer()
@@ -35,7 +34,7 @@ def export(
     if format == "megatron" and with_decoder:
         raise UserError("Megatron's BERT has no decoder. Leave out --with-decoder.")
     from megabpdec.convert.export import export, export_megatron
-    from megabpdec.convert.megatron.writing import Grid
+    from megabpdec.convert.megatron.checkpoint import Grid
 
     if format == "megatron":
         print_result(export_megatron(source, output, step, Grid(tensor, pipeline), dtype), as_json)

@@ -6,10 +6,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
-from megabpdec.cli.options import JsonFlag, examples
-from megabpdec.cli.output import print_result
-from megabpdec.cli.ranks import on_every_rank
-from megabpdec.tables import fact_lines
+from megabpdec.cli.common import JsonFlag, examples, on_every_rank, print_result
+from megabpdec.utils.logging import fact_lines
 
 commands = Typer()
 
@@ -42,14 +40,15 @@ def finetune(
     as_json: JsonFlag = False,
 ) -> None:
     """Train an encoder on a labelled task, and score it. The result loads in stock transformers."""
-    with on_every_rank() as world:
-        from megabpdec.finetune import job, suite
+    with on_every_rank() as dist_ctx:
+        from megabpdec.finetune import job
+        from megabpdec.finetune import job as suite
 
         if is_suite := task.lower() == "glue":
-            results = suite.finetune_glue(model, data, output, overrides or [], world)
+            results = suite.finetune_glue(model, data, output, overrides or [], dist_ctx)
         else:
-            results = {task: job.finetune(task, model, data, output, overrides or [], world)}
-    if world.is_main:
+            results = {task: job.finetune(task, model, data, output, overrides or [], dist_ctx)}
+    if dist_ctx.is_main:
         facts = {name: result.facts() for name, result in results.items()}
         rows = {
             name: _shown(result.scores, result.spread) | {"lr": f"{result.lr:g}"} for name, result in results.items()
@@ -69,14 +68,15 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Score a fine-tuned model with the task's official metrics."""
-    with on_every_rank() as world:
-        from megabpdec.finetune import job, suite
+    with on_every_rank() as dist_ctx:
+        from megabpdec.finetune import job
+        from megabpdec.finetune import job as suite
 
         if is_suite := task.lower() == "glue":
-            facts = suite.evaluate_glue(model, data, output, overrides or [], world)
+            facts = suite.evaluate_glue(model, data, output, overrides or [], dist_ctx)
         else:
-            facts = {task: job.evaluate(task, model, data, output, overrides or [], world)}
-    if world.is_main:
+            facts = {task: job.evaluate(task, model, data, output, overrides or [], dist_ctx)}
+    if dist_ctx.is_main:
         _print_results(facts, {name: _shown(scores, {}) for name, scores in facts.items()}, is_suite, as_json)
 
 

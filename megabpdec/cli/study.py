@@ -7,10 +7,9 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from megabpdec.cli.options import JsonFlag, examples
-from megabpdec.cli.output import print_result
+from megabpdec.cli.common import JsonFlag, examples, print_result
 from megabpdec.errors import UserError
-from megabpdec.tables import fact_lines
+from megabpdec.utils.logging import fact_lines
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +51,7 @@ def ablate(
 
     spec, name = load_study(study, overrides or []), Path(study).stem
     if dry_run:
-        from megabpdec.study.budgets import cost_lines, cost_of
+        from megabpdec.study.plan import cost_lines, cost_of
 
         cost = cost_of(spec, tflops)
         print_result(cost, as_json, cost_lines(cost))
@@ -61,7 +60,7 @@ def ablate(
     from megabpdec.cli import main
     from megabpdec.report.page import write_report
     from megabpdec.study import job
-    from megabpdec.study.local import require_no_failure
+    from megabpdec.study.job import require_no_failure
     from megabpdec.study.results import result_lines
 
     folder = (output or Path("runs", name)).expanduser()

@@ -9,21 +9,19 @@ from typing import Any
 import torch
 
 from megabpdec.convert.adapt import with_own_tokenizer
-from megabpdec.convert.card import converted_card, encoder_card, encoder_notes, generative_card, generative_notes
-from megabpdec.convert.check import compare
-from megabpdec.convert.generative import Form, compare_generative, generative_form, write_generative
-from megabpdec.convert.measure import measure_export
-from megabpdec.convert.megatron.writing import Grid, write_megatron
-from megabpdec.convert.pretrained import Pretrained
-from megabpdec.convert.provenance import write_card
+from megabpdec.convert.hf.config import hf_class
+from megabpdec.convert.hf.generative import Form, compare_generative, generative_form, write_generative
+from megabpdec.convert.hf.model import write_decoder, write_hf
+from megabpdec.convert.megatron.checkpoint import Grid, write_megatron
+from megabpdec.convert.model_card import converted_card, encoder_card, encoder_notes, generative_card, generative_notes
+from megabpdec.convert.pretrained import Pretrained, write_card
 from megabpdec.convert.sources import open_model
-from megabpdec.convert.stock_config import stock_class
-from megabpdec.convert.stock_model import write_decoder, write_stock
+from megabpdec.convert.verify import compare, measure_export
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.errors import UserError
-from megabpdec.files import atomic, require_vacant
-from megabpdec.model.precision import DTYPES
-from megabpdec.model.weights import pair_shapes, shapes
+from megabpdec.model.init import pair_shapes, shapes
+from megabpdec.model.layers import DTYPES
+from megabpdec.utils.files import atomic, require_vacant
 
 log = logging.getLogger(__name__)
 
@@ -83,8 +81,8 @@ def _open_local(source: Path, output: Path, step: int | None) -> Pretrained:
 def _to_stock(model: Pretrained, draft: Path, dtype: torch.dtype) -> dict[str, Any]:
     if not model.tokenizer:
         log.warning("%s has no tokenizer. `megabpdec import --tokenizer` adds one.", model.name)
-    write_stock(model, draft, dtype)
-    loaded_by = stock_class(model.architecture, model.has_head)
+    write_hf(model, draft, dtype)
+    loaded_by = hf_class(model.architecture, model.has_head)
     facts = _checked(model, draft, dtype, loaded_by)
     if model.checkpoint and model.tokenizer:
         record = model.checkpoint.record

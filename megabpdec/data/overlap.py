@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from megabpdec.data.cache import cached
-from megabpdec.data.indexed import IndexedDataset
+from megabpdec.data.indexed_dataset import IndexedDataset, cached
 
 VERSION = 2
 PROBES = 32  # of each dataset

@@ -12,7 +12,7 @@ from typing import Any
 import tokenizers
 
 from megabpdec.errors import UserError, first_line
-from megabpdec.files import read_json, write_json
+from megabpdec.utils.files import read_json, write_json
 
 ROLES = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_token")
 PASSED_ON = ("bos_token", "eos_token", "padding_side", "truncation_side")  # only `transformers` uses these
@@ -138,7 +138,7 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 
 def _load_bare(name: str, path: Path) -> Tokenizer:
-    from megabpdec.data.vocabulary_files import find_vocabulary_file, read_vocabulary_file  # slow to import
+    from megabpdec.data.tokenizer_formats import find_vocabulary_file, read_vocabulary_file  # slow to import
 
     return Tokenizer(name, *read_vocabulary_file(find_vocabulary_file(path) if path.is_dir() else path))
 

@@ -1,17 +1,80 @@
-"""The scores of a job's trials, and the record of them that stands beside its model."""
+"""A job's output folders, which one job at a time may claim, and which never replace anything.
 
-from collections.abc import Mapping, Sequence
+The scores of a job's trials, and the record of them that stands beside its model.
+"""
+
+import glob
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from megabpdec.convert.provenance import Card
+from megabpdec.convert.pretrained import Card
+from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
-from megabpdec.files import checksum
-from megabpdec.finetune.metrics import Scores
 from megabpdec.finetune.settings import Settings
-from megabpdec.stored import Format
+from megabpdec.finetune.tasks.base import Scores
+from megabpdec.utils.files import VersionedJson, atomic, checksum, require_vacant, take_lock
+
+
+class Outputs(NamedTuple):
+    model: Path
+    predictions: Path
+
+
+def predictions_beside(output: Path) -> Path:
+    """Outside the model's folder, so that uploading it publishes nothing of the user's data."""
+    output = output if output.name not in ("", "..") else output.resolve()
+    return output.with_name(f"{output.name}.predictions")
+
+
+@contextmanager
+def claim(dist_ctx: DistContext, *folders: Path | None, may_exist: bool = False) -> Iterator[None]:
+    """A folder that is taken or can't be written is refused now, rather than after hours of training."""
+    with ExitStack() as held:
+        with dist_ctx.sync_errors():
+            for folder in filter(None, folders if dist_ctx.is_main else ()):
+                held.enter_context(_locked(folder))
+                if not may_exist:
+                    require_vacant(folder)
+        yield
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    final = folder.resolve()
+    final.parent.mkdir(parents=True, exist_ok=True)
+    path = final.parent / f".{final.name}.lock"
+    with take_lock(path, f"Another job is writing {folder}. Choose another --output."):
+        try:
+            for left in final.parent.glob(f".{glob.escape(final.name)}.{'[0-9a-f]' * 8}.partial"):
+                shutil.rmtree(left)  # a killed job's draft
+            yield
+        finally:
+            path.unlink(missing_ok=True)  # two jobs may then lock different files, but only one gets the lease
+
+
+@contextmanager
+def drafted(output: Path, dist_ctx: DistContext) -> Iterator[Path | None]:
+    """The main rank gets a folder to fill, and the others wait for it."""
+    with dist_ctx.sync_errors():
+        if not dist_ctx.is_main:
+            yield None
+            return
+        final = output.resolve()
+        is_taken = final.exists() and (not final.is_dir() or any(final.iterdir()))
+        spare = final.with_name(f"{final.name}.{uuid.uuid4().hex[:8]}")
+        with atomic(spare if is_taken else final) as draft:
+            yield draft
+        if is_taken:
+            raise UserError(
+                f"Something else has written to {output} since this job began, so its result is in {spare}."
+            )
+
 
 RECORD = "finetune.json"
 LENGTH_IN_VERSION_1 = 512  # its default for a table, whatever the model was trained at
@@ -32,7 +95,7 @@ def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-FORMAT = Format("finetune", 2, (_from_version_1,))
+FORMAT = VersionedJson("finetune", 2, (_from_version_1,))
 
 
 @dataclass(frozen=True)

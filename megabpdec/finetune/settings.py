@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, model_validator
 
 from megabpdec.config.loading import parse_override, validated
-from megabpdec.config.schema.fields import (
+from megabpdec.config.schema import (
     MAX_LENGTH,
     BatchSize,
     BelowOne,

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, with_config
 
 from megabpdec.config.schema import SHAPE_KEYS, Activation, Config, DecoderKind, Family, is_own
 from megabpdec.errors import UserError
-from megabpdec.own_code import import_named
+from megabpdec.utils.plugins import import_named
 
 FAMILY_OF: dict[str, Family] = {
     "bert": "bert",

@@ -17,7 +17,7 @@ class Capacity(NamedTuple):
     multiple: int = 1
 
 
-class Terms(NamedTuple):
+class LossTerms(NamedTuple):
     """The parts of the loss: each objective, then any pair task. Each is a mean over its own targets in the step."""
 
     objectives: tuple[str, ...]
@@ -41,7 +41,7 @@ class Terms(NamedTuple):
 class Batch:
     """Sequences back to back, each in the order in which its tokens become visible, and then filler."""
 
-    terms: Terms
+    terms: LossTerms
     # On the host, so that reading them never waits: `tokens` of text, `inputs` made of them, `targets`, `masks`,
     # `targets/<name>` for each term and `rows/<name>` for each objective. None of them counts filler.
     counts: dict[str, int]

@@ -6,16 +6,16 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from megabpdec.config.schema.fields import Section
-from megabpdec.config.upgrade import BEFORE_THE_KEY
+from megabpdec.config.loading import BEFORE_THE_KEY
+from megabpdec.config.schema import Section
 from megabpdec.errors import UserError
-from megabpdec.stored import Format
 from megabpdec.study.spec import Budget, ProbeSettings
-from megabpdec.training.status import last_metrics, state_of
+from megabpdec.training.run_dir import last_metrics, state_of
+from megabpdec.utils.files import VersionedJson
 
 RECORD = "study.json"
 PROBE = "probe"
-SCORES_FORMAT = Format("scores", 1)
+SCORES_FORMAT = VersionedJson("scores", 1)
 
 
 def _from_version_1(old: dict[str, Any]) -> dict[str, Any]:
@@ -24,7 +24,7 @@ def _from_version_1(old: dict[str, Any]) -> dict[str, Any]:
     return old
 
 
-STUDY_FORMAT = Format("study", 2, (_from_version_1,))
+STUDY_FORMAT = VersionedJson("study", 2, (_from_version_1,))
 
 
 class Variant(Section):

@@ -1,18 +1,49 @@
-"""A study's scores so far, as tables: one for each budget and kind of score."""
+"""Means over seeds, with Student's t intervals.
 
-from collections.abc import Callable, Iterator
+A study's scores so far, as tables: one for each budget and kind of score.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any
 
-from megabpdec.stored import Format
-from megabpdec.study.intervals import CONFIDENCE, Interval, difference, interval
+from scipy.special import stdtrit
+
 from megabpdec.study.record import PROBE, Record, StudyRun, Variant, read_record
-from megabpdec.tables import in_units, table_lines
+from megabpdec.utils.files import VersionedJson
+from megabpdec.utils.logging import in_units, table_lines
+
+CONFIDENCE = 0.95
+
+
+@dataclass(frozen=True)
+class Interval:
+    mean: float
+    margin: float | None  # on each side; one value gives none
+    count: int
+
+    @property
+    def excludes_zero(self) -> bool:
+        return self.margin is not None and abs(self.mean) > self.margin
+
+
+def interval(values: Collection[float]) -> Interval | None:
+    if (count := len(values)) < 2:
+        return Interval(fmean(values), None, 1) if values else None
+    t = float(stdtrit(count - 1, (1 + CONFIDENCE) / 2))
+    return Interval(fmean(values), t * stdev(values) / math.sqrt(count), count)
+
+
+def difference(values: Mapping[int, float], baseline: Mapping[int, float]) -> Interval | None:
+    """Paired by seed, since arms with one seed start from the same weights and read the same rows."""
+    return interval([value - baseline[seed] for seed, value in values.items() if seed in baseline])
+
 
 SERVING = "serving.json"
-SERVING_FORMAT, RESULTS_FORMAT = Format("serving", 1), Format("results", 1)
+SERVING_FORMAT, RESULTS_FORMAT = VersionedJson("serving", 1), VersionedJson("results", 1)
 BUDGETS = {"tokens": "equal tokens", "flops": "equal FLOPs"}
 SERVING_HEAD = ["Arm", "Parameters", "Milliseconds", "Ratio to the baseline", "Its range"]
 

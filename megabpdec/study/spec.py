@@ -8,13 +8,20 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, ValidationError, model_validator
 
-from megabpdec.cluster.request import Request
 from megabpdec.config import Config, load_config, preset_names
-from megabpdec.config.loading import DEFAULTS, PRESETS, explain, known_key, parse_override
-from megabpdec.config.overrides import as_override
-from megabpdec.config.schema.fields import Listed, NonNegativeInt, PositiveInt, Section, require
-from megabpdec.config.yaml_text import find_yaml, read_yaml
+from megabpdec.config.loading import (
+    DEFAULTS,
+    PRESETS,
+    as_override,
+    explain,
+    find_yaml,
+    known_key,
+    parse_override,
+    read_yaml,
+)
+from megabpdec.config.schema import Listed, NonNegativeInt, PositiveInt, Section, require
 from megabpdec.errors import UserError
+from megabpdec.slurm.job_script import Request
 
 STUDIES = PRESETS / "studies"
 ARMS = STUDIES / "arms"

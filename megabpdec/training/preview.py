@@ -10,16 +10,16 @@ from rich.text import Text
 from tokenizers import decoders
 
 from megabpdec.checkpoint.format import Checkpoint
-from megabpdec.checkpoint.history import History
+from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.config import Config
 from megabpdec.data.tokenizer import Tokenizer
+from megabpdec.distributed.context import DistContext
+from megabpdec.engine.out_of_memory import check_batch_can_fit
 from megabpdec.errors import UserError
 from megabpdec.objectives.batch import NO_LABEL, Capacity
-from megabpdec.objectives.written import Written, written_order
-from megabpdec.parallel.world import World
-from megabpdec.training.exhaustion import check_batch_can_fit
+from megabpdec.objectives.preview import Written, written_order
 from megabpdec.training.resume import check_same_run, with_settings_of
-from megabpdec.training.run import Run, prepare
+from megabpdec.training.setup import Run, prepare
 
 log = logging.getLogger(__name__)
 
@@ -42,16 +42,16 @@ LEGENDS = {
 
 def run_to_preview(config: Config) -> Run:
     """The one in run.dir if `train` would resume it, since it may have begun under other defaults."""
-    world, history = World(), History(Path(config.run.dir).expanduser())
-    check_batch_can_fit(config, world)
+    dist_ctx, history = DistContext(), CheckpointManager(Path(config.run.dir).expanduser())
+    check_batch_can_fit(config, dist_ctx)
     if steps := history.steps():
         newest = Checkpoint(history.path(steps[0]))
         try:
-            check_same_run(newest, run := prepare(with_settings_of(newest.record, config), world, newest))
+            check_same_run(newest, run := prepare(with_settings_of(newest.record, config), dist_ctx, newest))
             return run
         except UserError:
             log.info("This shows a new run, since these settings wouldn't resume the one in %s.", config.run.dir)
-    return prepare(config, world)
+    return prepare(config, dist_ctx)
 
 
 def sequences_of(run: Run, step: int) -> list[Written]:

@@ -3,15 +3,15 @@
 import logging
 from pathlib import Path
 
-from megabpdec.checkpoint.format import Checkpoint, Record
-from megabpdec.checkpoint.history import History
+from megabpdec.checkpoint.format import Checkpoint, CheckpointMetadata
+from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.config import Config
-from megabpdec.config.overrides import as_override, changes, with_stored
-from megabpdec.data.corpus import validation_corpus
+from megabpdec.config.loading import as_override, changes, with_stored
+from megabpdec.data.blend import validation_corpus
+from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
-from megabpdec.objectives.sizes import reading_of
-from megabpdec.parallel.world import World
-from megabpdec.training.run import Run, tokenizer_difference
+from megabpdec.objectives.registry import packing_spec
+from megabpdec.training.setup import Run, tokenizer_difference
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +33,10 @@ FREE = ("model.kernels", "objective.handover")
 KEPT = (*ANNOUNCED, "train.micro_batch", "data.split_by", "checkpoint.")
 
 
-def checkpoint_to_resume(config: Config, world: World) -> Checkpoint | None:
+def checkpoint_to_resume(config: Config, dist_ctx: DistContext) -> Checkpoint | None:
     """The newest whole one from before any newly skipped steps."""
     newest = None
-    for checkpoint in History(Path(config.run.dir)).whole(world):
+    for checkpoint in CheckpointManager(Path(config.run.dir)).whole(dist_ctx):
         newest, record = newest or checkpoint, checkpoint.record
         trained_on_unwanted_data = _skips_behind(config, record) - _skips_behind(record.config, record)
         if not trained_on_unwanted_data:
@@ -49,7 +49,7 @@ def checkpoint_to_resume(config: Config, world: World) -> Checkpoint | None:
     return None
 
 
-def with_settings_of(before: Record, config: Config) -> Config:
+def with_settings_of(before: CheckpointMetadata, config: Config) -> Config:
     stored, now = before.config.flat(), config.flat()
     keys = {key for key in stored if key.startswith(KEPT)} - config.given
     if not config.train.micro_batch:
@@ -91,7 +91,7 @@ def check_same_run(resumed: Checkpoint, run: Run) -> None:
             log.warning("Resuming with a changed setting: %s.", text)
 
 
-def _validation_data(before: Record, run: Run) -> list[str]:
+def _validation_data(before: CheckpointMetadata, run: Run) -> list[str]:
     """The identity of what the run has validated on. Version 1 recorded only paths, and files may have moved."""
     if before.valid_data is not None:
         return before.valid_data
@@ -101,11 +101,11 @@ def _validation_data(before: Record, run: Run) -> list[str]:
     if not run.config.data.valid:
         return ["unknown"]
     try:
-        corpus = validation_corpus(data, run.tokenizer, reading_of(before.config))
+        corpus = validation_corpus(data, run.tokenizer, packing_spec(before.config))
     except UserError:
         return []
     return corpus.identity if corpus else []
 
 
-def _skips_behind(config: Config, record: Record) -> set[tuple[int, int]]:
+def _skips_behind(config: Config, record: CheckpointMetadata) -> set[tuple[int, int]]:
     return {(first, last) for first, last in config.data.skip if first <= record.progress.step}

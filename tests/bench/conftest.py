@@ -1,7 +1,7 @@
 import pytest
 
 from megabpdec.bench.workload import Workload
-from megabpdec.parallel.world import World
+from megabpdec.distributed.context import DistContext
 
 
 @pytest.fixture(scope="session")
@@ -14,4 +14,4 @@ def toy(manual):
 
 @pytest.fixture
 def workload(toy, tmp_path):
-    return Workload("bpdec-base", toy, tmp_path, World(), turns=1)
+    return Workload("bpdec-base", toy, tmp_path, DistContext(), turns=1)

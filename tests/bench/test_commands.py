@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from megabpdec.bench.gpu_check import Part, run_stages
 from megabpdec.bench.results import new_report
+from megabpdec.diagnostics.gpu_check import Part, run_stages
 from tests.jobs import command
 
 ROOT = Path(__file__).parents[2]
@@ -121,7 +121,7 @@ def test_gpu_check_runs_whole_on_a_cpu(manual, tmp_path):
 
 
 def allow_for_a_slow_machine():
-    from megabpdec.bench import gpu_check
+    from megabpdec.diagnostics import gpu_check
 
     stages = gpu_check.stages
     gpu_check.stages = lambda *given: [[part._replace(seconds=900) for part in stage] for stage in stages(*given)]

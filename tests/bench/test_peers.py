@@ -10,7 +10,7 @@ from megabpdec.bench import attention, attention_peers, pointwise
 from megabpdec.bench.attention_peers import Job
 from megabpdec.bench.peer import Peer, sequences_of
 from megabpdec.bench.workload import batch_of, micro_batch
-from megabpdec.objectives.written import written_order
+from megabpdec.objectives.preview import written_order
 from megabpdec_kernels.attention.reference import Packing, reference_attention
 
 

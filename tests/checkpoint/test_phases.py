@@ -9,7 +9,7 @@ import torch
 
 from megabpdec.convert.export import export
 from megabpdec.errors import UserError
-from megabpdec.model.weights import in_decoder
+from megabpdec.model.init import in_decoder
 from megabpdec.training.preview import sequences_of
 from tests.objectives.cases import prepared
 from tests.sabotage import STEP, at, send

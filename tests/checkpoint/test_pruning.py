@@ -7,8 +7,8 @@ import shutil
 import pytest
 import torch
 
-from megabpdec.checkpoint.history import History, open_checkpoint
-from megabpdec.parallel.world import World
+from megabpdec.checkpoint.manager import CheckpointManager, open_checkpoint
+from megabpdec.distributed.context import DistContext
 from tests.jobs import assert_identical
 
 OFTEN = "checkpoint.every=2 checkpoint.keep=3 checkpoint.milestones=3"
@@ -17,7 +17,7 @@ OFTEN = "checkpoint.every=2 checkpoint.keep=3 checkpoint.milestones=3"
 @pytest.fixture
 def history(trainings, tmp_path):
     """Of steps 3, 6, 8 and 10."""
-    return History(shutil.copytree(trainings.once(OFTEN).folder, tmp_path / "run"))
+    return CheckpointManager(shutil.copytree(trainings.once(OFTEN).folder, tmp_path / "run"))
 
 
 def test_the_users_files_stay(history):
@@ -50,7 +50,7 @@ def test_a_checkpoint_that_cannot_be_deleted_ends_no_run_and_blocks_no_restart(t
 def test_a_reader_wins_the_race(trainings, history, monkeypatch, disk_has_locks):
     if not disk_has_locks:
         monkeypatch.setattr(fcntl, "flock", lambda *_: None)
-    checkpoint = open_checkpoint(history.folder.parent, 6, World())
+    checkpoint = open_checkpoint(history.folder.parent, 6, DistContext())
     history.prune(10, 1, [])
     assert history.path(6).exists() == disk_has_locks
     expected = trainings.once(OFTEN).tensors(step=6)

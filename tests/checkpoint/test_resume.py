@@ -7,8 +7,8 @@ from functools import partialmethod
 import pytest
 import torch
 
-from megabpdec.data.indexed import open_dataset
-from megabpdec.text.writer import write_dataset
+from megabpdec.data.indexed_dataset import open_dataset
+from megabpdec.preprocess.writer import write_dataset
 from tests.jobs import assert_identical, command
 from tests.parallel.test_layouts import PIPELINE_2, SEQUENCE, TENSOR_2, allow_fp16
 
@@ -88,7 +88,7 @@ def test_the_loss_scaler_is_saved_and_overflowed_steps_are_not_counted(trainings
 
 
 def start_at_a_scale_too_large():
-    from megabpdec.parallel.loss_scaler import LossScaler
+    from megabpdec.engine.distributed_optimizer import LossScaler
 
     LossScaler.__init__ = partialmethod(LossScaler.__init__, cur_scale=2.0**23)
 
@@ -154,7 +154,7 @@ def die_while_saving_step_6():
     import os
     import signal
 
-    from megabpdec.checkpoint import save
+    from megabpdec.checkpoint import writer as save
 
     publish = save.publish
     save.publish = lambda draft, final: (
@@ -224,14 +224,14 @@ def test_skipping_data_goes_back_to_before_it(trainings, saved_often, tmp_path):
 
 
 def nudge_a_copy_on_rank_1():
-    from megabpdec.training.saving import Saver
+    from megabpdec.training.checkpointing import Saver
 
     begin = Saver.begin
 
     def nudged(saver, progress):
         engine = saver._engine
-        if progress.step == 4 and engine.layout.world.rank == 1:
-            name = "embeddings.words.weight" if engine.layout.ends else "encoder.1.mlp_norm.weight"
+        if progress.step == 4 and engine.parallel_dims.dist_ctx.rank == 1:
+            name = "embeddings.words.weight" if engine.parallel_dims.embedding_group else "encoder.1.mlp_norm.weight"
             weight = engine.parameters[name].data.view(-1)
             weight[3] = torch.nextafter(weight[3], weight[3] + 1)
         begin(saver, progress)
@@ -247,7 +247,7 @@ def test_copies_that_differ_by_one_bit_stop_the_run(trainings, layout):
 
 
 def choose_another_epsilon():
-    from megabpdec.training import run
+    from megabpdec.training import setup as run
 
     usual = run.new_architecture
     run.new_architecture = lambda *given: replace(usual(*given), norm_eps=0.1)

@@ -43,7 +43,9 @@ def let_an_hour_pass(saver):
 
 def test_one_ranks_clock_makes_all_save(trainings):
     run = trainings.run(
-        "checkpoint.minutes=30", 2, before=at("megabpdec.training.saving:Saver.noticed", let_an_hour_pass, 4, rank=1)
+        "checkpoint.minutes=30",
+        2,
+        before=at("megabpdec.training.checkpointing:Saver.poll", let_an_hour_pass, 4, rank=1),
     )
     assert run.outcome.codes == [0, 0] and run.kept == ["step-00000004", "step-00000010"]
 
@@ -91,7 +93,7 @@ def test_a_full_disk(trainings, tmp_path, small_disk, ranks, spare, background):
     enter, seen = partial(share_mounts_with, small_disk), Path(f"/proc/{small_disk}/root{tmp_path}")
     settings = f"checkpoint.every=3 checkpoint.keep=1 checkpoint.background={background}"
     trainings.run(f"{settings} run.stop_step=3", ranks, tmp_path, before=enter).outcome.check()
-    filling = at("megabpdec.training.saving:Saver.begin", partial(fill, tmp_path, spare), rank=0)
+    filling = at("megabpdec.training.checkpointing:Saver.begin", partial(fill, tmp_path, spare), rank=0)
     failed = Trained(seen, trainings.run(settings, ranks, tmp_path, before=each(enter, filling)).outcome)
     assert "The disk is full" in failed.outcome.error() and "No space left on device" in failed.outcome.error()
     assert failed.kept == ["step-00000003"] and failed.status["step"] == 3

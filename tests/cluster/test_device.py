@@ -9,13 +9,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megabpdec.bench.node_check import check_gpus, check_product
 from megabpdec.bench.results import CheckFailed
 from megabpdec.config import load_config
+from megabpdec.diagnostics.doctor import check_gpus, check_product
+from megabpdec.distributed import placement as device
+from megabpdec.distributed.context import DistContext
+from megabpdec.engine.out_of_memory import explain_exhaustion
 from megabpdec.errors import UserError
-from megabpdec.parallel import device
-from megabpdec.parallel.world import World
-from megabpdec.training.exhaustion import explain_exhaustion
 from tests.jobs import command
 from tests.sabotage import at
 
@@ -56,9 +56,9 @@ def test_only_a_process_with_no_gpu_takes_the_cpu(without_cuda, tmp_path, variab
     (tmp_path / ("nvidia0" if has_file else "nvidiactl")).touch()
     if grant:
         with pytest.raises(UserError, match=rf"{grant}\), but CUDA doesn't start"):
-            print(World().device)
+            print(DistContext().device)
     else:
-        assert World().device.type == "cpu"
+        assert DistContext().device.type == "cpu"
 
 
 def test_deepspeed_does_not_undo_a_request_for_the_cpu(without_cuda, monkeypatch, tmp_path):
@@ -103,7 +103,7 @@ def test_every_command_that_computes_stops(tmp_path):
 
 
 def test_a_node_with_a_missing_or_a_wrong_gpu_fails_its_check(monkeypatch):
-    monkeypatch.setattr("megabpdec.bench.node_check.visible_gpus", lambda: ["x"])
+    monkeypatch.setattr("megabpdec.diagnostics.doctor.visible_gpus", lambda: ["x"])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     with pytest.raises(CheckFailed, match="CUDA finds only 1"):
         check_gpus()
@@ -136,7 +136,7 @@ SHARING = "Error while creating shared memory segment /dev/shm/nccl-a (size 9), 
 )
 def test_a_retold_error_has_its_true_cause_and_its_own_words(monkeypatch, error, cause):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (65536, 65536))
-    with pytest.raises(UserError) as caught, explain_exhaustion(load_config("tiny", []), World()):
+    with pytest.raises(UserError) as caught, explain_exhaustion(load_config("tiny", []), DistContext()):
         raise error
     explanation, _, original = str(caught.value).partition(" The original error: ")
     assert cause in explanation and original.split() == str(error).split()
@@ -144,7 +144,7 @@ def test_a_retold_error_has_its_true_cause_and_its_own_words(monkeypatch, error,
 
 def test_an_unknown_nccl_error_is_left_as_it_is():
     error = nccl_error("socketStartConnect: Cannot allocate memory")
-    with pytest.raises(dist.DistBackendError), explain_exhaustion(load_config("tiny", []), World()):
+    with pytest.raises(dist.DistBackendError), explain_exhaustion(load_config("tiny", []), DistContext()):
         raise error
 
 

@@ -10,10 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megabpdec import cgroups, cores
-from megabpdec.discovery import first_node, mpi_task, srun_task
-from megabpdec.parallel import placement
-from megabpdec.parallel.placement import Seat, gpu_problem, place
+from megabpdec.distributed import placement
+from megabpdec.distributed.placement import RankResources, gpu_problem, place
+from megabpdec.utils import resources as cgroups
+from megabpdec.utils import resources as cores
+from megabpdec.utils.launcher import first_node, mpi_task, srun_task
 from tests.jobs import command
 
 STEP = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}
@@ -60,7 +61,7 @@ def test_the_first_node(nodes, first):
 @given(st.lists(st.sampled_from("abcd"), min_size=1, max_size=16), st.data())
 def test_any_order_of_tasks_gives_ranks_node_by_node(nodes, data):
     first = nodes.index(data.draw(st.sampled_from(nodes)))
-    seats = [Seat(node, [0], [], is_first=task == first) for task, node in enumerate(nodes)]
+    seats = [RankResources(node, [0], [], is_first=task == first) for task, node in enumerate(nodes)]
     places = [place(seats, task) for task in range(len(seats))]
     by_rank = places[0].nodes
     assert sorted(p.rank for p in places) == list(range(len(seats))) and places[first].rank == 0
@@ -76,12 +77,12 @@ def test_any_order_of_tasks_gives_ranks_node_by_node(nodes, data):
     [(["wxyz"] * 4, [0, 1, 2, 3]), (["w", "x", "y", "z"], [0, 0, 0, 0]), (["wx", "yz", "wx", "yz"], [0, 0, 1, 1])],
 )
 def test_each_rank_gets_its_own_gpu_whichever_it_sees(visible, chosen):
-    seats = [Seat("node", [0], list(gpus)) for gpus in visible]
+    seats = [RankResources("node", [0], list(gpus)) for gpus in visible]
     assert [place(seats, task).gpu for task in range(4)] == chosen and not gpu_problem(seats)
 
 
 def test_a_node_that_has_lost_its_gpus():
-    assert "A rank on b sees no GPU" in gpu_problem([Seat("a", [0], ["x"]), Seat("b", [0], [])])
+    assert "A rank on b sees no GPU" in gpu_problem([RankResources("a", [0], ["x"]), RankResources("b", [0], [])])
 
 
 @pytest.mark.parametrize(
@@ -94,7 +95,10 @@ def test_a_node_that_has_lost_its_gpus():
     ],
 )
 def test_cores_are_shared_among_a_nodes_ranks(allowed, threads):
-    seats = [*(Seat("here", list(mine), []) for mine in allowed), Seat("elsewhere", list(range(12)), [])]
+    seats = [
+        *(RankResources("here", list(mine), []) for mine in allowed),
+        RankResources("elsewhere", list(range(12)), []),
+    ]
     assert [place(seats, task).threads for task in range(len(allowed))] == threads
 
 

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from megabpdec.cluster.queue import submit
-from megabpdec.cluster.request import Request, seconds_in
 from megabpdec.config import load_config, preset_names
-from megabpdec.config.overrides import as_overrides
+from megabpdec.config.loading import as_overrides
 from megabpdec.errors import UserError
+from megabpdec.slurm.job_script import Request, seconds_in
+from megabpdec.slurm.submit import submit
 from tests.cluster.cluster import LAUNCHERS
 from tests.jobs import command
 

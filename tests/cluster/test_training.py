@@ -79,9 +79,9 @@ def test_deepspeed_with_a_hostfile(launch):
 
 PROBE = """
 import json, os, socket, torch
-from megabpdec.parallel.world import join_world
-with join_world() as world:
-    seen = world.exchange([int(os.environ["SLURM_PROCID"]), socket.gethostname(), world.local_rank])
+from megabpdec.distributed.context import init_distributed
+with init_distributed() as world:
+    seen = world.all_gather_object([int(os.environ["SLURM_PROCID"]), socket.gethostname(), world.local_rank])
     if world.is_main:
         print(json.dumps([seen, world.nodes]))
 """
@@ -97,13 +97,13 @@ def test_ranks_are_numbered_node_by_node_whatever_order_srun_gives(cluster, tmp_
 
 def test_a_node_whose_name_only_slurm_knows(cluster):
     without_names = ["unshare", "--mount", "sh", "-c", 'mount --bind /dev/null /etc/hosts && exec "$@"', "sh"]
-    probe = [sys.executable, "-c", "from megabpdec.discovery import step_address; print(step_address())"]
+    probe = [sys.executable, "-c", "from megabpdec.utils.launcher import step_address; print(step_address())"]
     assert cluster.run("srun", "--nodes=2", *without_names, *probe).check().stdout.split() == ["10.0.0.1"] * 2
 
 
 @pytest.mark.parametrize("threads", [None, 1])
 def test_torchruns_thread_count_is_told_from_the_users(cluster, threads):
-    probe = "from megabpdec.discovery import user_chose_threads; print(user_chose_threads())"
+    probe = "from megabpdec.utils.launcher import user_chose_threads; print(user_chose_threads())"
     on_rank_0 = ["sh", "-c", '[ "$RANK" = 1 ] || exec python -c "$0"', probe]
     outcome = cluster.run("torchrun", "--nproc-per-node=2", "--no-python", *on_rank_0, OMP_NUM_THREADS=threads)
     assert outcome.check().stdout.strip() == str(threads is not None)

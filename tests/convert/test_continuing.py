@@ -8,15 +8,14 @@ import torch
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 from megabpdec.config import load_config
-from megabpdec.convert.adapt import with_new_tokenizer
+from megabpdec.convert.adapt import old_pieces, with_new_tokenizer
 from megabpdec.convert.export import export
-from megabpdec.convert.pieces import old_pieces
 from megabpdec.convert.sources import open_model
 from megabpdec.data.tokenizer import load_tokenizer
-from megabpdec.model.weights import shapes
+from megabpdec.distributed.context import DistContext
+from megabpdec.model.init import shapes
 from megabpdec.objectives.batch import Capacity
-from megabpdec.parallel.world import World
-from megabpdec.training.run import prepare
+from megabpdec.training.setup import prepare
 from tests.convert.stock import PLAIN_MLM, stock_model
 from tests.jobs import command
 from tests.models import model_with
@@ -33,7 +32,7 @@ def tokenizers(manual, tokenizer, tmp_path_factory):
 
 
 def continued(manual, *settings):
-    return prepare(load_config("tiny", [f"data.train={manual}/all", *settings]), World())
+    return prepare(load_config("tiny", [f"data.train={manual}/all", *settings]), DistContext())
 
 
 @pytest.mark.parametrize("layers", [1, 2, 4])

@@ -8,18 +8,18 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoTokenizer, BertLayer
 
-from megabpdec.checkpoint.history import open_checkpoint
+from megabpdec.checkpoint.manager import open_checkpoint
 from megabpdec.config import load_config
 from megabpdec.convert.export import export, export_megatron
-from megabpdec.convert.megatron.writing import Grid
-from megabpdec.data.indexed import open_dataset
-from megabpdec.files import atomic
-from megabpdec.model.layers import State
+from megabpdec.convert.megatron.checkpoint import Grid
+from megabpdec.data.indexed_dataset import open_dataset
+from megabpdec.distributed.context import DistContext
+from megabpdec.model.decoders import State
 from megabpdec.objectives.batch import Capacity
-from megabpdec.objectives.written import written_order
-from megabpdec.parallel.world import World
-from megabpdec.text.writer import write_dataset
-from megabpdec.training.run import prepare
+from megabpdec.objectives.preview import written_order
+from megabpdec.preprocess.writer import write_dataset
+from megabpdec.training.setup import prepare
+from megabpdec.utils.files import atomic
 from tests.datasets import ids_of
 from tests.jobs import command
 from tests.models import model_with
@@ -50,7 +50,7 @@ def test_the_export_is_the_stock_model_and_computes_what_ours_does(trainings, tm
     stored = sum(tensor.numel() for tensor in load_file(tmp_path / "model.safetensors").values())
     assert stored == fresh.num_parameters() == facts["parameters"]
 
-    run = prepare(load_config("tiny", [*trainings.settings, *settings.split()]), World())
+    run = prepare(load_config("tiny", [*trainings.settings, *settings.split()]), DistContext())
     ours = model_with(run.architecture, trained.tensors()).eval()
     head, batch = ours.head, run.objective(run.corpus.rows(np.arange(8)), Capacity())
     ours.keep_layers(["embeddings", "encoder.0", "encoder.1"])
@@ -131,7 +131,7 @@ def test_a_lone_checkpoint_from_a_split_model_exports_without_its_data(trainings
     for path in manual.glob("all.*"):
         shutil.copy(path, tmp_path)
     run = trainings.run(f"data.train={tmp_path}/all parallel.tensor=2 parallel.pipeline=2", ranks=4)
-    checkpoint = shutil.move(open_checkpoint(run.folder, 10, World()).path, tmp_path / "moved")
+    checkpoint = shutil.move(open_checkpoint(run.folder, 10, DistContext()).path, tmp_path / "moved")
     for path in [*tmp_path.glob("all.*"), *checkpoint.glob("exp_avg*")]:
         path.unlink()
     assert "will have no loss" in command("export", checkpoint, "--output", tmp_path / "split").check().stderr

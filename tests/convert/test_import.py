@@ -8,10 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForPreTraining
 
-from megabpdec.convert import names
 from megabpdec.convert.export import export, import_model
+from megabpdec.convert.hf import model as names
+from megabpdec.convert.hf.config import from_hf_config
 from megabpdec.convert.sources import open_model
-from megabpdec.convert.stock_config import from_stock
 from megabpdec.errors import UserError
 from tests.convert.stock import PLAIN_MLM, stock_model
 from tests.jobs import command
@@ -185,4 +185,4 @@ def test_tensors_that_contradict_the_config_are_refused(tmp_path):
 )
 def test_what_we_cannot_reproduce_is_refused(content, message):
     with pytest.raises(UserError, match=message):
-        from_stock(content, "it")
+        from_hf_config(content, "it")

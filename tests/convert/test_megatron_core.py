@@ -11,10 +11,10 @@ import torch
 from transformers import AutoModelForMaskedLM, AutoModelForPreTraining
 
 from megabpdec.convert.export import export_megatron, import_model
-from megabpdec.convert.megatron.writing import Grid
+from megabpdec.convert.megatron.checkpoint import Grid
 from megabpdec.convert.sources import open_model
 from megabpdec.errors import UserError
-from megabpdec.model.weights import shapes
+from megabpdec.model.init import shapes
 from tests.convert.stock import assert_same_loss, stock_model
 from tests.jobs import command
 from tests.models import model_with

@@ -12,8 +12,8 @@ import torch.distributed.checkpoint as distributed_checkpoint
 from transformers import AutoModelForPreTraining, AutoTokenizer
 
 from megabpdec.convert.export import export_megatron, import_model
-from megabpdec.convert.megatron.pickles import read_saved
-from megabpdec.convert.megatron.writing import Grid
+from megabpdec.convert.megatron.checkpoint import Grid
+from megabpdec.convert.megatron.files import read_saved
 from megabpdec.convert.sources import open_model
 from megabpdec.errors import UserError
 from tests.convert.stock import stock_model

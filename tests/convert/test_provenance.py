@@ -12,9 +12,9 @@ from transformers import AutoModel, AutoTokenizer
 
 from megabpdec.checkpoint.format import Checkpoint
 from megabpdec.convert.export import export, import_model
-from megabpdec.convert.provenance import provenance_of, read_card
+from megabpdec.convert.hf.files import download
+from megabpdec.convert.pretrained import provenance_of, read_card
 from megabpdec.convert.sources import open_model
-from megabpdec.convert.stock_files import download
 from megabpdec.errors import UserError
 from tests.convert.stock import stock_model
 from tests.jobs import command

@@ -9,10 +9,10 @@ from tokenizers import normalizers, pre_tokenizers
 from transformers import AutoModel
 
 from megabpdec.convert.export import export, import_model
-from megabpdec.convert.generative import write_generative
+from megabpdec.convert.hf.generative import write_generative
 from megabpdec.convert.sources import open_model
-from megabpdec.model.weights import random_weights
-from megabpdec.text.train_tokenizer import Recipe, train_tokenizer
+from megabpdec.model.init import random_weights
+from megabpdec.preprocess.tokenizer_training import Recipe, train_tokenizer
 from tests.convert.stock import stock_model
 from tests.transformers4 import run_in_transformers4
 

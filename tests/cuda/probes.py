@@ -11,7 +11,7 @@ from tests.cuda.standin import Event, opened_devices
 
 def before_each_step(call):
     """`call` is given the engine."""
-    from megabpdec.parallel.engine import Engine
+    from megabpdec.engine.engine import Engine
 
     train = Engine.train
 
@@ -31,7 +31,7 @@ def skip_attention_check():
 
 def skip_tile_timing():
     """It compiles every rival, and on the stand-in they all take the same time."""
-    from megabpdec.training import tiles
+    from megabpdec.training import attention_tiles as tiles
 
     tiles.fastest_tiles = lambda use: tiles.Choice(use.table(), "the table's")
 
@@ -67,7 +67,7 @@ def inspect_memory():
 
 def trace_one_step():
     """Reports the events of one steady iteration, and ends the run there."""
-    from megabpdec.training.watchdog import Watchdog
+    from megabpdec.distributed.watchdog import Watchdog
 
     counter = Counter()
     Watchdog._judge = lambda *_: None  # the first rank to leave would count as dead

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from megabpdec.training.tiles import RECORD
+from megabpdec.training.attention_tiles import RECORD
 from tests.cuda.mirror import mirror
 from tests.cuda.probes import report
 from tests.cuda.standin import start_trace, stop_trace

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from megabpdec import _native
 from megabpdec.config import load_config
-from megabpdec.data.corpus import training_corpus, validation_corpus
+from megabpdec.data.blend import training_corpus, validation_corpus
 from megabpdec.errors import UserError
 from tests.data.test_rows import write_by_hand
 

@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 from megabpdec.config.schema import DataConfig
-from megabpdec.data import hashing
-from megabpdec.data.corpus import recorded_tokenizer, training_corpus
-from megabpdec.data.indexed import open_dataset
+from megabpdec.data import indexed_dataset as hashing
+from megabpdec.data.blend import recorded_tokenizer, training_corpus
+from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.errors import UserError
-from megabpdec.text.merge import find_parts, merge
-from megabpdec.text.writer import write_dataset
+from megabpdec.preprocess.merge import find_parts, merge
+from megabpdec.preprocess.writer import write_dataset
 from tests.data.test_rows import write_by_hand
 
 VERSION_1 = Path(__file__).parents[1] / "stored/version-1"

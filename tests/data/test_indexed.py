@@ -4,7 +4,7 @@ import struct
 
 import pytest
 
-from megabpdec.data.indexed import open_dataset
+from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.errors import UserError
 from tests.datasets import ids_of
 

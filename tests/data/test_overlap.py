@@ -8,9 +8,9 @@ import pytest
 
 from megabpdec.config.schema import DataConfig
 from megabpdec.data import overlap
-from megabpdec.data.corpus import require_held_out, training_corpus, validation_corpus
+from megabpdec.data.blend import require_held_out, training_corpus, validation_corpus
 from megabpdec.errors import UserError
-from megabpdec.text.merge import find_parts, merge
+from megabpdec.preprocess.merge import find_parts, merge
 from tests.data.test_pairs import TOKENIZER
 from tests.data.test_rows import write_by_hand
 

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megabpdec.config.schema import DataConfig
-from megabpdec.data.corpus import training_corpus
-from megabpdec.data.rows import Reading
+from megabpdec.data.blend import training_corpus
+from megabpdec.data.packing import PackingSpec
 from megabpdec.errors import UserError
 from tests.data.test_rows import write_by_hand
 from tests.objectives.cases import CASES, prepared
@@ -32,7 +32,7 @@ class Text:
 
     def corpus(self, task, copies=0, **settings):
         config = DataConfig(train=str(self.prefix), **{"format": "segment-pair"} | settings)
-        return training_corpus(config, TOKENIZER, 0, Reading(pair=task, static_copies=copies))
+        return training_corpus(config, TOKENIZER, 0, PackingSpec(pair=task, static_copies=copies))
 
 
 def pairs_in(rows):

@@ -9,11 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megabpdec.config.schema import DataConfig
-from megabpdec.data import rows as rows_module
-from megabpdec.data.corpus import training_corpus
-from megabpdec.data.hashing import DatasetFile
-from megabpdec.data.indexed import open_dataset
-from megabpdec.data.rows import Cutter, RowReader, Source
+from megabpdec.data import packing as rows_module
+from megabpdec.data.blend import training_corpus
+from megabpdec.data.indexed_dataset import DatasetFile, open_dataset
+from megabpdec.data.packing import Packer, RowReader, Source
 from megabpdec.errors import UserError
 
 
@@ -33,11 +32,11 @@ def write_index(prefix, lengths, boundaries, width=2, code=8):
 
 
 def read_rows(source, rows):
-    return RowReader([source], source.cutter).read(np.zeros_like(rows), rows, rows)[:2]
+    return RowReader([source], source.packer).read(np.zeros_like(rows), rows, rows)[:2]
 
 
 def every_row(dataset, tokenizer, **settings):
-    source = Source(dataset, range(dataset.documents), Cutter(DataConfig(**settings), tokenizer))
+    source = Source(dataset, range(dataset.documents), Packer(DataConfig(**settings), tokenizer))
     ids, positions = read_rows(source, np.arange(len(source)))
     return [row[used >= 0].tolist() for row, used in zip(ids, positions, strict=True)], positions
 

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from megabpdec.config.schema import DataConfig
-from megabpdec.data import rows
-from megabpdec.data.corpus import training_corpus, validation_corpus
+from megabpdec.data import packing as rows
+from megabpdec.data.blend import training_corpus, validation_corpus
 from tests.data.test_overlap import documents
 from tests.data.test_rows import write_by_hand
 from tests.jobs import TOY, command, overrides

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megabpdec.config.schema import DataConfig
-from megabpdec.data import rows as rows_module
-from megabpdec.data.corpus import training_corpus, validation_corpus
-from megabpdec.data.rows import Reading
+from megabpdec.data import packing as rows_module
+from megabpdec.data.blend import training_corpus, validation_corpus
+from megabpdec.data.packing import PackingSpec
 from megabpdec.errors import UserError
 from tests.data.test_pairs import FIRST, TOKENIZER, Text, one_epoch, pairs_in
 from tests.data.test_rows import packed_plainly, write_by_hand
@@ -21,7 +21,7 @@ FORMATS = {"full-sentences": "none", "doc-sentences": "none", "segment-pair": "n
 
 
 def parts(train, split, seed=0, pair="none", **settings):
-    config, reading = DataConfig(train=str(train), split=split, **settings), Reading(pair=pair)
+    config, reading = DataConfig(train=str(train), split=split, **settings), PackingSpec(pair=pair)
     return training_corpus(config, TOKENIZER, seed, reading), validation_corpus(config, TOKENIZER, reading)
 
 

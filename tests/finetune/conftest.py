@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from megabpdec.finetune.encoding import Encoder
-from megabpdec.text.train_tokenizer import Recipe, train_tokenizer
+from megabpdec.preprocess.tokenizer_training import Recipe, train_tokenizer
 
 FILLER = ["the", "of", "is", "to", "and", "in", "with", "for"]
 KEYWORDS = ["class", "object", "name"]

@@ -11,9 +11,8 @@ import transformers
 
 from megabpdec.errors import UserError
 from megabpdec.finetune import job
-from megabpdec.finetune.job import evaluate, finetune
-from megabpdec.finetune.loop import Learner
-from megabpdec.finetune.suite import finetune_glue
+from megabpdec.finetune.job import evaluate, finetune, finetune_glue
+from megabpdec.finetune.trainer import FinetuneTrainer
 from megabpdec.study.record import STUDY_FORMAT, read_record
 from megabpdec.study.scoring import score_run
 from tests.transformers4 import run_in_transformers4
@@ -62,9 +61,9 @@ def before_training(monkeypatch, action):
     def train(*arguments):
         monkeypatch.undo()
         action()
-        return Learner.train(*arguments)
+        return FinetuneTrainer.train(*arguments)
 
-    monkeypatch.setattr(Learner, "train", train)
+    monkeypatch.setattr(FinetuneTrainer, "train", train)
 
 
 def test_a_second_job_on_one_output_is_refused_before_it_trains(backbone, toy_data, shared_data, tmp_path, monkeypatch):

@@ -6,11 +6,11 @@ from scipy import stats
 from seqeval import metrics as seqeval
 from sklearn import metrics as sklearn
 
-from megabpdec.finetune.answers import Answer, AnswersOrNone, Found
-from megabpdec.finetune.entities import Entities
-from megabpdec.finetune.metrics import answer_scores
 from megabpdec.finetune.settings import Settings, load_settings
-from megabpdec.finetune.texts import Classes, LabelSets, Numbers
+from megabpdec.finetune.tasks.base import answer_scores
+from megabpdec.finetune.tasks.classification import Classes, LabelSets, Numbers
+from megabpdec.finetune.tasks.ner import Entities
+from megabpdec.finetune.tasks.qa import Answer, AnswersOrNone, Found
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # the libraries warn wherever a score is undefined
 

@@ -7,8 +7,7 @@ import pytest
 
 from megabpdec.errors import UserError
 from megabpdec.finetune.settings import DataSettings
-from megabpdec.finetune.splits import capped, find_files, read_splits
-from megabpdec.finetune.tasks import TASKS
+from megabpdec.finetune.tasks.registry import TASKS, capped, find_files, read_splits
 
 ROWS = [["Café; crème", "1"], ['He said "no", twice', "0"], ["plain", "1"]]
 
@@ -67,7 +66,7 @@ def test_an_unclosed_quote_in_tsv_changes_no_row(read, task, later):
 
 def test_ignored_columns_are_named(read, monkeypatch):
     notes = []
-    monkeypatch.setattr("megabpdec.finetune.tables.log.info", lambda text, *values: notes.append(text % values))
+    monkeypatch.setattr("megabpdec.finetune.readers.log.info", lambda text, *values: notes.append(text % values))
     read("question,sentence,label\na,b,1\n")
     assert notes[0].endswith("data.text is 'sentence', data.label is 'label'. Ignored: 'question'.")
 

@@ -8,13 +8,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from megabpdec.finetune.answers import Answer, Answers, AnswersOrNone
 from megabpdec.finetune.encoding import Encoder
-from megabpdec.finetune.entities import Entities, entities_in
-from megabpdec.finetune.head import Example
 from megabpdec.finetune.settings import DataSettings, Settings, load_settings
-from megabpdec.finetune.tasks import TASKS
-from megabpdec.finetune.texts import Classes
+from megabpdec.finetune.tasks.base import Example
+from megabpdec.finetune.tasks.classification import Classes
+from megabpdec.finetune.tasks.ner import Entities, entities_in
+from megabpdec.finetune.tasks.qa import Answer, Answers, AnswersOrNone
+from megabpdec.finetune.tasks.registry import TASKS
 from megabpdec.objectives.batch import NO_LABEL
 
 ANSWERS = AnswersOrNone([], load_settings(["answer.max_len=400"], {}))

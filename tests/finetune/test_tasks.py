@@ -11,11 +11,10 @@ import transformers
 
 from megabpdec.checkpoint.format import CHECKSUMS
 from megabpdec.convert.export import export
+from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
-from megabpdec.finetune.job import evaluate, finetune
-from megabpdec.finetune.start import open_start
-from megabpdec.finetune.suite import evaluate_glue, finetune_glue
-from megabpdec.parallel.world import World
+from megabpdec.finetune.job import evaluate, evaluate_glue, finetune, finetune_glue
+from megabpdec.finetune.models import open_start
 from tests.jobs import command
 
 BRIEF = ["data.train_rows=8", "data.dev_rows=8", "train.steps=2", "train.global_batch=4", "train.precision=fp32"]
@@ -98,7 +97,7 @@ def test_a_users_table_runs_from_a_tiny_run(tiny_run, toy_data, tmp_path, task):
 
 
 def test_a_run_may_prune_its_checkpoint_while_it_is_fine_tuned(tiny_run):
-    with open_start(tiny_run, World()) as start, (start.checkpoint / CHECKSUMS).open() as file:
+    with open_start(tiny_run, DistContext()) as start, (start.checkpoint / CHECKSUMS).open() as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # as pruning does
         assert Path(start.folder, "model.safetensors").is_file()
 

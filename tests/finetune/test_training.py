@@ -6,16 +6,14 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
-from megabpdec.finetune.batches import CPU_PADDING, passes, shuffled_steps
-from megabpdec.finetune.job import evaluate, finetune
-from megabpdec.finetune.labels import new_labels
+from megabpdec.finetune.job import evaluate, finetune, new_labels
 from megabpdec.finetune.models import Backbone
 from megabpdec.finetune.results import Result, Trial
 from megabpdec.finetune.settings import load_settings
-from megabpdec.finetune.splits import find_files, read_splits
-from megabpdec.finetune.tasks import TASKS
-from megabpdec.parallel.world import World
+from megabpdec.finetune.tasks.registry import TASKS, find_files, read_splits
+from megabpdec.finetune.trainer import CPU_PADDING, passes, shuffled_steps
 from tests.jobs import command
 
 CLASSES = {
@@ -33,7 +31,7 @@ def prepared(task_name, model, data, overrides):
     examples = read_splits(task, find_files(task, data, ["train"]), settings.data)["train"]
     head = task.head(new_labels(task, examples), settings)
     rows = list(head.rows(examples, source.encoder(settings.data, 24)))
-    return rows, lambda: source.untrained(head, head.labels, 1, World())
+    return rows, lambda: source.untrained(head, head.labels, 1, DistContext())
 
 
 def stock_loss(task, model, rows):

@@ -10,13 +10,13 @@ from transformers import AutoConfig, AutoModelForMaskedLM
 from transformers.models.modernbert import modeling_modernbert
 
 from megabpdec.config import load_config
-from megabpdec.convert.names import stock_names
-from megabpdec.convert.stock_config import to_stock
-from megabpdec.model.weights import in_decoder, shapes
+from megabpdec.convert.hf.config import to_hf_config
+from megabpdec.convert.hf.model import hf_names
+from megabpdec.distributed.context import DistContext
+from megabpdec.model.init import in_decoder, shapes
 from megabpdec.objectives.batch import NO_LABEL, Capacity
-from megabpdec.objectives.written import written_order
-from megabpdec.parallel.world import World
-from megabpdec.training.run import prepare
+from megabpdec.objectives.preview import written_order
+from megabpdec.training.setup import prepare
 from tests.models import model_with, rough_weights
 
 
@@ -39,7 +39,7 @@ class Naive(torch.nn.Module):
         self.architecture = architecture
 
         def stock(layers):
-            settings = to_stock(architecture, tokenizer, dropout=0) | {"num_hidden_layers": layers}
+            settings = to_hf_config(architecture, tokenizer, dropout=0) | {"num_hidden_layers": layers}
             config = AutoConfig.for_model(**settings)
             return AutoModelForMaskedLM.from_config(config).double()
 
@@ -56,7 +56,7 @@ class Naive(torch.nn.Module):
 
     def parameters_for(self, name):
         owner = self if in_decoder(name) else self.stock
-        return [owner.get_parameter(theirs) for theirs in stock_names(name, self.architecture)]
+        return [owner.get_parameter(theirs) for theirs in hf_names(name, self.architecture)]
 
     def forward(self, sequence):
         ids, labels = torch.tensor([sequence["input_ids"]]), torch.tensor(sequence["labels"])
@@ -80,7 +80,7 @@ class Naive(torch.nn.Module):
 
 
 def toy(trainings, settings, rows=3):
-    run = prepare(load_config("tiny", [*trainings.settings, "objective.rate=0.3", *settings.split()]), World())
+    run = prepare(load_config("tiny", [*trainings.settings, "objective.rate=0.3", *settings.split()]), DistContext())
     return run, run.objective(run.corpus.rows(np.arange(rows)), Capacity(rows + 1, multiple=8))
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from megabpdec.model.weights import shapes
+from megabpdec.model.init import shapes
 from megabpdec.objectives.batch import NO_LABEL, Capacity
-from megabpdec.objectives.written import written_order
+from megabpdec.objectives.preview import written_order
 from tests.model.dense import Dense, masks
 from tests.models import model_with, rough_weights
 from tests.objectives.cases import CASES, prepared, words

@@ -7,9 +7,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from megabpdec.config import load_config
 from megabpdec.model.architecture import new_architecture
-from megabpdec.model.cost import PASSES, forward_flops, training_flops
-from megabpdec.model.parts import Embedding, LayerNorm
-from megabpdec.model.weights import in_decoder, random_weights, shapes
+from megabpdec.model.flops import PASSES, forward_flops, training_flops
+from megabpdec.model.init import in_decoder, random_weights, shapes
+from megabpdec.model.layers import Embedding, LayerNorm
 from megabpdec.objectives.batch import Capacity
 from tests.models import model_with, rough_weights
 from tests.objectives.cases import CASES, prepared

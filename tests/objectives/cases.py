@@ -1,8 +1,8 @@
 """Every objective at toy size, as overrides."""
 
 from megabpdec.config import load_config
-from megabpdec.parallel.world import World
-from megabpdec.training.run import prepare
+from megabpdec.distributed.context import DistContext
+from megabpdec.training.setup import prepare
 
 PLAIN = "decoder.layers=0 objective.hide=none"
 ROOMY = "data.seq_len=70 model.max_positions=70"
@@ -29,4 +29,4 @@ def words(settings):
 
 
 def prepared(trainings, settings):
-    return prepare(load_config("tiny", [*trainings.settings, *words(settings)]), World())
+    return prepare(load_config("tiny", [*trainings.settings, *words(settings)]), DistContext())

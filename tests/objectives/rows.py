@@ -8,11 +8,11 @@ import tokenizers
 from hypothesis import strategies as st
 
 from megabpdec.config import Config
-from megabpdec.data.backends import BERT_ROLES
-from megabpdec.data.rows import Rows
+from megabpdec.data.packing import Rows
 from megabpdec.data.tokenizer import Tokenizer
-from megabpdec.objectives.objective import Objective
-from megabpdec.objectives.written import written_order
+from megabpdec.data.tokenizer_formats import BERT_ROLES
+from megabpdec.objectives.builder import Objective
+from megabpdec.objectives.preview import written_order
 
 VOCABULARY, CLS, SEP, MASK = 200, 2, 3, 4
 SENTINELS = list(range(299, 199, -1))

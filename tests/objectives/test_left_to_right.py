@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from megabpdec.objectives.batch import NO_LABEL, Capacity
-from megabpdec.objectives.written import written_order
+from megabpdec.objectives.preview import written_order
 from tests.objectives.rows import CLS, SENTINELS, SEP, as_rows, objective, vocabulary
 
 CROSS = {"kind": "cross"}

@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megabpdec.config import Config, load_config, preset_names
-from megabpdec.data.corpus import training_corpus
+from megabpdec.data.blend import training_corpus
 from megabpdec.errors import UserError
 from megabpdec.objectives.batch import Capacity
-from megabpdec.objectives.objective import Objective
-from megabpdec.objectives.sizes import reading_of
-from megabpdec.objectives.written import written_order
+from megabpdec.objectives.builder import Objective
+from megabpdec.objectives.preview import written_order
+from megabpdec.objectives.registry import packing_spec
 from megabpdec.training.preview import sequences_of, show
 from tests.data.test_rows import write_by_hand
 from tests.objectives.cases import CASES, prepared
@@ -52,7 +52,7 @@ def test_any_rows_fit_their_fixed_size_and_are_alike_in_any_company(documents, m
             objective={"mixture": {f"m{index}": member for index, member in enumerate(mixture)}},
             decoder={"kind": "cross" if is_cross else "bpdec"},
         )
-        corpus = training_corpus(config.data, vocabulary(sentinels=True), 0, reading_of(config))
+        corpus = training_corpus(config.data, vocabulary(sentinels=True), 0, packing_spec(config))
         rows, objective = corpus.rows(np.arange(corpus.size)), Objective(config, vocabulary(sentinels=True))
 
     def shapes(batch):

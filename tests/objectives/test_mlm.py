@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megabpdec.objectives.batch import NO_LABEL, Capacity
-from megabpdec.objectives.written import written_order
+from megabpdec.objectives.preview import written_order
 from tests.objectives.rows import UNITS, VOCABULARY, as_rows, flattened, objective, row_lengths, rows_of, vocabulary
 
 

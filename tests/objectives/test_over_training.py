@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 
 from megabpdec.config import load_config
 from megabpdec.config.schema import DataConfig
-from megabpdec.data.corpus import training_corpus
-from megabpdec.data.rows import Reading
+from megabpdec.data.blend import training_corpus
+from megabpdec.data.packing import PackingSpec
+from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
 from megabpdec.objectives.batch import Capacity
-from megabpdec.objectives.written import written_order
-from megabpdec.parallel.world import World
-from megabpdec.training.run import prepare
+from megabpdec.objectives.preview import written_order
+from megabpdec.training.setup import prepare
 from tests.data.test_rows import write_by_hand
 from tests.jobs import command, overrides
 from tests.objectives.rows import UNITS, as_rows, objective, vocabulary
@@ -28,7 +28,7 @@ def test_static_masks_come_round_again_while_dropout_does_not(tmp_path, unit):
     for name, firsts in [("a", [20, 22, 24]), ("b", [26, 28])]:
         write_by_hand(tmp_path / name, [[[first, *range(30, 127)]] for first in firsts])
     data = DataConfig(train=f"1 {tmp_path}/a 2 {tmp_path}/b", seq_len=100)
-    corpus = training_corpus(data, vocabulary(), 0, Reading(static_copies=10))
+    corpus = training_corpus(data, vocabulary(), 0, PackingSpec(static_copies=10))
     mask, seen, keys = objective(unit=unit), {}, set()
     for sample in range(250):
         rows = corpus.rows(np.array([sample]))
@@ -58,7 +58,7 @@ def test_a_capacity_holds_every_rate(unit, rates, step):
 
 def test_validation_is_the_same_for_static_masks_and_a_changing_rate(trainings):
     def held_out(settings):
-        run = prepare(load_config("tiny", [*trainings.settings, *settings.split()]), World())
+        run = prepare(load_config("tiny", [*trainings.settings, *settings.split()]), DistContext())
         return written_order(run.held_out_objective(run.held_out.rows(np.arange(9)), Capacity()))
 
     assert held_out("") == held_out("run.seed=1 objective.static_copies=10 objective.initial_rate=0.5")

@@ -9,11 +9,11 @@ import pytest
 import tokenizers
 from tokenizers import models
 
-from megabpdec.data.backends import BERT_ROLES
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
+from megabpdec.data.tokenizer_formats import BERT_ROLES
 from megabpdec.errors import UserError
 from megabpdec.objectives.batch import NO_LABEL, Capacity
-from megabpdec.text.train_tokenizer import Recipe, train_tokenizer
+from megabpdec.preprocess.tokenizer_training import Recipe, train_tokenizer
 from tests.objectives.rows import as_rows, flattened, objective
 
 ENGLISH = " ".join(" ".join(topics.values()).split())[:60_000]

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megabpdec.parallel import collectives
-from megabpdec.parallel.layout import Axis
+from megabpdec.distributed import collectives
+from megabpdec.distributed.parallel_dims import ParallelGroup
 from tests.parallel.test_layouts import PIPELINE_2, SEQUENCE, TENSOR_2, assert_same_run
 
 SHORT = "model.layers=1 decoder.layers=1 train.steps=3 train.validate_every=0"
@@ -14,17 +14,17 @@ SHORT = "model.layers=1 decoder.layers=1 train.steps=3 train.validate_every=0"
 @pytest.fixture(scope="module")
 def lone_rank():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield Axis(0, [0], dist.new_group([0]))
+    yield ParallelGroup(0, [0], dist.new_group([0]))
     dist.destroy_process_group()
 
 
 @pytest.mark.parametrize(
     ("forward", "backward"),
     [
-        (collectives.add, collectives.unchanged),
-        (collectives.unchanged, collectives.add),
-        (collectives.all_rows, collectives.add_own_rows),
-        (collectives.add_own_rows, collectives.all_rows),
+        (collectives.all_reduce, collectives.identity),
+        (collectives.identity, collectives.all_reduce),
+        (collectives.all_gather, collectives.reduce_scatter),
+        (collectives.reduce_scatter, collectives.all_gather),
     ],
 )
 def test_a_gradient_passes_through_a_compiled_collective(lone_rank, forward, backward):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from megabpdec.data.indexed import open_dataset
-from megabpdec.text.writer import write_dataset
+from megabpdec.data.indexed_dataset import open_dataset
+from megabpdec.preprocess.writer import write_dataset
 
 TENSOR_2, PIPELINE_2, SEQUENCE = "parallel.tensor=2", "parallel.pipeline=2", "parallel.sequence=true"
 

@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 
 from megabpdec.config import load_config
 from megabpdec.config.schema import ParallelConfig
+from megabpdec.distributed.parallel_dims import ParallelGroup, check_parallel_dims
+from megabpdec.distributed.pipeline import partition_layers
+from megabpdec.distributed.tensor_parallel import Split, take_shard
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import new_architecture
-from megabpdec.model.cost import forward_flops
-from megabpdec.parallel.layout import Axis, check_layout
-from megabpdec.parallel.sharding import Split, take_shard
-from megabpdec.parallel.stages import balance
-from megabpdec.training.loader import Dealer
+from megabpdec.model.flops import forward_flops
+from megabpdec.training.dataloader import MicroBatchSampler
 
 BASE = load_config("bpdec-base")
 ARCHITECTURE = new_architecture(BASE, 30522, 0)
@@ -22,7 +22,9 @@ ARCHITECTURE = new_architecture(BASE, 30522, 0)
 @given(size=st.integers(1, 40), parts=st.integers(1, 3), ranks=st.integers(1, 8))
 def test_shards_tile_each_part_in_order(size, parts, ranks):
     whole = torch.arange(parts * size)
-    shards = [take_shard(whole, Split(0, parts), Axis(rank, list(range(ranks)), None)) for rank in range(ranks)]
+    shards = [
+        take_shard(whole, Split(0, parts), ParallelGroup(rank, list(range(ranks)), None)) for rank in range(ranks)
+    ]
     assert torch.equal(torch.cat([shard.view(parts, len(shard) // parts) for shard in shards], 1).flatten(), whole)
     assert max(map(len, shards)) - min(map(len, shards)) <= parts
 
@@ -30,7 +32,7 @@ def test_shards_tile_each_part_in_order(size, parts, ranks):
 @given(rows=st.integers(1, 100), ranks=st.integers(1, 9), most=st.integers(1, 20))
 def test_every_row_is_dealt_once_and_ranks_take_equally_many_turns(rows, ranks, most):
     samples = range(1000, 1000 + rows)
-    hands = [Dealer.evenly(rows, rank, ranks, most, 1, False).share(samples) for rank in range(ranks)]
+    hands = [MicroBatchSampler.evenly(rows, rank, ranks, most, 1, False).share(samples) for rank in range(ranks)]
     assert sorted(sample for hand in hands for part in hand for sample in part) == list(samples)
     assert {len(hand) for hand in hands} == {-(-rows // (ranks * most))}
     assert all(len(part) <= most for hand in hands for part in hand)
@@ -39,7 +41,7 @@ def test_every_row_is_dealt_once_and_ranks_take_equally_many_turns(rows, ranks, 
 @given(costs=st.lists(st.integers(1, 20), min_size=4, max_size=9), stages=st.integers(1, 4))
 def test_no_other_cut_has_a_faster_slowest_stage(costs, stages):
     named = {str(index): cost for index, cost in enumerate(costs)}
-    layers = balance(named, stages)
+    layers = partition_layers(named, stages)
     assert [name for stage in layers for name in stage] == ["embeddings", *named]
     best = min(
         max(sum(costs[start:end]) for start, end in itertools.pairwise([0, *cuts, len(costs)]))
@@ -49,7 +51,7 @@ def test_no_other_cut_has_a_faster_slowest_stage(costs, stages):
 
 
 def test_a_cut_can_fall_inside_the_decoder():
-    assert balance(forward_flops(ARCHITECTURE, BASE), 14)[-2:] == [["decoder.0"], ["decoder.1", "head"]]
+    assert partition_layers(forward_flops(ARCHITECTURE, BASE), 14)[-2:] == [["decoder.0"], ["decoder.1", "head"]]
 
 
 @pytest.mark.parametrize(
@@ -64,6 +66,6 @@ def test_a_cut_can_fall_inside_the_decoder():
 )
 def test_an_impossible_layout_is_refused_with_one_that_works(settings, ranks, cause):
     with pytest.raises(UserError, match=cause) as refusal:
-        check_layout(ParallelConfig(**settings), ARCHITECTURE, ranks)
+        check_parallel_dims(ParallelConfig(**settings), ARCHITECTURE, ranks)
     suggested = str(refusal.value).rpartition(": ")[2].split()
-    check_layout(load_config("bpdec-base", suggested).parallel, ARCHITECTURE, ranks)
+    check_parallel_dims(load_config("bpdec-base", suggested).parallel, ARCHITECTURE, ranks)

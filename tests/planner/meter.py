@@ -61,11 +61,11 @@ def with_full_rows(deal, *arguments, **options):
 
 def measure_steps(folder, constants, is_pipeline):
     """Run in a rank before it starts. Leaves the figures of its last step in `folder`."""
-    from megabpdec.parallel import memory
-    from megabpdec.parallel.distributed_optimizer import DistributedOptimizer
-    from megabpdec.parallel.engine import Engine
-    from megabpdec.parallel.runner import Runner
-    from megabpdec.training.loader import Dealer
+    from megabpdec.distributed.pipeline import StageModule
+    from megabpdec.engine import memory
+    from megabpdec.engine.distributed_optimizer import DistributedOptimizer
+    from megabpdec.engine.engine import Engine
+    from megabpdec.training.dataloader import MicroBatchSampler
 
     meter, figures = Meter(), {}
     build, train = Engine.__init__, Engine.train
@@ -91,7 +91,7 @@ def measure_steps(folder, constants, is_pipeline):
         Path(folder, f"{os.environ.get('RANK', 0)}.json").write_text(json.dumps(figures))
         return result
 
-    Dealer.evenly = partial(with_full_rows, Dealer.evenly)
+    MicroBatchSampler.evenly = partial(with_full_rows, MicroBatchSampler.evenly)
     vars(memory).update(constants)
     Engine.__init__, Engine.train = metered_build, metered_train
     # The last note counts, when gradients exist and no activations do: before the step's last micro-batch, or in a
@@ -99,4 +99,4 @@ def measure_steps(folder, constants, is_pipeline):
     if is_pipeline:
         DistributedOptimizer.step = between_passes(DistributedOptimizer.step)
     else:
-        Runner.__call__ = between_passes(Runner.__call__)
+        StageModule.__call__ = between_passes(StageModule.__call__)

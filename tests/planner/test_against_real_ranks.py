@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 
 from megabpdec.config import load_config
+from megabpdec.engine import memory
 from megabpdec.model.architecture import new_architecture
-from megabpdec.parallel import memory
-from megabpdec.planner.traffic import traffic
+from megabpdec.planner.cost_model import traffic
 from tests.jobs import overrides
 from tests.planner.meter import measure_steps
 

@@ -7,14 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from megabpdec import cgroups
 from megabpdec.config import load_config
+from megabpdec.distributed.context import DistContext
+from megabpdec.engine import out_of_memory as exhaustion
+from megabpdec.engine.memory import CPU_MARGIN, CPU_RESERVE, GIB
+from megabpdec.engine.out_of_memory import choose_micro_batch
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import new_architecture
-from megabpdec.parallel.room import CPU_MARGIN, CPU_RESERVE, GIB
-from megabpdec.parallel.world import World
-from megabpdec.training import exhaustion
-from megabpdec.training.micro_batch import choose_micro_batch
+from megabpdec.utils import resources as cgroups
 from tests.planner.meter import measure_steps
 
 ROOM = 5e6  # bytes for tensors, on the smaller of two machines
@@ -43,13 +43,13 @@ def choose(monkeypatch, tmp_path):
     monkeypatch.setattr(exhaustion.psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
     monkeypatch.setattr(cgroups, "OWN_GROUPS", tmp_path / "own")
     monkeypatch.setattr(cgroups, "GROUPS", tmp_path)
-    monkeypatch.setattr(World, "exchange", lambda _, value: [value])
+    monkeypatch.setattr(DistContext, "all_gather_object", lambda _, value: [value])
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
 
     def chosen(*settings, ranks=1):
         config = load_config("bpdec-base", ["train.micro_batch=auto", *settings])
-        world = World(size=ranks, nodes=("a",) * ranks)
-        return choose_micro_batch(config, new_architecture(config, 30522, 0), world, "fp32")
+        dist_ctx = DistContext(world_size=ranks, nodes=("a",) * ranks)
+        return choose_micro_batch(config, new_architecture(config, 30522, 0), dist_ctx, "fp32")
 
     return chosen
 

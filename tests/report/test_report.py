@@ -13,8 +13,8 @@ import pytest
 from megabpdec.errors import UserError
 from megabpdec.finetune.results import FORMAT
 from megabpdec.report.page import write_report
-from megabpdec.report.sources import gather
-from megabpdec.training.status import Status, write_status
+from megabpdec.report.runs import gather
+from megabpdec.training.run_dir import Status, write_status
 from tests.cluster.conftest import require
 from tests.study.studies import made_up_study
 

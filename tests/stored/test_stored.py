@@ -11,11 +11,11 @@ from transformers import AutoModelForPreTraining
 
 import megabpdec
 from megabpdec.config import load_config
-from megabpdec.data.indexed import open_dataset
+from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.data.tokenizer import load_tokenizer
-from megabpdec.parallel.world import World
-from megabpdec.stored import Format
-from megabpdec.training import checks
+from megabpdec.distributed.context import DistContext
+from megabpdec.training import preflight as checks
+from megabpdec.utils.files import VersionedJson
 from tests.datasets import ids_of
 from tests.jobs import TIMINGS, command
 
@@ -62,7 +62,8 @@ def test_a_seed_that_begins_later_has_the_studys_settings(stored):
 def test_a_run_that_would_be_refused_today_goes_on(stored, monkeypatch):
     monkeypatch.setattr(checks, "require_held_out", None)
     assert (
-        checks.checked_run(load_config("mine.yaml", [HERE, "run.dir=run"]), World(), ["here"]).start.progress.step == 3
+        checks.checked_run(load_config("mine.yaml", [HERE, "run.dir=run"]), DistContext(), ["here"]).start.progress.step
+        == 3
     )
 
 
@@ -87,5 +88,5 @@ def test_the_study_has_nothing_left_to_do_and_all_of_it_is_reported(stored):
 
 
 def test_a_later_release_s_file_is_refused(tmp_path):
-    Format("study", 99).write(tmp_path / "study.json", {})
+    VersionedJson("study", 99).write(tmp_path / "study.json", {})
     assert "has format version 99. Upgrade" in command("report", tmp_path, "--output", tmp_path / "page.html").error()

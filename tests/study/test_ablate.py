@@ -9,9 +9,8 @@ from safetensors.torch import load_file
 
 from megabpdec.errors import UserError
 from megabpdec.finetune.job import finetune
-from megabpdec.study.folder import check_study, claimed
-from megabpdec.study.job import ablate
-from megabpdec.study.local import take_seats
+from megabpdec.study.job import ablate, take_seats
+from megabpdec.study.plan import check_study, claimed
 from megabpdec.study.scoring import score_run
 from megabpdec.study.spec import load_study
 from tests.jobs import Job, Outcome, Trained, assert_identical, command

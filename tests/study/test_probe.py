@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from megabpdec.study.probe import Head, features, fit, judge, masked_text
 from megabpdec.study.record import ProbePlan
+from megabpdec.study.scoring import Head, features, fit, judge, masked_text
 from megabpdec.study.spec import ProbeSettings
 
 

@@ -3,8 +3,7 @@
 import pytest
 from scipy import stats
 
-from megabpdec.study.intervals import interval
-from megabpdec.study.results import result_lines, tabulate
+from megabpdec.study.results import interval, result_lines, tabulate
 from tests.study.studies import made_up_study
 
 SCORES = {

@@ -3,7 +3,7 @@
 import pytest
 
 from megabpdec.errors import UserError
-from megabpdec.study.budgets import cost_of, plan_variants
+from megabpdec.study.plan import cost_of, plan_variants
 from megabpdec.study.spec import ARMS, STUDIES, load_study
 from tests.jobs import command
 

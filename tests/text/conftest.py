@@ -9,10 +9,10 @@ import sentencepiece
 from typer.testing import CliRunner
 
 from megabpdec.cli import app
-from megabpdec.data.indexed import open_dataset
+from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.data.tokenizer import load_tokenizer
-from megabpdec.text import chunks
-from megabpdec.text.train_tokenizer import Recipe, train_tokenizer
+from megabpdec.preprocess import readers as chunks
+from megabpdec.preprocess.tokenizer_training import Recipe, train_tokenizer
 from tests.datasets import ids_of
 
 

@@ -14,8 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megabpdec.errors import UserError
-from megabpdec.text import json_array, records
-from megabpdec.text.sources import zstd
+from megabpdec.preprocess import readers as json_array
+from megabpdec.preprocess import readers as records
+from megabpdec.preprocess.sources import zstd
 
 TEXTS = ["Café, naïve; €5.", '"An unclosed quote opens this', "The last one"]
 

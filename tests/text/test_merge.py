@@ -6,12 +6,11 @@ import pyarrow.parquet as pq
 import pytest
 import tokenizers
 
-from megabpdec.data.hashing import DatasetFile
-from megabpdec.data.indexed import open_dataset
+from megabpdec.data.indexed_dataset import DatasetFile, open_dataset
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
-from megabpdec.text import merge, writer
-from megabpdec.text.writer import Block, DatasetWriter, write_dataset
+from megabpdec.preprocess import merge, writer
+from megabpdec.preprocess.writer import Block, DatasetWriter, write_dataset
 from tests.datasets import ids_of
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from megabpdec.config.schema import DataConfig
-from megabpdec.data.corpus import training_corpus
+from megabpdec.data.blend import training_corpus
 from megabpdec.errors import UserError
-from megabpdec.text import writer
-from megabpdec.text.writer import DatasetWriter
+from megabpdec.preprocess import writer
+from megabpdec.preprocess.writer import DatasetWriter
 from tests.data.test_hashing import VERSION_1, copy
 from tests.data.test_rows import write_by_hand
 

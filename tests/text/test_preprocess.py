@@ -11,15 +11,14 @@ import numpy as np
 import psutil
 import pytest
 
-from megabpdec.data.indexed import open_dataset
+from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.errors import UserError
-from megabpdec.text import encode, workers
-from megabpdec.text import preprocess as job
-from megabpdec.text.corpus import TextFiles
-from megabpdec.text.draft import claim_draft
-from megabpdec.text.options import ReadOptions
-from megabpdec.text.sources import find_sources
-from megabpdec.text.writer import DatasetWriter
+from megabpdec.preprocess import ReadOptions, encode, job
+from megabpdec.preprocess import job as workers
+from megabpdec.preprocess.job import claim_draft
+from megabpdec.preprocess.shards import TextFiles
+from megabpdec.preprocess.sources import find_sources
+from megabpdec.preprocess.writer import DatasetWriter
 from tests.datasets import ids_of
 
 
@@ -142,7 +141,7 @@ def test_standard_input_without_torch(run, bpe, read_back):
 @pytest.mark.slow
 def test_sigkill_leaves_no_worker_and_the_job_resumes(corpus, bpe, preprocess, files_of):
     inputs = [str(corpus)] * 10
-    eager = "from megabpdec import cli; from megabpdec.text import preprocess as job;"
+    eager = "from megabpdec import cli; from megabpdec.preprocess import job;"
     eager += "job.SECONDS_BETWEEN_BOOKMARKS = 0; cli.main()"
     options = ["--tokenizer", bpe.name, "--output", "out", "--workers", "2"]
     process = subprocess.Popen([sys.executable, "-c", eager, "preprocess", *inputs, *options])

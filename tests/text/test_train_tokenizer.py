@@ -6,14 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from megabpdec.data.indexed import open_dataset
+from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.errors import UserError
-from megabpdec.text.corpus import TextFiles
-from megabpdec.text.options import ReadOptions
-from megabpdec.text.sample import draw_sample
-from megabpdec.text.sources import find_sources
-from megabpdec.text.train_tokenizer import Recipe, train_sentencepiece, train_tokenizer
+from megabpdec.preprocess import ReadOptions
+from megabpdec.preprocess.shards import TextFiles
+from megabpdec.preprocess.sources import find_sources
+from megabpdec.preprocess.tokenizer_training import Recipe, draw_sample, train_sentencepiece, train_tokenizer
 from tests.datasets import ids_of
 
 KINDS = ["wordpiece", "bpe", "sentencepiece"]

@@ -8,8 +8,8 @@ import tokenizers
 from tokenizers import AddedToken, normalizers
 
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
-from megabpdec.text import word_cache
-from megabpdec.text.word_cache import WordCache
+from megabpdec.preprocess import encode as word_cache
+from megabpdec.preprocess.encode import WordCache
 
 FRAGMENTS = [*"    \n\t\r.'\x01\u00a0\u200b\ufeff\u0301\u037a´▁Σ東。1_ि", "the", "'s", "is", "<mask>", "x" * 120]
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from megabpdec.config import load_config
-from megabpdec.model.weights import shapes
+from megabpdec.distributed.context import DistContext
+from megabpdec.model.init import shapes
 from megabpdec.objectives.batch import Capacity
-from megabpdec.parallel.world import World
-from megabpdec.training.run import prepare
+from megabpdec.training.setup import prepare
 from tests.models import model_with
 
 
@@ -16,7 +16,7 @@ from tests.models import model_with
 def test_losses_norms_and_weights(trainings, name):
     settings = {"adamw": "", "lamb": "optimizer.name=lamb optimizer.lr=0.01"}[name]
     trained = trainings.once(settings) if settings else trainings.once()
-    run = prepare(load_config("tiny", [*trainings.settings, *settings.split()]), World())
+    run = prepare(load_config("tiny", [*trainings.settings, *settings.split()]), DistContext())
     model = model_with(
         run.architecture, {n: run.start.weights(n).double() for n in shapes(run.architecture)}, dropout=0.1
     )

@@ -7,10 +7,10 @@ from functools import partial
 
 import pytest
 
-from megabpdec import locks
+from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
-from megabpdec.parallel.world import World
-from megabpdec.training.folder import LOCK, claim_folder
+from megabpdec.training.preflight import LOCK, claim_folder
+from megabpdec.utils import files as locks
 from tests.jobs import assert_identical, command
 from tests.sabotage import STEP, at, sleep
 
@@ -30,7 +30,7 @@ def test_a_batch_job_outwaits_a_lock_that_is_slow_to_go(tmp_path, monkeypatch):
     with (tmp_path / LOCK).open("a") as lease:
         fcntl.flock(lease, fcntl.LOCK_EX)
         threading.Timer(0.3, lease.close).start()
-        with claim_folder(tmp_path, World()):
+        with claim_folder(tmp_path, DistContext()):
             assert lease.closed
 
 
@@ -40,7 +40,7 @@ def put_a_run_there(finished, folder, *_):
 
 def test_a_job_that_came_and_went_during_start_up_is_not_trained_over(trainings, tmp_path):
     overtake = partial(put_a_run_there, trainings.once().folder, tmp_path)
-    run = trainings.run(folder=tmp_path, before=at("megabpdec.training.checks:prepare", overtake))
+    run = trainings.run(folder=tmp_path, before=at("megabpdec.training.preflight:prepare", overtake))
     assert "while this one started" in run.outcome.error() and run.kept == ["step-00000010"]
 
 
@@ -48,12 +48,12 @@ def test_a_lock_that_each_machine_keeps_to_itself_still_keeps_a_second_job_out(t
     monkeypatch.setattr(fcntl, "flock", lambda *_: None)  # as Lustre's `localflock` looks from another machine
     monkeypatch.setattr(locks, "LEASE_SECONDS", 0.5)
     with (
-        claim_folder(tmp_path, World()),
+        claim_folder(tmp_path, DistContext()),
         pytest.raises(UserError, match="Another job"),
-        claim_folder(tmp_path, World()),
+        claim_folder(tmp_path, DistContext()),
     ):
         pass
-    with claim_folder(tmp_path, World()):
+    with claim_folder(tmp_path, DistContext()):
         assert (tmp_path / f"{LOCK}.lease").exists()
 
 

@@ -5,12 +5,12 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForMaskedLM
 
-from megabpdec.checkpoint.history import open_checkpoint
+from megabpdec.checkpoint.manager import open_checkpoint
 from megabpdec.config import load_config
 from megabpdec.convert.export import export
+from megabpdec.distributed.context import DistContext
 from megabpdec.objectives.batch import NO_LABEL, Capacity
-from megabpdec.objectives.written import written_order
-from megabpdec.parallel.world import World
+from megabpdec.objectives.preview import written_order
 from megabpdec.training.preview import sequences_of
 from tests.objectives.cases import CASES, prepared
 from tests.parallel.test_layouts import PIPELINE_2, TENSOR_2, assert_same_run
@@ -63,7 +63,7 @@ def test_a_checkpoint_from_the_middle_is_handed_over_once_it_has_had_enough(trai
     assert steps_of_it("tiny")[:3] == [220, 240, 260]
     settings = "train.steps=40 objective.handover_every=2 checkpoint.milestones=22,24 run.stop_step=24"
     folder = trainings.run(f"{settings} train.validate_every=0").folder
-    assert [open_checkpoint(folder, step, World()).record.is_handed_over for step in (22, 24)] == [False, True]
+    assert [open_checkpoint(folder, step, DistContext()).record.is_handed_over for step in (22, 24)] == [False, True]
 
 
 @pytest.mark.parametrize("settings", ["decoder.layers=0 objective.hide=none", CASES["causal"], CASES["cross"]])

@@ -9,10 +9,10 @@ import sys
 import pytest
 import torch
 
-from megabpdec.data.indexed import open_dataset
+from megabpdec.data.indexed_dataset import open_dataset
+from megabpdec.engine import hardware
 from megabpdec.errors import UserError
-from megabpdec.text.writer import write_dataset
-from megabpdec.training import hardware
+from megabpdec.preprocess.writer import write_dataset
 from tests.jobs import command
 from tests.sabotage import cap_memory
 
@@ -108,7 +108,7 @@ def test_another_tools_dataset_with_larger_ids(trainings, manual, shared_data):
 
 def lose_the_data_on_rank_1():
     if os.environ["RANK"] == "1":
-        from megabpdec.data import corpus
+        from megabpdec.data import blend as corpus
 
         opener = corpus.open_dataset
         corpus.open_dataset = lambda prefix, cache: opener(f"{prefix}-unmounted", cache)
@@ -133,10 +133,13 @@ def test_ranks_that_read_different_configs(trainings):
 
 def give_rank_1_its_own_disk():
     if os.environ["RANK"] == "1":
-        from megabpdec.training import folder, loop
+        from megabpdec.training import preflight as folder
+        from megabpdec.training import trainer as loop
 
         folder.SECONDS_TO_APPEAR = 0
-        loop.claim_folder = lambda path, world, **options: folder.claim_folder(path / "elsewhere", world, **options)
+        loop.claim_folder = lambda path, dist_ctx, **options: folder.claim_folder(
+            path / "elsewhere", dist_ctx, **options
+        )
 
 
 def test_a_run_folder_that_is_not_shared(trainings):

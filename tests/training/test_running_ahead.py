@@ -2,7 +2,7 @@
 
 import signal
 
-from megabpdec.training import loop
+from megabpdec.training import trainer as loop
 from tests.jobs import assert_identical
 from tests.sabotage import STEP, at, each, send
 from tests.training.test_bad_steps import spoil_a_gradient

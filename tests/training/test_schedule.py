@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from megabpdec.config import Config, load_config
-from megabpdec.training.schedule import learning_rate
+from megabpdec.optim.lr_scheduler import learning_rate
 
 
 @pytest.mark.parametrize(

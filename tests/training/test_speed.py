@@ -8,17 +8,17 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from megabpdec.config import load_config
-from megabpdec.gpus import find_gpu
-from megabpdec.model.cost import training_flops
+from megabpdec.distributed.context import DistContext
+from megabpdec.model.flops import training_flops
 from megabpdec.objectives.batch import Capacity
-from megabpdec.parallel.world import World
-from megabpdec.training.run import prepare
+from megabpdec.training.setup import prepare
+from megabpdec.utils.resources import find_gpu
 from tests.models import model_with, rough_weights
 
 
 @pytest.mark.parametrize("settings", ["model.family=bert", "model.family=modern", "decoder.layers=0"])
 def test_needed_flops_are_those_that_pytorch_counts(trainings, settings):
-    run = prepare(load_config("tiny", [*trainings.settings, settings]), World())
+    run = prepare(load_config("tiny", [*trainings.settings, settings]), DistContext())
     rows = run.corpus.rows(np.arange(4))
     batch = run.objective(rows, Capacity())
     model = model_with(run.architecture, rough_weights(run.architecture), dropout=0.1)

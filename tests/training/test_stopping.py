@@ -42,7 +42,7 @@ def keep_signalling(*_):
 
 
 def test_signals_all_through_start_up(trainings):
-    run = trainings.run(ranks=2, before=at("megabpdec.parallel.world:join_world", keep_signalling, rank=1))
+    run = trainings.run(ranks=2, before=at("megabpdec.distributed.context:init_distributed", keep_signalling, rank=1))
     *before, last = run.outcome.check().stderr.strip().splitlines()
     assert last.startswith("Stopped at step 0")
     # PyTorch warns and tries again when a signal cuts into its first connection.

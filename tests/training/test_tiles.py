@@ -11,11 +11,11 @@ import torch
 import triton
 
 from megabpdec.config import load_config
+from megabpdec.distributed.context import DistContext
+from megabpdec.engine.hardware import TRITON, Kernel
 from megabpdec.errors import UserError
-from megabpdec.parallel.world import World
-from megabpdec.training import tile_cache
-from megabpdec.training.hardware import TRITON, Kernel
-from megabpdec.training.tiles import RECORD, with_tiles_of_run
+from megabpdec.training import attention_tiles as tile_cache
+from megabpdec.training.attention_tiles import RECORD, with_tiles_of_run
 from megabpdec_kernels.attention.check import KernelMismatch
 from megabpdec_kernels.attention.fused import tuning
 from megabpdec_kernels.attention.fused.tiles import Tiles, Tiling
@@ -30,13 +30,13 @@ class Machine:
     def __init__(self, folder):
         self.folder, self.gpu, self.winners, self.wrong = folder, "A", [FIRST, SECOND], None
 
-    def start(self, name="run", step=0, world=None, kernel=TRITON, precision="bf16", head_size=64, dropout=0.1):
+    def start(self, name="run", step=0, dist_ctx=None, kernel=TRITON, precision="bf16", head_size=64, dropout=0.1):
         run = SimpleNamespace(
             config=load_config("tiny", [f"run.dir={self.folder / name}", f"model.dropout={dropout}"]),
             architecture=SimpleNamespace(head_size=head_size),
             start=SimpleNamespace(progress=SimpleNamespace(step=step)),
         )
-        return with_tiles_of_run(Kernel(triton_attention, kernel), run, precision, world or World())
+        return with_tiles_of_run(Kernel(triton_attention, kernel), run, precision, dist_ctx or DistContext())
 
     def check(self, attend, *_):
         if self.wrong and attend is with_tiles(self.wrong):
@@ -93,18 +93,18 @@ def test_a_run_that_moves_keeps_tiles_for_each_kind_of_gpu(machine):
 def test_one_rank_of_each_kind_chooses_for_the_others(machine, monkeypatch):
     gpus, slots, barrier = ["A", "B", None, "A", "B"], {}, Barrier(5, timeout=60)
 
-    def exchange(world, value):
-        slots[world.rank] = value
+    def all_gather_object(dist_ctx, value):
+        slots[dist_ctx.rank] = value
         barrier.wait()
-        values = [slots[rank] for rank in range(world.size)]
+        values = [slots[rank] for rank in range(dist_ctx.world_size)]
         barrier.wait()
         return values
 
     def start(rank):
-        return machine.start(world=World(rank, len(gpus)), kernel=TRITON if gpus[rank] else "PyTorch")
+        return machine.start(dist_ctx=DistContext(rank, len(gpus)), kernel=TRITON if gpus[rank] else "PyTorch")
 
-    monkeypatch.setattr(World, "exchange", exchange)
-    monkeypatch.setattr(World, "device", property(lambda world: world.rank))
+    monkeypatch.setattr(DistContext, "all_gather_object", all_gather_object)
+    monkeypatch.setattr(DistContext, "device", property(lambda dist_ctx: dist_ctx.rank))
     monkeypatch.setattr(torch.cuda, "get_device_name", gpus.__getitem__)
     with_tiles(FIRST), with_tiles(SECOND)  # real ranks don't share a process in which to register operators
     with ThreadPoolExecutor(len(gpus)) as pool:

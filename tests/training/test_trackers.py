@@ -8,7 +8,7 @@ from threading import Event, Semaphore
 import pytest
 
 from megabpdec.config.loading import load_config
-from megabpdec.training import trackers
+from megabpdec.training import metrics as trackers
 
 
 def hide_wandb():

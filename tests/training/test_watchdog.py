@@ -8,16 +8,16 @@ from functools import partial
 
 import pytest
 
-from megabpdec.config.schema.run import RunConfig
-from megabpdec.training import verdicts
-from megabpdec.training.heartbeat import Beat, Identity
+from megabpdec.config.schema import RunConfig
+from megabpdec.distributed import watchdog as verdicts
+from megabpdec.distributed.watchdog import Beat, Identity
 from tests.jobs import Trained
 from tests.sabotage import STEP, WRITE, at, doze, each, send, sleep
 
 TIMEOUT = 3  # seconds
 IMPATIENT = f"run.timeout_minutes={TIMEOUT / 60}"
-MICRO_BATCH = "megabpdec.parallel.runner:Runner.forward"
-VALIDATION = "megabpdec.parallel.engine:Engine.evaluate"
+MICRO_BATCH = "megabpdec.distributed.pipeline:StageModule.forward"
+VALIDATION = "megabpdec.engine.engine:Engine.evaluate"
 
 
 def ended(trainings, folder, settings, ranks, before):
@@ -67,7 +67,7 @@ def test_a_stuck_rank_is_told_from_those_that_wait_for_it(trainings, tmp_path, t
 
 
 def test_patience_ends_too_and_also_for_a_lone_rank(trainings, tmp_path):
-    hang = at("megabpdec.training.checks:prepare", sleep(1000))
+    hang = at("megabpdec.training.preflight:prepare", sleep(1000))
     outcome = ended(trainings, tmp_path, f"{IMPATIENT} run.patience_minutes=0.03", 1, hang)
     assert "run.patience_minutes=0.03" in outcome.error()
 
@@ -84,7 +84,7 @@ def test_of_ranks_that_all_wait_in_our_code_the_odd_one_is_blamed():
 def test_slow_work_and_a_suspended_job_are_not_stuck(trainings, tmp_path):
     long, short = sleep(TIMEOUT), sleep(TIMEOUT / 4)  # the watchdog acts after 0.8 of it
     slowness = each(
-        at("megabpdec.training.checks:prepare", long, rank=0),
+        at("megabpdec.training.preflight:prepare", long, rank=0),
         at(STEP, long, rank=1),
         *(at(MICRO_BATCH, short, call, rank=1) for call in (5, 6, 7, 8)),  # all of step 2
         at(VALIDATION, long, rank=1),

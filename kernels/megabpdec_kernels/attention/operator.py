@@ -11,7 +11,7 @@ from megabpdec_kernels.dropout import Noise
 
 Gradients = tuple[Tensor, Tensor, Tensor]  # of the query, the key and the value
 
-# An operator takes no tuples, so a `Problem` travels flat, in the order that `_problem` reads.
+# An operator takes no tuples, so a `EncodedTask` travels flat, in the order that `_problem` reads.
 _PROBLEM = (
     "Tensor query, Tensor key, Tensor value, Tensor query_offsets, Tensor key_offsets, Tensor limits, "
     "Tensor? token_keys, Tensor? site_keys, "

@@ -1,1 +1,0 @@
-"""SLURM jobs that keep a run going until it is finished."""

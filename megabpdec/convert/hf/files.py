@@ -1,0 +1,99 @@
+"""The files of a Hugging Face model: safetensors or PyTorch's own, whole or in shards."""
+
+import fnmatch
+import logging
+import pickle
+import zipfile
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from megabpdec.convert.pretrained import CARD, HUB_NAME, Stored
+from megabpdec.errors import UserError, first_line
+from megabpdec.utils.files import read_json
+
+log = logging.getLogger(__name__)
+
+CONFIG_FILES = ("config.json", "tokenizer_config.json", "README.md", "LICEN[CS]E*", "NOTICE*", "COPYING*")
+MODULE_FILES = ("modules.json", "*sentence_*.json", "[0-9]*_*/config.json")  # of sentence-transformers
+TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
+WEIGHTS_FILES = {"model.safetensors": "model*.safetensors*", "pytorch_model.bin": "pytorch_model*.bin*"}  # best first
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / file).is_file() for file in TOKENIZER_FILES)
+
+
+def download(name: str) -> Path:
+    """The config, the card, the tokenizer and one kind of weights. Never code.
+
+    File by file, as `transformers` does: `snapshot_download` fails on some mirrors, and offline on a partial cache.
+    """
+    from huggingface_hub import hf_hub_download, list_repo_files, try_to_load_from_cache
+
+    try:
+        files = list_repo_files(name)
+        weights = [pattern for pattern in WEIGHTS_FILES.values() if fnmatch.filter(files, pattern)][:1]
+        modules = [*MODULE_FILES, *(f"[0-9]*_*/{file}" for file in WEIGHTS_FILES)]
+        for pattern in (*CONFIG_FILES, *TOKENIZER_FILES, *modules, *weights):
+            for file in fnmatch.filter(files, pattern):
+                hf_hub_download(name, file)
+        return Path(hf_hub_download(name, "config.json")).parent
+    except Exception as error:  # its HTTP client's errors share no base with its own
+        cause = first_line(error)
+    if not HUB_NAME.fullmatch(name) or not isinstance(config := try_to_load_from_cache(name, "config.json"), str):
+        raise UserError(f"{name} is not a folder, and can't be had from the Hub. ({cause})")
+    if not Path(config).with_name(CARD).is_file():
+        log.warning(
+            "The Hub can't be reached, and the cache has no card for %s. If it lacks the licence or the "
+            "sentence-transformers files too, the result will. To fetch them, run this once online. (%s)",
+            *(name, cause),
+        )
+    return Path(config).parent
+
+
+def list_tensors(folder: Path) -> dict[str, Stored]:
+    tensors: dict[str, Stored] = {}
+    for path in _weights_files(folder):
+        if not path.is_file():
+            raise UserError(f"{folder} lacks {path.name}, which its index names. Copy or download it again.")
+        tensors |= _list_safetensors(path) if path.suffix == ".safetensors" else _list_pickled(path)
+    return tensors
+
+
+def _weights_files(folder: Path) -> list[Path]:
+    for name in WEIGHTS_FILES:
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            return sorted({folder / Path(file).name for file in read_json(index).get("weight_map", {}).values()})
+    raise UserError(f"{folder} has no {' or '.join(WEIGHTS_FILES)}. Save the model with `save_pretrained`.")
+
+
+def _list_safetensors(path: Path) -> dict[str, Stored]:
+    def read(key: str) -> Tensor:
+        with safe_open(path, "pt", backend="pread") as file:  # a mapped tensor keeps a map of the whole file
+            return file.get_tensor(key)
+
+    try:
+        with safe_open(path, "pt", backend="pread") as file:
+            keys = file.keys()
+            return {key: Stored(tuple(file.get_slice(key).get_shape()), partial(read, key)) for key in keys}
+    except SafetensorError as error:
+        raise UserError(f"{path} is truncated or damaged ({error}). Copy or download it again.") from None
+
+
+def _list_pickled(path: Path) -> dict[str, Stored]:
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return {key: Stored(tuple(tensor.shape), tensor.detach) for key, tensor in tensors.items()}
+    except (pickle.UnpicklingError, AttributeError):
+        raise UserError(
+            f"{path} isn't plain weights, and no code in a model is ever run. "
+            "If you trust it, load it yourself and save it with `save_pretrained`."
+        ) from None
+    except Exception as error:  # a damaged pickle can raise anything
+        raise UserError(f"{path} is truncated or damaged ({error!r:.100}). Copy or download it again.") from None

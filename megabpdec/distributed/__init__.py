@@ -1,0 +1,1 @@
+"""Process groups, and tensor, sequence and pipeline parallelism."""

@@ -1,0 +1,1 @@
+"""A sharded model with its optimizer: ZeRO, mixed precision and memory."""

@@ -1,0 +1,154 @@
+"""The precision, attention kernel and compilation that a run uses here. Every choice comes with words for the log.
+
+How fast this device could go, and a trace of where a step's time went.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from megabpdec.config import Config
+from megabpdec.errors import UserError
+from megabpdec.model.layers import DTYPES
+from megabpdec.utils.files import atomic
+from megabpdec.utils.resources import find_gpu
+from megabpdec_kernels.attention import Attend
+from megabpdec_kernels.attention.check import KernelMismatch, check_attention
+from megabpdec_kernels.attention.cpu_attention import cpu_attention, kernel_for
+from megabpdec_kernels.attention.torch_attention import torch_attention
+from megabpdec_kernels.cpu_check import check_cpu_layers
+from megabpdec_kernels.fusion import fuse
+from megabpdec_kernels.instruction_sets import use_own_layers
+from megabpdec_kernels.linear import multiply_into
+
+log = logging.getLogger(__name__)
+
+
+TRITON = "Triton"  # the name of the kernel, when it is compiled for a GPU
+
+
+class Kernel(NamedTuple):
+    attend: Attend
+    name: str
+    error: float | None = None  # against the reference, on this device
+    tiles: str | None = None  # once they are chosen
+
+
+class Compilation(NamedTuple):
+    is_on: bool
+    name: str
+
+
+def choose_precision(requested: str, device: torch.device) -> str:
+    if requested != "auto":
+        return requested
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    # Without these instructions, bf16 is ten to a hundred times slower than fp32.
+    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+def choose_kernel(requested: str, device: torch.device, head_size: int, precision: str, dropout: float) -> Kernel:
+    """Our own kernels are used only once they have matched the reference on this device."""
+
+    def checked(attend: Attend, name: str) -> Kernel:
+        try:
+            if device.type == "cpu":
+                check_cpu_layers(DTYPES[precision])
+            error = check_attention(attend, head_size, DTYPES[precision], device, dropout)
+        except KernelMismatch as mismatch:
+            raise UserError(f"The {name} kernel is wrong here: {mismatch}. Set model.kernels=torch.") from None
+        return Kernel(attend, name, error)
+
+    use_own_layers(requested != "torch")
+    if requested == "torch":
+        return Kernel(torch_attention, "PyTorch")
+    if requested == "auto" and device.type == "cpu":
+        return checked(cpu_attention, f"C++ ({kernel_for(DTYPES[precision])})")
+    if device.type == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+    try:
+        from megabpdec_kernels.attention.fused.launch import INTERPRETED
+        from megabpdec_kernels.attention.triton_attention import triton_attention
+
+        return checked(triton_attention, f"{TRITON} (interpreted)" if INTERPRETED else TRITON)
+    except UserError:
+        raise
+    except Exception as failure:  # beyond our own refusals, Triton needs a C compiler and fails in many ways
+        obstacle = _cause(failure)
+    if requested == "triton":
+        raise UserError(f"model.kernels=triton can't be used: {obstacle}. Set model.kernels=auto.")
+    log.warning("Attention runs in PyTorch, which is slower than Triton. The cause: %s.", obstacle)
+    return Kernel(torch_attention, "PyTorch")
+
+
+def choose_compilation(config: Config, device: torch.device, kernel: Kernel) -> Compilation:
+    requested = config.train.compile
+    if requested is False or (requested == "auto" and device.type == "cpu"):
+        return Compilation(False, "none")
+    if not (obstacle := _against_compiling(config, device, kernel)):
+        return Compilation(True, "torch.compile, which makes the first step slow")
+    if requested is True:
+        raise UserError(f"train.compile=true can't be used: {obstacle}. Set train.compile=auto.")
+    return Compilation(False, f"none, because {obstacle}")
+
+
+def _against_compiling(config: Config, device: torch.device, kernel: Kernel) -> str | None:
+    if config.parallel.zero == 3:
+        return "ZeRO 3 gathers weights in the middle of a block"
+    if kernel.attend is torch_attention:
+        return "PyTorch's attention reads each sequence's length on the host"
+    try:
+        fuse(lambda values: values.sin() + 1)(torch.zeros(8, device=device))
+    except Exception as failure:  # it needs a C compiler and a cache that can be written
+        return _cause(failure)
+    return None
+
+
+def _cause(failure: Exception) -> str:
+    is_missing = isinstance(failure, ImportError) and (failure.name or "").startswith("triton")
+    return "Triton is not installed" if is_missing else " ".join(str(failure).split())[:300].rstrip(".")
+
+
+class Peak(NamedTuple):
+    flops: float  # each second
+    source: str
+
+
+def peak_of(device: torch.device, dtype: torch.dtype) -> Peak:
+    """What utilisation is a share of. Others quote it against the published rate, so that comes first."""
+    if device.type == "cuda" and dtype != torch.float32 and (gpu := find_gpu(torch.cuda.get_device_name(device))):
+        return Peak(gpu.tflops * 1e12, "published")
+    return Peak(matmul_rate(device, dtype, seconds=0.05), "measured")
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype, seconds: float = 1) -> float:
+    """The best FLOP/s of the model's product on squares, which grow while `seconds` leaves time for several."""
+    best, size, deadline = 0.0, 128, time.perf_counter() + seconds
+    while time.perf_counter() < deadline or not best:
+        matrix = torch.rand(size, size, dtype=dtype, device=device, generator=torch.Generator(device))
+        out = torch.zeros_like(matrix)
+        out[0, 0].item()  # waits for the device
+        began = time.perf_counter()
+        multiply_into(out, matrix, matrix.T)
+        out[0, 0].item()
+        taken = time.perf_counter() - began
+        best = max(best, 2 * size**3 / taken)
+        if taken < seconds / 80 and size < 8192:
+            size *= 2
+    return best
+
+
+@contextmanager
+def traced(path: Path) -> Iterator[None]:
+    with torch.profiler.profile(record_shapes=True) as profiler:
+        yield
+    with atomic(path) as draft:
+        profiler.export_chrome_trace(str(draft))
+    log.info("wrote the trace %s", path)

@@ -1,1 +1,0 @@
-"""Spreading a model over ranks."""

@@ -1,0 +1,439 @@
+"""What every reader yields, and how a record becomes a document or a counted skip.
+
+Streaming the values of a JSON array, or of indented objects one after another, with their line numbers.
+
+Reading one column of a CSV, TSV or Parquet file.
+
+Cutting a source of any format into numbered chunks of records: the unit of work, sharing and resuming.
+"""
+
+import csv
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, count, groupby, islice
+from typing import Any, NamedTuple, TextIO
+
+from megabpdec.errors import UserError
+from megabpdec.preprocess import Format, ReadOptions, Unit
+from megabpdec.preprocess.sources import BUFFER, UNDECODABLE, TextFile, TextStream, open_text, require_known
+
+MAX_RECORD = 128_000_000  # characters
+
+Document = str | list[str]  # a text, or its sentences
+
+
+class Skip(Exception):
+    """A record that gives no document. One with a `problem` is bad, and stops the job unless --skip-bad."""
+
+    def __init__(self, reason: str, problem: str = "") -> None:
+        self.reason = reason
+        self.problem = problem
+
+
+class JsonLine(NamedTuple):
+    """Parsed only when needed, so that a task passes quickly over the lines of other tasks."""
+
+    text: str
+
+
+class Record(NamedTuple):
+    line: int  # the row, in a Parquet file
+    size: int  # in characters, roughly
+    content: Any  # a Skip, a JsonLine, or a value as JSON has them
+
+
+def too_long() -> Skip:
+    return Skip("too long", f"the record is over the limit of {MAX_RECORD:,} characters. Split it up")
+
+
+def read_lines(text: TextIO) -> Iterator[Record]:
+    """Every line with its line break, or a Skip in its place."""
+    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD + 1), ""), start=1):
+        if len(line) > MAX_RECORD and not line.endswith("\n"):
+            yield Record(number, MAX_RECORD, too_long())
+            while line and not line.endswith("\n"):
+                line = text.readline(1 << 20)
+        else:  # files joined with `cat` keep their byte-order marks
+            yield Record(number, len(line), check_decoding(line) or line.removeprefix("\ufeff"))
+
+
+def check_decoding(text: str) -> Skip | None:
+    if "\0" in text:
+        problem = "it holds NUL bytes, so it is binary or UTF-16. For UTF-16, pass --encoding utf-16-le"
+        return Skip("invalid encoding", problem)
+    if UNDECODABLE in text:
+        problem = "it is not valid UTF-8, or not in the --encoding given. Name the right one (such as cp1252)"
+        return Skip("invalid encoding", problem)
+    return None
+
+
+def find_key(keys: Iterable[str], wanted: str) -> str | None:
+    """The wanted key, or the only one that differs from it just in letter case and outer spaces."""
+    if wanted in keys:
+        return wanted
+    alike = [key for key in keys if key.strip().casefold() == wanted.strip().casefold()]
+    return alike[0] if len(alike) == 1 else None
+
+
+def missing_key(keys: Iterable[str], wanted: str) -> str:
+    found = ", ".join(repr(key[:40]) for key in list(keys)[:30]) or "none"
+    return f"there is no {wanted!r}; found: {found}. Choose one with --json-key"
+
+
+def documents_in(
+    records: Iterable[Record], place: str, reading: ReadOptions, skipped: Counter[str]
+) -> Iterator[Document]:
+    """The records' documents. `place` is what a message puts before a record's number."""
+    for record in records:
+        try:
+            yield _document(record.content, reading.key)
+        except Skip as skip:
+            if skip.problem and not reading.skip_bad:
+                raise UserError(
+                    f"{place} {record.line}: {skip.problem}, or pass --skip-bad to skip and count it."
+                ) from None
+            skipped[skip.reason] += 1
+
+
+def _document(value: Any, key: str) -> Document:
+    if isinstance(value, Skip):
+        raise value
+    if isinstance(value, JsonLine):
+        value = _parse(value.text)
+    if isinstance(value, dict):
+        if (found := find_key(value, key)) is None:
+            raise Skip("missing key", missing_key(value, key))
+        value = value[found]
+    if value is None:
+        raise Skip("null")
+
+    texts = value if isinstance(value, list) else [value]
+    for text in texts:
+        if not isinstance(text, str):
+            raise Skip("not text", f"expected a string or a list of strings, not {repr(text)[:60]}. Correct it")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise Skip("invalid encoding", "the text holds half of a surrogate pair. Correct it") from None
+    if not any(text and not text.isspace() for text in texts):
+        raise Skip("empty")
+    return value
+
+
+def _parse(line: str) -> Any:
+    try:
+        return json.loads(line)
+    except json.JSONDecodeError as error:
+        problem = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
+    except (RecursionError, ValueError) as error:  # nested, or a number, beyond Python's limits
+        problem = str(error)
+    raise Skip("invalid JSON", f"the line is not one whole JSON value ({problem}). Correct it")
+
+
+VISIBLE = re.compile(r"\S")
+DECODER = json.JSONDecoder()
+
+
+def read_json_values(text: TextIO, place: str) -> Iterator[Record]:
+    window = _Window(text, place)
+    if not window.take("["):
+        while window.next_character():
+            yield window.value()
+    elif not window.take("]"):
+        yield window.value()
+        while window.take(","):
+            yield window.value()
+        if not window.take("]"):
+            raise window.invalid("Expecting ',' or ']'", window.start)
+    if window.next_character():
+        raise UserError(f"{place} {window.line}: more follows the array. For JSON Lines, pass --format jsonl.")
+
+
+class _Window:
+    """The part of the text that is in memory. `json` does the parsing; this only keeps it fed."""
+
+    def __init__(self, text: TextIO, place: str) -> None:
+        self.text, self.place = text, place
+        self.held = ""
+        self.start = 0  # of what is still unread in `held`
+        self.line = 1  # at `start`
+
+    def next_character(self) -> str:
+        """Move to the next visible character and return it, or "" at the end."""
+        while not (match := VISIBLE.search(self.held, self.start)):
+            self._advance(len(self.held))
+            if not self._grow():
+                return ""
+        self._advance(match.start())
+        return match.group()
+
+    def take(self, punctuation: str) -> bool:
+        found = self.next_character() == punctuation
+        self.start += found
+        return found
+
+    def value(self) -> Record:
+        self.next_character()
+        while True:
+            try:
+                value, end = DECODER.raw_decode(self.held, self.start)
+            except json.JSONDecodeError as error:
+                may_be_cut = error.msg.startswith("Unterminated") or self._near_end(error.pos)
+                if not (may_be_cut and self._grow()):
+                    raise self.invalid(error.msg.removesuffix(" at"), error.pos) from None
+            except (RecursionError, ValueError) as error:
+                raise self.invalid(str(error), self.start) from None
+            else:
+                if not self._near_end(end) or not self._grow():
+                    break
+        written = self.held[self.start : end]
+        record = Record(self.line, len(written), check_decoding(written) or value)
+        self._advance(end)
+        return record
+
+    def invalid(self, cause: str, position: int) -> UserError:
+        line = self.line + self.held.count("\n", self.start, position)
+        if any(mark in self.held[position : position + 2] for mark in ("\0", UNDECODABLE)):
+            cause = "binary data, or text that needs --encoding"
+        return UserError(f"{self.place} {line}: invalid or cut-off JSON ({cause}). Correct the file.")
+
+    def _near_end(self, position: int) -> bool:
+        """Whether a number, keyword or escape here may go on in the text that is not yet read."""
+        return position > len(self.held) - len("-Infinity")
+
+    def _advance(self, position: int) -> None:
+        self.line += self.held.count("\n", self.start, position)
+        self.start = position
+
+    def _grow(self) -> bool:
+        unread = len(self.held) - self.start
+        if unread > MAX_RECORD:
+            raise UserError(f"{self.place} {self.line}: {too_long().problem}.")
+        if more := self.text.read(min(max(BUFFER, unread), MAX_RECORD + 1 - unread)):
+            self.held, self.start = self.held[self.start :] + more, 0
+        return bool(more)
+
+
+SEPARATORS = ",;\t|"
+HEADER_WITHIN = 20  # lines
+CSV_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)+"')
+
+
+def read_table(text: TextIO, place: str, reading: ReadOptions, is_tsv: bool) -> Iterator[Record]:
+    csv.field_size_limit(MAX_RECORD)
+    lines = _lines(text, place)
+    top = list(islice(lines, HEADER_WITHIN))
+    if not "".join(top).strip():
+        return
+    header_line, separator, header = _find_header(top, place, reading.key, is_tsv)
+    for number, line in enumerate(top[: header_line - 1], start=1):
+        if line.strip(f"{separator} \n"):
+            yield Record(number, len(line), Skip("above the header"))
+
+    # In TSV a quote is an ordinary character: one that opens a sentence must not swallow the rows after it.
+    written = top[header_line - 1]
+    literal = is_tsv and separator == "\t" and '"' not in written
+    rows = csv.reader(
+        chain(top[header_line:], lines),
+        delimiter=separator,
+        quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
+        skipinitialspace=f"{separator} " in written,
+        strict=True,
+    )
+    column = header.index(find_key(header, reading.key) or "")
+    number = header_line + 1
+    try:
+        for row in rows:
+            if len(row) == len(header) or "".join(row).strip():
+                cell = _cell(row, column, len(header), doubt_quotes=literal and reading.format is None)
+                yield Record(number, sum(map(len, row)) + 1, cell)
+            number = header_line + rows.line_num + 1
+    except csv.Error as error:  # never skipped: there is no telling where the next row starts
+        raise UserError(f"{place} {number}: invalid CSV ({error}). Look for an unclosed quote.") from None
+
+
+def _lines(text: TextIO, place: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD + 1), ""), start=1):
+        if len(line) > MAX_RECORD:
+            raise UserError(f"{place} {number}: {too_long().problem}.")
+        yield line
+
+
+def header_candidates(lines: list[str], separators: str) -> list[tuple[int, str, list[str]]]:
+    """The number and the cells of each line that could be the header, under each separator."""
+    return [
+        (number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
+        for number, line in enumerate(lines[:HEADER_WITHIN], start=1)
+        for separator in separators
+        if line.strip()
+    ]
+
+
+def _find_header(top: list[str], place: str, key: str, is_tsv: bool) -> tuple[int, str, list[str]]:
+    """The first line that names the column. How it is separated tells how the rows are."""
+    separators = "\t" + SEPARATORS if is_tsv else SEPARATORS
+    candidates = header_candidates(top, separators)
+    for number, separator, names in candidates:
+        if (found := find_key(names, key)) is not None:
+            if names.count(found) > 1:
+                raise UserError(f"{place} {number}: several columns are named {found!r}. Rename the others.")
+            return number, separator, names
+    number, _, names = max(candidates[: len(separators)], key=lambda candidate: len(candidate[2]))
+    undecodable = check_decoding(top[number - 1])
+    raise UserError(f"{place} {number}: {undecodable.problem if undecodable else missing_key(names, key)}.")
+
+
+def _cell(row: list[str], column: int, width: int, doubt_quotes: bool) -> str | Skip:
+    if undecodable := check_decoding("".join(row)):
+        return undecodable
+    if len(row) != width:
+        problem = f"the row has {len(row)} fields where the header has {width}. Check its separators and quotes"
+        return Skip("wrong number of fields", problem)
+    if doubt_quotes and CSV_QUOTED.fullmatch(row[column]):
+        problem = "the text is quoted as in CSV. Pass --format csv to undo that or --format tsv to keep the quotes"
+        return Skip("ambiguous quotes", problem)
+    return row[column]
+
+
+class ParquetColumn:
+    def __init__(self, source: TextFile, key: str) -> None:
+        try:
+            import pyarrow.parquet
+        except ImportError:
+            raise UserError(f"Reading {source} needs pyarrow: pip install pyarrow.") from None
+        if source.size is None:
+            raise UserError(f"Parquet can't be read from a pipe. Save {source} to a file first.")
+        self.source, self.key, self.size = source, key, source.size
+        self.arrow: Any = pyarrow
+        self.share_read = 0.0
+
+    def position(self) -> int:
+        return int(self.share_read * self.size)
+
+    def __iter__(self) -> Iterator[Record]:
+        try:
+            with self.arrow.parquet.ParquetFile(self.source.name, buffer_size=BUFFER, pre_buffer=False) as file:
+                names, rows = file.schema_arrow.names, file.metadata.num_rows
+                if (column := find_key(names, self.key)) is None:
+                    raise UserError(f"{self.source}: {missing_key(names, self.key)}.")
+                batches = file.iter_batches(batch_size=128, columns=[column], use_threads=False)
+                cells = chain.from_iterable(batch.column(0) for batch in batches)
+                for number, cell in enumerate(cells, start=1):
+                    self.share_read = number / rows
+                    yield _parquet_record(number, cell)
+        except (self.arrow.ArrowException, OSError) as error:
+            raise UserError(f"{self.source} is not a whole Parquet file ({error}). Copy it again.") from None
+
+
+def _parquet_record(number: int, cell: Any) -> Record:
+    try:
+        value = cell.as_py()
+    except UnicodeDecodeError:
+        return Record(number, 1, Skip("invalid encoding", "the text is not valid UTF-8. Correct it"))
+    size = len(value if isinstance(value, str) else str(value)) + 1
+    return Record(number, size, too_long() if size > MAX_RECORD else value)
+
+
+CHUNK_SIZE = 1 << 17  # characters
+JSON_OPENING = re.compile(r'\s*(\[\s*)?\{\s*"')
+ARRAY_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+SEVERAL_LINES_OF_JSON = re.compile(r"\s*(\[|\{\s*\n)")
+
+
+@dataclass(frozen=True)
+class Chunk:
+    number: int  # within its source
+    start: int  # roughly where it lies in the file as stored, in bytes
+    end: int
+    size: int  # in characters
+    records: list[Record]
+    place: str  # what a message puts before a record's number
+    read_as: str  # the format, in words
+
+    def documents(self, reading: ReadOptions, skipped: Counter[str]) -> Iterator[Document]:
+        return documents_in(self.records, self.place, reading, skipped)
+
+
+def read_chunks(source: TextFile, reading: ReadOptions) -> Generator[Chunk, None, None]:
+    """The same chunks whenever, and by whichever task, the source is read."""
+    require_known(reading.encoding, "--encoding ")
+    if (reading.format or source.named_format) == "parquet":
+        column = ParquetColumn(source, reading.key)
+        yield from _chunks(column, column.position, f"{source}, row", "Parquet")
+        return
+    with open_text(source, reading.encoding) as stream:
+        place = f"{source}, line"
+        found, read_as = _read(stream, place, reading.format or source.named_format, reading)
+        yield from _chunks(found, stream.position, place, read_as)
+
+
+def _read(stream: TextStream, place: str, format: Format | None, reading: ReadOptions) -> tuple[Iterator[Record], str]:
+    if format is None and reading.documents is None and JSON_OPENING.match(stream.opening):
+        format = "json"
+    if format == "jsonl" and reading.format is None and ARRAY_OF_OBJECTS.match(stream.opening):
+        format = "json"
+    if format in ("csv", "tsv"):
+        return read_table(stream.text, place, reading, is_tsv=format == "tsv"), format.upper()
+    if format == "json" and SEVERAL_LINES_OF_JSON.match(stream.opening):
+        return read_json_values(stream.text, place), "JSON"
+    if format in ("json", "jsonl"):  # JSON Lines is often named .json
+        return _json_lines(read_lines(stream.text)), "JSON Lines"
+    unit = reading.documents or "line"
+    assumed = "" if reading.documents else " (assumed; see --documents)"
+    return _plain_text(read_lines(stream.text), unit), f"plain text, a document per {unit}{assumed}"
+
+
+def _json_lines(lines: Iterator[Record]) -> Iterator[Record]:
+    for line in lines:
+        if isinstance(line.content, Skip):
+            yield line
+        elif not _is_blank(line):
+            yield Record(line.line, line.size, JsonLine(line.content))
+
+
+def _plain_text(lines: Iterator[Record], unit: Unit) -> Iterator[Record]:
+    if unit == "line":
+        for line in lines:
+            yield (line if isinstance(line.content, Skip) else Record(line.line, line.size, line.content.rstrip("\n")))
+    elif unit == "block":
+        yield from (_join(block) for blank, block in groupby(lines, _is_blank) if not blank)
+    else:
+        yield _join(lines)
+
+
+def _is_blank(line: Record) -> bool:
+    return isinstance(line.content, str) and (not line.content or line.content.isspace())
+
+
+def _join(lines: Iterable[Record]) -> Record:
+    """The lines as one record, which is bad if any of them is."""
+    texts: list[str] = []
+    first, size = 1, 0
+    for line in lines:
+        first = first if texts else line.line
+        size += line.size
+        if isinstance(line.content, Skip):
+            return line
+        if size > MAX_RECORD:
+            return Record(first, size, too_long())
+        texts.append(line.content)
+    return Record(first, size, "".join(texts).strip("\n"))
+
+
+def _chunks(found: Iterable[Record], position: Callable[[], int], place: str, read_as: str) -> Iterator[Chunk]:
+    remaining, start = iter(found), 0
+    for number in count():
+        batch, size = [], 0
+        for record in remaining:
+            batch.append(record)
+            size += record.size
+            if size >= CHUNK_SIZE:
+                break
+        if not batch:
+            return
+        end = position()
+        yield Chunk(number, start, end, size, batch, place, read_as)
+        start = end

@@ -1,0 +1,202 @@
+"""What a job asks of SLURM.
+
+A job's script: a head written for one run, then the fixed part of `launchers/sbatch.sh`.
+"""
+
+import os
+import re
+import shlex
+import sys
+import unicodedata
+from importlib import resources
+from pathlib import Path
+from typing import Annotated
+
+from huggingface_hub.constants import HF_HUB_CACHE
+from pydantic import BeforeValidator, Field
+
+from megabpdec import __version__
+from megabpdec.config import Config
+from megabpdec.config.loading import as_overrides
+from megabpdec.config.schema import NonNegativeInt, PositiveInt, Section
+from megabpdec.errors import UserError
+
+LOG = "slurm.log"
+WARNING_SECONDS = 300
+EARLY_SECONDS = 30  # SLURM looks at limits this often, and warns at the last look that is still in time
+# A restart needs these as they are, and the ranks were checked against the layout.
+OWN_OPTIONS = {
+    "--nodes": "--nodes",
+    "--ntasks": "--tasks-per-node",
+    "--ntasks-per-node": "--tasks-per-node",
+    "--time": "--time",
+    "--signal": "--warning",
+    "--array": "--chain",
+    "--no-requeue": "--chain",
+}
+MEMORY_OPTIONS = ("--mem", "--mem-per-cpu", "--mem-per-gpu")  # SLURM takes only one
+NO_MEMORY = "--mem="  # for sites that refuse all three
+
+Lines = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+class Request(Section):
+    """The options of `megabpdec slurm`."""
+
+    nodes: PositiveInt = 1
+    gpus_per_node: str | None = None
+    tasks_per_node: PositiveInt | None = None
+    cpus_per_task: PositiveInt | None = None
+    partition: str | None = None
+    account: str | None = None
+    name: str | None = None
+    time: str | None = None
+    warning: Annotated[int, Field(ge=1, le=65535)] | None = None
+    max_restarts: NonNegativeInt = 3
+    chain: PositiveInt | None = None
+    setup: Lines = Field(default=[])
+    wrapper: str = ""
+    python: str | None = None
+    node_disk: Path = Path("/tmp")
+    sbatch: Lines = Field(default=[])
+
+    @property
+    def program(self) -> list[str]:
+        try:
+            return [*shlex.split(self.wrapper), self.python or sys.executable, "-m", "megabpdec"]
+        except ValueError as error:
+            raise UserError(f"--wrapper can't be split into words: {str(error).lower()}.") from None
+
+    @property
+    def ranks_per_node(self) -> int:
+        if self.gpus_per_node is None:
+            return self.tasks_per_node or 1
+        if not (found := re.fullmatch(r"(?:[\w.-]+:)?([1-9]\d{0,2})", self.gpus_per_node, re.ASCII)):
+            raise UserError("--gpus-per-node takes a number from 1, or a type and a number, such as h100:8.")
+        if self.tasks_per_node not in (None, int(found[1])):
+            raise UserError("Each GPU gets one task, so leave out --tasks-per-node.")
+        return int(found[1])
+
+    def options(self, folder: Path, memory_gib: int) -> list[str]:
+        """For sbatch, before any quoting."""
+        user_chose_memory = any(option.partition("=")[0] in MEMORY_OPTIONS for option in self.sbatch)
+        named = {
+            "job-name": self.name or folder.name,
+            "partition": self.partition,
+            "account": self.account,
+            "nodes": self.nodes,
+            "ntasks-per-node": self.ranks_per_node,
+            "gpus-per-node": self.gpus_per_node,
+            "cpus-per-task": self.cpus_per_task or (4 if self.gpus_per_node else None),
+            "mem": None if user_chose_memory else f"{memory_gib}G",
+            "time": self.time,
+            "signal": f"B:USR1@{self._warning_seconds()}",
+            "array": self.chain and f"1-{self.chain}%1",
+            "chdir": Path.cwd(),
+            "output": _literal_pattern(str(folder / LOG)),
+            "open-mode": "append",
+        }
+        own = [f"--{name}={value}" for name, value in named.items() if value]
+        users = [_checked_option(option) for option in self.sbatch if option != NO_MEMORY]
+        return [*own, "--no-requeue" if self.chain else "--requeue", *users]
+
+    def _warning_seconds(self) -> int:
+        if self.time is None:
+            return self.warning or WARNING_SECONDS
+        limit = seconds_in(self.time)
+        if self.warning and self.warning + EARLY_SECONDS >= limit:
+            raise UserError(
+                f"--warning {self.warning} can be the whole of --time, {limit} seconds, since SLURM warns up to "
+                f"{EARLY_SECONDS} seconds early. Give fewer than {limit - EARLY_SECONDS}."
+            )
+        return self.warning or min(WARNING_SECONDS, limit // 4)
+
+
+def seconds_in(time: str) -> int:
+    """As sbatch reads it, and rounded up to a minute as SLURM does."""
+    if found := re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,7}(?::\d{1,7}){0,2})", time, re.ASCII):
+        parts = list(map(int, found[2].split(":")))
+        units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
+        seconds = 86400 * int(found[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+        if seconds:
+            return -(-seconds // 60) * 60
+    raise UserError(f"--time can't be {shlex.quote(time)}. Write minutes, HH:MM:SS or DAYS-HH, such as 12:00:00.")
+
+
+def _literal_pattern(path: str) -> str:
+    """SLURM expands % in a log's name, unless the name holds a backslash."""
+    return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
+
+
+def _checked_option(option: str) -> str:
+    if not re.fullmatch(r"--[a-z][a-z-]*(=.*)?", option, re.DOTALL):
+        raise UserError(f"--sbatch takes one long option at a time, such as --sbatch=--mem=0, and not {option!r}.")
+    if ours := OWN_OPTIONS.get(option.partition("=")[0]):
+        raise UserError(f"Use {ours} instead of --sbatch={option.partition('=')[0]}.")
+    return option
+
+
+OPENING = "#!/bin/bash\n# Written by MegaBPDec"
+RULE = "\n# -----"
+SAVE_MINUTES = 30  # a node that fails gives no warning, and steps can be any length
+
+
+def _head(options: list[str], request: Request) -> list[str]:
+    return [
+        f"{OPENING} {__version__}. Submit it with sbatch, and end it with scancel.",
+        "# shellcheck disable=SC2016",
+        *(f"#SBATCH {_for_sbatch(option)}" for option in options),
+        "set -e",
+        *request.setup,
+        "",
+        "# Whatever this run needs from the Hub has been downloaded.",
+        f"export HF_HUB_OFFLINE=1 HF_HUB_CACHE={_for_bash(str(Path(HF_HUB_CACHE).absolute()))}",
+        "",
+    ]
+
+
+def write_command_script(arguments: list[str], options: list[str], request: Request) -> str:
+    """A job that runs one of our commands, once."""
+    words = map(_for_bash, [*request.program, *arguments])
+    srun = 'exec srun --export=ALL --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}"'
+    return "\n".join([*_head(options, request), f"{srun} {' '.join(words)}\n"])
+
+
+def write_script(config: Config, request: Request, memory_gib: int) -> str:
+    config = config.updated("checkpoint", minutes=config.checkpoint.minutes or SAVE_MINUTES)
+    options = request.options(Path(config.run.dir), memory_gib)
+    template = resources.files("megabpdec.launchers").joinpath("sbatch.sh").read_text(encoding="utf-8")
+    lines = [
+        *_head(options, request),
+        f"run={_for_bash(config.run.dir)}",
+        f"max_restarts={request.max_restarts}",
+        f"node_disk={_for_bash(str(request.node_disk.absolute()))}",
+        f"program=({' '.join(map(_for_bash, request.program))})",
+        "# An empty config, then each setting that isn't a default, so that editing your files can't change this job.",
+        "train=(",
+        f'    "${{program[@]}}" train {os.devnull}',
+        *(f"    {_for_bash(override)}" for override in as_overrides(config)),
+        '    "run.dir=$run"',
+        ")",
+        template[template.index(RULE) :],
+    ]
+    return "\n".join(lines)
+
+
+def _for_bash(text: str) -> str:
+    return shlex.quote(_one_line(text))
+
+
+def _for_sbatch(option: str) -> str:
+    """sbatch has its own quoting, in which a backslash always escapes."""
+    if shlex.quote(_one_line(option)) == option:
+        return option
+    name, _, value = option.partition("=")
+    escaped = re.sub(r'["\\]', r"\\\g<0>", value)
+    return f'{name}="{escaped}"'
+
+
+def _one_line(text: str) -> str:
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
+        raise UserError(f"{text!r} can't go in a job's script. Use a name in UTF-8, with no control characters.")
+    return text

@@ -1,1 +1,0 @@
-"""From users' text files to tokenizers and token datasets."""

@@ -1,0 +1,176 @@
+"""Files and folders that appear whole or not at all.
+
+The stamp on each JSON file that a later release must be able to read. docs/formats.md lists them.
+
+One job at a time in a folder. A dead job never blocks the next for long.
+"""
+
+import fcntl
+import hashlib
+import json
+import logging
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from filelock import LeaseCompromise, SoftFileLease, Timeout
+
+from megabpdec.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def sync(path: Path) -> None:
+    """Force a file, or a folder's list of entries, onto the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def publish(draft: Path, final: Path) -> None:
+    """Rename a finished file or folder into place, so that it survives a power cut."""
+    for path in [*draft.rglob("*"), draft]:
+        sync(path)
+    draft.replace(final)
+    sync(final.parent)
+
+
+@contextmanager
+def atomic(final: Path) -> Iterator[Path]:
+    """Yield a path for a file or folder that becomes `final` if the block succeeds."""
+    final = final.resolve()
+    final.parent.mkdir(parents=True, exist_ok=True)
+    draft = final.with_name(f".{final.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield draft
+        publish(draft, final)
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        draft.unlink(missing_ok=True)
+
+
+def require_vacant(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} already exists and is never overwritten. Choose another --output, or remove it.")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}).") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} should hold a JSON object.")
+    return value
+
+
+def write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def require_replaceable(path: Path, opening: str, otherwise: str) -> None:
+    """Only a file that is empty, or that opens as we would write it."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(opening)) in (opening.encode(), b""):
+                return
+    if path.exists():
+        raise UserError(f"{path} exists, and {otherwise}. Choose another --output, or remove it.")
+
+
+def make_readable(path: Path) -> None:
+    """As its folder is. safetensors makes its files private, whatever the umask."""
+    path.chmod(path.parent.stat().st_mode & 0o666)
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def cache_folder() -> Path:
+    """The user's, for what can be made again. Unlike `Path.expanduser`, this doesn't fail without a home."""
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "megabpdec")  # noqa: PTH111
+
+
+class VersionedJson(NamedTuple):
+    kind: str
+    version: int
+    migrations: tuple[Callable[[dict[str, Any]], dict[str, Any]], ...] = ()  # from version 1 to 2, from 2 to 3, ...
+
+    @property
+    def name(self) -> str:
+        return f"megabpdec-{self.kind}"
+
+    def stamp(self, content: Mapping[str, Any]) -> dict[str, Any]:
+        return {"format": self.name, "version": self.version, **content}
+
+    def write(self, path: Path, content: Mapping[str, Any]) -> None:
+        with atomic(path) as draft:
+            write_json(draft, self.stamp(content))
+
+    def read(self, path: Path) -> dict[str, Any]:
+        """Without the stamp, and as the current version has it."""
+        content = read_json(path)
+        if content.pop("format", None) != self.name:
+            raise UserError(f"{path} is not a {self.name} file. Restore it, or remove it.")
+        if (version := content.pop("version", None)) not in range(1, self.version + 1):
+            raise UserError(f"{path} has format version {version}. Upgrade megabpdec to read it.")
+        for migrate in self.migrations[int(version) - 1 :]:
+            content = migrate(content)
+        return content
+
+
+LEASE_SECONDS = 20  # every release must use the same, or the library refuses to compare their leases
+
+
+def take_lock(path: Path, if_busy: str, seconds: float = 0) -> ExitStack:
+    """It is held until the result is closed.
+
+    The system's lock answers at once, but some disks have none, and Lustre's `localflock` and NFS's `nolock` keep it
+    to one machine without saying so. So the holder also renews a lease, in a file beside it.
+    """
+    with ExitStack() as held:
+        _flock(held.enter_context(path.open("a")), if_busy, seconds)
+        lease = SoftFileLease(
+            f"{path}.lease",
+            lease_duration=LEASE_SECONDS,
+            heartbeat_interval=LEASE_SECONDS / 10,
+            on_compromise=_quit,
+            thread_local=False,
+        )
+        try:
+            held.enter_context(lease.acquire(timeout=1.1 * LEASE_SECONDS, poll_interval=0.2))
+        except Timeout:
+            raise UserError(if_busy) from None
+        return held.pop_all()
+
+
+def _flock(file: TextIO, if_busy: str, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                raise UserError(if_busy) from None
+        except OSError:  # this disk has no locks, which leaves the lease
+            return None
+        time.sleep(0.5)
+
+
+def _quit(lost: LeaseCompromise) -> None:
+    """From the lease's thread, and at once: whatever this job wrote next would be in the other's way."""
+    if lost.reason == "owner-changed":
+        log.error(
+            "Another job took over %s while this one was suspended, so this one ends.", Path(lost.lock_file).parent
+        )
+        os._exit(1)
