@@ -52,7 +52,7 @@ test-slow: install install-transformers4
 
 test-cuda: install install-cuda
 	CUDA_VISIBLE_DEVICES=0,1,2,3,4,5,6,7 tests/cuda/with_cuda.sh pytest --numprocesses 2 --dist loadgroup tests/cuda
-	CUDA_VISIBLE_DEVICES= tests/cuda/with_cuda.sh pytest --numprocesses 2 -m '' tests/parallel/test_compiled.py
+	CUDA_VISIBLE_DEVICES= tests/cuda/with_cuda.sh pytest --numprocesses 2 -m '' tests/distributed/test_compiled.py
 
 # Installs nothing, since a GPU node may be offline: it uses .venv if there is one, or else your own environment.
 gpu-check:

@@ -14,6 +14,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -51,6 +52,7 @@ TOY = {
     "optimizer.warmup": 2,
     "optimizer.clip": 0.1,
 }
+TENSOR_2, PIPELINE_2, SEQUENCE = "parallel.tensor=2", "parallel.pipeline=2", "parallel.sequence=true"
 TIMINGS = ("tokens_per_s", "tflops", "mfu", "data_wait")
 
 
@@ -203,3 +205,22 @@ def assert_identical(run, unbroken):
     assert run.results == unbroken.results
     for kind in ("weights", "exp_avg", "exp_avg_sq"):
         torch.testing.assert_close(run.tensors(kind), unbroken.tensors(kind), rtol=0, atol=0)
+
+
+def assert_same_run(run, alone):
+    assert run.column("step") == alone.column("step")
+    assert run.column("tokens") == alone.column("tokens")
+    assert run.column("loss") == pytest.approx(alone.column("loss"), rel=1e-5)
+    assert run.column("grad_norm") == pytest.approx(alone.column("grad_norm"), rel=1e-4)
+    for name in (
+        name for name, last in alone.metrics[-1].items() if last is not None and name.startswith(("valid_", "loss_"))
+    ):
+        assert run.column(name) == pytest.approx(alone.column(name), rel=1e-5)
+    torch.testing.assert_close(run.tensors(), alone.tensors(), rtol=0, atol=1e-4)
+    torch.testing.assert_close(run.tensors("exp_avg"), alone.tensors("exp_avg"), rtol=1e-3, atol=1e-7)
+
+
+def allow_fp16():
+    from deepspeed import get_accelerator
+
+    get_accelerator().is_fp16_supported = lambda: True

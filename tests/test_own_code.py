@@ -14,10 +14,9 @@ import torch.nn.functional as F
 import megabpdec
 from megabpdec.objectives.batch import NO_LABEL
 from megabpdec.training.preview import sequences_of
-from tests.jobs import assert_identical, command
+from tests.jobs import PIPELINE_2, SEQUENCE, TENSOR_2, assert_identical, assert_same_run, command
 from tests.model.dense import Dense
 from tests.objectives.cases import CASES, prepared, words
-from tests.parallel.test_layouts import PIPELINE_2, SEQUENCE, TENSOR_2, assert_same_run
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 OWN = "objective.kind=rare_tokens:mask_rare_tokens decoder.kind=gated_attention:GatedAttention"

@@ -21,7 +21,7 @@ def report_lines(report: dict[str, Any]) -> Iterator[str]:
     yield f"\nFAILED: {', '.join(failed)}." if failed else "\nNothing of ours failed."
 
 
-def _table(rows: list[Row]) -> Iterator[str]:
+def _table(rows: list[Row]) -> list[str]:
     """What is too long for a cell is left to the JSON, and the status is left out while it has nothing to say."""
     unshown = {"cause", "curves", "command"} | ({"status"} if all(row["status"] == "ok" for row in rows) else set())
     keys = dict.fromkeys(key for row in rows for key in row if key not in unshown)

@@ -17,13 +17,13 @@ import time
 import traceback
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import psutil
 import torch.distributed as dist
@@ -251,9 +251,6 @@ def _listed(ranks: list[int]) -> str:
     return ", ".join(map(str, ranks[:MOST_NAMED])) + (f" and {more} more" if more > 0 else "")
 
 
-if TYPE_CHECKING:
-    from megabpdec.engine.engine import Engine
-
 LONGEST_BEAT = 1.0  # seconds
 SECONDS_TO_REPORT = 5
 FAILED_NODES = "MEGABPDEC_FAILED_NODES"  # a file in which a SLURM job looks for the node to avoid
@@ -277,9 +274,9 @@ class Watchdog:
         self._outlast_pytorch()
         self._thread.start()
 
-    def follow(self, engine: "Engine") -> None:
+    def follow(self, before_each_micro_batch: Callable[[Callable[[], None]], None]) -> None:
         """Count each micro-batch as progress, since a step of many can take any time."""
-        engine.before_each_micro_batch(self._note_progress)
+        before_each_micro_batch(self._note_progress)
         self._outlast_pytorch()
 
     def step_taken(self) -> None:

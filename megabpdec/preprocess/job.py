@@ -256,13 +256,13 @@ def join_ranks() -> "Ranks | None":
 
 
 class Ranks:
-    def __init__(self, dist_ctx: Any) -> None:
-        self.dist_ctx = dist_ctx
-        self.is_first = dist_ctx.rank == 0
+    def __init__(self, comm: Any) -> None:
+        self.comm = comm
+        self.is_first = comm.rank == 0
 
     def cores_each(self) -> int:
         host, mine = socket.gethostname(), available_cores()
-        return fair_share(mine, [cores for other, cores in self.dist_ctx.allgather((host, mine)) if other == host])
+        return fair_share(mine, [cores for other, cores in self.comm.allgather((host, mine)) if other == host])
 
     @contextmanager
     def sync_errors(self) -> Iterator[None]:
@@ -274,23 +274,23 @@ class Ranks:
             pass
         except Exception as error:
             failure = error
-            for rank in range(self.dist_ctx.world_size):
-                self.dist_ctx.isend(None, dest=rank).Free()
-        failed = self.dist_ctx.allgather(failure is not None)
+            for rank in range(self.comm.size):
+                self.comm.isend(None, dest=rank).Free()
+        failed = self.comm.allgather(failure is not None)
         for _ in range(sum(failed)):
-            self.dist_ctx.recv()
-        if failure is not None and failed.index(True) == self.dist_ctx.rank:
+            self.comm.recv()
+        if failure is not None and failed.index(True) == self.comm.rank:
             raise failure
         if any(failed):
             raise SystemExit(1)
 
     def stop_if_another_failed(self) -> None:
-        if self.dist_ctx.iprobe():
+        if self.comm.iprobe():
             raise _AnotherRankFailed
 
     def preprocess(self, job: Job, prefix: Path, overwrite: bool) -> Tally | None:
         """The first rank gets the counts."""
-        shard = Shard(self.dist_ctx.rank, self.dist_ctx.world_size)
+        shard = Shard(self.comm.rank, self.comm.size)
         folder = prefix.with_name(f".{prefix.name}.ranks")
         with self.sync_errors():
             job.require_free(prefix, overwrite)

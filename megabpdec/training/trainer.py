@@ -258,7 +258,7 @@ def train(config: Config, dist_ctx: DistContext, requests: StopSignals, watchdog
         kernel = with_tiles_of_run(kernel, run, precision, dist_ctx)
         with explain_exhaustion(config, dist_ctx, building=run.architecture):
             trainer = Trainer(run, dist_ctx, precision, kernel)
-        watchdog.follow(trainer.engine)
+        watchdog.follow(trainer.engine.before_each_micro_batch)
         if reason := reason_in(_share(dist_ctx, requests.poll())()):  # the first step can be long, too
             return _end(config, dist_ctx, done, reason)
         with dist_ctx.sync_errors():

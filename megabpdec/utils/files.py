@@ -1,24 +1,18 @@
-"""Files and folders that appear whole or not at all.
+"""Safe use of files: atomic writes, versioned JSON, and locks that keep a folder to one job."""
 
-The stamp on each JSON file that a later release must be able to read. docs/formats.md lists them.
-
-One job at a time in a folder. A dead job never blocks the next for long.
-"""
-
-import fcntl
+import errno
 import hashlib
 import json
 import logging
 import os
 import shutil
-import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
-from filelock import LeaseCompromise, SoftFileLease, Timeout
+from filelock import FileLock, LeaseCompromise, SoftFileLease, Timeout
 
 from megabpdec.errors import UserError
 
@@ -130,41 +124,34 @@ class VersionedJson(NamedTuple):
 
 
 LEASE_SECONDS = 20  # every release must use the same, or the library refuses to compare their leases
+NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)  # from a file system without `flock`
 
 
 def take_lock(path: Path, if_busy: str, seconds: float = 0) -> ExitStack:
-    """It is held until the result is closed.
+    """Lock `path` until the result is closed. If another job holds it for `seconds`, raise the error `if_busy`.
 
-    The system's lock answers at once, but some disks have none, and Lustre's `localflock` and NFS's `nolock` keep it
-    to one machine without saying so. So the holder also renews a lease, in a file beside it.
+    `flock` answers at once, but some file systems lack it, and Lustre's `localflock` and NFS's `nolock` keep it to
+    one machine without saying so. So the holder also renews a lease in a second file, which expires if the job dies.
     """
+    flock = FileLock(path, timeout=seconds, thread_local=False, preserve_lock_file=True)
+    lease = SoftFileLease(
+        f"{path}.lease",
+        lease_duration=LEASE_SECONDS,
+        heartbeat_interval=LEASE_SECONDS / 10,
+        on_compromise=_quit,
+        thread_local=False,
+    )
     with ExitStack() as held:
-        _flock(held.enter_context(path.open("a")), if_busy, seconds)
-        lease = SoftFileLease(
-            f"{path}.lease",
-            lease_duration=LEASE_SECONDS,
-            heartbeat_interval=LEASE_SECONDS / 10,
-            on_compromise=_quit,
-            thread_local=False,
-        )
         try:
+            try:
+                held.enter_context(flock)
+            except OSError as error:
+                if error.errno not in NO_FLOCK:
+                    raise
             held.enter_context(lease.acquire(timeout=1.1 * LEASE_SECONDS, poll_interval=0.2))
         except Timeout:
             raise UserError(if_busy) from None
         return held.pop_all()
-
-
-def _flock(file: TextIO, if_busy: str, seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if time.monotonic() >= deadline:
-                raise UserError(if_busy) from None
-        except OSError:  # this disk has no locks, which leaves the lease
-            return None
-        time.sleep(0.5)
 
 
 def _quit(lost: LeaseCompromise) -> None:

@@ -1,17 +1,16 @@
-"""Where a command's messages go: standard error, and later a run's log file too.
-
-How far a long job has come, as a plain line in the log now and then.
-
-Tables that read well both in a terminal and in a document.
-"""
+"""What a person sees: log messages, progress bars and tables. Messages and bars go to standard error."""
 
 import logging
+import math
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+from tabulate import tabulate
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +76,7 @@ def append_error(path: Path, message: str) -> None:
 SECONDS_BETWEEN_LINES = 10
 
 
-class Pace:
+class Pace:  # TEMP-SHIM: use ProgressBar
     def __init__(self, unit: str, total: float | None) -> None:
         self.unit, self.total = unit, total
         self.last_line = time.monotonic()
@@ -95,11 +94,46 @@ class Pace:
         log.info("%s", line)
 
 
-def table_lines(head: Sequence[str], body: Iterable[Sequence[object]]) -> Iterator[str]:
+class ProgressBar:
+    """A bar in a terminal. The same line is logged now and then, for log files and batch jobs."""
+
+    def __init__(self, label: str, total: float | None, unit: str, done: float = 0, visible: bool = True) -> None:
+        """`done` is where a resumed job starts. `total` is None if it isn't known."""
+        from rich.console import Console  # here, so that --help needn't import it
+        from rich.progress import BarColumn, Progress, TextColumn
+
+        self._label, self._unit, self._visible = label, unit, visible
+        console, line = Console(stderr=True), TextColumn("{task.description}", markup=False)
+        self._bar = Progress(BarColumn(), line, console=console, transient=True)
+        self._bar.disable = not (visible and console.is_terminal)
+        self._bar.speed_estimate_period = math.inf  # rich then averages the last 1,000 updates, however slow they are
+        self._task = self._bar.add_task(label, total=total, completed=int(done))
+        self._next_line = time.monotonic() + SECONDS_BETWEEN_LINES
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def update(self, done: float, detail: str = "", log_now: bool = False) -> None:
+        self._bar.update(self._task, completed=done)
+        task = self._bar.tasks[0]
+        count = f"{done:,.0f} of {task.total:,.0f}" if task.total else f"{done:,.0f}"
+        left = f"{timedelta(seconds=task.time_remaining)} left" if task.time_remaining else ""
+        line = ", ".join(filter(None, [f"{self._label}: {count} {self._unit}", detail, left]))
+        self._bar.update(self._task, description=line)
+        if self._visible and (log_now or time.monotonic() >= self._next_line):
+            self._next_line = time.monotonic() + SECONDS_BETWEEN_LINES
+            log.info("%s", line, extra={"is_on_screen": not self._bar.disable})
+
+
+def table_lines(head: Sequence[str], body: Iterable[Sequence[object]]) -> list[str]:
+    """A Markdown table, padded so that it also reads in a terminal."""
     rows = [list(map(str, row)) for row in body]
-    widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
-    for line in (head, ["-" * width for width in widths], *rows):
-        yield "| " + " | ".join(map(str.ljust, line, widths)) + " |"
+    return tabulate(rows, head, tablefmt="github", disable_numparse=True).splitlines()
 
 
 def in_units(value: float) -> str:

@@ -9,8 +9,7 @@ import torch
 
 from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.preprocess.writer import write_dataset
-from tests.jobs import assert_identical, command
-from tests.parallel.test_layouts import PIPELINE_2, SEQUENCE, TENSOR_2, allow_fp16
+from tests.jobs import PIPELINE_2, SEQUENCE, TENSOR_2, allow_fp16, assert_identical, command
 
 
 @pytest.fixture(scope="module")

@@ -15,9 +15,8 @@ from megabpdec.objectives.batch import Capacity
 from megabpdec.objectives.preview import written_order
 from megabpdec.training.setup import prepare
 from tests.data.test_rows import write_by_hand
-from tests.jobs import command, overrides
+from tests.jobs import assert_same_run, command, overrides
 from tests.objectives.rows import UNITS, as_rows, objective, vocabulary
-from tests.parallel.test_layouts import assert_same_run
 
 HUNDREDS = as_rows(np.full((3, 100), 10))
 

@@ -1,3 +1,4 @@
+import errno
 import fcntl
 import os
 import shutil
@@ -55,6 +56,17 @@ def test_a_lock_that_each_machine_keeps_to_itself_still_keeps_a_second_job_out(t
         pass
     with claim_folder(tmp_path, DistContext()):
         assert (tmp_path / f"{LOCK}.lease").exists()
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_flock_still_keeps_a_second_job_out(tmp_path, monkeypatch, number):
+    def refuse(*_):
+        raise OSError(number, "no locks here")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 0.2)
+    with locks.take_lock(tmp_path / LOCK, "busy"), pytest.raises(UserError, match="busy"):
+        locks.take_lock(tmp_path / LOCK, "busy")
 
 
 def files_in(folder):

@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
+from tests.jobs import assert_same_run
 from tests.objectives.cases import CASES
-from tests.parallel.test_layouts import assert_same_run
 
 
 def forbid_compiling_after_warm_up():

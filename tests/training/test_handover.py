@@ -12,8 +12,8 @@ from megabpdec.distributed.context import DistContext
 from megabpdec.objectives.batch import NO_LABEL, Capacity
 from megabpdec.objectives.preview import written_order
 from megabpdec.training.preview import sequences_of
+from tests.jobs import PIPELINE_2, TENSOR_2, assert_same_run
 from tests.objectives.cases import CASES, prepared
-from tests.parallel.test_layouts import PIPELINE_2, TENSOR_2, assert_same_run
 
 SHORT = "model.dropout=0 objective.handover=2 checkpoint.milestones=8"
 

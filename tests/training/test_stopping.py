@@ -68,12 +68,12 @@ def test_the_time_budget_and_the_status_when_there_is_nothing_to_do(trainings):
 
 RANK = """
 import os, time
-from megabpdec.training.stopping import Requests
-requests, parent = Requests(), os.getppid()
-print(requests.noticed()["launcher"], flush=True)
+from megabpdec.training.signals import StopSignals
+requests, parent = StopSignals(), os.getppid()
+print(requests.poll()["launcher"], flush=True)
 while os.getppid() == parent:
     time.sleep(0.01)
-print(requests.noticed()["launcher"])
+print(requests.poll()["launcher"])
 """
 
 

@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.jobs import Outcome, Trained, command, free_port
-from tests.parallel.test_layouts import allow_fp16, assert_same_run
+from tests.jobs import Outcome, Trained, allow_fp16, assert_same_run, command, free_port
 
 
 def test_what_a_run_leaves_behind(trainings, tmp_path):

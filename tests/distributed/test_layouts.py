@@ -1,25 +1,10 @@
 """The same run on any layout: real ranks, the real DeepSpeed, dropout on and clipping active."""
 
 import pytest
-import torch
 
 from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.preprocess.writer import write_dataset
-
-TENSOR_2, PIPELINE_2, SEQUENCE = "parallel.tensor=2", "parallel.pipeline=2", "parallel.sequence=true"
-
-
-def assert_same_run(run, alone):
-    assert run.column("step") == alone.column("step")
-    assert run.column("tokens") == alone.column("tokens")
-    assert run.column("loss") == pytest.approx(alone.column("loss"), rel=1e-5)
-    assert run.column("grad_norm") == pytest.approx(alone.column("grad_norm"), rel=1e-4)
-    for name in (
-        name for name, last in alone.metrics[-1].items() if last is not None and name.startswith(("valid_", "loss_"))
-    ):
-        assert run.column(name) == pytest.approx(alone.column(name), rel=1e-5)
-    torch.testing.assert_close(run.tensors(), alone.tensors(), rtol=0, atol=1e-4)
-    torch.testing.assert_close(run.tensors("exp_avg"), alone.tensors("exp_avg"), rtol=1e-3, atol=1e-7)
+from tests.jobs import PIPELINE_2, SEQUENCE, TENSOR_2, allow_fp16, assert_same_run
 
 
 def test_the_toy_run_is_a_fair_test(trainings):
@@ -110,12 +95,6 @@ def test_rows_of_one_and_of_sixty_targets_weigh_by_their_targets(trainings, manu
     assert "16 rows" in alone.outcome.stderr
     for ranks, micro_batch in [(1, 1), (2, 2)]:
         assert_same_run(trainings.run(f"{settings} train.micro_batch={micro_batch}", ranks), alone)
-
-
-def allow_fp16():
-    from deepspeed import get_accelerator
-
-    get_accelerator().is_fp16_supported = lambda: True
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

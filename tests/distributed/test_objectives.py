@@ -2,9 +2,8 @@
 
 import pytest
 
-from tests.jobs import assert_identical
+from tests.jobs import PIPELINE_2, SEQUENCE, TENSOR_2, assert_identical, assert_same_run
 from tests.objectives.cases import CASES, words
-from tests.parallel.test_layouts import PIPELINE_2, SEQUENCE, TENSOR_2, assert_same_run
 
 SHORT = "train.steps=4 train.validate_every=4"
 # Between them these hold every objective and decoder, and a mixture logs each member's loss.

@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from megabpdec.distributed import collectives
 from megabpdec.distributed.parallel_dims import ParallelGroup
-from tests.parallel.test_layouts import PIPELINE_2, SEQUENCE, TENSOR_2, assert_same_run
+from tests.jobs import PIPELINE_2, SEQUENCE, TENSOR_2, assert_same_run
 
 SHORT = "model.layers=1 decoder.layers=1 train.steps=3 train.validate_every=0"
 
