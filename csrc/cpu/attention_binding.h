@@ -1,4 +1,4 @@
-// Checks a packed batch, and shares its heads among threads. No two write one element, so sums have one order.
+// Checks a packed batch, and splits its heads among threads. No two write one element, so results are deterministic.
 #pragma once
 
 #include "bindings.h"
@@ -16,58 +16,59 @@ struct View {
 };
 
 View view_of(const Kernels& kernels, const Tensor& tensor, int64_t rows, int64_t heads, int64_t size) {
-    require_numbers_of(kernels, tensor);
+    require_dtype(kernels, tensor);
     require(tensor.ndim() == 3 && tensor.shape(0) == rows && tensor.shape(1) == heads && tensor.shape(2) == size,
             "a tensor's shape disagrees with the offsets or with the queries");
     require(size == 1 || rows == 0 || tensor.strides(2) == tensor.itemsize(), "each head must be contiguous");
-    return {static_cast<char*>(const_cast<void*>(tensor.data())), tensor.strides(0), tensor.strides(1), tensor.itemsize()};
+    return {static_cast<char*>(const_cast<void*>(tensor.data())), tensor.strides(0), tensor.strides(1),
+            tensor.itemsize()};
 }
 
 // `tensors` are query, key, value and output; for the backward pass, their four gradients follow.
-void attend(const std::string& kernel_name, const std::vector<Tensor>& tensors, Array<float> normalisers,
-            Array<int32_t> query_offsets, Array<int32_t> key_offsets, Array<int32_t> limits,
+void attend(const std::string& kernel_name, const std::vector<Tensor>& tensors, Array<float> lse,
+            Array<int32_t> cu_seqlens_q, Array<int32_t> cu_seqlens_k, Array<int32_t> limits,
             std::optional<Array<int32_t>> token_keys, std::optional<Array<int32_t>> site_keys, int32_t threshold,
-            float keep_scale, int threads) {
-    const Kernels& kernels = kernels_called(kernel_name);
+            float dropout_scale, int threads) {
+    const Kernels& kernels = find_kernels(kernel_name);
     require((tensors.size() == 4 || tensors.size() == 8) && tensors[0].ndim() == 3, "need 4 or 8 tensors");
-    require(query_offsets.size() > 0 && key_offsets.size() == query_offsets.size(), "the offsets disagree");
-    const int64_t sequences = query_offsets.size() - 1, heads = tensors[0].shape(1), size = tensors[0].shape(2);
-    const int32_t *first_query = query_offsets.data(), *first_key = key_offsets.data(), *all_limits = limits.data();
-    const int64_t queries = first_query[sequences], keys = first_key[sequences];
-    require(first_query[0] == 0 && first_key[0] == 0 && std::is_sorted(first_query, first_query + sequences + 1) &&
-                std::is_sorted(first_key, first_key + sequences + 1),
+    require(cu_seqlens_q.size() > 0 && cu_seqlens_k.size() == cu_seqlens_q.size(), "the offsets disagree");
+    const int64_t sequences = cu_seqlens_q.size() - 1, heads = tensors[0].shape(1), size = tensors[0].shape(2);
+    const int32_t *query_starts = cu_seqlens_q.data(), *key_starts = cu_seqlens_k.data(), *all_limits = limits.data();
+    const int64_t queries = query_starts[sequences], keys = key_starts[sequences];
+    require(query_starts[0] == 0 && key_starts[0] == 0 && std::is_sorted(query_starts, query_starts + sequences + 1) &&
+                std::is_sorted(key_starts, key_starts + sequences + 1),
             "offsets must rise from 0");
-    require(limits.size() == queries && normalisers.size() == heads * queries, "need a limit for each query");
+    require(limits.size() == queries && lse.size() == heads * queries, "need a limit for each query");
     require(!token_keys || (site_keys && token_keys->size() == queries && site_keys->ndim() == 2 &&
                             site_keys->shape(0) == heads),
             "need a dropout key for each query, and a row of them for each head");
     const int64_t slots = token_keys ? site_keys->shape(1) : INT32_MAX;
     for (int64_t s = 0; s < sequences; ++s) {
-        const int32_t *begin = all_limits + first_query[s], *end = all_limits + first_query[s + 1];
-        const int64_t most = std::min<int64_t>(slots, first_key[s + 1] - first_key[s]);
-        require(begin == end || (std::is_sorted(begin, end) && *begin >= 0 && end[-1] <= most),
+        const int32_t *begin = all_limits + query_starts[s], *end = all_limits + query_starts[s + 1];
+        const int64_t max_limit = std::min<int64_t>(slots, key_starts[s + 1] - key_starts[s]);
+        require(begin == end || (std::is_sorted(begin, end) && *begin >= 0 && end[-1] <= max_limit),
                 "limits must not fall, nor pass the sequence's keys");
     }
     std::vector<View> views;
     for (size_t i = 0; i < tensors.size(); ++i)
         views.push_back(view_of(kernels, tensors[i], i % 4 == 1 || i % 4 == 2 ? keys : queries, heads, size));
     const bool is_backward = views.size() == 8;
-    float* all_normalisers = normalisers.mutable_data();
+    float* all_lse = lse.mutable_data();
     const int32_t* by_token = token_keys ? token_keys->data() : nullptr;
     const int32_t* by_site = token_keys ? site_keys->data() : nullptr;
 
     py::gil_scoped_release release;
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
     for (int64_t task = 0; task < sequences * heads; ++task) {
-        const int64_t s = task / heads, h = task % heads, q = first_query[s], k = first_key[s];
-        Head head{first_query[s + 1] - q, first_key[s + 1] - k, size,
-                  views[0].at(q, h), views[1].at(k, h), views[2].at(k, h), views[3].at(q, h),
-                  all_normalisers + h * queries + q, all_limits + q,
-                  by_token ? by_token + q : nullptr, by_site ? by_site + h * slots : nullptr, threshold, keep_scale,
-                  {}, {}, {}, {}};
+        const int64_t s = task / heads, h = task % heads, q = query_starts[s], k = key_starts[s];
+        AttentionHead head{query_starts[s + 1] - q, key_starts[s + 1] - k, size,
+                           views[0].at(q, h), views[1].at(k, h), views[2].at(k, h), views[3].at(q, h),
+                           all_lse + h * queries + q, all_limits + q,
+                           by_token ? by_token + q : nullptr, by_site ? by_site + h * slots : nullptr,
+                           threshold, dropout_scale, {}, {}, {}, {}};
         if (is_backward) {
-            head.query_gradient = views[4].at(q, h), head.key_gradient = views[5].at(k, h);
-            head.value_gradient = views[6].at(k, h), head.out_gradient = views[7].at(q, h);
+            head.grad_query = views[4].at(q, h), head.grad_key = views[5].at(k, h);
+            head.grad_value = views[6].at(k, h), head.grad_out = views[7].at(q, h);
         }
         (is_backward ? kernels.attend_backward : kernels.attend)(head);
     }
@@ -77,7 +78,7 @@ void attend(const std::string& kernel_name, const std::vector<Tensor>& tensors, 
 
 inline void bind_attention(py::module_& module) {
     using namespace py::literals;
-    module.def("attend", &attend, "kernel"_a, "tensors"_a.noconvert(), "normalisers"_a.noconvert(),
-               "query_offsets"_a.noconvert(), "key_offsets"_a.noconvert(), "limits"_a.noconvert(),
-               "token_keys"_a.noconvert(), "site_keys"_a.noconvert(), "threshold"_a, "keep_scale"_a, "threads"_a);
+    module.def("attend", &attend, "kernel"_a, "tensors"_a.noconvert(), "lse"_a.noconvert(),
+               "cu_seqlens_q"_a.noconvert(), "cu_seqlens_k"_a.noconvert(), "limits"_a.noconvert(),
+               "token_keys"_a.noconvert(), "site_keys"_a.noconvert(), "threshold"_a, "dropout_scale"_a, "threads"_a);
 }

@@ -7,17 +7,17 @@
 
 // The loader picks the widest version that the CPU has.
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
-#define FOR_EACH_CPU __attribute__((target_clones("avx512f", "avx2", "default")))
+#define TARGET_CLONES __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
-#define FOR_EACH_CPU
+#define TARGET_CLONES
 #endif
 
 namespace {
 
-inline float times(float value, float factor) { return value * factor; }
+inline float scaled(float value, float factor) { return value * factor; }
 
 // In bf16, rounded to the nearest even. A NaN's low bits are 0, so it stays one.
-inline int16_t times(int16_t value, float factor) {
+inline int16_t scaled(int16_t value, float factor) {
     uint32_t bits = static_cast<uint32_t>(value) << 16;
     float product;
     std::memcpy(&product, &bits, sizeof bits);
@@ -27,11 +27,11 @@ inline int16_t times(int16_t value, float factor) {
 }
 
 template <class T>
-FOR_EACH_CPU void drop_row(const T* __restrict in, T* __restrict out, uint32_t token_key,
+TARGET_CLONES void drop_row(const T* __restrict in, T* __restrict out, uint32_t token_key,
                            const int32_t* __restrict site_keys, int64_t count, int32_t threshold, float scale) {
     for (int64_t i = 0; i < count; ++i) {
         const auto draw = static_cast<int32_t>(token_key * static_cast<uint32_t>(site_keys[i]));
-        out[i] = times(in[i], draw >= threshold ? scale : 0.0f);
+        out[i] = scaled(in[i], draw >= threshold ? scale : 0.0f);
     }
 }
 

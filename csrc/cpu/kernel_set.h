@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention_kernel.h"
-#include "product_kernel.h"
+#include "gemm_kernel.h"
 #ifdef IN_BF16
 #include "norm_kernel.h"
 #endif
@@ -10,11 +10,11 @@
 namespace {
 
 // A constant, so that loading the module runs no instruction that the CPU may lack.
-constexpr Kernels kernels_named(const char* name) {
+constexpr Kernels make_kernels(const char* name) {
 #ifdef IN_BF16
-    return {name, true, attend, attend_backward, multiply_share, layer_norm};
+    return {name, true, attend, attend_backward, gemm_partition, layer_norm};
 #else
-    return {name, false, attend, attend_backward, multiply_share, nullptr};
+    return {name, false, attend, attend_backward, gemm_partition, nullptr};
 #endif
 }
 

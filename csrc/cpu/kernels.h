@@ -1,4 +1,4 @@
-// What the kernels are given. They have one source, which is compiled for each instruction set.
+// The kernels' arguments. The kernels have one source, which is compiled for each instruction set.
 #pragma once
 
 #include <algorithm>
@@ -21,7 +21,9 @@ struct Matrix {
     int64_t row_stride, column_stride = 1;
 
     T* at(int64_t row, int64_t column = 0) const { return data + row * row_stride + column * column_stride; }
-    Matrix from(int64_t row, int64_t column = 0) const { return {data ? at(row, column) : data, row_stride, column_stride}; }
+    Matrix from(int64_t row, int64_t column = 0) const {
+        return {data ? at(row, column) : data, row_stride, column_stride};
+    }
     Matrix transposed() const { return {data, column_stride, row_stride}; }
 };
 
@@ -29,36 +31,36 @@ struct Matrix {
 using AnyMatrix = Matrix<void>;
 
 // One head of one sequence. The rule is in megabpdec_kernels/attention/reference.py.
-struct Head {
+struct AttentionHead {
     int64_t queries, keys, size;
     AnyMatrix query, key, value, out;
-    float* normalisers;  // the log of each query's softmax denominator
+    float* lse;  // each query's log-sum-exp
     const int32_t* limits;
     const int32_t *token_keys, *site_keys;  // null without dropout
     int32_t threshold;
-    float keep_scale;
-    AnyMatrix out_gradient, query_gradient, key_gradient, value_gradient;  // for the backward pass
+    float dropout_scale;
+    AnyMatrix grad_out, grad_query, grad_key, grad_value;  // for the backward pass
 };
 
-// out = start + left * right. Each factor is contiguous one way or the other, and `start` may be null, or `out`.
-struct Product {
+// out = addend + left * right. Each operand is row-major or column-major, and `addend` may be null, or `out`.
+struct Gemm {
     int64_t rows, depth, columns;
-    AnyMatrix left, right, start, out;
+    AnyMatrix left, right, addend, out;
 };
 
 struct Norm {
     int64_t width;
     float epsilon;
-    AnyMatrix in, gradient, out;  // given the output's gradient, `out` gets the input's
+    AnyMatrix in, grad_out, out;  // given the output's gradient, `out` gets the input's
     AnyMatrix weight, bias;
 };
 
 struct Kernels {
     const char* name;
     bool takes_bf16;  // and otherwise fp32
-    void (*attend)(const Head&);
-    void (*attend_backward)(const Head&);
-    void (*multiply)(const Product&, int thread, int threads);
+    void (*attend)(const AttentionHead&);
+    void (*attend_backward)(const AttentionHead&);
+    void (*gemm)(const Gemm&, int thread, int threads);
     // Only in bf16. Going backward, it adds the weight's gradient to `column_sums`, and after it the bias's.
     void (*layer_norm)(const Norm&, int64_t first_row, int64_t end, float* column_sums);
 };

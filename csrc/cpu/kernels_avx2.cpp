@@ -6,5 +6,5 @@
 constexpr int LANES = 8;
 #include "kernel_set.h"
 
-const Kernels avx2_kernels = kernels_named("AVX2");
+const Kernels avx2_kernels = make_kernels("AVX2");
 #endif

@@ -6,5 +6,5 @@
 constexpr int LANES = 16;
 #include "kernel_set.h"
 
-const Kernels avx512_kernels = kernels_named("AVX-512");
+const Kernels avx512_kernels = make_kernels("AVX-512");
 #endif

@@ -7,5 +7,5 @@ constexpr int LANES = 16;
 #define IN_BF16
 #include "kernel_set.h"
 
-const Kernels avx512_bf16_kernels = kernels_named("AVX-512 bf16");
+const Kernels avx512_bf16_kernels = make_kernels("AVX-512 bf16");
 #endif

@@ -3,4 +3,4 @@
 constexpr int LANES = 4;
 #include "kernel_set.h"
 
-const Kernels portable_kernels = kernels_named("portable");
+const Kernels portable_kernels = make_kernels("portable");

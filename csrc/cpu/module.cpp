@@ -1,7 +1,7 @@
 #include "attention_binding.h"
 #include "dropout_binding.h"
+#include "gemm_binding.h"
 #include "norm_binding.h"
-#include "product_binding.h"
 
 namespace {
 
@@ -33,7 +33,7 @@ bool is_amd() {
 
 }  // namespace
 
-const Kernels& kernels_called(const std::string& name) {
+const Kernels& find_kernels(const std::string& name) {
     const auto all = kernels_for_this_cpu();
     const auto found = std::find_if(all.begin(), all.end(), [&](auto* kernels) { return kernels->name == name; });
     require(found != all.end(), "this CPU has no such kernel");
@@ -50,5 +50,5 @@ PYBIND11_MODULE(_cpu, module) {
     bind_attention(module);
     bind_dropout(module);
     bind_norm(module);
-    bind_product(module);
+    bind_gemm(module);
 }

@@ -6,46 +6,46 @@
 namespace {
 
 struct Moments {
-    float mean, scale;  // the scale is 1 over the standard deviation
+    float mean, rstd;  // rstd is 1 over the standard deviation
 };
 
-inline Moments moments_of(const Number* row, int64_t width, float epsilon) {
+inline Moments moments_of(const Scalar* row, int64_t width, float epsilon) {
     Floats sums{}, squares{};
     for (int64_t i = 0; i < width; i += LANES) sums += load(row + i, width - i);
-    const float mean = sum_of(sums) / width;
+    const float mean = reduce_sum(sums) / width;
     for (int64_t i = 0; i < width; i += LANES) {
         const Floats centred = lanes_below(i, width) ? load(row + i, width - i) - mean : Floats{};
         squares += centred * centred;
     }
-    return {mean, 1 / std::sqrt(sum_of(squares) / width + epsilon)};
+    return {mean, 1 / std::sqrt(reduce_sum(squares) / width + epsilon)};
 }
 
 void layer_norm(const Norm& norm, int64_t first, int64_t end, float* column_sums) {
     const int64_t width = norm.width;
-    const Number *weight = numbers(norm.weight).data, *bias = numbers(norm.bias).data;
-    float *of_weight = column_sums, *of_bias = of_weight ? of_weight + width : nullptr;
+    const Scalar *weight = typed(norm.weight).data, *bias = typed(norm.bias).data;
+    float *grad_weight = column_sums, *grad_bias = grad_weight ? grad_weight + width : nullptr;
     for (int64_t row = first; row < end; ++row) {
-        const Number *in = numbers(norm.in).at(row), *gradient = numbers(norm.gradient).from(row).data;
-        Number* out = numbers(norm.out).at(row);
+        const Scalar *in = typed(norm.in).at(row), *grad_out = typed(norm.grad_out).from(row).data;
+        Scalar* out = typed(norm.out).at(row);
         const Moments moments = moments_of(in, width, norm.epsilon);
         const auto at = [&](const auto* from, int64_t i) { return load(from + i, width - i); };
-        const auto normalised = [&](int64_t i) { return (at(in, i) - moments.mean) * moments.scale; };
-        if (!gradient) {
+        const auto normalised = [&](int64_t i) { return (at(in, i) - moments.mean) * moments.rstd; };
+        if (!grad_out) {
             for (int64_t i = 0; i < width; i += LANES)
                 store(out + i, normalised(i) * at(weight, i) + (bias ? at(bias, i) : Floats{}), width - i);
             continue;
         }
         Floats sums{}, products{};
         for (int64_t i = 0; i < width; i += LANES) {
-            const Floats of_out = at(gradient, i), product = of_out * normalised(i);
-            sums += of_out * at(weight, i);
+            const Floats dy = at(grad_out, i), product = dy * normalised(i);
+            sums += dy * at(weight, i);
             products += product * at(weight, i);
-            store(of_weight + i, at(of_weight, i) + product, width - i);
-            store(of_bias + i, at(of_bias, i) + of_out, width - i);
+            store(grad_weight + i, at(grad_weight, i) + product, width - i);
+            store(grad_bias + i, at(grad_bias, i) + dy, width - i);
         }
-        const float mean = sum_of(sums) / width, slope = sum_of(products) / width;
+        const float mean = reduce_sum(sums) / width, slope = reduce_sum(products) / width;
         for (int64_t i = 0; i < width; i += LANES)
-            store(out + i, (at(gradient, i) * at(weight, i) - mean - normalised(i) * slope) * moments.scale, width - i);
+            store(out + i, (at(grad_out, i) * at(weight, i) - mean - normalised(i) * slope) * moments.rstd, width - i);
     }
 }
 

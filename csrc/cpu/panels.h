@@ -1,4 +1,4 @@
-// The product of two blocks that fit the cache. Both are first packed into the order in which they are read.
+// GEMM on two blocks that fit the cache. Both are first packed into panels, in the microkernel's reading order.
 #pragma once
 
 #include "simd.h"
@@ -6,9 +6,9 @@
 namespace {
 
 // A lane holds what one instruction multiplies: an fp32 number, or two bf16 numbers that are neighbours in depth.
-constexpr int PER_LANE = sizeof(float) / sizeof(Number);
+constexpr int PER_LANE = sizeof(float) / sizeof(Scalar);
 
-// The sums that are held in registers: 24 of AVX-512's 32, or 12 of 16.
+// The accumulators that are held in registers: 24 of AVX-512's 32, or 12 of 16.
 constexpr int TILE_ROWS = LANES == 16 ? 8 : 4, TILE_VECTORS = 3;
 
 // `lanes_along` reads a vector of lanes from one line, and `lanes_across` one lane from each of LANES lines.
@@ -17,7 +17,7 @@ inline Floats multiply_add(Floats sums, Floats a, Floats b) {
     return _mm512_dpbf16_ps(sums, reinterpret_cast<__m512bh>(a), reinterpret_cast<__m512bh>(b));
 }
 
-inline Floats lanes_along(const Number* from, int64_t count) {
+inline Floats lanes_along(const Scalar* from, int64_t count) {
     const __mmask32 present = count >= 32 ? ~0u : (1u << count) - 1;
     return reinterpret_cast<Floats>(_mm512_maskz_loadu_epi16(present, from));
 }
@@ -42,7 +42,7 @@ inline Floats lanes_along(const float* from, int64_t count) { return load(from, 
 inline Floats lanes_across(const float* from, int64_t count, int64_t, int64_t) { return load(from, count); }
 #endif
 
-// A factor's lines are the left one's rows, or the right one's columns. A panel holds LANES of them, with one vector
+// An operand's lines are the left one's rows, or the right one's columns. A panel holds LANES of them, with one vector
 // for each step in depth, and zeros past the last line.
 struct Panels {
     float* data;
@@ -55,8 +55,8 @@ struct Panels {
 // `from` has a row for each line.
 template <class T>
 [[gnu::noinline]] Panels pack(Scratch& scratch, Matrix<T> from, int64_t lines, int64_t depth) {
-    const int64_t steps = divide_up(depth, PER_LANE), stride = (padded(steps) + 1) * LANES;
-    const Panels panels{scratch.floats(divide_up(lines, LANES) * stride), stride};
+    const int64_t steps = ceil_div(depth, PER_LANE), stride = (round_up(steps) + 1) * LANES;
+    const Panels panels{scratch.floats(ceil_div(lines, LANES) * stride), stride};
     if (from.column_stride == 1) {
         for (int64_t line = 0; line < lines; line += LANES)
             for (int64_t step = 0; step < steps; step += LANES) {
@@ -93,7 +93,7 @@ template <class T>
 using Tile = Floats[TILE_ROWS][TILE_VECTORS];
 
 template <int VECTORS>
-[[gnu::noinline]] void multiply_tile(const float* left, Panels right, int64_t steps, Tile& tile) {
+[[gnu::noinline]] void microkernel(const float* left, Panels right, int64_t steps, Tile& tile) {
     Floats sums[TILE_ROWS][VECTORS] = {};
     for (int64_t at = 0; at < steps * LANES; at += LANES) {
         __builtin_prefetch(left + at + 32 * LANES);
@@ -102,7 +102,7 @@ template <int VECTORS>
         for (int i = 0; i < VECTORS; ++i) columns[i] = load(right.data + i * right.stride + at);
 #pragma GCC unroll 8
         for (int row = 0; row < TILE_ROWS; ++row) {
-            const auto factor = reinterpret_cast<Floats>(bits_at<uint32_t>(left + at + row) + Words{});
+            const auto factor = reinterpret_cast<Floats>(load_bits<uint32_t>(left + at + row) + Words{});
 #pragma GCC unroll 4
             for (int i = 0; i < VECTORS; ++i) sums[row][i] = multiply_add(sums[row][i], factor, columns[i]);
         }
@@ -113,33 +113,34 @@ template <int VECTORS>
         for (int i = 0; i < VECTORS; ++i) tile[row][i] = sums[row][i];
 }
 
-// out = start + left * right, summed in fp32. `start` may be null, or `out`.
+// out = addend + left * right, summed in fp32. `addend` may be null, or `out`.
 template <class Out, class Start = float>
-[[gnu::noinline]] void multiply(Panels left, Panels right, int64_t rows, int64_t depth, int64_t columns,
-                                Matrix<Out> out, Matrix<Start> start = {}) {
+[[gnu::noinline]] void gemm_packed(Panels left, Panels right, int64_t rows, int64_t depth, int64_t columns,
+                                   Matrix<Out> out, Matrix<Start> addend = {}) {
     for (int64_t column = 0, vectors; column < columns; column += vectors * LANES) {
-        const int64_t rest = divide_up(columns - column, LANES);
+        const int64_t rest = ceil_div(columns - column, LANES);
         vectors = rest == 4 ? 2 : std::min<int64_t>(rest, TILE_VECTORS);  // a tile of one vector waits for its loads
-        const auto kernel = vectors == 3 ? multiply_tile<3> : vectors == 2 ? multiply_tile<2> : multiply_tile<1>;
+        const auto kernel = vectors == 3 ? microkernel<3> : vectors == 2 ? microkernel<2> : microkernel<1>;
         const int64_t width = std::min(vectors * LANES, columns - column);
         for (int64_t first = 0; first < rows; first += TILE_ROWS) {
             const int64_t height = std::min<int64_t>(TILE_ROWS, rows - first);
-            if (depth > 128)  // a shallow product's output is in the cache, or wouldn't arrive in time
+            if (depth > 128)  // a shallow GEMM's output is in the cache, or wouldn't arrive in time
                 for (int64_t row = first; row < first + height; ++row)
                     for (int64_t i = 0; i < vectors; ++i) {
                         __builtin_prefetch(out.at(row, column) + i * LANES + LANES - 1, 1, 2);
-                        if (start.data) __builtin_prefetch(start.at(row, column) + i * LANES + LANES - 1, 0, 2);
+                        if (addend.data) __builtin_prefetch(addend.at(row, column) + i * LANES + LANES - 1, 0, 2);
                     }
             Tile tile;
-            kernel(left.at(first), right.from(column), divide_up(depth, PER_LANE), tile);
+            kernel(left.at(first), right.from(column), ceil_div(depth, PER_LANE), tile);
             for (int64_t row = 0; row < height; ++row) {
                 Out* target = out.at(first + row) + column;
-                const Start* source = start.data ? start.at(first + row) + column : nullptr;
+                const Start* source = addend.data ? addend.at(first + row) + column : nullptr;
 #pragma GCC unroll 4
                 for (int i = 0; i < TILE_VECTORS; ++i) {
                     const int64_t count = width - i * LANES;
                     if (count <= 0) break;
-                    store(target + i * LANES, source ? tile[row][i] + load(source + i * LANES, count) : tile[row][i], count);
+                    store(target + i * LANES, source ? tile[row][i] + load(source + i * LANES, count) : tile[row][i],
+                          count);
                 }
             }
         }

@@ -11,26 +11,26 @@ def dropout(
 ) -> None: ...
 def instruction_sets() -> list[tuple[str, bool]]: ...
 def is_amd() -> bool: ...
-def multiply(
-    kernel: str, left: np.ndarray, right: np.ndarray, start: np.ndarray | None, out: np.ndarray, threads: int
+def matmul(
+    kernel: str, left: np.ndarray, right: np.ndarray, addend: np.ndarray | None, out: np.ndarray, threads: int
 ) -> None: ...
 def attend(
     kernel: str,
     tensors: list[np.ndarray],
-    normalisers: np.ndarray,
-    query_offsets: np.ndarray,
-    key_offsets: np.ndarray,
+    lse: np.ndarray,
+    cu_seqlens_q: np.ndarray,
+    cu_seqlens_k: np.ndarray,
     limits: np.ndarray,
     token_keys: np.ndarray | None,
     site_keys: np.ndarray | None,
     threshold: int,
-    keep_scale: float,
+    dropout_scale: float,
     threads: int,
 ) -> None: ...
 def layer_norm(
     kernel: str,
     values: np.ndarray,
-    gradient: np.ndarray | None,
+    grad_out: np.ndarray | None,
     out: np.ndarray,
     weight: np.ndarray,
     bias: np.ndarray | None,

@@ -1,4 +1,4 @@
-"""A compiler pass that lets the gradients of a block's biases and norms share their last launch.
+"""An Inductor pass that finishes the gradients of all of a block's biases and norms in one launch.
 
 Each is a sum over all tokens, which a GPU takes in two stages. Inductor would launch every second stage separately.
 """
@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 aten, convert = torch.ops.aten, torch.ops.prims.convert_element_type.default
 
-MOST_PARTS = 128  # that the rows are cut into for the first stage
+MAX_SPLITS = 128  # the first stage sums up to this many groups of rows
 
 
 class JoinColumnSums(CustomGraphPass):
@@ -22,11 +22,11 @@ class JoinColumnSums(CustomGraphPass):
         groups: dict[tuple[int, torch.dtype], dict[Node, Node]] = defaultdict(dict)
         for result in output.all_input_nodes:
             if total := _column_sum_behind(result):
-                parts = math.gcd(len(_value(total.args[0])), MOST_PARTS)
-                groups[parts, _value(result).dtype][result] = total
-        for (parts, dtype), sums in groups.items():
+                splits = math.gcd(len(_fake_tensor(total.args[0])), MAX_SPLITS)
+                groups[splits, _fake_tensor(result).dtype][result] = total
+        for (splits, dtype), sums in groups.items():
             if len(sums) > 1:
-                _join(graph, output, sums, parts, dtype)
+                _join(graph, output, sums, splits, dtype)
 
     def uuid(self) -> Any:
         """Part of the key of Inductor's cache."""
@@ -34,38 +34,38 @@ class JoinColumnSums(CustomGraphPass):
 
 
 def _column_sum_behind(node: Node) -> Node | None:
-    """The sum over a matrix's rows of which this vector is only another shape or type, if nothing else needs it."""
+    """The `sum(0)` that this vector comes from through reshapes and casts alone, if it has no other user."""
     if not isinstance(result := node.meta.get("val"), torch.Tensor) or result.ndim != 1:
         return None
     while len(node.users) == 1 and node.target in (aten.view.default, aten.reshape.default, convert):
         node = node.all_input_nodes[0]
     if len(node.users) != 1 or node.target != aten.sum.dim_IntList or node.args[1] != [0]:
         return None
-    matrix = _value(node.args[0])
+    matrix = _fake_tensor(node.args[0])
     is_fixed = matrix.ndim == 2 and all(isinstance(size, int) and size > 0 for size in matrix.shape)
     return node if is_fixed and matrix.is_floating_point() else None
 
 
-def _join(graph: Graph, output: Node, sums: dict[Node, Node], parts: int, dtype: torch.dtype) -> None:
+def _join(graph: Graph, output: Node, sums: dict[Node, Node], splits: int, dtype: torch.dtype) -> None:
     def call(operator: Any, *arguments: Any, **options: Any) -> Node:
         node = graph.call_function(operator, arguments, options)
-        node.meta["val"] = operator(*torch.fx.map_arg(arguments, _value), **options)
+        node.meta["val"] = operator(*torch.fx.map_arg(arguments, _fake_tensor), **options)
         return node
 
-    partial_sums, wide = [], torch.promote_types(dtype, torch.float32)
+    partial_sums, acc_dtype = [], torch.promote_types(dtype, torch.float32)
     for total in sums.values():
         with graph.inserting_before(total):  # there, so that the matrix is freed no later than it was
-            cut = call(aten.reshape.default, total.args[0], [parts, -1, _value(total).numel()])
-            partial_sums.append(call(aten.sum.dim_IntList, cut, [1], dtype=wide))
+            split_rows = call(aten.reshape.default, total.args[0], [splits, -1, _fake_tensor(total).numel()])
+            partial_sums.append(call(aten.sum.dim_IntList, split_rows, [1], dtype=acc_dtype))
     with graph.inserting_before(output):
         joined = call(convert, call(aten.sum.dim_IntList, call(aten.cat.default, partial_sums, 1), [0]), dtype)
         start = 0
         for result in sums:
-            end = start + len(_value(result))
+            end = start + len(_fake_tensor(result))
             output.replace_input_with(result, call(aten.slice.Tensor, joined, 0, start, end))
             start = end
     graph.eliminate_dead_code()
 
 
-def _value(node: Any) -> torch.Tensor:
+def _fake_tensor(node: Any) -> torch.Tensor:
     return node.meta["val"]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megabpdec_kernels.attention.check import TOLERANCES, KernelMismatch
-from megabpdec_kernels.instruction_sets import OWN_NORMS, OWN_PRODUCTS
+from megabpdec_kernels.instruction_sets import CUSTOM_MATMULS, OWN_NORMS
 from megabpdec_kernels.layer_norm import layer_norm
 from megabpdec_kernels.linear import linear
 
@@ -17,17 +17,17 @@ EPSILON = 1e-5
 
 
 def check_cpu_layers(dtype: torch.dtype) -> list[str]:
-    """Forward and backward. Returns the names of those that are our own for this type, or raises `KernelMismatch`."""
+    """Checks the C++ layers that are used for this dtype, both ways. Returns their names or raises `KernelMismatch`."""
     layers: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor], tuple[int, ...]]] = {}
-    if dtype in OWN_PRODUCTS:
+    if dtype in CUSTOM_MATMULS:
         layers["matrix product"] = linear, F.linear, (OUTPUTS, WIDTH)
     if dtype in OWN_NORMS:
         layers["LayerNorm"] = partial(layer_norm, eps=EPSILON), _reference_norm, (WIDTH,)
     draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    for name, (ours, reference, weight) in layers.items():
+    for name, (custom, reference, weight) in layers.items():
         inputs = [draw(shape).to(dtype) for shape in ((ROWS, WIDTH), weight, weight[:1], (ROWS, weight[0]))]
         exact = _results(reference, [tensor.double() for tensor in inputs])
-        for found, expected in zip(_results(ours, inputs), exact, strict=True):
+        for found, expected in zip(_results(custom, inputs), exact, strict=True):
             error = ((found - expected).abs().max() / expected.abs().max()).item()
             if not error < TOLERANCES[dtype]:
                 raise KernelMismatch(f"its {name} is {error:.0e} from the reference")

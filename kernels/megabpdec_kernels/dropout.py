@@ -1,8 +1,8 @@
-"""Dropout without a random state.
+"""Counter-based dropout, which needs no generator state.
 
 Each token has a key, and so has each place at a site: a feature, or a head and a key slot. Both are odd
 32-bit hashes. An element is kept where their product, wrapped to int32, reaches a threshold. That is one
-multiplication for each element, in any tiling and on any share of the tokens, heads or features.
+multiplication for each element, in any tiling and on any shard of the tokens, heads or features.
 """
 
 from typing import Any, NamedTuple
@@ -15,6 +15,8 @@ from megabpdec_kernels.instruction_sets import as_array
 
 
 class Noise(NamedTuple):
+    """The rate and the random keys that define one dropout mask."""
+
     rate: float
     token_keys: Tensor  # int32 [tokens]
     site_keys: Tensor  # int32 [features], or [heads, at least the longest sequence] for attention
@@ -36,7 +38,7 @@ def reference_dropout(values: Tensor, noise: Noise) -> Tensor:
 
 def dropout(values: Tensor, noise: Noise) -> Tensor:
     """As `reference_dropout`, but the backward pass draws the mask again instead of storing it."""
-    if torch.compiler.is_compiling():  # which joins it to its neighbours
+    if torch.compiler.is_compiling():  # the compiler fuses the plain version with its neighbours
         return reference_dropout(values, noise)
     return _Dropout.apply(values, noise)
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-SMALL_TABLE = 1024  # rows. Up to here a one-hot product is quicker than sorting the ids, which takes 20 launches
+SMALL_TABLE = 1024  # rows. Up to here a one-hot matmul is quicker than sorting the ids, which takes 20 launches
 
 
 def deterministic_embedding(table: Tensor, ids: Tensor) -> Tensor:
@@ -26,19 +26,19 @@ class _Embedding(torch.autograd.Function):
         return F.embedding(ids, table)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, None]:
         (ids,) = ctx.saved_tensors
         if ctx.rows <= SMALL_TABLE:
-            one_hot = gradient.new_empty(ctx.rows, len(ids))
+            one_hot = grad_out.new_empty(ctx.rows, len(ids))
             torch.eq(torch.arange(ctx.rows, dtype=ids.dtype, device=ids.device)[:, None], ids, out=one_hot)
-            return one_hot @ gradient, None
+            return one_hot @ grad_out, None
         with _deterministic_algorithms():
-            return torch.ops.aten.embedding_dense_backward(gradient, ids, ctx.rows, -1, False), None
+            return torch.ops.aten.embedding_dense_backward(grad_out, ids, ctx.rows, -1, False), None
 
 
 @contextmanager
 def _deterministic_algorithms() -> Iterator[None]:
-    """Only here: for a whole run, it would also replace harmless atomics by sorts, and fill every new tensor."""
+    """Scoped to one call: for a whole run, this would replace harmless atomics by sorts and fill every new tensor."""
     before = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode("error")
     try:

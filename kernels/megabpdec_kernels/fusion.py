@@ -1,4 +1,4 @@
-"""How chains of small operations become one kernel each."""
+"""The `torch.compile` settings under which each chain of pointwise operations becomes one kernel."""
 
 from collections.abc import Callable
 from functools import cache
@@ -18,7 +18,7 @@ def compile_settings() -> dict[str, Any]:
             "deterministic": True,  # choosing kernels by timing them would break bit-exact resume
             "triton.mix_order_reduction": False,  # it ends each norm's backward pass with six more launches
             "post_grad_custom_post_pass": JoinColumnSums(),
-            # That launcher keeps the GIL while a stuck GPU's queue is full, so the watchdog couldn't speak.
+            # That launcher keeps the GIL while a stuck GPU's queue is full, so the watchdog thread couldn't report.
             "use_static_cuda_launcher": False,
         },
     }

@@ -6,21 +6,21 @@ from torch import Tensor
 
 from megabpdec_kernels import _cpu
 
-# Widest first, each with the type that it takes.
+# The dtype that each build takes, widest vectors first.
 INSTRUCTION_SETS = {name: torch.bfloat16 if is_bf16 else torch.float32 for name, is_bf16 in _cpu.instruction_sets()}
 
-# By type, the build that takes the place of PyTorch's operator.
-OWN_PRODUCTS: dict[torch.dtype, str] = {}
+# For each dtype, the build that replaces PyTorch's operator.
+CUSTOM_MATMULS: dict[torch.dtype, str] = {}
 OWN_NORMS: dict[torch.dtype, str] = {}
 
 
 def use_own_layers(wanted: bool) -> None:
-    """Where they are faster, for this whole process. On Intel's CPUs the products are left to MKL and AMX."""
-    OWN_PRODUCTS.clear()
+    """Turns the C++ matmul and LayerNorm on or off for this process. Intel's CPUs keep MKL and AMX for matmuls."""
+    CUSTOM_MATMULS.clear()
     OWN_NORMS.clear()
     for name, dtype in INSTRUCTION_SETS.items():
         if wanted and _cpu.is_amd() and name != "portable":
-            OWN_PRODUCTS.setdefault(dtype, name)
+            CUSTOM_MATMULS.setdefault(dtype, name)
         if wanted and dtype == torch.bfloat16:
             OWN_NORMS[dtype] = name
 
@@ -29,5 +29,5 @@ use_own_layers(True)
 
 
 def as_array(tensor: Tensor) -> np.ndarray:
-    """The same memory. NumPy has no bf16, so those numbers travel as int16."""
+    """A NumPy view of the tensor. NumPy has no bf16, so that is viewed as int16."""
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor.detach()).numpy()

@@ -12,15 +12,17 @@ from megabpdec_kernels.instruction_sets import OWN_NORMS, as_array
 
 
 def widened_on_cpu(values: Tensor) -> Tensor:
-    """There, PyTorch's embeddings and norms add up gradients row by row in their own type: bf16 stalls at 256 rows."""
+    """Upcasts CPU tensors to fp32. PyTorch's CPU embeddings and norms sum gradients in bf16, stalling at 256 rows."""
     return values.to(torch.promote_types(values.dtype, torch.float32)) if values.is_cpu else values
 
 
 def layer_norm(values: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
     if not values.is_cpu:
         return F.layer_norm(values, weight.shape, weight, bias, eps)
-    fits = values.dtype in OWN_NORMS and values.dtype == weight.dtype and values.ndim == 2 and values.numel() > 0
-    if fits and not torch.compiler.is_compiling():  # which joins PyTorch's to its neighbours
+    is_supported = (
+        values.dtype in OWN_NORMS and values.dtype == weight.dtype and values.ndim == 2 and values.numel() > 0
+    )
+    if is_supported and not torch.compiler.is_compiling():  # the compiler fuses PyTorch's with its neighbours
         return _LayerNorm.apply(values, weight, bias, eps)
     weight, bias = widened_on_cpu(weight), None if bias is None else widened_on_cpu(bias)
     return F.layer_norm(widened_on_cpu(values), weight.shape, weight, bias, eps).to(values.dtype)
@@ -34,21 +36,21 @@ class _LayerNorm(torch.autograd.Function):
         return _run(values, None, weight, bias, eps)[0]
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         values, weight = ctx.saved_tensors
-        of_values, sums = _run(values, gradient, weight, None, ctx.eps)
-        of_weight, of_bias = torch.from_numpy(sums.sum(0))
-        return of_values, of_weight, of_bias if ctx.needs_input_grad[2] else None, None
+        grad_input, sums = _run(values, grad_out, weight, None, ctx.eps)
+        grad_weight, grad_bias = torch.from_numpy(sums.sum(0))
+        return grad_input, grad_weight, grad_bias if ctx.needs_input_grad[2] else None, None
 
 
 def _run(
-    values: Tensor, gradient: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
+    values: Tensor, grad_out: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, np.ndarray]:
     out = values.new_empty(values.shape)
     sums = _cpu.layer_norm(
         OWN_NORMS[values.dtype],
         as_array(values.contiguous()),
-        None if gradient is None else as_array(gradient.contiguous()),
+        None if grad_out is None else as_array(grad_out.contiguous()),
         as_array(out),
         as_array(weight)[None],
         None if bias is None else as_array(bias)[None],

@@ -50,8 +50,8 @@ def test_large_scores_stay_right_and_a_nan_stays_in_its_own_sequence(kernel):
     expected = run_case(torch_attention, case)
     torch.testing.assert_close(run_case(PATHS[kernel], case), expected, rtol=1e-3, atol=1e-3)
     case.key[0, 0, 0] = torch.nan
-    out, query_gradient, *_ = run_case(PATHS[kernel], case)
-    assert out[:7, 0].isnan().all() and out[7:].isfinite().all() and query_gradient[7:].isfinite().all()
+    out, grad_query, *_ = run_case(PATHS[kernel], case)
+    assert out[:7, 0].isnan().all() and out[7:].isfinite().all() and grad_query[7:].isfinite().all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from megabpdec_kernels.layer_norm import layer_norm
 
 
-def results(function, values, weight, bias, out_gradient):
+def results(function, values, weight, bias, grad_out):
     leaves = [None if tensor is None else tensor.clone().requires_grad_() for tensor in (values, weight, bias)]
     out = function(*leaves, 1e-5)
-    return [out, *torch.autograd.grad(out, [leaf for leaf in leaves if leaf is not None], out_gradient)]
+    return [out, *torch.autograd.grad(out, [leaf for leaf in leaves if leaf is not None], grad_out)]
 
 
 def reference(values, weight, bias, eps):
@@ -20,7 +20,7 @@ def reference(values, weight, bias, eps):
 def test_bf16_is_float64_rounded_once(rows, width, has_bias):
     generator = torch.Generator().manual_seed(0)
     shapes = (rows, width), (width,), (width,), (rows, width)
-    values, weight, bias, out_gradient = (torch.randn(shape, generator=generator).bfloat16() for shape in shapes)
-    inputs = [values + 20, weight, bias if has_bias else None, out_gradient]
+    values, weight, bias, grad_out = (torch.randn(shape, generator=generator).bfloat16() for shape in shapes)
+    inputs = [values + 20, weight, bias if has_bias else None, grad_out]
     exact = results(reference, *(None if tensor is None else tensor.double() for tensor in inputs))
     torch.testing.assert_close(results(layer_norm, *inputs), exact, rtol=2**-8, atol=1e-3, check_dtype=False)

@@ -1,4 +1,4 @@
-"""The C++ product for each instruction set that this CPU has, and the linear layer on top of it."""
+"""The C++ matmul for each instruction set that this CPU has, and the linear layer on top of it."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megabpdec_kernels.instruction_sets import INSTRUCTION_SETS, OWN_PRODUCTS
+from megabpdec_kernels.instruction_sets import CUSTOM_MATMULS, INSTRUCTION_SETS
 from megabpdec_kernels.linear import cpu_multiply, linear, multiply_into
 
 LAYOUTS = {
@@ -29,13 +29,13 @@ def whole_numbers(dtype, *shapes):
 @pytest.fixture(params=INSTRUCTION_SETS)
 def dtype(request, monkeypatch):
     """One that the layer gives to C++, whoever made this CPU."""
-    monkeypatch.setitem(OWN_PRODUCTS, INSTRUCTION_SETS[request.param], request.param)
+    monkeypatch.setitem(CUSTOM_MATMULS, INSTRUCTION_SETS[request.param], request.param)
     return INSTRUCTION_SETS[request.param]
 
 
 @pytest.mark.parametrize("kernel", INSTRUCTION_SETS)
 @given(rows=sizes, depth=sizes, columns=sizes, of_left=layouts, of_right=layouts, has_bias=st.booleans())
-def test_any_small_product_in_any_layout(kernel, rows, depth, columns, of_left, of_right, has_bias):
+def test_any_small_matmul_in_any_layout(kernel, rows, depth, columns, of_left, of_right, has_bias):
     left, right, bias = whole_numbers(INSTRUCTION_SETS[kernel], (rows, depth), (depth, columns), (columns,))
     left, right, frame = LAYOUTS[of_left](left), LAYOUTS[of_right](right), left.new_zeros(rows + 1, columns + 1)
     cpu_multiply(kernel, frame[:-1, :-1], left, right, bias if has_bias else None)
@@ -47,7 +47,7 @@ def test_any_small_product_in_any_layout(kernel, rows, depth, columns, of_left, 
 def test_several_blocks_add_up(dtype, rows, depth, columns):
     left, right, out = whole_numbers(dtype, (rows, depth), (depth, columns), (rows, columns))
     expected = out.float() + left.float() @ right.float()
-    multiply_into(out, left, right, adds=True)
+    multiply_into(out, left, right, accumulate=True)
     assert torch.equal(out, expected.to(dtype))
 
 
@@ -61,10 +61,10 @@ def test_the_thread_count_changes_no_bit(dtype):
 
 
 def results_of(function, *inputs):
-    *leaves, out_gradient = inputs
+    *leaves, grad_out = inputs
     leaves = [leaf.clone().requires_grad_() for leaf in leaves]
     out = function(*leaves)
-    return [out, *torch.autograd.grad(out, leaves, out_gradient)]
+    return [out, *torch.autograd.grad(out, leaves, grad_out)]
 
 
 @pytest.mark.parametrize("rows", [0, 1, 19])
@@ -77,7 +77,7 @@ def test_the_layer_and_its_gradients_equal_pytorchs(dtype, rows, bias):
 
 @pytest.mark.slow
 def test_the_layer_is_one_graph(monkeypatch):
-    monkeypatch.setitem(OWN_PRODUCTS, torch.float32, "portable")
+    monkeypatch.setitem(CUSTOM_MATMULS, torch.float32, "portable")
     inputs = whole_numbers(torch.float32, (19, 33), (7, 33), (7,), (19, 7))
     compiled = torch.compile(linear, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(results_of(compiled, *inputs), results_of(F.linear, *inputs), rtol=0, atol=0)

@@ -137,7 +137,7 @@ def test_blind_queries_and_unseen_keys_get_exact_zeros():
 def test_a_sequence_reads_nothing_of_its_neighbours():
     case = case_of([Visibility(5, [5] * 5)] * 3, head_size=48, heads=1)
     expected = [result[5:10] for result in run_case(triton_attention, case)]
-    for tensor in (case.query, case.key, case.value, case.out_gradient):
+    for tensor in (case.query, case.key, case.value, case.grad_out):
         tensor[:5] = tensor[10:] = torch.nan
     assert_same([result[5:10] for result in run_case(triton_attention, case)], expected)
 
@@ -151,14 +151,14 @@ def test_scores_far_from_zero_stay_finite():
 
 def test_any_layout_gives_the_same_bits():
     case = case_of(SMALL)
-    case = case._replace(out_gradient=torch.ones_like(case.out_gradient))
+    case = case._replace(grad_out=torch.ones_like(case.grad_out))
     rearranged = case._replace(
         query=case.query.transpose(0, 1).contiguous().transpose(0, 1),
         key=shifted(case.key),
         value=case.value.transpose(1, 2).contiguous().transpose(1, 2),
-        packing=case.packing._replace(limits=case.packing.limits.repeat_interleave(2)[::2], max_queries=200),
+        packing=case.packing._replace(limits=case.packing.limits.repeat_interleave(2)[::2], max_seqlen_q=200),
         noise=case.noise._replace(site_keys=case.noise.site_keys.repeat(1, 3)[:, :20]),
-        out_gradient=torch.ones((), device=DEVICE).expand_as(case.query),
+        grad_out=torch.ones((), device=DEVICE).expand_as(case.query),
     )
     assert_same(run_case(triton_attention, rearranged), run_case(triton_attention, case))
 

@@ -20,7 +20,7 @@ class KernelMismatch(RuntimeError):
 
 
 class Visibility(NamedTuple):
-    """One sequence of a case."""
+    """One sequence of a test case: its number of keys, and how many of them each query sees."""
 
     keys: int
     limits: Sequence[int]  # one for each query
@@ -32,7 +32,7 @@ class Case(NamedTuple):
     value: Tensor
     packing: Packing
     noise: Noise | None
-    out_gradient: Tensor
+    grad_out: Tensor
 
 
 AWKWARD = (
@@ -51,8 +51,8 @@ def check_attention(attend: Attend, head_size: int, dtype: torch.dtype, device: 
 
 
 def check_case(attend: Attend, case: Case) -> float:
-    query, key, value, packing, noise, out_gradient = case
-    exact = Case(query.double(), key.double(), value.double(), packing, noise, out_gradient.double())
+    query, key, value, packing, noise, grad_out = case
+    exact = Case(query.double(), key.double(), value.double(), packing, noise, grad_out.double())
     pairs = zip(RESULTS, run_case(attend, case), run_case(reference_attention, exact), strict=True)
     unit = noise.scale if noise else 1.0  # dropout enlarges what it keeps, and its rounding with it
     errors = {name: _error(actual, expected, unit) for name, actual, expected in pairs}
@@ -72,7 +72,7 @@ def run_case(attend: Attend, case: Case) -> tuple[Tensor, ...]:
     inputs = [tensor.detach().requires_grad_() for tensor in (case.query, case.key, case.value)]
     with torch.enable_grad(), torch.autocast(case.query.device.type, enabled=False):
         out = attend(inputs[0], inputs[1], inputs[2], case.packing, case.noise)
-        return out.detach(), *torch.autograd.grad(out, inputs, case.out_gradient)
+        return out.detach(), *torch.autograd.grad(out, inputs, case.grad_out)
 
 
 def make_case(
@@ -106,9 +106,9 @@ def make_case(
         max(key_counts),
     )
     query, key, value = normal(max(queries, keys), 3, heads, head_size).unbind(1)
-    out_gradient = normal(queries, heads, head_size)
-    noise = Noise(dropout, odd_keys(queries), odd_keys(heads, packing.max_keys)) if dropout else None
-    return Case(query[:queries], key[:keys], value[:keys], packing, noise, out_gradient)
+    grad_out = normal(queries, heads, head_size)
+    noise = Noise(dropout, odd_keys(queries), odd_keys(heads, packing.max_seqlen_k)) if dropout else None
+    return Case(query[:queries], key[:keys], value[:keys], packing, noise, grad_out)
 
 
 def _error(actual: Tensor, expected: Tensor, unit: float) -> float:

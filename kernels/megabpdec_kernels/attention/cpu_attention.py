@@ -9,13 +9,13 @@ from megabpdec_kernels import _cpu
 from megabpdec_kernels.attention.operator import Gradients, Problem, as_operator
 from megabpdec_kernels.attention.reference import Packing
 from megabpdec_kernels.dropout import Noise
-from megabpdec_kernels.instruction_sets import INSTRUCTION_SETS, OWN_PRODUCTS, as_array
+from megabpdec_kernels.instruction_sets import CUSTOM_MATMULS, INSTRUCTION_SETS, as_array
 
 KERNELS = [name for name, dtype in INSTRUCTION_SETS.items() if dtype == torch.float32]  # fastest first
 
 
 def kernel_for(dtype: torch.dtype) -> str:
-    return OWN_PRODUCTS.get(dtype, KERNELS[0])
+    return CUSTOM_MATMULS.get(dtype, KERNELS[0])
 
 
 def cpu_attention(
@@ -29,31 +29,33 @@ def cpu_attention(
 
 def _forward(kernel: str, problem: Problem) -> tuple[Tensor, Tensor]:
     query = problem.query
-    out, normalisers = torch.empty(query.shape, dtype=INSTRUCTION_SETS[kernel]), torch.empty(query.shape[1], len(query))
-    _run(kernel, problem, [out], normalisers)
-    return out.to(query.dtype), normalisers
+    out, lse = torch.empty(query.shape, dtype=INSTRUCTION_SETS[kernel]), torch.empty(query.shape[1], len(query))
+    _run(kernel, problem, [out], lse)
+    return out.to(query.dtype), lse
 
 
-def _backward(kernel: str, problem: Problem, out: Tensor, normalisers: Tensor, out_gradient: Tensor) -> Gradients:
-    of_query, of_key, of_value = (torch.empty(tensor.shape, dtype=INSTRUCTION_SETS[kernel]) for tensor in problem[:3])
-    _run(kernel, problem, [out, of_query, of_key, of_value, out_gradient], normalisers)
-    return of_query.to(out.dtype), of_key.to(out.dtype), of_value.to(out.dtype)
+def _backward(kernel: str, problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor) -> Gradients:
+    grad_query, grad_key, grad_value = (
+        torch.empty(tensor.shape, dtype=INSTRUCTION_SETS[kernel]) for tensor in problem[:3]
+    )
+    _run(kernel, problem, [out, grad_query, grad_key, grad_value, grad_out], lse)
+    return grad_query.to(out.dtype), grad_key.to(out.dtype), grad_value.to(out.dtype)
 
 
-def _run(kernel: str, problem: Problem, others: list[Tensor], normalisers: Tensor) -> None:
+def _run(kernel: str, problem: Problem, others: list[Tensor], lse: Tensor) -> None:
     tensors, packing, noise = [*problem[:3], *others], problem.packing, problem.noise
     dtype = INSTRUCTION_SETS[kernel]
     _cpu.attend(
         kernel,
         [as_array((tensor if tensor.stride(-1) == 1 else tensor.contiguous()).to(dtype)) for tensor in tensors],
-        normalisers.numpy(),
-        query_offsets=packing.query_offsets.numpy(),
-        key_offsets=packing.key_offsets.numpy(),
+        lse.numpy(),
+        cu_seqlens_q=packing.cu_seqlens_q.numpy(),
+        cu_seqlens_k=packing.cu_seqlens_k.numpy(),
         limits=packing.limits.numpy(),
         token_keys=noise.token_keys.numpy() if noise else None,
         site_keys=noise.site_keys.contiguous().numpy() if noise else None,
         threshold=noise.threshold if noise else 0,
-        keep_scale=noise.scale if noise else 1,
+        dropout_scale=noise.scale if noise else 1,
         threads=torch.get_num_threads(),
     )
 

@@ -11,11 +11,11 @@ from megabpdec_kernels.dropout import Noise
 
 Gradients = tuple[Tensor, Tensor, Tensor]  # of the query, the key and the value
 
-# An operator takes no tuples, so a `EncodedTask` travels flat, in the order that `_problem` reads.
+# An operator takes no tuples, so a `Problem` is passed flattened, in the order that `_problem` reads.
 _PROBLEM = (
-    "Tensor query, Tensor key, Tensor value, Tensor query_offsets, Tensor key_offsets, Tensor limits, "
+    "Tensor query, Tensor key, Tensor value, Tensor cu_seqlens_q, Tensor cu_seqlens_k, Tensor limits, "
     "Tensor? token_keys, Tensor? site_keys, "
-    "SymInt max_queries, SymInt max_keys, float rate, float score_scale"
+    "SymInt max_seqlen_q, SymInt max_seqlen_k, float rate, float softmax_scale"
 )
 _PROBLEM_TENSORS = 8
 _NO_GRADIENTS = (None,) * 9  # for all that follows the value
@@ -24,16 +24,18 @@ _LIBRARY = torch.library.Library("megabpdec", "FRAGMENT")
 
 
 class Problem(NamedTuple):
+    """The inputs of one attention call."""
+
     query: Tensor
     key: Tensor
     value: Tensor
     packing: Packing
     noise: Noise | None
-    score_scale: float
+    softmax_scale: float
 
 
 def forward_outputs(query: Tensor) -> tuple[Tensor, Tensor]:
-    """Room for the output and the logs of the softmax denominators."""
+    """Allocates the output, and each query's log-sum-exp as [heads, queries]."""
     rows, heads, head_size = query.shape
     return query.new_empty(rows, heads, head_size), query.new_empty(heads, rows, dtype=torch.float32)
 
@@ -43,8 +45,9 @@ def backward_outputs(query: Tensor, key: Tensor) -> Gradients:
 
 
 def joined_backward_outputs(query: Tensor, key: Tensor) -> list[Tensor]:
-    """Gradients side by side, as [rows, parts, heads, head size]: one tensor, or two if the keys have other rows.
+    """Allocates dQ, dK and dV side by side, as [tokens, parts, heads, head size].
 
+    They share one tensor, or take two if the numbers of queries and keys differ.
     That is the gradient of a fused projection, so a compiled block has nothing to concatenate.
     """
     (queries, heads, head_size), keys = query.shape, key.shape[0]
@@ -59,8 +62,9 @@ def as_operator(
     backward: Callable[[Problem, Tensor, Tensor, Tensor], Sequence[Tensor]],
     joined: bool = False,
 ) -> Callable[[Problem], Tensor]:
-    """`backward` is given the two results of `forward`, and the output's gradient.
+    """Registers a kernel's two passes as operators, and returns a differentiable function that calls them.
 
+    `backward` is given the two results of `forward`, and the output's gradient.
     It returns `Gradients`, or if `joined`, tensors like those of `joined_backward_outputs`.
     """
     gradient_shapes = joined_backward_outputs if joined else backward_outputs
@@ -70,23 +74,23 @@ def as_operator(
         lambda query, *_: forward_outputs(query),
     )
     run_backward = _define(
-        f"{name}_backward(Tensor out_gradient, Tensor out, Tensor log_totals, {_PROBLEM}) -> Tensor[]",
-        lambda out_gradient, out, log_totals, *flat: backward(_problem(*flat), out, log_totals, out_gradient),
-        lambda _gradient, _out, _logs, query, key, *_: list(gradient_shapes(query, key)),
+        f"{name}_backward(Tensor grad_out, Tensor out, Tensor lse, {_PROBLEM}) -> Tensor[]",
+        lambda grad_out, out, lse, *flat: backward(_problem(*flat), out, lse, grad_out),
+        lambda _grad_out, _out, _lse, query, key, *_: list(gradient_shapes(query, key)),
     )
 
     class Attention(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *flat: Any) -> Tensor:
-            out, log_totals = run_forward(*flat)
-            ctx.save_for_backward(out, log_totals, *flat[:_PROBLEM_TENSORS])
-            ctx.numbers = flat[_PROBLEM_TENSORS:]
+            out, lse = run_forward(*flat)
+            ctx.save_for_backward(out, lse, *flat[:_PROBLEM_TENSORS])
+            ctx.scalars = flat[_PROBLEM_TENSORS:]
             return out
 
         @staticmethod
-        def backward(ctx: Any, out_gradient: Tensor) -> tuple[Tensor | None, ...]:
-            gradients = run_backward(out_gradient, *ctx.saved_tensors, *ctx.numbers)
-            return *(_parted(gradients) if joined else gradients), *_NO_GRADIENTS
+        def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+            gradients = run_backward(grad_out, *ctx.saved_tensors, *ctx.scalars)
+            return *(_split_gradients(gradients) if joined else gradients), *_NO_GRADIENTS
 
     # The compiler sees through this operator to the two above, so compiled code pays nothing for autograd.
     # Its cache knows them only by name: rename them whenever the shapes of their results change.
@@ -94,25 +98,25 @@ def as_operator(
     _LIBRARY.impl(name, Attention.apply, "CompositeImplicitAutograd")
     traceable = getattr(torch.ops.megabpdec, name).default
 
-    def solve(problem: Problem) -> Tensor:
-        query, key, value, packing, noise, score_scale = problem
+    def run(problem: Problem) -> Tensor:
+        query, key, value, packing, noise, softmax_scale = problem
         rate, token_keys, site_keys = noise if noise and noise.rate else (0.0, None, None)
         attend = traceable if torch.compiler.is_compiling() else Attention.apply
-        return attend(query, key, value, *packing[:3], token_keys, site_keys, *packing[3:], rate, score_scale)
+        return attend(query, key, value, *packing[:3], token_keys, site_keys, *packing[3:], rate, softmax_scale)
 
-    return solve
+    return run
 
 
 def _define(schema: str, kernel: Callable[..., Any], shapes: Callable[..., Any]) -> Callable[..., Any]:
-    """Not with `torch.library.custom_op`, whose wrappers take the host longer than a launch does."""
+    """Defines an operator. `torch.library.custom_op` is avoided: its wrappers cost more host time than a launch."""
     name = _LIBRARY.define(schema)
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"megabpdec::{name}", shapes, lib=_LIBRARY)
     return getattr(torch.ops.megabpdec, name).default
 
 
-def _parted(joined: list[Tensor]) -> list[Tensor]:
-    """Not with `unbind`: Inductor drops a concatenation only when it undoes a split of the same dimension."""
+def _split_gradients(joined: list[Tensor]) -> list[Tensor]:
+    """Splits joined gradients. Inductor drops a later concatenation after a split, but not after `unbind`."""
     gradients = []
     for tensor in joined:
         rows, parts, heads, head_size = tensor.shape
@@ -122,6 +126,6 @@ def _parted(joined: list[Tensor]) -> list[Tensor]:
 
 
 def _problem(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Problem:
-    query_offsets, key_offsets, limits, token_keys, site_keys, max_queries, max_keys, rate, score_scale = rest
-    packing = Packing(query_offsets, key_offsets, limits, max_queries, max_keys)
-    return Problem(query, key, value, packing, Noise(rate, token_keys, site_keys) if rate else None, score_scale)
+    cu_seqlens_q, cu_seqlens_k, limits, token_keys, site_keys, max_seqlen_q, max_seqlen_k, rate, softmax_scale = rest
+    packing = Packing(cu_seqlens_q, cu_seqlens_k, limits, max_seqlen_q, max_seqlen_k)
+    return Problem(query, key, value, packing, Noise(rate, token_keys, site_keys) if rate else None, softmax_scale)

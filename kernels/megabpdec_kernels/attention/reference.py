@@ -9,30 +9,30 @@ from megabpdec_kernels.dropout import Noise, reference_dropout
 
 
 class Packing(NamedTuple):
-    """Which keys each query sees. Offsets cover every row; a sequence may have no queries or no keys."""
+    """Which keys each query sees. The sequences cover every token, and one may have no queries or no keys."""
 
-    query_offsets: Tensor  # int32 [sequences + 1]
-    key_offsets: Tensor  # int32 [sequences + 1]
+    cu_seqlens_q: Tensor  # int32 [sequences + 1]: cumulative sequence lengths, from 0
+    cu_seqlens_k: Tensor  # int32 [sequences + 1]
     limits: Tensor  # int32 [queries]: keys seen, from 0 to all; never decreasing within a sequence
-    max_queries: int  # upper bounds on one sequence, known without asking the device
-    max_keys: int
+    max_seqlen_q: int  # upper bounds on a sequence's length, known on the host
+    max_seqlen_k: int
 
 
 class Attend(Protocol):
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, packing: Packing, noise: Noise | None) -> Tensor:
-        """Tensors are [rows, heads, head size], with any strides in the first two dimensions."""
+        """Tensors are [tokens, heads, head size], with any strides in the first two dimensions."""
 
 
 def reference_attention(query: Tensor, key: Tensor, value: Tensor, packing: Packing, noise: Noise | None) -> Tensor:
     outputs = []
-    query_offsets, key_offsets = packing.query_offsets.tolist(), packing.key_offsets.tolist()
-    for sequence in range(len(query_offsets) - 1):
-        queries, keys = (slice(*query_offsets[sequence : sequence + 2]), slice(*key_offsets[sequence : sequence + 2]))
+    cu_seqlens_q, cu_seqlens_k = packing.cu_seqlens_q.tolist(), packing.cu_seqlens_k.tolist()
+    for sequence in range(len(cu_seqlens_q) - 1):
+        queries, keys = (slice(*cu_seqlens_q[sequence : sequence + 2]), slice(*cu_seqlens_k[sequence : sequence + 2]))
         scores = torch.einsum("qhd,khd->hqk", query[queries], key[keys]) * query.shape[-1] ** -0.5
         visible = torch.arange(scores.shape[-1], device=scores.device) < packing.limits[queries, None]
-        # The product zeroes the rows of queries that see nothing.
-        weights = scores.masked_fill(~visible, torch.finfo(scores.dtype).min).softmax(-1) * visible
+        # Multiplying by `visible` zeroes the rows of queries that see nothing.
+        probs = scores.masked_fill(~visible, torch.finfo(scores.dtype).min).softmax(-1) * visible
         if noise:
-            weights = reference_dropout(weights, noise._replace(token_keys=noise.token_keys[queries]))
-        outputs.append(torch.einsum("hqk,khd->qhd", weights, value[keys]))
+            probs = reference_dropout(probs, noise._replace(token_keys=noise.token_keys[queries]))
+        outputs.append(torch.einsum("hqk,khd->qhd", probs, value[keys]))
     return torch.cat(outputs)

@@ -22,26 +22,26 @@ DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 @cache
 def with_tiles(tiling: Tiling | None) -> Attend:
-    """None stands for the table's. Each tiling has operators of its own, so a call carries none."""
+    """Attention with these tiles, or the default ones for None. Each tiling is registered as its own operator."""
     name = "triton_attention" + "".join(f"_{'x'.join(map(str, tiles))}" for tiles in tiling or ())
-    solve = as_operator(name, partial(launch.forward, tiling), partial(launch.backward, tiling), joined=True)
-    return partial(_attend, solve)
+    run = as_operator(name, partial(launch.forward, tiling), partial(launch.backward, tiling), joined=True)
+    return partial(_attend, run)
 
 
 def _attend(
-    solve: Callable[[Problem], Tensor], query: Tensor, key: Tensor, value: Tensor, packing: Packing, noise: Noise | None
+    run: Callable[[Problem], Tensor], query: Tensor, key: Tensor, value: Tensor, packing: Packing, noise: Noise | None
 ) -> Tensor:
     """Head sizes that aren't multiples of 16 cost a padded copy of the inputs."""
-    _require_support(query)
-    _require_agreement(query, key, value, packing, noise)
+    _check_supported(query)
+    _check_inputs(query, key, value, packing, noise)
     head_size = query.shape[2]
     if padding := -head_size % launch.ALIGNMENT:
         query, key, value = (pad(tensor, (0, padding)) for tensor in (query, key, value))
-    out = solve(Problem(query, key, value, packing, noise, head_size**-0.5))
+    out = run(Problem(query, key, value, packing, noise, head_size**-0.5))
     return out[..., :head_size] if padding else out
 
 
-def _require_support(query: Tensor) -> None:
+def _check_supported(query: Tensor) -> None:
     if not MIN_HEAD <= query.shape[-1] <= MAX_HEAD:
         raise ValueError(f"Triton attention takes head sizes from {MIN_HEAD} to {MAX_HEAD}, not {query.shape[-1]}")
     if query.dtype not in DTYPES:
@@ -52,14 +52,14 @@ def _require_support(query: Tensor) -> None:
         raise ValueError("Triton attention needs tensors on a GPU, or TRITON_INTERPRET=1 before it is imported")
 
 
-def _require_agreement(query: Tensor, key: Tensor, value: Tensor, packing: Packing, noise: Noise | None) -> None:
+def _check_inputs(query: Tensor, key: Tensor, value: Tensor, packing: Packing, noise: Noise | None) -> None:
     """The kernels follow raw pointers, so a mismatch would read the wrong memory instead of failing."""
     queries, heads, head_size = query.shape
     expected = {
         "key": (key, query.dtype, (key.shape[0], heads, head_size)),
         "value": (value, query.dtype, key.shape),
-        "query_offsets": (packing.query_offsets, torch.int32, (packing.query_offsets.numel(),)),
-        "key_offsets": (packing.key_offsets, torch.int32, packing.query_offsets.shape),
+        "cu_seqlens_q": (packing.cu_seqlens_q, torch.int32, (packing.cu_seqlens_q.numel(),)),
+        "cu_seqlens_k": (packing.cu_seqlens_k, torch.int32, packing.cu_seqlens_q.shape),
         "limits": (packing.limits, torch.int32, (queries,)),
     }
     if noise:

@@ -1,4 +1,4 @@
-"""From tensors to kernel launches. A launch is a value, so that it can be run, timed or only compiled."""
+"""Builds the launches of the Triton attention kernels. A `Launch` can be run, timed or only compiled."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ ALIGNMENT = 16  # Triton vectorises loads when addresses, strides and the head s
 STRIDE_LIMIT = 2**31  # from here on, Triton would compile for a 64-bit argument
 
 # Triton takes longer to find a compiled kernel than to launch it. Its key has an entry for each argument, of
-# which `_rows` and the kernels' declarations leave only those in `Launch.run`'s key free to vary.
+# which `_strided` and the kernels' declarations leave only those in `Launch.run`'s key free to vary.
 _COMPILED: dict[tuple[Any, ...], Any] = {}
 
 
@@ -47,13 +47,13 @@ class Launch(NamedTuple):
 
     def _arguments(self, tiles: Tiles) -> tuple[tuple[int, int, int], tuple[Any, ...]]:
         """The grid, and every argument in the kernels' order."""
-        query, key, _, packing, noise, score_scale = self.problem
+        query, key, _, packing, noise, softmax_scale = self.problem
         total_queries, heads, head_size = query.shape
-        sequences = packing.query_offsets.numel() - 1
+        num_sequences = packing.cu_seqlens_q.numel() - 1
         if self.name == "key_backward":
-            programs, tiles_per_sequence = _programs(key.shape[0], sequences, packing.max_keys, tiles.keys)
+            programs, tiles_per_sequence = _programs(key.shape[0], num_sequences, packing.max_seqlen_k, tiles.keys)
         else:
-            programs, tiles_per_sequence = _programs(total_queries, sequences, packing.max_queries, tiles.queries)
+            programs, tiles_per_sequence = _programs(total_queries, num_sequences, packing.max_seqlen_q, tiles.queries)
         dropout: tuple[Any, ...] = None, None, 0, 0, 1.0
         if noise:
             site_keys = noise.site_keys.contiguous()
@@ -61,14 +61,14 @@ class Launch(NamedTuple):
         # Sequences go on the first axis because the others end at 65,535.
         return (programs, heads, 1), (
             *self.tensors,
-            packing.query_offsets.contiguous(),
-            packing.key_offsets.contiguous(),
+            packing.cu_seqlens_q.contiguous(),
+            packing.cu_seqlens_k.contiguous(),
             packing.limits.contiguous(),
             *dropout,
-            score_scale,
+            softmax_scale,
             head_size,
             total_queries,
-            sequences,
+            num_sequences,
             tiles_per_sequence,
             noise is not None,
             padded_width(head_size),
@@ -77,13 +77,13 @@ class Launch(NamedTuple):
         )
 
 
-def _programs(rows: int, sequences: int, longest: int, tile: int) -> tuple[int, int]:
-    """How many a head needs, and how many go to each sequence: 0 if that depends on its length.
+def _programs(rows: int, num_sequences: int, max_seqlen: int, tile: int) -> tuple[int, int]:
+    """The number of programs for one head, and the number for each sequence, or 0 if that depends on its length.
 
-    An equal number for each spares them a search, and is taken when it launches no more.
+    With an equal number for each sequence, programs need no search, so that is chosen unless it launches more.
     """
-    each, by_length = -(-longest // tile), rows // tile + sequences
-    return (each * sequences, each) if each * sequences <= by_length else (by_length, 0)
+    per_sequence, by_length = -(-max_seqlen // tile), rows // tile + num_sequences
+    return (per_sequence * num_sequences, per_sequence) if per_sequence * num_sequences <= by_length else (by_length, 0)
 
 
 @cache
@@ -102,41 +102,39 @@ def forward(tiling: Tiling | None, problem: Problem) -> tuple[Tensor, Tensor]:
     return outputs
 
 
-def backward(
-    tiling: Tiling | None, problem: Problem, out: Tensor, log_totals: Tensor, out_gradient: Tensor
-) -> list[Tensor]:
+def backward(tiling: Tiling | None, problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor) -> list[Tensor]:
     query = problem.query
     tiling = tiling or table_tiling(query.device, query.dtype, query.shape[2])
     gradients = joined_backward_outputs(query, problem.key)
-    of_queries, of_keys = backward_launches(problem, out, log_totals, out_gradient, gradients)
-    of_queries.run(tiling.query_backward)
-    of_keys.run(tiling.key_backward)
+    dq_launch, dkv_launch = backward_launches(problem, out, lse, grad_out, gradients)
+    dq_launch.run(tiling.query_backward)
+    dkv_launch.run(tiling.key_backward)
     return gradients
 
 
-def forward_launch(problem: Problem, out: Tensor, log_totals: Tensor) -> Launch:
-    return Launch("forward", problem, (*map(_rows, (*problem[:3], out)), log_totals))
+def forward_launch(problem: Problem, out: Tensor, lse: Tensor) -> Launch:
+    return Launch("forward", problem, (*map(_strided, (*problem[:3], out)), lse))
 
 
 def backward_launches(
-    problem: Problem, out: Tensor, log_totals: Tensor, out_gradient: Tensor, joined: list[Tensor]
+    problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor, joined: list[Tensor]
 ) -> tuple[Launch, Launch]:
-    """To be run in this order: the second reads the baselines that the first writes."""
-    inputs = tuple(map(_rows, problem[:3]))
-    d_out = _rows(out_gradient)
-    d_query, d_key, d_value = [_rows(part) for tensor in joined for part in tensor.unbind(1)]
-    per_query = log_totals, torch.empty_like(log_totals)
+    """To be run in this order: the second reads the deltas that the first writes."""
+    inputs = tuple(map(_strided, problem[:3]))
+    d_out = _strided(grad_out)
+    d_query, d_key, d_value = [_strided(part) for tensor in joined for part in tensor.unbind(1)]
+    delta = torch.empty_like(lse)
     return (
-        Launch("query_backward", problem, (*inputs, _rows(out), d_out, d_query, *per_query)),
-        Launch("key_backward", problem, (*inputs, d_out, d_key, d_value, *per_query)),
+        Launch("query_backward", problem, (*inputs, _strided(out), d_out, d_query, lse, delta)),
+        Launch("key_backward", problem, (*inputs, d_out, d_key, d_value, lse, delta)),
     )
 
 
-def _rows(tensor: Tensor) -> kernels.Rows:
+def _strided(tensor: Tensor) -> kernels.StridedTensor:
     """Copies a misaligned input, so that the kernels meet one layout. Views of a fused QKV need no copy."""
     row_stride, head_stride, feature_stride = tensor.stride()
     strides = row_stride | head_stride
     if feature_stride != 1 or (tensor.data_ptr() | strides) % ALIGNMENT or strides >= STRIDE_LIMIT:
         tensor = tensor.clone(memory_format=torch.contiguous_format)
         row_stride, head_stride, _ = tensor.stride()
-    return kernels.Rows(tensor, row_stride, head_stride)
+    return kernels.StridedTensor(tensor, row_stride, head_stride)

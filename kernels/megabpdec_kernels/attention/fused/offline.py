@@ -37,8 +37,8 @@ class Figures(NamedTuple):
     serialised: bool  # ptxas has put a fence before and a wait after every HGMMA
 
 
-class _AbsentGpu(NamedTuple):
-    """As much of a driver as compiling asks for."""
+class _OfflineDriver(NamedTuple):
+    """The part of Triton's driver interface that compilation needs."""
 
     architecture: int
 
@@ -54,16 +54,16 @@ class _AbsentGpu(NamedTuple):
 
 def launches(case: Case) -> tuple[launch.Launch, ...]:
     """The forward and backward launches of a case, in order."""
-    query, key, value, packing, noise, out_gradient = case
+    query, key, value, packing, noise, grad_out = case
     problem = Problem(query, key, value, packing, noise, query.shape[2] ** -0.5)
     outputs = forward_outputs(query)
-    backward = launch.backward_launches(problem, *outputs, out_gradient, joined_backward_outputs(query, key))
+    backward = launch.backward_launches(problem, *outputs, grad_out, joined_backward_outputs(query, key))
     return launch.forward_launch(problem, *outputs), *backward
 
 
 def compile_case(case: Case, architecture: int) -> dict[str, Any]:
     """Triton's compiled kernels, by name."""
-    triton.runtime.driver.set_active(_AbsentGpu(architecture))
+    triton.runtime.driver.set_active(_OfflineDriver(architecture))
     tiling = choose_tiling(architecture, case.query.dtype, case.query.shape[2])
     return {step.name: step.compile(tiles) for step, tiles in zip(launches(case), tiling, strict=True)}
 

@@ -1,4 +1,4 @@
-"""Tile sizes: a table that was chosen from compiled figures, and the rivals that `tuning.py` times against it."""
+"""Tile sizes: a table that was chosen from compiled figures, and the candidates that `tuning.py` times against it."""
 
 from functools import cache
 from typing import NamedTuple
@@ -34,7 +34,7 @@ class Tiling(NamedTuple):
 
 
 # One warp group for each program, where it fits, lets a multiprocessor run one program's softmax during
-# another's multiplications.
+# another's matmuls.
 _HALF_ON_HOPPER = {
     32: Tiling(Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)),
     64: Tiling(Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)),
@@ -47,17 +47,17 @@ _HALF = {
     128: Tiling(Tiles(64, 32, 4, 3), Tiles(64, 32, 4, 2), Tiles(32, 64, 4, 2)),
 }
 # IEEE fp32 has no tensor-core instruction, and its unrolled multiply-adds need small tiles.
-_SINGLE = Tiling(Tiles(32, 16, 8, 2), Tiles(32, 16, 8, 2), Tiles(16, 32, 8, 2))
+_FP32 = Tiling(Tiles(32, 16, 8, 2), Tiles(32, 16, 8, 2), Tiles(16, 32, 8, 2))
 # The interpreter's time goes by the number of tiles, whatever their size.
 _INTERPRETED = Tiling(Tiles(128, 128, 4, 1), Tiles(128, 128, 4, 1), Tiles(128, 128, 4, 1))
 
 # Few, because each takes seconds to compile: larger tiles load less, and smaller ones let more programs run at once.
-_HALF_RIVALS = {
+_HALF_CANDIDATES = {
     "forward": (Tiles(128, 32, 4, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 3)),
     "query_backward": (Tiles(128, 32, 4, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 3)),
     "key_backward": (Tiles(32, 128, 8, 3), Tiles(64, 128, 8, 3), Tiles(32, 64, 4, 3)),
 }
-_SINGLE_RIVALS = (Tiles(32, 32, 8, 2),)
+_FP32_CANDIDATES = (Tiles(32, 32, 8, 2),)
 
 
 @cache
@@ -72,9 +72,9 @@ def choose_tiling(architecture: int | None, dtype: torch.dtype, head_size: int) 
     if architecture < AMPERE:
         raise ValueError(f"Triton attention needs a GPU of sm_{AMPERE} or later, not sm_{architecture}")
     if dtype == torch.float32:
-        return _SINGLE
+        return _FP32
     return (_HALF_ON_HOPPER if architecture == HOPPER else _HALF)[padded_width(head_size)]
 
 
 def rivals(kernel: str, dtype: torch.dtype) -> tuple[Tiles, ...]:
-    return _SINGLE_RIVALS if dtype == torch.float32 else _HALF_RIVALS[kernel]
+    return _FP32_CANDIDATES if dtype == torch.float32 else _HALF_CANDIDATES[kernel]

@@ -1,4 +1,4 @@
-"""Times a few tiles for each kernel on the GPU at hand."""
+"""Autotunes the attention kernels: times a few tile sizes for each on the current GPU."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -19,37 +19,37 @@ CLEARLY_FASTER = 0.95  # of the table's time. A smaller gain could be noise
 
 
 def tune(device: torch.device, dtype: torch.dtype, head_size: int, dropout: bool) -> Tiling:
-    """The result has not been compared with the reference."""
+    """The fastest tiles of each kernel. The caller must check them against the reference."""
     padded_size = head_size + -head_size % ALIGNMENT  # as `triton_attention` pads it
     case = make_case(BATCH, padded_size, dtype, device, 0.1 * dropout, HEADS)
-    contests = zip(launches(case), table_tiling(device, dtype, padded_size), strict=True)
+    defaults = zip(launches(case), table_tiling(device, dtype, padded_size), strict=True)
     with torch.cuda.device_of(case.query):
-        return Tiling(*(_fastest(step, start, rivals(step.name, dtype)) for step, start in contests))
+        return Tiling(*(_fastest(launch, default, rivals(launch.name, dtype)) for launch, default in defaults))
 
 
-def _fastest(step: Launch, start: Tiles, others: tuple[Tiles, ...]) -> Tiles:
-    step.run(start)  # the next kernel reads what this one writes
-    calls = {start: partial(step.run, start)}
-    for tiles in others:
+def _fastest(launch: Launch, default: Tiles, candidates: tuple[Tiles, ...]) -> Tiles:
+    launch.run(default)  # the next kernel reads what this one writes
+    calls = {default: partial(launch.run, default)}
+    for tiles in candidates:
         with suppress(triton.OutOfResources):
-            step.run(tiles)  # which compiles it
-            calls[tiles] = partial(step.run, tiles)
+            launch.run(tiles)  # which compiles it
+            calls[tiles] = partial(launch.run, tiles)
     times = _milliseconds(calls)
     fastest = min(times, key=times.__getitem__)
-    return fastest if times[fastest] < CLEARLY_FASTER * times[start] else start
+    return fastest if times[fastest] < CLEARLY_FASTER * times[default] else default
 
 
 def _milliseconds(calls: Mapping[Tiles, Callable[[], None]]) -> dict[Tiles, float]:
-    """Each one's best round. They take turns, so that a rising clock or another job favours none."""
+    """The best time of each candidate. Candidates take turns, so that a rising clock or another job favours none."""
     times = dict.fromkeys(calls, float("inf"))
     for _ in range(ROUNDS):
         for tiles, call in calls.items():
-            began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             call()  # keeps the GPU busy while the host runs ahead
-            began.record()
+            start.record()
             for _ in range(CALLS):
                 call()
-            ended.record()
-            ended.synchronize()
-            times[tiles] = min(times[tiles], began.elapsed_time(ended) / CALLS)
+            end.record()
+            end.synchronize()
+            times[tiles] = min(times[tiles], start.elapsed_time(end) / CALLS)
     return times
