@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Many containers set this. The tests start hundreds of processes, and each would compile our source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-cuda install-transformers4 demo test test-slow test-cuda gpu-check lint format docs
+.PHONY: install install-cuda install-transformers4 demo test test-quick test-slow test-cuda gpu-check lint format docs
 
 install: $(INSTALLED)
 
@@ -42,9 +42,13 @@ demo: install
 	sh demo/run.sh runs/demo
 
 # These start more ranks than a machine has GPUs. gpu-check is what tests a GPU.
-test test-slow: export CUDA_VISIBLE_DEVICES =
+test test-quick test-slow: export CUDA_VISIBLE_DEVICES =
 
-test: lint install-transformers4
+# The linters run beside pytest, which leaves the cores idle while it starts.
+test: install install-transformers4
+	$(MAKE) --jobs 2 --no-print-directory lint test-quick
+
+test-quick: install install-transformers4
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-slow: install install-transformers4

@@ -14,7 +14,7 @@ __version__ = "0.1.0"
 __all__ = ["Example", "LayerTools", "TrainedModel", "UserError", "load"]
 
 # Imported on first use, since they bring PyTorch and --help must answer at once.
-_HOMES = {
+_LAZY_IMPORTS = {
     "Example": "objectives.custom",
     "LayerTools": "model.decoders",
     "TrainedModel": "api",
@@ -23,6 +23,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_IMPORTS:
         raise AttributeError(f"module 'megabpdec' has no attribute {name!r}")
-    return getattr(import_module(f"megabpdec.{_HOMES[name]}"), name)
+    return getattr(import_module(f"megabpdec.{_LAZY_IMPORTS[name]}"), name)

@@ -6,15 +6,15 @@ class UserError(Exception):
 
 
 def first_line(error: Exception) -> str:
-    """Of another library's error, to quote in ours."""
+    """The first line of another library's error, to quote in ours."""
     return str(error).strip().partition("\n")[0]
 
 
 def one_line(error: Exception) -> str:
-    """All of another library's message, less PyTorch's C++ stack. NCCL gives its cause on the last line."""
+    """Another library's whole error on one line, without PyTorch's C++ stack. NCCL puts its cause last."""
     return " ".join(str(error).partition("\nException raised from ")[0].split()) or type(error).__name__
 
 
 def with_original(explanation: str, error: Exception) -> str:
-    """An explanation is a guess from the error's text, so the text goes with it."""
+    """Our explanation of an error, then the error's own text, since the explanation is only a guess."""
     return f"{explanation} The original error: {one_line(error)}"

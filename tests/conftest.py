@@ -4,6 +4,8 @@ import os
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import shutil
+import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,7 +15,9 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from tests.jobs import Trainings, make_manual
+from tests.jobs import Trainings, made_once, make_manual
+
+COMMON_FOLDER = "MEGABPDEC_TESTS_FOLDER"
 
 collect_ignore = ["cuda"]  # `make test-cuda` names that folder
 
@@ -24,6 +28,18 @@ settings.load_profile("seeded")
 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # workers inherit the variable
+        os.environ[COMMON_FOLDER] = tempfile.mkdtemp(prefix="megabpdec-tests-")
+        config.add_cleanup(partial(shutil.rmtree, os.environ[COMMON_FOLDER], ignore_errors=True))
+
+
+@pytest.fixture(scope="session")
+def common_folder():
+    """A temporary folder that all pytest workers share, for what is slow to make."""
+    return Path(os.environ[COMMON_FOLDER])
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     folder = Path(__file__).parents[2] / "shared" / "data"
@@ -32,10 +48,15 @@ def shared_data():
     return folder
 
 
+def shared_manual(folder, sentinels=0):
+    folder.mkdir(exist_ok=True)
+    return made_once(folder.with_suffix(".made"), partial(make_manual, folder, sentinels))
+
+
 @pytest.fixture(scope="session")
-def manual(tmp_path_factory):
+def manual(common_folder):
     """Real English from Python's manual: `text.jsonl`, its `tokenizer` of a prime size, and the dataset `all`."""
-    return make_manual(tmp_path_factory.mktemp("manual"))
+    return shared_manual(common_folder / "manual")
 
 
 @pytest.fixture(scope="session")
@@ -46,13 +67,11 @@ def tokenizer(manual):
 
 
 @pytest.fixture(scope="session")
-def trainings(manual, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("runs")
-    yield Trainings(manual / "all", folder)
-    shutil.rmtree(folder)
+def trainings(manual, common_folder):
+    return Trainings(manual / "all", common_folder)
 
 
 @pytest.fixture(scope="session")
-def gapped(trainings, tmp_path_factory):
+def gapped(common_folder):
     """As `trainings`, with 12 sentinels in the vocabulary."""
-    return Trainings(make_manual(tmp_path_factory.mktemp("gapped"), sentinels=12) / "all", trainings.folder)
+    return Trainings(shared_manual(common_folder / "gapped", sentinels=12) / "all", common_folder)

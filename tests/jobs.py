@@ -1,34 +1,27 @@
 """Running the real command in real processes. They are forked from a server that has done the slow imports."""
 
 import faulthandler
+import hashlib
 import json
 import multiprocessing
 import os
+import pickle
 import socket
 import sys
 import tempfile
 import time
 from dataclasses import dataclass, field
-from functools import cache
 from multiprocessing.connection import wait
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
 import torch
+from filelock import FileLock
 from safetensors.torch import load_file
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    [
-        "megabpdec.cli",
-        "megabpdec.training.trainer",
-        "megabpdec.engine.deepspeed_backend",
-        "deepspeed.runtime.zero.muon.muon_optimizer",
-        "deepspeed.module_inject.auto_ep_layer",
-        "transformers.models.bert.modeling_bert",
-    ]
-)
+CONTEXT.set_forkserver_preload(["tests.jobs", "tests.preload"])
 
 # A few seconds of training with dropout on, clipping always active, and sizes that nothing divides.
 TOY = {
@@ -84,6 +77,7 @@ def free_port():
 
 
 def _rank(arguments, environment, folder, before, timeout):
+    import tests.preload  # noqa: F401  # the fork server ignores an ImportError, so a stale name fails here
     from megabpdec.cli import main
 
     os.environ.update(environment)
@@ -139,6 +133,14 @@ def command(*arguments, **options):
     return Job(*arguments, **options).finish()
 
 
+def made_once(path, make):
+    """The result of `make()`. The first pytest worker to ask calls it, and stores it at `path` for the others."""
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            path.write_bytes(pickle.dumps(make()))
+        return pickle.loads(path.read_bytes())
+
+
 def make_manual(folder, sentinels=0):
     """Real English from Python's manual: `text.jsonl`, its `tokenizer` of a prime size, and the dataset `all`."""
     paragraphs = [" ".join(part.split()) for text in topics.values() for part in text.split("\n\n")]
@@ -191,7 +193,11 @@ class Trained:
 class Trainings:
     def __init__(self, dataset, folder):
         self.settings, self.folder = overrides(TOY | {"data.train": dataset}), folder
-        self.once = cache(self.run)  # for runs that several tests compare with
+
+    def once(self, settings="", ranks=1, **options):
+        """A run that several tests share, whichever pytest worker they are on. They must not change its folder."""
+        name = hashlib.sha256(repr([self.settings, overrides(settings), ranks, options]).encode()).hexdigest()
+        return made_once(self.folder / name, lambda: self.run(settings, ranks, **options))
 
     def run(self, settings="", ranks=1, folder=None, **options):
         folder = folder or Path(tempfile.mkdtemp(dir=self.folder))

@@ -19,7 +19,7 @@ from tests.jobs import command
 from tests.tutorials import ROOT, blocks_of
 
 COMMANDS = {name: each for name, each in typer.main.get_command(app).commands.items() if not each.hidden}
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), *ROOT.glob("CONTRIBUTING.md")]
 
 
 def check_calls(text):
@@ -103,4 +103,6 @@ def test_its_keys_and_links_exist(page):
 
 
 def test_the_readme_lists_every_page():
-    assert set(re.findall(r"\| \[.*?\]\(docs/(\w+\.md)\)", PAGES[0].read_text())) == {page.name for page in PAGES[1:]}
+    assert set(re.findall(r"\| \[.*?\]\(docs/(\w+\.md)\)", PAGES[0].read_text())) == {
+        page.name for page in ROOT.glob("docs/*.md")
+    }

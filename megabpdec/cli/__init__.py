@@ -41,8 +41,8 @@ def main() -> None:
     try:
         sys.exit(app(arguments, prog_name="megabpdec", standalone_mode=False))
     except typer.TyperException as error:
-        if _another_rank_speaks():
-            sys.exit(0)  # after a failure, the launcher might kill that rank before it has
+        if _another_rank_reports_errors():
+            sys.exit(0)  # on a failure here, the launcher might kill that rank before it has printed
         command = getattr(getattr(error, "ctx", None), "command_path", "megabpdec")
         message = " ".join(error.format_message().split())
         print_error(f"{message}{'' if message.endswith(('.', '?')) else '.'} See `{command} --help`.")
@@ -52,7 +52,7 @@ def main() -> None:
         sys.exit(1)
 
 
-def _another_rank_speaks() -> bool:
+def _another_rank_reports_errors() -> bool:
     if "LOCAL_RANK" in os.environ:  # torchrun is given its command on each machine
         return os.environ["LOCAL_RANK"] != "0"
     task = srun_task() or mpi_task()

@@ -1,9 +1,4 @@
-"""The arguments and options that commands share, so that each means the same wherever it stands.
-
-How every command prints: results on standard output, everything else on standard error.
-
-What commands share when a launcher may have started several of them.
-"""
+"""What the commands share: arguments, printing (results to stdout, errors to stderr) and starting the ranks."""
 
 import json
 import sys
@@ -17,10 +12,17 @@ from typer import Argument, Option
 
 from megabpdec.utils.logging import fact_lines, log_to_screen
 
-ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A YAML file, or a preset such as tiny or bpdec-base.")]
-Overrides = Annotated[list[str] | None, Argument(metavar="KEY=VALUE", help="Settings that replace the config's.")]
-NewFolder = Annotated[Path, Option("--output", metavar="DIR", help="A new folder for the result.")]
-JsonFlag = Annotated[bool, Option("--json", help="Print one JSON value, and nothing else.")]
+if TYPE_CHECKING:
+    from megabpdec.distributed.context import DistContext
+
+ConfigName = Annotated[
+    str, Argument(metavar="CONFIG", help="A YAML file, or the name of a preset such as tiny or bpdec-base.")
+]
+Overrides = Annotated[
+    list[str] | None, Argument(metavar="KEY=VALUE", help="Settings that override the config, such as train.steps=100.")
+]
+NewFolder = Annotated[Path, Option("--output", metavar="DIR", help="The folder to write. It must be new or empty.")]
+JsonFlag = Annotated[bool, Option("--json", help="Print the result as JSON, with nothing else on stdout.")]
 
 
 def examples(*commands: str) -> str:
@@ -33,17 +35,13 @@ def print_error(error: Exception | str) -> None:
 
 
 def print_result(result: Any, as_json: bool, lines: Iterable[str] | None = None) -> None:
-    """People get `lines`, which by default list the result's facts."""
+    """Print `result` as JSON, or else print `lines`, which by default list its names and values."""
     print(json.dumps(result) if as_json else "\n".join(fact_lines(result) if lines is None else lines))
-
-
-if TYPE_CHECKING:
-    from megabpdec.distributed.context import DistContext
 
 
 @contextmanager
 def on_every_rank() -> Iterator["DistContext"]:
-    """An error that all ranks have is printed by one."""
+    """Join the job's other ranks. If all of them fail with the same error, only rank 0 prints it."""
     from megabpdec.distributed.context import SharedError, init_distributed
 
     with init_distributed() as dist_ctx:

@@ -28,11 +28,11 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def publish(draft: Path, final: Path) -> None:
+def publish(temporary: Path, final: Path) -> None:
     """Rename a finished file or folder into place, so that it survives a power cut."""
-    for path in [*draft.rglob("*"), draft]:
+    for path in [*temporary.rglob("*"), temporary]:
         sync(path)
-    draft.replace(final)
+    temporary.replace(final)
     sync(final.parent)
 
 
@@ -41,14 +41,14 @@ def atomic(final: Path) -> Iterator[Path]:
     """Yield a path for a file or folder that becomes `final` if the block succeeds."""
     final = final.resolve()
     final.parent.mkdir(parents=True, exist_ok=True)
-    draft = final.with_name(f".{final.name}.{uuid.uuid4().hex[:8]}.partial")
+    temporary = final.with_name(f".{final.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        yield draft
-        publish(draft, final)
+        yield temporary
+        publish(temporary, final)
     finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        draft.unlink(missing_ok=True)
+        if temporary.is_dir():
+            shutil.rmtree(temporary)
+        temporary.unlink(missing_ok=True)
 
 
 def require_vacant(folder: Path) -> None:
@@ -71,7 +71,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def require_replaceable(path: Path, opening: str, otherwise: str) -> None:
-    """Only a file that is empty, or that opens as we would write it."""
+    """Refuse to replace `path`, unless it is an empty file or starts with `opening`, as our own output does."""
     if path.is_file():
         with path.open("rb") as file:
             if file.read(len(opening)) in (opening.encode(), b""):
@@ -81,7 +81,7 @@ def require_replaceable(path: Path, opening: str, otherwise: str) -> None:
 
 
 def make_readable(path: Path) -> None:
-    """As its folder is. safetensors makes its files private, whatever the umask."""
+    """Give a file its folder's permissions. safetensors makes its files private, whatever the umask."""
     path.chmod(path.parent.stat().st_mode & 0o666)
 
 
@@ -91,11 +91,13 @@ def checksum(path: Path) -> str:
 
 
 def cache_folder() -> Path:
-    """The user's, for what can be made again. Unlike `Path.expanduser`, this doesn't fail without a home."""
+    """Our folder in the user's cache. Unlike `Path.expanduser`, this doesn't fail without a home folder."""
     return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "megabpdec")  # noqa: PTH111
 
 
 class VersionedJson(NamedTuple):
+    """A kind of JSON file that later releases must still read. docs/formats.md lists them all."""
+
     kind: str
     version: int
     migrations: tuple[Callable[[dict[str, Any]], dict[str, Any]], ...] = ()  # from version 1 to 2, from 2 to 3, ...
@@ -108,11 +110,11 @@ class VersionedJson(NamedTuple):
         return {"format": self.name, "version": self.version, **content}
 
     def write(self, path: Path, content: Mapping[str, Any]) -> None:
-        with atomic(path) as draft:
-            write_json(draft, self.stamp(content))
+        with atomic(path) as temporary:
+            write_json(temporary, self.stamp(content))
 
     def read(self, path: Path) -> dict[str, Any]:
-        """Without the stamp, and as the current version has it."""
+        """The file's content, migrated to the current version, without `format` and `version`."""
         content = read_json(path)
         if content.pop("format", None) != self.name:
             raise UserError(f"{path} is not a {self.name} file. Restore it, or remove it.")
@@ -155,7 +157,7 @@ def take_lock(path: Path, if_busy: str, seconds: float = 0) -> ExitStack:
 
 
 def _quit(lost: LeaseCompromise) -> None:
-    """From the lease's thread, and at once: whatever this job wrote next would be in the other's way."""
+    """End the process at once if another job has taken the lease, since any further write could corrupt its files."""
     if lost.reason == "owner-changed":
         log.error(
             "Another job took over %s while this one was suspended, so this one ends.", Path(lost.lock_file).parent

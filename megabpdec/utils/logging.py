@@ -14,12 +14,12 @@ from tabulate import tabulate
 
 log = logging.getLogger(__name__)
 
-
 ROOT = logging.getLogger("megabpdec")
 TIME = "%Y-%m-%d %H:%M:%S"
+SECONDS_BETWEEN_LINES = 10  # of progress, in a log
 
 
-class _Screen(logging.Handler):
+class _ScreenHandler(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.warnings: dict[str, logging.LogRecord] = {}
@@ -36,23 +36,23 @@ class _Screen(logging.Handler):
                 print(message, file=sys.stderr, flush=True)  # looked up each time: a progress bar replaces it
 
 
-class _File(logging.FileHandler):
+class _FileHandler(logging.FileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk is reported once, by whatever can't do without it."""
+        """Ignore a full disk here. The next checkpoint or metrics write reports it, once."""
         if not isinstance(sys.exception(), OSError):
             super().handleError(record)
 
 
 def log_to_screen(enabled: bool = True) -> None:
-    ROOT.handlers = [_Screen() if enabled else logging.NullHandler()]
+    ROOT.handlers = [_ScreenHandler() if enabled else logging.NullHandler()]
     ROOT.setLevel(logging.INFO)
     ROOT.propagate = False
 
 
 @contextmanager
 def log_to_file(path: Path) -> Iterator[None]:
-    """The file also gets the warnings that were shown before it could be opened."""
-    handler = _File(path, encoding="utf-8", errors="backslashreplace")
+    """Also log to `path`, beginning with the warnings that were shown before the file could be opened."""
+    handler = _FileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", TIME))
     for screen in ROOT.handlers:
         for record in getattr(screen, "warnings", {}).values():
@@ -67,13 +67,10 @@ def log_to_file(path: Path) -> Iterator[None]:
 
 
 def append_error(path: Path, message: str) -> None:
-    """To a log file that exists, whether or not it is still open."""
+    """Add an error to a log file if the file exists, whether or not it is still open."""
     if path.exists():
         with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(f"{time.strftime(TIME)} ERROR {message}\n")
-
-
-SECONDS_BETWEEN_LINES = 10
 
 
 class Pace:  # TEMP-SHIM: use ProgressBar
@@ -146,6 +143,7 @@ def in_units(value: float) -> str:
 
 
 def fact_lines(facts: Mapping[str, Any]) -> Iterator[str]:
+    """One line for each name and value, with the values aligned."""
     width = max(map(len, facts))
     for name, value in facts.items():
         yield f"{name.replace('_', ' '):<{width}}  {f'{value:,}' if type(value) is int else value}"

@@ -1,11 +1,4 @@
-"""The limits by which SLURM and containers grant less than the machine has.
-
-How many cores are this process's to use, when other ranks run beside it.
-
-What NVIDIA publishes about its GPUs. Memory is what CUDA reports, rounded down.
-
-The C library's allocator, set for training on a CPU.
-"""
+"""The hardware that a process may use: cgroup limits, CPU cores, GPU specifications and the memory allocator."""
 
 import ctypes
 import math
@@ -19,32 +12,31 @@ from pathlib import Path
 from typing import NamedTuple
 
 OWN_GROUPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+SYS = Path("/sys")
 
 
 def memory_limits() -> Iterator[float]:
-    """In bytes."""
-    return (size for (size,) in _numbers("memory", ["memory.max"], ["memory.limit_in_bytes"]))
+    """The memory limits, in bytes, that SLURM or a container has set through cgroups."""
+    return (size for (size,) in _read_cgroups("memory", ["memory.max"], ["memory.limit_in_bytes"]))
 
 
 def core_limits() -> Iterator[float]:
-    quotas = _numbers("cpu", ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
+    """The CPU quotas, in cores, that SLURM or a container has set through cgroups."""
+    quotas = _read_cgroups("cpu", ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
     return (quota / period for quota, period in quotas if quota > 0)
 
 
-def _numbers(controller: str, in_version_2: list[str], in_version_1: list[str]) -> Iterator[list[int]]:
-    """What those files hold, for this process's control group and each above it."""
+def _read_cgroups(controller: str, v2_files: list[str], v1_files: list[str]) -> Iterator[list[int]]:
+    """The numbers in these files, for this process's cgroup and each of its parents."""
     for line in OWN_GROUPS.read_text().splitlines() if OWN_GROUPS.exists() else []:
         _, controllers, name = line.split(":", 2)
         if controllers and controller not in controllers.split(","):
             continue
-        root, files = (GROUPS / controller, in_version_1) if controllers else (GROUPS, in_version_2)
+        root, files = (GROUPS / controller, v1_files) if controllers else (GROUPS, v2_files)
         group = Path(name.lstrip("/"))
         for folder in (group, *group.parents):
             with suppress(OSError, ValueError):  # no such file, or the limit is `max`
                 yield [int(word) for file in files for word in (root / folder / file).read_text().split()]
-
-
-SYS = Path("/sys")
 
 
 def available_cores() -> set[int]:
@@ -52,7 +44,7 @@ def available_cores() -> set[int]:
 
 
 def physical_cores() -> set[int]:
-    """One number for each available core's hardware threads, which gain nothing in a matrix product."""
+    """The available cores, counting the hyperthreads of a core as one, since they don't speed up a matmul."""
 
     def first_sibling(core: int) -> int:
         with suppress(OSError):
@@ -64,13 +56,16 @@ def physical_cores() -> set[int]:
 
 
 def fair_share(mine: Collection[int], on_this_node: Sequence[Collection[int]]) -> int:
-    """Each core is divided among the ranks that may run on it, so any binding works, and so does none."""
+    """This rank's number of threads, given its cores and those of every rank on its node.
+
+    Each core is divided among the ranks that may run on it, which is right with any CPU binding or none.
+    """
     claims = Counter(core for cores in on_this_node for core in cores)
     share = sum(Fraction(1, claims[core]) for core in mine)
-    return max(1, int(min(share, _allowance() / len(on_this_node))))
+    return max(1, int(min(share, _granted_cores() / len(on_this_node))))
 
 
-def _allowance() -> float:
+def _granted_cores() -> float:
     """SLURM and containers can grant fewer cores than they let a process see."""
     return min([float(os.environ.get("SLURM_CPUS_ON_NODE", math.inf)) or math.inf, *core_limits()])
 
@@ -80,9 +75,11 @@ NVLINK_5, NVLINK_4, NVLINK_3, PCIE_5, PCIE_4 = 900, 450, 300, 64, 32
 
 
 class Gpu(NamedTuple):
+    """A GPU's specifications as NVIDIA publishes them. Memory is what CUDA reports, rounded down."""
+
     called: str  # how its name ends in `nvidia-smi`
     memory_gib: float
-    tflops: float  # dense, in half precision with fp32 sums
+    tflops: float  # dense, in half precision with fp32 accumulation
     fp32_tflops: float  # without tensor cores, as PyTorch multiplies by default
     link_gb_per_s: float  # to the others in its node
     network_gbit_per_s: float = 25  # for each GPU of NVIDIA's own DGX node; for cards without one, a guess
@@ -115,7 +112,10 @@ M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def keep_freed_memory() -> None:
-    """By default glibc hands each large tensor back to the kernel, and the next step faults every page in again."""
+    """Stop glibc from returning freed memory to the kernel, which speeds up training on a CPU.
+
+    By default it hands each large tensor back, and the next step has a page fault for every page.
+    """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_MAX, 0)
