@@ -4,10 +4,11 @@ import json
 from typing import Any
 
 from megabpdec.config import Config
+from megabpdec.config.schema import ChangeRule
 
 INTRODUCTION = """# Settings
 
-`train` and `preview` take a preset's name or a YAML file, and then `key=value` overrides.
+`train`, `preview`, `plan` and `slurm` take a preset's name or a YAML file, and then `key=value` overrides.
 
 ```yaml
 extends: bpdec-base        # a preset, or a file beside this one
@@ -18,26 +19,43 @@ optimizer:
   lr: 2e-4
 ```
 
-- The presets are in [configs/](../configs). The defaults below apply where neither they nor you set a key.
-- Paths in settings are relative to the folder that the command runs in.
-- A list is `[1, 0]` or `1,0`. `null` unsets a key, empties a list, and turns off what 0 turns off. Every value is
-  text until its key gives it a type, and a count may be written as `1e5`.
-- Where a key takes steps or a share of the run, `1` is one step and `1.0` is the whole run.
-- An unknown or repeated key is refused. A file is UTF-8, or UTF-16 with a byte-order mark, of at most 1 MiB with
-  its aliases expanded, and nested at most 8 deep.
-- A batch has at most 1,048,576 rows, and a row as many tokens. An encoder or a decoder has at most 1,024 layers, and a
-  width of at most 65,536. A model or a batch that can't fit in the job's memory is refused before it is built."""
+- `megabpdec train --help` lists the presets, which are the files in [configs/](../configs). The defaults below apply
+  where neither the preset nor you give a value.
+- Paths are relative to the folder that the command runs in.
+- Write a list as `[1, 0]` or `1,0`. A count may be written as `1e5`.
+- `null` unsets a setting or empties a list. Where 0 turns something off, `null` does too.
+- Where a setting takes steps or a share of the run, `1` is one step and `1.0` is the whole run.
+- An unknown or repeated setting is refused.
+- A config file is UTF-8, or UTF-16 with a byte-order mark. It may hold 1 MiB with its aliases expanded, nested 8 deep.
+- The batch size and the sequence length are at most 1,048,576. An encoder or a decoder has at most 1,024 layers, and a
+  hidden size of at most 65,536. A model or a batch that can't fit in memory is refused before it is built.
+
+The column "On resume" says what happens if a setting differs when a run resumes:
+
+- **fixed**: the run refuses to resume.
+- **kept**: the run keeps the value that it had, unless you give another on the command line or in your own file.
+- **free**: the new value applies. The data and the tokenizer may move, but their content and split must be the same."""
 
 
-def shown(default: Any) -> str:
-    return "" if default in (None, []) else f"`{default if isinstance(default, str) else json.dumps(default)}`"
+def shown(setting: str, default: Any) -> str:
+    if default in (None, []) or setting == "run.dir":  # their descriptions give the default
+        return ""
+    return f"`{default if isinstance(default, str) else json.dumps(default)}`"
 
 
+def on_resume(rule: ChangeRule) -> str:
+    if rule.on_resume == "refuse":
+        return "fixed"
+    return "kept" if rule.sticky else "free"
+
+
+rules = Config.change_rules()
 print(INTRODUCTION)
 for name, section in Config():
     print(f"\n## {name}\n")
     if section.__doc__:
         print(f"{section.__doc__}\n")
-    print("| Key | Default | Meaning |\n|---|---|---|")
+    print("| Setting | Default | On resume | Meaning |\n|---|---|---|---|")
     for key, field in type(section).model_fields.items():
-        print(f"| `{key}` | {shown(field.default)} | {' '.join(str(field.description).split())} |")
+        setting, meaning = f"{name}.{key}", " ".join(str(field.description).split())
+        print(f"| `{key}` | {shown(setting, field.default)} | {on_resume(rules[setting])} | {meaning} |")

@@ -119,7 +119,9 @@ def plan(
 
     from megabpdec.planner.cost_model import Cluster
     from megabpdec.planner.plan import make_plan, plan_lines
+    from megabpdec.training.setup import check_names
 
+    check_names(settings)
     cluster = Cluster(card._replace(network_gbit_per_s=network or card.network_gbit_per_s), gpus, per_node, utilisation)
     given = list(dict.fromkeys(override.partition("=")[0] for override in overrides or []))
     found = make_plan(settings, given, cluster, vocab_size, top)

@@ -1,94 +1,204 @@
-"""YAML, read so that every value is text until the schema gives it a type.
+"""Loading a config: presets, YAML files, `extends`, `key=value` overrides, and the settings that a run has stored.
 
-YAML's own guesses are the usual cause of misread settings: `1e-4` becomes a string, `no` a boolean,
-`010` eight and `2026-01-02` a date.
-
-A config is a preset or a file, then what that extends beneath it, then `key=value` overrides on top.
-
-Settings as `key=value` words, and what differs between two sets of them.
-
-Stored settings of an earlier release, in today's terms. A run keeps what it began with, whatever defaults change.
+Every value is text until the schema gives it a type. YAML's own guesses are the usual cause of misread settings:
+`1e-4` becomes a string, `no` a boolean, `010` eight and `2026-01-02` a date.
 """
 
-import difflib
 import json
 import reprlib
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from difflib import SequenceMatcher
 from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
 from pydantic import ValidationError
+from ruamel.yaml import YAML
+from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.constructor import BaseConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLWarning
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
+from ruamel.yaml.reader import ReaderError
 
-from megabpdec.config.schema import SHAPE_KEYS, Config, DecoderConfig, ObjectiveConfig, Section
+from megabpdec.config.schema import SHAPE_KEYS, Config, DecoderConfig, ObjectiveConfig, Section, flatten_settings
 from megabpdec.errors import UserError
 
+T = TypeVar("T")
+Schema = TypeVar("Schema", bound=Section)
+FlatSettings = dict[str, Any]  # by dotted name
+
+PRESETS = Path(str(resources.files("megabpdec.presets")))
+DEFAULTS = Config().flat()
+RESOLVED = "config.resolved.yaml"
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 8
 NULLS = ("", "~", "null", "Null", "NULL")
 
 
-class _TextLoader(yaml.BaseLoader):
-    def __init__(self, stream: bytes | str) -> None:
-        super().__init__(stream)
-        self.depth, self.size = 0, 0  # the size counts an alias as all that it stands for
-        self.sizes: dict[yaml.Node, int] = {}
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        if self.depth > MAX_DEPTH:
-            raise yaml.MarkedYAMLError(problem=f"nested more than {MAX_DEPTH} deep", problem_mark=self.get_mark())
-        is_alias, before = self.check_event(yaml.AliasEvent), self.size
-        self.depth += 1
-        node: Any = super().compose_node(parent, index)
-        self.depth -= 1
-        if is_alias:
-            self.size += self.sizes.get(node, MAX_BYTES + 1)  # a node that holds itself has no size yet
-        else:
-            self.size += 1 + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
-            self.sizes[node] = self.size - before
-        if is_alias and self.size > MAX_BYTES:
-            key = f" in `{index.value}`" if isinstance(index, yaml.ScalarNode) else ""
-            problem = f"its aliases{key} expand to more than {MAX_BYTES:,} characters"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.get_mark())
-        return node
-
-    def construct_scalar(self, node: Any) -> Any:
-        return None if not node.style and node.value in NULLS else node.value
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Hashable, Any]:
-        mapping = super().construct_mapping(node, deep)
-        seen = set()
-        for key, _ in node.value:
-            if key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-            seen.add(key.value)
-        return mapping
+def preset_names() -> list[str]:
+    return _names_in(PRESETS)
 
 
-def parse_yaml(content: bytes | str, origin: str) -> Any:
-    if len(content) > MAX_BYTES:
-        raise UserError(f"{origin} is larger than {MAX_BYTES:,} bytes, so it isn't a config.")
+def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
+    """`name` is a preset or a file. Overrides beat it, and it beats whatever it `extends`."""
+    from_presets, from_user = _read_with_parents(name, Path(), depth=0)
+    from_command = dict(map(parse_override, overrides))
+    from_user |= from_command
+    if from_user.get("model.init_from"):  # that model's shape replaces a preset's; the user's is checked against it
+        for setting in SHAPE_KEYS:
+            from_presets.pop(f"model.{setting}", None)
+    settings = from_presets | from_user
+    if settings.get("run.dir") is None:
+        settings["run.dir"] = _default_run_dir(Path(name).expanduser())
+    # Lowering checkpoint.keep deletes checkpoints, so on a resume only the command line may do that.
+    return validated(Config, settings).with_given(from_user.keys() - {"checkpoint.keep"} | from_command.keys())
+
+
+def _read_with_parents(name: str, beside: Path, depth: int) -> tuple[FlatSettings, FlatSettings]:
+    """Follows `extends`. Returns the settings that come from presets, and those from the user's files."""
+    if depth > MAX_DEPTH:
+        raise UserError(f"{name} is more than {MAX_DEPTH} `extends` deep. Do the files extend each other?")
+    path = find_yaml(name, PRESETS, beside, "preset")
+    content = read_yaml(path, "sections such as `data:` and `model:`")
+    parent = content.pop("extends", None)
+    if not isinstance(parent, str | None):
+        raise UserError(f"{path}: `extends` takes one preset or file.")
+    from_presets, from_user = _read_with_parents(parent, path.parent, depth + 1) if parent else ({}, {})
+    target = from_presets if name in preset_names() else from_user
+    for setting, value in flatten_settings(content, str(path)).items():
+        is_empty_section = value is None and setting in Config.model_fields
+        is_stale = setting == "run.dir" and path.name == RESOLVED  # earlier releases stored it, and this may be a copy
+        if not is_empty_section and not is_stale:
+            target[known_key(setting, DEFAULTS, f" in {path}")] = value
+    return from_presets, from_user
+
+
+def _default_run_dir(config: Path) -> str:
+    """Given the resolved config inside a run's folder, `train` resumes that run."""
+    if config.name == RESOLVED and any(config.with_name(name).exists() for name in ("status.json", "checkpoints")):
+        return str(config.parent)
+    return f"runs/{config.stem}"
+
+
+def parse_override(text: str, known: Collection[str] = DEFAULTS) -> tuple[str, Any]:
+    setting, equals, value = text.partition("=")
+    if not equals:
+        raise UserError(f"`{text}` is not an override. Write key=value, such as train.steps=1000.")
+    if not value:  # most likely a shell variable that isn't set
+        raise UserError(f"`{text}` has no value. To unset it, write {setting}=null.")
+    if value.startswith(("[", "{")):
+        return known_key(setting, known), parse_yaml(value, f"The value of {setting}")
+    return known_key(setting, known), None if value in NULLS else value
+
+
+def validated(schema: type[Schema], settings: Mapping[str, Any]) -> Schema:
     try:
-        return yaml.load(content, _TextLoader)
-    except yaml.reader.ReaderError as error:
-        raise UserError(f"{origin} is not UTF-8 text (at position {error.position}). Save it as UTF-8.") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{origin}{line} is not valid YAML: {error.problem}.") from None
+        return schema.model_validate(_nested(settings))
+    except ValidationError as error:
+        raise UserError(explain(error)) from None
 
 
-def names_in(folder: Path) -> list[str]:
-    return sorted(path.stem for path in folder.glob("*.yaml"))
+def _nested(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    sections: dict[str, dict[str, Any]] = {}
+    for dotted, value in settings.items():
+        section, name = dotted.split(".")
+        sections.setdefault(section, {})[name] = value
+    return sections
+
+
+def explain(error: ValidationError) -> str:
+    """The first of pydantic's errors, as one sentence."""
+    problem = error.errors()[0]
+    if problem["type"] == "value_error":
+        return f"{problem['msg'].removeprefix('Value error, ')}."
+    setting = ".".join(map(str, problem["loc"][: 4 if "mixture" in problem["loc"] else 2]))
+    return f"{setting} can't be {reprlib.repr(problem['input'])}: {problem['msg'][0].lower()}{problem['msg'][1:]}."
+
+
+# Wrong names
+
+MIN_SIMILARITY = 0.75  # lets two letters of four be swapped
+# What Megatron-LM, torchtitan and transformers call our settings.
+USUAL_NAMES = {
+    "data.train": "data_path dataset dataset_path",
+    "data.seq_len": "seq_length max_seq_length max_length sequence_length",
+    "model.layers": "num_layers n_layers num_hidden_layers",
+    "model.hidden": "hidden_size dim d_model",
+    "model.heads": "num_heads n_heads num_attention_heads",
+    "model.mlp": "ffn_hidden_size intermediate_size",
+    "model.max_positions": "max_position_embeddings",
+    "objective.rate": "mask_prob mlm_probability",
+    "train.steps": "train_iters max_steps",
+    "train.global_batch": "batch_size global_batch_size",
+    "train.micro_batch": "micro_batch_size local_batch_size per_device_train_batch_size gradient_accumulation_steps",
+    "train.recompute": "activation_checkpointing gradient_checkpointing recompute_activations",
+    "train.validate_every": "eval_interval eval_steps",
+    "train.epochs": "num_train_epochs",
+    "optimizer.lr": "learning_rate",
+    "optimizer.final_lr": "min_lr",
+    "optimizer.warmup": "warmup_steps warmup_ratio lr_warmup_iters",
+    "optimizer.clip": "clip_grad max_grad_norm max_norm",
+    "parallel.tensor": "tp tensor_model_parallel_size tensor_parallel_degree",
+    "parallel.pipeline": "pp pipeline_model_parallel_size pipeline_parallel_degree",
+    "checkpoint.every": "save_interval save_steps",
+    "run.dir": "output_dir",
+}
+
+
+def did_you_mean(name: str, known: Collection[str]) -> str:
+    """A sentence to append to an error, if `name` is a near miss of a known name. Otherwise the empty string.
+
+    A near miss is a small typo, a setting in the wrong section, or another library's name for it.
+    """
+    name = name[:100].lower().replace("-", "_")
+    last = name.rpartition(".")[2]
+
+    def similarity(candidate: str) -> tuple[float, float]:
+        ours = candidate.lower().replace("-", "_")
+        if last in (ours.replace(".", "_"), *USUAL_NAMES.get(candidate, "").split()):
+            return 1, 1
+        # The last parts decide, since all the settings of a section look alike as a whole.
+        return SequenceMatcher(None, last, ours.rpartition(".")[2]).ratio(), SequenceMatcher(None, name, ours).ratio()
+
+    near = [candidate for candidate in known if similarity(candidate)[0] >= MIN_SIMILARITY]
+    return f" Did you mean {max(near, key=similarity)}?" if near else ""
+
+
+def known_key(setting: str, known: Collection[str], where: str = "") -> str:
+    if setting in known:
+        return setting
+    hint = did_you_mean(setting, known)
+    if not hint and known is DEFAULTS:
+        hint = " The settings are listed in docs/config.md."
+    elif not hint:
+        hint = f" The settings are {', '.join(known)}."
+    raise UserError(f"Unknown setting {setting}{where}.{hint}")
+
+
+def choose(table: Mapping[str, T], name: str, setting: str) -> T:
+    """Looks up a setting's value in a table of variants, such as the model families or the optimizers."""
+    if name not in table:
+        hint = did_you_mean(name, table)
+        raise UserError(f"{setting} can't be {name[:100]!r}.{hint} The choices are {', '.join(table)}.")
+    return table[name]
+
+
+# YAML
 
 
 def find_yaml(name: str, shipped: Path, beside: Path, kind: str) -> Path:
-    """One of ours by its name, or else a file."""
-    names = names_in(shipped)
+    """The file of that name in the package's folder `shipped`, or else `name` as a path relative to `beside`."""
+    names = _names_in(shipped)
     path = shipped / f"{name}.yaml" if name in names else beside / Path(name).expanduser()
     if not path.exists() or path.is_dir():
-        raise UserError(f"{path} is neither a file nor a {kind}. Those are {', '.join(names)}.")
+        hint = did_you_mean(name.removesuffix(".yaml"), names)
+        raise UserError(f"{path} is neither a file nor a {kind}.{hint} The choices are {', '.join(names)}.")
     return path
+
+
+def _names_in(folder: Path) -> list[str]:
+    return sorted(path.stem for path in folder.glob("*.yaml"))
 
 
 def read_yaml(path: Path, expected: str) -> dict[str, Any]:
@@ -99,175 +209,109 @@ def read_yaml(path: Path, expected: str) -> dict[str, Any]:
     return content
 
 
-PRESETS = Path(str(resources.files("megabpdec.presets")))
-DEFAULTS = Config().flat()
-RESOLVED = "config.resolved.yaml"
-SIGNS_OF_A_RUN = ("status.json", "checkpoints")
-
-Settings = dict[str, Any]  # by dotted key
-Schema = TypeVar("Schema", bound=Section)
-
-
-def preset_names() -> list[str]:
-    return names_in(PRESETS)
-
-
-def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
-    from_presets, from_user = _read_layers(name, Path(), depth=0)
-    from_command = dict(map(parse_override, overrides))
-    from_user |= from_command
-    if from_user.get("model.init_from"):  # its shape replaces a preset's; the user's own is checked against it
-        for key in SHAPE_KEYS:
-            from_presets.pop(f"model.{key}", None)
-    settings = from_presets | from_user
-    if settings.get("run.dir") is None:
-        settings["run.dir"] = _default_folder(Path(name).expanduser())
-    # A resumed run keeps more checkpoints than its file says, if an earlier command asked for that.
-    return validated(Config, settings).with_given(from_user.keys() - {"checkpoint.keep"} | from_command.keys())
-
-
-def _default_folder(config: Path) -> str:
-    """A run's own record of its settings stands for the folder that it is in now."""
-    is_in_a_run = config.name == RESOLVED and any(config.with_name(sign).exists() for sign in SIGNS_OF_A_RUN)
-    return str(config.parent) if is_in_a_run else f"runs/{config.stem}"
-
-
-def validated(schema: type[Schema], settings: Mapping[str, Any]) -> Schema:
-    sections: dict[str, Settings] = {}
-    for dotted, value in settings.items():
-        section, key = dotted.split(".")
-        sections.setdefault(section, {})[key] = value
+def parse_yaml(content: bytes | str, origin: str) -> Any:
+    """Lists, dicts, strings and None. Repeated keys are refused."""
+    if len(content) > MAX_BYTES:
+        raise UserError(f"{origin} is larger than {MAX_BYTES:,} bytes, so it isn't a config.")
+    reader = YAML(typ="base", pure=True)
+    reader.Constructor, reader.max_depth = _TextOrNull, MAX_DEPTH + 1
     try:
-        return schema.model_validate(sections)
-    except ValidationError as error:
-        raise UserError(explain(error)) from None
+        with warnings.catch_warnings(action="ignore", category=YAMLWarning):  # of a reused anchor, which YAML allows
+            return reader.load(content)
+    except ReaderError as error:
+        raise UserError(f"{origin} is not UTF-8 text (at position {error.position}). Save it as UTF-8.") from None
+    except MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = f"nested more than {MAX_DEPTH} deep" if isinstance(error, MaxDepthExceededError) else error.problem
+        raise UserError(f"{origin}{line} is not valid YAML: {problem[:200]}.") from None
 
 
-def _read_layers(name: str, beside: Path, depth: int) -> tuple[Settings, Settings]:
-    """The settings that come from presets, and those from the user's files."""
-    if depth > MAX_DEPTH:
-        raise UserError(f"{name} is more than {MAX_DEPTH} `extends` deep. Do the files extend each other?")
-    is_preset, path = name in preset_names(), find_yaml(name, PRESETS, beside, "preset")
-    content = read_yaml(path, "sections such as `data:` and `model:`")
-    parent = content.pop("extends", None)
-    if not isinstance(parent, str | None):
-        raise UserError(f"{path}: `extends` takes one preset or file.")
-    from_presets, from_user = _read_layers(parent, path.parent, depth + 1) if parent else ({}, {})
-    settings = _flatten(content, path)
-    if path.name == RESOLVED:  # earlier releases wrote the run's folder there, and this may be a copy
-        settings.pop("run.dir", None)
-    (from_presets if is_preset else from_user).update(settings)
-    return from_presets, from_user
+class _TextOrNull(BaseConstructor):
+    def construct_scalar(self, node: Any) -> Any:
+        return None if not node.style and node.value in NULLS else node.value
+
+    def construct_document(self, node: Any) -> Any:
+        _expanded_size(node, {})
+        return super().construct_document(node)
 
 
-def _flatten(content: dict[str, Any], path: Path) -> Settings:
-    settings: Settings = {}
-    for section, body in content.items():
-        if body is None and section in Config.model_fields:
-            continue
-        for key, value in body.items() if isinstance(body, dict) else [("", body)]:
-            dotted = known_key(f"{section}.{key}".rstrip("."), DEFAULTS, f" in {path}")
-            if dotted in settings:
-                raise UserError(f"{path} gives {dotted} twice.")
-            settings[dotted] = value
-    return settings
+def _expanded_size(node: Node, sizes: dict[Node, int]) -> int:
+    """Refuses aliases that expand without bound, which the library doesn't. `sizes` holds the nodes seen so far."""
+    if isinstance(node, ScalarNode):
+        return 1 + len(node.value)
+    if node not in sizes:
+        sizes[node] = MAX_BYTES + 1  # what a node that contains itself will find
+        size = 1
+        for entry in node.value:
+            size += sum(_expanded_size(part, sizes) for part in (entry if isinstance(node, MappingNode) else [entry]))
+            if size > MAX_BYTES:
+                problem = f"its aliases expand to more than {MAX_BYTES:,} characters"
+                raise MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        sizes[node] = size
+    return sizes[node]
 
 
-def parse_override(text: str, known: Collection[str] = DEFAULTS) -> tuple[str, Any]:
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise UserError(f"`{text}` is not an override. Write key=value, such as train.steps=1000.")
-    if not value:  # most likely a shell variable that isn't set
-        raise UserError(f"`{text}` has no value. To unset a key, write {key}=null.")
-    if value.startswith(("[", "{")):
-        return known_key(key, known), parse_yaml(value, f"The value of {key}")
-    return known_key(key, known), None if value in NULLS else value
+# Comparing and restating configs
 
 
-def known_key(key: str, known: Collection[str], where: str = "") -> str:
-    if key not in known:
-        raise UserError(f"Unknown key {key}{where}. Did you mean {_nearest(key.lower(), known)}?")
-    return key
-
-
-def _nearest(key: str, known: Iterable[str]) -> str:
-    def likeness(candidate: str) -> tuple[bool, float]:
-        same_name = candidate.rpartition(".")[2] == key.rpartition(".")[2]
-        return same_name, difflib.SequenceMatcher(None, key[:100], candidate).ratio()
-
-    return max(known, key=likeness)
-
-
-def explain(error: ValidationError) -> str:
-    problem = error.errors()[0]
-    if problem["type"] == "value_error":
-        return f"{problem['msg'].removeprefix('Value error, ')}."
-    key = ".".join(map(str, problem["loc"][: 4 if "mixture" in problem["loc"] else 2]))
-    return f"{key} can't be {reprlib.repr(problem['input'])}: {problem['msg'][0].lower()}{problem['msg'][1:]}."
-
-
-def as_override(key: str, value: Any) -> str:
-    return f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+def as_override(setting: str, value: Any) -> str:
+    return f"{setting}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
 
 
 def as_overrides(config: Config) -> list[str]:
-    """Those that make this config of an empty one, but for `run.dir`. A default counts if the user gave it."""
-    kinds = {
-        "objective": ObjectiveConfig(kind=config.objective.kind),
-        "decoder": DecoderConfig(kind=config.decoder.kind),
-    }
-    usual = Config().flat()
-    defaults = Config().model_copy(update=kinds).flat()  # some follow the kind
-    defaults |= {key: usual[key] for key in ("objective.kind", "decoder.kind")}
+    """The overrides that turn an empty config into this one, except `run.dir`. Given defaults are included."""
+    objective, decoder = ObjectiveConfig(kind=config.objective.kind), DecoderConfig(kind=config.decoder.kind)
+    defaults = Config().model_copy(update={"objective": objective, "decoder": decoder}).flat()  # some follow the kind
+    defaults |= {setting: DEFAULTS[setting] for setting in ("objective.kind", "decoder.kind")}
     given = config.given
     return [
-        as_override(key, value)
-        for key, value in config.flat().items()
-        if (value != defaults[key] or key in given) and key != "run.dir"
+        as_override(setting, value)
+        for setting, value in config.flat().items()
+        if (value != defaults[setting] or setting in given) and setting != "run.dir"
     ]
 
 
-def with_stored(config: Config, stored: Mapping[str, Any], keys: Collection[str]) -> Config:
-    """With the stored values of these keys. Equal ones are taken too, since a 1.0 of version 1 was one step."""
+def with_stored(config: Config, stored: Mapping[str, Any], settings: Collection[str]) -> Config:
+    """`config` with the stored values of `settings`. Equal values are taken too, to keep version 1's 1.0 one step."""
     now = config.flat()
-    taken = {key: stored[key] for key in now.keys() & stored.keys() if key in keys or _same(stored[key], now[key])}
+    taken = {
+        name: stored[name] for name in now if name in stored and (name in settings or _same(stored[name], now[name]))
+    }
     return validated(Config, now | taken).with_given(config.given)
 
 
+def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
+    """For each setting that both have and that differs, a description of the change."""
+    return {
+        name: f"{name} (was {old[name]}, now {now})"
+        for name, now in new.items()
+        if name in old and not _same(old[name], now)
+    }
+
+
 def _same(old: Any, new: Any) -> bool:
-    if isinstance(old, dict):
+    if isinstance(old, dict):  # order counts, since a mixture assigns samples by it
         return bool(old == new) and list(old) == list(new)
     return bool(old == new) and (type(old), type(new), old) != (float, int, 1)  # the whole run, and now one step
 
 
-def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
-    """Words for each key that both have and that differs. Order counts, since a mixture deals its rows by it."""
-    return {
-        key: f"{key} (was {old[key]}, now {now})" for key, now in new.items() if key in old and not _same(old[key], now)
-    }
+# Settings stored in format version 1. A run keeps what it began with, whatever the defaults have become.
+
+BEFORE_THE_KEY = {"data.split_by": "end", "objective.handover": 0}  # what runs did before these settings existed
 
 
-# What a run did before there was a key for it.
-BEFORE_THE_KEY = {"data.split_by": "end", "objective.handover": 0}
-
-
-def from_version_1(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """By dotted key."""
-    return {key: value for key, value in BEFORE_THE_KEY.items() if key not in settings} | _with_steps(dict(settings))
+def from_version_1(settings: Mapping[str, Any]) -> FlatSettings:
+    missing = {name: value for name, value in BEFORE_THE_KEY.items() if name not in settings}
+    return missing | _with_integer_steps(dict(settings))
 
 
 def sections_from_version_1(sections: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
-    upgraded: dict[str, dict[str, Any]] = {}
-    flat = {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
-    for dotted, value in from_version_1(flat).items():
-        name, key = dotted.split(".")
-        upgraded.setdefault(name, {})[key] = value
-    return upgraded
+    return _nested(from_version_1(flatten_settings(sections)))
 
 
-def _with_steps(value: Any, key: str = "") -> Any:
+def _with_integer_steps(value: Any, setting: str = "") -> Any:
     """Version 1 stored a number of steps as a float, so its 1.0 is one step and not the whole run."""
     if isinstance(value, dict):
-        return {name: _with_steps(inner, name) for name, inner in value.items()}
-    counts_steps = key.rpartition(".")[2] in ("warmup", "cooldown", "rate_steps")
+        return {name: _with_integer_steps(inner, name) for name, inner in value.items()}
+    counts_steps = setting.rpartition(".")[2] in ("warmup", "cooldown", "rate_steps")
     return int(value) if counts_steps and isinstance(value, float) and value >= 1 else value

@@ -1,22 +1,11 @@
-"""What the sections are made of.
+"""Every setting of a pretraining run: its type, its default, its description, and when it may change.
 
-What a run reads.
-
-The encoder, and where it starts from.
-
-What follows the encoder in pretraining.
-
-What is predicted.
-
-How steps are taken.
-
-Where a run lives, and when it saves and stops.
-
-Every setting, with its type, default and meaning. docs/config.md is generated from this package.
+docs/config.md is generated from this file, so a setting's docstring is its entry in the manual.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
@@ -36,6 +25,26 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
+from megabpdec.errors import UserError
+
+
+@dataclass(frozen=True)
+class ChangeRule:
+    """When a setting may change. A field states its rule as `Annotated` metadata. One that doesn't may never change."""
+
+    on_resume: Literal["refuse", "warn", "allow"] = "refuse"
+    sticky: bool = False  # a resumed run keeps its stored value, unless the user gives the setting again
+    in_study: bool = False  # it may change after a study's runs have begun
+    between_ranks: bool = False  # the ranks of one job may have different values
+    reorders_samples: bool = False  # a later phase with another value can't continue at the same place in the data
+
+
+OPERATIONAL = ChangeRule(on_resume="allow", in_study=True)  # says how to run, and not what to compute
+STICKY_OPERATIONAL = replace(OPERATIONAL, sticky=True)
+LOCAL_PATH = replace(OPERATIONAL, between_ranks=True)  # files may move: their content is compared instead
+TUNABLE = ChangeRule(on_resume="warn", sticky=True)
+SAMPLE_ORDER = ChangeRule(reorders_samples=True)
+
 # A size past these is a typing error, and trying it would hang or exhaust the machine.
 MAX_COUNT = 1 << 40
 MAX_BATCH = 1 << 20
@@ -45,8 +54,10 @@ MAX_WIDTH = 1 << 16
 
 
 def _as_list(value: Any) -> Any:
-    """Lets a command line say `949,50,1` or `5` where a list is meant, and `null` for an empty one."""
-    return value.replace(",", " ").split() if isinstance(value, str) else [] if value is None else value
+    """Lets a command line say `949,50,1` or `5` where a list is meant, and `null` for an empty list."""
+    if isinstance(value, str):
+        return value.replace(",", " ").split()
+    return [] if value is None else value
 
 
 def _as_integer(value: Any) -> Any:
@@ -57,53 +68,61 @@ def _as_integer(value: Any) -> Any:
 
 
 def _as_steps_or_share(value: Any, as_number: ValidatorFunctionWrapHandler) -> float:
-    """The type keeps the meaning, in JSON and YAML too: an int counts steps, and a float is a share."""
+    """An int counts steps, and a float is a share of the run. The type survives in JSON and YAML."""
     number = float(as_number(0 if value is None else value))
     if number > 1 and not number.is_integer():
         raise PydanticCustomError("steps_or_share", "It must be whole steps, or a share of at most 1.0")
     return number if 0 < number <= 1 and not str(value).strip().isdigit() else int(number)
 
 
-def _as_range(value: Any) -> Any:
-    return value.split("-") if isinstance(value, str) else value
-
-
 Listed = BeforeValidator(_as_list)
-Share = Annotated[float, Field(ge=0, le=1)]
-BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Integer = BeforeValidator(_as_integer)
 OffIfNull = BeforeValidator(lambda value: 0 if value is None else value)
+Dashed = BeforeValidator(lambda value: value.split("-") if isinstance(value, str) else value)
+Share = Annotated[float, Field(ge=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
 PositiveInt = Annotated[int, Field(ge=1, le=MAX_COUNT), Integer]
 NonNegativeInt = Annotated[int, Field(ge=0, le=MAX_COUNT), Integer, OffIfNull]
+SmallCount = Annotated[int, Field(ge=1, le=1000), Integer]
 BatchSize = Annotated[int, Field(ge=1, le=MAX_BATCH), Integer]
 StepsOrShare = Annotated[
     float, Field(ge=0, le=MAX_COUNT), WrapValidator(_as_steps_or_share), PlainSerializer(lambda value: value)
 ]
-StepRange = Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_as_range)]
+StepRange = Annotated[tuple[PositiveInt, PositiveInt], Dashed]
+Split = Annotated[list[NonNegativeFloat], Field(min_length=2, max_length=3), Listed]
+Blend = str | list[str] | dict[str, str | float]
+Activation = Literal["gelu", "gelu_pytorch_tanh"]
+Family = Literal["bert", "megatron", "modern"]  # TEMP-SHIM
+DecoderKind = Literal["bpdec", "emd", "cross", "own"]  # TEMP-SHIM
 
 
 def require(condition: bool, message: str) -> None:
+    """For validators: pydantic collects a ValueError, and `loading.explain` turns it into the user's message."""
     if not condition:
         raise ValueError(message)
 
 
-def in_steps(length: float, steps: int) -> int:
-    """`length` is a `StepsOrShare`."""
-    return length if isinstance(length, int) else round(length * steps)
+def in_steps(steps_or_share: float, total_steps: int) -> int:
+    return steps_or_share if isinstance(steps_or_share, int) else round(steps_or_share * total_steps)
 
 
 def is_own(kind: str) -> bool:
-    """Whether it names the user's own code."""
-    return ":" in kind
+    """Whether an objective's or a decoder's kind names the user's custom code, as `module:name`."""
+    return bool(re.fullmatch(r"\w+(\.\w+)*:\w+", kind))
 
 
-def kind_or_own(key: str, *kinds: str) -> AfterValidator:
-    def check(kind: str) -> str:
-        is_known = kind in kinds or bool(re.fullmatch(r"\w+(\.\w+)*:\w+", kind))
-        require(is_known, f"{key} can't be {kind[:100]!r}: choose {', '.join(kinds)}, or your own as module:name")
-        return kind
-
-    return AfterValidator(check)
+def flatten_settings(sections: Mapping[str, Any], origin: str = "The config") -> dict[str, Any]:
+    """Turns `{"model": {"layers": 4}}` into `{"model.layers": 4}`. Names that are dotted already pass through."""
+    flat: dict[str, Any] = {}
+    for section, body in sections.items():
+        if isinstance(body, dict) and "." not in str(section):
+            settings = {f"{section}.{name}": value for name, value in body.items()}
+        else:
+            settings = {str(section): body}
+        for name in settings.keys() & flat.keys():
+            raise UserError(f"{origin} gives {name} twice.")
+        flat |= settings
+    return flat
 
 
 class Section(BaseModel):
@@ -111,47 +130,61 @@ class Section(BaseModel):
 
 
 class Sections(Section):
+    """A whole config, whose settings go by dotted names such as `model.layers`."""
+
     def flat(self) -> dict[str, Any]:
-        sections = self.model_dump(mode="json")
-        return {f"{section}.{key}": value for section, keys in sections.items() for key, value in keys.items()}
+        return flatten_settings(self.model_dump(mode="json"))
+
+    @classmethod
+    def change_rules(cls) -> dict[str, ChangeRule]:
+        return {
+            f"{name}.{setting}": next((rule for rule in field.metadata if isinstance(rule, ChangeRule)), ChangeRule())
+            for name, section in cls.model_fields.items()
+            for setting, field in type(section.default).model_fields.items()
+        }
 
     @property
     def given(self) -> set[str]:
-        """The keys that were set, as opposed to those that have a default or a preset's value."""
-        return {f"{name}.{key}" for name, section in self for key in section.model_fields_set}
+        """The settings that the user gave, as opposed to those that have a default or a preset's value."""
+        return {f"{name}.{setting}" for name, section in self for setting in section.model_fields_set}
 
-    def with_given(self, keys: Collection[str]) -> Self:
-        sections = {
-            name: section.model_construct({key for key, _ in section if f"{name}.{key}" in keys}, **dict(section))
-            for name, section in self
-        }
+    def with_given(self, given: Collection[str]) -> Self:
+        sections = {}
+        for name, section in self:
+            fields_set = {setting for setting, _ in section if f"{name}.{setting}" in given}
+            sections[name] = section.model_construct(fields_set, **dict(section))
         return self.model_copy(update=sections)
 
 
-Blend = str | list[str] | dict[str, str | float]
-
-
 class DataConfig(Section):
-    train: Blend | None = None
-    """A dataset's prefix, a glob or list of prefixes (weighted by size), or a blend: `30 a 70 b`, `{a: 30, b: 70}`."""
-    valid: Blend | None = None
-    """Held-out datasets, in the same forms. None of them may be in `data.train`."""
-    split: Annotated[list[NonNegativeFloat], Field(min_length=2, max_length=3), Listed] | None = None
-    """Shares of each source's documents for training, validation and a part never read, such as `949,50,1`."""
-    split_by: Literal["spread", "end"] = "spread"
-    """Hold out documents from all over each source, or those at its end, as Megatron-LM does."""
-    tokenizer: str | None = None
-    """A folder or a Hugging Face name. By default, that of `model.init_from` or the one the dataset records."""
-    seq_len: Annotated[int, Field(ge=3, le=MAX_LENGTH), Integer] = 512
-    """Tokens in a row, special ones included."""
-    format: Literal["full-sentences", "doc-sentences", "segment-pair", "sentence-pair"] = "full-sentences"
-    """A row is one sequence, or holds one for each document, each pair of segments or each pair of sentences."""
-    short_share: Share = 0.1
-    """The share of documents whose segment pairs aim at a random length, so that short inputs are seen too."""
-    skip: Annotated[list[StepRange], Listed] = []
-    """Ranges of steps, such as `1200-1300`. The first step of each jumps over that many steps' data."""
-    cache: str | None = None
-    """The folder for large datasets' row indices and hashes. By default `megabpdec` in the user's cache folder."""
+    """A sample is one training example of up to `seq_len` tokens. It may pack several sequences."""
+
+    train: Annotated[Blend | None, LOCAL_PATH] = None
+    """The training data: a dataset's prefix, a glob or a list of prefixes (weighted by size), or a blend with weights,
+    written `30 a 70 b` or `{a: 30, b: 70}`."""
+    valid: Annotated[Blend | None, LOCAL_PATH] = None
+    """The validation data, in the same forms. It must not overlap `data.train`."""
+    split: Annotated[Split | None, ChangeRule(on_resume="allow")] = None
+    """Instead of `data.valid`, split each dataset's documents into training, validation and unused parts, in
+    proportions such as `949,50,1`."""
+    split_by: Annotated[Literal["spread", "end"], ChangeRule(on_resume="allow", sticky=True)] = "spread"
+    """Where `data.split` takes the validation documents from: `spread` over each dataset, or from its `end`, as
+    Megatron-LM does."""
+    tokenizer: Annotated[str | None, LOCAL_PATH] = None
+    """A tokenizer's folder or Hugging Face name. Default: that of `model.init_from`, or else the dataset's."""
+    seq_len: Annotated[int, Field(ge=3, le=MAX_LENGTH), Integer, SAMPLE_ORDER] = 512
+    """The sequence length: the most tokens in a sample, special tokens included."""
+    format: Annotated[Literal["full-sentences", "doc-sentences", "segment-pair", "sentence-pair"], SAMPLE_ORDER] = (
+        "full-sentences"
+    )
+    """How text is packed into a sample. `full-sentences` makes one sequence, which may cross documents. The others
+    make one sequence for each document (`doc-sentences`) or for each pair (`segment-pair`, `sentence-pair`)."""
+    short_share: Annotated[Share, SAMPLE_ORDER] = 0.1
+    """With `segment-pair`, the share of documents that are cut into shorter pairs (BERT's `short_seq_prob`)."""
+    skip: Annotated[list[StepRange], Listed, ChangeRule(on_resume="allow")] = []
+    """Ranges of steps whose data is skipped, such as `1200-1300`. Step 1200 then trains on the data of step 1301."""
+    cache: Annotated[str | None, LOCAL_PATH] = None
+    """The folder for large datasets' sample indices and hashes. Default: `~/.cache/megabpdec`."""
 
     @property
     def has_held_out(self) -> bool:
@@ -169,82 +202,103 @@ class DataConfig(Section):
         return self
 
 
-Family = Literal["bert", "megatron", "modern"]
-Activation = Literal["gelu", "gelu_pytorch_tanh"]
-
-# What `model.init_from` decides.
+# The settings of `model` that `model.init_from` decides.
 SHAPE_KEYS = ("family", "layers", "hidden", "heads", "mlp", "max_positions", "export_as")
 
 
 class ModelConfig(Section):
-    """Unset shapes come from `init_from`, or else take the defaults named here."""
+    """The encoder. With `init_from`, its family and sizes come from that model."""
 
-    family: Family | None = None
-    """`bert` (post-LN; the default), `megatron` (pre-LN) or `modern` (pre-LN, rotary, GeGLU, no biases)."""
+    family: str | None = None
+    """The architecture: `bert` (post-LN; the default), `megatron` (pre-LN) or `modern` (pre-LN, RoPE, GeGLU, no
+    biases)."""
     layers: Annotated[int, Field(ge=1, le=MAX_LAYERS), Integer] | None = None
-    """Encoder blocks. Default 12."""
+    """The number of encoder layers. Default: 12."""
     hidden: Annotated[int, Field(ge=1, le=MAX_WIDTH), Integer] | None = None
-    """The width. Default 768."""
+    """The hidden size. Default: 768."""
     heads: PositiveInt | None = None
-    """Attention heads. Default: one for each 64 of the width."""
+    """The number of attention heads. Default: `hidden` / 64."""
     mlp: Annotated[int, Field(ge=1, le=4 * MAX_WIDTH), Integer] | None = None
-    """The MLP's width. Default: 4 times `hidden`, or 1.5 times in the `modern` family."""
+    """The MLP's intermediate size. Default: 4 times `hidden`, or 1.5 times in the `modern` family."""
     max_positions: Annotated[int, Field(ge=1, le=MAX_LENGTH), Integer] | None = None
-    """The positions that the model has room for. Default: 512 or `data.seq_len` if more. May exceed `init_from`'s."""
-    export_as: Literal["bert", "roberta", "xlm-roberta", "megatron-bert", "modernbert"] | None = None
-    """The `transformers` model type. It follows the family; `bert` can also be `roberta` or `xlm-roberta`."""
+    """The longest sequence that the model accepts. Default: 512, or `data.seq_len` if that is more. It may be
+    larger than that of `init_from`."""
+    export_as: str | None = None
+    """The `transformers` model type that `export` writes. Default: the family's. The `bert` family can also be
+    exported as `roberta` or `xlm-roberta`."""
     dropout: BelowOne = 0.1
-    """The rate at every site: embeddings, attention weights, and each sublayer's output."""
-    kernels: Literal["auto", "triton", "torch"] = "auto"
-    """`auto` is Triton on a GPU and C++ on a CPU, where `triton` runs in the interpreter. `torch` uses none of ours
-    for attention, products or norms."""
-    init_from: str | None = None
-    """A Hugging Face name or folder, a Megatron checkpoint, or an earlier run. Sets the encoder's shape and weights."""
+    """The dropout rate for embeddings, attention weights and each sublayer's output."""
+    kernels: Annotated[Literal["auto", "triton", "torch"], OPERATIONAL] = "auto"
+    """`auto` uses our Triton kernels on a GPU and our C++ kernels on a CPU. `torch` uses plain PyTorch for attention,
+    matmuls and norms. `triton` on a CPU runs in Triton's interpreter."""
+    init_from: Annotated[str | None, ChangeRule(between_ranks=True)] = None
+    """Start from this encoder's shape and weights: a Hugging Face name or folder, a Megatron checkpoint, or a run."""
     new_tokenizer: bool = False
-    """Move that model to the data's tokenizer. Shared tokens keep their rows, and others start from their pieces."""
+    """Adapt the `init_from` model to the data's tokenizer. Tokens in both vocabularies keep their embeddings, and a
+    new token's embedding is made from those of its pieces."""
     init_step: PositiveInt | None = None
-    """Which kept step of that earlier run. By default its last."""
+    """If `init_from` is a run, the step of the checkpoint to start from. Default: its last."""
     init_with: Annotated[list[Literal["decoder", "optimizer", "data"]], Listed] = []
-    """What else to take from that run: its `decoder`, its `optimizer` state, its place in the `data`."""
+    """If `init_from` is a run, what else to take from it: its `decoder`, its `optimizer` state, and its place in the
+    `data`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        needs_source = bool(self.init_step or self.init_with or self.new_tokenizer)
-        require(bool(self.init_from) or not needs_source, "model.init_step, init_with and new_tokenizer need init_from")
+        if self.init_step or self.init_with or self.new_tokenizer:
+            require(bool(self.init_from), "model.init_step, init_with and new_tokenizer need model.init_from")
         return self
 
 
-DecoderKind = Literal["bpdec", "emd", "cross", "own"]
-ALWAYS_READ = ("emd", "cross")  # the head has nothing else to read
+@dataclass(frozen=True)
+class DecoderRules:
+    """What a kind of decoder means for the other settings, and so for the batches. Its layers are in `model/`."""
+
+    unmasks: bool = True  # it takes `decoder.unmask` and `decoder.mix`; otherwise it predicts every target
+    is_seq2seq: bool = False  # it writes a target text, and is exported with the encoder
+
+
+# Only the kinds whose rules differ from BPDec's.
+DECODER_RULES = {"emd": DecoderRules(unmasks=False), "cross": DecoderRules(unmasks=False, is_seq2seq=True)}
 
 
 class DecoderConfig(Section):
-    kind: Annotated[str, kind_or_own("decoder.kind", "bpdec", "emd", "cross")] = "bpdec"
-    """`bpdec`, DeBERTa's `emd`, `cross` for an encoder-decoder, or a layer of your own as `module:name`."""
+    """The layers that follow the encoder in pretraining."""
+
+    kind: str = "bpdec"
+    """`bpdec`, `emd` (DeBERTa's enhanced mask decoder), `cross` (an encoder-decoder), or a custom layer's class as
+    `module:name`."""
     layers: Annotated[int, Field(ge=0, le=MAX_LAYERS), Integer] = 2
-    """Decoder blocks, or the passes of `emd`. 0 trains the encoder alone."""
+    """The number of decoder layers (for `emd`, of passes through its one layer). 0 trains the encoder alone."""
     unmask: Annotated[list[Share], Listed] | None = None
-    """The share of hidden tokens that each layer sees. Default: 0.5 in the first half of the layers, then 1."""
+    """For each decoder layer, the share of the hidden keys (see `objective.hide`) that it may attend to. Default: 0.5
+    in the first half of the layers, then 1."""
     mix: Share = 0.8
-    """The chance that a target is predicted from the decoder's output and not the encoder's. 1 for `emd`, `cross`."""
+    """The probability that a target is predicted from the decoder's output instead of the encoder's. It is always 1
+    for `emd` and `cross`."""
     mix_by: Literal["token", "sequence", "blend"] = "token"
-    """Draw that for each target or each sequence, or take the weighted average."""
+    """Make that choice for each target `token` or for each `sequence`, or `blend` the two outputs by `mix`."""
+
+    @property
+    def rules(self) -> DecoderRules:
+        return DECODER_RULES.get(self.kind, DecoderRules())
 
     @property
     def shares(self) -> list[float]:
-        """One for each layer that has key limits of its own."""
-        layers = 0 if self.kind in ALWAYS_READ else self.layers
+        """`unmask` with its default filled in: one share for each decoder layer that has its own key limits."""
+        layers = self.layers if self.rules.unmasks else 0
         return self.unmask or [0.5 if layer < layers // 2 else 1.0 for layer in range(layers)]
 
     @model_validator(mode="before")
     @classmethod
     def _defaults_of_the_kind(cls, given: Any) -> Any:
-        return {"mix": 1} | given if isinstance(given, dict) and given.get("kind") in ALWAYS_READ else given
+        if isinstance(given, dict) and not DECODER_RULES.get(str(given.get("kind")), DecoderRules()).unmasks:
+            return {"mix": 1} | given
+        return given
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.kind in ALWAYS_READ:
-            require(not self.unmask, f"decoder.kind={self.kind} reveals nothing. Remove decoder.unmask")
+        if not self.rules.unmasks:
+            require(not self.unmask, f"decoder.kind={self.kind} does no unmasking. Remove decoder.unmask")
             require(self.mix == 1, f"decoder.kind={self.kind} predicts every target. Remove decoder.mix")
             require(self.layers > 0, f"decoder.kind={self.kind} needs decoder.layers of at least 1")
         elif self.unmask is not None:
@@ -255,74 +309,80 @@ class DecoderConfig(Section):
         return self
 
 
-Words = Annotated[int, Field(ge=1, le=1000), Integer]
-
 _RATE = ("rate", "initial_rate", "rate_steps")
 _UNIT = ("unit", "ngram_words", "span_words", "span_p")
-# The keys that only some kinds read.
-KEYS_OF = {
+# For each kind of objective, the settings that it reads and that some other kind doesn't.
+SETTINGS_OF_KIND = {
     "mlm": (*_RATE, *_UNIT, "mask_share", "random_share"),
     "permutation": (*_RATE, *_UNIT),
     "causal": ("direction",),
     "prefix": ("suffix",),
     "span": (*_RATE, "mean_span"),
     "cm3": ("most_spans",),
-    "own": ("growth",),
 }
-KINDS = tuple(KEYS_OF)[:-1]
-XLNET = {"rate": 1 / 6, "unit": "window", "ngram_words": 5}
+SETTINGS_OF_CUSTOM = ("growth",)
+XLNET_DEFAULTS = {"rate": 1 / 6, "unit": "window", "ngram_words": 5}
+
+
+def _known_objective(kind: str) -> str:
+    choices = f"{', '.join(SETTINGS_OF_KIND)}, or a custom function as module:name"
+    require(kind in SETTINGS_OF_KIND or is_own(kind), f"objective.kind can't be {kind[:100]!r}: choose {choices}")
+    return kind
 
 
 class OneObjective(Section):
-    kind: Annotated[str, kind_or_own("objective.kind", *KINDS)] = "mlm"
-    """`mlm`, `permutation`, `causal`, `prefix`, `span`, `cm3`, or a function of your own as `module:name`."""
+    kind: Annotated[str, AfterValidator(_known_objective)] = "mlm"
+    """`mlm`, `permutation`, `causal`, `prefix`, `span`, `cm3`, or a custom function as `module:name`."""
     rate: Share = 0.15
-    """The share of ordinary tokens that are targets; 1/6 for `permutation`. Validation always uses it."""
+    """The masking rate: the share of non-special tokens that are prediction targets. For `permutation` the default is
+    1/6. Validation uses this rate even while `initial_rate` applies to training."""
     initial_rate: Share | None = None
-    """The rate at step 1, from which it moves in a straight line to `objective.rate`. Default: it never changes."""
+    """The masking rate at step 1, from which it moves linearly to `objective.rate`. Default: a constant rate."""
     rate_steps: Annotated[StepsOrShare, Field(gt=0)] | None = None
-    """The step at which it gets there, or a share of the run. Default: the last step."""
+    """How long the masking rate takes to reach `objective.rate`: steps, or a share of the run. Default: all of it."""
     mask_share: Share = 0.8
-    """The share of targets replaced by the mask token."""
+    """The share of targets whose input is replaced by the mask token."""
     random_share: Share = 0.1
-    """The share replaced by a random ordinary token. The rest stay as they are."""
+    """The share of targets whose input is replaced by a random token. The remaining targets keep their input."""
     unit: Literal["token", "word", "ngram", "span", "window"] = "token"
-    """What is chosen together: `token`, `word`, `ngram`, `span`, or `window`, which `permutation` has by default."""
-    ngram_words: Words = 3
-    """The longest n-gram, or a window's longest run of tokens (5 for `permutation`). Chances fall as 1/n."""
-    span_words: Words = 10
-    """The longest span drawn by `unit=span`, in words."""
+    """What is masked as a whole: a `token`, a `word`, an `ngram` or a `span` of words, or a run of tokens within a
+    `window`, as in XLNet. For `permutation` the default is `window`."""
+    ngram_words: SmallCount = 3
+    """The longest `ngram` in words, or the longest run in a `window` in tokens. Length n is drawn with a probability
+    proportional to 1/n. For `permutation` the default is 5."""
+    span_words: SmallCount = 10
+    """With `unit=span`, the longest span in words."""
     span_p: Share = 0.2
-    """The parameter of its geometric length. A smaller one makes longer spans."""
+    """With `unit=span`, the parameter of the geometric distribution of lengths. A smaller one makes longer spans."""
     direction: Literal["forward", "backward", "both"] = "forward"
-    """In which `causal` reads."""
+    """The reading direction of the `causal` objective: `forward`, `backward` or `both`."""
     suffix: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """The largest share of a sequence that `prefix` predicts."""
+    """The largest share of a sequence that the `prefix` objective predicts."""
     mean_span: Annotated[float, Field(ge=1)] = 3.0
-    """The mean length of a span that `kind=span` corrupts, in tokens."""
-    most_spans: Words = 5
-    """The most spans that `cm3` moves in one sequence."""
+    """The mean length in tokens of the spans that the `span` objective corrupts."""
+    most_spans: SmallCount = 5
+    """The most spans that the `cm3` objective moves to the end of a sequence."""
     growth: Annotated[float, Field(ge=1, le=16)] = 1.0
-    """How many times longer your own objective may make a sequence."""
+    """The largest factor by which a custom objective may lengthen a sequence."""
     mode_token: str | None = None
-    """A special token that opens each sequence in place of `[CLS]`, to tell a mixture's members apart."""
+    """A special token that starts each sequence in place of `[CLS]`, so that the model can tell the objectives of a
+    mixture apart."""
 
     @property
     def highest_rate(self) -> float:
         return max(self.rate, self.initial_rate or 0)
 
     def idle_keys(self) -> list[str]:
-        """Those that are set, and that this kind doesn't read."""
+        """The settings that differ from their defaults, although this kind of objective doesn't read them."""
         defaults = OneObjective(kind=self.kind)
-        idle = {key for keys in KEYS_OF.values() for key in keys} - {
-            *KEYS_OF["own" if is_own(self.kind) else self.kind]
-        }
-        return sorted(key for key in idle if getattr(self, key) != getattr(defaults, key))
+        specific = set(SETTINGS_OF_CUSTOM).union(*SETTINGS_OF_KIND.values())
+        unread = specific.difference(SETTINGS_OF_KIND.get(self.kind, SETTINGS_OF_CUSTOM))
+        return sorted(name for name in unread if getattr(self, name) != getattr(defaults, name))
 
     @model_validator(mode="before")
     @classmethod
     def _defaults_of_the_kind(cls, given: Any) -> Any:
-        return XLNET | given if isinstance(given, dict) and given.get("kind") == "permutation" else given
+        return XLNET_DEFAULTS | given if isinstance(given, dict) and given.get("kind") == "permutation" else given
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -338,118 +398,128 @@ class MixtureComponent(OneObjective):
 
 
 class ObjectiveConfig(OneObjective):
+    """What the model predicts. A target is a token that it must predict."""
+
     hide: Literal["targets", "mask", "none"] = "targets"
-    """Keys of a masked sequence that the encoder can't see: every target, only mask tokens, or none, as in BERT."""
-    handover: StepsOrShare = 0.1
-    """The last steps of the run, or a share of it, that are trained as stock tools will run the model: no key is
-    hidden, and the head reads the encoder. 0 turns the whole hand-over off, which is the paper's method."""
-    handover_every: NonNegativeInt = 20
-    """One earlier step in so many is trained that way too, so that a checkpoint from the middle of the run can be
-    exported. They begin after a tenth of the run, or after step 1,000 if that is sooner. 0: none."""
+    """The hidden keys, which are the tokens that the encoder can't attend to: all `targets`, only the `mask` tokens,
+    or `none`, as in BERT."""
+    handover: Annotated[StepsOrShare, TUNABLE] = 0.1
+    """The length of the hand-over at the end of the run: steps, or a share of the run. A hand-over step trains the
+    encoder as it will run after export, with no hidden keys and no decoder. 0 turns off all hand-over steps, those of
+    `handover_every` too, which gives the paper's method."""
+    handover_every: Annotated[NonNegativeInt, TUNABLE] = 20
+    """Before that, every Nth step is a hand-over step too, so that a checkpoint from mid-run can be exported. These
+    steps begin after a tenth of the run, or after step 1,000 if that is sooner. 0 turns them off."""
     static_copies: Annotated[int, Field(ge=0, le=1 << 16), Integer, OffIfNull] = 0
-    """Fixed draws of each row's targets and pairs, which epochs take in turn. BERT has 10. 0 draws anew each time."""
+    """Static masking: the number of fixed masks (and pairs) for each sample, which the epochs use in turn. BERT has
+    10. 0 is dynamic masking."""
     pair: Literal["none", "nsp", "sop"] = "none"
-    """The sentence-level task: next-sentence or sentence-order prediction. It needs a `data.format` of pairs."""
+    """Add next-sentence prediction (`nsp`) or sentence-order prediction (`sop`). It needs a `data.format` of pairs."""
     mixture: Annotated[
         dict[Annotated[str, StringConstraints(pattern=r"^\w+$")], MixtureComponent], Field(max_length=64)
     ] = {}
-    """Objectives that share the rows: `{mlm: 3, causal: 1}`, or by name, each with a `share` and keys from above."""
+    """Several objectives, each with a share of the samples: `{mlm: 3, causal: 1}`. An entry may also hold its own
+    values of the settings from `kind` to `mode_token`: `{long: {kind: span, mean_span: 12, share: 1}, mlm: 3}`."""
 
     @property
     def members(self) -> dict[str, MixtureComponent]:
-        """By name. An objective that stands alone is a mixture of one."""
-        name = "own" if is_own(self.kind) else self.kind
-        return self.mixture or {
-            name: MixtureComponent(**{key: getattr(self, key) for key in OneObjective.model_fields})
-        }
+        """The mixture's components by name. A single objective is a mixture of one."""
+        if self.mixture:
+            return self.mixture
+        only = MixtureComponent(**{name: getattr(self, name) for name in OneObjective.model_fields})
+        return {"own" if is_own(self.kind) else self.kind: only}
 
     @property
     def is_masked_lm(self) -> bool:
-        return all(member.kind == "mlm" for member in self.members.values())
+        return all(component.kind == "mlm" for component in self.members.values())
 
     @property
     def hides_keys(self) -> bool:
-        return self.hide != "none" and any(m.kind == "mlm" or is_own(m.kind) for m in self.members.values())
+        kinds = [component.kind for component in self.members.values()]
+        return self.hide != "none" and any(kind == "mlm" or is_own(kind) for kind in kinds)
 
     def overridden_keys(self) -> list[str]:
-        """Those that are set for all members, and that none takes. In a resolved config, each has every key."""
-        usual = OneObjective(kind=self.kind)
+        """The settings that are given for the whole mixture, although every component has another value."""
+        others = (OneObjective(kind=self.kind), *self.members.values())
         return [
-            key
-            for key in OneObjective.model_fields
-            if all(getattr(self, key) != getattr(other, key) for other in (usual, *self.members.values()))
+            name
+            for name in OneObjective.model_fields
+            if all(getattr(self, name) != getattr(other, name) for other in others)
         ]
 
     @model_validator(mode="before")
     @classmethod
-    def _members_inherit(cls, given: Any) -> Any:
-        if not isinstance(given, dict) or not isinstance(mixture := given.get("mixture") or {}, dict):
+    def _components_inherit(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or not isinstance(given.get("mixture") or {}, dict):
             return given
-        shared = {key: value for key, value in given.items() if key in OneObjective.model_fields}
-
-        def whole(name: str, own: Any) -> dict[str, Any]:
-            own = own if isinstance(own, dict) else {} if own is None else {"share": own}
-            require(name in KINDS or "kind" in shared | own, f"objective.mixture's `{name}` needs a `kind`")
-            return shared | ({"kind": name} if name in KINDS else {}) | own
-
-        members, kind = {name: whole(name, own) for name, own in mixture.items()}, given.get("kind", "mlm")
+        shared = {name: value for name, value in given.items() if name in OneObjective.model_fields}
+        components = {}
+        for name, entry in (given.get("mixture") or {}).items():
+            if not isinstance(entry, dict):
+                entry = {} if entry is None else {"share": entry}
+            components[name] = shared | ({"kind": name} if name in SETTINGS_OF_KIND else {}) | entry
+            require("kind" in components[name], f"objective.mixture's `{name}` needs a `kind`")
+        kind = given.get("kind", "mlm")
         require(
-            not members or kind in ["mlm", *(member["kind"] for member in members.values())],
-            f"objective.kind={kind} is in no member of objective.mixture. For it alone, set objective.mixture=null",
+            not components or kind in ["mlm", *(component["kind"] for component in components.values())],
+            f"objective.kind={kind} is not part of objective.mixture. To train it alone, set objective.mixture=null",
         )
-        return given | {"mixture": members}
+        return given | {"mixture": components}
 
 
-CPU_MICRO_BATCH = 32  # the default there, since more rows are no faster
+CPU_MICRO_BATCH = 32  # the default on a CPU, where a larger micro-batch is no faster
 
 
 class TrainConfig(Section):
-    steps: PositiveInt = 100_000
-    """The length of the schedule."""
+    steps: Annotated[PositiveInt, replace(TUNABLE, in_study=True)] = 100_000
+    """The number of optimizer steps, which is also the length of the learning rate schedule."""
     global_batch: BatchSize = 256
-    """Rows in each step, over all ranks."""
-    micro_batch: PositiveInt | Literal["auto"] | None = None
-    """The most rows that a rank holds at once, or `auto`: the most that fit. It changes only speed, memory and
-    rounding. By default `auto` on a GPU and 32 on a CPU; a resumed run keeps a value that it was given."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`auto` is bf16 on a GPU or CPU that has it in hardware, fp16 on an older GPU, and otherwise fp32."""
-    recompute: bool = False
-    """Recompute each block in the backward pass, to save memory."""
-    compile: Literal["auto"] | bool = "auto"
-    """Fuse each block's small operations with `torch.compile`. `auto` does so on a GPU."""
-    profile: StepRange | None = None
-    """Steps, such as `10-12`, of which each rank writes a profiler trace to `profile/` in the run's folder."""
-    validate_every: NonNegativeInt = 1000
-    """Steps between validations. There is also one before the first step, and one after the last. 0 turns them off."""
-    validate_rows: PositiveInt = 1024
-    """The most rows in a validation. They, and their masks, are the same every time and for every seed."""
+    """The global batch size: the samples in one optimizer step, over all ranks."""
+    micro_batch: Annotated[PositiveInt | Literal["auto"] | None, STICKY_OPERATIONAL] = None
+    """The micro-batch size: the most samples that a rank processes at once. Gradient accumulation makes up the global
+    batch size, so this changes only speed, memory and rounding. `auto` is the largest that fits in memory. Default:
+    `auto` on a GPU and 32 on a CPU."""
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], TUNABLE] = "auto"
+    """`fp32`, or mixed precision in `bf16` or `fp16`. `auto` is bf16 where the GPU or CPU has it in hardware, fp16 on
+    an older GPU, and otherwise fp32."""
+    recompute: Annotated[bool, OPERATIONAL] = False
+    """Activation checkpointing: save memory by recomputing each layer in the backward pass."""
+    compile: Annotated[Literal["auto"] | bool, OPERATIONAL] = "auto"
+    """Fuse each layer's small operations with `torch.compile`. `auto` does so on a GPU only."""
+    profile: Annotated[StepRange | None, OPERATIONAL] = None
+    """A range of steps to profile, such as `10-12`. Each rank writes a trace to `profile/` in the run's folder."""
+    validate_every: Annotated[NonNegativeInt, OPERATIONAL] = 1000
+    """Steps between validations. The run also validates before its first step and after its last. 0 turns all off."""
+    validate_rows: Annotated[PositiveInt, replace(TUNABLE, in_study=True)] = 1024
+    """The most samples in a validation. The samples and their masks are the same every time, and for every seed."""
 
     def micro_batch_on(self, gpu: bool) -> int | Literal["auto"]:
-        """The setting, or its default for that kind of device."""
+        """`micro_batch`, or its default for that kind of device."""
         return self.micro_batch or ("auto" if gpu else CPU_MICRO_BATCH)
 
 
 class OptimizerConfig(Section):
-    name: Literal["adamw", "lamb"] = "adamw"
-    """LAMB is for very large batches."""
-    lr: NonNegativeFloat = 1e-4
+    name: Annotated[str, ChangeRule(sticky=True)] = "adamw"
+    """The optimizer. `lamb` is for very large batch sizes."""
+    lr: Annotated[NonNegativeFloat, TUNABLE] = 1e-4
     """The peak learning rate."""
-    schedule: Literal["linear", "cosine", "wsd"] = "linear"
-    """What follows the warm-up. `wsd` (warmup-stable-decay) holds the peak, then falls linearly."""
-    warmup: StepsOrShare = 0.06
-    """Steps, such as `500`, or a share of `train.steps`, such as `0.06`."""
-    cooldown: StepsOrShare = 0.1
-    """How long `wsd` falls: steps, or a share of `train.steps`, which `1.0` is all of."""
-    final_lr: NonNegativeFloat = 0.0
-    """The rate that the schedule falls towards."""
-    clip: Annotated[NonNegativeFloat, OffIfNull] = 1.0
-    """The largest gradient norm. 0 turns clipping off."""
-    betas: Annotated[tuple[BelowOne, BelowOne], Listed] = (0.9, 0.98)
-    """Decay rates of the two moments."""
-    eps: PositiveFloat = 1e-6
-    """Added to the root of the second moment."""
-    weight_decay: Annotated[NonNegativeFloat, OffIfNull] = 0.01
-    """Decoupled, and not applied to biases or norms."""
+    schedule: Annotated[Literal["linear", "cosine", "wsd"], TUNABLE] = "linear"
+    """How the learning rate decays after the warm-up: `linear`, `cosine`, or `wsd` (warmup-stable-decay), which stays
+    at the peak and then falls linearly."""
+    warmup: Annotated[StepsOrShare, TUNABLE] = 0.06
+    """The length of the warm-up: steps, such as `500`, or a share of the run, such as `0.06`."""
+    cooldown: Annotated[StepsOrShare, TUNABLE] = 0.1
+    """The length of the final decay of `wsd`: steps, or a share of the run."""
+    final_lr: Annotated[NonNegativeFloat, TUNABLE] = 0.0
+    """The learning rate that the schedule decays towards."""
+    clip: Annotated[NonNegativeFloat, OffIfNull, TUNABLE] = 1.0
+    """Gradient clipping: the largest global gradient norm. 0 turns clipping off."""
+    betas: Annotated[tuple[BelowOne, BelowOne], Listed, TUNABLE] = (0.9, 0.98)
+    """Adam's betas: the decay rates of the first and second moments."""
+    eps: Annotated[PositiveFloat, TUNABLE] = 1e-6
+    """Adam's epsilon, which is added to the square root of the second moment."""
+    weight_decay: Annotated[NonNegativeFloat, OffIfNull, TUNABLE] = 0.01
+    """Decoupled weight decay. It is not applied to biases or norms."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -458,65 +528,51 @@ class OptimizerConfig(Section):
 
 
 class ParallelConfig(Section):
-    """Data parallelism takes the ranks that these leave."""
+    """The data-parallel size is the world size divided by `tensor` and `pipeline`."""
 
-    tensor: PositiveInt = 1
-    """Ranks that share each block's heads and MLP, and the vocabulary."""
-    sequence: bool = False
-    """Those ranks also share out the tokens for norms, dropout and residuals."""
-    pipeline: PositiveInt = 1
-    """Stages."""
-    zero: Annotated[int, Field(ge=1, le=3)] = 1
-    """Data ranks share out the optimizer state (1), the gradients too (2), or the weights too (3)."""
-    offload: bool = False
-    """Keep the optimizer's state, and run its step, on the CPU."""
+    tensor: Annotated[PositiveInt, OPERATIONAL] = 1
+    """The tensor-parallel size: the ranks that split each layer's heads and MLP, and the vocabulary."""
+    sequence: Annotated[bool, OPERATIONAL] = False
+    """Sequence parallelism: the tensor-parallel ranks also split the tokens for norms, dropout and residuals."""
+    pipeline: Annotated[PositiveInt, OPERATIONAL] = 1
+    """The pipeline-parallel size: the number of stages, which run the 1F1B schedule."""
+    zero: Annotated[int, Field(ge=1, le=3), OPERATIONAL] = 1
+    """The ZeRO stage. The data-parallel ranks shard the optimizer state (1), the gradients too (2), or the weights
+    too (3)."""
+    offload: Annotated[bool, OPERATIONAL] = False
+    """Keep the optimizer state on the CPU, and run the optimizer step there."""
 
 
 class CheckpointConfig(Section):
-    every: NonNegativeInt = 1000
-    """Steps between checkpoints. With 0, only the one that ends every run."""
-    minutes: PositiveFloat | None = None
-    """Also save once this long has passed since the last save."""
-    background: bool = True
-    """Train on while a thread writes. Each rank then holds a copy of its share of the checkpoint in main memory."""
-    keep: PositiveInt | None = 3
-    """How many of the newest to keep. `null` keeps them all."""
-    milestones: Annotated[list[PositiveInt], Listed] = []
-    """Steps that are saved and never removed."""
+    every: Annotated[NonNegativeInt, STICKY_OPERATIONAL] = 1000
+    """Steps between checkpoints. With 0, a run saves only when it ends or stops."""
+    minutes: Annotated[PositiveFloat | None, STICKY_OPERATIONAL] = None
+    """Also save when this many minutes have passed since the last checkpoint."""
+    background: Annotated[bool, STICKY_OPERATIONAL] = True
+    """Asynchronous saving: keep training while a thread writes. Each rank then holds a copy of its part of the
+    checkpoint in CPU memory."""
+    keep: Annotated[PositiveInt | None, STICKY_OPERATIONAL] = 3
+    """How many of the newest checkpoints to keep. `null` keeps them all."""
+    milestones: Annotated[list[PositiveInt], Listed, STICKY_OPERATIONAL] = []
+    """Steps at which to save a checkpoint that is never removed."""
 
 
 class RunConfig(Section):
-    dir: Annotated[str, Field(min_length=1)] = "runs/default"
-    """The run's folder, on a disk that all ranks share. By default `runs/` and the config's name.
-    It must be new or empty, or hold this run."""
-    seed: Annotated[int, Field(ge=0, lt=1 << 63), Integer] = 0
-    """Decides the initial weights, the order of rows, masks and dropout."""
-    stop_step: PositiveInt | None = None
-    """Save and exit after this step. The schedule is unchanged."""
-    stop_minutes: PositiveFloat | None = None
-    """Save and exit once this command has run so long."""
-    timeout_minutes: Annotated[PositiveFloat, Field(le=1e6)] = 5
-    """End the job if a rank gives no sign of life, or none gets through a micro-batch, within this time."""
-    patience_minutes: Annotated[PositiveFloat, Field(le=1e6)] = 60
-    """The time allowed without progress in start-up, the first step, a validation or a save."""
-    track: Annotated[list[Literal["wandb", "mlflow"]], Listed] = []
+    dir: Annotated[str, Field(min_length=1), OPERATIONAL] = "runs/default"
+    """The run's folder, on a disk that all ranks share. It must be new or empty, or hold this run, which then resumes.
+    Default: `runs/NAME`, where NAME is that of the preset or the config file."""
+    seed: Annotated[int, Field(ge=0, lt=1 << 63), Integer, replace(SAMPLE_ORDER, in_study=True)] = 0
+    """The random seed for the initial weights, the order of samples, masking and dropout."""
+    stop_step: Annotated[PositiveInt | None, OPERATIONAL] = None
+    """Save and exit after this step. The learning rate schedule is unchanged."""
+    stop_minutes: Annotated[PositiveFloat | None, OPERATIONAL] = None
+    """Save and exit when the command has run for this many minutes."""
+    timeout_minutes: Annotated[PositiveFloat, Field(le=1e6), OPERATIONAL] = 5
+    """End the job if, for this many minutes, a rank doesn't respond or no rank completes a micro-batch."""
+    patience_minutes: Annotated[PositiveFloat, Field(le=1e6), OPERATIONAL] = 60
+    """The longer timeout that applies to start-up, the first step, a validation and a save."""
+    track: Annotated[list[Literal["wandb", "mlflow"]], Listed, OPERATIONAL] = []
     """Also send the settings and each step's metrics to `wandb`, `mlflow` or both."""
-
-
-__all__ = [
-    "SHAPE_KEYS",
-    "Activation",
-    "Blend",
-    "Config",
-    "DataConfig",
-    "DecoderConfig",
-    "DecoderKind",
-    "Family",
-    "MixtureComponent",
-    "ObjectiveConfig",
-    "ParallelConfig",
-    "is_own",
-]
 
 
 class Config(Sections):
@@ -532,43 +588,47 @@ class Config(Sections):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        pair, kinds = self.objective.pair, {member.kind for member in self.objective.members.values()}
+        pair, kinds = self.objective.pair, {component.kind for component in self.objective.members.values()}
         require(
             self.data.has_pairs or pair == "none",
             f"objective.pair={pair} needs pairs. Set data.format=segment-pair or sentence-pair",
         )
-        require(pair not in self.objective.mixture, f"objective.mixture can't have a member named {pair}")
+        require(pair not in self.objective.mixture, f"objective.mixture can't have a component named {pair}")
         require(
             not self.data.has_pairs or self.objective.is_masked_lm,
             f"data.format={self.data.format} is for objective.kind=mlm. Set data.format=full-sentences",
         )
         require(
-            self.decoder.kind != "cross" or all(kind in ("span", "prefix") or is_own(kind) for kind in kinds),
-            "decoder.kind=cross needs a text to write. Set objective.kind=span or prefix",
+            not self.decoder.rules.is_seq2seq or all(kind in ("span", "prefix") or is_own(kind) for kind in kinds),
+            f"decoder.kind={self.decoder.kind} needs a target text to write. Set objective.kind=span or prefix",
         )
         return self
 
     @property
     def needs_handover(self) -> bool:
-        """Whether the encoder and its head are trained otherwise than a stock class will run them."""
+        """Whether ordinary steps train the encoder and its head differently from how they run after export."""
         reads_decoder = self.decoder.layers > 0 and self.decoder.mix > 0
-        return self.decoder.kind != "cross" and (self.objective.hides_keys or reads_decoder)
+        return not self.decoder.rules.is_seq2seq and (self.objective.hides_keys or reads_decoder)
 
     @property
     def handover_steps(self) -> range:
-        """The run's last steps, all of which are trained as a stock class will run the model."""
+        """The hand-over at the end of the run."""
         steps = self.train.steps
-        return range(max(0, steps - in_steps(self.objective.handover, steps) * self.needs_handover) + 1, steps + 1)
+        length = in_steps(self.objective.handover, steps) if self.needs_handover else 0
+        return range(max(0, steps - length) + 1, steps + 1)
 
     @property
     def early_handover_steps(self) -> range:
-        """Those before `handover_steps`. They wait a while, or they can delay the model's first use of context."""
-        every = self.objective.handover_every if self.needs_handover and self.objective.handover else 0
+        """The single hand-over steps before that. Begun too early, they delay the model's first use of context."""
+        every = self.objective.handover_every
+        if not (every and self.needs_handover and self.objective.handover):
+            return range(0)
         wait = min(self.train.steps // 10, 1000)
-        return range((wait // every + 1) * every, self.handover_steps.start, every) if every else range(0)
+        return range((wait // every + 1) * every, self.handover_steps.start, every)
 
     def hands_over_at(self, step: int) -> bool:
         return step in self.handover_steps or step in self.early_handover_steps
 
     def updated(self, section: str, **values: Any) -> Self:
+        """A copy with these values in one section. They are not validated."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})

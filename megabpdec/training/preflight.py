@@ -143,11 +143,8 @@ def warn_of_the_plan(run: Run) -> None:
             )
 
 
-COMPARED_BY_CONTENT = ("data.train", "data.valid", "data.tokenizer", "data.cache", "model.init_from")
-
-
 def check_ranks_agree(run: Run, precision: str, kernel: str, dist_ctx: DistContext) -> None:
-    facts = {key: value for key, value in run.config.flat().items() if key not in COMPARED_BY_CONTENT} | {
+    facts = {key: value for key, value in run.config.flat().items() if not Config.change_rules()[key].between_ranks} | {
         "the training data": run.corpus.identity,
         "the validation data": run.held_out and run.held_out.identity,
         "the tokenizer": (run.tokenizer.fingerprint, run.tokenizer.roles),

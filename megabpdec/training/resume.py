@@ -15,22 +15,7 @@ from megabpdec.training.setup import Run, tokenizer_difference
 
 log = logging.getLogger(__name__)
 
-# Keys by prefix. The data and the tokenizer are compared by content, so their files may move.
-FIXED = (
-    "data.seq_len",
-    "data.format",
-    "data.short_share",
-    "model.",
-    "decoder.",
-    "objective.",
-    "train.global_batch",
-    "optimizer.name",
-    "run.seed",
-)
-ANNOUNCED = ("train.steps", "train.precision", "train.validate_rows", "optimizer.", "objective.handover")
-FREE = ("model.kernels", "objective.handover")
-# These come from the checkpoint unless the user sets them. An override may have been forgotten, or a default changed.
-KEPT = (*ANNOUNCED, "train.micro_batch", "data.split_by", "checkpoint.")
+RULES = Config.change_rules()
 
 
 def checkpoint_to_resume(config: Config, dist_ctx: DistContext) -> Checkpoint | None:
@@ -51,7 +36,7 @@ def checkpoint_to_resume(config: Config, dist_ctx: DistContext) -> Checkpoint | 
 
 def with_settings_of(before: CheckpointMetadata, config: Config) -> Config:
     stored, now = before.config.flat(), config.flat()
-    keys = {key for key in stored if key.startswith(KEPT)} - config.given
+    keys = {key for key in stored if RULES[key].sticky} - config.given
     if not config.train.micro_batch:
         keys.add("train.micro_batch")
     if "checkpoint.keep" in keys and keeps_more(config, before.config):
@@ -70,7 +55,7 @@ def keeps_more(config: Config, other: Config) -> bool:
 def check_same_run(resumed: Checkpoint, run: Run) -> None:
     before, config = resumed.record, run.config
     changed = changes(before.config.flat(), config.flat())
-    refused = [text for key, text in changed.items() if key.startswith(FIXED) and not key.startswith(FREE)]
+    refused = [text for key, text in changed.items() if RULES[key].on_resume == "refuse"]
     forgotten_skips = _skips_behind(before.config, before) - _skips_behind(config, before)
     if forgotten_skips:
         refused.append(changed["data.skip"])
@@ -87,7 +72,7 @@ def check_same_run(resumed: Checkpoint, run: Run) -> None:
             "choose another run.dir. To go on from this run's weights there, set model.init_from to it."
         )
     for key, text in changed.items():
-        if key.startswith(ANNOUNCED):
+        if RULES[key].on_resume == "warn":
             log.warning("Resuming with a changed setting: %s.", text)
 
 

@@ -14,6 +14,7 @@ from megabpdec import __version__
 from megabpdec.checkpoint.format import Checkpoint, CheckpointMetadata, Progress, Provenance
 from megabpdec.checkpoint.manager import is_checkpoint
 from megabpdec.config import Config
+from megabpdec.config.loading import choose
 from megabpdec.config.schema import SHAPE_KEYS, is_own
 from megabpdec.convert.adapt import with_new_tokenizer, with_own_tokenizer, with_positions
 from megabpdec.convert.pretrained import Pretrained
@@ -31,7 +32,7 @@ from megabpdec.data.packing import Packer
 from megabpdec.data.tokenizer import ROLES, Tokenizer, load_tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
-from megabpdec.model.architecture import Architecture, continued_architecture, new_architecture
+from megabpdec.model.architecture import FAMILY_OF, Architecture, continued_architecture, new_architecture
 from megabpdec.model.init import Weights, in_decoder, random_weights, shapes, with_fresh_decoder
 from megabpdec.model.layers import name_hash
 from megabpdec.objectives.batch import Capacity
@@ -40,9 +41,6 @@ from megabpdec.objectives.registry import packing_spec
 from megabpdec.optim.lr_scheduler import samples_of
 
 log = logging.getLogger(__name__)
-
-
-ORDER_OF_ROWS = ("data.seq_len", "data.format", "data.short_share", "run.seed")
 
 
 @dataclass(frozen=True)
@@ -127,7 +125,7 @@ def first_start(config: Config, architecture: Architecture, corpus: BlendedDatas
 
 def _changes_to_the_order(earlier: CheckpointMetadata, config: Config, corpus: BlendedDataset) -> list[str]:
     before, now = earlier.config.flat(), config.flat()
-    changed = [key for key in ORDER_OF_ROWS if before[key] != now[key]]
+    changed = [key for key, rule in Config.change_rules().items() if rule.reorders_samples and before[key] != now[key]]
     if packing_spec(earlier.config)[:2] != packing_spec(config)[:2]:
         changed.append("the room that the objective keeps in a row")
     return changed if corpus.matches(earlier.data) else [*changed, "data.train"]
@@ -191,7 +189,19 @@ class Run:
         )
 
 
+def check_names(config: Config) -> None:
+    """Refuses a variant that no table has. The schema can't, since the tables are in packages above it."""
+    if config.model.family is not None:
+        choose(dict.fromkeys(FAMILY_OF.values()), config.model.family, "model.family")
+    if config.model.export_as is not None:
+        choose(FAMILY_OF, config.model.export_as, "model.export_as")
+    if not is_own(config.decoder.kind):
+        choose(dict.fromkeys(["bpdec", "emd", "cross"]), config.decoder.kind, "decoder.kind")
+    choose(dict.fromkeys(["adamw", "lamb"]), config.optimizer.name, "optimizer.name")
+
+
 def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = None) -> Run:
+    check_names(config)
     if config.model.init_from == REQUIRED:
         raise UserError("This preset continues a model. Name one, as in model.init_from=google-bert/bert-base-uncased.")
     config = _with_absolute_paths(config, resumed.record.config.model.init_from if resumed else None)

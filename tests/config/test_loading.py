@@ -50,18 +50,18 @@ def test_text_stays_text(name):
         (CLEAN.encode("cp1252"), "not UTF-8"),
         ("Optimizer:\n  LR: 1", "Did you mean optimizer.lr"),
         ("train:\n  lr: 1", "Did you mean optimizer.lr"),
-        ("model:\n  layer: 1", "Unknown key model.layer in .*mine.yaml. Did you mean model.layers"),
-        ("model: 3", "Unknown key model"),
-        ("train:\n  steps: 1\n  steps: 2", "line 3.*steps is given twice"),
+        ("model:\n  layer: 1", "Unknown setting model.layer in .*mine.yaml. Did you mean model.layers"),
+        ("model: 3", "Unknown setting model"),
+        ("train:\n  steps: 1\n  steps: 2", "line 3.*duplicate key .steps"),
         ("train:\n  steps: 1\ntrain.steps: 2", "gives train.steps twice"),
         ("train:\n\tsteps: 1", "line 2"),
         ("My experiment\ntrain:\n  steps: 1", "line 2"),
         ("- a", "should hold sections"),
         ("extends: mine.yaml", "extend each other"),
-        ("extends: tny", "neither a file nor a preset"),
+        ("extends: tny", "neither a file nor a preset. Did you mean tiny"),
         ("data: " + "[" * 100_000, "nested more than"),
         ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)), "aliases"),
-        ("data: &itself {train: *itself}", "aliases in `train`"),
+        ("data: &itself {train: *itself}", "line 1.*aliases"),
         ("#" * 2_000_000, "larger than"),
         ("train:\n  steps: true", "train.steps can't be 'true'"),
         ("optimizer:\n  lr: 0,001", "optimizer.lr can't be '0,001'"),
@@ -113,6 +113,29 @@ def test_impossible_values(override, message):
 )
 def test_numbers_and_null_mean_what_they_seem_to(load, key, text, value):
     assert load_config("tiny", [f"{key}={text}"]).flat()[key] == load(f"{key}: {text}").flat()[key] == value
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("trian.steps", "train.steps"),
+        ("train_steps", "train.steps"),
+        ("data.seqlen", "data.seq_len"),
+        ("decoder.layer", "decoder.layers"),
+        ("model.seed", "run.seed"),
+        ("train.learning_rate", "optimizer.lr"),
+        ("batch_size", "train.global_batch"),
+        ("tensor-model-parallel-size", "parallel.tensor"),
+        ("optimizer.momentum", None),
+        ("model.sliding_window", None),
+        ("num_train_epochs", None),
+    ],
+)
+def test_only_near_misses_are_offered(typed, meant):
+    with pytest.raises(UserError) as refusal:
+        load_config("tiny", [f"{typed}=1"])
+    hint = f"Did you mean {meant}?" if meant else "The settings are listed in docs/config.md."
+    assert str(refusal.value) == f"Unknown setting {typed}. {hint}"
 
 
 def test_aliases_of_a_usual_size_are_read(load):

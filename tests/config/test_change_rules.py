@@ -1,0 +1,49 @@
+"""Which settings may change, and when. A change to these lists changes what users' resumed runs and studies accept."""
+
+import pytest
+
+from megabpdec.config import Config
+from megabpdec.config.schema import ChangeRule, Section, Sections
+
+RULES = Config.change_rules()
+WARNED = "train.steps train.precision train.validate_rows optimizer. objective.handover"
+FILES = "data.train data.valid data.tokenizer data.cache"
+SAMPLES = "data.seq_len data.format data.short_share run.seed"
+
+
+def starting_with(prefixes):
+    return {setting for setting in RULES if setting.startswith(tuple(prefixes.split()))}
+
+
+def test_what_a_resumed_run_refuses_and_warns_of():
+    fixed = starting_with(f"{SAMPLES} model. decoder. objective. train.global_batch optimizer.name")
+    fixed -= starting_with("model.kernels objective.handover")
+    assert {setting for setting, rule in RULES.items() if rule.on_resume == "refuse"} == fixed
+    assert {setting for setting, rule in RULES.items() if rule.on_resume == "warn"} == starting_with(WARNED) - fixed
+
+
+@pytest.mark.parametrize(
+    ("flag", "prefixes"),
+    [
+        ("sticky", f"{WARNED} train.micro_batch data.split_by checkpoint."),
+        ("between_ranks", f"{FILES} model.init_from"),
+        ("reorders_samples", SAMPLES),
+        (
+            "in_study",
+            f"{FILES} run. checkpoint. parallel. model.kernels train.steps train.micro_batch train.recompute "
+            "train.compile train.profile train.validate_",
+        ),
+    ],
+)
+def test_the_other_occasions(flag, prefixes):
+    assert {setting for setting, rule in RULES.items() if getattr(rule, flag)} == starting_with(prefixes)
+
+
+def test_a_setting_that_states_no_rule_may_never_change():
+    class New(Section):
+        size: int = 1
+
+    class Extended(Sections):
+        new: New = New()
+
+    assert Extended.change_rules() == {"new.size": ChangeRule("refuse", in_study=False, between_ranks=False)}
