@@ -17,7 +17,7 @@ FACTORS = np.cumprod(np.full(RUN, 0x9E3779B97F4A7C15, np.uint64))
 CACHE_FROM_BYTES = 1 << 24
 
 
-def find_inside(
+def find_overlap(
     inner: Sequence[IndexedDataset], outer: Sequence[IndexedDataset], cache: str | None, any_order: bool = False
 ) -> tuple[IndexedDataset, IndexedDataset] | None:
     """One of `inner` that is mostly in `outer`, and where. If both are one list, each is sought in the others.

@@ -1,4 +1,8 @@
-"""A part of a dataset's documents, cut into rows."""
+"""Sequence packing: cutting a dataset's documents into samples of up to `data.seq_len` tokens.
+
+A sample is one training example. It may pack several sequences, which never attend to each other. The work is done in
+C++ (csrc/data), which builds a sample index like Megatron's and then reads samples through it.
+"""
 
 import math
 from typing import NamedTuple
@@ -12,105 +16,112 @@ from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 
 INDEX_VERSION = 3
-SPLIT_SEED = 0  # one for all runs, so that they hold out the same documents
-TOKENS_PER_PAIR = 32  # a row holds at most one pair for so many of its slots
-CACHE_FROM_BYTES = 1 << 24  # of the .bin; a smaller dataset is indexed faster than a cache is written
+SPLIT_SEED = 0  # the same for all runs, so that they validate on the same documents
+TOKENS_PER_PAIR = 32  # a sample holds at most one sentence pair for this many tokens of `data.seq_len`
+CACHE_FROM_BYTES = 1 << 24  # of the .bin file; a smaller dataset is indexed faster than a cache is written
 
 
-class Rows(NamedTuple):
-    """Rows in written order, as objectives take them."""
+class Samples(NamedTuple):
+    """Packed samples, before an objective masks them. Each has `seq_len` slots for tokens."""
 
-    ids: np.ndarray  # int32 [rows, seq_len]
-    positions: np.ndarray  # likewise; 0 opens a sequence, and -1 marks an unused slot
-    pair_labels: np.ndarray  # int32 [rows, the most pairs in one], which is 0 unless the sequences are pairs
-    samples: np.ndarray  # int64 [rows]: each row's number in the run, which seeds its draws
-    keys: np.ndarray  # likewise, but for the draws that static copies repeat
+    ids: np.ndarray  # int32 [samples, seq_len]
+    positions: np.ndarray  # int32 [samples, seq_len]; 0 starts a sequence, and -1 marks padding
+    pair_labels: np.ndarray  # int32 [samples, max_pairs]: the NSP or SOP label of each sentence pair
+    numbers: np.ndarray  # int64 [samples]: each sample's number in the run, which seeds dropout and unmasking
+    mask_seeds: np.ndarray  # int64 [samples]: seeds targets and pairs. Equals `numbers` unless masking is static
 
-    def take(self, chosen: np.ndarray | slice) -> "Rows":
-        return Rows(*(field[chosen] for field in self))
+    def take(self, chosen: np.ndarray | slice) -> "Samples":
+        return Samples(*(field[chosen] for field in self))
 
 
 class PackingSpec(NamedTuple):
-    """What an objective asks of the rows."""
+    """What an objective requires of the samples."""
 
-    free: int = 0  # slots that each row leaves empty, for the objective to grow into
-    spare: int = 0  # and so many more for each document after its first
-    pair: str = "none"
-    static_copies: int = 0
-
-
-PLAIN = PackingSpec()
+    reserved: int = 0  # slots that each sample leaves empty, for tokens that the objective adds
+    reserved_per_document: int = 0  # further empty slots for each document after a sample's first
+    pair: str = "none"  # `objective.pair`
+    static_copies: int = 0  # `objective.static_copies`
 
 
-def most_pairs(config: DataConfig) -> int:
-    """In a row. Each adds to the targets that a batch of fixed size has room for."""
+DEFAULT_PACKING = PackingSpec()
+
+
+def max_pairs(config: DataConfig) -> int:
+    """The most sentence pairs in one sample."""
     return math.ceil(config.seq_len / TOKENS_PER_PAIR) if config.has_pairs else 0
 
 
 class Packer:
-    """How text becomes rows."""
+    """The settings by which documents become samples, with their C++ form."""
 
-    def __init__(self, config: DataConfig, tokenizer: Tokenizer, reading: PackingSpec = PLAIN, seed: int = 0) -> None:
-        self.config, self.tokenizer, self.reading, self.seed = config, tokenizer, reading, seed
-        self.framing = _native.Framing(
+    def __init__(
+        self, config: DataConfig, tokenizer: Tokenizer, spec: PackingSpec = DEFAULT_PACKING, seed: int = 0
+    ) -> None:
+        self.config, self.tokenizer, self.spec, self.seed = config, tokenizer, spec, seed
+        self.sample_format = _native.Framing(
             cls=tokenizer.id_of("cls_token"),
             sep=tokenizer.id_of("sep_token"),
             pad=tokenizer.id_of("pad_token"),
             vocab_size=tokenizer.vocab_size,
             length=config.seq_len,
-            usable=config.seq_len - reading.free,
-            spare=reading.spare,
+            usable=config.seq_len - spec.reserved,
+            spare=spec.reserved_per_document,
             separate_documents=config.format == "doc-sentences",
         )
-        task, singly = getattr(_native.PairTask, reading.pair), config.format == "sentence-pair"
-        pairing = _native.Pairing(singly, task, config.short_share, most_pairs(config), seed)
-        self.pairing = pairing if config.has_pairs else None
+        self.pair_format = None
+        if config.has_pairs:
+            task, single_sentences = getattr(_native.PairTask, spec.pair), config.format == "sentence-pair"
+            self.pair_format = _native.Pairing(single_sentences, task, config.short_share, max_pairs(config), seed)
 
     @property
-    def borders(self) -> tuple[object, ...]:
-        """All that decides where rows begin."""
-        return self.config.seq_len, self.config.format, self.config.short_share, self.reading.free, self.reading.spare
+    def cache_key(self) -> tuple[object, ...]:
+        """Everything that decides where samples begin."""
+        config, spec = self.config, self.spec
+        return config.seq_len, config.format, config.short_share, spec.reserved, spec.reserved_per_document
 
 
-class Source:
-    """`documents` are places in the stored order or, if data.split_by is spread, in an order that mixes it evenly."""
+class PackedDataset:
+    """The training or validation split of one dataset, with its sample index.
+
+    `documents` is a range of the stored order or, with `data.split_by=spread`, of an order that mixes it evenly.
+    """
 
     def __init__(self, dataset: IndexedDataset, documents: range, packer: Packer) -> None:
-        self.dataset, self.documents, self.packer = dataset, documents, packer
+        self.dataset, self.documents = dataset, documents
         self.is_spread = packer.config.split_by == "spread" and len(documents) < dataset.documents
         arrays = dataset.tokens, dataset.lengths, dataset.pointers, dataset.boundaries
         self.native = _native.Dataset(*arrays, documents.start, documents.stop, SPLIT_SEED if self.is_spread else None)
         if dataset.tokens.nbytes < CACHE_FROM_BYTES:
-            self.starts = self._build_index()
+            self.sample_index = self._build_index(packer)
         else:
-            key = INDEX_VERSION, dataset.fingerprint, documents, self.is_spread, packer.borders
-            self.starts = cached(packer.config.cache, "rows", key, self._build_index)
+            key = INDEX_VERSION, dataset.fingerprint, documents, self.is_spread, packer.cache_key
+            self.sample_index = cached(packer.config.cache, "rows", key, lambda: self._build_index(packer))
 
     def __len__(self) -> int:
-        return len(self.starts) - 1
+        return len(self.sample_index) - 1
 
-    def _build_index(self) -> np.ndarray:
+    def _build_index(self, packer: Packer) -> np.ndarray:
         try:
-            return self.native.index(self.packer.framing, self.packer.pairing)
+            return self.native.index(packer.sample_format, packer.pair_format)
         except ValueError as error:
             raise _unusable(self.dataset, str(error)) from None
 
 
-class RowReader:
-    """Reads rows of any number of sources in one call."""
+class SampleReader:
+    """Reads samples from any number of datasets in one C++ call."""
 
-    def __init__(self, sources: list[Source], packer: Packer) -> None:
+    def __init__(self, sources: list[PackedDataset], packer: Packer) -> None:
         self._sources = sources
-        datasets, indices = [source.native for source in sources], [source.starts for source in sources]
-        self._native = _native.Sources(datasets, indices, packer.framing, packer.pairing)
+        datasets, indices = [source.native for source in sources], [source.sample_index for source in sources]
+        self._native = _native.Sources(datasets, indices, packer.sample_format, packer.pair_format)
 
-    def read(self, owners: np.ndarray, rows: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Ids, positions and pair labels. `owners` says which source each row is from."""
+    def read(self, sources: np.ndarray, indices: np.ndarray, seeds: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The ids, positions and pair labels of sample `indices[i]` of dataset `sources[i]`, for each i."""
         try:
-            return self._native.read(owners, rows, keys)
+            return self._native.read(sources, indices, seeds)
         except ValueError as error:
-            cause, owner = error.args
-            raise _unusable(self._sources[owner].dataset, cause) from None
+            cause, source = error.args
+            raise _unusable(self._sources[source].dataset, cause) from None
 
 
 def _unusable(dataset: IndexedDataset, cause: str) -> UserError:

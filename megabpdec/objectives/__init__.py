@@ -1,1 +1,1 @@
-"""Objectives turn rows of tokens into the one batch description."""
+"""Pretraining objectives (masked LM, causal LM, span corruption, ...): from samples of tokens to a `Batch`."""

@@ -1,4 +1,9 @@
-"""The one description of a micro-batch. Models and kernels never ask which objective made it."""
+"""`Batch`: one micro-batch, in the one form that every objective produces and every model reads.
+
+Sequences are packed back to back, with `cu_seqlens` marking their borders as in FlashAttention. There is no attention
+mask. Instead each sequence is sorted by when its tokens become visible, so every query attends to the first n keys
+of its sequence. That n is the query's *key limit*.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,79 +16,87 @@ NO_LABEL = -100
 
 
 class Capacity(NamedTuple):
-    """A batch is filled to the size of `rows` full rows (0: no more than it needs), then to a multiple."""
+    """The size to which a batch's tokens and targets are padded."""
 
-    rows: int = 0
-    multiple: int = 1
+    rows: int = 0  # pad to the size of this many full samples, so that shapes never change; 0 adds no such padding
+    multiple: int = 1  # then round up to a multiple of this
 
 
 class LossTerms(NamedTuple):
-    """The parts of the loss: each objective, then any pair task. Each is a mean over its own targets in the step."""
+    """The terms of the loss: one for each objective of a mixture, then one for the pair task (NSP or SOP), if any."""
 
     objectives: tuple[str, ...]
     pair: str | None = None
 
     @property
     def names(self) -> list[str]:
-        return [*self.objectives, *filter(None, [self.pair])]
+        return [*self.objectives, self.pair] if self.pair else list(self.objectives)
 
     def factors(self, counts: dict[str, float]) -> dict[str, float]:
-        """What turns each term's sum into its part of the loss.
+        """The factor on each term's loss sum, given the `Batch.counts` of a whole step.
 
-        An objective weighs as its rows in this step do, so one that is too rare for every step keeps its share.
+        A term is the mean over its targets. An objective is weighted by its share of the step's samples, so that
+        one which is too rare to be in every step still gets its share over the run.
         """
-        rows = max(1, sum(counts[f"rows/{name}"] for name in self.objectives))
-        weights = dict.fromkeys(self.names, 1.0) | {name: counts[f"rows/{name}"] / rows for name in self.objectives}
+        samples = max(1, sum(counts[f"samples/{name}"] for name in self.objectives))
+        weights = dict.fromkeys(self.names, 1.0)
+        for name in self.objectives:
+            weights[name] = counts[f"samples/{name}"] / samples
         return {name: weight / max(1, counts[f"targets/{name}"]) for name, weight in weights.items()}
 
 
 @dataclass  # not frozen, which would make building one several times slower
 class Batch:
-    """Sequences back to back, each in the order in which its tokens become visible, and then filler."""
+    """Packed sequences, followed by padding. A *target* is a token at which the model predicts a label."""
 
     terms: LossTerms
-    # On the host, so that reading them never waits: `tokens` of text, `inputs` made of them, `targets`, `masks`,
-    # `targets/<name>` for each term and `rows/<name>` for each objective. None of them counts filler.
+    # Counts without padding, as Python ints so that reading them never waits for the GPU: `tokens` (of the dataset),
+    # `inputs` (tokens that the model reads), `targets`, `masks` (targets that are `masked`), `targets/<term>` and
+    # `samples/<objective>`.
     counts: dict[str, int]
-    max_length: int
+    max_length: int  # an upper bound on the length of a sequence
 
-    # One for each token.
+    # One value for each token.
     input_ids: Tensor
-    positions: Tensor  # where the token was written in its sequence
+    positions: Tensor  # position ids: where the token stood in its sequence before sorting
     token_types: Tensor
-    dropout_keys: Tensor
-    limits: Tensor  # [levels, tokens]: the keys it sees in the encoder, then in each decoder layer that unmasks
-    # One for each target.
-    target_rows: Tensor  # its index among the tokens
-    target_limits: Tensor  # the keys it sees in the last decoder layer
-    labels: Tensor  # NO_LABEL for filler, and for a pair's [CLS]
-    from_decoder: Tensor  # the decoder's weight in the mix
-    masked: Tensor  # whether it is a test of reading: under a mask token, or ordinary text that is yet to come
-    # One for each sequence, and the end. Filler makes sequences whose limits are 0.
+    dropout_keys: Tensor  # from which the token's dropout masks are hashed
+    limits: Tensor  # [levels, tokens]: key limits in the encoder (level 0), then in each decoder layer that unmasks
+
+    # One value for each target.
+    target_rows: Tensor  # the target's index among the tokens
+    target_limits: Tensor  # the target's key limit in the last decoder layer
+    labels: Tensor  # NO_LABEL for padding, and for the [CLS] of a sentence pair
+    from_decoder: Tensor  # 1 to predict from the decoder's output, 0 from the encoder's, or a weight between
+    masked: Tensor  # True where the input is the mask token; for ordered objectives, where the label is ordinary text
+
+    # Cumulative sequence lengths, [sequences + 1]. Padding forms sequences whose key limits are 0.
     offsets: Tensor
     target_offsets: Tensor
 
-    # If some tokens only ask: the index of each that is a key, and the offsets among those.
-    key_rows: Tensor | None = None
+    # Only if some tokens are queries but not keys (XLNet's query stream).
+    key_rows: Tensor | None = None  # indices of the tokens that are keys
     key_offsets: Tensor | None = None
-    # If the decoder has inputs of its own, one for each target. It then has no `target_rows`.
+
+    # Only if the decoder has inputs (an encoder-decoder): one for each target. `target_indices` is then unused.
     target_ids: Tensor | None = None
     target_positions: Tensor | None = None
     target_dropout_keys: Tensor | None = None
-    # If there are several terms.
-    pair_labels: Tensor | None = None  # for each target; NO_LABEL but at a pair's [CLS]
-    target_terms: Tensor | None = None  # for each target of a mixture, the index of its objective
-    term_weights: Tensor | None = None  # for each term, once the step's counts are known
 
-    hands_over: bool = False  # the head reads the encoder alone, even where it otherwise never does
+    # Only if the loss has several terms.
+    pair_labels: Tensor | None = None  # for each target: the NSP or SOP label at a pair's [CLS], else NO_LABEL
+    target_terms: Tensor | None = None  # for each target of a mixture: its objective, as an index into `terms`
+    term_weights: Tensor | None = None  # for each term; set by the engine once the step's counts are known
+
+    hands_over: bool = False  # True in a hand-over step: no key is hidden, and the head reads only the encoder
 
     def to(self, device: torch.device) -> Self:
-        return self._with_each_tensor(lambda tensor: tensor.to(device, non_blocking=True))
+        return self._map_tensors(lambda tensor: tensor.to(device, non_blocking=True))
 
     def pinned(self) -> Self:
-        """In page-locked memory, from which `to` copies without holding up the host."""
-        return self._with_each_tensor(Tensor.pin_memory)
+        """A copy in page-locked memory, from which `to` copies asynchronously."""
+        return self._map_tensors(Tensor.pin_memory)
 
-    def _with_each_tensor(self, change: Callable[[Tensor], Tensor]) -> Self:
+    def _map_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
         changed: dict[str, Any] = {name: change(value) for name, value in vars(self).items() if torch.is_tensor(value)}
         return replace(self, **changed)

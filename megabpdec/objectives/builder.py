@@ -1,9 +1,7 @@
-"""Starting and finishing a batch, whatever is put into it.
-
-A run's objective: a mixture, often of one, whose members share out the rows.
-"""
+"""Building batches: `Objective` turns samples into a `Batch`, as a collate function or data collator does elsewhere."""
 
 import logging
+from collections.abc import Callable
 from functools import cache
 from typing import Any, Self
 
@@ -11,30 +9,122 @@ import numpy as np
 import torch
 
 from megabpdec import _native
-from megabpdec.config import Config
-from megabpdec.config.schema import MixtureComponent, in_steps
+from megabpdec.config import Config  # TEMP-SHIM
+from megabpdec.config.schema import MixtureComponent, ObjectiveConfig, in_steps
 from megabpdec.data.blend import VALIDATION_SEED, WEIGHT_RESOLUTION
-from megabpdec.data.packing import Rows
+from megabpdec.data.packing import Samples
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.objectives.batch import Batch, Capacity, LossTerms
-from megabpdec.objectives.registry import adder, mode_id, needs_words, row_sizes
+from megabpdec.objectives.custom import Example, add_example
+from megabpdec.objectives.registry import ObjectiveSpec, spec_of
 from megabpdec.objectives.words import word_ends
 
 log = logging.getLogger(__name__)
 
+VALIDATION_BATCH_SIZE = 64  # in validation, a mixture's shares hold within each run of this many samples
+
+
+class Objective:
+    """A run's objective, or mixture of objectives.
+
+    Every random draw is a hash of the seed and the sample's number. So a sample is masked in the same way whatever
+    else is in its micro-batch, and on whichever rank.
+    """
+
+    def __init__(
+        self,
+        spec: ObjectiveSpec | Config,
+        tokenizer: Tokenizer,
+        seed: int = 0,
+        global_batch_size: int = 0,
+        total_steps: int = 1,
+        hands_over_at: Callable[[int], bool] = lambda step: False,
+    ) -> None:
+        if isinstance(spec, Config):  # TEMP-SHIM, with the first three defaults above
+            seed, global_batch_size, total_steps = spec.run.seed, spec.train.global_batch, spec.train.steps
+            hands_over_at, spec = spec.hands_over_at, spec_of(spec)
+        self._seed, self._global_batch_size = seed, global_batch_size
+        self._total_steps, self._hands_over_at = total_steps, hands_over_at
+        self._settings = [component.settings for component in spec.components]
+        needs_words = any(component.uses_unit and component.settings.unit != "token" for component in spec.components)
+        self._builder = BatchBuilder(spec, tokenizer, seed, needs_words)
+        self._add_samples = [component.build(tokenizer, seed) for component in spec.components]
+        self._mode_ids = [component.mode_token_id(tokenizer) for component in spec.components]
+        total_share = sum(settings.share for settings in self._settings)
+        self._weights = [max(1, round(settings.share / total_share * WEIGHT_RESOLUTION)) for settings in self._settings]
+        self.terms, self.hides_keys = self._builder.terms, spec.objective.hides_keys
+
+    @classmethod
+    def for_validation(cls, spec: ObjectiveSpec, tokenizer: Tokenizer) -> Self:
+        """Gives the same masks whatever the run's seed and batch size, so that runs can be compared."""
+        return cls(spec, tokenizer, VALIDATION_SEED, VALIDATION_BATCH_SIZE, total_steps=1)
+
+    @classmethod
+    def held_out(cls, config: Config, tokenizer: Tokenizer) -> Self:  # TEMP-SHIM
+        return cls.for_validation(spec_of(config), tokenizer)
+
+    def __call__(
+        self, samples: Samples, capacity: Capacity, step: int | None = None, as_exported: bool = False
+    ) -> Batch:
+        """Build one micro-batch.
+
+        `step` counts from 1. Without it, a masking rate that changes over training has its final value.
+        `as_exported` builds the batch as a hand-over step does: no key is hidden, and the head reads the encoder.
+        """
+        hands_over = as_exported or (step is not None and self._hands_over_at(step))
+        context = self._builder.handover_context if hands_over else self._builder.context
+        buffer = self._builder.start(max(capacity.rows, len(samples.ids)))
+        sample_counts = {}
+        for term, part in enumerate(self._split_by_objective(samples)):
+            mode_id = self._mode_ids[term]
+            if mode_id is not None:
+                part = part._replace(ids=np.where(part.positions == 0, np.int32(mode_id), part.ids))
+            buffer.term = term
+            self._add_samples[term](buffer, context, part, self._rate(self._settings[term], step))
+            sample_counts[f"samples/{self.terms.objectives[term]}"] = len(part.ids)
+        batch = self._builder.finish(buffer, capacity)
+        batch.counts.update(sample_counts)
+        batch.hands_over = hands_over
+        return batch
+
+    def _split_by_objective(self, samples: Samples) -> list[Samples]:
+        """Each global batch is divided among a mixture's objectives by their shares."""
+        if len(self._settings) == 1:
+            return [samples]
+        terms = _native.deal(samples.numbers, self._weights, self._global_batch_size, self._seed)
+        return [samples.take(terms == term) for term in range(len(self._settings))]
+
+    def _rate(self, settings: MixtureComponent, step: int | None) -> float:
+        """The masking rate, which moves linearly from `initial_rate` to `rate`."""
+        if step is None or settings.initial_rate is None:
+            return settings.rate
+        last_step = in_steps(settings.rate_steps or self._total_steps, self._total_steps)
+        if step >= last_step:
+            return settings.rate
+        return settings.initial_rate + (settings.rate - settings.initial_rate) * (step - 1) / (last_step - 1)
+
 
 class BatchBuilder:
-    def __init__(self, config: Config, tokenizer: Tokenizer, with_words: bool = False) -> None:
-        objective, decoder, members = config.objective, config.decoder, config.objective.members
+    """Starts a C++ buffer for objectives to append to, and finishes it as a padded `Batch`."""
+
+    def __init__(
+        self, spec: ObjectiveSpec | Config, tokenizer: Tokenizer, seed: int = 0, needs_words: bool = False
+    ) -> None:
+        if isinstance(spec, Config):  # TEMP-SHIM, with the default seed above
+            seed, spec = spec.run.seed, spec_of(spec)
+        objective, decoder, sizes = spec.objective, spec.decoder, spec.max_sizes
         pair = None if objective.pair == "none" else objective.pair
-        self.terms = LossTerms(tuple(members), pair)
-        self._count_names = ["tokens", "inputs", "masks", f"targets/{pair}", *(f"targets/{name}" for name in members)]
-        sizes, self._length, self._levels = row_sizes(config), config.data.seq_len, 1 + len(decoder.shares)
-        self._sizes_of = cache(lambda rows: _native.Sizes(*(rows * size for size in sizes)))
-        self._pad = tokenizer.id_of("pad_token")
-        has_query_stream = any(member.kind == "permutation" for member in members.values())
-        self._max_length = sizes.inputs if has_query_stream else self._length
-        self._extras = _native.Extras(has_query_stream, decoder.kind == "cross", bool(pair), len(members) > 1)
+        self.terms = LossTerms(tuple(objective.members), pair)
+        self._count_names = ["tokens", "inputs", "masks", f"targets/{pair}"]
+        self._count_names += [f"targets/{name}" for name in objective.members]
+        self._spec, self._levels = spec, 1 + len(decoder.shares)
+        self._sizes_of = cache(lambda samples: _native.Sizes(*(samples * size for size in sizes)))
+        self._pad_id = tokenizer.id_of("pad_token")
+        has_query_stream = any(component.has_query_stream for component in spec.components)
+        self._max_seqlen = sizes.inputs if has_query_stream else spec.data.seq_len
+        self._optional_fields = _native.Extras(has_query_stream, spec.is_seq2seq, bool(pair), len(spec.components) > 1)
+
+        vocabulary = _vocabulary(tokenizer, needs_words)
         visibility = _native.Visibility(
             hide=getattr(_native.Hide, objective.hide),
             unmask=decoder.shares,
@@ -42,86 +132,43 @@ class BatchBuilder:
             mix_by=getattr(_native.MixBy, decoder.mix_by),
         )
         as_exported = _native.Visibility(_native.Hide.none, decoder.shares, mix=0, mix_by=_native.MixBy.token)
-        vocabulary = _vocabulary(tokenizer, with_words)
-        self.context = _native.Context(vocabulary, visibility, config.run.seed)
-        self.handover_context = _native.Context(vocabulary, as_exported, config.run.seed)
+        self.context = _native.Context(vocabulary, visibility, seed)
+        self.handover_context = _native.Context(vocabulary, as_exported, seed)
 
     def start(self, rows: int) -> _native.Draft:
-        return _native.Draft(self._levels, self._extras, self._sizes_of(rows + 1))  # and room for some filler
+        return _native.Draft(self._levels, self._optional_fields, self._sizes_of(rows + 1))  # 1 more, for padding
 
-    def finish(self, draft: _native.Draft, capacity: Capacity) -> Batch:
-        draft.term = len(self.terms.objectives) - 1  # so that every term is counted
-        arrays, numbers = draft.finish(self._sizes_of(capacity.rows), capacity.multiple, self._pad, self._length)
+    def finish(self, buffer: _native.Draft, capacity: Capacity) -> Batch:
+        buffer.term = len(self.terms.objectives) - 1
+        arrays, numbers = buffer.finish(
+            self._sizes_of(capacity.rows), capacity.multiple, self._pad_id, self._spec.data.seq_len
+        )
         counts = dict(zip(self._count_names, numbers, strict=True), targets=sum(numbers[4:]))
         counts.pop("targets/None", None)
         tensors: list[Any] = [None if array is None else torch.from_numpy(array) for array in arrays]
-        return Batch(self.terms, counts, self._max_length, *tensors)
+        return Batch(self.terms, counts, self._max_seqlen, *tensors)
+
+    def from_example(self, example: Example) -> Batch:
+        """A batch of one sequence."""
+        buffer = self.start(0)
+        add_example(buffer, self.context, example, 0, 0, self._spec.is_seq2seq)
+        return self.finish(buffer, Capacity())
 
 
-def _vocabulary(tokenizer: Tokenizer, with_words: bool) -> _native.Vocabulary:
-    heads, tails = word_ends(tokenizer) if with_words else ([], [])
+def _vocabulary(tokenizer: Tokenizer, needs_words: bool) -> _native.Vocabulary:
+    heads, tails = word_ends(tokenizer) if needs_words else ([], [])
     mask, pad, cls, sep = map(tokenizer.id_of, ("mask_token", "pad_token", "cls_token", "sep_token"))
     is_special = [token in tokenizer.special_ids for token in range(tokenizer.vocab_size)]
     return _native.Vocabulary(mask, pad, cls, sep, is_special, heads, tails)
 
 
-HELD_OUT_BLOCK = 64  # rows among which the shares hold, as they do among each step's in training
+def warn_about_unused_settings(objective: ObjectiveConfig) -> None:
+    """A mixture's objectives inherit settings, so a setting is unused only if none of them reads it."""
+    for name in sorted(set.intersection(*(set(component.idle_keys()) for component in objective.members.values()))):
+        log.warning("objective.%s has no effect on this kind of objective.", name)
+    for name in objective.overridden_keys():
+        log.warning("objective.%s has no effect, since each member of objective.mixture has its own.", name)
 
 
-class Objective:
-    def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
-        self._config, self._members = config, list(config.objective.members.values())
-        self._drafter = BatchBuilder(config, tokenizer, with_words=any(map(needs_words, self._members)))
-        self.terms, self.hides_keys = self._drafter.terms, config.objective.hides_keys
-        self._adders = [adder(member, config, tokenizer) for member in self._members]
-        self._modes = [mode_id(member, tokenizer) for member in self._members]
-        total = sum(member.share for member in self._members)
-        self._weights = [max(1, round(member.share / total * WEIGHT_RESOLUTION)) for member in self._members]
-
-    @classmethod
-    def held_out(cls, config: Config, tokenizer: Tokenizer) -> Self:
-        """Gives the same masks whatever the run's seed and batch, so that runs can be compared."""
-        return cls(config.updated("run", seed=VALIDATION_SEED).updated("train", global_batch=HELD_OUT_BLOCK), tokenizer)
-
-    def __call__(self, rows: Rows, capacity: Capacity, step: int | None = None, as_exported: bool = False) -> Batch:
-        """A function of its arguments alone, which treats a row alike in any company.
-
-        `step` is the training step, counted from 1. Without one, whatever changes over training has its final value.
-        A capacity that holds the rows gives the same shapes at every step.
-        `as_exported` hides no key and has the head read the encoder, as the steps of the hand-over do.
-        """
-        hands_over = as_exported or (step is not None and self._config.hands_over_at(step))
-        context = self._drafter.handover_context if hands_over else self._drafter.context
-        draft, dealt = self._drafter.start(max(capacity.rows, len(rows.ids))), {}
-        for term, own_rows in enumerate(self._shared_out(rows)):
-            if (mode := self._modes[term]) is not None:
-                own_rows = own_rows._replace(ids=np.where(own_rows.positions == 0, np.int32(mode), own_rows.ids))
-            draft.term, dealt[f"rows/{self.terms.objectives[term]}"] = term, len(own_rows.ids)
-            self._adders[term](draft, context, own_rows, self._rate(self._members[term], step))
-        batch = self._drafter.finish(draft, capacity)
-        batch.counts.update(dealt)
-        batch.hands_over = hands_over
-        return batch
-
-    def _shared_out(self, rows: Rows) -> list[Rows]:
-        if len(self._members) == 1:
-            return [rows]
-        takers = _native.deal(rows.samples, self._weights, self._config.train.global_batch, self._config.run.seed)
-        return [rows.take(takers == term) for term in range(len(self._members))]
-
-    def _rate(self, member: MixtureComponent, step: int | None) -> float:
-        if step is None or member.initial_rate is None:
-            return member.rate
-        steps = self._config.train.steps
-        last_step = in_steps(member.rate_steps or steps, steps)
-        if step >= last_step:
-            return member.rate
-        return member.initial_rate + (member.rate - member.initial_rate) * (step - 1) / (last_step - 1)
-
-
-def warn_of_idle_keys(config: Config) -> None:
-    """A mixture's members inherit keys, so one counts as idle only if no member reads it."""
-    for key in sorted(set.intersection(*(set(member.idle_keys()) for member in config.objective.members.values()))):
-        log.warning("objective.%s has no effect on this kind of objective.", key)
-    for key in config.objective.overridden_keys():
-        log.warning("objective.%s has no effect, since each member of objective.mixture has its own.", key)
+def warn_of_idle_keys(config: Config) -> None:  # TEMP-SHIM
+    warn_about_unused_settings(config.objective)

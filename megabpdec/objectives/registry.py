@@ -1,176 +1,313 @@
-"""How much each objective makes of a row, known from the config alone.
+"""`OBJECTIVES`, the table of built-in objectives, and `ObjectiveSpec`, which gives the sizes of a run's batches.
 
-From one objective's settings to the function that adds its rows to a batch. The work is done in csrc/data.
+To add an objective, subclass `ObjectiveKind`, enter it in `OBJECTIVES`, and list its settings in config/schema.py.
+The built-in ones do their work in C++ (csrc/data).
 """
 
 import math
-from collections.abc import Callable, Iterator
-from itertools import count, takewhile
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
 from megabpdec import _native
-from megabpdec.config import Config
-from megabpdec.config.schema import MixtureComponent
-from megabpdec.data.packing import PackingSpec, Rows, most_pairs
+from megabpdec.config import Config  # TEMP-SHIM
+from megabpdec.config.schema import DataConfig, DecoderConfig, MixtureComponent, ObjectiveConfig, is_own
+from megabpdec.data.packing import PackingSpec, Samples, max_pairs
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
-from megabpdec.objectives.custom import OwnObjective
+from megabpdec.objectives.custom import CustomFunction
 
-ROUNDING = 3  # the most that rounding adds to a document under span corruption, in inputs and in targets
-FEWEST_TOKENS = 2  # of text in a row, if there is to be something to read and something to predict
+MIN_TEXT_TOKENS = 2  # in a sample: one to read and one to predict
+
+# Appends samples to a batch under construction. The last argument is the step's `objective.rate`.
+AddSamples = Callable[[_native.Draft, _native.Context, Samples, float], None]
 
 
-class Sizes(NamedTuple):
-    """The most that one row gives."""
+class MaxSizes(NamedTuple):
+    """The most input tokens, attention keys and targets that one sample gives. Fixed shapes are multiples of these."""
 
     inputs: int
     keys: int
     targets: int
 
 
-class Shape(NamedTuple):
-    """What a full row gives on average, for each of its tokens."""
+class MeanSizes(NamedTuple):
+    """What a full sample gives on average, as shares of its length. Used to estimate FLOPs."""
 
     inputs: float
     targets: float
-    seen: float  # the share of a row's keys that an input sees in the encoder
-    hidden: float = 0  # the share that decoder layers can reveal
+    visible: float  # keys that a query attends to in the encoder
+    hidden: float = 0  # keys that only decoder layers attend to, by unmasking
 
 
-class Needs(NamedTuple):
-    sizes: Sizes
-    shape: Shape
-    free: int = 0  # as in `PackingSpec`, so that what it makes of a row is never longer than data.seq_len
-    spare: int = 0
+class SampleSizes(NamedTuple):
+    max: MaxSizes
+    mean: MeanSizes
+    reserved: int = 0  # see `PackingSpec`
+    reserved_per_document: int = 0
 
 
-def needs_of(member: MixtureComponent, config: Config) -> Needs:
-    length, rate, is_apart = config.data.seq_len, member.rate, config.decoder.kind == "cross"
-    chosen = math.floor(member.highest_rate * length) + 1
-    whole = Sizes(length, length, length)
-    match member.kind:
-        case "mlm":
-            hidden = rate * {"targets": 1, "mask": member.mask_share, "none": 0}[config.objective.hide]
-            pairs = most_pairs(config.data) * (config.objective.pair != "none")
-            return Needs(Sizes(length, length, chosen + pairs), Shape(1, rate, 1 - hidden, hidden))
-        case "permutation":
-            return Needs(Sizes(length + chosen, length, chosen), Shape(1 + rate, rate, 1 - rate))
-        case "causal":
-            passes = 2 if member.direction == "both" else 1
-            return Needs(Sizes(*[passes * length] * 3), Shape(passes, passes, 0.5))
-        case "prefix":
-            predicted = member.suffix / 2
-            shape = Shape(1 - predicted * is_apart, predicted, 1 - predicted * (1 if is_apart else 2 / 3))
-            is_rounded_often = member.suffix < 1 and config.data.format == "doc-sentences"
-            sizes = Sizes(length, length, min(length, math.ceil(member.suffix * length) + 1))
-            return Needs(sizes, shape, spare=min(length, math.ceil(1 / member.suffix)) * is_rounded_often)
-        case "span":
-            sentinels = member.highest_rate / member.mean_span
-            written = member.highest_rate + sentinels
-            usable = length if is_apart else math.floor(length / (1 + 2 * sentinels)) - ROUNDING
-            # A further document pays for its rounding in text, which keeps the bound on the targets tight.
-            spare = math.ceil(ROUNDING / min(1, max(written, 1 / length)))
-            sizes = Sizes(length, length, min(length, math.ceil(written * usable) + ROUNDING))
-            return Needs(sizes, Shape(1 - (rate - sentinels) * is_apart, written, 1 - rate), length - usable, spare)
-        case "cm3":
-            markers = 3 * member.most_spans  # two sentinels and an end for each
-            return Needs(whole, Shape(1, 1, 0.5), markers, markers * (config.data.format == "doc-sentences"))
-    return Needs(whole, Shape(1, 1, 1), length - math.floor(length / member.growth))
+@dataclass(frozen=True)
+class ObjectiveSpec:
+    """The settings that decide the form of a run's batches."""
+
+    objective: ObjectiveConfig
+    data: DataConfig
+    decoder: DecoderConfig
+
+    @property
+    def is_seq2seq(self) -> bool:
+        """Whether the decoder has input tokens too, as in an encoder-decoder."""
+        return self.decoder.rules.is_seq2seq
+
+    @cached_property
+    def components(self) -> list["ObjectiveKind"]:
+        """The objectives of the mixture. A single objective is a mixture of one."""
+        return [
+            (CustomObjective if is_own(settings.kind) else OBJECTIVES[settings.kind])(settings, self)
+            for settings in self.objective.members.values()
+        ]
+
+    @cached_property
+    def max_sizes(self) -> MaxSizes:
+        """The bounds for one sample, whichever objective of the mixture gets it."""
+        each = [component.sizes().max for component in self.components]
+        return MaxSizes(*map(max, zip(*each, strict=True)))
+
+    @cached_property
+    def mean_sizes(self) -> MeanSizes:
+        each = [component.sizes().mean for component in self.components]
+        shares = [component.settings.share for component in self.components]
+        return MeanSizes(*np.average(each, axis=0, weights=shares).tolist())
+
+    def packing(self) -> PackingSpec:
+        """How text must be packed so that no objective makes a sample longer than `data.seq_len`."""
+        each = [component.sizes() for component in self.components]
+        reserved = max(sizes.reserved for sizes in each)
+        reserved_per_document = max(sizes.reserved_per_document for sizes in each)
+        special_tokens = 3 if self.data.has_pairs else 2
+        is_plain_mlm = self.objective.is_masked_lm and not self.data.has_pairs
+        if not is_plain_mlm and self.data.seq_len - reserved - special_tokens < MIN_TEXT_TOKENS:
+            added = f", after reserving {reserved} for the tokens that it adds" if reserved else ""
+            raise UserError(
+                f"data.seq_len={self.data.seq_len} leaves this objective under {MIN_TEXT_TOKENS} tokens of text in a "
+                f"sample{added}. Raise data.seq_len."
+            )
+        return PackingSpec(reserved, reserved_per_document, self.objective.pair, self.objective.static_copies)
 
 
-def row_sizes(config: Config) -> Sizes:
-    """Whichever objective takes the row."""
-    each = [needs_of(member, config).sizes for member in config.objective.members.values()]
-    return Sizes(*map(max, zip(*each, strict=True)))
+class ObjectiveKind(ABC):
+    """One value of `objective.kind`, with its settings."""
+
+    has_query_stream = False  # True if it adds tokens that are queries but not keys
+    uses_unit = False  # True if it chooses its targets by `objective.unit`
+
+    def __init__(self, settings: MixtureComponent, spec: ObjectiveSpec) -> None:
+        self.settings, self.spec, self.seq_len = settings, spec, spec.data.seq_len
+
+    @abstractmethod
+    def sizes(self) -> SampleSizes:
+        """How much the objective makes of one sample."""
+
+    @abstractmethod
+    def build(self, tokenizer: Tokenizer, seed: int) -> AddSamples:
+        """The function that applies the objective to samples."""
+
+    def mode_token_id(self, tokenizer: Tokenizer) -> int | None:
+        """The id that replaces [CLS] in this objective's sequences, as in UL2, if `objective.mode_token` is set."""
+        name = self.settings.mode_token
+        if name is None:
+            return None
+        token = tokenizer.backend.token_to_id(name)
+        if token not in tokenizer.special_ids or name in tokenizer.roles.values():
+            raise UserError(
+                f"objective.mode_token must be a spare special token of {tokenizer.name}, and {name} isn't. "
+                "Take the last sentinels, such as <extra_id_99> of `megabpdec tokenizer --sentinels 100`."
+            )
+        return token
 
 
-def row_shape(config: Config) -> Shape:
-    members = config.objective.members.values()
-    shapes, total = [needs_of(member, config).shape for member in members], sum(member.share for member in members)
-    columns = zip(*shapes, strict=True)
-    return Shape(*(sum(m.share * x for m, x in zip(members, column, strict=True)) / total for column in columns))
+class MaskedLMObjective(ObjectiveKind):
+    """BERT's masked language modelling (MLM), with BPDec's hidden keys."""
+
+    uses_unit = True
+
+    def sizes(self) -> SampleSizes:
+        rate, objective = self.settings.rate, self.spec.objective
+        hidden = rate * {"targets": 1, "mask": self.settings.mask_share, "none": 0}[objective.hide]
+        targets = math.floor(self.settings.highest_rate * self.seq_len) + 1
+        if objective.pair != "none":
+            targets += max_pairs(self.spec.data)  # each pair's [CLS] is a target
+        return SampleSizes(MaxSizes(self.seq_len, self.seq_len, targets), MeanSizes(1, rate, 1 - hidden, hidden))
+
+    def build(self, tokenizer: Tokenizer, seed: int) -> AddSamples:
+        return _native.Masking(_target_unit(self.settings), self.settings.mask_share, self.settings.random_share).add
 
 
-def packing_spec(config: Config) -> PackingSpec:
-    each = [needs_of(member, config) for member in config.objective.members.values()]
-    free, spare = max(needs.free for needs in each), max(needs.spare for needs in each)
-    is_plain = not config.data.has_pairs and config.objective.is_masked_lm
-    if not is_plain and config.data.seq_len - free - (3 if config.data.has_pairs else 2) < FEWEST_TOKENS:
-        added = f", once {free} slots are kept for what it adds" * bool(free)
-        raise UserError(
-            f"data.seq_len={config.data.seq_len} leaves this objective under {FEWEST_TOKENS} tokens of text in a "
-            f"row{added}. Raise data.seq_len."
-        )
-    return PackingSpec(free, spare, config.objective.pair, config.objective.static_copies)
+class PermutationObjective(ObjectiveKind):
+    """XLNet's permutation language modelling."""
+
+    has_query_stream = True
+    uses_unit = True
+
+    def sizes(self) -> SampleSizes:
+        rate, targets = self.settings.rate, math.floor(self.settings.highest_rate * self.seq_len) + 1
+        return SampleSizes(MaxSizes(self.seq_len + targets, self.seq_len, targets), MeanSizes(1 + rate, rate, 1 - rate))
+
+    def build(self, tokenizer: Tokenizer, seed: int) -> AddSamples:
+        return _native.Permutation(_target_unit(self.settings)).add
 
 
-Add = Callable[[_native.Draft, _native.Context, Rows, float], None]  # the last is this step's rate
+class CausalObjective(ObjectiveKind):
+    """Next-token prediction: forward, backward or both."""
+
+    def sizes(self) -> SampleSizes:
+        passes = 2 if self.settings.direction == "both" else 1
+        tokens = passes * self.seq_len
+        return SampleSizes(MaxSizes(tokens, tokens, tokens), MeanSizes(passes, passes, 0.5))
+
+    def build(self, tokenizer: Tokenizer, seed: int) -> AddSamples:
+        direction = self.settings.direction
+        return _no_rate(_native.Causal(forward=direction != "backward", backward=direction != "forward").add)
 
 
-def adder(member: MixtureComponent, config: Config, tokenizer: Tokenizer) -> Add:
-    match member.kind:
-        case "mlm":
-            return _native.Masking(_choice(member), member.mask_share, member.random_share).add
-        case "permutation":
-            return _native.Permutation(_choice(member)).add
-        case "causal":
-            return _without_rate(_native.Causal(member.direction != "backward", member.direction != "forward").add)
-        case "prefix":
-            return _without_rate(_native.Prefix(member.suffix).add)
-        case "span":
-            text = config.data.seq_len - packing_spec(config).free - 2
-            spans = max(1, round(round(member.highest_rate * text) / member.mean_span))
-            remedy = "lower objective.rate or data.seq_len, or raise objective.mean_span"
-            return _native.SpanCorruption(_sentinels(spans, remedy, config, tokenizer), member.mean_span).add
-        case "cm3":
-            most = member.most_spans
-            *sentinels, end = _sentinels(most + 1, "lower objective.most_spans", config, tokenizer)[: most + 1]
-            poisson = [math.exp(-1 - math.lgamma(spans + 1)) for spans in range(most + 1)]
-            return _without_rate(_native.CausalMasking(sentinels, end, list(np.cumsum(poisson))).add)
-    return _without_rate(OwnObjective(member, config, tokenizer).add)
+class PrefixObjective(ObjectiveKind):
+    """PrefixLM: a prefix is read in both directions, and the rest is predicted from left to right."""
+
+    def sizes(self) -> SampleSizes:
+        length, suffix = self.seq_len, self.settings.suffix
+        predicted = suffix / 2
+        if self.spec.is_seq2seq:
+            mean = MeanSizes(1 - predicted, predicted, 1 - predicted)
+        else:
+            mean = MeanSizes(1, predicted, 1 - predicted * (2 / 3))
+        # Each sequence rounds its number of targets up, so each further one must leave some text out.
+        is_rounded_often = suffix < 1 and self.spec.data.format == "doc-sentences"
+        per_document = min(length, math.ceil(1 / suffix)) if is_rounded_often else 0
+        return SampleSizes(MaxSizes(length, length, min(length, math.ceil(suffix * length) + 1)), mean, 0, per_document)
+
+    def build(self, tokenizer: Tokenizer, seed: int) -> AddSamples:
+        return _no_rate(_native.Prefix(self.settings.suffix).add)
 
 
-def needs_words(member: MixtureComponent) -> bool:
-    return member.kind in ("mlm", "permutation") and member.unit != "token"
+class SpanCorruptionObjective(ObjectiveKind):
+    """T5's span corruption: sentinels replace spans, which are then predicted from left to right."""
+
+    ROUNDING = 3  # the most inputs, and the most targets, that rounding adds to a document
+
+    def sizes(self) -> SampleSizes:
+        length, rate = self.seq_len, self.settings.rate
+        sentinel_share = self.settings.highest_rate / self.settings.mean_span
+        target_share = self.settings.highest_rate + sentinel_share
+        if self.spec.is_seq2seq:
+            usable, input_share = length, 1 - (rate - sentinel_share)
+        else:  # the source and the continuation, each with its sentinels, must fit in one sequence
+            usable, input_share = math.floor(length / (1 + 2 * sentinel_share)) - self.ROUNDING, 1
+        # Each further document leaves out enough text to make up for its rounding, so that `targets` holds.
+        per_document = math.ceil(self.ROUNDING / min(1, max(target_share, 1 / length)))
+        targets = min(length, math.ceil(target_share * usable) + self.ROUNDING)
+        mean = MeanSizes(input_share, target_share, 1 - rate)
+        return SampleSizes(MaxSizes(length, length, targets), mean, length - usable, per_document)
+
+    def build(self, tokenizer: Tokenizer, seed: int) -> AddSamples:
+        text_tokens = self.seq_len - self.spec.packing().reserved - 2
+        spans = max(1, round(round(self.settings.highest_rate * text_tokens) / self.settings.mean_span))
+        remedy = "lower objective.rate or data.seq_len, or raise objective.mean_span"
+        return _native.SpanCorruption(_sentinels(spans, remedy, self.spec, tokenizer), self.settings.mean_span).add
 
 
-def mode_id(member: MixtureComponent, tokenizer: Tokenizer) -> int | None:
-    if member.mode_token is None:
-        return None
-    token = tokenizer.backend.token_to_id(member.mode_token)
-    if token not in tokenizer.special_ids or member.mode_token in tokenizer.roles.values():
-        raise UserError(
-            f"objective.mode_token must be a spare special token of {tokenizer.name}, and {member.mode_token} isn't. "
-            "Take the last sentinels, such as <extra_id_99> of `megabpdec tokenizer --sentinels 100`."
-        )
-    return token
+class CM3Objective(ObjectiveKind):
+    """CM3's causal masking: a few spans move to the end, and everything is predicted from left to right."""
+
+    def sizes(self) -> SampleSizes:
+        length, markers = self.seq_len, 3 * self.settings.most_spans  # two sentinels and an end marker for each span
+        per_document = markers if self.spec.data.format == "doc-sentences" else 0
+        return SampleSizes(MaxSizes(length, length, length), MeanSizes(1, 1, 0.5), markers, per_document)
+
+    def build(self, tokenizer: Tokenizer, seed: int) -> AddSamples:
+        max_spans = self.settings.most_spans
+        ids = _sentinels(max_spans + 1, "lower objective.most_spans", self.spec, tokenizer)
+        poisson = [math.exp(-1 - math.lgamma(spans + 1)) for spans in range(max_spans + 1)]  # with mean 1
+        return _no_rate(_native.CausalMasking(ids[:max_spans], ids[max_spans], list(np.cumsum(poisson))).add)
 
 
-def _without_rate(add: Callable[[_native.Draft, _native.Context, Rows], None]) -> Add:
-    return lambda draft, context, rows, rate: add(draft, context, rows)
+class CustomObjective(ObjectiveKind):
+    """A user's Python function, named as `objective.kind=module:name`."""
+
+    def sizes(self) -> SampleSizes:
+        length = self.seq_len
+        reserved = length - math.floor(length / self.settings.growth)
+        return SampleSizes(MaxSizes(length, length, length), MeanSizes(1, 1, 1), reserved)
+
+    def build(self, tokenizer: Tokenizer, seed: int) -> AddSamples:
+        return _no_rate(CustomFunction(self.settings, tokenizer, self.spec.is_seq2seq, seed).add)
 
 
-def _choice(member: MixtureComponent) -> _native.Choice:
-    if member.unit in ("ngram", "window"):
-        weights = [1 / length for length in range(1, member.ngram_words + 1)]
-    elif member.unit == "span":
-        weights = [(1 - member.span_p) ** extra_words for extra_words in range(member.span_words)]
+OBJECTIVES: dict[str, type[ObjectiveKind]] = {
+    "mlm": MaskedLMObjective,
+    "permutation": PermutationObjective,
+    "causal": CausalObjective,
+    "prefix": PrefixObjective,
+    "span": SpanCorruptionObjective,
+    "cm3": CM3Objective,
+}
+
+
+def _no_rate(add: Callable[[_native.Draft, _native.Context, Samples], None]) -> AddSamples:
+    return lambda buffer, context, samples, rate: add(buffer, context, samples)
+
+
+def _target_unit(settings: MixtureComponent) -> _native.Choice:
+    """`objective.unit`, with the cumulative distribution of its length."""
+    if settings.unit in ("ngram", "window"):
+        weights = [1 / length for length in range(1, settings.ngram_words + 1)]
+    elif settings.unit == "span":
+        weights = [(1 - settings.span_p) ** extra_words for extra_words in range(settings.span_words)]
     else:
         weights = [1]
-    return _native.Choice(getattr(_native.Unit, member.unit), list(np.cumsum(weights) / sum(weights)))
+    return _native.Choice(getattr(_native.Unit, settings.unit), list(np.cumsum(weights) / sum(weights)))
 
 
-def _sentinels(needed: int, remedy: str, config: Config, tokenizer: Tokenizer) -> list[int]:
-    """All that the tokenizer has, but for those that serve as mode tokens."""
-    modes = {mode_id(member, tokenizer) for member in config.objective.members.values()}
-    ids: Iterator[Any] = (tokenizer.backend.token_to_id(f"<extra_id_{index}>") for index in count())
-    found = [token for token in takewhile(tokenizer.special_ids.__contains__, ids) if token not in modes]
+def _sentinels(needed: int, remedy: str, spec: ObjectiveSpec, tokenizer: Tokenizer) -> list[int]:
+    """The ids of all the tokenizer's <extra_id_k> that aren't mode tokens. There must be at least `needed`."""
+    mode_ids = {component.mode_token_id(tokenizer) for component in spec.components} - {None}
+    found = []
+    for index in count():
+        token = tokenizer.backend.token_to_id(f"<extra_id_{index}>")
+        if token is None or token not in tokenizer.special_ids:
+            break
+        if token not in mode_ids:
+            found.append(token)
     if len(found) < needed:
+        alternative = f", or {remedy}" if found else ""
         raise UserError(
             f"This objective needs {needed} sentinel tokens (<extra_id_0> and on), and the tokenizer {tokenizer.name} "
             f"has {len(found)} for it. Make one with `megabpdec tokenizer --sentinels "
-            f"{max(100, needed + len(modes - {None}))}` and preprocess the text again{f', or {remedy}' * bool(found)}."
+            f"{max(100, needed + len(mode_ids))}` and preprocess the text again{alternative}."
         )
     return found
+
+
+# TEMP-SHIM: from here to the end of the file
+Sizes = MaxSizes
+
+
+def spec_of(config: Config) -> ObjectiveSpec:
+    return ObjectiveSpec(config.objective, config.data, config.decoder)
+
+
+def row_sizes(config: Config) -> MaxSizes:
+    return spec_of(config).max_sizes
+
+
+def row_shape(config: Config) -> MeanSizes:
+    return spec_of(config).mean_sizes
+
+
+def packing_spec(config: Config) -> PackingSpec:
+    return spec_of(config).packing()

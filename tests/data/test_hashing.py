@@ -17,7 +17,7 @@ from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.errors import UserError
 from megabpdec.preprocess.merge import find_parts, merge
 from megabpdec.preprocess.writer import write_dataset
-from tests.data.test_rows import write_by_hand
+from tests.data.test_packing import write_by_hand
 
 VERSION_1 = Path(__file__).parents[1] / "stored/version-1"
 TEXT = 10 + np.arange(1_200_000).reshape(12, 1, -1) % 401
@@ -26,7 +26,7 @@ EDITED[0, 0, 17_000:17_036] = 7  # between two blocks of the sample
 
 
 @pytest.fixture
-def corpus(tmp_path, monkeypatch, tokenizer):
+def blend(tmp_path, monkeypatch, tokenizer):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return lambda name, **settings: training_corpus(DataConfig(train=name, **settings), tokenizer, 0)
@@ -51,7 +51,7 @@ def copy(source, target, suffixes=(".bin", ".idx", ".json"), how=shutil.copyfile
 
 
 @pytest.mark.parametrize("writer", ["ours", "merge", "another tool"])
-def test_36_changed_words_make_another_corpus(corpus, tokenizer, writer):
+def test_36_changed_words_make_another_dataset(blend, tokenizer, writer):
     def built(text):
         if writer == "another tool":
             write_by_hand(Path("data"), text.tolist())
@@ -59,7 +59,7 @@ def test_36_changed_words_make_another_corpus(corpus, tokenizer, writer):
             write_dataset(Path("part" if writer == "merge" else "data"), text.tolist(), tokenizer)
         if writer == "merge":
             merge(find_parts([Path("part")], Path("data")), Path("data"), overwrite=True)
-        return corpus("data")
+        return blend("data")
 
     before, edited, restored = built(TEXT), built(EDITED), built(TEXT)
     assert edited.identity != before.identity == restored.identity
@@ -67,24 +67,24 @@ def test_36_changed_words_make_another_corpus(corpus, tokenizer, writer):
     assert restored.matches(before.identity) and not edited.matches(before.identity)
 
 
-def test_only_copies_with_new_times_are_hashed_again_and_only_once(corpus, tokenizer, hashed):
+def test_only_copies_with_new_times_are_hashed_again_and_only_once(blend, tokenizer, hashed):
     write_dataset(Path("data"), TEXT.tolist(), tokenizer)
     copy("data", "kept", how=shutil.copy2)
-    identity = corpus("data").identity
-    assert corpus("kept").identity == identity and hashed == []
+    identity = blend("data").identity
+    assert blend("kept").identity == identity and hashed == []
 
     copy("data", "copy")
     os.utime("copy.bin", ns=(1, 1))
     with ThreadPoolExecutor(3) as ranks:
-        assert [*ranks.map(lambda _: corpus("copy").identity, range(4))] == [identity] * 4
+        assert [*ranks.map(lambda _: blend("copy").identity, range(4))] == [identity] * 4
     assert recorded_tokenizer(DataConfig(train="copy")) == tokenizer.name and hashed == [0]
 
     copy("data", "bare", (".bin", ".idx"))
-    assert corpus("bare", cache="chosen").identity == corpus("bare", cache="chosen").identity == identity
+    assert blend("bare", cache="chosen").identity == blend("bare", cache="chosen").identity == identity
     assert hashed == [0, 0] and len(list(Path("chosen").iterdir())) == 1
 
 
-def test_the_hash_is_the_documented_one_and_an_interrupted_job_keeps_its_progress(corpus, hashed, monkeypatch):
+def test_the_hash_is_the_documented_one_and_an_interrupted_job_keeps_its_progress(blend, hashed, monkeypatch):
     monkeypatch.setattr(hashing, "BLOCK", 300_000)
     monkeypatch.setattr(hashing, "SPAN", 900_000)
     file = write_by_hand(Path("data"), TEXT.tolist()).files[0]
@@ -104,28 +104,28 @@ def test_the_hash_is_the_documented_one_and_an_interrupted_job_keeps_its_progres
     [(TEXT, EDITED), (TEXT[:2, :, :9], TEXT[:2, :, 1:10]), (TEXT[:2, :, :9], TEXT[:2, :, :9].reshape(1, 2, 9))],
     ids=["36 words", "small", "only the index"],
 )
-def test_a_stale_json_vouches_for_nothing(corpus, tokenizer, text, other):
+def test_stale_metadata_is_refused(blend, tokenizer, text, other):
     write_dataset(Path("data"), text.tolist(), tokenizer)
-    identity = corpus("data").identity
+    identity = blend("data").identity
     write_by_hand(Path("data"), other.tolist())
     for use in (
-        corpus,
+        blend,
         lambda name: recorded_tokenizer(DataConfig(train=name)),
         lambda name: find_parts([Path(name)], Path()),
     ):
         with pytest.raises(UserError, match=r"data\.json was written for other \.bin and \.idx files"):
             use("data")
     Path("data.json").unlink()
-    assert corpus("data").identity != identity
+    assert blend("data").identity != identity
 
 
-def test_version_1_is_judged_by_its_counts_and_has_its_old_identity(corpus):
+def test_version_1_is_judged_by_its_counts_and_has_its_old_identity(blend):
     copy(VERSION_1 / "data", "data")
     dataset = open_dataset("data")
     record = json.loads(next(VERSION_1.glob("run/checkpoints/*/checkpoint.json")).read_text())
     assert dataset.metadata["tokenizer"]["vocab_size"] == 56
     Path("data.json").rename("aside")
-    old = corpus("data", split=record["config"]["data"]["split"], split_by="end")
+    old = blend("data", split=record["config"]["data"]["split"], split_by="end")
     assert old.sampled_identity == record["data"] != old.identity and old.matches(record["data"])
 
     Path("aside").rename("data.json")

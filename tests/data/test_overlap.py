@@ -1,4 +1,4 @@
-"""Held-out text is never in the training data."""
+"""Validation text is never in the training data."""
 
 import shutil
 from pathlib import Path
@@ -11,8 +11,8 @@ from megabpdec.data import overlap
 from megabpdec.data.blend import require_held_out, training_corpus, validation_corpus
 from megabpdec.errors import UserError
 from megabpdec.preprocess.merge import find_parts, merge
+from tests.data.test_packing import write_by_hand
 from tests.data.test_pairs import TOKENIZER
-from tests.data.test_rows import write_by_hand
 
 
 def documents(seed, count, length=None):
@@ -60,9 +60,9 @@ def check(folder, tmp_path, monkeypatch):
 
     def check(train, valid=None):
         config = DataConfig(train=train, valid=valid, split=None if valid else [9, 1], cache=str(tmp_path))
-        held_out = validation_corpus(config, TOKENIZER)
-        require_held_out(training_corpus(config, TOKENIZER, 0), held_out)
-        return held_out.size
+        validation = validation_corpus(config, TOKENIZER)
+        require_held_out(training_corpus(config, TOKENIZER, 0), validation)
+        return validation.size
 
     return check
 

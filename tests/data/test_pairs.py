@@ -13,7 +13,7 @@ from megabpdec.config.schema import DataConfig
 from megabpdec.data.blend import training_corpus
 from megabpdec.data.packing import PackingSpec
 from megabpdec.errors import UserError
-from tests.data.test_rows import write_by_hand
+from tests.data.test_packing import write_by_hand
 from tests.objectives.cases import CASES, prepared
 
 CLS, SEP, FIRST = 2, 3, 10
@@ -30,13 +30,13 @@ class Text:
         self.sentences = {sentence[0]: sentence for document in ids for sentence in document if sentence}
         self.document_of = {i: number for number, document in enumerate(ids) for part in document for i in part}
 
-    def corpus(self, task, copies=0, **settings):
+    def blend(self, task, copies=0, **settings):
         config = DataConfig(train=str(self.prefix), **{"format": "segment-pair"} | settings)
         return training_corpus(config, TOKENIZER, 0, PackingSpec(pair=task, static_copies=copies))
 
 
-def pairs_in(rows):
-    for ids, positions, labels in zip(rows.ids, rows.positions, rows.pair_labels, strict=True):
+def pairs_in(samples):
+    for ids, positions, labels in zip(samples.ids, samples.positions, samples.pair_labels, strict=True):
         sequences = np.split(ids[positions >= 0], np.flatnonzero(positions == 0))[1:]
         for sequence, label in zip(sequences, labels, strict=False):
             assert sequence[0] == CLS and sequence[-1] == SEP
@@ -44,8 +44,8 @@ def pairs_in(rows):
             yield sequence[1:cut].tolist(), sequence[cut + 1 : -1].tolist(), int(label)
 
 
-def one_epoch(corpus, epoch=0):
-    return corpus.rows(np.arange(corpus.size) + epoch * corpus.size)
+def one_epoch(blend, epoch=0):
+    return blend.read(np.arange(blend.size) + epoch * blend.size)
 
 
 @pytest.fixture(scope="module")
@@ -58,8 +58,8 @@ def million(tmp_path_factory):
 @pytest.mark.parametrize("form", ["segment-pair", "sentence-pair"])
 @pytest.mark.parametrize("task", ["nsp", "sop"])
 def test_labels_over_a_million_tokens(million, task, form):
-    rows, kinds = one_epoch(million.corpus(task, format=form, seq_len=256)), []
-    for a, b, label in pairs_in(rows):
+    samples, kinds = one_epoch(million.blend(task, format=form, seq_len=256)), []
+    for a, b, label in pairs_in(samples):
         assert all(part == list(range(part[0], part[-1] + 1)) for part in (a, b))
         assert len({million.document_of[i] for i in a}) == len({million.document_of[i] for i in b}) == 1
         is_foreign = million.document_of[a[0]] != million.document_of[b[0]]
@@ -70,16 +70,16 @@ def test_labels_over_a_million_tokens(million, task, form):
     share = {kind: kinds.count(kind) / len(kinds) for kind in ("in order", "swapped", "foreign")}
     assert 0.46 < share["in order"] < 0.505, "a lone sentence always gets a foreign partner"
     assert share["swapped"] == pytest.approx(share["in order"] if task == "sop" else 0, abs=0.025)
-    assert (rows.positions >= 0).mean() > 0.85, "short pairs are packed"
+    assert (samples.positions >= 0).mean() > 0.85, "short pairs are packed"
 
 
 def test_a_ends_at_a_uniform_inner_boundary_and_both_ends_are_shortened(tmp_path):
     text = Text(tmp_path, [[10] * 5] * 4000)
-    pairs = list(pairs_in(one_epoch(text.corpus("none", seq_len=53, short_share=0))))
+    pairs = list(pairs_in(one_epoch(text.blend("none", seq_len=53, short_share=0))))
     assert np.bincount([len(a) // 10 for a, _, _ in pairs]) / 4000 == pytest.approx([0, *[0.25] * 4], abs=0.025)
     assert all(a[-1] + 1 == b[0] and label == -100 for a, b, label in pairs)
 
-    pairs = list(pairs_in(one_epoch(text.corpus("none", seq_len=47, short_share=0))))
+    pairs = list(pairs_in(one_epoch(text.blend("none", seq_len=47, short_share=0))))
     assert {(len(a), len(b)) for a, b, _ in pairs} == {(10, 34), (20, 24), (24, 20), (34, 10)}
     assert np.mean([(a[0] - FIRST) % 50 for a, _, _ in pairs if len(a) == 34]) == pytest.approx(3, abs=0.15)
 
@@ -88,7 +88,7 @@ def test_some_documents_aim_at_short_pairs(tmp_path):
     text = Text(tmp_path, [[4] * 60] * 2000)
 
     def share_of_short(short_share):
-        pairs = pairs_in(one_epoch(text.corpus("none", seq_len=31, short_share=short_share)))
+        pairs = pairs_in(one_epoch(text.blend("none", seq_len=31, short_share=short_share)))
         lengths = {}
         for a, b, _ in pairs:
             lengths.setdefault(text.document_of[a[0]], []).append(len(a + b))
@@ -99,8 +99,8 @@ def test_some_documents_aim_at_short_pairs(tmp_path):
 
 
 def test_static_copies_repeat_their_pairs(million):
-    corpus = million.corpus("nsp", copies=2, seq_len=512)
-    epochs = [sorted(pairs_in(one_epoch(corpus, epoch))) for epoch in range(3)]
+    blend = million.blend("nsp", copies=2, seq_len=512)
+    epochs = [sorted(pairs_in(one_epoch(blend, epoch))) for epoch in range(3)]
     assert epochs[0] == epochs[2] != epochs[1]
 
 
@@ -110,13 +110,13 @@ def test_static_copies_repeat_their_pairs(million):
     form=st.sampled_from(["segment-pair", "sentence-pair"]),
     task=st.sampled_from(["none", "nsp", "sop"]),
 )
-def test_any_text_gives_whole_rows(documents, length, form, task):
+def test_any_text_gives_whole_samples(documents, length, form, task):
     documents = [*documents, [3] * (len(documents) + 3), [3]]
     with tempfile.TemporaryDirectory() as folder:
         text = Text(folder, documents)
-        rows = one_epoch(text.corpus(task, format=form, seq_len=length))
-    assert np.array_equal(rows.ids == 0, rows.positions < 0)
-    pairs = list(pairs_in(rows))
+        samples = one_epoch(text.blend(task, format=form, seq_len=length))
+    assert np.array_equal(samples.ids == 0, samples.positions < 0)
+    pairs = list(pairs_in(samples))
     assert all(a and (label != -100) == (bool(b) and task != "none") for a, b, label in pairs)
     seen = [token for a, b, _ in pairs for token in a + b]
     assert task != "none" or len(seen) == len(set(seen))
@@ -137,4 +137,4 @@ def test_token_types_change_after_the_first_separator(gapped):
 )
 def test_text_that_has_no_pairs_is_refused(tmp_path, documents, message):
     with pytest.raises(UserError, match=message):
-        Text(tmp_path, documents).corpus("nsp")
+        Text(tmp_path, documents).blend("nsp")

@@ -10,10 +10,10 @@ import psutil
 import pytest
 
 from megabpdec.config.schema import DataConfig
-from megabpdec.data import packing as rows
+from megabpdec.data import packing
 from megabpdec.data.blend import training_corpus, validation_corpus
 from tests.data.test_overlap import documents
-from tests.data.test_rows import write_by_hand
+from tests.data.test_packing import write_by_hand
 from tests.jobs import TOY, command, overrides
 
 limited = partial(command, before=partial(resource.setrlimit, resource.RLIMIT_NOFILE, (1024, 1024)), timeout=120)
@@ -34,11 +34,11 @@ def settings(shards, manual):
 
 
 def test_no_file_stays_open(shards, tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "CACHE_FROM_BYTES", 0)
+    monkeypatch.setattr(packing, "CACHE_FROM_BYTES", 0)
     config = DataConfig(train=str(shards / "s-00*"), split=[9, 1], cache=str(tmp_path))
     before = psutil.Process().num_fds()
-    corpora = training_corpus(config, tokenizer, 0), validation_corpus(config, tokenizer)
-    assert [len(corpus.sources) for corpus in corpora] == [10, 10] and psutil.Process().num_fds() <= before
+    datasets = training_corpus(config, tokenizer, 0), validation_corpus(config, tokenizer)
+    assert [len(blend.sources) for blend in datasets] == [10, 10] and psutil.Process().num_fds() <= before
 
 
 def test_merge_and_preview(shards, settings, tmp_path):

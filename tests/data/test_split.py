@@ -10,23 +10,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megabpdec.config.schema import DataConfig
-from megabpdec.data import packing as rows_module
+from megabpdec.data import packing
 from megabpdec.data.blend import training_corpus, validation_corpus
 from megabpdec.data.packing import PackingSpec
 from megabpdec.errors import UserError
+from tests.data.test_packing import packed_plainly, write_by_hand
 from tests.data.test_pairs import FIRST, TOKENIZER, Text, one_epoch, pairs_in
-from tests.data.test_rows import packed_plainly, write_by_hand
 
 FORMATS = {"full-sentences": "none", "doc-sentences": "none", "segment-pair": "nsp", "sentence-pair": "sop"}
 
 
 def parts(train, split, seed=0, pair="none", **settings):
-    config, reading = DataConfig(train=str(train), split=split, **settings), PackingSpec(pair=pair)
-    return training_corpus(config, TOKENIZER, seed, reading), validation_corpus(config, TOKENIZER, reading)
+    config, spec = DataConfig(train=str(train), split=split, **settings), PackingSpec(pair=pair)
+    return training_corpus(config, TOKENIZER, seed, spec), validation_corpus(config, TOKENIZER, spec)
 
 
-def tokens_in(corpus):
-    ids = one_epoch(corpus).ids
+def tokens_in(blend):
+    ids = one_epoch(blend).ids
     return sorted(ids[ids >= FIRST].tolist())
 
 
@@ -42,19 +42,19 @@ def test_the_parts_are_exact_shares_evenly_spread_and_the_same_for_every_seed(do
     split = [100 - valid - unread, valid, unread]
     with tempfile.TemporaryDirectory() as folder:
         prefix = numbered(Path(folder, "data"), documents)
-        train, held_out = map(tokens_in, parts(prefix, split, seed))
-        assert [train, held_out] == [*map(tokens_in, parts(prefix, split, seq_len=9))]
-        assert [len(train), len(held_out)] == [len(tokens_in(part)) for part in parts(prefix, split, split_by="end")]
-    assert len({*train, *held_out}) == len(train) + len(held_out)
-    for part in (train, held_out):
+        train, validation = map(tokens_in, parts(prefix, split, seed))
+        assert [train, validation] == [*map(tokens_in, parts(prefix, split, seq_len=9))]
+        assert [len(train), len(validation)] == [len(tokens_in(part)) for part in parts(prefix, split, split_by="end")]
+    assert len({*train, *validation}) == len(train) + len(validation)
+    for part in (train, validation):
         so_far = np.cumsum(np.isin(FIRST + np.arange(documents), part))
         assert np.abs(so_far - np.arange(1, documents + 1) * len(part) / documents).max() < np.log2(documents)
 
 
 @pytest.mark.parametrize("period", [2, 4, 10])
 def test_sources_that_take_turns_are_all_held_out(tmp_path, period):
-    held_out = np.array(tokens_in(parts(numbered(tmp_path / "data", 20_480), [9, 1])[1]))
-    assert np.bincount(held_out % period) / len(held_out) == pytest.approx([1 / period] * period, abs=0.03)
+    validation = np.array(tokens_in(parts(numbered(tmp_path / "data", 20_480), [9, 1])[1]))
+    assert np.bincount(validation % period) / len(validation) == pytest.approx([1 / period] * period, abs=0.03)
 
 
 def test_a_smaller_share_is_held_out_of_the_larger_one(tmp_path):
@@ -72,31 +72,31 @@ def test_every_format_reads_its_part_and_nothing_else(shape, length, form):
     with tempfile.TemporaryDirectory() as folder:
         text = Text(folder, shape)
         wholes = [*map(tokens_in, parts(text.prefix, [5, 3, 2]))]
-        corpora = parts(text.prefix, [5, 3, 2], pair=FORMATS[form], format=form, seq_len=length)
-    for corpus, whole in zip(corpora, wholes, strict=True):
-        own, rows = sorted({text.document_of[token] for token in whole}), one_epoch(corpus)
+        datasets = parts(text.prefix, [5, 3, 2], pair=FORMATS[form], format=form, seq_len=length)
+    for blend, whole in zip(datasets, wholes, strict=True):
+        own, samples = sorted({text.document_of[token] for token in whole}), one_epoch(blend)
         if form.endswith("-pair"):
-            assert {text.document_of[token] for token in tokens_in(corpus)} == set(own)
-            assert all(a and b for a, b, _ in pairs_in(rows))
+            assert {text.document_of[token] for token in tokens_in(blend)} == set(own)
+            assert all(a and b for a, b, _ in pairs_in(samples))
         else:
             documents = [[ids for first, ids in text.sentences.items() if text.document_of[first] == d] for d in own]
             expected = packed_plainly(documents, length, form == "doc-sentences", cls=2, sep=3)
-            assert sorted(row[row > 0].tolist() for row in rows.ids) == sorted(expected)
+            assert sorted(sample[sample > 0].tolist() for sample in samples.ids) == sorted(expected)
 
 
 @pytest.mark.parametrize(("split_by", "expected"), [("end", "d871f5fa064b7a65"), ("spread", "1bed0145ff139d22")])
-def test_rows_and_pairs_never_change_since_runs_resume_on_them(tmp_path, split_by, expected):
+def test_samples_and_pairs_never_change_since_runs_resume_on_them(tmp_path, split_by, expected):
     """The digest for `end` is from before there was a choice."""
     text = Text(tmp_path, [[1 + (7 * d + s) % 23 for s in range(d % 7)] for d in range(200)])
     digest = hashlib.sha256()
     for form, pair in FORMATS.items():
-        for corpus in parts(text.prefix, [6, 3, 1], 5, pair, format=form, seq_len=64, split_by=split_by):
-            digest.update(b"".join(array.tobytes() for array in one_epoch(corpus)))
+        for blend in parts(text.prefix, [6, 3, 1], 5, pair, format=form, seq_len=64, split_by=split_by):
+            digest.update(b"".join(array.tobytes() for array in one_epoch(blend)))
     assert digest.hexdigest()[:16] == expected
 
 
 def test_identities_and_cached_indices_tell_the_two_ways_apart(tmp_path, monkeypatch):
-    monkeypatch.setattr(rows_module, "CACHE_FROM_BYTES", 0)
+    monkeypatch.setattr(packing, "CACHE_FROM_BYTES", 0)
     prefix, settings = numbered(tmp_path / "data", 100), {"cache": str(tmp_path / "cache"), "seq_len": 3}
     ends, spreads = (parts(prefix, [9, 1], split_by=way, **settings) for way in ("end", "spread"))
     for end, spread in zip(ends, spreads, strict=True):

@@ -50,8 +50,8 @@ def test_released_tokenizers_keep_their_ids_and_spell_out_special_tokens(name, t
 
     tokenizer, text = load_tokenizer(name), "Café naïve <b>東京</b>,  Привет\nмир! "
     tokenizer.save(tmp_path)
-    for stock in map(AutoTokenizer.from_pretrained, (name, tmp_path)):
-        assert tokenizer.encode([text]) == [stock(text, add_special_tokens=False).input_ids]
-        assert stock.mask_token_id in stock(f"a {stock.mask_token}.").input_ids
+    for hf_tokenizer in map(AutoTokenizer.from_pretrained, (name, tmp_path)):
+        assert tokenizer.encode([text]) == [hf_tokenizer(text, add_special_tokens=False).input_ids]
+        assert hf_tokenizer.mask_token_id in hf_tokenizer(f"a {hf_tokenizer.mask_token}.").input_ids
     [ids] = tokenizer.encode([" and".join(tokenizer.roles.values())])
     assert not tokenizer.special_ids & set(ids)

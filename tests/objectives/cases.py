@@ -5,10 +5,10 @@ from megabpdec.distributed.context import DistContext
 from megabpdec.training.setup import prepare
 
 PLAIN = "decoder.layers=0 objective.hide=none"
-ROOMY = "data.seq_len=70 model.max_positions=70"
+LONGER = "data.seq_len=70 model.max_positions=70"
 CASES = {
-    "nsp": f"data.format=segment-pair objective.pair=nsp {ROOMY}",
-    "sop": f"data.format=sentence-pair objective.pair=sop {PLAIN} {ROOMY}",
+    "nsp": f"data.format=segment-pair objective.pair=nsp {LONGER}",
+    "sop": f"data.format=sentence-pair objective.pair=sop {PLAIN} {LONGER}",
     "emd": "decoder.kind=emd objective.rate=0.3",
     "permutation": f"objective.kind=permutation {PLAIN}",
     "causal": f"objective.kind=causal {PLAIN}",

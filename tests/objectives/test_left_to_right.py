@@ -8,20 +8,22 @@ import pytest
 
 from megabpdec.objectives.batch import NO_LABEL, Capacity
 from megabpdec.objectives.preview import written_order
-from tests.objectives.rows import CLS, SENTINELS, SEP, as_rows, objective, vocabulary
+from tests.objectives.samples import CLS, SENTINELS, SEP, as_samples, objective, vocabulary
 
 CROSS = {"kind": "cross"}
 
 
 def corrupted(length, tokens=1_000_000, width=None, **settings):
-    """Each row's text of `length` ordinary tokens, and what the objective makes of it."""
+    """Each sample's text of `length` ordinary tokens, and what the objective makes of it."""
     texts = np.random.default_rng(0).integers(10, 140, (tokens // length, length))
     ids = np.pad(
         np.pad(texts, ((0, 0), (1, 1)), constant_values=(CLS, SEP)), ((0, 0), (0, (width or length + 2) - length - 2))
     )
     positions = np.indices(ids.shape, np.int32)[1]
-    rows = as_rows(ids, np.where(positions < length + 2, positions, np.int32(-1)))
-    return texts.tolist(), written_order(objective(tokenizer=vocabulary(sentinels=True), **settings)(rows, Capacity()))
+    samples = as_samples(ids, np.where(positions < length + 2, positions, np.int32(-1)))
+    return texts.tolist(), written_order(
+        objective(tokenizer=vocabulary(sentinels=True), **settings)(samples, Capacity())
+    )
 
 
 def spans_in(written):
@@ -86,7 +88,7 @@ def test_in_a_single_stack_the_spans_follow_the_source():
 def test_no_separator_is_in_a_span(pad, rate):
     text = [CLS, *range(10, 30), SEP, 30, SEP, *range(40, 47), SEP]
     corrupt = objective(tokenizer=vocabulary(pad, sentinels=True), kind="span", rate=rate, decoder=CROSS)
-    for sequence in written_order(corrupt(as_rows([text] * 50), Capacity())):
+    for sequence in written_order(corrupt(as_samples([text] * 50), Capacity())):
         spans = spans_in(sequence["decoder_labels"][:-1])
         assert filled(sequence["input_ids"], spans) == text
         assert not {CLS, SEP, pad} & {token for span in spans.values() for token in span}

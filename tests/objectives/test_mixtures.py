@@ -15,11 +15,11 @@ from megabpdec.errors import UserError
 from megabpdec.objectives.batch import Capacity
 from megabpdec.objectives.builder import Objective
 from megabpdec.objectives.preview import written_order
-from megabpdec.objectives.registry import packing_spec
+from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.training.preview import sequences_of, show
-from tests.data.test_rows import write_by_hand
+from tests.data.test_packing import write_by_hand
 from tests.objectives.cases import CASES, prepared
-from tests.objectives.rows import vocabulary
+from tests.objectives.samples import vocabulary
 
 documents = st.lists(
     st.lists(st.lists(st.integers(10, 140), min_size=1, max_size=30), min_size=1, max_size=3), min_size=1
@@ -43,7 +43,7 @@ members = st.fixed_dictionaries(
     form=st.sampled_from(["full-sentences", "doc-sentences"]),
     wants_cross=st.booleans(),
 )
-def test_any_rows_fit_their_fixed_size_and_are_alike_in_any_company(documents, mixture, length, form, wants_cross):
+def test_any_samples_fit_their_fixed_size_and_are_alike_in_any_batch(documents, mixture, length, form, wants_cross):
     is_cross = wants_cross and all(member["kind"] in ("span", "prefix") for member in mixture)
     with tempfile.TemporaryDirectory() as folder:
         write_by_hand(Path(folder, "data"), documents)
@@ -52,18 +52,19 @@ def test_any_rows_fit_their_fixed_size_and_are_alike_in_any_company(documents, m
             objective={"mixture": {f"m{index}": member for index, member in enumerate(mixture)}},
             decoder={"kind": "cross" if is_cross else "bpdec"},
         )
-        corpus = training_corpus(config.data, vocabulary(sentinels=True), 0, packing_spec(config))
-        rows, objective = corpus.rows(np.arange(corpus.size)), Objective(config, vocabulary(sentinels=True))
+        spec, tokenizer = ObjectiveSpec(config.objective, config.data, config.decoder), vocabulary(sentinels=True)
+        blend = training_corpus(config.data, tokenizer, 0, spec.packing())
+        samples, objective = blend.read(np.arange(blend.size)), Objective(spec, tokenizer, 0, 256, total_steps=1)
 
     def shapes(batch):
         return {k: v.shape for k, v in vars(batch).items() if torch.is_tensor(v) and not k.endswith("offsets")}
 
-    apart = [objective(rows.take([row]), Capacity(1, 4)) for row in range(corpus.size)]
-    assert all(shapes(batch) == shapes(objective(rows.take(slice(0)), Capacity(1, 4))) for batch in apart)
+    apart = [objective(samples.take([sample]), Capacity(1, 4)) for sample in range(blend.size)]
+    assert all(shapes(batch) == shapes(objective(samples.take(slice(0)), Capacity(1, 4))) for batch in apart)
     sequences = [sequence for batch in apart for sequence in written_order(batch)]
-    assert sorted(map(repr, sequences)) == sorted(map(repr, written_order(objective(rows, Capacity()))))
+    assert sorted(map(repr, sequences)) == sorted(map(repr, written_order(objective(samples, Capacity()))))
     assert max(len(ids) for s in sequences for ids in (s["input_ids"], s.get("decoder_labels", []))) <= length
-    assert np.isin(rows.ids, range(10, 141)).sum() == sum(len(sentence) for each in documents for sentence in each)
+    assert np.isin(samples.ids, range(10, 141)).sum() == sum(len(sentence) for each in documents for sentence in each)
 
 
 def test_each_step_holds_the_shares_whatever_the_blend(gapped):
@@ -72,7 +73,7 @@ def test_each_step_holds_the_shares_whatever_the_blend(gapped):
         gapped, f"data.train=[1,{data},1,{data}] data.format=full-sentences objective.mixture={{mlm:\t3,causal}}"
     )
     is_causal = np.array([[
-        run.objective(run.corpus.rows(np.array([sample])), Capacity()).counts["targets/causal"] > 0
+        run.objective(run.corpus.read(np.array([sample])), Capacity()).counts["targets/causal"] > 0
         for sample in run.samples(step)
     ] for step in range(1, 201)])  # fmt: skip
     assert set(is_causal.sum(1)) == {2}
@@ -82,12 +83,12 @@ def test_each_step_holds_the_shares_whatever_the_blend(gapped):
 def test_a_member_too_rare_for_every_step_keeps_its_share_of_the_loss(gapped):
     run, weights = prepared(gapped, "objective.mixture={mlm:\t99,causal}"), []
     for step in range(1, 101):
-        batch = run.objective(run.corpus.rows(np.array(run.samples(step))), Capacity())
+        batch = run.objective(run.corpus.read(np.array(run.samples(step))), Capacity())
         weights.append(batch.terms.factors(batch.counts)["causal"] * batch.counts["targets/causal"])
     assert np.mean(weights) == pytest.approx(0.01)
 
 
-def test_members_inherit_keys_and_survive_being_saved():
+def test_components_inherit_settings_and_survive_being_saved():
     config = load_config("tiny", ["objective.unit=word", "objective.mixture={mlm: 3, xl: {kind: permutation}}"])
     members = Config.model_validate(config.model_dump(mode="json")).objective.members
     assert [(m.kind, m.share, m.unit, m.rate) for m in members.values()] == [
@@ -125,7 +126,7 @@ def test_a_tokenizer_without_sentinels_is_refused(trainings):
         prepared(trainings, "objective.kind=span")
 
 
-def test_a_key_that_nothing_reads_is_pointed_out(gapped, caplog):
+def test_a_setting_that_nothing_reads_is_pointed_out(gapped, caplog):
     prepared(gapped, "objective.rate=0.3 objective.mixture={mlm,causal}")
     assert "no effect" not in caplog.text
     prepared(gapped, "objective.rate=0.3 objective.kind=causal")
@@ -136,7 +137,9 @@ def test_a_key_that_nothing_reads_is_pointed_out(gapped, caplog):
 
 @pytest.mark.parametrize("preset", preset_names())
 def test_every_preset_has_the_sentinels_that_it_asks_for(preset):
-    assert Objective(load_config(preset), vocabulary(sentinels=True)).terms.objectives
+    config = load_config(preset)
+    spec = ObjectiveSpec(config.objective, config.data, config.decoder)
+    assert Objective.for_validation(spec, vocabulary(sentinels=True)).terms.objectives
 
 
 @pytest.mark.parametrize(

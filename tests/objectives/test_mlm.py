@@ -8,26 +8,35 @@ from hypothesis import strategies as st
 
 from megabpdec.objectives.batch import NO_LABEL, Capacity
 from megabpdec.objectives.preview import written_order
-from tests.objectives.rows import UNITS, VOCABULARY, as_rows, flattened, objective, row_lengths, rows_of, vocabulary
+from tests.objectives.samples import (
+    UNITS,
+    VOCABULARY,
+    as_samples,
+    flattened,
+    objective,
+    sample_lengths,
+    samples_of,
+    vocabulary,
+)
 
 
 @pytest.mark.parametrize("unit", UNITS)
 @given(
-    lengths=row_lengths,
+    lengths=sample_lengths,
     rate=st.sampled_from([0, 0.15, 0.5, 1]),
     hide=st.sampled_from(["targets", "mask", "none"]),
     unmask=st.lists(st.sampled_from([0, 0.3, 0.7, 1]), max_size=3),
     pad=st.sampled_from([0, 1, VOCABULARY - 1]),
     seed=st.integers(0, 2**63 - 1),
 )
-def test_a_batch_holds_its_rows_and_nothing_else(unit, lengths, rate, hide, unmask, pad, seed):
-    rows, special = rows_of(lengths, 32), list(vocabulary(pad).special_ids)
+def test_a_batch_holds_its_samples_and_nothing_else(unit, lengths, rate, hide, unmask, pad, seed):
+    samples, special = samples_of(lengths, 32), list(vocabulary(pad).special_ids)
     mask = objective(seed, pad, {"layers": len(unmask), "unmask": unmask}, rate=rate, hide=hide, unit=unit)
-    batch = mask(rows, Capacity(rows=4, multiple=8))
-    seen, text = flattened(batch), rows.ids[rows.positions >= 0]
+    batch = mask(samples, Capacity(4, multiple=8))
+    seen, text = flattened(batch), samples.ids[samples.positions >= 0]
     is_target = seen.labels != NO_LABEL
 
-    assert [len(sequence["labels"]) for sequence in written_order(batch)] == [n for row in lengths for n in row]
+    assert [len(sequence["labels"]) for sequence in written_order(batch)] == [n for sample in lengths for n in sample]
     assert np.array_equal(np.where(is_target, seen.labels, seen.input_ids), text)
     assert not np.isin(seen.labels, special).any()
     assert not np.isin(seen.input_ids[is_target & (seen.input_ids != 4)], special).any()
@@ -44,27 +53,27 @@ def test_a_batch_holds_its_rows_and_nothing_else(unit, lengths, rate, hide, unma
         assert share != 0 or np.array_equal(seen.visible[level], ~hidden)
         assert share != 1 or seen.visible[level].all()
 
-    empty = mask(rows.take(slice(0)), Capacity(rows=4, multiple=8))
+    empty = mask(samples.take(slice(0)), Capacity(4, multiple=8))
     assert (batch.input_ids.shape, batch.labels.shape) == (empty.input_ids.shape, empty.labels.shape)
     assert batch.offsets[-1] == len(batch.input_ids) and batch.target_offsets[-1] == len(batch.labels)
     assert max(batch.offsets.diff().max(), batch.target_offsets.diff().max()) <= batch.max_length
     assert not batch.limits[:, len(text) :].any() and not batch.target_limits[is_target.sum() :].any()
 
 
-@given(unit=st.sampled_from(UNITS), lengths=row_lengths, first_sample=st.integers(0, 2**50))
-def test_a_row_is_masked_alike_in_any_company(unit, lengths, first_sample):
-    rows, mask = rows_of(lengths, 32, first_sample), objective(rate=0.4, unit=unit)
-    together = mask(rows, Capacity())
-    apart = [mask(rows.take([row]), Capacity()) for row in range(len(lengths))]
+@given(unit=st.sampled_from(UNITS), lengths=sample_lengths, first_sample=st.integers(0, 2**50))
+def test_a_sample_is_masked_alike_in_any_batch(unit, lengths, first_sample):
+    samples, mask = samples_of(lengths, 32, first_sample), objective(rate=0.4, unit=unit)
+    together = mask(samples, Capacity())
+    apart = [mask(samples.take([sample]), Capacity()) for sample in range(len(lengths))]
     assert written_order(together) == [sequence for batch in apart for sequence in written_order(batch)]
-    assert together.dropout_keys.tolist() == [key for batch in apart for key in batch.dropout_keys.tolist()]
+    assert together.dropout_keys.tolist() == [seed for batch in apart for seed in batch.dropout_keys.tolist()]
 
 
 def test_shares_over_a_million_tokens():
-    rows = rows_of([[100, 28]] * 8000, 128)
-    seen = flattened(objective()(rows, Capacity()))
+    samples = samples_of([[100, 28]] * 8000, 128)
+    seen = flattened(objective()(samples, Capacity()))
     is_target = seen.labels != NO_LABEL
-    is_ordinary = ~np.isin(rows.ids, list(vocabulary().special_ids))
+    is_ordinary = ~np.isin(samples.ids, list(vocabulary().special_ids))
     inputs, labels = seen.input_ids[is_target], seen.labels[is_target]
     assert is_target.sum() / is_ordinary.sum() == pytest.approx(0.15, abs=0.0005)
     assert (inputs == 4).mean() == pytest.approx(0.8, abs=0.004)
@@ -79,10 +88,10 @@ def test_shares_over_a_million_tokens():
 
 
 def test_the_mix_by_sequence_and_blended():
-    rows = rows_of([[40, 40]] * 500, 80)
+    samples = samples_of([[40, 40]] * 500, 80)
 
     def weights(mix_by):
-        sequences = written_order(objective(decoder={"mix_by": mix_by})(rows, Capacity()))
+        sequences = written_order(objective(decoder={"mix_by": mix_by})(samples, Capacity()))
         return [set(np.array(s["from_decoder"])[np.array(s["labels"]) != NO_LABEL]) for s in sequences]
 
     assert all(len(used) == 1 for used in weights("sequence"))
@@ -92,7 +101,7 @@ def test_the_mix_by_sequence_and_blended():
 
 def test_masks_are_new_for_each_sample_and_seed():
     def targets(seed, sample):
-        return tuple(flattened(objective(seed)(rows_of([[128]], 128, sample), Capacity())).labels)
+        return tuple(flattened(objective(seed)(samples_of([[128]], 128, sample), Capacity())).labels)
 
     assert len({targets(0, 0), targets(0, 1), targets(1, 0), targets(1, 1), targets(0, 2**32)}) == 5
 
@@ -100,20 +109,20 @@ def test_masks_are_new_for_each_sample_and_seed():
 def test_an_id_outside_the_vocabulary_is_refused():
     for stray in (-1, VOCABULARY):
         with pytest.raises(ValueError, match="outside the vocabulary"):
-            objective()(as_rows([[10, stray]]), Capacity())
+            objective()(as_samples([[10, stray]]), Capacity())
 
 
 def test_token_masking_stays_as_it_is_for_runs_that_resume():
-    positions = rows_of([[300], [1, 2, 200], [64] * 4], 300).positions
-    rows, digest = as_rows(np.arange(900).reshape(3, 300) * 37 % VOCABULARY, positions, 2**40), hashlib.sha256()
+    positions = samples_of([[300], [1, 2, 200], [64] * 4], 300).positions
+    samples, digest = as_samples(np.arange(900).reshape(3, 300) * 37 % VOCABULARY, positions, 2**40), hashlib.sha256()
     for hide, mix_by in [("targets", "token"), ("mask", "sequence"), ("none", "blend")]:
-        batch = objective(7, decoder={"mix_by": mix_by}, hide=hide)(rows, Capacity(4, 8))
+        batch = objective(7, decoder={"mix_by": mix_by}, hide=hide)(samples, Capacity(4, 8))
         digest.update(repr([value.tolist() for value in vars(batch).values() if torch.is_tensor(value)]).encode())
     assert digest.hexdigest()[:16] == "ebd1ec8e6b6976a3"
 
 
 def test_every_tensor_is_moved_and_pinned(monkeypatch):
-    batch = objective()(rows_of([[8]], 8), Capacity())
+    batch = objective()(samples_of([[8]], 8), Capacity())
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.to("meta"))  # pinning needs a GPU
     for changed in (batch.to(torch.device("meta")), batch.pinned()):
         assert [value.is_meta for value in vars(changed).values() if torch.is_tensor(value)] == [True] * 12

@@ -14,28 +14,28 @@ from megabpdec.errors import UserError
 from megabpdec.objectives.batch import Capacity
 from megabpdec.objectives.preview import written_order
 from megabpdec.training.setup import prepare
-from tests.data.test_rows import write_by_hand
+from tests.data.test_packing import write_by_hand
 from tests.jobs import assert_same_run, command, overrides
-from tests.objectives.rows import UNITS, as_rows, objective, vocabulary
+from tests.objectives.samples import UNITS, as_samples, objective, vocabulary
 
-HUNDREDS = as_rows(np.full((3, 100), 10))
+HUNDREDS = as_samples(np.full((3, 100), 10))
 
 
 @pytest.mark.parametrize("unit", UNITS)
 def test_static_masks_come_round_again_while_dropout_does_not(tmp_path, unit):
-    """Two sources whose epochs differ in length. A row's first token tells which it is; the rest is the same text."""
+    """Two sources whose epochs differ in length. Samples differ only in their first token."""
     for name, firsts in [("a", [20, 22, 24]), ("b", [26, 28])]:
         write_by_hand(tmp_path / name, [[[first, *range(30, 127)]] for first in firsts])
     data = DataConfig(train=f"1 {tmp_path}/a 2 {tmp_path}/b", seq_len=100)
-    corpus = training_corpus(data, vocabulary(), 0, PackingSpec(static_copies=10))
-    mask, seen, keys = objective(unit=unit), {}, set()
+    blend = training_corpus(data, vocabulary(), 0, PackingSpec(static_copies=10))
+    mask, seen, seeds = objective(unit=unit), {}, set()
     for sample in range(250):
-        rows = corpus.rows(np.array([sample]))
-        batch = mask(rows, Capacity())
+        samples = blend.read(np.array([sample]))
+        batch = mask(samples, Capacity())
         (sequence,) = written_order(batch)
-        seen.setdefault(rows.ids[0, 1], []).append((*sequence["input_ids"][2:], *sequence["labels"][2:]))
-        keys.add(batch.dropout_keys[0].item())
-    assert len(keys) == 250
+        seen.setdefault(samples.ids[0, 1], []).append((*sequence["input_ids"][2:], *sequence["labels"][2:]))
+        seeds.add(batch.dropout_keys[0].item())
+    assert len(seeds) == 250
     assert all(len(epochs) > 20 and epochs[10:] == epochs[:-10] for epochs in seen.values())
     assert len({masking for epochs in seen.values() for masking in epochs}) == 5 * 10
 
@@ -56,11 +56,11 @@ def test_a_capacity_holds_every_rate(unit, rates, step):
 
 
 def test_validation_is_the_same_for_static_masks_and_a_changing_rate(trainings):
-    def held_out(settings):
+    def validation(settings):
         run = prepare(load_config("tiny", [*trainings.settings, *settings.split()]), DistContext())
-        return written_order(run.held_out_objective(run.held_out.rows(np.arange(9)), Capacity()))
+        return written_order(run.held_out_objective(run.held_out.read(np.arange(9)), Capacity()))
 
-    assert held_out("") == held_out("run.seed=1 objective.static_copies=10 objective.initial_rate=0.5")
+    assert validation("") == validation("run.seed=1 objective.static_copies=10 objective.initial_rate=0.5")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 from megabpdec.objectives.batch import NO_LABEL, Capacity
 from megabpdec.objectives.preview import written_order
-from tests.objectives.rows import CLS, SEP, as_rows, objective, rows_of, vocabulary
+from tests.objectives.samples import CLS, SEP, as_samples, objective, samples_of, vocabulary
 from tests.objectives.test_units import shares, text
 
 
@@ -32,22 +32,22 @@ def runs_in(is_target):
 
 
 def test_a_sixth_of_the_tokens_are_targets_in_xlnets_runs():
-    rows, chance = text(510), random.Random(0)
-    sequences = written_order(objective(kind="permutation")(rows, Capacity()))
+    samples, chance = text(510), random.Random(0)
+    sequences = written_order(objective(kind="permutation")(samples, Capacity()))
     inputs, labels = (np.array([sequence[name] for sequence in sequences]) for name in ("input_ids", "labels"))
     is_target = labels != NO_LABEL
-    assert np.array_equal(inputs, rows.ids) and np.array_equal(labels[is_target], inputs[is_target])
+    assert np.array_equal(inputs, samples.ids) and np.array_equal(labels[is_target], inputs[is_target])
     assert set(is_target.sum(1)) == {85}
 
-    expected = np.array([plain_windows(ids, 85, chance) for ids in rows.ids.tolist()])
+    expected = np.array([plain_windows(ids, 85, chance) for ids in samples.ids.tolist()])
     assert shares(runs_in(is_target), 6) == pytest.approx(shares(runs_in(expected), 6), abs=0.01)
     assert (inputs[is_target] % 2).mean() == pytest.approx((inputs[expected] % 2).mean(), abs=0.006)
 
 
 def test_targets_and_separators_follow_the_rest_in_a_uniform_order():
-    rows = as_rows([[CLS, *range(10, 34, 2), SEP]] * 4000)
+    samples = as_samples([[CLS, *range(10, 34, 2), SEP]] * 4000)
     turns_of_cls = []
-    for sequence in written_order(objective(kind="permutation")(rows, Capacity())):
+    for sequence in written_order(objective(kind="permutation")(samples, Capacity())):
         order, is_permuted = np.array(sequence["order"]), np.array(sequence["labels"]) != NO_LABEL
         is_permuted[[0, -1]] = True
         assert sorted(order[is_permuted]) == [10, 11, 12, 13]
@@ -57,7 +57,7 @@ def test_targets_and_separators_follow_the_rest_in_a_uniform_order():
 
 @pytest.mark.parametrize("pad", [0, 1, 199])
 def test_special_tokens_are_never_targets(pad):
-    rows = rows_of([[20, 9, 3]] * 20, 32)
-    batch = objective(pad=pad, kind="permutation", rate=1)(rows, Capacity())
-    is_ordinary = ~np.isin(rows.ids, list(vocabulary(pad).special_ids))
-    assert sorted(batch.labels.tolist()) == sorted(rows.ids[is_ordinary].tolist())
+    samples = samples_of([[20, 9, 3]] * 20, 32)
+    batch = objective(pad=pad, kind="permutation", rate=1)(samples, Capacity())
+    is_ordinary = ~np.isin(samples.ids, list(vocabulary(pad).special_ids))
+    assert sorted(batch.labels.tolist()) == sorted(samples.ids[is_ordinary].tolist())

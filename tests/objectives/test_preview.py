@@ -1,5 +1,5 @@
 from megabpdec.training.preview import show
-from tests.objectives.rows import MASK, vocabulary
+from tests.objectives.samples import MASK, vocabulary
 from tests.objectives.test_words import tokenizer_of
 
 

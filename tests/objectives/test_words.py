@@ -14,7 +14,7 @@ from megabpdec.data.tokenizer_formats import BERT_ROLES
 from megabpdec.errors import UserError
 from megabpdec.objectives.batch import NO_LABEL, Capacity
 from megabpdec.preprocess.tokenizer_training import Recipe, train_tokenizer
-from tests.objectives.rows import as_rows, flattened, objective
+from tests.objectives.samples import as_samples, flattened, objective
 
 ENGLISH = " ".join(" ".join(topics.values()).split())[:60_000]
 OTHERS = "Où êtes-vous né? Grüße aus Köln. Привет, как дела? It's 1,234.5 km, they'll say. " * 10
@@ -35,7 +35,7 @@ def tokenizer_of(kind):
 
 
 def targets(tokenizer, ids, **settings):
-    batch = objective(tokenizer=tokenizer, decoder={"layers": 0}, **settings)(as_rows(ids), Capacity())
+    batch = objective(tokenizer=tokenizer, decoder={"layers": 0}, **settings)(as_samples(ids), Capacity())
     return (flattened(batch).labels != NO_LABEL).reshape(np.shape(ids))
 
 
@@ -70,15 +70,17 @@ def test_unspaced_chinese_parts_between_characters(kind):
 
 @each_tokenizer
 @pytest.mark.parametrize("text", [ENGLISH, CHINESE * 10], ids=["english", "chinese"])
-def test_the_rate_holds_in_rows_that_start_anywhere(kind, text):
+def test_the_rate_holds_in_samples_that_start_anywhere(kind, text):
     tokenizer = tokenizer_of(kind)
     (ids,) = tokenizer.encode([text])
-    rows = np.reshape(ids[: len(ids) // 126 * 126], (-1, 126))
-    rows = np.pad(rows, ((0, 0), (1, 1)), constant_values=(tokenizer.id_of("cls_token"), tokenizer.id_of("sep_token")))
-    is_ordinary = ~np.isin(rows, list(tokenizer.special_ids))
+    samples = np.reshape(ids[: len(ids) // 126 * 126], (-1, 126))
+    samples = np.pad(
+        samples, ((0, 0), (1, 1)), constant_values=(tokenizer.id_of("cls_token"), tokenizer.id_of("sep_token"))
+    )
+    is_ordinary = ~np.isin(samples, list(tokenizer.special_ids))
     for unit in ("word", "ngram", "span"):
-        assert targets(tokenizer, rows, unit=unit)[is_ordinary].mean() == pytest.approx(0.15, abs=0.004)
-    assert np.array_equal(targets(tokenizer, rows, unit="word", rate=1), is_ordinary)
+        assert targets(tokenizer, samples, unit=unit)[is_ordinary].mean() == pytest.approx(0.15, abs=0.004)
+    assert np.array_equal(targets(tokenizer, samples, unit="word", rate=1), is_ordinary)
 
 
 def with_pieces(model, pieces, **settings):

@@ -1,4 +1,4 @@
-"""Made-up rows over a made-up WordPiece vocabulary, in which odd ids go on with a word."""
+"""Made-up samples over a made-up WordPiece vocabulary, in which odd ids go on with a word."""
 
 from functools import cache
 from types import SimpleNamespace
@@ -7,18 +7,19 @@ import numpy as np
 import tokenizers
 from hypothesis import strategies as st
 
-from megabpdec.config import Config
-from megabpdec.data.packing import Rows
+from megabpdec.config.schema import DataConfig, DecoderConfig, ObjectiveConfig
+from megabpdec.data.packing import Samples
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.data.tokenizer_formats import BERT_ROLES
 from megabpdec.objectives.builder import Objective
 from megabpdec.objectives.preview import written_order
+from megabpdec.objectives.registry import ObjectiveSpec
 
 VOCABULARY, CLS, SEP, MASK = 200, 2, 3, 4
 SENTINELS = list(range(299, 199, -1))
 UNITS = ["token", "word", "ngram", "span"]
 
-row_lengths = st.lists(st.lists(st.integers(1, 8), min_size=1, max_size=4), min_size=1, max_size=4)
+sample_lengths = st.lists(st.lists(st.integers(1, 8), min_size=1, max_size=4), min_size=1, max_size=4)
 
 
 @cache
@@ -31,33 +32,34 @@ def vocabulary(pad=0, sentinels=False):
     return Tokenizer("made up", backend, BERT_ROLES)
 
 
-def as_rows(ids, positions=None, first_sample=0):
+def as_samples(ids, positions=None, first_sample=0):
     ids = np.array(ids, np.int32)
     positions = np.indices(ids.shape, np.int32)[1] if positions is None else positions
-    samples = first_sample + np.arange(len(ids))
-    return Rows(ids, positions, np.zeros((len(ids), 0), np.int32), samples, keys=samples)
+    numbers = first_sample + np.arange(len(ids))
+    return Samples(ids, positions, np.zeros((len(ids), 0), np.int32), numbers, mask_seeds=numbers)
 
 
-def rows_of(lengths, width, first_sample=0):
-    """`lengths` has each row's sequences. Ids are random, special ones included."""
+def samples_of(lengths, width, first_sample=0):
+    """`lengths` has each sample's sequences. Ids are random, special ones included."""
     ids = np.random.default_rng(0).integers(0, VOCABULARY, (len(lengths), width), dtype=np.int32)
     ids[ids == MASK] = 5
     positions = np.full_like(ids, -1)
-    for row, sequences in enumerate(lengths):
+    for sample, sequences in enumerate(lengths):
         written = [position for length in sequences for position in range(length)]
-        positions[row, : len(written)] = written
-    return as_rows(ids, positions, first_sample)
+        positions[sample, : len(written)] = written
+    return as_samples(ids, positions, first_sample)
 
 
-def objective(seed=0, pad=0, decoder=None, tokenizer=None, held_out=False, **settings):
-    sections = {"objective": settings, "decoder": decoder or {}, "run": {"seed": seed}, "train": {"steps": 101}}
+def objective(seed=0, pad=0, decoder=None, tokenizer=None, **settings):
+    """An objective that takes samples of any length."""
 
     @cache
-    def for_rows_of(length):
-        config = Config(**sections, data={"seq_len": max(3, length)})
-        return (Objective.held_out if held_out else Objective)(config, tokenizer or vocabulary(pad))
+    def for_samples_of(length):
+        data = DataConfig(seq_len=max(3, length))
+        spec = ObjectiveSpec(ObjectiveConfig(**settings), data, DecoderConfig(**decoder or {}))
+        return Objective(spec, tokenizer or vocabulary(pad), seed, global_batch_size=256, total_steps=101)
 
-    return lambda rows, *rest: for_rows_of(rows.ids.shape[1])(rows, *rest)
+    return lambda samples, *rest: for_samples_of(samples.ids.shape[1])(samples, *rest)
 
 
 def flattened(batch):

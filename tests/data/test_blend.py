@@ -7,13 +7,13 @@ from megabpdec import _native
 from megabpdec.config import load_config
 from megabpdec.data.blend import training_corpus, validation_corpus
 from megabpdec.errors import UserError
-from tests.data.test_rows import write_by_hand
+from tests.data.test_packing import write_by_hand
 
 
 @given(size=st.integers(1, 3000), epoch=st.integers(0, 10**9), seed=st.integers(0, 2**63))
-def test_every_epoch_has_each_row_once(size, epoch, seed):
-    _, rows, epochs = _native.Sampler([1], [size], seed).locate(np.arange(size) + epoch * size)
-    assert sorted(rows) == list(range(size)) and set(epochs) == {epoch}
+def test_every_epoch_has_each_sample_once(size, epoch, seed):
+    _, samples, epochs = _native.Sampler([1], [size], seed).locate(np.arange(size) + epoch * size)
+    assert sorted(samples) == list(range(size)) and set(epochs) == {epoch}
 
 
 def test_each_epoch_and_seed_has_its_own_thorough_order():
@@ -36,12 +36,12 @@ def test_blends_hold_their_weights_in_any_window(weights, first):
 @given(sizes=st.lists(st.integers(1, 50), min_size=1, max_size=9))
 def test_shards_weighted_by_size_make_exact_epochs(sizes):
     located = _native.Sampler(sizes, sizes, 0).locate(np.arange(sum(sizes)))[:2]
-    assert sorted(zip(*located, strict=True)) == [(s, row) for s, size in enumerate(sizes) for row in range(size)]
+    assert sorted(zip(*located, strict=True)) == [(s, sample) for s, size in enumerate(sizes) for sample in range(size)]
 
 
 @pytest.fixture
 def data(tmp_path, monkeypatch, tokenizer):
-    """Datasets with a row for each document, whose one token tells which it is."""
+    """Datasets with a sample for each document, whose one token tells which it is."""
     monkeypatch.chdir(tmp_path)
     for name, first, size in [
         ("a", 100, 100),
@@ -54,8 +54,8 @@ def data(tmp_path, monkeypatch, tokenizer):
     return lambda *settings: load_config("tiny", ["data.seq_len=3", *settings]).data
 
 
-def tokens_of(corpus, samples):
-    return corpus.rows(np.arange(samples)).ids[:, 1]
+def tokens_of(dataset, samples):
+    return dataset.read(np.arange(samples)).ids[:, 1]
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megabpdec.config.schema import DataConfig
-from megabpdec.data import packing as rows_module
+from megabpdec.data import packing
 from megabpdec.data.blend import training_corpus
 from megabpdec.data.indexed_dataset import DatasetFile, open_dataset
-from megabpdec.data.packing import Packer, RowReader, Source
+from megabpdec.data.packing import PackedDataset, Packer, SampleReader
 from megabpdec.errors import UserError
 
 
@@ -31,32 +31,33 @@ def write_index(prefix, lengths, boundaries, width=2, code=8):
     prefix.with_suffix(".idx").write_bytes(header + b"".join(array.tobytes() for array in arrays))
 
 
-def read_rows(source, rows):
-    return RowReader([source], source.packer).read(np.zeros_like(rows), rows, rows)[:2]
+def read_samples(source, packer, indices):
+    return SampleReader([source], packer).read(np.zeros_like(indices), indices, indices)[:2]
 
 
-def every_row(dataset, tokenizer, **settings):
-    source = Source(dataset, range(dataset.documents), Packer(DataConfig(**settings), tokenizer))
-    ids, positions = read_rows(source, np.arange(len(source)))
-    return [row[used >= 0].tolist() for row, used in zip(ids, positions, strict=True)], positions
+def every_sample(dataset, tokenizer, **settings):
+    packer = Packer(DataConfig(**settings), tokenizer)
+    source = PackedDataset(dataset, range(dataset.documents), packer)
+    ids, positions = read_samples(source, packer, np.arange(len(source)))
+    return [sample[used >= 0].tolist() for sample, used in zip(ids, positions, strict=True)], positions
 
 
 def packed_plainly(documents, length, separate, cls, sep):
-    rows = []
+    samples = []
     for document in documents:
         is_open = False
         for sentence in document:
             for index, token in enumerate(sentence):
                 opening = [] if is_open else [cls] * separate
                 needed = len(sentence) if index == 0 and len(sentence) <= length - 2 else 1
-                if not rows or len(rows[-1]) + len(opening) + needed + (not is_open) > length:
-                    rows.append([cls, token, sep])
+                if not samples or len(samples[-1]) + len(opening) + needed + (not is_open) > length:
+                    samples.append([cls, token, sep])
                 elif is_open:
-                    rows[-1].insert(-1, token)
+                    samples[-1].insert(-1, token)
                 else:
-                    rows[-1] += [*opening, token, sep]
+                    samples[-1] += [*opening, token, sep]
                 is_open = True
-    return rows
+    return samples
 
 
 @given(
@@ -65,41 +66,41 @@ def packed_plainly(documents, length, separate, cls, sep):
     separate=st.booleans(),
     dtype=st.sampled_from([("<u2", 8), ("<i4", 4), ("<i8", 5), ("<i2", 3)]),
 )
-def test_rows_match_a_plain_packer(tmp_path_factory, tokenizer, shape, length, separate, dtype):
+def test_samples_match_a_plain_packer(tmp_path_factory, tokenizer, shape, length, separate, dtype):
     ids, cls, sep = count(10), tokenizer.id_of("cls_token"), tokenizer.id_of("sep_token")
     documents = [[[next(ids) for _ in range(size)] for size in document] for document in shape]
-    dataset = write_by_hand(tmp_path_factory.mktemp("rows") / "data", documents, *dtype)
+    dataset = write_by_hand(tmp_path_factory.mktemp("samples") / "data", documents, *dtype)
     form = "doc-sentences" if separate else "full-sentences"
-    rows, positions = every_row(dataset, tokenizer, seq_len=length, format=form)
-    assert rows == packed_plainly(documents, length, separate, cls, sep)
-    for row, written in zip(rows, positions, strict=True):
-        assert [token == cls for token in row] == (written[: len(row)] == 0).tolist()
+    samples, positions = every_sample(dataset, tokenizer, seq_len=length, format=form)
+    assert samples == packed_plainly(documents, length, separate, cls, sep)
+    for sample, written in zip(samples, positions, strict=True):
+        assert [token == cls for token in sample] == (written[: len(sample)] == 0).tolist()
 
 
-def test_framing_that_is_already_in_the_data_is_not_doubled(tmp_path, tokenizer):
+def test_special_tokens_that_are_already_in_the_data_are_not_doubled(tmp_path, tokenizer):
     cls, sep = tokenizer.id_of("cls_token"), tokenizer.id_of("sep_token")
     dataset = write_by_hand(tmp_path / "data", [[[cls, 10, 11, sep]], [[sep]], [[12, sep], [13, sep]]])
-    assert every_row(dataset, tokenizer, seq_len=32)[0] == [[cls, 10, 11, sep, 12, 13, sep]]
+    assert every_sample(dataset, tokenizer, seq_len=32)[0] == [[cls, 10, 11, sep, 12, 13, sep]]
 
 
-def test_fairseq_files_give_rows(tmp_path, tokenizer):
+def test_fairseq_files_give_samples(tmp_path, tokenizer):
     cls, sep = tokenizer.id_of("cls_token"), tokenizer.id_of("sep_token")
     lines = [[10, 11, sep], [12, sep], [sep], [13, sep]]
     (tmp_path / "data.bin").write_bytes(np.concatenate(lines).astype("<u2").tobytes())
     index = struct.pack("<9sQBQ4i4q", b"MMIDIDX\0\0", 1, 8, 4, 3, 2, 1, 2, 0, 6, 10, 12)
     (tmp_path / "data.idx").write_bytes(index)
-    assert every_row(open_dataset(tmp_path / "data"), tokenizer, seq_len=32)[0] == [[cls, 10, 11, 12, sep, 13, sep]]
+    assert every_sample(open_dataset(tmp_path / "data"), tokenizer, seq_len=32)[0] == [[cls, 10, 11, 12, sep, 13, sep]]
 
 
 def test_a_stray_id_or_pointer_names_the_dataset(tmp_path, tokenizer):
     with pytest.raises(UserError, match=r"stray.*outside the tokenizer's vocabulary"):
-        every_row(write_by_hand(tmp_path / "stray", [[[10, 509]]]), tokenizer)
+        every_sample(write_by_hand(tmp_path / "stray", [[[10, 509]]]), tokenizer)
     write_by_hand(tmp_path / "data", [[[10], [11], [12]]])
     with (tmp_path / "data.idx").open("r+b") as file:
         file.seek(34 + 4 * 3 + 8)
         file.write(struct.pack("<q", 1 << 40))
     with pytest.raises(UserError, match="not back to back"):
-        every_row(open_dataset(tmp_path / "data"), tokenizer)
+        every_sample(open_dataset(tmp_path / "data"), tokenizer)
 
 
 def test_five_billion_tokens(tmp_path, tokenizer, monkeypatch):
@@ -112,25 +113,25 @@ def test_five_billion_tokens(tmp_path, tokenizer, monkeypatch):
             sparse.seek(2 * offset)
             sparse.write(struct.pack("<H", token))
     config = DataConfig(train=str(tmp_path / "huge"), cache=str(tmp_path / "cache"))
-    corpus = training_corpus(config, tokenizer, seed=0)
-    source = corpus.sources[0]
+    blend = training_corpus(config, tokenizer, seed=0)
+    source = blend.sources[0]
     for offset, token in marks.items():  # the rest is pad, which is dropped
-        row = np.searchsorted(source.starts[:, 0], [offset], side="right") - 1
-        assert read_rows(source, row)[0][0, 1] == token
+        sample = np.searchsorted(source.sample_index[:, 0], [offset], side="right") - 1
+        assert read_samples(source, blend.packer, sample)[0][0, 1] == token
     assert len(source) == pytest.approx(documents * size / 510, rel=1e-3)
-    assert corpus.rows(np.array([10**12])).ids.shape == (1, 512)
+    assert blend.read(np.array([10**12])).ids.shape == (1, 512)
 
 
 class TestCache:
     @pytest.fixture
     def read(self, tmp_path, tokenizer, monkeypatch):
-        monkeypatch.setattr(rows_module, "CACHE_FROM_BYTES", 0)
+        monkeypatch.setattr(packing, "CACHE_FROM_BYTES", 0)
         write_by_hand(tmp_path / "data", [[[10, 11], [12, 13, 14]]])
         defaults = {"seq_len": 6, "cache": str(tmp_path / "cache")}
 
         def read(**settings):
-            rows = every_row(open_dataset(tmp_path / "data"), tokenizer, **defaults | settings)[0]
-            return [row[1:-1] for row in rows]
+            samples = every_sample(open_dataset(tmp_path / "data"), tokenizer, **defaults | settings)[0]
+            return [sample[1:-1] for sample in samples]
 
         return read
 
@@ -138,7 +139,7 @@ class TestCache:
         with ThreadPoolExecutor(4) as pool:
             assert list(pool.map(lambda _: read(), range(4))) == [[[10, 11], [12, 13, 14]]] * 4
         assert len(list((tmp_path / "cache").iterdir())) == 1
-        monkeypatch.setattr(Source, "_build_index", None)
+        monkeypatch.setattr(PackedDataset, "_build_index", None)
         assert read() == [[10, 11], [12, 13, 14]]
 
     def test_a_cut_off_index_is_built_again(self, read, tmp_path):
