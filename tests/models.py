@@ -1,5 +1,7 @@
 import torch
 
+from megabpdec.model.architecture import new_encoder
+from megabpdec.model.decoders import for_pretraining
 from megabpdec.model.init import shapes
 from megabpdec.model.model import Model
 from megabpdec_kernels.attention.torch_attention import torch_attention
@@ -18,3 +20,9 @@ def model_with(architecture, weights, attend=torch_attention, **options):
     model = Model(architecture, attend, **options)
     model.assign({name: torch.nn.Parameter(weight.clone()) for name, weight in weights.items()})
     return model
+
+
+def architecture_for(config, vocab_size=30522, pad_id=0):
+    """What `train` builds from this config when it starts from random weights."""
+    encoder = new_encoder(config.model, config.data.seq_len, vocab_size, pad_id)
+    return for_pretraining(encoder, config.model, config.decoder, config.objective)

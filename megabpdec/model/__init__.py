@@ -1,1 +1,1 @@
-"""The network, as plain maths: it knows nothing of objectives or ranks."""
+"""The network as plain maths. It knows nothing about objectives or ranks. Start reading at model.py."""

@@ -1,27 +1,89 @@
-"""The shape of a model: all that is needed to build it, and what a checkpoint records of it."""
+"""The model families (FAMILIES), and `Architecture`: all that is needed to build a model, as checkpoints store it.
+
+To add a family, add a row to FAMILIES. Other code reads a row's properties and never tests a family's name.
+"""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, with_config
 
-from megabpdec.config.schema import SHAPE_KEYS, Activation, Config, DecoderKind, Family, is_own
+from megabpdec.config.loading import choose
+from megabpdec.config.schema import SHAPE_KEYS, Activation, ModelConfig
 from megabpdec.errors import UserError
-from megabpdec.utils.plugins import import_named
 
-FAMILY_OF: dict[str, Family] = {
-    "bert": "bert",
-    "roberta": "bert",
-    "xlm-roberta": "bert",
-    "megatron-bert": "megatron",
-    "modernbert": "modern",
+
+class AttentionSpec(NamedTuple):
+    """How one layer's attention uses positions. No kernel has windows or a relative bias yet, so both are refused."""
+
+    window: int | None = None  # sliding window: how far from a query its keys may be. None is global attention
+    rope_base: float | None = None  # RoPE's theta. None is no RoPE
+    relative_bias: bool = False  # whether scores get a learned term for the distance from query to key
+
+
+class HFType(NamedTuple):
+    """The constants of a new model that will be exported as one `transformers` model type."""
+
+    norm_eps: float = 1e-5
+    token_types: int = 2
+    positions_follow_pad: bool = False  # RoBERTa counts positions from its padding id + 1
+    usual_vocab_size: int = 30_522  # the planner assumes this when it has no tokenizer
+
+
+@dataclass(frozen=True)
+class FamilySpec:
+    """One model family. The defaults describe BERT."""
+
+    hf_types: dict[str, HFType]  # the `transformers` model types that it exports to; the first is the default
+    norm: str = "layer_norm"  # a name in layers.NORMS
+    pre_norm: bool = False  # pre-LN: a norm before each sublayer and at the end of the stack. Otherwise post-LN
+    has_embedding_norm: bool = True
+    has_first_attention_norm: bool = True  # False where the embeddings' norm takes its place
+    gated_mlp: bool = False  # GeGLU
+    mlp_ratio: float = 4  # the MLP's default width, as a multiple of the hidden size
+    has_biases: bool = True  # in the blocks' linear layers and in every norm
+    has_head_bias: bool = True  # in the LM head's dense layer. The logits always have a bias
+    has_rope: bool = False  # otherwise learned position embeddings
+    has_token_types: bool = True
+    # The encoder's layers take these in turn. Under RoPE, one without a base gets `Architecture.rotary_base`.
+    attention_pattern: tuple[AttentionSpec, ...] = (AttentionSpec(),)
+
+
+DEFAULT_FAMILY = "bert"
+FAMILIES = {
+    "bert": FamilySpec(
+        hf_types={
+            "bert": HFType(norm_eps=1e-12),
+            "roberta": HFType(token_types=1, positions_follow_pad=True, usual_vocab_size=50_265),
+            "xlm-roberta": HFType(token_types=1, positions_follow_pad=True, usual_vocab_size=250_002),
+        }
+    ),
+    "megatron": FamilySpec(hf_types={"megatron-bert": HFType()}, pre_norm=True, has_embedding_norm=False),
+    "modern": FamilySpec(
+        hf_types={"modernbert": HFType(usual_vocab_size=50_368)},
+        pre_norm=True,
+        has_first_attention_norm=False,
+        gated_mlp=True,
+        mlp_ratio=1.5,
+        has_biases=False,
+        has_head_bias=False,
+        has_rope=True,
+        has_token_types=False,
+    ),
 }
 
 
-@with_config(ConfigDict(extra="forbid"))  # a field that we don't know would change the maths
+def hf_types() -> dict[str, str]:
+    """Maps each `transformers` model type to the name of its family."""
+    return {hf_type: name for name, family in FAMILIES.items() for hf_type in family.hf_types}
+
+
+@with_config(ConfigDict(extra="forbid"))  # ignoring a field from a later release would change the maths
 @dataclass(frozen=True)
 class Architecture:
-    export_as: str  # the `transformers` model type
+    """A model's sizes and constants. Checkpoints store these fields, so their names can't change."""
+
+    export_as: str  # the `transformers` model type, which also determines the family
     layers: int
     decoder_layers: int
     hidden: int
@@ -29,37 +91,30 @@ class Architecture:
     mlp: int
     vocab_size: int
     max_positions: int
-    position_offset: int = 0  # RoBERTa counts positions from its pad id + 1
+    position_offset: int = 0  # the row of the position embeddings that the first token uses
     token_types: int = 2
     norm_eps: float = 1e-12
     activation: Activation = "gelu"
-    head_activation: Activation | None = None  # if not the blocks': Megatron's usually isn't
-    rotary_base: float = 10_000.0
-    decoder_kind: DecoderKind = "bpdec"
+    head_activation: Activation | None = None  # set if it differs from `activation`, as it does in Megatron
+    rotary_base: float = 10_000.0  # RoPE's theta
+    decoder_kind: str = "bpdec"  # a name in decoders.DECODERS
     has_pair_head: bool = False
-    # In the pre-LN families. A new decoder over a trained encoder has none, since its input has had that norm already.
+    # Whether a pre-LN decoder ends in a norm. One that starts as the identity doesn't: its input is normalised already.
     has_decoder_norm: bool = True
-    # The class of a user's own decoder layer. It is never written or read, so no checkpoint can name code to run.
+    # The class of a custom decoder layer. It is never saved or loaded, so that no checkpoint can name code to run.
     own_decoder: Annotated[Any, Field(exclude=True), BeforeValidator(lambda _: None)] = None
 
-    def encoder_only(self) -> Self:
-        return replace(
-            self, decoder_layers=0, decoder_kind="bpdec", has_pair_head=False, has_decoder_norm=True, own_decoder=None
-        )
-
-    def with_constants_of(self, saved: Self) -> Self:
-        """What no setting decides must not change under a run, whatever a later release would choose."""
-        constants = ("position_offset", "token_types", "norm_eps", "activation", "head_activation", "rotary_base")
-        return replace(self, **{name: getattr(saved, name) for name in (*constants, "has_decoder_norm")})
+    @property
+    def family(self) -> str:
+        return choose(hf_types(), self.export_as, "model.export_as")
 
     @property
-    def decoder_blocks(self) -> int:
-        """DeBERTa's decoder borrows the encoder's last."""
-        return 0 if self.decoder_kind == "emd" else self.decoder_layers
+    def family_spec(self) -> FamilySpec:
+        return FAMILIES[self.family]
 
     @property
-    def family(self) -> Family:
-        return FAMILY_OF[self.export_as]
+    def hf_type(self) -> HFType:
+        return self.family_spec.hf_types[self.export_as]
 
     @property
     def head_size(self) -> int:
@@ -69,80 +124,114 @@ class Architecture:
     def activation_in_head(self) -> Activation:
         return self.head_activation or self.activation
 
-    @property
-    def norm_first(self) -> bool:
-        return self.family != "bert"
+    def attention_spec(self, encoder_layer: int | None) -> AttentionSpec:
+        """The self-attention of the encoder layer with this index. None stands for any decoder layer."""
+        pattern = self.family_spec.attention_pattern
+        spec = AttentionSpec() if encoder_layer is None else pattern[encoder_layer % len(pattern)]
+        if self.family_spec.has_rope and spec.rope_base is None:
+            return spec._replace(rope_base=self.rotary_base)
+        return spec
+
+    def encoder_only(self) -> Self:
+        return replace(
+            self, decoder_layers=0, decoder_kind="bpdec", has_pair_head=False, has_decoder_norm=True, own_decoder=None
+        )
+
+    def with_constants_of(self, saved: Self) -> Self:
+        """A resumed run keeps the constants that no setting controls, even if this release would choose others."""
+        constants = ("position_offset", "token_types", "norm_eps", "activation", "head_activation", "rotary_base")
+        return replace(self, **{name: getattr(saved, name) for name in (*constants, "has_decoder_norm")})
 
     @property
-    def is_modern(self) -> bool:
-        """Rotary positions, GeGLU and no biases."""
+    def decoder_blocks(self) -> int:  # TEMP-SHIM
+        return 0 if self.decoder_kind == "emd" else self.decoder_layers
+
+    @property
+    def norm_first(self) -> bool:  # TEMP-SHIM
+        return self.family_spec.pre_norm
+
+    @property
+    def is_modern(self) -> bool:  # TEMP-SHIM
         return self.family == "modern"
 
 
-def new_architecture(config: Config, vocab_size: int, pad_id: int) -> Architecture:
-    model = config.model
-    family = model.family or FAMILY_OF[model.export_as or "bert"]
-    types = [name for name in FAMILY_OF if FAMILY_OF[name] == family]
-    export_as = model.export_as or types[0]
-    if export_as not in types:
-        raise UserError(f"model.family={family} can't be exported as {export_as}. Set model.export_as={types[0]}.")
+def choose_hf_type(model: ModelConfig) -> str:
+    """The `transformers` model type that `model.family` and `model.export_as` select."""
+    implied = choose(hf_types(), model.export_as, "model.export_as") if model.export_as else DEFAULT_FAMILY
+    family = model.family or implied
+    allowed = list(choose(FAMILIES, family, "model.family").hf_types)
+    if model.export_as and model.export_as not in allowed:
+        raise UserError(
+            f"model.family={family} can't be exported as {model.export_as}. Set model.export_as={allowed[0]}."
+        )
+    return model.export_as or allowed[0]
+
+
+def new_encoder(model: ModelConfig, seq_len: int, vocab_size: int, pad_id: int) -> Architecture:
+    """The encoder of a run that starts from random weights."""
+    export_as = choose_hf_type(model)
+    family = FAMILIES[hf_types()[export_as]]
+    constants = family.hf_types[export_as]
     hidden = model.hidden or 768
-    is_roberta = export_as.endswith("roberta")
-    architecture = Architecture(
+    encoder = Architecture(
         export_as=export_as,
         layers=model.layers or 12,
         decoder_layers=0,
         hidden=hidden,
         heads=model.heads or max(1, hidden // 64),
-        mlp=model.mlp or (hidden * 3 // 2 if family == "modern" else hidden * 4),
+        mlp=model.mlp or int(hidden * family.mlp_ratio),
         vocab_size=vocab_size,
-        max_positions=model.max_positions or max(512, config.data.seq_len),
-        position_offset=pad_id + 1 if is_roberta else 0,
-        token_types=1 if is_roberta else 2,
-        norm_eps=1e-12 if export_as == "bert" else 1e-5,
+        max_positions=model.max_positions or max(512, seq_len),
+        position_offset=pad_id + 1 if constants.positions_follow_pad else 0,
+        token_types=constants.token_types,
+        norm_eps=constants.norm_eps,
     )
-    return _checked(_for_pretraining(architecture, config), config)
+    _check_sizes(encoder, seq_len)
+    return encoder
 
 
-def continued_architecture(config: Config, source: Architecture, name: str) -> Architecture:
-    """The encoder of `source`, with this run's decoder."""
-    if source.is_modern:  # rotary positions have no table to outgrow
-        longest = config.model.max_positions or max(source.max_positions, config.data.seq_len)
-        source = replace(source, max_positions=longest)
-    for key in SHAPE_KEYS:
-        if getattr(config.model, key) not in (None, getattr(source, key)):
+def continued_encoder(model: ModelConfig, seq_len: int, source: Architecture) -> Architecture:
+    """The encoder of a run that starts from `model.init_from`, whose architecture is `source`."""
+    if source.family_spec.has_rope:  # there is no table of positions to outgrow
+        source = replace(source, max_positions=model.max_positions or max(source.max_positions, seq_len))
+    for name in SHAPE_KEYS:
+        if getattr(model, name) not in (None, getattr(source, name)):
             raise UserError(
-                f"model.{key} is {getattr(config.model, key)}, but {name} has {getattr(source, key)}. "
-                f"Remove model.{key}: model.init_from sets it."
+                f"model.{name} is {getattr(model, name)}, but {model.init_from} has {getattr(source, name)}. "
+                f"Remove model.{name}: model.init_from sets it."
             )
-    if "decoder" not in config.model.init_with:
-        starts_as_identity = source.norm_first and config.decoder.kind == "bpdec" and config.decoder.layers > 0
-        source = replace(source, has_decoder_norm=not starts_as_identity)
-    return _checked(_for_pretraining(source, config), config)
+    _check_sizes(source, seq_len)
+    return source
 
 
-def _for_pretraining(encoder: Architecture, config: Config) -> Architecture:
-    kind: Any = config.decoder.kind
-    return replace(
-        encoder,
-        decoder_layers=config.decoder.layers,
-        decoder_kind="own" if is_own(kind) else kind,
-        has_pair_head=config.objective.pair != "none",
-        own_decoder=import_named(kind, "decoder.kind") if is_own(kind) else None,
-    )
-
-
-def _checked(architecture: Architecture, config: Config) -> Architecture:
-    hidden, heads = architecture.hidden, architecture.heads
-    if hidden % heads:
-        raise UserError(f"model.hidden={hidden} can't be divided among model.heads={heads}. Change either.")
-    if architecture.is_modern and architecture.head_size % 2:
+def _check_sizes(encoder: Architecture, seq_len: int) -> None:
+    if encoder.hidden % encoder.heads:
         raise UserError(
-            f"Rotary positions need an even head size, but model.hidden / model.heads is {hidden // heads}."
+            f"model.hidden={encoder.hidden} can't be divided among model.heads={encoder.heads}. Change either."
         )
-    if config.data.seq_len > architecture.max_positions:
+    if encoder.family_spec.has_rope and encoder.head_size % 2:
         raise UserError(
-            f"data.seq_len={config.data.seq_len} is more than the model's {architecture.max_positions} positions "
-            "(model.max_positions). Raise that, or use shorter rows."
+            f"Rotary positions need an even head size, but model.hidden / model.heads is {encoder.head_size}."
         )
-    return architecture
+    if seq_len > encoder.max_positions:
+        raise UserError(
+            f"data.seq_len={seq_len} is more than the model's {encoder.max_positions} positions. "
+            "Raise model.max_positions, or lower data.seq_len."
+        )
+
+
+FAMILY_OF = hf_types()  # TEMP-SHIM
+
+
+def new_architecture(config: Any, vocab_size: int, pad_id: int) -> Architecture:  # TEMP-SHIM
+    from megabpdec.model.decoders import for_pretraining
+
+    encoder = new_encoder(config.model, config.data.seq_len, vocab_size, pad_id)
+    return for_pretraining(encoder, config.model, config.decoder, config.objective)
+
+
+def continued_architecture(config: Any, source: Architecture, name: str) -> Architecture:  # TEMP-SHIM
+    from megabpdec.model.decoders import for_pretraining
+
+    encoder = continued_encoder(config.model, config.data.seq_len, source)
+    return for_pretraining(encoder, config.model, config.decoder, config.objective)

@@ -1,145 +1,195 @@
-"""What a block computes in a batch, and what it sees there.
+"""Attention, the MLP and the transformer block, which the encoder and the decoder of every family share.
 
-One transformer block, for the encoder and the decoder of every family.
+There is no attention mask. Each sequence's tokens are sorted by when they become visible, so a query sees a prefix of
+its sequence's keys. The length of that prefix is the query's key limit. A batch has several levels of key limits:
+level 0 is for the encoder, and level n is for the decoder's nth layer.
 """
 
-from functools import cached_property
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from megabpdec.model.architecture import Architecture
-from megabpdec.model.layers import Dropout, DropoutSite, Linear, RotaryEmbedding, Select, activate, norm, pick
+from megabpdec.errors import UserError
+from megabpdec.model.architecture import Architecture, AttentionSpec
+from megabpdec.model.layers import Dropout, DropoutSite, Linear, RotaryEmbedding, Select, activate, build_norm, pick
 from megabpdec.objectives.batch import Batch
 from megabpdec_kernels.attention import Attend, Packing
 from megabpdec_kernels.linear import linear
 
 
+@dataclass(frozen=True, eq=False)
+class Positions:
+    """The written positions of some tokens. They are gathered only on request, since that launches a kernel."""
+
+    of_all_tokens: Tensor
+    indices: Tensor | None = None
+
+    def gather(self) -> Tensor:
+        return pick(self.of_all_tokens, self.indices)
+
+
 class AttentionContext(NamedTuple):
-    rows: Tensor | None  # those that ask, and are computed. None: all of them
-    key_rows: Tensor | None  # likewise, those that answer
-    packing: Packing
-    dropout_keys: Tensor
-    rotations: tuple[RotaryEmbedding, RotaryEmbedding] | None  # of the queries and of the keys
+    """What one attention call needs to know about the micro-batch."""
+
+    query_indices: Tensor | None  # the tokens that are queries, and so get an output. None means all
+    key_indices: Tensor | None  # the tokens that are keys. None means all
+    query_positions: Positions
+    key_positions: Positions
+    packing: Packing  # cu_seqlens and key limits
+    dropout_seeds: Tensor  # one for each query
+    rope: tuple[RotaryEmbedding, RotaryEmbedding] | None  # the tables for the queries and for the keys
+
+    def apply_rope(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        if self.rope is None:
+            return query, key
+        return self.rope[0].apply(query), self.rope[1].apply(key)
 
 
 class AttentionContexts:
-    def __init__(self, batch: Batch, architecture: Architecture, dtype: torch.dtype) -> None:
-        self.batch, self._architecture, self._dtype = batch, architecture, dtype
-        self._key_offsets = batch.offsets if batch.key_offsets is None else batch.key_offsets
-        self._by_level: dict[int, AttentionContext] = {}
+    """Builds the attention contexts of one micro-batch. Layers with the same RoPE base share its tables."""
 
-    def tokens(self, level: int) -> AttentionContext:
-        if level not in self._by_level:
-            batch = self.batch
-            packing = self._packing(batch.offsets, self._key_offsets, batch.limits[level])
-            self._by_level[level] = AttentionContext(None, batch.key_rows, packing, batch.dropout_keys, self._rotations)
-        return self._by_level[level]
+    def __init__(self, batch: Batch, head_size: int, dtype: torch.dtype) -> None:
+        self.batch, self._head_size, self._dtype = batch, head_size, dtype
+        self._cu_seqlens_k = batch.offsets if batch.key_offsets is None else batch.key_offsets
+        self._tokens = Positions(batch.positions)
+        self._keys = Positions(batch.positions, batch.key_rows)
+        self._targets = Positions(batch.positions, batch.target_rows)
+        self._tables: dict[tuple[Tensor, Tensor | None, float], RotaryEmbedding] = {}
+        self._seq2seq: dict[AttentionSpec, tuple[AttentionContext, AttentionContext]] = {}
 
-    def targets(self) -> AttentionContext:
-        """The tokens that are targets, seeing as far as the last layer does."""
-        batch, rows = self.batch, self.batch.target_rows
-        packing = self._packing(batch.target_offsets, self._key_offsets, batch.target_limits)
-        rotations = self._rotations and (self._rotations[0].of_rows(rows), self._rotations[1])
-        return AttentionContext(rows, batch.key_rows, packing, batch.dropout_keys.index_select(0, rows), rotations)
+    def for_tokens(self, spec: AttentionSpec, level: int) -> AttentionContext:
+        """Every token is a query, with the key limits of `level`."""
+        batch = self.batch
+        packing = self._packing(batch.offsets, self._cu_seqlens_k, batch.limits[level])
+        return self._context(spec, self._tokens, self._keys, packing, batch.dropout_keys)
 
-    @cached_property
-    def written(self) -> tuple[AttentionContext, AttentionContext]:
-        """A decoder's own inputs: looking back at one another, and across at the tokens."""
-        batch, offsets = self.batch, self.batch.target_offsets
-        positions, keys = batch.target_positions, batch.target_dropout_keys
-        assert positions is not None and keys is not None
-        rotation = self._rotation(positions)
-        back = self._packing(offsets, offsets, (positions + 1) * (batch.target_limits > 0))
-        across = self._packing(offsets, self._key_offsets, batch.target_limits)
-        return AttentionContext(None, None, back, keys, rotation and (rotation, rotation)), AttentionContext(
-            None, None, across, keys, None
-        )
+    def for_targets(self, spec: AttentionSpec) -> AttentionContext:
+        """Only the targets are queries, with the key limits of the last layer."""
+        batch = self.batch
+        packing = self._packing(batch.target_offsets, self._cu_seqlens_k, batch.target_limits)
+        return self._context(spec, self._targets, self._keys, packing, pick(batch.dropout_keys, batch.target_rows))
 
-    @cached_property
-    def _rotations(self) -> tuple[RotaryEmbedding, RotaryEmbedding] | None:
-        rotation = self._rotation(self.batch.positions)
-        return rotation and (rotation, rotation.of_rows(self.batch.key_rows))
+    def for_seq2seq(self, spec: AttentionSpec) -> tuple[AttentionContext, AttentionContext]:
+        """For a decoder with inputs of its own: causal self-attention, and cross-attention to the encoder."""
+        if spec not in self._seq2seq:
+            batch, cu_seqlens = self.batch, self.batch.target_offsets
+            assert batch.target_positions is not None and batch.target_dropout_keys is not None
+            inputs, seeds = Positions(batch.target_positions), batch.target_dropout_keys
+            causal = self._packing(cu_seqlens, cu_seqlens, (batch.target_positions + 1) * (batch.target_limits > 0))
+            cross = self._packing(cu_seqlens, self._cu_seqlens_k, batch.target_limits)
+            self._seq2seq[spec] = (
+                self._context(spec, inputs, inputs, causal, seeds),
+                self._context(AttentionSpec(), inputs, self._keys, cross, seeds),
+            )
+        return self._seq2seq[spec]
 
-    def _rotation(self, positions: Tensor) -> RotaryEmbedding | None:
-        return RotaryEmbedding.at(positions, self._architecture, self._dtype) if self._architecture.is_modern else None
+    def _context(
+        self, spec: AttentionSpec, queries: Positions, keys: Positions, packing: Packing, seeds: Tensor
+    ) -> AttentionContext:
+        rope = None
+        if spec.rope_base is not None:
+            rope = self._rope(queries, spec.rope_base), self._rope(keys, spec.rope_base)
+        return AttentionContext(queries.indices, keys.indices, queries, keys, packing, seeds, rope)
 
-    def _packing(self, query_offsets: Tensor, key_offsets: Tensor, limits: Tensor) -> Packing:
-        return Packing(query_offsets, key_offsets, limits, self.batch.max_length, self.batch.max_length)
+    def _rope(self, positions: Positions, base: float) -> RotaryEmbedding:
+        key = (positions.of_all_tokens, positions.indices, base)  # tensors hash by identity
+        if key not in self._tables:
+            if positions.indices is None:
+                self._tables[key] = RotaryEmbedding.build(positions.of_all_tokens, self._head_size, base, self._dtype)
+            else:
+                self._tables[key] = self._rope(Positions(positions.of_all_tokens), base).select(positions.indices)
+        return self._tables[key]
+
+    def _packing(self, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, key_limits: Tensor) -> Packing:
+        return Packing(cu_seqlens_q, cu_seqlens_k, key_limits, self.batch.max_length, self.batch.max_length)
 
 
 class QueryKeyValue(Linear):
-    def project(self, hidden: Tensor, part: slice) -> Tensor:
-        return linear(hidden, self.weight[part], None if self.bias is None else self.bias[part])
+    """The fused QKV projection. It projects only the tokens that are queries, and only those that are keys."""
 
-    def forward(self, hidden: Tensor, view: AttentionContext, source: Tensor | None) -> tuple[Tensor, ...]:  # type: ignore[override]
-        if view.rows is None and view.key_rows is None and source is None:
+    parts = 3
+
+    def forward(self, hidden: Tensor, context: AttentionContext, source: Tensor | None) -> tuple[Tensor, ...]:  # type: ignore[override]
+        if context.query_indices is None and context.key_indices is None and source is None:
             return super().forward(hidden).chunk(3, -1)
         width = len(self.weight) // 3
-        query = self.project(pick(hidden, view.rows), slice(width))
-        keys = pick(hidden if source is None else source, view.key_rows)
-        return query, *self.project(keys, slice(width, None)).chunk(2, -1)
+        query = self._project(pick(hidden, context.query_indices), slice(width))
+        key_inputs = pick(hidden if source is None else source, context.key_indices)
+        return query, *self._project(key_inputs, slice(width, None)).chunk(2, -1)
+
+    def _project(self, hidden: Tensor, rows: slice) -> Tensor:
+        return linear(hidden, self.weight[rows], None if self.bias is None else self.bias[rows])
 
 
 class Attention(nn.Module):
-    def __init__(self, architecture: Architecture, site: DropoutSite, attend: Attend) -> None:
+    """Multi-head attention. `attend` is the kernel."""
+
+    def __init__(self, architecture: Architecture, site: DropoutSite, attend: Attend, spec: AttentionSpec) -> None:
         super().__init__()
-        hidden, bias = architecture.hidden, not architecture.is_modern
-        self.attend, self.head_size = attend, architecture.head_size
+        if spec.window is not None or spec.relative_bias:
+            feature = "a sliding window" if spec.window is not None else "a relative position bias"
+            raise UserError(f"model.family={architecture.family} needs {feature}, which no attention kernel has yet.")
+        hidden, bias = architecture.hidden, architecture.family_spec.has_biases
+        self.attend, self.spec, self.head_size = attend, spec, architecture.head_size
         self.qkv = QueryKeyValue(hidden, 3 * hidden, bias)
         self.weight_dropout = Dropout(site / "weights", architecture.max_positions, architecture.heads)
         self.output = Linear(hidden, hidden, bias)
         self.dropout = Dropout(site / "output", hidden)
 
-    def forward(self, hidden: Tensor, view: AttentionContext, source: Tensor | None = None) -> Tensor:
-        """Keys and values come from `source`, or else from `hidden` too."""
-        query, key, value = (part.unflatten(-1, (-1, self.head_size)) for part in self.qkv(hidden, view, source))
-        if view.rotations:
-            query, key = view.rotations[0].apply(query), view.rotations[1].apply(key)
-        mixed = self.attend(query, key, value, view.packing, self.weight_dropout.noise(view.dropout_keys))
-        return self.dropout(self.output(mixed.flatten(1)), view.dropout_keys)
+    def forward(self, hidden: Tensor, context: AttentionContext, source: Tensor | None = None) -> Tensor:
+        """Queries come from `hidden`. Keys and values come from `source` if it is given, and else from `hidden`."""
+        query, key, value = (part.unflatten(-1, (-1, self.head_size)) for part in self.qkv(hidden, context, source))
+        query, key = context.apply_rope(query, key)
+        attended = self.attend(query, key, value, context.packing, self.weight_dropout.noise(context.dropout_seeds))
+        return self.dropout(self.output(attended.flatten(1)), context.dropout_seeds)
 
 
 class MLP(nn.Module):
     def __init__(self, architecture: Architecture, site: DropoutSite) -> None:
         super().__init__()
-        self.architecture = architecture
-        hidden, width, is_gated = architecture.hidden, architecture.mlp, architecture.is_modern
-        self.up = Linear(hidden, 2 * width if is_gated else width, bias=not is_gated)
-        self.output = Linear(width, hidden, bias=not is_gated)
+        hidden, family = architecture.hidden, architecture.family_spec
+        self.activation, self.is_gated = architecture.activation, family.gated_mlp
+        parts = 2 if self.is_gated else 1
+        self.up = Linear(hidden, parts * architecture.mlp, family.has_biases)
+        self.up.parts = parts
+        self.output = Linear(architecture.mlp, hidden, family.has_biases)
         self.dropout = Dropout(site / "output", hidden)
 
-    def forward(self, hidden: Tensor, view: AttentionContext) -> Tensor:
+    def forward(self, hidden: Tensor, context: AttentionContext) -> Tensor:
         wide = self.up(hidden)
-        if self.architecture.is_modern:
+        if self.is_gated:
             wide, gate = wide.chunk(2, -1)
-            wide = activate(wide, self.architecture.activation) * gate
+            wide = activate(wide, self.activation) * gate
         else:
-            wide = activate(wide, self.architecture.activation)
-        return self.dropout(self.output(wide), view.dropout_keys)
+            wide = activate(wide, self.activation)
+        return self.dropout(self.output(wide), context.dropout_seeds)
 
 
-class Block(nn.Module):
-    def __init__(self, architecture: Architecture, site: DropoutSite, attend: Attend) -> None:
+class TransformerBlock(nn.Module):
+    """Attention, then the MLP, each with a norm and a residual connection. `encoder_layer` is None in a decoder."""
+
+    def __init__(
+        self, architecture: Architecture, site: DropoutSite, attend: Attend, encoder_layer: int | None
+    ) -> None:
         super().__init__()
-        self.norm_first = architecture.norm_first
-        # ModernBERT's embeddings end in a norm, so its first attention has none.
-        self.attention_norm = norm(architecture, present=not (site.name == "encoder.0" and architecture.is_modern))
-        self.attention = Attention(architecture, site / "attention", attend)
-        self.mlp_norm = norm(architecture)
+        family = architecture.family_spec
+        self.pre_norm = family.pre_norm
+        self.attention_norm = build_norm(architecture, present=encoder_layer != 0 or family.has_first_attention_norm)
+        self.attention = Attention(architecture, site / "attention", attend, architecture.attention_spec(encoder_layer))
+        self.mlp_norm = build_norm(architecture)
         self.mlp = MLP(architecture, site / "mlp")
         self.select = Select()
 
-    def forward(self, hidden: Tensor, view: AttentionContext, source: Tensor | None = None) -> Tensor:
-        source = self.attention_norm(source) if self.norm_first and source is not None else source
-        hidden = self.sublayer(self.attention, self.attention_norm, hidden, view, source)
-        return self.sublayer(self.mlp, self.mlp_norm, hidden, view._replace(rows=None))
+    def forward(self, hidden: Tensor, context: AttentionContext, source: Tensor | None = None) -> Tensor:
+        if self.pre_norm and source is not None:
+            source = self.attention_norm(source)
+        residual = hidden if context.query_indices is None else self.select(hidden, context.query_indices)
+        hidden = self.sublayer(self.attention, self.attention_norm, residual, hidden, context, source)
+        return self.sublayer(self.mlp, self.mlp_norm, hidden, hidden, context)
 
-    def sublayer(
-        self, part: nn.Module, normalise: nn.Module, hidden: Tensor, view: AttentionContext, *rest: Tensor | None
-    ) -> Tensor:
-        residual = hidden if view.rows is None else self.select(hidden, view.rows)
-        if self.norm_first:
-            return residual + part(normalise(hidden), view, *rest)
-        return normalise(residual + part(hidden, view, *rest))
+    def sublayer(self, module: nn.Module, norm: nn.Module, residual: Tensor, hidden: Tensor, *args: object) -> Tensor:
+        if self.pre_norm:
+            return residual + module(norm(hidden), *args)
+        return norm(residual + module(hidden, *args))

@@ -1,34 +1,42 @@
-"""The kinds of layer. Each takes the state one layer on, so the model and the pipeline needn't tell them apart.
+"""The decoder kinds (DECODERS) and their layers. A decoder follows the encoder during pretraining.
 
-A decoder layer of the user's own. Every rank of a tensor group holds all of it, and gives it every token.
+To add a kind, subclass `Decoder` and add it to DECODERS. The pipeline stages, the FLOP count and the memory estimate
+all follow from that class.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from megabpdec.config.loading import choose
+from megabpdec.config.schema import DecoderConfig, ModelConfig, ObjectiveConfig, is_own
 from megabpdec.errors import UserError
-from megabpdec.model.architecture import Architecture
-from megabpdec.model.attention import Attention, AttentionContext, AttentionContexts, Block
-from megabpdec.model.layers import Dropout, DropoutSite, Embedding, Select, name_hash, norm, pick
-from megabpdec.utils.plugins import blamed_on
+from megabpdec.model.architecture import Architecture, AttentionSpec
+from megabpdec.model.attention import Attention, AttentionContext, AttentionContexts, TransformerBlock
+from megabpdec.model.layers import Dropout, DropoutSite, Embedding, Select, build_norm, name_hash, next_seeds, pick
+from megabpdec.objectives.batch import Batch
+from megabpdec.utils.plugins import blamed_on, import_named
 from megabpdec_kernels.attention import Attend
 
-
-class State(NamedTuple):
-    """What passes from layer to layer. The last leaves the targets' rows in both: the decoder's, then the encoder's."""
-
-    hidden: Tensor
-    targets: Tensor | None = None  # the encoder's output at them once it is known, or a decoder's own stream
+# What passes from layer to layer, by name. A decoder kind may add names of its own to these:
+#   "tokens"   [tokens, hidden]   the hidden state of every input token
+#   "encoded"  [targets, hidden]  the encoder's output for each target
+#   "decoded"  [targets, hidden]  the decoder's hidden state for each target
+Activations = dict[str, Tensor]
+Extent = Literal["tokens", "targets"]  # what a tensor has one vector for
 
 
 class Layer(nn.Module):
-    recomputes = False
+    """The unit that pipeline stages are made of."""
 
-    def advance(self, state: State, views: AttentionContexts) -> State:
+    recomputes = False  # activation checkpointing
+
+    def advance(self, activations: Activations, contexts: AttentionContexts) -> Activations:
+        """Chooses the inputs of `forward`, calls it through `run`, and names its result."""
         raise NotImplementedError
 
     def run(self, *inputs: Any) -> Tensor:
@@ -37,135 +45,335 @@ class Layer(nn.Module):
         return self(*inputs)
 
 
-class TransformerLayer(Block, Layer):
-    """A layer of the encoder or of BPDec's decoder. `level` picks its key limits, and None the targets alone."""
+class TransformerLayer(TransformerBlock, Layer):
+    """Self-attention among all tokens, with the key limits of `level`."""
 
-    def __init__(self, architecture: Architecture, site: DropoutSite, attend: Attend, level: int | None) -> None:
-        super().__init__(architecture, site, attend)
+    def __init__(
+        self, architecture: Architecture, site: DropoutSite, attend: Attend, encoder_layer: int | None, level: int
+    ) -> None:
+        super().__init__(architecture, site, attend, encoder_layer)
         self.level = level
 
-    def advance(self, state: State, views: AttentionContexts) -> State:
-        view = views.targets() if self.level is None else views.tokens(self.level)
-        return state._replace(hidden=self.run(state.hidden, view))
+    def advance(self, activations: Activations, contexts: AttentionContexts) -> Activations:
+        context = contexts.for_tokens(self.attention.spec, self.level)
+        return activations | {"tokens": self.run(activations["tokens"], context)}
 
 
-class EMDLayer(Block, Layer):
-    """DeBERTa's decoder, which is the encoder's last layer: the targets ask it several times, with their positions."""
+class EncoderEnd(nn.Module):
+    """The modules that `Decoder.end_encoder` uses. They belong to the stage of the encoder's last layer."""
 
-    def __init__(self, architecture: Architecture, site: DropoutSite, attend: Attend) -> None:
-        super().__init__(architecture, site, attend)
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.norm = build_norm(architecture, present=architecture.family_spec.pre_norm)
+        self.select = Select()
+
+
+class BlockPass(NamedTuple):
+    """One pass through a transformer block, for counting FLOPs, memory and communication."""
+
+    queries: Extent = "tokens"
+    keys: Extent = "tokens"
+    level: int = 0  # of the key limits, if the queries are tokens
+    has_mlp: bool = True
+
+
+class Decoder:
+    """A decoder kind. By default it reads the encoder's output for every token, and has `decoder.layers` layers.
+
+    Layers are named `encoder.0`, `decoder.1` and so on. The last must leave "decoded" for the head.
+    """
+
+    is_custom = False
+    unmasks_gradually = False  # whether this is BPDec's method
+    starts_as_identity = False  # over a trained encoder: see init.with_fresh_decoder
+
+    def __init__(self, architecture: Architecture) -> None:
+        self.architecture = architecture
+
+    @property
+    def num_blocks(self) -> int:
+        """How many layers follow the encoder."""
+        return self.architecture.decoder_layers
+
+    def build_encoder_layer(self, index: int, site: DropoutSite, attend: Attend) -> Layer:
+        return TransformerLayer(self.architecture, site, attend, encoder_layer=index, level=0)
+
+    def build_layer(self, index: int, site: DropoutSite, attend: Attend) -> Layer:
+        raise NotImplementedError
+
+    def embed(self, embeddings: nn.Module, batch: Batch) -> Activations:
+        return {"tokens": embeddings(batch.input_ids, batch.positions, batch.token_types, batch.dropout_keys)}
+
+    def end_encoder(self, end: EncoderEnd, activations: Activations, batch: Batch) -> Activations:
+        tokens = end.norm(activations["tokens"])
+        encoded = end.select(tokens, batch.target_rows)
+        if not self.num_blocks:
+            return {"encoded": encoded, "decoded": encoded}
+        return activations | {"tokens": tokens, "encoded": encoded}
+
+    def stage_inputs(self, part: str) -> dict[str, Extent]:
+        """What a pipeline stage receives if it begins in `part`: "encoder", "decoder" or "head"."""
+        if part == "encoder":
+            return {"tokens": "tokens"}
+        if part == "decoder":
+            return {"tokens": "tokens", "encoded": "targets"}
+        return {"decoded": "targets", "encoded": "targets"}
+
+    def encoder_passes(self, index: int) -> list[BlockPass]:
+        return [BlockPass()]
+
+    def decoder_passes(self, index: int) -> list[BlockPass]:
+        return [BlockPass(level=1 + index)]
+
+    def passes_by_layer(self) -> dict[str, list[BlockPass]]:
+        """Every layer's name, in order, with the work that it does."""
+        encoder = {f"encoder.{index}": self.encoder_passes(index) for index in range(self.architecture.layers)}
+        return encoder | {f"decoder.{index}": self.decoder_passes(index) for index in range(self.num_blocks)}
+
+
+class BPDecDecoder(Decoder):
+    """More transformer layers, each of which unmasks its share of the hidden keys (`decoder.unmask`)."""
+
+    unmasks_gradually = True
+    starts_as_identity = True
+
+    def build_layer(self, index: int, site: DropoutSite, attend: Attend) -> Layer:
+        if index == self.num_blocks - 1:
+            return TargetLayer(self.architecture, site, attend, encoder_layer=None)
+        return TransformerLayer(self.architecture, site, attend, encoder_layer=None, level=1 + index)
+
+    def decoder_passes(self, index: int) -> list[BlockPass]:
+        return [BlockPass(queries="targets")] if index == self.num_blocks - 1 else super().decoder_passes(index)
+
+
+class TargetLayer(TransformerBlock, Layer):
+    """BPDec's last layer. It computes only the targets, since no loss depends on the other tokens' outputs."""
+
+    def advance(self, activations: Activations, contexts: AttentionContexts) -> Activations:
+        decoded = self.run(activations["tokens"], contexts.for_targets(self.attention.spec))
+        return {"encoded": activations["encoded"], "decoded": decoded}
+
+
+class EMDDecoder(Decoder):
+    """DeBERTa's enhanced mask decoder. It has no layers of its own, and reuses the encoder's last."""
+
+    @property
+    def num_blocks(self) -> int:
+        return 0
+
+    def build_encoder_layer(self, index: int, site: DropoutSite, attend: Attend) -> Layer:
+        if index == self.architecture.layers - 1:
+            return EMDLayer(self.architecture, site, attend, index)
+        return super().build_encoder_layer(index, site, attend)
+
+    def end_encoder(self, end: EncoderEnd, activations: Activations, batch: Batch) -> Activations:
+        return {name: end.norm(activations[name]) for name in ("decoded", "encoded")}
+
+    def encoder_passes(self, index: int) -> list[BlockPass]:
+        if index == self.architecture.layers - 1:
+            return [BlockPass(queries="targets")] * self.architecture.decoder_layers
+        return super().encoder_passes(index)
+
+
+class EMDLayer(TransformerBlock, Layer):
+    """The targets, with absolute positions added, go through this layer `decoder.layers` times."""
+
+    def __init__(self, architecture: Architecture, site: DropoutSite, attend: Attend, encoder_layer: int) -> None:
+        super().__init__(architecture, site, attend, encoder_layer)
         self.passes = architecture.decoder_layers
         self.decoder_positions = Embedding(architecture.max_positions, architecture.hidden)
 
-    def advance(self, state: State, views: AttentionContexts) -> State:
-        batch, view, source = views.batch, views.targets(), state.hidden
-        positions = batch.positions.index_select(0, batch.target_rows)
-        decoded, asking = self.select(source, batch.target_rows) + self.decoder_positions(positions), view
+    def advance(self, activations: Activations, contexts: AttentionContexts) -> Activations:
+        batch, tokens = contexts.batch, activations["tokens"]
+        context = contexts.for_targets(self.attention.spec)
+        decoded = self.select(tokens, batch.target_rows) + self.decoder_positions(context.query_positions.gather())
+        seeds = context.dropout_seeds
         for _ in range(self.passes):
-            asking = asking._replace(rows=None, dropout_keys=redrawn(asking.dropout_keys))
-            decoded = self.run(decoded, asking, source)
-        is_output_read = not self.training or batch.hands_over or batch.pair_labels is not None
-        return State(decoded, self.run(source, view) if is_output_read else decoded)
+            seeds = next_seeds(seeds)
+            decoded = self.run(decoded, context._replace(query_indices=None, dropout_seeds=seeds), tokens)
+        # Most training steps give the encoder's own output no weight, so they skip computing it.
+        needs_encoded = not self.training or batch.hands_over or batch.pair_labels is not None
+        return {"decoded": decoded, "encoded": self.run(tokens, context) if needs_encoded else decoded}
 
 
-class CrossAttentionLayer(Block, Layer):
-    """A layer of an encoder-decoder's decoder."""
+class CrossDecoder(Decoder):
+    """The decoder of an encoder-decoder such as T5. It has inputs of its own, and there is no "encoded"."""
 
-    def __init__(self, architecture: Architecture, site: DropoutSite, attend: Attend, is_last: bool) -> None:
-        super().__init__(architecture, site, attend)
-        self.is_last = is_last
-        self.cross_attention_norm = norm(architecture)
-        self.cross_attention = Attention(architecture, site / "cross_attention", attend)
+    def build_layer(self, index: int, site: DropoutSite, attend: Attend) -> Layer:
+        return CrossAttentionLayer(self.architecture, site, attend)
 
-    def forward(self, hidden: Tensor, back: AttentionContext, across: AttentionContext, source: Tensor) -> Tensor:  # type: ignore[override]
-        hidden = self.sublayer(self.attention, self.attention_norm, hidden, back)
-        hidden = self.sublayer(self.cross_attention, self.cross_attention_norm, hidden, across, source)
-        return self.sublayer(self.mlp, self.mlp_norm, hidden, back)
+    def embed(self, embeddings: nn.Module, batch: Batch) -> Activations:
+        activations, ids = super().embed(embeddings, batch), batch.target_ids
+        assert ids is not None
+        token_types = torch.zeros_like(ids)
+        return activations | {
+            "decoded": embeddings(ids, batch.target_positions, token_types, batch.target_dropout_keys)
+        }
 
-    def advance(self, state: State, views: AttentionContexts) -> State:
-        written = self.run(state.targets, *views.written, state.hidden)
-        return State(written if self.is_last else state.hidden, written)
+    def end_encoder(self, end: EncoderEnd, activations: Activations, batch: Batch) -> Activations:
+        return activations | {"tokens": end.norm(activations["tokens"])}
 
+    def stage_inputs(self, part: str) -> dict[str, Extent]:
+        return {"decoded": "targets"} if part == "head" else {"tokens": "tokens", "decoded": "targets"}
 
-def redrawn(dropout_keys: Tensor) -> Tensor:
-    """Other keys, for a site that is passed again. A product of odd numbers is odd, as keys must be."""
-    return torch.mul(dropout_keys, 0x2545F491)
-
-
-USE_OUR_DROPOUT = "Call the `dropout` of its second argument, which is the same on any layout and after a resume"
+    def decoder_passes(self, index: int) -> list[BlockPass]:
+        return [BlockPass(queries="targets", keys="targets", has_mlp=False), BlockPass(queries="targets")]
 
 
-class LayerTools:
-    """What such a layer is given beside its input. A micro-batch's sequences lie back to back, each reordered."""
+class CrossAttentionLayer(TransformerBlock, Layer):
+    """Causal self-attention, cross-attention to the encoder's output, then the MLP."""
 
-    def __init__(self, layer: "OwnLayer", view: AttentionContext, positions: Tensor) -> None:
-        self.positions = positions
-        self._layer, self._view, self._dropout_keys = layer, view, view.dropout_keys
+    def __init__(self, architecture: Architecture, site: DropoutSite, attend: Attend) -> None:
+        super().__init__(architecture, site, attend, encoder_layer=None)
+        self.cross_attention_norm = build_norm(architecture)
+        self.cross_attention = Attention(architecture, site / "cross_attention", attend, AttentionSpec())
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Within each sequence, as far as this layer may see. All are [tokens, heads, head size]."""
-        view = self._view
-        key, value = pick(key, view.key_rows), pick(value, view.key_rows)
-        if view.rotations:
-            query, key = view.rotations[0].apply(query), view.rotations[1].apply(key)
-        return self._layer.attend(query, key, value, view.packing, self._layer.in_weights.noise(self._next_keys()))
+    def forward(self, hidden: Tensor, causal: AttentionContext, cross: AttentionContext, source: Tensor) -> Tensor:  # type: ignore[override]
+        hidden = self.sublayer(self.attention, self.attention_norm, hidden, hidden, causal)
+        hidden = self.sublayer(self.cross_attention, self.cross_attention_norm, hidden, hidden, cross, source)
+        return self.sublayer(self.mlp, self.mlp_norm, hidden, hidden, causal)
 
-    def dropout(self, values: Tensor) -> Tensor:
-        """At `model.dropout`, and the same on any layout. `values` is [tokens, hidden]."""
-        return self._layer.in_rows(values, self._next_keys())
-
-    def _next_keys(self) -> Tensor:
-        self._dropout_keys = redrawn(self._dropout_keys)
-        return self._dropout_keys
+    def advance(self, activations: Activations, contexts: AttentionContexts) -> Activations:
+        causal, cross = contexts.for_seq2seq(self.attention.spec)
+        return activations | {"decoded": self.run(activations["decoded"], causal, cross, activations["tokens"])}
 
 
-class OwnLayer(Layer):
+class CustomDecoder(Decoder):
+    """Layers of the user's class, named as `decoder.kind=module:name`. Each is assumed to cost what a block does."""
+
+    is_custom = True
+
+    def build_layer(self, index: int, site: DropoutSite, attend: Attend) -> Layer:
+        return CustomLayer(self.architecture, site, attend, level=1 + index)
+
+
+CUSTOM_KIND = "own"  # how checkpoints store any `module:name`
+DECODERS: dict[str, type[Decoder]] = {
+    "bpdec": BPDecDecoder,
+    "emd": EMDDecoder,
+    "cross": CrossDecoder,
+    CUSTOM_KIND: CustomDecoder,
+}
+
+
+def decoder_of(architecture: Architecture) -> Decoder:
+    return choose(DECODERS, architecture.decoder_kind, "decoder.kind")(architecture)
+
+
+def choose_decoder_kind(kind: str) -> str:
+    """The name in DECODERS that this value of `decoder.kind` selects."""
+    if is_own(kind):
+        return CUSTOM_KIND
+    return choose({name: name for name in DECODERS if name != CUSTOM_KIND}, kind, "decoder.kind")
+
+
+def for_pretraining(
+    encoder: Architecture, model: ModelConfig, decoder: DecoderConfig, objective: ObjectiveConfig
+) -> Architecture:
+    """Gives `encoder` the decoder and the pair head of this run."""
+    kind = choose_decoder_kind(decoder.kind)
+    if model.init_from and "decoder" not in model.init_with:
+        starts_as_identity = DECODERS[kind].starts_as_identity and decoder.layers > 0
+        encoder = replace(encoder, has_decoder_norm=not (starts_as_identity and encoder.family_spec.pre_norm))
+    return replace(
+        encoder,
+        decoder_layers=decoder.layers,
+        decoder_kind=kind,
+        has_pair_head=objective.pair != "none",
+        own_decoder=import_named(decoder.kind, "decoder.kind") if kind == CUSTOM_KIND else None,
+    )
+
+
+# The rest of this file runs the user's class for CustomDecoder.
+
+USE_OUR_DROPOUT = "Call `tools.dropout` instead, which gives the same mask on every layout and after a resume"
+
+
+class CustomLayer(Layer):
+    """Wraps the user's module. It is never sharded: every tensor-parallel rank runs it on every token."""
+
     def __init__(self, architecture: Architecture, site: DropoutSite, attend: Attend, level: int) -> None:
         super().__init__()
-        self.attend, self.level, self.is_last = attend, level, level == architecture.decoder_layers
-        self.own = build_own(architecture, site.name, site.seed)
+        self.attend, self.spec = attend, architecture.attention_spec(None)
+        self.level, self.is_last = level, level == architecture.decoder_layers
+        self.own = build_custom_module(architecture, site.name, site.seed)  # checkpoints store the name `own`
         self.in_weights = Dropout(site / "weights", architecture.max_positions, architecture.heads)
         self.in_rows = Dropout(site / "rows", architecture.hidden)
         self.select = Select()
 
-    def forward(self, hidden: Tensor, view: AttentionContext, positions: Tensor) -> Tensor:
-        return self.own(hidden, LayerTools(self, view, positions))
+    def forward(self, hidden: Tensor, context: AttentionContext) -> Tensor:
+        return self.own(hidden, LayerTools(self, context))
 
-    def advance(self, state: State, views: AttentionContexts) -> State:
-        random_state = torch.get_rng_state if state.hidden.is_cpu else torch.cuda.get_rng_state
-        before, hidden = random_state(), self.run(state.hidden, views.tokens(self.level), views.batch.positions)
-        if not torch.equal(random_state(), before):
+    def advance(self, activations: Activations, contexts: AttentionContexts) -> Activations:
+        tokens = activations["tokens"]
+        get_rng_state = torch.get_rng_state if tokens.is_cpu else torch.cuda.get_rng_state
+        rng_state = get_rng_state()
+        output = self.run(tokens, contexts.for_tokens(self.spec, self.level))
+        if not torch.equal(get_rng_state(), rng_state):
             raise UserError(f"{type(self.own).__name__} draws from PyTorch's generator. {USE_OUR_DROPOUT}.")
-        if not torch.is_tensor(hidden) or hidden.shape != state.hidden.shape:
+        if not torch.is_tensor(output) or output.shape != tokens.shape:
             raise UserError(f"{type(self.own).__name__} must return one tensor, of its input's shape.")
-        return state._replace(hidden=self.select(hidden, views.batch.target_rows) if self.is_last else hidden)
+        if self.is_last:
+            return {"encoded": activations["encoded"], "decoded": self.select(output, contexts.batch.target_rows)}
+        return activations | {"tokens": output}
 
 
-def build_own(architecture: Architecture, name: str, seed: int) -> nn.Module:
-    """With the weights that its own constructor draws, from a seed that depends on the layer's name."""
+class LayerTools:
+    """The second argument of a custom decoder layer. Its input holds packed sequences, each of them reordered."""
+
+    def __init__(self, layer: CustomLayer, context: AttentionContext) -> None:
+        self.positions = context.query_positions.gather()  # where each token was written in its sequence
+        self._layer, self._context, self._seeds = layer, context, context.dropout_seeds
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Attention within each sequence, under this layer's key limits. All are [tokens, heads, head size]."""
+        context = self._context
+        key, value = pick(key, context.key_indices), pick(value, context.key_indices)
+        query, key = context.apply_rope(query, key)
+        return self._layer.attend(query, key, value, context.packing, self._layer.in_weights.noise(self._next_seeds()))
+
+    def dropout(self, values: Tensor) -> Tensor:
+        """Dropout at the rate `model.dropout`, with the same mask on every layout. `values` is [tokens, hidden]."""
+        return self._layer.in_rows(values, self._next_seeds())
+
+    def _next_seeds(self) -> Tensor:
+        self._seeds = next_seeds(self._seeds)
+        return self._seeds
+
+
+def build_custom_module(architecture: Architecture, layer_name: str, seed: int) -> nn.Module:
+    """Calls the user's constructor, which draws the initial weights from a seed that depends on the layer's name."""
     build: Callable[..., nn.Module] | None = architecture.own_decoder
     if build is None:
-        raise UserError("This decoder is code of your own, which a checkpoint can't run. Pass its class as `decoder`.")
+        raise UserError("This run has a custom decoder, whose code isn't in checkpoints. Pass its class as `decoder`.")
     title = f"{build.__module__}:{getattr(build, '__name__', build)}"
     with blamed_on(title), torch.device("cpu"), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(name_hash(f"{seed}/{name}"))
-        layer = build(architecture.hidden, architecture.heads)
-    if fault := _fault(layer):
+        torch.default_generator.manual_seed(name_hash(f"{seed}/{layer_name}"))
+        module = build(architecture.hidden, architecture.heads)
+    if fault := _find_fault(module):
         raise UserError(f"{title} can't be a decoder layer: {fault}.")
-    return layer
+    return module
 
 
-def _fault(layer: object) -> str | None:
-    """Each of these would quietly make a run depend on its layout or on its restarts."""
+def _find_fault(layer: object) -> str | None:
+    """Each of these faults would silently make a run depend on its parallel layout or on its restarts."""
     if not isinstance(layer, nn.Module):
         return "it is not a torch.nn.Module"
     parameters = dict(layer.named_parameters())
-    if unsaved := [name for name in layer.state_dict() if name not in parameters]:
-        return f"{unsaved[0]} is a buffer or a tied weight, which checkpoints don't hold. Use persistent=False"
-    if frozen := [name for name, parameter in parameters.items() if not parameter.requires_grad]:
-        return f"{frozen[0]} is frozen. Make it a buffer with persistent=False"
-    if any(isinstance(module, nn.modules.dropout._DropoutNd) and module.p for module in layer.modules()):
-        return f"nn.Dropout draws from PyTorch's generator. {USE_OUR_DROPOUT}"
-    if mixers := [module for module in layer.modules() if isinstance(module, nn.MultiheadAttention | nn.RNNBase)]:
-        return f"{type(mixers[0]).__name__} would see other sequences and hidden tokens. Call `attend` instead"
+    for name in layer.state_dict():
+        if name not in parameters:
+            return f"{name} is a buffer or a tied weight, which checkpoints don't hold. Use persistent=False"
+    for name, parameter in parameters.items():
+        if not parameter.requires_grad:
+            return f"{name} is frozen. Make it a buffer with persistent=False"
+    for module in layer.modules():
+        if isinstance(module, nn.modules.dropout._DropoutNd) and module.p:
+            return f"nn.Dropout draws from PyTorch's generator. {USE_OUR_DROPOUT}"
+        if isinstance(module, nn.MultiheadAttention | nn.RNNBase):
+            return f"{type(module).__name__} would see other sequences and hidden keys. Call `tools.attend` instead"
     return None
+
+
+class State(NamedTuple):  # TEMP-SHIM
+    hidden: Tensor
+    targets: Tensor | None = None

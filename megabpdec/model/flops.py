@@ -1,63 +1,72 @@
-"""The arithmetic that each layer really does, in its forward pass. Embeddings only look rows up, and count as free."""
+"""FLOP counts, for MFU, for balancing pipeline stages and for the planner.
 
-from typing import NamedTuple
+Only the matmuls that a layer really does are counted: no hidden keys, no padding, and no embedding look-ups.
+"""
 
-from megabpdec.config import Config
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
 from megabpdec.model.architecture import Architecture
+from megabpdec.model.decoders import BlockPass, decoder_of
 from megabpdec.objectives.batch import Batch
-from megabpdec.objectives.registry import row_shape
+from megabpdec.objectives.registry import Shape, row_shape
 
-PASSES = 3  # the backward pass costs two forward passes
+PASSES = 3  # training FLOPs over forward FLOPs: the backward pass costs two forward passes
 
 
-class Work(NamedTuple):
-    """A pair is a query and a key that it sees."""
+class _Counts(NamedTuple):
+    """How much there is to compute. A pair is a query and a key that it sees."""
 
     tokens: float
     targets: float
-    pairs: list[float]  # at each level of key limits
-    target_pairs: float
-    written_pairs: float  # among a decoder's own inputs
+    token_pairs: list[float]  # with tokens as queries, at each level of key limits
+    target_pairs: float  # with targets as queries
+    causal_pairs: float  # in an encoder-decoder's causal self-attention
 
 
-def forward_flops(architecture: Architecture, config: Config) -> dict[str, float]:
-    """Expected for each token of a full row, by layer and in order."""
-    inputs, targets, seen, hidden = row_shape(config)
-    length = config.data.seq_len
-    keys = [length * (seen + hidden * share) for share in (0, *config.decoder.shares)]
-    pairs = [inputs * count for count in keys]
-    return _by_layer(architecture, Work(inputs, targets, pairs, targets * keys[-1], targets**2 * length / 2))
+def flops_per_token(
+    architecture: Architecture, shape: Shape, seq_len: int, unmask: Sequence[float]
+) -> dict[str, float]:
+    """Each layer's expected forward FLOPs for a token of a full sample, in the layers' order."""
+    inputs, targets, visible, hidden = shape
+    keys = [seq_len * (visible + hidden * share) for share in (0, *unmask)]
+    token_pairs = [inputs * count for count in keys]
+    counts = _Counts(inputs, targets, token_pairs, targets * keys[-1], targets**2 * seq_len / 2)
+    return _forward_flops(architecture, counts)
 
 
 def training_flops(architecture: Architecture, batch: Batch) -> float:
-    """Needed by a batch that is still on the host. Filler and recomputation don't count."""
-    pairs, target_pairs = batch.limits.numpy().sum(1).tolist(), int(batch.target_limits.numpy().sum())
-    targets, written = batch.counts["targets"], batch.target_positions
-    written_pairs = 0 if written is None else targets + int(written.numpy().sum())
-    work = Work(batch.counts["inputs"], targets, pairs, target_pairs, written_pairs)
-    return PASSES * sum(_by_layer(architecture, work).values())
+    """The forward and backward FLOPs of a batch that is still on the host. Recomputation isn't counted."""
+    targets, positions = batch.counts["targets"], batch.target_positions
+    counts = _Counts(
+        tokens=batch.counts["inputs"],
+        targets=targets,
+        token_pairs=batch.limits.numpy().sum(1).tolist(),
+        target_pairs=int(batch.target_limits.numpy().sum()),
+        causal_pairs=0 if positions is None else targets + int(positions.numpy().sum()),
+    )
+    return PASSES * sum(_forward_flops(architecture, counts).values())
 
 
-def _by_layer(architecture: Architecture, work: Work) -> dict[str, float]:
-    """A layer of the user's own is taken to cost what a block does."""
-    tokens, targets, pairs, target_pairs, written_pairs = work
-    hidden, kind = architecture.hidden, architecture.decoder_kind
-    mlp = (3 if architecture.is_modern else 2) * hidden * architecture.mlp
+def _forward_flops(architecture: Architecture, counts: _Counts) -> dict[str, float]:
+    hidden = architecture.hidden
+    mlp_weights = (3 if architecture.family_spec.gated_mlp else 2) * hidden * architecture.mlp
+    lengths = {"tokens": counts.tokens, "targets": counts.targets}
 
-    def attention(queries: float, keys: float, pairs: float) -> float:
-        return 4 * hidden * ((queries + keys) * hidden + pairs)
-
-    def on_tokens(level: int) -> float:
-        return attention(tokens, tokens, pairs[level]) + 2 * tokens * mlp
-
-    on_targets = attention(targets, tokens, target_pairs) + 2 * targets * mlp
-    flops = {f"encoder.{index}": on_tokens(0) for index in range(architecture.layers)}
-    if kind == "emd":
-        flops[f"encoder.{architecture.layers - 1}"] = architecture.decoder_layers * on_targets
-    for index in range(architecture.decoder_blocks):
-        if kind == "cross":
-            flops[f"decoder.{index}"] = attention(targets, targets, written_pairs) + on_targets
+    def block_flops(block: BlockPass) -> float:
+        if block.queries == "tokens":
+            pairs = counts.token_pairs[block.level]
         else:
-            is_last = kind == "bpdec" and index == architecture.decoder_layers - 1
-            flops[f"decoder.{index}"] = on_targets if is_last else on_tokens(1 + index)
-    return flops | {"head": 2 * targets * hidden * (hidden + architecture.vocab_size)}
+            pairs = counts.target_pairs if block.keys == "tokens" else counts.causal_pairs
+        queries, keys = lengths[block.queries], lengths[block.keys]
+        attention = 4 * hidden * ((queries + keys) * hidden + pairs)
+        return attention + (2 * queries * mlp_weights if block.has_mlp else 0)
+
+    layers = decoder_of(architecture).passes_by_layer()
+    flops = {name: math.fsum(map(block_flops, passes)) for name, passes in layers.items()}
+    return flops | {"head": 2 * counts.targets * hidden * (hidden + architecture.vocab_size)}
+
+
+def forward_flops(architecture: Architecture, config: Any) -> dict[str, float]:  # TEMP-SHIM
+    return flops_per_token(architecture, row_shape(config), config.data.seq_len, config.decoder.shares)

@@ -1,42 +1,21 @@
-"""The two ends of the model, which share the word embeddings."""
+"""The heads, which compute the losses: the LM head, and the sentence-pair head for NSP and SOP."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.layers import Dropout, DropoutSite, Embedding, Linear, activate, norm, pick
+from megabpdec.model.layers import Linear, activate, build_norm, pick
 from megabpdec.objectives.batch import NO_LABEL, Batch
 from megabpdec_kernels.cross_entropy import Scores, linear_cross_entropy
 
-# Over a micro-batch's targets. `loss` is the one to differentiate, with each term at its weight.
+# Named sums over a micro-batch's targets. "loss" is the weighted total, which is the one to differentiate.
 Sums = dict[str, Tensor]
 
 
-class Embeddings(nn.Module):
-    def __init__(self, architecture: Architecture, site: DropoutSite) -> None:
-        super().__init__()
-        hidden = architecture.hidden
-        self.architecture = architecture
-        self.words = Embedding(architecture.vocab_size, hidden)
-        if not architecture.is_modern:
-            self.positions = Embedding(architecture.position_offset + architecture.max_positions, hidden)
-            self.types = Embedding(architecture.token_types, hidden)
-        self.norm = norm(architecture, present=architecture.family != "megatron")
-        self.dropout = Dropout(site, hidden)
-
-    def forward(self, ids: Tensor, positions: Tensor, types: Tensor, dropout_keys: Tensor) -> Tensor:
-        parts, architecture = [self.words(ids)], self.architecture
-        if not architecture.is_modern:
-            types = types.clamp(max=architecture.token_types - 1)  # RoBERTa has one type for both parts of a pair
-            parts += [self.types(types), self.positions(positions + architecture.position_offset)]
-        return self.combine(parts, dropout_keys)
-
-    def combine(self, parts: list[Tensor], dropout_keys: Tensor) -> Tensor:
-        return self.dropout(self.norm(sum(parts[1:], parts[0])), dropout_keys)
-
-
 class OutputLayer(nn.Linear):
+    """The projection onto the vocabulary and the cross-entropy, in chunks so that the logits never exist at once."""
+
     is_fused = False
 
     def forward(self, hidden: Tensor, labels: Tensor, weights: Tensor) -> Scores:  # type: ignore[override]
@@ -44,58 +23,65 @@ class OutputLayer(nn.Linear):
 
 
 class Mix(nn.Module):
+    """BPDec's random mix (`decoder.mix`). It is a module so that sequence parallelism can replace it."""
+
     def forward(self, encoded: Tensor, decoded: Tensor, from_decoder: Tensor) -> Tensor:
         return torch.lerp(encoded, decoded, from_decoder[:, None].to(encoded.dtype))
 
 
 class LMHead(nn.Module):
-    """Predicts the targets, and only them, from the encoder's and the decoder's rows for them."""
+    """Predicts the targets, and no other tokens, from the encoder's and the decoder's outputs for them."""
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Architecture, follows_decoder: bool) -> None:
         super().__init__()
-        self.architecture = architecture
-        has_norm = architecture.norm_first and architecture.decoder_blocks > 0 and architecture.has_decoder_norm
-        self.decoder_norm = norm(architecture, present=has_norm)
+        hidden, family = architecture.hidden, architecture.family_spec
+        self.activation = architecture.activation_in_head
+        has_decoder_norm = family.pre_norm and follows_decoder and architecture.has_decoder_norm
+        self.decoder_norm = build_norm(architecture, present=has_decoder_norm)
         self.mix = Mix()
-        self.dense = Linear(architecture.hidden, architecture.hidden, bias=not architecture.is_modern)
-        self.norm = norm(architecture)
-        self.vocabulary = OutputLayer(architecture.hidden, architecture.vocab_size)
+        self.dense = Linear(hidden, hidden, family.has_head_bias)
+        self.norm = build_norm(architecture)
+        self.vocabulary = OutputLayer(hidden, architecture.vocab_size)
 
-    def transform(self, hidden: Tensor) -> Tensor:
-        return self.norm(activate(self.dense(hidden), self.architecture.activation_in_head))
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """All of them, which training never holds. For a model that isn't sharded."""
-        return F.linear(self.transform(hidden), self.vocabulary.weight, self.vocabulary.bias)
-
-    def forward(self, encoded: Tensor, decoded: Tensor, batch: Batch) -> Sums:
+    def forward(self, encoded: Tensor | None, decoded: Tensor, batch: Batch) -> Sums:
+        """`encoded` is None in an encoder-decoder, whose encoder has no output for the targets."""
         weights = batch.labels != NO_LABEL
-        if (by_term := batch.term_weights) is not None:
-            weights = weights * (by_term[0] if batch.target_terms is None else pick(by_term, batch.target_terms))
-
-        def score(hidden: Tensor) -> Scores:
-            return self.vocabulary(self.transform(hidden), batch.labels, weights)
-
+        if batch.term_weights is not None:
+            terms = batch.target_terms
+            weights = weights * (batch.term_weights[0] if terms is None else pick(batch.term_weights, terms))
         decoded = self.decoder_norm(decoded)
-        if self.training:
-            total, losses, _ = score(self.mix(encoded, decoded, batch.from_decoder))
-            return {"loss": total} | _by_objective("loss", losses, batch)
-        with torch.no_grad():
-            total, losses, hits = score(decoded)
-            assert hits is not None
-            has_own_inputs = batch.target_ids is not None  # the encoder then has no row for a target
-            of_encoder = losses * torch.nan if has_own_inputs else score(encoded).losses
+        if not self.training:
+            return self._validate(encoded, decoded, batch, weights)
+        mixed = decoded if encoded is None else self.mix(encoded, decoded, batch.from_decoder)
+        total, losses, _ = self.vocabulary(self.transform(mixed), batch.labels, weights)
+        return {"loss": total} | _sum_by_objective("loss", losses, batch)
+
+    @torch.no_grad()
+    def _validate(self, encoded: Tensor | None, decoded: Tensor, batch: Batch, weights: Tensor) -> Sums:
+        """Scores the decoder and the encoder separately, without the mix."""
+        total, losses, is_correct = self.vocabulary(self.transform(decoded), batch.labels, weights)
+        if encoded is None:
+            encoder_losses = losses * torch.nan
+        else:
+            _, encoder_losses, _ = self.vocabulary(self.transform(encoded), batch.labels, weights)
         return {
             "loss": total,
-            **_by_objective("loss", losses, batch),
-            **_by_objective("encoder_loss", of_encoder, batch),
+            **_sum_by_objective("loss", losses, batch),
+            **_sum_by_objective("encoder_loss", encoder_losses, batch),
             "mask_loss": (losses * batch.masked).sum(),
-            "mask_accuracy": (batch.masked & hits).sum(),
+            "mask_accuracy": (batch.masked & is_correct).sum(),
         }
+
+    def transform(self, hidden: Tensor) -> Tensor:
+        return self.norm(activate(self.dense(hidden), self.activation))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The full logits, for inference on a model that isn't sharded."""
+        return F.linear(self.transform(hidden), self.vocabulary.weight, self.vocabulary.bias)
 
 
 class PairHead(nn.Module):
-    """Tells from the encoder's [CLS] whether B follows A."""
+    """Predicts from the encoder's output for [CLS] whether the second segment follows the first."""
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
@@ -103,7 +89,7 @@ class PairHead(nn.Module):
         self.classifier = nn.Linear(architecture.hidden, 2)
 
     def forward(self, encoded: Tensor, batch: Batch, sums: Sums) -> Sums:
-        """Adds its own to the other head's sums."""
+        """Returns the LM head's `sums` with this head's added."""
         assert batch.pair_labels is not None
         logits = self.classifier(self.pooler(encoded).tanh())
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
@@ -115,7 +101,7 @@ class PairHead(nn.Module):
         }
 
 
-def _by_objective(name: str, losses: Tensor, batch: Batch) -> Sums:
+def _sum_by_objective(name: str, losses: Tensor, batch: Batch) -> Sums:
     terms = batch.target_terms
     return {
         f"{name}/{objective}": (losses if terms is None else losses * (terms == index)).sum()

@@ -1,4 +1,4 @@
-"""Whole tensors by name: their shapes, and their values before training."""
+"""Weight initialisation, and the weights' names and shapes. A weight's initial value depends only on seed and name."""
 
 from collections.abc import Callable
 from functools import cache
@@ -7,74 +7,78 @@ import torch
 from torch import Tensor
 
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.decoders import build_own
+from megabpdec.model.decoders import build_custom_module, decoder_of
 from megabpdec.model.layers import name_hash
 from megabpdec.model.model import Model
 from megabpdec_kernels.attention.torch_attention import torch_attention
 
-Weights = Callable[[str], Tensor]  # reads one whole tensor, so that nobody has to hold them all
+Weights = Callable[[str], Tensor]  # reads one unsharded weight by name, so that no rank has to hold them all
 
-STD = 0.02
-LEAST_GAIN = 1e-3  # a feature with less carries nothing worth recovering
+INIT_STD = 0.02
+MIN_GAIN = 1e-3  # a norm's gain below this is not inverted: its feature carries nothing worth recovering
 
 
 @cache
 def shapes(architecture: Architecture) -> dict[str, torch.Size]:
-    return {name: parameter.shape for name, parameter in Model(architecture, torch_attention).named_weights()}
+    """The unsharded shape of every weight."""
+    return Model(architecture, torch_attention).whole_shapes
 
 
 def pair_shapes(architecture: Architecture) -> dict[str, torch.Size]:
-    """The pooler of `[CLS]`, and the two-way classifier on it that NSP and SOP use."""
+    """The shapes of the pair head's weights, whether or not this model has one."""
     rows = {"pair.pooler": architecture.hidden, "pair.classifier": 2}
     weights = {f"{module}.weight": torch.Size([count, architecture.hidden]) for module, count in rows.items()}
     return weights | {f"{module}.bias": torch.Size([count]) for module, count in rows.items()}
 
 
+def parameter_count(architecture: Architecture) -> int:
+    return sum(shape.numel() for shape in shapes(architecture).values())
+
+
 def in_decoder(name: str) -> bool:
-    return name.startswith(("decoder.", "head.decoder_norm.")) or ".decoder_positions." in name
+    """Whether this weight is the decoder's. Those that it keeps in the encoder or the head are named `decoder_...`."""
+    return name.startswith("decoder.") or ".decoder_" in name
 
 
 def random_weights(architecture: Architecture, seed: int) -> Weights:
     def read(name: str) -> Tensor:
-        layer, is_own, part = name.partition(".own.")
-        if is_own:
-            return build_own(architecture, layer, seed).get_parameter(part).detach()
+        layer, is_custom, custom_name = name.partition(".own.")
+        if is_custom:
+            return build_custom_module(architecture, layer, seed).get_parameter(custom_name).detach()
         shape = (shapes(architecture) | pair_shapes(architecture))[name]
         if len(shape) == 1:
             return torch.ones(shape) if name.endswith("norm.weight") else torch.zeros(shape)
         # In a pre-LN stack the residual stream grows with depth unless its inputs are scaled down.
-        feeds_residual = architecture.norm_first and name.endswith(".output.weight")
-        std = STD / (2 * architecture.layers) ** 0.5 if feeds_residual else STD
+        is_scaled = architecture.family_spec.pre_norm and name.endswith(".output.weight")
+        std = INIT_STD / (2 * architecture.layers) ** 0.5 if is_scaled else INIT_STD
         return torch.normal(0, std, shape, generator=torch.Generator().manual_seed(name_hash(f"{seed}/{name}")))
 
     return read
 
 
 def with_fresh_decoder(encoder: Weights, architecture: Architecture, seed: int) -> Weights:
-    """A trained encoder under a new decoder. BPDec's starts near the identity, so that the head still fits."""
+    """A trained encoder with a new decoder. BPDec's starts near the identity, so that the trained head still fits."""
     fresh = random_weights(architecture, seed)
-    if architecture.decoder_kind != "bpdec":
-        return lambda name: fresh(name) if in_decoder(name) else encoder(name)
+    starts_as_identity = decoder_of(architecture).starts_as_identity
     encoder_norm = f"encoder.{architecture.layers - 1}.mlp_norm"
     decoder_norm = f"decoder.{architecture.decoder_layers - 1}.mlp_norm"
 
     def read(name: str) -> Tensor:
-        module, _, kind = name.rpartition(".")
         if not in_decoder(name):
             return encoder(name)
-        # Post-LN blocks normalise whatever passes, which only leaves alone what has no gain or bias.
-        # So the first sublayer takes the encoder's off, and the decoder's last norm puts them back.
-        if module == decoder_norm and not architecture.norm_first:
-            return encoder(f"{encoder_norm}.{kind}")
-        if name == "decoder.0.attention.output.bias" and not architecture.norm_first:
-            return -encoder(f"{encoder_norm}.bias")
-        if name == "decoder.0.attention_norm.weight" and not architecture.norm_first:
-            gain = encoder(f"{encoder_norm}.weight")
-            return torch.where(gain.abs() > LEAST_GAIN, 1 / gain, 0)
+        if not starts_as_identity:
+            return fresh(name)
+        module, _, parameter = name.rpartition(".")
+        if not architecture.family_spec.pre_norm:
+            # A post-LN block normalises its input, which would undo the gain and bias of the encoder's last norm.
+            # So the first sublayer removes them, and the decoder's last norm puts them back.
+            if name == "decoder.0.attention.output.bias":
+                return -encoder(f"{encoder_norm}.bias")
+            if name == "decoder.0.attention_norm.weight":
+                gain = encoder(f"{encoder_norm}.weight")
+                return torch.where(gain.abs() > MIN_GAIN, 1 / gain, 0)
+            if module == decoder_norm:
+                return encoder(f"{encoder_norm}.{parameter}")
         return torch.zeros(shapes(architecture)[name]) if module.endswith(".output") else fresh(name)
 
     return read
-
-
-def parameter_count(architecture: Architecture) -> int:
-    return sum(shape.numel() for shape in shapes(architecture).values())

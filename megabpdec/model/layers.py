@@ -1,9 +1,4 @@
-"""The floating-point types, by the names that settings give them.
-
-Seeds that depend on a name, and not on the order in which things are built.
-
-The small modules that blocks and heads are made of.
-"""
+"""The small modules that the model is made of: linear layers, norms, embedding tables, RoPE and seeded dropout."""
 
 import hashlib
 from typing import NamedTuple, Self
@@ -20,15 +15,95 @@ from megabpdec_kernels.embedding import deterministic_embedding
 from megabpdec_kernels.layer_norm import layer_norm, widened_on_cpu
 from megabpdec_kernels.linear import linear
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}  # by `train.precision`
+
+
+class Linear(nn.Linear):
+    parts = 1  # how many matrices are stacked in the weight. Tensor parallelism shards each separately
+
+    def forward(self, values: Tensor) -> Tensor:
+        return linear(values, self.weight, self.bias)
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, values: Tensor) -> Tensor:
+        return layer_norm(values, self.weight, self.bias, self.eps)
+
+
+NORMS = {"layer_norm": LayerNorm}  # by `FamilySpec.norm`
+
+
+def build_norm(architecture: Architecture, present: bool = True) -> nn.Module:
+    if not present:
+        return nn.Identity()
+    family = architecture.family_spec
+    return NORMS[family.norm](architecture.hidden, architecture.norm_eps, bias=family.has_biases)
+
+
+def activate(values: Tensor, activation: Activation) -> Tensor:
+    return F.gelu(values, approximate="none" if activation == "gelu" else "tanh")
+
+
+def look_up(table: Tensor, ids: Tensor) -> Tensor:
+    """`F.embedding`, with a gradient that is deterministic and is summed in fp32."""
+    if torch.compiler.is_compiling():  # compiled blocks look up only distinct rows, so no gradients collide
+        return F.embedding(ids, widened_on_cpu(table)).to(table.dtype)
+    if table.is_cuda:
+        return deterministic_embedding(table, ids)
+    if table.is_cpu and table.element_size() == 2:  # convert only the rows in use to fp32
+        rows, ids = ids.unique(return_inverse=True)
+        table = F.embedding(rows, table)
+    return F.embedding(ids, widened_on_cpu(table)).to(table.dtype)
+
+
+class Embedding(nn.Embedding):
+    def forward(self, ids: Tensor) -> Tensor:
+        return look_up(self.weight, ids)
+
+
+def pick(values: Tensor, indices: Tensor | None) -> Tensor:
+    """`values[indices]`, with a deterministic backward pass. None picks all."""
+    return values if indices is None else values.index_select(0, indices)
+
+
+class Select(nn.Module):
+    """Picks tokens by index. It is a module so that sequence parallelism can replace it."""
+
+    def forward(self, values: Tensor, indices: Tensor) -> Tensor:
+        return pick(values, indices)
+
+
+class RotaryEmbedding(NamedTuple):
+    """RoPE's tables for some tokens, each of shape [tokens, 1, head size]."""
+
+    cos: Tensor
+    signed_sin: Tensor
+
+    @classmethod
+    def build(cls, positions: Tensor, head_size: int, base: float, dtype: torch.dtype) -> Self:
+        exponents = torch.arange(0, head_size, 2, dtype=torch.float32, device=positions.device) / head_size
+        angles = positions[:, None, None].float() * (1 / base**exponents)
+        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+        return cls(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
+
+    @classmethod
+    def at(cls, positions: Tensor, architecture: Architecture, dtype: torch.dtype) -> Self:  # TEMP-SHIM
+        return cls.build(positions, architecture.head_size, architecture.rotary_base, dtype)
+
+    def select(self, indices: Tensor) -> "RotaryEmbedding":
+        return RotaryEmbedding(pick(self.cos, indices), pick(self.signed_sin, indices))
+
+    def apply(self, values: Tensor) -> Tensor:
+        return torch.addcmul(values * self.cos, values.roll(values.shape[-1] // 2, -1), self.signed_sin)
 
 
 def name_hash(name: str) -> int:
+    """A seed that depends only on a name, and so not on the order in which modules are built."""
     return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), "little") >> 1
 
 
 class DropoutSite(NamedTuple):
-    """A named place in the model. Dropout there depends on the name, and never on the layout."""
+    """A named place in the model. Its name seeds the dropout there, so renaming a site changes every run."""
 
     name: str
     rate: float
@@ -39,83 +114,28 @@ class DropoutSite(NamedTuple):
 
 
 class Dropout(nn.Module):
-    site_keys: Tensor
+    """Dropout without RNG state: the mask is a hash of a seed for each token and a seed for each feature.
 
-    def __init__(self, site: DropoutSite, places: int, heads: int | None = None) -> None:
+    The mask is therefore the same on every parallel layout, after a resume, and under activation checkpointing.
+    """
+
+    site_keys: Tensor  # the seeds: [features], or [heads, positions] for attention weights
+
+    def __init__(self, site: DropoutSite, features: int, heads: int | None = None) -> None:
         super().__init__()
         self.rate = site.rate
-        keys = torch.from_numpy(_native.site_keys(site.seed, name_hash(site.name), heads or 1, places))
-        self.register_buffer("site_keys", keys.view(heads, places) if heads else keys, persistent=False)
+        seeds = torch.from_numpy(_native.site_keys(site.seed, name_hash(site.name), heads or 1, features))
+        self.register_buffer("site_keys", seeds.view(heads, features) if heads else seeds, persistent=False)
 
-    def noise(self, token_keys: Tensor) -> Noise | None:
-        return Noise(self.rate, token_keys, self.site_keys) if self.training and self.rate else None
+    def noise(self, token_seeds: Tensor) -> Noise | None:
+        """What a kernel needs to compute the mask, or None if nothing is dropped."""
+        return Noise(self.rate, token_seeds, self.site_keys) if self.training and self.rate else None
 
-    def forward(self, values: Tensor, token_keys: Tensor) -> Tensor:
-        noise = self.noise(token_keys)
+    def forward(self, values: Tensor, token_seeds: Tensor) -> Tensor:
+        noise = self.noise(token_seeds)
         return dropout(values, noise) if noise else values
 
 
-def look_up(table: Tensor, ids: Tensor) -> Tensor:
-    if table.is_cuda and not torch.compiler.is_compiling():  # compiled blocks look up only rows that are distinct
-        return deterministic_embedding(table, ids)
-    if table.is_cpu and table.element_size() == 2 and not torch.compiler.is_compiling():
-        rows, ids = ids.unique(return_inverse=True)  # only those are widened, and each gets one gradient
-        table = F.embedding(rows, table)
-    return F.embedding(ids, widened_on_cpu(table)).to(table.dtype)
-
-
-class Linear(nn.Linear):
-    def forward(self, values: Tensor) -> Tensor:
-        return linear(values, self.weight, self.bias)
-
-
-class LayerNorm(nn.LayerNorm):
-    def forward(self, values: Tensor) -> Tensor:
-        return layer_norm(values, self.weight, self.bias, self.eps)
-
-
-class Embedding(nn.Embedding):
-    def forward(self, ids: Tensor) -> Tensor:
-        return look_up(self.weight, ids)
-
-
-def pick(values: Tensor, rows: Tensor | None) -> Tensor:
-    return values if rows is None else values.index_select(0, rows)  # values[rows] has no repeatable backward pass
-
-
-class Select(nn.Module):
-    """Picks rows. A module, so that sequence parallelism can replace it."""
-
-    def forward(self, values: Tensor, rows: Tensor) -> Tensor:
-        return pick(values, rows)
-
-
-class RotaryEmbedding(NamedTuple):
-    """Rotary positions, as [tokens, 1, head size] tables."""
-
-    cos: Tensor
-    signed_sin: Tensor
-
-    @classmethod
-    def at(cls, positions: Tensor, architecture: Architecture, dtype: torch.dtype) -> Self:
-        size = architecture.head_size
-        exponents = torch.arange(0, size, 2, dtype=torch.float32, device=positions.device) / size
-        angles = positions[:, None, None].float() * (1 / architecture.rotary_base**exponents)
-        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-        return cls(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
-
-    def of_rows(self, rows: Tensor | None) -> "RotaryEmbedding":
-        return RotaryEmbedding(pick(self.cos, rows), pick(self.signed_sin, rows))
-
-    def apply(self, values: Tensor) -> Tensor:
-        return torch.addcmul(values * self.cos, values.roll(values.shape[-1] // 2, -1), self.signed_sin)
-
-
-def norm(architecture: Architecture, present: bool = True) -> nn.Module:
-    if not present:
-        return nn.Identity()
-    return LayerNorm(architecture.hidden, architecture.norm_eps, bias=not architecture.is_modern)
-
-
-def activate(values: Tensor, activation: Activation) -> Tensor:
-    return F.gelu(values, approximate="none" if activation == "gelu" else "tanh")
+def next_seeds(token_seeds: Tensor) -> Tensor:
+    """New dropout seeds, for a site that runs more than once. Seeds must be odd, so the multiplier is."""
+    return torch.mul(token_seeds, 0x2545F491)

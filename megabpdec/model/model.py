@@ -1,140 +1,179 @@
-"""The whole model: embeddings, encoder, decoder and heads."""
+"""The whole model (embeddings, encoder, decoder, heads), and `Task`, the interface through which it is trained."""
 
-from collections.abc import Collection, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.attention import AttentionContexts, Block
-from megabpdec.model.decoders import CrossAttentionLayer, EMDLayer, Layer, OwnLayer, State, TransformerLayer
-from megabpdec.model.heads import Embeddings, LMHead, PairHead, Sums
-from megabpdec.model.layers import DropoutSite, Select, norm
+from megabpdec.model.attention import AttentionContexts, TransformerBlock
+from megabpdec.model.decoders import Activations, EncoderEnd, Extent, Layer, State, decoder_of
+from megabpdec.model.heads import LMHead, PairHead, Sums
+from megabpdec.model.layers import Dropout, DropoutSite, Embedding, build_norm
 from megabpdec.objectives.batch import Batch
 from megabpdec_kernels.attention import Attend
 from megabpdec_kernels.fusion import compile_settings, fuse
 
 WORDS = "embeddings.words.weight"
-TIED = {"head.vocabulary.weight": WORDS}
+TIED = {"head.vocabulary.weight": WORDS}  # checkpoints hold the tied weight once, under the second name
 
 
-class EncoderEnd(Layer):
-    def __init__(self, architecture: Architecture) -> None:
+class Task(nn.Module, ABC):
+    """What the engine trains: a module that owns its networks and returns named loss sums.
+
+    A task is built whole on the meta device. The engine then cuts it to one pipeline stage, shards it, and loads it.
+    """
+
+    architecture: Architecture
+    whole_shapes: dict[str, torch.Size]  # of every stage's weights, before sharding
+    tied_weights: list[str]  # those that both the first and the last pipeline stage hold
+
+    @abstractmethod
+    def keep_layers(self, names: Collection[str]) -> None:
+        """Drops all but these consecutive layers, which are named like `embeddings`, `encoder.3` or `head`."""
+
+    @abstractmethod
+    def named_weights(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """This stage's parameters, under the names that checkpoints use."""
+
+    @abstractmethod
+    def input_shapes(self, batch: Batch) -> list[tuple[int, int]]:
+        """The shapes of what this stage receives from the previous one, before sequence parallelism splits them."""
+
+    @abstractmethod
+    def forward(self, batch: Batch, received: Sequence[Tensor] = ()) -> Sums | tuple[Tensor, ...]:
+        """Returns the next stage's inputs or, on the last stage, the sums. `batch.counts` has their denominators."""
+
+
+class Embeddings(nn.Module):
+    def __init__(self, architecture: Architecture, site: DropoutSite) -> None:
         super().__init__()
-        self.architecture = architecture
-        self.norm = norm(architecture, present=architecture.norm_first)
-        self.select = Select()
+        hidden, family = architecture.hidden, architecture.family_spec
+        self.position_offset, self.last_type = architecture.position_offset, architecture.token_types - 1
+        self.words = Embedding(architecture.vocab_size, hidden)
+        num_positions = architecture.position_offset + architecture.max_positions
+        self.positions = None if family.has_rope else Embedding(num_positions, hidden)
+        self.types = Embedding(architecture.token_types, hidden) if family.has_token_types else None
+        self.norm = build_norm(architecture, present=family.has_embedding_norm)
+        self.dropout = Dropout(site, hidden)
 
-    def advance(self, state: State, views: AttentionContexts) -> State:
-        hidden, kind = self.norm(state.hidden), self.architecture.decoder_kind
-        if kind == "cross":
-            return State(hidden, state.targets)
-        if kind == "emd":  # the last layer has decoded already
-            return State(hidden, self.norm(state.targets))
-        encoded = self.select(hidden, views.batch.target_rows)
-        return State(hidden if self.architecture.decoder_layers else encoded, encoded)
+    def forward(self, ids: Tensor, positions: Tensor, token_types: Tensor, dropout_seeds: Tensor) -> Tensor:
+        parts = [self.words(ids)]
+        if self.types is not None:  # RoBERTa has one type for both segments of a pair
+            parts.append(self.types(token_types.clamp(max=self.last_type)))
+        if self.positions is not None:
+            parts.append(self.positions(positions + self.position_offset))
+        return self.combine(parts, dropout_seeds)
+
+    def combine(self, parts: list[Tensor], dropout_seeds: Tensor) -> Tensor:
+        return self.dropout(self.norm(sum(parts[1:], parts[0])), dropout_seeds)
 
 
-class Model(nn.Module):
-    """Built without memory or values: whoever shards it gives it both."""
+class Model(Task):
+    """The pretraining task. `attend` is the attention kernel, and `recompute` turns on activation checkpointing."""
 
     def __init__(
         self, architecture: Architecture, attend: Attend, dropout: float = 0, seed: int = 0, recompute: bool = False
     ) -> None:
         super().__init__()
-        self.architecture, self.is_fused = architecture, False
+        self.architecture, self.decoder_kind = architecture, decoder_of(architecture)
+        self.is_compiled = False
+        self._receives: dict[str, Extent] = {}
+        self._sends: dict[str, Extent] = {}
 
-        def stack(name: str, count: int) -> nn.ModuleDict:
-            sites = [DropoutSite(f"{name}.{index}", dropout, seed) for index in range(count)]
-            layers = [_layer(architecture, site, attend, index, count) for index, site in enumerate(sites)]
+        def build_stack(name: str, count: int, build: Any) -> nn.ModuleDict:
+            layers = [build(index, DropoutSite(f"{name}.{index}", dropout, seed), attend) for index in range(count)]
             for layer in layers:
                 layer.recomputes = recompute
             return nn.ModuleDict({str(index): layer for index, layer in enumerate(layers)})
 
+        kind = self.decoder_kind
         with torch.device("meta"):
             self.embeddings: Embeddings | None = Embeddings(architecture, DropoutSite("embeddings", dropout, seed))
-            self.encoder = stack("encoder", architecture.layers)
+            self.encoder = build_stack("encoder", architecture.layers, kind.build_encoder_layer)
             self.encoder_end: EncoderEnd | None = EncoderEnd(architecture)
-            self.decoder = stack("decoder", architecture.decoder_blocks)
-            self.head: LMHead | None = LMHead(architecture)
+            self.decoder = build_stack("decoder", kind.num_blocks, kind.build_layer)
+            self.head: LMHead | None = LMHead(architecture, follows_decoder=kind.num_blocks > 0)
             self.pair = PairHead(architecture) if architecture.has_pair_head else None
         self.head.vocabulary.weight = self.embeddings.words.weight
+        self.tied_weights = [WORDS]
+        self.whole_shapes = {name: parameter.shape for name, parameter in self.named_weights()}
 
-    def forward(self, batch: Batch, state: State | None = None) -> State | Sums:
-        """Run the layers that this model holds: a pipeline stage starts from a state, or ends in one."""
-        decoded, encoded = state = self.advance(batch, state)
+    def forward(self, batch: Batch, received: Sequence[Tensor] = ()) -> Sums | tuple[Tensor, ...]:
+        activations = self.run_layers(batch, received)
         if not self.head:
-            return state
-        sums = self.head(encoded, decoded, batch)
-        return self.pair(encoded, batch, sums) if self.pair else sums
+            return State(*(activations[name] for name in self._sends))  # type: ignore  # TEMP-SHIM: a tuple
+        sums = self.head(activations.get("encoded"), activations["decoded"], batch)
+        return self.pair(activations["encoded"], batch, sums) if self.pair else sums
 
-    def advance(self, batch: Batch, state: State | None = None) -> State:
-        """Through all but the heads."""
-        if self.is_fused:  # the number of sequences is the one size that varies
-            for offsets in filter(torch.is_tensor, (batch.offsets, batch.key_offsets, batch.target_offsets)):
-                torch._dynamo.mark_dynamic(offsets, 0)
-        state = state or self._embedded(batch)
-        views = AttentionContexts(batch, self.architecture, state.hidden.dtype)
-        for layer in (*self.encoder.values(), self.encoder_end, *self.decoder.values()):
-            if isinstance(layer, Layer):
-                state = layer.advance(state, views)
-        return state
-
-    def _embedded(self, batch: Batch) -> State:
-        assert self.embeddings
-        hidden = self.embeddings(batch.input_ids, batch.positions, batch.token_types, batch.dropout_keys)
-        if (ids := batch.target_ids) is None:
-            return State(hidden)
-        return State(hidden, self.embeddings(ids, batch.target_positions, 0 * ids, batch.target_dropout_keys))
-
-    def state_rows(self, batch: Batch) -> list[int]:
-        """The rows in each part of the state that this pipeline stage starts from."""
-        tokens, targets = len(batch.input_ids), len(batch.labels)
-        if self.encoder and self.architecture.decoder_kind != "cross":
-            return [tokens]
-        return [tokens if self.encoder or self.decoder else targets, targets]
-
-    def apply_compile(self) -> None:
-        """Compile the embeddings' norm, the passes over the logits, and each block. Blocks of a kind share code."""
-        self.is_fused = True
-        # A block has up to four variants, in training and in validation. Past this limit, one more is an error.
-        torch._dynamo.config.recompile_limit = max(16, torch._dynamo.config.recompile_limit)
-        for block in (*self.encoder.values(), *self.decoder.values()):
-            if isinstance(block, Block):
-                block.compile(**compile_settings())
-        if self.embeddings:  # not the look-ups, whose compiled gradients would be added with atomics
-            vars(self.embeddings)["combine"] = fuse(self.embeddings.combine)
-        if self.head:
-            self.head.vocabulary.is_fused = True
+    def run_layers(self, batch: Batch, received: Sequence[Tensor] = ()) -> Activations:
+        """Runs all of this stage's layers but the heads."""
+        if self.is_compiled:  # the number of sequences is the only size that varies between micro-batches
+            for cu_seqlens in (batch.offsets, batch.key_offsets, batch.target_offsets):
+                if cu_seqlens is not None:
+                    torch._dynamo.mark_dynamic(cu_seqlens, 0)
+        if self.embeddings:
+            activations = self.decoder_kind.embed(self.embeddings, batch)
+        else:
+            received = [each for each in received if each is not None]  # TEMP-SHIM
+            activations = dict(zip(self._receives, received, strict=True))
+        contexts = AttentionContexts(batch, self.architecture.head_size, next(iter(activations.values())).dtype)
+        for layer in _layers(self.encoder):
+            activations = layer.advance(activations, contexts)
+        if self.encoder_end:
+            activations = self.decoder_kind.end_encoder(self.encoder_end, activations, batch)
+        for layer in _layers(self.decoder):
+            activations = layer.advance(activations, contexts)
+        return activations
 
     def keep_layers(self, names: Collection[str]) -> None:
-        """Drop every layer but these, named as `embeddings`, `encoder.3`, `decoder.0` or `head`."""
+        order = [*self.decoder_kind.passes_by_layer(), "head"]
+        kept = [index for index, name in enumerate(order) if name in names]
         for stack_name, stack in (("encoder", self.encoder), ("decoder", self.decoder)):
-            for index in [index for index in stack if f"{stack_name}.{index}" not in names]:
-                del stack[index]
+            for index in list(stack):
+                if f"{stack_name}.{index}" not in names:
+                    del stack[index]
         if "embeddings" not in names:
             self.embeddings = None
+            self._receives = self.decoder_kind.stage_inputs(order[kept[0]].partition(".")[0])
         if f"encoder.{self.architecture.layers - 1}" not in names:
             self.encoder_end = None
         if "head" not in names:
             self.head = self.pair = None
+            self._sends = self.decoder_kind.stage_inputs(order[kept[-1] + 1].partition(".")[0])
 
     def named_weights(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """The parameters under the names that checkpoints use."""
         return ((TIED.get(name, name), parameter) for name, parameter in self.named_parameters())
 
+    def input_shapes(self, batch: Batch) -> list[tuple[int, int]]:
+        lengths = {"tokens": len(batch.input_ids), "targets": len(batch.labels)}
+        return [(lengths[extent], self.architecture.hidden) for extent in self._receives.values()]
+
+    def apply_compile(self) -> None:
+        """Applies torch.compile to each block, the embeddings' norm and the loss. Blocks of one class share code."""
+        self.is_compiled = True
+        # A block has up to four variants, each in training and in validation. Exceeding this limit is an error.
+        torch._dynamo.config.recompile_limit = max(16, torch._dynamo.config.recompile_limit)
+        for layer in (*self.encoder.values(), *self.decoder.values()):
+            if isinstance(layer, TransformerBlock):
+                layer.compile(**compile_settings())
+        if self.embeddings:  # not the look-ups: compiled, their gradients would be added with atomics
+            vars(self.embeddings)["combine"] = fuse(self.embeddings.combine)
+        if self.head:
+            self.head.vocabulary.is_fused = True
+
     def assign(self, weights: dict[str, nn.Parameter]) -> None:
-        """For a model that isn't sharded. It takes those that it needs, without copying them."""
+        """Gives a model that isn't sharded the weights that it needs from `weights`, without copying them."""
         self.load_state_dict({name: weights[TIED.get(name, name)] for name in self.state_dict()}, assign=True)
 
+    def advance(self, batch: Batch) -> State:  # TEMP-SHIM
+        return State(self.run_layers(batch)["decoded"])
 
-def _layer(architecture: Architecture, site: DropoutSite, attend: Attend, index: int, count: int) -> Layer:
-    kind, is_last = architecture.decoder_kind, index == count - 1
-    if site.name.startswith("encoder"):
-        is_decoder = is_last and kind == "emd"
-        return EMDLayer(architecture, site, attend) if is_decoder else TransformerLayer(architecture, site, attend, 0)
-    if kind == "cross":
-        return CrossAttentionLayer(architecture, site, attend, is_last)
-    if kind == "own":
-        return OwnLayer(architecture, site, attend, 1 + index)
-    return TransformerLayer(architecture, site, attend, None if is_last else 1 + index)  # no loss needs its other rows
+    def state_rows(self, batch: Batch) -> list[int]:  # TEMP-SHIM
+        return [rows for rows, _ in self.input_shapes(batch)]
+
+
+def _layers(stack: nn.ModuleDict) -> list[Layer]:
+    return list(stack.values())  # type: ignore[arg-type]
