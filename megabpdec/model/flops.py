@@ -4,13 +4,12 @@ Only the matmuls that a layer really does are counted: no hidden keys, no paddin
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.decoders import BlockPass, decoder_of
 from megabpdec.objectives.batch import Batch
-from megabpdec.objectives.registry import Shape, row_shape
+from megabpdec.objectives.registry import ObjectiveSpec
 
 PASSES = 3  # training FLOPs over forward FLOPs: the backward pass costs two forward passes
 
@@ -25,12 +24,11 @@ class _Counts(NamedTuple):
     causal_pairs: float  # in an encoder-decoder's causal self-attention
 
 
-def flops_per_token(
-    architecture: Architecture, shape: Shape, seq_len: int, unmask: Sequence[float]
-) -> dict[str, float]:
+def flops_per_token(architecture: Architecture, spec: ObjectiveSpec) -> dict[str, float]:
     """Each layer's expected forward FLOPs for a token of a full sample, in the layers' order."""
-    inputs, targets, visible, hidden = shape
-    keys = [seq_len * (visible + hidden * share) for share in (0, *unmask)]
+    inputs, targets, visible, hidden = spec.mean_sizes
+    seq_len = spec.data.seq_len
+    keys = [seq_len * (visible + hidden * share) for share in (0, *spec.decoder.shares)]
     token_pairs = [inputs * count for count in keys]
     counts = _Counts(inputs, targets, token_pairs, targets * keys[-1], targets**2 * seq_len / 2)
     return _forward_flops(architecture, counts)
@@ -69,4 +67,4 @@ def _forward_flops(architecture: Architecture, counts: _Counts) -> dict[str, flo
 
 
 def forward_flops(architecture: Architecture, config: Any) -> dict[str, float]:  # TEMP-SHIM
-    return flops_per_token(architecture, row_shape(config), config.data.seq_len, config.decoder.shares)
+    return flops_per_token(architecture, ObjectiveSpec(config.objective, config.data, config.decoder))
