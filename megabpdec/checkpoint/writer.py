@@ -1,4 +1,4 @@
-"""Writing a checkpoint: every rank writes its share, and one rename makes it visible."""
+"""Writing a checkpoint: every rank writes its share into a temporary folder, and one rename makes that visible."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -21,42 +21,46 @@ from megabpdec.utils.files import checksum, publish, sync, write_json
 
 
 class Receipt(NamedTuple):
-    writers: dict[str, int]  # by tensor
-    checksums: dict[str, str]  # by file
+    """What one call of `CheckpointWriter.write` has put on the disk."""
+
+    writers: dict[str, int]  # the rank, by tensor name
+    checksums: dict[str, str]  # by file name
 
 
 class CheckpointWriter:
-    """A checkpoint on its way to the disk. Nothing here talks to other ranks, so any thread may do it."""
+    """Writes one checkpoint. It uses no collectives, so a background thread may call it."""
 
-    def __init__(self, history: CheckpointManager, record: CheckpointMetadata, job: str) -> None:
-        self._history, self._record = history, record
-        self.step = record.progress.step
-        # Named for the job, so that a dead job's last rank can't write into its successor's draft.
-        self._folder = history.folder / f".step-{self.step}.{job}.partial"
+    def __init__(self, manager: CheckpointManager, metadata: CheckpointMetadata, job_id: str) -> None:
+        self._manager, self._metadata = manager, metadata
+        self.step = metadata.progress.step
+        # Named for the job, so that a rank that outlives a dead job can't write into the next job's folder.
+        self._folder = manager.folder / f".step-{self.step}.{job_id}.partial"
 
     def write(self, kind: str, rank: int, tensors: dict[str, Tensor]) -> Receipt:
-        return Receipt(dict.fromkeys(tensors, rank), self._write(tensor_file(kind, rank), tensors))
+        """Write this rank's share of the weights, or of the optimizer state that `kind` names."""
+        return Receipt(dict.fromkeys(tensors, rank), self._write_file(tensor_file(kind, rank), tensors))
 
-    def publish(self, receipts: list[Receipt], tokenizer: Tokenizer, carried: dict[str, Tensor]) -> Path:
-        """On one rank, once all have written."""
-        folder, final = self._folder, self._history.path(self.step)
+    def publish(self, receipts: list[Receipt], tokenizer: Tokenizer, passthrough: dict[str, Tensor]) -> Path:
+        """Add the remaining files, and give the folder its final name. One rank calls this, once all have written."""
+        folder, final = self._folder, self._manager.path(self.step)
         writers: dict[str, int] = {}
-        checksums = self._write(CARRIED, carried)
+        checksums = self._write_file(CARRIED, passthrough)
         for receipt in receipts:
             writers |= receipt.writers
             checksums |= receipt.checksums
-        record = self._record.model_copy(update={"writers": writers})
-        tokenizer.save(folder / TOKENIZER, model_max_length=record.source.length_after(record.config.data.seq_len))
-        write_json(folder / RECORD, FORMAT.stamp(record.model_dump(mode="json")))
+        metadata = self._metadata.model_copy(update={"writers": writers})
+        tokenizer.save(folder / TOKENIZER, model_max_length=metadata.source.length_after(metadata.config.data.seq_len))
+        write_json(folder / RECORD, FORMAT.stamp(metadata.model_dump(mode="json")))
         for path in [folder / RECORD, *(folder / TOKENIZER).iterdir()]:
             checksums[str(path.relative_to(folder))] = checksum(path)
         (folder / CHECKSUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in checksums.items()))
         if final.exists():
-            self._history.set_aside(self.step, "damaged")
+            self._manager.set_aside(self.step, "damaged")
         publish(folder, final)
         return final
 
-    def _write(self, name: str, tensors: dict[str, Tensor]) -> dict[str, str]:
+    def _write_file(self, name: str, tensors: dict[str, Tensor]) -> dict[str, str]:
+        """Returns the file's checksum under its name. Without tensors there is no file."""
         if not tensors:
             return {}
         self._folder.mkdir(parents=True, exist_ok=True)

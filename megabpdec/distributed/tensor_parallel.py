@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megabpdec.distributed import collectives
-from megabpdec.distributed.collectives import paired
+from megabpdec.distributed.collectives import differentiable
 from megabpdec.distributed.parallel_dims import ParallelGroup
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.layers import look_up
@@ -55,7 +55,7 @@ def take_shard(whole: Tensor, split: Split | None, axis: ParallelGroup) -> Tenso
     return whole.index_select(split.dimension, split.indices(whole.shape[split.dimension], axis).to(whole.device))
 
 
-def join_shards(shard: Tensor, shape: torch.Size, split: Split | None, axis: ParallelGroup) -> Tensor:
+def gather_shards(shard: Tensor, shape: torch.Size, split: Split | None, axis: ParallelGroup) -> Tensor:
     """The whole tensor, on every rank of the axis."""
     if split is None or axis.size == 1:
         return shard
@@ -72,16 +72,16 @@ class Region(NamedTuple):
 
     def enter(self, values: Tensor) -> Tensor:
         if self.sequence:
-            return paired(values, self.axis, collectives.all_gather, collectives.reduce_scatter)
-        return paired(values, self.axis, collectives.identity, collectives.all_reduce)
+            return differentiable(values, self.axis, collectives.all_gather, collectives.reduce_scatter)
+        return differentiable(values, self.axis, collectives.identity, collectives.all_reduce)
 
     def leave(self, values: Tensor) -> Tensor:
         if self.sequence:
-            return paired(values, self.axis, collectives.reduce_scatter, collectives.all_gather)
-        return paired(values, self.axis, collectives.all_reduce, collectives.identity)
+            return differentiable(values, self.axis, collectives.reduce_scatter, collectives.all_gather)
+        return differentiable(values, self.axis, collectives.all_reduce, collectives.identity)
 
 
-def split_model(model: Model, axis: ParallelGroup, sequence: bool) -> None:
+def apply_tensor_parallel(model: Model, axis: ParallelGroup, sequence: bool) -> None:
     """Give each tensor this rank's shape, and each module at a region's edge its communication."""
     if axis.size == 1:
         return
@@ -112,7 +112,7 @@ def _on_all_tokens(module: Any, hidden: Tensor, *rest: Any) -> Tensor:
 
 
 def _gathering(module: Any, hidden: Tensor) -> Tensor:
-    return paired(module.unsplit(hidden), module.region.axis, collectives.all_gather, collectives.split)
+    return differentiable(module.unsplit(hidden), module.region.axis, collectives.all_gather, collectives.split)
 
 
 def _leaving(output: Any, hidden: Tensor) -> Tensor:
@@ -170,3 +170,7 @@ SEQUENCE_PLAN: dict[str, Any] = {
     "head.mix": _on_own_tokens,
     "pair.classifier": _gathering,
 }
+
+
+def tensor_shardings(model: Model) -> dict[str, Split]:
+    return {name: split for name, _ in model.named_weights() if (split := split_of(name, model.architecture))}

@@ -274,9 +274,9 @@ class Watchdog:
         self._outlast_pytorch()
         self._thread.start()
 
-    def follow(self, before_each_micro_batch: Callable[[Callable[[], None]], None]) -> None:
+    def watch_micro_batches(self, register_hook: Callable[[Callable[[], None]], None]) -> None:
         """Count each micro-batch as progress, since a step of many can take any time."""
-        before_each_micro_batch(self._note_progress)
+        register_hook(self._note_progress)
         self._outlast_pytorch()
 
     def step_taken(self) -> None:
@@ -285,13 +285,15 @@ class Watchdog:
         self._is_starting = False
 
     @contextmanager
-    def patiently(self) -> Iterator[None]:
+    def long_operation(self) -> Iterator[None]:
         self._is_patient = True
         try:
             yield
         finally:
             self._note_progress()
             self._is_patient = False
+
+    follow, patiently = watch_micro_batches, long_operation  # TEMP-SHIM
 
     def fail(self, error: Exception) -> NoReturn:
         """Stay alive until rank 0 has spoken. Otherwise the other ranks would fail too, and hide the cause."""

@@ -1,4 +1,4 @@
-"""ZeRO 3, which is DeepSpeed's. Everything that touches that library is here, with the reason for each workaround."""
+"""ZeRO 3, through DeepSpeed. Everything that touches that library is here, with the reason for each workaround."""
 
 import io
 import logging
@@ -14,16 +14,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megabpdec.config import Config
+from megabpdec.config.schema import OptimizerConfig
 from megabpdec.distributed import collectives
 from megabpdec.distributed.parallel_dims import ParallelDims
 from megabpdec.distributed.pipeline import StageModule
 from megabpdec.engine import memory
 from megabpdec.engine.distributed_optimizer import LossScaler
+from megabpdec.engine.grad_reducer import all_reduce_replicated_gradients
 from megabpdec.errors import UserError
-from megabpdec.optim.build import Group, build_optimizer, create_state, parameter_groups, sync_copies
+from megabpdec.optim.build import OPTIMIZERS, ParamGroup, create_state
 
-# Left to guess, DeepSpeed warns on CPU and can choose a device that we don't.
+# Left to guess, DeepSpeed warns on CPU and can choose another device than we do.
 os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
 
 import deepspeed
@@ -32,77 +33,83 @@ SCALER_FIELDS = [field.name for field in fields(LossScaler)]
 
 
 class DeepSpeedBackend:
-    """Tensors in and out are this rank's tensor-parallel shard. `DistributedOptimizer` has the same methods."""
+    """Has the methods of `DistributedOptimizer`, where they are described."""
 
     def __init__(
-        self, runner: StageModule, config: Config, parallel_dims: ParallelDims, dtype: torch.dtype, micro_batches: int
+        self,
+        stage: StageModule,
+        groups: list[ParamGroup],
+        parallel_dims: ParallelDims,
+        offload: bool,
+        config: OptimizerConfig,
+        dtype: torch.dtype,
+        num_micro_batches: int,
     ) -> None:
         if dtype not in deepspeed.get_accelerator().supported_dtypes():
             raise UserError(f"DeepSpeed's ZeRO 3 can't train in {dtype} on this device. Set train.precision=auto.")
-        self._layout, self._micro_batches, device = parallel_dims, micro_batches, parallel_dims.dist_ctx.device
+        device = parallel_dims.dist_ctx.device
+        self._dp, self._device, self._num_micro_batches = parallel_dims.data, device, num_micro_batches
         deepspeed.utils.logger.setLevel(logging.ERROR)
         # Newer PyTorch renames two collectives that DeepSpeed still calls.
         warnings.filterwarnings("ignore", r".*(all_gather_into_tensor|reduce_scatter_tensor)` is deprecated")
-        # Its shared-memory collectives compile at run time, and a killed build blocks later runs.
-        # The table is replaced, since reading it takes seconds to probe for compilers.
+        # DeepSpeed's shared-memory collectives compile at run time, and a killed build blocks later runs.
+        # The whole table is replaced, since reading it takes seconds to probe for compilers.
         deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
-        settings = _settings(config, parallel_dims, dtype, micro_batches)
-        groups = parameter_groups(runner.model, config, parallel_dims)
+        ds_config = _deepspeed_config(device, dtype, offload, config.clip, num_micro_batches)
         members = [list(group["params"]) for group in groups]
         with redirect_stdout(io.StringIO()):
             deepspeed.init_distributed()
-            grid = _grid(parallel_dims)
-            self._allocate(runner, settings, grid, dtype)
+            mpu = _mpu(parallel_dims)
+            self._allocate(stage, ds_config, mpu, dtype)
             for group in groups:
                 _prepare_for_gradient_norm(group)
-            self.optimizer, self.optimizer_name = build_optimizer(groups, config, device)
-            self.optimizer.register_step_pre_hook(lambda optimizer, *_: sync_copies(optimizer, device))
-            self._engine = deepspeed.initialize(model=runner, optimizer=self.optimizer, mpu=grid, config=settings)[0]
+            self.optimizer, self.optimizer_name = _build_optimizer(groups, config, device, offload)
+            self.optimizer.register_step_pre_hook(lambda *_: all_reduce_replicated_gradients(self.optimizer, device))
+            self._engine = deepspeed.initialize(model=stage, optimizer=self.optimizer, mpu=mpu, config=ds_config)[0]
         self.module: nn.Module = self._engine
         for group, parameters in zip(self.optimizer.param_groups, members, strict=True):
-            group["spans"] = list(map(self._span, parameters))
+            group["slices"] = [self._slice_in_shard(parameter) for parameter in parameters]
         create_state(self.optimizer, self._engine.optimizer.fp32_partitioned_groups_flat)
-        if self._engine.fp16_enabled():  # the loop reports a run of overflows, without a traceback
+        if self._engine.fp16_enabled():  # the trainer reports repeated overflows, without a traceback
             self._engine.optimizer.loss_scaler.raise_error_at_min_scale = False
 
     def backward(self, output: Tensor, gradient: Tensor | None, is_last: bool) -> None:
-        """`output` is always the loss, since there is no pipeline."""
-        self._engine.backward(output * self._micro_batches)  # it would average over them
+        """`output` is always the loss, since ZeRO 3 runs without a pipeline."""
+        self._engine.backward(output * self._num_micro_batches)  # DeepSpeed divides by this number
         if not is_last:
-            self._engine.step()  # which only counts the micro-batch
+            self._engine.step()  # only counts the micro-batch
+
+    def reduce_gradients(self) -> None:
+        """Nothing to do: DeepSpeed reduce-scatters in `backward`, and a hook in `step` reduces over replicas."""
 
     def step(self) -> Tensor:
-        """Returns the gradient norm, which is infinite if the step was skipped."""
         self._engine.step()
         norm = self._engine.get_global_grad_norm() if self._engine.was_step_applied() else float("inf")
-        return torch.as_tensor(norm, dtype=torch.float64, device=self._layout.dist_ctx.device)
+        return torch.as_tensor(norm, dtype=torch.float64, device=self._device)
 
-    def read(self, parameter: nn.Parameter, moment: str | None = None) -> Tensor:
-        """The fp32 weight or one of its moments, gathered from the data ranks."""
-        if moment:
-            return deepspeed.utils.safe_get_full_optimizer_state(parameter, moment)
+    def read(self, parameter: nn.Parameter, state: str | None = None) -> Tensor:
+        if state:
+            return deepspeed.utils.safe_get_full_optimizer_state(parameter, state)
         return deepspeed.utils.safe_get_full_fp32_param(parameter)
 
     @torch.no_grad()
-    def write(self, parameter: Any, value: Tensor, moment: str | None = None) -> None:
-        """Set the fp32 weight and the copy that the model computes with, or one of the moments."""
-        if moment is None and parameter.numel():
+    def write(self, parameter: Any, value: Tensor, state: str | None = None) -> None:
+        if state is None and parameter.numel():
             parameter.data.copy_(value)
-        # Its setter for whole tensors fails on a size that the ranks don't divide.
+        # DeepSpeed's setter for full tensors fails on a size that the ranks don't divide.
         size = parameter.ds_tensor.numel()
-        share = value.flatten()[self._layout.data.index * size :][:size]
-        share = F.pad(share, (0, size - len(share)))
-        self._engine.optimizer.set_local_hp_param(share, parameter, moment)
-        if moment is None:
-            parameter.ds_tensor.copy_(share)
+        shard = value.flatten()[self._dp.index * size :][:size]
+        shard = F.pad(shard, (0, size - len(shard)))
+        self._engine.optimizer.set_local_hp_param(shard, parameter, state)
+        if state is None:
+            parameter.ds_tensor.copy_(shard)
 
-    def working_copy(self, parameter: nn.Parameter) -> Tensor | None:
-        """None, since no data rank has a whole one of its own."""
+    def model_copy(self, parameter: nn.Parameter) -> Tensor | None:
+        """None, since no data-parallel rank keeps a full copy."""
         return None
 
     @property
     def loss_scaler(self) -> dict[str, float]:
-        """Empty unless the run is in fp16."""
         if not self._engine.fp16_enabled():
             return {}
         return {name: getattr(self._engine.optimizer.loss_scaler, name) for name in SCALER_FIELDS}
@@ -113,73 +120,84 @@ class DeepSpeedBackend:
             for name in state.keys() & set(SCALER_FIELDS):
                 setattr(self._engine.optimizer.loss_scaler, name, state[name])
 
-    def _allocate(self, runner: StageModule, settings: dict[str, Any], grid: Any, dtype: torch.dtype) -> None:
-        """Give weights memory one at a time, so that each is shared out before the next exists."""
-        for parameter in runner.parameters():
-            zeros = torch.zeros(parameter.shape, dtype=dtype, device=self._layout.dist_ctx.device)
+    def _allocate(self, stage: StageModule, ds_config: dict[str, Any], mpu: Any, dtype: torch.dtype) -> None:
+        """Allocate the weights one at a time, so that each is sharded before the next exists."""
+        for parameter in stage.parameters():
+            zeros = torch.zeros(parameter.shape, dtype=dtype, device=self._device)
             torch.utils.swap_tensors(parameter, nn.Parameter(zeros))
-            deepspeed.zero.Init(
-                module=nn.ParameterList([parameter]),
-                data_parallel_group=self._layout.data.group,
-                config_dict_or_path=settings,
-                mpu=grid,
-            )
+            module = nn.ParameterList([parameter])
+            deepspeed.zero.Init(module, data_parallel_group=self._dp.group, config_dict_or_path=ds_config, mpu=mpu)
 
-    def _span(self, parameter: Any) -> slice:
-        """Where this rank's part of a weight lies in its group's flat shard."""
-        wrapper = self._engine.optimizer
-        _, start, size = wrapper.grad_position[wrapper.get_param_id(parameter)]
+    def _slice_in_shard(self, parameter: Any) -> slice:
+        zero = self._engine.optimizer
+        _, start, size = zero.grad_position[zero.get_param_id(parameter)]
         return slice(start, start + size)
 
 
-def _prepare_for_gradient_norm(group: Group) -> None:
-    """DeepSpeed takes the norm before `sync_copies` runs, so partial gradients are summed inside autograd."""
+def _build_optimizer(
+    groups: list[ParamGroup], config: OptimizerConfig, device: torch.device, offload: bool
+) -> tuple[torch.optim.Optimizer, str]:
+    """The optimizer and its title. DeepSpeed clips and skips by itself, so apex's AdamW will do where it works."""
+    if config.name == "adamw" and device.type == "cuda" and not offload:
+        try:
+            from apex.optimizers import FusedAdam
+
+            adam = FusedAdam(groups, lr=config.lr, betas=config.betas, eps=config.eps, adam_w_mode=True)
+            return adam, "apex FusedAdam"
+        except (ImportError, RuntimeError):  # the second: apex was built without its CUDA extensions
+            pass
+    spec = OPTIMIZERS[config.name]
+    return spec.build(groups, config, device), spec.title
+
+
+def _prepare_for_gradient_norm(group: ParamGroup) -> None:
+    """DeepSpeed takes the norm before our hook in `step` runs, so partial gradients are summed inside autograd."""
     for parameter in group["params"]:
-        parameter.tensor_model_parallel = group["is_split"]  # by this mark, it counts each weight once
-        if group["copies"] and group["copies_are_partial"]:
-            parameter.register_hook(
-                partial(collectives.all_reduce, axis=group["copies"])
-            )  # runs before ZeRO's own hooks
-    group["copies_are_partial"] = False
+        parameter.tensor_model_parallel = group["is_tp_sharded"]  # so that DeepSpeed counts each weight once
+        if group["replicas"] and group["has_partial_gradients"]:
+            parameter.register_hook(partial(collectives.all_reduce, group=group["replicas"]))  # runs before ZeRO's
+    group["has_partial_gradients"] = False
 
 
-def _grid(parallel_dims: ParallelDims) -> Any:
-    """Our process groups, as DeepSpeed asks for them. Its own grid would make three more for each rank."""
+def _mpu(parallel_dims: ParallelDims) -> Any:
+    """Our process groups, as Megatron's `mpu`. DeepSpeed's own grid would create three more for each rank."""
     if parallel_dims.tensor.size == 1:
         return None
-    answers = {}
-    for name, axis in (("data", parallel_dims.data), ("model", parallel_dims.tensor)):
-        for fact, value in (("group", axis.group), ("rank", axis.index), ("world_size", axis.size)):
-            answers[f"get_{name}_parallel_{fact}"] = lambda value=value: value
-    return SimpleNamespace(**answers)
+    getters = {}
+    for name, group in (("data", parallel_dims.data), ("model", parallel_dims.tensor)):
+        for what, value in (("group", group.group), ("rank", group.index), ("world_size", group.size)):
+            getters[f"get_{name}_parallel_{what}"] = lambda value=value: value
+    return SimpleNamespace(**getters)
 
 
-def _settings(config: Config, parallel_dims: ParallelDims, dtype: torch.dtype, micro_batches: int) -> dict[str, Any]:
-    on_gpu = parallel_dims.dist_ctx.device.type == "cuda"
+def _deepspeed_config(
+    device: torch.device, dtype: torch.dtype, offload: bool, max_norm: float, num_micro_batches: int
+) -> dict[str, Any]:
+    on_gpu = device.type == "cuda"
     zero: dict[str, Any] = {
         "stage": 3,
         "reduce_bucket_size": memory.BUCKET_ELEMENTS,
         "allgather_bucket_size": memory.BUCKET_ELEMENTS,
-        # By default it keeps up to a billion gathered weights for the backward pass: all of most encoders.
+        # By default DeepSpeed keeps up to a billion gathered weights for the backward pass: all of most encoders.
         "stage3_max_reuse_distance": memory.BUCKET_ELEMENTS,
         "stage3_max_live_parameters": memory.LIVE_BUCKETS * memory.BUCKET_ELEMENTS,
         "stage3_param_persistence_threshold": memory.KEPT_WHOLE,
         "stage3_prefetch_bucket_size": memory.BUCKET_ELEMENTS,
         "overlap_comm": on_gpu,
-        "sub_group_size": 1 << 60,  # one flat shard for each group, as in the other stages
+        "sub_group_size": 1 << 60,  # one flat shard for each parameter group, as in ZeRO 1 and 2
     }
-    if config.parallel.offload:
+    if offload:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu}
     return {
         "train_micro_batch_size_per_gpu": 1,  # only reported
-        "gradient_accumulation_steps": micro_batches,
-        "gradient_clipping": config.optimizer.clip,
+        "gradient_accumulation_steps": num_micro_batches,
+        "gradient_clipping": max_norm,
         "zero_optimization": zero,
         "zero_allow_untested_optimizer": True,
-        "zero_force_ds_cpu_optimizer": False,  # that one compiles at run time
+        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's CPU optimizer compiles at run time
         "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": True},
         "fp16": {"enabled": dtype == torch.float16},
-        "communication_data_type": "fp32",  # sums in half precision would depend on the number of ranks
+        "communication_data_type": "fp32",  # a sum in half precision would depend on the number of ranks
         "data_types": {"grad_accum_dtype": "fp32"},
         "timers": {"throughput": {"enabled": False}},  # they synchronise the GPU
     }

@@ -1,4 +1,7 @@
-"""A model spread over the ranks, with its optimizer. From outside, every layout looks the same."""
+"""A model spread over the ranks, with its optimizer. From outside, every parallel layout looks the same.
+
+`Trainer.train_step` in training/trainer.py calls the parts of a training step, in the order in which they stand here.
+"""
 
 import math
 import zlib
@@ -10,143 +13,231 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megabpdec.config import Config
+from megabpdec.config.schema import OptimizerConfig, ParallelConfig
 from megabpdec.distributed.context import SharedError
 from megabpdec.distributed.parallel_dims import ParallelDims
-from megabpdec.distributed.pipeline import Pipeline, StageModule, partition_layers
-from megabpdec.distributed.tensor_parallel import join_shards, split_model, split_of, take_shard
+from megabpdec.distributed.pipeline import PipelineSchedule, StageModule, partition_layers
+from megabpdec.distributed.tensor_parallel import apply_tensor_parallel, gather_shards, take_shard, tensor_shardings
 from megabpdec.engine.distributed_optimizer import DistributedOptimizer
-from megabpdec.model.flops import forward_flops
-from megabpdec.model.init import shapes
+from megabpdec.model.init import Weights
 from megabpdec.model.model import WORDS, Model
-from megabpdec.objectives.batch import Batch
+from megabpdec.objectives.batch import Batch, LossTerms
+from megabpdec.optim.build import OPTIMIZERS, parameter_groups, set_updates
 
 if TYPE_CHECKING:
     from megabpdec.engine.deepspeed_backend import DeepSpeedBackend
 
 
 class Engine:
-    def __init__(
-        self, model: Model, config: Config, parallel_dims: ParallelDims, dtype: torch.dtype, micro_batches: int
+    def __init__(self, model: Model, *arguments: Any) -> None:  # TEMP-SHIM
+        if len(arguments) == 4:
+            from megabpdec.model import flops
+
+            config, dims, dtype, count = arguments
+            costs = getattr(flops, "forward_flops")(model.architecture, config)  # noqa: B009
+            arguments = costs, dims, config.parallel, config.optimizer, dtype, count
+        self._init(model, *arguments)
+        self.zero, self._runner = self.backend, self._stage
+
+    def _init(
+        self,
+        model: Model,
+        layer_flops: dict[str, float],
+        parallel_dims: ParallelDims,
+        parallel: ParallelConfig,
+        optimizer: OptimizerConfig,
+        dtype: torch.dtype,
+        num_micro_batches: int,
     ) -> None:
-        self.parallel_dims, self._architecture, device = (
-            parallel_dims,
-            model.architecture,
-            parallel_dims.dist_ctx.device,
-        )
-        shares_tokens = config.parallel.sequence and parallel_dims.tensor.size > 1
-        self.stages = partition_layers(forward_flops(model.architecture, config), parallel_dims.pipeline.size)
+        """Cuts `model` down to this rank's part, and allocates it. The weights are zero until `load_weights`."""
+        self.model, self.parallel_dims, self._dist_ctx = model, parallel_dims, parallel_dims.dist_ctx
+        self._full_shapes = {name: weight.shape for name, weight in model.named_weights()}
+        self._shardings = tensor_shardings(model)
+        self._optimizer_spec = OPTIMIZERS[optimizer.name]
+        self.optimizer_state_names = self._optimizer_spec.state_names(self._full_shapes)
+
+        # Pipeline parallelism, then tensor and sequence parallelism.
+        self.stages = partition_layers(layer_flops, parallel_dims.pipeline.size)
         model.keep_layers(self.stages[parallel_dims.pipeline.index])
-        split_model(model, parallel_dims.tensor, shares_tokens)
-        self._runner = StageModule(model, parallel_dims.tensor.size if shares_tokens else 1, dtype, device)
-        self._pipeline = Pipeline(parallel_dims.pipeline, device, self._runner.empty_input)
-        self.zero: DistributedOptimizer | DeepSpeedBackend
-        if config.parallel.zero == 3:
-            from megabpdec.engine import deepspeed_backend as zero3  # DeepSpeed takes seconds to import
+        apply_tensor_parallel(model, parallel_dims.tensor, parallel.sequence)
+        sequence_shards = parallel_dims.tensor.size if parallel.sequence else 1
+        self._stage = StageModule(model, sequence_shards, dtype, self._dist_ctx.device)
+        self._schedule = PipelineSchedule(parallel_dims.pipeline, self._dist_ctx.device, self._stage.empty_input)
 
-            self.zero = zero3.DeepSpeedBackend(self._runner, config, parallel_dims, dtype, micro_batches)
-        else:
-            self.zero = DistributedOptimizer(self._runner, config, parallel_dims, dtype)
+        # Data parallelism, with ZeRO.
         self.parameters = dict(model.named_weights())
+        groups = parameter_groups(self.parameters, self._shardings, optimizer, parallel_dims, parallel.sequence)
+        self.backend: DistributedOptimizer | DeepSpeedBackend
+        if parallel.zero == 3:
+            from megabpdec.engine import deepspeed_backend  # DeepSpeed takes seconds to import
 
-    def start_counting(self, batches: list[Batch]) -> Callable[[], dict[str, float]]:
-        """Returns at once, with a function that waits for the counts of all ranks' batches."""
-        mine = {name: math.fsum(batch.counts[name] for batch in batches) for name in batches[0].counts}
-        return self.parallel_dims.dist_ctx.all_reduce_scalars(
-            mine if self.parallel_dims.speaks_for_replica else dict.fromkeys(mine, 0.0)
-        )
+            self.backend = deepspeed_backend.DeepSpeedBackend(
+                self._stage, groups, parallel_dims, parallel.offload, optimizer, dtype, num_micro_batches
+            )
+        else:
+            self.backend = DistributedOptimizer(self._stage, groups, parallel_dims, parallel, optimizer, dtype)
+        self.optimizer_title = self.backend.optimizer_name
 
-    def train(self, batches: list[Batch], lr: float, counts: dict[str, float] | None = None) -> dict[str, Any]:
-        """One step on this rank's micro-batches: the whole step's `tokens`, `loss` and `grad_norm`.
+    def all_reduce_counts(self, batches: list[Batch]) -> Callable[[], dict[str, float]]:
+        """Start summing the counts of tokens and targets over all ranks. Returns a function that waits for the sums."""
+        counts = {name: math.fsum(batch.counts[name] for batch in batches) for name in batches[0].counts}
+        if not self.parallel_dims.speaks_for_replica:  # another rank counts the same batches
+            counts = dict.fromkeys(counts, 0.0)
+        return self._dist_ctx.all_reduce_scalars(counts)
 
-        All but `tokens` are tensors on the device, which may still be working on them.
+    def forward_backward(self, batches: list[Batch], counts: dict[str, float]) -> None:
+        """Gradient accumulation over this rank's micro-batches, on the 1F1B schedule if there is a pipeline.
+
+        The loss is a mean over the targets of the global batch, which `counts` counts.
         """
-        counts, terms = counts or self.start_counting(batches)(), batches[0].terms
-        targets, factors = max(1, counts["targets"]), terms.factors(counts)
+        targets, factors = max(1, counts["targets"]), batches[0].terms.factors(counts)
         if len(factors) > 1:  # as multiples of a target's mean weight, which keeps them within half precision's range
-            is_pinned = self.parallel_dims.dist_ctx.device.type == "cuda"
-            weights = torch.tensor([factor * targets for factor in factors.values()], pin_memory=is_pinned)
+            on_gpu = self._dist_ctx.device.type == "cuda"
+            weights = torch.tensor([factor * targets for factor in factors.values()], pin_memory=on_gpu)
             batches = [replace(batch, term_weights=weights) for batch in batches]
-        # ZeRO averages over the data ranks; we want the mean over the step's targets.
-        self._runner.begin(loss_weight=self.parallel_dims.data.size / targets)
-        for group in self.zero.optimizer.param_groups:
-            group["lr"] = lr
-        self._pipeline.train(batches, self.zero.module, self.zero.backward)
-        grad_norm = self.zero.step()
+        self._stage.reset(loss_weight=self.parallel_dims.data.size / targets)  # ZeRO divides by the data ranks
+        self._schedule.forward_backward(batches, self.backend.module, self.backend.backward)
 
-        sums = dict(zip(factors, self._sums([f"loss/{name}" for name in factors]), strict=True))
-        metrics = {"loss": sum(factor * sums[name] for name, factor in factors.items())}
+    def reduce_gradients(self) -> None:
+        """Wait for the reduce-scatters that the backward pass began, and all-reduce replicated weights' gradients."""
+        self.backend.reduce_gradients()
+
+    def optimizer_step(self, lr: float) -> Tensor:
+        """Clip the gradients, update the weights, and all-gather them.
+
+        Returns the gradient norm before clipping, on the device. If that isn't finite, the update was skipped.
+        """
+        for group in self.backend.optimizer.param_groups:
+            group["lr"] = lr
+        return self.backend.step()
+
+    def all_reduce_losses(self, terms: LossTerms, counts: dict[str, float]) -> dict[str, Any]:
+        """The global batch's `loss`, and `loss_<term>` if it has several terms, as tensors on the device."""
+        factors = terms.factors(counts)
+        sums = dict(zip(factors, self._all_reduce_sums([f"loss/{name}" for name in factors]), strict=True))
+        losses = {"loss": sum(factor * sums[name] for name, factor in factors.items())}
         if len(factors) > 1:
-            metrics |= {f"loss_{name}": sums[name] / (counts[f"targets/{name}"] or math.nan) for name in factors}
-        return metrics | {"grad_norm": grad_norm, "tokens": counts["tokens"]}
+            losses |= {f"loss_{name}": sums[name] / (counts[f"targets/{name}"] or math.nan) for name in factors}
+        return losses
 
     @torch.no_grad()
     def evaluate(self, batches: list[Batch], names: list[str]) -> dict[str, float]:
-        """The named sums of the head, and the counts to divide them by, over all ranks' batches."""
-        self._runner.begin()
-        self.zero.module.eval()
-        self._pipeline.evaluate(batches, self.zero.module)
-        self.zero.module.train()
-        return dict(zip(names, self._sums(names).tolist(), strict=True)) | self.start_counting(batches)()
+        """The model's named sums, and the counts to divide them by, over all ranks' batches."""
+        self._stage.reset()
+        self.backend.module.eval()
+        self._schedule.forward_only(batches, self.backend.module)
+        self.backend.module.train()
+        sums = dict(zip(names, self._all_reduce_sums(names).tolist(), strict=True))
+        return sums | self.all_reduce_counts(batches)()
 
-    def load(self, read: Callable[[str], Tensor], moment: str | None = None) -> None:
-        """Set every weight, or one moment of each, from whole tensors."""
-        for name, parameter in self.parameters.items():
-            shard = take_shard(read(name), split_of(name, self._architecture), self.parallel_dims.tensor)
-            self.zero.write(parameter, shard.float(), moment)
+    def register_micro_batch_hook(self, hook: Callable[[], None]) -> None:
+        """`hook` is called before each micro-batch's forward pass."""
+        self._stage.register_forward_pre_hook(lambda *_: hook())
 
-    def gather(self, moment: str | None = None) -> dict[str, Tensor]:
-        """A copy of every weight, or of one moment of each, whole and in the main memory of just one of the ranks.
+    def load_weights(self, read: Weights) -> None:
+        """`read` gives full tensors, of which this rank keeps its shards."""
+        self._load(read, state=None)
 
-        Gathering the weights stops the run if ranks that should hold the same one don't, to the bit.
+    def load_optimizer_state(self, readers: dict[str, Weights], updates: int, loss_scaler: dict[str, float]) -> None:
+        """`readers` has an entry for each of `optimizer_state_names`, or is empty to start from zeros."""
+        if readers:
+            for state in self.optimizer_state_names:
+                self._load(readers[state], state)
+        set_updates(self.backend.optimizer, updates)
+        self.backend.loss_scaler = loss_scaler
+
+    def gather_weights(self) -> dict[str, Tensor]:
+        """This rank's share of a checkpoint: each weight is copied, in full, to the CPU memory of exactly one rank.
+
+        Stops the run if the replicas of a weight aren't equal to the bit.
         """
-        parallel_dims, whole_shapes = self.parallel_dims, shapes(self._architecture)
-        loads = [0] * (parallel_dims.data.size * parallel_dims.tensor.size)
-        mine, checksums = {}, {}
-        for name in sorted(self.parameters, key=lambda name: -whole_shapes[name].numel()):
-            parameter, split = self.parameters[name], split_of(name, self._architecture)
-            shard = self.zero.read(parameter, moment)
-            if moment is None and parallel_dims.dist_ctx.world_size > 1:
-                copies = [copy for copy in (shard, self.zero.working_copy(parameter)) if copy is not None]
-                checksums[name, parallel_dims.tensor.index if split else 0] = list(map(_checksum, copies))
-            if name == WORDS and parallel_dims.pipeline.index > 0:  # the first stage has it too
-                continue
-            owner = loads.index(min(loads))
-            loads[owner] += whole_shapes[name].numel()
-            if owner // parallel_dims.tensor.size == parallel_dims.data.index:
-                whole = join_shards(shard, whole_shapes[name], split, parallel_dims.tensor)
-                if owner % parallel_dims.tensor.size == parallel_dims.tensor.index:
-                    mine[name] = whole.cpu()
-        if moment is None:
-            self._check_copies(checksums)
-        return mine
+        weights, checksums = self._gather(state=None)
+        self._check_replicas_agree(checksums)
+        return weights
 
-    def before_each_micro_batch(self, call: Callable[[], None]) -> None:
-        self._runner.register_forward_pre_hook(lambda *_: call())
+    def gather_optimizer_state(self, state: str) -> dict[str, Tensor]:
+        """The named state of each weight that has it, on the rank to which `gather_weights` gives the weight."""
+        return self._gather(state)[0]
 
-    def _check_copies(self, mine: dict[tuple[str, int], list[int]]) -> None:
-        first_seen: dict[tuple[str, int], tuple[int, list[int]]] = {}
-        for rank, theirs in enumerate(self.parallel_dims.dist_ctx.all_gather_object(mine)):
-            for key, checksums in theirs.items():
-                first_rank, expected = first_seen.setdefault(key, (rank, checksums))
-                if checksums != expected:
-                    raise SharedError(
-                        f"The copies of {key[0]} on ranks {first_rank} and {rank} have drifted apart, so this step "
-                        "was not saved. Check the hardware, then run the same command to resume from the last save."
-                    )
+    @property
+    def loss_scaler(self) -> dict[str, float]:
+        """The state of fp16's loss scaler, or nothing in another precision."""
+        return self.backend.loss_scaler
 
-    def _sums(self, names: list[str]) -> Tensor:
-        """Over all ranks, on the device."""
-        dist_ctx, mine = self.parallel_dims.dist_ctx, self._runner.sums if self.parallel_dims.speaks_for_replica else {}
-        zero = torch.zeros((), dtype=torch.float64, device=dist_ctx.device)
-        sums = torch.stack([mine.get(name, zero) for name in names])
-        if dist_ctx.world_size > 1:
+    def _all_reduce_sums(self, names: list[str]) -> Tensor:
+        local = self._stage.sums if self.parallel_dims.speaks_for_replica else {}
+        zero = torch.zeros((), dtype=torch.float64, device=self._dist_ctx.device)
+        sums = torch.stack([local.get(name, zero) for name in names])
+        if self._dist_ctx.world_size > 1:
             dist.all_reduce(sums)
         return sums
 
+    def _has(self, name: str, state: str | None) -> bool:
+        """Whether the optimizer keeps this state for the weight. Here and below, None stands for the weight itself."""
+        return state is None or state in self._optimizer_spec.state(name, len(self._full_shapes[name]))
+
+    def _load(self, read: Weights, state: str | None) -> None:
+        for name, parameter in self.parameters.items():
+            if self._has(name, state):
+                shard = take_shard(read(name), self._shardings.get(name), self.parallel_dims.tensor)
+                self.backend.write(parameter, shard.float(), state)
+
+    def _gather(self, state: str | None) -> tuple[dict[str, Tensor], "_Checksums"]:
+        """The full tensors that this rank is to write, and the checksums of its shards of the weights."""
+        dp, tp = self.parallel_dims.data, self.parallel_dims.tensor
+        loads = [0] * (dp.size * tp.size)  # the elements given to each rank of this stage so far
+        tensors, checksums = {}, {}
+        for name in sorted(self.parameters, key=lambda name: -self._full_shapes[name].numel()):
+            parameter, sharding, shape = self.parameters[name], self._shardings.get(name), self._full_shapes[name]
+            writer = None  # for the tied embeddings on the last stage, since the first stage writes them
+            if name != WORDS or self.parallel_dims.pipeline.index == 0:
+                writer = loads.index(min(loads))
+                loads[writer] += shape.numel()
+            if not self._has(name, state):
+                continue
+            shard = self.backend.read(parameter, state)
+            if state is None and self._dist_ctx.world_size > 1:
+                copies = [copy for copy in (shard, self.backend.model_copy(parameter)) if copy is not None]
+                checksums[name, tp.index if sharding else 0] = [_checksum(copy) for copy in copies]
+            if writer is not None and writer // tp.size == dp.index:
+                full = gather_shards(shard, shape, sharding, tp)
+                if writer % tp.size == tp.index:
+                    tensors[name] = full.cpu()
+        return tensors, checksums
+
+    def _check_replicas_agree(self, local: "_Checksums") -> None:
+        """The consistency check: all ranks that hold the same shard of a weight must have the same checksums of it."""
+        first_seen: dict[tuple[str, int], tuple[int, list[int]]] = {}
+        for rank, of_rank in enumerate(self._dist_ctx.all_gather_object(local)):
+            for (name, shard_index), checksums in of_rank.items():
+                first_rank, expected = first_seen.setdefault((name, shard_index), (rank, checksums))
+                if checksums != expected:
+                    raise SharedError(
+                        f"The copies of {name} on ranks {first_rank} and {rank} have drifted apart, so this step "
+                        "was not saved. Check the hardware, then run the same command to resume from the last save."
+                    )
+
+    start_counting, before_each_micro_batch = all_reduce_counts, register_micro_batch_hook  # TEMP-SHIM
+
+    def train(self, batches: list[Batch], lr: float, counts: Any = None) -> dict[str, Any]:  # TEMP-SHIM
+        counts = counts or self.all_reduce_counts(batches)()
+        self.forward_backward(batches, counts)
+        self.reduce_gradients()
+        norm = self.optimizer_step(lr)
+        return self.all_reduce_losses(batches[0].terms, counts) | {"grad_norm": norm, "tokens": counts["tokens"]}
+
+    def load(self, read: Weights, moment: str | None = None) -> None:  # TEMP-SHIM
+        self._load(read, moment)
+
+    def gather(self, moment: str | None = None) -> dict[str, Tensor]:  # TEMP-SHIM
+        return self.gather_optimizer_state(moment) if moment else self.gather_weights()
+
+
+_Checksums = dict[tuple[str, int], list[int]]  # by a weight's name and the index of its tensor-parallel shard
+
 
 def _checksum(tensor: Tensor) -> int:
-    """Of the sums of each row's and each column's bits, so that a matrix needn't leave its device."""
+    """A CRC of the sums of each row's and each column's bits, so that the matrix needn't leave its device."""
     bits = torch.atleast_2d(tensor.detach()).view(torch.int32 if tensor.itemsize == 4 else torch.int16)
     sums = [bits.sum(dimension, dtype=bits.dtype).flatten() for dimension in (0, -1)]
     return zlib.crc32(torch.cat(sums).cpu().numpy().data)

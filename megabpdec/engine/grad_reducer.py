@@ -1,6 +1,7 @@
-"""Parameters laid out in flat buffers, so that a few large operations stand in for one on each.
+"""Where we reduce gradients: gradient accumulation in fp32, and the reduce-scatter over the data-parallel ranks.
 
-Gradient accumulation in fp32, and the reduce-scatter over the data ranks that overlaps the backward pass.
+Parameters live in flat buffers (buckets), so that a few large collectives do the work of one for each parameter.
+A bucket's reduce-scatter starts as soon as its gradients exist, and overlaps the rest of the backward pass.
 """
 
 import math
@@ -9,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
@@ -18,31 +20,33 @@ from megabpdec.distributed.parallel_dims import ParallelGroup
 # Every parameter and every rank's shard starts at a multiple of this many elements. Blocks share compiled code,
 # which assumes that a weight is aligned as the first block's was.
 ALIGNMENT = 64
+MAX_IN_FLIGHT = 1  # reduce-scatters that run beside the backward pass. Each holds its bucket's full gradient
 
 
-class Placement(NamedTuple):
-    """This rank's part of a parameter, which may be empty."""
+class ShardRange(NamedTuple):
+    """The part of a parameter that this data-parallel rank updates, which may be empty."""
 
-    in_parameter: slice  # of its elements, flattened
-    in_shard: slice  # of its group's flat shard
+    in_parameter: slice  # of the flattened parameter
+    in_shard: slice  # of its parameter group's flat shard
 
 
 class Bucket:
-    """Parameters that are reduced and gathered together. Each data rank owns an equal stretch of their buffer."""
+    """Parameters that are reduced and gathered together. Each data-parallel rank owns an equal shard of the buffer."""
 
-    gradient_shard: Tensor  # in fp32, like the next: this rank's stretch, as a view of its group's flat shard
+    # This rank's shard in fp32, as views of the parameter group's flat shard. `DistributedOptimizer` sets them.
     master_shard: Tensor
+    gradient_shard: Tensor
 
-    def __init__(self, parameters: list[Any], data: ParallelGroup, dtype: torch.dtype, device: torch.device) -> None:
-        """Gives the parameters their memory."""
+    def __init__(self, parameters: list[Any], dp: ParallelGroup, dtype: torch.dtype, device: torch.device) -> None:
+        """Allocates the buffer, and makes each parameter a view of it."""
         self.parameters = parameters
         sizes = [parameter.numel() for parameter in parameters]
         gaps = [-size % ALIGNMENT for size in sizes]
-        self.shard_size = math.ceil((sum(sizes) + sum(gaps)) / (data.size * ALIGNMENT)) * ALIGNMENT
-        gaps[-1] += self.shard_size * data.size - sum(sizes) - sum(gaps)
-        self.weights = torch.zeros(self.shard_size * data.size, dtype=dtype, device=device)
-        self._first_own = data.index * self.shard_size
-        self.own_weights = self.weights[self._first_own :][: self.shard_size]
+        self.shard_size = math.ceil((sum(sizes) + sum(gaps)) / (dp.size * ALIGNMENT)) * ALIGNMENT
+        gaps[-1] += self.shard_size * dp.size - sum(sizes) - sum(gaps)
+        self.weights = torch.zeros(self.shard_size * dp.size, dtype=dtype, device=device)
+        self._shard_start = dp.index * self.shard_size
+        self.weight_shard = self.weights[self._shard_start :][: self.shard_size]
         self._padding = [self.weights.new_zeros(gap) if gap else None for gap in gaps]
         self._starts, start = [], 0
         for parameter, size, gap in zip(parameters, sizes, gaps, strict=True):
@@ -50,18 +54,18 @@ class Bucket:
             self._starts.append(start)
             start += size + gap
 
-    def placements(self, offset: int) -> list[Placement]:
-        """For each parameter, given where this bucket's stretch starts in the group's flat shard."""
-        placements = []
+    def shard_ranges(self, offset: int) -> list[ShardRange]:
+        """One for each parameter. This bucket's shard starts at `offset` in the parameter group's flat shard."""
+        ranges = []
         for parameter, start in zip(self.parameters, self._starts, strict=True):
-            first = max(start, self._first_own)
-            count = max(0, min(start + parameter.numel(), self._first_own + self.shard_size) - first)
-            in_parameter, in_shard = first - start, offset + first - self._first_own
-            placements.append(Placement(slice(in_parameter, in_parameter + count), slice(in_shard, in_shard + count)))
-        return placements
+            first = max(start, self._shard_start)
+            count = max(0, min(start + parameter.numel(), self._shard_start + self.shard_size) - first)
+            in_parameter, in_shard = first - start, offset + first - self._shard_start
+            ranges.append(ShardRange(slice(in_parameter, in_parameter + count), slice(in_shard, in_shard + count)))
+        return ranges
 
     def take_gradients(self, out: Tensor | None = None) -> Tensor:
-        """Moves the parameters' gradients into one tensor that is laid out like `weights`."""
+        """Move the parameters' gradients into one tensor that is laid out like `weights`."""
         pieces = []
         for parameter, padding in zip(self.parameters, self._padding, strict=True):
             pieces.append(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
@@ -73,16 +77,16 @@ class Bucket:
         return torch._utils._flatten_dense_tensors(pieces)
 
 
-def split_into_buckets(parameters: dict[str, Any], elements: int) -> list[list[str]]:
-    """Runs of neighbours, each closed once it has `elements`.
+def split_into_buckets(parameters: dict[str, Any], bucket_size: int) -> list[list[str]]:
+    """Consecutive parameters share a bucket until it has `bucket_size` elements.
 
-    The embeddings' gradients come last, when nothing is left to overlap, so nothing else waits for them.
+    The embeddings get buckets of their own: their gradients come last, and would delay any others in the bucket.
     """
     buckets: list[list[str]] = []
-    filled, was_embedding = elements, False
+    filled, was_embedding = bucket_size, False
     for name, parameter in parameters.items():
         is_embedding = name.startswith("embeddings.")
-        if filled >= elements or is_embedding != was_embedding:
+        if filled >= bucket_size or is_embedding != was_embedding:
             buckets.append([])
             filled = 0
         buckets[-1].append(name)
@@ -90,91 +94,109 @@ def split_into_buckets(parameters: dict[str, Any], elements: int) -> list[list[s
     return buckets
 
 
-IN_FLIGHT = 1  # reductions that run beside the backward pass. Each holds its bucket's whole gradient
-
-
-class Reduction(NamedTuple):
+class _PendingReduceScatter(NamedTuple):
     work: Any
-    whole: Tensor  # must outlive the transfer
+    gradient: Tensor  # the input, which must outlive the collective
     result: Tensor
     destination: Tensor
-    accumulates: bool
+    accumulate: bool
 
 
 class GradientReducer:
-    """Takes each bucket's gradients as autograd finishes them, and leaves their sum in its `gradient_shard`."""
+    """Leaves in each bucket's `gradient_shard` the sum over the micro-batches and the data-parallel ranks."""
 
-    def __init__(self, buckets: list[Bucket], data: ParallelGroup, every_micro_batch: bool) -> None:
+    def __init__(self, buckets: list[Bucket], dp: ParallelGroup, reduce_every_micro_batch: bool) -> None:
         """`buckets` come in the order of the backward pass, and every rank reduces them in that order."""
-        self._buckets, self._data, self._every_micro_batch = buckets, data, every_micro_batch
-        self._missing: list[int] = []  # for each bucket, the gradients still to come in this pass
-        self._next, self._passes, self._is_last = 0, 0, False
-        self._accumulated: dict[Bucket, Tensor] = {}  # whole, between the micro-batches of ZeRO 1
-        self._in_flight: deque[Reduction] = deque()
+        self._buckets, self._dp, self._reduce_every_micro_batch = buckets, dp, reduce_every_micro_batch
+        self._missing: list[int] = []  # for each bucket, how many gradients this backward pass has yet to compute
+        self._next_bucket = 0
+        self._is_first, self._is_last = True, False  # of the step's micro-batches
+        self._accumulated: dict[Bucket, Tensor] = {}  # ZeRO 1 accumulates full gradients, and reduces them once
+        self._in_flight: deque[_PendingReduceScatter] = deque()
         for index, bucket in enumerate(buckets):
             for parameter in bucket.parameters:
                 parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
-        # Unless they are held, autograd makes these nodes again for every micro-batch.
+        # Unless these nodes are referenced, autograd creates them again for every micro-batch.
         self._accumulators = [get_gradient_edge(each).node for bucket in buckets for each in bucket.parameters]
 
     def backward(self, output: Tensor, gradient: Tensor | None, is_last: bool) -> None:
         """One micro-batch's backward pass."""
         self._missing = [len(bucket.parameters) for bucket in self._buckets]
-        self._next, self._is_last = 0, is_last
+        self._next_bucket, self._is_last = 0, is_last
         with torch.autograd.set_multithreading_enabled(False):  # a rank has one device, so a thread would only add cost
             output.backward(gradient)
-        while self._next < len(self._buckets):  # held up by a parameter that took no part
-            self._take_next()
-        self._passes += 1
+        while self._next_bucket < len(self._buckets):  # held up by a parameter that got no gradient
+            self._process_next_bucket()
+        self._is_first = False
 
     def finish(self) -> None:
-        """Call once after a step's last backward pass. On a GPU it is the stream that waits, not the host."""
-        self._wait(leaving=0)
-        self._passes = 0
+        """Wait for the reduce-scatters, after a step's last backward pass. On a GPU the stream waits, not the host."""
+        self._wait(max_in_flight=0)
+        self._is_first = True
 
     def _on_gradient(self, index: int, _: Tensor) -> None:
         self._missing[index] -= 1
-        while self._next < len(self._buckets) and not self._missing[self._next]:
-            self._take_next()
+        while self._next_bucket < len(self._buckets) and not self._missing[self._next_bucket]:
+            self._process_next_bucket()
 
-    def _take_next(self) -> None:
-        bucket, self._next = self._buckets[self._next], self._next + 1
-        is_first, shard, weights = self._passes == 0, bucket.gradient_shard, bucket.weights
-        is_alike = (shard.shape, shard.dtype, shard.device) == (weights.shape, weights.dtype, weights.device)
-        if is_alike and is_first and self._every_micro_batch:
-            bucket.take_gradients(out=shard)  # nothing to convert or to add up
+    def _process_next_bucket(self) -> None:
+        bucket = self._buckets[self._next_bucket]
+        self._next_bucket += 1
+        shard, weights = bucket.gradient_shard, bucket.weights
+        same_layout = (shard.shape, shard.dtype, shard.device) == (weights.shape, weights.dtype, weights.device)
+        if same_layout and self._is_first and self._reduce_every_micro_batch:
+            bucket.take_gradients(out=shard)  # nothing to convert, accumulate or reduce
             return
         gradient = bucket.take_gradients()
-        if self._every_micro_batch or (is_first and self._is_last):
-            self._reduce(gradient, shard, accumulates=not is_first)
+        if self._reduce_every_micro_batch or (self._is_first and self._is_last):
+            self._reduce_scatter(gradient, shard, accumulate=not self._is_first)
             return
         if bucket not in self._accumulated:
             self._accumulated[bucket] = torch.empty_like(gradient, dtype=torch.float32)
-        _deliver(gradient, self._accumulated[bucket], accumulates=not is_first)
+        _store(gradient, self._accumulated[bucket], accumulate=not self._is_first)
         if self._is_last:
-            self._reduce(self._accumulated[bucket], shard, accumulates=False)
+            self._reduce_scatter(self._accumulated[bucket], shard, accumulate=False)
 
-    def _reduce(self, whole: Tensor, shard: Tensor, accumulates: bool) -> None:
-        if self._data.size == 1:
-            _deliver(whole, shard, accumulates)
+    def _reduce_scatter(self, gradient: Tensor, shard: Tensor, accumulate: bool) -> None:
+        if self._dp.size == 1:
+            _store(gradient, shard, accumulate)
             return
-        whole = whole.float()  # sums in half precision would depend on the number of ranks
-        result = whole.new_empty(len(shard)) if accumulates or shard.device != whole.device else shard
-        work = reduce_scatter_into(result, whole, group=self._data.group, async_op=True)
-        self._in_flight.append(Reduction(work, whole, result, shard, accumulates))
-        self._wait(leaving=IN_FLIGHT)
+        gradient = gradient.float()  # a sum in half precision would depend on the number of ranks
+        result = gradient.new_empty(len(shard)) if accumulate or shard.device != gradient.device else shard
+        work = reduce_scatter_into(result, gradient, group=self._dp.group, async_op=True)
+        self._in_flight.append(_PendingReduceScatter(work, gradient, result, shard, accumulate))
+        self._wait(MAX_IN_FLIGHT)
 
-    def _wait(self, leaving: int) -> None:
-        while len(self._in_flight) > leaving:
-            reduction = self._in_flight.popleft()
-            reduction.work.wait()
-            if reduction.result is not reduction.destination:
-                _deliver(reduction.result, reduction.destination, reduction.accumulates)
+    def _wait(self, max_in_flight: int) -> None:
+        while len(self._in_flight) > max_in_flight:
+            pending = self._in_flight.popleft()
+            pending.work.wait()
+            if pending.result is not pending.destination:
+                _store(pending.result, pending.destination, pending.accumulate)
 
 
-def _deliver(gradient: Tensor, destination: Tensor, accumulates: bool) -> None:
-    """The destination may be in main memory, if the optimizer is offloaded."""
-    if accumulates:
+def _store(gradient: Tensor, destination: Tensor, accumulate: bool) -> None:
+    """The destination is on the CPU if the optimizer is offloaded."""
+    if accumulate:
         destination.add_(gradient.to(destination.device))
     else:
         destination.copy_(gradient)
+
+
+def all_reduce_replicated_gradients(optimizer: torch.optim.Optimizer, device: torch.device) -> None:
+    """Reduce gradients of the tied embeddings across stages, and of unsharded weights across tensor-parallel ranks.
+
+    Where each replica already has the full gradient, the first one's is broadcast instead. Each was summed in another
+    data-parallel group and rounded differently, so the replicas would drift apart.
+    """
+    for group in optimizer.param_groups:
+        replicas = group["replicas"]
+        if replicas is None:
+            continue
+        for shard in group["params"]:
+            gradient = shard.grad.to(device)
+            if group["has_partial_gradients"]:
+                dist.all_reduce(gradient, group=replicas.group)
+            else:
+                dist.broadcast(gradient, replicas.ranks[0], replicas.group)
+            shard.grad.copy_(gradient)

@@ -1,7 +1,4 @@
-"""The precision, attention kernel and compilation that a run uses here. Every choice comes with words for the log.
-
-How fast this device could go, and a trace of where a step's time went.
-"""
+"""What a run uses on this device (precision, attention kernel, torch.compile), its peak FLOP/s, and the profiler."""
 
 import logging
 import os
@@ -9,11 +6,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from megabpdec.config import Config
 from megabpdec.errors import UserError
 from megabpdec.model.layers import DTYPES
 from megabpdec.utils.files import atomic
@@ -29,20 +25,19 @@ from megabpdec_kernels.linear import multiply_into
 
 log = logging.getLogger(__name__)
 
-
-TRITON = "Triton"  # the name of the kernel, when it is compiled for a GPU
+TRITON = "Triton"  # the attention kernel's name when it is compiled for a GPU, and not interpreted
 
 
 class Kernel(NamedTuple):
     attend: Attend
-    name: str
-    error: float | None = None  # against the reference, on this device
-    tiles: str | None = None  # once they are chosen
+    name: str  # for the log
+    error: float | None = None  # its distance from the reference implementation, on this device
+    tiles: str | None = None  # a description of Triton's tile sizes, once they are chosen
 
 
 class Compilation(NamedTuple):
     is_on: bool
-    name: str
+    name: str  # for the log
 
 
 def choose_precision(requested: str, device: torch.device) -> str:
@@ -55,7 +50,7 @@ def choose_precision(requested: str, device: torch.device) -> str:
 
 
 def choose_kernel(requested: str, device: torch.device, head_size: int, precision: str, dropout: float) -> Kernel:
-    """Our own kernels are used only once they have matched the reference on this device."""
+    """The attention kernel. A C++ or Triton kernel is used only once it has matched the reference on this device."""
 
     def checked(attend: Attend, name: str) -> Kernel:
         try:
@@ -81,55 +76,64 @@ def choose_kernel(requested: str, device: torch.device, head_size: int, precisio
     except UserError:
         raise
     except Exception as failure:  # beyond our own refusals, Triton needs a C compiler and fails in many ways
-        obstacle = _cause(failure)
+        obstacle = _describe_failure(failure)
     if requested == "triton":
         raise UserError(f"model.kernels=triton can't be used: {obstacle}. Set model.kernels=auto.")
     log.warning("Attention runs in PyTorch, which is slower than Triton. The cause: %s.", obstacle)
     return Kernel(torch_attention, "PyTorch")
 
 
-def choose_compilation(config: Config, device: torch.device, kernel: Kernel) -> Compilation:
-    requested = config.train.compile
+def choose_compilation(*arguments: Any) -> Compilation:  # TEMP-SHIM
+    if len(arguments) == 3:
+        arguments = arguments[0].train.compile, arguments[0].parallel.zero, *arguments[1:]
+    return _choose_compilation(*arguments)
+
+
+def _choose_compilation(requested: bool | str, zero_stage: int, device: torch.device, kernel: Kernel) -> Compilation:
+    """Whether to use torch.compile. `requested` is the setting train.compile."""
     if requested is False or (requested == "auto" and device.type == "cpu"):
         return Compilation(False, "none")
-    if not (obstacle := _against_compiling(config, device, kernel)):
+    obstacle = _obstacle_to_compiling(zero_stage, device, kernel)
+    if not obstacle:
         return Compilation(True, "torch.compile, which makes the first step slow")
     if requested is True:
         raise UserError(f"train.compile=true can't be used: {obstacle}. Set train.compile=auto.")
     return Compilation(False, f"none, because {obstacle}")
 
 
-def _against_compiling(config: Config, device: torch.device, kernel: Kernel) -> str | None:
-    if config.parallel.zero == 3:
+def _obstacle_to_compiling(zero_stage: int, device: torch.device, kernel: Kernel) -> str | None:
+    if zero_stage == 3:
         return "ZeRO 3 gathers weights in the middle of a block"
     if kernel.attend is torch_attention:
         return "PyTorch's attention reads each sequence's length on the host"
     try:
         fuse(lambda values: values.sin() + 1)(torch.zeros(8, device=device))
-    except Exception as failure:  # it needs a C compiler and a cache that can be written
-        return _cause(failure)
+    except Exception as failure:  # torch.compile needs a C compiler and a writable cache
+        return _describe_failure(failure)
     return None
 
 
-def _cause(failure: Exception) -> str:
+def _describe_failure(failure: Exception) -> str:
     is_missing = isinstance(failure, ImportError) and (failure.name or "").startswith("triton")
     return "Triton is not installed" if is_missing else " ".join(str(failure).split())[:300].rstrip(".")
 
 
 class Peak(NamedTuple):
-    flops: float  # each second
-    source: str
+    flops: float  # per second
+    source: str  # "published" or "measured"
 
 
 def peak_of(device: torch.device, dtype: torch.dtype) -> Peak:
-    """What utilisation is a share of. Others quote it against the published rate, so that comes first."""
-    if device.type == "cuda" and dtype != torch.float32 and (gpu := find_gpu(torch.cuda.get_device_name(device))):
-        return Peak(gpu.tflops * 1e12, "published")
+    """The denominator of MFU (model FLOPs utilisation): the GPU's published rate if known, as others use that."""
+    if device.type == "cuda" and dtype != torch.float32:
+        gpu = find_gpu(torch.cuda.get_device_name(device))
+        if gpu:
+            return Peak(gpu.tflops * 1e12, "published")
     return Peak(matmul_rate(device, dtype, seconds=0.05), "measured")
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, seconds: float = 1) -> float:
-    """The best FLOP/s of the model's product on squares, which grow while `seconds` leaves time for several."""
+    """The best FLOP/s of the model's matmul on square matrices, which grow while `seconds` leaves time for several."""
     best, size, deadline = 0.0, 128, time.perf_counter() + seconds
     while time.perf_counter() < deadline or not best:
         matrix = torch.rand(size, size, dtype=dtype, device=device, generator=torch.Generator(device))
@@ -147,8 +151,9 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, seconds: float = 1) ->
 
 @contextmanager
 def traced(path: Path) -> Iterator[None]:
+    """Profile the block, and write a Chrome trace."""
     with torch.profiler.profile(record_shapes=True) as profiler:
         yield
-    with atomic(path) as draft:
-        profiler.export_chrome_trace(str(draft))
+    with atomic(path) as temporary:
+        profiler.export_chrome_trace(str(temporary))
     log.info("wrote the trace %s", path)

@@ -1,105 +1,116 @@
-"""The optimizer that updates ZeRO's flat shards, and its groups of parameters."""
+"""The table of optimizers, and the parameter groups that they update.
+
+ZeRO flattens each parameter group, so an optimizer sees one flat fp32 shard per group, and never a whole matrix.
+To add an optimizer, add an entry to `OPTIMIZERS`: checkpoints, ZeRO and the memory estimate read its state from there.
+"""
 
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from megabpdec.config import Config
+from megabpdec.config.schema import OptimizerConfig
 from megabpdec.distributed.parallel_dims import ParallelDims
-from megabpdec.distributed.tensor_parallel import split_of
-from megabpdec.model.model import WORDS, Model
+from megabpdec.model.model import WORDS
 from megabpdec.optim.lamb import ShardedLamb
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
-
-Group = dict[str, Any]
+ParamGroup = dict[str, Any]  # see `parameter_groups`
 
 
-class Kind(NamedTuple):
+class OptimizerSpec(NamedTuple):
+    title: str  # for the log
+    build: Callable[[list[ParamGroup], OptimizerConfig, torch.device], torch.optim.Optimizer]
+    # Given a weight's name and number of dimensions: the entries of `optimizer.state` that are kept for the weight.
+    # Each is an fp32 tensor of the weight's size, which starts at zero. Every optimizer also gets a `step` count.
+    state: Callable[[str, int], tuple[str, ...]]
+    temporaries: int = 0  # how many more tensors of a shard's size an update allocates
+
+    def state_names(self, shapes: dict[str, torch.Size]) -> list[str]:
+        """The name of every state that at least one of these weights has."""
+        return list(dict.fromkeys(state for name, shape in shapes.items() for state in self.state(name, len(shape))))
+
+
+def _adamw(groups: list[ParamGroup], config: OptimizerConfig, device: torch.device) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(groups, lr=config.lr, betas=config.betas, eps=config.eps, fused=True)
+
+
+def _lamb(groups: list[ParamGroup], config: OptimizerConfig, device: torch.device) -> torch.optim.Optimizer:
+    """Not apex's FusedLAMB, which would take a flat shard for one tensor."""
+    return ShardedLamb(groups, device, lr=config.lr, betas=config.betas, eps=config.eps)
+
+
+def _adam_moments(name: str, ndim: int) -> tuple[str, ...]:
+    return "exp_avg", "exp_avg_sq"
+
+
+OPTIMIZERS = {
+    "adamw": OptimizerSpec("PyTorch fused AdamW", _adamw, state=_adam_moments),
+    "lamb": OptimizerSpec("LAMB", _lamb, state=_adam_moments, temporaries=1),
+}
+MOMENTS = ("exp_avg", "exp_avg_sq")  # TEMP-SHIM
+
+
+class _GroupKind(NamedTuple):
+    """What all weights of a parameter group have in common."""
+
     is_matrix: bool
-    is_split: bool  # by tensor parallelism
-    is_tied: bool  # between pipeline stages
+    is_tp_sharded: bool
+    is_tied: bool  # held by both the first and the last pipeline stage
+    state_names: tuple[str, ...]
 
 
-def parameter_groups(model: Model, config: Config, parallel_dims: ParallelDims) -> list[Group]:
-    """ZeRO flattens each group. Weights that have copies get their own, so all holders flatten them alike."""
-    members: dict[Kind, dict[str, Tensor]] = defaultdict(dict)
-    for name, parameter in model.named_weights():
-        kind = Kind(
-            is_matrix=parameter.ndim > 1,
-            is_split=parallel_dims.tensor.size > 1 and split_of(name, model.architecture) is not None,
+def parameter_groups(
+    weights: dict[str, Any],
+    tp_sharded: Collection[str],
+    config: OptimizerConfig,
+    parallel_dims: ParallelDims,
+    sequence_parallel: bool,
+) -> list[ParamGroup]:
+    """Group this rank's weights. Replicated weights get groups of their own, so that all replicas flatten alike."""
+    members: dict[_GroupKind, dict[str, Tensor]] = defaultdict(dict)
+    for name, weight in weights.items():
+        kind = _GroupKind(
+            is_matrix=weight.ndim > 1,
+            is_tp_sharded=parallel_dims.tensor.size > 1 and name in tp_sharded,
             is_tied=parallel_dims.pipeline.size > 1 and name == WORDS,
+            state_names=OPTIMIZERS[config.name].state(name, weight.ndim),
         )
-        members[kind][name] = parameter
-    return [_group(kind, members[kind], config, parallel_dims) for kind in sorted(members)]
+        members[kind][name] = weight
+
+    groups = []
+    for kind in sorted(members):
+        replicas = None
+        if kind.is_tied:
+            replicas = parallel_dims.embedding_group
+        elif parallel_dims.tensor.size > 1 and not kind.is_tp_sharded:
+            replicas = parallel_dims.tensor
+        sharded_over = [parallel_dims.data, parallel_dims.tensor] if kind.is_tp_sharded else [parallel_dims.data]
+        group = kind._asdict() | {
+            "params": list(members[kind].values()),
+            "names": list(members[kind]),
+            "weight_decay": config.weight_decay if kind.is_matrix else 0.0,
+            "shard_groups": [each.group for each in sharded_over if each.size > 1],  # each rank has a part of a weight
+            "replicas": replicas,  # each of these ranks has a copy of this rank's shard
+            # Each end of a pipeline sees one use of the word embeddings, and a sequence-parallel rank its own tokens.
+            "has_partial_gradients": kind.is_tied or sequence_parallel,
+            "slices": [],  # where each weight lies in the flat shard; ZeRO fills this in
+        }
+        groups.append(group)
+    return groups
 
 
-def _group(kind: Kind, members: dict[str, Tensor], config: Config, parallel_dims: ParallelDims) -> Group:
-    is_replicated = parallel_dims.tensor.size > 1 and not kind.is_split
-    spread_over = [parallel_dims.data, parallel_dims.tensor] if kind.is_split else [parallel_dims.data]
-    return {
-        "params": list(members.values()),
-        "names": list(members),
-        "weight_decay": config.optimizer.weight_decay if kind.is_matrix else 0.0,
-        "is_matrix": kind.is_matrix,
-        "is_split": kind.is_split,
-        "copies": parallel_dims.embedding_group if kind.is_tied else parallel_dims.tensor if is_replicated else None,
-        # Each end of a pipeline sees one use of the word embeddings, and each sequence-parallel rank its own tokens.
-        "copies_are_partial": kind.is_tied or config.parallel.sequence,
-        "sharers": [axis.group for axis in spread_over if axis.size > 1],
-    }
-
-
-def build_optimizer(groups: list[Group], config: Config, device: torch.device) -> tuple[torch.optim.Optimizer, str]:
-    """The optimizer, and what to call it."""
-    settings: dict[str, Any] = config.optimizer.model_dump(include={"lr", "betas", "eps"})
-    if config.optimizer.name == "lamb":  # never apex's FusedLAMB: it would take a flat shard for one tensor
-        return ShardedLamb(groups, device, **settings), "LAMB"
-    # Stages 1 and 2 leave clipping and skipping to the optimizer's kernel, and only PyTorch's does both.
-    takes_apex = config.parallel.zero == 3 and device.type == "cuda" and not config.parallel.offload
-    if takes_apex and (apex := _apex_adam(groups, settings)):
-        return apex, "apex FusedAdam"
-    return torch.optim.AdamW(groups, fused=True, **settings), "PyTorch fused AdamW"
-
-
-def _apex_adam(groups: list[Group], settings: dict[str, Any]) -> torch.optim.Optimizer | None:
-    with suppress(ImportError, RuntimeError):  # the second: apex built without its CUDA extensions
-        from apex.optimizers import FusedAdam
-
-        return FusedAdam(groups, adam_w_mode=True, **settings)
-    return None
-
-
-def create_state(optimizer: torch.optim.Optimizer, shards: list[Tensor]) -> None:
-    """Optimizers make their state in the first step, too late for a checkpoint to fill it."""
-    for shard in shards:
-        step = torch.zeros((), device=shard.device)
-        optimizer.state[shard] = {"step": step} | {moment: torch.zeros_like(shard) for moment in MOMENTS}
+def create_state(optimizer: torch.optim.Optimizer, shards: Iterable[Tensor]) -> None:
+    """Given each group's flat shard. An optimizer would create its state in step 1, too late to load a checkpoint."""
+    for group, shard in zip(optimizer.param_groups, shards, strict=True):
+        state = {name: torch.zeros_like(shard) for name in group["state_names"]}
+        optimizer.state[shard] = {"step": torch.zeros((), device=shard.device)} | state
 
 
 def set_updates(optimizer: torch.optim.Optimizer, count: int) -> None:
-    """Set the step count that Adam's bias correction uses."""
+    """Set the number of updates taken so far, which bias correction uses."""
     for state in optimizer.state.values():
         state["step"].fill_(count)
     for group in optimizer.param_groups:
         group["step"] = count  # where apex keeps it
-
-
-def sync_copies(optimizer: torch.optim.Optimizer, device: torch.device) -> None:
-    """Gives all copies of a weight one gradient, to the bit: the sum of their parts, or else the first copy's.
-
-    Even whole gradients differ, since each copy's was summed in another process group and rounded differently.
-    """
-    for group in optimizer.param_groups:
-        if copies := group["copies"]:
-            for shard in group["params"]:
-                gradient = shard.grad.to(device)
-                if group["copies_are_partial"]:
-                    dist.all_reduce(gradient, group=copies.group)
-                else:
-                    dist.broadcast(gradient, copies.ranks[0], copies.group)
-                shard.grad.copy_(gradient)

@@ -8,49 +8,46 @@ from torch import Tensor
 
 
 class ShardedLamb(torch.optim.Optimizer):
-    """Each group is one flat shard, and has these entries besides AdamW's.
-
-    `spans`: for each of the group's tensors, the slice of the shard that belongs to it, which may be empty.
-    `sharers`: the process groups over which those tensors are spread.
-    `is_matrix`: false for biases and norms, which take plain Adam steps.
+    """Takes the groups of `parameter_groups`. Biases and norms take plain Adam steps.
 
     Like PyTorch's fused optimizers, it divides gradients by `grad_scale` and changes nothing if `found_inf` is 1,
     without reading either on the host.
     """
 
+    _step_supports_amp_scaling = True
+
     def __init__(self, groups: list[dict[str, Any]], device: torch.device, **defaults: Any) -> None:
         super().__init__(groups, defaults)
-        self._device = device
+        self._device = device  # of collectives; an offloaded shard is on the CPU
         self.grad_scale, self.found_inf = torch.ones(()), torch.zeros(())
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for shard in group["params"]:
-                skips = self.found_inf.to(shard.device).bool()
-                update = self._adam_update(shard, group, skips)
+                skip = self.found_inf.to(shard.device).bool()
+                update = self._adam_update(shard, group, skip)
                 if group["is_matrix"]:
-                    self._scale_by_trust(update, shard, group)
-                shard.add_(update.masked_fill_(skips, 0), alpha=-group["lr"])
+                    self._scale_by_trust_ratio(update, shard, group)
+                shard.add_(update.masked_fill_(skip, 0), alpha=-group["lr"])
 
-    def _adam_update(self, shard: Tensor, group: dict[str, Any], skips: Tensor) -> Tensor:
-        state, (first, second), applies = self.state[shard], group["betas"], ~skips
+    def _adam_update(self, shard: Tensor, group: dict[str, Any], skip: Tensor) -> Tensor:
         assert shard.grad is not None
-        gradient, step = shard.grad.div_(self.grad_scale).masked_fill_(skips, 0), state["step"].add_(applies).double()
-        mean = state["exp_avg"].lerp_(gradient, applies * (1 - first))
-        square = state["exp_avg_sq"].lerp_(gradient.square_(), applies * (1 - second))
-        update = (square / (1 - second**step)).sqrt_().add_(group["eps"]).reciprocal_().mul_(mean)
-        return update.div_(1 - first**step).add_(shard, alpha=group["weight_decay"])
+        state, (beta1, beta2), apply = self.state[shard], group["betas"], ~skip
+        gradient = shard.grad.div_(self.grad_scale).masked_fill_(skip, 0)
+        step = state["step"].add_(apply).double()
+        exp_avg = state["exp_avg"].lerp_(gradient, apply * (1 - beta1))
+        exp_avg_sq = state["exp_avg_sq"].lerp_(gradient.square_(), apply * (1 - beta2))
+        update = (exp_avg_sq / (1 - beta2**step)).sqrt_().add_(group["eps"]).reciprocal_().mul_(exp_avg)
+        return update.div_(1 - beta1**step).add_(shard, alpha=group["weight_decay"])
 
-    def _scale_by_trust(self, update: Tensor, shard: Tensor, group: dict[str, Any]) -> None:
-        spans = group["spans"]
-        norms = [
-            torch.linalg.vector_norm(flat[span], dtype=torch.float64) for flat in (shard, update) for span in spans
-        ]
+    def _scale_by_trust_ratio(self, update: Tensor, shard: Tensor, group: dict[str, Any]) -> None:
+        slices = group["slices"]
+        norms = [torch.linalg.vector_norm(flat[s], dtype=torch.float64) for flat in (shard, update) for s in slices]
         squares = torch.stack(norms).square().to(self._device)
-        for sharers in group["sharers"]:
-            dist.all_reduce(squares, group=sharers)
-        of_weight, of_update = squares.sqrt().to(shard).view(2, -1)
-        ratios = torch.where((of_weight > 0) & (of_update > 0), of_weight / of_update, 1)
-        for span, ratio in zip(spans, ratios, strict=True):
-            update[span] *= ratio
+        for process_group in group["shard_groups"]:
+            dist.all_reduce(squares, group=process_group)
+        weight_norms, update_norms = squares.sqrt().to(shard).view(2, -1)
+        ratios = torch.where((weight_norms > 0) & (update_norms > 0), weight_norms / update_norms, 1)
+        for weight_slice, ratio in zip(slices, ratios, strict=True):
+            update[weight_slice] *= ratio

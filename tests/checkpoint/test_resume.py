@@ -146,7 +146,7 @@ def test_a_damaged_checkpoint_is_named_and_left_and_the_one_before_is_used(
 def test_a_run_with_only_damaged_checkpoints_does_not_start_again(trainings, tmp_path):
     folder = copy_of(trainings.once(), tmp_path)
     flip_last_bit(folder / "checkpoints/step-00000010/weights-00000.safetensors")
-    assert "no whole one" in trainings.run(ranks=2, folder=folder).outcome.error()
+    assert "no valid checkpoint" in trainings.run(ranks=2, folder=folder).outcome.error()
 
 
 def die_while_saving_step_6():

@@ -20,6 +20,6 @@ def test_each_element_has_one_owner_who_finds_its_weight_and_its_gradient(sizes,
             parameter.data.copy_(value)
             parameter.grad = -value
         assert torch.equal(bucket.take_gradients(), -bucket.weights)
-        for whole, placement in zip(found, bucket.placements(offset=0), strict=True):
-            whole[placement.in_parameter] += bucket.own_weights[placement.in_shard]
+        for whole, shard_range in zip(found, bucket.shard_ranges(offset=0), strict=True):
+            whole[shard_range.in_parameter] += bucket.weight_shard[shard_range.in_shard]
     assert torch.equal(torch.cat(found), torch.cat(values))

@@ -31,7 +31,7 @@ def test_a_gradient_passes_through_a_compiled_collective(lone_rank, forward, bac
     """Among one rank, every collective is the identity."""
 
     def sine(values):
-        return collectives.paired(2 * values, lone_rank, forward, backward).sin()
+        return collectives.differentiable(2 * values, lone_rank, forward, backward).sin()
 
     values = torch.arange(4.0, requires_grad=True)
     torch.compile(sine, backend="aot_eager", fullgraph=True)(values).sum().backward()
