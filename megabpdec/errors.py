@@ -1,8 +1,36 @@
-"""The error that users are shown without a traceback."""
+"""The errors that users are shown without a traceback, and how all the ranks of a job fail together."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 
 class UserError(Exception):
     """A mistake that the user can fix. The message names the cause and the fix."""
+
+
+class SharedError(UserError):
+    """A user's mistake that every rank knows of, so that only one rank needs to print it."""
+
+
+def raise_shared_error(gathered: Iterable[object]) -> None:
+    """Given a value from each rank, raise the first that is a `SharedError`."""
+    for value in gathered:
+        if isinstance(value, SharedError):
+            raise value from None
+
+
+@contextmanager
+def sync_errors(all_gather_object: Callable[[Any], list[Any]]) -> Iterator[None]:
+    """If the block meets a user's mistake on any rank, every rank raises it as a `SharedError`."""
+    failure = None
+    try:
+        yield
+    except SharedError:
+        raise
+    except (UserError, OSError) as error:
+        failure = SharedError(str(error))
+    raise_shared_error(all_gather_object(failure))
 
 
 def first_line(error: Exception) -> str:
