@@ -1,1 +1,1 @@
-"""Launch scripts to copy, installed as `megabpdec.launchers`."""
+"""Scripts that start training on several GPUs or nodes, for users to copy. Installed as `megabpdec.launchers`."""

@@ -1,12 +1,12 @@
 #!/bin/sh
-# Train with Open MPI or MPICH, a rank for each GPU. mpi4py must use the library that this mpirun came with.
-# For several machines, name them in HOSTFILE, in your MPI's format. run.dir must be on a disk that they share.
+# Train with Open MPI or MPICH, with one rank per GPU. mpi4py must be built for the same MPI library as mpirun.
+# For several nodes, list them in HOSTFILE, in your MPI's format. run.dir must be on a shared disk.
 #   RANKS=16 HOSTFILE=hosts sh mpirun.sh bpdec-base data.train=data/wiki run.dir=runs/wiki
 set -eu
-set -- "$(command -v megabpdec || echo megabpdec)" train "$@" # the full path is for machines with another PATH
+set -- "$(command -v megabpdec || echo megabpdec)" train "$@" # the full path, since other nodes may have a different PATH
 
-# MPICH gives the ranks this shell's variables. Open MPI must be told each name, and reads the values itself.
-# Those that describe this machine or this login stay here.
+# Forward the environment to the ranks, except for variables that describe this node or this login.
+# MPICH forwards it by default. Open MPI needs `-x NAME` for each variable.
 if mpirun --version 2>&1 | grep -Eq 'Open ?(MPI|RTE)'; then
     names=$(awk 'BEGIN {
         for (name in ENVIRON) {
@@ -18,6 +18,6 @@ if mpirun --version 2>&1 | grep -Eq 'Open ?(MPI|RTE)'; then
     for name in $names; do set -- -x "$name" "$@"; done
 fi
 
-# Open MPI would otherwise confine a rank to one core.
-exec mpirun -n "${RANKS:?set RANKS to the number of GPUs on all machines}" --bind-to none \
+# Open MPI would otherwise bind each rank to a single core.
+exec mpirun -n "${RANKS:?set RANKS to the number of GPUs on all nodes}" --bind-to none \
     ${HOSTFILE:+-hostfile "$HOSTFILE"} "$@"

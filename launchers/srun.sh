@@ -1,5 +1,5 @@
 #!/bin/sh
-# Train once in a SLURM allocation, a task for each GPU. `megabpdec slurm` writes a job that also restarts itself.
+# Train in a SLURM allocation, with one task per GPU and no restarts. For a job that restarts, use `megabpdec slurm`.
 #   salloc --nodes 2 --ntasks-per-node 8 --gpus-per-node 8 --cpus-per-task 4 \
 #       sh srun.sh bpdec-base data.train=data/wiki run.dir=runs/wiki
 set -eu

@@ -1,4 +1,4 @@
-"""Commands that take models in and out."""
+"""The `export` and `import` commands: converting models to and from Hugging Face's and Megatron-LM's formats."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -14,30 +14,34 @@ commands = Typer()
 @commands.command(epilog=examples("megabpdec export runs/wiki --output models/wiki"))
 def export(
     source: Annotated[
-        Path, Argument(metavar="RUN|CHECKPOINT", help="A run's folder, one checkpoint, or an imported model.")
+        Path, Argument(metavar="RUN|CHECKPOINT", help="A run folder, a checkpoint, or an imported model.")
     ],
     output: NewFolder,
-    step: Annotated[int | None, Option(min=1, metavar="N", help="A kept step of the run. By default its last.")] = None,
-    format: Annotated[Literal["hf", "megatron"], Option(help="hf is Hugging Face's.")] = "hf",
-    dtype: Annotated[Literal["fp32", "bf16", "fp16"], Option(help="Of the written weights.")] = "fp32",
-    with_decoder: Annotated[bool, Option("--with-decoder", help="For hf: add decoder.safetensors.")] = False,
-    as_encoder: Annotated[
-        bool, Option("--as-encoder", help="For hf: write a masked-LM class even if the run can generate.")
+    step: Annotated[
+        int | None, Option(min=1, metavar="N", help="Export the checkpoint of this step. Default: the latest.")
+    ] = None,
+    format: Annotated[Literal["hf", "megatron"], Option(help="Hugging Face's format, or Megatron-LM's.")] = "hf",
+    dtype: Annotated[Literal["fp32", "bf16", "fp16"], Option(help="Precision of the exported weights.")] = "fp32",
+    with_decoder: Annotated[
+        bool, Option("--with-decoder", help="For hf: also write the pretraining decoder, as decoder.safetensors.")
     ] = False,
-    tensor: Annotated[int, Option(min=1, metavar="N", help="For megatron: tensor-parallel ranks.")] = 1,
-    pipeline: Annotated[int, Option(min=1, metavar="N", help="For megatron: pipeline stages.")] = 1,
+    as_encoder: Annotated[
+        bool, Option("--as-encoder", help="For hf: export a masked LM even if the model could generate text.")
+    ] = False,
+    tensor: Annotated[int, Option(min=1, metavar="N", help="For megatron: the tensor-parallel size.")] = 1,
+    pipeline: Annotated[int, Option(min=1, metavar="N", help="For megatron: the number of pipeline stages.")] = 1,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write a model for stock transformers or Megatron-LM. Its head and its tokenizer go with it."""
+    """Export a model, with its head and tokenizer, for Hugging Face transformers or Megatron-LM."""
     if format == "hf" and tensor * pipeline > 1:
-        raise UserError("Only a Megatron checkpoint is split. Add --format megatron, or drop --tensor and --pipeline.")
+        raise UserError("--tensor and --pipeline apply only to Megatron checkpoints. Add --format megatron.")
     if format == "megatron" and with_decoder:
         raise UserError("Megatron's BERT has no decoder. Leave out --with-decoder.")
     from megabpdec.convert.export import export, export_megatron
-    from megabpdec.convert.megatron.checkpoint import Grid
+    from megabpdec.convert.megatron.checkpoint import MegatronLayout
 
     if format == "megatron":
-        print_result(export_megatron(source, output, step, Grid(tensor, pipeline), dtype), as_json)
+        print_result(export_megatron(source, output, step, MegatronLayout(tensor, pipeline), dtype), as_json)
     else:
         print_result(export(source, output, step, with_decoder, dtype, as_encoder), as_json)
 
@@ -48,14 +52,17 @@ def import_(
     output: NewFolder,
     arguments: Annotated[
         list[str] | None,
-        Argument(metavar="KEY=VALUE", help="What a Megatron checkpoint omits, as num_attention_heads=16."),
+        Argument(metavar="KEY=VALUE", help="Arguments that a Megatron checkpoint lacks, e.g. num_attention_heads=16."),
     ] = None,
     tokenizer: Annotated[
         str | None, Option(metavar="NAME_OR_DIR", help="The model's tokenizer, if the source has none.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Read a model, and check that we reproduce it. model.init_from, finetune and export all take the result."""
+    """Import a model, and check that it gives the same outputs here.
+
+    Use the resulting folder with model.init_from, finetune or export.
+    """
     from megabpdec.convert.export import import_model
 
     print_result(import_model(source, output, tokenizer, arguments or []), as_json)

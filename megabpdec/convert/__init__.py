@@ -1,1 +1,1 @@
-"""Models in and out, in Hugging Face's format and Megatron-LM's. Start reading at `pretrained.py`."""
+"""Checkpoint conversion to and from Hugging Face's and Megatron-LM's formats. Start reading at `pretrained.py`."""

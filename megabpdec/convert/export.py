@@ -1,4 +1,7 @@
-"""The `export` and `import` jobs: read a model, write it, read that back and compare the two."""
+"""The `export` and `import` jobs. Each opens a model, writes it, loads the result and compares their outputs.
+
+Each returns the facts that its command prints. The output folder appears only if the comparison passes.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -8,15 +11,12 @@ from typing import Any
 
 import torch
 
-from megabpdec.convert.adapt import with_own_tokenizer
-from megabpdec.convert.hf.config import hf_class
-from megabpdec.convert.hf.generative import Form, compare_generative, generative_form, write_generative
-from megabpdec.convert.hf.model import write_decoder, write_hf
-from megabpdec.convert.megatron.checkpoint import Grid, write_megatron
+from megabpdec.convert.hf.model import GenerativeTask, generative_task, write_decoder, write_generative, write_hf
+from megabpdec.convert.megatron.checkpoint import MegatronLayout, write_megatron
 from megabpdec.convert.model_card import converted_card, encoder_card, encoder_notes, generative_card, generative_notes
 from megabpdec.convert.pretrained import Pretrained, write_card
-from megabpdec.convert.sources import open_model
-from megabpdec.convert.verify import compare, measure_export
+from megabpdec.convert.sources import open_model, with_original_tokenizer
+from megabpdec.convert.verify import compare_encoders, compare_generative, measure_export
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.init import pair_shapes, shapes
@@ -34,86 +34,96 @@ def export(
     dtype: str = "fp32",
     as_encoder: bool = False,
 ) -> dict[str, Any]:
-    model = _open_local(source, output, step)
+    """Exports to Hugging Face's format: as a model that can generate if the run trained one, or else as an encoder."""
+    require_vacant(output)
+    model = _open_local(source, step)
     if with_decoder and not model.architecture.decoder_layers:
         raise UserError(f"{source} has no decoder. Leave out --with-decoder.")
-    form = generative_form(model.checkpoint.record) if model.checkpoint and not as_encoder else None
-    with atomic(output) as draft:
-        facts = _to_generative(model, draft, form, DTYPES[dtype]) if form else _to_stock(model, draft, DTYPES[dtype])
+    task = None
+    if model.checkpoint and not as_encoder:
+        config = model.checkpoint.metadata.config
+        task = generative_task(model.architecture, config.objective, config.decoder)
+    with atomic(output) as folder:
+        if task:
+            facts = _export_generative(model, folder, task, DTYPES[dtype])
+        else:
+            facts = _export_encoder(model, folder, DTYPES[dtype])
         if with_decoder:
-            write_decoder(model, draft, DTYPES[dtype])
+            write_decoder(model, folder, DTYPES[dtype])
     return {"output": str(output)} | facts
 
 
-def export_megatron(source: Path, output: Path, step: int | None, grid: Grid, dtype: str = "fp32") -> dict[str, Any]:
-    model = _open_local(source, output, step)
+def export_megatron(
+    source: Path, output: Path, step: int | None, layout: MegatronLayout, dtype: str = "fp32"
+) -> dict[str, Any]:
+    require_vacant(output)
+    model = _open_local(source, step)
     if model.provenance.modules:
-        log.warning("Megatron has no place for sentence-transformers' modules. The default --format keeps them.")
-    pair = {name: tensor for name, tensor in model.carried.items() if name in pair_shapes(model.architecture)}
-    model = replace(model, carried=pair, provenance=model.provenance.model_copy(update={"modules": {}}))
-    with atomic(output) as draft:
-        write_megatron(model, draft, grid, DTYPES[dtype])
-        write_card(draft, converted_card(model, "megatron.core.models.bert.bert_model.BertModel"), model.provenance)
-        return {"output": str(output)} | _checked(model, draft, DTYPES[dtype], "megatron.core's BertModel")
+        log.warning("A Megatron checkpoint can't hold sentence-transformers' modules. To keep them, use --format hf.")
+    pair_head = {name: tensor for name, tensor in model.passthrough.items() if name in pair_shapes(model.architecture)}
+    model = replace(model, passthrough=pair_head, provenance=model.provenance.model_copy(update={"modules": {}}))
+    with atomic(output) as folder:
+        write_megatron(model, folder, layout, DTYPES[dtype])
+        write_card(folder, converted_card(model, "megatron.core.models.bert.bert_model.BertModel"), model.provenance)
+        return {"output": str(output)} | _verify_encoder(model, folder, DTYPES[dtype], "megatron.core's BertModel")
 
 
 def import_model(
     source: str, output: Path, tokenizer: str | None = None, megatron_arguments: Sequence[str] = ()
 ) -> dict[str, Any]:
+    """Converts a Hugging Face model or a Megatron checkpoint to a Hugging Face folder in fp32."""
     require_vacant(output)
     model = open_model(source, megatron_arguments=megatron_arguments)
     if tokenizer:
-        named = load_tokenizer(tokenizer)
-        for assumption in named.assumptions:
+        loaded = load_tokenizer(tokenizer)
+        for assumption in loaded.assumptions:
             log.warning("%s", assumption)
-        model = with_own_tokenizer(model, named, is_vouched_for=True)
-    with atomic(output) as draft:
-        return {"output": str(output)} | _to_stock(model, draft, torch.float32)
+        model = with_original_tokenizer(model, loaded, user_confirmed=True)
+    with atomic(output) as folder:
+        return {"output": str(output)} | _export_encoder(model, folder, torch.float32)
 
 
-def _open_local(source: Path, output: Path, step: int | None) -> Pretrained:
-    require_vacant(output)
+def _open_local(source: Path, step: int | None) -> Pretrained:
     if not source.exists():
         raise UserError(f"{source} doesn't exist. For a model on the Hub, use `megabpdec import`.")
     return open_model(str(source), step)
 
 
-def _to_stock(model: Pretrained, draft: Path, dtype: torch.dtype) -> dict[str, Any]:
+def _export_encoder(model: Pretrained, folder: Path, dtype: torch.dtype) -> dict[str, Any]:
+    class_name = write_hf(model, folder, dtype)
     if not model.tokenizer:
         log.warning("%s has no tokenizer. `megabpdec import --tokenizer` adds one.", model.name)
-    write_hf(model, draft, dtype)
-    loaded_by = hf_class(model.architecture, model.has_head)
-    facts = _checked(model, draft, dtype, loaded_by)
+    facts = _verify_encoder(model, folder, dtype, class_name)
     if model.checkpoint and model.tokenizer:
-        record = model.checkpoint.record
-        measured = measure_export(draft, record, model.tokenizer)
-        card = encoder_card(model, record, loaded_by, measured)
-        facts |= measured.facts() if measured else {}
+        metadata = model.checkpoint.metadata
+        losses = measure_export(folder, metadata, model.tokenizer)
+        card = encoder_card(model, metadata, class_name, losses)
+        facts |= losses.facts() if losses else {}
     else:
-        card = converted_card(model, loaded_by)
-    write_card(draft, card, model.provenance)
+        card = converted_card(model, class_name)
+    write_card(folder, card, model.provenance)
     return facts
 
 
-def _to_generative(model: Pretrained, draft: Path, form: Form, dtype: torch.dtype) -> dict[str, Any]:
+def _export_generative(model: Pretrained, folder: Path, task: GenerativeTask, dtype: torch.dtype) -> dict[str, Any]:
     assert model.checkpoint
-    record, loaded_by = model.checkpoint.record, write_generative(model, draft, form, dtype)
-    write_card(draft, generative_card(model, record, loaded_by, form), model.provenance)
-    facts = {"step": record.progress.step, "class": loaded_by, **compare_generative(model, draft, form, dtype)}
-    return facts | _note(generative_notes(record))
+    metadata = model.checkpoint.metadata
+    class_name = write_generative(model, folder, task, dtype)
+    write_card(folder, generative_card(model, metadata, class_name, task), model.provenance)
+    facts = {"step": metadata.progress.step, "class": class_name, **compare_generative(model, folder, task, dtype)}
+    return facts | _note(generative_notes(metadata))
 
 
-def _checked(model: Pretrained, draft: Path, dtype: torch.dtype, loaded_by: str) -> dict[str, Any]:
-    carried = () if model.architecture.has_pair_head else sorted({name.split(".")[1] for name in model.carried})
-    notes = encoder_notes(model.checkpoint.record) if model.checkpoint else []
-    return {
-        **({"step": model.checkpoint.record.progress.step} if model.checkpoint else {}),
-        "class": loaded_by,
-        "parameters": sum(shapes(model.architecture.encoder_only())[name].numel() for name in model.encoder_names()),
-        **({"carried": ", ".join(carried)} if carried else {}),
-        **compare(model, open_model(str(draft)), dtype),
-        **_note(notes),
-    }
+def _verify_encoder(model: Pretrained, folder: Path, dtype: torch.dtype, class_name: str) -> dict[str, Any]:
+    """Compares the model with what was written to `folder`, and describes the result."""
+    metadata = model.checkpoint.metadata if model.checkpoint else None
+    facts: dict[str, Any] = {"step": metadata.progress.step} if metadata else {}
+    facts["class"] = class_name
+    facts["parameters"] = sum(shapes(model.architecture.encoder_only())[name].numel() for name in model.encoder_names())
+    if model.passthrough and not model.architecture.has_pair_head:
+        facts["carried"] = ", ".join(sorted({name.split(".")[1] for name in model.passthrough}))
+    facts |= compare_encoders(model, open_model(str(folder)), dtype)
+    return facts | _note(encoder_notes(metadata) if metadata else [])
 
 
 def _note(notes: list[str]) -> dict[str, str]:

@@ -1,21 +1,23 @@
-"""The model card. It names no paths or datasets, since it is meant to be published."""
+"""The text of an exported model's card (README.md). It is meant to be published, so it names no paths or datasets."""
 
 import re
 
 from megabpdec import __version__
 from megabpdec.checkpoint.format import CheckpointMetadata
-from megabpdec.convert.hf.config import WITH_PAIR_HEAD
+from megabpdec.convert.hf.classes import hf_class_of
+from megabpdec.convert.hf.model import GenerativeTask
 from megabpdec.convert.hf.sentence_modules import module_classes
 from megabpdec.convert.pretrained import Card, Pretrained, read_card
-from megabpdec.convert.verify import Measured
+from megabpdec.convert.verify import ExportLosses
+from megabpdec.model.decoders import decoder_of
 
 HEADER = """# {title}
 
-A stock {loaded_by} with {shape.layers} layers of width {shape.hidden} and a vocabulary of \
+A {class_name} with {shape.layers} layers, a hidden size of {shape.hidden} and a vocabulary of \
 {shape.vocab_size:,}. {trainer} trained it for {progress.step:,} steps, on {progress.tokens:,} tokens \
-in rows of {seq_len}."""
+at a sequence length of {seq_len}."""
 
-FILLING = """## Use
+FILL_MASK_USAGE = """## Use
 
 Fine-tune it like any other encoder, or fill in masks:
 
@@ -26,9 +28,9 @@ fill = pipeline("fill-mask", model=FOLDER)
 print(fill(f"The {fill.tokenizer.mask_token} is open.")[0]["token_str"])
 ```"""
 
-FEATURES = """## Use
+FEATURES_USAGE = """## Use
 
-Fine-tune it like any other encoder, or take its features:
+Fine-tune it like any other encoder, or use it to extract features:
 
 ```python
 from transformers import AutoModel, AutoTokenizer
@@ -38,119 +40,128 @@ model = AutoModel.from_pretrained(FOLDER)
 print(model(**tokenizer("The door is open.", return_tensors="pt")).last_hidden_state.shape)
 ```"""
 
-GENERATING = """## Use
+GENERATION_USAGE = """## Use
 
 ```python
-from transformers import AutoModelFor{form}, AutoTokenizer
+from transformers import AutoModelFor{task}, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained(FOLDER)
-model = AutoModelFor{form}.from_pretrained(FOLDER)
+model = AutoModelFor{task}.from_pretrained(FOLDER)
 print(tokenizer.decode(model.generate(**tokenizer("{prompt}", return_tensors="pt"), max_new_tokens=20)[0]))
 ```"""
 
-HANDING_OVER = "To mend that, see docs/continuing.md#handing-over-later in MegaBPDec."
+HANDOVER_ADVICE = "To fix that with a few more steps, see docs/continuing.md#handing-over-later in MegaBPDec."
 
 
-def encoder_card(model: Pretrained, record: CheckpointMetadata, loaded_by: str, measured: Measured | None) -> Card:
-    architecture, is_masked_lm = record.architecture, record.config.objective.is_masked_lm
-    is_bpdec = architecture.decoder_kind == "bpdec" and architecture.decoder_layers
-    title = "Encoder" if not is_masked_lm else "BPDec encoder" if is_bpdec else "Masked-LM encoder"
-    task, usage = ("fill-mask", FILLING) if is_masked_lm and record.is_handed_over else ("feature-extraction", FEATURES)
-    notes = encoder_notes(record)
-    if modules := module_classes(model.provenance.modules):
+def encoder_card(model: Pretrained, metadata: CheckpointMetadata, class_name: str, losses: ExportLosses | None) -> Card:
+    architecture, is_masked_lm = metadata.architecture, metadata.config.objective.is_masked_lm
+    is_bpdec = architecture.decoder_layers > 0 and decoder_of(architecture).unmasks_gradually
+    title, pipeline, usage = "Encoder", "feature-extraction", FEATURES_USAGE
+    if is_masked_lm:
+        title = "BPDec encoder" if is_bpdec else "Masked-LM encoder"
+        if metadata.is_handed_over:
+            pipeline, usage = "fill-mask", FILL_MASK_USAGE
+    notes = encoder_notes(metadata)
+    modules = module_classes(model.provenance.modules)
+    if modules:
         notes.append(
-            f"The base model's sentence-transformers settings and modules ({', '.join(modules)}) are kept as they "
-            "were. This run didn't train for sentence embeddings, so fine-tune for them again."
+            f"The base model's sentence-transformers settings and modules ({', '.join(modules)}) are unchanged. "
+            "This run didn't train sentence embeddings, so fine-tune the model for them again."
         )
-    sections = [_header(record, title, loaded_by), usage, *_what_to_know(model, record, notes)]
-    return _card(task, [*sections, _losses(measured)] if is_masked_lm else sections)
+    sections = [_header(metadata, title, class_name), usage, *_what_to_know(model, metadata, notes)]
+    return _card(pipeline, [*sections, _loss_section(losses)] if is_masked_lm else sections)
 
 
-def generative_card(model: Pretrained, record: CheckpointMetadata, loaded_by: str, form: str) -> Card:
-    members = record.config.objective.members
-    has_gaps = any(member.kind == "span" for member in members.values())
-    header = _header(record, "Causal language model" if form == "CausalLM" else "Encoder-decoder", loaded_by)
-    usage = GENERATING.format(form=form, prompt="The <extra_id_0> is open." if has_gaps else "The door is")
-    notes = generative_notes(record) + [
-        f"For its objective {_code(name)}, an input opens with {_code(member.mode_token)} in place of the usual "
-        "first token."
-        for name, member in members.items()
-        if member.mode_token
+def generative_card(model: Pretrained, metadata: CheckpointMetadata, class_name: str, task: GenerativeTask) -> Card:
+    components = metadata.config.objective.members
+    fills_spans = any(component.kind == "span" for component in components.values())
+    header = _header(metadata, "Causal language model" if task == "CausalLM" else "Encoder-decoder", class_name)
+    usage = GENERATION_USAGE.format(task=task, prompt="The <extra_id_0> is open." if fills_spans else "The door is")
+    notes = generative_notes(metadata) + [
+        f"To use the objective {_code(name)}, start the input with {_code(component.mode_token)} instead of the "
+        "usual first token."
+        for name, component in components.items()
+        if component.mode_token
     ]
-    return _card("text-generation", [header, usage, *_what_to_know(model, record, notes)])
+    return _card("text-generation", [header, usage, *_what_to_know(model, metadata, notes)])
 
 
-def converted_card(model: Pretrained, loaded_by: str) -> Card:
-    """For an import or a Megatron checkpoint. The weights are the source's, so what its card says of them stays."""
+def converted_card(model: Pretrained, class_name: str) -> Card:
+    """The card of an import or a Megatron export. The weights are unchanged, so a source's card is quoted."""
     if model.checkpoint:
-        record = model.checkpoint.record
-        sections = [_header(record, "Encoder", loaded_by), *_what_to_know(model, record, encoder_notes(record))]
+        metadata = model.checkpoint.metadata
+        sections = [_header(metadata, "Encoder", class_name), *_what_to_know(model, metadata, encoder_notes(metadata))]
         return Card({"tags": ["megabpdec"]}, "\n\n".join(sections))
-    source = read_card(model.stock_folder) if model.stock_folder else Card({}, "")
-    metadata = {key: value for key, value in source.metadata.items() if key == "language"}
+    source = read_card(model.hf_folder) if model.hf_folder else Card({}, "")
+    front_matter = {key: value for key, value in source.metadata.items() if key == "language"}
     if model.provenance.modules:
-        metadata["library_name"] = "sentence-transformers"
+        front_matter["library_name"] = "sentence-transformers"
     if source.metadata.get("pipeline_tag") in ("feature-extraction", "sentence-similarity", "fill-mask"):
-        metadata["pipeline_tag"] = source.metadata["pipeline_tag"]
+        front_matter["pipeline_tag"] = source.metadata["pipeline_tag"]
     origin = f" from {_code(model.provenance.name)}" if model.provenance.name else ""
-    opening = f"> MegaBPDec {__version__} converted this model{origin} to {_code(loaded_by)}, with no fine-tuned head."
-    is_quoted = source.body and not (model.stock_folder and (model.stock_folder / "finetune.json").is_file())
-    body = f"{opening} The source's card follows.\n\n{source.body}" if is_quoted else opening
-    return Card(metadata | {"tags": ["megabpdec"]}, body)
+    opening = f"> MegaBPDec {__version__} converted this model{origin} to {_code(class_name)}, with no fine-tuned head."
+    describes_task_head = model.hf_folder and (model.hf_folder / "finetune.json").is_file()
+    body = (
+        f"{opening} The source's card follows.\n\n{source.body}" if source.body and not describes_task_head else opening
+    )
+    return Card(front_matter | {"tags": ["megabpdec"]}, body)
 
 
-def encoder_notes(record: CheckpointMetadata) -> list[str]:
-    """Where a masked-LM class differs from what the run computed."""
-    config, notes = record.config, []
+def encoder_notes(metadata: CheckpointMetadata) -> list[str]:
+    """Warnings about how the exported masked-LM class differs from what the run trained."""
+    config, notes = metadata.config, []
     if not config.objective.is_masked_lm:
-        kinds = dict.fromkeys(member.kind for member in config.objective.members.values())
+        kinds = dict.fromkeys(component.kind for component in config.objective.members.values())
         notes.append(
-            f"Only the encoder and its head are exported, in a masked-LM class that attends both ways. The run's "
+            f"Only the encoder and its head are exported, as a masked LM with bidirectional attention. The run's "
             f"objective was {' and '.join(kinds)}, so fine-tune the model before relying on it to fill in masks."
         )
-    elif not record.is_handed_over:
+    elif not metadata.is_handed_over:
         notes.append(
-            f"These weights are for fine-tuning and features. They weren't handed over: {_as_trained(record)}, so "
-            f"fill-mask is worse in stock tools than it was in training. {HANDING_OVER}"
+            f"{_no_handover(metadata)} They are fine for fine-tuning and features, but fill-mask is worse than it was "
+            f"in training. {HANDOVER_ADVICE}"
         )
-    if record.architecture.has_pair_head and record.architecture.export_as not in WITH_PAIR_HEAD:
-        notes.append(f"This stock class has no {config.objective.pair.upper()} classifier, so that is left out.")
+    if metadata.architecture.has_pair_head and not hf_class_of(metadata.architecture).has_pair_head:
+        notes.append(f"The exported class has no {config.objective.pair.upper()} classifier, so the run's is left out.")
     return notes
 
 
-def generative_notes(record: CheckpointMetadata) -> list[str]:
-    if record.is_handed_over:
+def generative_notes(metadata: CheckpointMetadata) -> list[str]:
+    if metadata.is_handed_over:
         return []
-    return [f"These weights weren't handed over: {_as_trained(record)}, so they predict worse here. {HANDING_OVER}"]
+    return [f"{_no_handover(metadata)} So they predict worse than they did in training. {HANDOVER_ADVICE}"]
 
 
-def _as_trained(record: CheckpointMetadata) -> str:
-    config, ways = record.config, []
+def _no_handover(metadata: CheckpointMetadata) -> str:
+    config, differences = metadata.config, []
     if config.objective.hides_keys:
-        ways.append("this run hid mask tokens from the encoder")
+        differences.append("the encoder didn't attend to mask tokens")
     if config.decoder.layers and config.decoder.mix:
-        ways.append("the head read a decoder, which is left out")
-    return " and ".join(ways)
+        differences.append("the head read from a decoder that isn't part of this model")
+    in_training = " and ".join(differences)
+    return f"These weights weren't handed over, that is, trained as they run here. In training, {in_training}."
 
 
-def _card(task: str, sections: list[str]) -> Card:
-    return Card({"library_name": "transformers", "pipeline_tag": task, "tags": ["megabpdec"]}, "\n\n".join(sections))
-
-
-def _header(record: CheckpointMetadata, title: str, loaded_by: str) -> str:
-    facts = {"shape": record.architecture, "progress": record.progress, "seq_len": record.config.data.seq_len}
-    return HEADER.format(
-        title=title, loaded_by=_code(loaded_by), trainer=f"MegaBPDec {record.release}".strip(), **facts
+def _card(pipeline: str, sections: list[str]) -> Card:
+    return Card(
+        {"library_name": "transformers", "pipeline_tag": pipeline, "tags": ["megabpdec"]}, "\n\n".join(sections)
     )
 
 
-def _what_to_know(model: Pretrained, record: CheckpointMetadata, notes: list[str]) -> list[str]:
-    if record.config.model.init_from:
+def _header(metadata: CheckpointMetadata, title: str, class_name: str) -> str:
+    facts = {"shape": metadata.architecture, "progress": metadata.progress, "seq_len": metadata.config.data.seq_len}
+    return HEADER.format(
+        title=title, class_name=_code(class_name), trainer=f"MegaBPDec {metadata.release}".strip(), **facts
+    )
+
+
+def _what_to_know(model: Pretrained, metadata: CheckpointMetadata, notes: list[str]) -> list[str]:
+    if metadata.config.model.init_from:
         notes = [_lineage(model), *notes]
     if model.trained_length < model.architecture.max_positions:
         notes.append(
             f"The tokenizer's limit is {model.trained_length:,} tokens, the longest input that the model is known to "
-            f"have been trained on. It has room for {model.architecture.max_positions:,}."
+            f"have been trained on. The model has {model.architecture.max_positions:,} positions."
         )
     return ["## What to know\n\n" + "\n".join(f"- {note}" for note in notes)] if notes else []
 
@@ -162,26 +173,28 @@ def _lineage(model: Pretrained) -> str:
     bases = " and ".join(_code(base) for base in source.base_models if base != source.name)
     stated = source.license.get("license_name") or source.license.get("license", [])
     licenses = " and ".join(map(_code, [stated] if isinstance(stated, str) else stated))
-    return f"{opening} The base model is {_code(source.name)}{f', which derives from {bases}' if bases else ''}. " + (
-        f"Its licence is {licenses}." if licenses else "No licence is recorded for it."
-    )
+    derivation = f", which derives from {bases}" if bases else ""
+    licence = f"Its licence is {licenses}." if licenses else "No licence is recorded for it."
+    return f"{opening} The base model is {_code(source.name)}{derivation}. {licence}"
 
 
 def _code(text: str) -> str:
-    """A span in which nothing is read as Markdown or HTML."""
+    """`text` as inline code, so that nothing in it is read as Markdown or HTML."""
     line, fence = " ".join(text.split()), "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
     return f"{fence} {line} {fence}" if "`" in text else f"`{line}`"
 
 
-def _losses(measured: Measured | None) -> str:
-    if measured is None:
-        return "## Loss\n\nNot measured: no masked text from the run was at hand when this was exported."
-    data = "held-out text" if measured.is_held_out else "training text (the run had no held-out text)"
-    rows = {"attended (the default)": measured.attended, "hidden (`attention_mask=0`)": measured.hidden}
+def _loss_section(losses: ExportLosses | None) -> str:
+    if losses is None:
+        return (
+            "## Loss\n\nNot measured: the run's data wasn't available, or had no masked tokens, when this was exported."
+        )
+    data = "validation data" if losses.on_validation_data else "training data (the run had no validation data)"
+    rows = {"attended to (the default)": losses.masks_attended, "hidden (`attention_mask=0`)": losses.masks_hidden}
     return "\n".join(
         [
-            f"## Loss\n\nOf these files, in stock `transformers`, on {measured.targets:,} targets in {data}.\n",
-            "| `[MASK]` keys | Loss on all targets | Loss at `[MASK]` | Accuracy at `[MASK]` |",
+            f"## Loss\n\nMeasured with `transformers` from these files, on {losses.targets:,} targets of {data}.\n",
+            "| `[MASK]` tokens are | Loss on all targets | Loss at `[MASK]` | Accuracy at `[MASK]` |",
             "|---|---|---|---|",
             *(f"| {name} | {s.loss:.3f} | {s.mask_loss:.3f} | {s.mask_accuracy:.1%} |" for name, s in rows.items()),
         ]

@@ -1,6 +1,6 @@
-"""Running a conversion's source and its result on the same input.
+"""Checking a conversion by running its source and its result on the same random tokens.
 
-The exported model's own loss, measured by stock `transformers` from the exported files.
+Also the exported model's masked-LM loss, which `transformers` computes from the exported files for the model card.
 """
 
 import logging
@@ -14,54 +14,84 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megabpdec.api import TrainedModel
 from megabpdec.checkpoint.format import CheckpointMetadata
+from megabpdec.convert.hf.model import GenerativeTask
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.data.blend import VALIDATION_SEED, BlendedDataset, require_held_out, training_corpus, validation_corpus
+from megabpdec.data.packing import PackingSpec
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
+from megabpdec.model.architecture import Architecture
 from megabpdec.model.init import parameter_count, random_weights, shapes
 from megabpdec.model.model import Model
 from megabpdec.objectives.batch import NO_LABEL, Batch, Capacity, LossTerms
 from megabpdec.objectives.builder import Objective
+from megabpdec.objectives.custom import Example
 from megabpdec.objectives.preview import Written, written_order
-from megabpdec.objectives.registry import packing_spec
+from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.utils.files import read_json
 from megabpdec_kernels.attention.torch_attention import torch_attention
 
 log = logging.getLogger(__name__)
 
+MAX_PROBE_LENGTH = 512
+COMPARED_LOGITS = 32  # logits are compared at about this many tokens
+FP32_TOLERANCE = 2e-3  # relative to the largest output; it allows for the two forms of GELU
 
-LONGEST = 512
-MOST_SCORED = 32  # tokens whose logits are compared
-FP32_TOLERANCE = 2e-3  # of the largest output; leaves room for the two forms of GELU
+LOSS_BUDGET = 2e11  # parameters x tokens: about ten seconds on a laptop, whatever the model's size
+MIN_LOSS_TOKENS, MAX_LOSS_TOKENS = 2048, 32768
+TOKENS_PER_BATCH, TARGETS_PER_CHUNK = 1024, 128
 
-Outputs = dict[str, Tensor]
+Outputs = dict[str, Tensor]  # "encoder": the last hidden states; "logit": the logits, if the model has a head
 
 
-def compare(source: Pretrained, result: Pretrained, dtype: torch.dtype) -> dict[str, Any]:
-    """Our model runs the source, and `transformers` whichever of the two it can load. Refuses a faulty result."""
-    ids, types = _probe(source)
-    expected = (_stock_outputs if source.stock_folder else _own_outputs)(source, ids, types)
-    runners = [_stock_outputs] * bool(result.stock_folder)
-    runners += [_own_outputs] * bool(source.stock_folder or not runners)
-    results = [run(result, ids, types) for run in runners]
+def compare_encoders(source: Pretrained, result: Pretrained, dtype: torch.dtype) -> dict[str, Any]:
+    """Raises if the outputs differ, and otherwise says by how much.
 
-    largest = {}
+    `transformers` runs each model that it can load. Our model runs the others, and also the result if `transformers`
+    ran the source, so that the comparison always involves our code.
+    """
+    runners = {"transformers": _hf_outputs, "megabpdec": _our_outputs}
+    source_runner = "transformers" if source.hf_folder else "megabpdec"
+    result_runners = ["transformers"] if result.hf_folder else []
+    if source.hf_folder or not result.hf_folder:
+        result_runners.append("megabpdec")
+
+    ids, token_types = _random_input(source.architecture)
+    expected = runners[source_runner](source, ids, token_types)
+    results = [runners[runner](result, ids, token_types) for runner in result_runners]
+    facts: dict[str, Any] = {"compared": f"the source in {source_runner}, the result in {' and '.join(result_runners)}"}
     for kind, values in expected.items():
         unpadded = torch.stack([outputs[kind][:, : values.shape[1]] for outputs in results])
-        largest[kind] = largest_difference(source.name, kind, values, unpadded, dtype)
+        facts[f"largest_{kind}_difference"] = _checked_difference(source.name, kind, values, unpadded, dtype)
+    return facts
 
-    def name(run: Callable[..., Outputs]) -> str:
-        return "transformers" if run is _stock_outputs else "megabpdec"
 
-    source_runner = "transformers" if source.stock_folder else "megabpdec"
+@torch.no_grad()
+def compare_generative(model: Pretrained, folder: Path, task: GenerativeTask, dtype: torch.dtype) -> dict[str, Any]:
+    """As `compare_encoders`, for a checkpoint that was exported to `folder` as a causal LM or an encoder-decoder."""
+    assert model.checkpoint and model.tokenizer
+    ours, hf_model = TrainedModel(model.checkpoint), load_in_transformers(folder, task)
+    ordinary_ids = torch.tensor(sorted(set(range(model.tokenizer.vocab_size)) - model.tokenizer.special_ids))
+    length = min(MAX_PROBE_LENGTH, model.architecture.max_positions)
+    ids = ordinary_ids[torch.randint(len(ordinary_ids), (length,), generator=torch.Generator().manual_seed(0))]
+    if task == "CausalLM":
+        is_compared = torch.arange(length) % max(1, length // COMPARED_LOGITS) == 0
+        expected = ours.logits(Example(ids, ids.where(is_compared, NO_LABEL), torch.arange(length)), from_decoder=False)
+        found = hf_model(ids[None]).logits[0, is_compared]
+    else:
+        labels = ids.flip(0)[:COMPARED_LOGITS]
+        decoder_ids = torch.cat([torch.tensor([model.tokenizer.id_of("cls_token")]), labels[:-1]])
+        expected = ours.logits(Example(ids, labels))
+        found = hf_model(ids[None], decoder_input_ids=decoder_ids[None]).logits[0]
     return {
-        "compared": f"the source in {source_runner}, the result in {' and '.join(map(name, runners))}",
-        **{f"largest_{kind}_difference": value for kind, value in largest.items()},
+        "compared": "the source in megabpdec, the result in transformers",
+        "largest_logit_difference": _checked_difference(model.name, "logit", expected, found, dtype),
     }
 
 
-def largest_difference(source: str, kind: str, expected: Tensor, found: Tensor, dtype: torch.dtype) -> float:
+def _checked_difference(source: str, kind: str, expected: Tensor, found: Tensor, dtype: torch.dtype) -> float:
     largest = (found - expected).abs().max()
     if not expected.isfinite().all():
         raise UserError(f"The outputs of {source} aren't finite. Convert an earlier checkpoint.")
@@ -69,14 +99,14 @@ def largest_difference(source: str, kind: str, expected: Tensor, found: Tensor, 
         raise UserError(f"The weights of {source} overflow {dtype}. Choose --dtype bf16 or fp32.")
     if dtype == torch.float32 and largest > FP32_TOLERANCE * expected.abs().max():
         raise UserError(
-            f"Converted, {source} gives {kind} outputs that differ by {largest:.3g}, so nothing was "
-            "written. It must use something that its settings don't show, or this is our bug."
+            f"After conversion, {source} gives {kind} outputs that differ by {largest:.3g}, so nothing was written. "
+            "Either the model uses a feature that its settings don't show, or this is a bug in MegaBPDec."
         )
     return float(f"{largest:.2g}")
 
 
-def load_in_transformers(folder: Path, form: str = "MaskedLM") -> Any:
-    """In fp32, with none of the folder's code, and without a report of the heads that this class doesn't use."""
+def load_in_transformers(folder: Path, task: str = "MaskedLM") -> Any:
+    """Loads a folder with AutoModelFor<task>: in fp32, without remote code, and without warnings about unused heads."""
     import transformers
     from transformers.utils import logging
 
@@ -86,160 +116,163 @@ def load_in_transformers(folder: Path, form: str = "MaskedLM") -> Any:
     try:
         config = transformers.AutoConfig.for_model(**read_json(folder / "config.json") | {"return_dict": True})
         options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": False}
-        return getattr(transformers, f"AutoModelFor{form}").from_pretrained(folder, config=config, **options).eval()
+        return getattr(transformers, f"AutoModelFor{task}").from_pretrained(folder, config=config, **options).eval()
     finally:
         logging.set_verbosity(verbosity)
 
 
-def stock_head(stock: Any) -> nn.Module:
-    """So that logits are computed only where they are wanted."""
-    return nn.Sequential(*(module for module in stock.children() if module is not stock.base_model))
+def _hf_head(hf_model: Any) -> nn.Module:
+    """The masked-LM head alone, so that logits are computed only where they are needed."""
+    return nn.Sequential(*(module for module in hf_model.children() if module is not hf_model.base_model))
 
 
-def _probe(model: Pretrained) -> tuple[Tensor, Tensor]:
-    """Random ids and token types."""
-    architecture, generator = model.architecture, torch.Generator().manual_seed(0)
-    length = min(LONGEST, architecture.max_positions)
+def _random_input(architecture: Architecture) -> tuple[Tensor, Tensor]:
+    """Token ids and token types for one sequence."""
+    generator = torch.Generator().manual_seed(0)
+    length = min(MAX_PROBE_LENGTH, architecture.max_positions)
     ids = torch.randint(architecture.vocab_size, (length,), generator=generator)
-    is_padding = ids == architecture.position_offset - 1  # to which RoBERTa gives no position
+    is_padding = ids == architecture.position_offset - 1  # RoBERTa gives its pad token no position, so avoid it
     ids[is_padding] = architecture.position_offset % architecture.vocab_size
     return ids, torch.randint(architecture.token_types, (length,), generator=generator)
 
 
-def _outputs(model: Pretrained, hidden: Tensor, head: Callable[[Tensor], Tensor]) -> Outputs:
-    scored = hidden[:: max(1, len(hidden) // MOST_SCORED)]
-    size = model.architecture.vocab_size  # its folder may still have padding rows
-    return {"encoder": hidden} | ({"logit": head(scored)[:, :size]} if model.has_head else {})
+@torch.no_grad()
+def _hf_outputs(model: Pretrained, ids: Tensor, token_types: Tensor) -> Outputs:
+    assert model.hf_folder
+    hf_model = load_in_transformers(model.hf_folder)
+    inputs = {"token_type_ids": token_types[None]} if model.architecture.family_spec.has_token_types else {}
+    return _outputs(model, hf_model.base_model(ids[None], **inputs).last_hidden_state[0], _hf_head(hf_model))
 
 
 @torch.no_grad()
-def _stock_outputs(model: Pretrained, ids: Tensor, types: Tensor) -> Outputs:
-    assert model.stock_folder
-    stock = load_in_transformers(model.stock_folder)
-    inputs = {} if model.architecture.is_modern else {"token_type_ids": types[None]}
-    return _outputs(model, stock.base_model(ids[None], **inputs).last_hidden_state[0], stock_head(stock))
-
-
-@torch.no_grad()
-def _own_outputs(model: Pretrained, ids: Tensor, types: Tensor) -> Outputs:
-    architecture, names = model.architecture.encoder_only(), model.encoder_names()
-    fresh = random_weights(architecture, seed=0)
+def _our_outputs(model: Pretrained, ids: Tensor, token_types: Tensor) -> Outputs:
+    architecture, stored = model.architecture.encoder_only(), model.encoder_names()
+    fresh = random_weights(architecture, seed=0)  # for the head of a bare encoder
     network = Model(architecture, torch_attention).eval()
     network.assign(
-        {name: nn.Parameter((model.read if name in names else fresh)(name)) for name in shapes(architecture)}
+        {name: nn.Parameter(model.read(name) if name in stored else fresh(name)) for name in shapes(architecture)}
     )
     assert network.head
-    return _outputs(model, network.advance(_one_sequence(ids, types)).hidden, network.head.logits)
+    return _outputs(model, network.run_layers(_single_sequence_batch(ids, token_types))["decoded"], network.head.logits)
 
 
-def _one_sequence(ids: Tensor, types: Tensor) -> Batch:
-    """Every token sees every other, and is a target."""
+def _outputs(model: Pretrained, hidden: Tensor, head: Callable[[Tensor], Tensor]) -> Outputs:
+    if not model.has_head:
+        return {"encoder": hidden}
+    logits = head(hidden[:: max(1, len(hidden) // COMPARED_LOGITS)])
+    return {"encoder": hidden, "logit": logits[:, : model.architecture.vocab_size]}  # the files may have padding rows
+
+
+def _single_sequence_batch(ids: Tensor, token_types: Tensor) -> Batch:
+    """A batch in which every token attends to all the others, and is a target."""
     length = len(ids)
-    rows, ends = torch.arange(length), torch.tensor([0, length], dtype=torch.int32)
-    limits = torch.full((length,), length, dtype=torch.int32)
+    indices, cu_seqlens = torch.arange(length), torch.tensor([0, length], dtype=torch.int32)
+    key_limits = torch.full((length,), length, dtype=torch.int32)
     return Batch(
         input_ids=ids,
-        positions=rows,
-        token_types=types,
-        dropout_keys=torch.ones_like(limits),
-        limits=limits[None],
-        target_rows=rows,
-        target_limits=limits,
+        positions=indices,
+        token_types=token_types,
+        dropout_keys=torch.ones_like(key_limits),
+        limits=key_limits[None],
+        target_rows=indices,
+        target_limits=key_limits,
         labels=ids,
         from_decoder=torch.zeros(length),
         masked=torch.zeros(length, dtype=torch.bool),
-        offsets=ends,
-        target_offsets=ends,
+        offsets=cu_seqlens,
+        target_offsets=cu_seqlens,
         max_length=length,
         terms=LossTerms(()),
         counts={},
     )
 
 
-PARAMETER_TOKENS = 2e11  # about ten seconds on a laptop, whatever the model's size
-LEAST_TOKENS, MOST_TOKENS = 2048, 32768
-TOKENS_AT_ONCE, TARGETS_AT_ONCE = 1024, 128
-
-
-class Scores(NamedTuple):
-    loss: float
-    mask_loss: float
+class MaskedLMScores(NamedTuple):
+    loss: float  # on all targets
+    mask_loss: float  # on the targets whose input is the mask token
     mask_accuracy: float
 
 
-class Measured(NamedTuple):
-    is_held_out: bool
+class ExportLosses(NamedTuple):
+    on_validation_data: bool  # False if the run had none, so that training data was used
     targets: int
-    attended: Scores  # with the attention mask that a tokenizer gives
-    hidden: Scores  # with attention_mask=0 at mask tokens
+    masks_attended: MaskedLMScores  # with the attention mask that a tokenizer gives
+    masks_hidden: MaskedLMScores  # with attention_mask=0 at mask tokens
 
     def facts(self) -> dict[str, Any]:
         return {
-            "measured_on": "validation data" if self.is_held_out else "training data",
-            "loss_with_masks_attended": round(self.attended.loss, 4),
-            "loss_with_masks_hidden": round(self.hidden.loss, 4),
+            "measured_on": "validation data" if self.on_validation_data else "training data",
+            "loss_with_masks_attended": round(self.masks_attended.loss, 4),
+            "loss_with_masks_hidden": round(self.masks_hidden.loss, 4),
         }
 
 
-def measure_export(folder: Path, record: CheckpointMetadata, tokenizer: Tokenizer) -> Measured | None:
-    config = record.config
+def measure_export(folder: Path, metadata: CheckpointMetadata, tokenizer: Tokenizer) -> ExportLosses | None:
+    """The exported model's losses on the run's data, or None if the run wasn't a masked LM or its data is gone."""
+    config = metadata.config
     if not config.objective.is_masked_lm:
         return None
-    parameters = parameter_count(record.architecture.encoder_only())
-    affordable = max(1, int(np.clip(PARAMETER_TOKENS / parameters, LEAST_TOKENS, MOST_TOKENS) / config.data.seq_len))
+    spec = ObjectiveSpec(config.objective, config.data, config.decoder)
+    parameters = parameter_count(metadata.architecture.encoder_only())
+    max_samples = max(1, int(np.clip(LOSS_BUDGET / parameters, MIN_LOSS_TOKENS, MAX_LOSS_TOKENS) / config.data.seq_len))
     try:
-        corpus, is_held_out = _recorded_corpus(record, tokenizer)
-        rows = corpus.rows(np.arange(min(config.train.validate_rows, corpus.size, affordable)))
+        dataset, is_validation = _recorded_dataset(metadata, tokenizer, spec.packing())
+        samples = dataset.read(np.arange(min(config.train.validate_rows, dataset.size, max_samples)))
     except (UserError, OSError) as error:
         log.warning("The model card will have no loss, because the run's data can't be read: %s", error)
         return None
-    batch = Objective.held_out(config, tokenizer)(rows, Capacity())
+    batch = Objective.for_validation(spec, tokenizer)(samples, Capacity())
     if not batch.counts["masks"]:
         log.warning("The model card will have no loss, because the objective masked nothing.")
         return None
 
-    model = load_in_transformers(folder)
-    sequences, mask_id = written_order(batch), tokenizer.id_of("mask_token")
-    attended, hidden = (_score(model, sequences, mask_id, hide) for hide in (False, True))
-    return Measured(is_held_out, batch.counts["targets"], attended, hidden)
+    hf_model, sequences, mask_id = load_in_transformers(folder), written_order(batch), tokenizer.id_of("mask_token")
+    return ExportLosses(
+        is_validation,
+        batch.counts["targets"],
+        masks_attended=_score(hf_model, sequences, mask_id, hide_masks=False),
+        masks_hidden=_score(hf_model, sequences, mask_id, hide_masks=True),
+    )
 
 
-def _recorded_corpus(record: CheckpointMetadata, tokenizer: Tokenizer) -> tuple[BlendedDataset, bool]:
-    """The run's held-out text, or else its training text, and whether it is the former."""
-    data, reading = record.config.data, packing_spec(record.config)
-    held_out = validation_corpus(data, tokenizer, reading)
-    if held_out and record.valid_data is not None:
-        corpus, stored = held_out, record.valid_data
-    else:  # version 1 recorded only the training text, and let data.valid be a part of it
-        corpus, stored = training_corpus(data, tokenizer, VALIDATION_SEED, reading), record.data
-        require_held_out(corpus, held_out)
-    if not corpus.matches(stored):
-        raise UserError("other data is now where it was.")
-    return held_out or corpus, held_out is not None
+def _recorded_dataset(
+    metadata: CheckpointMetadata, tokenizer: Tokenizer, packing: PackingSpec
+) -> tuple[BlendedDataset, bool]:
+    """The run's validation dataset and True, or else its training dataset and False."""
+    validation = validation_corpus(metadata.config.data, tokenizer, packing)
+    if validation and metadata.valid_data is not None:
+        dataset, identity = validation, metadata.valid_data
+    else:  # format version 1 identified only the training data, and allowed data.valid to overlap it
+        dataset, identity = training_corpus(metadata.config.data, tokenizer, VALIDATION_SEED, packing), metadata.data
+        require_held_out(dataset, validation)
+    if not dataset.matches(identity):
+        raise UserError("its files have changed since the run.")
+    return validation or dataset, validation is not None
 
 
 @torch.no_grad()
-def _score(model: Any, sequences: list[Written], mask_id: int, hide: bool) -> Scores:
-    head, columns = stock_head(model), []
-    for group in _batches(sequences):
-        ids, types, labels = (
-            torch.tensor([s[key] for s in group]) for key in ("input_ids", "token_type_ids", "labels")
+def _score(hf_model: Any, sequences: list[Written], mask_id: int, hide_masks: bool) -> MaskedLMScores:
+    head, chunks = _hf_head(hf_model), []
+    for batch in _equal_length_batches(sequences):
+        ids, token_types, labels = (
+            torch.tensor([sequence[field] for sequence in batch]) for field in ("input_ids", "token_type_ids", "labels")
         )
         is_mask, is_target = ids == mask_id, labels != NO_LABEL
-        inputs = {"input_ids": ids, "attention_mask": (~(is_mask & hide)).long()}
-        if getattr(model.config, "type_vocab_size", 0) > 1:
-            inputs["token_type_ids"] = types
-        hidden = model.base_model(**inputs).last_hidden_state
-        parts = (column[is_target].split(TARGETS_AT_ONCE) for column in (hidden, labels, is_mask))
-        for states, answers, masked in zip(*parts, strict=True):
+        inputs = {"input_ids": ids, "attention_mask": (~is_mask).long() if hide_masks else torch.ones_like(ids)}
+        if getattr(hf_model.config, "type_vocab_size", 0) > 1:
+            inputs["token_type_ids"] = token_types
+        hidden = hf_model.base_model(**inputs).last_hidden_state
+        at_targets = (values[is_target].split(TARGETS_PER_CHUNK) for values in (hidden, labels, is_mask))
+        for states, answers, masked in zip(*at_targets, strict=True):
             logits = head(states)
-            columns.append((F.cross_entropy(logits, answers, reduction="none"), logits.argmax(-1) == answers, masked))
-    losses, hits, is_mask = (torch.cat(column) for column in zip(*columns, strict=True))
-    return Scores(losses.mean().item(), losses[is_mask].mean().item(), hits[is_mask].float().mean().item())
+            chunks.append((F.cross_entropy(logits, answers, reduction="none"), logits.argmax(-1) == answers, masked))
+    losses, is_correct, is_mask = (torch.cat(values) for values in zip(*chunks, strict=True))
+    accuracy = is_correct[is_mask].float().mean().item()
+    return MaskedLMScores(losses.mean().item(), losses[is_mask].mean().item(), accuracy)
 
 
-def _batches(sequences: list[Written]) -> Iterator[list[Written]]:
-    """Each of one length, so that nothing is padded."""
-    for length, alike in groupby(sorted(sequences, key=lambda s: len(s["labels"])), lambda s: len(s["labels"])):
-        group, size = list(alike), max(1, TOKENS_AT_ONCE // length)
-        yield from (group[start : start + size] for start in range(0, len(group), size))
+def _equal_length_batches(sequences: list[Written]) -> Iterator[list[Written]]:
+    """Groups the sequences by length, so that no batch needs padding."""
+    for length, grouped in groupby(sorted(sequences, key=lambda s: len(s["labels"])), lambda s: len(s["labels"])):
+        group, batch_size = list(grouped), max(1, TOKENS_PER_BATCH // length)
+        yield from (group[start : start + batch_size] for start in range(0, len(group), batch_size))

@@ -1,1 +1,1 @@
-"""SLURM job scripts and their submission."""
+"""Running on SLURM: generating a job script that restarts itself, and submitting it."""

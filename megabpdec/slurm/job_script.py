@@ -1,8 +1,9 @@
-"""What a job asks of SLURM.
+"""Generating sbatch scripts: the options of `megabpdec slurm`, and the script that they become.
 
-A job's script: a head written for one run, then the fixed part of `launchers/sbatch.sh`.
+A training script is a header generated for one run, followed by the restart logic of `launchers/sbatch.sh`.
 """
 
+import math
 import os
 import re
 import shlex
@@ -22,10 +23,13 @@ from megabpdec.config.schema import NonNegativeInt, PositiveInt, Section
 from megabpdec.errors import UserError
 
 LOG = "slurm.log"
-WARNING_SECONDS = 300
-EARLY_SECONDS = 30  # SLURM looks at limits this often, and warns at the last look that is still in time
-# A restart needs these as they are, and the ranks were checked against the layout.
-OWN_OPTIONS = {
+OPENING = "#!/bin/bash\n# Written by MegaBPDec"  # marks a file as one that we may overwrite
+TEMPLATE_DIVIDER = "\n# -----"  # in sbatch.sh, between the header and the restart logic
+SAVE_MINUTES = 30  # the default checkpoint.minutes of a job, since a node fails without warning
+WARNING_SECONDS = 300  # by default, how long before the time limit SLURM tells the job to save
+EARLY_SECONDS = 30  # SLURM checks time limits this often, so its warning can come this much early
+# sbatch options that --sbatch may not set, and ours to use instead: restarts and the preflight depend on their values.
+RESERVED_OPTIONS = {
     "--nodes": "--nodes",
     "--ntasks": "--tasks-per-node",
     "--ntasks-per-node": "--tasks-per-node",
@@ -34,14 +38,14 @@ OWN_OPTIONS = {
     "--array": "--chain",
     "--no-requeue": "--chain",
 }
-MEMORY_OPTIONS = ("--mem", "--mem-per-cpu", "--mem-per-gpu")  # SLURM takes only one
-NO_MEMORY = "--mem="  # for sites that refuse all three
+MEMORY_OPTIONS = ("--mem", "--mem-per-cpu", "--mem-per-gpu")  # SLURM accepts only one of these
+NO_MEMORY = "--mem="  # asks for no amount, for sites that refuse all three
 
 Lines = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 class Request(Section):
-    """The options of `megabpdec slurm`."""
+    """What a job asks of SLURM: the options of `megabpdec slurm`, or the `slurm` section of a study."""
 
     nodes: PositiveInt = 1
     gpus_per_node: str | None = None
@@ -62,6 +66,7 @@ class Request(Section):
 
     @property
     def program(self) -> list[str]:
+        """The command that runs megabpdec on a compute node."""
         try:
             return [*shlex.split(self.wrapper), self.python or sys.executable, "-m", "megabpdec"]
         except ValueError as error:
@@ -71,14 +76,15 @@ class Request(Section):
     def ranks_per_node(self) -> int:
         if self.gpus_per_node is None:
             return self.tasks_per_node or 1
-        if not (found := re.fullmatch(r"(?:[\w.-]+:)?([1-9]\d{0,2})", self.gpus_per_node, re.ASCII)):
-            raise UserError("--gpus-per-node takes a number from 1, or a type and a number, such as h100:8.")
+        found = re.fullmatch(r"(?:[\w.-]+:)?([1-9]\d{0,2})", self.gpus_per_node, re.ASCII)
+        if not found:
+            raise UserError("--gpus-per-node takes a positive number, or a GPU type and a number, such as h100:8.")
         if self.tasks_per_node not in (None, int(found[1])):
             raise UserError("Each GPU gets one task, so leave out --tasks-per-node.")
         return int(found[1])
 
     def options(self, folder: Path, memory_gib: int) -> list[str]:
-        """For sbatch, before any quoting."""
+        """The sbatch options, unquoted, for a job that logs to `folder` and needs `memory_gib` on each node."""
         user_chose_memory = any(option.partition("=")[0] in MEMORY_OPTIONS for option in self.sbatch)
         named = {
             "job-name": self.name or folder.name,
@@ -96,9 +102,9 @@ class Request(Section):
             "output": _literal_pattern(str(folder / LOG)),
             "open-mode": "append",
         }
-        own = [f"--{name}={value}" for name, value in named.items() if value]
-        users = [_checked_option(option) for option in self.sbatch if option != NO_MEMORY]
-        return [*own, "--no-requeue" if self.chain else "--requeue", *users]
+        generated = [f"--{name}={value}" for name, value in named.items() if value]
+        extra = [_checked_option(option) for option in self.sbatch if option != NO_MEMORY]
+        return [*generated, "--no-requeue" if self.chain else "--requeue", *extra]
 
     def _warning_seconds(self) -> int:
         if self.time is None:
@@ -106,42 +112,42 @@ class Request(Section):
         limit = seconds_in(self.time)
         if self.warning and self.warning + EARLY_SECONDS >= limit:
             raise UserError(
-                f"--warning {self.warning} can be the whole of --time, {limit} seconds, since SLURM warns up to "
-                f"{EARLY_SECONDS} seconds early. Give fewer than {limit - EARLY_SECONDS}."
+                f"--warning {self.warning} may leave no time to train: --time is {limit} seconds, and SLURM warns up "
+                f"to {EARLY_SECONDS} seconds early. Give fewer than {limit - EARLY_SECONDS} seconds."
             )
         return self.warning or min(WARNING_SECONDS, limit // 4)
 
 
-def seconds_in(time: str) -> int:
-    """As sbatch reads it, and rounded up to a minute as SLURM does."""
-    if found := re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,7}(?::\d{1,7}){0,2})", time, re.ASCII):
-        parts = list(map(int, found[2].split(":")))
-        units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
-        seconds = 86400 * int(found[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
-        if seconds:
-            return -(-seconds // 60) * 60
-    raise UserError(f"--time can't be {shlex.quote(time)}. Write minutes, HH:MM:SS or DAYS-HH, such as 12:00:00.")
+def write_script(config: Config, request: Request, memory_gib: int) -> str:
+    """The script of a job that trains `config`, and restarts until the run is finished."""
+    config = config.updated("checkpoint", minutes=config.checkpoint.minutes or SAVE_MINUTES)
+    options = request.options(Path(config.run.dir), memory_gib)
+    template = resources.files("megabpdec.launchers").joinpath("sbatch.sh").read_text(encoding="utf-8")
+    lines = [
+        *_header(options, request),
+        f"run={_for_bash(config.run.dir)}",
+        f"max_restarts={request.max_restarts}",
+        f"node_disk={_for_bash(str(request.node_disk.absolute()))}",
+        f"program=({' '.join(map(_for_bash, request.program))})",
+        "# Every setting that isn't a default is listed here, so editing your config files can't change this job.",
+        "train=(",
+        f'    "${{program[@]}}" train {os.devnull}',
+        *(f"    {_for_bash(override)}" for override in as_overrides(config)),
+        '    "run.dir=$run"',
+        ")",
+        template[template.index(TEMPLATE_DIVIDER) :],
+    ]
+    return "\n".join(lines)
 
 
-def _literal_pattern(path: str) -> str:
-    """SLURM expands % in a log's name, unless the name holds a backslash."""
-    return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
+def write_command_script(arguments: list[str], options: list[str], request: Request) -> str:
+    """The script of a job that runs one megabpdec command, without restarts."""
+    words = map(_for_bash, [*request.program, *arguments])
+    srun = 'exec srun --export=ALL --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}"'
+    return "\n".join([*_header(options, request), f"{srun} {' '.join(words)}\n"])
 
 
-def _checked_option(option: str) -> str:
-    if not re.fullmatch(r"--[a-z][a-z-]*(=.*)?", option, re.DOTALL):
-        raise UserError(f"--sbatch takes one long option at a time, such as --sbatch=--mem=0, and not {option!r}.")
-    if ours := OWN_OPTIONS.get(option.partition("=")[0]):
-        raise UserError(f"Use {ours} instead of --sbatch={option.partition('=')[0]}.")
-    return option
-
-
-OPENING = "#!/bin/bash\n# Written by MegaBPDec"
-RULE = "\n# -----"
-SAVE_MINUTES = 30  # a node that fails gives no warning, and steps can be any length
-
-
-def _head(options: list[str], request: Request) -> list[str]:
+def _header(options: list[str], request: Request) -> list[str]:
     return [
         f"{OPENING} {__version__}. Submit it with sbatch, and end it with scancel.",
         "# shellcheck disable=SC2016",
@@ -149,54 +155,52 @@ def _head(options: list[str], request: Request) -> list[str]:
         "set -e",
         *request.setup,
         "",
-        "# Whatever this run needs from the Hub has been downloaded.",
+        "# Everything that this run needs from the Hugging Face Hub was downloaded before submission.",
         f"export HF_HUB_OFFLINE=1 HF_HUB_CACHE={_for_bash(str(Path(HF_HUB_CACHE).absolute()))}",
         "",
     ]
 
 
-def write_command_script(arguments: list[str], options: list[str], request: Request) -> str:
-    """A job that runs one of our commands, once."""
-    words = map(_for_bash, [*request.program, *arguments])
-    srun = 'exec srun --export=ALL --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}"'
-    return "\n".join([*_head(options, request), f"{srun} {' '.join(words)}\n"])
+def seconds_in(time: str) -> int:
+    """Parses sbatch's --time, and rounds it up to a whole minute as SLURM does."""
+    found = re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,7}(?::\d{1,7}){0,2})", time, re.ASCII)
+    if found:
+        parts = list(map(int, found[2].split(":")))
+        units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
+        seconds = 86400 * int(found[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+        if seconds:
+            return math.ceil(seconds / 60) * 60
+    raise UserError(f"--time can't be {shlex.quote(time)}. Write minutes, HH:MM:SS or DAYS-HH, such as 12:00:00.")
 
 
-def write_script(config: Config, request: Request, memory_gib: int) -> str:
-    config = config.updated("checkpoint", minutes=config.checkpoint.minutes or SAVE_MINUTES)
-    options = request.options(Path(config.run.dir), memory_gib)
-    template = resources.files("megabpdec.launchers").joinpath("sbatch.sh").read_text(encoding="utf-8")
-    lines = [
-        *_head(options, request),
-        f"run={_for_bash(config.run.dir)}",
-        f"max_restarts={request.max_restarts}",
-        f"node_disk={_for_bash(str(request.node_disk.absolute()))}",
-        f"program=({' '.join(map(_for_bash, request.program))})",
-        "# An empty config, then each setting that isn't a default, so that editing your files can't change this job.",
-        "train=(",
-        f'    "${{program[@]}}" train {os.devnull}',
-        *(f"    {_for_bash(override)}" for override in as_overrides(config)),
-        '    "run.dir=$run"',
-        ")",
-        template[template.index(RULE) :],
-    ]
-    return "\n".join(lines)
+def _literal_pattern(path: str) -> str:
+    """Escapes a path for --output. SLURM expands % there, unless the path contains a backslash."""
+    return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
+
+
+def _checked_option(option: str) -> str:
+    if not re.fullmatch(r"--[a-z][a-z-]*(=.*)?", option, re.DOTALL):
+        raise UserError(f"--sbatch takes one long option at a time, such as --sbatch=--mem=0, and not {option!r}.")
+    name = option.partition("=")[0]
+    if name in RESERVED_OPTIONS:
+        raise UserError(f"Use {RESERVED_OPTIONS[name]} instead of --sbatch={name}.")
+    return option
 
 
 def _for_bash(text: str) -> str:
-    return shlex.quote(_one_line(text))
+    return shlex.quote(_checked_text(text))
 
 
 def _for_sbatch(option: str) -> str:
     """sbatch has its own quoting, in which a backslash always escapes."""
-    if shlex.quote(_one_line(option)) == option:
+    if shlex.quote(_checked_text(option)) == option:
         return option
     name, _, value = option.partition("=")
     escaped = re.sub(r'["\\]', r"\\\g<0>", value)
     return f'{name}="{escaped}"'
 
 
-def _one_line(text: str) -> str:
+def _checked_text(text: str) -> str:
     if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
-        raise UserError(f"{text!r} can't go in a job's script. Use a name in UTF-8, with no control characters.")
+        raise UserError(f"{text!r} can't go in a job script. Use UTF-8 text, with no control characters.")
     return text

@@ -16,7 +16,7 @@ from tests.cluster.cluster import LAUNCHERS, PATH, Job
 pytestmark = pytest.mark.slow
 
 STAND_IN = Path(__file__).with_name("stand_in.sh")
-HOSTILE = """it's "a" $(touch ran) `touch ran` ; #1 %j 100% é *"""
+ODD_NAME = """it's "a" $(touch ran) `touch ran` ; #1 %j 100% é *"""
 FINISHES = "10 finished null 0"
 
 
@@ -50,7 +50,8 @@ def timed_jobs(running_cluster, trainings, tmp_path_factory):
     for name, plan in {"warned": [waits(3), waits(6), FINISHES], "deaf": [waits(3), FINISHES]}.items():
         notes = tmp_path_factory.mktemp(name)
         (notes / "plan").write_text("\n".join(plan) + "\n")
-        wrapper = shlex.join([*(["env", "--ignore-signal=USR1"] * (name == "deaf")), "bash", str(STAND_IN), str(notes)])
+        ignoring = ["env", "--ignore-signal=USR1"] if name == "deaf" else []
+        wrapper = shlex.join([*ignoring, "bash", str(STAND_IN), str(notes)])
         options = ["--time", 1, "--partition", "aside", "--wrapper", wrapper]
         jobs.append(running_cluster.submit("tiny", *trainings.settings, f"run.dir={notes}/run", *options))
     with ThreadPoolExecutor() as waiting:
@@ -71,7 +72,7 @@ def environment(notes, task):
     return dict(line.split("=", 1) for line in (notes / f"environment-{task}").read_text().split("\0") if line)
 
 
-@pytest.mark.parametrize("name", [HOSTILE, r"back\slash %j \"x"])
+@pytest.mark.parametrize("name", [ODD_NAME, r"back\slash %j \"x"])
 def test_names_stay_text_and_options_reach_slurm(submit, cluster, tmp_path, name):
     (work := tmp_path / f"in {name}").mkdir()
     options = ["--name", name, "--account", "lab", "--partition", "batch", "--time", "1-2", "--gpus-per-node", 2]
@@ -103,7 +104,7 @@ def test_names_stay_text_and_options_reach_slurm(submit, cluster, tmp_path, name
 def test_restarts_are_bounded_but_progress_earns_more(submit):
     job = submit([fails(0), fails(4), stops(4), FINISHES], "--max-restarts", 1)
     assert job.finish() == ["FAILED"] and starts(job) == 3, job.log
-    assert "its exit code is 3" in job.log and "Giving up: 2 starts got no further than step 4" in job.log
+    assert "its exit code is 3" in job.log and "Giving up: 2 attempts got no further than step 4" in job.log
 
 
 def test_the_time_budget_requeues_and_a_last_step_does_not(submit):
@@ -138,7 +139,9 @@ def test_a_node_that_fails_its_check_trains_nothing_and_is_avoided(submit, tmp_p
     (tmp_path / "broken").write_text("n1\n")
     job = submit([FINISHES], "--nodes", 1, "--sbatch=--exclude=aside")
     assert job.finish() == ["COMPLETED"] and job.show("ExcNodeList") == ["aside,n1"], job.log
-    assert "n1 fails its check:\na GPU is missing" in job.log and starts(job) == 1 and "start 1 on n2" in job.log
+    assert (
+        "n1 failed its health check:\na GPU is missing" in job.log and starts(job) == 1 and "start 1 on n2" in job.log
+    )
 
 
 def test_a_chain_avoids_the_node_that_the_ranks_blame_while_it_has_another(submit):
@@ -153,7 +156,7 @@ def test_a_chain_avoids_the_node_that_the_ranks_blame_while_it_has_another(submi
     [
         ([stops(3), fails(3), FINISHES], 5, ["CANCELLED", "COMPLETED", "COMPLETED", "FAILED"], "Done, at step 10"),
         ([fails(0), fails(0)], 4, ["CANCELLED", "FAILED", "FAILED"], "Giving up"),
-        ([stops(3), stops(6)], 2, ["COMPLETED", "FAILED"], "The chain has run out, at step 6"),
+        ([stops(3), stops(6)], 2, ["COMPLETED", "FAILED"], "The chain has no jobs left, at step 6"),
     ],
 )
 def test_a_chain(submit, plan, length, states, last_words):

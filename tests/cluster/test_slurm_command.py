@@ -79,7 +79,7 @@ def test_a_job_does_not_inherit_the_allocation_that_submits_it(monkeypatch, tmp_
     [
         ({"time": "2h"}, "--time can't be 2h"),
         ({"time": "0"}, "--time can't be 0"),
-        ({"time": "5", "warning": 300}, "the whole of --time"),
+        ({"time": "5", "warning": 300}, "may leave no time to train"),
         ({"time": "1", "warning": 30}, "30 seconds early. Give fewer than 30"),
         ({"gpus_per_node": "h100"}, "such as h100:8"),
         ({"gpus_per_node": "4", "tasks_per_node": 1}, "Each GPU gets one task"),
@@ -118,7 +118,7 @@ def test_it_prints_writes_or_says_that_it_cannot_submit(slurm, tmp_path):
     (tmp_path / "job.sh").write_text("mine")
     assert "this command didn't write it" in slurm("--output", "job.sh").error()
     (tmp_path / "job.sh").write_text(printed + "# from before")
-    assert "no sbatch here" in slurm("--output", "job.sh", "--submit", environment={"PATH": str(tmp_path)}).error()
+    assert "sbatch was not found" in slurm("--output", "job.sh", "--submit", environment={"PATH": str(tmp_path)}).error()
     assert (tmp_path / "job.sh").read_text() == printed
 
 

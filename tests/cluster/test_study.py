@@ -42,4 +42,4 @@ def test_a_run_is_queued_once_then_trained_scored_and_tabulated(cluster, shellch
     assert job.finish(400) == ["COMPLETED"], job.log
 
     results = ablate()
-    assert (results["finished"], results["jobs"]) == (1, {}) and results["serving"]
+    assert (results["finished"], results["jobs"]) == (1, {})

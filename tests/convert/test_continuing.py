@@ -8,15 +8,14 @@ import torch
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 from megabpdec.config import load_config
-from megabpdec.convert.adapt import old_pieces, with_new_tokenizer
 from megabpdec.convert.export import export
-from megabpdec.convert.sources import open_model
+from megabpdec.convert.sources import old_pieces, open_model, with_new_tokenizer
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.model.init import shapes
 from megabpdec.objectives.batch import Capacity
 from megabpdec.training.setup import prepare
-from tests.convert.stock import PLAIN_MLM, stock_model
+from tests.convert.helpers import PLAIN_MLM, hf_model
 from tests.jobs import command
 from tests.models import model_with
 
@@ -37,7 +36,7 @@ def continued(manual, *settings):
 
 @pytest.mark.parametrize("layers", [1, 2, 4])
 def test_a_fresh_decoder_passes_the_encoders_output_on_and_can_learn(manual, tmp_path, layers):
-    stock_model("bert", hidden_size=128).save_pretrained(tmp_path)
+    hf_model("bert", hidden_size=128).save_pretrained(tmp_path)
     run = continued(manual, f"model.init_from={tmp_path}", f"decoder.layers={layers}")
     model = model_with(run.architecture, {name: run.start.weights(name) for name in shapes(run.architecture)})
     batch = run.objective(run.corpus.rows(np.arange(2)), Capacity())
@@ -50,7 +49,7 @@ def test_a_fresh_decoder_passes_the_encoders_output_on_and_can_learn(manual, tmp
 
 @pytest.mark.parametrize("model_type", ["megatron-bert", "modernbert"])
 def test_a_fresh_decoder_leaves_a_pre_ln_models_loss_as_it_was(manual, tmp_path, model_type):
-    stock_model(model_type, **{"global_attn_every_n_layers": 1} if model_type == "modernbert" else {}).save_pretrained(
+    hf_model(model_type, **{"global_attn_every_n_layers": 1} if model_type == "modernbert" else {}).save_pretrained(
         tmp_path
     )
     losses = []
@@ -62,10 +61,10 @@ def test_a_fresh_decoder_leaves_a_pre_ln_models_loss_as_it_was(manual, tmp_path,
 
 
 def test_more_positions_repeat_the_trained_ones(manual, tmp_path):
-    model = stock_model("roberta", max_position_embeddings=33, type_vocab_size=1)
-    model.save_pretrained(tmp_path / "stock")
+    model = hf_model("roberta", max_position_embeddings=33, type_vocab_size=1)
+    model.save_pretrained(tmp_path / "reference")
     arguments = ["train", "tiny", *PLAIN_MLM, f"data.train={manual}/all", "data.seq_len=80", "train.global_batch=2"]
-    arguments += [f"model.init_from={tmp_path}/stock", f"run.dir={tmp_path}/run"]
+    arguments += [f"model.init_from={tmp_path}/reference", f"run.dir={tmp_path}/run"]
     assert "model.max_positions" in command(*arguments).error()
     command(*arguments, "model.max_positions=80").check()
     export(tmp_path / "run", tmp_path / "long")
@@ -125,7 +124,7 @@ def test_old_pieces_spell_the_same_text_across_kinds(tokenizers, old_kind, new_k
 def test_robertas_positions_follow_the_new_pad_id(tokenizers, tmp_path):
     old, new = tokenizers["old"], tokenizers["bpe"]
     assert (old.id_of("pad_token"), new.id_of("pad_token")) == (0, 1)
-    stock_model("roberta").save_pretrained(tmp_path)
+    hf_model("roberta").save_pretrained(tmp_path)
     before = replace(open_model(str(tmp_path)), tokenizer=old)
     after, name = with_new_tokenizer(before, new), "embeddings.positions.weight"
     assert after.architecture.position_offset == 2 and torch.equal(after.read(name)[1:], before.read(name))

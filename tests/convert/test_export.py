@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoTokeni
 from megabpdec.checkpoint.manager import open_checkpoint
 from megabpdec.config import load_config
 from megabpdec.convert.export import export, export_megatron
-from megabpdec.convert.megatron.checkpoint import Grid
+from megabpdec.convert.megatron.checkpoint import MegatronLayout
 from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.distributed.context import DistContext
 from megabpdec.model.decoders import State
@@ -35,15 +35,15 @@ MODELS = {
 ROUGH = "optimizer.lr=0.02 data.seq_len=40 data.format=full-sentences objective.hide=mask objective.handover=1"
 
 
-@pytest.mark.parametrize("stock_class", MODELS)
-def test_the_export_is_the_stock_model_and_computes_what_ours_does(trainings, tmp_path, stock_class):
-    settings = f"{ROUGH} {MODELS[stock_class]}"
+@pytest.mark.parametrize("class_name", MODELS)
+def test_the_export_is_the_hf_model_and_computes_what_ours_does(trainings, tmp_path, class_name):
+    settings = f"{ROUGH} {MODELS[class_name]}"
     trained = trainings.once(settings)
     facts = export(trained.folder, tmp_path)
     assert max(facts["largest_encoder_difference"], facts["largest_logit_difference"]) < 1e-5
 
-    stock, loading = AutoModelForMaskedLM.from_pretrained(tmp_path, output_loading_info=True)
-    assert type(stock).__name__ == stock_class and not any(loading.values())
+    reference, loading = AutoModelForMaskedLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert type(reference).__name__ == class_name and not any(loading.values())
     encoder, loading = AutoModel.from_pretrained(tmp_path, output_loading_info=True)
     assert all("pooler" in name for name in loading["missing_keys"]) and not loading["mismatched_keys"]
     fresh = AutoModelForMaskedLM.from_config(AutoConfig.from_pretrained(tmp_path))
@@ -65,7 +65,7 @@ def test_the_export_is_the_stock_model_and_computes_what_ours_does(trainings, tm
         rows = start + batch.positions[start:][: len(sequence["labels"])].argsort()
         torch.testing.assert_close(state.hidden[rows], encoder(**inputs).last_hidden_state[0], rtol=0, atol=1e-5)
         loss += torch.nn.functional.cross_entropy(
-            stock(**inputs).logits[0], torch.tensor(sequence["labels"]), reduction="sum"
+            reference(**inputs).logits[0], torch.tensor(sequence["labels"]), reduction="sum"
         )
     assert head(state.targets, state.targets, batch)["encoder_loss/mlm"].item() == pytest.approx(loss.item(), rel=1e-6)
 
@@ -97,11 +97,15 @@ def test_the_exported_tokenizer_gives_preprocess_ids(trainings, manual, tmp_path
     for family in ("bert", "megatron", "modern"):
         run = trainings.run(f"data.train={tmp_path}/probe data.split=null train.steps=1 model.family={family}")
         export(run.folder, tmp_path / family)
-        stock = AutoTokenizer.from_pretrained(tmp_path / family)
+        reference = AutoTokenizer.from_pretrained(tmp_path / family)
         for index, text in enumerate(texts):
-            assert stock(text).input_ids == [stock.cls_token_id, *ids_of(dataset, index), stock.sep_token_id]
-        assert "Café Éclair" in stock.decode(ids_of(dataset, 0))
-        pair = stock(texts[0], f"a {stock.mask_token}", return_tensors="pt")
+            assert reference(text).input_ids == [
+                reference.cls_token_id,
+                *ids_of(dataset, index),
+                reference.sep_token_id,
+            ]
+        assert "Café Éclair" in reference.decode(ids_of(dataset, 0))
+        pair = reference(texts[0], f"a {reference.mask_token}", return_tensors="pt")
         assert AutoModelForMaskedLM.from_pretrained(tmp_path / family)(**pair).logits.isfinite().all()
 
 
@@ -121,9 +125,11 @@ def test_the_decoder_is_bert_layers(trainings, tmp_path):
 def test_half_precision_is_the_rounded_weights_and_says_what_that_costs(trainings, tmp_path, name, dtype):
     run = trainings.once()
     facts = command("export", run.folder, "--output", tmp_path, "--dtype", name, "--json").json()
-    stock = AutoModelForMaskedLM.from_pretrained(tmp_path)
-    assert {tensor.dtype for tensor in load_file(tmp_path / "model.safetensors").values()} == {stock.dtype} == {dtype}
-    assert torch.equal(stock.get_input_embeddings().weight, run.tensors()["embeddings.words.weight"].to(dtype))
+    reference = AutoModelForMaskedLM.from_pretrained(tmp_path)
+    assert (
+        {tensor.dtype for tensor in load_file(tmp_path / "model.safetensors").values()} == {reference.dtype} == {dtype}
+    )
+    assert torch.equal(reference.get_input_embeddings().weight, run.tensors()["embeddings.words.weight"].to(dtype))
     assert torch.finfo(dtype).eps / 10 < facts["largest_encoder_difference"] < torch.finfo(dtype).eps * 10
 
 
@@ -147,7 +153,7 @@ def test_the_card_has_no_loss_on_other_text_that_took_the_datas_place(trainings,
     assert export(run.folder, tmp_path / "before")["measured_on"] == "validation data"
     write_dataset(tmp_path / "text", [[range(start, start + 20)] for start in range(11, 111)], tokenizer)
     assert "measured_on" not in export(run.folder, tmp_path / "after")
-    assert "other data is now where it was" in caplog.text
+    assert "its files have changed" in caplog.text
 
 
 def test_weights_that_were_not_handed_over_say_so(trainings, tmp_path):
@@ -183,14 +189,14 @@ def test_a_checkpoint_that_is_removed_meanwhile_is_still_exported(trainings, tmp
 
     monkeypatch.setattr("megabpdec.convert.export.atomic", then_removed)
     if settings:
-        facts = export_megatron(run, tmp_path / "out", None, Grid())
+        facts = export_megatron(run, tmp_path / "out", None, MegatronLayout())
     else:
         facts = export(run, tmp_path / "out", with_decoder=True)
     assert facts["step"] == 10 and facts["largest_logit_difference"] < 1e-5
 
 
 def test_what_cannot_be_exported(trainings, tmp_path):
-    assert "neither a run's folder nor a checkpoint" in command("export", tmp_path, "--output", tmp_path / "x").error()
+    assert "is not a run folder" in command("export", tmp_path, "--output", tmp_path / "x").error()
     assert (
         "hasn't kept step 3"
         in command("export", trainings.once().folder, "--step", 3, "--output", tmp_path / "x").error()

@@ -9,11 +9,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForPreTraining
 
 from megabpdec.convert.export import export, import_model
-from megabpdec.convert.hf import model as names
-from megabpdec.convert.hf.config import from_hf_config
+from megabpdec.convert.hf.classes import HF_CLASSES, from_hf_config
 from megabpdec.convert.sources import open_model
 from megabpdec.errors import UserError
-from tests.convert.stock import PLAIN_MLM, stock_model
+from tests.convert.helpers import PLAIN_MLM, hf_model
 from tests.jobs import command
 
 
@@ -44,16 +43,16 @@ SAVERS = {
 @pytest.mark.parametrize("saver", SAVERS)
 @pytest.mark.parametrize("model_type", ["bert", "xlm-roberta", "megatron-bert"])
 def test_every_tensor_survives_import_and_export(tmp_path, caplog, model_type, saver):
-    model = stock_model(model_type, AutoModelForPreTraining)
+    model = hf_model(model_type, AutoModelForPreTraining)
     SAVERS[saver](model, tmp_path / "source")
     facts = import_model(str(tmp_path / "source"), tmp_path / "imported")
-    assert 0 < facts["largest_logit_difference"] < 1e-5 and "Left out" not in caplog.text
+    assert 0 < facts["largest_logit_difference"] < 1e-5 and "not used" not in caplog.text
     export(tmp_path / "imported", tmp_path / "exported")
     assert_identical(model, tmp_path / "exported")
 
 
 def test_the_pooler_and_nsp_head_outlast_training_a_resume_and_a_later_run(trainings, manual, tmp_path):
-    model = stock_model("bert", AutoModelForPreTraining)
+    model = hf_model("bert", AutoModelForPreTraining)
     model.save_pretrained(tmp_path / "source")
     importing = ["import", tmp_path / "source", "--tokenizer", manual / "tokenizer", "--output", tmp_path / "imported"]
     assert command(*importing, "--json").json()["carried"] == "classifier, pooler"
@@ -78,7 +77,7 @@ def test_the_pooler_and_nsp_head_outlast_training_a_resume_and_a_later_run(train
 
 
 def test_a_bare_encoder_with_old_names_is_given_a_head_only_when_it_trains(manual, tmp_path):
-    model = stock_model("bert", AutoModel)
+    model = hf_model("bert", AutoModel)
     model.save_pretrained(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
     old = {
@@ -101,7 +100,7 @@ def test_a_bare_encoder_with_old_names_is_given_a_head_only_when_it_trains(manua
 
 @pytest.mark.parametrize("has_both", [True, False])
 def test_the_output_layers_own_bias_is_the_one_that_counts(tmp_path, has_both):
-    model, bias = stock_model("bert"), torch.linspace(-1, 1, 512)
+    model, bias = hf_model("bert"), torch.linspace(-1, 1, 512)
     model.config.save_pretrained(tmp_path)
     tensors = model.state_dict() | {"cls.predictions.decoder.bias": bias}
     if not has_both:
@@ -112,7 +111,7 @@ def test_the_output_layers_own_bias_is_the_one_that_counts(tmp_path, has_both):
 
 
 def test_a_folder_as_another_trainer_leaves_it(tmp_path):
-    model = stock_model("bert", return_dict=False)
+    model = hf_model("bert", return_dict=False)
     model.save_pretrained(tmp_path)
     (tmp_path / "checkpoints/epoch-1").mkdir(parents=True)
     import_model(str(tmp_path), tmp_path / "out")
@@ -120,16 +119,16 @@ def test_a_folder_as_another_trainer_leaves_it(tmp_path):
 
 
 def test_the_check_catches_a_mix_up_that_a_round_trip_would_hide(tmp_path, monkeypatch):
-    stock_model("bert").save_pretrained(tmp_path / "source")
-    query, key, value = names.TABLES["bert"]["{}.attention.qkv"].split()
-    monkeypatch.setitem(names.TABLES["bert"], "{}.attention.qkv", f"{key} {query} {value}")
+    hf_model("bert").save_pretrained(tmp_path / "source")
+    query, key, value = HF_CLASSES["bert"].tensor_names["layer.attention.qkv"].split()
+    monkeypatch.setitem(HF_CLASSES["bert"].tensor_names, "layer.attention.qkv", f"{key} {query} {value}")
     with pytest.raises(UserError, match="outputs that differ by"):
         import_model(str(tmp_path / "source"), tmp_path / "imported")
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
 
 
 def test_weights_too_large_for_fp16_are_refused(tmp_path):
-    model = stock_model("bert")
+    model = hf_model("bert")
     model.bert.embeddings.position_embeddings.weight.data[5, 0] = 1e5
     model.save_pretrained(tmp_path)
     with pytest.raises(UserError, match="overflow"):
@@ -141,7 +140,7 @@ def test_a_pickle_that_is_not_plain_weights_is_refused_unrun(tmp_path):
         def __reduce__(self):
             return Path.touch, (tmp_path / "ran",)
 
-    model = stock_model("bert")
+    model = hf_model("bert")
     model.config.save_pretrained(tmp_path)
     torch.save(model.state_dict() | {"extra": Touches()}, tmp_path / "pytorch_model.bin")
     assert "isn't plain weights" in command("import", tmp_path, "--output", tmp_path / "out").error()
@@ -150,7 +149,7 @@ def test_a_pickle_that_is_not_plain_weights_is_refused_unrun(tmp_path):
 
 @pytest.mark.parametrize("saver", SAVERS)
 def test_a_cut_file_is_named(tmp_path, saver):
-    SAVERS[saver](stock_model("bert"), tmp_path)
+    SAVERS[saver](hf_model("bert"), tmp_path)
     path = max(tmp_path.iterdir(), key=lambda path: path.stat().st_size)
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(UserError, match=f"{path} is truncated"):
@@ -158,14 +157,14 @@ def test_a_cut_file_is_named(tmp_path, saver):
 
 
 def test_tensors_that_contradict_the_config_are_refused(tmp_path):
-    model = stock_model("bert", AutoModelForMaskedLM, tie_word_embeddings=False)
+    model = hf_model("bert", AutoModelForMaskedLM, tie_word_embeddings=False)
     model.config.tie_word_embeddings = True
     save_pickled(model, tmp_path)
     with pytest.raises(UserError, match="output matrix differs"):
         open_model(str(tmp_path))
     model.config.intermediate_size = 41
     save_pickled(model, tmp_path)
-    with pytest.raises(UserError, match=r"is \(40, 24\), but config.json makes it \(41, 24\) by intermediate_size"):
+    with pytest.raises(UserError, match=r"is \(40, 24\), but config.json implies \(41, 24\)\. Check intermediate_size"):
         open_model(str(tmp_path))
 
 

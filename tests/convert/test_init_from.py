@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.convert.stock import assert_same_loss, stock_model
+from tests.convert.helpers import assert_same_loss, hf_model
 from tests.jobs import command
 
 
@@ -15,15 +15,15 @@ from tests.jobs import command
         ("modernbert", {"global_attn_every_n_layers": 1}),
     ],
 )
-def test_our_first_loss_is_the_stock_models(manual, tmp_path, model_type, settings):
-    model = stock_model(model_type, **settings)
-    model.save_pretrained(tmp_path / "stock", max_shard_size="50KB")
-    assert_same_loss(model, [f"data.train={manual}/all", f"model.init_from={tmp_path}/stock"], tmp_path)
+def test_our_first_loss_is_the_hf_models(manual, tmp_path, model_type, settings):
+    model = hf_model(model_type, **settings)
+    model.save_pretrained(tmp_path / "reference", max_shard_size="50KB")
+    assert_same_loss(model, [f"data.train={manual}/all", f"model.init_from={tmp_path}/reference"], tmp_path)
 
 
 def test_a_model_with_another_tokenizer_is_refused_naming_both(trainings, manual, tmp_path):
     command("tokenizer", manual / "text.jsonl", "--kind", "bpe", "--vocab-size", 509, "--output", tmp_path).check()
-    stock_model("bert").save_pretrained(tmp_path)
+    hf_model("bert").save_pretrained(tmp_path)
     arguments = ["train", "tiny", f"data.train={manual}/all", f"model.init_from={tmp_path}", f"run.dir={tmp_path}/run"]
     for extra in ([], [f"data.tokenizer={manual}/tokenizer"]):
         error = command(*arguments, *extra).error()
@@ -38,5 +38,5 @@ def test_a_model_with_another_tokenizer_is_refused_naming_both(trainings, manual
     ],
 )
 def test_a_model_without_a_tokenizer_must_at_least_fit_ours(manual, tmp_path, model_type, settings, message):
-    stock_model(model_type, **settings).save_pretrained(tmp_path)
+    hf_model(model_type, **settings).save_pretrained(tmp_path)
     assert message in command("preview", "tiny", f"data.train={manual}/all", f"model.init_from={tmp_path}").error()

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForMaskedLM
 
-from tests.convert.stock import stock_model
+from tests.convert.helpers import hf_model
 from tests.jobs import command
 from tests.sabotage import cap_memory
 
@@ -24,7 +24,7 @@ from tests.sabotage import cap_memory
     ],
 )
 def test_an_absurd_size_is_refused_by_its_key(tmp_path, model_type, key, size):
-    stock_model("bert").save_pretrained(tmp_path)
+    hf_model("bert").save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text()) | {"model_type": model_type, key: size}
     (tmp_path / "config.json").write_text(json.dumps(config))
     outcome = command("import", tmp_path, "--output", tmp_path / "out", before=cap_memory, timeout=30)
@@ -35,9 +35,9 @@ def test_an_absurd_size_is_refused_by_its_key(tmp_path, model_type, key, size):
 def test_23_million_weights_go_out_and_in_under_5_gb(trainings, tmp_path):
     limited = partial(command, before=partial(resource.setrlimit, resource.RLIMIT_DATA, (5_120_000_000,) * 2))
     run = trainings.run("model.family=megatron model.layers=13 model.hidden=384 model.mlp=1536 train.steps=1")
-    facts = limited("export", run.folder, "--output", tmp_path / "stock", "--with-decoder", "--json").json()
+    facts = limited("export", run.folder, "--output", tmp_path / "reference", "--with-decoder", "--json").json()
     assert facts["parameters"] > 23e6
-    limited("export", tmp_path / "stock", "--output", tmp_path / "megatron", "--format", "megatron").check()
+    limited("export", tmp_path / "reference", "--output", tmp_path / "megatron", "--format", "megatron").check()
     limited("import", tmp_path / "megatron", "--output", tmp_path / "again").check()
-    first, again = (AutoModelForMaskedLM.from_pretrained(tmp_path / name) for name in ("stock", "again"))
+    first, again = (AutoModelForMaskedLM.from_pretrained(tmp_path / name) for name in ("reference", "again"))
     torch.testing.assert_close(again.state_dict(), first.state_dict(), rtol=0, atol=0)

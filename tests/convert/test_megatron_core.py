@@ -11,11 +11,11 @@ import torch
 from transformers import AutoModelForMaskedLM, AutoModelForPreTraining
 
 from megabpdec.convert.export import export_megatron, import_model
-from megabpdec.convert.megatron.checkpoint import Grid
+from megabpdec.convert.megatron.checkpoint import MegatronLayout
 from megabpdec.convert.sources import open_model
 from megabpdec.errors import UserError
 from megabpdec.model.init import shapes
-from tests.convert.stock import assert_same_loss, stock_model
+from tests.convert.helpers import assert_same_loss, hf_model
 from tests.jobs import command
 from tests.models import model_with
 
@@ -39,7 +39,7 @@ SAVED = {
     "virtual": {"args": ARGS | SPLIT, "chunks": 2},
     "fused": {"args": ARGS | {"bias_gelu_fusion": True, "bert_binary_head": False, "tensor_model_parallel_size": 4}},
 }
-GRIDS = [Grid(1, 1), Grid(2, 2), Grid(1, 4)]
+LAYOUTS = [MegatronLayout(1, 1), MegatronLayout(2, 2), MegatronLayout(1, 4)]
 GENERATOR = torch.Generator().manual_seed(0)
 IDS, TYPES = (torch.randint(most, (2, 64), generator=GENERATOR) for most in (300, 2))
 
@@ -51,18 +51,18 @@ def close(ours, theirs, tolerance=2e-5):
 @pytest.fixture(scope="module")
 def exported():
     shape = {"num_hidden_layers": 4, "num_attention_heads": 4, "vocab_size": 300}
-    return stock_model("megatron-bert", AutoModelForPreTraining, **shape)
+    return hf_model("megatron-bert", AutoModelForPreTraining, **shape)
 
 
 @pytest.fixture(scope="module")
 def megatron(tmp_path_factory, exported):
     """The folder in which Megatron has done every task. It takes seconds to import, so it runs once."""
     folder = tmp_path_factory.mktemp("megatron")
-    exported.save_pretrained(folder / "stock")
+    exported.save_pretrained(folder / "reference")
     tasks = dict(SAVED)
-    for grid in GRIDS:
-        export_megatron(folder / "stock", folder / f"{grid}", None, grid)
-        tasks[f"{grid}"] = {"load": f"{folder}/{grid}/release"}
+    for layout in LAYOUTS:
+        export_megatron(folder / "reference", folder / f"{layout}", None, layout)
+        tasks[f"{layout}"] = {"load": f"{folder}/{layout}/release"}
     (folder / "tasks.json").write_text(json.dumps(tasks))
     torch.save({"ids": IDS, "types": TYPES}, folder / "inputs.pt")
     job = [sys.executable, Path(__file__).with_name("megatron_job.py"), folder]
@@ -85,7 +85,7 @@ def test_its_default_of_two_gelus_is_kept_though_transformers_has_one(megatron, 
     expected, _ = torch.load(megatron / "fused.outputs")
     facts = import_model(str(megatron / "fused" / kind), tmp_path / "imported")
     assert facts["largest_encoder_difference"] < 2e-5 < facts["largest_logit_difference"]
-    export_megatron(tmp_path / "imported", tmp_path / "again", None, Grid(2, 1))
+    export_megatron(tmp_path / "imported", tmp_path / "again", None, MegatronLayout(2, 1))
     hidden = AutoModelForMaskedLM.from_pretrained(tmp_path / "imported").bert(IDS).last_hidden_state
     for folder in ("imported", "again"):
         source = open_model(str(tmp_path / folder))
@@ -95,22 +95,22 @@ def test_its_default_of_two_gelus_is_kept_though_transformers_has_one(megatron, 
     assert not written["args"].bert_binary_head and not any("tokentype" in key for key in written["model"])
 
 
-@pytest.mark.parametrize("grid", GRIDS, ids=str)
-def test_it_loads_our_export_and_gives_padding_no_probability(megatron, exported, grid):
-    logits, pair_logits = torch.load(megatron / f"{grid}.outputs")
-    stock = exported(IDS, token_type_ids=TYPES)
-    close((logits[..., :300], pair_logits), (stock.prediction_logits, stock.seq_relationship_logits))
-    assert logits.shape[-1] == {1: 384, 2: 512}[grid.tensor] and logits.softmax(-1)[..., 300:].max() == 0
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_it_loads_our_export_and_gives_padding_no_probability(megatron, exported, layout):
+    logits, pair_logits = torch.load(megatron / f"{layout}.outputs")
+    reference = exported(IDS, token_type_ids=TYPES)
+    close((logits[..., :300], pair_logits), (reference.prediction_logits, reference.seq_relationship_logits))
+    assert logits.shape[-1] == {1: 384, 2: 512}[layout.tensor] and logits.softmax(-1)[..., 300:].max() == 0
 
 
 def test_a_run_starts_from_it_without_its_padding(megatron, manual, tmp_path):
     import_model(str(megatron / "split/torch"), tmp_path / "imported")
-    stock = AutoModelForMaskedLM.from_pretrained(tmp_path / "imported")
+    reference = AutoModelForMaskedLM.from_pretrained(tmp_path / "imported")
     for name, source in {"direct": megatron / "split/torch_dist", "later": tmp_path / "imported"}.items():
         settings = [f"data.train={manual}/all", f"model.init_from={source}"]
-        assert_same_loss(stock, settings, tmp_path / name, vocab_size=509)
+        assert_same_loss(reference, settings, tmp_path / name, vocab_size=509)
     import_model(str(megatron / "split/torch"), tmp_path / "trimmed", tokenizer=f"{manual}/tokenizer")
-    close(AutoModelForMaskedLM.from_pretrained(tmp_path / "trimmed")(IDS).logits, stock(IDS).logits[..., :509])
+    close(AutoModelForMaskedLM.from_pretrained(tmp_path / "trimmed")(IDS).logits, reference(IDS).logits[..., :509])
 
 
 def test_one_without_arguments_needs_its_heads_and_no_megatron(megatron, tmp_path):

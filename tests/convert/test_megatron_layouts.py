@@ -12,11 +12,11 @@ import torch.distributed.checkpoint as distributed_checkpoint
 from transformers import AutoModelForPreTraining, AutoTokenizer
 
 from megabpdec.convert.export import export_megatron, import_model
-from megabpdec.convert.megatron.checkpoint import Grid
-from megabpdec.convert.megatron.files import read_saved
+from megabpdec.convert.megatron.checkpoint import MegatronLayout
+from megabpdec.convert.megatron.files import read_torch_file
 from megabpdec.convert.sources import open_model
 from megabpdec.errors import UserError
-from tests.convert.stock import stock_model
+from tests.convert.helpers import hf_model
 from tests.jobs import command
 
 LAYERS, HEADS, HEAD_SIZE = 4, 4, 6
@@ -30,7 +30,7 @@ SPELLINGS = {
 
 @pytest.fixture(scope="module")
 def model():
-    return stock_model("megatron-bert", AutoModelForPreTraining, num_hidden_layers=LAYERS, num_attention_heads=HEADS)
+    return hf_model("megatron-bert", AutoModelForPreTraining, num_hidden_layers=LAYERS, num_attention_heads=HEADS)
 
 
 def qkv_rows(version, heads):
@@ -122,8 +122,8 @@ def test_gains_that_are_stored_less_one(model, tmp_path, spelling):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_unstacked_layers_with_the_arguments_inside_the_shards(model, tmp_path):
-    model.save_pretrained(tmp_path / "stock")
-    export_megatron(tmp_path / "stock", tmp_path / "core", None, Grid())
+    model.save_pretrained(tmp_path / "reference")
+    export_megatron(tmp_path / "reference", tmp_path / "core", None, MegatronLayout())
     saved = torch.load(tmp_path / "core/release/mp_rank_00/model_optim_rng.pt", weights_only=False)
     others = {
         "optimizer.state.exp_avg.output_layer.bias": torch.ones(3),
@@ -157,7 +157,7 @@ def test_views_and_parameters_read_as_torch_reads_them(tmp_path, dtype, is_zip):
     marked.partition_dim = parameter.partition_dim = 0
     tensors = [torch.arange(3), buffer[4:28].view(4, 6).T, buffer[::3], marked, parameter, torch.nn.Parameter(buffer)]
     torch.save(tensors, tmp_path / "saved.pt", _use_new_zipfile_serialization=is_zip)
-    read = [stored.read() for stored in read_saved(tmp_path / "saved.pt")]
+    read = [stored.read() for stored in read_torch_file(tmp_path / "saved.pt")]
     torch.testing.assert_close(read, [tensor.detach().float() for tensor in tensors], rtol=0, atol=0)
 
 
@@ -176,7 +176,7 @@ def untie(content):
         ({"edit": untie}, "output matrix differs"),
         ({"edit": lambda content: content["model"].pop("lm_head")}, "isn't a checkpoint of Megatron's BERT"),
         ({"edit": lambda content: content["model"]["lm_head"].pop("bias")}, "lacks the tensor output_layer.bias"),
-        ({"edit": lambda content: content["model"].update(gate=torch.ones(1))}, "no place for its gate"),
+        ({"edit": lambda content: content["model"].update(gate=torch.ones(1))}, "no counterpart to its tensor gate"),
     ],
 )
 def test_what_we_cannot_reproduce_is_refused(model, tmp_path, options, message):
@@ -208,7 +208,7 @@ def test_copies_that_drifted_apart_are_averaged_only_when_asked(model, tmp_path)
 def test_the_trained_length_outlasts_an_import_without_a_tokenizer(model, manual, tmp_path):
     import_model(save_legacy(model, tmp_path / "source", seq_length=48), tmp_path / "bare")
     import_model(str(tmp_path / "bare"), tmp_path / "whole", tokenizer=f"{manual}/tokenizer")
-    export_megatron(tmp_path / "whole", tmp_path / "again", None, Grid())
+    export_megatron(tmp_path / "whole", tmp_path / "again", None, MegatronLayout())
     for folder in ("whole", "again/tokenizer"):
         assert AutoTokenizer.from_pretrained(tmp_path / folder).model_max_length == 48
 

@@ -58,9 +58,9 @@ def test_a_causal_model_generates(gapped, tmp_path, case, family):
 
 
 @pytest.mark.filterwarnings("ignore:Version v4.12.0")
-@pytest.mark.parametrize("stock", ["bert", "roberta"])
-def test_an_encoder_decoder_generates(gapped, tmp_path, stock):
-    facts, sequence, (loss, _) = exported(gapped, tmp_path, f"{CASES['cross']} model.export_as={stock}")
+@pytest.mark.parametrize("reference", ["bert", "roberta"])
+def test_an_encoder_decoder_generates(gapped, tmp_path, reference):
+    facts, sequence, (loss, _) = exported(gapped, tmp_path, f"{CASES['cross']} model.export_as={reference}")
     model, labels = loaded(tmp_path, "Seq2SeqLM"), sequence["decoder_labels"]
     assert facts["class"] == "EncoderDecoderModel" and facts["largest_logit_difference"] < 1e-4
     logits = model(torch.tensor([sequence["input_ids"]]), labels=torch.tensor([labels])).logits
@@ -85,7 +85,7 @@ def test_a_pair_head_is_exported(gapped, tmp_path, case, family):
     ("settings", "option", "note"),
     [
         (f"{CASES['cross']} model.family=modern", "--with-decoder", "objective was span"),
-        (CASES["causal"], "--as-encoder", "attends both ways"),
+        (CASES["causal"], "--as-encoder", "bidirectional attention"),
         (f"{CASES['nsp']} {CASES['emd']} model.family=modern", "--with-decoder", "no NSP classifier"),
     ],
     ids=["cross", "causal", "emd-nsp"],

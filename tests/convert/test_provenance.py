@@ -10,13 +10,13 @@ import yaml
 from safetensors.torch import save_file
 from transformers import AutoModel, AutoTokenizer
 
-from megabpdec.checkpoint.format import Checkpoint
+from megabpdec.checkpoint.format import Provenance
 from megabpdec.convert.export import export, import_model
 from megabpdec.convert.hf.files import download
-from megabpdec.convert.pretrained import provenance_of, read_card
+from megabpdec.convert.pretrained import read_card, run_provenance
 from megabpdec.convert.sources import open_model
 from megabpdec.errors import UserError
-from tests.convert.stock import stock_model
+from tests.convert.helpers import hf_model
 from tests.jobs import command
 
 CONTINUING = "model.layers=3 model.hidden=24 model.heads=2 model.mlp=40 model.max_positions=64 optimizer.lr=0 "
@@ -45,7 +45,7 @@ def front_matter(folder):
 def source(manual, tmp_path_factory):
     """An embedding model, with the paths that a training script leaves."""
     folder = tmp_path_factory.mktemp("models") / "embedder"
-    stock_model("bert", AutoModel, max_position_embeddings=64, classifier_dropout=0.3).save_pretrained(folder)
+    hf_model("bert", AutoModel, max_position_embeddings=64, classifier_dropout=0.3).save_pretrained(folder)
     AutoTokenizer.from_pretrained(manual / "tokenizer", bos_token="[CLS]", model_max_length=64).save_pretrained(folder)
     lineage = {"base_model": ["acme/base", f"{folder}/older"], "license": "other", "license_name": LICENSE_NAME}
     files = {
@@ -112,11 +112,9 @@ def test_no_path_and_no_code_is_passed_on(written, tmp_path_factory, name):
     assert "own.py" not in files and not [file for file in files for text in private if text in files[file]]
 
 
-def test_a_run_that_recorded_only_a_name_on_the_hub_names_it(trainings):
-    record = Checkpoint(trainings.once().folder / "checkpoints/step-00000010").record
+def test_a_run_that_recorded_only_a_name_on_the_hub_names_it():
     for name, expected in {"acme/base": ["acme/base"], "/models/base": []}.items():
-        config = record.config.updated("model", init_from=name)
-        assert provenance_of(record.model_copy(update={"config": config})).base_models == expected
+        assert run_provenance(Provenance(), name, seq_len=33).base_models == expected
 
 
 def test_a_dense_module_outlasts_training_a_pair_head(source, trainings, tmp_path):
@@ -124,7 +122,7 @@ def test_a_dense_module_outlasts_training_a_pair_head(source, trainings, tmp_pat
     run.outcome.check()
     export(run.folder, tmp_path)
     name = "modules.2_Dense.linear.weight"
-    assert torch.equal(open_model(str(tmp_path)).carried[name], open_model(str(source)).carried[name])
+    assert torch.equal(open_model(str(tmp_path)).passthrough[name], open_model(str(source)).passthrough[name])
 
 
 @pytest.mark.parametrize(
@@ -170,7 +168,7 @@ def test_a_quoted_card_loses_a_path_with_spaces_whole(tmp_path):
 def test_offline_a_partial_cache_is_used_and_said_to_be_partial(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    with pytest.raises(UserError, match="can't be had from the Hub"):
+    with pytest.raises(UserError, match="can't be downloaded from the Hub"):
         download("some/model")
     commit, cached = "0" * 40, tmp_path / "models--some--model"
     for name, text in {"refs/main": commit, f"snapshots/{commit}/config.json": "{}"}.items():

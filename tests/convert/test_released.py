@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForPreTraining
 
-from tests.convert.stock import assert_same_loss
+from tests.convert.helpers import assert_same_loss
 from tests.jobs import Trained, command
 
 pytestmark = pytest.mark.slow
@@ -57,9 +57,11 @@ def test_bpdec_starts_at_berts_loss_with_keys_hidden(shared_data, folder):
     settings += [f"model.init_from={BERT}", "data.seq_len=128", "train.global_batch=3", "train.steps=1"]
     settings += ["model.dropout=0", "decoder.mix=1", "train.precision=fp32", f"run.dir={folder}/run"]
     run = Trained(folder / "run", command("train", *settings, timeout=900))
-    stock, sequences = AutoModelForMaskedLM.from_pretrained(BERT), command("preview", *settings, "--json").json()
+    reference, sequences = AutoModelForMaskedLM.from_pretrained(BERT), command("preview", *settings, "--json").json()
     with torch.no_grad():
-        logits = [stock(torch.tensor([s["input_ids"]]), torch.tensor(s["visible"][:1])).logits[0] for s in sequences]
+        logits = [
+            reference(torch.tensor([s["input_ids"]]), torch.tensor(s["visible"][:1])).logits[0] for s in sequences
+        ]
     expected = torch.nn.functional.cross_entropy(
         torch.cat(logits), torch.tensor([i for s in sequences for i in s["labels"]])
     )

@@ -9,11 +9,11 @@ from tokenizers import normalizers, pre_tokenizers
 from transformers import AutoModel
 
 from megabpdec.convert.export import export, import_model
-from megabpdec.convert.hf.generative import write_generative
+from megabpdec.convert.hf.model import write_generative
 from megabpdec.convert.sources import open_model
 from megabpdec.model.init import random_weights
 from megabpdec.preprocess.tokenizer_training import Recipe, train_tokenizer
-from tests.convert.stock import stock_model
+from tests.convert.helpers import hf_model
 from tests.transformers4 import run_in_transformers4
 
 TEXT = "Café Éclair, the Value of 東京 isn't . set"
@@ -81,7 +81,7 @@ def seen(manual, trainings, tmp_path_factory):
         ours[name] = tokenizer.backend.encode(TEXT).ids
 
     for name, settings in (MODELS | {"bare": {}}).items():
-        source = stock_model("bert", AutoModel) if name == "bare" else stock_model(name, **settings)
+        source = hf_model("bert", AutoModel) if name == "bare" else hf_model(name, **settings)
         source.save_pretrained(sources / name)
         import_model(str(sources / name), root / name, tokenizer=str(root / "cased"))
     for name in MODELS:

@@ -1,4 +1,4 @@
-"""The files of a Hugging Face model: safetensors or PyTorch's own, whole or in shards."""
+"""Downloading a Hugging Face model, and listing its tensors: in safetensors or `.bin` files, sharded or not."""
 
 import fnmatch
 import logging
@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from megabpdec.convert.pretrained import CARD, HUB_NAME, Stored
+from megabpdec.convert.pretrained import CARD_FILE, HUB_NAME, LazyTensor
 from megabpdec.errors import UserError, first_line
 from megabpdec.utils.files import read_json
 
@@ -20,7 +20,10 @@ log = logging.getLogger(__name__)
 CONFIG_FILES = ("config.json", "tokenizer_config.json", "README.md", "LICEN[CS]E*", "NOTICE*", "COPYING*")
 MODULE_FILES = ("modules.json", "*sentence_*.json", "[0-9]*_*/config.json")  # of sentence-transformers
 TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
-WEIGHTS_FILES = {"model.safetensors": "model*.safetensors*", "pytorch_model.bin": "pytorch_model*.bin*"}  # best first
+WEIGHTS_FILES = {
+    "model.safetensors": "model*.safetensors*",
+    "pytorch_model.bin": "pytorch_model*.bin*",
+}  # preferred first
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -28,9 +31,9 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def download(name: str) -> Path:
-    """The config, the card, the tokenizer and one kind of weights. Never code.
+    """Downloads a model's config, card, tokenizer and one format of weights, but never code. Returns their folder.
 
-    File by file, as `transformers` does: `snapshot_download` fails on some mirrors, and offline on a partial cache.
+    It goes file by file, since `snapshot_download` fails on some mirrors, and offline on a partial cache.
     """
     from huggingface_hub import hf_hub_download, list_repo_files, try_to_load_from_cache
 
@@ -42,21 +45,23 @@ def download(name: str) -> Path:
             for file in fnmatch.filter(files, pattern):
                 hf_hub_download(name, file)
         return Path(hf_hub_download(name, "config.json")).parent
-    except Exception as error:  # its HTTP client's errors share no base with its own
+    except Exception as error:  # its HTTP client's errors have no base class in common with the Hub's
         cause = first_line(error)
-    if not HUB_NAME.fullmatch(name) or not isinstance(config := try_to_load_from_cache(name, "config.json"), str):
-        raise UserError(f"{name} is not a folder, and can't be had from the Hub. ({cause})")
-    if not Path(config).with_name(CARD).is_file():
+    config = try_to_load_from_cache(name, "config.json") if HUB_NAME.fullmatch(name) else None
+    if not isinstance(config, str):
+        raise UserError(f"{name} is not a folder, and can't be downloaded from the Hub. ({cause})")
+    if not Path(config).with_name(CARD_FILE).is_file():
         log.warning(
-            "The Hub can't be reached, and the cache has no card for %s. If it lacks the licence or the "
-            "sentence-transformers files too, the result will. To fetch them, run this once online. (%s)",
-            *(name, cause),
+            "The Hub can't be reached, and the cache has no model card for %s, so the result may lack the licence "
+            "and the sentence-transformers files. To fetch them, run this once online. (%s)",
+            name,
+            cause,
         )
     return Path(config).parent
 
 
-def list_tensors(folder: Path) -> dict[str, Stored]:
-    tensors: dict[str, Stored] = {}
+def list_tensors(folder: Path) -> dict[str, LazyTensor]:
+    tensors: dict[str, LazyTensor] = {}
     for path in _weights_files(folder):
         if not path.is_file():
             raise UserError(f"{folder} lacks {path.name}, which its index names. Copy or download it again.")
@@ -68,12 +73,13 @@ def _weights_files(folder: Path) -> list[Path]:
     for name in WEIGHTS_FILES:
         if (folder / name).is_file():
             return [folder / name]
-        if (index := folder / f"{name}.index.json").is_file():
+        index = folder / f"{name}.index.json"
+        if index.is_file():
             return sorted({folder / Path(file).name for file in read_json(index).get("weight_map", {}).values()})
     raise UserError(f"{folder} has no {' or '.join(WEIGHTS_FILES)}. Save the model with `save_pretrained`.")
 
 
-def _list_safetensors(path: Path) -> dict[str, Stored]:
+def _list_safetensors(path: Path) -> dict[str, LazyTensor]:
     def read(key: str) -> Tensor:
         with safe_open(path, "pt", backend="pread") as file:  # a mapped tensor keeps a map of the whole file
             return file.get_tensor(key)
@@ -81,18 +87,18 @@ def _list_safetensors(path: Path) -> dict[str, Stored]:
     try:
         with safe_open(path, "pt", backend="pread") as file:
             keys = file.keys()
-            return {key: Stored(tuple(file.get_slice(key).get_shape()), partial(read, key)) for key in keys}
+            return {key: LazyTensor(tuple(file.get_slice(key).get_shape()), partial(read, key)) for key in keys}
     except SafetensorError as error:
         raise UserError(f"{path} is truncated or damaged ({error}). Copy or download it again.") from None
 
 
-def _list_pickled(path: Path) -> dict[str, Stored]:
+def _list_pickled(path: Path) -> dict[str, LazyTensor]:
     try:
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        return {key: Stored(tuple(tensor.shape), tensor.detach) for key, tensor in tensors.items()}
+        return {key: LazyTensor(tuple(tensor.shape), tensor.detach) for key, tensor in tensors.items()}
     except (pickle.UnpicklingError, AttributeError):
         raise UserError(
-            f"{path} isn't plain weights, and no code in a model is ever run. "
+            f"{path} isn't plain weights, and loading it could run code. "
             "If you trust it, load it yourself and save it with `save_pretrained`."
         ) from None
     except Exception as error:  # a damaged pickle can raise anything

@@ -1,21 +1,29 @@
-"""Our tensors' names in `transformers`. One table serves import and export.
-
-Reading and writing a folder that stock `transformers` loads.
-"""
+"""Reading and writing a Hugging Face folder: as an encoder, a causal LM or an encoder-decoder."""
 
 import logging
 import re
+from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
+import tokenizers
 import torch
 from torch import Tensor
 
 from megabpdec.checkpoint.format import write_tensors
-from megabpdec.convert.hf.config import LIMITS, from_hf_config, hf_class, to_hf_config
+from megabpdec.config.schema import DecoderConfig, ObjectiveConfig
+from megabpdec.convert.hf.classes import HF_CLASSES, HFConfig, from_hf_config, hf_class_of, hf_names, to_hf_config
 from megabpdec.convert.hf.files import download, has_tokenizer, list_tensors
 from megabpdec.convert.hf.sentence_modules import read_modules, write_modules
-from megabpdec.convert.pretrained import OWN_KEY, Pretrained, cannot_reproduce, read_provenance
-from megabpdec.data.tokenizer import input_names, load_tokenizer
+from megabpdec.convert.pretrained import (
+    EXTRA_CONFIG_KEY,
+    LazyTensor,
+    Pretrained,
+    cannot_reproduce,
+    read_provenance,
+    translate_name,
+)
+from megabpdec.data.tokenizer import Tokenizer, input_names, load_tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.init import in_decoder, pair_shapes, shapes
@@ -24,189 +32,207 @@ from megabpdec.utils.files import read_json, write_json
 
 log = logging.getLogger(__name__)
 
-
-_QKV = "{}.attention.self.query {}.attention.self.key {}.attention.self.value"
-
-# Several names on the right are stacked along the first dimension. {} is the layer.
-_BERT = {
-    "embeddings.words": "bert.embeddings.word_embeddings",
-    "embeddings.positions": "bert.embeddings.position_embeddings",
-    "embeddings.types": "bert.embeddings.token_type_embeddings",
-    "embeddings.norm": "bert.embeddings.LayerNorm",
-    "{}": "bert.encoder.layer.{}",
-    "{}.attention.qkv": _QKV,
-    "{}.attention.output": "{}.attention.output.dense",
-    "{}.attention_norm": "{}.attention.output.LayerNorm",
-    "{}.cross_attention.qkv": _QKV.replace("attention", "crossattention"),
-    "{}.cross_attention.output": "{}.crossattention.output.dense",
-    "{}.cross_attention_norm": "{}.crossattention.output.LayerNorm",
-    "{}.mlp.up": "{}.intermediate.dense",
-    "{}.mlp.output": "{}.output.dense",
-    "{}.mlp_norm": "{}.output.LayerNorm",
-    "head.dense": "cls.predictions.transform.dense",
-    "head.norm": "cls.predictions.transform.LayerNorm",
-    "head.vocabulary": "cls.predictions",
-    "pair.pooler": "bert.pooler.dense",
-    "pair.classifier": "cls.seq_relationship",
-}
-_ROBERTA = {ours: theirs.replace("bert.", "roberta.") for ours, theirs in _BERT.items() if "cls." not in theirs} | {
-    "head.dense": "lm_head.dense",
-    "head.norm": "lm_head.layer_norm",
-    "head.vocabulary": "lm_head",
-}
-_MEGATRON = _BERT | {
-    "{}.attention_norm": "{}.attention.ln",
-    "{}.cross_attention_norm": "{}.crossattention.ln",
-    "{}.mlp_norm": "{}.ln",
-    "encoder_end.norm": "bert.encoder.ln",
-}
-_MODERN = {
-    "embeddings.words": "model.embeddings.tok_embeddings",
-    "embeddings.norm": "model.embeddings.norm",
-    "{}": "model.layers.{}",
-    "{}.attention.qkv": "{}.attn.Wqkv",
-    "{}.attention.output": "{}.attn.Wo",
-    "{}.attention_norm": "{}.attn_norm",
-    "{}.cross_attention.qkv": "{}.cross_attn.Wqkv",  # no stock class has these three
-    "{}.cross_attention.output": "{}.cross_attn.Wo",
-    "{}.cross_attention_norm": "{}.cross_attn_norm",
-    "{}.mlp.up": "{}.mlp.Wi",
-    "{}.mlp.output": "{}.mlp.Wo",
-    "{}.mlp_norm": "{}.mlp_norm",
-    "encoder_end.norm": "model.final_norm",
-    "head.dense": "head.dense",
-    "head.norm": "head.norm",
-    "head.vocabulary": "decoder",
-}
-MODERN_CAUSAL = _MODERN | {
-    "{}.attention.qkv": "{}.attn.q_proj {}.attn.k_proj {}.attn.v_proj",
-    "head.dense": "lm_head.dense",
-    "head.norm": "lm_head.norm",
-}
-TABLES = {
-    "bert": _BERT,
-    "roberta": _ROBERTA,
-    "xlm-roberta": _ROBERTA,
-    "megatron-bert": _MEGATRON,
-    "modernbert": _MODERN,
-}
-
-
-def hf_names(name: str, architecture: Architecture) -> list[str]:
-    """The decoder has no stock class, so its blocks are `layer.<i>.` and then an encoder block's names."""
-    if own := re.fullmatch(r"decoder\.(\d+)\.own\.(.+)", name):
-        return [f"layer.{own[1]}.{own[2]}"]
-    unmatched = {"head.decoder_norm": "final_norm", "{}.decoder_positions": "position_embeddings"}
-    return translate(name, TABLES[architecture.export_as] | unmatched)
-
-
-def knows(table: dict[str, str], name: str) -> bool:
-    """For a tensor outside the blocks."""
-    return name.rpartition(".")[0] in table
-
-
-def translate(name: str, table: dict[str, str]) -> list[str]:
-    module, _, kind = name.rpartition(".")
-    layer = ""
-    if block := re.fullmatch(r"(encoder|decoder)\.(\d+)(\..+)", module):
-        layer = (table["{}"] if block[1] == "encoder" else "layer.{}").format(block[2])
-        module = "{}" + block[3]
-    return [f"{theirs.format(layer)}.{kind}" for theirs in table[module].split()]
-
-
-TIED_COPY = re.compile(r"(cls\.predictions\.|lm_head\.|)decoder\.weight")
-REDUNDANT = re.compile(rf"{TIED_COPY.pattern}|embeddings\.(position|token_type)_ids")
+GenerativeTask = Literal["CausalLM", "Seq2SeqLM"]  # as in AutoModelForCausalLM
+BUFFERS = ("embeddings.position_ids", "embeddings.token_type_ids")  # older files hold these, and they aren't weights
 
 
 def read_hf(name: str) -> Pretrained:
+    """Opens a folder, or a model on the Hub."""
     folder = Path(name) if Path(name).is_dir() else download(name)
-    settings = read_json(folder / "config.json")
-    architecture = from_hf_config(settings, name)
-    stored = {_plain(key): tensor for key, tensor in list_tensors(folder).items()}
-    for head in ("cls.predictions", "lm_head"):
-        if bias := stored.pop(f"{head}.decoder.bias", None):  # the one that `transformers` uses if the two differ
-            stored[f"{head}.bias"] = bias
-    table = TABLES[architecture.export_as]
-    optional = {ours: shape for ours, shape in pair_shapes(architecture).items() if knows(table, ours)}
-    wanted = shapes(architecture) | optional
-    keys = {ours: [_plain(theirs) for theirs in hf_names(ours, architecture)] for ours in wanted}
-
-    present = [ours for ours in wanted if all(key in stored for key in keys[ours])]
-    has_head = any(ours.startswith("head.") for ours in present)
-    for ours, (rows, *rest) in wanted.items():
-        if ours in present:
-            expected = (rows // len(keys[ours]), *rest)
-            if key := next((key for key in keys[ours] if stored[key].shape != expected), None):
-                found = stored[key].shape
-                blamed = ", ".join(size for size in LIMITS if settings.get(size) in set(expected) - set(found))
-                by = f" by {blamed}" if blamed else ""
-                raise UserError(f"In {name}, {key} is {found}, but config.json makes it {expected}{by}.")
-        elif ours not in optional and (has_head or not ours.startswith("head.")):
-            missing = next(theirs for theirs in hf_names(ours, architecture) if _plain(theirs) not in stored)
-            has_layer = not ours.startswith("encoder.") or any(n.split(".")[:2] == ours.split(".")[:2] for n in present)
-            asked = "" if has_layer else f", and config.json has num_hidden_layers={architecture.layers}"
-            raise UserError(f"{name} lacks the tensor {missing}{asked}.")
+    config = read_json(folder / "config.json")
+    architecture = from_hf_config(config, name)
+    hf_class = hf_class_of(architecture)
+    stored = {_bare_name(key): tensor for key, tensor in list_tensors(folder).items()}
+    tied_copy = stored.pop(f"{hf_class.tied_output_layer}.weight", None)
+    output_bias = stored.pop(f"{hf_class.tied_output_layer}.bias", None)
+    if output_bias:  # the head may hold a second copy; if the two differ, `transformers` uses this one
+        stored[hf_names("head.vocabulary.bias", architecture)[0]] = output_bias
+    stored_names = _match_tensors(stored, architecture, config, name)
 
     def read(ours: str) -> Tensor:
-        return torch.cat([stored[key].read().float() for key in keys[ours]])
+        return torch.cat([stored[key].read().float() for key in stored_names[ours]])
 
-    if any(not torch.equal(stored[key].read().float(), read(WORDS)) for key in filter(TIED_COPY.fullmatch, stored)):
+    if tied_copy and not torch.equal(tied_copy.read().float(), read(WORDS)):
         raise cannot_reproduce(name, "its output matrix differs from its word embeddings, and ours are tied")
-    used = {key for ours in present for key in keys[ours]}
-    if left := sorted(key for key in stored.keys() - used if not REDUNDANT.fullmatch(key)):
-        log.warning("Left out of %s: %s%s.", name, ", ".join(left[:4]), f" and {len(left) - 4} more" * (len(left) > 4))
+    unused = sorted(set(stored).difference(BUFFERS, *stored_names.values()))
+    if unused:
+        more = f" and {len(unused) - 4} more" if len(unused) > 4 else ""
+        log.warning("These tensors of %s are not used: %s%s.", name, ", ".join(unused[:4]), more)
     modules, module_tensors = read_modules(folder, name)
     return Pretrained(
         name,
         architecture,
         read,
-        carried={ours: read(ours) for ours in optional if ours in present} | module_tensors,
+        passthrough={ours: read(ours) for ours in pair_shapes(architecture) if ours in stored_names} | module_tensors,
         tokenizer=load_tokenizer(name) if has_tokenizer(folder) else None,
-        dropout=settings.get("hidden_dropout_prob", settings.get("mlp_dropout", 0.1)),
-        has_head=has_head,
-        most_padding=settings.get(OWN_KEY, {}).get("most_padding", 0),
-        stock_folder=folder,
+        dropout=config.get(hf_class.dropout_setting, 0.1),
+        has_head=any(ours.startswith("head.") for ours in stored_names),
+        max_vocab_padding=config.get(EXTRA_CONFIG_KEY, {}).get("most_padding", 0),
+        hf_folder=folder,
         provenance=read_provenance(folder, architecture.max_positions).model_copy(update={"modules": modules}),
     )
 
 
-def write_hf(model: Pretrained, folder: Path, dtype: torch.dtype) -> None:
+def _match_tensors(
+    stored: dict[str, LazyTensor], architecture: Architecture, config: HFConfig, name: str
+) -> dict[str, list[str]]:
+    """For each of our tensors that the files hold, its names in `stored`. Only the heads may be missing."""
+    optional = {ours: shape for ours, shape in pair_shapes(architecture).items() if _has_hf_name(ours, architecture)}
+    wanted = shapes(architecture) | optional
+    names = {ours: [_bare_name(theirs) for theirs in hf_names(ours, architecture)] for ours in wanted}
+    found = {ours: keys for ours, keys in names.items() if all(key in stored for key in keys)}
+    has_head = any(ours.startswith("head.") for ours in found)
+    hf_class = hf_class_of(architecture)
+
+    for ours, (rows, *other_sizes) in wanted.items():
+        expected = (rows // len(names[ours]), *other_sizes)
+        for key in found.get(ours, ()):
+            if stored[key].shape != expected:
+                wrong_sizes = set(expected) - set(stored[key].shape)
+                blamed = ", ".join(setting for setting in hf_class.size_limits() if config.get(setting) in wrong_sizes)
+                hint = f" Check {blamed}." if blamed else ""
+                raise UserError(f"In {name}, {key} is {stored[key].shape}, but config.json implies {expected}.{hint}")
+        if ours not in found and ours not in optional and (has_head or not ours.startswith("head.")):
+            missing = next(theirs for theirs in hf_names(ours, architecture) if _bare_name(theirs) not in stored)
+            layer = ours.split(".")[:2]
+            lacks_layer = ours.startswith("encoder.") and not any(other.split(".")[:2] == layer for other in found)
+            hint = f" Its config.json has {hf_class.size_settings['layers']}={architecture.layers}."
+            raise UserError(f"{name} lacks the tensor {missing}.{hint if lacks_layer else ''}")
+    return found
+
+
+def write_hf(model: Pretrained, folder: Path, dtype: torch.dtype) -> str:
+    """Writes the encoder with its heads and its tokenizer. Returns the name of the class that loads them."""
     architecture = model.architecture
+    class_name = hf_class_of(architecture).class_name(architecture, model.has_head)
     folder.mkdir()
     if model.tokenizer:
-        has_segments = not architecture.is_modern and architecture.token_types > 1
-        model.tokenizer.save(folder, model_max_length=model.trained_length, model_input_names=input_names(has_segments))
-    length = None if model.tokenizer else model.trained_length  # or the tokenizer states it
-    settings = to_hf_config(
-        architecture, model.tokenizer, model.dropout, most_padding=model.most_padding, trained_length=length
-    )
-    settings["architectures"] = [hf_class(architecture, model.has_head)]
-    settings["dtype"] = str(dtype).removeprefix("torch.")
-    write_json(folder / "config.json", model.provenance.classifier | settings)
-    carried = [name for name in model.carried if knows(TABLES[architecture.export_as], name)]
-    names = {name: hf_names(name, architecture) for name in [*model.encoder_names(), *carried]}
+        inputs = input_names(architecture.family_spec.has_token_types and architecture.token_types > 1)
+        model.tokenizer.save(folder, model_max_length=model.trained_length, model_input_names=inputs)
+    extra = {
+        "most_padding": model.max_vocab_padding,
+        "trained_length": None if model.tokenizer else model.trained_length,  # a tokenizer's config states it
+    }
+    config = to_hf_config(architecture, model.tokenizer, model.dropout, **extra)
+    config |= {"architectures": [class_name], "dtype": _dtype_name(dtype)}
+    write_json(folder / "config.json", model.provenance.classifier | config)
+
+    passthrough = [name for name in model.passthrough if _has_hf_name(name, architecture)]
+    names = {name: hf_names(name, architecture) for name in [*model.encoder_names(), *passthrough]}
     if not model.has_head:
-        names = {name: list(map(_plain, theirs)) for name, theirs in names.items()}
-    write_tensors(renamed(model, names, dtype), folder / "model.safetensors")
+        names = {name: list(map(_bare_name, theirs)) for name, theirs in names.items()}
+    write_tensors(_state_dict(model, names, dtype), folder / "model.safetensors")
     write_modules(model, folder, dtype)
+    return class_name
 
 
 def write_decoder(model: Pretrained, folder: Path, dtype: torch.dtype) -> None:
+    """Writes the pretraining decoder, which no `transformers` class loads, beside the encoder."""
     assert model.checkpoint
-    names = {name: hf_names(name, model.architecture) for name in model.checkpoint.record.writers if in_decoder(name)}
-    write_tensors(renamed(model, names, dtype), folder / "decoder.safetensors")
+    names = {name: hf_names(name, model.architecture) for name in model.checkpoint.metadata.writers if in_decoder(name)}
+    write_tensors(_state_dict(model, names, dtype), folder / "decoder.safetensors")
 
 
-def renamed(model: Pretrained, names: dict[str, list[str]], dtype: torch.dtype) -> dict[str, Tensor]:
-    """A tensor with several new names is cut into as many parts."""
+def generative_task(
+    architecture: Architecture, objective: ObjectiveConfig, decoder: DecoderConfig
+) -> GenerativeTask | None:
+    """How `transformers` can generate text with a run's model, or None if no class computes what the run did."""
+    hf_class = hf_class_of(architecture)
+    if decoder.rules.is_seq2seq:
+        return "Seq2SeqLM" if hf_class.has_cross_attention else None
+    is_left_to_right = all(
+        component.kind == "cm3" or (component.kind == "causal" and component.direction == "forward")
+        for component in objective.members.values()
+    )
+    return "CausalLM" if is_left_to_right and hf_class.causal_class else None
+
+
+def write_generative(model: Pretrained, folder: Path, task: GenerativeTask, dtype: torch.dtype) -> str:
+    """Writes a model that can `generate`. Returns the name of the class that loads it."""
+    assert model.tokenizer
+    if task == "CausalLM":
+        config, tensors = _causal_lm(model, dtype)
+        tokenizer = _prompt_tokenizer(model.tokenizer)
+    else:
+        config, tensors = _encoder_decoder(model, dtype)
+        tokenizer = model.tokenizer
+    ends = {"bos_token": tokenizer.roles["cls_token"], "eos_token": tokenizer.roles["sep_token"]}  # as in config.json
+    tokenizer.save(folder, model_max_length=model.trained_length, model_input_names=input_names(False), **ends)
+    write_json(folder / "config.json", config | {"dtype": _dtype_name(dtype)})
+    write_tensors(tensors, folder / "model.safetensors")
+    return config["architectures"][0]
+
+
+def _causal_lm(model: Pretrained, dtype: torch.dtype) -> tuple[HFConfig, dict[str, Tensor]]:
+    hf_class = hf_class_of(model.architecture)
+    config = to_hf_config(model.architecture, model.tokenizer, model.dropout)
+    config |= {"architectures": [hf_class.causal_class], **hf_class.causal_settings}
+    name_map = hf_class.tensor_names | hf_class.causal_tensor_names
+    return config, _state_dict(model, {name: translate_name(name, name_map) for name in model.encoder_names()}, dtype)
+
+
+def _encoder_decoder(model: Pretrained, dtype: torch.dtype) -> tuple[HFConfig, dict[str, Tensor]]:
+    """An EncoderDecoderModel holds two complete models, so each gets a copy of the embeddings that ours share."""
+    architecture, hf_class = model.architecture, hf_class_of(model.architecture)
+    encoder = to_hf_config(architecture, model.tokenizer, model.dropout)
+    decoder = encoder | {"architectures": [hf_class.causal_class], **hf_class.causal_settings}
+    decoder |= {hf_class.size_settings["layers"]: architecture.decoder_layers, "add_cross_attention": True}
+    config = {
+        "architectures": ["EncoderDecoderModel"],
+        "model_type": "encoder-decoder",
+        "is_encoder_decoder": True,
+        "encoder": encoder,
+        "decoder": decoder,
+        "decoder_start_token_id": encoder["bos_token_id"],
+        **{key: encoder[key] for key in ("pad_token_id", "eos_token_id")},
+    }
+
+    encoder_names: dict[str, list[str]] = {}
+    decoder_names: dict[str, list[str]] = {}
+    for name in shapes(architecture):
+        theirs = hf_names(re.sub(r"^decoder\.", "encoder.", name), architecture)
+        if name.startswith(("embeddings.", "encoder.")):
+            encoder_names[name] = [f"encoder.{_bare_name(key)}" for key in theirs]
+        if name.startswith(("embeddings.", "decoder.", "head.")):
+            decoder_names[name] = [f"decoder.{key}" for key in theirs]
+    # Nothing reads the encoder's pooler, but loading would warn if it were missing.
+    pooler = {
+        f"encoder.pooler.dense.{kind}": torch.zeros(pair_shapes(architecture)[f"pair.pooler.{kind}"], dtype=dtype)
+        for kind in ("weight", "bias")
+    }
+    return config, _state_dict(model, encoder_names, dtype) | _state_dict(model, decoder_names, dtype) | pooler
+
+
+def _prompt_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
+    """A copy that adds no closing [SEP], which would tell a causal LM that the text is over."""
+    backend, cls = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str()), tokenizer.roles["cls_token"]
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        [cls, "$A"], [cls, "$A", "$B"], [(cls, tokenizer.id_of("cls_token"))]
+    )
+    return replace(tokenizer, backend=backend)
+
+
+def _state_dict(model: Pretrained, names: dict[str, list[str]], dtype: torch.dtype) -> dict[str, Tensor]:
+    """The model's tensors under their new `names`. One with several names, such as QKV, is cut into equal parts."""
     tensors: dict[str, Tensor] = {}
     for name, theirs in names.items():
-        parts = (model.carried[name] if name in model.carried else model.read(name)).chunk(len(theirs))
+        parts = (model.passthrough[name] if name in model.passthrough else model.read(name)).chunk(len(theirs))
         tensors |= {key: part.to(dtype, copy=True) for key, part in zip(theirs, parts, strict=True)}
     return tensors
 
 
-def _plain(key: str) -> str:
-    """A bare encoder's names have no prefix, and old files call a norm's weights gamma and beta."""
-    key = re.sub(r"^(bert|roberta|model)\.", "", key)
+def _has_hf_name(name: str, architecture: Architecture) -> bool:
+    """Whether the model's class has a place for this passthrough tensor."""
+    return name.rpartition(".")[0] in hf_class_of(architecture).tensor_names
+
+
+def _bare_name(key: str) -> str:
+    """A tensor's name as a bare encoder has it today: no `bert.` prefix, and no `gamma` or `beta` for a norm."""
+    prefix, _, rest = key.partition(".")
+    if any(prefix == hf_class.base_model_prefix for hf_class in HF_CLASSES.values()):
+        key = rest
     return re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", key))
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

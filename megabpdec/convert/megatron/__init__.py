@@ -1,1 +1,1 @@
-"""Megatron-LM's BERT checkpoints, read and written without Megatron."""
+"""Megatron-LM's BERT checkpoints, which are read and written without importing Megatron."""

@@ -1,13 +1,15 @@
-"""From a Megatron checkpoint of any split to whole tensors under our names.
+"""Reading and writing checkpoints of Megatron-LM's BERT: tensor names, QKV order, `args` and sharding.
 
-Writing a checkpoint that megatron-core's `BertModel` loads: the `torch` format, with its local layers' names.
+Reading accepts any tensor- and pipeline-parallel layout, from megatron-core or from the legacy model. Writing produces
+the `torch` format with the names of megatron-core's local layers, which its `BertModel` loads.
 """
 
+import json
 import logging
 import math
 import re
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,25 +17,18 @@ import torch
 from torch import Tensor
 
 from megabpdec.checkpoint.format import TOKENIZER
+from megabpdec.config.schema import Activation
 from megabpdec.convert.hf.files import has_tokenizer
-from megabpdec.convert.megatron import mapping as names
-from megabpdec.convert.megatron.files import LATEST, RANK_FILE, Tensors, rank_folder, read_contents, reading
-from megabpdec.convert.megatron.mapping import (
-    NEWEST_ORDER,
-    OUR_ORDER,
-    PADDING,
-    TANH,
-    TIED_COPY,
-    TYPES,
-    complete,
-    core_name,
-    reorder_qkv,
-    respelled,
-    to_architecture,
-    to_arguments,
-    trained_length,
+from megabpdec.convert.megatron.files import RANK_FILE, TRACKER_FILE, Tensors, rank_folder, read_files, report_damage
+from megabpdec.convert.pretrained import (
+    LazyTensor,
+    NameMap,
+    Pretrained,
+    cannot_reproduce,
+    check_required_settings,
+    read_provenance,
+    translate_name,
 )
-from megabpdec.convert.pretrained import Pretrained, Stored, cannot_reproduce, read_provenance
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.distributed.tensor_parallel import split_of
 from megabpdec.errors import UserError
@@ -43,33 +38,119 @@ from megabpdec.model.model import WORDS
 
 log = logging.getLogger(__name__)
 
+MODEL_TYPE = "megatron-bert"  # the one that computes what Megatron's BERT does
+TANH_GELU: Activation = "gelu_pytorch_tanh"
+VOCAB_MULTIPLE = 128  # by default, Megatron pads each tensor rank's share of the vocabulary to a multiple of this
+APPENDED_TOKENS = 2  # Megatron's WordPiece tokenizer adds these before the padding
+PADDING_LOGIT = -1e4  # gives a padding row no probability, and is finite in fp16
+ITERATION = "release"  # Megatron starts such a checkpoint at step 0, and looks for no optimizer state in it
+
+# The names in megatron-core, with its local layers.
+CORE_NAMES: NameMap = {
+    "embeddings.words": "embedding.word_embeddings",
+    "embeddings.positions": "embedding.position_embeddings",
+    "embeddings.types": "embedding.tokentype_embeddings",
+    "layer": "encoder.layers",
+    "layer.attention_norm": "input_layernorm",
+    "layer.attention.qkv": "self_attention.linear_qkv",
+    "layer.attention.output": "self_attention.linear_proj",
+    "layer.mlp_norm": "pre_mlp_layernorm",
+    "layer.mlp.up": "mlp.linear_fc1",
+    "layer.mlp.output": "mlp.linear_fc2",
+    "encoder_end.norm": "encoder.final_layernorm",
+    "head.dense": "lm_head.dense",
+    "head.norm": "lm_head.layer_norm",
+    "head.vocabulary": "output_layer",
+    "pair.pooler": "pooler.dense",
+    "pair.classifier": "binary_head",
+}
+TIED_COPY = "output_layer.weight"
+TOKEN_TYPES = "embeddings.types.weight"
+
+# Applied in order, these substitutions turn the names of every other Megatron version into those above.
+NAME_UPDATES = {
+    r"^((model|module|language_model)\.)+": "",
+    # Transformer Engine's layers, and every `torch_dist` checkpoint.
+    r"self_attention\.linear_qkv\.layer_norm_": "input_layernorm.",
+    r"mlp\.linear_fc1\.layer_norm_": "pre_mlp_layernorm.",
+    # The legacy model, over the years.
+    r"^transformer\.": "encoder.",
+    r"\.attention\.": ".self_attention.",
+    r"\.(input|final)_norm\.": r".\1_layernorm.",
+    r"post_attention_(layer)?norm": "pre_mlp_layernorm",
+    r"query_key_value": "linear_qkv",
+    r"self_attention\.dense": "self_attention.linear_proj",
+    r"dense_h_to_4h": "linear_fc1",
+    r"dense_4h_to_h": "linear_fc2",
+    r"^lm_head\.(layer)?norm": "lm_head.layer_norm",
+    r"^lm_head\.bias": "output_layer.bias",
+    r"^word_embeddings_for_head": "output_layer",
+}
+
+# The order of the rows in a shard of the fused QKV matrix, by checkpoint version. The letters are its axes, outermost
+# first: k chooses query, key or value; h is the head; f is the feature within the head.
+QKV_ORDERS = {0: "khf", 1: "hfk", 2: "hkf"}
+OUR_ORDER, NEWEST_ORDER = "khf", QKV_ORDERS[2]
 
 NOT_WEIGHTS = re.compile(r"_extra_state|optimizer\.|rng_state|rerun_state")
-LAYER = re.compile(r"(?<=^encoder\.layers\.)\d+")
-APPENDED_TOKENS = 2  # by Megatron's WordPiece tokenizer, before the padding
+LAYER_INDEX = re.compile(r"(?<=^encoder\.layers\.)\d+")
 
-Shards = dict[str, list[Stored]]  # by core's name, then by tensor-parallel rank
+# A checkpoint that has one of these arguments with another value can't be imported.
+REQUIRED_ARGUMENTS = {
+    "apply_residual_connection_post_layernorm": False,
+    "position_embedding_type": "learned_absolute",
+    "use_rotary_position_embeddings": False,
+    "add_position_embedding": True,
+    "normalization": "LayerNorm",
+    "add_bias_linear": True,
+    "swiglu": False,
+    "squared_relu": False,
+    "quick_geglu": False,
+    "qk_layernorm": False,
+    "qk_l2_norm": False,
+    "num_experts": None,
+    "softmax_scale": None,
+    "softmax_type": "vanilla",
+    "window_size": None,
+}
+# Arguments that can't be inferred from the tensors, with their values in Megatron-LM's 345M BERT.
+NEEDED_ARGUMENTS = {
+    "num_attention_heads": 16,
+    "layernorm_epsilon": 1e-5,
+    "bias_gelu_fusion": True,
+    "openai_gelu": False,
+    "apply_layernorm_1p": False,
+}
+# A Megatron version that doesn't record one of these lacks the feature.
+OFF_IF_ABSENT = {"openai_gelu": False, "apply_layernorm_1p": False}
+USER_ARGUMENTS = NEEDED_ARGUMENTS | {"average_copies": False}  # for `import`; Megatron has no average_copies
+SYNONYMS = {"norm_epsilon": "layernorm_epsilon", "layernorm_zero_centered_gamma": "apply_layernorm_1p"}
+
+Shards = dict[str, list[LazyTensor]]  # by megatron-core's name, then by tensor-parallel rank
 
 
 def read_megatron(path: Path, given_arguments: Sequence[str] = ()) -> Pretrained:
-    name, contents = str(path), read_contents(path)
-    arguments = complete(contents.arguments, given_arguments, name)
-    spelt = {key for chunk in contents.chunks for key in chunk[0]}
-    is_legacy, width = any("query_key_value" in key for key in spelt), len(contents.chunks[0])
-    shards = _by_core_name(contents.chunks)
-    architecture = to_architecture(arguments, is_legacy, name, **_sizes(shards, name))
-    _check_shards(shards, architecture, width, name)
-    qkv_order = names.QKV_ORDERS[min(2, int(contents.version))] if is_legacy else names.NEWEST_ORDER
-    # Under this spelling, the head's norm never stored its gain less 1.
-    plain_gains = ["head.norm.weight"] if "lm_head.layernorm.weight" in spelt else []
+    """Opens a checkpoint, whose shards are joined as they are read. `given_arguments` are `key=value` strings."""
+    name, files = str(path), read_files(path)
+    arguments = _complete_arguments(files.arguments, given_arguments, name)
+    stored_names = {key for chunk in files.chunks for key in chunk[0]}
+    is_legacy = any("query_key_value" in key for key in stored_names)
+    tp_size = len(files.chunks[0])
+    shards = _shards_by_core_name(files.chunks)
+    architecture = _to_architecture(arguments, is_legacy, name, **_sizes(shards, name))
+    _check_shards(shards, architecture, tp_size, name)
+    qkv_order = QKV_ORDERS[min(2, int(files.version))] if is_legacy else NEWEST_ORDER
+    # apply_layernorm_1p stores each norm's gain minus 1, except in the head of the versions that use this name.
+    plain_gains = ["head.norm.weight"] if "lm_head.layernorm.weight" in stored_names else []
 
     def join(ours: str, key: str) -> Tensor:
-        with reading(path):
+        with report_damage(path):
             parts = [shard.read() for shard in shards[key]]
         if ".qkv." in ours:
-            whole = torch.cat([reorder_qkv(part, architecture.head_size, qkv_order, "hkf") for part in parts])
-            return reorder_qkv(whole, architecture.head_size, "hkf", names.OUR_ORDER)
-        if split := split_of(ours, architecture):
+            whole = torch.cat([_reorder_qkv(part, architecture.head_size, qkv_order, "hkf") for part in parts])
+            return _reorder_qkv(whole, architecture.head_size, "hkf", OUR_ORDER)
+        split = split_of(ours, architecture)
+        if split:
             return torch.cat(parts, split.dimension)
         if all(torch.allclose(parts[0], part, rtol=0, atol=0, equal_nan=True) for part in parts[1:]):
             return parts[0]
@@ -79,56 +160,115 @@ def read_megatron(path: Path, given_arguments: Sequence[str] = ()) -> Pretrained
         return torch.stack(parts).mean(0)
 
     def read(ours: str) -> Tensor:
-        if ours == TYPES and core_name(ours) not in shards:
+        if ours == TOKEN_TYPES and _core_name(ours) not in shards:
             return torch.zeros(shapes(architecture)[ours])
-        is_gain_less_one = arguments["apply_layernorm_1p"] and ours.endswith("norm.weight") and ours not in plain_gains
-        return join(ours, core_name(ours)) + 1 if is_gain_less_one else join(ours, core_name(ours))
+        is_gain_minus_one = arguments["apply_layernorm_1p"] and ours.endswith("norm.weight") and ours not in plain_gains
+        return join(ours, _core_name(ours)) + 1 if is_gain_minus_one else join(ours, _core_name(ours))
 
     if TIED_COPY in shards and not torch.equal(join(WORDS, TIED_COPY), read(WORDS)):
         raise cannot_reproduce(name, "its output matrix differs from its word embeddings, and ours are tied")
     for ours in shapes(architecture):
-        if width > 1 and not split_of(ours, architecture):
-            read(ours)  # so that every rank of a run refuses differing copies, and at its start
-    beside = next(filter(has_tokenizer, (path / TOKENIZER, path)), None)
-    ranks, length = arguments.get("tensor_model_parallel_size", width), trained_length(arguments, architecture)
+        if tp_size > 1 and not split_of(ours, architecture):
+            read(ours)  # checks the copies now, so that all ranks of a run refuse the checkpoint together
+    tokenizer_folder = next(filter(has_tokenizer, (path / TOKENIZER, path)), None)
+    saved_tp_size = arguments.get("tensor_model_parallel_size", tp_size)  # torch_dist files don't show it
+    length = arguments.get("seq_length") or arguments.get("encoder_seq_length")
+    if not isinstance(length, int) or not 0 < length < architecture.max_positions:
+        length = architecture.max_positions
     return Pretrained(
         name,
         architecture,
         read,
-        carried={ours: read(ours) for ours in pair_shapes(architecture) if core_name(ours) in shards},
-        tokenizer=load_tokenizer(str(beside)) if beside else None,
+        passthrough={ours: read(ours) for ours in pair_shapes(architecture) if _core_name(ours) in shards},
+        tokenizer=load_tokenizer(str(tokenizer_folder)) if tokenizer_folder else None,
         dropout=arguments.get("hidden_dropout", 0.1),
-        most_padding=arguments.get("make_vocab_size_divisible_by", PADDING) * ranks + APPENDED_TOKENS,
+        max_vocab_padding=arguments.get("make_vocab_size_divisible_by", VOCAB_MULTIPLE) * saved_tp_size
+        + APPENDED_TOKENS,
         provenance=read_provenance(path, length).model_copy(update={"trained_length": length}),
     )
 
 
-def _by_core_name(chunks: list[list[Tensors]]) -> Shards:
-    """Each chunk numbers its layers from 0."""
+def _complete_arguments(recorded: Mapping[str, Any], given: Sequence[str], name: str) -> dict[str, Any]:
+    """The checkpoint's recorded arguments, overridden by those that the user gave."""
+    known = OFF_IF_ABSENT | {SYNONYMS.get(key, key): value for key, value in recorded.items()} if recorded else {}
+    arguments = known | dict(map(_parse_argument, given))
+    check_required_settings(name, arguments, REQUIRED_ARGUMENTS)
+    missing = [key for key in NEEDED_ARGUMENTS if key not in arguments]
+    if missing:
+        example = " ".join(f"{key}={json.dumps(NEEDED_ARGUMENTS[key])}" for key in missing)
+        raise UserError(
+            f"{name} doesn't record all of its arguments, and they can't be inferred. Give `megabpdec import` "
+            f"the values that it was trained with. Megatron-LM's 345M example has {example}."
+        )
+    return arguments
+
+
+def _parse_argument(text: str) -> tuple[str, Any]:
+    key, _, written = text.partition("=")
+    key = SYNONYMS.get(key, key)
+    if key not in USER_ARGUMENTS:
+        raise UserError(f"`{text}` is not an argument that `import` takes. It takes {', '.join(USER_ARGUMENTS)}.")
+    try:
+        value = json.loads(written.lower())
+    except ValueError:
+        value = None
+    if type(value) is not type(USER_ARGUMENTS[key]) or not 0 <= value < 1e6:
+        example = {bool: "true or false", int: "a whole number", float: "a number such as 1e-5"}[
+            type(USER_ARGUMENTS[key])
+        ]
+        raise UserError(f"{key} can't be `{written}`: it should be {example}.")
+    return key, value
+
+
+def _to_architecture(arguments: Mapping[str, Any], is_legacy: bool, name: str, **sizes: Any) -> Architecture:
+    """`sizes` are the fields that were read from the tensors' shapes."""
+    heads = arguments["num_attention_heads"]
+    if not isinstance(heads, int) or heads < 1 or sizes["hidden"] % heads:
+        raise cannot_reproduce(name, f"its hidden size of {sizes['hidden']} can't be divided among {heads} heads")
+    if arguments.get("num_layers", sizes["layers"]) != sizes["layers"]:
+        raise UserError(f"{name} records {arguments['num_layers']} layers, but holds {sizes['layers']}.")
+    in_head: Activation = TANH_GELU if is_legacy and arguments["openai_gelu"] else "gelu"  # core ignores the flag
+    in_layers = TANH_GELU if arguments["bias_gelu_fusion"] else in_head
+    return Architecture(
+        export_as=MODEL_TYPE,
+        decoder_layers=0,
+        heads=heads,
+        norm_eps=arguments["layernorm_epsilon"],
+        activation=in_layers,
+        head_activation=None if in_head == in_layers else in_head,
+        **sizes,
+    )
+
+
+def _shards_by_core_name(chunks: list[list[Tensors]]) -> Shards:
+    """Collects the shards of each tensor. Every pipeline stage numbers its layers from 0, so they are renumbered."""
     shards: Shards = {}
     for chunk in chunks:
         first = _count_layers(shards)
         for tensors in chunk:
             for key in (key for key in tensors if not NOT_WEIGHTS.search(key)):
-                core = respelled(key)
-                if layer := LAYER.search(core):
-                    core = LAYER.sub(str(first + int(layer[0])), core)
+                core = key
+                for pattern, replacement in NAME_UPDATES.items():
+                    core = re.sub(pattern, replacement, core)
+                layer = LAYER_INDEX.search(core)
+                if layer:
+                    core = LAYER_INDEX.sub(str(first + int(layer[0])), core)
                 shards.setdefault(core, []).append(tensors[key])
     return shards
 
 
 def _count_layers(shards: Shards) -> int:
-    return len({layer[0] for key in shards if (layer := LAYER.search(key))})
+    return len({index for key in shards for index in LAYER_INDEX.findall(key)})
 
 
 def _sizes(shards: Shards, name: str) -> dict[str, int]:
     def shape(ours: str) -> tuple[int, ...]:
-        if core_name(ours) not in shards:
-            raise UserError(f"{name} has no {core_name(ours)}, so it isn't a checkpoint of Megatron's BERT.")
-        return shards[core_name(ours)][0].shape
+        if _core_name(ours) not in shards:
+            raise UserError(f"{name} has no {_core_name(ours)}, so it isn't a checkpoint of Megatron's BERT.")
+        return shards[_core_name(ours)][0].shape
 
     def rows(ours: str) -> int:
-        return shape(ours)[0] * len(shards[core_name(ours)])
+        return shape(ours)[0] * len(shards[_core_name(ours)])
 
     return {
         "hidden": shape("head.dense.weight")[0],
@@ -136,52 +276,52 @@ def _sizes(shards: Shards, name: str) -> dict[str, int]:
         "vocab_size": rows(WORDS),
         "mlp": rows("encoder.0.mlp.up.weight"),
         "max_positions": shape("embeddings.positions.weight")[0],
-        "token_types": shape(TYPES)[0] if core_name(TYPES) in shards else 2,
+        "token_types": shape(TOKEN_TYPES)[0] if _core_name(TOKEN_TYPES) in shards else 2,
     }
 
 
-def _check_shards(shards: Shards, architecture: Architecture, width: int, name: str) -> None:
-    """Every tensor that we need is there in the right shape, and there is no other."""
+def _check_shards(shards: Shards, architecture: Architecture, tp_size: int, name: str) -> None:
+    """Checks that the checkpoint has every tensor that we need, in the right shape, and no others."""
     expected = {
-        core_name(ours): (ours, shape) for ours, shape in (shapes(architecture) | pair_shapes(architecture)).items()
+        _core_name(ours): (ours, shape) for ours, shape in (shapes(architecture) | pair_shapes(architecture)).items()
     }
-    expected[TIED_COPY] = expected[core_name(WORDS)]
-    if unknown := sorted(shards.keys() - expected.keys()):
-        raise cannot_reproduce(name, f"our model has no place for its {unknown[0]}")
-    if architecture.heads % width:
-        raise cannot_reproduce(name, f"its {architecture.heads} heads can't be divided among its {width} ranks")
-    optional = {TIED_COPY, *map(core_name, [TYPES, *pair_shapes(architecture)])}
+    expected[TIED_COPY] = expected[_core_name(WORDS)]
+    unknown = sorted(shards.keys() - expected.keys())
+    if unknown:
+        raise cannot_reproduce(name, f"our model has no counterpart to its tensor {unknown[0]}")
+    if architecture.heads % tp_size:
+        raise cannot_reproduce(name, f"its {architecture.heads} heads can't be divided among its {tp_size} ranks")
+    optional = {TIED_COPY, *map(_core_name, [TOKEN_TYPES, *pair_shapes(architecture)])}
     for key, (ours, whole) in expected.items():
         if key not in shards and key in optional:
             continue
-        if len(shards.get(key, ())) != width:
+        if len(shards.get(key, ())) != tp_size:
             raise UserError(f"{name} lacks the tensor {key}, or a shard of it.")
         split = split_of(ours, architecture)
-        share = tuple(size // width if split and axis == split.dimension else size for axis, size in enumerate(whole))
-        if odd := next((shard for shard in shards[key] if shard.shape != share), None):
-            raise cannot_reproduce(name, f"its {key} is {odd.shape}, and we need {share}")
+        share = tuple(size // tp_size if split and axis == split.dimension else size for axis, size in enumerate(whole))
+        for shard in shards[key]:
+            if shard.shape != share:
+                raise cannot_reproduce(name, f"its {key} has the shape {shard.shape}, and we expect {share}")
 
 
-ITERATION = "release"  # Megatron starts such a checkpoint at step 0, and looks for no optimizer in it
-NEVER = -1e4  # a padding row's logit: no probability, and finite in fp16
+class MegatronLayout(NamedTuple):
+    """The tensor- and pipeline-parallel sizes that an exported checkpoint is sharded for."""
 
-
-class Grid(NamedTuple):
     tensor: int = 1
     pipeline: int = 1
 
 
-def write_megatron(model: Pretrained, folder: Path, grid: Grid, dtype: torch.dtype) -> None:
+def write_megatron(model: Pretrained, folder: Path, layout: MegatronLayout, dtype: torch.dtype) -> None:
     architecture = model.architecture
-    _require_expressible(model, grid)
+    _check_exportable(model, layout)
     pair = _pair_head(model)
-    multiple = PADDING * grid.tensor
+    multiple = VOCAB_MULTIPLE * layout.tensor
     padded = math.ceil(architecture.vocab_size / multiple) * multiple
-    arguments = to_arguments(architecture, model.trained_length) | {
+    arguments = _to_arguments(architecture, model.trained_length) | {
         "padded_vocab_size": padded,
         "bert_binary_head": bool(pair),
-        "tensor_model_parallel_size": grid.tensor,
-        "pipeline_model_parallel_size": grid.pipeline,
+        "tensor_model_parallel_size": layout.tensor,
+        "pipeline_model_parallel_size": layout.pipeline,
         "hidden_dropout": model.dropout,
         "attention_dropout": model.dropout,
         "params_dtype": dtype,
@@ -190,68 +330,89 @@ def write_megatron(model: Pretrained, folder: Path, grid: Grid, dtype: torch.dty
     def shards(ours: str) -> list[Tensor]:
         whole = pair[ours] if ours in pair else model.read(ours)
         if ".qkv." in ours:
-            whole = reorder_qkv(whole, architecture.head_size, OUR_ORDER, NEWEST_ORDER)
+            whole = _reorder_qkv(whole, architecture.head_size, OUR_ORDER, NEWEST_ORDER)
         if ours in (WORDS, "head.vocabulary.bias"):
-            padding = torch.full((padded - len(whole), *whole.shape[1:]), 0 if ours == WORDS else NEVER)
+            padding = torch.full((padded - len(whole), *whole.shape[1:]), 0 if ours == WORDS else PADDING_LOGIT)
             whole = torch.cat([whole, padding])
         split = split_of(ours, architecture)
-        parts = whole.chunk(grid.tensor, split.dimension) if split else [whole] * grid.tensor
+        parts = whole.chunk(layout.tensor, split.dimension) if split else [whole] * layout.tensor
         return [part.to(dtype, copy=True, memory_format=torch.contiguous_format) for part in parts]
 
-    names = [name for name in model.encoder_names() if pair or name != TYPES] + list(pair)
-    for stage in range(grid.pipeline):
-        tensors = {key: shards(ours) for key, ours in _on_stage(names, stage, grid.pipeline, architecture.layers)}
-        for rank in range(grid.tensor):
+    names = [name for name in model.encoder_names() if pair or name != TOKEN_TYPES] + list(pair)
+    for stage in range(layout.pipeline):
+        tensors = {key: shards(ours) for key, ours in _on_stage(names, stage, layout.pipeline, architecture.layers)}
+        for rank in range(layout.tensor):
             weights = {key: parts[rank] for key, parts in tensors.items()}
             content = {"args": Namespace(**arguments), "checkpoint_version": 3.0, "iteration": 0, "model": weights}
-            _save(content, folder / ITERATION / rank_folder(rank, stage, grid.pipeline) / RANK_FILE)
-    (folder / LATEST).write_text(ITERATION)
+            _save(content, folder / ITERATION / rank_folder(rank, stage, layout.pipeline) / RANK_FILE)
+    (folder / TRACKER_FILE).write_text(ITERATION)
     if model.tokenizer:
         model.tokenizer.save(folder / TOKENIZER, model_max_length=model.trained_length)
 
 
-def _require_expressible(model: Pretrained, grid: Grid) -> None:
+def _check_exportable(model: Pretrained, layout: MegatronLayout) -> None:
     architecture = model.architecture
-    if architecture.family != "megatron":
+    if architecture.export_as != MODEL_TYPE:
         raise UserError(
-            f"{model.name} is of the {architecture.family} family, which Megatron's BERT can't compute: that is "
-            "pre-LN, with learned positions and no norm after its embeddings. Only model.family=megatron fits it."
+            f"{model.name} is of the {architecture.family} family. Only model.family=megatron can be exported to "
+            "Megatron's BERT, which is pre-LN, with learned positions and no norm after its embeddings."
         )
     if not model.has_head or architecture.token_types != 2:
-        raise UserError(f"Megatron's BERT has a masked-LM head and 2 token types, and {model.name} doesn't.")
+        raise UserError(f"Megatron's BERT needs a masked-LM head and 2 token types, which {model.name} doesn't have.")
     for option, parts, what, size in (
-        ("--tensor", grid.tensor, "heads", architecture.heads),
-        ("--tensor", grid.tensor, "MLP features", architecture.mlp),
-        ("--pipeline", grid.pipeline, "layers", architecture.layers),
+        ("--tensor", layout.tensor, "heads", architecture.heads),
+        ("--tensor", layout.tensor, "MLP features", architecture.mlp),
+        ("--pipeline", layout.pipeline, "layers", architecture.layers),
     ):
         if size % parts:
-            raise UserError(f"Megatron needs equal shares, and {option} {parts} doesn't divide the {size} {what}.")
-    if architecture.activation_in_head == TANH:
-        log.info("megatron-core gives this model's head the exact form of GELU. The check bounds the difference.")
+            raise UserError(f"Megatron needs equal shards, and {option} {parts} doesn't divide the {size} {what}.")
+    if architecture.activation_in_head == TANH_GELU:
+        log.info("megatron-core uses the exact form of GELU in this model's head, so its logits will differ slightly.")
+
+
+def _to_arguments(architecture: Architecture, seq_length: int) -> dict[str, Any]:
+    recorded = {
+        "num_layers": architecture.layers,
+        "hidden_size": architecture.hidden,
+        "ffn_hidden_size": architecture.mlp,
+        "num_attention_heads": architecture.heads,
+        "kv_channels": architecture.head_size,
+        "max_position_embeddings": architecture.max_positions,
+        "seq_length": seq_length,
+        "vocab_size": architecture.vocab_size,
+        "make_vocab_size_divisible_by": VOCAB_MULTIPLE,
+        "untie_embeddings_and_output_weights": False,
+        "layernorm_epsilon": architecture.norm_eps,
+        "norm_epsilon": architecture.norm_eps,
+        "bias_gelu_fusion": architecture.activation == TANH_GELU,
+    }
+    return REQUIRED_ARGUMENTS | OFF_IF_ABSENT | recorded
 
 
 def _pair_head(model: Pretrained) -> dict[str, Tensor]:
-    """Megatron has token types, a pooler and a binary head together or not at all."""
-    if not model.carried and not model.read(TYPES).any():
+    """The pooler and the binary head, if needed: Megatron has them and token types together, or none of the three."""
+    if not model.passthrough and not model.read(TOKEN_TYPES).any():
         return {}
     names, fresh = pair_shapes(model.architecture), random_weights(model.architecture.encoder_only(), seed=0)
-    if missing := sorted({name.split(".")[1] for name in names if name not in model.carried}):
+    missing = sorted({name.split(".")[1] for name in names if name not in model.passthrough})
+    if missing:
         log.warning("Megatron needs a sentence-pair head, so it gets a random %s.", " and ".join(missing))
-    return {name: fresh(name) for name in names} | model.carried
+    return {name: fresh(name) for name in names} | model.passthrough
 
 
 def _on_stage(names: list[str], stage: int, stages: int, layers: int) -> Iterator[tuple[str, str]]:
-    """Megatron's name and ours for each tensor of a stage, which numbers its layers from 0."""
+    """Megatron's name and ours for each tensor of a pipeline stage. A stage numbers its layers from 0."""
     for ours in names:
         part, index, *rest = ours.split(".")
         if part == "encoder":
             owner, local = divmod(int(index), layers // stages)
             renumbered = ".".join([part, str(local), *rest])
         else:
-            owner, renumbered = 0 if part == "embeddings" else stages - 1, ours
+            owner = 0 if part == "embeddings" else stages - 1
+            renumbered = ours
         if owner == stage:
-            yield core_name(renumbered), ours
-    if 0 < stage == stages - 1:
+            yield _core_name(renumbered), ours
+    if stages > 1 and stage == stages - 1:
         yield TIED_COPY, WORDS
 
 
@@ -261,3 +422,13 @@ def _save(content: dict[str, Any], path: Path) -> None:
         torch.save(content, path)
     except RuntimeError as error:
         raise UserError(f"Can't write {path}. Is the disk full? ({error})") from None
+
+
+def _core_name(ours: str) -> str:
+    return translate_name(ours, CORE_NAMES)[0]
+
+
+def _reorder_qkv(rows: Tensor, head_size: int, before: str, after: str) -> Tensor:
+    sizes = {"k": 3, "h": -1, "f": head_size}
+    grouped = rows.unflatten(0, [sizes[axis] for axis in before])
+    return grouped.movedim([before.index(axis) for axis in after], [0, 1, 2]).flatten(0, 2)

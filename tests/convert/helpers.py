@@ -26,7 +26,7 @@ PLAIN_MLM = [
 ]
 
 
-def stock_model(model_type, kind=AutoModelForMaskedLM, **settings):
+def hf_model(model_type, kind=AutoModelForMaskedLM, **settings):
     """With random norms and biases too, since ones and zeros would hide a mix-up."""
     torch.manual_seed(0)
     model = kind.from_config(AutoConfig.for_model(model_type, **SHAPE | SPECIAL_IDS | settings)).eval()
