@@ -118,7 +118,8 @@ def test_it_prints_writes_or_says_that_it_cannot_submit(slurm, tmp_path):
     (tmp_path / "job.sh").write_text("mine")
     assert "this command didn't write it" in slurm("--output", "job.sh").error()
     (tmp_path / "job.sh").write_text(printed + "# from before")
-    assert "sbatch was not found" in slurm("--output", "job.sh", "--submit", environment={"PATH": str(tmp_path)}).error()
+    without_sbatch = {"PATH": str(tmp_path)}
+    assert "sbatch was not found" in slurm("--output", "job.sh", "--submit", environment=without_sbatch).error()
     assert (tmp_path / "job.sh").read_text() == printed
 
 
@@ -147,9 +148,19 @@ def test_deepspeed_keeps_a_choice_of_gpus(tmp_path, variables, said):
     assert re.match(said, done.stdout + done.stderr)
 
 
-def test_every_launcher_has_a_test():
-    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
-    assert set(re.findall(r'LAUNCHERS / "(.*?\.sh)"', tests)) >= {path.name for path in LAUNCHERS.glob("*.sh")}
+@pytest.mark.parametrize("script", sorted(path.name for path in LAUNCHERS.glob("*.sh")))
+def test_every_launcher_passes_the_config_and_its_overrides_to_train(tmp_path, script):
+    """The programs that the scripts call are replaced by one that logs its arguments, and prints a node's name."""
+    for program in ("torchrun", "deepspeed", "mpirun", "srun", "scontrol", "squeue", "sinfo", "scancel"):
+        (tmp_path / program).write_text(f"#!/bin/sh\nprintf '%s\\n' \"$@\" >>{tmp_path}/calls\necho n1\n")
+        (tmp_path / program).chmod(0o755)
+    allocation = {"SLURM_JOB_ID": "1", "SLURM_JOB_NUM_NODES": "1", "SLURM_JOB_NODELIST": "n1"}
+    environment = allocation | {"RANKS": "2", "PATH": f"{tmp_path}:{os.defpath}"}
+    run_folder = [tmp_path / "run"] if script == "sbatch.sh" else []
+    subprocess.run(["bash", LAUNCHERS / script, *run_folder, "tiny", "data.train=30 a *"], env=environment, check=True)
+    arguments = (tmp_path / "calls").read_text().splitlines()
+    train = arguments.index("train")
+    assert arguments[train - 1 : train + 2] == ["megabpdec", "train", "tiny"] and "data.train=30 a *" in arguments
 
 
 def test_every_script_passes_shellcheck(shellcheck, slurm, tmp_path):
