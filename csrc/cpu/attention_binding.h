@@ -27,7 +27,7 @@ View view_of(const Kernels& kernels, const Tensor& tensor, int64_t rows, int64_t
 // `tensors` are query, key, value and output; for the backward pass, their four gradients follow.
 void attend(const std::string& kernel_name, const std::vector<Tensor>& tensors, Array<float> lse,
             Array<int32_t> cu_seqlens_q, Array<int32_t> cu_seqlens_k, Array<int32_t> limits,
-            std::optional<Array<int32_t>> token_keys, std::optional<Array<int32_t>> site_keys, int32_t threshold,
+            std::optional<Array<int32_t>> token_seeds, std::optional<Array<int32_t>> site_seeds, int32_t threshold,
             float dropout_scale, int threads) {
     const Kernels& kernels = find_kernels(kernel_name);
     require((tensors.size() == 4 || tensors.size() == 8) && tensors[0].ndim() == 3, "need 4 or 8 tensors");
@@ -39,10 +39,10 @@ void attend(const std::string& kernel_name, const std::vector<Tensor>& tensors, 
                 std::is_sorted(key_starts, key_starts + sequences + 1),
             "offsets must rise from 0");
     require(limits.size() == queries && lse.size() == heads * queries, "need a limit for each query");
-    require(!token_keys || (site_keys && token_keys->size() == queries && site_keys->ndim() == 2 &&
-                            site_keys->shape(0) == heads),
-            "need a dropout key for each query, and a row of them for each head");
-    const int64_t slots = token_keys ? site_keys->shape(1) : INT32_MAX;
+    require(!token_seeds || (site_seeds && token_seeds->size() == queries && site_seeds->ndim() == 2 &&
+                            site_seeds->shape(0) == heads),
+            "need a dropout seed for each query, and a row of them for each head");
+    const int64_t slots = token_seeds ? site_seeds->shape(1) : INT32_MAX;
     for (int64_t s = 0; s < sequences; ++s) {
         const int32_t *begin = all_limits + query_starts[s], *end = all_limits + query_starts[s + 1];
         const int64_t max_limit = std::min<int64_t>(slots, key_starts[s + 1] - key_starts[s]);
@@ -54,8 +54,8 @@ void attend(const std::string& kernel_name, const std::vector<Tensor>& tensors, 
         views.push_back(view_of(kernels, tensors[i], i % 4 == 1 || i % 4 == 2 ? keys : queries, heads, size));
     const bool is_backward = views.size() == 8;
     float* all_lse = lse.mutable_data();
-    const int32_t* by_token = token_keys ? token_keys->data() : nullptr;
-    const int32_t* by_site = token_keys ? site_keys->data() : nullptr;
+    const int32_t* by_token = token_seeds ? token_seeds->data() : nullptr;
+    const int32_t* by_site = token_seeds ? site_seeds->data() : nullptr;
 
     py::gil_scoped_release release;
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
@@ -80,5 +80,5 @@ inline void bind_attention(py::module_& module) {
     using namespace py::literals;
     module.def("attend", &attend, "kernel"_a, "tensors"_a.noconvert(), "lse"_a.noconvert(),
                "cu_seqlens_q"_a.noconvert(), "cu_seqlens_k"_a.noconvert(), "limits"_a.noconvert(),
-               "token_keys"_a.noconvert(), "site_keys"_a.noconvert(), "threshold"_a, "dropout_scale"_a, "threads"_a);
+               "token_seeds"_a.noconvert(), "site_seeds"_a.noconvert(), "threshold"_a, "dropout_scale"_a, "threads"_a);
 }

@@ -12,29 +12,29 @@ inline float softmax_scale(const AttentionHead& head) { return 1 / std::sqrt(flo
 // Each probability's dropout factor: 0, or the dropout scale.
 class DropoutMask {
 public:
-    DropoutMask(const AttentionHead& head, int64_t keys) : head_(head), site_keys_(round_up(keys)) {
-        if (head.site_keys) std::copy_n(head.site_keys, keys, site_keys_.begin());
+    DropoutMask(const AttentionHead& head, int64_t keys) : head_(head), site_seeds_(round_up(keys)) {
+        if (head.site_seeds) std::copy_n(head.site_seeds, keys, site_seeds_.begin());
     }
     // By value, so that the compiler knows that writing probabilities changes none of it.
     auto of_query(int64_t query) const {
-        const uint32_t token_key = head_.token_keys ? head_.token_keys[query] : 0;
-        const int32_t threshold = head_.token_keys ? head_.threshold : INT32_MIN;
-        return Factors{site_keys_.data(), token_key, threshold, head_.token_keys ? head_.dropout_scale : 1};
+        const uint32_t token_seed = head_.token_seeds ? head_.token_seeds[query] : 0;
+        const int32_t threshold = head_.token_seeds ? head_.threshold : INT32_MIN;
+        return Factors{site_seeds_.data(), token_seed, threshold, head_.token_seeds ? head_.dropout_scale : 1};
     }
 
 private:
     struct Factors {
-        const int32_t* site_keys;
-        uint32_t token_key;
+        const int32_t* site_seeds;
+        uint32_t token_seed;
         int32_t threshold;
         float scale;
         Floats at(int64_t key) const {
-            const Words draws = load_bits<Words>(site_keys + key) * token_key;
+            const Words draws = load_bits<Words>(site_seeds + key) * token_seed;
             return reinterpret_cast<Ints>(draws) >= threshold ? splat(scale) : Floats{};
         }
     };
     const AttentionHead& head_;
-    std::vector<int32_t> site_keys_;
+    std::vector<int32_t> site_seeds_;
 };
 
 // Keys from `limit` on get a score of minus infinity.

@@ -27,24 +27,24 @@ inline int16_t scaled(int16_t value, float factor) {
 }
 
 template <class T>
-TARGET_CLONES void drop_row(const T* __restrict in, T* __restrict out, uint32_t token_key,
-                           const int32_t* __restrict site_keys, int64_t count, int32_t threshold, float scale) {
+TARGET_CLONES void drop_row(const T* __restrict in, T* __restrict out, uint32_t token_seed,
+                           const int32_t* __restrict site_seeds, int64_t count, int32_t threshold, float scale) {
     for (int64_t i = 0; i < count; ++i) {
-        const auto draw = static_cast<int32_t>(token_key * static_cast<uint32_t>(site_keys[i]));
+        const auto draw = static_cast<int32_t>(token_seed * static_cast<uint32_t>(site_seeds[i]));
         out[i] = scaled(in[i], draw >= threshold ? scale : 0.0f);
     }
 }
 
 template <class T>
-void dropout(Array<T> in, Array<T> out, Array<int32_t> token_keys, Array<int32_t> site_keys,
+void dropout(Array<T> in, Array<T> out, Array<int32_t> token_seeds, Array<int32_t> site_seeds,
              int32_t threshold, float scale, int threads) {
-    require(in.ndim() == 3 && site_keys.ndim() == 2, "need [groups, tokens, places] and [groups, places]");
-    const int64_t groups = in.shape(0), tokens = in.shape(1), places = in.shape(2), stride = site_keys.shape(1);
-    require(out.size() == in.size() && token_keys.size() == tokens, "sizes disagree");
-    require(site_keys.shape(0) == groups && stride >= places, "too few site keys");
+    require(in.ndim() == 3 && site_seeds.ndim() == 2, "need [groups, tokens, places] and [groups, places]");
+    const int64_t groups = in.shape(0), tokens = in.shape(1), places = in.shape(2), stride = site_seeds.shape(1);
+    require(out.size() == in.size() && token_seeds.size() == tokens, "sizes disagree");
+    require(site_seeds.shape(0) == groups && stride >= places, "too few site seeds");
     const T* source = in.data();
     T* target = out.mutable_data();
-    const int32_t *by_token = token_keys.data(), *by_site = site_keys.data();
+    const int32_t *by_token = token_seeds.data(), *by_site = site_seeds.data();
 
     py::gil_scoped_release release;
 #pragma omp parallel for collapse(2) num_threads(threads)
@@ -59,7 +59,7 @@ void dropout(Array<T> in, Array<T> out, Array<int32_t> token_keys, Array<int32_t
 template <class T>
 void bind_for(py::module_& module) {
     module.def("dropout", &dropout<T>, py::arg("values").noconvert(), py::arg("out").noconvert(),
-               py::arg("token_keys").noconvert(), py::arg("site_keys").noconvert(), py::arg("threshold"),
+               py::arg("token_seeds").noconvert(), py::arg("site_seeds").noconvert(), py::arg("threshold"),
                py::arg("scale"), py::arg("threads"));
 }
 

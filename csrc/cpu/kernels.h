@@ -36,7 +36,7 @@ struct AttentionHead {
     AnyMatrix query, key, value, out;
     float* lse;  // each query's log-sum-exp
     const int32_t* limits;
-    const int32_t *token_keys, *site_keys;  // null without dropout
+    const int32_t *token_seeds, *site_seeds;  // null without dropout
     int32_t threshold;
     float dropout_scale;
     AnyMatrix grad_out, grad_query, grad_key, grad_value;  // for the backward pass

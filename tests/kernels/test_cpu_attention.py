@@ -26,7 +26,7 @@ sequences = st.integers(0, 70).flatmap(
 def test_any_small_batch(path, batch, head_size, rate):
     case = make_case(batch, head_size, TYPES[path], CPU, rate)
     assert check_case(PATHS[path], case) < TOLERANCES[TYPES[path]]
-    assert not run_case(PATHS[path], case)[0][case.packing.limits == 0].any()
+    assert not run_case(PATHS[path], case)[0][case.varlen.limits == 0].any()
 
 
 @pytest.mark.parametrize(

@@ -6,28 +6,28 @@ from megabpdec import _native
 from megabpdec_kernels.dropout import Noise, dropout, reference_dropout
 
 
-def keys(site, *shape):
+def make_seeds(site, *shape):
     return torch.from_numpy(_native.site_keys(0, site, 1, int(np.prod(shape)))).view(shape)
 
 
 @pytest.mark.parametrize("shape", [(7, 33), (1, 1), (3, 5, 19), (2, 4, 0)])
 @pytest.mark.parametrize("rate", [0.1, 0.5])
 def test_cpp_equals_the_rule_in_whole_numbers(shape, rate):
-    noise = Noise(rate, keys(1, shape[-2]), keys(2, *shape[:-2], 40))
-    products = noise.token_keys.long()[:, None] * noise.site_keys.long()[..., None, : shape[-1]]
+    seeds = Noise(rate, make_seeds(1, shape[-2]), make_seeds(2, *shape[:-2], 40))
+    products = seeds.token_seeds.long()[:, None] * seeds.site_seeds.long()[..., None, : shape[-1]]
     kept = (products + 2**31) % 2**32 >= round(rate * 2**32)
     values = torch.randn(shape, requires_grad=True)
-    result = dropout(values, noise)
+    result = dropout(values, seeds)
     torch.testing.assert_close(result, values * kept / (1 - rate))
-    assert torch.equal(result, reference_dropout(values, noise))
+    assert torch.equal(result, reference_dropout(values, seeds))
     torch.testing.assert_close(torch.autograd.grad(result.sum(), values)[0], kept / (1 - rate))
 
 
 def test_bf16_is_rounded_as_pytorch_rounds_it():
     every_number = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).view(256, 256)
-    noise = Noise(0.1, keys(1, 256), keys(2, 256))
-    expected = dropout(every_number.float(), noise).bfloat16()
-    torch.testing.assert_close(dropout(every_number, noise), expected, rtol=0, atol=0, equal_nan=True)
+    seeds = Noise(0.1, make_seeds(1, 256), make_seeds(2, 256))
+    expected = dropout(every_number.float(), seeds).bfloat16()
+    torch.testing.assert_close(dropout(every_number, seeds), expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])
@@ -35,7 +35,7 @@ def test_masks_look_independent(rate):
     size = 1000
 
     def standardised(site):
-        kept = dropout(torch.ones(size, size), Noise(rate, keys(0, size), keys(site, size))).double() > 0
+        kept = dropout(torch.ones(size, size), Noise(rate, make_seeds(0, size), make_seeds(site, size))).double() > 0
         return (kept.double() - (1 - rate)) / (rate * (1 - rate)) ** 0.5
 
     mask = standardised(1)

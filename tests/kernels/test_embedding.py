@@ -4,10 +4,13 @@ import torch.nn.functional as F
 
 from megabpdec_kernels.embedding import SMALL_TABLE, deterministic_embedding
 
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
 
 @pytest.mark.parametrize("rows", [2, SMALL_TABLE, SMALL_TABLE + 1])
 def test_it_equals_pytorchs(rows):
-    table, ids = torch.randn(rows, 5, dtype=torch.float64, requires_grad=True), torch.randint(rows, (3000,)).int()
+    table = torch.randn(rows, 5, dtype=torch.float64, device=DEVICE, requires_grad=True)
+    ids = torch.randint(rows, (3000,), device=DEVICE).int()
     found, expected = deterministic_embedding(table, ids), F.embedding(ids, table)
     gradient = torch.randn_like(expected)
     assert torch.equal(found, expected)

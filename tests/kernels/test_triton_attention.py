@@ -20,6 +20,10 @@ from tests.kernels.triton_compiler import shifted
 
 DEVICE = torch.device("cpu" if launch.INTERPRETED else "cuda")
 RUNNABLE_DTYPES = [dtype for dtype in DTYPES if dtype != torch.bfloat16 or not launch.INTERPRETED]
+# Half precision differs only in casts, and the interpreter is slow. gpu-check runs the slow tests too.
+DTYPE_CASES = [
+    pytest.param(dtype, marks=() if dtype == torch.float32 else pytest.mark.slow) for dtype in RUNNABLE_DTYPES
+]
 SMALL = [Visibility(9, [0, 3, 3, 7]), Visibility(3, [3, 3, 3])]
 PATTERNS = {
     "length 1": [Visibility(1, [1])],
@@ -60,7 +64,7 @@ def tiled(queries, keys):
     return with_tiles(Tiling(*[Tiles(queries, keys, 4, 2)] * 3))
 
 
-@pytest.mark.parametrize("dtype", RUNNABLE_DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", DTYPE_CASES, ids=str)
 def test_passes_the_first_use_check(dtype):
     assert (
         check_attention(triton_attention, 128, dtype, DEVICE, 0.1 if dtype == torch.float32 else 0.9)
@@ -68,13 +72,13 @@ def test_passes_the_first_use_check(dtype):
     )
 
 
-@pytest.mark.parametrize("dtype", RUNNABLE_DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", DTYPE_CASES, ids=str)
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_limit_patterns(pattern, dtype):
     assert_matches_reference(case_of(PATTERNS[pattern], dtype=dtype, heads=1))
 
 
-@pytest.mark.parametrize("dtype", RUNNABLE_DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", DTYPE_CASES, ids=str)
 @pytest.mark.parametrize("head_size", [26, 32, 48, 80, 96, 128])
 def test_head_sizes(head_size, dtype):
     assert_matches_reference(case_of(SMALL[:1], head_size, dtype, dropout=0))
@@ -109,7 +113,7 @@ def note_tiles(found, offsets, sequences, tiles_per_sequence, ROWS: tl.constexpr
 @pytest.mark.parametrize(
     ("lengths", "longest", "programs"),
     [
-        ([32] * 3, 32, 6),  # full rows: none is idle
+        ([32] * 3, 32, 6),  # full-length sequences: none is idle
         ([0, 16, 15, 1, 0, 0, 17, 48, 0], 64, 15),
         ([5, 16, 0, 33] * 8 + [7], 512, 60),  # one more sequence than a load of offsets holds
     ],
@@ -156,8 +160,8 @@ def test_any_layout_gives_the_same_bits():
         query=case.query.transpose(0, 1).contiguous().transpose(0, 1),
         key=shifted(case.key),
         value=case.value.transpose(1, 2).contiguous().transpose(1, 2),
-        packing=case.packing._replace(limits=case.packing.limits.repeat_interleave(2)[::2], max_seqlen_q=200),
-        noise=case.noise._replace(site_keys=case.noise.site_keys.repeat(1, 3)[:, :20]),
+        varlen=case.varlen._replace(limits=case.varlen.limits.repeat_interleave(2)[::2], max_seqlen_q=200),
+        seeds=case.seeds._replace(site_seeds=case.seeds.site_seeds.repeat(1, 3)[:, :20]),
         grad_out=torch.ones((), device=DEVICE).expand_as(case.query),
     )
     assert_same(run_case(triton_attention, rearranged), run_case(triton_attention, case))
@@ -172,13 +176,14 @@ def test_offsets_past_32_bits():
     assert_same(run_case(triton_attention, case._replace(key=spread)), run_case(triton_attention, case))
 
 
-@pytest.mark.parametrize("dropout", [0, 0.2])
+@pytest.mark.parametrize("dropout", [pytest.param(0, marks=pytest.mark.slow), 0.2])
 def test_compiles_into_one_graph(dropout):
     case = case_of(SMALL[:1], dropout=dropout, heads=1)
     compiled = torch.compile(triton_attention, fullgraph=True, backend="aot_eager")
     assert_same(run_case(compiled, case), run_case(triton_attention, case))
 
 
+@pytest.mark.slow
 def test_interpreter_can_be_chosen_after_triton_is_imported():
     script = """
 import os, sys, torch
@@ -201,8 +206,8 @@ print(check_case(triton_attention, make_case([Visibility(3, [1, 3])], 16, torch.
         (lambda: case_of(SMALL, dtype=torch.float64), "not torch.float64"),
         (lambda: case_of(SMALL)._replace(key=case_of(SMALL).key.half()), "key must be torch.float32"),
         (lambda: case_of(SMALL)._replace(value=case_of(SMALL).value[1:]), r"value must be .* \[12, 2, 16\]"),
-        (lambda: case_of(SMALL)._replace(packing=case_of(SMALL[:1]).packing), r"limits must be .* \[7\]"),
-        (lambda: case_of(SMALL)._replace(noise=case_of(SMALL, heads=1).noise), "site_keys must be"),
+        (lambda: case_of(SMALL)._replace(varlen=case_of(SMALL[:1]).varlen), r"limits must be .* \[7\]"),
+        (lambda: case_of(SMALL)._replace(seeds=case_of(SMALL, heads=1).seeds), "site_seeds must be"),
     ],
 )
 def test_refuses_what_it_cannot_compute(case, message):

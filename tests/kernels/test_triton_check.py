@@ -9,25 +9,25 @@ from megabpdec_kernels.attention.reference import reference_attention
 CPU = torch.device("cpu")
 
 
-def rounded_once(query, key, value, packing, noise):
-    return reference_attention(query.double(), key.double(), value.double(), packing, noise).to(query.dtype)
+def rounded_once(query, key, value, varlen, seeds):
+    return reference_attention(query.double(), key.double(), value.double(), varlen, seeds).to(query.dtype)
 
 
-def one_key_too_many(query, key, value, packing, noise):
-    limits = packing.limits + (packing.limits > 128)
-    return rounded_once(query, key, value, packing._replace(limits=limits), noise)
+def one_key_too_many(query, key, value, varlen, seeds):
+    limits = varlen.limits + (varlen.limits > 128)
+    return rounded_once(query, key, value, varlen._replace(limits=limits), seeds)
 
 
-def heads_share_dropout(query, key, value, packing, noise):
-    return rounded_once(query, key, value, packing, noise._replace(site_keys=noise.site_keys[:1]))
+def heads_share_dropout(query, key, value, varlen, seeds):
+    return rounded_once(query, key, value, varlen, seeds._replace(site_seeds=seeds.site_seeds[:1]))
 
 
-def halved_key_gradient(query, key, value, packing, noise):
-    return rounded_once(query, (key + key.detach()) / 2, value, packing, noise)
+def halved_key_gradient(query, key, value, varlen, seeds):
+    return rounded_once(query, (key + key.detach()) / 2, value, varlen, seeds)
 
 
-def nan_for_blind_queries(query, key, value, packing, noise):
-    return rounded_once(query, key, value, packing, noise) / (packing.limits > 0)[:, None, None]
+def nan_for_blind_queries(query, key, value, varlen, seeds):
+    return rounded_once(query, key, value, varlen, seeds) / (varlen.limits > 0)[:, None, None]
 
 
 def ten_bit_queries(query, *rest):

@@ -26,7 +26,7 @@ def assert_usable(variant, kernels):
         assert on_tensor_cores == (variant.dtype != torch.float32), (variant, name)  # fp32 there would be TF32
 
 
-@pytest.mark.parametrize("dropout", [False, True])
+@pytest.mark.parametrize("dropout", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_default_hopper_kernels_use_hgmma_and_spill_nothing(compiler, dropout):
     variant = Variant(90, torch.bfloat16, 64, dropout)
     kernels = compiler.submit(measure, variant).result()
@@ -35,19 +35,16 @@ def test_default_hopper_kernels_use_hgmma_and_spill_nothing(compiler, dropout):
         assert figures.tensor_core_opcodes == {"HGMMA"}
         assert figures.spilled_bytes == 0
         assert len(figures.loop_instructions) == 2  # one loop with a mask and one without
+        assert min(figures.loop_instructions) < 500, "per-column loads or dropout's comparisons have grown"
 
 
 def test_batch_shape_rate_and_alignment_never_recompile(compiler):
     assert compiler.submit(count_kernels_for_varied_batches).result() == len(Tiling._fields)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "variant",
-    [
-        Variant(86, torch.float32, 32, False),
-        pytest.param(Variant(89, torch.float16, 128, True), marks=pytest.mark.slow),
-    ],
-    ids=str,
+    "variant", [Variant(86, torch.float32, 32, False), Variant(89, torch.float16, 128, True)], ids=str
 )
 def test_variants_compile_for_consumer_cards(compiler, variant):
     assert_usable(variant, compiler.submit(measure, variant).result())

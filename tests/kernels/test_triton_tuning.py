@@ -13,7 +13,7 @@ SLOW, FAST, TOO_LARGE = Tiles(16, 32, 4, 2), Tiles(32, 16, 4, 2), Tiles(256, 256
 
 
 @pytest.mark.parametrize(("time", "wins"), [(0.9, True), (0.97, False)])
-def test_a_rival_that_fits_wins_only_if_clearly_faster(monkeypatch, time, wins):
+def test_a_candidate_that_fits_wins_only_if_clearly_faster(monkeypatch, time, wins):
     run, table = launch.Launch.run, launch.table_tiling(DEVICE, torch.float16, 24)
 
     def run_if_it_fits(step, tiles):
@@ -25,6 +25,8 @@ def test_a_rival_that_fits_wins_only_if_clearly_faster(monkeypatch, time, wins):
     monkeypatch.setattr(launch.Launch, "run", run_if_it_fits)
     monkeypatch.setattr(tuning, "BATCH", [Visibility(3, [2, 3])])
     monkeypatch.setattr(tuning, "HEADS", 1)
-    monkeypatch.setattr(tuning, "rivals", lambda kernel, _: (SLOW, TOO_LARGE, FAST) if kernel == "forward" else (SLOW,))
+    monkeypatch.setattr(
+        tuning, "tile_candidates", lambda kernel, _: (SLOW, TOO_LARGE, FAST) if kernel == "forward" else (SLOW,)
+    )
     monkeypatch.setattr(tuning, "_milliseconds", lambda calls: {tiles: times.get(tiles, 1) for tiles in calls})
     assert tuning.tune(DEVICE, torch.float16, 24, dropout=True) == (table._replace(forward=FAST) if wins else table)

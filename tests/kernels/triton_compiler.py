@@ -28,8 +28,8 @@ def count_kernels_for_varied_batches():
         misaligned = case._replace(
             query=shifted(case.query),
             key=case.key[:1].as_strided(case.key[:1].shape, (2**31, 64, 1)),
-            packing=case.packing._replace(limits=shifted(case.packing.limits)),
-            noise=case.noise._replace(token_keys=shifted(case.noise.token_keys)),
+            varlen=case.varlen._replace(limits=shifted(case.varlen.limits)),
+            seeds=case.seeds._replace(token_seeds=shifted(case.seeds.token_seeds)),
         )
         hashes |= {kernel.hash for each in (case, misaligned) for kernel in compile_case(each, 90).values()}
     return len(hashes)

@@ -30,8 +30,8 @@ class Case(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
-    packing: Packing
-    noise: Noise | None
+    varlen: Packing
+    seeds: Noise | None
     grad_out: Tensor
 
 
@@ -51,10 +51,10 @@ def check_attention(attend: Attend, head_size: int, dtype: torch.dtype, device: 
 
 
 def check_case(attend: Attend, case: Case) -> float:
-    query, key, value, packing, noise, grad_out = case
-    exact = Case(query.double(), key.double(), value.double(), packing, noise, grad_out.double())
+    query, key, value, varlen, seeds, grad_out = case
+    exact = Case(query.double(), key.double(), value.double(), varlen, seeds, grad_out.double())
     pairs = zip(RESULTS, run_case(attend, case), run_case(reference_attention, exact), strict=True)
-    unit = noise.scale if noise else 1.0  # dropout enlarges what it keeps, and its rounding with it
+    unit = seeds.scale if seeds else 1.0  # dropout enlarges what it keeps, and its rounding with it
     errors = {name: _error(actual, expected, unit) for name, actual, expected in pairs}
     name, error = max(errors.items(), key=lambda item: item[1])
     tolerance = TOLERANCES[query.dtype]
@@ -62,7 +62,7 @@ def check_case(attend: Attend, case: Case) -> float:
         setting = f"{query.dtype} on {query.device}, head size {query.shape[2]}"
         raise KernelMismatch(
             f"attention's {name} is off by {error:.2g}, where rounding explains {tolerance:.2g} "
-            f"({setting}, dropout {noise.rate if noise else 0})"
+            f"({setting}, dropout {seeds.rate if seeds else 0})"
         )
     return error
 
@@ -71,7 +71,7 @@ def run_case(attend: Attend, case: Case) -> tuple[Tensor, ...]:
     """Returns the tensors that `RESULTS` names."""
     inputs = [tensor.detach().requires_grad_() for tensor in (case.query, case.key, case.value)]
     with torch.enable_grad(), torch.autocast(case.query.device.type, enabled=False):
-        out = attend(inputs[0], inputs[1], inputs[2], case.packing, case.noise)
+        out = attend(inputs[0], inputs[1], inputs[2], case.varlen, case.seeds)
         return out.detach(), *torch.autograd.grad(out, inputs, case.grad_out)
 
 
@@ -89,7 +89,7 @@ def make_case(
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device, dtype)
 
-    def odd_keys(*shape: int) -> Tensor:
+    def odd_seeds(*shape: int) -> Tensor:
         return torch.randint(-(2**31), 2**31, shape, generator=generator, device="cpu").to(device, torch.int32) | 1
 
     def integers(values: Sequence[int]) -> Tensor:
@@ -98,7 +98,7 @@ def make_case(
     query_counts = [len(sequence.limits) for sequence in sequences]
     key_counts = [sequence.keys for sequence in sequences]
     queries, keys = sum(query_counts), sum(key_counts)
-    packing = Packing(
+    varlen = Packing(
         integers([0, *accumulate(query_counts)]),
         integers([0, *accumulate(key_counts)]),
         integers([limit for sequence in sequences for limit in sequence.limits]),
@@ -107,8 +107,8 @@ def make_case(
     )
     query, key, value = normal(max(queries, keys), 3, heads, head_size).unbind(1)
     grad_out = normal(queries, heads, head_size)
-    noise = Noise(dropout, odd_keys(queries), odd_keys(heads, packing.max_seqlen_k)) if dropout else None
-    return Case(query[:queries], key[:keys], value[:keys], packing, noise, grad_out)
+    seeds = Noise(dropout, odd_seeds(queries), odd_seeds(heads, varlen.max_seqlen_k)) if dropout else None
+    return Case(query[:queries], key[:keys], value[:keys], varlen, seeds, grad_out)
 
 
 def _error(actual: Tensor, expected: Tensor, unit: float) -> float:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megabpdec_kernels import _cpu
-from megabpdec_kernels.attention.operator import Gradients, Problem, as_operator
+from megabpdec_kernels.attention.operator import AttentionInputs, Gradients, as_operator
 from megabpdec_kernels.attention.reference import Packing
 from megabpdec_kernels.dropout import Noise
 from megabpdec_kernels.instruction_sets import CUSTOM_MATMULS, INSTRUCTION_SETS, as_array
@@ -19,44 +19,44 @@ def kernel_for(dtype: torch.dtype) -> str:
 
 
 def cpu_attention(
-    query: Tensor, key: Tensor, value: Tensor, packing: Packing, noise: Noise | None, kernel: str | None = None
+    query: Tensor, key: Tensor, value: Tensor, varlen: Packing, seeds: Noise | None, kernel: str | None = None
 ) -> Tensor:
     """An `Attend`. Inputs are converted to the type that the kernel takes, and sums are in fp32."""
     return _OPERATORS[kernel or kernel_for(query.dtype)](
-        Problem(query, key, value, packing, noise, query.shape[-1] ** -0.5)
+        AttentionInputs(query, key, value, varlen, seeds, query.shape[-1] ** -0.5)
     )
 
 
-def _forward(kernel: str, problem: Problem) -> tuple[Tensor, Tensor]:
-    query = problem.query
+def _forward(kernel: str, inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
+    query = inputs.query
     out, lse = torch.empty(query.shape, dtype=INSTRUCTION_SETS[kernel]), torch.empty(query.shape[1], len(query))
-    _run(kernel, problem, [out], lse)
+    _run(kernel, inputs, [out], lse)
     return out.to(query.dtype), lse
 
 
-def _backward(kernel: str, problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor) -> Gradients:
+def _backward(kernel: str, inputs: AttentionInputs, out: Tensor, lse: Tensor, grad_out: Tensor) -> Gradients:
     grad_query, grad_key, grad_value = (
-        torch.empty(tensor.shape, dtype=INSTRUCTION_SETS[kernel]) for tensor in problem[:3]
+        torch.empty(tensor.shape, dtype=INSTRUCTION_SETS[kernel]) for tensor in inputs[:3]
     )
-    _run(kernel, problem, [out, grad_query, grad_key, grad_value, grad_out], lse)
+    _run(kernel, inputs, [out, grad_query, grad_key, grad_value, grad_out], lse)
     return grad_query.to(out.dtype), grad_key.to(out.dtype), grad_value.to(out.dtype)
 
 
-def _run(kernel: str, problem: Problem, others: list[Tensor], lse: Tensor) -> None:
-    tensors, packing, noise = [*problem[:3], *others], problem.packing, problem.noise
+def _run(kernel: str, inputs: AttentionInputs, others: list[Tensor], lse: Tensor) -> None:
+    tensors, varlen, seeds = [*inputs[:3], *others], inputs.varlen, inputs.seeds
     dtype = INSTRUCTION_SETS[kernel]
     _cpu.attend(
         kernel,
         [as_array((tensor if tensor.stride(-1) == 1 else tensor.contiguous()).to(dtype)) for tensor in tensors],
         lse.numpy(),
-        cu_seqlens_q=packing.cu_seqlens_q.numpy(),
-        cu_seqlens_k=packing.cu_seqlens_k.numpy(),
-        limits=packing.limits.numpy(),
-        token_keys=noise.token_keys.numpy() if noise else None,
-        site_keys=noise.site_keys.contiguous().numpy() if noise else None,
-        threshold=noise.threshold if noise else 0,
-        dropout_scale=noise.scale if noise else 1,
-        threads=torch.get_num_threads(),
+        varlen.cu_seqlens_q.numpy(),
+        varlen.cu_seqlens_k.numpy(),
+        varlen.limits.numpy(),
+        seeds.token_seeds.numpy() if seeds else None,
+        seeds.site_seeds.contiguous().numpy() if seeds else None,
+        seeds.threshold if seeds else 0,
+        seeds.scale if seeds else 1,
+        torch.get_num_threads(),
     )
 
 

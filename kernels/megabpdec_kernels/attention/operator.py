@@ -11,26 +11,26 @@ from megabpdec_kernels.dropout import Noise
 
 Gradients = tuple[Tensor, Tensor, Tensor]  # of the query, the key and the value
 
-# An operator takes no tuples, so a `Problem` is passed flattened, in the order that `_problem` reads.
-_PROBLEM = (
+# An operator takes no tuples, so `AttentionInputs` are passed flattened, in the order that `_unflatten` reads.
+_INPUTS_SCHEMA = (
     "Tensor query, Tensor key, Tensor value, Tensor cu_seqlens_q, Tensor cu_seqlens_k, Tensor limits, "
-    "Tensor? token_keys, Tensor? site_keys, "
+    "Tensor? token_seeds, Tensor? site_seeds, "
     "SymInt max_seqlen_q, SymInt max_seqlen_k, float rate, float softmax_scale"
 )
-_PROBLEM_TENSORS = 8
+_NUM_INPUT_TENSORS = 8
 _NO_GRADIENTS = (None,) * 9  # for all that follows the value
 
 _LIBRARY = torch.library.Library("megabpdec", "FRAGMENT")
 
 
-class Problem(NamedTuple):
+class AttentionInputs(NamedTuple):
     """The inputs of one attention call."""
 
     query: Tensor
     key: Tensor
     value: Tensor
-    packing: Packing
-    noise: Noise | None
+    varlen: Packing
+    seeds: Noise | None
     softmax_scale: float
 
 
@@ -58,10 +58,10 @@ def joined_backward_outputs(query: Tensor, key: Tensor) -> list[Tensor]:
 
 def as_operator(
     name: str,
-    forward: Callable[[Problem], tuple[Tensor, Tensor]],
-    backward: Callable[[Problem, Tensor, Tensor, Tensor], Sequence[Tensor]],
+    forward: Callable[[AttentionInputs], tuple[Tensor, Tensor]],
+    backward: Callable[[AttentionInputs, Tensor, Tensor, Tensor], Sequence[Tensor]],
     joined: bool = False,
-) -> Callable[[Problem], Tensor]:
+) -> Callable[[AttentionInputs], Tensor]:
     """Registers a kernel's two passes as operators, and returns a differentiable function that calls them.
 
     `backward` is given the two results of `forward`, and the output's gradient.
@@ -69,13 +69,13 @@ def as_operator(
     """
     gradient_shapes = joined_backward_outputs if joined else backward_outputs
     run_forward = _define(
-        f"{name}_forward({_PROBLEM}) -> (Tensor, Tensor)",
-        lambda *flat: forward(_problem(*flat)),
+        f"{name}_forward({_INPUTS_SCHEMA}) -> (Tensor, Tensor)",
+        lambda *flat: forward(_unflatten(*flat)),
         lambda query, *_: forward_outputs(query),
     )
     run_backward = _define(
-        f"{name}_backward(Tensor grad_out, Tensor out, Tensor lse, {_PROBLEM}) -> Tensor[]",
-        lambda grad_out, out, lse, *flat: backward(_problem(*flat), out, lse, grad_out),
+        f"{name}_backward(Tensor grad_out, Tensor out, Tensor lse, {_INPUTS_SCHEMA}) -> Tensor[]",
+        lambda grad_out, out, lse, *flat: backward(_unflatten(*flat), out, lse, grad_out),
         lambda _grad_out, _out, _lse, query, key, *_: list(gradient_shapes(query, key)),
     )
 
@@ -83,8 +83,8 @@ def as_operator(
         @staticmethod
         def forward(ctx: Any, *flat: Any) -> Tensor:
             out, lse = run_forward(*flat)
-            ctx.save_for_backward(out, lse, *flat[:_PROBLEM_TENSORS])
-            ctx.scalars = flat[_PROBLEM_TENSORS:]
+            ctx.save_for_backward(out, lse, *flat[:_NUM_INPUT_TENSORS])
+            ctx.scalars = flat[_NUM_INPUT_TENSORS:]
             return out
 
         @staticmethod
@@ -94,15 +94,15 @@ def as_operator(
 
     # The compiler sees through this operator to the two above, so compiled code pays nothing for autograd.
     # Its cache knows them only by name: rename them whenever the shapes of their results change.
-    _LIBRARY.define(f"{name}({_PROBLEM}) -> Tensor")
+    _LIBRARY.define(f"{name}({_INPUTS_SCHEMA}) -> Tensor")
     _LIBRARY.impl(name, Attention.apply, "CompositeImplicitAutograd")
     traceable = getattr(torch.ops.megabpdec, name).default
 
-    def run(problem: Problem) -> Tensor:
-        query, key, value, packing, noise, softmax_scale = problem
-        rate, token_keys, site_keys = noise if noise and noise.rate else (0.0, None, None)
+    def run(inputs: AttentionInputs) -> Tensor:
+        query, key, value, varlen, seeds, softmax_scale = inputs
+        rate, token_seeds, site_seeds = seeds if seeds and seeds.rate else (0.0, None, None)
         attend = traceable if torch.compiler.is_compiling() else Attention.apply
-        return attend(query, key, value, *packing[:3], token_keys, site_keys, *packing[3:], rate, softmax_scale)
+        return attend(query, key, value, *varlen[:3], token_seeds, site_seeds, *varlen[3:], rate, softmax_scale)
 
     return run
 
@@ -125,7 +125,9 @@ def _split_gradients(joined: list[Tensor]) -> list[Tensor]:
     return gradients
 
 
-def _problem(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Problem:
-    cu_seqlens_q, cu_seqlens_k, limits, token_keys, site_keys, max_seqlen_q, max_seqlen_k, rate, softmax_scale = rest
-    packing = Packing(cu_seqlens_q, cu_seqlens_k, limits, max_seqlen_q, max_seqlen_k)
-    return Problem(query, key, value, packing, Noise(rate, token_keys, site_keys) if rate else None, softmax_scale)
+def _unflatten(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> AttentionInputs:
+    cu_seqlens_q, cu_seqlens_k, limits, token_seeds, site_seeds, max_seqlen_q, max_seqlen_k, rate, softmax_scale = rest
+    varlen = Packing(cu_seqlens_q, cu_seqlens_k, limits, max_seqlen_q, max_seqlen_k)
+    return AttentionInputs(
+        query, key, value, varlen, Noise(rate, token_seeds, site_seeds) if rate else None, softmax_scale
+    )

@@ -19,20 +19,20 @@ class Packing(NamedTuple):
 
 
 class Attend(Protocol):
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, packing: Packing, noise: Noise | None) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, varlen: Packing, seeds: Noise | None) -> Tensor:
         """Tensors are [tokens, heads, head size], with any strides in the first two dimensions."""
 
 
-def reference_attention(query: Tensor, key: Tensor, value: Tensor, packing: Packing, noise: Noise | None) -> Tensor:
+def reference_attention(query: Tensor, key: Tensor, value: Tensor, varlen: Packing, seeds: Noise | None) -> Tensor:
     outputs = []
-    cu_seqlens_q, cu_seqlens_k = packing.cu_seqlens_q.tolist(), packing.cu_seqlens_k.tolist()
+    cu_seqlens_q, cu_seqlens_k = varlen.cu_seqlens_q.tolist(), varlen.cu_seqlens_k.tolist()
     for sequence in range(len(cu_seqlens_q) - 1):
         queries, keys = (slice(*cu_seqlens_q[sequence : sequence + 2]), slice(*cu_seqlens_k[sequence : sequence + 2]))
         scores = torch.einsum("qhd,khd->hqk", query[queries], key[keys]) * query.shape[-1] ** -0.5
-        visible = torch.arange(scores.shape[-1], device=scores.device) < packing.limits[queries, None]
+        visible = torch.arange(scores.shape[-1], device=scores.device) < varlen.limits[queries, None]
         # Multiplying by `visible` zeroes the rows of queries that see nothing.
         probs = scores.masked_fill(~visible, torch.finfo(scores.dtype).min).softmax(-1) * visible
-        if noise:
-            probs = reference_dropout(probs, noise._replace(token_keys=noise.token_keys[queries]))
+        if seeds:
+            probs = reference_dropout(probs, seeds._replace(token_seeds=seeds.token_seeds[queries]))
         outputs.append(torch.einsum("hqk,khd->qhd", probs, value[keys]))
     return torch.cat(outputs)

@@ -8,27 +8,27 @@ from megabpdec_kernels.attention.reference import Packing
 from megabpdec_kernels.dropout import Noise, dropout
 
 
-def torch_attention(query: Tensor, key: Tensor, value: Tensor, packing: Packing, noise: Noise | None) -> Tensor:
-    seqlens_q, seqlens_k = packing.cu_seqlens_q.diff().tolist(), packing.cu_seqlens_k.diff().tolist()
+def torch_attention(query: Tensor, key: Tensor, value: Tensor, varlen: Packing, seeds: Noise | None) -> Tensor:
+    seqlens_q, seqlens_k = varlen.cu_seqlens_q.diff().tolist(), varlen.cu_seqlens_k.diff().tolist()
     # split, not slices: the backward pass of each slice would fill a tensor the size of the batch.
     sequences = zip(
         query.split(seqlens_q),
         key.split(seqlens_k),
         value.split(seqlens_k),
-        packing.limits.cpu().split(seqlens_q),
-        [noise._replace(token_keys=keys) for keys in noise.token_keys.split(seqlens_q)]
-        if noise
+        varlen.limits.cpu().split(seqlens_q),
+        [seeds._replace(token_seeds=keys) for keys in seeds.token_seeds.split(seqlens_q)]
+        if seeds
         else [None] * len(seqlens_q),
         strict=True,
     )
     return torch.cat([_attend(*sequence) for sequence in sequences])
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, limits: Tensor, noise: Noise | None) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, limits: Tensor, seeds: Noise | None) -> Tensor:
     min_limit, max_limit = (int(limits[0]), int(limits[-1])) if len(limits) else (0, 0)
     query, key, value = query.transpose(0, 1), key[:max_limit].transpose(0, 1), value[:max_limit].transpose(0, 1)
     visible = (torch.arange(max_limit) < limits[:, None]).to(query.device) if min_limit < max_limit else None
-    if noise is None and min_limit > 0:
+    if seeds is None and min_limit > 0:
         return F.scaled_dot_product_attention(query[None], key[None], value[None], visible)[0].transpose(0, 1)
 
     scores = torch.baddbmm(query.new_empty(()), query, key.mT, beta=0, alpha=query.shape[-1] ** -0.5)
@@ -36,4 +36,4 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, limits: Tensor, noise: No
         probs = scores.softmax(-1)
     else:
         probs = scores.masked_fill(~visible, torch.finfo(scores.dtype).min).softmax(-1) * visible
-    return ((dropout(probs, noise) if noise else probs) @ value).transpose(0, 1)
+    return ((dropout(probs, seeds) if seeds else probs) @ value).transpose(0, 1)

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from megabpdec_kernels.attention.fused import launch
 from megabpdec_kernels.attention.fused.tiles import Tiling
-from megabpdec_kernels.attention.operator import Problem, as_operator
+from megabpdec_kernels.attention.operator import AttentionInputs, as_operator
 from megabpdec_kernels.attention.reference import Attend, Packing
 from megabpdec_kernels.dropout import Noise
 
@@ -29,15 +29,20 @@ def with_tiles(tiling: Tiling | None) -> Attend:
 
 
 def _attend(
-    run: Callable[[Problem], Tensor], query: Tensor, key: Tensor, value: Tensor, packing: Packing, noise: Noise | None
+    run: Callable[[AttentionInputs], Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    varlen: Packing,
+    seeds: Noise | None,
 ) -> Tensor:
     """Head sizes that aren't multiples of 16 cost a padded copy of the inputs."""
     _check_supported(query)
-    _check_inputs(query, key, value, packing, noise)
+    _check_inputs(query, key, value, varlen, seeds)
     head_size = query.shape[2]
     if padding := -head_size % launch.ALIGNMENT:
         query, key, value = (pad(tensor, (0, padding)) for tensor in (query, key, value))
-    out = run(Problem(query, key, value, packing, noise, head_size**-0.5))
+    out = run(AttentionInputs(query, key, value, varlen, seeds, head_size**-0.5))
     return out[..., :head_size] if padding else out
 
 
@@ -52,19 +57,19 @@ def _check_supported(query: Tensor) -> None:
         raise ValueError("Triton attention needs tensors on a GPU, or TRITON_INTERPRET=1 before it is imported")
 
 
-def _check_inputs(query: Tensor, key: Tensor, value: Tensor, packing: Packing, noise: Noise | None) -> None:
+def _check_inputs(query: Tensor, key: Tensor, value: Tensor, varlen: Packing, seeds: Noise | None) -> None:
     """The kernels follow raw pointers, so a mismatch would read the wrong memory instead of failing."""
     queries, heads, head_size = query.shape
     expected = {
         "key": (key, query.dtype, (key.shape[0], heads, head_size)),
         "value": (value, query.dtype, key.shape),
-        "cu_seqlens_q": (packing.cu_seqlens_q, torch.int32, (packing.cu_seqlens_q.numel(),)),
-        "cu_seqlens_k": (packing.cu_seqlens_k, torch.int32, packing.cu_seqlens_q.shape),
-        "limits": (packing.limits, torch.int32, (queries,)),
+        "cu_seqlens_q": (varlen.cu_seqlens_q, torch.int32, (varlen.cu_seqlens_q.numel(),)),
+        "cu_seqlens_k": (varlen.cu_seqlens_k, torch.int32, varlen.cu_seqlens_q.shape),
+        "limits": (varlen.limits, torch.int32, (queries,)),
     }
-    if noise:
-        expected["token_keys"] = (noise.token_keys, torch.int32, (queries,))
-        expected["site_keys"] = (noise.site_keys, torch.int32, (heads, noise.site_keys.shape[-1]))
+    if seeds:
+        expected["token_seeds"] = (seeds.token_seeds, torch.int32, (queries,))
+        expected["site_seeds"] = (seeds.site_seeds, torch.int32, (heads, seeds.site_seeds.shape[-1]))
     for name, (tensor, dtype, shape) in expected.items():
         if tensor.dtype != dtype or tensor.shape != shape or tensor.device != query.device:
             raise ValueError(

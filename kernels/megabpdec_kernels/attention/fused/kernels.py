@@ -42,8 +42,8 @@ _kernel = triton.jit(
         "cu_seqlens_q",
         "cu_seqlens_k",
         "limits",
-        "token_keys",
-        "site_keys",
+        "token_seeds",
+        "site_seeds",
     ],
 )
 
@@ -75,8 +75,8 @@ def forward(
     cu_seqlens_q: tl.tensor,
     cu_seqlens_k: tl.tensor,
     limits: tl.tensor,
-    token_keys: tl.tensor,
-    site_keys: tl.tensor,
+    token_seeds: tl.tensor,
+    site_seeds: tl.tensor,
     site_stride: tl.tensor,
     threshold: tl.tensor,
     dropout_scale: tl.tensor,
@@ -98,7 +98,7 @@ def forward(
     q = _load(query, queries, start, BLOCK_M, BLOCK_D)
     limit = _load_per_query(limits, queries, start, BLOCK_M)
     if DROPOUT:
-        token_key = _load_per_query(token_keys, queries, start, BLOCK_M)
+        token_seed = _load_per_query(token_seeds, queries, start, BLOCK_M)
 
     row_max = tl.full([BLOCK_M], INITIAL_ROW_MAX, tl.float32)
     row_sum = tl.full([BLOCK_M], 0, tl.float32)
@@ -120,8 +120,8 @@ def forward(
                 row_max = new_row_max
                 row_sum = row_sum * rescale + tl.reduce(probs, 1, _sum_combine)
                 if DROPOUT:
-                    site_key = _load_per_column(site_keys + keys.head * site_stride, slot, keys.count, BLOCK_N)
-                    probs = _drop(probs, token_key[:, None], site_key[None, :], threshold)
+                    site_seed = _load_per_column(site_seeds + keys.head * site_stride, slot, keys.count, BLOCK_N)
+                    probs = _drop(probs, token_seed[:, None], site_seed[None, :], threshold)
                 acc = tl.dot(probs.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
 
     row_sum = tl.where(limit > 0, row_sum, 1)
@@ -142,8 +142,8 @@ def query_backward(
     cu_seqlens_q: tl.tensor,
     cu_seqlens_k: tl.tensor,
     limits: tl.tensor,
-    token_keys: tl.tensor,
-    site_keys: tl.tensor,
+    token_seeds: tl.tensor,
+    site_seeds: tl.tensor,
     site_stride: tl.tensor,
     threshold: tl.tensor,
     dropout_scale: tl.tensor,
@@ -167,7 +167,7 @@ def query_backward(
     limit = _load_per_query(limits, queries, start, BLOCK_M)
     lse = _load_per_query(lse_ptr + queries.head * total_queries, queries, start, BLOCK_M)
     if DROPOUT:
-        token_key = _load_per_query(token_keys, queries, start, BLOCK_M)
+        token_seed = _load_per_query(token_seeds, queries, start, BLOCK_M)
 
     out_times_d_out = _load(out, queries, start, BLOCK_M, BLOCK_D).to(tl.float32) * d_out.to(tl.float32)
     delta = tl.reduce(out_times_d_out, 1, _sum_combine) / dropout_scale
@@ -187,8 +187,8 @@ def query_backward(
                 probs = tl.exp2(scores * (softmax_scale * LOG2_E) - lse[:, None])
                 d_probs = tl.dot(d_out, tl.trans(v), input_precision="ieee")
                 if DROPOUT:
-                    site_key = _load_per_column(site_keys + keys.head * site_stride, slot, keys.count, BLOCK_N)
-                    d_probs = _drop(d_probs, token_key[:, None], site_key[None, :], threshold)
+                    site_seed = _load_per_column(site_seeds + keys.head * site_stride, slot, keys.count, BLOCK_N)
+                    d_probs = _drop(d_probs, token_seed[:, None], site_seed[None, :], threshold)
                 d_scores = probs * (d_probs - delta[:, None])
                 d_q = tl.dot(d_scores.to(k.dtype), k, d_q, input_precision="ieee")
 
@@ -208,8 +208,8 @@ def key_backward(
     cu_seqlens_q: tl.tensor,
     cu_seqlens_k: tl.tensor,
     limits: tl.tensor,
-    token_keys: tl.tensor,
-    site_keys: tl.tensor,
+    token_seeds: tl.tensor,
+    site_seeds: tl.tensor,
     site_stride: tl.tensor,
     threshold: tl.tensor,
     dropout_scale: tl.tensor,
@@ -232,7 +232,7 @@ def key_backward(
     k = _load(key, keys, slot, BLOCK_N, BLOCK_D)
     v = _load(value, keys, slot, BLOCK_N, BLOCK_D)
     if DROPOUT:
-        site_key = tl.load(site_keys + keys.head * site_stride + slots, slots < keys.count, 0)
+        site_seed = tl.load(site_seeds + keys.head * site_stride + slots, slots < keys.count, 0)
 
     d_k = tl.full([BLOCK_N, BLOCK_D], 0, tl.float32)
     d_v = tl.full([BLOCK_N, BLOCK_D], 0, tl.float32)
@@ -253,9 +253,9 @@ def key_backward(
             dropped_probs = probs
             d_probs = tl.dot(v, tl.trans(d_out), input_precision="ieee")
             if DROPOUT:
-                token_key = _load_per_column(token_keys + queries.first, start, queries.count, BLOCK_M)
-                dropped_probs = _drop(probs, token_key[None, :], site_key[:, None], threshold)
-                d_probs = _drop(d_probs, token_key[None, :], site_key[:, None], threshold)
+                token_seed = _load_per_column(token_seeds + queries.first, start, queries.count, BLOCK_M)
+                dropped_probs = _drop(probs, token_seed[None, :], site_seed[:, None], threshold)
+                d_probs = _drop(d_probs, token_seed[None, :], site_seed[:, None], threshold)
             d_scores = probs * (d_probs - delta[None, :])
             d_v = tl.dot(dropped_probs.to(d_out.dtype), d_out, d_v, input_precision="ieee")
             d_k = tl.dot(d_scores.to(q.dtype), q, d_k, input_precision="ieee")
@@ -381,11 +381,11 @@ def _load_per_column(vector: tl.tensor, start: tl.tensor, count: tl.tensor, BLOC
 
 
 @triton.jit
-def _drop(values: tl.tensor, token_key: tl.tensor, site_key: tl.tensor, threshold: tl.tensor) -> tl.tensor:
+def _drop(values: tl.tensor, token_seed: tl.tensor, site_seed: tl.tensor, threshold: tl.tensor) -> tl.tensor:
     """Zeroes the fp32 values that dropout drops. The rule is in `megabpdec_kernels/dropout.py`."""
     if INTERPRETED:
-        return tl.where(token_key * site_key >= threshold, values, 0)
+        return tl.where(token_seed * site_seed >= threshold, values, 0)
     # The same in PTX. LLVM would pack the comparisons into bit masks and unpack them again, at twice the cost.
     return tl.inline_asm_elementwise(
-        DROP_PTX, "=f,f,r,r,r", [values, token_key, site_key, threshold], tl.float32, is_pure=True, pack=1
+        DROP_PTX, "=f,f,r,r,r", [values, token_seed, site_seed, threshold], tl.float32, is_pure=True, pack=1
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megabpdec_kernels.attention.fused import kernels
 from megabpdec_kernels.attention.fused.tiles import Tiles, Tiling, choose_tiling, padded_width
-from megabpdec_kernels.attention.operator import Problem, forward_outputs, joined_backward_outputs
+from megabpdec_kernels.attention.operator import AttentionInputs, forward_outputs, joined_backward_outputs
 
 INTERPRETED = not isinstance(kernels.forward, triton.JITFunction)
 ALIGNMENT = 16  # Triton vectorises loads when addresses, strides and the head size are multiples of this
@@ -22,7 +22,7 @@ _COMPILED: dict[tuple[Any, ...], Any] = {}
 
 class Launch(NamedTuple):
     name: str  # of a kernel, and of its field in a `Tiling`
-    problem: Problem
+    inputs: AttentionInputs
     tensors: tuple[Any, ...]  # the kernel's leading arguments
 
     def run(self, tiles: Tiles) -> None:
@@ -30,12 +30,12 @@ class Launch(NamedTuple):
         if INTERPRETED:
             getattr(kernels, self.name)[grid](*arguments)
             return
-        query, device = self.problem.query, self.problem.query.get_device()
+        query, device = self.inputs.query, self.inputs.query.get_device()
         if device != torch._C._cuda_getDevice():  # Triton launches on the current device, wherever the tensors are
             with torch.cuda.device(device):
                 self.run(tiles)
             return
-        key = self.name, tiles, device, query.dtype, query.shape[2], self.problem.noise is None
+        key = self.name, tiles, device, query.dtype, query.shape[2], self.inputs.seeds is None
         if (kernel := _COMPILED.get(key)) is None:
             kernel = _COMPILED[key] = self.compile(tiles)
         kernel[grid](*arguments, stream=torch._C._cuda_getCurrentRawStream(device))
@@ -47,30 +47,30 @@ class Launch(NamedTuple):
 
     def _arguments(self, tiles: Tiles) -> tuple[tuple[int, int, int], tuple[Any, ...]]:
         """The grid, and every argument in the kernels' order."""
-        query, key, _, packing, noise, softmax_scale = self.problem
+        query, key, _, varlen, seeds, softmax_scale = self.inputs
         total_queries, heads, head_size = query.shape
-        num_sequences = packing.cu_seqlens_q.numel() - 1
+        num_sequences = varlen.cu_seqlens_q.numel() - 1
         if self.name == "key_backward":
-            programs, tiles_per_sequence = _programs(key.shape[0], num_sequences, packing.max_seqlen_k, tiles.keys)
+            programs, tiles_per_sequence = _programs(key.shape[0], num_sequences, varlen.max_seqlen_k, tiles.keys)
         else:
-            programs, tiles_per_sequence = _programs(total_queries, num_sequences, packing.max_seqlen_q, tiles.queries)
+            programs, tiles_per_sequence = _programs(total_queries, num_sequences, varlen.max_seqlen_q, tiles.queries)
         dropout: tuple[Any, ...] = None, None, 0, 0, 1.0
-        if noise:
-            site_keys = noise.site_keys.contiguous()
-            dropout = noise.token_keys.contiguous(), site_keys, site_keys.shape[1], noise.threshold, noise.scale
+        if seeds:
+            site_seeds = seeds.site_seeds.contiguous()
+            dropout = seeds.token_seeds.contiguous(), site_seeds, site_seeds.shape[1], seeds.threshold, seeds.scale
         # Sequences go on the first axis because the others end at 65,535.
         return (programs, heads, 1), (
             *self.tensors,
-            packing.cu_seqlens_q.contiguous(),
-            packing.cu_seqlens_k.contiguous(),
-            packing.limits.contiguous(),
+            varlen.cu_seqlens_q.contiguous(),
+            varlen.cu_seqlens_k.contiguous(),
+            varlen.limits.contiguous(),
             *dropout,
             softmax_scale,
             head_size,
             total_queries,
             num_sequences,
             tiles_per_sequence,
-            noise is not None,
+            seeds is not None,
             padded_width(head_size),
             tiles.queries,
             tiles.keys,
@@ -94,39 +94,41 @@ def table_tiling(device: torch.device, dtype: torch.dtype, head_size: int) -> Ti
     return choose_tiling(10 * major + minor, dtype, head_size)
 
 
-def forward(tiling: Tiling | None, problem: Problem) -> tuple[Tensor, Tensor]:
-    query = problem.query
+def forward(tiling: Tiling | None, inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
+    query = inputs.query
     tiling = tiling or table_tiling(query.device, query.dtype, query.shape[2])
     outputs = forward_outputs(query)
-    forward_launch(problem, *outputs).run(tiling.forward)
+    forward_launch(inputs, *outputs).run(tiling.forward)
     return outputs
 
 
-def backward(tiling: Tiling | None, problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor) -> list[Tensor]:
-    query = problem.query
+def backward(
+    tiling: Tiling | None, inputs: AttentionInputs, out: Tensor, lse: Tensor, grad_out: Tensor
+) -> list[Tensor]:
+    query = inputs.query
     tiling = tiling or table_tiling(query.device, query.dtype, query.shape[2])
-    gradients = joined_backward_outputs(query, problem.key)
-    dq_launch, dkv_launch = backward_launches(problem, out, lse, grad_out, gradients)
+    gradients = joined_backward_outputs(query, inputs.key)
+    dq_launch, dkv_launch = backward_launches(inputs, out, lse, grad_out, gradients)
     dq_launch.run(tiling.query_backward)
     dkv_launch.run(tiling.key_backward)
     return gradients
 
 
-def forward_launch(problem: Problem, out: Tensor, lse: Tensor) -> Launch:
-    return Launch("forward", problem, (*map(_strided, (*problem[:3], out)), lse))
+def forward_launch(inputs: AttentionInputs, out: Tensor, lse: Tensor) -> Launch:
+    return Launch("forward", inputs, (*map(_strided, (*inputs[:3], out)), lse))
 
 
 def backward_launches(
-    problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor, joined: list[Tensor]
+    inputs: AttentionInputs, out: Tensor, lse: Tensor, grad_out: Tensor, joined: list[Tensor]
 ) -> tuple[Launch, Launch]:
     """To be run in this order: the second reads the deltas that the first writes."""
-    inputs = tuple(map(_strided, problem[:3]))
+    qkv = tuple(map(_strided, inputs[:3]))
     d_out = _strided(grad_out)
     d_query, d_key, d_value = [_strided(part) for tensor in joined for part in tensor.unbind(1)]
     delta = torch.empty_like(lse)
     return (
-        Launch("query_backward", problem, (*inputs, _strided(out), d_out, d_query, lse, delta)),
-        Launch("key_backward", problem, (*inputs, d_out, d_key, d_value, lse, delta)),
+        Launch("query_backward", inputs, (*qkv, _strided(out), d_out, d_query, lse, delta)),
+        Launch("key_backward", inputs, (*qkv, d_out, d_key, d_value, lse, delta)),
     )
 
 

@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from megabpdec_kernels.attention.check import AWKWARD, Case, make_case
 from megabpdec_kernels.attention.fused import launch
 from megabpdec_kernels.attention.fused.tiles import choose_tiling
-from megabpdec_kernels.attention.operator import Problem, forward_outputs, joined_backward_outputs
+from megabpdec_kernels.attention.operator import AttentionInputs, forward_outputs, joined_backward_outputs
 
 _INSTRUCTION_BYTES = 16
 
@@ -54,11 +54,11 @@ class _OfflineDriver(NamedTuple):
 
 def launches(case: Case) -> tuple[launch.Launch, ...]:
     """The forward and backward launches of a case, in order."""
-    query, key, value, packing, noise, grad_out = case
-    problem = Problem(query, key, value, packing, noise, query.shape[2] ** -0.5)
+    query, key, value, varlen, seeds, grad_out = case
+    inputs = AttentionInputs(query, key, value, varlen, seeds, query.shape[2] ** -0.5)
     outputs = forward_outputs(query)
-    backward = launch.backward_launches(problem, *outputs, grad_out, joined_backward_outputs(query, key))
-    return launch.forward_launch(problem, *outputs), *backward
+    backward = launch.backward_launches(inputs, *outputs, grad_out, joined_backward_outputs(query, key))
+    return launch.forward_launch(inputs, *outputs), *backward
 
 
 def compile_case(case: Case, architecture: int) -> dict[str, Any]:

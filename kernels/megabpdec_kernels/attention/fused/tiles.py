@@ -76,5 +76,5 @@ def choose_tiling(architecture: int | None, dtype: torch.dtype, head_size: int) 
     return (_HALF_ON_HOPPER if architecture == HOPPER else _HALF)[padded_width(head_size)]
 
 
-def rivals(kernel: str, dtype: torch.dtype) -> tuple[Tiles, ...]:
+def tile_candidates(kernel: str, dtype: torch.dtype) -> tuple[Tiles, ...]:
     return _FP32_CANDIDATES if dtype == torch.float32 else _HALF_CANDIDATES[kernel]

@@ -10,7 +10,7 @@ import triton
 from megabpdec_kernels.attention.check import Visibility, make_case
 from megabpdec_kernels.attention.fused.launch import ALIGNMENT, Launch, table_tiling
 from megabpdec_kernels.attention.fused.offline import launches
-from megabpdec_kernels.attention.fused.tiles import Tiles, Tiling, rivals
+from megabpdec_kernels.attention.fused.tiles import Tiles, Tiling, tile_candidates
 
 BATCH = [Visibility(512, [435] * 512)] * 32  # 15% of the keys hidden, as in BPDec's encoder
 HEADS = 12
@@ -24,7 +24,7 @@ def tune(device: torch.device, dtype: torch.dtype, head_size: int, dropout: bool
     case = make_case(BATCH, padded_size, dtype, device, 0.1 * dropout, HEADS)
     defaults = zip(launches(case), table_tiling(device, dtype, padded_size), strict=True)
     with torch.cuda.device_of(case.query):
-        return Tiling(*(_fastest(launch, default, rivals(launch.name, dtype)) for launch, default in defaults))
+        return Tiling(*(_fastest(launch, default, tile_candidates(launch.name, dtype)) for launch, default in defaults))
 
 
 def _fastest(launch: Launch, default: Tiles, candidates: tuple[Tiles, ...]) -> Tiles:
