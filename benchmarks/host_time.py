@@ -51,8 +51,10 @@ class Side:
         ranks, self._log = SIDES[name].get("ranks", RANKS), folder / "log"
         settings = [*base_settings(text, **SIDES[name]), *PATIENT, f"run.dir={folder}/run"]
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "WORLD_SIZE": ranks}
-        shared = os.environ | meeting | {"STANDIN_FOLDER": folder, "CUDA_VISIBLE_DEVICES": "0,1", "OMP_NUM_THREADS": 1}
+            rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "WORLD_SIZE": ranks}
+        shared = (
+            os.environ | rendezvous | {"STANDIN_FOLDER": folder, "CUDA_VISIBLE_DEVICES": "0,1", "OMP_NUM_THREADS": 1}
+        )
         shared["PYTHONPATH"] = package or ROOT
         self._connections, self._processes = [], []
         for rank in range(ranks):
@@ -149,21 +151,20 @@ def be_a_rank(descriptor, name, package, *settings):
         next(server)
 
     skip_attention_check()
-    if name != "other":  # whose commit may have no such module
-        skip_tile_timing()
+    skip_tile_timing()
     before_each_step(advance)
     sys.argv = ["megabpdec", "train", "bpdec-base", *settings]
     return command()
 
 
 def train_peer(settings, server, weights):
-    from megabpdec.bench.peer import Peer
+    from megabpdec.bench.hf_baseline import HFTrainer
     from megabpdec.bench.workload import Workload
     from megabpdec.distributed.context import init_distributed
 
     with init_distributed() as dist_ctx:
         workload = Workload("bpdec-base", list(settings), Path(os.environ["STANDIN_FOLDER"]), dist_ctx)
-        peer = Peer(workload, workload.run(), compiled=True)
+        peer = HFTrainer(workload, workload.run(), compiled=True)
         weights.extend(peer.model.parameters())
         for step in count(1):
             next(server)
@@ -208,8 +209,10 @@ def print_profile(label, profile, names):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
-    parser.add_argument("--commit", default="15d06dd", help="what the side `other` runs")
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=[name for name in SIDES if name != "other"])
+    parser.add_argument(
+        "--commit", default="HEAD", help="what the side `other` runs; tests/cuda/probes.py must fit its code"
+    )
     parser.add_argument("--turns", type=int, default=50)
     parser.add_argument("--profile", action="store_true", help="also list the launches, and where the time goes")
     options = parser.parse_args()

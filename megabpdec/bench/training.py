@@ -1,39 +1,52 @@
-"""Whole steps (data, forward, backward, optimizer), on the same sequences, counting only real tokens.
+"""The suites that run the whole model: `training` (throughput), `length` (longer sequences) and `memory`."""
 
-Each side has a process of its own, since tuning the allocator helps every side that shares one.
-"""
-
+import gc
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate, count
 from pathlib import Path
 from statistics import fmean, median
 
-from megabpdec.bench.apart import Apart
-from megabpdec.bench.results import Row
-from megabpdec.bench.timing import Side, Work, compare, wait_for
-from megabpdec.bench.workload import Workload
+import torch
+from torch import nn
+
+from megabpdec.bench.results import Row, Side, Work, Worker, attempt, compare, synchronize
+from megabpdec.bench.workload import Workload, batch_of, micro_batch
 from megabpdec.distributed.context import DistContext, init_distributed
 from megabpdec.engine.hardware import matmul_rate
+from megabpdec.model.flops import flops_per_token
+from megabpdec.model.model import Model
+from megabpdec.objectives.batch import Capacity
+from megabpdec.objectives.registry import ObjectiveSpec
+from megabpdec.optim.lr_scheduler import get_lr
+from megabpdec.training.dataloader import ALIGNMENT
+from megabpdec.training.setup import Run
 from megabpdec.utils.resources import keep_freed_memory
+from megabpdec_kernels.attention import Attend
 
 NO_DECODER = ("decoder.kind=bpdec", "decoder.layers=0", "decoder.unmask=null")
 OUR_SIDES = {"ours": (), "bert": (*NO_DECODER, "objective.kind=mlm", "objective.mixture=null", "objective.hide=none")}
 ENDLESS = range(1, 1 << 40)
 MATMUL_SECONDS = 0.5
+LENGTH_FACTORS = (1, 2, 4, 8, 16)
 
 
-def measure(workload: Workload) -> list[Row]:
+def bench_training(workload: Workload) -> list[Row]:
+    """Times whole steps (data, forward, backward, optimizer) on the same sequences, counting only real tokens.
+
+    Each side has its own process, since the allocator's settings would affect every side in a shared one.
+    """
     histories: dict[str, list[Row]] = {name: [] for name in workload.sides}
     matmul_rates: list[float] = []
 
-    def once_built(name: str, process: Apart) -> Work:
-        process.receive()
+    def wait_until_built(name: str, worker: Worker) -> Work:
+        worker.receive()
 
         def step() -> float:
-            histories[name].append(process.advance())
+            histories[name].append(worker.advance())
             return histories[name][-1]["tokens"]
 
         return step
@@ -42,17 +55,21 @@ def measure(workload: Workload) -> list[Row]:
         matmul_rates.append(matmul_rate(workload.device, workload.dtype, MATMUL_SECONDS))
 
     with ExitStack() as closing:
-        portable = replace(workload, dist_ctx=DistContext())
-        processes = {name: closing.enter_context(Apart(_steps, portable, name)) for name in workload.sides}
-        sides = [Side(name, partial(once_built, name, apart), name in OUR_SIDES) for name, apart in processes.items()]
+        picklable = replace(workload, dist_ctx=DistContext())
+        workers = {
+            name: closing.enter_context(Worker(partial(_train_side, picklable, name))) for name in workload.sides
+        }
+        sides = [
+            Side(name, partial(wait_until_built, name, worker), name in OUR_SIDES) for name, worker in workers.items()
+        ]
         rows = compare(sides, workload.turns, workload.device, workload.warm_ups, after_turn=time_matmul)
     for row in rows:
         if row["status"] == "ok":
-            row |= _summary(histories[row["side"]][workload.warm_ups :], median(matmul_rates) / 1e12)
+            row |= _summarize_steps(histories[row["side"]][workload.warm_ups :], median(matmul_rates) / 1e12)
     return rows
 
 
-def _summary(steps: list[Row], matmul_tflops: float) -> Row:
+def _summarize_steps(steps: list[Row], matmul_tflops: float) -> Row:
     common = {key: steps[-1][key] for key in ("how", "peak_rss_mb")}
     if "slots" in steps[0]:
         return common | {"padding": 1 - sum(step["tokens"] for step in steps) / sum(step["slots"] for step in steps)}
@@ -65,32 +82,141 @@ def _summary(steps: list[Row], matmul_tflops: float) -> Row:
     }
 
 
-def _steps(workload: Workload, side: str) -> Iterator[Row]:
-    """Nothing, once the side is built; then each step's figures."""
+def _train_side(workload: Workload, side: str) -> Iterator[Row]:
+    """Yields an empty row once the side is built, and then each step's metrics."""
     with init_distributed() as dist_ctx:
         workload = replace(workload, dist_ctx=dist_ctx)
         if side in OUR_SIDES:
             run = workload.run(*OUR_SIDES[side])
             steps: Iterator[Row] = workload.trainer(run).steps(ENDLESS)
-            how = workload.kernel(run).name + ", compiled" * workload.compiles(run)
+            attention, is_compiled = workload.kernel(run).name, workload.compiles(run)
         else:
-            steps, how = _peer_steps(workload, side), "SDPA" + ", compiled" * (side == "compiled")
+            steps = _peer_steps(workload, side)
+            attention, is_compiled = "SDPA", side == "compiled"
+        how = f"{attention}, compiled" if is_compiled else attention
         yield {}
-        for figures in steps:
-            wait_for(dist_ctx.device)
-            yield figures | {"how": how, "peak_rss_mb": _peak_resident_mb()}
+        for metrics in steps:
+            synchronize(dist_ctx.device)
+            yield metrics | {"how": how, "peak_rss_mb": _peak_resident_mb()}
 
 
 def _peer_steps(workload: Workload, side: str) -> Iterator[Row]:
-    from megabpdec.bench.peer import Peer  # `transformers` takes seconds, and only a peer's process needs it
+    from megabpdec.bench.hf_baseline import (
+        HFTrainer,  # `transformers` takes seconds, and only a peer's process needs it
+    )
 
     if side != "transformers":
         keep_freed_memory()
-    return map(Peer(workload, workload.run(), compiled=side == "compiled").step, ENDLESS)
+    return map(HFTrainer(workload, workload.run(), compiled=side == "compiled").step, ENDLESS)
 
 
 def _peak_resident_mb() -> float | None:
-    """Not from getrusage, whose figure starts at the parent's."""
+    """This process's peak resident memory. getrusage is no use here: its figure starts at the parent's."""
     status = Path("/proc/self/status")
     found = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
     return int(found[1]) * 1024 / 1e6 if found else None
+
+
+def bench_length(workload: Workload) -> list[Row]:
+    """Times a token at up to 16 times `data.seq_len`, beside what the FLOPs predict.
+
+    All lengths train one model, in steps of one micro-batch with the same number of tokens.
+    """
+    seq_len, max_factor = workload.config.data.seq_len, LENGTH_FACTORS[-1]
+    min_batch_size = max(1, len(micro_batch(workload.run())) // max_factor)
+
+    def run_at(factor: int) -> Run:
+        batch_size = min_batch_size * max_factor // factor
+        lengths = f"data.seq_len={seq_len * factor}", f"model.max_positions={seq_len * max_factor}"
+        return workload.run(*lengths, f"train.global_batch={batch_size}", f"train.micro_batch={batch_size}")
+
+    runs = [run_at(factor) for factor in LENGTH_FACTORS]
+    engine = workload.trainer(runs[-1]).engine
+
+    def steps_of(run: Run) -> Work:
+        indices, lr = count(), get_lr(run.config.optimizer, 1, run.config.train.steps)
+        capacity = Capacity(run.config.train.global_batch, ALIGNMENT)
+
+        def step() -> float:
+            batches = [batch_of(run, micro_batch(run, next(indices)), capacity)]
+            counts = engine.all_reduce_counts(batches)()
+            engine.forward_backward(batches, counts)
+            engine.reduce_gradients()
+            engine.optimizer_step(lr)
+            return counts["tokens"]
+
+        return step
+
+    def flops_of(run: Run) -> float:
+        spec = ObjectiveSpec(run.config.objective, run.config.data, run.config.decoder)
+        return sum(flops_per_token(run.architecture, spec).values())
+
+    sides = [Side(f"length {run.config.data.seq_len}", partial(steps_of, run), is_ours=True) for run in runs]
+    with torch._dynamo.config.patch(
+        recompile_limit=8 * len(LENGTH_FACTORS)
+    ):  # compiled blocks are made for each length
+        rows = compare(sides, workload.turns, workload.device, workload.warm_ups)
+    for row, run in zip(rows[1:], runs[1:], strict=True):
+        row["predicted_ratio"] = flops_of(run) / flops_of(runs[0])
+    return rows
+
+
+def bench_memory(workload: Workload) -> list[Row]:
+    """Compares the peak activation memory of one micro-batch, which leaves out the weights and their gradients."""
+    from megabpdec.bench.hf_baseline import (  # `transformers` takes seconds, and only this needs it
+        HFTrainer,
+        sequences_of,
+    )
+
+    run, device = workload.run(), workload.device
+    sequences = sequences_of(run, micro_batch(run))
+
+    def memory_row(peak: int) -> Row:
+        return {"peak_mb": peak / 1e6, "kb_per_token": peak / 1e3 / sum(map(len, sequences))}
+
+    def our_peak_bytes() -> int:
+        return activation_bytes(run, workload.kernel(run).attend, device, workload.dtype, workload.compiles(run))
+
+    def peer_peak_bytes() -> int:
+        peer = HFTrainer(workload, run)
+        batch = peer.collate(sequences)
+        return _second_pass(lambda: peer.loss(batch).backward(), device)
+
+    ours = attempt(lambda: memory_row(our_peak_bytes()))
+    peer_row = attempt(lambda: memory_row(peer_peak_bytes()), is_ours=False)
+    if ours["status"] == peer_row["status"] == "ok":
+        ours["share_of_peer"] = ours["peak_mb"] / peer_row["peak_mb"]
+    return [{"side": "ours", **ours}, {"side": "transformers", **peer_row}]
+
+
+def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
+    """The most bytes of tensors that are alive at once during `work`, beyond those that were before it."""
+    gc.collect()  # or older tensors could be freed on the way, and hide new ones
+    if device.type == "cuda":
+        before = torch.cuda.memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profiler:
+        work()
+    events = (event for event in profiler.kineto_results.events() if event.name() == "[memory]")
+    return max(accumulate((event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())), initial=0))
+
+
+def activation_bytes(run: Run, attend: Attend, device: torch.device, dtype: torch.dtype, fused: bool = False) -> int:
+    """The peak memory of one micro-batch's forward and backward pass, with the whole model on one rank."""
+    config = run.config
+    model = Model(run.architecture, attend, config.model.dropout, config.run.seed, config.train.recompute)
+    for name, parameter in model.named_weights():
+        torch.utils.swap_tensors(parameter, nn.Parameter(run.start.weights(name).to(dtype)))
+    model.to(device)
+    if fused:
+        model.apply_compile()
+    batch = batch_of(run, micro_batch(run)).to(device)
+    return _second_pass(lambda: model(batch)["loss"].backward(), device)
+
+
+def _second_pass(forward_and_backward: Callable[[], object], device: torch.device) -> int:
+    """The peak memory of a second pass, which accumulates into the gradients that the first pass allocated."""
+    forward_and_backward()
+    return peak_bytes(forward_and_backward, device)

@@ -1,31 +1,50 @@
-"""What every suite starts from: the user's settings, and text to run them on."""
+"""Runs benchmark suites on a workload: the user's settings, with synthetic data unless they name a dataset."""
 
+import gc
+import logging
+import tempfile
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import tokenizers
 import torch
 
-from megabpdec.bench.synthetic import make_data, make_tokenizer
+from megabpdec.bench import SUITES
+from megabpdec.bench.results import Report, add_results, describe_machine, error_row, new_report, save_report
 from megabpdec.config import Config, load_config
 from megabpdec.data.indexed_dataset import dataset_file
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
-from megabpdec.distributed.context import DistContext
+from megabpdec.data.tokenizer_formats import BERT_ROLES
+from megabpdec.distributed.context import DistContext, init_distributed
+from megabpdec.distributed.parallel_dims import check_parallel_dims
 from megabpdec.engine.hardware import Kernel, choose_compilation, choose_kernel, choose_precision
 from megabpdec.errors import UserError
 from megabpdec.model.layers import DTYPES
 from megabpdec.objectives.batch import Batch, Capacity
+from megabpdec.preprocess.writer import write_dataset
 from megabpdec.training.attention_tiles import with_fastest_tiles
 from megabpdec.training.dataloader import ALIGNMENT
 from megabpdec.training.setup import Run, prepare
 from megabpdec.training.trainer import Trainer
+from megabpdec.utils.resources import keep_freed_memory
+
+log = logging.getLogger(__name__)
 
 ALIGNED = Capacity(multiple=ALIGNMENT)
+SYNTHETIC_VOCAB_SIZE = 30522  # BERT's, in which about one piece in five continues a word
+SYNTHETIC_SENTINELS = 100
+SYNTHETIC_TOKENS = 1 << 19
+SENTENCE_LENGTH = 25  # tokens
 
 
 @dataclass(frozen=True)
 class Workload:
+    """The options of `megabpdec bench`, and what a suite builds from them."""
+
     preset: str
     overrides: list[str]
     folder: Path  # for scratch files
@@ -37,7 +56,7 @@ class Workload:
 
     @cached_property
     def config(self) -> Config:
-        return self._config_with()
+        return self._load_config()
 
     @property
     def device(self) -> torch.device:
@@ -51,8 +70,9 @@ class Workload:
     def dtype(self) -> torch.dtype:
         return DTYPES[self.precision]
 
-    def run(self, *changes: str) -> Run:
-        config = self._config_with(*changes)
+    def run(self, *extra_overrides: str) -> Run:
+        """A prepared training run with these settings, on synthetic data if they name none."""
+        config = self._load_config(*extra_overrides)
         if not config.data.train:
             is_ragged = config.data.format == "doc-sentences"
             prefix = self.folder / f"text-{config.data.seq_len}-{config.data.format}"
@@ -67,14 +87,16 @@ class Workload:
         return with_fastest_tiles(kernel, run, self.precision, self.device)
 
     def compiles(self, run: Run) -> bool:
-        return choose_compilation(run.config, self.device, self.kernel(run)).is_on
+        return choose_compilation(
+            run.config.train.compile, run.config.parallel.zero, self.device, self.kernel(run)
+        ).is_on
 
     def trainer(self, run: Run) -> Trainer:
         return Trainer(run, self.dist_ctx, self.precision, self.kernel(run))
 
-    def _config_with(self, *changes: str) -> Config:
-        """The most rows that fit for us would not fit for a peer, so a GPU's default isn't `auto` here."""
-        config = load_config(self.preset, [*self.overrides, *changes])
+    def _load_config(self, *extra_overrides: str) -> Config:
+        """The micro-batch size has the CPU's default: what `auto` chooses for us on a GPU would not fit for a peer."""
+        config = load_config(self.preset, [*self.overrides, *extra_overrides])
         return config.updated("train", micro_batch=config.train.micro_batch_on(gpu=False))
 
     @cached_property
@@ -83,14 +105,96 @@ class Workload:
         return load_tokenizer(name) if name else make_tokenizer(self.folder / "tokenizer")
 
 
+def run_suites(suites: list[str], preset: str, overrides: list[str], output: Path | None, **options: Any) -> Report:
+    """The `bench` command. `options` are fields of `Workload`."""
+    with tempfile.TemporaryDirectory() as folder, init_distributed() as dist_ctx:
+        if dist_ctx.world_size > 1:
+            raise UserError("bench times one device. Start it without a launcher.")
+        workload = Workload(preset, overrides, Path(folder), dist_ctx, **options)
+        run = workload.run()  # a mistake in the settings is refused once, not by each suite
+        check_parallel_dims(run.config.parallel, run.architecture, dist_ctx.world_size)
+        if not run.config.objective.is_masked_lm:
+            _check_suites_for_objective(suites)
+        settings = {
+            "config": " ".join([preset, *overrides]),
+            "text": workload.config.data.train or "synthetic",
+            "length": run.config.data.seq_len,
+            "step_rows": run.config.train.global_batch,
+            "micro_batch_rows": len(micro_batch(run)),
+            "dropout": run.config.model.dropout,
+            "precision": workload.precision,
+            "turns": workload.turns,
+        }
+        # Attention's tiles are autotuned now, before the sides' processes share the GPU.
+        if dist_ctx.device.type == "cuda" and suites != ["masking"]:
+            tiles = workload.kernel(run).tiles
+            if tiles:
+                settings["attention_tiles"] = tiles
+        report = new_report("bench", machine=describe_machine(), settings=settings)
+        save_report(report, output)  # a path that can't be written is refused before the work
+        keep_freed_memory()  # as training does; the peers that run in this process gain as much
+        for suite in suites:
+            log.info("suite: %s", suite)
+            module, function = SUITES[suite]
+            try:
+                rows = getattr(import_module(f"megabpdec.bench.{module}"), function)(workload)
+            except Exception as error:
+                rows = [error_row(error)]
+            add_results(report, suite, rows, output)
+            torch.compiler.reset()  # or one suite's shapes would make the next one's code dynamic
+            gc.collect()
+        return report
+
+
+def _check_suites_for_objective(suites: list[str]) -> None:
+    """For an objective other than masked language modelling, which is all that the peers implement."""
+    for suite in suites:
+        if suite in ("attention", "pointwise"):
+            raise UserError(
+                f"`bench {suite}` supports only masked language modelling. Remove the objective's settings."
+            )
+    if {"training", "masking", "memory"} & set(suites):
+        log.warning("Every side but `ours` does masked language modelling, whatever the objective.")
+
+
 def micro_batch(run: Run, index: int = 0) -> range:
-    """The samples of one micro-batch."""
+    """The sample numbers of the run's micro-batch with this index."""
     train = run.config.train
     if not isinstance(train.micro_batch, int):
         raise UserError("Every side of a benchmark takes the same micro-batch. Set train.micro_batch to a number.")
-    rows = min(train.micro_batch, train.global_batch)
-    return range(index * rows, (index + 1) * rows)
+    size = min(train.micro_batch, train.global_batch)
+    return range(index * size, (index + 1) * size)
 
 
 def batch_of(run: Run, samples: range, capacity: Capacity = ALIGNED) -> Batch:
-    return run.objective(run.corpus.rows(np.array(samples)), capacity)
+    return run.objective(run.corpus.read(np.array(samples)), capacity)
+
+
+def make_tokenizer(folder: Path) -> Tokenizer:
+    """A synthetic WordPiece tokenizer. Special tokens come last, so that a file of zeros is ordinary text."""
+    added = [*(f"<extra_id_{index}>" for index in range(SYNTHETIC_SENTINELS)), *BERT_ROLES.values()]
+    pieces = [f"{'##' * (index % 5 == 4)}{index}" for index in range(SYNTHETIC_VOCAB_SIZE - len(added))]
+    vocabulary = {piece: index for index, piece in enumerate([*pieces, *added])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token=BERT_ROLES["unk_token"]))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+    backend.decoder = tokenizers.decoders.WordPiece()
+    backend.add_special_tokens(added)
+    tokenizer = Tokenizer(str(folder), backend, BERT_ROLES)
+    tokenizer.save(folder)
+    return tokenizer
+
+
+def make_data(prefix: Path, tokenizer: Tokenizer, seq_len: int, ragged: bool = False) -> None:
+    """Writes synthetic documents that each fill a sample, or `ragged` ones. Ids follow Zipf's law, so a loss falls."""
+    generator, max_tokens = np.random.default_rng(0), seq_len - 2
+    count = max(2, SYNTHETIC_TOKENS // seq_len)
+    lengths = generator.integers(1, max_tokens, count, endpoint=True) if ragged else np.full(count, max_tokens)
+    ordinary = np.setdiff1d(np.arange(tokenizer.vocab_size), list(tokenizer.special_ids))
+    weights = 1 / np.arange(1, len(ordinary) + 1)
+    ids = generator.choice(ordinary, lengths.sum(), p=weights / weights.sum())
+    documents = (document.tolist() for document in np.split(ids, lengths.cumsum()[:-1]))
+    sentences = (
+        [document[first : first + SENTENCE_LENGTH] for first in range(0, len(document), SENTENCE_LENGTH)]
+        for document in documents
+    )
+    write_dataset(prefix, sentences, tokenizer)

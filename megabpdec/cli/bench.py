@@ -1,4 +1,4 @@
-"""Commands that check and time this machine."""
+"""The commands that check and time this machine: bench, doctor and gpu-check."""
 
 import sys
 import time
@@ -9,13 +9,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option, Typer
 
+from megabpdec.bench import SUITES, TRAINING_SIDES
 from megabpdec.cli.common import JsonFlag, examples, print_result
 from megabpdec.errors import UserError
 
 commands = Typer()
-
-SUITES = ("training", "attention", "pointwise", "masking", "memory", "length", "soundness", "resume")
-SIDES = ("ours", "bert", "transformers", "tuned", "compiled")
 
 Output = Annotated[Path | None, Option(dir_okay=False, metavar="FILE", help="Also write the results here, as JSON.")]
 
@@ -30,75 +28,80 @@ def bench(
         str,
         Option(
             metavar="NAMES",
-            help="Who trains: ours, bert (ours with no decoder or hidden keys), transformers (as installed), "
-            "tuned (with our allocator settings), compiled (tuned, under torch.compile). Ratios are of the first.",
+            help="What the training suite times: ours, bert (ours with no decoder or hidden keys), "
+            "transformers (as installed), tuned (with our allocator settings), "
+            "compiled (tuned, under torch.compile). Ratios compare the first with each.",
         ),
     ] = "ours,transformers,tuned",
     turns: Annotated[int, Option(min=1, metavar="N", help="Timed turns for each side, after its warm-up.")] = 5,
     warm_ups: Annotated[int, Option(min=1, metavar="N", help="Steps that each side takes first, untimed.")] = 2,
     peer_batch: Annotated[
         int | None,
-        Option(min=1, metavar="N", help="The peer's batch. By default train.micro_batch; 32 for doc-sentences."),
+        Option(
+            min=1, metavar="N", help="Batch size of transformers. Default: train.micro_batch, or 32 for doc-sentences."
+        ),
     ] = None,
     output: Output = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time this machine beside the peers. The text is made here, unless data.train is set."""
-    suites = _chosen([word for word in arguments if "=" not in word], SUITES, "suite")
-    chosen = tuple(_chosen(sides.split(","), SIDES, "side"))
+    """Time training and kernels beside transformers and PyTorch, on synthetic data unless data.train is set."""
+    suites = _check_names([word for word in arguments if "=" not in word], SUITES, "suite")
+    chosen = tuple(_check_names(sides.split(","), TRAINING_SIDES, "side"))
     options = {"sides": chosen, "turns": turns, "warm_ups": warm_ups, "peer_batch": peer_batch}
 
-    from megabpdec.bench.suites import bench
+    from megabpdec.bench.workload import run_suites
 
     overrides = [word for word in arguments if "=" in word]
-    _report(lambda: bench(suites, config, overrides, output, **options), as_json)
+    _print_report(lambda: run_suites(suites, config, overrides, output, **options), as_json)
 
 
 @commands.command(epilog=examples("torchrun --nproc-per-node 8 -m megabpdec doctor"))
 def doctor(
-    node: Annotated[bool, Option("--node", help="Only this machine's installation and GPUs, in seconds.")] = False,
+    node: Annotated[bool, Option("--node", help="Check only this machine's installation and GPUs.")] = False,
     output: Output = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check the installation and the hardware. That covers the masker, the kernels and the collectives."""
-    from megabpdec.diagnostics.doctor import examine
+    """Check the installation and the hardware: masking, the kernels and the collectives."""
+    from megabpdec.diagnostics.doctor import run_doctor
 
-    _report(lambda: examine(output, node), as_json)
+    _print_report(lambda: run_doctor(output, node), as_json)
 
 
 @commands.command(epilog=examples("megabpdec gpu-check train.micro_batch=16 --output gpu-check.json"))
 def gpu_check(
     overrides: Annotated[
-        list[str] | None, Argument(metavar="KEY=VALUE", help="Settings that replace every part's own.")
+        list[str] | None, Argument(metavar="KEY=VALUE", help="Settings that override those of every part.")
     ] = None,
     output: Output = Path("gpu-check.json"),
-    minutes: Annotated[float, Option(min=0, metavar="N", help="No part runs beyond this.")] = 9.5,
+    minutes: Annotated[float, Option(min=0, metavar="N", help="Time limit for all parts together.")] = 9.5,
     tests: Annotated[Path, Option(metavar="DIR", help="The kernel tests, in a checkout.")] = Path("tests/kernels"),
-    on_cpu: Annotated[bool, Option("--on-cpu", help="Run even without a GPU, to rehearse.")] = False,
+    on_cpu: Annotated[bool, Option("--on-cpu", help="Run without a GPU, to test the command itself.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Run every GPU check and benchmark. It works offline, within a time limit, and writes one results file."""
     deadline = time.monotonic() + 60 * minutes
 
-    from megabpdec.diagnostics.gpu_check import check_gpu
+    from megabpdec.diagnostics.gpu_check import run_gpu_check
 
-    _report(lambda: check_gpu(overrides or [], tests, output, deadline, on_cpu), as_json)
+    _print_report(lambda: run_gpu_check(overrides or [], tests, output, deadline, on_cpu), as_json)
 
 
-def _chosen(names: list[str], known: Collection[str], kind: str) -> list[str]:
-    if unknown := [name for name in names if name not in known]:
-        raise UserError(f"`{unknown[0]}` is not a {kind}. Choose from {', '.join(known)}.")
+def _check_names(names: list[str], known: Collection[str], kind: str) -> list[str]:
+    """Returns the names without repeats."""
+    for name in names:
+        if name not in known:
+            raise UserError(f"`{name}` is not a {kind}. Choose from {', '.join(known)}.")
     if not names:
         raise UserError(f"Name at least one {kind}: {', '.join(known)}.")
     return list(dict.fromkeys(names))
 
 
-def _report(job: Callable[[], dict[str, Any] | None], as_json: bool) -> None:
-    from megabpdec.bench.tables import report_lines
+def _print_report(make_report: Callable[[], dict[str, Any] | None], as_json: bool) -> None:
+    from megabpdec.bench.results import report_lines
 
-    with redirect_stdout(sys.stderr):  # libraries print
-        report = job()
-    if report is None:  # another rank speaks
+    with redirect_stdout(sys.stderr):  # keeps what libraries print out of the report
+        report = make_report()
+    if report is None:  # only rank 0 reports
         return
     print_result(report, as_json, report_lines(report))
     raise Exit(0 if report["ok"] else 1)

@@ -6,7 +6,7 @@ from megabpdec.distributed.context import DistContext
 
 @pytest.fixture(scope="session")
 def toy(manual):
-    """Real documents of uneven length, several to a row."""
+    """Real documents of uneven length, several to a sample."""
     model = "model.layers=1 model.hidden=32 model.heads=2 decoder.layers=1 train.precision=fp32 optimizer.lr=1e-2"
     data = f"data.train={manual}/all data.format=doc-sentences data.seq_len=96"
     return f"{model} {data} train.global_batch=8 train.micro_batch=4".split()

@@ -1,6 +1,7 @@
+import pytest
 import torch
 
-from megabpdec.bench.memory import activation_bytes, measure, peak_bytes
+from megabpdec.bench.training import activation_bytes, bench_memory, peak_bytes
 from megabpdec_kernels.attention.cpu_attention import cpu_attention
 
 CPU = torch.device("cpu")
@@ -28,13 +29,14 @@ def test_each_layer_adds_what_it_saves_unless_it_is_recomputed(workload):
     def peak(*settings):
         return activation_bytes(workload.run(*settings), cpu_attention, CPU, torch.float32)
 
-    tokens = (workload.run().corpus.rows(range(4)).positions >= 0).sum()
+    tokens = (workload.run().corpus.read(range(4)).positions >= 0).sum()
     one_tensor = 4 * 32 * tokens
     assert 8 < (peak("model.layers=3") - peak("model.layers=2")) / one_tensor < 20
     recomputed = [peak(f"model.layers={layers}", "train.recompute=true") for layers in (2, 3)]
     assert 1 <= (recomputed[1] - recomputed[0]) / one_tensor < 1.1
 
 
-def test_ours_is_set_against_the_peer(workload):
-    ours, peer = measure(workload)
+@pytest.mark.slow
+def test_ours_is_compared_with_the_peer(workload):
+    ours, peer = bench_memory(workload)
     assert ours["share_of_peer"] == ours["peak_mb"] / peer["peak_mb"] < 1

@@ -6,9 +6,9 @@ from itertools import accumulate
 import pytest
 import torch
 
-from megabpdec.bench import attention, attention_peers, pointwise
-from megabpdec.bench.attention_peers import Job
-from megabpdec.bench.peer import Peer, sequences_of
+from megabpdec.bench import kernels
+from megabpdec.bench.hf_baseline import HFTrainer, sequences_of
+from megabpdec.bench.kernels import AttentionJob
 from megabpdec.bench.workload import batch_of, micro_batch
 from megabpdec.objectives.preview import written_order
 from megabpdec_kernels.attention.reference import Packing, reference_attention
@@ -28,7 +28,7 @@ def test_the_peer_trains_on_our_sequences_and_counts_only_real_tokens(workload):
     sequences = sequences_of(run, run.samples(1))
     assert [sequence.tolist() for sequence in sequences] == texts and len(texts) > 8
 
-    peer = Peer(replace(workload, peer_batch=3), run)
+    peer = HFTrainer(replace(workload, peer_batch=3), run)
     batch, shapes = peer.collate(sequences), []
     assert batch["attention_mask"].sum(1).tolist() == list(map(len, texts))
     assert (batch["labels"][~batch["attention_mask"]] == -100).all()
@@ -43,11 +43,11 @@ def test_the_peer_trains_on_our_sequences_and_counts_only_real_tokens(workload):
     assert peer.loss(batch).item() < before - 0.2
 
 
-def test_made_text_fills_rows_so_that_the_peer_needs_no_mask(workload, manual):
+def test_synthetic_text_fills_samples_so_that_the_peer_needs_no_mask(workload, manual):
     settings = ["data.train=null", f"data.tokenizer={manual}/tokenizer", "data.format=full-sentences"]
     workload = replace(workload, overrides=workload.overrides + settings)
     run = workload.run()
-    batch = Peer(workload, run).collate(sequences_of(run, range(500)))
+    batch = HFTrainer(workload, run).collate(sequences_of(run, range(500)))
     assert batch["input_ids"].shape == (500, 96) and "attention_mask" not in batch
 
 
@@ -55,10 +55,10 @@ def test_made_text_fills_rows_so_that_the_peer_needs_no_mask(workload, manual):
 def gpu_operators_on_the_cpu(monkeypatch):
     """The real schema of flash attention over our reference, and flex attention uncompiled."""
 
-    def flash(query, key, value, query_offsets, key_offsets, max_queries, max_keys, rate, is_causal, debug_mask):
-        assert (max_queries, max_keys) == (query_offsets.diff().max(), key_offsets.diff().max()) and not is_causal
-        limits = key_offsets.diff().repeat_interleave(query_offsets.diff())
-        out = reference_attention(query, key, value, Packing(query_offsets, key_offsets, limits, 0, 0), None)
+    def flash(query, key, value, cu_seqlens_q, cu_seqlens_k, max_queries, max_keys, rate, is_causal, debug_mask):
+        assert (max_queries, max_keys) == (cu_seqlens_q.diff().max(), cu_seqlens_k.diff().max()) and not is_causal
+        limits = cu_seqlens_k.diff().repeat_interleave(cu_seqlens_q.diff())
+        out = reference_attention(query, key, value, Packing(cu_seqlens_q, cu_seqlens_k, limits, 0, 0), None)
         return out, *(torch.empty(0) for _ in range(4))
 
     compile = torch.compile
@@ -70,23 +70,23 @@ def gpu_operators_on_the_cpu(monkeypatch):
         yield
 
 
-@pytest.mark.parametrize("layout", ["dense_mask", "by_shape", "flash", "flex"])
+@pytest.mark.parametrize("layout", ["dense_mask", "by_shape", "flash", pytest.param("flex", marks=pytest.mark.slow)])
 def test_attention_layouts_match_the_reference(layout, gpu_operators_on_the_cpu):
     lengths, visible = [9, 4, 9, 1, 9], [7, 4, 8, 1, 7]
     inputs = torch.randn(3, sum(lengths), 2, 16, generator=torch.Generator().manual_seed(0)).unbind()
     offsets, limits = integers([0, *accumulate(lengths)]), integers(visible).repeat_interleave(integers(lengths))
-    attend, calls, packed = getattr(attention_peers, layout)(Job(*inputs, lengths, visible, 0.0))
+    attend, calls, packed = getattr(kernels, layout)(AttentionJob(*inputs, lengths, visible, 0.0))
     expected = reference_attention(*inputs, Packing(offsets, offsets, limits, 9, 9), None)
     torch.testing.assert_close(packed([attend(*call) for call in calls]), expected)
 
 
 def test_attention_peers_that_do_another_job_or_cannot_run_are_not_timed(workload, monkeypatch):
     def unmasked(job):
-        return attention_peers.by_shape(job._replace(visible=job.lengths))
+        return kernels.by_shape(job._replace(visible=job.lengths))
 
-    peers = {"unmasked": unmasked, **attention.PEERS, "cudnn": attention.GPU_PEERS["cudnn (by shape)"]}
-    monkeypatch.setattr(attention, "PEERS", peers)
-    rows = attention.measure(workload)
+    peers = {"unmasked": unmasked, **kernels.PEERS, "cudnn": kernels.GPU_PEERS["cudnn (by shape)"]}
+    monkeypatch.setattr(kernels, "PEERS", peers)
+    rows = kernels.bench_attention(workload)
     assert [row["dropout"] for row in rows] == [0] * 5 + [0.1] * 5
     assert [row["status"] for row in rows[:5]] == ["ok", "unavailable", "ok", "ok", "unavailable"]
     assert "differs from ours" in rows[1]["cause"]
@@ -95,7 +95,7 @@ def test_attention_peers_that_do_another_job_or_cannot_run_are_not_timed(workloa
 def test_both_forms_of_each_chain_compute_the_same(workload):
     run = workload.run()
     batch = batch_of(run, micro_batch(run))
-    chains = [*pointwise.block_chains(run.architecture, batch, 0.0, torch.float32)]
-    for chain in [*chains, pointwise.head_chain(run.architecture, batch, is_fused=False)]:
+    chains = [*kernels.block_chains(run.architecture, batch, 0.0, torch.float32)]
+    for chain in [*chains, kernels.head_chain(run.architecture, batch, is_compiled=False)]:
         inputs = [torch.randn(shape) for shape in chain.shapes]
         torch.testing.assert_close(chain.ours(*inputs), chain.plain(*inputs), rtol=1e-4, atol=1e-4, msg=chain.name)

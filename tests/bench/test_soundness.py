@@ -6,7 +6,7 @@ import torch
 
 from megabpdec.bench import soundness
 from megabpdec.bench.results import CheckFailed
-from megabpdec.bench.soundness import SyncWatch, compiled_once, never_waited, same_curve
+from megabpdec.bench.soundness import SyncDetector, check_compiled_once, check_no_sync, check_same_curve
 
 
 def curve(*losses, norm=2.0):
@@ -24,20 +24,20 @@ def curve(*losses, norm=2.0):
     ],
 )
 def test_curves_that_show_no_match_fail(ours, reference, cause):
-    assert "within 5.6e-03" in same_curve(curve(10, 9.05, 8), curve(10, 9, 8), "bf16")["detail"]
+    assert "within 5.6e-03" in check_same_curve(curve(10, 9.05, 8), curve(10, 9, 8), "bf16")["detail"]
     with pytest.raises(CheckFailed, match=cause):
-        same_curve(ours, reference, "bf16")
+        check_same_curve(ours, reference, "bf16")
 
 
 def test_a_new_shape_after_the_warm_up_counts_as_recompilation():
     function, counts = torch.compile(lambda values: values + 1, backend="eager", dynamic=False), []
     for size in (2, 2, 3):
-        before = soundness._graphs()
+        before = soundness._compiled_graphs()
         function(torch.ones(size))
-        counts.append(soundness._graphs() - before)
-    assert compiled_once(True, counts[0], counts[1])["detail"].startswith("1 graphs")
+        counts.append(soundness._compiled_graphs() - before)
+    assert check_compiled_once(True, counts[0], counts[1])["detail"].startswith("1 graphs")
     with pytest.raises(CheckFailed, match="1 more graphs"):
-        compiled_once(True, counts[0], counts[2])
+        check_compiled_once(True, counts[0], counts[2])
 
 
 def test_a_wait_is_noted_inside_a_backward_pass_and_not_after_it(monkeypatch):
@@ -48,12 +48,12 @@ def test_a_wait_is_noted_inside_a_backward_pass_and_not_after_it(monkeypatch):
         if modes[-1] == "warn":
             warnings.warn("called a synchronizing CUDA operation (Triggered internally)", stacklevel=1)
 
-    watch, values = SyncWatch(), torch.ones(1, requires_grad=True)
-    with watch.in_passes():
+    detector, values = SyncDetector(), torch.ones(1, requires_grad=True)
+    with detector.watching_passes():
         values.sum().backward()
         wait(None)
-        assert watch.stretches == 1 and not watch.places
+        assert detector.passes_watched == 1 and not detector.locations
         values.register_hook(wait)
         values.sum().backward()
     with pytest.raises(CheckFailed, match=r"the host waits at .*test_soundness.py:\d+"):
-        never_waited(watch, torch.device("cpu"))
+        check_no_sync(detector, torch.device("cpu"))

@@ -13,13 +13,13 @@ def before_each_step(call):
     """`call` is given the engine."""
     from megabpdec.engine.engine import Engine
 
-    train = Engine.train
+    forward_backward = Engine.forward_backward
 
     def probed(engine, *arguments, **options):
         call(engine)
-        return train(engine, *arguments, **options)
+        return forward_backward(engine, *arguments, **options)
 
-    Engine.train = probed
+    Engine.forward_backward = probed
 
 
 def skip_attention_check():
@@ -30,15 +30,15 @@ def skip_attention_check():
 
 
 def skip_tile_timing():
-    """It compiles every rival, and on the stand-in they all take the same time."""
+    """It compiles every candidate, and on the stand-in they all take the same time."""
     from megabpdec.training import attention_tiles as tiles
 
-    tiles.fastest_tiles = lambda use: tiles.Choice(use.table(), "the table's")
+    tiles._fastest_tiles = lambda key: tiles.TileChoice(key.default_tiling(), "the table's")
 
 
 def report(**facts):
     """Leaves a file for this rank beside the NCCL logs."""
-    path = Path(os.environ["STANDIN_FOLDER"], f"{os.environ.get('RANK', 0)}.draft")
+    path = Path(os.environ["STANDIN_FOLDER"], f"{os.environ.get('RANK', 0)}.tmp")
     path.write_text(json.dumps(facts))
     path.replace(path.with_suffix(".json"))
 

@@ -32,9 +32,9 @@ def launches_and_lookups():
 
     def compared(step, tiles):
         run(step, tiles)
-        query, noise = step.problem.query, step.problem.noise
+        query, seeds = step.inputs.query, step.inputs.seeds
         with torch.cuda.device_of(query):
-            ours = launch._COMPILED[step.name, tiles, query.get_device(), query.dtype, 64, noise is None]
+            ours = launch._COMPILED[step.name, tiles, query.get_device(), query.dtype, 64, seeds is None]
             agreements.append(ours is step.compile(tiles))
 
     launch.Launch.run = compared
@@ -46,19 +46,19 @@ def launches_and_lookups():
     ]:
         sequences = [Visibility(length, [length] * length) for length in lengths]
         case = make_case(sequences, 64, torch.bfloat16, torch.device("cuda", device), rate, heads)
-        packing = case.packing._replace(limits=shifted(case.packing.limits))
-        run_case(triton_attention, case._replace(query=shifted(case.query), packing=packing))
+        varlen = case.varlen._replace(limits=shifted(case.varlen.limits))
+        run_case(triton_attention, case._replace(query=shifted(case.query), varlen=varlen))
     launch.Launch.run = run
 
     @fuse
     def block(hidden, weight):
         parts = (part.unflatten(1, (2, 64)) for part in (hidden @ weight).chunk(3, 1))
-        return triton_attention(*parts, case.packing, case.noise)
+        return triton_attention(*parts, case.varlen, case.seeds)
 
     inputs = [case.query.new_empty(shape).requires_grad_() for shape in [(64, 128), (128, 384)]]
     for _ in range(2):
         start_trace()
-        torch.autograd.grad(block(*inputs), inputs, case.out_gradient)
+        torch.autograd.grad(block(*inputs), inputs, case.grad_out)
         events = stop_trace()
     return agreements, [event for event in events if event.kind not in ("product", "allocation")]
 
@@ -70,16 +70,18 @@ def test_a_call_launches_the_kernel_that_triton_would_and_nothing_else():
 
 
 def with_a_winner(cache):
-    """Every timing is alike here, so `forward`'s one rival is made to win. What it launches is reported."""
+    """Every timing is alike here, so `forward`'s one candidate is made to win. What it launches is reported."""
     from megabpdec_kernels.attention import check
     from megabpdec_kernels.attention.fused import launch, tuning
     from megabpdec_kernels.attention.fused.tiles import Tiles
 
     os.environ["XDG_CACHE_HOME"] = str(cache)
-    rival, timed, run = Tiles(32, 32, 4, 2), tuning._milliseconds, launch.Launch.run
+    candidate, timed, run = Tiles(32, 32, 4, 2), tuning._milliseconds, launch.Launch.run
     tuning.BATCH = tuning.BATCH[:1]
-    tuning.rivals = lambda kernel, _: (rival,) if kernel == "forward" else ()
-    tuning._milliseconds = lambda calls: {tiles: time / (1 + (tiles == rival)) for tiles, time in timed(calls).items()}
+    tuning.tile_candidates = lambda kernel, _: (candidate,) if kernel == "forward" else ()
+    tuning._milliseconds = lambda calls: {
+        tiles: time / (1 + (tiles == candidate)) for tiles, time in timed(calls).items()
+    }
     check.check_case = lambda *_: 0.0  # the mirror gives values only to the table's tiles
 
     def reported(step, tiles):

@@ -11,7 +11,7 @@ from tests.cuda.runs import WITHOUT_VALUES, train_on_cuda
 
 pytestmark = pytest.mark.xdist_group("counts")  # on one worker, each case runs once and the first compiles for all
 
-MOST_LAUNCHES = 750  # for each micro-batch
+MAX_LAUNCHES = 750  # for each micro-batch
 PADDING = 1.001  # of flat buffers, and the few scalars that a step sums
 
 
@@ -34,8 +34,8 @@ def step(request, tmp_path_factory):
 
 def test_launches(step):
     for counts in step.ranks:
-        assert counts.launches > 14 * 12 * step.micro_batches, "14 blocks make 12 products each"
-        assert counts.launches <= MOST_LAUNCHES * step.micro_batches
+        assert counts.launches > 14 * 12 * step.micro_batches, "14 blocks make 12 matmuls each"
+        assert counts.launches <= MAX_LAUNCHES * step.micro_batches
 
 
 def test_no_gradient_of_an_embedding_is_added_with_atomics(step):

@@ -14,7 +14,7 @@ from megabpdec.config import load_config
 from megabpdec.distributed.context import DistContext
 from megabpdec.engine.hardware import TRITON, Kernel
 from megabpdec.errors import UserError
-from megabpdec.training import attention_tiles as tile_cache
+from megabpdec.training import attention_tiles
 from megabpdec.training.attention_tiles import RECORD, with_tiles_of_run
 from megabpdec_kernels.attention.check import KernelMismatch
 from megabpdec_kernels.attention.fused import tuning
@@ -50,8 +50,8 @@ def machine(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: machine.gpu)
     monkeypatch.setattr(tuning, "tune", lambda *_: machine.winners.pop(0))
-    monkeypatch.setattr(tile_cache.Use, "table", lambda _: TABLE)
-    monkeypatch.setattr(tile_cache, "check_attention", machine.check)
+    monkeypatch.setattr(attention_tiles.TuningKey, "default_tiling", lambda _: TABLE)
+    monkeypatch.setattr(attention_tiles, "check_attention", machine.check)
     return machine
 
 
@@ -73,7 +73,7 @@ def test_what_could_change_the_winner_is_timed_again(machine, monkeypatch, chang
     elif change == "triton":
         monkeypatch.setattr(triton, "__version__", "9")
     elif change == "source":
-        monkeypatch.setattr(tile_cache, "SOURCES", tile_cache.SOURCES[1:])
+        monkeypatch.setattr(attention_tiles, "SOURCES", attention_tiles.SOURCES[1:])
     assert machine.start("another", **change if isinstance(change, dict) else {}).attend is with_tiles(SECOND)
 
 

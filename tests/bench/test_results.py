@@ -1,15 +1,13 @@
 import os
+from functools import partial
 from itertools import chain, repeat
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from megabpdec.bench import timing
-from megabpdec.bench.apart import Apart
-from megabpdec.bench.results import CheckFailed, add_results, new_report
-from megabpdec.bench.tables import report_lines
-from megabpdec.bench.timing import Side, compare
+from megabpdec.bench import results
+from megabpdec.bench.results import CheckFailed, Side, Worker, add_results, compare, new_report, report_lines
 
 CPU = torch.device("cpu")
 
@@ -18,7 +16,7 @@ CPU = torch.device("cpu")
 def side(monkeypatch):
     """Makes sides whose calls cover 100 tokens in the given seconds of a pretended clock, and then fail."""
     clock = SimpleNamespace(now=0.0, calls=[])
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(results, "time", SimpleNamespace(perf_counter=lambda: clock.now))
 
     def make(name, durations, is_ours=False):
         durations = iter(durations)
@@ -61,12 +59,12 @@ def test_a_failure_costs_only_its_own_side(side, good_calls, is_ours, status):
 
 
 def test_a_process_that_dies_is_a_failure_and_not_a_hang():
-    with Apart(map, os._exit, [9]) as process, pytest.raises(CheckFailed, match="ended with the status 9"):
+    with Worker(partial(map, os._exit, [9])) as process, pytest.raises(CheckFailed, match="ended with the status 9"):
         process.receive()
 
 
 def test_a_process_gives_its_values_and_then_its_error():
-    with Apart(map, int, ["1", "2", "x"]) as process:
+    with Worker(partial(map, int, ["1", "2", "x"])) as process:
         assert [process.receive(), process.advance()] == [1, 2]
         with pytest.raises(CheckFailed, match="ValueError: invalid literal"):
             process.advance()

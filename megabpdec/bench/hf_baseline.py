@@ -1,0 +1,147 @@
+"""The peer from Hugging Face `transformers`: a training step, and the `masking` suite, which times its data collator.
+
+The peer trains the same encoder on the same sequences, with every optimisation that needs no new model code.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from itertools import count, cycle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer, DataCollatorForLanguageModeling
+
+from megabpdec.bench.results import Row, Side, Work, compare
+from megabpdec.bench.workload import Workload, batch_of, micro_batch
+from megabpdec.convert.hf.config import to_hf_config
+from megabpdec.optim.lr_scheduler import get_lr
+from megabpdec.training.setup import Run
+
+PACKED_BATCH_SIZE = 32  # the peer's default where we pack documents, as in most BERT recipes
+COLLATOR_BATCHES = 8
+
+
+def sequences_of(run: Run, samples: range) -> list[Tensor]:
+    """The separate sequences that are packed into these samples."""
+    packed = run.corpus.read(np.array(samples))
+    is_real = packed.positions >= 0
+    starts = np.flatnonzero(packed.positions[is_real] == 0)
+    return list(torch.from_numpy(packed.ids[is_real]).long().tensor_split(starts[1:].tolist()))
+
+
+def hf_collator(run: Run, folder: Path, **options: Any) -> Any:
+    run.tokenizer.save(folder / "peer")
+    tokenizer = AutoTokenizer.from_pretrained(folder / "peer")
+    return DataCollatorForLanguageModeling(tokenizer, mlm_probability=run.config.objective.rate, **options)
+
+
+def pad_and_mask(collator: Any, special_ids: Tensor, sequences: list[Tensor]) -> dict[str, Tensor]:
+    """Pads a batch and calls only the collator's masking step, which is several times faster than the collator."""
+    ids = pad_sequence(sequences, batch_first=True, padding_value=collator.tokenizer.pad_token_id)
+    inputs, labels = collator.torch_mask_tokens(ids, torch.isin(ids, special_ids))
+    lengths = torch.tensor([len(sequence) for sequence in sequences])
+    if lengths.min() == ids.shape[1]:  # with no mask, SDPA can take its fastest kernel
+        return {"input_ids": inputs, "labels": labels}
+    return {"input_ids": inputs, "labels": labels, "attention_mask": torch.arange(ids.shape[1]) < lengths[:, None]}
+
+
+class HFTrainer:
+    """Trains the run's encoder as a `transformers` masked LM, with SDPA, fused AdamW and autocast."""
+
+    def __init__(self, workload: Workload, run: Run, compiled: bool = False) -> None:
+        self._run, self._device, self._dtype = run, workload.device, workload.dtype
+        self._collator = hf_collator(run, workload.folder)
+        self._special_ids = torch.tensor(list(run.tokenizer.special_ids))
+        is_packed = run.config.data.format == "doc-sentences"
+        self._batch_size = workload.peer_batch or (PACKED_BATCH_SIZE if is_packed else len(micro_batch(run)))
+
+        config = AutoConfig.for_model(**to_hf_config(run.architecture, run.tokenizer, run.config.model.dropout))
+        self.model = AutoModelForMaskedLM.from_config(config, attn_implementation="sdpa").to(self._device).train()
+        self._forward = torch.compile(self.model) if compiled else self.model
+        settings = run.config.optimizer.model_dump(include={"betas", "eps", "weight_decay"})
+        self._optimizer = torch.optim.AdamW(self.model.parameters(), fused=True, **settings)
+        self._scaler = torch.amp.GradScaler(self._device.type, enabled=self._dtype == torch.float16)
+
+    def step(self, step: int) -> dict[str, float]:
+        """Takes one optimizer step. Returns the number of real `tokens`, and of `slots`, which includes padding."""
+        config, sequences = self._run.config, sequences_of(self._run, self._run.samples(step))
+        count = math.ceil(len(sequences) / self._batch_size)
+        groups = [sequences[index::count] for index in range(count)]
+        for group in groups:  # a GPU works on one batch while the next is collated
+            self._scaler.scale(self.loss(self.collate(group)) / count).backward()
+        self._scaler.unscale_(self._optimizer)
+        if config.optimizer.clip:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), config.optimizer.clip)
+        self._optimizer.param_groups[0]["lr"] = get_lr(config.optimizer, step, config.train.steps)
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+        return {"tokens": sum(map(len, sequences)), "slots": sum(len(group) * max(map(len, group)) for group in groups)}
+
+    def collate(self, sequences: list[Tensor]) -> dict[str, Tensor]:
+        batch = pad_and_mask(self._collator, self._special_ids, sequences)
+        if self._device.type == "cuda":
+            batch = {name: value.pin_memory().to(self._device, non_blocking=True) for name, value in batch.items()}
+        return batch
+
+    def loss(self, batch: dict[str, Tensor]) -> Tensor:
+        with torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32):
+            return self._forward(**batch).loss
+
+
+def bench_masking(workload: Workload) -> list[Row]:
+    """Times building masked batches on one core. We read our samples from disk, and the collator has its in memory.
+
+    Our token and whole-word masking are both compared with the collator's token masking, which is its faster kind.
+    """
+    threads, rows = torch.get_num_threads(), []
+    calls, masking_only = _collator_sides(workload)
+    torch.set_num_threads(1)
+    try:
+        for unit in ("token", "word"):
+            sides = [Side("ours", partial(_our_masking, workload, unit), is_ours=True), *calls, masking_only]
+            first, *called, last = compare(sides, workload.turns, torch.device("cpu"))
+            fastest = max(called, key=lambda row: row.get("tokens_per_s", 0))
+            rows += [{"unit": unit, **row} for row in (first, fastest, last)]
+    finally:
+        torch.set_num_threads(threads)
+    return rows
+
+
+def _our_masking(workload: Workload, unit: str) -> Work:
+    run, indices = workload.run(f"objective.unit={unit}"), count()
+    return lambda: batch_of(run, micro_batch(run, next(indices))).counts["tokens"]
+
+
+def _collator_sides(workload: Workload) -> tuple[list[Side], Side]:
+    """A side for each way to call the collator, and one for `pad_and_mask`."""
+    run = workload.run()
+    batches = [sequences_of(run, micro_batch(run, index)) for index in range(COLLATOR_BATCHES)]
+    special_ids = torch.tensor(list(run.tokenizer.special_ids))
+    with_torch, with_numpy = (hf_collator(run, workload.folder, return_tensors=kind) for kind in ("pt", "np"))
+
+    def with_special_mask(ids: Tensor) -> dict[str, list[int]]:
+        return {"input_ids": ids.tolist(), "special_tokens_mask": torch.isin(ids, special_ids).int().tolist()}
+
+    def side(name: str, collate: Callable[[list[Any]], object], form: Callable[[Tensor], Any]) -> Side:
+        inputs = cycle([(list(map(form, batch)), sum(map(len, batch))) for batch in batches])
+
+        def work() -> float:
+            examples, tokens = next(inputs)
+            collate(examples)
+            return tokens
+
+        return Side(name, lambda: work)
+
+    calls = [
+        side("collator (lists, torch)", with_torch, with_special_mask),
+        side("collator (lists, numpy)", with_numpy, with_special_mask),
+        side("collator (tensors)", with_torch, Tensor.clone),
+        side("collator (arrays)", with_numpy, Tensor.numpy),
+    ]
+    return calls, side("its masking step alone", partial(pad_and_mask, with_torch, special_ids), Tensor.clone)
