@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer, DataCo
 
 from megabpdec.bench.results import Row, Side, Work, compare
 from megabpdec.bench.workload import Workload, batch_of, micro_batch
-from megabpdec.convert.hf.config import to_hf_config
+from megabpdec.convert.hf.classes import to_hf_config
 from megabpdec.optim.lr_scheduler import get_lr
 from megabpdec.training.setup import Run
 
