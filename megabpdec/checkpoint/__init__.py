@@ -1,1 +1,1 @@
-"""Checkpoints of whole tensors, readable on any layout."""
+"""Checkpoints of full (unsharded) tensors, which any parallel layout can load."""

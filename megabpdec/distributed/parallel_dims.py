@@ -1,4 +1,7 @@
-"""How ranks are arranged: tensor neighbours are adjacent, then come data replicas, then pipeline stages."""
+"""The process groups of data, tensor and pipeline parallelism, and which sizes of them a model allows.
+
+Ranks are in Megatron's order: a tensor-parallel group is adjacent, then come data-parallel replicas, then stages.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,15 +13,16 @@ from megabpdec.config.schema import ParallelConfig
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
+from megabpdec.model.decoders import decoder_of
 
 NO_GROUP = "no process group"  # not None, which PyTorch would take for all ranks
 
 
 class ParallelGroup(NamedTuple):
-    """This rank's place along one direction of the layout."""
+    """A process group, and this rank's index in it."""
 
     index: int  # type: ignore[assignment]
-    ranks: list[int]
+    ranks: list[int]  # global ranks
     group: Any
 
     @property
@@ -32,70 +36,68 @@ class ParallelDims:
     tensor: ParallelGroup
     data: ParallelGroup
     pipeline: ParallelGroup
-    embedding_group: ParallelGroup | None  # the first and last stage, which both hold the word embeddings
+    embedding_group: ParallelGroup | None  # the first and the last stage, which both hold the word embeddings
 
     @property
-    def speaks_for_replica(self) -> bool:
-        """True on one rank of each data replica: one that holds the loss."""
+    def reports_loss(self) -> bool:
+        """True on one rank of each data-parallel replica: the first tensor-parallel rank of its last stage."""
         return self.tensor.index == 0 and self.pipeline.index == self.pipeline.size - 1
 
 
 def build_mesh(dist_ctx: DistContext, config: ParallelConfig) -> ParallelDims:
-    grid = torch.arange(dist_ctx.world_size).view(config.pipeline, -1, config.tensor)
+    """Create the process groups. Data parallelism takes the ranks that the other two leave."""
+    mesh = torch.arange(dist_ctx.world_size).view(config.pipeline, -1, config.tensor)
 
-    def axis(ranks: torch.Tensor, dimension: int, always_grouped: bool = False) -> Any:
-        if ranks.shape[dimension] == 1 and not always_grouped:  # a group for each rank would take minutes on hundreds
-            return ParallelGroup(0, [dist_ctx.rank], NO_GROUP)
-        lines = ranks.movedim(dimension, -1).flatten(0, 1).tolist()
-        groups = [dist.new_group(line) for line in lines]  # every rank takes part in making each
-        mine = (
-            ParallelGroup(line.index(dist_ctx.rank), line, groups[i])
-            for i, line in enumerate(lines)
-            if dist_ctx.rank in line
-        )
-        return next(mine, None)
+    def group_along(ranks: torch.Tensor, dimension: int) -> Any:
+        """This rank's group, or None if it isn't among `ranks`. Every rank takes part in creating every group."""
+        own = None
+        for members in ranks.movedim(dimension, -1).flatten(0, 1).tolist():
+            group = dist.new_group(members)
+            if dist_ctx.rank in members:
+                own = ParallelGroup(members.index(dist_ctx.rank), members, group)
+        return own
 
-    embedding_group = axis(grid[[0, -1]], 0) if config.pipeline > 1 else None
-    return ParallelDims(
-        dist_ctx,
-        tensor=axis(grid, 2),
-        data=axis(grid, 1, always_grouped=True),
-        pipeline=axis(grid, 0),
-        embedding_group=embedding_group,
-    )
+    alone = ParallelGroup(0, [dist_ctx.rank], NO_GROUP)  # creating a group for each of hundreds of ranks takes minutes
+    embedding_group = group_along(mesh[[0, -1]], 0) if config.pipeline > 1 else None
+    tensor = group_along(mesh, 2) if config.tensor > 1 else alone
+    data = group_along(mesh, 1)  # even of one rank, since DeepSpeed needs it
+    pipeline = group_along(mesh, 0) if config.pipeline > 1 else alone
+    return ParallelDims(dist_ctx, tensor, data, pipeline, embedding_group)
 
 
-def check_parallel_dims(config: ParallelConfig, architecture: Architecture, ranks: int) -> None:
-    if not (problem := _problem(config, architecture, ranks)):
+def check_parallel_dims(config: ParallelConfig, architecture: Architecture, world_size: int) -> None:
+    """Refuse an impossible parallel layout, and suggest the largest one within it that works."""
+    problem = _problem(config, architecture, world_size)
+    if not problem:
         return
     candidates = (
         config.model_copy(update={"tensor": tensor, "pipeline": pipeline, "zero": 1 if pipeline > 1 else config.zero})
-        for tensor in range(1, min(config.tensor, ranks) + 1)
-        for pipeline in range(1, min(config.pipeline, ranks) + 1)
+        for tensor in range(1, min(config.tensor, world_size) + 1)
+        for pipeline in range(1, min(config.pipeline, world_size) + 1)
     )
     best = max(
-        (candidate for candidate in candidates if not _problem(candidate, architecture, ranks)),
+        (candidate for candidate in candidates if not _problem(candidate, architecture, world_size)),
         key=lambda candidate: (candidate.tensor * candidate.pipeline, candidate.tensor),
     )
     raise UserError(
-        f"{problem}. This would work on {ranks} rank{'s' * (ranks > 1)}: "
+        f"{problem}. This would work on {world_size} {'rank' if world_size == 1 else 'ranks'}: "
         f"parallel.tensor={best.tensor} parallel.pipeline={best.pipeline} parallel.zero={best.zero}"
     )
 
 
-def _problem(config: ParallelConfig, architecture: Architecture, ranks: int) -> str | None:
-    blocks = architecture.layers + architecture.decoder_blocks
+def _problem(config: ParallelConfig, architecture: Architecture, world_size: int) -> str | None:
+    layers, model_ranks = architecture.layers + decoder_of(architecture).num_blocks, config.tensor * config.pipeline
     if architecture.heads % config.tensor:
         return f"The model's {architecture.heads} heads can't be divided among parallel.tensor={config.tensor} ranks"
     if config.tensor > min(architecture.mlp, architecture.vocab_size):
         return f"parallel.tensor={config.tensor} is more than the MLP's width or the vocabulary"
-    if config.pipeline > blocks:
-        return f"parallel.pipeline={config.pipeline} is more stages than the model's {blocks} layers"
+    if config.pipeline > layers:
+        return f"parallel.pipeline={config.pipeline} is more stages than the model's {layers} layers"
     if config.pipeline > 1 and config.zero > 1:
         return f"A pipeline can't be combined with parallel.zero={config.zero}"
-    if ranks % (needed := config.tensor * config.pipeline):
+    if world_size % model_ranks:
         return (
             f"parallel.tensor={config.tensor} and parallel.pipeline={config.pipeline} "
-            f"need a multiple of {needed} ranks, but the job has {ranks}"
+            f"need a multiple of {model_ranks} ranks, but the job has {world_size}"
         )
     return None

@@ -13,9 +13,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megabpdec.distributed.parallel_dims import ParallelGroup
-from megabpdec.model.decoders import State
 from megabpdec.model.heads import Sums
-from megabpdec.model.model import Model
+from megabpdec.model.model import Task
 from megabpdec.objectives.batch import Batch
 
 FORWARD, BACKWARD = 1, -1  # also the direction in which each pass sends its result
@@ -47,14 +46,14 @@ def partition_layers(costs: dict[str, float], stages: int) -> list[list[str]]:
 class StageModule(nn.Module):
     """This rank's layers, returning one tensor: the loss on the last stage, and else the activations to send on."""
 
-    def __init__(self, model: Model, sequence_shards: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, task: Task, sequence_shards: int, dtype: torch.dtype, device: torch.device) -> None:
         """`sequence_shards` is the number of ranks among which sequence parallelism splits the tokens."""
         super().__init__()
-        self.model = model
+        self.task = task
         self._sequence_shards, self._dtype, self._device = sequence_shards, dtype, device
         self._loss_weight = 1.0
-        self.sums: Sums = {}  # the model's named sums, over the micro-batches since `reset`
-        for module in model.modules():  # only buffers, since ZeRO allocates the parameters
+        self.sums: Sums = {}  # the task's named sums, over the micro-batches since `reset`
+        for module in task.modules():  # only buffers, since ZeRO allocates the parameters
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
 
@@ -63,14 +62,14 @@ class StageModule(nn.Module):
 
     def empty_input(self, batch: Batch) -> Tensor:
         """A buffer in which to receive the previous stage's activations."""
-        length = sum(self._input_lengths(batch))
-        return torch.empty(length, self.model.architecture.hidden, dtype=self._dtype, device=self._device)
+        width = self.task.input_shapes(batch)[0][1]
+        return torch.empty(sum(self._input_lengths(batch)), width, dtype=self._dtype, device=self._device)
 
     def forward(self, batch: Batch, received: Tensor | None) -> Tensor:
-        state = None if received is None else State(*received.split(self._input_lengths(batch)))
-        result = self.model(batch.to(self._device), state)
-        if isinstance(result, State):
-            return torch.cat([part for part in result if part is not None])
+        inputs = () if received is None else received.split(self._input_lengths(batch))
+        result = self.task(batch.to(self._device), inputs)
+        if not isinstance(result, dict):
+            return torch.cat([part for part in result if part is not None])  # TEMP-SHIM: torch.cat(result)
         for name, value in result.items():
             total = value.detach().double()
             self.sums[name] = self.sums[name] + total if name in self.sums else total
@@ -78,8 +77,12 @@ class StageModule(nn.Module):
         # `0 * loss` is NaN if the loss isn't finite. That spoils the gradient, so every rank skips the step.
         return loss * (self._loss_weight + 0 * loss.detach())
 
+    @property
+    def model(self) -> Task:  # TEMP-SHIM
+        return self.task
+
     def _input_lengths(self, batch: Batch) -> list[int]:
-        return [length // self._sequence_shards for length in self.model.state_rows(batch)]
+        return [length // self._sequence_shards for length, _ in self.task.input_shapes(batch)]
 
 
 def one_forward_one_backward(stage: int, stages: int, micro_batches: int) -> list[int]:

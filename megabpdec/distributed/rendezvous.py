@@ -1,7 +1,4 @@
-"""How the processes that a launcher started find one another.
-
-The network interface for gloo, which by itself listens wherever the machine's own name resolves.
-"""
+"""The rendezvous: how the processes that a launcher started find one another, and on which network interface."""
 
 import ipaddress
 import os
@@ -13,35 +10,40 @@ import psutil
 import torch.distributed as dist
 
 from megabpdec.errors import UserError
-from megabpdec.utils.launcher import Task, join_mpi, mpi_task, srun_task, step_address, step_port
+from megabpdec.utils.launcher import LauncherTask, join_mpi, mpi_task, srun_task, step_address, step_port
 
-PATIENCE = timedelta(minutes=10)  # hundreds of ranks import PyTorch from one network disk
+TIMEOUT = timedelta(minutes=10)  # hundreds of ranks may be importing PyTorch from one network disk
+GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
 class Rendezvous(NamedTuple):
     store: dist.Store
-    task: Task  # as the launcher numbers it
+    task: LauncherTask
     node: str
-    is_first: bool  # it serves the store, and will be rank 0
+    is_first: bool  # this process serves the store, and will be rank 0
 
 
 def rendezvous() -> Rendezvous:
+    """Open a store that all processes share: under torchrun or deepspeed, under srun, under mpirun, or alone."""
     host = socket.gethostname()
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:  # first, since srun or mpirun can start torchrun
-        if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
+        missing = [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]
+        if missing:
             raise UserError(f"RANK and WORLD_SIZE are set, but not {' or '.join(missing)}. Set all four, or none.")
-        store, rank, size = next(dist.rendezvous("env://", timeout=PATIENCE))
-        return Rendezvous(store, Task(rank, size), host, rank == 0)
-    if task := srun_task():
+        store, rank, world_size = next(dist.rendezvous("env://", timeout=TIMEOUT))
+        return Rendezvous(store, LauncherTask(rank, world_size), host, rank == 0)
+    task = srun_task()
+    if task:
         address, port = os.environ.get("MASTER_ADDR") or step_address(), os.environ.get("MASTER_PORT") or step_port()
         is_first = os.environ["SLURM_NODEID"] == os.environ["SLURM_LOCALID"] == "0"  # task 0 can be on any node
         return Rendezvous(_open_store(address, int(port), is_first), task, os.environ["SLURMD_NODENAME"], is_first)
-    if task := mpi_task():
+    task = mpi_task()
+    if task:
         return Rendezvous(_store_through_mpi(task, host), task, host, task.rank == 0)
-    return Rendezvous(dist.HashStore(), Task(0, 1), host, True)
+    return Rendezvous(dist.HashStore(), LauncherTask(0, 1), host, True)
 
 
-def _store_through_mpi(task: Task, host: str) -> dist.Store:
+def _store_through_mpi(task: LauncherTask, host: str) -> dist.Store:
     mpi = join_mpi(task, "start the ranks with torchrun or srun")
     from mpi4py import MPI
 
@@ -53,33 +55,33 @@ def _store_through_mpi(task: Task, host: str) -> dist.Store:
             server = _open_store(address, int(os.environ.get("MASTER_PORT") or 0), serves=True)
     finally:
         port = mpi.bcast(server and server.port)
-        MPI.Finalize()  # at exit, this would make a failed rank wait for the others
+        MPI.Finalize()  # now, since at exit it would make a failed rank wait for the others
     if port is None:
-        raise SystemExit(0)  # the first rank reports why
+        raise SystemExit(0)  # rank 0 reports why
     return server or _open_store(address, port, serves=False)
 
 
 def _open_store(address: str, port: int, serves: bool) -> dist.TCPStore:
-    return dist.TCPStore(address, port, is_master=serves, timeout=PATIENCE, wait_for_workers=False)
-
-
-VARIABLE = "GLOO_SOCKET_IFNAME"
+    return dist.TCPStore(address, port, is_master=serves, timeout=TIMEOUT, wait_for_workers=False)
 
 
 def choose_gloo_interface(store: dist.Store, rank: int, nodes: tuple[str, ...]) -> None:
-    """Debian resolves a machine's own name to 127.0.1.1, which no other can reach. Every rank must call this."""
+    """Set GLOO_SOCKET_IFNAME where gloo's default would fail. Every rank must call this.
+
+    Gloo listens wherever the machine's own name resolves. On Debian that is 127.0.1.1, which no other node can reach.
+    """
     if len(set(nodes)) == 1:
         return
-    # The store's address may be that very name on its own node, so the first node goes by a route to the second.
+    # Other nodes use their route to the store. The first node, which hosts the store, uses its route to the second.
     is_on_first_node = nodes[rank] == nodes[0]
     if rank == nodes.count(nodes[0]):
         store.set("second node", _source_address(store_host(store)))
-    if os.environ.get(VARIABLE) or _own_name_is_reachable():
+    if os.environ.get(GLOO_INTERFACE) or _own_name_is_reachable():
         return
-    mine = _source_address(store.get("second node").decode() if is_on_first_node else store_host(store))
+    own_address = _source_address(store.get("second node").decode() if is_on_first_node else store_host(store))
     for name, addresses in psutil.net_if_addrs().items():
-        if any(address.address == mine for address in addresses):
-            os.environ[VARIABLE] = name
+        if any(address.address == own_address for address in addresses):
+            os.environ[GLOO_INTERFACE] = name
 
 
 def store_host(store: dist.Store) -> str:
@@ -88,7 +90,7 @@ def store_host(store: dist.Store) -> str:
 
 
 def _source_address(host: str) -> str:
-    """This machine's own, on its route to `host`. Connecting a UDP socket sends nothing."""
+    """This machine's address on its route to `host`. Connecting a UDP socket sends nothing."""
     failure = OSError(f"{host} has no address")
     for family, kind, _, _, address in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
         try:

@@ -1,176 +1,263 @@
-"""How tensor parallelism splits each tensor. This one table drives the model, checkpoints and LAMB.
+"""Megatron-style tensor parallelism and sequence parallelism, applied to a finished model from outside.
 
-Tensor and sequence parallelism, applied to a finished model from outside.
+`PLAN`, below the parallel modules, says which of them replaces each module of the model. Each parallel module says how
+its tensors are sharded, and checkpoints, LAMB, the planner and the Megatron converter all read that from the plan.
 
-Attention, the MLP and the vocabulary are split regions: a rank enters one with every token and leaves it
-with a partial sum. Between regions, ranks hold the same tokens or, with sequence parallelism, a share each.
+Attention, the MLP and the vocabulary are tensor-parallel regions: a rank enters one with every token, and leaves it
+with a partial sum. Between regions, all ranks hold the same tokens or, with sequence parallelism, a share each.
 """
 
-from fnmatch import fnmatchcase
+from collections.abc import Iterator
 from functools import cache
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
-from megabpdec.distributed import collectives
-from megabpdec.distributed.collectives import differentiable
+from megabpdec.distributed.collectives import all_gather, all_reduce, differentiable, identity, reduce_scatter, split
 from megabpdec.distributed.parallel_dims import ParallelGroup
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.layers import look_up
-from megabpdec.model.model import Model
+from megabpdec.model.attention import MLP, Attention, AttentionContext, QueryKeyValue
+from megabpdec.model.decoders import CustomLayer
+from megabpdec.model.heads import LMHead, Mix, OutputLayer, PairHead
+from megabpdec.model.layers import Dropout, Embedding, Linear, Select, look_up
+from megabpdec.model.model import Embeddings, Model, Task
+from megabpdec_kernels.attention.torch_attention import torch_attention
 from megabpdec_kernels.cross_entropy import Scores, linear_cross_entropy
 from megabpdec_kernels.linear import linear
 
-OWN_CODE = "*.own.*"  # whatever a user calls the parts of a layer, none is split
 
+class Sharding(NamedTuple):
+    """How a tensor is split among the tensor-parallel ranks."""
 
-class Split(NamedTuple):
     dimension: int
-    parts: int = 1  # matrices stacked in one tensor, such as query, key and value; each is split alike
+    parts: int = 1  # matrices stacked along that dimension, such as query, key and value; each is split alike
 
-    def indices(self, length: int, axis: ParallelGroup) -> Tensor:
-        """This rank's share. Shares may differ by one, so no size needs padding."""
-        return torch.arange(length, device="cpu").view(self.parts, -1).tensor_split(axis.size, 1)[axis.index].flatten()
-
-
-def split_of(name: str, architecture: Architecture) -> Split | None:
-    """None for a tensor that every rank holds whole."""
-    table = {
-        OWN_CODE: None,
-        "embeddings.words.weight": Split(0),
-        "*attention.qkv.*": Split(0, parts=3),
-        "*attention.weight_dropout.site_keys": Split(0),
-        "*.mlp.up.*": Split(0, parts=2 if architecture.is_modern else 1),
-        "*.output.weight": Split(1),
-        "head.vocabulary.*": Split(0),
-    }
-    return next((split for pattern, split in table.items() if fnmatchcase(name, pattern)), None)
+    def indices(self, length: int, tp: ParallelGroup) -> Tensor:
+        """This rank's indices along the dimension. Shards may differ in size by one, so nothing needs padding."""
+        return torch.arange(length, device="cpu").view(self.parts, -1).tensor_split(tp.size, 1)[tp.index].flatten()
 
 
-def take_shard(whole: Tensor, split: Split | None, axis: ParallelGroup) -> Tensor:
-    if split is None or axis.size == 1:
-        return whole
-    return whole.index_select(split.dimension, split.indices(whole.shape[split.dimension], axis).to(whole.device))
+def take_shard(full: Tensor, sharding: Sharding | None, tp: ParallelGroup) -> Tensor:
+    if sharding is None or tp.size == 1:
+        return full
+    return full.index_select(sharding.dimension, sharding.indices(full.shape[sharding.dimension], tp).to(full.device))
 
 
-def gather_shards(shard: Tensor, shape: torch.Size, split: Split | None, axis: ParallelGroup) -> Tensor:
-    """The whole tensor, on every rank of the axis."""
-    if split is None or axis.size == 1:
+def gather_shards(shard: Tensor, full_shape: torch.Size, sharding: Sharding | None, tp: ParallelGroup) -> Tensor:
+    """The full tensor, on every rank of the group."""
+    if sharding is None or tp.size == 1:
         return shard
-    indices = split.indices(shape[split.dimension], axis).to(shard.device)
-    whole = shard.new_zeros(shape).index_copy_(split.dimension, indices, shard)
-    dist.all_reduce(whole, group=axis.group)
-    return whole
+    indices = sharding.indices(full_shape[sharding.dimension], tp).to(shard.device)
+    full = shard.new_zeros(full_shape).index_copy_(sharding.dimension, indices, shard)
+    dist.all_reduce(full, group=tp.group)
+    return full
 
 
-class Region(NamedTuple):
-    axis: ParallelGroup
-    sequence: bool
-    words: slice  # this rank's share of the vocabulary
-
-    def enter(self, values: Tensor) -> Tensor:
-        if self.sequence:
-            return differentiable(values, self.axis, collectives.all_gather, collectives.reduce_scatter)
-        return differentiable(values, self.axis, collectives.identity, collectives.all_reduce)
-
-    def leave(self, values: Tensor) -> Tensor:
-        if self.sequence:
-            return differentiable(values, self.axis, collectives.reduce_scatter, collectives.all_gather)
-        return differentiable(values, self.axis, collectives.all_reduce, collectives.identity)
+class TPContext(NamedTuple):
+    group: ParallelGroup
+    sequence_parallel: bool
+    vocab_start: int  # the first token id in this rank's shard of the vocabulary
 
 
-def apply_tensor_parallel(model: Model, axis: ParallelGroup, sequence: bool) -> None:
-    """Give each tensor this rank's shape, and each module at a region's edge its communication."""
-    if axis.size == 1:
+def copy_to_tp_region(values: Tensor, tp: TPContext) -> Tensor:
+    if tp.sequence_parallel:
+        return differentiable(values, tp.group, forward=all_gather, backward=reduce_scatter)
+    return differentiable(values, tp.group, forward=identity, backward=all_reduce)
+
+
+def reduce_from_tp_region(values: Tensor, tp: TPContext) -> Tensor:
+    if tp.sequence_parallel:
+        return differentiable(values, tp.group, forward=reduce_scatter, backward=all_gather)
+    return differentiable(values, tp.group, forward=all_reduce, backward=identity)
+
+
+class ParallelModule(nn.Module):
+    """Takes the place of a module of the model, and takes over its attributes and tensors, under the same names."""
+
+    shard_dims: ClassVar[dict[str, int]] = {}  # by tensor name. Every rank holds the other tensors in full
+
+    def __init__(self, module: nn.Module, tp: TPContext) -> None:
+        vars(self).update(vars(module))  # instead of the base class's constructor, which would make new weights
+        self.tp = tp
+
+
+class ColumnParallelLinear(ParallelModule, Linear):
+    """Each rank computes a share of the output features."""
+
+    shard_dims: ClassVar = {"weight": 0, "bias": 0}
+
+    def forward(self, values: Tensor) -> Tensor:
+        return super().forward(copy_to_tp_region(values, self.tp))
+
+
+class ColumnParallelQKV(ParallelModule, QueryKeyValue):
+    """Each rank computes the queries, keys and values of its own attention heads."""
+
+    shard_dims: ClassVar = {"weight": 0, "bias": 0}
+
+    def forward(self, hidden: Tensor, context: AttentionContext, source: Tensor | None) -> tuple[Tensor, ...]:  # type: ignore[override]
+        hidden = copy_to_tp_region(hidden, self.tp)
+        return super().forward(hidden, context, None if source is None else copy_to_tp_region(source, self.tp))
+
+
+class HeadParallelDropout(ParallelModule, Dropout):
+    """Dropout of attention weights. Each rank keeps the seeds of its own heads."""
+
+    shard_dims: ClassVar = {"site_keys": 0}
+
+
+class RowParallelLinear(ParallelModule, Linear):
+    """Each rank has a share of the input features, and the ranks sum their results."""
+
+    shard_dims: ClassVar = {"weight": 1}
+
+    def forward(self, values: Tensor) -> Tensor:
+        total = reduce_from_tp_region(linear(values, self.weight), self.tp)
+        return total if self.bias is None else total + self.bias
+
+
+class VocabParallelEmbedding(ParallelModule, Embedding):
+    shard_dims: ClassVar = {"weight": 0}
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return _look_up_in_shards(self.weight, self.tp.vocab_start, ids, self.tp)
+
+
+class VocabParallelOutputLayer(ParallelModule, OutputLayer):
+    """Vocab-parallel cross-entropy: the ranks exchange a few numbers for each target, and never their logits."""
+
+    shard_dims: ClassVar = {"weight": 0, "bias": 0}
+
+    def forward(self, hidden: Tensor, labels: Tensor, weights: Tensor) -> Scores:  # type: ignore[override]
+        return linear_cross_entropy(
+            copy_to_tp_region(hidden, self.tp),
+            self.weight,
+            self.bias,
+            labels - self.tp.vocab_start,
+            weights,
+            self.is_fused,
+            gather=lambda numbers: all_gather(numbers[None], self.tp.group),
+        )
+
+
+def _look_up_in_shards(shard: Tensor, first_row: int, rows: Tensor, tp: TPContext) -> Tensor:
+    """Look up rows of a table, of which this rank holds the shard that starts at `first_row`."""
+    local = rows - first_row
+    is_local = (local >= 0) & (local < len(shard))
+    return reduce_from_tp_region(look_up(shard, local * is_local) * is_local[:, None], tp)
+
+
+class SequenceParallelModule(ParallelModule):
+    """Used only with sequence parallelism, where activations hold this rank's tokens but the batch describes all."""
+
+
+class SequenceParallelEmbedding(SequenceParallelModule, Embedding):
+    def forward(self, ids: Tensor) -> Tensor:
+        return super().forward(split(ids, self.tp.group))
+
+
+class SequenceParallelDropout(SequenceParallelModule, Dropout):
+    def forward(self, values: Tensor, token_seeds: Tensor) -> Tensor:
+        return super().forward(values, split(token_seeds, self.tp.group))
+
+
+class SequenceParallelSelect(SequenceParallelModule, Select):
+    def forward(self, values: Tensor, indices: Tensor) -> Tensor:
+        return _look_up_in_shards(values, self.tp.group.index * len(values), indices, self.tp)
+
+
+class SequenceParallelMix(SequenceParallelModule, Mix):
+    def forward(self, encoded: Tensor, decoded: Tensor, from_decoder: Tensor) -> Tensor:
+        return super().forward(encoded, decoded, split(from_decoder, self.tp.group))
+
+
+class SequenceParallelClassifier(SequenceParallelModule, nn.Linear):
+    """Gathers the logits, so that every rank computes the whole loss."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        return differentiable(super().forward(values), self.tp.group, forward=all_gather, backward=split)
+
+
+class SequenceParallelCustomLayer(SequenceParallelModule, CustomLayer):
+    """Each rank runs the user's module on every token, and keeps the output for its own."""
+
+    def forward(self, hidden: Tensor, context: AttentionContext) -> Tensor:
+        return split(super().forward(copy_to_tp_region(hidden, self.tp), context), self.tp.group)
+
+
+# (the parent module's class, the child's name or class) -> what replaces the child. The first match counts.
+# A new family or decoder that is built of these modules needs no entry of its own.
+PLAN: dict[tuple[type[nn.Module], str | type[nn.Module]], type[ParallelModule]] = {
+    (Embeddings, "words"): VocabParallelEmbedding,
+    (Attention, "qkv"): ColumnParallelQKV,
+    (Attention, "weight_dropout"): HeadParallelDropout,
+    (Attention, "output"): RowParallelLinear,
+    (MLP, "up"): ColumnParallelLinear,
+    (MLP, "output"): RowParallelLinear,
+    (LMHead, "vocabulary"): VocabParallelOutputLayer,
+    (Embeddings, "dropout"): SequenceParallelDropout,
+    (Attention, "dropout"): SequenceParallelDropout,
+    (MLP, "dropout"): SequenceParallelDropout,
+    (LMHead, "mix"): SequenceParallelMix,
+    (PairHead, "classifier"): SequenceParallelClassifier,
+    (nn.Module, Embedding): SequenceParallelEmbedding,
+    (nn.Module, Select): SequenceParallelSelect,
+    (nn.Module, CustomLayer): SequenceParallelCustomLayer,
+}
+
+
+def apply_tensor_parallel(task: Task, group: ParallelGroup, sequence_parallel: bool) -> None:
+    """Cut each sharded tensor down to this rank's shard, and put the plan's modules in place."""
+    if group.size == 1:
         return
-    words = Split(0).indices(model.architecture.vocab_size, axis).tolist()
-    region = Region(axis, sequence, slice(words[0], words[-1] + 1))
-    for name, tensor in [*model.named_weights(), *model.named_buffers()]:
-        tensor.data = take_shard(tensor.data, split_of(name, model.architecture), axis)
-    for name, module in model.named_modules():
-        for pattern, forward in (TENSOR_PLAN | (SEQUENCE_PLAN if sequence else {})).items():
-            if fnmatchcase(name, pattern) and not fnmatchcase(name, OWN_CODE):
-                module.__class__ = _with_forward(module.__class__, forward)
-                vars(module)["region"] = region
+    for tensor, sharding in _sharded_tensors(task).items():
+        tensor.data = take_shard(tensor.data, sharding, group)
+    tp = TPContext(group, sequence_parallel, int(Sharding(0).indices(task.architecture.vocab_size, group)[0]))
+    for parent, name, replacement in list(_match_plan(task)):
+        if sequence_parallel or not issubclass(replacement, SequenceParallelModule):
+            module = parent.get_submodule(name)
+            if not issubclass(replacement, type(module)):  # its own `forward` would be lost without a word
+                raise TypeError(f"{replacement.__name__} can't replace a {type(module).__name__}. Extend the plan.")
+            setattr(parent, name, replacement(module, tp))
+
+
+def tensor_shardings(task: Task) -> dict[str, Sharding]:
+    """By name, for the weights that tensor parallelism shards."""
+    sharded = _sharded_tensors(task)
+    return {name: sharded[weight] for name, weight in task.named_weights() if weight in sharded}
+
+
+def split_of(name: str, architecture: Architecture) -> Sharding | None:
+    """How a weight is sharded, for callers that have no model. None if every rank holds it in full."""
+    return _shardings_of(architecture).get(name)
 
 
 @cache
-def _with_forward(base: Any, forward: Any) -> type:
-    """One class for all blocks, which can then share their compiled code."""
-    return type(base.__name__, (base,), {"forward": forward, "unsplit": base.forward})
+def _shardings_of(architecture: Architecture) -> dict[str, Sharding]:
+    return tensor_shardings(Model(architecture, torch_attention))
 
 
-def _entering(module: Any, *inputs: Any) -> Any:
-    return module.unsplit(*(module.region.enter(each) if isinstance(each, Tensor) else each for each in inputs))
+def _sharded_tensors(task: Task) -> dict[Tensor, Sharding]:
+    shardings = {}
+    for parent, name, replacement in _match_plan(task):
+        module = parent.get_submodule(name)
+        for tensor_name, dimension in replacement.shard_dims.items():
+            tensor = getattr(module, tensor_name)
+            if tensor is not None:  # a family may have no biases
+                shardings[tensor] = Sharding(dimension, module.parts if isinstance(module, Linear) else 1)
+    return shardings
 
 
-def _on_all_tokens(module: Any, hidden: Tensor, *rest: Any) -> Tensor:
-    """Each rank computes every row, and takes the gradient from only its own."""
-    return collectives.split(module.unsplit(module.region.enter(hidden), *rest), module.region.axis)
-
-
-def _gathering(module: Any, hidden: Tensor) -> Tensor:
-    return differentiable(module.unsplit(hidden), module.region.axis, collectives.all_gather, collectives.split)
-
-
-def _leaving(output: Any, hidden: Tensor) -> Tensor:
-    total = output.region.leave(linear(hidden, output.weight))
-    return total if output.bias is None else total + output.bias
-
-
-def _on_own_tokens(module: Any, *arguments: Tensor) -> Tensor:
-    """For modules whose last argument has an entry for every token."""
-    return module.unsplit(*arguments[:-1], collectives.split(arguments[-1], module.region.axis))
-
-
-def _look_up_in_shares(table: Tensor, first_row: int, rows: Tensor, region: Region) -> Tensor:
-    """Rows of a table of which each rank holds a stretch."""
-    local = rows - first_row
-    is_here = (local >= 0) & (local < len(table))
-    return region.leave(look_up(table, local * is_here) * is_here[:, None])
-
-
-def _embedding(embedding: Any, ids: Tensor) -> Tensor:
-    return _look_up_in_shares(embedding.weight, embedding.region.words.start, ids, embedding.region)
-
-
-def _select(select: Any, values: Tensor, rows: Tensor) -> Tensor:
-    return _look_up_in_shares(values, select.region.axis.index * len(values), rows, select.region)
-
-
-def _cross_entropy(vocabulary: Any, hidden: Tensor, labels: Tensor, weights: Tensor) -> Scores:
-    """Ranks trade a few numbers for each target, and never their logits."""
-    region = vocabulary.region
-    return linear_cross_entropy(
-        region.enter(hidden),
-        vocabulary.weight,
-        vocabulary.bias,
-        labels - region.words.start,
-        weights,
-        vocabulary.is_fused,
-        gather=lambda numbers: collectives.all_gather(numbers[None], region.axis),
-    )
-
-
-TENSOR_PLAN: dict[str, Any] = {
-    "embeddings.words": _embedding,
-    "*attention": _entering,
-    "*.mlp": _entering,
-    "*.output": _leaving,
-    "head.vocabulary": _cross_entropy,
-}
-SEQUENCE_PLAN: dict[str, Any] = {
-    "*positions": _on_own_tokens,
-    "embeddings.types": _on_own_tokens,
-    "*.dropout": _on_own_tokens,
-    "*.select": _select,
-    "*.own": _on_all_tokens,
-    "head.mix": _on_own_tokens,
-    "pair.classifier": _gathering,
-}
-
-
-def tensor_shardings(model: Model) -> dict[str, Split]:
-    return {name: split for name, _ in model.named_weights() if (split := split_of(name, model.architecture))}
+def _match_plan(parent: nn.Module) -> Iterator[tuple[nn.Module, str, type[ParallelModule]]]:
+    """The parent, the name and the replacement of each module below `parent` that the plan covers."""
+    for name, child in parent.named_children():
+        if isinstance(parent, CustomLayer) and child is parent.own:  # the user's code is never sharded
+            continue
+        yield from _match_plan(child)
+        for (parent_class, wanted), replacement in PLAN.items():
+            is_wanted = name == wanted if isinstance(wanted, str) else isinstance(child, wanted)
+            if is_wanted and isinstance(parent, parent_class):
+                yield parent, name, replacement
+                break

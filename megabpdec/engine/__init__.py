@@ -1,1 +1,1 @@
-"""A sharded model with its optimizer: ZeRO, mixed precision and memory."""
+"""A sharded model with its optimizer: gradient reduction, ZeRO, mixed precision and memory."""

@@ -14,13 +14,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megabpdec.config.schema import OptimizerConfig, ParallelConfig
-from megabpdec.distributed.context import SharedError
 from megabpdec.distributed.parallel_dims import ParallelDims
 from megabpdec.distributed.pipeline import PipelineSchedule, StageModule, partition_layers
 from megabpdec.distributed.tensor_parallel import apply_tensor_parallel, gather_shards, take_shard, tensor_shardings
 from megabpdec.engine.distributed_optimizer import DistributedOptimizer
+from megabpdec.errors import SharedError
 from megabpdec.model.init import Weights
-from megabpdec.model.model import WORDS, Model
+from megabpdec.model.model import Task
 from megabpdec.objectives.batch import Batch, LossTerms
 from megabpdec.optim.build import OPTIMIZERS, parameter_groups, set_updates
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class Engine:
-    def __init__(self, model: Model, *arguments: Any) -> None:  # TEMP-SHIM
+    def __init__(self, model: Task, *arguments: Any) -> None:  # TEMP-SHIM
         if len(arguments) == 4:
             from megabpdec.model import flops
 
@@ -41,7 +41,7 @@ class Engine:
 
     def _init(
         self,
-        model: Model,
+        model: Task,
         layer_flops: dict[str, float],
         parallel_dims: ParallelDims,
         parallel: ParallelConfig,
@@ -51,7 +51,7 @@ class Engine:
     ) -> None:
         """Cuts `model` down to this rank's part, and allocates it. The weights are zero until `load_weights`."""
         self.model, self.parallel_dims, self._dist_ctx = model, parallel_dims, parallel_dims.dist_ctx
-        self._full_shapes = {name: weight.shape for name, weight in model.named_weights()}
+        self._full_shapes = model.whole_shapes
         self._shardings = tensor_shardings(model)
         self._optimizer_spec = OPTIMIZERS[optimizer.name]
         self.optimizer_state_names = self._optimizer_spec.state_names(self._full_shapes)
@@ -66,7 +66,7 @@ class Engine:
 
         # Data parallelism, with ZeRO.
         self.parameters = dict(model.named_weights())
-        groups = parameter_groups(self.parameters, self._shardings, optimizer, parallel_dims, parallel.sequence)
+        groups = parameter_groups(model, optimizer, parallel_dims, parallel.sequence)
         self.backend: DistributedOptimizer | DeepSpeedBackend
         if parallel.zero == 3:
             from megabpdec.engine import deepspeed_backend  # DeepSpeed takes seconds to import
@@ -81,7 +81,7 @@ class Engine:
     def all_reduce_counts(self, batches: list[Batch]) -> Callable[[], dict[str, float]]:
         """Start summing the counts of tokens and targets over all ranks. Returns a function that waits for the sums."""
         counts = {name: math.fsum(batch.counts[name] for batch in batches) for name in batches[0].counts}
-        if not self.parallel_dims.speaks_for_replica:  # another rank counts the same batches
+        if not self.parallel_dims.reports_loss:  # another rank counts the same batches
             counts = dict.fromkeys(counts, 0.0)
         return self._dist_ctx.all_reduce_scalars(counts)
 
@@ -165,7 +165,7 @@ class Engine:
         return self.backend.loss_scaler
 
     def _all_reduce_sums(self, names: list[str]) -> Tensor:
-        local = self._stage.sums if self.parallel_dims.speaks_for_replica else {}
+        local = self._stage.sums if self.parallel_dims.reports_loss else {}
         zero = torch.zeros((), dtype=torch.float64, device=self._dist_ctx.device)
         sums = torch.stack([local.get(name, zero) for name in names])
         if self._dist_ctx.world_size > 1:
@@ -190,7 +190,7 @@ class Engine:
         for name in sorted(self.parameters, key=lambda name: -self._full_shapes[name].numel()):
             parameter, sharding, shape = self.parameters[name], self._shardings.get(name), self._full_shapes[name]
             writer = None  # for the tied embeddings on the last stage, since the first stage writes them
-            if name != WORDS or self.parallel_dims.pipeline.index == 0:
+            if name not in self.model.tied_weights or self.parallel_dims.pipeline.index == 0:
                 writer = loads.index(min(loads))
                 loads[writer] += shape.numel()
             if not self._has(name, state):

@@ -5,7 +5,7 @@ To add an optimizer, add an entry to `OPTIMIZERS`: checkpoints, ZeRO and the mem
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,8 @@ from torch import Tensor
 
 from megabpdec.config.schema import OptimizerConfig
 from megabpdec.distributed.parallel_dims import ParallelDims
-from megabpdec.model.model import WORDS
+from megabpdec.distributed.tensor_parallel import tensor_shardings
+from megabpdec.model.model import Task
 from megabpdec.optim.lamb import ShardedLamb
 
 ParamGroup = dict[str, Any]  # see `parameter_groups`
@@ -62,19 +63,16 @@ class _GroupKind(NamedTuple):
 
 
 def parameter_groups(
-    weights: dict[str, Any],
-    tp_sharded: Collection[str],
-    config: OptimizerConfig,
-    parallel_dims: ParallelDims,
-    sequence_parallel: bool,
+    task: Task, config: OptimizerConfig, parallel_dims: ParallelDims, sequence_parallel: bool
 ) -> list[ParamGroup]:
     """Group this rank's weights. Replicated weights get groups of their own, so that all replicas flatten alike."""
     members: dict[_GroupKind, dict[str, Tensor]] = defaultdict(dict)
-    for name, weight in weights.items():
+    shardings = tensor_shardings(task)
+    for name, weight in task.named_weights():
         kind = _GroupKind(
             is_matrix=weight.ndim > 1,
-            is_tp_sharded=parallel_dims.tensor.size > 1 and name in tp_sharded,
-            is_tied=parallel_dims.pipeline.size > 1 and name == WORDS,
+            is_tp_sharded=parallel_dims.tensor.size > 1 and name in shardings,
+            is_tied=parallel_dims.pipeline.size > 1 and name in task.tied_weights,
             state_names=OPTIMIZERS[config.name].state(name, weight.ndim),
         )
         members[kind][name] = weight

@@ -66,7 +66,7 @@ def test_open_mpi(on_the_other_node, tmp_path):
 
 PROBE = """
 import sys
-from megabpdec.discovery import srun_task
+from megabpdec.utils.launcher import srun_task
 print(sys.argv[1], *srun_task() or ["alone"], file=open(sys.argv[2], "a"))
 """
 

@@ -61,15 +61,15 @@ def test_the_first_node(nodes, first):
 @given(st.lists(st.sampled_from("abcd"), min_size=1, max_size=16), st.data())
 def test_any_order_of_tasks_gives_ranks_node_by_node(nodes, data):
     first = nodes.index(data.draw(st.sampled_from(nodes)))
-    seats = [RankResources(node, [0], [], is_first=task == first) for task, node in enumerate(nodes)]
-    places = [place(seats, task) for task in range(len(seats))]
+    resources = [RankResources(node, [0], [], is_first=task == first) for task, node in enumerate(nodes)]
+    places = [place(resources, task) for task in range(len(resources))]
     by_rank = places[0].nodes
-    assert sorted(p.rank for p in places) == list(range(len(seats))) and places[first].rank == 0
+    assert sorted(p.rank for p in places) == list(range(len(resources))) and places[first].rank == 0
     assert len(list(groupby(by_rank))) == len(set(nodes))
     for node, p in zip(nodes, places, strict=True):
         assert (by_rank[p.rank], p.local_rank) == (node, p.rank - by_rank.index(node))
     if len(list(groupby(nodes))) == len(set(nodes)) and first == 0:  # as torchrun and deepspeed number them
-        assert [p.rank for p in places] == list(range(len(seats)))
+        assert [p.rank for p in places] == list(range(len(resources)))
 
 
 @pytest.mark.parametrize(
@@ -77,8 +77,8 @@ def test_any_order_of_tasks_gives_ranks_node_by_node(nodes, data):
     [(["wxyz"] * 4, [0, 1, 2, 3]), (["w", "x", "y", "z"], [0, 0, 0, 0]), (["wx", "yz", "wx", "yz"], [0, 0, 1, 1])],
 )
 def test_each_rank_gets_its_own_gpu_whichever_it_sees(visible, chosen):
-    seats = [RankResources("node", [0], list(gpus)) for gpus in visible]
-    assert [place(seats, task).gpu for task in range(4)] == chosen and not gpu_problem(seats)
+    resources = [RankResources("node", [0], list(gpus)) for gpus in visible]
+    assert [place(resources, task).gpu for task in range(4)] == chosen and not gpu_problem(resources)
 
 
 def test_a_node_that_has_lost_its_gpus():
@@ -95,11 +95,11 @@ def test_a_node_that_has_lost_its_gpus():
     ],
 )
 def test_cores_are_shared_among_a_nodes_ranks(allowed, threads):
-    seats = [
+    resources = [
         *(RankResources("here", list(mine), []) for mine in allowed),
         RankResources("elsewhere", list(range(12)), []),
     ]
-    assert [place(seats, task).threads for task in range(len(allowed))] == threads
+    assert [place(resources, task).threads for task in range(len(allowed))] == threads
 
 
 def test_cores_that_are_seen_but_not_granted(system, monkeypatch):
@@ -165,6 +165,6 @@ def test_unconnected_copies_of_a_run_are_refused():
 
 def test_a_port_that_is_taken():
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(taken.getsockname()[1])}
-        outcome = command("train", "tiny", environment=meeting | {"RANK": "0", "WORLD_SIZE": "2"})
+        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(taken.getsockname()[1])}
+        outcome = command("train", "tiny", environment=address | {"RANK": "0", "WORLD_SIZE": "2"})
     assert "that MASTER_PORT is free" in outcome.error()

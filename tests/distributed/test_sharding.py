@@ -9,7 +9,7 @@ from megabpdec.config import load_config
 from megabpdec.config.schema import ParallelConfig
 from megabpdec.distributed.parallel_dims import ParallelGroup, check_parallel_dims
 from megabpdec.distributed.pipeline import partition_layers
-from megabpdec.distributed.tensor_parallel import Split, take_shard
+from megabpdec.distributed.tensor_parallel import Sharding, take_shard
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import new_architecture
 from megabpdec.model.flops import forward_flops
@@ -23,7 +23,7 @@ ARCHITECTURE = new_architecture(BASE, 30522, 0)
 def test_shards_tile_each_part_in_order(size, parts, ranks):
     whole = torch.arange(parts * size)
     shards = [
-        take_shard(whole, Split(0, parts), ParallelGroup(rank, list(range(ranks)), None)) for rank in range(ranks)
+        take_shard(whole, Sharding(0, parts), ParallelGroup(rank, list(range(ranks)), None)) for rank in range(ranks)
     ]
     assert torch.equal(torch.cat([shard.view(parts, len(shard) // parts) for shard in shards], 1).flatten(), whole)
     assert max(map(len, shards)) - min(map(len, shards)) <= parts
