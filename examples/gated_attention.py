@@ -1,4 +1,4 @@
-"""A decoder of one's own: decoder.kind=gated_attention:GatedAttention"""
+"""A custom decoder: decoder.kind=gated_attention:GatedAttention"""
 
 from torch import nn
 

@@ -1,4 +1,4 @@
-"""An objective of one's own: objective.kind=rare_tokens:mask_rare_tokens"""
+"""A custom objective: objective.kind=rare_tokens:mask_rare_tokens"""
 
 import numpy as np
 

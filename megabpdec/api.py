@@ -1,4 +1,4 @@
-"""A checkpoint as a PyTorch module, for studying a run from Python. docs/extending.md describes it."""
+"""The Python API: `load` opens a checkpoint as a PyTorch module, for studying a run."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,76 +12,85 @@ from torch import Tensor, nn
 from megabpdec.checkpoint.format import Checkpoint
 from megabpdec.checkpoint.manager import open_checkpoint
 from megabpdec.distributed.context import DistContext
-from megabpdec.model.init import shapes
+from megabpdec.model.decoders import decoder_of
 from megabpdec.model.model import Model
-from megabpdec.objectives.batch import NO_LABEL, Batch, Capacity
+from megabpdec.objectives.batch import NO_LABEL, Batch
 from megabpdec.objectives.builder import BatchBuilder
-from megabpdec.objectives.custom import Example, add_example, length_of
+from megabpdec.objectives.custom import Example, length_of
+from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec_kernels.attention.torch_attention import torch_attention
-
-
-class TrainedModel(nn.Module):
-    """Without dropout, in fp32 on the CPU until it is moved."""
-
-    def __init__(self, checkpoint: Checkpoint, decoder: Callable[..., nn.Module] | None = None) -> None:
-        super().__init__()
-        config, architecture = checkpoint.record.config, replace(checkpoint.record.architecture, own_decoder=decoder)
-        self.tokenizer, self._longest = checkpoint.tokenizer(), architecture.max_positions
-        self._is_written = architecture.decoder_kind == "cross"
-        self._drafter = BatchBuilder(config.updated("data", seq_len=self._longest), self.tokenizer)
-        self._whole = (
-            None if architecture.decoder_kind == "own" and not decoder else Model(architecture, torch_attention)
-        )
-        self._alone = Model(architecture.encoder_only(), torch_attention)
-        wanted = shapes((self._whole or self._alone).architecture)
-        if self._whole and wanted.keys() != checkpoint.record.writers.keys():
-            raise ValueError(f"The weights of {decoder} aren't named as those in {checkpoint.path}")
-        weights = {name: nn.Parameter(checkpoint.read(name)) for name in wanted}
-        for network in filter(None, (self._whole, self._alone)):
-            network.assign(weights)
-        self.eval()
-
-    @property
-    def encoder(self) -> list[nn.Module]:
-        return list((self._whole or self._alone).encoder.values())
-
-    @property
-    def decoder(self) -> list[nn.Module]:
-        return list(self._with_decoder().decoder.values())
-
-    def encode(self, text: Example | ArrayLike) -> Tensor:
-        """The encoder's output for each input: [inputs, hidden]. Plain ids all see one another."""
-        if not isinstance(text, Example):
-            text = Example(text, [0] if self._is_written else np.full(np.shape(text), NO_LABEL))
-        batch = self._batch(text)
-        every_row = batch.positions[: batch.counts["inputs"]].argsort()
-        return self._alone.advance(replace(batch, target_rows=every_row, target_ids=None)).hidden
-
-    def logits(self, example: Example, from_decoder: bool = True) -> Tensor:
-        """For each label but -100, in written order: [labels, vocabulary]."""
-        network, batch = self._with_decoder() if from_decoder else self._alone, self._batch(example)
-        if self._is_written and not from_decoder:
-            raise ValueError("An encoder-decoder predicts only from its decoder")
-        assert network.head
-        decoded = network.head.decoder_norm(network.advance(batch).hidden)[: batch.counts["targets"]]
-        order = batch.positions[batch.target_rows[: len(decoded)]].argsort(stable=True)
-        return network.head.logits(decoded if self._is_written else decoded[order])
-
-    def _with_decoder(self) -> Model:
-        if not self._whole:
-            raise ValueError("This run's decoder is code of your own. Pass its class: load(path, decoder=YourLayer)")
-        return self._whole
-
-    def _batch(self, example: Example) -> Batch:
-        if length_of(example) > self._longest:
-            raise ValueError(f"This model reads at most {self._longest} tokens")
-        draft = self._drafter.start(rows=0)
-        add_example(draft, self._drafter.context, example, 0, 0, self._is_written)
-        return self._drafter.finish(draft, Capacity()).to(next(self.parameters()).device)
 
 
 def load(
     path: str | PathLike[str], step: int | None = None, decoder: Callable[..., nn.Module] | None = None
-) -> TrainedModel:
-    """A run's last checkpoint, or its `step`. No code is run but `decoder`: the class of a decoder of your own."""
+) -> "TrainedModel":
+    """Opens a run's last checkpoint, or that of `step`.
+
+    A checkpoint holds no code, so to use a custom decoder, pass the class of its layers as `decoder`.
+    """
     return TrainedModel(open_checkpoint(Path(path), step, DistContext()), decoder)
+
+
+class TrainedModel(nn.Module):
+    """A checkpoint's model, without dropout. It is in fp32 on the CPU until it is moved."""
+
+    def __init__(self, checkpoint: Checkpoint, decoder: Callable[..., nn.Module] | None = None) -> None:
+        super().__init__()
+        metadata = checkpoint.metadata
+        config, architecture = metadata.config, replace(metadata.architecture, own_decoder=decoder)
+        self.tokenizer, self._max_positions = checkpoint.tokenizer(), architecture.max_positions
+        data = config.data.model_copy(update={"seq_len": architecture.max_positions})
+        spec = ObjectiveSpec(config.objective, data, config.decoder)
+        self._builder, self._is_seq2seq = BatchBuilder(spec, self.tokenizer, config.run.seed), spec.is_seq2seq
+
+        lacks_decoder_code = decoder_of(architecture).is_custom and not decoder
+        self._full_model = None if lacks_decoder_code else Model(architecture, torch_attention)
+        self._encoder_model = Model(architecture.encoder_only(), torch_attention)
+        names = (self._full_model or self._encoder_model).whole_shapes.keys()
+        if self._full_model and names != metadata.writers.keys():
+            raise ValueError(f"The weights of {decoder} don't have the same names as those in {checkpoint.path}")
+        weights = {name: nn.Parameter(checkpoint.read(name)) for name in names}
+        self._encoder_model.assign(weights)
+        if self._full_model:
+            self._full_model.assign(weights)
+        self.eval()
+
+    @property
+    def encoder(self) -> list[nn.Module]:
+        """The encoder's layers."""
+        return list((self._full_model or self._encoder_model).encoder.values())
+
+    @property
+    def decoder(self) -> list[nn.Module]:
+        """The decoder's layers."""
+        return list(self._require_full_model().decoder.values())
+
+    def encode(self, text: Example | ArrayLike) -> Tensor:
+        """The encoder's output for each input: [inputs, hidden]. Given plain ids, every token sees every other."""
+        if not isinstance(text, Example):
+            text = Example(text, [0] if self._is_seq2seq else np.full(np.shape(text), NO_LABEL))
+        batch = self._batch(text)
+        in_written_order = batch.positions[: batch.counts["inputs"]].argsort()
+        return self._encoder_model.run_layers(replace(batch, target_rows=in_written_order))["encoded"]
+
+    def logits(self, example: Example, from_decoder: bool = True) -> Tensor:
+        """The logits for each label that isn't -100, in written order: [labels, vocabulary]."""
+        model = self._require_full_model() if from_decoder else self._encoder_model
+        batch = self._batch(example)
+        if self._is_seq2seq and not from_decoder:
+            raise ValueError("An encoder-decoder predicts only from its decoder")
+        assert model.head
+        decoded = model.head.decoder_norm(model.run_layers(batch)["decoded"])[: batch.counts["targets"]]
+        if not self._is_seq2seq:  # the targets are sorted by when they become visible
+            decoded = decoded[batch.positions[batch.target_rows[: len(decoded)]].argsort(stable=True)]
+        return model.head.logits(decoded)
+
+    def _require_full_model(self) -> Model:
+        if not self._full_model:
+            raise ValueError("This run has a custom decoder. Pass its class: load(path, decoder=YourLayer)")
+        return self._full_model
+
+    def _batch(self, example: Example) -> Batch:
+        if length_of(example) > self._max_positions:
+            raise ValueError(f"This model reads at most {self._max_positions} tokens")
+        return self._builder.from_example(example).to(next(self.parameters()).device)

@@ -1,127 +1,156 @@
-"""The memory that a rank needs, worked out without running anything. tests/planner compares it with real ranks.
+"""Estimates a rank's memory from formulas, without running anything. tests/planner checks them against real ranks.
 
-Whether a rank's footprint fits on its device.
+The planner, `train.micro_batch=auto` and `megabpdec slurm` use the estimate. Sizes are in bytes unless named elements.
 """
 
 import math
 from bisect import bisect
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from megabpdec.config import Config
-from megabpdec.distributed.pipeline import partition_layers
+from megabpdec.config.schema import ParallelConfig, TrainConfig
 from megabpdec.distributed.tensor_parallel import split_of
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.flops import forward_flops
+from megabpdec.model.decoders import BlockPass, Extent, decoder_of
 from megabpdec.model.init import shapes
 from megabpdec.model.model import WORDS
-from megabpdec.objectives.registry import Sizes, row_sizes
+from megabpdec.objectives.registry import ObjectiveSpec
+from megabpdec.optim.build import OptimizerSpec
 from megabpdec_kernels.cross_entropy import MOST_ROWS
 from megabpdec_kernels.instruction_sets import OWN_NORMS
 
-REDUCE_BUCKET_ELEMENTS = 12_000_000  # of ZeRO 1 and 2: few enough launches, and little left for the last one
-BUCKET_ELEMENTS = 25_000_000  # of ZeRO 3. DeepSpeed's default, 5e8, takes gigabytes and leaves nothing to overlap
-LIVE_BUCKETS = 4  # of weights, which ZeRO 3 gathers ahead of their use
-KEPT_WHOLE = 100_000  # ZeRO 3 leaves a tensor of at most so many elements gathered
-FP32 = 4
+GIB = 1 << 30
+FP32 = 4  # bytes in an element
+
+# The engine reads these too, so that the estimate follows what it does.
+REDUCE_BUCKET_ELEMENTS = 12_000_000  # ZeRO 1 and 2: large enough for few launches, small enough to overlap
+BUCKET_ELEMENTS = 25_000_000  # ZeRO 3. DeepSpeed's default, 5e8, takes gigabytes and leaves nothing to overlap
+LIVE_BUCKETS = 4  # ZeRO 3 gathers this many buckets of weights ahead of their use
+KEPT_WHOLE = 100_000  # ZeRO 3's persistence threshold: a weight of at most this many elements stays gathered
+
+# The reserve is set aside first, and the margin is the share of the rest that is kept free.
+GPU_RESERVE, GPU_MARGIN = 2 * GIB, 0.15  # for CUDA's context, NCCL and cuBLAS; for fragmentation
+CPU_RESERVE, CPU_MARGIN = 1 * GIB, 0.5  # for the libraries; for the system, and freed memory that malloc keeps
 
 
 class Weight(NamedTuple):
+    name: str
     layer: str
-    size: int  # the elements that a tensor rank holds
-    is_split: bool
+    ndim: int
+    size: int  # the elements on one tensor-parallel rank
+    is_sharded: bool
 
 
 @dataclass(frozen=True)
 class Stage:
-    """What each rank of one pipeline stage holds. Without a pipeline, there is one."""
+    """What each rank of one pipeline stage holds. A job without pipeline parallelism has one stage."""
 
-    config: Config
     architecture: Architecture
-    data_ranks: int
+    objective: ObjectiveSpec
+    train: TrainConfig
+    parallel: ParallelConfig
+    optimizer: OptimizerSpec
+    data_ranks: int  # the data-parallel size
     precision: str
     on_gpu: bool
+    is_compiled: bool
+    stores_attention_weights: bool  # as PyTorch's attention does under dropout
+    partition: list[list[str]]  # every stage's layers
     index: int
-    cuts: list[list[str]]
 
     @property
     def layers(self) -> list[str]:
-        return self.cuts[self.index]
+        return self.partition[self.index]
 
     @property
     def blocks(self) -> list[str]:
-        return [layer for layer in self.layers if "." in layer]
+        return [layer for layer in self.layers if layer not in ("embeddings", "head")]
+
+    @property
+    def ends_encoder(self) -> bool:
+        return f"encoder.{self.architecture.layers - 1}" in self.layers
 
     @property
     def itemsize(self) -> int:
         return FP32 if self.precision == "fp32" else 2
 
     @property
-    def token_shares(self) -> int:
-        return self.config.parallel.tensor if self.config.parallel.sequence else 1
-
-    @property
-    def words(self) -> int:
-        """Elements of the word embeddings, which the head also holds."""
-        holds_them = "embeddings" in self.layers or "head" in self.layers
-        return _weights(self.architecture, self.config.parallel.tensor)[WORDS].size * holds_them
+    def sequence_shards(self) -> int:
+        return self.parallel.tensor if self.parallel.sequence else 1
 
     @cached_property
     def weights(self) -> list[Weight]:
-        named = _weights(self.architecture, self.config.parallel.tensor)
-        return [w for name, w in named.items() if w.layer in self.layers or (name == WORDS and self.words)]
+        return [
+            weight
+            for weight in _weights(self.architecture, self.parallel.tensor)
+            if weight.layer in self.layers or (weight.name == WORDS and "head" in self.layers)
+        ]
 
     @cached_property
     def elements(self) -> int:
         return sum(weight.size for weight in self.weights)
 
     @cached_property
-    def kept_whole(self) -> int:
-        return sum(weight.size for weight in self.weights if weight.size <= KEPT_WHOLE)
-
-    def micro_batches(self, rows: int) -> int:
-        return math.ceil(self.config.train.global_batch / (self.data_ranks * rows))
+    def word_elements(self) -> int:
+        """Those of the word embeddings, which the first and the last stage hold."""
+        return sum(weight.size for weight in self.weights if weight.name == WORDS)
 
     @cached_property
-    def _row(self) -> Sizes:
-        return row_sizes(self.config)
+    def persistent_elements(self) -> int:
+        """Those that ZeRO 3 keeps gathered."""
+        return sum(weight.size for weight in self.weights if weight.size <= KEPT_WHOLE)
 
-    def tokens(self, rows: int) -> int:
-        return rows * self._row.inputs
+    @cached_property
+    def optimizer_elements(self) -> int:
+        """Those of the optimizer's state, such as Adam's moments, before ZeRO shards it."""
+        return sum(weight.size * len(self.optimizer.state(weight.name, weight.ndim)) for weight in self.weights)
 
-    def targets(self, rows: int) -> int:
-        return rows * self._row.targets
+    @cached_property
+    def passes(self) -> list[BlockPass]:
+        by_layer = decoder_of(self.architecture).passes_by_layer()
+        return [each for block in self.blocks for each in by_layer[block]]
 
-    def passes(self, rows: int) -> list[tuple[int, int]]:
-        """The queries and the keys of each pass through a block. Cross-attention counts as a pass."""
-        architecture, tokens, targets = self.architecture, self.tokens(rows), self.targets(rows)
-        unusual = {
-            "bpdec": {f"decoder.{architecture.decoder_layers - 1}": [(targets, tokens)]},
-            "emd": {f"encoder.{architecture.layers - 1}": [(targets, tokens)] * architecture.decoder_layers},
-            "cross": {name: [(targets, targets), (targets, tokens)] for name in self.blocks if "decoder" in name},
-        }.get(architecture.decoder_kind, {})
-        return [sizes for block in self.blocks for sizes in unusual.get(block, [(tokens, tokens)])]
+    def num_micro_batches(self, micro_batch_size: int) -> int:
+        return math.ceil(self.train.global_batch / (self.data_ranks * micro_batch_size))
 
-    def crossing(self, index: int, rows: int) -> float:
-        """The bytes that enter stage `index` for one micro-batch."""
-        if not 0 < index < len(self.cuts):
-            return 0
-        stack = self.cuts[index][0].partition(".")[0]
-        tokens, targets = self.tokens(rows), self.targets(rows)
-        beside = targets * (self.architecture.decoder_kind == "cross")
-        vectors = {"encoder": tokens + beside, "decoder": tokens + targets, "head": 2 * targets}[stack]
-        return vectors / self.token_shares * self.architecture.hidden * self.itemsize
+    def count(self, extent: Extent, samples: int) -> int:
+        """The most tokens, or targets, that this many samples give."""
+        sizes = self.objective.max_sizes
+        return samples * (sizes.inputs if extent == "tokens" else sizes.targets)
+
+    def boundary_bytes(self, micro_batch_size: int) -> float:
+        """The activations that this stage receives and sends for one micro-batch."""
+        decoder, vectors = decoder_of(self.architecture), 0
+        for index in (self.index, self.index + 1):
+            if 0 < index < len(self.partition):
+                inputs = decoder.stage_inputs(self.partition[index][0].partition(".")[0])
+                vectors += sum(self.count(extent, micro_batch_size) for extent in inputs.values())
+        return vectors / self.sequence_shards * self.architecture.hidden * self.itemsize
+
+
+@cache
+def _weights(architecture: Architecture, tensor_ranks: int) -> list[Weight]:
+    architecture = replace(architecture, heads=1)  # the same shapes, without building dropout seeds for each head
+    weights = []
+    for name, shape in shapes(architecture).items():
+        stack, index, *_ = name.split(".")
+        layer = f"{stack}.{index}" if index.isdigit() else stack
+        layer = {"encoder_end": f"encoder.{architecture.layers - 1}", "pair": "head"}.get(layer, layer)
+        is_sharded = split_of(name, architecture) is not None
+        size = math.ceil(shape.numel() / (tensor_ranks if is_sharded else 1))
+        weights.append(Weight(name, layer, len(shape), size, is_sharded))
+    return weights
 
 
 class Footprint(NamedTuple):
-    """Bytes of tensors."""
+    """The memory of one rank's tensors."""
 
-    state: float  # from one micro-batch to the next
-    activations: float  # the most above that in a forward or backward pass, temporaries included
-    update: float  # the most above it while gradients are averaged and applied
+    state: float  # kept from one micro-batch to the next: weights, gradients and optimizer state
+    activations: float  # the most above `state` during a forward or backward pass, temporaries included
+    update: float  # the most above `state` while gradients are reduced and applied
     offloaded: float  # in main memory
-    checkpoint: float  # there too, on its way to the disk
+    checkpoint: float  # in main memory, while a checkpoint is written
 
     @property
     def peak(self) -> float:
@@ -132,133 +161,123 @@ class Footprint(NamedTuple):
         return self.offloaded + self.checkpoint
 
 
-def stages_of(config: Config, architecture: Architecture, ranks: int, precision: str, on_gpu: bool) -> list[Stage]:
-    parallel = config.parallel
-    cuts = _cuts(tuple(forward_flops(architecture, config).items()), parallel.pipeline)
-    data_ranks = ranks // (parallel.tensor * parallel.pipeline)
-    return [Stage(config, architecture, data_ranks, precision, on_gpu, index, cuts) for index in range(len(cuts))]
+def footprint(stage: Stage, micro_batch_size: int) -> Footprint:
+    """Assumes that every sample is full."""
+    zero = _zero_3(stage) if stage.parallel.zero == 3 else _zero_1_or_2(stage, micro_batch_size)
+    return zero._replace(activations=zero.activations + _activations(stage, micro_batch_size))
 
 
-def footprint(stage: Stage, rows: int) -> Footprint:
-    """With micro-batches of `rows` full rows."""
-    zero = _zero_3(stage) if stage.config.parallel.zero == 3 else _zero_1_or_2(stage, rows)
-    return zero._replace(activations=zero.activations + _activations(stage, rows))
+def needed(stages: list[Stage], micro_batch_size: int) -> float:
+    """The peak on the fullest rank's device."""
+    footprints = [footprint(stage, micro_batch_size) for stage in stages]
+    return max(each.peak + (0 if stages[0].on_gpu else each.host) for each in footprints)
 
 
-@cache
-def _cuts(costs: tuple[tuple[str, float], ...], stages: int) -> list[list[str]]:
-    return partition_layers(dict(costs), stages)
-
-
-@cache
-def _weights(architecture: Architecture, tensor_ranks: int) -> dict[str, Weight]:
-    weights = {}
-    for name, shape in shapes(replace(architecture, heads=1)).items():  # the same, without dropout keys for each head
-        stack, index, *_ = name.split(".")
-        layer = f"{stack}.{index}" if index.isdigit() else stack
-        layer = {"encoder_end": f"encoder.{architecture.layers - 1}", "pair": "head"}.get(layer, layer)
-        is_split = split_of(name, architecture) is not None
-        weights[name] = Weight(layer, math.ceil(shape.numel() / (tensor_ranks if is_split else 1)), is_split)
-    return weights
-
-
-def _zero_1_or_2(stage: Stage, rows: int) -> Footprint:
-    parallel, itemsize, ranks = stage.config.parallel, stage.itemsize, stage.data_ranks
-    whole, shard = stage.elements, stage.elements / ranks
-    bucket = min(whole, max(REDUCE_BUCKET_ELEMENTS, stage.words))
-    state, in_passes = float(itemsize * whole), itemsize * bucket / 2  # on average, a bucket is half full
-    if parallel.zero == 1 and stage.micro_batches(rows) > 1 and (ranks > 1 or parallel.offload):
-        state += FP32 * whole  # gradients accumulate whole, and are sent from there
-    elif ranks > 1:
-        state += FP32 * stage.words * (1 + 1 / ranks)  # the last bucket is still on its way during the next pass
-        in_passes += FP32 * bucket
-    optimizer, saved = 4 * FP32 * shard, 3 * FP32 * shard  # the weights, two moments and the gradients
-    lamb = FP32 * shard * (stage.config.optimizer.name == "lamb")
-    update = (2 * itemsize + FP32) * bucket  # the last bucket's gradients, their flat copy, and that in fp32
-    if parallel.offload:
-        return Footprint(state, in_passes, update, optimizer + lamb, saved)
-    return Footprint(state + optimizer, in_passes, max(update, lamb), 0, saved)
-
-
-def _zero_3(stage: Stage) -> Footprint:
-    """What DeepSpeed keeps under the settings of zero3.py, which isn't what the ZeRO paper says."""
-    offloads, itemsize, bucket = stage.config.parallel.offload, stage.itemsize, BUCKET_ELEMENTS
-    whole, shard = stage.elements, stage.elements / stage.data_ranks
-    largest, filled = max(weight.size for weight in stage.weights), min(whole, bucket)
-    state = itemsize * (shard + stage.kept_whole) + FP32 * bucket
-    in_passes = itemsize * min(whole - stage.kept_whole, LIVE_BUCKETS * bucket) + FP32 * filled
-    optimizer, saved = 4 * FP32 * shard, 3 * FP32 * shard
-    if offloads:  # with it go a second set of gradients, in which they add up, and room to convert the new weights
-        offloaded = optimizer + FP32 * shard + itemsize * largest
-        return Footprint(state + itemsize * largest, in_passes, FP32 * filled, offloaded, saved)
-    optimizer -= FP32 * shard * (itemsize == FP32)  # the weights are their own fp32 copy
-    update = FP32 * shard * (1 + (stage.config.optimizer.name == "lamb"))
-    return Footprint(state + optimizer, in_passes, update, 0, saved)
-
-
-def _activations(stage: Stage, rows: int) -> float:
-    architecture, itemsize, recompute = stage.architecture, stage.itemsize, stage.config.train.recompute
-    vector = architecture.hidden * itemsize
-    stream, norm_inputs = stage.tokens(rows) * vector / stage.token_shares, _norm_input(stage) * stage.tokens(rows)
-    blocks = [_block(stage, queries, keys) for queries, keys in stage.passes(rows)]
-
-    kept = len(blocks) * stream if recompute else sum(blocks)
-    kept += stage.crossing(stage.index, rows) + stage.crossing(stage.index + 1, rows)
-    kept += norm_inputs * ("embeddings" in stage.layers and architecture.family != "megatron")
-    kept += norm_inputs * (f"encoder.{architecture.layers - 1}" in stage.layers and architecture.norm_first)
-    # A block's backward pass holds the gradients of the stream and of the MLP's wide layer.
-    wide = stage.tokens(rows) * architecture.mlp / stage.config.parallel.tensor * itemsize
-    passing = stream + wide * (1 + architecture.is_modern) + recompute * max(blocks, default=0)
-    if "head" in stage.layers:
-        kept += stage.targets(rows) * (_norm_input(stage) + 2 * vector / stage.token_shares + vector)
-        passing = max(passing + stage.words * itemsize, _cross_entropy(stage, rows))
-    return min(len(stage.cuts) - stage.index, stage.micro_batches(rows)) * kept + passing
-
-
-def _norm_input(stage: Stage) -> float:
-    """For each token. On a CPU, PyTorch's norms are given a copy in fp32."""
-    is_kept_as_it_is = stage.on_gpu or (stage.precision == "bf16" and bool(OWN_NORMS))
-    return stage.architecture.hidden * (stage.itemsize if is_kept_as_it_is else FP32) / stage.token_shares
-
-
-def _block(stage: Stage, queries: int, keys: int) -> float:
-    """What its forward pass keeps for the backward pass. Dropout keeps nothing."""
-    architecture, config, hidden = stage.architecture, stage.config, stage.architecture.hidden
-    norms = _norm_input(stage) * (queries + (keys if architecture.norm_first else queries))
-    inputs = (keys + queries) * hidden  # of attention and the MLP: whole, even with sequence parallelism
-    split = 2 * (keys + queries) * hidden + 2 * queries * architecture.mlp
-    if architecture.is_modern:  # rotated queries and keys, the gate and its product
-        split += (keys + queries) * hidden + 2 * queries * architecture.mlp
-    if config.model.kernels == "torch" and config.model.dropout:  # attention weights, before and after dropout
-        split += 2 * queries * architecture.heads * config.data.seq_len
-    return norms + (inputs + split / config.parallel.tensor) * stage.itemsize
-
-
-def _cross_entropy(stage: Stage, rows: int) -> float:
-    """One chunk's logits and the table's gradient, as if nothing were fused."""
-    targets, is_half = stage.targets(rows), stage.itemsize < FP32
-    logits = targets / math.ceil(targets / MOST_ROWS) * stage.words / stage.architecture.hidden
-    forward = logits * (stage.itemsize + FP32 * (1 + is_half)) + stage.words * FP32
-    return max(forward, stage.words * FP32 * (1 + is_half))
-
-
-GIB = 1 << 30
-GPU_RESERVE, GPU_MARGIN = 2 * GIB, 0.15  # for CUDA's context, NCCL and cuBLAS; then for the allocator's gaps
-CPU_RESERVE, CPU_MARGIN = 1 * GIB, 0.5  # for the libraries; then for the system, and freed memory that malloc keeps
-
-
-def usable(total: float, on_gpu: bool) -> float:
-    """The bytes that tensors may take."""
+def memory_budget(total: float, on_gpu: bool) -> float:
+    """How much of a device's `total` memory tensors may take."""
     reserve, margin = (GPU_RESERVE, GPU_MARGIN) if on_gpu else (CPU_RESERVE, CPU_MARGIN)
     return max(0, total - reserve) * (1 - margin)
 
 
-def needed(stages: list[Stage], rows: int) -> float:
-    """On the fullest rank's device."""
-    footprints = [footprint(stage, rows) for stage in stages]
-    return max(each.peak + (0 if stages[0].on_gpu else each.host) for each in footprints)
+def max_micro_batch(stages: list[Stage], budget: float, limit: int) -> int:
+    """The largest micro-batch size up to `limit` that fits in `budget`, or 0 if none does."""
+    return bisect(range(1, limit + 1), budget, key=lambda size: needed(stages, size))
 
 
-def max_micro_batch(stages: list[Stage], room: float, most: int) -> int:
-    """0 if not one fits."""
-    return bisect(range(1, most + 1), room, key=lambda rows: needed(stages, rows))
+def _zero_1_or_2(stage: Stage, micro_batch_size: int) -> Footprint:
+    parallel, itemsize, ranks = stage.parallel, stage.itemsize, stage.data_ranks
+    whole, shard = stage.elements, stage.elements / ranks
+    bucket = min(whole, max(REDUCE_BUCKET_ELEMENTS, stage.word_elements))
+    state = float(itemsize * whole)
+    in_passes = itemsize * bucket / 2  # on average, a bucket is half full
+    if parallel.zero == 1 and stage.num_micro_batches(micro_batch_size) > 1 and (ranks > 1 or parallel.offload):
+        state += FP32 * whole  # gradient accumulation keeps unsharded gradients
+    elif ranks > 1:
+        state += FP32 * stage.word_elements * (1 + 1 / ranks)  # the last bucket is still in flight in the next pass
+        in_passes += FP32 * bucket
+    saved = FP32 * (shard + stage.optimizer_elements / ranks)  # the master weights and the optimizer's state
+    sharded = saved + FP32 * shard  # and the gradients
+    temporaries = FP32 * shard * stage.optimizer.temporaries
+    update = (2 * itemsize + FP32) * bucket  # the last bucket's gradients, their flat copy, and that copy in fp32
+    if parallel.offload:
+        return Footprint(state, in_passes, update, sharded + temporaries, saved)
+    return Footprint(state + sharded, in_passes, max(update, temporaries), 0, saved)
+
+
+def _zero_3(stage: Stage) -> Footprint:
+    """What DeepSpeed keeps under the settings in deepspeed_backend.py, which differs from the ZeRO paper."""
+    itemsize, whole, shard = stage.itemsize, stage.elements, stage.elements / stage.data_ranks
+    filled_bucket = FP32 * min(whole, BUCKET_ELEMENTS)
+    state = itemsize * (shard + stage.persistent_elements) + FP32 * BUCKET_ELEMENTS
+    in_passes = itemsize * min(whole - stage.persistent_elements, LIVE_BUCKETS * BUCKET_ELEMENTS) + filled_bucket
+    saved = FP32 * (shard + stage.optimizer_elements / stage.data_ranks)
+    sharded = saved + FP32 * shard
+    if stage.parallel.offload:  # which adds a second set of gradients, and a buffer for converting the new weights
+        buffer = itemsize * max(weight.size for weight in stage.weights)
+        return Footprint(state + buffer, in_passes, filled_bucket, sharded + FP32 * shard + buffer, saved)
+    if itemsize == FP32:  # the weights are their own master copy
+        sharded -= FP32 * shard
+    return Footprint(state + sharded, in_passes, FP32 * shard * (1 + stage.optimizer.temporaries), 0, saved)
+
+
+def _activations(stage: Stage, micro_batch_size: int) -> float:
+    architecture, family = stage.architecture, stage.architecture.family_spec
+    tokens, targets = stage.count("tokens", micro_batch_size), stage.count("targets", micro_batch_size)
+    vector, norm_input = architecture.hidden * stage.itemsize, _norm_input(stage)
+    residual = tokens * vector / stage.sequence_shards
+    by_pass = {each: _block(stage, each, micro_batch_size) for each in set(stage.passes)}
+    blocks = [by_pass[each] for each in stage.passes]
+
+    # What each micro-batch in flight saves for its backward pass.
+    saved = len(blocks) * residual if stage.train.recompute else sum(blocks)
+    saved += stage.boundary_bytes(micro_batch_size)
+    if "embeddings" in stage.layers and family.has_embedding_norm:
+        saved += tokens * norm_input
+    if stage.ends_encoder and family.pre_norm:
+        saved += tokens * norm_input
+    # What one block's backward pass holds: the gradients of the residual stream and of the MLP's wide layer.
+    wide = tokens * architecture.mlp / stage.parallel.tensor * stage.itemsize
+    temporary = residual + wide * (2 if family.gated_mlp else 1)
+    if stage.train.recompute:
+        temporary += max(blocks, default=0)
+    if "head" in stage.layers:
+        saved += targets * (norm_input + 2 * vector / stage.sequence_shards + vector)
+        temporary = max(temporary + stage.word_elements * stage.itemsize, _cross_entropy(stage, targets))
+    in_flight = min(len(stage.partition) - stage.index, stage.num_micro_batches(micro_batch_size))  # under 1F1B
+    return in_flight * saved + temporary
+
+
+def _norm_input(stage: Stage) -> float:
+    """What a norm saves for each token. On a CPU, PyTorch's norms are given an fp32 copy."""
+    keeps_dtype = stage.on_gpu or (stage.precision == "bf16" and bool(OWN_NORMS))
+    return stage.architecture.hidden * (stage.itemsize if keeps_dtype else FP32) / stage.sequence_shards
+
+
+def _block(stage: Stage, block: BlockPass, micro_batch_size: int) -> float:
+    """What one pass saves for the backward pass. Dropout saves nothing. A pass without an MLP is overestimated."""
+    architecture, family = stage.architecture, stage.architecture.family_spec
+    queries, keys = stage.count(block.queries, micro_batch_size), stage.count(block.keys, micro_batch_size)
+    norms = _norm_input(stage) * (queries + (keys if family.pre_norm else queries))
+    inputs = (keys + queries) * architecture.hidden  # of attention and the MLP: whole even with sequence parallelism
+    sharded = 2 * inputs + 2 * queries * architecture.mlp
+    if family.has_rope:  # the rotated queries and keys
+        sharded += inputs
+    if family.gated_mlp:  # the gate, and its product
+        sharded += 2 * queries * architecture.mlp
+    if stage.stores_attention_weights:  # before and after dropout
+        sharded += 2 * queries * architecture.heads * stage.objective.data.seq_len
+    return norms + (inputs + sharded / stage.parallel.tensor) * stage.itemsize
+
+
+def _cross_entropy(stage: Stage, targets: int) -> float:
+    """One chunk's logits and the word embeddings' gradient, as if nothing were fused."""
+    logits = targets / math.ceil(targets / MOST_ROWS) * stage.word_elements / stage.architecture.hidden
+    fp32_copies = 1 if stage.itemsize == FP32 else 2
+    forward = logits * (stage.itemsize + FP32 * fp32_copies) + stage.word_elements * FP32
+    return max(forward, stage.word_elements * FP32 * fp32_copies)
+
+
+def stages_of(*arguments: Any, **options: Any) -> list[Stage]:  # TEMP-SHIM
+    from megabpdec.engine import out_of_memory
+
+    return out_of_memory.stages_of(*arguments, **options)

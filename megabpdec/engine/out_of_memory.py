@@ -1,6 +1,6 @@
-"""Running out of memory or of disk, told as the settings to change.
+"""Fitting a config to the memory at hand: `train.micro_batch=auto`, and out-of-memory errors that name what to change.
 
-`train.micro_batch=auto`. It goes by the memory that exists, never by what is free, so a restart chooses alike.
+Everything here goes by total memory, never by free memory, so that a restarted run makes the same choices.
 """
 
 import errno
@@ -10,6 +10,7 @@ import re
 import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import NamedTuple
 
 import psutil
@@ -18,75 +19,153 @@ import torch.distributed as dist
 
 from megabpdec.config import Config
 from megabpdec.distributed.context import DistContext, SharedError, nccl_cause
-from megabpdec.engine.memory import GIB, max_micro_batch, needed, stages_of, usable
+from megabpdec.distributed.pipeline import partition_layers
+from megabpdec.engine.memory import GIB, Stage, max_micro_batch, memory_budget, needed
 from megabpdec.errors import UserError, with_original
 from megabpdec.model.architecture import Architecture
+from megabpdec.model.flops import flops_per_token
 from megabpdec.model.init import parameter_count
-from megabpdec.objectives.registry import row_sizes
+from megabpdec.objectives.registry import ObjectiveSpec
+from megabpdec.optim.build import OPTIMIZERS
 from megabpdec.utils.resources import memory_limits
 
-# By their text, since every library has its own exception for them.
+MICRO_BATCHES_PER_STAGE = 4  # so that the pipeline bubble is less than a fifth of a step
+MAX_ELEMENTS = 2**31 - 1  # in one tensor. Past this, GPU kernels need 64-bit indices, which not all of them have
+
+# The least memory that any parallel layout needs.
+BYTES_PER_PARAMETER = 16  # its value, its gradient and Adam's two moments
+BYTES_PER_TOKEN = 100  # of a step's batch, several of which are prefetched
+
+# Errors are recognised by their text, since every library has its own exception class for them.
 FULL_DISK = re.compile("|".join(map(os.strerror, (errno.ENOSPC, errno.EDQUOT))))
 FULL_HOST = re.compile(rf"DefaultCPUAllocator|bad_alloc|{os.strerror(errno.ENOMEM)}")
 FULL_GPU = re.compile("out of memory|STATUS_ALLOC_FAILED")
-FOR_STEPS = re.compile(r"micro_batch|recompute|sequence|background")  # remedies that leave the weights as large
-
-# The least that any layout needs.
-BYTES_PER_PARAMETER = 16  # its value, gradient and two moments
-BYTES_PER_TOKEN = 100  # of a step's batch, several of which are prepared ahead
 
 
-def device_memory(dist_ctx: DistContext) -> float:
-    """This rank's share, in bytes."""
+def stages_of(config: Config, architecture: Architecture, world_size: int, precision: str, on_gpu: bool) -> list[Stage]:
+    """Describes each pipeline stage of this job for the memory estimate."""
+    train, parallel, uses_torch_attention = config.train, config.parallel, config.model.kernels == "torch"
+    objective = ObjectiveSpec(config.objective, config.data, config.decoder)
+    partition = _partition(tuple(flops_per_token(architecture, objective).items()), parallel.pipeline)
+    wants_compile = on_gpu if train.compile == "auto" else train.compile
+    return [
+        Stage(
+            architecture=architecture,
+            objective=objective,
+            train=train,
+            parallel=parallel,
+            optimizer=OPTIMIZERS[config.optimizer.name],
+            data_ranks=world_size // (parallel.tensor * parallel.pipeline),
+            precision=precision,
+            on_gpu=on_gpu,
+            is_compiled=wants_compile and parallel.zero < 3 and not uses_torch_attention,
+            stores_attention_weights=uses_torch_attention and config.model.dropout > 0,
+            partition=partition,
+            index=index,
+        )
+        for index in range(len(partition))
+    ]
+
+
+@cache  # the planner asks for the same partition many times
+def _partition(layer_flops: tuple[tuple[str, float], ...], num_stages: int) -> list[list[str]]:
+    return partition_layers(dict(layer_flops), num_stages)
+
+
+class MicroBatch(NamedTuple):
+    rows: int  # the micro-batch size
+    reason: str | None = None  # for the log, if the size was chosen automatically
+
+
+def choose_micro_batch(config: Config, architecture: Architecture, dist_ctx: DistContext, precision: str) -> MicroBatch:
+    """Resolves `train.micro_batch`. Every rank must call this, and the one with the least memory decides."""
     on_gpu = dist_ctx.device.type == "cuda"
-    return torch.cuda.get_device_properties(dist_ctx.device).total_memory if on_gpu else _host_memory(dist_ctx)
+    requested = config.train.micro_batch_on(on_gpu)
+    if requested != "auto":
+        return MicroBatch(requested)
+    total = min(dist_ctx.all_gather_object(_device_memory(dist_ctx)))
+    budget = memory_budget(total, on_gpu)
+    stages = stages_of(config, architecture, dist_ctx.world_size, precision, on_gpu)
+    limit, why = _micro_batch_limit(stages)
+    size = min(dist_ctx.all_gather_object(max_micro_batch(stages, budget, limit)))  # ranks' kernels may differ
+    usage = f"{needed(stages, size or 1) / GIB:.3g} GiB of the {budget / GIB:.3g} usable in a rank's {total / GIB:.3g}"
+    if not size:
+        remedies = _remedies(config.updated("train", micro_batch=1), dist_ctx, on_host=not on_gpu)
+        raise UserError(
+            f"train.micro_batch=auto found that not even one sample fits: one needs about {usage}. "
+            f"Try {'; '.join(remedies)}; or a shorter data.seq_len. "
+            "`megabpdec plan` lists the layouts that fit on GPUs, and train.micro_batch=1 skips this check."
+        )
+    why = "more would not fit" if size < limit else why
+    return MicroBatch(size, f"train.micro_batch=auto chose {size} ({why}): about {usage}")
 
 
-def _host_memory(dist_ctx: DistContext) -> float:
-    return min([psutil.virtual_memory().total, *memory_limits()]) / dist_ctx.nodes.count(dist_ctx.nodes[dist_ctx.rank])
-
-
-def _allowed_host_memory(dist_ctx: DistContext) -> float:
-    caps = [cap for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA) if (cap := resource.getrlimit(kind)[0]) >= 0]
-    return min([_host_memory(dist_ctx), *caps])
+def _micro_batch_limit(stages: list[Stage]) -> tuple[int, str]:
+    """The largest micro-batch size that would be of use with unlimited memory, and why."""
+    stage, architecture = stages[0], stages[0].architecture
+    limit, why = math.ceil(stage.train.global_batch / stage.data_ranks), "the rank's whole share of the batch"
+    if len(stages) > 1:
+        limit, why = max(1, limit // (MICRO_BATCHES_PER_STAGE * len(stages))), "more would idle the pipeline"
+    # A block's widest activation is the largest tensor, since the logits come in chunks.
+    up_width = architecture.mlp * (2 if architecture.family_spec.gated_mlp else 1)
+    width = max(max(3 * architecture.hidden, up_width) // stage.parallel.tensor, architecture.hidden)
+    indexable = max(1, MAX_ELEMENTS // (max(stage.objective.max_sizes) * width))
+    if stage.on_gpu and indexable < limit:
+        return indexable, "more would overflow 32-bit indices"
+    return limit, why
 
 
 def check_it_can_fit(config: Config, architecture: Architecture, dist_ctx: DistContext) -> None:
-    """Refuses at once what no micro-batch and no layout could fit on these ranks."""
-    host = _allowed_host_memory(dist_ctx)
-    memory = host if dist_ctx.device.type == "cpu" else device_memory(dist_ctx) + host * config.parallel.offload
+    """Refuses at once a job that these ranks couldn't hold with any micro-batch size or parallel layout."""
+    per_rank = _allowed_host_memory(dist_ctx)
+    if dist_ctx.device.type != "cpu":
+        per_rank = _device_memory(dist_ctx) + (per_rank if config.parallel.offload else 0)
     parameters = parameter_count(architecture)
-    if (needed := parameters * BYTES_PER_PARAMETER) > memory * dist_ctx.world_size:
+    required, available = parameters * BYTES_PER_PARAMETER, per_rank * dist_ctx.world_size
+    if required > available:
         raise UserError(
-            f"The model has {parameters:,} parameters, which need at least {needed / GIB:,.1f} GiB to train, and this "
-            f"job has {memory * dist_ctx.world_size / GIB:,.1f} GiB. "
-            f"Use more devices, or {_smaller_model(architecture)}."
+            f"The model has {parameters:,} parameters, which need at least {required / GIB:,.1f} GiB to train, and "
+            f"this job has {available / GIB:,.1f} GiB. Use more devices, or {_smaller_model(architecture)}."
         )
     check_batch_can_fit(config, dist_ctx)
 
 
 def check_batch_can_fit(config: Config, dist_ctx: DistContext) -> None:
-    rows, length, host = config.train.global_batch, config.data.seq_len, _allowed_host_memory(dist_ctx)
-    if (needed := rows * length * BYTES_PER_TOKEN / dist_ctx.world_size) > host:
+    batch_size, seq_len = config.train.global_batch, config.data.seq_len
+    required, available = batch_size * seq_len * BYTES_PER_TOKEN / dist_ctx.world_size, _allowed_host_memory(dist_ctx)
+    if required > available:
         raise UserError(
-            f"train.global_batch={rows} rows of data.seq_len={length} need at least {needed / GIB:,.1f} GiB of main "
-            f"memory on each rank, which has {host / GIB:,.1f} GiB. Lower either, or use more machines."
+            f"train.global_batch={batch_size} samples of data.seq_len={seq_len} need at least {required / GIB:,.1f} "
+            f"GiB of main memory on each rank, which has {available / GIB:,.1f} GiB. Lower either, or use more nodes."
         )
 
 
-def _smaller_model(architecture: Architecture) -> str:
-    sizes = [f"model.{key} (now {getattr(architecture, key)})" for key in ("hidden", "layers", "mlp", "max_positions")]
-    sizes += [f"decoder.layers (now {architecture.decoder_layers})"]
-    return f"a smaller {', '.join(sizes)} or vocabulary (data.tokenizer has {architecture.vocab_size:,} tokens)"
+def _device_memory(dist_ctx: DistContext) -> float:
+    if dist_ctx.device.type == "cuda":
+        return torch.cuda.get_device_properties(dist_ctx.device).total_memory
+    return _host_memory(dist_ctx)
+
+
+def _host_memory(dist_ctx: DistContext) -> float:
+    """This rank's share of its node's main memory."""
+    ranks_on_node = dist_ctx.nodes.count(dist_ctx.nodes[dist_ctx.rank])
+    return min([psutil.virtual_memory().total, *memory_limits()]) / ranks_on_node
+
+
+def _allowed_host_memory(dist_ctx: DistContext) -> float:
+    """That share, capped by `ulimit`."""
+    ulimits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    return min([_host_memory(dist_ctx), *(limit for limit in ulimits if limit >= 0)])
 
 
 @contextmanager
 def explain_exhaustion(config: Config, dist_ctx: DistContext, building: Architecture | None = None) -> Iterator[None]:
-    """`building` is a model that the block sets up, before there is any batch to blame."""
+    """Turns running out of memory or disk into advice. Pass `building` while that model is being set up."""
     try:
         yield
     except Exception as error:
-        if not (message := _explanation(error, config, dist_ctx, building)):
+        message = _explanation(error, config, dist_ctx, building)
+        if not message:
             raise
         raise (SharedError if isinstance(error, SharedError) else UserError)(with_original(message, error)) from None
 
@@ -94,40 +173,41 @@ def explain_exhaustion(config: Config, dist_ctx: DistContext, building: Architec
 def _explanation(error: Exception, config: Config, dist_ctx: DistContext, building: Architecture | None) -> str | None:
     text = str(error)
     if isinstance(error, dist.DistError) or "NCCL error" in text:
-        # What the network stack lacks, no smaller batch and no emptier disk would give it.
-        if (cause := nccl_cause(text)) or not FULL_GPU.search(text):
+        # When the network stack runs out of something, neither a smaller batch nor an emptier disk helps.
+        cause = nccl_cause(text)
+        if cause or not FULL_GPU.search(text):
             return cause
     elif FULL_DISK.search(text):
         return (
-            f"The disk is full. The checkpoints that {config.run.dir} already has are whole. Make room where the error "
-            "points (the run needs one checkpoint more than checkpoint.keep), then run the same command to resume."
+            f"The disk is full. The checkpoints already in {config.run.dir} are intact. Free some space on the disk "
+            "that the error names (a run needs one checkpoint more than checkpoint.keep), then run the same command "
+            "to resume."
         )
-    if isinstance(error, UserError):
-        return None
     on_host = isinstance(error, MemoryError) or bool(FULL_HOST.search(text))
-    if not on_host and not FULL_GPU.search(text):
+    if isinstance(error, UserError) or not (on_host or FULL_GPU.search(text)):
         return None
-    wanted = re.search(r"ried to allocate ([\d.]+ \w+)", text)
-    lack = f"Out of {'main' if on_host else 'GPU'} memory{f', asking for {wanted[1]} more' if wanted else ''}"
-    could_help = [each for each in remedies(config, dist_ctx, on_host) if not (building and FOR_STEPS.search(each))]
+    problem = "Out of main memory" if on_host else "Out of GPU memory"
+    if request := re.search(r"ried to allocate ([\d.]+ \w+)", text):
+        problem += f", asking for {request[1]} more"
+    remedies = "; ".join(_remedies(config, dist_ctx, on_host, in_step=not building))
     if building:
-        return f"{lack}, while setting up the model. Try {'; '.join(could_help)}; or {_smaller_model(building)}."
-    return f"{lack}. Try, in this order: {'; '.join(could_help)}. None changes what the run computes."
+        return f"{problem}, while setting up the model. Try {remedies}; or {_smaller_model(building)}."
+    return f"{problem}. Try, in this order: {remedies}. None of these changes what the run computes."
 
 
-def remedies(config: Config, dist_ctx: DistContext, on_host: bool) -> list[str]:
-    """Those that could help, cheapest first."""
+def _remedies(config: Config, dist_ctx: DistContext, on_host: bool, in_step: bool = True) -> list[str]:
+    """The changes that could help, cheapest first. `on_host` says that main memory is full, and not a GPU's."""
     train, parallel, has_gpu = config.train, config.parallel, dist_ctx.device.type == "cuda"
-    holds_model = not (on_host and has_gpu)
+    holds_model = not (on_host and has_gpu)  # whether the model is in the memory that is full
+    holds_activations = holds_model and in_step
+    can_use_zero_3 = parallel.zero < 3 and parallel.pipeline == 1 and dist_ctx.world_size > parallel.tensor
+    micro_batch = train.micro_batch_on(has_gpu)
     could_help = {
-        f"a smaller train.micro_batch (now {train.micro_batch_on(has_gpu)})": holds_model and train.micro_batch != 1,
-        "train.recompute=true": holds_model and not train.recompute,
-        "parallel.sequence=true": holds_model and parallel.tensor > 1 and not parallel.sequence,
-        "checkpoint.background=false": on_host and config.checkpoint.background,
-        "parallel.zero=3": holds_model
-        and parallel.zero < 3
-        and parallel.pipeline == 1
-        and dist_ctx.world_size > parallel.tensor,
+        f"a smaller train.micro_batch (now {micro_batch})": holds_activations and micro_batch != 1,
+        "train.recompute=true": holds_activations and not train.recompute,
+        "parallel.sequence=true": holds_activations and parallel.tensor > 1 and not parallel.sequence,
+        "checkpoint.background=false": on_host and in_step and config.checkpoint.background,
+        "parallel.zero=3": holds_model and can_use_zero_3,
         "parallel.offload=true": not on_host and not parallel.offload,
         "parallel.offload=false": not holds_model and parallel.offload,
         "more devices, with a larger parallel.tensor or parallel.pipeline": holds_model,
@@ -136,46 +216,8 @@ def remedies(config: Config, dist_ctx: DistContext, on_host: bool) -> list[str]:
     return [remedy for remedy, helps in could_help.items() if helps]
 
 
-MICRO_BATCHES_PER_STAGE = 4  # so that a pipeline idles for less than a fifth of a step
-MOST_ELEMENTS = 2**31 - 1  # in one tensor. Past this, GPU kernels need 64-bit indices, which not all have
-
-
-class MicroBatch(NamedTuple):
-    rows: int
-    reason: str | None = None  # for the log, if it was chosen here
-
-
-def choose_micro_batch(config: Config, architecture: Architecture, dist_ctx: DistContext, precision: str) -> MicroBatch:
-    """Every rank must call this. The one with the least memory decides."""
-    on_gpu, pipeline = dist_ctx.device.type == "cuda", config.parallel.pipeline
-    requested = config.train.micro_batch_on(on_gpu)
-    if requested != "auto":
-        return MicroBatch(requested)
-    total = min(dist_ctx.all_gather_object(device_memory(dist_ctx)))
-    room, stages = usable(total, on_gpu), stages_of(config, architecture, dist_ctx.world_size, precision, on_gpu)
-    most, limit = math.ceil(config.train.global_batch / stages[0].data_ranks), "all of its rows"
-    if pipeline > 1:
-        most, limit = max(1, most // (MICRO_BATCHES_PER_STAGE * pipeline)), "more would idle the pipeline"
-    if on_gpu and (indexable := most_indexable_rows(config, architecture)) < most:
-        most, limit = indexable, "more would outgrow 32-bit indices"
-    rows = min(
-        dist_ctx.all_gather_object(max_micro_batch(stages, room, most))
-    )  # ranks may have different attention kernels
-    sizes = f"{needed(stages, rows or 1) / GIB:.3g} GiB of the {room / GIB:.3g} usable in a rank's {total / GIB:.3g}"
-    if not rows:
-        could_help = remedies(config.updated("train", micro_batch=1), dist_ctx, on_host=not on_gpu)
-        raise UserError(
-            f"train.micro_batch=auto finds room for no row: one needs about {sizes}. "
-            f"Try {'; '.join(could_help)}; or a shorter data.seq_len. "
-            "`megabpdec plan` lists layouts that fit on GPUs, "
-            "and train.micro_batch=1 tries regardless."
-        )
-    limit = "more would not fit" if rows < most else limit
-    return MicroBatch(rows, f"train.micro_batch=auto chose {rows} ({limit}): about {sizes}")
-
-
-def most_indexable_rows(config: Config, architecture: Architecture) -> int:
-    """By a block's widest activation. The head's logits come in chunks of a fixed size."""
-    up = architecture.mlp * (2 if architecture.is_modern else 1)
-    width = max(max(3 * architecture.hidden, up) // config.parallel.tensor, architecture.hidden)
-    return max(1, MOST_ELEMENTS // (max(row_sizes(config)) * width))
+def _smaller_model(architecture: Architecture) -> str:
+    names = ("hidden", "layers", "mlp", "max_positions")
+    sizes = [f"model.{name} (now {getattr(architecture, name)})" for name in names]
+    sizes.append(f"decoder.layers (now {architecture.decoder_layers})")
+    return f"a smaller {', '.join(sizes)} or vocabulary (data.tokenizer has {architecture.vocab_size:,} tokens)"

@@ -1,1 +1,1 @@
-"""Sizing a job before it is queued: the layouts that fit, and estimates of their speed."""
+"""`megabpdec plan`: sizing a job before it is queued."""

@@ -1,84 +1,19 @@
-"""The bytes that a rank sends in one step, if every collective runs as a ring.
-
-How long a step might take. Every constant here is an assumption: none was measured on a GPU.
-"""
+"""Estimates the time of a training step from its FLOPs and its communication, with every collective as a ring."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from megabpdec.engine import memory
 from megabpdec.engine.memory import FP32, Stage
-from megabpdec.model.flops import PASSES, forward_flops
+from megabpdec.model.flops import PASSES, flops_per_token
 from megabpdec.utils.resources import Gpu
 
-
-class Traffic(NamedTuple):
-    data: float
-    tensor: float
-    pipeline: float
-
-
-def traffic(stage: Stage, rows: int) -> Traffic:
-    count = stage.micro_batches(rows)
-    return Traffic(_among_replicas(stage, count), _within_layers(stage, rows, count), _between(stage, rows, count))
-
-
-def is_compiled(stage: Stage) -> bool:
-    """As `train` chooses, on a machine that has a compiler."""
-    config = stage.config
-    is_wanted = stage.on_gpu if config.train.compile == "auto" else config.train.compile
-    return is_wanted and config.parallel.zero < 3 and config.model.kernels != "torch"
-
-
-def _ring(ranks: int) -> float:
-    """The share of a tensor that each rank sends to gather, scatter or broadcast it. An all-reduce takes two rounds."""
-    return (ranks - 1) / ranks
-
-
-def _among_replicas(stage: Stage, count: int) -> float:
-    whole, zero = stage.elements, stage.config.parallel.zero
-    if zero < 3:
-        gradients, weights = whole * (count if zero == 2 else 1), whole
-    else:
-        # Each pass gathers the weights, and the embeddings twice, but for those still gathered when it turns back.
-        sharded = whole - stage.kept_whole
-        again = max(0, sharded + 2 * stage.words - memory.LIVE_BUCKETS * memory.BUCKET_ELEMENTS)
-        gradients, weights = count * whole, count * (sharded + again) + stage.kept_whole
-    return _ring(stage.data_ranks) * (FP32 * gradients + stage.itemsize * weights)
-
-
-def _within_layers(stage: Stage, rows: int, count: int) -> float:
-    architecture, parallel, tokens = stage.architecture, stage.config.parallel, stage.tokens(rows)
-    # Each edge of a split region takes two rounds: an all-reduce in one pass, or one round in each.
-    rounds = 2 * tokens * ("embeddings" in stage.layers) + 2 * stage.targets(rows) * ("head" in stage.layers)
-    # Recomputation stops at the last tensor that is needed, which in a pre-LN block comes before the MLP's sum.
-    exits_again = 1 if architecture.norm_first and not is_compiled(stage) else 2
-    for queries, keys in stage.passes(rows):
-        rounds += 2 * (keys + 3 * queries)
-        if stage.config.train.recompute:
-            rounds += keys + queries + exits_again * queries if parallel.sequence else 2 * exits_again * queries
-    picks = sum(queries < keys for queries, keys in stage.passes(rows))  # of the targets, out of the tokens
-    picks += f"encoder.{architecture.layers - 1}" in stage.layers
-    rounds += 2 * stage.targets(rows) * picks * parallel.sequence
-    copied = sum(weight.size for weight in stage.weights if not weight.is_split)
-    each = rounds * architecture.hidden * stage.itemsize
-    if parallel.sequence and parallel.zero == 3:  # it sums the copies' gradients in every pass
-        each += 2 * copied * stage.itemsize
-    once = FP32 * copied / stage.data_ranks * (2 if parallel.sequence and parallel.zero < 3 else 1)
-    return _ring(parallel.tensor) * (count * each + once)
-
-
-def _between(stage: Stage, rows: int, count: int) -> float:
-    """Activations forwards, their gradients backwards, and the tied embeddings' gradient between the two ends."""
-    tied = _ring(2) * FP32 * stage.words * 2 / stage.data_ranks if len(stage.cuts) > 1 else 0
-    return count * (stage.crossing(stage.index, rows) + stage.crossing(stage.index + 1, rows)) + tied
-
-
-UNCOMPILED_SPEED = 0.75
-BLOCK_SECONDS = 0.0005  # to launch a block's kernels, both ways, for one micro-batch
-LINK_SHARE = 0.7  # of a link's published rate
-HIDDEN_SHARE = 0.5  # of the data ranks' traffic, which overlaps the passes
-UPDATES_PER_S, OFFLOADED_UPDATES_PER_S = 50e9, 0.5e9  # weights, for each rank
+# These are assumptions, not measurements. `assumptions` prints them with every plan.
+UNCOMPILED_SPEED = 0.75  # relative to compiled blocks
+LAUNCH_SECONDS = 0.0005  # to launch one block's kernels, forward and backward, for one micro-batch
+LINK_EFFICIENCY = 0.7  # the share of a link's published bandwidth that a ring reaches
+MAX_OVERLAP = 0.5  # the share of data-parallel communication that can overlap computation
+UPDATES_PER_S, OFFLOADED_UPDATES_PER_S = 50e9, 0.5e9  # parameters that one rank's optimizer updates
 
 
 @dataclass(frozen=True)
@@ -86,62 +21,158 @@ class Cluster:
     gpu: Gpu
     gpus: int
     gpus_per_node: int
-    utilisation: float  # of the published FLOP/s, while kernels run
+    utilisation: float  # the share of the published FLOP/s that kernels reach
 
-    def rate(self, network_cards: float) -> float:
-        """Bytes a second for a ring that spans the job, and leaves each node through so many cards."""
-        network = network_cards * self.gpu.network_gbit_per_s / 8 if self.gpus > self.gpus_per_node else float("inf")
-        return min(self.gpu.link_gb_per_s, network) * 1e9 * LINK_SHARE
+    @property
+    def node_bandwidth(self) -> float:
+        """Bytes a second for a ring within one node."""
+        return self.gpu.link_gb_per_s * 1e9 * LINK_EFFICIENCY
+
+    def job_bandwidth(self, network_cards: float) -> float:
+        """Bytes a second for a ring that spans the job, and leaves each node through this many network cards."""
+        if self.gpus <= self.gpus_per_node:
+            return self.node_bandwidth
+        return min(self.node_bandwidth, network_cards * self.gpu.network_gbit_per_s / 8 * 1e9 * LINK_EFFICIENCY)
 
 
-class Timing(NamedTuple):
+class StepTime(NamedTuple):
     seconds: float
-    bubble: float  # the share of the passes' time for which the average stage waits
+    bubble: float  # the share of the forward and backward passes' time for which the average stage is idle
 
 
-def step_time(stages: list[Stage], rows: int, cluster: Cluster) -> Timing:
-    config, count = stages[0].config, stages[0].micro_batches(rows)
-    flops, in_node = forward_flops(stages[0].architecture, config), cluster.gpu.link_gb_per_s * 1e9 * LINK_SHARE
-    # A stage's replicas on one node pool their cards. If they are all on one, they need none.
-    is_stage_in_node = cluster.gpus_per_node % (cluster.gpus // len(stages)) == 0
-    among_replicas = in_node if is_stage_in_node else cluster.rate(cluster.gpus_per_node / config.parallel.tensor)
-    passes, endings = [], []
+class Traffic(NamedTuple):
+    """The bytes that one rank sends in a step, for each kind of parallelism."""
+
+    data: float
+    tensor: float
+    pipeline: float
+
+
+def step_time(stages: list[Stage], micro_batch_size: int, cluster: Cluster) -> StepTime:
+    parallel, num_micro_batches = stages[0].parallel, stages[0].num_micro_batches(micro_batch_size)
+    flops = flops_per_token(stages[0].architecture, stages[0].objective)
+    if cluster.gpus_per_node % (cluster.gpus // len(stages)) == 0:  # each stage lies within one node
+        data_bandwidth = cluster.node_bandwidth
+    else:  # the data-parallel ranks of one node pool their network cards
+        data_bandwidth = cluster.job_bandwidth(cluster.gpus_per_node / parallel.tensor)
+    # In micro-batches. ZeRO 1 can overlap its gradient reduction only with the last backward pass.
+    overlap_window = num_micro_batches if parallel.zero > 1 else 1 - 1 / PASSES
+    updates_per_s = OFFLOADED_UPDATES_PER_S if parallel.offload else UPDATES_PER_S
+
+    per_micro_batch, after_passes = [], []  # seconds, for each stage
     for stage in stages:
-        sent, computing = traffic(stage, rows), _computing(stage, rows, flops, cluster)
-        passes.append(computing + (sent.tensor / in_node + sent.pipeline / cluster.rate(1)) / count)
-        averaging = sent.data / among_replicas
-        overlapping = count if config.parallel.zero > 1 else 1 - 1 / PASSES  # ZeRO 1 has only the last backward pass
-        hidden = min(HIDDEN_SHARE * averaging, overlapping * computing)
-        updates_per_s = OFFLOADED_UPDATES_PER_S if config.parallel.offload else UPDATES_PER_S
-        endings.append(averaging - hidden + stage.elements / stage.data_ranks / updates_per_s)
+        sent, compute = traffic(stage, micro_batch_size), _compute_seconds(stage, micro_batch_size, flops, cluster)
+        communication = sent.tensor / cluster.node_bandwidth + sent.pipeline / cluster.job_bandwidth(1)
+        per_micro_batch.append(compute + communication / num_micro_batches)
+        reduction = sent.data / data_bandwidth
+        overlapped = min(MAX_OVERLAP * reduction, overlap_window * compute)
+        after_passes.append(reduction - overlapped + stage.elements / stage.data_ranks / updates_per_s)
     # The first micro-batch goes through every stage, and the others follow at the pace of the slowest.
-    span = sum(passes) + (count - 1) * max(passes)
-    return Timing(span + max(endings), max(0, 1 - count * sum(passes) / len(stages) / span))
-
-
-def peak_flops(gpu: Gpu, precision: str) -> float:
-    return (gpu.fp32_tflops if precision == "fp32" else gpu.tflops) * 1e12
+    passes = sum(per_micro_batch) + (num_micro_batches - 1) * max(per_micro_batch)
+    busy = num_micro_batches * sum(per_micro_batch) / len(stages)
+    return StepTime(passes + max(after_passes), bubble=max(0, 1 - busy / passes))
 
 
 def assumptions(cluster: Cluster, precision: str) -> list[str]:
     gpu, is_one_node = cluster.gpu, cluster.gpus <= cluster.gpus_per_node
-    network = "" if is_one_node else f" and {gpu.network_gbit_per_s:g} Gbit/s for each GPU between nodes"
+    network = "" if is_one_node else f" and of {gpu.network_gbit_per_s:g} Gbit/s for each GPU between nodes"
     return [
-        f"Kernels reach {cluster.utilisation:.0%} of {peak_flops(gpu, precision) / 1e12:g} TFLOP/s, or "
-        f"{cluster.utilisation * UNCOMPILED_SPEED:.0%} uncompiled, as under ZeRO 3. "
-        f"Each block adds {BLOCK_SECONDS * 1e3:g} ms a micro-batch.",
-        f"Rings reach {LINK_SHARE:.0%} of {gpu.link_gb_per_s:g} GB/s within a node{network}, with no latency.",
-        f"Up to {HIDDEN_SHARE:.0%} of the data ranks' traffic hides behind arithmetic, and no other does.",
-        f"A rank updates {UPDATES_PER_S / 1e9:g} billion weights a second, or {OFFLOADED_UPDATES_PER_S / 1e9:g} "
-        "offloaded.",
-        "Rows are full. Validation, saves and restarts take no time.",
+        f"Kernels reach {cluster.utilisation:.0%} of {_peak_flops(gpu, precision) / 1e12:g} TFLOP/s, or "
+        f"{cluster.utilisation * UNCOMPILED_SPEED:.0%} without torch.compile (as under ZeRO 3).",
+        f"Launching a layer's kernels takes {LAUNCH_SECONDS * 1e3:g} ms for each micro-batch.",
+        f"Collectives reach {LINK_EFFICIENCY:.0%} of {gpu.link_gb_per_s:g} GB/s within a node{network}, "
+        "with no latency.",
+        f"Up to {MAX_OVERLAP:.0%} of data-parallel communication overlaps computation. No other communication does.",
+        f"A rank's optimizer updates {UPDATES_PER_S / 1e9:g} billion parameters a second, or "
+        f"{OFFLOADED_UPDATES_PER_S / 1e9:g} billion with parallel.offload.",
+        "Samples have no padding. Validation, checkpoints and restarts take no time.",
     ]
 
 
-def _computing(stage: Stage, rows: int, flops: dict[str, float], cluster: Cluster) -> float:
-    """Seconds for one micro-batch."""
-    passes = PASSES + stage.config.train.recompute
-    per_token = passes * sum(flops[block] for block in stage.blocks) + PASSES * flops["head"] * ("head" in stage.layers)
-    rate = peak_flops(cluster.gpu, stage.precision) * cluster.utilisation
-    rate *= stage.config.parallel.tensor * (1 if is_compiled(stage) else UNCOMPILED_SPEED)
-    return per_token * stage.tokens(rows) / rate + len(stage.blocks) * BLOCK_SECONDS * passes / PASSES
+def _peak_flops(gpu: Gpu, precision: str) -> float:
+    return (gpu.fp32_tflops if precision == "fp32" else gpu.tflops) * 1e12
+
+
+def _compute_seconds(stage: Stage, micro_batch_size: int, flops: dict[str, float], cluster: Cluster) -> float:
+    """For one micro-batch, forward and backward."""
+    passes = PASSES + 1 if stage.train.recompute else PASSES
+    per_token = passes * sum(flops[block] for block in stage.blocks)
+    if "head" in stage.layers:
+        per_token += PASSES * flops["head"]
+    rate = _peak_flops(cluster.gpu, stage.precision) * cluster.utilisation
+    rate *= stage.parallel.tensor * (1 if stage.is_compiled else UNCOMPILED_SPEED)
+    launching = len(stage.blocks) * LAUNCH_SECONDS * passes / PASSES
+    return per_token * stage.count("tokens", micro_batch_size) / rate + launching
+
+
+def traffic(stage: Stage, micro_batch_size: int) -> Traffic:
+    return Traffic(
+        _data_parallel_bytes(stage, stage.num_micro_batches(micro_batch_size)),
+        _tensor_parallel_bytes(stage, micro_batch_size),
+        _pipeline_bytes(stage, micro_batch_size),
+    )
+
+
+def _ring(ranks: int) -> float:
+    """The share of a tensor that a rank sends in one round: an all-gather, a reduce-scatter or half an all-reduce."""
+    return (ranks - 1) / ranks
+
+
+def _data_parallel_bytes(stage: Stage, num_micro_batches: int) -> float:
+    whole, zero = stage.elements, stage.parallel.zero
+    gradients = whole if zero == 1 else whole * num_micro_batches
+    weights = whole
+    if zero == 3:
+        # The forward pass gathers the weights. The backward pass gathers again those that are no longer live.
+        # Each gathers the tied word embeddings twice.
+        sharded = whole - stage.persistent_elements
+        again = max(0, sharded + 2 * stage.word_elements - memory.LIVE_BUCKETS * memory.BUCKET_ELEMENTS)
+        weights = num_micro_batches * (sharded + again) + stage.persistent_elements
+    return _ring(stage.data_ranks) * (FP32 * gradients + stage.itemsize * weights)
+
+
+def _tensor_parallel_bytes(stage: Stage, micro_batch_size: int) -> float:
+    parallel = stage.parallel
+    per_micro_batch = _tensor_parallel_vectors(stage, micro_batch_size) * stage.architecture.hidden * stage.itemsize
+    replicated = sum(weight.size for weight in stage.weights if not weight.is_sharded)
+    per_step = FP32 * replicated / stage.data_ranks
+    # Sequence parallelism all-reduces the replicated weights' gradients: under ZeRO 3, in every backward pass.
+    if parallel.sequence and parallel.zero == 3:
+        per_micro_batch += 2 * replicated * stage.itemsize
+    elif parallel.sequence:
+        per_step *= 2
+    return _ring(parallel.tensor) * (stage.num_micro_batches(micro_batch_size) * per_micro_batch + per_step)
+
+
+def _tensor_parallel_vectors(stage: Stage, micro_batch_size: int) -> int:
+    """The hidden vectors of one micro-batch, times the rounds that each travels.
+
+    Entering or leaving a tensor-parallel region takes two: an all-reduce in one pass, or one round in each pass.
+    """
+    tokens, targets = stage.count("tokens", micro_batch_size), stage.count("targets", micro_batch_size)
+    vectors = 0
+    if "embeddings" in stage.layers:
+        vectors += 2 * tokens
+    if "head" in stage.layers:
+        vectors += 2 * targets
+    # Recomputation stops at the last tensor that it needs, which in a pre-LN block comes before the MLP's all-reduce.
+    repeated_exits = 1 if stage.architecture.family_spec.pre_norm and not stage.is_compiled else 2
+    selections = 1 if stage.ends_encoder else 0  # of the targets from among the tokens
+    for block in stage.passes:
+        queries, keys = stage.count(block.queries, micro_batch_size), stage.count(block.keys, micro_batch_size)
+        vectors += 2 * (keys + 3 * queries)
+        if stage.train.recompute and stage.parallel.sequence:
+            vectors += keys + queries + repeated_exits * queries
+        elif stage.train.recompute:
+            vectors += 2 * repeated_exits * queries
+        if queries < keys:
+            selections += 1
+    if stage.parallel.sequence:
+        vectors += 2 * targets * selections
+    return vectors
+
+
+def _pipeline_bytes(stage: Stage, micro_batch_size: int) -> float:
+    """Activations forwards, their gradients backwards, and the all-reduce of the tied word embeddings' gradient."""
+    tied = 2 * _ring(2) * FP32 * stage.word_elements / stage.data_ranks if len(stage.partition) > 1 else 0
+    return stage.num_micro_batches(micro_batch_size) * stage.boundary_bytes(micro_batch_size) + tied

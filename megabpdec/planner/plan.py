@@ -1,9 +1,4 @@
-"""A config's architecture, found without its data where that can be done.
-
-Every layout that a cluster allows, each with the settings that make it fastest.
-
-A plan as one JSON value, and that value as text.
-"""
+"""Searches the parallel layouts that a cluster allows, and reports those that fit in memory, fastest first."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -25,32 +20,74 @@ from megabpdec.engine.memory import (
     Stage,
     footprint,
     max_micro_batch,
+    memory_budget,
     needed,
-    stages_of,
-    usable,
 )
+from megabpdec.engine.out_of_memory import stages_of
 from megabpdec.errors import UserError
-from megabpdec.model.architecture import Architecture, continued_architecture, new_architecture
-from megabpdec.planner import cost_model as timing
-from megabpdec.planner.cost_model import Cluster, Timing, step_time, traffic
+from megabpdec.model.architecture import Architecture, continued_encoder, new_encoder
+from megabpdec.model.decoders import for_pretraining
+from megabpdec.planner.cost_model import Cluster, StepTime, assumptions, step_time, traffic
 from megabpdec.training.dataloader import MicroBatchSampler
+from megabpdec.utils.logging import table_lines
 
-USUAL_VOCABULARY = {"roberta": 50_265, "xlm-roberta": 250_002, "modernbert": 50_368}
-BERT_VOCABULARY = 30_522
-MOST_BLOCKS, MOST_WIDTH = 200, 1 << 20
+# Past these, the search would take too long.
+MAX_PLANNED_LAYERS, MAX_PLANNED_WIDTH, MAX_STAGES = 200, 1 << 20, 32
+
+
+class Candidate(NamedTuple):
+    config: Config  # with the layout's settings
+    stages: list[Stage]
+    micro_batch_size: int
+    time: StepTime
+
+
+def make_plan(
+    config: Config, given: Collection[str], cluster: Cluster, vocab_size: int | None, top: int
+) -> dict[str, Any]:
+    """The plan, as `--json` prints it. The search leaves the settings named in `given` as they are."""
+    architecture, origin = architecture_of(config, vocab_size, " To plan without it, give --vocab-size.")
+    precision = "bf16" if config.train.precision == "auto" else config.train.precision
+    budget = memory_budget(cluster.gpu.memory_gib * GIB, on_gpu=True)
+    candidates = _search(config, given, architecture, cluster, precision, budget)
+    [unsharded] = stages_of(config.updated("parallel", tensor=1, pipeline=1), architecture, 1, precision, on_gpu=True)
+    return {
+        "parameters": unsharded.elements,
+        "vocab_size": architecture.vocab_size,
+        "vocab_size_origin": origin,
+        "precision": precision,
+        "steps": config.train.steps,
+        "global_batch": config.train.global_batch,
+        "seq_len": config.data.seq_len,
+        "gpu": cluster.gpu.called,
+        "gpus": cluster.gpus,
+        "gpus_per_node": cluster.gpus_per_node,
+        "usable_bytes": round(budget),
+        "layouts_that_fit": len(candidates),
+        "layouts": [_describe(candidate, config, given) for candidate in candidates[:top]],
+        "assumptions": [
+            f"Of a GPU's {cluster.gpu.memory_gib:g} GiB, CUDA and NCCL take {GPU_RESERVE / GIB:g}, "
+            f"and {GPU_MARGIN:.0%} of the rest is kept free.",
+            *assumptions(cluster, precision),
+        ],
+    }
 
 
 def architecture_of(config: Config, vocab_size: int | None, advice: str = "") -> tuple[Architecture, str]:
-    """With where its vocabulary's size came from. `advice` is for when the tokenizer can't be found."""
+    """The config's architecture, without reading its dataset, and where the vocabulary size came from.
+
+    `advice` is added to the error if the tokenizer can't be loaded.
+    """
     model, data = config.model, config.data
     if model.init_from:
-        from megabpdec.convert.sources import open_source  # it brings every format's reader
+        from megabpdec.convert.sources import open_source  # slow: it imports every format's reader
 
         source = open_source(config, DistContext()).architecture  # type: ignore[union-attr]
         source = replace(source, max_positions=max(model.max_positions or 0, source.max_positions))
-        architecture = continued_architecture(config, source, model.init_from)
+        encoder = continued_encoder(model, data.seq_len, source)
     else:
-        architecture = new_architecture(config, BERT_VOCABULARY, pad_id=1)
+        encoder = new_encoder(model, data.seq_len, vocab_size=0, pad_id=1)  # the vocabulary size is set below
+    architecture = for_pretraining(encoder, model, config.decoder, config.objective)
     _check_limits(architecture)
 
     if vocab_size:
@@ -64,194 +101,157 @@ def architecture_of(config: Config, vocab_size: int | None, advice: str = "") ->
         except UserError as error:
             raise UserError(f"{error}{advice}") from None
     else:
-        vocab_size, origin = USUAL_VOCABULARY.get(architecture.export_as, BERT_VOCABULARY), "assumed; see --vocab-size"
+        vocab_size, origin = architecture.hf_type.usual_vocab_size, "assumed; see --vocab-size"
     return replace(architecture, vocab_size=vocab_size), origin
 
 
 def _check_limits(architecture: Architecture) -> None:
-    if architecture.layers + architecture.decoder_layers > MOST_BLOCKS:
-        raise UserError(f"The planner takes at most {MOST_BLOCKS} layers. Lower model.layers or decoder.layers.")
-    for key in ("hidden", "mlp", "max_positions"):
-        if getattr(architecture, key) > MOST_WIDTH:
-            raise UserError(f"The planner takes a model.{key} of at most {MOST_WIDTH:,}. Lower it.")
+    if architecture.layers + architecture.decoder_layers > MAX_PLANNED_LAYERS:
+        raise UserError(f"The planner takes at most {MAX_PLANNED_LAYERS} layers. Lower model.layers or decoder.layers.")
+    for name in ("hidden", "mlp", "max_positions"):
+        if getattr(architecture, name) > MAX_PLANNED_WIDTH:
+            raise UserError(f"The planner takes a model.{name} of at most {MAX_PLANNED_WIDTH:,}. Lower it.")
 
 
-MOST_STAGES = 32
-
-
-class Candidate(NamedTuple):
-    stages: list[Stage]
-    rows: int
-    timing: Timing
-
-
-def search(config: Config, architecture: Architecture, cluster: Cluster, given: Collection[str]) -> list[Candidate]:
-    """Fastest first. The settings named in `given` stay as the config has them."""
-    precision = "bf16" if config.train.precision == "auto" else config.train.precision
-    room, is_fixed = room_on(cluster), "train.micro_batch" in given and isinstance(config.train.micro_batch, int)
-    allowed = _allowed(config, architecture, cluster, given)
-    variants = [stages_of(variant, architecture, cluster.gpus, precision, on_gpu=True) for variant in allowed]
-    candidates = [
-        Candidate(stages, rows, step_time(stages, rows, cluster))
-        for stages in variants
-        for rows in _micro_batches(stages, room, is_fixed)
-        if needed(stages, rows) <= room
-    ]
+def _search(
+    config: Config, given: Collection[str], architecture: Architecture, cluster: Cluster, precision: str, budget: float
+) -> list[Candidate]:
+    """The fastest candidate for each tensor-parallel size, pipeline-parallel size and ZeRO stage, fastest first."""
+    fixed_size = config.train.micro_batch if "train.micro_batch" in given else None
+    candidates, least_needed = [], math.inf
+    for variant in _valid_variants(config, given, architecture, cluster):
+        stages = stages_of(variant, architecture, cluster.gpus, precision, on_gpu=True)
+        for size in _micro_batch_sizes(stages, budget, fixed_size):
+            required = needed(stages, size)
+            least_needed = min(least_needed, required)
+            if required <= budget:
+                candidates.append(Candidate(variant, stages, size, step_time(stages, size, cluster)))
     if not candidates:
-        least = min(needed(stages, max(_micro_batches(stages, 0, is_fixed), default=1)) for stages in variants)
-        fixed = [key for key in given if key in (*_choices(cluster), "parallel.sequence", "train.micro_batch")]
+        fixed = [name for name in given if name in (*_choices(cluster), "parallel.sequence", "train.micro_batch")]
+        leaving_out = f"leaving out {' and '.join(fixed)}, " if fixed else ""
         raise UserError(
-            f"No layout fits: the leanest needs {least / GIB:,.1f} GiB on a GPU, and {room / GIB:.1f} are usable. "
-            f"Try {f'''leaving out {' and '.join(fixed)}, ''' if fixed else ''}more or larger GPUs, "
-            "or a shorter data.seq_len."
+            f"No layout fits: the smallest needs {least_needed / GIB:,.1f} GiB on a GPU, and {budget / GIB:.1f} are "
+            f"usable. Try {leaving_out}more or larger GPUs, or a shorter data.seq_len."
         )
     best: dict[tuple[int, int, int], Candidate] = {}
-    for candidate in sorted(candidates, key=lambda candidate: candidate.timing.seconds):
-        parallel = candidate.stages[0].config.parallel
-        # With one replica, ZeRO has nothing to share out.
-        zero = parallel.zero if candidate.stages[0].data_ranks > 1 else 0
+    for candidate in sorted(candidates, key=lambda candidate: candidate.time.seconds):
+        parallel = candidate.config.parallel
+        zero = parallel.zero if candidate.stages[0].data_ranks > 1 else 0  # on one replica, ZeRO shards nothing
         best.setdefault((parallel.tensor, parallel.pipeline, zero), candidate)
     return list(best.values())
-
-
-def room_on(cluster: Cluster) -> float:
-    return usable(cluster.gpu.memory_gib * GIB, on_gpu=True)
 
 
 def _choices(cluster: Cluster) -> dict[str, list[Any]]:
     return {
         "parallel.tensor": [size for size in range(1, cluster.gpus_per_node + 1) if cluster.gpus_per_node % size == 0],
-        "parallel.pipeline": [size for size in range(1, MOST_STAGES + 1) if cluster.gpus % size == 0],
+        "parallel.pipeline": [size for size in range(1, MAX_STAGES + 1) if cluster.gpus % size == 0],
         "parallel.zero": [1, 2, 3],
         "parallel.offload": [False, True],
         "train.recompute": [False, True],
     }
 
 
-def _allowed(config: Config, architecture: Architecture, cluster: Cluster, given: Collection[str]) -> list[Config]:
+def _valid_variants(
+    config: Config, given: Collection[str], architecture: Architecture, cluster: Cluster
+) -> list[Config]:
+    """The config with each combination of choices that `train` would accept."""
     settings = config.flat()
-    choices = {key: [settings[key]] if key in given else values for key, values in _choices(cluster).items()}
-    allowed, refusals = [], []
-    for tensor, pipeline, zero, offload, recompute in product(*choices.values()):
-        # Sequence parallelism saves memory, and sends next to nothing more.
+    choices = [[settings[name]] if name in given else values for name, values in _choices(cluster).items()]
+    variants, refusals = [], []
+    for tensor, pipeline, zero, offload, recompute in product(*choices):
+        # Sequence parallelism saves memory, and adds almost no communication.
         sequence = config.parallel.sequence if "parallel.sequence" in given else tensor > 1
         layout = {"tensor": tensor, "sequence": sequence, "pipeline": pipeline, "zero": zero, "offload": offload}
         variant = config.updated("parallel", **layout).updated("train", recompute=recompute)
         try:
             check_parallel_dims(variant.parallel, architecture, cluster.gpus)
             check_tensor_groups(tensor, ["any node"] * cluster.gpus_per_node)
-            allowed.append(variant)
+            variants.append(variant)
         except UserError as refusal:
             refusals.append(refusal)
-    if not allowed:
-        raise refusals[0]  # the plainest variant's
-    return allowed
+    if not variants:
+        raise refusals[0]  # that of the simplest layout
+    return variants
 
 
-def _micro_batches(stages: list[Stage], room: float, is_fixed: bool) -> Iterator[int]:
-    """The largest that fits, evened out as `train` does. A pipeline may be faster with a smaller one."""
-    train, data_ranks = stages[0].config.train, stages[0].data_ranks
-    if is_fixed and isinstance(train.micro_batch, int):
-        most = train.micro_batch
-    else:
-        most = max_micro_batch(stages, room, math.ceil(train.global_batch / data_ranks))
-    while most:
-        rows = MicroBatchSampler.evenly(
-            train.global_batch, 0, data_ranks, most, multiple=1, fixed_shapes=True
-        ).micro_batch
-        yield rows
-        most = rows // 2 if len(stages) > 1 and not is_fixed else 0
+def _micro_batch_sizes(stages: list[Stage], budget: float, fixed_size: int | str | None) -> Iterator[int]:
+    """The sizes to try: the largest that fits (or 1), and for a pipeline its halves too, which shrink the bubble."""
+    global_batch_size, data_ranks = stages[0].train.global_batch, stages[0].data_ranks
+
+    def evened_out(limit: int) -> int:  # as `train` does
+        return MicroBatchSampler.evenly(global_batch_size, 0, data_ranks, limit, 1, True).micro_batch
+
+    if isinstance(fixed_size, int):
+        yield evened_out(fixed_size)
+        return
+    size = evened_out(max_micro_batch(stages, budget, math.ceil(global_batch_size / data_ranks)) or 1)
+    yield size
+    while len(stages) > 1 and size > 1:
+        size = evened_out(size // 2)
+        yield size
 
 
-Facts = dict[str, Any]
-
-CHOSEN = ("parallel.", "train.recompute")  # by prefix
-
-
-def make_plan(config: Config, given: Collection[str], cluster: Cluster, vocab_size: int | None, top: int) -> Facts:
-    architecture, origin = architecture_of(config, vocab_size, " To plan without it, give --vocab-size.")
-    candidates = search(config, architecture, cluster, given)
-    precision = candidates[0].stages[0].precision
-    [whole] = stages_of(config.updated("parallel", tensor=1, pipeline=1), architecture, 1, precision, on_gpu=True)
-    return {
-        "parameters": whole.elements,
-        "vocab_size": architecture.vocab_size,
-        "vocab_size_origin": origin,
-        "precision": precision,
-        "steps": config.train.steps,
-        "global_batch": config.train.global_batch,
-        "seq_len": config.data.seq_len,
-        "gpu": cluster.gpu.called,
-        "gpus": cluster.gpus,
-        "gpus_per_node": cluster.gpus_per_node,
-        "usable_bytes": round(room_on(cluster)),
-        "layouts_that_fit": len(candidates),
-        "layouts": [_layout(candidate, config, given) for candidate in candidates[:top]],
-        "assumptions": [
-            f"Of {cluster.gpu.memory_gib:g} GiB, {GPU_RESERVE / GIB:g} go to CUDA and NCCL, "
-            f"and {GPU_MARGIN:.0%} of the rest is kept free.",
-            *timing.assumptions(cluster, precision),
-        ],
-    }
-
-
-def plan_lines(plan: Facts) -> Iterator[str]:
-    nodes, usable = plan["gpus"] // plan["gpus_per_node"], plan["usable_bytes"] / GIB
-    yield "model    {parameters:,} parameters, vocabulary {vocab_size:,} ({vocab_size_origin})".format_map(plan)
-    yield "run      {steps:,} steps of {global_batch:,} x {seq_len:,} tokens, {precision}".format_map(plan)
-    yield f"cluster  {nodes} x {plan['gpus_per_node']} {plan['gpu']}, {usable:.1f} GiB usable on each\n"
-    rows = [{"#": str(number)} | _cells(layout) for number, layout in enumerate(plan["layouts"], 1)]
-    widths = [max(len(title), *(len(row[title]) for row in rows)) for title in rows[0]]
-    for cells in (rows[0], *(row.values() for row in rows)):
-        yield "  ".join(map(str.rjust, cells, widths))
-    yield f"\nOverrides, for {len(rows)} of the {plan['layouts_that_fit']} layouts that fit:"
-    for row, layout in zip(rows, plan["layouts"], strict=True):
-        yield f"{row['#']:>{widths[0]}}  {' '.join(layout['overrides'])}"
-    yield "\nMemory is the fullest GPU's, and sent is the busiest one's in a step."
-    yield "* An estimate, never measured on a GPU. It assumes:"
-    yield from (f"- {assumption}" for assumption in plan["assumptions"])
-
-
-def _layout(candidate: Candidate, config: Config, given: Collection[str]) -> Facts:
-    stages, rows, (seconds, bubble) = candidate
-    chosen, before = stages[0].config, config.flat()
-    footprints = [footprint(stage, rows) for stage in stages]
+def _describe(candidate: Candidate, config: Config, given: Collection[str]) -> dict[str, Any]:
+    chosen, stages, size, (seconds, bubble) = candidate
+    footprints = [footprint(stage, size) for stage in stages]
     fullest = max(footprints, key=lambda each: each.peak)
-    busiest = max((traffic(stage, rows) for stage in stages), key=sum)
+    busiest = max((traffic(stage, size) for stage in stages), key=sum)
     memory = {name: getattr(fullest, name) for name in ("state", "activations", "update", "peak")}
     memory["host"] = max(each.host for each in footprints)
+    before = config.flat()
     overrides = [
-        as_override(key, value)
-        for key, value in chosen.flat().items()
-        if key.startswith(CHOSEN) and (value != before[key] or key in given)
+        as_override(name, value)
+        for name, value in chosen.flat().items()
+        if name.startswith(("parallel.", "train.recompute")) and (value != before[name] or name in given)
     ]
     return {
         "data": stages[0].data_ranks,
         **chosen.parallel.model_dump(),
         "recompute": chosen.train.recompute,
-        "micro_batch": rows,
-        "micro_batches": stages[0].micro_batches(rows),
-        "memory_bytes": {name: round(size) for name, size in memory.items()},
-        "sent_bytes": {name: round(size) for name, size in busiest._asdict().items()},
+        "micro_batch": size,
+        "micro_batches": stages[0].num_micro_batches(size),
+        "memory_bytes": {name: round(value) for name, value in memory.items()},
+        "sent_bytes": {name: round(value) for name, value in busiest._asdict().items()},
         "bubble": bubble,
-        "estimated_tokens_per_s": stages[0].tokens(config.train.global_batch) / seconds,
+        "estimated_tokens_per_s": stages[0].count("tokens", config.train.global_batch) / seconds,
         "estimated_days": config.train.steps * seconds / 86_400,
-        "overrides": [*overrides, f"train.micro_batch={rows}"],
+        "overrides": [*overrides, f"train.micro_batch={size}"],
     }
 
 
-def _cells(layout: Facts) -> dict[str, str]:
-    memory = layout["memory_bytes"]
-    return {name: str(layout[name]) for name in ("data", "tensor", "pipeline", "zero")} | {
-        "rows": f"{layout['micro_batches']} x {layout['micro_batch']}",
-        "state GiB": f"{memory['state'] / GIB:.1f}",
-        "peak GiB": f"{memory['peak'] / GIB:.1f}",
+def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
+    """The plan as text."""
+    nodes, usable = plan["gpus"] // plan["gpus_per_node"], plan["usable_bytes"] / GIB
+    yield "model    {parameters:,} parameters, vocabulary {vocab_size:,} ({vocab_size_origin})".format_map(plan)
+    yield "run      {steps:,} steps of {global_batch:,} samples x {seq_len:,} tokens, {precision}".format_map(plan)
+    yield f"cluster  {nodes} x {plan['gpus_per_node']} {plan['gpu']}, {usable:.1f} GiB usable on each GPU\n"
+    rows = [_table_row(number, layout) for number, layout in enumerate(plan["layouts"], 1)]
+    yield from table_lines(list(rows[0]), [list(row.values()) for row in rows])
+    yield f"\nSettings to add to `megabpdec train`, for {len(rows)} of the {plan['layouts_that_fit']} layouts that fit:"
+    for number, layout in enumerate(plan["layouts"], 1):
+        yield f"{number}  {' '.join(layout['overrides'])}"
+    yield "\nDP, TP and PP are the data-, tensor- and pipeline-parallel sizes."
+    yield "Micro-batches: how many a rank runs in a step x their size."
+    yield "State (weights, gradients, optimizer) and peak are on the fullest GPU. Sent is by the busiest, in one step."
+    yield "* An estimate, never measured on a GPU. It assumes:"
+    yield from (f"- {assumption}" for assumption in plan["assumptions"])
+
+
+def _table_row(number: int, layout: dict[str, Any]) -> dict[str, object]:
+    def two_digits(estimate: float) -> float:
+        return float(f"{estimate:.2g}")
+
+    return {
+        "#": number,
+        "DP": layout["data"],
+        "TP": layout["tensor"],
+        "PP": layout["pipeline"],
+        "ZeRO": layout["zero"],
+        "micro-batches": f"{layout['micro_batches']} x {layout['micro_batch']}",
+        "state GiB": f"{layout['memory_bytes']['state'] / GIB:.1f}",
+        "peak GiB": f"{layout['memory_bytes']['peak'] / GIB:.1f}",
         "sent GiB": f"{sum(layout['sent_bytes'].values()) / GIB:,.1f}",
         "bubble": f"{layout['bubble']:.0%}",
-        "tokens/s*": f"{_rounded(layout['estimated_tokens_per_s']):,.0f}",
-        "days*": f"{_rounded(layout['estimated_days']):,g}",
+        "tokens/s*": f"{two_digits(layout['estimated_tokens_per_s']):,.0f}",
+        "days*": f"{two_digits(layout['estimated_days']):,g}",
     }
-
-
-def _rounded(estimate: float) -> float:
-    return float(f"{estimate:.2g}")
