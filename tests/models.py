@@ -1,3 +1,5 @@
+"""Building a model for a test, without a run."""
+
 import torch
 
 from megabpdec.model.architecture import new_encoder

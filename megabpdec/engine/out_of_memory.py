@@ -18,10 +18,10 @@ import torch
 import torch.distributed as dist
 
 from megabpdec.config import Config
-from megabpdec.distributed.context import DistContext, SharedError, nccl_cause
+from megabpdec.distributed.context import DistContext, nccl_cause
 from megabpdec.distributed.pipeline import partition_layers
 from megabpdec.engine.memory import GIB, Stage, max_micro_batch, memory_budget, needed
-from megabpdec.errors import UserError, with_original
+from megabpdec.errors import SharedError, UserError, with_original
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.flops import flops_per_token
 from megabpdec.model.init import parameter_count
@@ -73,8 +73,12 @@ def _partition(layer_flops: tuple[tuple[str, float], ...], num_stages: int) -> l
 
 
 class MicroBatch(NamedTuple):
-    rows: int  # the micro-batch size
+    size: int
     reason: str | None = None  # for the log, if the size was chosen automatically
+
+    @property
+    def rows(self) -> int:  # TEMP-SHIM
+        return self.size
 
 
 def choose_micro_batch(config: Config, architecture: Architecture, dist_ctx: DistContext, precision: str) -> MicroBatch:

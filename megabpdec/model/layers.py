@@ -86,10 +86,6 @@ class RotaryEmbedding(NamedTuple):
         cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
         return cls(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
 
-    @classmethod
-    def at(cls, positions: Tensor, architecture: Architecture, dtype: torch.dtype) -> Self:  # TEMP-SHIM
-        return cls.build(positions, architecture.head_size, architecture.rotary_base, dtype)
-
     def select(self, indices: Tensor) -> "RotaryEmbedding":
         return RotaryEmbedding(pick(self.cos, indices), pick(self.signed_sin, indices))
 

@@ -1,8 +1,7 @@
 """The whole model (embeddings, encoder, decoder, heads), and `Task`, the interface through which it is trained."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -83,7 +82,7 @@ class Model(Task):
         self._receives: dict[str, Extent] = {}
         self._sends: dict[str, Extent] = {}
 
-        def build_stack(name: str, count: int, build: Any) -> nn.ModuleDict:
+        def build_stack(name: str, count: int, build: Callable[[int, DropoutSite, Attend], Layer]) -> nn.ModuleDict:
             layers = [build(index, DropoutSite(f"{name}.{index}", dropout, seed), attend) for index in range(count)]
             for layer in layers:
                 layer.recomputes = recompute
@@ -104,7 +103,7 @@ class Model(Task):
     def forward(self, batch: Batch, received: Sequence[Tensor] = ()) -> Sums | tuple[Tensor, ...]:
         activations = self.run_layers(batch, received)
         if not self.head:
-            return State(*(activations[name] for name in self._sends))  # type: ignore  # TEMP-SHIM: a tuple
+            return tuple(activations[name] for name in self._sends)
         sums = self.head(activations.get("encoded"), activations["decoded"], batch)
         return self.pair(activations["encoded"], batch, sums) if self.pair else sums
 
@@ -117,7 +116,6 @@ class Model(Task):
         if self.embeddings:
             activations = self.decoder_kind.embed(self.embeddings, batch)
         else:
-            received = [each for each in received if each is not None]  # TEMP-SHIM
             activations = dict(zip(self._receives, received, strict=True))
         contexts = AttentionContexts(batch, self.architecture.head_size, next(iter(activations.values())).dtype)
         for layer in _layers(self.encoder):
@@ -170,9 +168,6 @@ class Model(Task):
 
     def advance(self, batch: Batch) -> State:  # TEMP-SHIM
         return State(self.run_layers(batch)["decoded"])
-
-    def state_rows(self, batch: Batch) -> list[int]:  # TEMP-SHIM
-        return [rows for rows, _ in self.input_shapes(batch)]
 
 
 def _layers(stack: nn.ModuleDict) -> list[Layer]:

@@ -80,9 +80,9 @@ def architecture_of(config: Config, vocab_size: int | None, advice: str = "") ->
     """
     model, data = config.model, config.data
     if model.init_from:
-        from megabpdec.convert.sources import open_source  # slow: it imports every format's reader
+        from megabpdec.convert.sources import open_init_from  # slow: it imports every format's reader
 
-        source = open_source(config, DistContext()).architecture  # type: ignore[union-attr]
+        source = open_init_from(model, DistContext()).architecture  # type: ignore[union-attr]
         source = replace(source, max_positions=max(model.max_positions or 0, source.max_positions))
         encoder = continued_encoder(model, data.seq_len, source)
     else:

@@ -1,6 +1,7 @@
 """Our packed, reordered model against a naive one: `transformers` layers, dense masks, written order."""
 
 import itertools
+from functools import cache
 
 import numpy as np
 import pytest
@@ -10,8 +11,8 @@ from transformers import AutoConfig, AutoModelForMaskedLM
 from transformers.models.modernbert import modeling_modernbert
 
 from megabpdec.config import load_config
-from megabpdec.convert.hf.config import to_hf_config
-from megabpdec.convert.hf.model import hf_names
+from megabpdec.convert.hf.classes import hf_names, to_hf_config
+from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.model.init import in_decoder, shapes
 from megabpdec.objectives.batch import NO_LABEL, Capacity
@@ -32,56 +33,62 @@ def rotary_in_float64(monkeypatch):
 
 
 class Naive(torch.nn.Module):
-    """A stock masked LM, with the layers of a second stock model as its decoder."""
+    """A `transformers` masked LM, with the layers of a second such model as its decoder."""
 
     def __init__(self, architecture, tokenizer, weights):
         super().__init__()
-        self.architecture = architecture
+        self.architecture, self.is_modernbert = architecture, architecture.export_as == "modernbert"
 
-        def stock(layers):
+        def build(layers):
             settings = to_hf_config(architecture, tokenizer, dropout=0) | {"num_hidden_layers": layers}
             config = AutoConfig.for_model(**settings)
             return AutoModelForMaskedLM.from_config(config).double()
 
-        self.stock, spare = stock(architecture.layers), stock(1 + architecture.decoder_layers).base_model
-        self.layer = (spare.layers if architecture.is_modern else spare.encoder.layer)[1:]
+        self.hf_model, spare = build(architecture.layers), build(1 + architecture.decoder_layers).base_model
+        self.layer = (spare.layers if self.is_modernbert else spare.encoder.layer)[1:]
         self.final_norm = torch.nn.Identity()
-        if architecture.norm_first and architecture.decoder_layers:
-            self.final_norm = spare.final_norm if architecture.is_modern else spare.encoder.ln
+        if architecture.family != "bert" and architecture.decoder_layers:
+            self.final_norm = spare.final_norm if self.is_modernbert else spare.encoder.ln
         with torch.no_grad():
             for name, weight in weights.items():
-                theirs = self.parameters_for(name)
-                for parameter, part in zip(theirs, weight.chunk(len(theirs)), strict=True):
+                hf_parameters = self.parameters_for(name)
+                for parameter, part in zip(hf_parameters, weight.chunk(len(hf_parameters)), strict=True):
                     parameter.copy_(part)
 
     def parameters_for(self, name):
-        owner = self if in_decoder(name) else self.stock
-        return [owner.get_parameter(theirs) for theirs in hf_names(name, self.architecture)]
+        owner = self if in_decoder(name) else self.hf_model
+        return [owner.get_parameter(hf_name) for hf_name in hf_names(name, self.architecture)]
 
     def forward(self, sequence):
         ids, labels = torch.tensor([sequence["input_ids"]]), torch.tensor(sequence["labels"])
         visible = torch.tensor(sequence["visible"])
-        encoded = decoded = self.stock.base_model(ids, attention_mask=visible[:1]).last_hidden_state
+        encoded = decoded = self.hf_model.base_model(ids, attention_mask=visible[:1]).last_hidden_state
         extra = {}
-        if self.architecture.is_modern:
+        if self.is_modernbert:
             positions = torch.arange(ids.shape[1])[None]
-            extra["position_embeddings"] = self.stock.model.rotary_emb(encoded, positions, "full_attention")
+            extra["position_embeddings"] = self.hf_model.model.rotary_emb(encoded, positions, "full_attention")
         for layer, keys in zip(self.layer, visible[1:], strict=True):
             dense_mask = torch.where(keys, 0.0, -torch.inf).double().expand(1, 1, len(keys), -1)
             decoded = layer(decoded, attention_mask=dense_mask, **extra)
             decoded = decoded[0] if isinstance(decoded, tuple) else decoded
         weight = torch.tensor(sequence["from_decoder"], dtype=torch.float64)[:, None]
         mixed = weight * self.final_norm(decoded) + (1 - weight) * encoded
-        if self.architecture.is_modern:
-            logits = self.stock.decoder(self.stock.head(mixed))
+        if self.is_modernbert:
+            logits = self.hf_model.decoder(self.hf_model.head(mixed))
         else:
-            logits = (getattr(self.stock, "lm_head", None) or self.stock.cls)(mixed)
+            logits = (getattr(self.hf_model, "lm_head", None) or self.hf_model.cls)(mixed)
         return F.cross_entropy(logits[0], labels, reduction="sum")
 
 
-def toy(trainings, settings, rows=3):
+@cache  # building the `transformers` models takes longer than running them
+def models_of(architecture, tokenizer_name):
+    weights = rough_weights(architecture)
+    return model_with(architecture, weights), Naive(architecture, load_tokenizer(tokenizer_name), weights)
+
+
+def toy(trainings, settings, samples=3):
     run = prepare(load_config("tiny", [*trainings.settings, "objective.rate=0.3", *settings.split()]), DistContext())
-    return run, run.objective(run.corpus.rows(np.arange(rows)), Capacity(rows + 1, multiple=8))
+    return run, run.objective(run.corpus.read(np.arange(samples)), Capacity(samples + 1, multiple=8))
 
 
 SETTINGS = [
@@ -103,8 +110,9 @@ OTHER_MODELS = [
 )
 def test_loss_and_every_gradient(trainings, settings):
     run, batch = toy(trainings, f"decoder.mix=0.6 {settings}")
-    weights = rough_weights(run.architecture)
-    ours, naive = model_with(run.architecture, weights), Naive(run.architecture, run.tokenizer, weights)
+    ours, naive = models_of(run.architecture, run.tokenizer.name)
+    ours.zero_grad()
+    naive.zero_grad()
 
     loss = ours(batch)["loss"] / batch.counts["targets"]
     sequences = written_order(batch)
@@ -145,10 +153,10 @@ def test_a_hidden_token_changes_no_other_encoder_output(trainings, family, hide)
     run, batch = toy(trainings, f"model.family={family} objective.hide={hide}")
     encoder = model_with(run.architecture, rough_weights(run.architecture))
     encoder.keep_layers(["embeddings", "encoder.0", "encoder.1"])
-    before = encoder(batch).hidden
-    for row in batch.target_rows[: batch.counts["targets"]].tolist():
-        original = batch.input_ids[row].item()
-        batch.input_ids[row] = 100 + (original == 100)
-        changed = (encoder(batch).hidden != before).any(1).nonzero().flatten().tolist()
-        batch.input_ids[row] = original
-        assert changed == [row] if hide == "targets" else len(changed) > 1
+    before = encoder.run_layers(batch)["tokens"]
+    for index in batch.target_rows[: batch.counts["targets"]].tolist():
+        original = batch.input_ids[index].item()
+        batch.input_ids[index] = 100 + (original == 100)
+        changed = (encoder.run_layers(batch)["tokens"] != before).any(1).nonzero().flatten().tolist()
+        batch.input_ids[index] = original
+        assert changed == [index] if hide == "targets" else len(changed) > 1

@@ -15,7 +15,7 @@ from tests.objectives.cases import CASES, prepared, words
 
 
 def first_step(run, capacity=Capacity(9, multiple=8)):  # noqa: B008
-    return run.objective(run.corpus.rows(np.arange(8)), capacity)
+    return run.objective(run.corpus.read(np.arange(8)), capacity)
 
 
 def loss_of(model, batch):
@@ -42,7 +42,7 @@ def test_loss_and_every_gradient(gapped, settings, family):
 
 @pytest.mark.parametrize("case", ["nsp", "ul2", "mixture"])
 def test_the_engine_weighs_the_terms_as_defined(gapped, case):
-    settings = f"{CASES[case]} model.dropout=0 train.steps=1 train.micro_batch=3"
+    settings = f"{CASES[case]} model.dropout=0 train.steps=1 train.micro_batch=3 train.validate_every=0"
     run, (logged,) = prepared(gapped, settings), gapped.run(words(settings)).metrics
     weights = {name: run.start.weights(name).double() for name in shapes(run.architecture)}
     dense = Dense(run.architecture, run.tokenizer, weights)
@@ -55,40 +55,46 @@ def test_the_engine_weighs_the_terms_as_defined(gapped, case):
 @pytest.mark.parametrize("case", [case for case in CASES if case not in ("mixture", "ul2")])
 @torch.no_grad()
 def test_a_token_changes_exactly_the_predictions_that_may_see_it(gapped, case):
-    run = prepared(gapped, f"{CASES[case]} model.family=modern" + " decoder.unmask=0,0" * (case == "nsp"))
+    unmask = "decoder.unmask=0,0" if case == "nsp" else ""
+    run = prepared(gapped, f"{CASES[case]} model.family=modern {unmask}")
     batch, model = first_step(run, Capacity()), model_with(run.architecture, rough_weights(run.architecture))
-    (member,), sequence = run.config.objective.members.values(), written_order(batch)[0]
-    rows = torch.arange(batch.offsets[1]) if batch.key_rows is None else batch.key_rows[: batch.key_offsets[1]]
-    own_targets, before = int(batch.target_offsets[1]), model.advance(batch).hidden
+    (objective,), sequence = run.config.objective.members.values(), written_order(batch)[0]
+    key_tokens = torch.arange(batch.offsets[1]) if batch.key_rows is None else batch.key_rows[: batch.key_offsets[1]]
+    num_targets, before = int(batch.target_offsets[1]), model.run_layers(batch)["decoded"]
 
-    def changed_by(ids, row):
-        original = int(ids[row])
-        ids[row] = 100 + (original == 100)
-        changed = (model.advance(batch).hidden != before).any(1)
-        ids[row] = original
-        assert not changed[own_targets:].any(), "attention stays inside a sequence"
-        return changed[:own_targets].tolist()
+    def changed_by(ids, index):
+        original = int(ids[index])
+        ids[index] = 100 + (original == 100)
+        changed = (model.run_layers(batch)["decoded"] != before).any(1)
+        ids[index] = original
+        assert not changed[num_targets:].any(), "attention stays inside a sequence"
+        return changed[:num_targets].tolist()
 
     if case == "cross":
-        for row in range(own_targets):
-            assert changed_by(batch.target_ids, row) == [target >= row for target in range(own_targets)]
+        for index in range(num_targets):
+            assert changed_by(batch.target_ids, index) == [target >= index for target in range(num_targets)]
         return
-    places = batch.positions[batch.target_rows[:own_targets]]
-    may_see = masks(sequence, member, run.tokenizer)[1]
-    if member.kind == "mlm":
+    target_positions = batch.positions[batch.target_rows[:num_targets]]
+    may_see = masks(sequence, objective, run.tokenizer)[1]
+    if objective.kind == "mlm":
         may_see = may_see | torch.eye(len(may_see), dtype=torch.bool)  # a hidden token still reads itself
-    assert (batch.labels[:own_targets] != NO_LABEL).sum() > 1
-    for row in rows.tolist():
-        assert changed_by(batch.input_ids, row) == may_see[places, batch.positions[row]].tolist()
+    assert (batch.labels[:num_targets] != NO_LABEL).sum() > 1
+    for index in key_tokens.tolist():
+        assert changed_by(batch.input_ids, index) == may_see[target_positions, batch.positions[index]].tolist()
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, marks=[] if case in ("nsp", "permutation", "cross") else pytest.mark.slow) for case in CASES],
+)
 def test_through_the_triton_kernel_with_dropout(gapped, case):
     from megabpdec_kernels.attention.triton_attention import triton_attention
 
-    small = "model.layers=1 model.hidden=16 model.heads=1" + " decoder.layers=1" * ("layers" not in CASES[case])
+    small = "model.layers=1 model.hidden=16 model.heads=1"
+    if "decoder.layers" not in CASES[case]:
+        small += " decoder.layers=1"
     run = prepared(gapped, f"{CASES[case]} {small} train.global_batch={8 if case == 'mixture' else 2}")
-    batch = run.objective(run.corpus.rows(np.array(run.samples(1))), Capacity(multiple=8))
+    batch = run.objective(run.corpus.read(np.array(run.samples(1))), Capacity(multiple=8))
     device, weights = "cuda" if torch.cuda.is_available() else "cpu", rough_weights(run.architecture, torch.float32)
     results = []
     for options in ({}, {"attend": triton_attention}):

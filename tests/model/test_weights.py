@@ -1,3 +1,5 @@
+"""The weights' sizes and initial values, and the FLOP count."""
+
 from dataclasses import replace
 
 import numpy as np
@@ -6,17 +8,17 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from megabpdec.config import load_config
-from megabpdec.model.architecture import new_architecture
-from megabpdec.model.flops import PASSES, forward_flops, training_flops
+from megabpdec.model.flops import PASSES, flops_per_token, training_flops
 from megabpdec.model.init import in_decoder, random_weights, shapes
 from megabpdec.model.layers import Embedding, LayerNorm
 from megabpdec.objectives.batch import Capacity
-from tests.models import model_with, rough_weights
+from megabpdec.objectives.registry import ObjectiveSpec
+from tests.models import architecture_for, model_with, rough_weights
 from tests.objectives.cases import CASES, prepared
 
 
 def architecture_of(preset, vocab_size=30522):
-    return new_architecture(load_config(preset), vocab_size, pad_id=1)
+    return architecture_for(load_config(preset), vocab_size, pad_id=1)
 
 
 @pytest.mark.parametrize(
@@ -44,20 +46,21 @@ def test_initial_weights_depend_only_on_the_seed_and_the_name():
 
 
 @pytest.mark.parametrize("settings", ["model.family=bert", "model.family=modern", CASES["emd"], CASES["cross"]])
-def test_the_cost_model_counts_the_arithmetic_that_is_done(gapped, settings):
+def test_the_flop_count_is_the_arithmetic_that_is_done(gapped, settings):
     run = prepared(gapped, f"{settings} data.format=full-sentences")
-    batch = run.objective(run.corpus.rows(np.arange(32)), Capacity())
+    batch = run.objective(run.corpus.read(np.arange(32)), Capacity())
     model = model_with(run.architecture, rough_weights(run.architecture), dropout=0.1)
     with FlopCounterMode(display=False) as counter, torch.no_grad():  # or the loss would make its gradients too
         model(batch)
     assert counter.get_total_flops() == pytest.approx(training_flops(run.architecture, batch) / PASSES, rel=0.02)
-    if run.architecture.decoder_kind != "cross":  # whose rounding weighs in rows this short
-        expected = sum(forward_flops(run.architecture, run.config).values()) * batch.counts["tokens"]
+    if run.architecture.decoder_kind != "cross":  # in samples this short, rounding its spans changes the count
+        spec = ObjectiveSpec(run.config.objective, run.config.data, run.config.decoder)
+        expected = sum(flops_per_token(run.architecture, spec).values()) * batch.counts["tokens"]
         assert counter.get_total_flops() == pytest.approx(expected, rel=0.05)
 
 
-def test_gradients_summed_over_many_tokens_stay_whole_in_bf16():
+def test_gradients_summed_over_many_tokens_lose_nothing_in_bf16():
     table, norm = Embedding(2, 4, dtype=torch.bfloat16), LayerNorm(4, dtype=torch.bfloat16)
-    rows = table(torch.zeros(4096, dtype=torch.int32))
-    (rows + norm(rows.detach())).sum().backward()
+    vectors = table(torch.zeros(4096, dtype=torch.int32))
+    (vectors + norm(vectors.detach())).sum().backward()
     assert table.weight.grad[0].tolist() == norm.bias.grad.tolist() == [4096] * 4

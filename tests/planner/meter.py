@@ -1,4 +1,4 @@
-"""Measuring a real rank from beneath PyTorch's operators. Nothing here knows the planner's formulas."""
+"""Measures a real rank's memory and communication by intercepting PyTorch's operators, with none of our formulas."""
 
 import json
 import os
@@ -49,54 +49,59 @@ def bytes_sent(name, arguments):
         return 0
     if name == "send":
         return arguments[0][0].nbytes
-    place, rounds = COLLECTIVES[name]  # any other collective fails the run
+    argument, rounds = COLLECTIVES[name]  # any other collective fails the run
     ranks = dist.ProcessGroup.unbox(next(a for a in arguments if isinstance(a, torch.ScriptObject))).size()
-    return rounds * (ranks - 1) / ranks * sum(tensor.nbytes for tensor in tree_leaves(arguments[place]))
+    return rounds * (ranks - 1) / ranks * sum(tensor.nbytes for tensor in tree_leaves(arguments[argument]))
 
 
-def with_full_rows(deal, *arguments, **options):
-    """As on a GPU, where filler makes every micro-batch as large as it can be."""
-    return replace(deal(*arguments, **options), fixed_shapes=True)
+def with_fixed_shapes(build_sampler, *arguments, **options):
+    """As on a GPU, where padding makes every micro-batch as large as it can be."""
+    return replace(build_sampler(*arguments, **options), fixed_shapes=True)
 
 
 def measure_steps(folder, constants, is_pipeline):
-    """Run in a rank before it starts. Leaves the figures of its last step in `folder`."""
-    from megabpdec.distributed.pipeline import StageModule
+    """Call this in a rank before it starts. The rank then leaves its last step's measurements in `folder`."""
     from megabpdec.engine import memory
-    from megabpdec.engine.distributed_optimizer import DistributedOptimizer
     from megabpdec.engine.engine import Engine
     from megabpdec.training.dataloader import MicroBatchSampler
 
-    meter, figures = Meter(), {}
-    build, train = Engine.__init__, Engine.train
+    meter, measured = Meter(), {}
 
-    def metered_build(*arguments):
-        with meter:
-            build(*arguments)
+    def note_state():
+        """The last call counts. Gradients exist then and activations don't: just before the step's last micro-batch,
+        or in a pipeline just after it."""
+        time.sleep(0.2)  # gloo's threads release a collective's tensors a moment after it has returned
+        meter.forget_freed()
+        measured.update(state=meter.live, activations=meter.peak - meter.live)
 
-    def between_passes(method):
-        def noting(*arguments):
-            time.sleep(0.2)  # gloo's threads let go of a collective's tensors a moment after it has returned
-            meter.forget_freed()
-            figures.update(state=meter.live, activations=meter.peak - meter.live)
-            return method(*arguments)
+    def after_building(engine):
+        if not is_pipeline:
+            engine.register_micro_batch_hook(note_state)
 
-        return noting
-
-    def metered_train(*arguments):
+    def before_step():
         meter.peak = meter.sent = 0
-        with meter:
-            result = train(*arguments)
-        figures.update(peak=meter.peak, sent=meter.sent)
-        Path(folder, f"{os.environ.get('RANK', 0)}.json").write_text(json.dumps(figures))
-        return result
 
-    MicroBatchSampler.evenly = partial(with_full_rows, MicroBatchSampler.evenly)
+    def after_passes(engine):
+        if is_pipeline:
+            note_state()
+
+    def after_step(engine):
+        measured.update(peak=meter.peak, sent=meter.sent)
+        Path(folder, f"{os.environ.get('RANK', 0)}.json").write_text(json.dumps(measured))
+
+    def metered(method, before=lambda: None, after=lambda engine: None):
+        def call(engine, *arguments, **options):
+            before()
+            with meter:
+                result = method(engine, *arguments, **options)
+            after(engine)
+            return result
+
+        return call
+
+    MicroBatchSampler.evenly = partial(with_fixed_shapes, MicroBatchSampler.evenly)
     vars(memory).update(constants)
-    Engine.__init__, Engine.train = metered_build, metered_train
-    # The last note counts, when gradients exist and no activations do: before the step's last micro-batch, or in a
-    # pipeline after it.
-    if is_pipeline:
-        DistributedOptimizer.step = between_passes(DistributedOptimizer.step)
-    else:
-        StageModule.__call__ = between_passes(StageModule.__call__)
+    Engine.__init__ = metered(Engine.__init__, after=after_building)
+    Engine.forward_backward = metered(Engine.forward_backward, before_step, after_passes)
+    Engine.reduce_gradients = metered(Engine.reduce_gradients)
+    Engine.optimizer_step = metered(Engine.optimizer_step, after=after_step)

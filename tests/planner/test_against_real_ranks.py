@@ -1,4 +1,4 @@
-"""The planner's memory and traffic, beside those of real ranks. `-s` shows the errors."""
+"""The planner's estimates of memory and communication, against real ranks. `-s` shows the errors."""
 
 import json
 from functools import partial
@@ -7,14 +7,15 @@ import pytest
 
 from megabpdec.config import load_config
 from megabpdec.engine import memory
-from megabpdec.model.architecture import new_architecture
+from megabpdec.engine.out_of_memory import stages_of
 from megabpdec.planner.cost_model import traffic
 from tests.jobs import overrides
+from tests.models import architecture_for
 from tests.planner.meter import measure_steps
 
 TOLERANCES = {"state": 0.05, "activations": 0.2, "peak": 0.1, "sent": 0.2}
 SMALL = "model.layers=4 model.hidden=64 model.mlp=null model.max_positions=64 data.seq_len=64 train.micro_batch=4"
-# Shrunk with the model, which as in a real run fills several buckets and has matrices that ZeRO 3 shares out.
+# Shrunk with the model, so that it fills several buckets and has matrices that ZeRO 3 shards, as a real one does.
 SHRUNK = {"REDUCE_BUCKET_ELEMENTS": 30_000, "BUCKET_ELEMENTS": 60_000, "KEPT_WHOLE": 1000}
 
 BF16, RECOMPUTE = "train.precision=bf16", "train.recompute=true"
@@ -28,25 +29,25 @@ def slow(*values):
 def compare(trainings, folder, settings, ranks, vocab_size):
     """Every rank, with micro-batches enough to fill a pipeline while gradients exist."""
     config = load_config("tiny", [*trainings.settings, *overrides(settings)])
-    data_ranks, rows = ranks // config.parallel.tensor // config.parallel.pipeline, config.train.micro_batch
-    config = config.updated("train", global_batch=(2 + config.parallel.pipeline) * rows * data_ranks)
+    data_ranks, size = ranks // config.parallel.tensor // config.parallel.pipeline, config.train.micro_batch
+    config = config.updated("train", global_batch=(2 + config.parallel.pipeline) * size * data_ranks)
     before = partial(measure_steps, folder, SHRUNK, config.parallel.pipeline > 1)
-    steps = 2 if config.parallel.zero == 3 else 1  # it learns in the first what to gather when
+    steps = 2 if config.parallel.zero == 3 else 1  # ZeRO 3 learns its prefetch order in the first
     settings += f" train.steps={steps} train.global_batch={config.train.global_batch} train.validate_every=0"
-    settings += " data.split_by=end"  # the rows of the manual's table: PyTorch's attention needs less for shorter ones
+    settings += " data.split_by=end"  # full-length samples: PyTorch's attention needs less for shorter ones
     trainings.run(settings, ranks, before=before, timeout=900).outcome.check()
 
-    stages = memory.stages_of(config, new_architecture(config, vocab_size, 0), ranks, config.train.precision, False)
+    stages = stages_of(config, architecture_for(config, vocab_size), ranks, config.train.precision, False)
     errors = {name: [] for name in TOLERANCES}
     for rank in range(ranks):
         stage, measured = stages[rank * len(stages) // ranks], json.loads((folder / f"{rank}.json").read_text())
-        needed = memory.footprint(stage, rows)
+        needed = memory.footprint(stage, size)
         offloaded = needed.offloaded  # on a CPU, that is the same memory
         planned = {
             "state": needed.state + offloaded,
             "activations": needed.activations,
             "peak": needed.peak + offloaded,
-            "sent": sum(traffic(stage, rows)),
+            "sent": sum(traffic(stage, size)),
         }
         for name in errors:
             errors[name].append(planned[name] / measured[name] - 1)
@@ -58,13 +59,13 @@ def compare(trainings, folder, settings, ranks, vocab_size):
 @pytest.mark.parametrize(
     ("layout", "ranks"),
     [
-        (f"parallel.zero=1 {BF16} {RECOMPUTE}", 2),
+        slow(f"parallel.zero=1 {BF16} {RECOMPUTE}", 2),
         (f"parallel.zero=2 {BF16} model.family=modern", 2),
-        ("parallel.zero=3", 2),
-        (f"parallel.tensor=2 model.family=megatron {RECOMPUTE}", 2),
+        slow("parallel.zero=3", 2),
+        slow(f"parallel.tensor=2 model.family=megatron {RECOMPUTE}", 2),
         (f"{SEQUENCE} {BF16}", 2),
         ("parallel.pipeline=2", 2),
-        (f"parallel.pipeline=2 {BF16}", 4),
+        slow(f"parallel.pipeline=2 {BF16}", 4),
         slow("parallel.zero=1 model.kernels=torch", 2),
         slow("parallel.zero=1 train.precision=fp16 optimizer.name=lamb", 2),
         slow("parallel.zero=1 objective.handover=0.9", 2),

@@ -1,3 +1,5 @@
+"""`train.micro_batch=auto`."""
+
 import json
 import os
 import re
@@ -9,21 +11,21 @@ import pytest
 
 from megabpdec.config import load_config
 from megabpdec.distributed.context import DistContext
-from megabpdec.engine import out_of_memory as exhaustion
+from megabpdec.engine import out_of_memory
 from megabpdec.engine.memory import CPU_MARGIN, CPU_RESERVE, GIB
 from megabpdec.engine.out_of_memory import choose_micro_batch
 from megabpdec.errors import UserError
-from megabpdec.model.architecture import new_architecture
 from megabpdec.utils import resources as cgroups
+from tests.models import architecture_for
 from tests.planner.meter import measure_steps
 
-ROOM = 5e6  # bytes for tensors, on the smaller of two machines
+BUDGET = 5e6  # bytes for tensors, on the smaller of two machines
 
 
 def on_unequal_machines(folder):
     measure_steps(folder, {"REDUCE_BUCKET_ELEMENTS": 10_000}, is_pipeline=False)
-    total = 2 * (CPU_RESERVE + ROOM / (1 - CPU_MARGIN)) * (1 if os.environ["RANK"] == "1" else 4)
-    exhaustion.psutil = SimpleNamespace(virtual_memory=lambda: SimpleNamespace(total=total))
+    total = 2 * (CPU_RESERVE + BUDGET / (1 - CPU_MARGIN)) * (1 if os.environ["RANK"] == "1" else 4)
+    out_of_memory.psutil = SimpleNamespace(virtual_memory=lambda: SimpleNamespace(total=total))
 
 
 def test_ranks_agree_on_a_size_that_fills_the_smaller_memory(trainings, tmp_path):
@@ -31,16 +33,16 @@ def test_ranks_agree_on_a_size_that_fills_the_smaller_memory(trainings, tmp_path
     run = trainings.run(settings, ranks=2, before=partial(on_unequal_machines, tmp_path))
     log = run.outcome.check().stderr
     chosen = int(re.search(r"train.micro_batch=auto chose (\d+) \(more would not fit\)", log)[1])
-    count, rows = map(int, re.search(r"(\d+) x (\d+) rows a rank", log).groups())
-    assert 1 < rows <= chosen and count == -(-96 // chosen)
+    count, size = map(int, re.search(r"(\d+) x (\d+) rows a rank", log).groups())
+    assert 1 < size <= chosen and count == -(-96 // chosen)
     for rank in (0, 1):
-        assert 0.7 * ROOM < json.loads((tmp_path / f"{rank}.json").read_text())["peak"] <= ROOM
+        assert 0.7 * BUDGET < json.loads((tmp_path / f"{rank}.json").read_text())["peak"] <= BUDGET
 
 
 @pytest.fixture
 def choose(monkeypatch, tmp_path):
-    """For `bpdec-base` on ranks of one machine of 64 GiB, whose control groups are in `tmp_path`."""
-    monkeypatch.setattr(exhaustion.psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
+    """For `bpdec-base` on ranks of one machine of 64 GiB, whose cgroups are in `tmp_path`."""
+    monkeypatch.setattr(out_of_memory.psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
     monkeypatch.setattr(cgroups, "OWN_GROUPS", tmp_path / "own")
     monkeypatch.setattr(cgroups, "GROUPS", tmp_path)
     monkeypatch.setattr(DistContext, "all_gather_object", lambda _, value: [value])
@@ -49,25 +51,25 @@ def choose(monkeypatch, tmp_path):
     def chosen(*settings, ranks=1):
         config = load_config("bpdec-base", ["train.micro_batch=auto", *settings])
         dist_ctx = DistContext(world_size=ranks, nodes=("a",) * ranks)
-        return choose_micro_batch(config, new_architecture(config, 30522, 0), dist_ctx, "fp32")
+        return choose_micro_batch(config, architecture_for(config), dist_ctx, "fp32")
 
     return chosen
 
 
-def test_what_saves_memory_allows_more_rows(choose):
-    assert 1 < choose(ranks=4).rows < choose().rows < choose("train.recompute=true").rows
-    assert choose("train.global_batch=5", ranks=2).rows == 3
+def test_what_saves_memory_allows_a_larger_micro_batch(choose):
+    assert 1 < choose(ranks=4).size < choose().size < choose("train.recompute=true").size
+    assert choose("train.global_batch=5", ranks=2).size == 3
     assert choose("train.micro_batch=999") == (999, None)
 
 
-def test_no_room_for_one_row_names_the_settings(choose):
-    with pytest.raises(UserError, match=r"room for no row.*train.recompute=true;.*parallel.zero=3"):
+def test_the_error_when_no_sample_fits_names_the_settings(choose):
+    with pytest.raises(UserError, match=r"not even one sample fits.*train.recompute=true;.*parallel.zero=3"):
         choose("model.hidden=4096", ranks=2)
 
 
 def test_a_pipeline_gets_four_micro_batches_for_each_stage(choose):
-    assert choose("parallel.pipeline=2", "train.global_batch=32", ranks=2).rows == 4
-    assert choose("parallel.pipeline=2", "train.global_batch=3", ranks=2).rows == 1
+    assert choose("parallel.pipeline=2", "train.global_batch=32", ranks=2).size == 4
+    assert choose("parallel.pipeline=2", "train.global_batch=3", ranks=2).size == 1
 
 
 @pytest.mark.parametrize(
@@ -78,7 +80,7 @@ def test_a_pipeline_gets_four_micro_batches_for_each_stage(choose):
         ("4:memory:/job\n1:cpu:/", {"memory/job/memory.limit_in_bytes": 16 * GIB}),
     ],
 )
-def test_a_control_groups_limit_is_shared_among_the_ranks(choose, tmp_path, own, files):
+def test_a_cgroups_limit_is_shared_among_the_ranks(choose, tmp_path, own, files):
     for name, content in (files | {"own": own}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
@@ -102,12 +104,12 @@ def test_the_default_on_a_cpu_is_32(choose):
 
 
 def test_the_default_on_a_gpu_is_auto(choose, on_a_large_gpu):
-    assert choose("train.micro_batch=null") == choose() and choose().rows == 256
+    assert choose("train.micro_batch=null") == choose() and choose().size == 256
 
 
 def test_no_activation_outgrows_32_bit_indices(choose, on_a_large_gpu):
-    rows, reason = choose("train.global_batch=8192", "train.recompute=true")
-    assert rows * 512 * 3072 < 2**31 <= (rows + 1) * 512 * 3072 and "32-bit" in reason
+    size, reason = choose("train.global_batch=8192", "train.recompute=true")
+    assert size * 512 * 3072 < 2**31 <= (size + 1) * 512 * 3072 and "32-bit" in reason
 
 
 def test_no_preset_overrides_the_default():
@@ -116,7 +118,9 @@ def test_no_preset_overrides_the_default():
 
 
 def test_a_resumed_run_keeps_its_micro_batch_unless_given_another(trainings):
-    folder = trainings.run("train.micro_batch=3 run.stop_step=1").folder
+    folder = trainings.run("train.micro_batch=3 run.stop_step=1 train.validate_every=0").folder
     for step, setting, layout in [(2, "null", "3 x 3 rows"), (3, "4", "2 x 4 rows")]:
-        resumed = trainings.run(f"train.micro_batch={setting} run.stop_step={step}", folder=folder)
+        resumed = trainings.run(
+            f"train.micro_batch={setting} run.stop_step={step} train.validate_every=0", folder=folder
+        )
         assert layout in resumed.outcome.check().stderr

@@ -1,4 +1,4 @@
-"""The command's answers, against the rules of `train` and against sums done by hand."""
+"""`megabpdec plan`, against the rules of `train` and against sums done by hand."""
 
 import json
 
@@ -9,10 +9,10 @@ from megabpdec.cli import app
 from megabpdec.config import load_config
 from megabpdec.distributed.parallel_dims import check_parallel_dims
 from megabpdec.errors import UserError
-from megabpdec.model.architecture import new_architecture
 from megabpdec.training.dataloader import MicroBatchSampler
 from megabpdec.utils.resources import GPUS, find_gpu
 from tests.jobs import command
+from tests.models import architecture_for
 
 FOUR_BILLION = "bpdec-large model.family=megatron model.layers=48 model.hidden=2560 train.global_batch=4096"
 
@@ -32,14 +32,14 @@ def test_every_layout_fits_and_its_overrides_give_it(model, gpus):
     assert days and days == sorted(days)
     for layout in found["layouts"]:
         config = load_config(preset, [*settings, *layout["overrides"]])
-        check_parallel_dims(config.parallel, new_architecture(config, 30522, 0), gpus)
+        check_parallel_dims(config.parallel, architecture_for(config), gpus)
         assert config.parallel.model_dump().items() <= layout.items() and config.train.recompute == layout["recompute"]
         assert layout["data"] * layout["tensor"] * layout["pipeline"] == gpus and 8 % layout["tensor"] == 0
-        dealer = MicroBatchSampler.evenly(
+        sampler = MicroBatchSampler.evenly(
             config.train.global_batch, 0, layout["data"], config.train.micro_batch, 1, True
         )
-        assert dealer.micro_batch == layout["micro_batch"]
-        assert dealer.count(config.train.global_batch) == layout["micro_batches"]
+        assert sampler.micro_batch == layout["micro_batch"]
+        assert sampler.count(config.train.global_batch) == layout["micro_batches"]
         assert layout["memory_bytes"]["peak"] <= found["usable_bytes"] < 39 * 2**30
 
 
