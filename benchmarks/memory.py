@@ -50,7 +50,7 @@ def held(tensors: Iterable[torch.Tensor]) -> float:
 
 
 def measured_state(trainer: Trainer) -> list[float]:
-    parameters, state = trainer.engine.parameters.values(), trainer.engine.zero.optimizer.state
+    parameters, state = trainer.engine.parameters.values(), trainer.engine.backend.optimizer.state
     weights = [*parameters, *(p.ds_tensor for p in parameters if hasattr(p, "ds_tensor"))]
     return [held(weights), held([*state, *(tensor for moments in state.values() for tensor in moments.values())])]
 
@@ -80,7 +80,7 @@ def take_a_step(preset: str, settings: list[str], then_save: bool) -> dict[str, 
             trainer = Trainer(run, dist_ctx, "fp32", choose_kernel("auto", dist_ctx.device, 64, "fp32", 0))
         step = run.start.progress.step + 1
         with phase(f"step {step}", peaks):
-            loss = float(trainer.engine.train(trainer.batches(step), lr=1e-5)["loss"])
+            loss = next(trainer.steps(range(step, step + 1)))["loss"]
         state = {"measured": measured_state(trainer), "expected": expected_state(trainer)}
         if then_save:
             with phase("save", peaks):
@@ -104,11 +104,11 @@ def export_run(run: Path) -> dict[str, float]:
 def on_ranks(ranks: int, job: Callable[..., Any], *arguments: Any) -> list[Any]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(ranks)}
+        rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(ranks)}
     results = multiprocessing.SimpleQueue()
 
     def as_rank(rank: int) -> None:
-        os.environ |= meeting | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+        os.environ |= rendezvous | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
         results.put((rank, job(*arguments)))
 
     torch.multiprocessing.start_processes(as_rank, nprocs=ranks, start_method="fork")

@@ -1,4 +1,4 @@
-# BERT-base's encoder with the paper's 2 decoder layers, on BERT's budget of a million steps of 256 rows.
+# BERT-base's encoder with the paper's 2 decoder layers, on BERT's budget of a million steps at batch size 256.
 data:
   seq_len: 512
 model:

@@ -1,4 +1,4 @@
-# Learns in minutes on a laptop. Runs this small need the modern family's rotary positions.
+# Learns in minutes on a laptop. Runs this small need the modern family's RoPE.
 data:
   seq_len: 64
 model:

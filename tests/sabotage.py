@@ -1,4 +1,4 @@
-"""Things that go wrong inside a rank, for the `before` of a job."""
+"""Fault injection: hooks that a test passes as a job's `before`, to make something go wrong inside a rank."""
 
 import itertools
 import os
@@ -9,12 +9,12 @@ from functools import partial
 
 import psutil
 
-STEP = "megabpdec.engine.engine:Engine.train"
+STEP = "megabpdec.engine.engine:Engine.forward_backward"
 WRITE = "megabpdec.checkpoint.writer:CheckpointWriter.write"
 
 
 def at(target, action, call=1, rank=None):
-    """Just before that call of `module:function`, on that rank or on all, `action` is given the call's arguments."""
+    """Runs `action` just before the Nth call of `module:function`, with that call's arguments, on one rank or all."""
     return partial(_wrap, target, action, call, rank)
 
 
@@ -35,7 +35,7 @@ def doze(seconds, *_):
 
 
 def cap_memory():
-    """At 1 GiB more than the process has now."""
+    """Limits the process to 1 GiB more than it has now."""
     size = psutil.Process().memory_info().data + (1 << 30)
     resource.setrlimit(resource.RLIMIT_DATA, (size, size))
 

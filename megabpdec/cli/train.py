@@ -1,13 +1,10 @@
-"""Commands that start and look into runs.
-
-The command that sizes a job before it is queued.
-
-The command that writes and submits SLURM jobs.
-"""
+"""The pretraining commands: train, preview, inspect, plan and slurm."""
 
 import sys
 from contextlib import redirect_stdout
+from importlib import resources
 from pathlib import Path
+from textwrap import wrap
 from typing import Annotated
 
 from typer import Argument, Option, Typer
@@ -21,23 +18,37 @@ from megabpdec.utils.resources import GPUS
 commands = Typer()
 
 
-@commands.command(epilog=examples("megabpdec train tiny data.train=data/wiki data.split=99,1 run.dir=runs/wiki"))
+# Not `config.preset_names`, whose imports would slow down every --help.
+PRESET_NAMES = sorted(path.stem for path in Path(str(resources.files("megabpdec.presets"))).glob("*.yaml"))
+TRAIN_EPILOG = "\n\n".join(
+    [
+        "\n".join(
+            ["\b", "Presets:", *(f"  {line}" for line in wrap(", ".join(PRESET_NAMES), 76, break_on_hyphens=False))]
+        ),
+        "Start with tiny on a laptop, bpdec-base on GPUs, or continue for a released model. Every setting is described "
+        "in docs/config.md, and a run writes the values that it used to config.resolved.yaml in its folder.",
+        examples("megabpdec train tiny data.train=data/wiki data.split=99,1 run.dir=runs/wiki"),
+    ]
+)
+
+
+@commands.command(epilog=TRAIN_EPILOG)
 def train(config: ConfigName, overrides: Overrides = None, as_json: JsonFlag = False) -> None:
     """Pretrain an encoder. Running the same command again resumes."""
     from megabpdec.training.signals import listen
 
-    with listen() as requests:  # before the slow imports, during which a signal can already come
+    with listen() as signals:  # before the slow imports, as a signal can arrive during them
         from megabpdec.config import load_config
         from megabpdec.distributed.watchdog import watch
 
-        with on_every_rank() as dist_ctx, redirect_stdout(sys.stderr):  # libraries print
+        with on_every_rank() as dist_ctx, redirect_stdout(sys.stderr):  # some libraries print
             with dist_ctx.sync_errors():
                 settings = load_config(config, overrides or [])
             with watch(settings.run, dist_ctx) as watchdog:
-                from megabpdec.training import trainer as loop
+                from megabpdec.training import trainer
 
-                status = loop.train(settings, dist_ctx, requests, watchdog)
-    if as_json and dist_ctx.is_main:  # people have read it in the log
+                status = trainer.train(settings, dist_ctx, signals, watchdog)
+    if as_json and dist_ctx.is_main:  # without --json, the log has said it already
         print_result(status._asdict(), as_json)
 
 
@@ -45,10 +56,10 @@ def train(config: ConfigName, overrides: Overrides = None, as_json: JsonFlag = F
 def preview(
     config: ConfigName,
     overrides: Overrides = None,
-    step: Annotated[int, Option(min=1, max=1 << 40, metavar="N", help="Counted from 1.")] = 1,
+    step: Annotated[int, Option(min=1, max=1 << 40, metavar="N", help="The step to show, counted from 1.")] = 1,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show exactly what a step trains on."""
+    """Show the inputs and targets that a step trains on."""
     from megabpdec.config import load_config
     from megabpdec.training.preview import run_to_preview, sequences_of, show
 
@@ -61,7 +72,9 @@ def preview(
 
 @commands.command(epilog=examples("megabpdec inspect data/wiki"))
 def inspect(
-    target: Annotated[Path, Argument(metavar="PREFIX|CHECKPOINT", help="A dataset, a checkpoint or a run.")],
+    target: Annotated[
+        Path, Argument(metavar="PREFIX|CHECKPOINT", help="A dataset's prefix, or the folder of a checkpoint or a run.")
+    ],
     as_json: JsonFlag = False,
 ) -> None:
     """Describe a dataset, or verify and describe a checkpoint."""
@@ -88,30 +101,46 @@ def inspect(
 @commands.command(epilog=examples("megabpdec plan bpdec-large train.global_batch=2048 --gpus 64 --gpu h100"))
 def plan(
     config: ConfigName,
-    gpus: Annotated[int, Option(min=1, max=100_000, metavar="N", help="How many, on all nodes.")],
-    gpu: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(GPUS)}.")],
+    gpus: Annotated[int, Option(min=1, max=100_000, metavar="N", help="The number of GPUs, over all nodes.")],
+    gpu: Annotated[str, Option(metavar="NAME", help=f"The GPU model: one of {', '.join(GPUS)}.")],
     overrides: Overrides = None,
-    gpus_per_node: Annotated[int, Option(min=1, max=128, metavar="N", help="Tensor groups stay within a node.")] = 8,
+    gpus_per_node: Annotated[
+        int, Option(min=1, max=128, metavar="N", help="GPUs per node, which limits tensor parallelism.")
+    ] = 8,
     vocab_size: Annotated[
-        int | None, Option(min=1, max=1 << 24, metavar="N", help="By default the tokenizer's, or else a usual size.")
+        int | None,
+        Option(
+            min=1,
+            max=1 << 24,
+            metavar="N",
+            help="The vocabulary size. Default: the tokenizer's, or else a typical one.",
+        ),
     ] = None,
     network: Annotated[
-        float | None, Option(min=0.01, max=1e6, metavar="GBIT/S", help="For each GPU. By default as in a DGX node.")
+        float | None,
+        Option(min=0.01, max=1e6, metavar="GBIT/S", help="Network bandwidth per GPU. Default: that of a DGX node."),
     ] = None,
     utilisation: Annotated[
-        float, Option(min=0.01, max=1, metavar="SHARE", help="Of the published FLOP/s, while kernels run.")
+        float,
+        Option(
+            min=0.01,
+            max=1,
+            metavar="SHARE",
+            help="The share of the GPU's peak FLOP/s that kernels are assumed to reach.",
+        ),
     ] = 0.4,
     top: Annotated[int, Option(min=1, metavar="N", help="How many layouts to list.")] = 5,
     as_json: JsonFlag = False,
 ) -> None:
-    """List the layouts that fit on a cluster, fastest first. It needs no GPU and no data.
+    """List the parallel layouts that fit a cluster, fastest first.
 
-    Any parallel.*, train.recompute or train.micro_batch given here is kept, and the others are chosen.
+    This needs no GPU and no data. It chooses the parallel.* settings, train.recompute and train.micro_batch, except
+    for those that you give on the command line.
     """
     if (card := GPUS.get(gpu.lower())) is None:
         raise UserError(f"--gpu {gpu} is not known. Choose the nearest of {', '.join(GPUS)}.")
     if gpus % (per_node := min(gpus, gpus_per_node)):
-        raise UserError(f"--gpus {gpus} doesn't fill nodes of {per_node}. Change it, or --gpus-per-node.")
+        raise UserError(f"--gpus {gpus} doesn't fill nodes of {per_node} GPUs. Change --gpus or --gpus-per-node.")
 
     from megabpdec.config import load_config
 
@@ -136,36 +165,57 @@ def plan(
 def slurm(
     config: ConfigName,
     overrides: Overrides = None,
-    nodes: Annotated[int, Option(min=1, max=100_000, metavar="N", help="How many machines.")] = 1,
-    gpus_per_node: Annotated[str | None, Option(metavar="[TYPE:]N", help="Each gets one task.")] = None,
-    tasks_per_node: Annotated[int | None, Option(min=1, max=999, metavar="N", help="For a job on CPUs.")] = None,
-    cpus_per_task: Annotated[int | None, Option(min=1, metavar="N", help="By default 4 with GPUs.")] = None,
-    partition: Annotated[str | None, Option(metavar="NAME", help="As for sbatch.")] = None,
-    account: Annotated[str | None, Option(metavar="NAME", help="As for sbatch.")] = None,
-    name: Annotated[
-        str | None, Option("--name", metavar="NAME", help="The job's. By default its run folder's.")
+    nodes: Annotated[int, Option(min=1, max=100_000, metavar="N", help="The number of nodes.")] = 1,
+    gpus_per_node: Annotated[str | None, Option(metavar="[TYPE:]N", help="GPUs per node. Each runs one rank.")] = None,
+    tasks_per_node: Annotated[
+        int | None, Option(min=1, max=999, metavar="N", help="Ranks per node, for a job without GPUs.")
     ] = None,
-    time: Annotated[str | None, Option(metavar="HH:MM:SS", help="The limit of each stretch of the run.")] = None,
+    cpus_per_task: Annotated[
+        int | None, Option(min=1, metavar="N", help="CPU cores per rank. Default with GPUs: 4.")
+    ] = None,
+    partition: Annotated[str | None, Option(metavar="NAME", help="The SLURM partition.")] = None,
+    account: Annotated[str | None, Option(metavar="NAME", help="The SLURM account.")] = None,
+    name: Annotated[
+        str | None, Option("--name", metavar="NAME", help="The job's name. Default: that of the run's folder.")
+    ] = None,
+    time: Annotated[
+        str | None,
+        Option(metavar="HH:MM:SS", help="The job's time limit. A longer run saves, is requeued and resumes."),
+    ] = None,
     warning: Annotated[
         int | None,
-        Option(min=1, max=65535, metavar="SECONDS", help="Stop so long before the limit. By default up to 300."),
+        Option(min=1, max=65535, metavar="SECONDS", help="Save this long before the time limit. Default: up to 300."),
     ] = None,
     max_restarts: Annotated[
-        int, Option(min=0, max=1000, metavar="N", help="Restarts after failures, counted since the last checkpoint.")
+        int, Option(min=0, max=1000, metavar="N", help="The most restarts after failures, between two checkpoints.")
     ] = 3,
     chain: Annotated[
-        int | None, Option(min=1, max=1000, metavar="N", help="Queue N jobs in a row, where requeueing is forbidden.")
+        int | None,
+        Option(min=1, max=1000, metavar="N", help="Submit N jobs in a row, for clusters that forbid requeueing."),
     ] = None,
-    setup: Annotated[list[str] | None, Option(metavar="LINE", help="Shell code to run first. Repeatable.")] = None,
-    wrapper: Annotated[str, Option(metavar="COMMAND", help="Such as 'apptainer exec --nv image.sif'.")] = "",
-    python: Annotated[str | None, Option(metavar="PROGRAM", help="The nodes' Python. By default this one.")] = None,
-    node_disk: Annotated[Path, Option(metavar="DIR", help="Each node's own, for compiled kernels.")] = Path("/tmp"),
-    sbatch: Annotated[list[str] | None, Option(metavar="OPTION", help="Such as --sbatch=--mem=0. Repeatable.")] = None,
-    output: Annotated[Path | None, Option(metavar="FILE", help="Write the script here.")] = None,
-    submit: Annotated[bool, Option("--submit", help="Hand the script to sbatch.")] = False,
+    setup: Annotated[
+        list[str] | None, Option(metavar="LINE", help="A shell line to run before training. Repeatable.")
+    ] = None,
+    wrapper: Annotated[
+        str, Option(metavar="COMMAND", help="Run each rank through this, such as 'apptainer exec --nv image.sif'.")
+    ] = "",
+    python: Annotated[
+        str | None, Option(metavar="PROGRAM", help="The Python to use on the nodes. Default: this one.")
+    ] = None,
+    node_disk: Annotated[
+        Path, Option(metavar="DIR", help="A folder on each node's local disk, for compiled kernels.")
+    ] = Path("/tmp"),
+    sbatch: Annotated[
+        list[str] | None, Option(metavar="OPTION", help="Another sbatch option, such as --sbatch=--mem=0. Repeatable.")
+    ] = None,
+    output: Annotated[Path | None, Option(metavar="FILE", help="Write the job script to this file.")] = None,
+    submit: Annotated[bool, Option("--submit", help="Submit the job script with sbatch.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Print, write or submit a run's SLURM job. The run is checked first, and restarts until it is finished."""
+    """Print, write or submit a run's SLURM job script.
+
+    The settings and the data are checked first. The job restarts itself until the run is finished.
+    """
     from megabpdec.config import load_config
     from megabpdec.slurm import job_script as script
     from megabpdec.slurm import submit as queue
@@ -200,10 +250,10 @@ def slurm(
 
     run = rehearse(settings, request)
     text = script.write_script(run.config, request, training_gib(run, request))
-    folder.mkdir(parents=True, exist_ok=True)  # without a folder for its log, a job fails and leaves no word
+    folder.mkdir(parents=True, exist_ok=True)  # without a folder for its log, a job fails silently
     if output:
-        with atomic(output) as draft:
-            draft.write_text(text, encoding="utf-8")
+        with atomic(output) as temporary:
+            temporary.write_text(text, encoding="utf-8")
     facts = {"job": queue.submit(text)} if submit else {}
     facts |= ({"file": str(output)} if output else {}) | {"log": str(folder / LOG)}
     lines = fact_lines(facts) if submit or output else [text.removesuffix("\n")]

@@ -92,8 +92,6 @@ StepRange = Annotated[tuple[PositiveInt, PositiveInt], Dashed]
 Split = Annotated[list[NonNegativeFloat], Field(min_length=2, max_length=3), Listed]
 Blend = str | list[str] | dict[str, str | float]
 Activation = Literal["gelu", "gelu_pytorch_tanh"]
-Family = Literal["bert", "megatron", "modern"]  # TEMP-SHIM
-DecoderKind = Literal["bpdec", "emd", "cross", "own"]  # TEMP-SHIM
 
 
 def require(condition: bool, message: str) -> None:

@@ -1,11 +1,11 @@
-"""Dealing samples to ranks and micro-batches, ahead of the step that needs them."""
+"""Which samples a step trains on, how they are split over data-parallel ranks and micro-batches, and prefetching."""
 
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -15,47 +15,64 @@ from megabpdec.objectives.builder import Objective
 
 T = TypeVar("T")
 
-ALIGNMENT = 8  # rows, for tensor cores
+ALIGNMENT = 8  # tensor cores want the token and target counts to be multiples of this
+
+
+class StepData(NamedTuple):
+    micro_batches: list[Batch]  # this rank's
+    flops_per_token: float
+    wait_for_counts: Callable[[], dict[str, float]]  # of tokens and targets, over all ranks
+
+
+def samples_of_step(step: int, batch_size: int, skip: Iterable[tuple[int, int]], first_sample: int) -> range:
+    """The indices of a step's global batch. `skip` is `data.skip`, and `first_sample` is where this phase began."""
+    skipped_steps = sum(last - first + 1 for first, last in skip if first <= step)
+    start = first_sample + (step - 1 + skipped_steps) * batch_size
+    return range(start, start + batch_size)
 
 
 @dataclass(frozen=True)
 class MicroBatchSampler:
-    rank: int
-    ranks: int
-    micro_batch: int
-    multiple: int  # of tokens and of targets
-    fixed_shapes: bool
+    """Gives one data-parallel rank its part of a global batch, as micro-batches for gradient accumulation."""
+
+    dp_rank: int
+    dp_size: int
+    micro_batch: int  # the micro-batch size
+    multiple: int  # token and target counts are padded to a multiple of this
+    fixed_shapes: bool  # pad every micro-batch to the largest possible shape
 
     @classmethod
     def evenly(
-        cls, rows: int, rank: int, ranks: int, most: int, multiple: int, fixed_shapes: bool
-    ) -> "MicroBatchSampler":
-        """The fewest micro-batches of at most `most` rows, each no larger than it has to be."""
-        per_rank = math.ceil(rows / ranks)
-        return cls(rank, ranks, math.ceil(per_rank / math.ceil(per_rank / most)), multiple, fixed_shapes)
+        cls, batch_size: int, dp_rank: int, dp_size: int, max_micro_batch: int, multiple: int, fixed_shapes: bool
+    ) -> Self:
+        """Uses the fewest micro-batches that `max_micro_batch` allows, each no larger than it has to be."""
+        per_rank = math.ceil(batch_size / dp_size)
+        num_micro_batches = math.ceil(per_rank / max_micro_batch)
+        return cls(dp_rank, dp_size, math.ceil(per_rank / num_micro_batches), multiple, fixed_shapes)
 
-    def count(self, rows: int) -> int:
-        """Every rank has this many micro-batches, empty ones if need be, so that collectives pair up."""
-        return math.ceil(rows / (self.ranks * self.micro_batch))
+    def count(self, batch_size: int) -> int:
+        """The gradient accumulation steps. Every rank takes as many, empty if need be, so that collectives pair up."""
+        return math.ceil(batch_size / (self.dp_size * self.micro_batch))
 
     def share(self, samples: range) -> list[range]:
-        mine, size = samples[self.rank :: self.ranks], self.micro_batch
+        """This rank's samples, one range for each micro-batch."""
+        mine, size = samples[self.dp_rank :: self.dp_size], self.micro_batch
         return [mine[index * size : (index + 1) * size] for index in range(self.count(len(samples)))]
 
     def batches(
         self,
         samples: range,
-        corpus: BlendedDataset,
+        dataset: BlendedDataset,
         objective: Objective,
         step: int | None = None,
         as_exported: bool = False,
     ) -> list[Batch]:
         capacity = Capacity(self.micro_batch if self.fixed_shapes else 0, self.multiple)
-        return [objective(corpus.rows(np.array(part)), capacity, step, as_exported) for part in self.share(samples)]
+        return [objective(dataset.read(np.array(part)), capacity, step, as_exported) for part in self.share(samples)]
 
 
 def prefetched(build: Callable[[int], T], steps: Iterable[int], ahead: int = 2) -> Iterator[T]:
-    """A thread is enough: the C++ code releases the GIL."""
+    """Yields `build(step)` for each step, built ahead of time. One thread is enough: the C++ code releases the GIL."""
     pending: deque[Future[T]] = deque()
     with ThreadPoolExecutor(1, thread_name_prefix="loader") as pool:
         for step in steps:

@@ -1,4 +1,7 @@
-"""Which checkpoint a run goes on from, which settings it keeps, and whether its new ones allow that."""
+"""Resuming a run: which checkpoint it continues from, which settings it keeps, and which changes it refuses.
+
+Each setting's `ChangeRule` in config/schema.py says whether it may change.
+"""
 
 import logging
 from pathlib import Path
@@ -8,25 +11,22 @@ from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.config import Config
 from megabpdec.config.loading import as_override, changes, with_stored
 from megabpdec.data.blend import validation_corpus
+from megabpdec.data.tokenizer import ROLES, Tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
-from megabpdec.objectives.registry import packing_spec
-from megabpdec.training.setup import Run, tokenizer_difference
+from megabpdec.training.setup import Run, objective_spec
 
 log = logging.getLogger(__name__)
 
-RULES = Config.change_rules()
-
 
 def checkpoint_to_resume(config: Config, dist_ctx: DistContext) -> Checkpoint | None:
-    """The newest whole one from before any newly skipped steps."""
-    newest = None
-    for checkpoint in CheckpointManager(Path(config.run.dir)).whole(dist_ctx):
-        newest, record = newest or checkpoint, checkpoint.record
-        trained_on_unwanted_data = _skips_behind(config, record) - _skips_behind(record.config, record)
-        if not trained_on_unwanted_data:
+    """The newest valid checkpoint that hasn't trained on data which `data.skip` now excludes."""
+    has_checkpoints = False
+    for checkpoint in CheckpointManager(Path(config.run.dir)).valid_checkpoints(dist_ctx):
+        has_checkpoints, step = True, checkpoint.metadata.progress.step
+        if _skips_up_to(step, config) <= _skips_up_to(step, checkpoint.metadata.config):
             return checkpoint
-    if newest:
+    if has_checkpoints:
         raise UserError(
             f"data.skip has a new range that starts before every checkpoint kept in {config.run.dir}. "
             "Skip later steps, or start a new run.dir."
@@ -35,62 +35,78 @@ def checkpoint_to_resume(config: Config, dist_ctx: DistContext) -> Checkpoint | 
 
 
 def with_settings_of(before: CheckpointMetadata, config: Config) -> Config:
+    """Takes the sticky settings from the checkpoint: an override may have been forgotten, or a default changed."""
     stored, now = before.config.flat(), config.flat()
-    keys = {key for key in stored if RULES[key].sticky} - config.given
+    kept = {name for name, rule in config.change_rules().items() if rule.sticky} - config.given
     if not config.train.micro_batch:
-        keys.add("train.micro_batch")
-    if "checkpoint.keep" in keys and keeps_more(config, before.config):
-        keys.remove("checkpoint.keep")
-    if kept := [as_override(key, stored[key]) for key in stored if key in keys and stored[key] != now[key]]:
-        log.info("The run keeps its own %s. To change one, give it on the command line.", " ".join(kept))
-    return with_stored(config, stored, keys)
+        kept.add("train.micro_batch")
+    if keeps_more(config, before.config):
+        kept.discard("checkpoint.keep")
+    differing = [as_override(name, stored[name]) for name in stored if name in kept and stored[name] != now[name]]
+    if differing:
+        log.info("The run keeps its own %s. To change one, give it on the command line.", " ".join(differing))
+    return with_stored(config, stored, kept)
 
 
 def keeps_more(config: Config, other: Config) -> bool:
     """A config file can raise `checkpoint.keep`. Lowering it deletes checkpoints, so that takes an override."""
-    keep, theirs = config.checkpoint.keep, other.checkpoint.keep
-    return theirs is not None and (keep is None or keep > theirs)
+    keep, other_keep = config.checkpoint.keep, other.checkpoint.keep
+    return other_keep is not None and (keep is None or keep > other_keep)
 
 
 def check_same_run(resumed: Checkpoint, run: Run) -> None:
-    before, config = resumed.record, run.config
+    before, config, rules = resumed.metadata, run.config, Config.change_rules()
     changed = changes(before.config.flat(), config.flat())
-    refused = [text for key, text in changed.items() if RULES[key].on_resume == "refuse"]
-    forgotten_skips = _skips_behind(before.config, before) - _skips_behind(config, before)
-    if forgotten_skips:
+    refused = [text for name, text in changed.items() if rules[name].on_resume == "refuse"]
+    if _skips_up_to(before.progress.step, before.config) - _skips_up_to(before.progress.step, config):
         refused.append(changed["data.skip"])
+
+    # The data and the tokenizer are compared by content, so their files may move.
     split = changed.get("data.split") or changed.get("data.split_by")
     if not run.corpus.matches(before.data):
         refused.append(split or changed.get("data.train") or "data.train (its files have changed)")
-    elif (valid := _validation_data(before, run)) and not (run.held_out and run.held_out.matches(valid)):
+    elif not _has_same_validation_data(before, run):
         refused.append(split or changed.get("data.valid") or "data.valid (its files have changed)")
-    if difference := tokenizer_difference(resumed.tokenizer(), run.tokenizer):
+    if difference := _tokenizer_difference(resumed.tokenizer(), run.tokenizer):
         refused.append(f"data.tokenizer ({difference})")
+
     if refused:
         raise UserError(
             f"{config.run.dir} holds a run with other settings: {'; '.join(refused)}. Restore them to resume, or "
-            "choose another run.dir. To go on from this run's weights there, set model.init_from to it."
+            "choose another run.dir. A new run can start from this one's weights with model.init_from."
         )
-    for key, text in changed.items():
-        if RULES[key].on_resume == "warn":
+    for name, text in changed.items():
+        if rules[name].on_resume == "warn":
             log.warning("Resuming with a changed setting: %s.", text)
 
 
-def _validation_data(before: CheckpointMetadata, run: Run) -> list[str]:
-    """The identity of what the run has validated on. Version 1 recorded only paths, and files may have moved."""
-    if before.valid_data is not None:
-        return before.valid_data
-    data = before.config.data
-    if not data.valid or data.valid == run.config.data.valid:
-        return []
-    if not run.config.data.valid:
-        return ["unknown"]
-    try:
-        corpus = validation_corpus(data, run.tokenizer, packing_spec(before.config))
-    except UserError:
-        return []
-    return corpus.identity if corpus else []
+def _has_same_validation_data(before: CheckpointMetadata, run: Run) -> bool:
+    """A run that had no validation data may gain some."""
+    identity = before.valid_data
+    if identity is None:  # version 1 recorded only the paths, so the files there are read if they still exist
+        data = before.config.data
+        if not data.valid or data.valid == run.config.data.valid:
+            return True
+        if not run.config.data.valid:
+            return False
+        try:
+            dataset = validation_corpus(data, run.tokenizer, objective_spec(before.config).packing())
+        except UserError:
+            return True
+        identity = dataset.identity if dataset else []
+    return not identity or bool(run.held_out and run.held_out.matches(identity))
 
 
-def _skips_behind(config: Config, record: CheckpointMetadata) -> set[tuple[int, int]]:
-    return {(first, last) for first, last in config.data.skip if first <= record.progress.step}
+def _tokenizer_difference(before: Tokenizer, now: Tokenizer) -> str | None:
+    """The fingerprint covers how text becomes ids, but not which ids are special."""
+    if before.fingerprint != now.fingerprint:
+        return f"its fingerprint was {before.fingerprint}, now {now.fingerprint}"
+    for role in ROLES:
+        if before.roles.get(role) != now.roles.get(role):
+            return f"its {role} was {before.roles.get(role)}, now {now.roles.get(role)}"
+    changed = sorted(before.special_ids ^ now.special_ids)
+    return f"whether {now.backend.id_to_token(changed[0])} is a special token has changed" if changed else None
+
+
+def _skips_up_to(step: int, config: Config) -> set[tuple[int, int]]:
+    return {(first, last) for first, last in config.data.skip if first <= step}

@@ -1,13 +1,15 @@
-"""Where a run's state comes from: random weights, another model, or its own checkpoint.
+"""Setting a run up.
 
-A config, resolved into the things that it names. Whatever can be refused is refused here, before step 1.
+`prepare` resolves a config into a `Run`: the tokenizer, the data, the architecture and the initial state. It needs no
+GPU. `set_up_rank` then builds one rank's model and optimizer, and `describe_run` says what was set up.
 """
 
 import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from megabpdec import __version__
@@ -28,155 +30,67 @@ from megabpdec.data.blend import (
     validation_corpus,
     with_absolute_paths,
 )
-from megabpdec.data.packing import Packer
-from megabpdec.data.tokenizer import ROLES, Tokenizer, load_tokenizer
+from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.distributed.context import DistContext
+from megabpdec.distributed.parallel_dims import build_mesh
+from megabpdec.engine.engine import Engine
+from megabpdec.engine.hardware import Compilation, Kernel, Peak, choose_compilation, peak_of
+from megabpdec.engine.out_of_memory import choose_micro_batch
 from megabpdec.errors import UserError
-from megabpdec.model.architecture import FAMILY_OF, Architecture, continued_architecture, new_architecture
+from megabpdec.model.architecture import Architecture, choose_hf_type, continued_encoder, new_encoder
+from megabpdec.model.decoders import choose_decoder_kind, decoder_of, for_pretraining
+from megabpdec.model.flops import flops_per_token
 from megabpdec.model.init import Weights, in_decoder, random_weights, shapes, with_fresh_decoder
-from megabpdec.model.layers import name_hash
+from megabpdec.model.layers import DTYPES, name_hash
+from megabpdec.model.model import Model
 from megabpdec.objectives.batch import Capacity
-from megabpdec.objectives.builder import Objective, warn_of_idle_keys
-from megabpdec.objectives.registry import packing_spec
-from megabpdec.optim.lr_scheduler import samples_of
+from megabpdec.objectives.builder import Objective, warn_about_unused_settings
+from megabpdec.objectives.registry import ObjectiveSpec
+from megabpdec.optim.build import OPTIMIZERS
+from megabpdec.training.dataloader import ALIGNMENT, MicroBatchSampler, samples_of_step
+from megabpdec.utils.resources import keep_freed_memory
+from megabpdec_kernels.attention.torch_attention import torch_attention
 
 log = logging.getLogger(__name__)
 
+TRIAL_SAMPLES = 32
+REQUIRED = "???"  # in a preset, stands for a value that only the user can give
+
 
 @dataclass(frozen=True)
-class Start:
+class InitialState:
+    """What a job starts from: random weights, another model, or the run's own checkpoint. Tensors are read lazily."""
+
     description: str
     weights: Weights
     progress: Progress = field(default_factory=Progress)
-    moments: dict[str, Weights] = field(default_factory=dict)
-    carried: dict[str, Tensor] = field(default_factory=dict)  # never trained, and saved with every checkpoint
-    checkpoint: Checkpoint | None = None  # that they are read from, if it is held until they have been
-
-
-def resumed_start(own: Pretrained, progress: Progress, architecture: Architecture) -> Start:
-    _check_own_decoder(own, architecture)
-    return Start(f"resuming {own.name}", own.read, progress, own.moments, _untrained(own, architecture))
-
-
-def _check_own_decoder(source: Pretrained, architecture: Architecture) -> None:
-    """Its code can have changed since it was saved, which no setting shows."""
-    if not (source.checkpoint and source.architecture.decoder_kind == architecture.decoder_kind == "own"):
-        return
-    saved = {name: source.read(name).shape for name in source.checkpoint.record.writers if ".own." in name}
-    built = {name: shape for name, shape in shapes(architecture).items() if ".own." in name}
-    same_depth = source.architecture.decoder_layers == architecture.decoder_layers  # or the settings are refused
-    if same_depth and (changed := sorted(name for name, _ in saved.items() ^ built.items())):
-        raise UserError(
-            f"The decoder's code has changed since {source.name} was saved: {changed[0]} is new, gone or of another "
-            "shape. Restore the code, or start a new run.dir with model.init_from, which keeps the encoder."
-        )
-
-
-def _untrained(source: Pretrained, architecture: Architecture) -> dict[str, Tensor]:
-    trained = shapes(architecture)
-    return {name: tensor for name, tensor in source.carried.items() if name not in trained}
-
-
-def first_start(config: Config, architecture: Architecture, corpus: BlendedDataset, source: Pretrained | None) -> Start:
-    fresh = random_weights(architecture, config.run.seed)
-    if source is None:
-        return Start("random weights", fresh)
-    if not source.has_head:
-        log.warning("%s has no masked-LM head, so the head starts from random weights.", source.name)
-    wanted, carried = config.model.init_with, _untrained(source, architecture)
-    trained = {*source.encoder_names(), *(filter(in_decoder, shapes(architecture)) if "decoder" in wanted else ())}
-
-    def weights(name: str) -> Tensor:
-        return source.read(name) if name in trained else source.carried[name] if name in source.carried else fresh(name)
-
-    read = weights if "decoder" in wanted else with_fresh_decoder(weights, architecture, config.run.seed)
-    if not source.checkpoint:  # which may still be the export of a run on these rows
-        return Start(f"the encoder of {source.name}", read, Progress(phase_seed=_phase_seed(source)), carried=carried)
-
-    record, progress, moments = source.checkpoint.record, Progress(), {}
-    theirs, ours = record.config.decoder, config.decoder
-    if "decoder" in wanted and (theirs.layers, theirs.kind) != (ours.layers, ours.kind):
-        raise UserError(
-            f"model.init_with asks for the decoder of {source.name}, which has {theirs.layers} layers of the kind "
-            f"{theirs.kind}, but decoder.layers is {ours.layers} and decoder.kind is {ours.kind}."
-        )
-    if "decoder" in wanted:
-        _check_own_decoder(source, architecture)
-    if "optimizer" in wanted:
-        if architecture.decoder_layers and "decoder" not in wanted:
-            raise UserError("A new decoder has no optimizer state. Add `decoder` to model.init_with.")
-        if architecture.has_pair_head and not record.architecture.has_pair_head:
-            raise UserError("A new pair head has no optimizer state. Remove `optimizer` from model.init_with.")
-        moments = source.moments
-        progress.updates, progress.loss_scaler = record.progress.updates, record.progress.loss_scaler
-    if not (changed := _changes_to_the_order(record, config, corpus)):
-        progress.first_sample = samples_of(record.config, record.progress.first_sample, record.progress.step).stop
-        progress.phase_seed, wanted = record.progress.phase_seed, [*dict.fromkeys([*wanted, "data"])]
-    elif "data" in wanted:
-        raise UserError(
-            f"The place in the data can't carry over from {source.name}, because {' and '.join(changed)} changed. "
-            "Remove `data` from model.init_with."
-        )
-    else:
-        progress.phase_seed = _phase_seed(source)
-    description = f"the {', '.join(['encoder', *wanted])} of {source.name}"
-    return Start(description, read, progress, moments, carried, source.checkpoint)
-
-
-def _changes_to_the_order(earlier: CheckpointMetadata, config: Config, corpus: BlendedDataset) -> list[str]:
-    before, now = earlier.config.flat(), config.flat()
-    changed = [key for key, rule in Config.change_rules().items() if rule.reorders_samples and before[key] != now[key]]
-    if packing_spec(earlier.config)[:2] != packing_spec(config)[:2]:
-        changed.append("the room that the objective keeps in a row")
-    return changed if corpus.matches(earlier.data) else [*changed, "data.train"]
-
-
-def _phase_seed(source: Pretrained) -> int:
-    """Of its weights, so that no phase in a chain has the order and the masks of one before it."""
-    return name_hash(str(source.read("encoder.0.mlp.up.weight")[0].tolist()))
-
-
-def with_split_of(source: Pretrained, config: Config) -> Config:
-    """A later phase holds out the documents that the earlier one did, whatever the default has become."""
-    earlier = source.checkpoint.record.config.data if source.checkpoint else None
-    if not earlier or not earlier.split or "data.split_by" in config.given:
-        return config
-    return config.updated("data", split_by=earlier.split_by)
-
-
-def check_finished(source: Checkpoint | None, config: Config) -> None:
-    """A run's folder stands for its end. A step or a checkpoint that is named is taken as it is."""
-    if not source or config.model.init_step or is_checkpoint(Path(str(config.model.init_from))):
-        return
-    step, earlier = source.record.progress.step, source.record.config
-    if step >= earlier.train.steps:
-        return
-    fact = f"model.init_from={config.model.init_from} is unfinished, at step {step} of {earlier.train.steps}"
-    if step != earlier.run.stop_step:
-        raise UserError(f"{fact}. Let it finish, or set model.init_step={step} to start from there.")
-    log.warning("%s, where its run.stop_step ended it. This run starts from there.", fact)
-
-
-TRIAL_ROWS = 32
-REQUIRED = "???"  # in a preset, for a value that only the user can give
+    optimizer_state: dict[str, Weights] = field(default_factory=dict)
+    passthrough: dict[str, Tensor] = field(default_factory=dict)  # never trained, and saved with every checkpoint
+    checkpoint: Checkpoint | None = None  # another run's, which is protected from removal until it has been read
 
 
 @dataclass(frozen=True)
 class Run:
-    config: Config  # with absolute paths, and with every size that follows from others filled in
+    config: Config  # with absolute paths, and with every derived size filled in
     architecture: Architecture
     tokenizer: Tokenizer
     corpus: BlendedDataset
     objective: Objective
     held_out: BlendedDataset | None
     held_out_objective: Objective
-    start: Start
-    source: Provenance
+    start: InitialState
+    provenance: Provenance
 
     def samples(self, step: int) -> range:
-        return samples_of(self.config, self.start.progress.first_sample, step)
+        config = self.config
+        return samples_of_step(step, config.train.global_batch, config.data.skip, self.start.progress.first_sample)
 
-    def record(self, progress: Progress) -> CheckpointMetadata:
+    def epochs(self) -> dict[str, float]:
+        """How many times the whole run reads each dataset of the blend."""
+        samples = self.config.train.steps * self.config.train.global_batch
+        return {name: share * samples / dataset.size for name, share, dataset in self.corpus.entries()}
+
+    def checkpoint_metadata(self, progress: Progress) -> CheckpointMetadata:
         return CheckpointMetadata(
             release=__version__,
             progress=progress,
@@ -185,112 +99,375 @@ class Run:
             data=self.corpus.identity,
             tokenizer=self.tokenizer.fingerprint,
             valid_data=self.held_out.identity if self.held_out else [],
-            source=self.source,
+            source=self.provenance,
         )
-
-
-def check_names(config: Config) -> None:
-    """Refuses a variant that no table has. The schema can't, since the tables are in packages above it."""
-    if config.model.family is not None:
-        choose(dict.fromkeys(FAMILY_OF.values()), config.model.family, "model.family")
-    if config.model.export_as is not None:
-        choose(FAMILY_OF, config.model.export_as, "model.export_as")
-    if not is_own(config.decoder.kind):
-        choose(dict.fromkeys(["bpdec", "emd", "cross"]), config.decoder.kind, "decoder.kind")
-    choose(dict.fromkeys(["adamw", "lamb"]), config.optimizer.name, "optimizer.name")
 
 
 def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = None) -> Run:
     check_names(config)
     if config.model.init_from == REQUIRED:
         raise UserError("This preset continues a model. Name one, as in model.init_from=google-bert/bert-base-uncased.")
-    config = _with_absolute_paths(config, resumed.record.config.model.init_from if resumed else None)
-    # A resumed run no longer needs what it began from.
+    config = _with_absolute_paths(config, resumed.metadata.config.model.init_from if resumed else None)
+
+    # The model to start from. A resumed run reads its own checkpoint, and no longer needs `model.init_from`.
     source = Pretrained.of(resumed) if resumed else open_source(config, dist_ctx)
-    tokenizer = _tokenizer(config, None if config.model.new_tokenizer and not resumed else source)
+    tokenizer = _choose_tokenizer(config, None if config.model.new_tokenizer and not resumed else source)
     for assumption in tokenizer.assumptions:
         log.warning("%s", assumption)
     if source and not resumed:
         check_finished(source.checkpoint, config)
-        config, source = with_split_of(source, config), _adapted(source, tokenizer, config)
+        config, source = _with_split_of(source, config), _adapted(source, tokenizer, config)
+
     if source and config.model.init_from:
-        architecture = continued_architecture(config, source.architecture, config.model.init_from)
+        encoder = continued_encoder(config.model, config.data.seq_len, source.architecture)
     else:
-        architecture = new_architecture(config, tokenizer.vocab_size, tokenizer.id_of("pad_token"))
+        encoder = new_encoder(config.model, config.data.seq_len, tokenizer.vocab_size, tokenizer.id_of("pad_token"))
+    architecture = for_pretraining(encoder, config.model, config.decoder, config.objective)
     if resumed:
-        architecture = architecture.with_constants_of(resumed.record.architecture)
-    config = config.updated("model", **{key: getattr(architecture, key) for key in SHAPE_KEYS})
+        architecture = architecture.with_constants_of(resumed.metadata.architecture)
+    config = config.updated("model", **{name: getattr(architecture, name) for name in SHAPE_KEYS})
     config = config.updated("decoder", unmask=config.decoder.shares)
-    reading, objective = packing_spec(config), Objective(config, tokenizer)  # refused before an index is built
-    warn_of_idle_keys(config)
+
+    # The objective comes before the data, so that a bad one is refused before a large index is built.
+    spec = objective_spec(config)
+    packing, objective = spec.packing(), _training_objective(config, tokenizer, config.run.seed)
+    warn_about_unused_settings(config.objective)
     with dist_ctx.one_rank_per_node_first():
-        corpus = training_corpus(config.data, tokenizer, config.run.seed, reading)
-        held_out = validation_corpus(config.data, tokenizer, reading)
-    # A user's own code shows most of its faults here, before the run has a folder.
-    if any(is_own(member.kind) for member in config.objective.members.values()):
-        objective(corpus.rows(np.arange(config.train.global_batch)[:TRIAL_ROWS]), Capacity())
-    if architecture.own_decoder:
+        train_data = training_corpus(config.data, tokenizer, config.run.seed, packing)
+        valid_data = validation_corpus(config.data, tokenizer, packing)
+
+    # Trying the user's custom code here shows most of its faults before the run has a folder.
+    if any(is_own(component.kind) for component in config.objective.members.values()):
+        objective(train_data.read(np.arange(min(config.train.global_batch, TRIAL_SAMPLES))), Capacity())
+    if is_own(config.decoder.kind):
         shapes(architecture)
-    if source and resumed:
-        start = resumed_start(source, resumed.record.progress, architecture)
+
+    if source is None:
+        start, provenance = InitialState("random weights", random_weights(architecture, config.run.seed)), Provenance()
+    elif resumed:
+        start, provenance = _resumed_state(source, resumed, architecture), resumed.metadata.source
     else:
-        start = first_start(config, architecture, corpus, source)
+        start, provenance = _continued_state(source, config, architecture, train_data), source.provenance
     if start.progress.phase_seed:
         seed = (config.run.seed + start.progress.phase_seed) % VALIDATION_SEED
-        corpus = replace(corpus, packer=Packer(config.data, tokenizer, reading, seed))
-        objective = Objective(config.updated("run", seed=seed), tokenizer)
-    provenance = resumed.record.source if resumed else source.provenance if source else Provenance()
-    held_out_objective = Objective.held_out(config, tokenizer)
-    return Run(config, architecture, tokenizer, corpus, objective, held_out, held_out_objective, start, provenance)
+        train_data, objective = train_data.with_seed(seed), _training_objective(config, tokenizer, seed)
+    valid_objective = Objective.for_validation(spec, tokenizer)
+    return Run(config, architecture, tokenizer, train_data, objective, valid_data, valid_objective, start, provenance)
 
 
-def _with_absolute_paths(config: Config, began_from: str | None) -> Config:
-    def if_local(name: str | None) -> str | None:
-        return str(path.resolve()) if name and (path := Path(name).expanduser()).exists() else name
+def check_names(config: Config) -> None:
+    """Refuses a family, decoder kind or optimizer that doesn't exist. The schema lies below their tables, and can't."""
+    choose_hf_type(config.model)
+    choose_decoder_kind(config.decoder.kind)
+    choose(OPTIMIZERS, config.optimizer.name, "optimizer.name")
 
-    data = config.data
+
+def objective_spec(config: Config) -> ObjectiveSpec:
+    return ObjectiveSpec(config.objective, config.data, config.decoder)
+
+
+def _training_objective(config: Config, tokenizer: Tokenizer, seed: int) -> Objective:
+    return Objective(
+        objective_spec(config),
+        tokenizer,
+        seed=seed,
+        global_batch_size=config.train.global_batch,
+        total_steps=config.train.steps,
+        hands_over_at=config.hands_over_at,
+    )
+
+
+def _with_absolute_paths(config: Config, stored_init_from: str | None) -> Config:
+    def absolute_if_local(name: str | None) -> str | None:
+        return str(Path(name).expanduser().resolve()) if name and Path(name).expanduser().exists() else name
+
+    data, init_from = config.data, config.model.init_from
     config = config.updated(
         "data",
         train=with_absolute_paths(training_blend(data), "data.train"),
         valid=with_absolute_paths(data.valid, "data.valid") if data.valid else None,
-        tokenizer=if_local(data.tokenizer),
+        tokenizer=absolute_if_local(data.tokenizer),
     )
-    source = config.model.init_from
-    # What a resumed run began from may since have been removed, or moved along with the working folder.
-    is_as_before = source and began_from and began_from.endswith(str("/" / Path(source).expanduser()))
-    return config.updated("model", init_from=began_from if is_as_before else if_local(source))
+    # The model that a resumed run began from may since have been removed, or moved along with the working folder.
+    is_as_before = init_from and stored_init_from and stored_init_from.endswith(str("/" / Path(init_from).expanduser()))
+    return config.updated("model", init_from=stored_init_from if is_as_before else absolute_if_local(init_from))
 
 
-def _tokenizer(config: Config, source: Pretrained | None) -> Tokenizer:
+def _choose_tokenizer(config: Config, source: Pretrained | None) -> Tokenizer:
     if config.data.tokenizer:
         return load_tokenizer(config.data.tokenizer)
     return source.tokenizer if source and source.tokenizer else load_tokenizer(recorded_tokenizer(config.data))
 
 
-def tokenizer_difference(before: Tokenizer, now: Tokenizer) -> str | None:
-    """The fingerprint covers how text becomes ids, but not which ids are special."""
-    if before.fingerprint != now.fingerprint:
-        return f"its fingerprint was {before.fingerprint}, now {now.fingerprint}"
-    for role in ROLES:
-        if before.roles.get(role) != now.roles.get(role):
-            return f"its {role} was {before.roles.get(role)}, now {now.roles.get(role)}"
-    changed = sorted(before.special_ids ^ now.special_ids)
-    return f"whether {now.backend.id_to_token(changed[0])} is a special token has changed" if changed else None
+# The initial state, when it comes from a checkpoint or from `model.init_from`
+
+
+def check_finished(source: Checkpoint | None, config: Config) -> None:
+    """If `model.init_from` names a run and no step, that run must have ended."""
+    if not source or config.model.init_step or is_checkpoint(Path(str(config.model.init_from))):
+        return
+    step, earlier = source.metadata.progress.step, source.metadata.config
+    if step >= earlier.train.steps:
+        return
+    fact = f"model.init_from={config.model.init_from} is unfinished, at step {step} of {earlier.train.steps}"
+    if step != earlier.run.stop_step:
+        raise UserError(f"{fact}. Let it finish, or set model.init_step={step} to start from there.")
+    log.warning("%s, where its run.stop_step ended it. This run starts from there.", fact)
+
+
+def _with_split_of(source: Pretrained, config: Config) -> Config:
+    """A later phase validates on the same documents as the earlier one, whatever the default has become."""
+    earlier = source.checkpoint.metadata.config.data if source.checkpoint else None
+    if not earlier or not earlier.split or "data.split_by" in config.given:
+        return config
+    return config.updated("data", split_by=earlier.split_by)
 
 
 def _adapted(source: Pretrained, tokenizer: Tokenizer, config: Config) -> Pretrained:
+    """The source model with this run's tokenizer, and with enough positions."""
+    original = source.tokenizer
     if config.model.new_tokenizer:
         source = with_new_tokenizer(source, tokenizer)
     else:
-        own, source = (
-            source.tokenizer,
-            with_own_tokenizer(source, tokenizer, is_vouched_for=bool(config.data.tokenizer)),
-        )
-        if own and own.roles.get("mask_token") != tokenizer.roles.get("mask_token"):
+        source = with_own_tokenizer(source, tokenizer, is_vouched_for=bool(config.data.tokenizer))
+        if original and original.roles.get("mask_token") != tokenizer.roles.get("mask_token"):
             raise UserError(
-                f"{source.name} was trained with the mask token {own.roles.get('mask_token')}, and data.tokenizer has "
-                f"{tokenizer.roles.get('mask_token')}. Leave out data.tokenizer."
+                f"{source.name} was trained with the mask token {original.roles.get('mask_token')}, and data.tokenizer "
+                f"has {tokenizer.roles.get('mask_token')}. Leave out data.tokenizer."
             )
-    wanted = config.model.max_positions or (config.data.seq_len if source.architecture.is_modern else 0)
-    positions = max(wanted, source.architecture.max_positions)
-    return with_positions(source, positions, source.architecture.position_offset)
+    encoder = source.architecture
+    wanted = config.model.max_positions or (config.data.seq_len if encoder.family_spec.has_rope else 0)
+    return with_positions(source, max(wanted, encoder.max_positions), encoder.position_offset)
+
+
+def _resumed_state(source: Pretrained, checkpoint: Checkpoint, architecture: Architecture) -> InitialState:
+    _check_custom_decoder(source, architecture)
+    state = _optimizer_state(source, checkpoint.metadata.config.optimizer.name, checkpoint.metadata.architecture)
+    progress = checkpoint.metadata.progress
+    return InitialState(f"resuming {source.name}", source.read, progress, state, _passthrough(source, architecture))
+
+
+def _continued_state(
+    source: Pretrained, config: Config, architecture: Architecture, train_data: BlendedDataset
+) -> InitialState:
+    """The encoder of `model.init_from`, and whatever else `model.init_with` asks for."""
+    if not source.has_head:
+        log.warning("%s has no masked-LM head, so the head starts from random weights.", source.name)
+    wanted, passthrough = config.model.init_with, _passthrough(source, architecture)
+    weights = _continued_weights(source, architecture, config.run.seed, with_decoder="decoder" in wanted)
+    if not source.checkpoint:  # it may still be the export of a run on these samples, so it gets a phase seed
+        progress = Progress(phase_seed=_phase_seed(source))
+        return InitialState(f"the encoder of {source.name}", weights, progress, passthrough=passthrough)
+
+    earlier, progress, optimizer_state = source.checkpoint.metadata, Progress(), {}
+    if "decoder" in wanted:
+        theirs, ours = earlier.config.decoder, config.decoder
+        if (theirs.layers, theirs.kind) != (ours.layers, ours.kind):
+            raise UserError(
+                f"model.init_with asks for the decoder of {source.name}, which has {theirs.layers} layers of the kind "
+                f"{theirs.kind}, but decoder.layers is {ours.layers} and decoder.kind is {ours.kind}."
+            )
+        _check_custom_decoder(source, architecture)
+    if "optimizer" in wanted:
+        if architecture.decoder_layers and "decoder" not in wanted:
+            raise UserError("A new decoder has no optimizer state. Add `decoder` to model.init_with.")
+        if architecture.has_pair_head and not earlier.architecture.has_pair_head:
+            raise UserError("A new pair head has no optimizer state. Remove `optimizer` from model.init_with.")
+        optimizer_state = _optimizer_state(source, config.optimizer.name, architecture)
+        progress.updates, progress.loss_scaler = earlier.progress.updates, earlier.progress.loss_scaler
+
+    # With the same order of samples, this phase continues where that one stopped. Otherwise it reshuffles.
+    changed = _changes_to_sample_order(earlier, config, train_data)
+    if not changed:
+        before, reached = earlier.config, earlier.progress
+        last_batch = samples_of_step(reached.step, before.train.global_batch, before.data.skip, reached.first_sample)
+        progress.first_sample, progress.phase_seed = last_batch.stop, reached.phase_seed
+        wanted = [*dict.fromkeys([*wanted, "data"])]
+    elif "data" in wanted:
+        raise UserError(
+            f"The place in the data can't carry over from {source.name}, because {' and '.join(changed)} changed. "
+            "Remove `data` from model.init_with."
+        )
+    else:
+        progress.phase_seed = _phase_seed(source)
+    description = f"the {', '.join(['encoder', *wanted])} of {source.name}"
+    return InitialState(description, weights, progress, optimizer_state, passthrough, source.checkpoint)
+
+
+def _continued_weights(source: Pretrained, architecture: Architecture, seed: int, with_decoder: bool) -> Weights:
+    fresh, taken = random_weights(architecture, seed), set(source.encoder_names())
+    if with_decoder:
+        taken.update(filter(in_decoder, shapes(architecture)))
+
+    def read(name: str) -> Tensor:
+        if name in taken:
+            return source.read(name)
+        return source.carried[name] if name in source.carried else fresh(name)
+
+    return read if with_decoder else with_fresh_decoder(read, architecture, seed)
+
+
+def _optimizer_state(source: Pretrained, optimizer: str, architecture: Architecture) -> dict[str, Weights]:
+    names = choose(OPTIMIZERS, optimizer, "optimizer.name").state_names(shapes(architecture))
+    if missing := [name for name in names if name not in source.moments]:
+        raise UserError(
+            f"optimizer.name={optimizer} needs the state `{missing[0]}`, which {source.name} doesn't have. To start "
+            "from its weights alone, give it as model.init_from, without `optimizer` in model.init_with."
+        )
+    return {name: source.moments[name] for name in names}
+
+
+def _passthrough(source: Pretrained, architecture: Architecture) -> dict[str, Tensor]:
+    trained = shapes(architecture)
+    return {name: tensor for name, tensor in source.carried.items() if name not in trained}
+
+
+def _check_custom_decoder(source: Pretrained, architecture: Architecture) -> None:
+    """A custom decoder's code can have changed since it was saved, which no setting shows."""
+    if not (source.checkpoint and decoder_of(source.architecture).is_custom and decoder_of(architecture).is_custom):
+        return
+    saved = {name: source.read(name).shape for name in source.checkpoint.metadata.writers if ".own." in name}
+    built = {name: shape for name, shape in shapes(architecture).items() if ".own." in name}
+    changed = sorted(name for name, _ in saved.items() ^ built.items())
+    if changed and source.architecture.decoder_layers == architecture.decoder_layers:  # else a setting is refused
+        raise UserError(
+            f"The decoder's code has changed since {source.name} was saved: {changed[0]} is new, gone or of another "
+            "shape. Restore the code, or start a new run.dir with model.init_from, which keeps the encoder."
+        )
+
+
+def _changes_to_sample_order(earlier: CheckpointMetadata, config: Config, train_data: BlendedDataset) -> list[str]:
+    before, now = earlier.config.flat(), config.flat()
+    changed = [
+        name for name, rule in config.change_rules().items() if rule.reorders_samples and before[name] != now[name]
+    ]
+    old, new = objective_spec(earlier.config).packing(), objective_spec(config).packing()
+    if (old.reserved, old.reserved_per_document) != (new.reserved, new.reserved_per_document):
+        changed.append("the number of tokens that the objective reserves in a sample")
+    if not train_data.matches(earlier.data):
+        changed.append("data.train")
+    return changed
+
+
+def _phase_seed(source: Pretrained) -> int:
+    """A hash of the source's weights, so that no phase in a chain repeats an earlier one's order and masks."""
+    return name_hash(str(source.read("encoder.0.mlp.up.weight")[0].tolist()))
+
+
+# One rank's model and optimizer
+
+
+@dataclass(frozen=True)
+class RankSetup:
+    engine: Engine
+    sampler: MicroBatchSampler
+    precision: str
+    kernel: Kernel
+    compilation: Compilation
+    micro_batch_reason: str | None  # if train.micro_batch is auto
+    peak: Peak
+
+
+def set_up_rank(run: Run, dist_ctx: DistContext, precision: str, kernel: Kernel) -> RankSetup:
+    config, start, device = run.config, run.start, dist_ctx.device
+    with dist_ctx.sync_errors():
+        compilation = choose_compilation(config.train.compile, config.parallel.zero, device, kernel)
+        # PyTorch's attention needs more memory, and may be in use although it wasn't asked for.
+        for_memory = config.updated("model", kernels="torch") if kernel.attend is torch_attention else config
+        max_micro_batch, reason = choose_micro_batch(for_memory, run.architecture, dist_ctx, precision)
+    dims = build_mesh(dist_ctx, config.parallel)
+    sampler = MicroBatchSampler.evenly(
+        config.train.global_batch,
+        dims.data.index,
+        dims.data.size,
+        max_micro_batch,
+        multiple=ALIGNMENT * dims.tensor.size,
+        # Pipelines and compiled code need fixed shapes, and a GPU's allocator likes them. A CPU only loses by padding.
+        fixed_shapes=dims.pipeline.size > 1 or compilation.is_on or device.type == "cuda",
+    )
+
+    model = Model(run.architecture, kernel.attend, config.model.dropout, config.run.seed, config.train.recompute)
+    layer_flops = flops_per_token(run.architecture, objective_spec(config))
+    num_micro_batches = sampler.count(config.train.global_batch)
+    engine = Engine(model, layer_flops, dims, config.parallel, config.optimizer, DTYPES[precision], num_micro_batches)
+    with dist_ctx.sync_errors():
+        engine.load_weights(start.weights)
+        engine.load_optimizer_state(start.optimizer_state, start.progress.updates, start.progress.loss_scaler)
+    if start.checkpoint:
+        start.checkpoint.release()
+    if compilation.is_on:
+        model.apply_compile()
+    if device.type == "cpu" and dist_ctx.world_size == 1:  # ranks that share a machine need each other's freed memory
+        keep_freed_memory()
+    return RankSetup(engine, sampler, precision, kernel, compilation, reason, peak_of(device, DTYPES[precision]))
+
+
+def describe_run(run: Run, setup: RankSetup) -> list[tuple[str, str]]:
+    """The first lines of a run's log, each as a topic and its text: what is trained, and then how."""
+    config, start, dims, kernel = run.config, run.start, setup.engine.parallel_dims, setup.kernel
+    origin = start.description if start.progress.step else f"starting from {start.description}"
+    lines = [("run", f"{config.run.dir}, {origin}"), *_describe_model(run), *_describe_data(run)]
+
+    batch_size = config.train.global_batch
+    text = f"{batch_size:,} samples per step: micro-batch size {setup.sampler.micro_batch:,}, "
+    text += f"gradient accumulation steps {setup.sampler.count(batch_size):,}, data-parallel ranks {dims.data.size:,}"
+    lines.append(("batch size", text))
+    if setup.micro_batch_reason:
+        lines.append(("memory", setup.micro_batch_reason))
+    text = f"{setup.engine.optimizer_title}, {config.train.steps:,} steps, peak learning rate {config.optimizer.lr:g}"
+    lines.append(("optimizer", f"{text}, offloaded to the CPU" if config.parallel.offload else text))
+
+    device, world_size = dims.dist_ctx.device, dims.dist_ctx.world_size
+    cpu = f"CPU, threads per rank: {torch.get_num_threads()}"
+    lines.append(("device", torch.cuda.get_device_name(device) if device.type == "cuda" else cpu))
+    if world_size > 1:
+        text = f"{dims.data.size} data x {dims.tensor.size} tensor x {dims.pipeline.size} pipeline"
+        lines.append(("parallel", f"{world_size} ranks = {text}, with ZeRO stage {config.parallel.zero}"))
+    if dims.pipeline.size > 1:
+        lines.append(("stages", " | ".join(f"{layers[0]} to {layers[-1]}" for layers in setup.engine.stages)))
+    lines.append(("precision", setup.precision))
+    checked = "" if kernel.error is None else " kernel, checked against PyTorch on this device"
+    lines.append(("attention", kernel.name + checked))
+    if kernel.tiles:
+        lines.append(("tiles", kernel.tiles))
+    lines.append(("compiler", setup.compilation.name))
+    text = f"{setup.peak.flops / 1e12:.3g} TFLOP/s per rank ({setup.peak.source})"
+    lines.append(("peak speed", f"{text}. MFU, below, is training speed as a percentage of this"))
+    return lines
+
+
+def _describe_model(run: Run) -> list[tuple[str, str]]:
+    config, architecture = run.config, run.architecture
+    sizes = {name: shape.numel() for name, shape in shapes(architecture).items()}
+    in_the_decoder = sum(size for name, size in sizes.items() if in_decoder(name))
+    shape = f"{architecture.family} family, {architecture.layers} layers, hidden size {architecture.hidden}"
+    lines = [("encoder", f"{shape}, {sum(sizes.values()) - in_the_decoder:,} parameters")]
+    if config.decoder.layers:
+        use = "exported with the encoder" if config.decoder.rules.is_seq2seq else "used only in pretraining"
+        lines.append(
+            ("decoder", f"{config.decoder.kind}, {config.decoder.layers} layers, {in_the_decoder:,} parameters, {use}")
+        )
+    lines.append(("objective", " + ".join(run.objective.terms.names)))
+    if config.needs_handover:
+        final, early = config.handover_steps, config.early_handover_steps
+        when = [f"steps {final[0]:,} to {final[-1]:,}"] if final else []
+        if early:
+            when.append(f"one step in every {early.step} from step {early.start:,}")
+        what = "train the encoder as it will be exported: with no decoder, and attending to every token"
+        lines.append(("hand-over", f"{' and '.join(when)} {what}" if when else "none"))
+    return lines
+
+
+def _describe_data(run: Run) -> list[tuple[str, str]]:
+    train, epochs, lines = run.config.train, run.epochs(), []
+    for name, share, dataset in run.corpus.entries():
+        text = f"{name} has {dataset.size:,} samples of up to {run.config.data.seq_len:,} tokens. "
+        text += f"The run reads it for {epochs[name]:,.2f} epochs"
+        lines.append(("data", f"{text}, as {share:.1%} of the blend" if len(epochs) > 1 else text))
+    if not run.held_out:
+        text = "none. To have it, set data.valid or data.split"
+    elif train.validate_every:
+        text = f"{min(run.held_out.size, train.validate_rows):,} samples, every {train.validate_every:,} steps"
+    else:
+        text = "none, as train.validate_every is 0"
+    return [*lines, ("validation", text)]

@@ -1,4 +1,4 @@
-"""Requests to stop early: a signal, the launcher's death, or the time budget. This imports nothing slow."""
+"""Stopping early: on a signal, when the launcher dies, or at a time limit. Nothing here is slow to import."""
 
 import logging
 import os
@@ -13,21 +13,23 @@ import psutil
 
 log = logging.getLogger(__name__)
 
+Flags = dict[str, bool]
+
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 # These leave their ranks running when they are killed. srun and mpirun take the ranks with them.
 LAUNCHERS = {"deepspeed", "ds", "deepspeed.launcher.launch", "deepspeed.launcher.runner"}
 LAUNCHERS |= {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
 ECHO_SECONDS = 1  # a wrapper may pass on a Ctrl-C that the terminal has already delivered
-REASONS = {
-    "signal": "on a signal. Run the same command to go on",
-    "launcher": "since the launcher is gone. Run the same command to go on",
-    "stop_minutes": "as run.stop_minutes asks. Run the same command to go on",
+STOP_REASONS = {
+    "signal": "on a signal. Run the same command to resume",
+    "launcher": "since the launcher is gone. Run the same command to resume",
+    "stop_minutes": "as run.stop_minutes asks. Run the same command to resume",
     "stop_step": "as run.stop_step asks",
 }
 
 
 class StopSignals:
-    """What this one rank has noticed. The ranks act on it together, between steps."""
+    """The requests to stop that this rank has received. Between steps, the ranks all-reduce them and act together."""
 
     def __init__(self) -> None:
         self._began = time.monotonic()
@@ -35,7 +37,7 @@ class StopSignals:
         self._interrupted: float | None = None
         self._launchers = [process for process in psutil.Process().parents() if _is_launcher(process)]
 
-    def poll(self, minutes: float | None = None) -> dict[str, bool]:
+    def poll(self, minutes: float | None = None) -> Flags:
         return {
             "signal": self._is_signalled,
             "launcher": not all(map(_is_alive, self._launchers)),
@@ -55,28 +57,28 @@ class StopSignals:
             signal.raise_signal(signal.SIGINT)
 
 
-def reason_in(news: dict[str, bool]) -> str | None:
-    return next((reason for reason in REASONS if news.get(reason)), None)
+def stop_reason(flags: Flags) -> str | None:
+    return next((reason for reason in STOP_REASONS if flags.get(reason)), None)
 
 
 @contextmanager
 def listen() -> Iterator[StopSignals]:
-    """For the rest of the process's life: a late signal must not turn a clean exit into a failure."""
+    """Installs the signal handlers. Afterwards signals are ignored, so that a late one can't spoil a clean exit."""
     # Launchers signal a rank's children too. That would kill PyTorch's pool of compilers, and the step with it.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    requests = StopSignals()
+    signals = StopSignals()
     for number in SIGNALS:
-        signal.signal(number, requests.on_signal)
+        signal.signal(number, signals.on_signal)
         signal.siginterrupt(number, False)  # not every library retries an interrupted system call
     try:
-        yield requests
+        yield signals
     finally:
         for number in SIGNALS:
             signal.signal(number, signal.SIG_IGN)
 
 
 def _is_launcher(process: psutil.Process) -> bool:
-    """By the script or module that Python runs. A shell doesn't count, since `nohup` means to outlive it."""
+    """Goes by the script or module that Python runs. A shell doesn't count: under `nohup` a job should outlive it."""
     try:
         program, *arguments = [word for word in process.cmdline() if not word.startswith("-")] or [""]
     except psutil.Error:

@@ -1,79 +1,264 @@
-"""Losses on held-out rows: the same rows and masks every time, on any layout.
+"""The pretraining loop.
 
-Setting a run up on these ranks: its engine, filled with its starting state.
-
-The pretraining job, from a config to its last checkpoint.
+`train` is the whole job, from a config to the last checkpoint. `Trainer.train_step` is one optimizer step: gradient
+accumulation, gradient reduction, clipping and the update. `Trainer.train` repeats it, validates and saves checkpoints.
 """
 
 import logging
 import math
-import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
 from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.config import Config
-from megabpdec.data.blend import BlendedDataset
 from megabpdec.distributed.context import DistContext, SharedError
-from megabpdec.distributed.parallel_dims import build_mesh
 from megabpdec.distributed.watchdog import Watchdog
-from megabpdec.engine.engine import Engine
-from megabpdec.engine.hardware import Kernel, choose_compilation, choose_kernel, choose_precision, peak_of, traced
-from megabpdec.engine.out_of_memory import check_it_can_fit, choose_micro_batch, explain_exhaustion
+from megabpdec.engine.hardware import Kernel, traced
+from megabpdec.engine.out_of_memory import explain_exhaustion
 from megabpdec.model.flops import training_flops
-from megabpdec.model.init import in_decoder, shapes
-from megabpdec.model.layers import DTYPES
-from megabpdec.model.model import Model
 from megabpdec.objectives.batch import Batch, LossTerms
-from megabpdec.objectives.builder import Objective
-from megabpdec.optim.build import set_updates
-from megabpdec.optim.lr_scheduler import learning_rate
+from megabpdec.optim.lr_scheduler import get_lr
 from megabpdec.training.attention_tiles import with_tiles_of_run
 from megabpdec.training.checkpointing import Saver
-from megabpdec.training.dataloader import ALIGNMENT, MicroBatchSampler, prefetched
-from megabpdec.training.metrics import MetricsLogger, PendingStep, check_trackers, open_journal
-from megabpdec.training.preflight import check_ranks_agree, checked_run, claim_folder, holds_a_run
+from megabpdec.training.dataloader import StepData, prefetched
+from megabpdec.training.metrics import Metrics, MetricsLogger, PendingStep, open_metrics_logger
+from megabpdec.training.preflight import claim_folder, holds_a_run, preflight
 from megabpdec.training.run_dir import Status, write_status
-from megabpdec.training.setup import Run
-from megabpdec.training.signals import REASONS, StopSignals, reason_in
-from megabpdec.utils.resources import keep_freed_memory
-from megabpdec_kernels.attention.torch_attention import torch_attention
+from megabpdec.training.setup import Run, describe_run, set_up_rank
+from megabpdec.training.signals import STOP_REASONS, Flags, StopSignals, stop_reason
 
 log = logging.getLogger(__name__)
 
-
-def validate(
-    engine: Engine, sampler: MicroBatchSampler, corpus: BlendedDataset, objective: Objective, most_rows: int
-) -> dict[str, float]:
-    terms, totals, exported, by_source = objective.terms, Counter[str](), Counter[str](), {}
-    names = [f"{loss}/{name}" for loss in ("loss", "encoder_loss") for name in terms.names]
-    names += ["mask_loss", "mask_accuracy", "pair_accuracy"]
-    for name, share, source in corpus.entries():
-        rows = min(source.size, max(1, round(share * most_rows)))
-        sums = engine.evaluate(sampler.batches(range(rows), source, objective), names)
-        by_source[f"valid_loss/{name}"] = _over_objectives("loss", sums, terms)
-        totals.update(sums)
-        if objective.hides_keys:
-            sums = engine.evaluate(sampler.batches(range(rows), source, objective, as_exported=True), names)
-        exported.update(sums)
-
-    means = {f"valid_{loss}": _over_objectives(loss, dict(totals), terms) for loss in ("loss", "encoder_loss")}
-    means |= {f"valid_{name}": _mean(totals[name], totals["masks"]) for name in ("mask_loss", "mask_accuracy")}
-    means["valid_export_loss"] = _over_objectives("encoder_loss", dict(exported), terms)
-    if len(terms.names) > 1:
-        means |= {f"valid_loss_{n}": _mean(totals[f"loss/{n}"], totals[f"targets/{n}"]) for n in terms.names}
-    if terms.pair:
-        means["valid_pair_accuracy"] = _mean(totals["pair_accuracy"], totals[f"targets/{terms.pair}"])
-    return means | by_source if len(by_source) > 1 else means
+MAX_SKIPPED_STEPS = 20  # in a row; more than fp16 needs to halve its loss scale down to one that fits
+SLOW_STEP_SECONDS = 2  # with slower steps, running ahead gains nothing and delays the answer to a signal
 
 
-def _over_objectives(loss: str, sums: dict[str, float], terms: LossTerms) -> float:
+def train(config: Config, dist_ctx: DistContext, signals: StopSignals, watchdog: Watchdog) -> Status:
+    """Starts the run in `run.dir` or resumes it, and trains until it is finished or is asked to stop."""
+    folder = Path(config.run.dir).expanduser().resolve()
+    config = config.updated("run", dir=str(folder))
+    with explain_exhaustion(config, dist_ctx), ExitStack() as stack:
+        # An existing run is locked before it is read. A new one leaves nothing behind if it is refused.
+        exists = dist_ctx.all_gather_object(holds_a_run(folder))[0]
+        if exists:
+            stack.enter_context(claim_folder(folder, dist_ctx))
+        run, precision, kernel = preflight(config, dist_ctx)
+        config = run.config  # with the settings that a resumed run keeps
+        stack.enter_context(explain_exhaustion(config, dist_ctx))
+        if not exists:
+            stack.enter_context(claim_folder(folder, dist_ctx, is_new=True))
+
+        done = run.start.progress.step
+        last = min(config.train.steps, config.run.stop_step or config.train.steps)
+        if done >= last:
+            log.info("%s is already at step %d, so there is nothing to do.", folder, done)
+            return _finish(config, dist_ctx, done, "stop_step")
+        if reason := stop_reason(_any_rank(dist_ctx, signals.poll())()):
+            return _finish(config, dist_ctx, done, reason)
+        _write_status(folder, dist_ctx, Status("running", done))
+
+        kernel = with_tiles_of_run(kernel, run, precision, dist_ctx)
+        with explain_exhaustion(config, dist_ctx, building=run.architecture):
+            trainer = Trainer(run, dist_ctx, precision, kernel)
+        watchdog.watch_micro_batches(trainer.engine.register_micro_batch_hook)
+        if reason := stop_reason(_any_rank(dist_ctx, signals.poll())()):  # rather than wait for a long first step
+            return _finish(config, dist_ctx, done, reason)
+
+        with dist_ctx.sync_errors():
+            logger = stack.enter_context(open_metrics_logger(config, done, last, dist_ctx.is_main))
+            if dist_ctx.is_main:
+                CheckpointManager(folder).go_back_to(done)
+        for topic, text in describe_run(run, trainer.setup):
+            log.info("%-10s  %s", topic, text)
+        step, reason = trainer.train(range(done + 1, last + 1), logger, signals, watchdog)
+        return _finish(config, dist_ctx, step, reason)
+
+
+class Trainer:
+    """One rank's part of a run. Every rank makes the same calls in the same order."""
+
+    def __init__(self, run: Run, dist_ctx: DistContext, precision: str, kernel: Kernel) -> None:
+        self.run, self.config, self.dist_ctx = run, run.config, dist_ctx
+        self.setup = set_up_rank(run, dist_ctx, precision, kernel)
+        self.engine, self.sampler, self.peak = self.setup.engine, self.setup.sampler, self.setup.peak
+        self.progress = run.start.progress.model_copy()
+        self._skipped_steps = 0  # in a row
+        self._step_seconds = 0.0
+
+    def train_step(self, step: int, data_loader: Iterator[StepData]) -> PendingStep:
+        """One training step. On a GPU this only queues the work, and `PendingStep.read` waits for the metrics."""
+        pending = PendingStep(step, self.dist_ctx.device, self.peak.flops, self.dist_ctx.world_size)
+
+        # This rank's micro-batches of the global batch.
+        data = next(data_loader)
+        pending.data_loaded(data.flops_per_token)
+
+        # The loss is the mean over all ranks' targets, so they are counted before the first backward pass.
+        counts = data.wait_for_counts()
+
+        # Gradient accumulation: forward and backward on each micro-batch, in 1F1B order if there is a pipeline.
+        self.engine.forward_backward(data.micro_batches, counts)
+
+        # Reduce the gradients over the data-parallel ranks. This began during the last backward pass.
+        self.engine.reduce_gradients()
+
+        # Clip the gradients and take the optimizer step, which is skipped if their norm isn't finite.
+        lr = get_lr(self.config.optimizer, step, self.config.train.steps)
+        grad_norm = self.engine.optimizer_step(lr)
+
+        losses = self.engine.all_reduce_losses(data.micro_batches[0].terms, counts)
+        pending.launched(losses | {"grad_norm": grad_norm, "tokens": counts["tokens"], "lr": lr})
+        return pending
+
+    def train(self, steps: range, logger: MetricsLogger, signals: StopSignals, watchdog: Watchdog) -> tuple[int, str]:
+        """The training loop. Returns the last step taken, which is saved, and the reason for stopping there.
+
+        To keep a GPU busy, the host runs ahead: it queues each step before it reads the previous step's metrics and
+        flags. It catches up only to validate, save or stop, which need to know whether the latest update was applied.
+        """
+        if steps.start == 1 and self.run.held_out and self.config.train.validate_every:
+            with watchdog.long_operation():
+                logger.log_first_validation(self.validate())
+
+        with ExitStack() as stack, ExitStack() as profiler:
+            saver = stack.enter_context(closing(Saver(self.run, self.engine, logger)))
+            data_loader = stack.enter_context(closing(self.data_loader(steps)))
+
+            def exchange_flags() -> Callable[[], Flags]:
+                mine = signals.poll(self.config.run.stop_minutes) | saver.poll()
+                return _any_rank(self.dist_ctx, mine | {"is_slow": self._step_seconds > SLOW_STEP_SECONDS})
+
+            first_profiled, last_profiled = self.config.train.profile or (0, 0)
+            unread: tuple[PendingStep, Callable[[], Flags]] | None = None
+            flags = {"is_slow": True}  # the first step compiles
+            for step in steps:
+                if step == max(first_profiled, steps.start) and step <= last_profiled:
+                    name = f"steps-{first_profiled}-{last_profiled}.rank-{self.dist_ctx.rank}.json"
+                    profiler.enter_context(traced(Path(self.config.run.dir, "profile", name)))
+                pending = self.train_step(step, data_loader)
+                if step == min(last_profiled, steps[-1]):
+                    profiler.close()
+
+                if unread:
+                    previous, wait_for_flags = unread
+                    self._finish_step(previous, logger, watchdog)
+                    flags, unread = wait_for_flags(), None
+                if step != steps[-1] and self._may_run_ahead(step, flags) and not saver.is_due(step, flags):
+                    unread = pending, exchange_flags()
+                    continue
+
+                self._finish_step(pending, logger, watchdog)
+                flags = exchange_flags()()
+                reason = stop_reason(flags)
+                with watchdog.long_operation():
+                    self._stop_if_diverged(saver)
+                    is_last = bool(reason) or step == steps[-1]
+                    saver.after_step(self.progress, flags, was_applied=not self._skipped_steps, is_last=is_last)
+                if reason:
+                    return step, reason
+        return steps[-1], "stop_step"
+
+    def _finish_step(self, pending: PendingStep, logger: MetricsLogger, watchdog: Watchdog) -> None:
+        """Waits for a step's metrics, counts it into the run's progress, validates if that is due, and logs."""
+        metrics = pending.read()
+        watchdog.step_taken()
+        was_applied = math.isfinite(metrics["grad_norm"])
+        self._skipped_steps = 0 if was_applied else self._skipped_steps + 1
+        self._step_seconds = pending.seconds
+        self.progress.step = pending.step
+        self.progress.tokens += int(metrics["tokens"])
+        self.progress.updates += was_applied
+        self.progress.handover_steps += self.config.hands_over_at(pending.step)
+        if self._validates_at(pending.step):
+            with watchdog.long_operation():
+                metrics |= self.validate()
+        logger.log_step(metrics | {"tokens": self.progress.tokens})
+        if not was_applied:
+            log.warning("Step %d changed nothing, because its loss or gradient was not finite.", pending.step)
+
+    def _may_run_ahead(self, step: int, flags: Flags) -> bool:
+        must_wait = flags["is_slow"] or stop_reason(flags) or self._skipped_steps or self._validates_at(step)
+        return runs_ahead(self.dist_ctx) and not must_wait
+
+    def _validates_at(self, step: int) -> bool:
+        every = self.config.train.validate_every
+        return every > 0 and (step % every == 0 or step == self.config.train.steps)
+
+    def _stop_if_diverged(self, saver: Saver) -> None:
+        if self._skipped_steps >= MAX_SKIPPED_STEPS:
+            saver.finish()
+            raise SharedError(
+                f"The gradient has not been finite for {self._skipped_steps} steps, so the run stops without "
+                "saving. Lower optimizer.lr, or skip that data with data.skip, and resume."
+            )
+
+    def steps(self, steps: range) -> Iterator[Metrics]:
+        """For benchmarks: takes one step each time it is advanced, with no validation, logging or saving."""
+        data_loader = self.data_loader(steps)
+        return (self.train_step(step, data_loader).read() for step in steps)
+
+    def data_loader(self, steps: range) -> Generator[StepData, None, None]:
+        """Builds batches in a thread. The all-reduce of a step's counts starts a step early, so that none waits."""
+        loaded = prefetched(self._load, steps)
+        counting = (StepData(batches, flops, self.engine.all_reduce_counts(batches)) for batches, flops in loaded)
+        return (current for current, _ in pairwise(chain(counting, [None])) if current)
+
+    def _load(self, step: int) -> tuple[list[Batch], float]:
+        """This rank's micro-batches, and their FLOPs per token, which are taken to hold for the other ranks too."""
+        batches = self.batches(step)
+        flops = sum(training_flops(self.run.architecture, batch) for batch in batches)
+        if self.dist_ctx.device.type == "cuda":
+            with torch.cuda.device(self.dist_ctx.device):  # the loader's thread would otherwise open GPU 0
+                batches = [batch.pinned() for batch in batches]
+        return batches, flops / max(1, sum(batch.counts["tokens"] for batch in batches))
+
+    def batches(self, step: int) -> list[Batch]:
+        return self.sampler.batches(self.run.samples(step), self.run.corpus, self.run.objective, step)
+
+    def validate(self) -> Metrics:
+        """Losses on the validation data. The samples and their masks are the same every time, on any layout.
+
+        `valid_loss` is predicted from the decoder's output, and `valid_encoder_loss` from the encoder's, both with keys
+        hidden as in training. `valid_export_loss` is the encoder's with no key hidden, as it runs after export.
+        """
+        if self.run.held_out is None:
+            return {}
+        objective = self.run.held_out_objective
+        terms = objective.terms
+        names = [f"{loss}/{term}" for loss in ("loss", "encoder_loss") for term in terms.names]
+        names += ["mask_loss", "mask_accuracy", "pair_accuracy"]
+        totals, exported_totals, by_dataset = Counter[str](), Counter[str](), {}
+        for name, share, dataset in self.run.held_out.entries():
+            samples = range(min(dataset.size, max(1, round(share * self.config.train.validate_rows))))
+            sums = self.engine.evaluate(self.sampler.batches(samples, dataset, objective), names)
+            by_dataset[f"valid_loss/{name}"] = _weighted_loss("loss", sums, terms)
+            totals.update(sums)
+            if self.config.objective.hides_keys:
+                sums = self.engine.evaluate(self.sampler.batches(samples, dataset, objective, as_exported=True), names)
+            exported_totals.update(sums)
+
+        metrics = {
+            "valid_loss": _weighted_loss("loss", dict(totals), terms),
+            "valid_encoder_loss": _weighted_loss("encoder_loss", dict(totals), terms),
+            "valid_mask_loss": _mean(totals["mask_loss"], totals["masks"]),
+            "valid_mask_accuracy": _mean(totals["mask_accuracy"], totals["masks"]),
+            "valid_export_loss": _weighted_loss("encoder_loss", dict(exported_totals), terms),
+        }
+        if len(terms.names) > 1:
+            for term in terms.names:
+                metrics[f"valid_loss_{term}"] = _mean(totals[f"loss/{term}"], totals[f"targets/{term}"])
+        if terms.pair:
+            metrics["valid_pair_accuracy"] = _mean(totals["pair_accuracy"], totals[f"targets/{terms.pair}"])
+        return metrics | by_dataset if len(by_dataset) > 1 else metrics
+
+
+def _weighted_loss(loss: str, sums: dict[str, float], terms: LossTerms) -> float:
+    """Over the objectives of a mixture, weighted as in training. NSP and SOP are left out."""
     factors = terms.factors(sums)
     return sum(factors[name] * sums[f"{loss}/{name}"] for name in terms.objectives) if sums["targets"] else math.nan
 
@@ -82,298 +267,26 @@ def _mean(total: float, count: float) -> float:
     return total / count if count else math.nan
 
 
-class StepData(NamedTuple):
-    batches: list[Batch]
-    flops_per_token: float
-    counts: Callable[[], dict[str, float]]  # waits for those of all ranks
-
-
-def _handover(config: Config) -> str:
-    last, early = config.handover_steps, config.early_handover_steps
-    parts = [f"steps {last[0]:,} to {last[-1]:,}"] if last else []
-    parts += [f"one step in every {early.step} from step {early.start:,}"] if early else []
-    return f"{' and '.join(parts)}, with no key hidden and no decoder" if parts else "none"
-
-
-class Trainer:
-    def __init__(self, run: Run, dist_ctx: DistContext, precision: str, kernel: Kernel) -> None:
-        config, start = run.config, run.start
-        self.run, self._precision, self._kernel = run, precision, kernel
-        with dist_ctx.sync_errors():
-            self._compilation = choose_compilation(config, dist_ctx.device, kernel)
-            sized = config.updated("model", kernels="torch") if kernel.attend is torch_attention else config
-            self._micro_batch = choose_micro_batch(sized, run.architecture, dist_ctx, precision)
-        parallel_dims = build_mesh(dist_ctx, config.parallel)
-        self.sampler = MicroBatchSampler.evenly(
-            config.train.global_batch,
-            parallel_dims.data.index,
-            parallel_dims.data.size,
-            most=self._micro_batch.rows,
-            multiple=ALIGNMENT * parallel_dims.tensor.size,
-            # Pipelines and compiled code need them, and they suit a GPU's allocator. A CPU would only compute filler.
-            fixed_shapes=parallel_dims.pipeline.size > 1 or self._compilation.is_on or dist_ctx.device.type == "cuda",
-        )
-        model = Model(run.architecture, kernel.attend, config.model.dropout, config.run.seed, config.train.recompute)
-        self.engine = Engine(
-            model, config, parallel_dims, DTYPES[precision], self.sampler.count(config.train.global_batch)
-        )
-        with dist_ctx.sync_errors():
-            self.engine.load(start.weights)
-            for moment, read in start.moments.items():
-                self.engine.load(read, moment)
-        if start.checkpoint:
-            start.checkpoint.release()
-        set_updates(self.engine.zero.optimizer, start.progress.updates)
-        self.engine.zero.loss_scaler = start.progress.loss_scaler
-        if self._compilation.is_on:
-            model.apply_compile()
-        if (
-            dist_ctx.device.type == "cpu" and dist_ctx.world_size == 1
-        ):  # ranks that share a machine need each other's freed memory
-            keep_freed_memory()
-        self.peak = peak_of(dist_ctx.device, DTYPES[precision])
-
-    def launch(self, steps: range) -> Generator[PendingStep, None, None]:
-        """Starts the next step each time it is advanced."""
-        config, loader = self.run.config, self._counted(steps)
-        first, last = config.train.profile or (0, 0)
-        trace = Path(
-            config.run.dir, "profile", f"steps-{first}-{last}.rank-{self.engine.parallel_dims.dist_ctx.rank}.json"
-        )
-        with ExitStack() as tracing:
-            for step in steps:
-                if max(first, steps.start) == step <= last:
-                    tracing.enter_context(traced(trace))
-                pending = self._launch_step(step, loader)
-                if step == min(last, steps[-1]):
-                    tracing.close()
-                yield pending
-
-    def steps(self, steps: range) -> Iterator[dict[str, float]]:
-        """Takes the next step each time it is advanced, and waits for its metrics."""
-        return (pending.read() for pending in self.launch(steps))
-
-    def _launch_step(self, step: int, loader: Iterator[StepData]) -> PendingStep:
-        dist_ctx, lr = self.engine.parallel_dims.dist_ctx, learning_rate(self.run.config, step)
-        pending, began = PendingStep(step, dist_ctx.device, self.peak.flops, dist_ctx.world_size), time.perf_counter()
-        data = next(loader)
-        waited = time.perf_counter() - began
-        metrics = self.engine.train(data.batches, lr, data.counts())
-        pending.launched(metrics | {"lr": lr}, data.flops_per_token, waited)
-        return pending
-
-    def _counted(self, steps: range) -> Iterator[StepData]:
-        """A step's targets are added up over the ranks during the step before, so that none waits for that."""
-        loader = prefetched(self._prepared, steps)
-        counted = (StepData(batches, flops, self.engine.start_counting(batches)) for batches, flops in loader)
-        return (current for current, _ in pairwise(chain(counted, [None])) if current)
-
-    def _prepared(self, step: int) -> tuple[list[Batch], float]:
-        """This rank's batches, and their FLOPs for each token, which stand for the other ranks' too."""
-        batches = self.batches(step)
-        flops = sum(training_flops(self.run.architecture, batch) for batch in batches)
-        if (device := self.engine.parallel_dims.dist_ctx.device).type == "cuda":
-            with torch.cuda.device(device):  # this is the loader's thread, which would otherwise open GPU 0
-                batches = [batch.pinned() for batch in batches]
-        return batches, flops / max(1, sum(batch.counts["tokens"] for batch in batches))
-
-    def batches(self, step: int) -> list[Batch]:
-        return self.sampler.batches(self.run.samples(step), self.run.corpus, self.run.objective, step)
-
-    def validate(self) -> dict[str, float]:
-        run = self.run
-        if run.held_out is None:
-            return {}
-        return validate(self.engine, self.sampler, run.held_out, run.held_out_objective, run.config.train.validate_rows)
-
-    def announce(self) -> None:
-        for name, fact in [*self._what(), *self._how()]:
-            log.info("%-10s  %s", name, fact)
-
-    def _what(self) -> Iterator[tuple[str, str]]:
-        run, train = self.run, self.run.config.train
-        yield "run", f"{run.config.run.dir}, from {run.start.description}"
-        sizes = {name: shape.numel() for name, shape in shapes(run.architecture).items()}
-        decoder = sum(size for name, size in sizes.items() if in_decoder(name))
-        encoder = sum(sizes.values()) - decoder
-        yield "model", f"{run.architecture.family}, {encoder:,} parameters + {decoder:,} in the decoder"
-        yield "objective", " + ".join(run.objective.terms.names)
-        if run.config.needs_handover:
-            yield "hand-over", _handover(run.config)
-        for name, share, source in run.corpus.entries():
-            epochs = share * train.steps * train.global_batch / source.size
-            yield "data", f"{name}: {source.size:,} rows, {share:.1%} of samples, {epochs:.3g} epochs"
-        if run.held_out and train.validate_every:
-            yield "validation", f"{min(run.held_out.size, train.validate_rows):,} rows"
-        else:
-            yield "validation", "none" if run.held_out else "none: set data.valid or data.split"
-
-    def _how(self) -> Iterator[tuple[str, str]]:
-        config, parallel_dims, kernel = self.run.config, self.engine.parallel_dims, self._kernel
-        device, micro_batches = parallel_dims.dist_ctx.device, self.sampler.count(config.train.global_batch)
-        on_gpu = device.type == "cuda"
-        yield "device", torch.cuda.get_device_name(device) if on_gpu else f"CPU, threads: {torch.get_num_threads()}"
-        grid = f"{parallel_dims.data.size} data x {parallel_dims.tensor.size} tensor"
-        grid += f" x {parallel_dims.pipeline.size} pipeline"
-        yield "layout", f"{grid}, ZeRO {config.parallel.zero}, {micro_batches} x {self.sampler.micro_batch} rows a rank"
-        if self._micro_batch.reason:
-            yield "memory", self._micro_batch.reason
-        if parallel_dims.pipeline.size > 1:
-            yield "stages", " | ".join(f"{layers[0]} to {layers[-1]}" for layers in self.engine.stages)
-        yield "attention", kernel.name + ("" if kernel.error is None else f", {kernel.error:.0e} from the reference")
-        if kernel.tiles:
-            yield "tiles", kernel.tiles
-        yield "fusion", self._compilation.name
-        yield "precision", self._precision
-        yield "optimizer", self.engine.zero.optimizer_name + ", offloaded to the CPU" * config.parallel.offload
-        yield "peak", f"{self.peak.flops / 1e12:.3g} TFLOP/s a rank ({self.peak.source}), of which `mfu` is a share"
-
-
-MOST_SKIPS_IN_A_ROW = 20  # more than fp16 needs to halve its way down to a loss scale that fits
-SLOW_STEP_SECONDS = 2  # from here on, running ahead gains nothing, and would hold up the answer to a signal
-
-
-def train(config: Config, dist_ctx: DistContext, requests: StopSignals, watchdog: Watchdog) -> Status:
-    folder = Path(config.run.dir).expanduser().resolve()
-    config = config.updated("run", dir=str(folder))
-    with explain_exhaustion(config, dist_ctx), ExitStack() as held:
-        # An existing run is locked before it is read. A new one leaves nothing behind if it is refused.
-        if existed := dist_ctx.all_gather_object(holds_a_run(folder))[0]:
-            held.enter_context(claim_folder(folder, dist_ctx))
-        run, precision, kernel = _check_everything(config, dist_ctx)
-        config = run.config  # with the settings that a resumed run keeps
-        held.enter_context(explain_exhaustion(config, dist_ctx))
-        if not existed:
-            held.enter_context(claim_folder(folder, dist_ctx, is_new=True))
-        done, last = run.start.progress.step, min(config.train.steps, config.run.stop_step or config.train.steps)
-        if done >= last:
-            log.info("%s is already at step %d, so there is nothing to do.", folder, done)
-            return _end(config, dist_ctx, done, "stop_step")
-        if reason := reason_in(_share(dist_ctx, requests.poll())()):
-            return _end(config, dist_ctx, done, reason)
-        with dist_ctx.sync_errors():
-            if dist_ctx.is_main:
-                write_status(folder, Status("running", done))
-
-        kernel = with_tiles_of_run(kernel, run, precision, dist_ctx)
-        with explain_exhaustion(config, dist_ctx, building=run.architecture):
-            trainer = Trainer(run, dist_ctx, precision, kernel)
-        watchdog.follow(trainer.engine.before_each_micro_batch)
-        if reason := reason_in(_share(dist_ctx, requests.poll())()):  # the first step can be long, too
-            return _end(config, dist_ctx, done, reason)
-        with dist_ctx.sync_errors():
-            journal = held.enter_context(open_journal(run.config, done, last, dist_ctx.is_main))
-            if dist_ctx.is_main:
-                CheckpointManager(folder).go_back_to(done)
-        trainer.announce()
-        if done == 0 and run.held_out and config.train.validate_every:
-            with watchdog.patiently():
-                journal.record_start(trainer.validate())
-        return _end(config, dist_ctx, *take_steps(trainer, range(done + 1, last + 1), journal, requests, watchdog))
-
-
-def take_steps(
-    trainer: Trainer, steps: range, journal: MetricsLogger, requests: StopSignals, watchdog: Watchdog
-) -> tuple[int, str]:
-    """Returns the last step, which is saved, and the reason for stopping there.
-
-    A GPU is given each step before the one before it is read, and the ranks' flags are read a step late too.
-    The host catches up only to validate, save or stop, which need weights whose step has a known outcome.
-    """
-    config, dist_ctx = trainer.run.config, trainer.engine.parallel_dims.dist_ctx
-    recorder = Recorder(trainer, journal, watchdog)
-    with closing(Saver(trainer.run, trainer.engine, journal)) as saver, closing(trainer.launch(steps)) as launches:
-
-        def share_flags() -> Callable[[], dict[str, bool]]:
-            is_slow = recorder.seconds > SLOW_STEP_SECONDS
-            return _share(dist_ctx, requests.poll(config.run.stop_minutes) | saver.poll() | {"is_slow": is_slow})
-
-        unread: tuple[PendingStep, Callable[[], dict[str, bool]]] | None = None
-        news = {"is_slow": True}  # the first step compiles
-        for pending in launches:
-            step = pending.step
-            if unread:
-                recorder.record(unread[0])
-                news, unread = unread[1](), None
-            is_routine = not (news["is_slow"] or reason_in(news) or saver.is_due(step, news) or recorder.skips_in_a_row)
-            if runs_ahead(dist_ctx) and is_routine and step != steps[-1] and not _validates(config, step):
-                unread = pending, share_flags()
-                continue
-
-            recorder.record(pending)
-            news = share_flags()()
-            reason, skips = reason_in(news), recorder.skips_in_a_row
-            with watchdog.patiently():
-                if skips >= MOST_SKIPS_IN_A_ROW:
-                    saver.finish()
-                    raise SharedError(
-                        f"The gradient has not been finite for {skips} steps, so the run stops without "
-                        "saving. Lower optimizer.lr, or pass over that data with data.skip, and resume."
-                    )
-                saver.after_step(recorder.progress, news, not skips, is_last=bool(reason) or step == steps[-1])
-            if reason:
-                return step, reason
-    return steps[-1], "stop_step"
-
-
 def runs_ahead(dist_ctx: DistContext) -> bool:
-    """A CPU has finished a step by the time that the host has issued it."""
+    """Only a GPU works asynchronously. A CPU has finished a step by the time that `train_step` returns."""
     return dist_ctx.device.type == "cuda"
 
 
-class Recorder:
-    """Counts each finished step into the run's progress, validates if that is due, and logs the metrics."""
-
-    def __init__(self, trainer: Trainer, journal: MetricsLogger, watchdog: Watchdog) -> None:
-        self._trainer, self._journal, self._watchdog = trainer, journal, watchdog
-        self.progress = trainer.run.start.progress.model_copy()
-        self.skips_in_a_row, self.seconds = 0, 0.0
-
-    def record(self, pending: PendingStep) -> None:
-        metrics, progress = pending.read(), self.progress
-        self._watchdog.step_taken()
-        was_applied = math.isfinite(metrics["grad_norm"])
-        self.skips_in_a_row, self.seconds = 0 if was_applied else self.skips_in_a_row + 1, pending.seconds
-        progress.step = pending.step
-        progress.tokens += int(metrics["tokens"])
-        progress.updates += was_applied
-        progress.handover_steps += self._trainer.run.config.hands_over_at(pending.step)
-        if _validates(self._trainer.run.config, pending.step):
-            with self._watchdog.patiently():
-                metrics |= self._trainer.validate()
-        self._journal.record(metrics | {"tokens": progress.tokens})
-        if not was_applied:
-            log.warning("Step %d changed nothing, because its loss or gradient was not finite.", pending.step)
-
-
-def _validates(config: Config, step: int) -> bool:
-    every = config.train.validate_every
-    return bool(every) and (step % every == 0 or step == config.train.steps)
-
-
-def _check_everything(config: Config, dist_ctx: DistContext) -> tuple[Run, str, Kernel]:
-    with dist_ctx.sync_errors():
-        check_trackers(config)
-        run = checked_run(config, dist_ctx, dist_ctx.nodes)
-        config = run.config
-        check_it_can_fit(config, run.architecture, dist_ctx)
-        precision, head_size = choose_precision(config.train.precision, dist_ctx.device), run.architecture.head_size
-        kernel = choose_kernel(config.model.kernels, dist_ctx.device, head_size, precision, config.model.dropout)
-        check_ranks_agree(run, precision, kernel.name, dist_ctx)
-    return run, precision, kernel
-
-
-def _share(dist_ctx: DistContext, flags: dict[str, bool]) -> Callable[[], dict[str, bool]]:
-    """Returns at once, with a function that waits to hear which flags any rank has raised."""
+def _any_rank(dist_ctx: DistContext, flags: Flags) -> Callable[[], Flags]:
+    """An asynchronous all-reduce. The function that it returns waits to hear which flags are set on any rank."""
     wait = dist_ctx.all_reduce_scalars(dict(flags))
     return lambda: {name: count > 0 for name, count in wait().items()}
 
 
-def _end(config: Config, dist_ctx: DistContext, step: int, reason: str) -> Status:
-    status = Status("finished", step) if step >= config.train.steps else Status("stopped", step, reason)
+def _write_status(folder: Path, dist_ctx: DistContext, status: Status) -> None:
     with dist_ctx.sync_errors():
         if dist_ctx.is_main:
-            write_status(Path(config.run.dir), status)
+            write_status(folder, status)
+
+
+def _finish(config: Config, dist_ctx: DistContext, step: int, reason: str) -> Status:
+    status = Status("finished", step) if step >= config.train.steps else Status("stopped", step, reason)
+    _write_status(Path(config.run.dir), dist_ctx, status)
     if status.reason:
-        log.info("Stopped at step %d, %s.", step, REASONS[reason])
+        log.info("Stopped at step %d, %s.", step, STOP_REASONS[reason])
     return status

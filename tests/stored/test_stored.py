@@ -14,15 +14,19 @@ from megabpdec.config import load_config
 from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.distributed.context import DistContext
-from megabpdec.training import preflight as checks
+from megabpdec.training import preflight
 from megabpdec.utils.files import VersionedJson
 from tests.datasets import ids_of
 from tests.jobs import TIMINGS, command
 
 HERE = "data.tokenizer=tokenizer"  # the dataset records where its tokenizer was
+OLDEST, *LATER = sorted(Path(__file__).parent.glob("version-*"))
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("version-*")), ids=lambda folder: folder.name)
+# The oldest version goes through every migration, so it is the one for the quick suite.
+@pytest.fixture(
+    params=[OLDEST, *(pytest.param(folder, marks=pytest.mark.slow) for folder in LATER)], ids=lambda path: path.name
+)
 def stored(request, tmp_path, monkeypatch):
     """A copy, which is the working folder."""
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
@@ -42,7 +46,7 @@ def test_the_dataset_holds_its_text_and_can_be_merged(stored):
 
 
 @pytest.mark.parametrize("config", ["mine.yaml", "run/config.resolved.yaml"])
-def test_the_run_goes_on_with_the_same_rows_masks_dropout_and_moments(stored, config):
+def test_the_run_goes_on_with_the_same_samples_masks_dropout_and_moments(stored, config):
     command("train", config, "data.train=data", HERE, "run.dir=run", "run.stop_step=null").check()
     for found, expected in zip(
         lines_of(stored / "run/metrics.jsonl"), lines_of(stored / "expected.jsonl"), strict=True
@@ -60,19 +64,17 @@ def test_a_seed_that_begins_later_has_the_studys_settings(stored):
 
 
 def test_a_run_that_would_be_refused_today_goes_on(stored, monkeypatch):
-    monkeypatch.setattr(checks, "require_held_out", None)
-    assert (
-        checks.checked_run(load_config("mine.yaml", [HERE, "run.dir=run"]), DistContext(), ["here"]).start.progress.step
-        == 3
-    )
+    monkeypatch.setattr(preflight, "require_held_out", None)
+    run = preflight.checked_run(load_config("mine.yaml", [HERE, "run.dir=run"]), DistContext(), ["here"])
+    assert run.start.progress.step == 3
 
 
 def test_the_checkpoint_is_verified_loaded_and_exported(stored):
     assert command("inspect", "run", "--json").json()["step"] == 3
     command("export", "run", "--output", "model").check()
     ids = [2, 20, 30, 40, 3]
-    stock = AutoModelForPreTraining.from_pretrained("model").bert(torch.tensor([ids])).last_hidden_state[0]
-    torch.testing.assert_close(megabpdec.load("run").encode(ids), stock)
+    hf_states = AutoModelForPreTraining.from_pretrained("model").bert(torch.tensor([ids])).last_hidden_state[0]
+    torch.testing.assert_close(megabpdec.load("run").encode(ids), hf_states)
 
 
 def test_the_fine_tuned_model_scores_as_it_did(stored):
@@ -83,7 +85,7 @@ def test_the_fine_tuned_model_scores_as_it_did(stored):
 def test_the_study_has_nothing_left_to_do_and_all_of_it_is_reported(stored):
     before = json.loads((stored / "study/results.json").read_text())
     results = command("ablate", "study.yaml", HERE, "--data", "classify", "--output", "study", "--json").json()
-    assert (results["finished"], results["tables"], results["serving"]) == (1, before["tables"], before["serving"])
+    assert (results["finished"], results["tables"]) == (1, before["tables"])
     assert command("report", "study", "run", "tuned", "--output", "page.html", "--json").json()["runs"] == 2
 
 

@@ -26,7 +26,7 @@ def spoil_the_loss_alone(engine, *_):
         hook.remove()
         return sums | {"loss": sums["loss"] + math.inf}
 
-    hook = engine._runner.model.register_forward_hook(once)
+    hook = engine.model.register_forward_hook(once)
 
 
 @pytest.mark.parametrize(
@@ -34,8 +34,8 @@ def spoil_the_loss_alone(engine, *_):
     [
         ("", spoil_the_loss_alone),
         ("parallel.zero=2 train.precision=bf16", spoil_a_gradient),
-        ("parallel.zero=3", spoil_a_gradient),
-        ("parallel.tensor=2", spoil_a_gradient),
+        pytest.param("parallel.zero=3", spoil_a_gradient, marks=pytest.mark.slow),
+        pytest.param("parallel.tensor=2", spoil_a_gradient, marks=pytest.mark.slow),
         ("parallel.pipeline=2", spoil_a_gradient),
     ],
 )
@@ -51,7 +51,7 @@ def test_a_step_that_is_not_finite_on_one_rank_changes_nothing_on_any(trainings,
 
 def test_a_run_of_bad_steps_saves_nothing_and_keeps_the_state_from_before_the_damage(trainings):
     """Step 3 has a finite gradient and wrecks the weights."""
-    settings = "optimizer.warmup=0 train.steps=40 checkpoint.every=1 checkpoint.keep=1"
+    settings = "optimizer.warmup=0 train.steps=40 checkpoint.every=1 checkpoint.keep=1 train.validate_every=0"
     good = trainings.run(f"{settings} run.stop_step=2")
     run = trainings.run(f"{settings} optimizer.lr=1e30", folder=good.folder)
     assert "has not been finite for 20 steps" in run.outcome.error()
@@ -63,7 +63,8 @@ def ask_for_too_much(*_):
 
 
 def test_running_out_of_memory_on_one_rank(trainings):
-    error = trainings.run("train.recompute=true", 2, before=at(STEP, ask_for_too_much, 2, rank=1)).outcome.error()
+    settings = "train.recompute=true train.validate_every=0"
+    error = trainings.run(settings, 2, before=at(STEP, ask_for_too_much, 2, rank=1)).outcome.error()
     assert "Rank 1 " in error and f"Out of main memory, asking for {1 << 60} bytes" in error
     assert "train.micro_batch (now 8)" in error and "parallel.zero=3" in error and "recompute" not in error
 

@@ -8,9 +8,11 @@ from functools import partial
 
 import pytest
 
+from megabpdec.config import load_config
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
 from megabpdec.training.preflight import LOCK, claim_folder
+from megabpdec.training.trainer import train
 from megabpdec.utils import files as locks
 from tests.jobs import assert_identical, command
 from tests.sabotage import STEP, at, sleep
@@ -77,14 +79,15 @@ def files_in(folder):
 def test_a_folder_of_the_users_files_is_left_alone(trainings, tmp_path, name):
     (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / name).write_text("{}")
-    assert "isn't a run's folder" in trainings.run(folder=tmp_path).outcome.error()
+    with pytest.raises(UserError, match="isn't a run's folder"):
+        train(load_config("tiny", [*trainings.settings, f"run.dir={tmp_path}"]), DistContext(), None, None)
     assert files_in(tmp_path) == {tmp_path / name: b"{}"}
 
 
 def test_a_config_and_a_schedulers_log_may_be_there(trainings, tmp_path):
     for name in ("mine.yaml", "slurm-1.out"):
         (tmp_path / name).write_text("mine")
-    assert len(trainings.run("train.steps=1", folder=tmp_path).metrics) == 1
+    assert len(trainings.run("train.steps=1 train.validate_every=0", folder=tmp_path).metrics) == 1
     assert (tmp_path / "mine.yaml").read_text() == "mine"
 
 
@@ -94,5 +97,5 @@ def test_a_copied_runs_config_trains_the_copy(trainings, tmp_path, names_its_fol
     before, config = files_in(original), shutil.copytree(original, tmp_path / "copy") / "config.resolved.yaml"
     if names_its_folder:
         config.write_text(config.read_text().replace("  dir: null", f"  dir: {original}"))
-    command("train", config, "train.steps=11").check()
+    command("train", config, "train.steps=11", "train.validate_every=0").check()
     assert (config.parent / "checkpoints/step-00000011").is_dir() and files_in(original) == before

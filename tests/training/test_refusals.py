@@ -9,10 +9,13 @@ import sys
 import pytest
 import torch
 
+from megabpdec.config import load_config, preset_names
 from megabpdec.data.indexed_dataset import open_dataset
+from megabpdec.distributed.context import DistContext
 from megabpdec.engine import hardware
 from megabpdec.errors import UserError
 from megabpdec.preprocess.writer import write_dataset
+from megabpdec.training.trainer import train
 from tests.jobs import command
 from tests.sabotage import cap_memory
 
@@ -21,6 +24,14 @@ def refusal(trainings, settings, ranks=1, **options):
     run = trainings.run(settings, ranks, **options)
     assert not any(run.folder.iterdir())
     return run.outcome.error()
+
+
+def refusal_in_process(trainings, settings, tmp_path):
+    with pytest.raises(UserError) as caught:
+        config = load_config("tiny", [*trainings.settings, *settings.split(), f"run.dir={tmp_path}/run"])
+        train(config, DistContext(), signals=None, watchdog=None)
+    assert not (tmp_path / "run").exists()
+    return str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -39,8 +50,27 @@ def refusal(trainings, settings, ranks=1, **options):
         ("optimizer.cooldown=1", 1, "Write 1.0 for the whole run"),
     ],
 )
-def test_settings(trainings, settings, ranks, message):
-    assert message in refusal(trainings, settings, ranks)
+def test_settings(trainings, tmp_path, settings, ranks, message):
+    if ranks == 1:
+        assert message in refusal_in_process(trainings, settings, tmp_path)
+    else:
+        assert message in refusal(trainings, settings, ranks)
+
+
+@pytest.mark.parametrize(
+    ("setting", "choice"),
+    [("model.family", "modern"), ("model.export_as", "roberta"), ("decoder.kind", "emd"), ("optimizer.name", "lamb")],
+)
+def test_an_unknown_variant_is_refused_with_the_choices(trainings, tmp_path, setting, choice):
+    message = refusal_in_process(trainings, f"{setting}=xyz data.train=nowhere", tmp_path)
+    assert message.startswith(f"{setting} can't be 'xyz'") and choice in message
+
+
+@pytest.mark.parametrize("arguments", ["preview", "slurm", "plan --gpus 8 --gpu h100"])
+def test_every_command_that_takes_a_config_refuses_an_unknown_optimizer(trainings, tmp_path, arguments):
+    settings = [*trainings.settings, f"run.dir={tmp_path}/run", "optimizer.name=adam"]
+    assert "Did you mean adamw?" in command(*arguments.split(), "tiny", *settings).error()
+    assert not any(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -64,11 +94,12 @@ def test_a_huge_batch_is_not_previewed(trainings):
     assert "train.global_batch" in command(*arguments, before=cap_memory, timeout=30).error()
 
 
-def test_held_out_data_that_a_glob_puts_in_the_training_data(trainings, manual, tokenizer, tmp_path):
+def test_validation_data_that_a_glob_puts_in_the_training_data(trainings, manual, tokenizer, tmp_path):
     text = open_dataset(manual / "all").tokens[:6000].reshape(2, 30, 1, 100).tolist()
     for name, documents in zip(("train", "valid"), text, strict=True):
         write_dataset(tmp_path / name, documents, tokenizer)
-    assert "not held out" in refusal(trainings, f"data.train={tmp_path}/* data.valid={tmp_path}/valid data.split=null")
+    settings = f"data.train={tmp_path}/* data.valid={tmp_path}/valid data.split=null"
+    assert "not held out" in refusal_in_process(trainings, settings, tmp_path)
 
 
 def test_a_plan_of_80000_epochs_is_pointed_out_before_a_job_is_queued(trainings, tmp_path):
@@ -96,22 +127,24 @@ def test_a_truncated_dataset(trainings, manual, tmp_path, suffix):
 def test_a_dataset_made_with_another_tokenizer(trainings, manual, tmp_path):
     other = tmp_path / "other"
     command("tokenizer", manual / "text.jsonl", "--kind", "bpe", "--vocab-size", 509, "--output", other).check()
-    error = refusal(trainings, f"data.tokenizer={other}")
+    error = refusal_in_process(trainings, f"data.tokenizer={other}", tmp_path)
     assert str(other) in error and str(manual / "tokenizer") in error
 
 
-def test_another_tools_dataset_with_larger_ids(trainings, manual, shared_data):
+def test_another_tools_dataset_with_larger_ids(trainings, manual, shared_data, tmp_path):
     settings = f"data.train={shared_data}/megatron/wiki200_uint16_text_sentence"
-    assert "Set data.tokenizer" in refusal(trainings, settings)
-    assert "holds the id 29,837" in refusal(trainings, f"{settings} data.tokenizer={manual}/tokenizer")
+    assert "Set data.tokenizer" in refusal_in_process(trainings, settings, tmp_path)
+    assert "holds the id 29,837" in refusal_in_process(
+        trainings, f"{settings} data.tokenizer={manual}/tokenizer", tmp_path
+    )
 
 
 def lose_the_data_on_rank_1():
     if os.environ["RANK"] == "1":
-        from megabpdec.data import blend as corpus
+        from megabpdec.data import blend
 
-        opener = corpus.open_dataset
-        corpus.open_dataset = lambda prefix, cache: opener(f"{prefix}-unmounted", cache)
+        opener = blend.open_dataset
+        blend.open_dataset = lambda prefix, cache: opener(f"{prefix}-unmounted", cache)
 
 
 def test_one_ranks_failure_ends_all_of_them(trainings):
@@ -133,11 +166,10 @@ def test_ranks_that_read_different_configs(trainings):
 
 def give_rank_1_its_own_disk():
     if os.environ["RANK"] == "1":
-        from megabpdec.training import preflight as folder
-        from megabpdec.training import trainer as loop
+        from megabpdec.training import preflight, trainer
 
-        folder.SECONDS_TO_APPEAR = 0
-        loop.claim_folder = lambda path, dist_ctx, **options: folder.claim_folder(
+        preflight.SECONDS_TO_APPEAR = 0
+        trainer.claim_folder = lambda path, dist_ctx, **options: preflight.claim_folder(
             path / "elsewhere", dist_ctx, **options
         )
 
@@ -164,16 +196,21 @@ def test_a_kernel_that_fails_its_check_is_never_used(monkeypatch):
         hardware.choose_kernel("triton", torch.device("cpu"), 64, "fp32", 0.1)
 
 
+def test_train_help_lists_the_presets_and_says_where_the_settings_are():
+    shown = command("train", "--help").check().stdout
+    assert set(preset_names()) <= set(re.findall(r"[\w-]+", shown)) and "docs/config.md" in shown
+
+
 def test_help_imports_nothing_slow():
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "megabpdec", "--help"], capture_output=True, text=True
     )
     assert "preprocess" in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert not imported & {"torch", "transformers", "deepspeed", "numpy"}
+    assert not imported & {"torch", "transformers", "deepspeed", "numpy", "pydantic"}
 
 
-def test_a_wrong_product_is_refused_and_the_advice_avoids_it(monkeypatch):
+def test_a_wrong_matmul_is_refused_and_the_advice_avoids_it(monkeypatch):
     from megabpdec_kernels import instruction_sets, linear
 
     multiply, cpu = linear.cpu_multiply, torch.device("cpu")

@@ -1,15 +1,15 @@
-"""The loop as a GPU takes it, with each step's results read a step late. Here the ranks are CPUs."""
+"""The training loop as it runs on a GPU, where each step's results are read a step late. Here the ranks are CPUs."""
 
 import signal
 
-from megabpdec.training import trainer as loop
+from megabpdec.training import trainer
 from tests.jobs import assert_identical
 from tests.sabotage import STEP, at, each, send
 from tests.training.test_bad_steps import spoil_a_gradient
 
 
 def run_ahead():
-    loop.runs_ahead, loop.SLOW_STEP_SECONDS = lambda _: True, 1000
+    trainer.runs_ahead, trainer.SLOW_STEP_SECONDS = lambda _: True, 1000
 
 
 def test_a_signal_stops_all_ranks_a_step_later_and_the_resumed_run_is_the_same(trainings, tmp_path):

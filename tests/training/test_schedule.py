@@ -3,7 +3,11 @@ import torch
 import transformers
 
 from megabpdec.config import Config, load_config
-from megabpdec.optim.lr_scheduler import learning_rate
+from megabpdec.optim.lr_scheduler import get_lr
+
+
+def learning_rate(config, step):
+    return get_lr(config.optimizer, step, config.train.steps)
 
 
 @pytest.mark.parametrize(

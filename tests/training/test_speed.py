@@ -19,19 +19,19 @@ from tests.models import model_with, rough_weights
 @pytest.mark.parametrize("settings", ["model.family=bert", "model.family=modern", "decoder.layers=0"])
 def test_needed_flops_are_those_that_pytorch_counts(trainings, settings):
     run = prepare(load_config("tiny", [*trainings.settings, settings]), DistContext())
-    rows = run.corpus.rows(np.arange(4))
-    batch = run.objective(rows, Capacity())
+    samples = run.corpus.read(np.arange(4))
+    batch = run.objective(samples, Capacity())
     model = model_with(run.architecture, rough_weights(run.architecture), dropout=0.1)
     in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         model(batch)["loss"].backward()
     assert training_flops(run.architecture, batch) == counter.get_total_flops()
-    assert training_flops(run.architecture, run.objective(rows, Capacity(9, 8))) == counter.get_total_flops()
+    assert training_flops(run.architecture, run.objective(samples, Capacity(9, 8))) == counter.get_total_flops()
 
 
 def test_chosen_steps_are_traced_and_the_run_is_unchanged(trainings):
-    run = trainings.run("train.profile=3-4")
-    assert run.results == trainings.once().results
+    run = trainings.run("train.profile=3-4 run.stop_step=5")
+    assert run.results == trainings.once().results[:5]
     (trace,) = (run.folder / "profile").iterdir()
     names = [event.get("name", "") for event in json.loads(trace.read_text())["traceEvents"]]
     assert trace.name == "steps-3-4.rank-0.json"

@@ -12,14 +12,23 @@ from pathlib import Path
 import psutil
 import pytest
 
+from megabpdec.training import signals
 from tests.jobs import Outcome, Trained, assert_identical, free_port
-from tests.sabotage import STEP, WRITE, at, each, send, sleep
+from tests.sabotage import STEP, WRITE, at, each, send
 
 
 def status(state, step, reason=None):
     return {"format": "megabpdec-status", "version": 1, "state": state, "step": step, "reason": reason}
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+def test_each_signal_stops_the_run_after_that_step(trainings, number):
+    hooks = each(at(STEP, send(number)), at(WRITE, send(signal.SIGTERM)))
+    run = trainings.run("train.validate_every=0", before=hooks)
+    assert run.column("step") == [1] and run.status == status("stopped", 1, "signal")
+
+
+@pytest.mark.slow
 def test_each_signal_at_one_rank_stops_all_after_that_step(trainings, tmp_path):
     for step, number, rank in [(3, signal.SIGTERM, 1), (6, signal.SIGUSR1, 0), (9, signal.SIGINT, 1)]:
         again_while_saving = at(WRITE, send(signal.SIGTERM))
@@ -50,16 +59,20 @@ def test_signals_all_through_start_up(trainings):
     assert run.status == status("stopped", 0, "signal")
 
 
+def outlast_the_echo(*_):
+    signals.ECHO_SECONDS = 0
+
+
 def test_a_second_ctrl_c_quits_at_once_but_its_echo_does_not(trainings):
     ctrl_c = send(signal.SIGINT)
-    presses = each(at(STEP, ctrl_c), at(STEP, ctrl_c), at(WRITE, sleep(1.1)), at(WRITE, ctrl_c, call=2))
-    run = trainings.run(before=presses)
+    presses = each(at(STEP, ctrl_c), at(STEP, ctrl_c), at(WRITE, outlast_the_echo), at(WRITE, ctrl_c, call=2))
+    run = trainings.run("train.validate_every=0", before=presses)
     assert run.outcome.codes == [-signal.SIGINT] and "Ctrl-C again" in run.outcome.stderr
     assert (run.folder / "metrics.jsonl").read_text() and run.status == status("running", 0)
 
 
 def test_the_time_budget_and_the_status_when_there_is_nothing_to_do(trainings):
-    run = trainings.run("run.stop_minutes=1e-6", ranks=2)
+    run = trainings.run("run.stop_minutes=1e-6 train.validate_every=0", ranks=2)
     assert run.outcome.codes == [0, 0] and run.kept == ["step-00000001"]
     assert run.status == status("stopped", 1, "stop_minutes")
     assert trainings.run("run.stop_step=1", folder=run.folder).status == status("stopped", 1, "stop_step")
@@ -69,11 +82,11 @@ def test_the_time_budget_and_the_status_when_there_is_nothing_to_do(trainings):
 RANK = """
 import os, time
 from megabpdec.training.signals import StopSignals
-requests, parent = StopSignals(), os.getppid()
-print(requests.poll()["launcher"], flush=True)
+signals, parent = StopSignals(), os.getppid()
+print(signals.poll()["launcher"], flush=True)
 while os.getppid() == parent:
     time.sleep(0.01)
-print(requests.poll()["launcher"])
+print(signals.poll()["launcher"])
 """
 
 

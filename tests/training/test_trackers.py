@@ -3,6 +3,7 @@
 import json
 import struct
 import sys
+from contextlib import closing
 from threading import Event, Semaphore
 
 import pytest
@@ -24,7 +25,7 @@ def test_a_stuck_then_broken_tracker_neither_blocks_nor_ends_the_run(monkeypatch
     released, warnings = Event(), []
 
     class Broken:
-        def send(self, lines):
+        def send(self, steps):
             assert released.wait(10)
             raise ConnectionError("gone")
 
@@ -32,11 +33,11 @@ def test_a_stuck_then_broken_tracker_neither_blocks_nor_ends_the_run(monkeypatch
             pass
 
     monkeypatch.setattr(trackers.log, "warning", lambda text, *values: warnings.append(text % values))
-    courier = trackers.Courier("mlflow", Broken())
+    tracker = trackers.AsyncTracker("mlflow", Broken())
     for step in range(100):
-        courier.add(step, {"loss": 1.0})
+        tracker.add(step, {"loss": 1.0})
     released.set()
-    courier.close()
+    tracker.close()
     assert warnings == [
         "Sending to mlflow failed (gone). The steps will be sent again.",
         "mlflow didn't take some steps (gone). metrics.jsonl has them all.",
@@ -49,24 +50,25 @@ def test_tracking_goes_on_after_an_outage_and_after_a_step_that_is_never_taken()
     class Flaky:
         outage = 2
 
-        def send(self, lines):
+        def send(self, steps):
             self.outage -= 1
             tried.release()
-            if self.outage >= 0 or lines[0][0] == 1:
+            if self.outage >= 0 or steps[0][0] == 1:
                 raise ConnectionError("gone")
-            taken.extend(step for step, _ in lines)
+            taken.extend(step for step, _ in steps)
 
         def close(self):
             taken.append("closed")
 
-    courier = trackers.Courier("mlflow", Flaky())
+    tracker = trackers.AsyncTracker("mlflow", Flaky())
     for step in range(1, 6):
-        courier.add(step, {"loss": 1.0})
+        tracker.add(step, {"loss": 1.0})
         assert step > 3 or tried.acquire(timeout=10)
-    courier.close()
+    tracker.close()
     assert taken.pop() == "closed" and sorted(taken) == [2, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_mlflow_takes_any_name_any_setting_and_any_number_of_steps(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlflow").as_uri())
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
@@ -93,10 +95,10 @@ def test_mlflow_takes_any_name_any_setting_and_any_number_of_steps(tmp_path, mon
     names = ["valid_loss", *(f"valid_loss/{source}" for source in sources)]
     shards = [f"/data/shard-{number:05}" for number in range(1000)]
     config = load_config("tiny", [f"data.train=[{', '.join(shards)}]", f"run.dir={tmp_path}"])
-    with trackers.open_tracker("mlflow", config) as courier:
-        courier.add(0, {name: float(index) for index, name in enumerate(names)})
+    with closing(trackers.open_tracker("mlflow", config)) as tracker:
+        tracker.add(0, {name: float(index) for index, name in enumerate(names)})
         for step in range(1, 1101):
-            courier.add(step, {"loss": -1.0})
+            tracker.add(step, {"loss": -1.0})
     run = mlflow.get_run(mlflow.active_run().info.run_id)
     mlflow.end_run()
 

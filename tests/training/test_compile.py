@@ -1,4 +1,4 @@
-"""Compiled blocks. A graph break is an error in itself, so these look for the same run, and for no late compilation."""
+"""torch.compile must give the same run, and must not recompile after warm-up. A graph break is an error in itself."""
 
 import itertools
 
@@ -32,17 +32,18 @@ def trace_only():
     forbid_compiling_after_warm_up()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
         ("model.layers=9", "train.recompute=true"),
-        pytest.param(f"{CASES['emd']} {CASES['nsp']} model.family=modern", "", marks=pytest.mark.slow),
-        pytest.param(CASES["cross"], "", marks=pytest.mark.slow),
-        pytest.param(CASES["permutation"], "", marks=pytest.mark.slow),
-        pytest.param("model.layers=9", "parallel.tensor=2 parallel.sequence=true", marks=pytest.mark.slow),
+        (f"{CASES['emd']} {CASES['nsp']} model.family=modern", ""),
+        (CASES["cross"], ""),
+        (CASES["permutation"], ""),
+        ("model.layers=9", "parallel.tensor=2 parallel.sequence=true"),
     ],
 )
-def test_compiled_blocks_give_the_same_run(gapped, model, layout):
+def test_compiled_layers_give_the_same_run(gapped, model, layout):
     ranks, model = 2 if "tensor" in layout else 1, f"{model} objective.handover=2"
     compiled = gapped.run(f"{model} {layout} train.compile=true", ranks, before=trace_only, timeout=900)
     assert_same_run(compiled, gapped.once(model))
