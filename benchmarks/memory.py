@@ -21,7 +21,7 @@ os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 import torch
 
-from megabpdec.bench.synthetic import make_data, make_tokenizer
+from megabpdec.bench.workload import make_data, make_tokenizer
 from megabpdec.config import load_config
 from megabpdec.convert.export import export
 from megabpdec.distributed.context import init_distributed

@@ -21,11 +21,11 @@ from pathlib import Path
 
 import numpy as np
 
-from megabpdec.bench.synthetic import make_tokenizer
+from megabpdec.bench.workload import make_tokenizer
 from megabpdec.data.indexed_dataset import MAGIC, MEGATRON_HEADER
 
 SENTENCE, DOCUMENT = 50, 20
-LATE_STEP = 50_000_000  # with 32 rows of 512, near a trillion tokens
+LATE_STEP = 50_000_000  # with 32 samples of 512 tokens, near a trillion tokens
 CHUNK = 1_000_000
 
 

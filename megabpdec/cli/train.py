@@ -218,7 +218,6 @@ def slurm(
     """
     from megabpdec.config import load_config
     from megabpdec.slurm import job_script as script
-    from megabpdec.slurm import submit as queue
     from megabpdec.slurm.job_script import LOG, Request
 
     request = Request(
@@ -246,15 +245,15 @@ def slurm(
     if output:
         require_replaceable(output, script.OPENING, "this command didn't write it")
 
-    from megabpdec.slurm.submit import rehearse, training_gib
+    from megabpdec.slurm import submit as submission  # which imports PyTorch
 
-    run = rehearse(settings, request)
-    text = script.write_script(run.config, request, training_gib(run, request))
+    run = submission.rehearse(settings, request)
+    text = script.write_script(run.config, request, submission.training_gib(run, request))
     folder.mkdir(parents=True, exist_ok=True)  # without a folder for its log, a job fails silently
     if output:
         with atomic(output) as temporary:
             temporary.write_text(text, encoding="utf-8")
-    facts = {"job": queue.submit(text)} if submit else {}
+    facts = {"job": submission.submit(text)} if submit else {}
     facts |= ({"file": str(output)} if output else {}) | {"log": str(folder / LOG)}
     lines = fact_lines(facts) if submit or output else [text.removesuffix("\n")]
     print_result(facts | {"script": text}, as_json, lines)

@@ -18,9 +18,8 @@ from megabpdec.checkpoint.manager import is_checkpoint
 from megabpdec.config import Config
 from megabpdec.config.loading import choose
 from megabpdec.config.schema import SHAPE_KEYS, is_own
-from megabpdec.convert.adapt import with_new_tokenizer, with_own_tokenizer, with_positions
 from megabpdec.convert.pretrained import Pretrained
-from megabpdec.convert.sources import open_source
+from megabpdec.convert.sources import open_init_from, with_new_tokenizer, with_original_tokenizer, with_positions
 from megabpdec.data.blend import (
     VALIDATION_SEED,
     BlendedDataset,
@@ -110,7 +109,7 @@ def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = 
     config = _with_absolute_paths(config, resumed.metadata.config.model.init_from if resumed else None)
 
     # The model to start from. A resumed run reads its own checkpoint, and no longer needs `model.init_from`.
-    source = Pretrained.of(resumed) if resumed else open_source(config, dist_ctx)
+    source = Pretrained.from_checkpoint(resumed) if resumed else open_init_from(config.model, dist_ctx)
     tokenizer = _choose_tokenizer(config, None if config.model.new_tokenizer and not resumed else source)
     for assumption in tokenizer.assumptions:
         log.warning("%s", assumption)
@@ -229,7 +228,7 @@ def _adapted(source: Pretrained, tokenizer: Tokenizer, config: Config) -> Pretra
     if config.model.new_tokenizer:
         source = with_new_tokenizer(source, tokenizer)
     else:
-        source = with_own_tokenizer(source, tokenizer, is_vouched_for=bool(config.data.tokenizer))
+        source = with_original_tokenizer(source, tokenizer, user_confirmed=bool(config.data.tokenizer))
         if original and original.roles.get("mask_token") != tokenizer.roles.get("mask_token"):
             raise UserError(
                 f"{source.name} was trained with the mask token {original.roles.get('mask_token')}, and data.tokenizer "
@@ -302,24 +301,24 @@ def _continued_weights(source: Pretrained, architecture: Architecture, seed: int
     def read(name: str) -> Tensor:
         if name in taken:
             return source.read(name)
-        return source.carried[name] if name in source.carried else fresh(name)
+        return source.passthrough[name] if name in source.passthrough else fresh(name)
 
     return read if with_decoder else with_fresh_decoder(read, architecture, seed)
 
 
 def _optimizer_state(source: Pretrained, optimizer: str, architecture: Architecture) -> dict[str, Weights]:
     names = choose(OPTIMIZERS, optimizer, "optimizer.name").state_names(shapes(architecture))
-    if missing := [name for name in names if name not in source.moments]:
+    if missing := [name for name in names if name not in source.optimizer_state]:
         raise UserError(
             f"optimizer.name={optimizer} needs the state `{missing[0]}`, which {source.name} doesn't have. To start "
             "from its weights alone, give it as model.init_from, without `optimizer` in model.init_with."
         )
-    return {name: source.moments[name] for name in names}
+    return {name: source.optimizer_state[name] for name in names}
 
 
 def _passthrough(source: Pretrained, architecture: Architecture) -> dict[str, Tensor]:
     trained = shapes(architecture)
-    return {name: tensor for name, tensor in source.carried.items() if name not in trained}
+    return {name: tensor for name, tensor in source.passthrough.items() if name not in trained}
 
 
 def _check_custom_decoder(source: Pretrained, architecture: Architecture) -> None:

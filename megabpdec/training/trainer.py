@@ -16,10 +16,11 @@ import torch
 
 from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.config import Config
-from megabpdec.distributed.context import DistContext, SharedError
+from megabpdec.distributed.context import DistContext
 from megabpdec.distributed.watchdog import Watchdog
 from megabpdec.engine.hardware import Kernel, traced
 from megabpdec.engine.out_of_memory import explain_exhaustion
+from megabpdec.errors import SharedError
 from megabpdec.model.flops import training_flops
 from megabpdec.objectives.batch import Batch, LossTerms
 from megabpdec.optim.lr_scheduler import get_lr
