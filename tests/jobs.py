@@ -185,8 +185,16 @@ class Trained:
     def kept(self):
         return sorted(path.name for path in (self.folder / "checkpoints").iterdir())
 
+    def checkpoint(self, step=None):
+        return self.folder / "checkpoints" / f"step-{step or self.metrics[-1]['step']:08}"
+
+    @property
+    def tensor_kinds(self):
+        """`weights`, and the name of each kind of optimizer state."""
+        return {path.name.partition("-")[0] for path in self.checkpoint().glob("*-*.safetensors")}
+
     def tensors(self, kind="weights", step=None):
-        checkpoint = self.folder / "checkpoints" / f"step-{step or self.metrics[-1]['step']:08}"
+        checkpoint = self.checkpoint(step)
         return {name: value for file in checkpoint.glob(f"{kind}-*") for name, value in load_file(file).items()}
 
 
@@ -209,7 +217,8 @@ class Trainings:
 
 def assert_identical(run, unbroken):
     assert run.results == unbroken.results
-    for kind in ("weights", "exp_avg", "exp_avg_sq"):
+    assert run.tensor_kinds == unbroken.tensor_kinds and "weights" in run.tensor_kinds
+    for kind in run.tensor_kinds:
         torch.testing.assert_close(run.tensors(kind), unbroken.tensors(kind), rtol=0, atol=0)
 
 
