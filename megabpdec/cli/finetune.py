@@ -1,4 +1,4 @@
-"""Commands that fine-tune an encoder and score it."""
+"""The `finetune` and `evaluate` commands."""
 
 from pathlib import Path
 from statistics import fmean
@@ -15,12 +15,14 @@ TaskName = Annotated[
     str,
     Argument(
         metavar="TASK",
-        help="cola, sst2, mrpc, stsb, qqp, mnli, qnli, rte, wnli, or glue for all nine; squad, squad2, ner; "
-        "or classify, multilabel or regress for a table of your own.",
+        help="cola, sst2, mrpc, stsb, qqp, mnli, qnli, rte, wnli, or glue for all nine of those; squad, squad2 or ner. "
+        "For your own CSV, TSV or JSON files: classify, multilabel or regress.",
     ),
 ]
-Data = Annotated[Path, Option(metavar="DIR", help="The folder with the task's train, dev and test files.")]
-Settings = Annotated[list[str] | None, Argument(metavar="KEY=VALUE", help="Settings, listed in docs/finetuning.md.")]
+FinetuneOverrides = Annotated[
+    list[str] | None,
+    Argument(metavar="KEY=VALUE", help="Settings such as optimizer.lr=2e-5. docs/finetuning.md lists them."),
+]
 
 
 @commands.command(
@@ -32,28 +34,29 @@ Settings = Annotated[list[str] | None, Argument(metavar="KEY=VALUE", help="Setti
 def finetune(
     task: TaskName,
     model: Annotated[str, Option(metavar="NAME_OR_DIR", help="A run, a checkpoint, or a Hugging Face name or folder.")],
-    data: Data,
+    data: Annotated[Path, Option(metavar="DIR", help="The folder with the task's train, dev and test files.")],
     output: Annotated[
         Path, Option(metavar="DIR", help="A new folder for the model. Its predictions go to DIR.predictions.")
     ],
-    overrides: Settings = None,
+    overrides: FinetuneOverrides = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Train an encoder on a labelled task, and score it. The result loads in stock transformers."""
+    """Train an encoder on a labelled task, and score it. The result is a plain Hugging Face model."""
+    is_glue = task.lower() == "glue"
     with on_every_rank() as dist_ctx:
         from megabpdec.finetune import job
-        from megabpdec.finetune import job as suite
 
-        if is_suite := task.lower() == "glue":
-            results = suite.finetune_glue(model, data, output, overrides or [], dist_ctx)
+        if is_glue:
+            results = job.finetune_glue(model, data, output, overrides or [], dist_ctx)
         else:
             results = {task: job.finetune(task, model, data, output, overrides or [], dist_ctx)}
     if dist_ctx.is_main:
-        facts = {name: result.facts() for name, result in results.items()}
-        rows = {
-            name: _shown(result.scores, result.spread) | {"lr": f"{result.lr:g}"} for name, result in results.items()
+        by_task = {name: result.as_json() for name, result in results.items()}
+        shown = {
+            name: _format_scores(result.scores, result.spread) | {"lr": f"{result.best_lr:g}"}
+            for name, result in results.items()
         }
-        _print_results(facts, rows, is_suite, as_json)
+        _print_results(by_task, shown, is_glue, as_json)
 
 
 @commands.command(epilog=examples("megabpdec evaluate mrpc --model models/mrpc --data glue/MRPC"))
@@ -61,42 +64,46 @@ def evaluate(
     task: TaskName,
     model: Annotated[str, Option(metavar="NAME_OR_DIR", help="A fine-tuned model's folder or Hugging Face name.")],
     data: Annotated[Path, Option(metavar="DIR", help="The folder with the task's dev file, or a file to score.")],
-    overrides: Settings = None,
+    overrides: FinetuneOverrides = None,
     output: Annotated[
         Path | None, Option(metavar="DIR", help="A new folder for predictions on the dev and test files.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Score a fine-tuned model with the task's official metrics."""
+    is_glue = task.lower() == "glue"
     with on_every_rank() as dist_ctx:
         from megabpdec.finetune import job
-        from megabpdec.finetune import job as suite
 
-        if is_suite := task.lower() == "glue":
-            facts = suite.evaluate_glue(model, data, output, overrides or [], dist_ctx)
+        if is_glue:
+            by_task = job.evaluate_glue(model, data, output, overrides or [], dist_ctx)
         else:
-            facts = {task: job.evaluate(task, model, data, output, overrides or [], dist_ctx)}
+            by_task = {task: job.evaluate(task, model, data, output, overrides or [], dist_ctx)}
     if dist_ctx.is_main:
-        _print_results(facts, {name: _shown(scores, {}) for name, scores in facts.items()}, is_suite, as_json)
+        _print_results(
+            by_task, {name: _format_scores(scores, {}) for name, scores in by_task.items()}, is_glue, as_json
+        )
 
 
-def _shown(scores: dict[str, float], spread: dict[str, float]) -> dict[str, str]:
-    return {
-        name: f"{value:,}" if isinstance(value, int) else f"{value:.2f}" + (f" ± {spread[name]:.2f}" if spread else "")
-        for name, value in scores.items()
-        if name != "score"
-    }
+def _format_scores(scores: dict[str, float], spread: dict[str, float]) -> dict[str, str]:
+    shown = {}
+    for name, value in scores.items():
+        if name != "score":
+            shown[name] = f"{value:,}" if isinstance(value, int) else f"{value:.2f}"
+            if spread:
+                shown[name] += f" ± {spread[name]:.2f}"
+    return shown
 
 
-def _print_results(facts: dict[str, Any], rows: dict[str, dict[str, str]], is_suite: bool, as_json: bool) -> None:
-    """Both are by task."""
-    if not is_suite:
-        (task,) = facts
-        print_result(facts[task], as_json, fact_lines(rows[task]))
+def _print_results(by_task: dict[str, Any], shown: dict[str, dict[str, str]], is_glue: bool, as_json: bool) -> None:
+    """`by_task` has each task's result as JSON, and `shown` has each task's scores as text."""
+    if not is_glue:
+        (task,) = by_task
+        print_result(by_task[task], as_json, fact_lines(shown[task]))
         return
-    average = fmean(task["score"] for task in facts.values())
-    table = {
-        name: f"{facts[name]['score']:6.2f}  " + ", ".join(f"{key} {cell}" for key, cell in row.items())
-        for name, row in rows.items()
+    average = fmean(result["score"] for result in by_task.values())
+    lines = {
+        task: f"{by_task[task]['score']:6.2f}  " + ", ".join(f"{name} {text}" for name, text in scores.items())
+        for task, scores in shown.items()
     }
-    print_result({"tasks": facts, "average": average}, as_json, fact_lines(table | {"average": f"{average:6.2f}"}))
+    print_result({"tasks": by_task, "average": average}, as_json, fact_lines(lines | {"average": f"{average:6.2f}"}))

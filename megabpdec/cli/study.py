@@ -1,4 +1,4 @@
-"""Commands that compare runs."""
+"""The commands that compare runs: `ablate` and `report`."""
 
 import logging
 from dataclasses import asdict
@@ -26,52 +26,60 @@ def ablate(
     study: Annotated[str, Argument(metavar="STUDY", help="A YAML file, or a shipped study: small, gpu or cluster.")],
     overrides: Annotated[
         list[str] | None,
-        Argument(metavar="KEY=VALUE", help="Settings for every arm, or the study's own, such as arms=depth."),
+        Argument(metavar="KEY=VALUE", help="Pretraining settings for every arm, or study settings like arms=depth."),
     ] = None,
     data: Annotated[
-        list[Path] | None, Option(metavar="DIR", help="A task's folder, or the one above it. Repeatable.")
+        list[Path] | None, Option(metavar="DIR", help="A task's folder, or its parent folder. May be repeated.")
     ] = None,
-    output: Annotated[Path | None, Option(metavar="DIR", help="By default runs/ and the study's name.")] = None,
+    output: Annotated[Path | None, Option(metavar="DIR", help="The study's folder. By default runs/STUDY.")] = None,
     jobs: Annotated[
-        int | None, Option(min=1, max=1024, metavar="N", help="Runs at once. By default one for each GPU, or one.")
+        int | None, Option(min=1, max=1024, metavar="N", help="Concurrent runs. By default one per GPU, or 1.")
     ] = None,
-    on_slurm: Annotated[bool, Option("--slurm", help="Submit the runs as jobs, by the study's slurm.* keys.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Print the cost, and write nothing.")] = False,
+    on_slurm: Annotated[
+        bool, Option("--slurm", help="Submit the runs to SLURM, with the study's slurm.* settings.")
+    ] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Print the study's cost in tokens and FLOPs, and run nothing.")
+    ] = False,
     tflops: Annotated[
-        float | None, Option(min=1e-6, max=1e6, metavar="RATE", help="One device's real rate, for --dry-run's hours.")
+        float | None,
+        Option(
+            min=1e-6, max=1e6, metavar="RATE", help="TFLOP/s that one device achieves. --dry-run then estimates hours."
+        ),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Pretrain, export and score each arm of a study. Running the same command again resumes."""
+    """Run an ablation study: pretrain and score several configs. Running the same command again resumes."""
     if on_slurm and jobs:
         raise UserError("With --slurm, the queue decides how many runs go at once. Leave out --jobs.")
     if tflops and not dry_run:
-        raise UserError("--tflops only serves the estimate. Add --dry-run, or leave it out.")
+        raise UserError("--tflops is only for the estimate of --dry-run. Add --dry-run, or leave out --tflops.")
     from megabpdec.study.spec import load_study
 
     spec, name = load_study(study, overrides or []), Path(study).stem
     if dry_run:
-        from megabpdec.study.plan import cost_lines, cost_of
+        from megabpdec.study.plan import cost_lines, estimate_cost
 
-        cost = cost_of(spec, tflops)
+        cost = estimate_cost(spec, tflops)
         print_result(cost, as_json, cost_lines(cost))
         return
 
     from megabpdec.cli import main
     from megabpdec.report.page import write_report
     from megabpdec.study import job
-    from megabpdec.study.job import require_no_failure
     from megabpdec.study.results import result_lines
 
     folder = (output or Path("runs", name)).expanduser()
     results, failures, queued = job.ablate(spec, name, folder, data or [], jobs, on_slurm, main)
     page = write_report([folder], folder / "report.html")["output"]
-    jobs_by_run = {run: f"jobs {', '.join(numbers)}" for run, numbers in queued.items()}
+    jobs_by_run = {run: f"jobs {', '.join(ids)}" for run, ids in queued.items()}
     lines = fact_lines(jobs_by_run) if queued else result_lines(results)
     print_result(asdict(results) | {"jobs": queued, "report": page}, as_json, lines)
-    left = results.runs - results.finished
-    log.info("The report is %s.%s", page, f" {left} run(s) are unfinished: run the same command to go on." * bool(left))
-    require_no_failure(failures)
+    log.info("The report is %s.", page)
+    if results.finished < results.runs:
+        log.info("%d run(s) are unfinished. Run the same command to continue.", results.runs - results.finished)
+    if failures:
+        raise UserError(f"{len(failures)} run(s) failed, and the same command tries them again. First, {failures[0]}")
 
 
 @commands.command(hidden=True)
@@ -84,8 +92,8 @@ def score(study: Path, run: str) -> None:
 
 @commands.command(epilog=examples("megabpdec report runs/bert runs/bpdec --output report.html"))
 def report(
-    folders: Annotated[list[Path], Argument(metavar="RUN", help="Runs, studies, or outputs of `finetune`.")],
-    output: Annotated[Path, Option(metavar="FILE", help="It replaces an earlier report, and nothing else.")],
+    folders: Annotated[list[Path], Argument(metavar="RUN", help="Folders of runs, studies or fine-tuned models.")],
+    output: Annotated[Path, Option(metavar="FILE", help="The HTML file. Only an earlier report is overwritten.")],
     as_json: JsonFlag = False,
 ) -> None:
     """Write one offline HTML page of curves, settings and scores. The runs may still be training."""

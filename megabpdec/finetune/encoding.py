@@ -1,4 +1,4 @@
-"""Texts to tokens that know their characters, and tokens to a model's inputs, in windows if they are long."""
+"""Turns a task's texts into model inputs: tokenizes them, adds special tokens, and cuts long ones into windows."""
 
 import re
 import unicodedata
@@ -13,35 +13,41 @@ import tokenizers
 
 from megabpdec.errors import UserError
 
-# A tokenizer takes about 100 bytes for each character that it is given, so it gets long texts in pieces.
-PIECE = 1 << 15
-TEXTS_AT_ONCE = 64
-LAST_BREAK = re.compile(r".*\S(?= \S)", re.DOTALL)  # before a lone space, where no tokenizer joins characters
+# A tokenizer needs about 100 bytes of memory for each character, so long texts are tokenized in chunks.
+CHUNK_CHARACTERS = 1 << 15
+TEXTS_PER_CALL = 64
+UP_TO_LAST_SPACE = re.compile(r".*\S(?= \S)", re.DOTALL)  # no tokenizer joins characters across a single space
+
+# A tokenizer's template as (token id, token type) pairs. The id is None where a text goes.
+Template = list[tuple[int | None, int]]
 
 
-class Inputs(NamedTuple):
+class ModelInputs(NamedTuple):
     ids: np.ndarray
-    types: np.ndarray
-    text_at: int  # where the last text begins
+    token_types: np.ndarray
+    text_start: int  # index of the first token of the last text: for a question, that is its passage
 
 
 @dataclass(frozen=True)
-class Tokens:
+class TokenizedText:
+    """A text's tokens, with the character offsets that map answers and entities to tokens and back."""
+
     text: str
     ids: np.ndarray
-    starts: np.ndarray  # in characters, without the spaces around a token
+    starts: np.ndarray  # these offsets leave out the whitespace around a token
     ends: np.ndarray
 
     @cached_property
-    def is_written(self) -> np.ndarray:
-        """False for a token that is only whitespace."""
+    def has_text(self) -> np.ndarray:
+        """False for each token that is only whitespace."""
         return self.ends > self.starts
 
-    def covering(self, start: int, end: int) -> np.ndarray:
-        """The indices of the tokens that hold these characters."""
-        return np.flatnonzero(self.is_written & (self.ends > start) & (self.starts < end))
+    def tokens_covering(self, start: int, end: int) -> np.ndarray:
+        """Indices of the tokens that overlap the characters `start:end`."""
+        return np.flatnonzero(self.has_text & (self.ends > start) & (self.starts < end))
 
-    def between(self, first: int, last: int) -> str:
+    def text_of(self, first: int, last: int) -> str:
+        """The original text of the tokens from `first` to `last`, inclusive."""
         end = self.ends[last]
         while end < len(self.text) and unicodedata.combining(self.text[end]):  # an accent that was normalised away
             end += 1
@@ -49,83 +55,92 @@ class Tokens:
 
 
 @dataclass(frozen=True)
-class Window:
-    tokens: Tokens
+class TextWindow:
+    """The tokens `start:stop` of a text that may be too long for one sample."""
+
+    tokens: TokenizedText
     start: int
     stop: int
-    owned: np.ndarray  # for each of its tokens: does no other window give it more context?
+    is_max_context: np.ndarray  # True for each token that no other window gives more context, as in BERT's run_squad
 
 
-def _pieces(text: str) -> Iterator[tuple[int, str]]:
-    """Each with its offset. They are cut between words, unless a whole piece has no space."""
-    start = 0
-    while len(text) - start > PIECE:
-        words = LAST_BREAK.match(text, start, start + PIECE)
-        stop = words.end() if words else start + PIECE
-        yield start, text[start:stop]
-        start = stop
-    yield start, text[start:]
+class InputBuilder:
+    """Builds inputs of at most `seq_len` tokens for one tokenizer."""
 
+    def __init__(self, tokenizer: tokenizers.Tokenizer, seq_len: int, stride: int) -> None:
+        self.tokenizer, self.seq_len, self.stride = tokenizer, seq_len, stride
+        self._templates = {1: _template_of(tokenizer.encode("a")), 2: _template_of(tokenizer.encode("a", "a"))}
 
-class Encoder:
-    def __init__(self, backend: tokenizers.Tokenizer, seq_len: int, stride: int) -> None:
-        self.backend, self.seq_len, self.stride = backend, seq_len, stride
-        self._layouts = {1: self._layout(backend.encode("a")), 2: self._layout(backend.encode("a", "a"))}
+    def max_text_tokens(self, num_texts: int) -> int:
+        """How many tokens a sample of one text or two can hold beside its special tokens."""
+        return self.seq_len - len(self._templates[num_texts]) + num_texts
 
-    @staticmethod
-    def _layout(sample: tokenizers.Encoding) -> list[tuple[int | None, int]]:
-        """Each special token with its type, and None with a type where a text goes."""
-        layout: list[tuple[int | None, int]] = []
-        for text, run in groupby(zip(sample.sequence_ids, sample.ids, sample.type_ids, strict=True), lambda at: at[0]):
-            slots = [(token, kind) for _, token, kind in run]
-            layout += slots if text is None else [(None, slots[0][1])]
-        if layout[0][0] is None:
-            raise UserError("The model's tokenizer puts no [CLS] or <s> first. Choose a BERT-like encoder.")
-        return layout
-
-    def room(self, texts: int) -> int:
-        """The tokens left for this many texts beside the special ones."""
-        return self.seq_len - len(self._layouts[texts]) + texts
-
-    def ids(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
-        """Of each text's beginning, which is enough to overfill a row."""
-        for at in range(0, len(texts), TEXTS_AT_ONCE):
-            pieces = [(piece for _, piece in _pieces(text)) for text in texts[at : at + TEXTS_AT_ONCE]]
-            firsts = self.backend.encode_batch_fast([next(each) for each in pieces], add_special_tokens=False)
-            for first, rest in zip(firsts, pieces, strict=True):
+    def leading_ids(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
+        """Each text's token ids. Of a very long text, only enough is tokenized to fill a sample."""
+        for start in range(0, len(texts), TEXTS_PER_CALL):
+            chunked = [(chunk for _, chunk in _chunks(text)) for text in texts[start : start + TEXTS_PER_CALL]]
+            firsts = self.tokenizer.encode_batch_fast([next(chunks) for chunks in chunked], add_special_tokens=False)
+            for first, later_chunks in zip(firsts, chunked, strict=True):
                 ids = first.ids
-                while len(ids) < self.seq_len and (piece := next(rest, "")):
-                    ids += self.backend.encode(piece, add_special_tokens=False).ids
+                while len(ids) < self.seq_len and (chunk := next(later_chunks, "")):
+                    ids += self.tokenizer.encode(chunk, add_special_tokens=False).ids
                 yield np.array(ids, np.int32)
 
-    def tokens(self, text: str) -> Tokens:
-        ids, places = [], []
-        for offset, piece in _pieces(text):
-            encoded, spans = self.backend.encode(piece, add_special_tokens=False), []
+    def tokenize(self, text: str) -> TokenizedText:
+        """Tokenizes the whole text, and keeps each token's offsets."""
+        ids, offsets = [], []
+        for chunk_start, chunk in _chunks(text):
+            encoded, spans = self.tokenizer.encode(chunk, add_special_tokens=False), []
             for start, end in encoded.offsets:  # tokenizers differ on whether a token holds the space before it
-                start = end - len(piece[start:end].lstrip())
-                spans.append((start, start + len(piece[start:end].rstrip())))
+                start = end - len(chunk[start:end].lstrip())
+                spans.append((start, start + len(chunk[start:end].rstrip())))
             ids.append(np.array(encoded.ids, np.int32))
-            places.append(offset + np.array(spans, np.int32).reshape(-1, 2))
-        starts, ends = np.concatenate(places).T
-        return Tokens(text, np.concatenate(ids), starts, ends)
+            offsets.append(chunk_start + np.array(spans, np.int32).reshape(-1, 2))
+        starts, ends = np.concatenate(offsets).T
+        return TokenizedText(text, np.concatenate(ids), starts, ends)
 
-    def join(self, *texts: np.ndarray) -> Inputs:
-        layout, remaining = self._layouts[len(texts)], iter(texts)
-        parts = [next(remaining) if token is None else np.array([token], np.int32) for token, _ in layout]
+    def add_special_tokens(self, *texts: np.ndarray) -> ModelInputs:
+        """Joins the ids of one text or two, as in `[CLS] a [SEP] b [SEP]`."""
+        template, remaining = self._templates[len(texts)], iter(texts)
+        parts = [next(remaining) if token is None else np.array([token], np.int32) for token, _ in template]
         lengths = [len(part) for part in parts]
-        types = np.repeat(np.array([kind for _, kind in layout], np.int8), lengths)
-        last_text = max(index for index, (token, _) in enumerate(layout) if token is None)
-        return Inputs(np.concatenate(parts), types, sum(lengths[:last_text]))
+        token_types = np.repeat(np.array([token_type for _, token_type in template], np.int8), lengths)
+        last_text = max(index for index, (token, _) in enumerate(template) if token is None)
+        return ModelInputs(np.concatenate(parts), token_types, sum(lengths[:last_text]))
 
-    def windows(self, tokens: Tokens, room: int) -> list[Window]:
-        """BERT's sliding windows: the stride is the step between their starts."""
-        count, step = len(tokens.ids), min(self.stride, room)
-        bounds = [(start, min(start + room, count)) for start in range(0, max(count - room, 0) + step, step)]
-        owner, best = np.zeros(count, int), np.full(count, -1.0)
+    def windows(self, tokens: TokenizedText, length: int) -> list[TextWindow]:
+        """BERT's sliding windows of up to `length` tokens. The stride is the step between their starts."""
+        count, step = len(tokens.ids), min(self.stride, length)
+        bounds = [(start, min(start + length, count)) for start in range(0, max(count - length, 0) + step, step)]
+        best_window, best_context = np.zeros(count, int), np.full(count, -1.0)
         for index, (start, stop) in enumerate(bounds):
             left = np.arange(stop - start)
             context = np.minimum(left, left[::-1]) + 0.01 * (stop - start)
-            owner[start:stop][context > best[start:stop]] = index
-            best[start:stop] = np.maximum(best[start:stop], context)
-        return [Window(tokens, start, stop, owner[start:stop] == index) for index, (start, stop) in enumerate(bounds)]
+            best_window[start:stop][context > best_context[start:stop]] = index
+            best_context[start:stop] = np.maximum(best_context[start:stop], context)
+        return [
+            TextWindow(tokens, start, stop, best_window[start:stop] == index)
+            for index, (start, stop) in enumerate(bounds)
+        ]
+
+
+def _template_of(encoded: tokenizers.Encoding) -> Template:
+    template: Template = []
+    tokens = zip(encoded.sequence_ids, encoded.ids, encoded.type_ids, strict=True)
+    for text_index, group in groupby(tokens, lambda token: token[0]):  # the index is None for special tokens
+        slots = [(token, token_type) for _, token, token_type in group]
+        template += slots if text_index is None else [(None, slots[0][1])]
+    if template[0][0] is None:
+        raise UserError("The model's tokenizer doesn't start a text with [CLS] or <s>. Choose a BERT-like encoder.")
+    return template
+
+
+def _chunks(text: str) -> Iterator[tuple[int, str]]:
+    """Yields each chunk's offset and text. Chunks end between words, unless a whole chunk has no space."""
+    start = 0
+    while len(text) - start > CHUNK_CHARACTERS:
+        words = UP_TO_LAST_SPACE.match(text, start, start + CHUNK_CHARACTERS)
+        stop = words.end() if words else start + CHUNK_CHARACTERS
+        yield start, text[start:stop]
+        start = stop
+    yield start, text[start:]

@@ -1,14 +1,6 @@
-"""Which of a task's labels each of a model's outputs stands for. A wrong guess would still give a score.
-
-A task's examples, encoded for one model: what a job trains on, predicts and scores.
-
-The two jobs. Every rank of `world` calls them, and gets the same result.
-
-GLUE's nine tasks in one job, each with a folder of its own.
-"""
+"""The `finetune` and `evaluate` jobs, for one task or all of GLUE. Every rank calls them, and gets the same result."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -18,189 +10,95 @@ from typing import Any
 
 import numpy as np
 
-from megabpdec.convert.pretrained import write_card
+from megabpdec.convert.pretrained import Card, write_card
 from megabpdec.distributed.context import DistContext, SharedError
 from megabpdec.errors import UserError
-from megabpdec.finetune.encoding import Encoder
-from megabpdec.finetune.models import Backbone, Start, is_stock, open_start
+from megabpdec.finetune.encoding import InputBuilder
+from megabpdec.finetune.models import Backbone, BaseModelFiles, is_hf_model, match_output_labels, open_base_model
 from megabpdec.finetune.results import (
-    Outputs,
-    Result,
+    METADATA_FILE,
+    METADATA_FORMAT,
+    FinetuneResult,
+    OutputFolders,
     Trial,
-    card_for,
-    claim,
     data_checksums,
-    drafted,
-    predictions_beside,
-    read_record,
-    write_record,
+    lock_outputs,
+    read_metadata,
+    writing_output,
 )
-from megabpdec.finetune.settings import Settings, load_settings
-from megabpdec.finetune.tasks.base import Example, Row, Scores, TaskHead
-from megabpdec.finetune.tasks.classification import Numbers
-from megabpdec.finetune.tasks.ner import TAG, Entities
-from megabpdec.finetune.tasks.registry import (
+from megabpdec.finetune.settings import FinetuneSettings, load_settings
+from megabpdec.finetune.tasks import (
     GLUE,
+    FinetuneTask,
     Splits,
-    Task,
-    capped,
     find_files,
     find_task,
-    plain,
+    fixed_subset,
     read_splits,
+    require_known_labels,
     task_folder,
+    training_labels,
 )
+from megabpdec.finetune.tasks.base import Scores, TaskHead, TaskSample
+from megabpdec.finetune.tasks.classification import RegressionHead
 from megabpdec.finetune.trainer import FinetuneTrainer, output_layer
-from megabpdec.preprocess.readers import find_key
 from megabpdec.utils.files import atomic, require_vacant
 
 log = logging.getLogger(__name__)
 
+SINGLE_RANK = DistContext()
+SAMPLES_TO_RESCALE = 256  # a reused regression head is fitted to this many samples before training
 
-MOST_LABELS = 10_000
-
-
-def _listed(labels: Sequence[str]) -> str:
-    return ", ".join(repr(label[:40]) for label in labels[:20]) + (", ..." if len(labels) > 20 else "")
-
-
-def new_labels(task: Task, examples: Sequence[Example]) -> list[str]:
-    """For a head that will be trained on these examples."""
-    if task.labels or task.head.outputs:
-        return list(task.labels)
-    labels, where = task.head.labels_in(examples), examples[0].place
-    if not 2 <= len(labels) <= MOST_LABELS:
-        raise UserError(
-            f"From {where} on, the labels are {_listed(labels) or 'all empty'}: {len(labels):,} of them, where "
-            f"2 to {MOST_LABELS:,} are needed. Check data.label, or for numbers use the task regress."
-        )
-    places = defaultdict(list)
-    for example in examples:
-        for label in task.head.labels_in([example]):
-            places[label].append(example.place)
-    spelled: dict[str, str] = {}
-    for label in labels:
-        if (other := spelled.setdefault(label.casefold().rstrip("."), label)) != label:
-            raise UserError(
-                f"The labels {other!r} ({places[other][0]}) and {label!r} ({places[label][0]}) differ only in case "
-                "or a full stop. Spell them alike, or further apart."
-            )
-    log.info("The labels are %s.", _listed(labels))
-    if lone := [label for label in labels if len(places[label]) == 1]:
-        log.warning("Used only once, so perhaps mistyped: %s (the first at %s).", _listed(lone), places[lone[0]][0])
-    return labels
-
-
-def trained_labels(task: Task, source: Backbone, given: list[str] | None, examples: Sequence[Example]) -> list[str]:
-    """For the head that the model has, as the task's files write them. `given` replaces the model's own names."""
-    head, names = task.head, given or source.labels
-    problem = source.config.problem_type
-    if not source.has_head(head) or (problem and head.problem_type and problem != head.problem_type):
-        kind = ", ".join(filter(None, [*(source.config.architectures or ["no class named"]), problem]))
-        raise UserError(f"{source.name} ({kind}) has no head for {task.name}. Train one with `megabpdec finetune`.")
-    if len(names) != len(source.labels):
-        raise UserError(f"model.labels has {len(names)} names, and {source.name} has {len(source.labels)} outputs.")
-    wanted = head.outputs or len(task.labels)
-    if len(names) != wanted if wanted else len(names) < 2:
-        sizes = f"{len(names)} outputs ({_listed(names)}), and {task.name} needs {wanted or 'at least 2'}"
-        raise UserError(f"{source.name} has {sizes}. Choose a model that was trained for this task.")
-    if head.outputs:
-        return []
-
-    written = list(task.labels) or head.labels_in(examples)
-    numbers = [str(index) for index in range(len(names))]
-    if names == [f"LABEL_{number}" for number in numbers] and set(written) <= set(numbers):
-        log.warning("%s doesn't name its labels, so output N is taken for label N. See model.labels.", source.name)
-        return numbers
-    if task.labels:
-        meanings = {plain(name): label for label, others in task.labels.items() for name in (label, *others)}
-        labels = [meanings.get(name if name.startswith("-") else plain(name), name) for name in names]
-        fits = sorted(labels) == sorted(written)
-    else:
-        labels = [find_key(written, name) or name for name in names]
-        fits = len(set(labels)) == len(labels) and (head is not Entities or all(map(TAG.fullmatch, labels)))
-    if not fits:
-        raise UserError(
-            f"The outputs of {source.name} are named {_listed(names)}, and the labels of {task.name} are "
-            f"{_listed(written)}. Give the label of each output, in order, as model.labels=A,B."
-        )
-    return labels
-
-
-def require_known(head: TaskHead, examples: Sequence[Example], fix: str) -> None:
-    for example in examples:
-        if example.gold is not None and (unknown := head.unknown_labels(example)):
-            raise UserError(
-                f"{example.place}: the label {unknown[0][:40]!r} is not among {_listed(head.labels)}. {fix}"
-            )
-
-
-Predictions = Mapping[str, list[Any]]  # by split
+Predictions = Mapping[str, list[Any]]  # for each split, one prediction for each example
 
 
 class EncodedTask:
-    def __init__(self, task: Task, head: TaskHead, splits: Splits, encoder: Encoder) -> None:
-        self.task, self.head, self.seq_len = task, head, encoder.seq_len
-        caps = {"train": head.settings.data.train_rows, "dev": head.settings.data.dev_rows}
-        self.examples = {split: capped(splits[split], caps.get(split.partition("_")[0])) for split in splits}
-        self.rows: dict[str, list[Row]] = {}
+    """A task's examples, and their samples for one model: what a job trains on, predicts and scores."""
+
+    def __init__(self, task: FinetuneTask, head: TaskHead, splits: Splits, builder: InputBuilder) -> None:
+        self.task, self.head, self.seq_len = task, head, builder.seq_len
+        max_sizes = {"train": head.settings.data.train_rows, "dev": head.settings.data.dev_rows}
+        self.examples = {split: fixed_subset(splits[split], max_sizes.get(split.partition("_")[0])) for split in splits}
+        self.samples: dict[str, list[TaskSample]] = {}
         for split, examples in self.examples.items():
-            rows = head.rows(examples, encoder)
-            self.rows[split] = list(head.training_rows(rows) if split == "train" else rows)
+            samples = head.samples(examples, builder)
+            self.samples[split] = list(head.training_samples(samples) if split == "train" else samples)
 
     @property
     def output_names(self) -> list[str]:
-        """For the saved model: "positive" says more than "1"."""
-        return [self.task.labels.get(label, [label])[0] for label in self.head.labels]
+        """The labels' names in the saved model, where "positive" says more than "1"."""
+        return [self.task.label_names.get(label, [label])[0] for label in self.head.output_labels]
 
-    def predict(self, learner: FinetuneTrainer, kinds: tuple[str, ...]) -> Predictions:
-        """For the splits whose names start with these."""
-        return {
-            split: self.decide(split, learner.predict(self.rows[split]))
-            for split in self.rows
-            if split.startswith(kinds)
-        }
+    def predict(self, trainer: FinetuneTrainer, prefixes: tuple[str, ...]) -> Predictions:
+        """Predicts each split whose name starts with one of `prefixes`."""
+        return {split: self._predict_split(trainer, split) for split in self.samples if split.startswith(prefixes)}
 
-    def decide(self, split: str, logits: list[np.ndarray]) -> list[Any]:
-        if not all(np.isfinite(values).all() for values in logits):
-            raise SharedError("The model's outputs are not finite. Set train.precision=fp32, or lower optimizer.lr.")
-        outputs: list[list[tuple[Row, np.ndarray]]] = [[] for _ in self.examples[split]]
-        for row, values in zip(self.rows[split], logits, strict=True):
-            outputs[row.example].append((row, values))
-        return [self.head.decide(*pair) for pair in zip(self.examples[split], outputs, strict=True)]
+    def _predict_split(self, trainer: FinetuneTrainer, split: str) -> list[Any]:
+        by_example: list[list[tuple[TaskSample, np.ndarray]]] = [[] for _ in self.examples[split]]
+        for sample, logits in zip(self.samples[split], trainer.predict(self.samples[split]), strict=True):
+            if not np.isfinite(logits).all():
+                raise SharedError("The model's logits are not finite. Set train.precision=fp32, or lower optimizer.lr.")
+            by_example[sample.example_index].append((sample, logits))
+        return [self.head.predict(*pair) for pair in zip(self.examples[split], by_example, strict=True)]
 
     def scores(self, predictions: Predictions) -> Scores:
-        """Those of `dev` have plain names. Those of `dev_mismatched` end in `_mismatched`."""
+        """Scores the dev splits. Those of `dev_mismatched` get names such as `accuracy_mismatched`."""
         scores: Scores = {}
         for split in (split for split in predictions if split.startswith("dev")):
-            found = self.head.scores([example.gold for example in self.examples[split]], predictions[split])
-            scores |= {name + split.removeprefix("dev"): found[name] for name in self.task.metrics or found}
+            metrics = self.head.scores([example.label for example in self.examples[split]], predictions[split])
+            scores |= {name + split.removeprefix("dev"): metrics[name] for name in self.task.metrics or metrics}
         return scores
 
-    def overall(self, scores: Scores) -> float:
-        return fmean(scores[name] for name in self.task.judged_by or scores)
+    def overall_score(self, scores: Scores) -> float:
+        return fmean(scores[name] for name in self.task.ranked_by or scores)
 
-    def write(self, folder: Path, predictions: Predictions) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        for split, predicted in predictions.items():
-            self.head.write(folder / f"{split}{self.head.suffix}", self.examples[split], predicted)
-
-
-ALONE = DistContext()
-ROWS_TO_REFIT = 256
-
-# A model is scored as it was when it was trained, unless the user says otherwise.
-INHERITED = (
-    "data.seq_len",
-    "data.stride",
-    "data.text",
-    "data.pair",
-    "data.label",
-    "data.decimal",
-    "data.quotes",
-    "data.label_separator",
-    "answer.",
-)
+    def write_predictions(self, output: Path, predictions: Predictions, dist_ctx: DistContext) -> None:
+        with writing_output(output, dist_ctx) as folder:
+            if folder:
+                folder.mkdir()
+                for split, predicted in predictions.items():
+                    path = folder / f"{split}{self.head.predictions_suffix}"
+                    self.head.write_predictions(path, self.examples[split], predicted)
 
 
 def finetune(
@@ -209,82 +107,95 @@ def finetune(
     data: Path,
     output: Path | None,
     overrides: Sequence[str] = (),
-    dist_ctx: DistContext = ALONE,
-) -> Result:
-    """Train at every rate and seed. `output`, if given, gets the best rate's best model."""
+    dist_ctx: DistContext = SINGLE_RANK,
+) -> FinetuneResult:
+    """Trains at every learning rate with every seed. `output`, if given, gets the best model at the best rate."""
     with dist_ctx.sync_errors():
         task = find_task(task_name)
-        settings = training_settings(task, overrides)
-    outputs = Outputs(output, predictions_beside(output)) if output else None
-    with claim(dist_ctx, *outputs or ()), open_start(model, dist_ctx) as start:
-        return finetune_from(start, task, data, outputs, settings, dist_ctx)
+        settings = _training_settings(task, overrides)
+    outputs = OutputFolders.of(output) if output else None
+    with lock_outputs(dist_ctx, *outputs or ()), open_base_model(model, dist_ctx) as base:
+        return _finetune_task(base, task, data, outputs, settings, dist_ctx)
 
 
-def training_settings(task: Task, overrides: Sequence[str]) -> Settings:
-    settings = load_settings(overrides, task.usual)
+def _training_settings(task: FinetuneTask, overrides: Sequence[str]) -> FinetuneSettings:
+    settings = load_settings(overrides, task.defaults)
     if settings.model.labels:
         raise UserError("model.labels is for `evaluate`. Training takes the labels from the task's files.")
     return settings
 
 
-def finetune_from(
-    start: Start, task: Task, data: Path, outputs: Outputs | None, settings: Settings, dist_ctx: DistContext
-) -> Result:
-    """The caller has claimed the outputs."""
+def _finetune_task(
+    base: BaseModelFiles,
+    task: FinetuneTask,
+    data: Path,
+    outputs: OutputFolders | None,
+    settings: FinetuneSettings,
+    dist_ctx: DistContext,
+) -> FinetuneResult:
+    """The caller holds the lock on `outputs`."""
     with dist_ctx.sync_errors():
         files = find_files(task, data, ["train", "dev", "test"] if outputs else ["train", "dev"])
         splits = read_splits(task, files, settings.data)
-        head = task.head(new_labels(task, splits["train"]), settings).for_training(splits["train"])
-        for examples in splits.values():
-            require_known(head, examples, "Correct it." if task.labels else "Correct it, or train on it too.")
-        source = Backbone(start.name, start.folder)
-        problem = EncodedTask(task, head, splits, source.encoder(settings.data, task.seq_len))
-        settings.require_warmup_ends(len(problem.rows["train"]), task.name)
-        origin = start.identity | {"data_checksums": data_checksums(files)} if outputs and dist_ctx.is_main else {}
+        head = task.head(training_labels(task, splits["train"]), settings).for_training(splits["train"])
+        require_known_labels(head, splits, "Correct it." if task.label_names else "Correct it, or train on it too.")
+        backbone = Backbone(base.name, base.hf_path)
+        encoded = EncodedTask(task, head, splits, backbone.input_builder(settings.data, task.seq_len))
+        settings.require_warmup_ends(len(encoded.samples["train"]), task.name)
+        origin = base.identity | {"data_checksums": data_checksums(files)} if outputs and dist_ctx.is_main else {}
 
     trials: list[Trial] = []
     for lr in settings.optimizer.lr:
-        at_this_rate, its_best = _try_seeds(source, problem, lr, dist_ctx)
-        trials += at_this_rate
-        result = Result(task.name, start.name, trials)
-        if result.lr == lr:
-            best = its_best
+        new_trials, trainer = _train_each_seed(backbone, encoded, lr, dist_ctx)
+        trials += new_trials
+        result = FinetuneResult(task.name, base.name, trials)
+        if result.best_lr == lr:
+            best = trainer
 
     if outputs:
-        predictions = problem.predict(best, ("dev", "test"))
-        with drafted(outputs.model, dist_ctx) as draft:
-            if draft:
-                source.save(best, draft, problem.seq_len)
-                write_card(draft, card_for(result, problem.seq_len), source.provenance)
-                write_record(draft, result, settings, problem.seq_len, origin)
-        with drafted(outputs.predictions, dist_ctx) as draft:
-            if draft:
-                problem.write(draft, predictions)
+        predictions = encoded.predict(best, ("dev", "test"))
+        with writing_output(outputs.model, dist_ctx) as folder:
+            if folder:
+                backbone.save(best, folder, encoded.seq_len)
+                write_card(folder, _model_card(task.name, encoded.seq_len), backbone.provenance)
+                metadata = {**result.as_json(), **origin, "seq_len": encoded.seq_len, "settings": settings.flat()}
+                METADATA_FORMAT.write(folder / METADATA_FILE, metadata)
+        encoded.write_predictions(outputs.predictions, predictions, dist_ctx)
         log.info(f"The model is in {outputs.model}, and its predictions are in {outputs.predictions}.")
     return result
 
 
-def _try_seeds(
-    source: Backbone, problem: EncodedTask, lr: float, dist_ctx: DistContext
+def _train_each_seed(
+    backbone: Backbone, encoded: EncodedTask, lr: float, dist_ctx: DistContext
 ) -> tuple[list[Trial], FinetuneTrainer]:
-    """Each seed's trial, and the model of the best."""
-    trials: list[Trial] = []
-    for seed in problem.head.settings.run.seed:
-        log.info(f"Training {problem.task.name} at a rate of {lr:g}, with seed {seed}.")
+    """Returns each seed's trial, and the trainer that holds the best model among them."""
+    head, trials = encoded.head, list[Trial]()
+    for seed in head.settings.run.seed:
+        log.info(f"Fine-tuning on {encoded.task.name} with learning rate {lr:g} and seed {seed}.")
         with dist_ctx.sync_errors():
-            learner = source.untrained(problem.head, problem.output_names, seed, dist_ctx)
-        log.info(learner.describe(trains=True))
-        if isinstance(problem.head, Numbers) and source.keeps_head(problem.head, []):
-            rows = capped(problem.rows["train"], ROWS_TO_REFIT)
-            problem.head.refit(output_layer(learner.model), rows, learner.predict(rows))
-        for step, loss in learner.train(problem.rows["train"], lr, seed):
-            scores = problem.scores(problem.predict(learner, ("dev",)))
-            log.info(f"Step {step:,}: loss {loss:.4f}, " + ", ".join(f"{name} {scores[name]:.2f}" for name in scores))
-        learner.model.cpu()  # makes room for the next
-        if all(problem.overall(scores) > trial.score for trial in trials):
-            best = learner
-        trials.append(Trial(lr, seed, problem.overall(scores), scores))
+            trainer = backbone.load_for_training(head, encoded.output_names, seed, dist_ctx)
+        log.info(trainer.describe(trains=True))
+        if isinstance(head, RegressionHead) and backbone.can_reuse_head(head, []):
+            samples = fixed_subset(encoded.samples["train"], SAMPLES_TO_RESCALE)
+            head.rescale(output_layer(trainer.model), samples, trainer.predict(samples))
+        for step, loss in trainer.train(encoded.samples["train"], lr, seed):
+            scores = encoded.scores(encoded.predict(trainer, ("dev",)))
+            shown = ", ".join(f"{name} {value:.2f}" for name, value in scores.items())
+            log.info(f"Step {step:,}: training loss {loss:.4f}; on the dev data, {shown}")
+        trainer.model.cpu()  # frees the device for the next trial
+        score = encoded.overall_score(scores)
+        if all(score > trial.score for trial in trials):
+            best = trainer
+        trials.append(Trial(lr, seed, score, scores))
     return trials, best
+
+
+def _model_card(task: str, seq_len: int) -> Card:
+    body = (
+        f"Fine-tuned with MegaBPDec for the task `{task}`, on inputs of up to {seq_len:,} tokens. "
+        f"`{METADATA_FILE}` has its settings and its scores on the dev data."
+    )
+    return Card({"library_name": "transformers", "tags": ["megabpdec"]}, body)
 
 
 def evaluate(
@@ -293,126 +204,128 @@ def evaluate(
     data: Path,
     output: Path | None,
     overrides: Sequence[str] = (),
-    dist_ctx: DistContext = ALONE,
+    dist_ctx: DistContext = SINGLE_RANK,
 ) -> Scores:
-    """Score a fine-tuned model on the dev files. `output`, if given, gets predictions for the test files too."""
-    with claim(dist_ctx, output):
-        return _evaluate(task_name, model, data, output, overrides, dist_ctx)
+    """Scores a fine-tuned model on the dev files. `output`, if given, gets predictions for the dev and test files."""
+    with lock_outputs(dist_ctx, output):
+        with dist_ctx.sync_errors():
+            task = find_task(task_name)
+            settings = load_settings(overrides, _inherited_settings(task, Path(model)))
+            splits = read_splits(task, find_files(task, data, ["dev", "test"] if output else ["dev"]), settings.data)
+            if not is_hf_model(model):
+                raise UserError(f"{model} is not a fine-tuned model's folder. Make one with `megabpdec finetune`.")
+            backbone = Backbone(model, model)
+            head = task.head(match_output_labels(task, backbone, settings.model.labels, splits["dev"]), settings)
+            advice = "Correct it, or rename the model's outputs, in order, with model.labels=A,B."
+            require_known_labels(head, splits, advice)
+            default_len = min(backbone.finetuned_length, task.seq_len or backbone.finetuned_length)
+            encoded = EncodedTask(task, head, splits, backbone.input_builder(settings.data, default_len))
+            trainer = backbone.load_for_evaluation(head, dist_ctx)
+
+        log.info(trainer.describe(trains=False))
+        predictions = encoded.predict(trainer, ("dev", "test"))
+        if output:
+            encoded.write_predictions(output, predictions, dist_ctx)
+    scores = encoded.scores(predictions)
+    return scores | {"score": encoded.overall_score(scores), "examples": len(encoded.examples["dev"])}
 
 
-def _evaluate(
-    task_name: str, model: str, data: Path, output: Path | None, overrides: Sequence[str], dist_ctx: DistContext
-) -> Scores:
-    with dist_ctx.sync_errors():
-        task = find_task(task_name)
-        record = read_record(Path(model))
-        trained_with = record["settings"] if record and record["task"] == task.name else {}
-        settings = load_settings(overrides, {k: v for k, v in trained_with.items() if k.startswith(INHERITED)})
-        splits = read_splits(task, find_files(task, data, ["dev", "test"] if output else ["dev"]), settings.data)
-        if not is_stock(model):
-            raise UserError(f"{model} is not a fine-tuned model's folder. Make one with `megabpdec finetune`.")
-        source = Backbone(model, model)
-        head = task.head(trained_labels(task, source, settings.model.labels, splits["dev"]), settings)
-        for examples in splits.values():
-            require_known(head, examples, "Correct it, or rename the model's outputs, in order, with model.labels=A,B.")
-        usual_len = min(source.tuned_length, task.seq_len or source.tuned_length)
-        problem = EncodedTask(task, head, splits, source.encoder(settings.data, usual_len))
-        learner = source.trained(head, dist_ctx)
-
-    log.info(learner.describe(trains=False))
-    predictions = problem.predict(learner, ("dev", "test"))
-    if output:
-        with drafted(output, dist_ctx) as draft:
-            if draft:
-                problem.write(draft, predictions)
-    scores = problem.scores(predictions)
-    return scores | {"score": problem.overall(scores), "examples": len(problem.examples["dev"])}
-
-
-CHECKSUMS = {"model_checksum": "from another model", "data_checksums": "on other train or dev files"}
+def _inherited_settings(task: FinetuneTask, model: Path) -> dict[str, Any]:
+    """The stored settings that make `evaluate` read the data as `finetune` did."""
+    metadata = read_metadata(model)
+    stored = metadata["settings"] if metadata and metadata["task"] == task.name else {}
+    inherited = [name for name, rule in FinetuneSettings.change_rules().items() if rule.sticky]
+    return {name: stored[name] for name in inherited if name in stored}
 
 
 def finetune_glue(
-    model: str, data: Path, output: Path | None, overrides: Sequence[str] = (), dist_ctx: DistContext = ALONE
-) -> dict[str, Result]:
-    """Tasks that the same command has finished are not trained again."""
+    model: str, data: Path, output: Path | None, overrides: Sequence[str] = (), dist_ctx: DistContext = SINGLE_RANK
+) -> dict[str, FinetuneResult]:
+    """Fine-tunes on each GLUE task, into a subfolder of `output`. A task that is already finished there is skipped."""
     with dist_ctx.sync_errors():
-        tasks = _tasks_in(data)
-        settings = {task.name: training_settings(task, overrides) for task in tasks}
+        tasks = _glue_tasks_in(data)
+        settings = {task.name: _training_settings(task, overrides) for task in tasks}
         for task in tasks:
-            _check(task, data, settings[task.name])
-    parents = Outputs(output, predictions_beside(output)) if output else ()
-    outputs = {task.name: Outputs(*(parent / task.name for parent in parents)) for task in tasks if parents}
-    with claim(dist_ctx, *parents, may_exist=True), open_start(model, dist_ctx) as start:
+            _preflight(task, data, settings[task.name])
+    parents = OutputFolders.of(output) if output else ()
+    outputs = {task.name: OutputFolders(*(parent / task.name for parent in parents)) for task in tasks if parents}
+    with lock_outputs(dist_ctx, *parents, may_exist=True), open_base_model(model, dist_ctx) as base:
         with dist_ctx.sync_errors():
-            done = {
-                task.name: _finished(task, start, data, outputs[task.name], settings[task.name])
+            finished = {
+                task.name: _finished_result(task, base, data, outputs[task.name], settings[task.name])
                 for task in tasks
                 if outputs and dist_ctx.is_main
             }
-        done = dist_ctx.all_gather_object(done)[0]
+        finished = dist_ctx.all_gather_object(finished)[0]
         results = {}
         for task in tasks:
-            if (result := done.get(task.name)) is None:
-                with claim(dist_ctx, *outputs.get(task.name, ())):
-                    result = finetune_from(start, task, data, outputs.get(task.name), settings[task.name], dist_ctx)
+            result = finished.get(task.name)
+            if result is None:
+                with lock_outputs(dist_ctx, *outputs.get(task.name, ())):
+                    result = _finetune_task(base, task, data, outputs.get(task.name), settings[task.name], dist_ctx)
             results[task.name] = result
         return results
 
 
 def evaluate_glue(
-    models: str, data: Path, output: Path | None, overrides: Sequence[str] = (), dist_ctx: DistContext = ALONE
-) -> dict[str, dict[str, float]]:
-    """`models` is the output of `finetune_glue`."""
+    models: str, data: Path, output: Path | None, overrides: Sequence[str] = (), dist_ctx: DistContext = SINGLE_RANK
+) -> dict[str, Scores]:
+    """Scores each task's model in `models`, the output folder of `finetune_glue`."""
     with dist_ctx.sync_errors():
-        tasks = _tasks_in(data)
-        if missing := [task.name for task in tasks if not Path(models, task.name).is_dir()]:
-            raise UserError(f"{models} has no model for {missing[0]}. Give --model the output of `finetune glue`.")
-    with claim(dist_ctx, output), atomic(output) if output and dist_ctx.is_main else nullcontext(output) as draft:
-        return {
-            task.name: evaluate(
-                task.name, str(Path(models, task.name)), data, _within(draft, task), overrides, dist_ctx
-            )
-            for task in tasks
-        }
+        tasks = _glue_tasks_in(data)
+        for task in tasks:
+            if not Path(models, task.name).is_dir():
+                raise UserError(f"{models} has no model for {task.name}. Give --model the output of `finetune glue`.")
+    scores = {}
+    all_or_nothing = atomic(output) if output and dist_ctx.is_main else nullcontext(output)
+    with lock_outputs(dist_ctx, output), all_or_nothing as parent:
+        for task in tasks:
+            folder = parent / task.name if parent else None
+            scores[task.name] = evaluate(task.name, str(Path(models, task.name)), data, folder, overrides, dist_ctx)
+    return scores
 
 
-def _within(output: Path | None, task: Task) -> Path | None:
-    return output / task.name if output else None
-
-
-def _tasks_in(data: Path) -> list[Task]:
+def _glue_tasks_in(data: Path) -> list[FinetuneTask]:
     tasks = [task for task in GLUE if data.is_dir() and task_folder(task, data)]
     if not tasks:
         raise UserError(f"{data} holds no GLUE task. Give --data the folder that holds CoLA, SST-2 and the others.")
-    if missing := [task.name for task in GLUE if task not in tasks]:
+    missing = [task.name for task in GLUE if task not in tasks]
+    if missing:
         log.warning("%s has no folder for %s, so the average is over the other tasks.", data, ", ".join(missing))
     return tasks
 
 
-def _check(task: Task, data: Path, settings: Settings) -> None:
-    """Before the tasks ahead of it have trained for hours."""
+def _preflight(task: FinetuneTask, data: Path, settings: FinetuneSettings) -> None:
+    """Finds a missing file or too long a warm-up now, rather than after the earlier tasks have trained for hours."""
     files = find_files(task, data, ["train", "dev"])
     if settings.optimizer.warmup > 1:
         examples = read_splits(task, {"train": files["train"]}, settings.data)["train"]
-        settings.require_warmup_ends(len(capped(examples, settings.data.train_rows)), task.name)
+        settings.require_warmup_ends(len(fixed_subset(examples, settings.data.train_rows)), task.name)
 
 
-def _finished(task: Task, start: Start, data: Path, outputs: Outputs, settings: Settings) -> Result | None:
-    folder = outputs.model
-    if (record := read_record(folder)) is None:
-        require_vacant(folder)
+def _finished_result(
+    task: FinetuneTask, base: BaseModelFiles, data: Path, outputs: OutputFolders, settings: FinetuneSettings
+) -> FinetuneResult | None:
+    """The task's stored result, if it has one. A result from another model, data or settings is refused."""
+    metadata = read_metadata(outputs.model)
+    if metadata is None:
+        require_vacant(outputs.model)
         require_vacant(outputs.predictions)
         return None
-    asked = {"step": start.step, "model_checksum": start.identity["model_checksum"], **settings.flat()}
-    asked["data_checksums"] = data_checksums(find_files(task, data, ["train", "dev"]))
-    # Version 1 has these in place of the checksums.
-    asked |= {"model_path": start.name, "checkpoint": start.checkpoint and str(start.checkpoint)}
-    asked["data"] = str(data.resolve())
-    for key, had in (record | record["settings"]).items():
-        now = asked.get(key, had)
-        if now != had or (key == "optimizer.warmup" and type(now) is not type(had)):  # 1 is a step, and 1.0 is all
-            difference = CHECKSUMS.get(key, f"with {key}={had}")
-            raise UserError(f"{folder} was trained {difference}. Choose another --output, or remove it.")
-    log.info("%s is finished already.", folder)
-    return replace(Result.from_record(record), model=start.name)
+    requested = settings.flat() | {
+        "step": base.step,
+        "model_checksum": base.identity["model_checksum"],
+        "data_checksums": data_checksums(find_files(task, data, ["train", "dev"])),
+        # Version 1 stored these three in place of the checksums.
+        "model_path": base.name,
+        "checkpoint": base.checkpoint and str(base.checkpoint),
+        "data": str(data.resolve()),
+    }
+    for name, stored in (metadata | metadata["settings"]).items():
+        now = requested.get(name, stored)
+        if now != stored or (name == "optimizer.warmup" and type(now) is not type(stored)):  # 1 is a step, 1.0 is all
+            in_words = {"model_checksum": "from another model", "data_checksums": "on other train or dev files"}
+            difference = in_words.get(name, f"with {name}={stored}")
+            raise UserError(f"{outputs.model} was trained {difference}. Choose another --output, or remove it.")
+    log.info("%s is finished already.", outputs.model)
+    return replace(FinetuneResult.from_metadata(metadata), model=base.name)

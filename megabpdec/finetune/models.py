@@ -1,9 +1,4 @@
-"""What a job starts from. A run moves on and prunes its checkpoints, so one of them is exported, once.
-
-A fine-tuned model's weights and config, which read the same in `transformers` 4.57 and 5, and hold no path.
-
-One of our runs or a Hugging Face model, as a stock `transformers` model with a task's head.
-"""
+"""Loads the model that `--model` names as a `transformers` model with a task's head, and saves the fine-tuned one."""
 
 import copy
 import hashlib
@@ -20,7 +15,6 @@ import tokenizers
 import torch
 import transformers
 
-from megabpdec.checkpoint.format import CHECKSUMS
 from megabpdec.checkpoint.manager import CheckpointManager, is_ours, open_checkpoint
 from megabpdec.convert.hf.files import download
 from megabpdec.convert.hf.model import write_hf
@@ -29,30 +23,42 @@ from megabpdec.convert.sources import open_model
 from megabpdec.data.tokenizer import input_names, write_tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError, first_line
-from megabpdec.finetune.encoding import Encoder
-from megabpdec.finetune.results import read_record
+from megabpdec.finetune.encoding import InputBuilder
+from megabpdec.finetune.results import checkpoint_checksum, read_metadata
 from megabpdec.finetune.settings import DataSettings
-from megabpdec.finetune.tasks.base import TaskHead
+from megabpdec.finetune.tasks import FinetuneTask, canonical, list_labels
+from megabpdec.finetune.tasks.base import TaskExample, TaskHead
+from megabpdec.finetune.tasks.ner import TAG, NERHead
 from megabpdec.finetune.trainer import FinetuneTrainer, output_layer
+from megabpdec.preprocess.readers import find_key
 from megabpdec.utils.files import checksum, make_readable, read_json, write_json
 
 log = logging.getLogger(__name__)
 
-
 MODEL_FILES = ("config.json", "tokenizer*.json", "model*.safetensors", "pytorch_model*.bin")
+# A config.json may ask for other outputs, or name a kernel that `transformers` would download and run.
+FORCED_CONFIG = {
+    "_attn_implementation": None,
+    "_experts_implementation": None,
+    "return_dict": True,
+    "output_attentions": False,
+}
+UNSAVED_CONFIG = ("_name_or_path", "auto_map", "custom_pipelines")  # the source's path, and code that isn't copied
 
 
 @dataclass(frozen=True)
-class Start:
+class BaseModelFiles:
+    """Where the model to fine-tune is, in the Hugging Face format."""
+
     name: str  # as the user gave it
-    folder: str  # or Hugging Face name, for `transformers`
-    checkpoint: Path | None = None  # these three if it is ours
+    hf_path: str  # a folder or a Hugging Face name
+    checkpoint: Path | None = None  # these three are set if the model was exported from a pretraining checkpoint
     step: int | None = None
     checkpoint_checksum: str | None = None
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        """For the record, which is published with the model."""
+        """Identifies the model without a path, since finetune.json is published with the fine-tuned model."""
         return {"model": self._public_name(), "step": self.step, "model_checksum": self._checksum()}
 
     def _public_name(self) -> str:
@@ -60,20 +66,17 @@ class Start:
             return self.name
         path = Path(self.name).resolve()
         run = path.parent.parent
-        return (run if self.step is not None and CheckpointManager(run).path(self.step) == path else path).name
+        is_in_a_run = self.step is not None and CheckpointManager(run).path(self.step) == path
+        return run.name if is_in_a_run else path.name
 
     def _checksum(self) -> str:
         if self.checkpoint_checksum:
             return self.checkpoint_checksum
-        files = sorted(path for pattern in MODEL_FILES for path in Path(self.folder).glob(pattern))
+        files = sorted(path for pattern in MODEL_FILES for path in Path(self.hf_path).glob(pattern))
         return hashlib.sha256(" ".join([*map(checksum, files)] or [self.name]).encode()).hexdigest()
 
 
-def checkpoint_checksum(checkpoint: Path) -> str:
-    return checksum(checkpoint / CHECKSUMS)
-
-
-def is_stock(model: str) -> bool:
+def is_hf_model(model: str) -> bool:
     path = Path(model)
     if not path.exists() and model.startswith(("/", ".", "~")):
         raise UserError(f"{model} doesn't exist. Give --model a run, a model's folder or a Hugging Face name.")
@@ -81,206 +84,244 @@ def is_stock(model: str) -> bool:
 
 
 @contextmanager
-def open_start(model: str, dist_ctx: DistContext) -> Iterator[Start]:
-    with tempfile.TemporaryDirectory(prefix="megabpdec-") as scratch:
+def open_base_model(model: str, dist_ctx: DistContext) -> Iterator[BaseModelFiles]:
+    """Exports a checkpoint once, to a temporary folder, since its run may train on and prune it."""
+    with tempfile.TemporaryDirectory(prefix="megabpdec-") as temporary:
         with dist_ctx.sync_errors():
-            start = Start(model, model) if is_stock(model) else _exported(model, Path(scratch, "model"), dist_ctx)
-        yield start
+            base = BaseModelFiles(model, model) if is_hf_model(model) else _export(model, Path(temporary), dist_ctx)
+        yield base
 
 
-def _exported(model: str, folder: Path, dist_ctx: DistContext) -> Start:
-    """Once this returns, the checkpoint is no longer held, and its run may prune it."""
-    start = Start(model, str(folder))
+def _export(model: str, parent: Path, dist_ctx: DistContext) -> BaseModelFiles:
+    """The checkpoint is locked against pruning only until this returns."""
+    folder = parent / "model"
+    base = BaseModelFiles(model, str(folder))
     if is_ours(Path(model)):
-        checkpoint = open_checkpoint(Path(model), None, dist_ctx)  # the ranks agree on which
-        path, step = checkpoint.path.resolve(), checkpoint.record.progress.step
-        start = replace(start, checkpoint=path, step=step, checkpoint_checksum=checkpoint_checksum(path))
-    source = open_model(str(start.checkpoint or model))
+        checkpoint = open_checkpoint(Path(model), None, dist_ctx)  # all ranks get the same one
+        path, step = checkpoint.path.resolve(), checkpoint.metadata.progress.step
+        base = replace(base, checkpoint=path, step=step, checkpoint_checksum=checkpoint_checksum(path))
+    source = open_model(str(base.checkpoint or model))
     write_hf(source, folder, torch.float32)
     write_card(folder, Card({}, ""), source.provenance)
-    return start
-
-
-NOT_OURS = ("_name_or_path", "auto_map", "custom_pipelines")  # where the source was, and code that isn't copied
-
-
-def save_model(model: Any, folder: Path) -> None:
-    model.save_pretrained(folder)
-    for path in folder.glob("*.safetensors"):
-        make_readable(path)
-    config = _without_paths(read_json(folder / "config.json"))
-    config = {key: value for key, value in config.items() if key not in NOT_OURS}
-    write_json(folder / "config.json", config | _for_transformers4(config))
-
-
-def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
-    """Scripts that made the source may have left theirs in it, under any key. A label is no path."""
-
-    def has_path(value: Any) -> bool:
-        if isinstance(value, list | dict):
-            return any(map(has_path, value.values() if isinstance(value, dict) else value))
-        return isinstance(value, str) and value.startswith(("/", "~/"))
-
-    return {key: value for key, value in settings.items() if key == "id2label" or not has_path(value)}
-
-
-def _for_transformers4(config: dict[str, Any]) -> dict[str, Any]:
-    """It ignores `rope_parameters` and ModernBERT's `layer_types`, and would run with its defaults for them."""
-    if not (rotary := config.get("rope_parameters")):
-        return {}
-    if config["model_type"] != "modernbert":
-        return {"rope_theta": rotary["rope_theta"], **_scaling(rotary)} if "rope_theta" in rotary else {}
-    is_global = [kind == "full_attention" for kind in config["layer_types"]]
-    layers, full, sliding = range(len(is_global)), rotary["full_attention"], rotary["sliding_attention"]
-    period = next((n + 1 for n in layers if is_global == [layer % (n + 1) == 0 for layer in layers]), None)
-    is_scaled_alike = all(is_global) or _scaling(full) == _scaling(sliding)
-    return {
-        # Where version 4 can't build this model, null makes it fail rather than build another.
-        "global_attn_every_n_layers": period if is_scaled_alike else None,
-        "global_rope_theta": full["rope_theta"],
-        "local_rope_theta": sliding["rope_theta"],
-        **(_scaling(full) if is_scaled_alike else {}),
-    }
-
-
-def _scaling(rotary: dict[str, Any]) -> dict[str, Any]:
-    scaling = {key: value for key, value in rotary.items() if key != "rope_theta"}
-    return {} if rotary.get("rope_type", "default") == "default" else {"rope_scaling": scaling}
-
-
-# A config.json may ask for other outputs, or name a kernel that `transformers` would download and run.
-PINNED = {
-    "_attn_implementation": None,
-    "_experts_implementation": None,
-    "return_dict": True,
-    "output_attentions": False,
-}
+    return base
 
 
 class Backbone:
-    def __init__(self, name: str, folder: str) -> None:
-        transformers.logging.set_verbosity_error()  # what its reports would say is checked here
+    """A Hugging Face encoder's config and tokenizer. Each `load_…` method reads its weights afresh."""
+
+    def __init__(self, name: str, hf_path: str) -> None:
+        transformers.logging.set_verbosity_error()  # this class checks what its loading reports would warn of
         transformers.logging.disable_progress_bar()
-        self.name, self.folder = name, folder
-        with self._loading():
-            self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            self.config.update(PINNED)
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self.positions = _positions(self.config)
-        self.provenance = read_provenance(Path(folder) if Path(folder).is_dir() else download(folder), self.positions)
-        record = read_record(Path(folder)) or {}
-        lengths = (self.provenance.trained_length, record.get("most_trained"), self.positions)
+        self.name, self.hf_path = name, hf_path
+        with self._explaining_errors():
+            self.config = transformers.AutoConfig.from_pretrained(hf_path, trust_remote_code=False)
+            self.config.update(FORCED_CONFIG)
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(hf_path, trust_remote_code=False)
+            self.max_positions = _max_positions(self.config)
+        folder = Path(hf_path) if Path(hf_path).is_dir() else download(hf_path)
+        self.provenance = read_provenance(folder, self.max_positions)
+        metadata = read_metadata(Path(hf_path)) or {}
+        lengths = (self.provenance.trained_length, metadata.get("most_trained"), self.max_positions)
         self.trained_length: int = min(filter(None, lengths))
-        self.tuned_length: int = record.get("seq_len", self.trained_length)
-        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # what it builds when the files are missing
-            raise UserError(f"{name} holds no tokenizer. Save the model's own into that folder.")
+        self.finetuned_length: int = metadata.get("seq_len", self.trained_length)
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # what `transformers` builds without files
+            raise UserError(f"{name} holds no tokenizer. Save the model's tokenizer into that folder.")
         if self.tokenizer.pad_token_id is None or not self.tokenizer.is_fast:
             raise UserError(f"{name} has no fast tokenizer with a padding token. Choose a BERT-like encoder.")
         if len(self.tokenizer) > self.config.vocab_size:
-            sizes = f"{len(self.tokenizer):,} entries, and its embeddings {self.config.vocab_size:,}"
-            raise UserError(f"The tokenizer in {name} has {sizes}. Save the model's own into that folder.")
+            sizes = f"{len(self.tokenizer):,} entries, but the model has only {self.config.vocab_size:,} embeddings"
+            raise UserError(f"The tokenizer in {name} has {sizes}. Save the model's own tokenizer into that folder.")
         self.backend = tokenizers.Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
         self.backend.no_truncation()
         self.backend.no_padding()
 
-    @contextmanager
-    def _loading(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # the libraries' errors share no base
-            raise UserError(
-                f"Can't load {self.name}: give --model a run, or an encoder's folder or Hugging Face name. "
-                f"({first_line(error)})"
-            ) from None
-
     @property
-    def labels(self) -> list[str]:
+    def output_names(self) -> list[str]:
         return [self.config.id2label[index] for index in range(self.config.num_labels)]
 
     def has_head(self, head: type[TaskHead]) -> bool:
-        return any(name.endswith(head.stock_class) for name in self.config.architectures or [])
+        return any(name.endswith(head.hf_class) for name in self.config.architectures or [])
 
-    def keeps_head(self, head: TaskHead, names: Sequence[str]) -> bool:
-        """Whether its own has the outputs that are wanted."""
-        is_alike = list(names) == self.labels if names else head.outputs == len(self.labels)
-        return self.has_head(type(head)) and is_alike
+    def can_reuse_head(self, head: TaskHead, output_names: Sequence[str]) -> bool:
+        """Whether the model was already fine-tuned with this kind of head and these outputs."""
+        if not self.has_head(type(head)):
+            return False
+        return list(output_names) == self.output_names if output_names else head.num_outputs == len(self.output_names)
 
-    def encoder(self, data: DataSettings, usual_len: int | None) -> Encoder:
-        if data.seq_len and data.seq_len > self.positions:
-            raise UserError(f"{self.name} reads at most {self.positions} tokens. Lower data.seq_len to that.")
-        seq_len = data.seq_len or min(usual_len or self.trained_length, self.trained_length)
+    def input_builder(self, data: DataSettings, default_len: int | None) -> InputBuilder:
+        if data.seq_len and data.seq_len > self.max_positions:
+            raise UserError(f"{self.name} reads at most {self.max_positions} tokens. Lower data.seq_len to that.")
+        seq_len = data.seq_len or min(default_len or self.trained_length, self.trained_length)
         log.info(f"data.seq_len is {seq_len:,}. {self.name} was trained at {self.trained_length:,}.")
-        return Encoder(self.backend, seq_len, data.stride or seq_len // 3)
+        return InputBuilder(self.backend, seq_len, data.stride or seq_len // 3)
 
-    def trained(self, head: TaskHead, dist_ctx: DistContext) -> FinetuneTrainer:
+    def load_for_evaluation(self, head: TaskHead, dist_ctx: DistContext) -> FinetuneTrainer:
         model, missing = self._load(head, self.config)
         if missing:
             raise UserError(f"{self.name} lacks the tensor {missing[0]}. Fine-tune it with `megabpdec finetune`.")
-        return self._learner(model, head, dist_ctx)
+        return self._trainer(model, head, dist_ctx)
 
-    def untrained(self, head: TaskHead, names: Sequence[str], seed: int, dist_ctx: DistContext) -> FinetuneTrainer:
-        """`names` are those of the new head's outputs. A head that has the same ones already is kept."""
+    def load_for_training(
+        self, head: TaskHead, output_names: Sequence[str], seed: int, dist_ctx: DistContext
+    ) -> FinetuneTrainer:
+        """The output layer is initialised from `seed`, unless the model's own can be reused."""
         config = copy.deepcopy(self.config)
-        if names:
-            config.id2label = dict(enumerate(names))
-            config.label2id = {name: index for index, name in enumerate(names)}
+        if output_names:
+            config.id2label = dict(enumerate(output_names))
+            config.label2id = {name: index for index, name in enumerate(output_names)}
         else:
-            config.num_labels = head.outputs
+            config.num_labels = head.num_outputs
         config.problem_type = head.problem_type
-        if (dropout := head.settings.model.dropout) is not None:
-            config.update({key: dropout for key, value in config.to_dict().items() if _is_dropout(key, value)})
+        if head.settings.model.dropout is not None:
+            rates = [key for key, value in config.to_dict().items() if "dropout" in key and type(value) in (int, float)]
+            config.update(dict.fromkeys(rates, head.settings.model.dropout))
 
         torch.manual_seed(seed)
         model, missing = self._load(head, config)
-        if lost := [key for key in missing if key.startswith(f"{model.base_model_prefix}.") and "pooler" not in key]:
+        lost = [name for name in missing if name.startswith(f"{model.base_model_prefix}.") and "pooler" not in name]
+        if lost:
             raise UserError(f"{self.name} lacks the tensor {lost[0]}, or has it in another shape. Copy it again.")
-        if not self.keeps_head(head, names):
-            last = output_layer(model)
-            torch.nn.init.normal_(last.weight, std=getattr(config, "initializer_range", 0.02))
-            if last.bias is not None:
-                torch.nn.init.zeros_(last.bias)
-        return self._learner(model, head, dist_ctx)
+        if not self.can_reuse_head(head, output_names):
+            layer = output_layer(model)
+            torch.nn.init.normal_(layer.weight, std=getattr(config, "initializer_range", 0.02))
+            if layer.bias is not None:
+                torch.nn.init.zeros_(layer.bias)
+        return self._trainer(model, head, dist_ctx)
 
-    def save(self, learner: FinetuneTrainer, folder: Path, seq_len: int) -> None:
-        """The learner can't be used after this."""
-        learner.head.finish(output_layer(learner.model))
-        roles = {role: text for role, text in self.tokenizer.special_tokens_map.items() if isinstance(text, str)}
-        inputs, limit = input_names(learner.reads_types), max(seq_len, self.trained_length)
+    def save(self, trainer: FinetuneTrainer, folder: Path, seq_len: int) -> None:
+        """This changes the model's output layer, so the trainer can't be used afterwards."""
+        trainer.head.before_save(output_layer(trainer.model))
+        special = {role: text for role, text in self.tokenizer.special_tokens_map.items() if isinstance(text, str)}
+        inputs, max_length = input_names(trainer.uses_token_types), max(seq_len, self.trained_length)
         try:
-            save_model(learner.model, folder)
-            write_tokenizer(self.backend, folder, **roles, model_max_length=limit, model_input_names=inputs)
+            _save_model(trainer.model, folder)
+            write_tokenizer(self.backend, folder, **special, model_max_length=max_length, model_input_names=inputs)
         except Exception as error:  # safetensors and tokenizers report a full disk with errors of their own
             raise UserError(f"Can't write the model in {folder.parent}: {error}") from None
 
     def _load(self, head: TaskHead, config: Any) -> tuple[Any, list[str]]:
-        """The model, and the tensors that its files didn't fill."""
-        with self._loading():
-            model, report = getattr(transformers, f"AutoModel{head.stock_class}").from_pretrained(
-                self.folder,
+        """Returns the model, and the names of the tensors that its files lack or hold in another shape."""
+        with self._explaining_errors():
+            model, report = getattr(transformers, f"AutoModel{head.hf_class}").from_pretrained(
+                self.hf_path,
                 config=config,
                 dtype=torch.float32,
                 trust_remote_code=False,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
-        if any("distance_embedding" in key for key in report["unexpected_keys"]):
+        if any("distance_embedding" in name for name in report["unexpected_keys"]):
             raise UserError(f"{self.name} has relative positions, which transformers 5 drops. Choose another encoder.")
-        return model, sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
+        return model, sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
 
-    def _learner(self, model: Any, head: TaskHead, dist_ctx: DistContext) -> FinetuneTrainer:
-        has_types = getattr(self.config, "type_vocab_size", 0) > 1
-        reads_types = has_types and "token_type_ids" in self.tokenizer.model_input_names
-        return FinetuneTrainer(model, head, self.tokenizer.pad_token_id, reads_types, dist_ctx)
+    def _trainer(self, model: Any, head: TaskHead, dist_ctx: DistContext) -> FinetuneTrainer:
+        has_token_types = getattr(self.config, "type_vocab_size", 0) > 1
+        uses_token_types = has_token_types and "token_type_ids" in self.tokenizer.model_input_names
+        return FinetuneTrainer(model, head, self.tokenizer.pad_token_id, uses_token_types, dist_ctx)
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the libraries' errors share no base class
+            raise UserError(
+                f"Can't load {self.name}: give --model a run, or an encoder's folder or Hugging Face name. "
+                f"({first_line(error)})"
+            ) from None
 
 
-def _is_dropout(key: str, value: Any) -> bool:
-    return "dropout" in key and type(value) in (int, float)
-
-
-def _positions(config: Any) -> int:
-    """RoBERTa and its kin number positions from after the padding id."""
+def _max_positions(config: Any) -> int:
+    """The longest input that the model takes. RoBERTa and its kin number their positions from after the padding id."""
     with torch.device("meta"):
         model = transformers.AutoModel.from_config(copy.deepcopy(config), trust_remote_code=False)
     table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
-    padding = getattr(table, "padding_idx", None)
-    return getattr(config, "max_position_embeddings", 512) - (0 if padding is None else padding + 1)
+    pad_id = getattr(table, "padding_idx", None)
+    return getattr(config, "max_position_embeddings", 512) - (0 if pad_id is None else pad_id + 1)
+
+
+def match_output_labels(
+    task: FinetuneTask, backbone: Backbone, given_names: list[str] | None, examples: Sequence[TaskExample]
+) -> list[str]:
+    """For `evaluate`: the label, as the task's files write it, that each of the model's outputs stands for.
+
+    `given_names` (the setting `model.labels`) replaces the names in the model's config. A wrong guess would still
+    give a score, so names that match no label are refused.
+    """
+    head, names, model = task.head, given_names or backbone.output_names, backbone.name
+    problem_type = backbone.config.problem_type
+    if not backbone.has_head(head) or (problem_type and head.problem_type and problem_type != head.problem_type):
+        kind = ", ".join(filter(None, [*(backbone.config.architectures or ["no class named"]), problem_type]))
+        raise UserError(f"{model} ({kind}) has no head for {task.name}. Train one with `megabpdec finetune`.")
+    if len(names) != len(backbone.output_names):
+        raise UserError(f"model.labels has {len(names)} names, and {model} has {len(backbone.output_names)} outputs.")
+    required = head.num_outputs or len(task.label_names)
+    has_enough = len(names) == required if required else len(names) >= 2
+    if not has_enough:
+        sizes = f"{len(names)} outputs ({list_labels(names)}), and {task.name} needs {required or 'at least 2'}"
+        raise UserError(f"{model} has {sizes}. Choose a model that was trained for this task.")
+    if head.num_outputs:
+        return []
+
+    in_files = list(task.label_names) or head.labels_in(examples)
+    numbers = [str(index) for index in range(len(names))]
+    if names == [f"LABEL_{number}" for number in numbers] and set(in_files) <= set(numbers):
+        log.warning("%s doesn't name its labels, so output N is taken for label N. model.labels changes that.", model)
+        return numbers
+    if task.label_names:
+        by_name = {canonical(name): label for label, aliases in task.label_names.items() for name in (label, *aliases)}
+        labels = [by_name.get(name if name.startswith("-") else canonical(name), name) for name in names]  # -1 isn't 1
+        is_match = sorted(labels) == sorted(in_files)
+    else:
+        labels = [find_key(in_files, name) or name for name in names]
+        is_match = len(set(labels)) == len(labels) and (head is not NERHead or all(map(TAG.fullmatch, labels)))
+    if not is_match:
+        raise UserError(
+            f"The outputs of {model} are named {list_labels(names)}, and the labels of {task.name} are "
+            f"{list_labels(in_files)}. Give the label of each output, in order, as model.labels=A,B."
+        )
+    return labels
+
+
+def _save_model(model: Any, folder: Path) -> None:
+    """The saved config holds no path, and means the same in `transformers` 4.57 and 5."""
+    model.save_pretrained(folder)
+    for path in folder.glob("*.safetensors"):
+        make_readable(path)
+    config = {
+        key: value
+        for key, value in read_json(folder / "config.json").items()
+        # The scripts that made the base model may have left their paths under any key. A label is never a path.
+        if key not in UNSAVED_CONFIG and (key == "id2label" or not _holds_path(value))
+    }
+    write_json(folder / "config.json", config | _transformers4_rope(config))
+
+
+def _holds_path(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return any(map(_holds_path, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and value.startswith(("/", "~/"))
+
+
+def _transformers4_rope(config: dict[str, Any]) -> dict[str, Any]:
+    """Restates RoPE for transformers 4, which silently ignores `rope_parameters` and ModernBERT's `layer_types`."""
+    rope = config.get("rope_parameters")
+    if not rope:
+        return {}
+    if config["model_type"] != "modernbert":
+        return {"rope_theta": rope["rope_theta"], **_rope_scaling(rope)} if "rope_theta" in rope else {}
+    is_global = [kind == "full_attention" for kind in config["layer_types"]]
+    layers, full, sliding = range(len(is_global)), rope["full_attention"], rope["sliding_attention"]
+    period = next((n + 1 for n in layers if is_global == [layer % (n + 1) == 0 for layer in layers]), None)
+    is_scaled_alike = all(is_global) or _rope_scaling(full) == _rope_scaling(sliding)
+    return {
+        # Where version 4 can't build this model, null makes it fail rather than build another.
+        "global_attn_every_n_layers": period if is_scaled_alike else None,
+        "global_rope_theta": full["rope_theta"],
+        "local_rope_theta": sliding["rope_theta"],
+        **(_rope_scaling(full) if is_scaled_alike else {}),
+    }
+
+
+def _rope_scaling(rope: dict[str, Any]) -> dict[str, Any]:
+    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+    return {} if rope.get("rope_type", "default") == "default" else {"rope_scaling": scaling}

@@ -1,4 +1,4 @@
-"""The settings of `finetune` and `evaluate`. Those that pretraining has too go by the same names."""
+"""The settings of `finetune` and `evaluate`. A setting that pretraining also has goes by the same name there."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,7 @@ from megabpdec.config.schema import (
     MAX_LENGTH,
     BatchSize,
     BelowOne,
+    ChangeRule,
     Integer,
     Listed,
     PositiveInt,
@@ -23,62 +24,66 @@ from megabpdec.config.schema import (
 )
 from megabpdec.errors import UserError
 
-# Past these, a number is a typing error, and the job would never end or would learn nothing.
+# A larger value is surely a typing error: the job would never end, or would learn nothing.
 MAX_EPOCHS = 10_000
 MAX_STEPS = 10_000_000
 MAX_WEIGHT_DECAY = 1000
 
+INHERITED = ChangeRule(sticky=True)  # `evaluate` takes the value that the model was fine-tuned with, unless given one
+FREE_IN_STUDY = ChangeRule(in_study=True)  # a study's finished scores still count after a change
+
 Seed = Annotated[int, Field(ge=0, lt=1 << 32), Integer]
+SeqLen = Annotated[int, Field(ge=8, le=MAX_LENGTH), Integer]
 Length = Annotated[int, Field(ge=1, le=MAX_LENGTH), Integer]
 
 
 class DataSettings(Section):
-    seq_len: Annotated[int, Field(ge=8, le=MAX_LENGTH), Integer] | None = None
-    stride: Length | None = None
-    train_rows: PositiveInt | None = None
+    seq_len: Annotated[SeqLen | None, INHERITED] = None  # None: as the model was trained
+    stride: Annotated[Length | None, INHERITED] = None  # the step between the starts of sliding windows
+    train_rows: PositiveInt | None = None  # use only a random subset of this many examples
     dev_rows: PositiveInt | None = None
-    text: str | None = None
-    pair: str | None = None
-    label: str | None = None
+    text: Annotated[str | None, INHERITED] = None  # these three name a table's columns
+    pair: Annotated[str | None, INHERITED] = None
+    label: Annotated[str | None, INHERITED] = None
     encoding: str = "utf-8"
-    quotes: Literal["auto", "csv", "literal"] = "auto"
-    decimal: Literal["auto", "point", "comma"] = "auto"
-    label_separator: str | None = None
+    quotes: Annotated[Literal["auto", "csv", "literal"], INHERITED] = "auto"  # literal: quotes are part of the text
+    decimal: Annotated[Literal["auto", "point", "comma"], INHERITED] = "auto"
+    label_separator: Annotated[str | None, INHERITED] = None  # between the labels in one cell
 
 
 class ModelSettings(Section):
-    dropout: BelowOne | None = None
-    labels: Annotated[list[str], Listed] | None = None
+    dropout: BelowOne | None = None  # replaces every dropout rate in the model's config
+    labels: Annotated[list[str], Listed] | None = None  # for `evaluate`: the label of each output, in order
 
 
 class TrainSettings(Section):
     epochs: Annotated[int, Field(ge=1, le=MAX_EPOCHS), Integer] = 3
-    steps: Annotated[int, Field(ge=1, le=MAX_STEPS), Integer] | None = None
-    global_batch: BatchSize = 32
-    micro_batch: BatchSize = 32
+    steps: Annotated[int, Field(ge=1, le=MAX_STEPS), Integer] | None = None  # replaces `epochs`
+    global_batch: BatchSize = 32  # the batch size in samples, over all ranks
+    micro_batch: Annotated[BatchSize, FREE_IN_STUDY] = 32  # the most samples in one forward pass
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
 
 
 class OptimizerSettings(Section):
-    lr: Annotated[list[Share], Listed, Field(min_length=1)] = Field(default=[3e-5])
+    lr: Annotated[list[Share], Listed, Field(min_length=1)] = Field(default=[3e-5])  # each is tried
     warmup: StepsOrShare = 0.1
-    clip: NonNegativeFloat = 1.0
+    clip: NonNegativeFloat = 1.0  # the largest gradient norm; 0 turns clipping off
     betas: Annotated[tuple[BelowOne, BelowOne], Listed] = (0.9, 0.999)
     eps: Annotated[float, Field(gt=0, le=1)] = 1e-6
     weight_decay: Annotated[float, Field(ge=0, le=MAX_WEIGHT_DECAY)] = 0.01
 
 
 class AnswerSettings(Section):
-    question_len: Length = 64
-    max_len: Length = 30
-    null_threshold: float = 0.0
+    question_len: Annotated[Length, INHERITED] = 64  # a question is cut to this many tokens
+    max_len: Annotated[Length, INHERITED] = 30  # the longest answer, in tokens
+    null_threshold: Annotated[float, INHERITED] = 0.0  # SQuAD 2.0: by how much "no answer" must beat the best span
 
 
 class RunSettings(Section):
-    seed: Annotated[list[Seed], Listed, Field(min_length=1)] = Field(default=[1])
+    seed: Annotated[list[Seed], Listed, Field(min_length=1)] = Field(default=[1])  # each is tried
 
 
-class Settings(Sections):
+class FinetuneSettings(Sections):
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
@@ -88,26 +93,26 @@ class Settings(Sections):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for key, values in (("optimizer.lr", self.optimizer.lr), ("run.seed", self.run.seed)):
-            require(len(set(values)) == len(values), f"{key} lists a value twice")
+        for name, values in (("optimizer.lr", self.optimizer.lr), ("run.seed", self.run.seed)):
+            require(len(set(values)) == len(values), f"{name} lists a value twice")
         return self
 
-    def steps(self, rows: int) -> int:
-        """Of a training on this many rows."""
-        return self.train.steps or self.train.epochs * math.ceil(rows / self.train.global_batch)
+    def total_steps(self, num_samples: int) -> int:
+        return self.train.steps or self.train.epochs * math.ceil(num_samples / self.train.global_batch)
 
-    def require_warmup_ends(self, rows: int, task: str) -> None:
-        steps = self.steps(rows)
-        if (warmup := in_steps(self.optimizer.warmup, steps)) > steps:
+    def require_warmup_ends(self, num_samples: int, task: str) -> None:
+        steps = self.total_steps(num_samples)
+        warmup = in_steps(self.optimizer.warmup, steps)
+        if warmup > steps:
             raise UserError(
                 f"optimizer.warmup is {warmup:,} steps, and {task} trains for only {steps:,}. "
                 "Lower it, or give a share of the steps, such as 0.1."
             )
 
 
-KEYS = list(Settings().flat())
+KEYS = list(FinetuneSettings().flat())
 
 
-def load_settings(overrides: Sequence[str], usual: Mapping[str, Any]) -> Settings:
-    """`key=value` overrides on top of a task's usual settings."""
-    return validated(Settings, {**usual, **dict(parse_override(text, KEYS) for text in overrides)})
+def load_settings(overrides: Sequence[str], defaults: Mapping[str, Any]) -> FinetuneSettings:
+    """Applies `name=value` overrides on top of a task's default settings."""
+    return validated(FinetuneSettings, {**defaults, **dict(parse_override(text, KEYS) for text in overrides)})

@@ -1,7 +1,4 @@
-"""Rows to padded tensors. A step's rows are drawn at random; only their split into passes follows length.
-
-Training a model on rows, and running it over them. Every rank holds the whole model and a share of the rows.
-"""
+"""The fine-tuning loop and inference, with plain data parallelism: every rank holds the whole `transformers` model."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,50 +14,17 @@ from torch.nn.utils.rnn import pad_sequence
 
 from megabpdec.distributed.context import DistContext, SharedError
 from megabpdec.engine.hardware import choose_precision
-from megabpdec.finetune.tasks.base import Row, TaskHead
+from megabpdec.finetune.tasks.base import TaskHead, TaskSample
 from megabpdec.model.layers import DTYPES
 from megabpdec.objectives.batch import NO_LABEL
 from megabpdec.optim.lr_scheduler import rate_share
-from megabpdec.utils.logging import Pace
+from megabpdec.utils.logging import ProgressBar
 from megabpdec.utils.resources import keep_freed_memory
 
-# A CPU's time goes with the tokens, padding included, and one more pass costs about this many. A GPU would
-# rather have few, large passes.
-CPU_PADDING = 64
-CPU_TOKENS = 2048  # beyond this, activations only fall out of the cache
-
-
-def shuffled_steps(rows: int, batch: int, seed: int) -> Iterator[np.ndarray]:
-    """Each step's row numbers, epoch after epoch. An epoch's last step may be short."""
-    for epoch in count():
-        order = np.random.default_rng([seed, epoch]).permutation(rows)
-        yield from np.split(order, range(batch, rows, batch))
-
-
-def passes(rows: Sequence[Row], chosen: Iterable[int], most_rows: int, device: torch.device) -> list[list[int]]:
-    """The chosen rows in groups of like length, longest first."""
-    groups: list[list[int]] = []
-    width = padding = 0
-    for index in sorted(chosen, key=lambda index: -len(rows[index].inputs.ids)):
-        length = len(rows[index].inputs.ids)
-        padding += width - length
-        size = len(groups[-1]) + 1 if groups else most_rows + 1
-        if size > most_rows or (device.type == "cpu" and (padding > CPU_PADDING or size * width > CPU_TOKENS)):
-            groups.append([])
-            width, padding = length, 0
-        groups[-1].append(index)
-    return groups
-
-
-def padded(arrays: Iterable[np.ndarray], fill: int, device: torch.device) -> Tensor:
-    return pad_sequence([torch.from_numpy(array) for array in arrays], batch_first=True, padding_value=fill).to(device)
-
-
-FIRST_LOSS_SCALE = 1024.0  # fp16 skips a step for each halving from here, and these runs are short
-
-
-def output_layer(model: nn.Module) -> nn.Linear:
-    return [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
+INITIAL_LOSS_SCALE = 1024.0  # low, since fp16 skips a step for each halving of it, and these runs are short
+# Limits on a micro-batch on a CPU, whose time grows with the tokens, padding included. A GPU prefers large ones.
+MAX_CPU_PADDING = 64  # one more forward pass costs about as much as this many tokens
+MAX_CPU_TOKENS = 2048  # beyond this, activations fall out of the cache
 
 
 @dataclass
@@ -68,7 +32,7 @@ class FinetuneTrainer:
     model: Any
     head: TaskHead
     pad_id: int
-    reads_types: bool
+    uses_token_types: bool
     dist_ctx: DistContext
 
     def __post_init__(self) -> None:
@@ -78,88 +42,95 @@ class FinetuneTrainer:
         self.scoring_precision = "fp32" if precision == "auto" else precision  # scores mustn't depend on the hardware
         if self.device.type == "cpu" and self.dist_ctx.world_size == 1:
             keep_freed_memory()
-        self.head.prepare(output_layer(self.model))
+        self.head.after_load(output_layer(self.model))
 
     def describe(self, trains: bool) -> str:
         training = f"training in {self.training_precision} with fused AdamW, " if trains else ""
         kernel = self.model.config._attn_implementation
         return f"On {self.device.type}, with {kernel} attention: {training}scoring in {self.scoring_precision}."
 
-    def _forward(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
-        """The logits, and which places hold tokens."""
-        ids = padded((row.inputs.ids for row in rows), -1, self.device).long()
-        is_token = ids >= 0
-        inputs = {"input_ids": ids.where(is_token, self.pad_id), "attention_mask": is_token.long()}
-        if self.reads_types:
-            inputs["token_type_ids"] = padded((row.inputs.types for row in rows), 0, self.device).long()
-        dtype = DTYPES[self.training_precision if self.model.training else self.scoring_precision]
-        with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
-            return self.head.logits(self.model(**inputs)).float(), is_token
+    def train(self, samples: Sequence[TaskSample], lr: float, seed: int) -> Iterator[tuple[int, float]]:
+        """Yields the step and the epoch's mean loss after each epoch, the last of which may be cut short."""
+        batch_size, total_steps = self.settings.train.global_batch, self.settings.total_steps(len(samples))
+        steps_per_epoch = math.ceil(len(samples) / batch_size)
+        batches = shuffled_batches(len(samples), batch_size, seed)
+        self.model.to(self.device)
+        optimizer, gradients = self._build_optimizer(), self._flatten_gradients()
+        scaler = torch.amp.GradScaler(self.device.type, INITIAL_LOSS_SCALE, enabled=self.training_precision == "fp16")
+        torch.manual_seed(seed + (self.dist_ctx.rank << 20))  # each rank draws its own dropout
+
+        for steps_done in range(0, total_steps, steps_per_epoch):
+            losses = []
+            with ProgressBar("Fine-tuning", total_steps, "steps", steps_done, self.dist_ctx.is_main) as progress:
+                for step in range(steps_done + 1, min(steps_done + steps_per_epoch, total_steps) + 1):
+                    gradients.zero_()
+                    loss = self._forward_backward([samples[index] for index in next(batches)], scaler)
+                    if self.dist_ctx.world_size > 1:
+                        dist.all_reduce(gradients)
+                        dist.all_reduce(loss)
+                    losses.append(loss.item())
+                    if not math.isfinite(losses[-1]):
+                        raise SharedError(f"The loss is {losses[-1]} at step {step}. Lower optimizer.lr from {lr:g}.")
+                    step_lr = lr * rate_share(step, total_steps, self.settings.optimizer.warmup)
+                    self._optimizer_step(optimizer, scaler, step_lr)
+                    progress.update(step, f"loss {np.mean(losses[-20:]):.4f}")
+            yield step, float(np.mean(losses))
+        self.model.zero_grad()  # frees the flat buffer
 
     @torch.no_grad()
-    def predict(self, rows: Sequence[Row]) -> list[np.ndarray]:
-        """Every row's logits, on every rank."""
+    def predict(self, samples: Sequence[TaskSample]) -> list[np.ndarray]:
+        """Every sample's logits. The ranks share the work, and each gets the whole result."""
         self.model.to(self.device).eval()
-        groups = passes(rows, range(len(rows)), self.settings.train.micro_batch, self.device)
-        groups = groups[self.dist_ctx.rank :: self.dist_ctx.world_size]
-        pace = Pace("tokens scored", sum(len(rows[index].inputs.ids) for group in groups for index in group))
-        found: dict[int, np.ndarray] = {}
-        done = 0
-        for group in groups:
-            logits, is_token = self._forward([rows[index] for index in group])
-            found |= zip(group, logits.cpu().numpy().copy(), strict=True)  # kept tensors fragment the heap
-            pace.note(done := done + int(is_token.sum()))
-        found = {index: logits for share in self.dist_ctx.all_gather_object(found) for index, logits in share.items()}
-        return [found[index] for index in range(len(rows))]
+        everyones = micro_batches(samples, range(len(samples)), self.settings.train.micro_batch, self.device)
+        local = everyones[self.dist_ctx.rank :: self.dist_ctx.world_size]
+        total_tokens = sum(len(samples[index].inputs.ids) for indices in local for index in indices)
+        by_index: dict[int, np.ndarray] = {}
+        tokens_done = 0
+        with ProgressBar("Predicting", total_tokens, "tokens", visible=self.dist_ctx.is_main) as progress:
+            for indices in local:
+                logits, is_token = self._forward([samples[index] for index in indices])
+                by_index |= zip(indices, logits.cpu().numpy().copy(), strict=True)  # kept tensors fragment the heap
+                tokens_done += int(is_token.sum())
+                progress.update(tokens_done)
+        for from_rank in self.dist_ctx.all_gather_object(by_index):
+            by_index |= from_rank
+        return [by_index[index] for index in range(len(samples))]
 
-    def train(self, rows: Sequence[Row], lr: float, seed: int) -> Iterator[tuple[int, float]]:
-        """Yields the step and the mean loss after each epoch, and after the last step."""
-        train, options = self.settings.train, self.settings.optimizer
-        per_epoch = math.ceil(len(rows) / train.global_batch)
-        steps = self.settings.steps(len(rows))
-        self.model.to(self.device)
-        optimizer, gradients = self._optimizer(), self._one_gradient_buffer()
-        scaler = torch.amp.GradScaler(self.device.type, FIRST_LOSS_SCALE, enabled=self.training_precision == "fp16")
-        torch.manual_seed(seed + (self.dist_ctx.rank << 20))  # dropout
-        pace, losses = Pace("steps", steps), []
-
-        for step, chosen in zip(range(1, steps + 1), shuffled_steps(len(rows), train.global_batch, seed), strict=False):
-            gradients.zero_()
-            loss = self._backward([rows[index] for index in chosen], scaler)
-            if self.dist_ctx.world_size > 1:
-                dist.all_reduce(gradients)
-                dist.all_reduce(loss)
-            losses.append(loss.item())
-            if not math.isfinite(losses[-1]):
-                raise SharedError(f"The loss is {losses[-1]} at step {step}. Lower optimizer.lr from {lr:g}.")
-            scaler.unscale_(optimizer)
-            if options.clip:
-                torch.nn.utils.clip_grad_norm_(self.model.parameters(), options.clip)
-            for group in optimizer.param_groups:
-                group["lr"] = lr * rate_share(step, steps, options.warmup)
-            scaler.step(optimizer)
-            scaler.update()
-            pace.note(step, f", loss {np.mean(losses[-20:]):.4f}")
-            if step % per_epoch == 0 or step == steps:
-                yield step, float(np.mean(losses))
-                losses.clear()
-        self.model.zero_grad()  # frees the buffer
-
-    def _backward(self, rows: Sequence[Row], scaler: torch.amp.GradScaler) -> Tensor:
-        """This rank's part of the step's mean loss, whose gradient it adds."""
+    def _forward_backward(self, batch: Sequence[TaskSample], scaler: torch.amp.GradScaler) -> Tensor:
+        """Gradient accumulation over this rank's part of the global batch. Returns its share of the mean loss."""
         self.model.train()
-        weight = max(1, sum(map(self.head.weight, rows)))
+        loss_terms = max(1, sum(map(self.head.loss_terms, batch)))
         total = torch.zeros((), device=self.device)
-        ours = range(self.dist_ctx.rank, len(rows), self.dist_ctx.world_size)
-        for group in passes(rows, ours, self.settings.train.micro_batch, self.device):
-            logits, is_token = self._forward([rows[index] for index in group])
-            targets = padded((rows[index].target for index in group), NO_LABEL, self.device)
-            loss = self.head.loss(logits, targets, is_token) / weight
+        local = range(self.dist_ctx.rank, len(batch), self.dist_ctx.world_size)
+        for indices in micro_batches(batch, local, self.settings.train.micro_batch, self.device):
+            logits, is_token = self._forward([batch[index] for index in indices])
+            targets = _pad((batch[index].target for index in indices), NO_LABEL, self.device)
+            loss = self.head.loss_sum(logits, targets, is_token) / loss_terms
             scaler.scale(loss).backward()
             total += loss.detach()
         return total
 
-    def _optimizer(self) -> torch.optim.Optimizer:
+    def _forward(self, samples: Sequence[TaskSample]) -> tuple[Tensor, Tensor]:
+        """Returns the logits, and a mask that is False at padding."""
+        ids = _pad((sample.inputs.ids for sample in samples), -1, self.device).long()
+        is_token = ids >= 0
+        inputs = {"input_ids": ids.where(is_token, self.pad_id), "attention_mask": is_token.long()}
+        if self.uses_token_types:
+            inputs["token_type_ids"] = _pad((sample.inputs.token_types for sample in samples), 0, self.device).long()
+        dtype = DTYPES[self.training_precision if self.model.training else self.scoring_precision]
+        with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
+            return self.head.logits(self.model(**inputs)).float(), is_token
+
+    def _optimizer_step(self, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, lr: float) -> None:
+        scaler.unscale_(optimizer)
+        if self.settings.optimizer.clip:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.optimizer.clip)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        scaler.step(optimizer)
+        scaler.update()
+
+    def _build_optimizer(self) -> torch.optim.Optimizer:
         options, parameters = self.settings.optimizer, list(self.model.parameters())
         groups = [
             {"params": [weight for weight in parameters if weight.ndim > 1], "weight_decay": options.weight_decay},
@@ -167,11 +138,44 @@ class FinetuneTrainer:
         ]
         return torch.optim.AdamW(groups, betas=options.betas, eps=options.eps, fused=True)
 
-    def _one_gradient_buffer(self) -> Tensor:
-        """So that one collective sums it, even if a rank had no rows or the model leaves a weight unused."""
+    def _flatten_gradients(self) -> Tensor:
+        """Puts all gradients in one buffer, so one all-reduce serves even if a rank had no samples in a step."""
         parameters = list(self.model.parameters())
         sizes = [weight.numel() for weight in parameters]
         buffer = torch.zeros(sum(sizes), device=self.device)
         for weight, part in zip(parameters, buffer.split(sizes), strict=True):
             weight.grad = part.view_as(weight)
         return buffer
+
+
+def output_layer(model: nn.Module) -> nn.Linear:
+    return [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
+
+
+def shuffled_batches(num_samples: int, batch_size: int, seed: int) -> Iterator[np.ndarray]:
+    """The sample indices of each global batch, epoch after epoch. An epoch's last batch may be short."""
+    for epoch in count():
+        order = np.random.default_rng([seed, epoch]).permutation(num_samples)
+        yield from np.split(order, range(batch_size, num_samples, batch_size))
+
+
+def micro_batches(
+    samples: Sequence[TaskSample], indices: Iterable[int], max_size: int, device: torch.device
+) -> list[list[int]]:
+    """Groups `indices` into micro-batches of samples of similar length, longest first, so that little is padding."""
+    groups: list[list[int]] = []
+    width = padding = 0
+    for index in sorted(indices, key=lambda index: -len(samples[index].inputs.ids)):
+        length = len(samples[index].inputs.ids)
+        padding += width - length
+        size = len(groups[-1]) + 1 if groups else 1
+        is_wasteful = device.type == "cpu" and (padding > MAX_CPU_PADDING or size * width > MAX_CPU_TOKENS)
+        if not groups or size > max_size or is_wasteful:
+            groups.append([])
+            width, padding = length, 0
+        groups[-1].append(index)
+    return groups
+
+
+def _pad(arrays: Iterable[np.ndarray], value: int, device: torch.device) -> Tensor:
+    return pad_sequence([torch.from_numpy(array) for array in arrays], batch_first=True, padding_value=value).to(device)

@@ -1,1 +1,1 @@
-"""One offline page for a run, several runs or a study."""
+"""`megabpdec report`: one offline HTML page. `runs.py` reads the folders, and `page.py` draws and writes the page."""

@@ -1,9 +1,4 @@
-"""A page is passed around, so it shows no path of the user's, and no user name.
-
-What a run's folder says of it, read while it may still be training.
-
-The folders that a report is asked for: runs, studies, and the outputs of `finetune`.
-"""
+"""Reads what a report shows from the folders of runs, studies and fine-tuned models. A run may still be training."""
 
 import getpass
 import json
@@ -21,23 +16,57 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.config.loading import parse_yaml
+from megabpdec.config.schema import flatten_settings
 from megabpdec.errors import UserError
-from megabpdec.finetune import results
-from megabpdec.finetune.models import checkpoint_checksum
-from megabpdec.study.record import is_study, read_record
-from megabpdec.study.results import Results, tabulate
+from megabpdec.study.results import StudyResults, collect_results
+from megabpdec.study.study_dir import is_study, read_plan
 from megabpdec.training.run_dir import CONFIG, FIRST_VALIDATION, METRICS, STATUS, state_of
 from megabpdec.utils.files import read_json
 
-# From where an absolute path, or one that leaves the working folder, begins. It may hold spaces, so it takes the rest.
+MAX_POINTS = 250  # in one curve
+# An absolute path, or one that leaves the working folder. A path may hold spaces, so this takes the rest of the text.
 PATH = re.compile(r"""(?:^|(?<=[\s:=,'"(\[{/]))(?:~[^/\s]*|\.\.)?/.*""", re.DOTALL)
 HOME = re.compile(r"(?:^|/)(?:home|Users)/([^/]+)")
 
 
+class Curve(NamedTuple):
+    tokens: np.ndarray
+    values: np.ndarray  # NaN where the run logged null
+    last: float  # the latest value, not averaged
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    name: str
+    group: str  # shared by runs that differ only in their seed
+    state: str
+    step: int
+    tokens: int
+    settings: dict[str, str]
+    curves: dict[str, Curve]  # by metric
+
+
+class FinetunedSummary(NamedTuple):
+    name: str
+    task: str
+    base_model: str
+    scores: str
+
+
+@dataclass
+class ReportContents:
+    names: list[str]  # of the folders that the user gave
+    runs: list[RunSummary] = field(default_factory=list)
+    studies: list[StudyResults] = field(default_factory=list)
+    finetuned: list[FinetunedSummary] = field(default_factory=list)
+
+
 class Redactor:
-    """Keeps only a path's last name. Texts that differ still do, by a number."""
+    """Removes paths and user names, since a report gets passed around.
+
+    Only a path's last part is kept. Texts that would then look alike get a number, such as "wiki (2)".
+    """
 
     def __init__(self) -> None:
         self._shown: dict[str, str] = {}
@@ -47,14 +76,14 @@ class Redactor:
             self._users.add(getpass.getuser())
 
     def __call__(self, text: str) -> str:
-        """For a setting's value or a metric's name, which may hold a path."""
+        """Redacts a setting's value or a metric's name."""
         short = PATH.sub(lambda path: f"…/{PurePosixPath(path[0]).name}", text)
         short = self._without_users(short, text) if "/" in text else text
         return text if short == text else self._distinct(text, short)
 
-    def name(self, key: str, name: str) -> str:
-        """For the folder whose path is `key`."""
-        return self._distinct(f"folder {key}", self._without_users(name, key))
+    def folder_name(self, path: str, name: str) -> str:
+        """Redacts the short name of the folder at `path`."""
+        return self._distinct(f"folder {path}", self._without_users(name, path))
 
     def _without_users(self, short: str, whole: str) -> str:
         users = self._users | set(HOME.findall(whole))
@@ -67,67 +96,78 @@ class Redactor:
         return self._shown[key]
 
 
-MOST_POINTS = 250
+def read_folders(folders: Sequence[Path]) -> ReportContents:
+    redact = Redactor()
+    named = _short_names(folders, redact)
+    contents, run_dirs, others = ReportContents(list(named)), {}, {}
+    for name, folder in named.items():
+        if is_study(folder):
+            plan, prefix = read_plan(folder), f"{name}/" if len(named) > 1 else ""
+            contents.studies.append(replace(collect_results(folder), name=redact(plan.name)))
+            for run in sorted(plan.runs(folder), key=lambda run: plan.variants.index(run.variant)):
+                contents.runs.append(_read_run(run.folder, prefix + run.name, prefix + run.variant.name, redact))
+                run_dirs[prefix + run.name] = run.folder
+        elif (folder / CONFIG).is_file() or (folder / STATUS).is_file():
+            contents.runs.append(_read_run(folder, name, name, redact))
+            run_dirs[name] = folder
+        else:
+            others[name] = folder
+    for name, folder in others.items():  # last, since a fine-tuned model may come from any of the runs
+        contents.finetuned += _read_finetuned(name, folder, run_dirs, redact)
+    return contents
 
 
-class Curve(NamedTuple):
-    tokens: np.ndarray
-    values: np.ndarray  # NaN where the run logged null
-    last: float
+def _short_names(folders: Sequence[Path], redact: Redactor) -> dict[str, Path]:
+    """Names each folder by its last part. Two that share it go by the relative path that was typed, or a number."""
+    typed = {Path(os.path.abspath(folder)): folder for folder in folders}  # noqa: PTH100 (a link keeps its own name)
+    uses = Counter(path.name for path in typed)
+    names = {}
+    for path, given in typed.items():
+        shows_path = uses[path.name] > 1 and given.parts and not given.is_absolute() and ".." not in given.parts
+        names[redact.folder_name(str(path), str(given) if shows_path else path.name)] = path
+    return names
 
 
-@dataclass(frozen=True)
-class RunView:
-    name: str
-    group: str  # runs that differ only in their seed share one
-    state: str
-    step: int
-    tokens: int
-    settings: dict[str, str]
-    curves: dict[str, Curve]
-
-
-def is_run(folder: Path) -> bool:
-    return (folder / CONFIG).is_file() or (folder / STATUS).is_file()
-
-
-def read_run(folder: Path, name: str, group: str, redact: Redactor) -> RunView:
+def _read_run(folder: Path, name: str, group: str, redact: Redactor) -> RunSummary:
     curves = _read_curves(folder / METRICS) if (folder / METRICS).is_file() else {}
     step, tokens = (int(curves.pop(key).last) if key in curves else 0 for key in ("step", "tokens"))
-    for metric, value in _read_step_0(folder / FIRST_VALIDATION).items():
+    for metric, value in _read_first_validation(folder / FIRST_VALIDATION).items():
         later = curves.get(metric, Curve(np.empty(0), np.empty(0), value))
         curves[metric] = Curve(np.append(0, later.tokens), np.append(value, later.values), later.last)
     curves = {redact(metric): curve for metric, curve in curves.items()}
-    return RunView(name, group, _state(folder), step, tokens, _read_settings(folder / CONFIG, redact), curves)
+    return RunSummary(name, group, _state(folder), step, tokens, _read_settings(folder / CONFIG, redact), curves)
 
 
 def _state(folder: Path) -> str:
-    """A job that crashes leaves `running`, and only the time of its last step tells."""
-    if (state := state_of(folder)) != "running":
+    """A job that crashed still has the state `running`, so that state is shown with the time of the last step."""
+    state = state_of(folder)
+    if state != "running":
         return state
     written = max(path.stat().st_mtime for path in (folder / STATUS, folder / METRICS) if path.is_file())
     return time.strftime("unfinished, last active %Y-%m-%d %H:%M", time.localtime(written))
 
 
-def _read_step_0(path: Path) -> dict[str, float]:
+def _read_first_validation(path: Path) -> dict[str, float]:
     metrics = read_json(path) if path.is_file() else {}
     return {name: value for name, value in metrics.items() if name.startswith("valid_") and type(value) in (int, float)}
 
 
 def _read_settings(path: Path, redact: Redactor) -> dict[str, str]:
-    """As text and without the schema, so that runs of other versions can be shown."""
+    """Reads the settings as text and without the schema, so that runs of other versions can be shown."""
     sections = parse_yaml(path.read_bytes(), str(path)) if path.is_file() else {}
-    if not isinstance(sections, dict) or not all(isinstance(keys, dict) for keys in sections.values()):
+    if not isinstance(sections, dict) or not all(isinstance(section, dict) for section in sections.values()):
         raise UserError(f"{path} should hold sections such as `data:` and `model:`. Restore it, or remove it.")
-    flat = {f"{section}.{key}": value for section, keys in sections.items() for key, value in keys.items()}
-    return {key: _text(value, redact) for key, value in flat.items() if key != "run.dir"}
+    settings = flatten_settings(sections, str(path))
+    return {name: _as_text(value, redact) for name, value in settings.items() if name != "run.dir"}
 
 
-def _text(value: Any, redact: Redactor) -> str:
+def _as_text(value: Any, redact: Redactor) -> str:
     if isinstance(value, list):
-        return f"[{', '.join(_text(item, redact) for item in value)}]"
+        return f"[{', '.join(_as_text(item, redact) for item in value)}]"
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_text(key, redact)}: {_text(item, redact)}" for key, item in value.items()) + "}"
+        return (
+            "{" + ", ".join(f"{_as_text(key, redact)}: {_as_text(item, redact)}" for key, item in value.items()) + "}"
+        )
     return "null" if value is None else redact(str(value))
 
 
@@ -135,7 +175,7 @@ def _read_curves(path: Path) -> dict[str, Curve]:
     points: dict[str, array[float]] = defaultdict(lambda: array("d"))
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
-            if not line.endswith(b"\n"):  # it is being written
+            if not line.endswith(b"\n"):  # the run is still writing this line
                 break
             try:
                 metrics = json.loads(line)
@@ -143,80 +183,36 @@ def _read_curves(path: Path) -> dict[str, Curve]:
                     points[name].extend((metrics["tokens"], math.nan if value is None else value))
             except (ValueError, TypeError, KeyError, OverflowError):
                 raise UserError(f"{path}, line {number}, doesn't hold a step's metrics. Remove that line.") from None
-    return {name: _thinned(*np.reshape(pairs, (-1, 2)).T) for name, pairs in points.items()}
+    return {name: _downsample(*np.reshape(pairs, (-1, 2)).T) for name, pairs in points.items()}
 
 
-def _thinned(tokens: np.ndarray, values: np.ndarray) -> Curve:
-    """The means of neighbouring steps, which keeps the page small for a run of any length."""
-    starts = np.arange(0, len(values), math.ceil(len(values) / MOST_POINTS))
+def _downsample(tokens: np.ndarray, values: np.ndarray) -> Curve:
+    """Averages neighbouring steps, which keeps the page small for a run of any length."""
+    starts = np.arange(0, len(values), math.ceil(len(values) / MAX_POINTS))
     is_known = np.isfinite(values)
     with np.errstate(invalid="ignore"):
         means = np.add.reduceat(np.where(is_known, values, 0), starts) / np.add.reduceat(is_known, starts, dtype=int)
     return Curve(np.add.reduceat(tokens, starts) / np.diff([*starts, len(tokens)]), means, float(values[-1]))
 
 
-class Finetuned(NamedTuple):
-    name: str
-    task: str
-    model: str
-    scores: str
+def _read_finetuned(name: str, folder: Path, run_dirs: Mapping[str, Path], redact: Redactor) -> list[FinetunedSummary]:
+    """One model's folder, or the output of `finetune glue`, which holds a folder for each task."""
+    # These import PyTorch, which a report on runs and studies doesn't need.
+    from megabpdec.checkpoint.manager import CheckpointManager
+    from megabpdec.finetune.results import METADATA_FILE, FinetuneResult, is_finetuned_from, read_metadata
 
-
-@dataclass
-class Contents:
-    names: list[str]
-    runs: list[RunView] = field(default_factory=list)
-    studies: list[Results] = field(default_factory=list)
-    finetuned: list[Finetuned] = field(default_factory=list)
-
-
-def gather(folders: Sequence[Path]) -> Contents:
-    redact = Redactor()
-    named = _short_names(folders, redact)
-    contents, runs, tuned = Contents(list(named)), {}, []
-    for name, folder in named.items():
-        if is_study(folder):
-            prefix, record = f"{name}/" * (len(named) > 1), read_record(folder)
-            contents.studies.append(replace(tabulate(folder), name=redact(record.name)))
-            for run in sorted(record.runs(folder), key=lambda run: record.variants.index(run.variant)):
-                contents.runs.append(read_run(run.folder, prefix + run.name, prefix + run.variant.name, redact))
-                runs[prefix + run.name] = run.folder
-        elif is_run(folder):
-            contents.runs.append(read_run(folder, name, name, redact))
-            runs[name] = folder
-        elif records := [*folder.glob(results.RECORD), *sorted(folder.glob(f"*/{results.RECORD}"))]:
-            tuned += [(name, path.parent) for path in records]
-        else:
-            raise UserError(f"{folder} is not a run, a study or a fine-tuned model. Give a run.dir or an --output.")
-    contents.finetuned = [_finetuned(name, folder, runs, redact) for name, folder in tuned]
-    return contents
-
-
-def _short_names(folders: Sequence[Path], redact: Redactor) -> dict[str, Path]:
-    """Each folder's own name. Where two share one, the relative path that was typed, or else a number."""
-    typed = {Path(os.path.abspath(folder)): folder for folder in folders}  # noqa: PTH100 (a link keeps its own name)
-    uses = Counter(path.name for path in typed)
-    names = {}
-    for path, given in typed.items():
-        shows_path = uses[path.name] > 1 and given.parts and not given.is_absolute() and ".." not in given.parts
-        names[redact.name(str(path), str(given) if shows_path else path.name)] = path
-    return names
-
-
-def _finetuned(name: str, folder: Path, runs: Mapping[str, Path], redact: Redactor) -> Finetuned:
-    record = results.read_record(folder) or {}
-    result = results.Result.from_record(record)
-    spread = {key: f" ± {value:.2f}" for key, value in result.spread.items()}
-    scores = ", ".join(f"{key} {value:.2f}{spread.get(key, '')}" for key, value in result.scores.items())
-    model = redact(result.model)
-    if (step := record.get("step")) is not None:
-        run = next((run for run, path in runs.items() if _began_at(record, CheckpointManager(path).path(step))), model)
-        model = f"{run}, step {step:,}"
-    return Finetuned(name, result.task, model, scores)
-
-
-def _began_at(record: Mapping[str, Any], checkpoint: Path) -> bool:
-    with suppress(FileNotFoundError):
-        if record.get("model_checksum") == checkpoint_checksum(checkpoint):
-            return True
-    return record.get("checkpoint") == str(checkpoint.resolve())  # version 1's
+    summaries = []
+    for path in [*folder.glob(METADATA_FILE), *sorted(folder.glob(f"*/{METADATA_FILE}"))]:
+        metadata = read_metadata(path.parent) or {}
+        result, step = FinetuneResult.from_metadata(metadata), metadata.get("step")
+        spread = {metric: f" ± {value:.2f}" for metric, value in result.spread.items()}
+        scores = ", ".join(f"{metric} {value:.2f}{spread.get(metric, '')}" for metric, value in result.scores.items())
+        base = redact(result.model)
+        if step is not None:  # if the base model is one of this report's runs, it gets that run's name
+            checkpoints = {run: CheckpointManager(run_dir).path(step) for run, run_dir in run_dirs.items()}
+            base = next((run for run in checkpoints if is_finetuned_from(metadata, checkpoints[run])), base)
+            base += f", step {step:,}"
+        summaries.append(FinetunedSummary(name, result.task, base, scores))
+    if not summaries:
+        raise UserError(f"{folder} is not a run, a study or a fine-tuned model. Give a run.dir or an --output.")
+    return summaries

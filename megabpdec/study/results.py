@@ -1,28 +1,32 @@
-"""Means over seeds, with Student's t intervals.
-
-A study's scores so far, as tables: one for each budget and kind of score.
-"""
+"""A study's scores so far, as tables that compare each arm with the baseline, with confidence intervals over seeds."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
 
+from safetensors import SafetensorError, safe_open
 from scipy.special import stdtrit
 
-from megabpdec.study.record import PROBE, Record, StudyRun, Variant, read_record
+from megabpdec.errors import UserError
+from megabpdec.study.study_dir import PROBE, ArmVariant, StudyPlan, StudyRun, read_plan
 from megabpdec.utils.files import VersionedJson
 from megabpdec.utils.logging import in_units, table_lines
 
 CONFIDENCE = 0.95
+BUDGET_TITLES = {"tokens": "equal tokens", "flops": "equal FLOPs"}
+RESULTS_FORMAT = VersionedJson("results", 2)  # holds `StudyResults` field by field, and is never read back
+
+ScoreGetter = Callable[[StudyRun], float | None]  # None if the run has no such score yet
 
 
 @dataclass(frozen=True)
 class Interval:
+    """A mean with its Student's t confidence interval."""
+
     mean: float
-    margin: float | None  # on each side; one value gives none
+    margin: float | None  # on each side; None if there is only one value
     count: int
 
     @property
@@ -30,30 +34,25 @@ class Interval:
         return self.margin is not None and abs(self.mean) > self.margin
 
 
-def interval(values: Collection[float]) -> Interval | None:
-    if (count := len(values)) < 2:
+def confidence_interval(values: Collection[float]) -> Interval | None:
+    count = len(values)
+    if count < 2:
         return Interval(fmean(values), None, 1) if values else None
     t = float(stdtrit(count - 1, (1 + CONFIDENCE) / 2))
     return Interval(fmean(values), t * stdev(values) / math.sqrt(count), count)
 
 
-def difference(values: Mapping[int, float], baseline: Mapping[int, float]) -> Interval | None:
-    """Paired by seed, since arms with one seed start from the same weights and read the same rows."""
-    return interval([value - baseline[seed] for seed, value in values.items() if seed in baseline])
-
-
-SERVING = "serving.json"
-SERVING_FORMAT, RESULTS_FORMAT = VersionedJson("serving", 1), VersionedJson("results", 1)
-BUDGETS = {"tokens": "equal tokens", "flops": "equal FLOPs"}
-SERVING_HEAD = ["Arm", "Parameters", "Milliseconds", "Ratio to the baseline", "Its range"]
+def paired_difference(by_seed: Mapping[int, float], baseline: Mapping[int, float]) -> Interval | None:
+    """Paired by seed, since runs with the same seed start from the same weights and read the same samples."""
+    return confidence_interval([value - baseline[seed] for seed, value in by_seed.items() if seed in baseline])
 
 
 @dataclass(frozen=True)
-class Column:
+class ScoreColumn:
     name: str
-    is_loss: bool = False  # so lower is better
+    is_loss: bool = False  # then lower is better
 
-    def shown(self, value: Interval | None, sign: str = "") -> str:
+    def format(self, value: Interval | None, sign: str = "") -> str:
         if value is None:
             return "-"
         digits = 3 if self.is_loss else 2
@@ -61,142 +60,139 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Cell:
+class ScoreCell:
     by_seed: dict[int, float]
     score: Interval | None
     difference: Interval | None  # from the baseline
 
 
 @dataclass(frozen=True)
-class Row:
+class ScoreRow:
     arm: str
     steps: int
-    tokens: float | None  # the mean over its finished runs
+    tokens: float | None  # the mean over the arm's finished runs
     flops: float | None
-    cells: dict[str, Cell]
+    cells: dict[str, ScoreCell]
 
 
 @dataclass(frozen=True)
-class Table:
+class ScoreTable:
     title: str
     budget: str
-    columns: list[Column]
-    rows: list[Row]
+    columns: list[ScoreColumn]
+    rows: list[ScoreRow]  # the baseline's is first
 
 
 @dataclass(frozen=True)
-class Results:
+class StudyResults:
     name: str
     baseline: str
     seeds: list[int]
     runs: int
     finished: int
-    tables: list[Table]
-    serving: dict[str, Any] | None
+    tables: list[ScoreTable]
+    parameters: dict[str, int]  # in each arm's export, once it has one
 
     @property
     def explanation(self) -> str:
         seeds = ", ".join(map(str, self.seeds))
         return (
-            f"{self.finished} of {self.runs} runs are finished. Each score is the mean over the seeds ({seeds}) "
-            f"± its {CONFIDENCE:.0%} interval, then the difference from {self.baseline}, paired by seed. "
-            f"Where arms are truly equal, about 1 such interval in {1 / (1 - CONFIDENCE):.0f} still excludes zero."
+            f"{self.finished} of {self.runs} runs are finished. Each cell has the mean over the seeds ({seeds}) ± its "
+            f"{CONFIDENCE:.0%} confidence interval, then the difference from {self.baseline}, paired by seed. Between "
+            f"equally good arms, about 1 difference in {1 / (1 - CONFIDENCE):.0f} looks significant by chance."
         )
 
     @property
-    def serving_method(self) -> str:
-        method = "One pass over {rows} rows of {length} tokens, in fp32 on {device}: the median of {turns} turns."
-        return method.format(**self.serving) if self.serving else ""
-
-    @property
-    def serving_rows(self) -> list[list[str]]:
-        cells = ["{arm}", "{parameters:,}", "{milliseconds:.2f}", "{ratio:.2f}", "{lowest:.2f} to {highest:.2f}"]
-        return [[cell.format(**arm) for cell in cells] for arm in (self.serving["arms"] if self.serving else [])]
+    def parameters_sentence(self) -> str:
+        if len(set(self.parameters.values())) == 1:
+            return f"Each exported model has {max(self.parameters.values()):,} parameters."
+        counts = ", ".join(f"{count:,} for {arm}" for arm, count in self.parameters.items())
+        return f"The exported models have these numbers of parameters: {counts}."
 
 
-Reader = Callable[[StudyRun], float | None]
-
-
-def tabulate(folder: Path) -> Results:
-    record = read_record(folder)
-    runs = record.runs(folder)
-    tables = [
-        _table(f"{kind}, at {words}", budget, readers, variants, runs)
-        for kind, readers in _columns(record).items()
-        for budget, words in BUDGETS.items()
-        if readers and (variants := [variant for variant in record.variants if budget in variant.budgets])
-    ]
+def collect_results(folder: Path) -> StudyResults:
+    """One table for each budget and each kind of score: the fine-tuned tasks, and the probe."""
+    plan = read_plan(folder)
+    runs, tables = plan.runs(folder), []
+    for kind, columns in {"Fine-tuned": _task_columns(plan), "Frozen probe": _probe_columns(plan)}.items():
+        for budget, title in BUDGET_TITLES.items():
+            variants = [variant for variant in plan.variants if budget in variant.budgets]
+            if columns and variants:
+                tables.append(ScoreTable(f"{kind}, at {title}", budget, list(columns), _rows(columns, variants, runs)))
+    exports = {run.variant.arm: run.encoder_dir for run in runs if run.encoder_dir.is_dir()}
+    parameters = {arm: _count_parameters(export) for arm, export in exports.items()}
     finished = sum(not run.unscored for run in runs)
-    return Results(record.name, record.variants[0].arm, record.seeds, len(runs), finished, tables, serving_of(folder))
+    return StudyResults(plan.name, plan.variants[0].arm, plan.seeds, len(runs), finished, tables, parameters)
 
 
-def served_runs(folder: Path) -> dict[str, StudyRun]:
-    """Each arm's first run. Its other runs' encoders differ only in the values of their weights."""
-    firsts: dict[str, StudyRun] = {}
-    for run in read_record(folder).runs(folder):
-        firsts.setdefault(run.variant.arm, run)
-    return firsts
-
-
-def serving_of(folder: Path) -> dict[str, Any] | None:
-    """None unless it was measured on the arms that the study has now."""
-    serving = SERVING_FORMAT.read(folder / SERVING) if (folder / SERVING).is_file() else {}
-    return serving if serving.get("runs") == [run.name for run in served_runs(folder).values()] else None
-
-
-def _columns(record: Record) -> dict[str, dict[Column, Reader]]:
-    def reader(measure: str, key: str) -> Reader:
-        return lambda run: run.scores(measure).get(key)
-
+def _task_columns(plan: StudyPlan) -> dict[ScoreColumn, ScoreGetter]:
     def average(run: StudyRun) -> float | None:
-        scores = [scores["score"] for task in record.tasks if (scores := run.scores(task))]
-        return fmean(scores) if len(scores) == len(record.tasks) else None
+        scores = [run.scores(task) for task in plan.tasks]
+        return fmean(each["score"] for each in scores) if all(scores) else None
 
-    tasks = {Column(task): reader(task, "score") for task in record.tasks}
-    probes = {
-        Column(f"{metric}, masks {keys}", metric == "loss"): reader(PROBE, f"{metric}_{keys}")
+    columns = {ScoreColumn(task): _getter(task, "score") for task in plan.tasks}
+    if len(columns) > 1:
+        columns[ScoreColumn("average")] = average
+    return columns
+
+
+def _probe_columns(plan: StudyPlan) -> dict[ScoreColumn, ScoreGetter]:
+    return {
+        ScoreColumn(f"{metric}, masks {mode}", is_loss=metric == "loss"): _getter(PROBE, f"{metric}_{mode}")
         for metric in ("loss", "accuracy")
-        for keys in ("hidden", "attended")
-        if record.probe
+        for mode in ("hidden", "attended")
+        if plan.probe
     }
-    return {"Fine-tuned": tasks | ({Column("average"): average} if len(tasks) > 1 else {}), "Frozen probe": probes}
 
 
-def _table(
-    title: str, budget: str, readers: dict[Column, Reader], variants: list[Variant], runs: list[StudyRun]
-) -> Table:
-    rows: list[Row] = []
+def _getter(task: str, metric: str) -> ScoreGetter:
+    return lambda run: run.scores(task).get(metric)
+
+
+def _rows(columns: dict[ScoreColumn, ScoreGetter], variants: list[ArmVariant], runs: list[StudyRun]) -> list[ScoreRow]:
+    rows: list[ScoreRow] = []
     for variant in variants:
-        own, cells = [run for run in runs if run.variant == variant], {}
-        for column, read in readers.items():
-            by_seed = {run.seed: value for run in own if (value := read(run)) is not None}
-            change = difference(by_seed, rows[0].cells[column.name].by_seed) if rows else None
-            cells[column.name] = Cell(by_seed, interval(by_seed.values()), change)
-        seen = [run.tokens for run in own if run.is_trained]
-        tokens = fmean(seen) if seen else None
-        rows.append(Row(variant.arm, variant.steps, tokens, tokens and tokens * variant.flops_per_token, cells))
-    return Table(title, budget, list(readers), rows)
+        its_runs, cells = [run for run in runs if run.variant == variant], {}
+        for column, get_score in columns.items():
+            by_seed = {run.seed: score for run in its_runs if (score := get_score(run)) is not None}
+            difference = paired_difference(by_seed, rows[0].cells[column.name].by_seed) if rows else None
+            cells[column.name] = ScoreCell(by_seed, confidence_interval(by_seed.values()), difference)
+        token_counts = [run.tokens for run in its_runs if run.is_trained]
+        tokens = fmean(token_counts) if token_counts else None
+        rows.append(ScoreRow(variant.arm, variant.steps, tokens, tokens and tokens * variant.flops_per_token, cells))
+    return rows
 
 
-def result_lines(results: Results) -> Iterator[str]:
-    def shown(column: Column, cell: Cell) -> str:
-        text = column.shown(cell.score)
-        if change := cell.difference:
-            text += f" ({column.shown(change, '+')}){' *' * change.excludes_zero}"
-        return text + (f" [n={len(cell.by_seed)}]" if 0 < len(cell.by_seed) < len(results.seeds) else "")
+def _count_parameters(export: Path) -> int:
+    """Reads only the files' headers."""
+    count = 0
+    for path in export.glob("model*.safetensors"):
+        try:
+            with safe_open(path, "numpy") as file:
+                count += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
+        except SafetensorError:
+            raise UserError(f"{path} is damaged. Remove {export}, which is exported again when needed.") from None
+    return count
 
-    yield f"{results.explanation} A * marks those that do here."
+
+def result_lines(results: StudyResults) -> Iterator[str]:
+    """The results as Markdown."""
+
+    def format_cell(column: ScoreColumn, cell: ScoreCell) -> str:
+        text = column.format(cell.score)
+        if cell.difference:
+            text += f" ({column.format(cell.difference, '+')})" + (" *" if cell.difference.excludes_zero else "")
+        if 0 < len(cell.by_seed) < len(results.seeds):
+            text += f" [n={len(cell.by_seed)}]"
+        return text
+
+    yield f"{results.explanation} A * marks each significant difference: one whose interval excludes zero."
     for table in results.tables:
         yield f"\n## {table.title}\n"
-        rows = [
-            [
-                row.arm,
-                *(in_units(spent) if spent else "-" for spent in (row.tokens, row.flops)),
-                *(shown(column, row.cells[column.name]) for column in table.columns),
-            ]
-            for row in table.rows
-        ]
+        rows = []
+        for row in table.rows:
+            costs = [in_units(cost) if cost else "-" for cost in (row.tokens, row.flops)]
+            rows.append([row.arm, *costs, *(format_cell(column, row.cells[column.name]) for column in table.columns)])
         yield from table_lines(["Arm", "Tokens", "FLOPs", *(column.name for column in table.columns)], rows)
-    if results.serving:
-        yield f"\n## Serving\n\n{results.serving_method}\n"
-        yield from table_lines(SERVING_HEAD, results.serving_rows)
+    if results.parameters:
+        yield f"\n{results.parameters_sentence}"

@@ -1,4 +1,4 @@
-"""A study as the user wrote it: a file or a shipped study's name, then `key=value` overrides on top."""
+"""Reads a study's spec: a YAML file or a shipped study's name, with the command line's overrides on top."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -19,47 +19,45 @@ from megabpdec.config.loading import (
     parse_override,
     read_yaml,
 )
-from megabpdec.config.schema import Listed, NonNegativeInt, PositiveInt, Section, require
+from megabpdec.config.schema import Listed, NonNegativeInt, PositiveInt, Section, flatten_settings, require
 from megabpdec.errors import UserError
 from megabpdec.slurm.job_script import Request
 
-STUDIES = PRESETS / "studies"
-ARMS = STUDIES / "arms"
-STUDY_SETS = {"run.dir": "--output", "run.seed": "seeds"}
+SHIPPED_STUDIES = PRESETS / "studies"
+SHIPPED_ARMS = SHIPPED_STUDIES / "arms"
+SET_PER_RUN = {"run.dir": "--output", "run.seed": "seeds"}  # the study sets these, from what is named on the right
+YAML_FORM = "`key: value` lines: see docs/ablations.md"
 
-Budget = Literal["tokens", "flops"]
+Budget = Literal["tokens", "flops"]  # what is held equal when arms are compared
 
 
 def _as_overrides(settings: Any) -> list[str]:
-    """From `model.layers: 4`, or from `model:` with `layers: 4` beneath it."""
+    """Turns a YAML mapping of settings into `name=value` overrides."""
     require(isinstance(settings, dict | None), f"write settings as `key: value`, and not as {str(settings)[:60]!r}")
-    flat: dict[str, Any] = {}
-    for key, value in (settings or {}).items():
-        is_section = isinstance(value, dict) and "." not in str(key)
-        for dotted, leaf in ({f"{key}.{name}": value[name] for name in value} if is_section else {key: value}).items():
-            require(dotted not in flat, f"{dotted} is given twice")
-            flat[dotted] = leaf
-    return [as_override(key, value) for key, value in flat.items()]
+    try:
+        return [as_override(name, value) for name, value in flatten_settings(settings or {}, "one block").items()]
+    except UserError as error:  # as a ValueError, it gets the study's name
+        raise ValueError(str(error).rstrip(".")) from None
 
 
 Overrides = Annotated[list[str], BeforeValidator(_as_overrides)]
 
 
 class ProbeSettings(Section):
-    rows: NonNegativeInt = 2048  # 0 turns the probe off
-    valid_rows: PositiveInt = 512
+    rows: NonNegativeInt = 2048  # the number of samples that the head is fitted on; 0 turns the probe off
+    valid_rows: PositiveInt = 512  # the number of samples that it is scored on
     epochs: PositiveInt = 4
     lr: PositiveFloat = 3e-3
 
 
-class Study(Section):
-    base: str
-    settings: Overrides = Field(default=[])
+class StudySpec(Section):
+    base: str  # a preset or a config file
+    settings: Overrides = Field(default=[])  # for every arm
     arms: Annotated[dict[str, Overrides], Field(min_length=1)]  # the first is the baseline
     seeds: Annotated[list[Annotated[int, Field(ge=0, lt=1 << 32)]], Listed, Field(min_length=1)] = Field([1, 2, 3])
     equal: Annotated[list[Budget], Listed, Field(min_length=1)] = Field(default=["tokens", "flops"])
-    tasks: dict[str, Overrides] = Field(default={})
-    finetune: Overrides = Field(default=[])
+    tasks: dict[str, Overrides] = Field(default={})  # each task's fine-tuning settings
+    finetune: Overrides = Field(default=[])  # for every task
     probe: ProbeSettings = ProbeSettings()
     slurm: Request = Request()
 
@@ -69,112 +67,120 @@ class Study(Section):
             require(len(set(listed)) == len(listed), f"{name} lists a value twice")
         require(bool(self.tasks or self.probe.rows), "nothing would be scored: list tasks, or raise probe.rows from 0")
         require(len(set(map(str.lower, self.arms))) == len(self.arms), "two arms' names differ only in case")
-        for key in _keys(self.settings) & STUDY_SETS.keys():
-            raise ValueError(f"a study sets {key} for each run. Use {STUDY_SETS[key]} instead")
-        for name, overrides in self.arms.items():
-            is_plain = bool(re.fullmatch(r"\w[\w.+-]{0,59}", name))
-            require(is_plain, f"the arm {name[:80]!r} names a folder, so use up to 60 letters, digits and ._+-")
-            for key in _keys(overrides) & {"train.steps", *STUDY_SETS}:
-                raise ValueError(f"the arm {name} sets {key}, which the study decides for all arms. Remove it")
+        for setting in setting_names(self.settings) & SET_PER_RUN.keys():
+            raise ValueError(f"a study sets {setting} for each run. Use {SET_PER_RUN[setting]} instead")
+        for arm, overrides in self.arms.items():
+            is_plain = bool(re.fullmatch(r"\w[\w.+-]{0,59}", arm))
+            require(is_plain, f"the arm {arm[:80]!r} names a folder, so use up to 60 letters, digits and ._+-")
+            for setting in setting_names(overrides) & {"train.steps", *SET_PER_RUN}:
+                raise ValueError(f"the arm {arm} sets {setting}, which the study decides for all arms. Remove it")
         return self
 
     def config(self, arm: str | None = None) -> Config:
-        """An arm's, or else the base's."""
-        with about(f"the arm {arm}" if arm else "the study's base and settings"):
+        """An arm's pretraining config, or without `arm` the base config."""
+        with error_context(f"the arm {arm}" if arm else "the study's base and settings"):
             return load_config(self.base, [*self.settings, *(self.arms[arm] if arm else [])])
 
+    def task_overrides(self, task: str) -> list[str]:
+        return [*self.finetune, *self.tasks[task]]
 
+
+# The study's own settings, which the command line takes beside those of pretraining and of `finetune.`.
 OWN_KEYS = [
     *("base", "arms", "seeds", "equal", "tasks"),
-    *(f"probe.{key}" for key in ProbeSettings.model_fields),
-    *(f"slurm.{key}" for key in Request.model_fields if key != "name"),
+    *(f"probe.{name}" for name in ProbeSettings.model_fields),
+    *(f"slurm.{name}" for name in Request.model_fields if name != "name"),
 ]
 
 
-def _keys(overrides: Sequence[str]) -> set[str]:
+def setting_names(overrides: Sequence[str]) -> set[str]:
     return {override.partition("=")[0] for override in overrides}
 
 
 @contextmanager
-def about(subject: str) -> Iterator[None]:
+def error_context(subject: str) -> Iterator[None]:
+    """Starts the message of any `UserError` with "In <subject>:"."""
     try:
         yield
     except UserError as error:
         raise UserError(f"In {subject}: {error}") from None
 
 
-def load_study(name: str, overrides: Sequence[str] = ()) -> Study:
-    path = find_yaml(name, STUDIES, Path(), "shipped study")
-    content = {known_key(str(key), Study.model_fields, f" in {path}"): value for key, value in _read(path).items()}
-    content = {key: value for key, value in content.items() if value is not None}
-    if isinstance(base := content.get("base"), str) and base not in preset_names():
-        content["base"] = str(path.parent / Path(base).expanduser())
-    content["arms"] = _arms(content.get("arms"), path.parent)
-    content["tasks"] = _tasks(content.get("tasks"), {})
-    for section in ("probe", "slurm"):
-        if not isinstance(content.setdefault(section, {}), dict):
-            raise UserError(f"In {path}, `{section}` should hold `key: value` lines.")
-        for key in content[section]:
-            known_key(f"{section}.{key}", OWN_KEYS, f" in {path}")
-
-    added: dict[str, list[str]] = {"settings": [], "finetune": []}
+def load_study(name: str, overrides: Sequence[str] = ()) -> StudySpec:
+    path = find_yaml(name, SHIPPED_STUDIES, Path(), "shipped study")
+    content = _read_study(path)
+    appended: dict[str, list[str]] = {"settings": [], "finetune": []}
     for override in overrides:
         if override.startswith("finetune."):
-            added["finetune"].append(override.removeprefix("finetune."))
+            appended["finetune"].append(override.removeprefix("finetune."))
             continue
-        key, value = parse_override(override, [*DEFAULTS, *OWN_KEYS])
-        section, _, leaf = key.partition(".")
-        if key in DEFAULTS:
-            added["settings"].append(override)
-        elif leaf:
-            content[section][leaf] = value
-        elif key == "arms":
-            content[key] = _arms(value, Path())
+        setting, value = parse_override(override, [*DEFAULTS, *OWN_KEYS])
+        section, _, field = setting.partition(".")
+        if setting in DEFAULTS:
+            appended["settings"].append(override)
+        elif field:
+            content[section][field] = value
+        elif setting == "arms":
+            content["arms"] = _resolve_arms(value, Path())
+        elif setting == "tasks":
+            content["tasks"] = _resolve_tasks(value, content["tasks"])
         else:
-            content[key] = _tasks(value, content[key]) if key == "tasks" else value
-    for key in ("base", "arms"):
-        if not content.get(key):
-            raise UserError(f"{path} has no `{key}`. A study needs a base config and its arms: see docs/ablations.md.")
+            content[setting] = value
+    for field in ("base", "arms"):
+        if not content.get(field):
+            raise UserError(f"{path} has no `{field}`. A study needs a base config and arms: see docs/ablations.md.")
     try:
-        study = Study.model_validate(content)
-        # Later overrides win, so the command line's go last. The whole is then checked again.
-        longer = {key: getattr(study, key) + extra for key, extra in added.items()}
-        return Study.model_validate(content | {key: _as_mapping(texts) for key, texts in longer.items()})
+        from_file = StudySpec.model_validate(content)
+        for field, extra in appended.items():  # later overrides win, so the command line's go last
+            content[field] = dict(override.partition("=")[::2] for override in getattr(from_file, field) + extra)
+        return StudySpec.model_validate(content)
     except ValidationError as error:
         raise UserError(f"In the study {name}: {explain(error)}") from None
 
 
-def _as_mapping(overrides: Sequence[str]) -> dict[str, str]:
-    return {key: value for key, _, value in (override.partition("=") for override in overrides)}
+def _read_study(path: Path) -> dict[str, Any]:
+    """The file's content, with its names checked and its references to other files resolved."""
+    content = {}
+    for name, value in read_yaml(path, YAML_FORM).items():
+        known_key(str(name), StudySpec.model_fields, f" in {path}")
+        if value is not None:
+            content[name] = value
+    base = content.get("base")
+    if isinstance(base, str) and base not in preset_names():
+        content["base"] = str(path.parent / Path(base).expanduser())
+    content["arms"] = _resolve_arms(content.get("arms"), path.parent)
+    content["tasks"] = _resolve_tasks(content.get("tasks"), {})
+    for section in ("probe", "slurm"):
+        if not isinstance(content.setdefault(section, {}), dict):
+            raise UserError(f"In {path}, `{section}` should hold `key: value` lines.")
+        for name in content[section]:
+            known_key(f"{section}.{name}", OWN_KEYS, f" in {path}")
+    return content
 
 
-def _arms(given: Any, beside: Path) -> Any:
-    """The arms themselves, or the names of sets of them, which are joined."""
+def _resolve_arms(given: Any, beside: Path) -> Any:
+    """`given` is the arms themselves, or names of sets of arms (shipped ones or files), which are joined."""
     if not isinstance(given, str | list):
         return given
     arms: dict[str, Any] = {}
-    for name in _names(given, "arms"):
-        for arm, settings in _read(find_yaml(name, ARMS, beside, "shipped set of arms")).items():
+    for name in _as_names(given, "arms"):
+        for arm, settings in read_yaml(find_yaml(name, SHIPPED_ARMS, beside, "shipped set of arms"), YAML_FORM).items():
             if arms.setdefault(arm, settings) != settings:
                 raise UserError(f"The arm {arm} has other settings in {name} than in an earlier set. Rename one.")
     return arms
 
 
-def _tasks(given: Any, usual: dict[str, Any]) -> Any:
-    """Tasks that are only named keep the settings that they had."""
+def _resolve_tasks(given: Any, earlier: dict[str, Any]) -> Any:
+    """`given` is the tasks with their settings, or only their names. Then they keep their `earlier` settings."""
     if isinstance(given, dict):
         return given
-    return {name: usual.get(name) for name in _names(given or [], "tasks")}
+    return {name: earlier.get(name) for name in _as_names(given or [], "tasks")}
 
 
-def _names(given: str | list[Any], key: str) -> list[str]:
+def _as_names(given: str | list[Any], field: str) -> list[str]:
     names = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
     if not all(isinstance(name, str) for name in names):
         raise UserError(
-            f"`{key}` takes names, or a `name:` line for each with its settings beneath. Remove the dashes."
+            f"`{field}` takes names, or a `name:` line for each with its settings beneath. Remove the dashes."
         )
     return names
-
-
-def _read(path: Path) -> dict[str, Any]:
-    return read_yaml(path, "`key: value` lines: see docs/ablations.md")

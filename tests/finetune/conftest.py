@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers
 
-from megabpdec.finetune.encoding import Encoder
+from megabpdec.finetune.encoding import InputBuilder
 from megabpdec.preprocess.tokenizer_training import Recipe, train_tokenizer
 
-FILLER = ["the", "of", "is", "to", "and", "in", "with", "for"]
+STOP_WORDS = ["the", "of", "is", "to", "and", "in", "with", "for"]
 KEYWORDS = ["class", "object", "name"]
 
 
@@ -33,14 +33,14 @@ def kind_of_tokenizer(request, tokenizers_by_kind):
 
 
 @pytest.fixture
-def encoder(kind_of_tokenizer):
-    return Encoder(kind_of_tokenizer.backend, seq_len=48, stride=12)
+def builder(kind_of_tokenizer):
+    return InputBuilder(kind_of_tokenizer.backend, seq_len=48, stride=12)
 
 
 @pytest.fixture(scope="session")
 def small_model(tmp_path_factory):
-    """Makes the folder of a stock BERT with random weights, in which each word of the toy tasks is one token."""
-    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *FILLER, *KEYWORDS]
+    """Makes the folder of a BERT with random weights, in which each word of the toy tasks is one token."""
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *STOP_WORDS, *KEYWORDS]
     tokenizer = transformers.BertTokenizer(vocab={token: index for index, token in enumerate(tokens)})
 
     def make(head="ForMaskedLM", **options):
@@ -60,8 +60,8 @@ def backbone(small_model):
     return small_model(initializer_range=0.1)
 
 
-def _toy_record(task, draw, number):
-    words = draw.choices(FILLER, k=draw.randint(2, 40 if task in ("ner", "squad2") else 12))
+def _toy_example(task, draw, number):
+    words = draw.choices(STOP_WORDS, k=draw.randint(2, 40 if task in ("ner", "squad2") else 12))
     present = draw.sample(KEYWORDS, 1 if task in ("classify", "squad2") else draw.randint(0, 3))
     for keyword in present:
         words.insert(draw.randint(0, len(words)), keyword)
@@ -81,11 +81,11 @@ def toy_data(tmp_path_factory):
     def make(task):
         folder, draw = tmp_path_factory.mktemp(task), random.Random(0)
         for split, size in (("train", 200), ("dev", 41), ("test", 5)):
-            records = [_toy_record(task, draw, number) for number in range(size)]
+            examples = [_toy_example(task, draw, number) for number in range(size)]
             if task == "squad2":
-                (folder / f"{split}.json").write_text(json.dumps({"data": [{"paragraphs": records}]}))
+                (folder / f"{split}.json").write_text(json.dumps({"data": [{"paragraphs": examples}]}))
             else:
-                (folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, records)))
+                (folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, examples)))
         return folder
 
     return make

@@ -1,4 +1,4 @@
-"""What a fine-tuned model's folder holds, who may write it, and what stock tools make of it."""
+"""What a fine-tuned model's folder holds, who may write it, and what Hugging Face tools make of it."""
 
 import json
 import shutil
@@ -13,8 +13,8 @@ from megabpdec.errors import UserError
 from megabpdec.finetune import job
 from megabpdec.finetune.job import evaluate, finetune, finetune_glue
 from megabpdec.finetune.trainer import FinetuneTrainer
-from megabpdec.study.record import STUDY_FORMAT, read_record
 from megabpdec.study.scoring import score_run
+from megabpdec.study.study_dir import PLAN_FORMAT, read_plan
 from tests.transformers4 import run_in_transformers4
 
 BRIEF = ["train.steps=1", "data.train_rows=8", "train.precision=fp32"]
@@ -32,7 +32,7 @@ def read_json(path):
 @pytest.mark.parametrize(
     ("file", "key"), [("tokenizer_config.json", "model_max_length"), ("sentence_bert_config.json", "max_seq_length")]
 )
-def test_the_default_length_is_the_sources_and_stock_tools_cut_there(small_model, toy_data, tmp_path, file, key):
+def test_the_default_length_is_the_sources_and_hf_tools_cut_there(small_model, toy_data, tmp_path, file, key):
     source, data = small_model(), toy_data("classify")
     edit_json(Path(source, file), **{key: 10})
     for length, overrides in ((10, []), (20, ["data.seq_len=2e1"]), (8, ["data.seq_len=8"])):
@@ -72,7 +72,7 @@ def test_a_second_job_on_one_output_is_refused_before_it_trains(backbone, toy_da
 
     def others():
         with monkeypatch.context() as patch:
-            patch.delattr(job, "_try_seeds")
+            patch.delattr(job, "_train_each_seed")
             for start in (
                 lambda: finetune("classify", backbone, data, tmp_path / "link", BRIEF),
                 lambda: finetune_glue(backbone, shared_data / "glue", output, BRIEF),
@@ -88,14 +88,15 @@ def test_a_second_job_on_one_output_is_refused_before_it_trains(backbone, toy_da
 
 def test_neither_the_users_files_nor_the_model_are_lost(backbone, toy_data, tmp_path, monkeypatch):
     data, output = toy_data("classify"), tmp_path / "model"
-    (notes := tmp_path / "taken.predictions/notes").parent.mkdir()
+    notes, killed = tmp_path / "taken.predictions/notes", tmp_path / ".model.0123abcd.partial"
+    notes.parent.mkdir()
     notes.write_text("mine")
     with pytest.raises(UserError, match=r"taken\.predictions already exists"):
         finetune("classify", backbone, data, tmp_path / "taken", BRIEF)
 
-    (killed := tmp_path / ".model.0123abcd.partial").mkdir()
+    killed.mkdir()
     before_training(monkeypatch, lambda: notes.parent.rename(output))
-    with pytest.raises(UserError, match="its result is in") as refusal:
+    with pytest.raises(UserError, match="the job's result is in") as refusal:
         finetune("classify", backbone, data, output, BRIEF)
     assert (output / "notes").read_text() == "mine" and not killed.exists()
     assert Path(str(refusal.value).split()[-1].rstrip("."), "model.safetensors").is_file()
@@ -112,23 +113,23 @@ def test_a_version_1_folder_is_tuned_further_at_its_length_and_without_its_paths
 def test_a_study_never_mixes_scores_of_old_and_new_defaults(tmp_path):
     study = shutil.copytree(STORED / "study", tmp_path / "study")
     tasks = {name: {"data": str(STORED / "classify"), "overrides": BRIEF} for name in ("classify", "regress")}
-    record = read_record(study).model_dump(mode="json") | {"seeds": [1, 2], "tasks": tasks}
-    STUDY_FORMAT.write(study / "study.json", record)
-    old, new = read_record(study).runs(study)
+    record = read_plan(study).model_dump(mode="json") | {"seeds": [1, 2], "tasks": tasks}
+    PLAN_FORMAT.write(study / "study.json", record)
+    old, new = read_plan(study).runs(study)
     shutil.copytree(old.folder, new.folder)
     new.score_file("classify").unlink()
-    edit_json(new.encoder / "tokenizer_config.json", model_max_length=8)
+    edit_json(new.encoder_dir / "tokenizer_config.json", model_max_length=8)
     score_run(study, new.name)
     assert "data.seq_len=32" in new.scores("classify")["settings"]
 
-    STUDY_FORMAT.write(study / "study.json", record | {"recipes": {"regress": "0"}})
+    PLAN_FORMAT.write(study / "study.json", record | {"recipes": {"regress": "0"}})
     shutil.copy(old.score_file("classify"), old.folder / "scores/regress-0.json")
     with pytest.raises(UserError, match="trained regress in another way"):
         score_run(study, new.name)
 
 
 @pytest.mark.parametrize(("offset", "unit"), [(0, 33), (250_000, 90_000)], ids=["0 to 100", "prices"])
-def test_regression_learns_at_any_scale_and_the_stock_model_predicts_in_it(backbone, toy_data, tmp_path, offset, unit):
+def test_regression_learns_at_any_scale_and_the_saved_model_predicts_in_it(backbone, toy_data, tmp_path, offset, unit):
     data, output = toy_data("regress"), tmp_path / "model"
     for path in (data / "train.jsonl", data / "dev.jsonl"):
         records = [json.loads(line) for line in path.read_text().splitlines()]
@@ -145,7 +146,7 @@ def test_regression_learns_at_any_scale_and_the_stock_model_predicts_in_it(backb
         assert written == pytest.approx(found, abs=1e-3 * unit)
 
 
-STOCK_OUTPUTS = """
+HF_OUTPUTS = """
 import json, sys, torch, transformers
 
 def outputs(folder):
@@ -159,6 +160,7 @@ def outputs(folder):
 """
 
 
+@pytest.mark.slow  # a cold import of transformers 4
 def test_transformers_4_and_5_give_the_same_results(backbone, tokenizers_by_kind, toy_data, tmp_path):
     sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32, "max_position_embeddings": 40}
     rotary = {"global_rope_theta": 30.0, "local_rope_theta": 5.0, "global_attn_every_n_layers": 2, "local_attention": 8}
@@ -176,8 +178,8 @@ def test_transformers_4_and_5_give_the_same_results(backbone, tokenizers_by_kind
     for task, source in sources.items():
         finetune(task, source, toy_data(task), tmp_path / task, [*BRIEF, "data.dev_rows=2"])
 
-    exec(STOCK_OUTPUTS, in_5 := {})
-    in_4 = run_in_transformers4(f"{STOCK_OUTPUTS}\nprint(json.dumps(list(map(outputs, sys.argv[1:]))))", *folders)
+    exec(HF_OUTPUTS, in_5 := {})
+    in_4 = run_in_transformers4(f"{HF_OUTPUTS}\nprint(json.dumps(list(map(outputs, sys.argv[1:]))))", *folders)
     for folder, (inputs, logits) in zip(folders, json.loads(in_4), strict=True):
         expected_inputs, expected_logits = in_5["outputs"](folder)
         assert inputs == expected_inputs

@@ -1,18 +1,18 @@
-import numpy as np
+"""Every metric against values worked out by hand, or against a library that the code doesn't use."""
+
+import statistics
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
 from seqeval import metrics as seqeval
-from sklearn import metrics as sklearn
 
-from megabpdec.finetune.settings import Settings, load_settings
-from megabpdec.finetune.tasks.base import answer_scores
-from megabpdec.finetune.tasks.classification import Classes, LabelSets, Numbers
-from megabpdec.finetune.tasks.ner import Entities
-from megabpdec.finetune.tasks.qa import Answer, AnswersOrNone, Found
+from megabpdec.finetune.settings import FinetuneSettings, load_settings
+from megabpdec.finetune.tasks.classification import ClassificationHead, MultiLabelHead, RegressionHead
+from megabpdec.finetune.tasks.ner import NERHead
+from megabpdec.finetune.tasks.qa import Answer, SpanPrediction, Squad2Head, answer_scores
 
-pytestmark = pytest.mark.filterwarnings("ignore")  # the libraries warn wherever a score is undefined
+pytestmark = pytest.mark.filterwarnings("error")  # an undefined metric is 0, with no warning
 
 
 def two_columns(values, **sizes):
@@ -22,52 +22,71 @@ def two_columns(values, **sizes):
 
 
 def times_100(**scores):
-    return pytest.approx({name: 100 * np.nan_to_num(value) for name, value in scores.items()}, abs=1e-9)
+    return pytest.approx({name: 100 * value for name, value in scores.items()}, abs=1e-9)
 
 
-@pytest.mark.parametrize("labels", ["01", "abcd"])
-@given(data=st.data())
-def test_classes_agree_with_scikit_learn(labels, data):
-    both = data.draw(two_columns(st.sampled_from(labels)))
-    macro = sklearn.f1_score(*both, average="macro")
-    assert Classes(list(labels), Settings()).scores(*both) == times_100(
-        accuracy=sklearn.accuracy_score(*both),
-        f1=sklearn.f1_score(*both, pos_label="1") if labels == "01" else macro,
-        macro_f1=macro,
-        matthews=sklearn.matthews_corrcoef(*both),
+@pytest.mark.parametrize(
+    ("classes", "labels", "predictions", "accuracy", "f1", "macro_f1", "matthews"),
+    [
+        # 2 true positives, 2 false negatives, 1 false positive and 3 true negatives.
+        ("01", "11110000", "11001000", 5 / 8, 4 / 7, (4 / 7 + 6 / 9) / 2, (2 * 3 - 1 * 2) / (3 * 4 * 4 * 5) ** 0.5),
+        ("10", "1100", "0011", 0, 0, 0, -1),
+        ("01", "1100", "1111", 1 / 2, 4 / 6, (4 / 6 + 0) / 2, 0),
+        ("01", "000", "000", 1, 0, 1, 0),
+        ("01", "1", "0", 0, 0, 0, 0),
+        # The F1s of a, b and c are 4/6, 2/4 and 0. Nothing is d, so d is left out of their mean.
+        ("abcd", "aaabbc", "aabbca", 3 / 6, None, (4 / 6 + 2 / 4 + 0) / 3, (6 * 3 - 14) / (36 - 14)),
+    ],
+)
+def test_classification(classes, labels, predictions, accuracy, f1, macro_f1, matthews):
+    scores = ClassificationHead(list(classes), FinetuneSettings()).scores(list(labels), list(predictions))
+    assert scores == times_100(
+        accuracy=accuracy, f1=macro_f1 if f1 is None else f1, macro_f1=macro_f1, matthews=matthews
     )
 
 
-@given(two_columns(st.sets(st.sampled_from("abc"))))
-def test_label_sets_agree_with_scikit_learn(both):
-    both[0][0] = set("abc")
-    marked = [[[label in labels for label in "abc"] for labels in column] for column in both]
-    precision, recall, f1, _ = sklearn.precision_recall_fscore_support(*marked, average="micro")
-    assert LabelSets(list("abc"), Settings()).scores(*both) == times_100(
-        precision=precision,
-        recall=recall,
-        f1=f1,
-        macro_f1=sklearn.f1_score(*marked, average="macro"),
-        accuracy=sklearn.accuracy_score(*marked),
-    )
+def test_a_class_for_each_example_gives_no_warning():
+    classes = [str(number) for number in range(30)]
+    assert ClassificationHead(classes, FinetuneSettings()).scores(classes, classes)["macro_f1"] == 100
 
 
-@given(two_columns(st.integers(0, 10).map(lambda tenths: tenths / 2)))
-def test_correlations_agree_with_scipy_on_ties_too(both):
-    expected = times_100(pearson=stats.pearsonr(*both)[0], spearman=stats.spearmanr(*both)[0])
-    assert Numbers([], Settings()).scores(*both) == expected
+@pytest.mark.parametrize(
+    ("labels", "predictions", "expected"),
+    [
+        # 3 of 4 predicted labels are right, of 5 true ones. The F1s of a, b and c are 4/4, 2/3 and 0, and d is unused.
+        (["ab", "ab", "c", ""], ["ab", "a", "", "c"], (3 / 4, 3 / 5, 6 / 9, (1 + 2 / 3 + 0) / 3, 1 / 4)),
+        (["a", ""], ["", ""], (0, 0, 0, 0, 1 / 2)),
+        (["", ""], ["", ""], (0, 0, 0, 0, 1)),
+        (["b"], ["b"], (1, 1, 1, 1, 1)),
+    ],
+)
+def test_multi_label(labels, predictions, expected):
+    scores = MultiLabelHead(list("abcd"), FinetuneSettings()).scores([*map(set, labels)], [*map(set, predictions)])
+    names = ["precision", "recall", "f1", "macro_f1", "accuracy"]
+    assert scores == times_100(**dict(zip(names, expected, strict=True)))
+
+
+@given(two_columns(st.integers(0, 10).map(lambda tenths: tenths / 2), min_size=1))
+def test_correlations_agree_with_pythons_on_ties_too_and_are_0_for_a_constant(both):
+    def correlation(xs, ys):
+        return statistics.correlation(xs, ys) if min(len(set(xs)), len(set(ys))) > 1 else 0
+
+    ranks = [[sum(other < value for other in each) + each.count(value) / 2 for value in each] for each in both]
+    expected = times_100(pearson=correlation(*both), spearman=correlation(*ranks))
+    assert RegressionHead([], FinetuneSettings()).scores(*both) == expected
 
 
 @given(st.lists(two_columns(st.sampled_from(["O", "B-a", "I-a", "E-a", "S-a", "B-b-c", "I-b-c"])), min_size=1))
 def test_entities_agree_with_seqeval_on_ill_formed_tags_too(sentences):
     both = [list(column) for column in zip(*sentences, strict=True)]
-    assert Entities([], Settings()).scores(*both) == times_100(
-        f1=seqeval.f1_score(*both), precision=seqeval.precision_score(*both), recall=seqeval.recall_score(*both)
-    )
+    expected = {
+        name: getattr(seqeval, f"{name}_score")(*both, zero_division=0) for name in ("f1", "precision", "recall")
+    }
+    assert NERHead([], FinetuneSettings()).scores(*both) == times_100(**expected)
 
 
 @pytest.mark.parametrize(
-    ("golds", "predicted", "exact_match", "f1"),
+    ("labels", "predicted", "exact_match", "f1"),
     [
         (["The  Cat."], "a cat", 100, 100),
         (["the-end"], "end", 0, 0),  # punctuation goes before articles do
@@ -80,17 +99,17 @@ def test_entities_agree_with_seqeval_on_ill_formed_tags_too(sentences):
         ([], "cat", 0, 0),
     ],
 )
-def test_answers_are_scored_by_squads_rules(golds, predicted, exact_match, f1):
-    assert answer_scores(golds, predicted) == pytest.approx((exact_match, f1))
+def test_answers_are_scored_by_squads_rules(labels, predicted, exact_match, f1):
+    assert answer_scores(labels, predicted) == pytest.approx((exact_match, f1))
 
 
 @given(st.lists(st.tuples(st.sampled_from(["", "x", "x y"]), st.sampled_from("xyz"), st.integers(-3, 3)), min_size=1))
 def test_the_best_null_threshold_gives_the_best_f1_and_none_gives_more(questions):
-    golds = [[Answer(gold, 0)] if gold else [] for gold, _, _ in questions]
-    found = [Found(text, odds) for _, text, odds in questions]
+    labels = [[Answer(label, 0)] if label else [] for label, _, _ in questions]
+    found = [SpanPrediction(text, odds) for _, text, odds in questions]
 
     def scores_at(threshold):
-        return AnswersOrNone([], load_settings([f"answer.null_threshold={threshold}"], {})).scores(golds, found)
+        return Squad2Head([], load_settings([f"answer.null_threshold={threshold}"], {})).scores(labels, found)
 
     best = scores_at(0)
     assert scores_at(best["best_null_threshold"])["f1"] == pytest.approx(best["best_f1"])

@@ -93,7 +93,7 @@ def ask_for_its_own_code(folder):
         (drop_a_tensor, "lacks the tensor bert.encoder.layer.0.output.dense.weight"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "Can't load"),
         (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "holds no tokenizer"),
-        (lambda folder: (folder / "config.json").unlink(), "neither a run"),
+        (lambda folder: (folder / "config.json").unlink(), "is not a run"),
         (ask_for_its_own_code, "Can't load .*custom code"),
     ],
 )
@@ -107,7 +107,7 @@ def test_a_damaged_model_is_refused(small_model, toy_data, damage, message):
 def test_robertas_positions_start_after_its_padding_id(small_model):
     folder = small_model()
     transformers.RobertaConfig(max_position_embeddings=34, pad_token_id=1, num_hidden_layers=1).save_pretrained(folder)
-    assert Backbone(folder, folder).positions == 32
+    assert Backbone(folder, folder).max_positions == 32
 
 
 def test_a_config_chooses_neither_the_kernel_nor_the_outputs(small_model, toy_data, tmp_path):

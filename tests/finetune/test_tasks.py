@@ -3,6 +3,7 @@
 import fcntl
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from megabpdec.convert.export import export
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
 from megabpdec.finetune.job import evaluate, evaluate_glue, finetune, finetune_glue
-from megabpdec.finetune.models import open_start
+from megabpdec.finetune.models import open_base_model
 from tests.jobs import command
 
 BRIEF = ["data.train_rows=8", "data.dev_rows=8", "train.steps=2", "train.global_batch=4", "train.precision=fp32"]
@@ -67,7 +68,7 @@ def test_all_of_glue_runs_from_a_tiny_run_and_is_not_trained_twice(tiny_run, sha
         finetune_glue(tiny_run, data, tmp_path, BRIEF)
 
     version_1 = {key: value for key, value in record.items() if "checksum" not in key} | {"version": 1}
-    version_1 |= {"model": tiny_run, "data": str(data), "checkpoint": f"{tiny_run}/checkpoints/step-00000002"}
+    version_1 |= {"model": tiny_run, "data": str(data.resolve()), "checkpoint": f"{tiny_run}/checkpoints/step-00000002"}
     (tmp_path / "cola/finetune.json").write_text(json.dumps(version_1))
     assert finetune_glue(tiny_run, data, tmp_path, BRIEF) == results
 
@@ -81,7 +82,7 @@ def test_all_of_glue_runs_from_a_tiny_run_and_is_not_trained_twice(tiny_run, sha
     ("task", "folder", "metric"),
     [("squad", "squad", "exact_match"), ("squad2", "squad", "best_f1"), ("ner", "ner", "recall")],
 )
-def test_spans_run_from_a_tiny_run(tiny_run, shared_data, tmp_path, task, folder, metric):
+def test_squad_and_ner_run_from_a_tiny_run(tiny_run, shared_data, tmp_path, task, folder, metric):
     result = finetune(task, tiny_run, shared_data / folder, tmp_path, BRIEF)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path).model_max_length == 64  # tiny's data.seq_len
     assert {"f1", metric} <= result.scores.keys()
@@ -97,9 +98,9 @@ def test_a_users_table_runs_from_a_tiny_run(tiny_run, toy_data, tmp_path, task):
 
 
 def test_a_run_may_prune_its_checkpoint_while_it_is_fine_tuned(tiny_run):
-    with open_start(tiny_run, DistContext()) as start, (start.checkpoint / CHECKSUMS).open() as file:
+    with open_base_model(tiny_run, DistContext()) as base, (base.checkpoint / CHECKSUMS).open() as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # as pruning does
-        assert Path(start.folder, "model.safetensors").is_file()
+        assert Path(base.hf_path, "model.safetensors").is_file()
 
 
 def test_a_run_has_no_head_to_evaluate(tiny_run, toy_data):
@@ -132,21 +133,7 @@ def test_minilm_is_fine_tuned_at_its_max_seq_length_and_under_its_licence(toy_da
 
 @pytest.mark.slow
 def test_a_released_tagger_finds_plain_entities_in_every_window(tmp_path):
-    words = [
-        "Angela",
-        "Merkel",
-        "flew",
-        "from",
-        "Berlin",
-        "to",
-        "meet",
-        "Siemens",
-        "staff",
-        "in",
-        "Kuala",
-        "Lumpur",
-        ".",
-    ]
+    words = re.findall(r"\w+|\.", "Angela Merkel flew from Berlin to meet Siemens staff in Kuala Lumpur.")
     tags = ["B-PER", "I-PER", "O", "O", "B-LOC", "O", "O", "B-ORG", "O", "O", "B-LOC", "I-LOC", "O"]
     (tmp_path / "dev.jsonl").write_text(json.dumps({"tokens": words * 6, "tags": tags * 6}))
     assert evaluate("ner", "dslim/bert-base-NER", tmp_path, None, ["data.seq_len=40"])["f1"] == 100

@@ -8,12 +8,12 @@ from safetensors.torch import load_file
 
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
-from megabpdec.finetune.job import evaluate, finetune, new_labels
+from megabpdec.finetune.job import evaluate, finetune, training_labels
 from megabpdec.finetune.models import Backbone
-from megabpdec.finetune.results import Result, Trial
+from megabpdec.finetune.results import FinetuneResult, Trial
 from megabpdec.finetune.settings import load_settings
-from megabpdec.finetune.tasks.registry import TASKS, find_files, read_splits
-from megabpdec.finetune.trainer import CPU_PADDING, passes, shuffled_steps
+from megabpdec.finetune.tasks import TASKS, find_files, read_splits
+from megabpdec.finetune.trainer import MAX_CPU_PADDING, micro_batches, shuffled_batches
 from tests.jobs import command
 
 CLASSES = {
@@ -29,31 +29,33 @@ EXACT = ["model.dropout=0", "train.precision=fp32"]
 def prepared(task_name, model, data, overrides):
     task, settings, source = TASKS[task_name], load_settings(overrides, {}), Backbone(model, model)
     examples = read_splits(task, find_files(task, data, ["train"]), settings.data)["train"]
-    head = task.head(new_labels(task, examples), settings)
-    rows = list(head.rows(examples, source.encoder(settings.data, 24)))
-    return rows, lambda: source.untrained(head, head.labels, 1, DistContext())
+    head = task.head(training_labels(task, examples), settings)
+    samples = list(head.samples(examples, source.input_builder(settings.data, 24)))
+    return samples, lambda: source.load_for_training(head, head.output_labels, 1, DistContext())
 
 
-def stock_loss(task, model, rows):
-    """The mean of the losses that `transformers` gives each row alone, with no padding."""
+def hf_loss(task, model, samples):
+    """The mean of the losses that `transformers` gives each sample alone, with no padding."""
     losses, weights = [], []
-    for row in rows:
-        ids, types, target = (torch.tensor(array)[None] for array in (row.inputs.ids, row.inputs.types, row.target))
-        golds = (
+    for sample in samples:
+        ids, types, target = (
+            torch.tensor(array)[None] for array in (sample.inputs.ids, sample.inputs.token_types, sample.target)
+        )
+        labels = (
             {"start_positions": target[:, 0], "end_positions": target[:, 1]} if task == "squad2" else {"labels": target}
         )
         weights.append((target >= 0).sum() if task == "ner" else 1)
-        losses.append(weights[-1] * model(ids.long(), token_type_ids=types.long(), **golds).loss.nan_to_num())
+        losses.append(weights[-1] * model(ids.long(), token_type_ids=types.long(), **labels).loss.nan_to_num())
     return sum(losses) / sum(weights)
 
 
 @pytest.mark.parametrize("task", CLASSES)
-def test_training_is_that_of_a_plain_loop_over_the_stock_loss(backbone, toy_data, task):
+def test_training_is_that_of_a_plain_loop_over_the_hf_loss(backbone, toy_data, task):
     options = ["train.steps=4", "train.global_batch=7", "train.micro_batch=3", "optimizer.warmup=2"]
     options += ["optimizer.clip=0.05", "optimizer.weight_decay=0.5", "optimizer.eps=1e-4"]
-    rows, fresh = prepared(task, backbone, toy_data(task), EXACT + options)
-    ours, theirs = fresh(), fresh().model.train()
-    [(_, loss)] = ours.train(rows, 0.01, seed=5)
+    samples, new_trainer = prepared(task, backbone, toy_data(task), EXACT + options)
+    ours, theirs = new_trainer(), new_trainer().model.train()
+    [(_, loss)] = ours.train(samples, 0.01, seed=5)
 
     spared = [weight for name, weight in theirs.named_parameters() if "bias" in name or "LayerNorm" in name]
     decayed = [weight for weight in theirs.parameters() if all(weight is not other for other in spared)]
@@ -61,9 +63,9 @@ def test_training_is_that_of_a_plain_loop_over_the_stock_loss(backbone, toy_data
         [{"params": decayed, "weight_decay": 0.5}, {"params": spared}], eps=1e-4, weight_decay=0
     )
     losses = []
-    for lr, chosen in zip([0.005, 0.01, 0.01, 0.005], shuffled_steps(len(rows), 7, seed=5), strict=False):
+    for lr, chosen in zip([0.005, 0.01, 0.01, 0.005], shuffled_batches(len(samples), 7, seed=5), strict=False):
         optimizer.zero_grad()
-        losses.append(stock_loss(task, theirs, [rows[index] for index in chosen]))
+        losses.append(hf_loss(task, theirs, [samples[index] for index in chosen]))
         losses[-1].backward()
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.05)
         optimizer.param_groups[0]["lr"] = optimizer.param_groups[1]["lr"] = lr
@@ -83,20 +85,20 @@ def test_the_log_names_the_precision_that_is_used(backbone, toy_data, tmp_path, 
     ]
 
 
-def test_an_epoch_takes_every_row_once_and_passes_waste_little(backbone, toy_data):
-    steps = shuffled_steps(10, 4, seed=1)
-    first, second = ([row for _ in range(3) for row in next(steps)] for _ in range(2))
+def test_an_epoch_takes_every_sample_once_and_micro_batches_have_little_padding(backbone, toy_data):
+    steps = shuffled_batches(10, 4, seed=1)
+    first, second = ([sample for _ in range(3) for sample in next(steps)] for _ in range(2))
     assert sorted(first) == sorted(second) == list(range(10)) and first != second
 
-    rows, _ = prepared("classify", backbone, toy_data("classify"), [])
-    groups = passes(rows, range(len(rows)), 100, torch.device("cpu"))
-    assert sorted(index for group in groups for index in group) == list(range(len(rows)))
-    for lengths in ([len(rows[index].inputs.ids) for index in group] for group in groups):
-        assert max(lengths) * len(lengths) - sum(lengths) <= CPU_PADDING
+    samples, _ = prepared("classify", backbone, toy_data("classify"), [])
+    groups = micro_batches(samples, range(len(samples)), 100, torch.device("cpu"))
+    assert sorted(index for group in groups for index in group) == list(range(len(samples)))
+    for lengths in ([len(samples[index].inputs.ids) for index in group] for group in groups):
+        assert max(lengths) * len(lengths) - sum(lengths) <= MAX_CPU_PADDING
 
 
 @pytest.mark.parametrize("task", CLASSES)
-def test_a_task_is_learnt_and_saved_as_a_stock_model(backbone, toy_data, tmp_path, task):
+def test_a_task_is_learnt_and_saved_as_an_hf_model(backbone, toy_data, tmp_path, task):
     data, output = toy_data(task), tmp_path / "model"
     options = [
         "optimizer.lr=1e-2",
@@ -127,12 +129,12 @@ def test_a_grid_keeps_the_best_seed_of_the_best_rate(backbone, toy_data, tmp_pat
     data, short = toy_data("regress"), ["train.steps=12", "train.precision=fp32"]
     result = finetune("regress", backbone, data, tmp_path, [*short, "optimizer.lr=0,1e-2,1e-6", "run.seed=1,2,3"])
     pearsons = [trial.scores["pearson"] for trial in result.trials if trial.lr == 0.01]
-    assert result.lr == 0.01 and len(result.trials) == 9 and len(set(pearsons)) == 3
+    assert result.best_lr == 0.01 and len(result.trials) == 9 and len(set(pearsons)) == 3
     assert (result.scores["pearson"], result.spread["pearson"]) == (
         statistics.fmean(pearsons),
         statistics.stdev(pearsons),
     )
-    best = max(trial.score for trial in result.at(0.01))
+    best = max(trial.score for trial in result.trials_at(0.01))
     assert evaluate("regress", str(tmp_path), data, None)["score"] == pytest.approx(best, abs=1e-3)
     alone = finetune("regress", backbone, data, None, [*short, "optimizer.lr=1e-2", "run.seed=2"])
     assert alone.trials[0] in result.trials and alone.spread == {}
@@ -140,16 +142,16 @@ def test_a_grid_keeps_the_best_seed_of_the_best_rate(backbone, toy_data, tmp_pat
 
 def test_a_rate_is_judged_by_its_mean_and_not_by_its_luckiest_seed():
     trials = [Trial(lr, seed, score, {}) for lr, seed, score in [(1, 1, 90), (1, 2, 10), (2, 1, 60), (2, 2, 70)]]
-    assert Result("rte", "model", trials).kept == trials[3]
+    assert FinetuneResult("rte", "model", trials).best_trial == trials[3]
 
 
 def test_two_ranks_train_and_score_as_one_does(backbone, toy_data, tmp_path):
-    """The last step of an epoch has one row, so a rank has nothing to do in it."""
+    """The last step of an epoch has one sample, so a rank has nothing to do in it."""
     data = toy_data("multilabel")
     options = [*EXACT, "data.train_rows=15", "train.global_batch=7", "optimizer.lr=1e-2", "optimizer.eps=1e-4"]
     alone = finetune("multilabel", backbone, data, tmp_path / "one", options)
     arguments = ["multilabel", "--model", backbone, "--data", data, "--output", tmp_path / "two", *options, "--json"]
-    assert command("finetune", *arguments, ranks=2).json() == alone.facts()
+    assert command("finetune", *arguments, ranks=2).json() == alone.as_json()
     one, two = (load_file(tmp_path / name / "model.safetensors") for name in ("one", "two"))
     torch.testing.assert_close(two, one, rtol=0, atol=2e-5)
     assert "already exists" in command("finetune", *arguments, ranks=2).error()
@@ -159,17 +161,19 @@ def test_two_ranks_train_and_score_as_one_does(backbone, toy_data, tmp_path):
 def test_half_precision_follows_full_precision(backbone, toy_data, precision):
     losses = []
     for name in ("fp32", precision):
-        rows, fresh = prepared("ner", backbone, toy_data("ner"), [*EXACT, f"train.precision={name}", "train.steps=4"])
-        losses += [loss for _, loss in fresh().train(rows, 0.01, seed=1)]
+        samples, new_trainer = prepared(
+            "ner", backbone, toy_data("ner"), [*EXACT, f"train.precision={name}", "train.steps=4"]
+        )
+        losses += [loss for _, loss in new_trainer().train(samples, 0.01, seed=1)]
     assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.02)
 
 
 def test_a_head_is_kept_only_for_the_same_labels(small_model, toy_data):
     for names, is_kept in ((["class", "name", "object"], True), (["name", "class", "object"], False)):
         model = small_model("ForSequenceClassification", id2label=dict(enumerate(names)))
-        _, fresh = prepared("classify", model, toy_data("classify"), [])
+        _, new_trainer = prepared("classify", model, toy_data("classify"), [])
         had = load_file(f"{model}/model.safetensors")["classifier.weight"]
-        assert torch.equal(fresh().model.classifier.weight, had) == is_kept
+        assert torch.equal(new_trainer().model.classifier.weight, had) == is_kept
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from megabpdec.errors import UserError
-from megabpdec.finetune.results import FORMAT
+from megabpdec.finetune.results import METADATA_FORMAT
 from megabpdec.report.page import write_report
-from megabpdec.report.runs import gather
+from megabpdec.report.runs import read_folders
 from megabpdec.training.run_dir import Status, write_status
 from tests.cluster.conftest import require
 from tests.study.studies import made_up_study
@@ -108,7 +108,7 @@ def test_a_real_run_gets_every_usual_chart(trainings, tmp_path):
 def test_a_long_run_is_drawn_as_means_that_leave_out_nulls(tmp_path):
     losses = np.random.default_rng(0).random(1000)
     lines = [{"loss": None if index == 5 else loss} for index, loss in enumerate(losses)]
-    curve = gather([write_run(tmp_path / "run", lines)]).runs[0].curves["loss"]
+    curve = read_folders([write_run(tmp_path / "run", lines)]).runs[0].curves["loss"]
     losses[5] = np.nan
     assert curve.values == pytest.approx(np.nanmean(losses.reshape(250, 4), 1))
     assert curve.tokens[:2].tolist() == [25, 65] and curve.last == losses[-1]
@@ -117,7 +117,7 @@ def test_a_long_run_is_drawn_as_means_that_leave_out_nulls(tmp_path):
 def test_validation_is_drawn_from_step_0_where_a_run_has_it(tmp_path):
     old, new = (write_run(tmp_path / name, [{"loss": 4}, {"loss": 3, "valid_loss": 2}]) for name in ("old", "new"))
     (new / "validation.step0.json").write_text('{"step": 0, "valid_loss": 7.5, "valid_mask_loss": null}')
-    curves = [run.curves["valid_loss"] for run in gather([old, new]).runs]
+    curves = [run.curves["valid_loss"] for run in read_folders([old, new]).runs]
     points = [(curve.tokens.tolist(), curve.values.tolist(), curve.last) for curve in curves]
     assert points == [([20], [2], 2), ([0, 20], [7.5, 2], 2)]
 
@@ -138,7 +138,7 @@ def test_the_page_holds_no_path_and_still_tells_runs_apart(tmp_path):
 def test_fine_tuned_models_are_listed_with_their_scores(tmp_path):
     trials = [{"lr": 1e-4, "seed": seed, "score": f1, "scores": {"f1": f1}} for seed, f1 in enumerate([80, 84])]
     record = {"task": "mrpc", "model": MARKUP, "data": "glue", "settings": {}, "trials": trials}
-    FORMAT.write(tmp_path / "finetune.json", record)
+    METADATA_FORMAT.write(tmp_path / "finetune.json", record)
     write_report([tmp_path], tmp_path / "page.html")
     assert {"mrpc", MARKUP, "f1 82.00 ± 2.83"} <= set(Page((tmp_path / "page.html").read_text()).texts)
 

@@ -5,7 +5,7 @@ import random
 
 import yaml
 
-from megabpdec.study.record import RECORD, SCORES_FORMAT, STUDY_FORMAT, Record
+from megabpdec.study.study_dir import PLAN_FILE, PLAN_FORMAT, SCORES_FORMAT, StudyPlan
 from tests.jobs import TOY
 
 ARMS = {"mlm": {"decoder.layers": 0, "objective.hide": "none"}, "bpdec": {"decoder.layers": 1}}
@@ -39,7 +39,7 @@ def made_up_study(folder, scores):
     variants = [
         {"arm": arm, "steps": 5, "most_tokens": 640, "flops_per_token": 1e6, "budgets": ["tokens"]} for arm in scores
     ]
-    record = Record(
+    plan = StudyPlan(
         name="made-up",
         seeds=[1, 2, 3],
         variants=variants,
@@ -47,8 +47,8 @@ def made_up_study(folder, scores):
         probe={"data": {}, "settings": {}},
         recipes={"sst2": "a", "probe": "b"},
     )
-    STUDY_FORMAT.write(folder / RECORD, record.model_dump(mode="json"))
-    for run in record.runs(folder):
+    PLAN_FORMAT.write(folder / PLAN_FILE, plan.model_dump(mode="json"))
+    for run in plan.runs(folder):
         if (score := scores[run.variant.arm].get(run.seed)) is not None:
             SCORES_FORMAT.write(run.score_file("sst2"), {"score": score})
             SCORES_FORMAT.write(run.score_file("probe"), {"loss_hidden": score / 10})

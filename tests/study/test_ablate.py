@@ -1,5 +1,6 @@
 """Studies of a toy model."""
 
+import importlib.util
 import json
 import shutil
 from pathlib import Path
@@ -9,19 +10,19 @@ from safetensors.torch import load_file
 
 from megabpdec.errors import UserError
 from megabpdec.finetune.job import finetune
-from megabpdec.study.job import ablate, take_seats
-from megabpdec.study.plan import check_study, claimed
+from megabpdec.study.job import PRELOADED_MODULES, ablate, lock_and_store_plan, worker_environments
+from megabpdec.study.plan import plan_study
 from megabpdec.study.scoring import score_run
 from megabpdec.study.spec import load_study
 from tests.jobs import Job, Outcome, Trained, assert_identical, command
 from tests.study.studies import ARMS, write_study
 
 
-def checked(file, *overrides, folder=None):
-    return check_study(load_study(str(file), overrides), "toy", folder or file.parent / "out", [file.parent])
+def planned(file, *overrides, folder=None):
+    return plan_study(load_study(str(file), overrides), "toy", folder or file.parent / "out", [file.parent])
 
 
-def go_on(file, *overrides):
+def resume(file, *overrides):
     """For a study that needs no more processes."""
     return ablate(load_study(str(file), overrides), "toy", file.parent / "out", [file.parent], None, False, None)
 
@@ -30,14 +31,14 @@ def go_on(file, *overrides):
 def finished(manual, trainings, tmp_path_factory):
     """Its stages are started from here, which spares a server its slow imports."""
     file = write_study(tmp_path_factory.mktemp("study"), manual / "all")
-    with claimed(study := checked(file)):
+    with lock_and_store_plan(study := planned(file)):
         for run in study.unfinished:
             settings = ARMS[run.variant.arm] | {"model.layers": 1, "train.steps": 6, "run.seed": run.seed}
             with pytest.raises(UserError, match="has not finished pretraining"):
                 score_run(study.folder, run.name)
             trainings.run(settings, folder=run.folder).outcome.check()
             score_run(study.folder, run.name)
-    return file, go_on(file).results
+    return file, resume(file).results
 
 
 def test_a_score_is_what_finetuning_the_run_gives(finished):
@@ -45,25 +46,31 @@ def test_a_score_is_what_finetuning_the_run_gives(finished):
     run = Trained(file.parent / "out/bpdec-6-steps/seed-2", Outcome([0], "", ""))
     tuning = ["train.epochs=1", "train.global_batch=8", "optimizer.lr=1e-3", "run.seed=2"]
     alone = finetune("classify", str(run.folder), file.parent, None, tuning)
-    assert json.loads(next(run.folder.glob("scores/classify-*.json")).read_text())["trials"] == alone.facts()["trials"]
+    assert (
+        json.loads(next(run.folder.glob("scores/classify-*.json")).read_text())["trials"] == alone.as_json()["trials"]
+    )
     tasks, probe = (table.rows[1] for table in results.tables)
     assert (tasks.arm, tasks.tokens) == ("bpdec", run.metrics[-1]["tokens"])
     assert tasks.cells["classify"].by_seed == {2: alone.score} and probe.cells["loss, masks hidden"].difference
 
 
-def test_every_arm_serves_the_same_number_of_parameters(finished):
+def test_every_arm_exports_the_same_number_of_parameters(finished):
     file, results = finished
     tensors = load_file(file.parent / "out/bpdec-6-steps/seed-2/encoder/model.safetensors")
-    count = sum(tensor.numel() for name, tensor in tensors.items() if name.startswith("bert."))
-    served = {row["arm"]: row["parameters"] for row in results.serving["arms"]}
-    assert served == dict.fromkeys(["mlm", "bpdec", "mlm, again"], count)
+    count = sum(tensor.numel() for tensor in tensors.values())
+    assert results.parameters == {"mlm": count, "bpdec": count}
+    assert f"Each exported model has {count:,} parameters." in (file.parent / "out/results.md").read_text()
+
+
+def test_every_preloaded_module_exists():
+    assert [name for name in PRELOADED_MODULES if not importlib.util.find_spec(name)] == []
 
 
 def test_only_what_has_changed_is_left_to_do(finished, tmp_path):
     file = finished[0]
 
     def left(*overrides, file=file):
-        runs = checked(file, *overrides, folder=finished[0].parent / "out").unfinished
+        runs = planned(file, *overrides, folder=finished[0].parent / "out").unfinished
         return [(run.seed, run.is_trained, *run.unscored) for run in runs]
 
     assert left() == left("finetune.train.micro_batch=4") == []
@@ -80,23 +87,23 @@ def test_only_what_has_changed_is_left_to_do(finished, tmp_path):
 def test_runs_with_other_settings_and_a_second_command_are_refused(finished):
     file = finished[0]
     before = (file.parent / "out/study.json").read_bytes()
-    changed = checked(file, "optimizer.lr=0.5", "seeds=7")
-    with pytest.raises(UserError, match=r"optimizer.lr \(was 0.001, now 0.5\)"), claimed(changed):
+    changed = planned(file, "optimizer.lr=0.5", "seeds=7")
+    with pytest.raises(UserError, match=r"optimizer.lr \(was 0.001, now 0.5\)"), lock_and_store_plan(changed):
         pass
     assert (file.parent / "out/study.json").read_bytes() == before
-    with claimed(checked(file, "train.micro_batch=4")), pytest.raises(UserError, match="Another `ablate`"):
-        go_on(file)
+    with lock_and_store_plan(planned(file, "train.micro_batch=4")), pytest.raises(UserError, match="Another `ablate`"):
+        resume(file)
 
 
 def test_a_queued_run_and_its_source_model_are_fixed_too(manual, trainings, tmp_path):
     source = trainings.run("model.layers=1 run.stop_step=2")
     file = write_study(tmp_path, manual / "all")
-    with claimed(study := checked(file, f"model.init_from={source.folder}")):
+    with lock_and_store_plan(study := planned(file, f"model.init_from={source.folder}")):
         (queued := study.unfinished[0].folder).mkdir()
         (queued / "train.sbatch").touch()
     trainings.run("model.layers=1", folder=source.folder).outcome.check()
-    moved_on = checked(file, f"model.init_from={source.folder}")
-    with pytest.raises(UserError, match=r"model.init_step \(was 2, now 10\)"), claimed(moved_on):
+    moved_on = planned(file, f"model.init_from={source.folder}")
+    with pytest.raises(UserError, match=r"model.init_step \(was 2, now 10\)"), lock_and_store_plan(moved_on):
         pass
 
 
@@ -104,22 +111,22 @@ def test_a_queued_run_and_its_source_model_are_fixed_too(manual, trainings, tmp_
     ("override", "message"),
     [
         ("tasks=sst2", "No --data folder holds the task sst2"),
-        ("data.split=null", "The probe needs held-out text"),
+        ("data.split=null", "The probe needs validation data"),
         ("finetune.data.label=nothing", "nothing"),
         ("parallel.tensor=2", "without --slurm trains in one process"),
     ],
 )
 def test_what_would_fail_later_is_refused_before_anything_is_written(manual, tmp_path, override, message):
     with pytest.raises(UserError, match=message):
-        go_on(write_study(tmp_path, manual / "all"), override)
+        resume(write_study(tmp_path, manual / "all"), override)
     assert not (tmp_path / "out").exists()
 
 
 def test_each_job_gets_its_own_gpu_of_those_that_the_user_chose(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
-    assert [seat["CUDA_VISIBLE_DEVICES"] for seat in take_seats(None, runs=9)] == ["5", "3"]
-    assert [seat["CUDA_VISIBLE_DEVICES"] for seat in take_seats(4, runs=3)] == ["5", "3", "5"]
+    assert [env["CUDA_VISIBLE_DEVICES"] for env in worker_environments(None, runs=9)] == ["5", "3"]
+    assert [env["CUDA_VISIBLE_DEVICES"] for env in worker_environments(4, runs=3)] == ["5", "3", "5"]
 
 
 @pytest.mark.slow
@@ -142,8 +149,8 @@ def test_a_study_is_stopped_and_resumed_and_outlives_an_arm_that_diverges(manual
 
 
 def test_a_study_never_lowers_a_runs_checkpoint_keep(finished):
-    study = checked(finished[0], "checkpoint.keep=1")
-    assert [study.config(run).checkpoint.keep for run in study.record.runs(study.folder)] == [3, 3]
+    study = planned(finished[0], "checkpoint.keep=1")
+    assert [study.config(run).checkpoint.keep for run in study.plan.runs(study.folder)] == [3, 3]
 
 
 def test_a_study_does_not_start_from_an_unfinished_run(finished, trainings, tmp_path):
@@ -152,4 +159,4 @@ def test_a_study_does_not_start_from_an_unfinished_run(finished, trainings, tmp_
     )
     shutil.rmtree(source / "checkpoints/step-00000010")
     with pytest.raises(UserError, match="unfinished, at step 8 of 10"):
-        checked(finished[0], f"model.init_from={source}", "model.layers=2", folder=tmp_path / "out")
+        planned(finished[0], f"model.init_from={source}", "model.layers=2", folder=tmp_path / "out")

@@ -3,38 +3,40 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from megabpdec.study.record import ProbePlan
-from megabpdec.study.scoring import Head, features, fit, judge, masked_text
+from megabpdec.study.scoring import ProbeHead, evaluate_head, fit_head, probe_samples, target_features
 from megabpdec.study.spec import ProbeSettings
+from megabpdec.study.study_dir import ProbePlan
 
 
 @pytest.fixture(scope="module")
-def text(manual, tokenizer):
+def samples(manual, tokenizer):
     data = {"train": str(manual / "all"), "split": [9, 1], "seq_len": 32}
-    return masked_text(ProbePlan(data=data, settings=ProbeSettings(rows=200, valid_rows=6)), tokenizer)
+    return probe_samples(ProbePlan(data=data, settings=ProbeSettings(rows=200, valid_rows=6)), tokenizer)
 
 
-def test_only_ordinary_tokens_are_masked(text, tokenizer):
-    fitted_on, scored_on = text
-    assert torch.equal(fitted_on.ids == tokenizer.id_of("mask_token"), fitted_on.is_target)
-    assert not set(fitted_on.labels.tolist()) & tokenizer.special_ids and len(scored_on.ids) == 6
-    assert fitted_on.is_target.sum() / fitted_on.is_token.sum() == pytest.approx(0.14, abs=0.02)
+def test_only_ordinary_tokens_are_masked(samples, tokenizer):
+    train, valid = samples
+    assert torch.equal(train.ids == tokenizer.id_of("mask_token"), train.is_target)
+    assert not set(train.labels.tolist()) & tokenizer.special_ids and len(valid.ids) == 6
+    assert train.is_target.sum() / train.is_token.sum() == pytest.approx(0.14, abs=0.02)
 
 
-def test_a_hidden_mask_is_as_good_as_absent(text, tokenizer):
+def test_a_hidden_mask_is_as_good_as_absent(samples, tokenizer):
     """Without positions, and with one layer, a target's output then depends only on the unmasked tokens."""
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     torch.manual_seed(0)
     config = transformers.BertConfig(vocab_size=tokenizer.vocab_size, initializer_range=0.5, **sizes)
-    encoder, rows = transformers.BertModel(config).eval().requires_grad_(False), text[1]
+    encoder, valid = transformers.BertModel(config).eval().requires_grad_(False), samples[1]
     encoder.embeddings.position_embeddings.weight.zero_()
     expected = []
-    for ids, is_token, is_target in zip(*rows[:3], strict=True):
+    for ids, is_token, is_target in zip(*valid[:3], strict=True):
         alone = torch.cat([torch.tensor([tokenizer.id_of("mask_token")]), ids[is_token & ~is_target]])[None]
         output = encoder(alone, attention_mask=(torch.arange(alone.shape[1]) > 0).long()[None]).last_hidden_state
         expected += [output[0, 0]] * int(is_target.sum())
-    torch.testing.assert_close(features(encoder, rows, hides=True), torch.stack(expected), atol=1e-4, rtol=0)
-    assert (features(encoder, rows, hides=False) - torch.stack(expected)).abs().max() > 0.05
+    torch.testing.assert_close(
+        target_features(encoder, valid, hide_masks=True), torch.stack(expected), atol=1e-4, rtol=0
+    )
+    assert (target_features(encoder, valid, hide_masks=False) - torch.stack(expected)).abs().max() > 0.05
 
 
 @pytest.mark.parametrize("is_telling", [True, False])
@@ -43,9 +45,9 @@ def test_the_head_finds_what_the_features_hold_and_no_more(is_telling):
     embeddings, frequencies = 0.3 * torch.randn(12, 16), torch.arange(1.0, 13) / 78
     labels = torch.multinomial(frequencies, 6000, replacement=True)
     inputs = torch.randn(12, 16)[labels] if is_telling else torch.randn(6000, 16)
-    before, head = embeddings.clone(), Head(embeddings, labels[:5000])
-    fit(head, inputs[:5000], labels[:5000], ProbeSettings(epochs=6, lr=0.02))
-    loss, accuracy = judge(head, inputs[5000:], labels[5000:])
+    before, head = embeddings.clone(), ProbeHead(embeddings, labels[:5000])
+    fit_head(head, inputs[:5000], labels[:5000], ProbeSettings(epochs=6, lr=0.02))
+    loss, accuracy = evaluate_head(head, inputs[5000:], labels[5000:])
     assert loss == pytest.approx(F.cross_entropy(head(inputs[5000:]), labels[5000:]).item(), rel=1e-4)
     if is_telling:
         assert loss < 0.2 and accuracy == 100

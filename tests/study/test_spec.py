@@ -3,8 +3,8 @@
 import pytest
 
 from megabpdec.errors import UserError
-from megabpdec.study.plan import cost_of, plan_variants
-from megabpdec.study.spec import ARMS, STUDIES, load_study
+from megabpdec.study.plan import estimate_cost, plan_variants
+from megabpdec.study.spec import SHIPPED_ARMS, SHIPPED_STUDIES, load_study
 from tests.jobs import command
 
 STUDY = """
@@ -47,14 +47,18 @@ def test_an_arm_beats_the_command_line_which_beats_the_file(study):
     [
         ("arms:", "arm:", "Did you mean arms"),
         ("base: base.yaml", "", "has no `base`"),
-        ("objective.hide", "objective.hid", "In the arm mlm: Unknown key objective.hid. Did you mean objective.hide"),
+        (
+            "objective.hide",
+            "objective.hid",
+            "In the arm mlm: Unknown setting objective.hid. Did you mean objective.hide",
+        ),
         ("bpdec:", "../up:", "names a folder"),
         ("bpdec:", "MLM:", "differ only in case"),
-        ("bpdec:", "mlm:", "mlm is given twice"),
+        ("bpdec:", "mlm:", 'duplicate key "mlm"'),
         ("bpdec:", "bpdec: decoder.layers=2", "write settings as `key: value`"),
         ("bpdec:", "bpdec: {train.steps: 9}", "which the study decides"),
         ("train.steps", "run.seed", "Use seeds instead"),
-        ("train.steps", "model.layers", "model.layers is given twice"),
+        ("train.steps", "model.layers", "In the study .*gives model.layers twice"),
         ("mrpc:", "mprc:", "Did you mean mrpc"),
         ("mrpc:", "SST-2:", "lists a task twice"),
         ("tasks:", "seeds: [1, 1]\ntasks:", "seeds lists a value twice"),
@@ -64,7 +68,7 @@ def test_an_arm_beats_the_command_line_which_beats_the_file(study):
 )
 def test_a_mistake_is_named(study, old, new, message):
     with pytest.raises(UserError, match=message):
-        cost_of(study(text=STUDY.replace(old, new)), None)
+        estimate_cost(study(text=STUDY.replace(old, new)), None)
 
 
 def test_each_arm_spends_what_the_base_does(study):
@@ -95,13 +99,13 @@ def test_a_dry_run_prints_the_cost_and_writes_nothing(study, tmp_path):
     assert cost["device_hours"] == pytest.approx(cost["flops"] / 3.6e12) and not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("size", sorted(path.stem for path in STUDIES.glob("*.yaml")))
+@pytest.mark.parametrize("size", sorted(path.stem for path in SHIPPED_STUDIES.glob("*.yaml")))
 def test_every_shipped_set_of_arms_suits_every_size(size):
-    study = load_study(size, ["arms=" + ",".join(sorted(path.stem for path in ARMS.glob("*.yaml")))])
+    study = load_study(size, ["arms=" + ",".join(sorted(path.stem for path in SHIPPED_ARMS.glob("*.yaml")))])
     configs = {arm: study.config(arm).flat() for arm in study.arms}
     assert len(set(map(str, configs.values()))) == len(configs) and next(iter(configs)) == "mlm"
     for config in configs.values():  # no arm is tuned
         assert all(
             key.startswith(("decoder.", "objective.hide")) for key in config if config[key] != configs["mlm"][key]
         )
-    assert cost_of(study, None)["pretrainings"] > 3 * len(configs)
+    assert estimate_cost(study, None)["pretrainings"] > 3 * len(configs)

@@ -1,158 +1,102 @@
-"""The tasks' official metrics, times 100. One that is undefined, such as a constant's correlation, is 0.
+"""`TaskHead`: everything that differs between kinds of task, namely the samples, loss, predictions and metrics.
 
-What a kind of task decides: its inputs, its loss, its predictions and their scores. The rest is shared.
+Every metric is the task's official one, times 100. An undefined metric, such as a constant's correlation, is 0.
 """
 
-import re
-import string
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from megabpdec.finetune.encoding import Encoder, Inputs, Window
-from megabpdec.finetune.settings import Settings
+from megabpdec.finetune.encoding import InputBuilder, ModelInputs, TextWindow
+from megabpdec.finetune.settings import FinetuneSettings
 
-Scores = dict[str, float]
-
-NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+Scores = dict[str, float]  # by the metric's name
 
 
-def percent(part: float, whole: float) -> float:
-    return float(100 * part / whole) if whole else 0.0
+class TaskExample(NamedTuple):
+    """One item of a task's file."""
 
-
-def accuracy(golds: Sequence[object], predictions: Sequence[object]) -> float:
-    return percent(sum(gold == predicted for gold, predicted in zip(golds, predictions, strict=True)), len(golds))
-
-
-def overlap(golds: Sequence[Set[Hashable]], predictions: Sequence[Set[Hashable]]) -> dict[str, float]:
-    """Micro-averaged over the items that each example has and is given: labels, or entities."""
-    hits = sum(len(gold & predicted) for gold, predicted in zip(golds, predictions, strict=True))
-    wanted, given = sum(map(len, golds)), sum(map(len, predictions))
-    return {"f1": percent(2 * hits, wanted + given), "precision": percent(hits, given), "recall": percent(hits, wanted)}
-
-
-def f1_by_label(golds: Sequence[Set[str]], predictions: Sequence[Set[str]]) -> dict[str, float]:
-    """For each label that is gold or predicted somewhere."""
-    hits = Counter(label for gold, predicted in zip(golds, predictions, strict=True) for label in gold & predicted)
-    uses = Counter(label for labels in (*golds, *predictions) for label in labels)
-    return {label: percent(2 * hits[label], uses[label]) for label in sorted(uses)}
-
-
-def matthews(golds: Sequence[str], predictions: Sequence[str]) -> float:
-    count, wanted, given = len(golds), Counter(golds), Counter(predictions)
-
-    def beyond_chance(agreements: int, ours: Counter[str], theirs: Counter[str]) -> int:
-        return count * agreements - sum(ours[label] * theirs[label] for label in ours)
-
-    hits = sum(gold == predicted for gold, predicted in zip(golds, predictions, strict=True))
-    spread = beyond_chance(count, wanted, wanted) * beyond_chance(count, given, given)
-    return percent(beyond_chance(hits, wanted, given), spread**0.5)
-
-
-def pearson(golds: ArrayLike, predictions: ArrayLike) -> float:
-    both = np.array([golds, predictions], np.float64)
-    return float(100 * np.corrcoef(both).flat[1]) if np.ptp(both, axis=1).all() else 0.0
-
-
-def spearman(golds: ArrayLike, predictions: ArrayLike) -> float:
-    return pearson(_ranks(golds), _ranks(predictions))
-
-
-def _ranks(values: ArrayLike) -> np.ndarray:
-    """Ties share their mean rank."""
-    _, group, sizes = np.unique(values, return_inverse=True, return_counts=True)
-    return (np.cumsum(sizes) - (sizes - 1) / 2)[group]
-
-
-def answer_scores(golds: Sequence[str], predicted: str) -> tuple[float, float]:
-    """SQuAD's exact match and F1 for one question, each against its best gold answer. No gold means no answer."""
-    given = _answer_words(predicted)
-    wanted = [words for words in map(_answer_words, golds) if words] or [[]]
-    if not given or not wanted[0]:
-        return (100.0, 100.0) if given in wanted else (0.0, 0.0)
-    f1 = max(percent(2 * (Counter(words) & Counter(given)).total(), len(words) + len(given)) for words in wanted)
-    return 100.0 * (given in wanted), f1
-
-
-def _answer_words(text: str) -> list[str]:
-    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(NO_PUNCTUATION)).split()
-
-
-class Example(NamedTuple):
     id: str
     texts: tuple[str, ...]
-    gold: Any  # None in a test file
-    place: str = ""  # its file and line, for messages
+    label: Any  # its type depends on the head; None in a test file
+    location: str = ""  # its file and line, for error messages
 
 
-class Row(NamedTuple):
-    """One input of the model. A long example gives several."""
+class TaskSample(NamedTuple):
+    """One input to the model. An example that is read in sliding windows gives one sample for each window."""
 
-    example: int
-    inputs: Inputs
-    target: np.ndarray
-    window: Window | None = None
+    example_index: int
+    inputs: ModelInputs
+    target: np.ndarray  # the example's label, as the loss takes it
+    window: TextWindow | None = None
+
+
+SampleLogits = Sequence[tuple[TaskSample, np.ndarray]]  # each of one example's samples, with the model's logits
 
 
 @dataclass(frozen=True)
 class TaskHead(ABC):
-    labels: Sequence[str]  # of the model's outputs, in order
-    settings: Settings
+    """It holds no weights: those belong to the `transformers` model that `hf_class` names."""
 
-    stock_class: ClassVar[str]  # follows "AutoModel"
-    outputs: ClassVar[int | None] = None  # how many there are, if they have no labels
-    problem_type: ClassVar[str | None] = None
-    suffix: ClassVar[str]  # of a file of predictions
+    output_labels: Sequence[str]  # the label of each of the model's outputs, in order
+    settings: FinetuneSettings
+
+    hf_class: ClassVar[str]  # the model is `transformers.AutoModel<hf_class>`
+    problem_type: ClassVar[str | None] = None  # as `transformers` writes it in config.json
+    num_outputs: ClassVar[int | None] = None  # set only if the outputs don't stand for labels
+    predictions_suffix: ClassVar[str]
 
     @classmethod
-    def labels_in(cls, examples: Sequence[Example]) -> list[str]:
-        """The outputs that a model needs for these examples."""
+    def labels_in(cls, examples: Sequence[TaskExample]) -> list[str]:
+        """The output labels that a model needs for these examples."""
         return []
 
-    def unknown_labels(self, example: Example) -> list[str]:
-        return [label for label in self.labels_in([example]) if label not in self.labels]
+    def unknown_labels(self, example: TaskExample) -> list[str]:
+        return [label for label in self.labels_in([example]) if label not in self.output_labels]
 
-    def for_training(self, examples: Sequence[Example]) -> Self:
-        """This head, with whatever it takes from the training examples."""
+    def for_training(self, examples: Sequence[TaskExample]) -> Self:
+        """Returns this head with any statistics that it needs of the training examples."""
         return self
 
     @abstractmethod
-    def rows(self, examples: Sequence[Example], encoder: Encoder) -> Iterator[Row]: ...
+    def samples(self, examples: Sequence[TaskExample], builder: InputBuilder) -> Iterator[TaskSample]: ...
 
-    def training_rows(self, rows: Iterable[Row]) -> Iterable[Row]:
-        return rows
+    def training_samples(self, samples: Iterable[TaskSample]) -> Iterable[TaskSample]:
+        """Selects the samples to train on."""
+        return samples
 
-    def prepare(self, layer: nn.Linear) -> None:  # noqa: B027 (most heads need nothing)
-        """Called with the model's output layer, once that is loaded."""
+    def after_load(self, output_layer: nn.Linear) -> None:  # noqa: B027 (most heads need nothing)
+        """A hook on the model's last layer, called once the model is loaded."""
 
-    def finish(self, layer: nn.Linear) -> None:  # noqa: B027
-        """Called with the model's output layer, before that is saved."""
+    def before_save(self, output_layer: nn.Linear) -> None:  # noqa: B027
+        """A hook on the model's last layer, called before the model is saved."""
 
-    def logits(self, output: Any) -> Tensor:
-        return output.logits
+    def logits(self, model_output: Any) -> Tensor:
+        return model_output.logits
 
-    def weight(self, row: Row) -> int:
-        """How many terms the row adds to `loss`."""
+    def loss_terms(self, sample: TaskSample) -> int:
+        """How many terms the sample adds to `loss_sum`."""
         return 1
 
     @abstractmethod
-    def loss(self, logits: Tensor, targets: Tensor, is_token: Tensor) -> Tensor:
-        """A sum, which the caller divides by the weight of the whole step."""
+    def loss_sum(self, logits: Tensor, targets: Tensor, is_token: Tensor) -> Tensor:
+        """A micro-batch's summed loss. The trainer divides it by the `loss_terms` of the whole global batch."""
 
     @abstractmethod
-    def decide(self, example: Example, outputs: Sequence[tuple[Row, np.ndarray]]) -> Any:
-        """The prediction for one example, from the logits of its rows."""
+    def predict(self, example: TaskExample, outputs: SampleLogits) -> Any:
+        """The prediction for one example, from the logits of its samples."""
 
     @abstractmethod
-    def scores(self, golds: Sequence[Any], predictions: Sequence[Any]) -> Scores: ...
+    def scores(self, labels: Sequence[Any], predictions: Sequence[Any]) -> Scores: ...
 
     @abstractmethod
-    def write(self, path: Path, examples: Sequence[Example], predictions: Sequence[Any]) -> None: ...
+    def write_predictions(self, path: Path, examples: Sequence[TaskExample], predictions: Sequence[Any]) -> None: ...
+
+
+def percent(part: float, whole: float) -> float:
+    return float(100 * part / whole) if whole else 0.0

@@ -1,6 +1,6 @@
-"""Named entities: a tag for each word, predicted at its first token, in windows if the text is long.
+"""Named entity recognition (NER): a tag for each word, predicted at the word's first token.
 
-Reading tagged words: CoNLL's columns, or JSON Lines with a list of words and a list of tags.
+Long texts are read in sliding windows. The readers at the end of the file take CoNLL's columns or JSON Lines.
 """
 
 import logging
@@ -16,27 +16,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megabpdec.errors import UserError
-from megabpdec.finetune.encoding import Encoder, Tokens
-from megabpdec.finetune.readers import Column, is_json, read_lines, read_table
+from megabpdec.finetune.encoding import InputBuilder, TokenizedText
+from megabpdec.finetune.readers import ColumnSpec, is_json, read_lines, read_table
 from megabpdec.finetune.settings import DataSettings
-from megabpdec.finetune.tasks import base as metrics
-from megabpdec.finetune.tasks.base import Example, Row, Scores, TaskHead
+from megabpdec.finetune.tasks.base import SampleLogits, Scores, TaskExample, TaskHead, TaskSample, percent
 from megabpdec.objectives.batch import NO_LABEL
 
 log = logging.getLogger(__name__)
-
 
 TAG = re.compile(r"O|[BIESLU]-.+")
 
 
 class Entity(NamedTuple):
     kind: str
-    first: int
+    first: int  # word indices, inclusive
     last: int
 
 
 def entities_in(tags: Sequence[str]) -> set[Entity]:
-    """As conlleval reads IOB1, IOB2 and IOBES (and here BILOU): an I- that continues nothing starts an entity."""
+    """Reads IOB1, IOB2, IOBES or BILOU tags as conlleval does: an I- that continues no entity starts one."""
     found: list[Entity] = []
     open_kind = None
     for index, tag in enumerate(tags):
@@ -50,128 +48,140 @@ def entities_in(tags: Sequence[str]) -> set[Entity]:
 
 
 def _as_iob2(tags: Sequence[str]) -> list[str]:
-    written = ["O"] * len(tags)
+    iob2 = ["O"] * len(tags)
     for kind, first, last in entities_in(tags):
-        written[first : last + 1] = [f"B-{kind}", *[f"I-{kind}"] * (last - first)]
-    return written
+        iob2[first : last + 1] = [f"B-{kind}", *[f"I-{kind}"] * (last - first)]
+    return iob2
 
 
-def _first_tokens(words: Sequence[str], tokens: Tokens) -> np.ndarray:
-    """For each word, the index of its first token. It is -1 if the tokenizer drops the word."""
+def _first_tokens(words: Sequence[str], tokens: TokenizedText) -> np.ndarray:
+    """For each word, the index of its first token, or -1 if the tokenizer drops the word."""
     lengths = np.array([len(word) for word in words])
     starts = np.cumsum(lengths + 1) - lengths - 1
-    written = np.flatnonzero(tokens.is_written)
-    following = np.searchsorted(tokens.ends[written], starts, side="right")
-    is_in_word = np.append(tokens.starts[written], len(tokens.text))[following] < starts + lengths
-    return np.where(is_in_word, np.append(written, -1)[following], -1)
+    with_text = np.flatnonzero(tokens.has_text)
+    following = np.searchsorted(tokens.ends[with_text], starts, side="right")
+    is_in_word = np.append(tokens.starts[with_text], len(tokens.text))[following] < starts + lengths
+    return np.where(is_in_word, np.append(with_text, -1)[following], -1)
 
 
-class Entities(TaskHead):
-    """An example's texts are its words. Its gold is their tags."""
+class NERHead(TaskHead):
+    """An example's `texts` are its words, and its `label` is the list of their tags."""
 
-    stock_class = "ForTokenClassification"
-    suffix = ".conll"
+    hf_class = "ForTokenClassification"
+    predictions_suffix = ".conll"
 
     @classmethod
-    def labels_in(cls, examples: Sequence[Example]) -> list[str]:
-        kinds = sorted({tag[2:] for example in examples for tag in example.gold} - {""})
+    def labels_in(cls, examples: Sequence[TaskExample]) -> list[str]:
+        kinds = sorted({tag[2:] for example in examples for tag in example.label} - {""})
         return ["O", *(f"{role}-{kind}" for kind in kinds for role in "BI")]
 
-    def unknown_labels(self, example: Example) -> list[str]:
-        kinds = {label[2:] for label in self.labels}
-        return [tag for tag in example.gold if tag[2:] not in kinds]
+    def unknown_labels(self, example: TaskExample) -> list[str]:
+        kinds = {label[2:] for label in self.output_labels}
+        return [tag for tag in example.label if tag[2:] not in kinds]
 
-    def rows(self, examples: Sequence[Example], encoder: Encoder) -> Iterator[Row]:
+    def samples(self, examples: Sequence[TaskExample], builder: InputBuilder) -> Iterator[TaskSample]:
         dropped = 0
         for index, example in enumerate(examples):
             # As running text, so that every kind of tokenizer sees the spaces that it was trained with.
-            tokens = encoder.tokens(" ".join(example.texts))
+            tokens = builder.tokenize(" ".join(example.texts))
             firsts = _first_tokens(example.texts, tokens)
             dropped += int((firsts < 0).sum())
-            target = self._targets(example.gold or [], firsts, tokens)
-            for window in encoder.windows(tokens, encoder.room(1)):
-                inputs = encoder.join(tokens.ids[window.start : window.stop])
-                placed = np.full(len(inputs.ids), NO_LABEL)
-                placed[inputs.text_at :][: len(window.owned)] = np.where(
-                    window.owned, target[window.start : window.stop], NO_LABEL
-                )
-                yield Row(index, inputs, placed, window)
+            token_targets = self._token_targets(example.label or [], firsts, tokens)
+            for window in builder.windows(tokens, builder.max_text_tokens(1)):
+                inputs = builder.add_special_tokens(tokens.ids[window.start : window.stop])
+                in_window = np.where(window.is_max_context, token_targets[window.start : window.stop], NO_LABEL)
+                target = np.full(len(inputs.ids), NO_LABEL)
+                target[inputs.text_start : inputs.text_start + len(in_window)] = in_window
+                yield TaskSample(index, inputs, target, window)
         if dropped:
-            log.warning(f"The tokenizer makes no token of {dropped:,} words, so they are predicted as O.")
+            log.warning(f"The tokenizer gives no token for {dropped:,} words, so they are predicted as O.")
 
-    def _targets(self, tags: Sequence[str], firsts: np.ndarray, tokens: Tokens) -> np.ndarray:
-        """A word's later tokens continue its entity, since stock pipelines read every token's tag."""
-        numbers, target = {label: index for index, label in enumerate(self.labels)}, np.full(len(tokens.ids), NO_LABEL)
-        stop = len(target)
+    def _token_targets(self, tags: Sequence[str], firsts: np.ndarray, tokens: TokenizedText) -> np.ndarray:
+        """A word's later tokens continue its entity, since Hugging Face pipelines read every token's tag."""
+        label_ids = {label: index for index, label in enumerate(self.output_labels)}
+        targets = np.full(len(tokens.ids), NO_LABEL)
+        stop = len(targets)
         for first, tag in zip(firsts[::-1], reversed(_as_iob2(tags)), strict=False):
             if first >= 0:
-                target[first:stop] = numbers.get(tag if tag == "O" else f"I{tag[1:]}", NO_LABEL)
-                target[first], stop = numbers.get(tag, NO_LABEL), first
-        return np.where(tokens.is_written, target, NO_LABEL)
+                targets[first:stop] = label_ids.get(tag if tag == "O" else f"I{tag[1:]}", NO_LABEL)
+                targets[first] = label_ids.get(tag, NO_LABEL)
+                stop = first
+        return np.where(tokens.has_text, targets, NO_LABEL)
 
-    def weight(self, row: Row) -> int:
-        return int((row.target != NO_LABEL).sum())
+    def loss_terms(self, sample: TaskSample) -> int:
+        return int((sample.target != NO_LABEL).sum())
 
-    def loss(self, logits: Tensor, targets: Tensor, is_token: Tensor) -> Tensor:
+    def loss_sum(self, logits: Tensor, targets: Tensor, is_token: Tensor) -> Tensor:
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=NO_LABEL, reduction="sum")
 
-    def decide(self, example: Example, outputs: Sequence[tuple[Row, np.ndarray]]) -> list[str]:
-        owned = []  # the windows' own tokens follow one another
-        for row, logits in outputs:
-            assert row.window is not None
-            tokens, best = row.window.tokens, logits[row.inputs.text_at :].argmax(axis=1)
-            owned.append(best[np.flatnonzero(row.window.owned)])
-        chosen = np.concatenate(owned).tolist()
-        return [self.labels[chosen[first]] if first >= 0 else "O" for first in _first_tokens(example.texts, tokens)]
+    def predict(self, example: TaskExample, outputs: SampleLogits) -> list[str]:
+        label_ids = []  # one for each token of the text, from the window that gives the token most context
+        for sample, logits in outputs:
+            assert sample.window is not None
+            tokens, best = sample.window.tokens, logits[sample.inputs.text_start :].argmax(axis=1)
+            label_ids += best[np.flatnonzero(sample.window.is_max_context)].tolist()
+        firsts = _first_tokens(example.texts, tokens)
+        return [self.output_labels[label_ids[first]] if first >= 0 else "O" for first in firsts]
 
-    def scores(self, golds: Sequence[list[str]], predictions: Sequence[list[str]]) -> Scores:
-        return metrics.overlap(list(map(entities_in, golds)), list(map(entities_in, predictions)))
+    def scores(self, labels: Sequence[list[str]], predictions: Sequence[list[str]]) -> Scores:
+        """Micro-averaged over whole entities: an entity is right only if its kind and both ends are."""
+        pairs = list(zip(map(entities_in, labels), map(entities_in, predictions), strict=True))
+        correct = sum(len(true & predicted) for true, predicted in pairs)
+        num_true, num_predicted = sum(len(true) for true, _ in pairs), sum(len(predicted) for _, predicted in pairs)
+        return {
+            "f1": percent(2 * correct, num_true + num_predicted),
+            "precision": percent(correct, num_predicted),
+            "recall": percent(correct, num_true),
+        }
 
-    def write(self, path: Path, examples: Sequence[Example], predictions: Sequence[list[str]]) -> None:
+    def write_predictions(self, path: Path, examples: Sequence[TaskExample], predictions: Sequence[list[str]]) -> None:
         with path.open("w", encoding="utf-8") as file:
             for example, tags in zip(examples, predictions, strict=True):
                 file.writelines(f"{word}\t{tag}\n" for word, tag in zip(example.texts, tags, strict=True))
                 file.write("\n")
 
 
-Sentence = tuple[str, list[str], list[str]]  # its place, words and tags
+Sentence = tuple[str, list[str], list[str]]  # its location, words and tags
 
 
-def read_tagged(path: Path, data: DataSettings, labelled: bool) -> Iterator[Example]:
+def read_tagged(path: Path, data: DataSettings, labelled: bool) -> Iterator[TaskExample]:
     read = _from_json if is_json(path) else _from_conll
-    for index, (place, words, tags) in enumerate(read(path, data, labelled)):
-        yield Example(str(index), tuple(map(sys.intern, words)), tags if labelled else None, place)
+    for index, (location, words, tags) in enumerate(read(path, data, labelled)):
+        yield TaskExample(str(index), tuple(map(sys.intern, words)), tags if labelled else None, location)
 
 
-def _tag(tag: Any, place: str) -> str:
+def _parse_tag(tag: Any, location: str) -> str:
     if not isinstance(tag, str) or not TAG.fullmatch(tag):
-        raise UserError(f"{place}: {repr(tag)[:40]} is not a tag. Write each as O, B-kind or I-kind.")
+        raise UserError(f"{location}: {repr(tag)[:40]} is not a tag. Write each as O, B-kind or I-kind.")
     return sys.intern(tag)
 
 
 def _from_json(path: Path, data: DataSettings, labelled: bool) -> Iterator[Sentence]:
-    columns = [Column.of(data, "text", ("tokens", "words"))]
-    columns += [Column.of(data, "label", ("tags", "ner_tags", "labels"))] * labelled
-    for place, cells in read_table(path, columns, data).rows:
+    columns = [ColumnSpec.of(data, "text", ("tokens", "words"))]
+    if labelled:
+        columns.append(ColumnSpec.of(data, "label", ("tags", "ner_tags", "labels")))
+    for location, cells in read_table(path, columns, data).rows:
         words, tags = cells["text"], cells.get("label", [])
         if not (isinstance(words, list) and words and all(isinstance(word, str) for word in words)):
-            raise UserError(f"{place}: the words should be a list of strings, and not an empty one.")
+            raise UserError(f"{location}: the words should be a list of strings, and not an empty one.")
         if labelled and not (isinstance(tags, list) and len(tags) == len(words)):
-            raise UserError(f"{place}: the tags should be a list with one for each of the {len(words)} words.")
-        yield place, [" ".join(word.split()) for word in words], [_tag(tag, place) for tag in tags]
+            raise UserError(f"{location}: the tags should be a list with one for each of the {len(words)} words.")
+        yield location, [" ".join(word.split()) for word in words], [_parse_tag(tag, location) for tag in tags]
 
 
 def _from_conll(path: Path, data: DataSettings, labelled: bool) -> Iterator[Sentence]:
-    """A line has a word first, or after its number, and its tag last."""
-    word = int(all(_is_numbered(block, 2 + labelled) for _, block in _blocks(path, data)))
+    """A line's last field is its tag. Its word is the first field, or the second if the words are numbered."""
+    min_fields = 3 if labelled else 2
+    word_field = 1 if all(_is_numbered(block, min_fields) for _, block in _blocks(path, data)) else 0
     for first, block in _blocks(path, data):
         words, tags = [], []
         for number, fields in enumerate(map(_fields, block), start=first):
-            place = f"{path} line {number}"
+            location = f"{path} line {number}"
             if labelled and len(fields) == 1:
-                raise UserError(f"{place} should hold a word and its tag, with a tab or a space between them.")
-            words.append(sys.intern(fields[word]))
-            tags += [_tag(fields[-1], place)] if labelled else []
+                raise UserError(f"{location} should hold a word and its tag, with a tab or a space between them.")
+            words.append(sys.intern(fields[word_field]))
+            if labelled:
+                tags.append(_parse_tag(fields[-1], location))
         yield f"{path} line {first}", words, tags
 
 
@@ -179,10 +189,10 @@ def _fields(line: str) -> list[str]:
     return [field.strip(" ") for field in line.split("\t")] if "\t" in line else re.split(" +", line)
 
 
-def _is_numbered(lines: list[str], least_fields: int) -> bool:
+def _is_numbered(lines: list[str], min_fields: int) -> bool:
     return any(
         all(
-            len(fields) >= least_fields and fields[0] == str(number)
+            len(fields) >= min_fields and fields[0] == str(number)
             for number, fields in enumerate(map(_fields, lines), start)
         )
         for start in (0, 1)
@@ -190,12 +200,13 @@ def _is_numbered(lines: list[str], least_fields: int) -> bool:
 
 
 def _blocks(path: Path, data: DataSettings) -> Iterator[tuple[int, list[str]]]:
-    """Each sentence's first line's number, and its lines. A blank line ends one."""
+    """Yields the number of each sentence's first line, and the sentence's lines. A blank line ends a sentence."""
     block: list[str] = []
     for number, line in enumerate(chain(read_lines(path, data.encoding), [""]), start=1):
         line = line.strip(" \t\n")
         if not line.strip() or (line.startswith("-DOCSTART-") and _fields(line)[0] == "-DOCSTART-"):
-            yield from [(number - len(block), block)] if block else []
+            if block:
+                yield number - len(block), block
             block = []
         elif block or not line.startswith("# ") or TAG.fullmatch(_fields(line)[-1]):  # else it is a comment
             block.append(sys.intern(line))  # a text of millions of words has few distinct lines

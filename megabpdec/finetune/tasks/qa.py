@@ -1,9 +1,12 @@
-"""Extractive question answering, as BERT does it on SQuAD.
+"""Extractive question answering on SQuAD 1.1 and 2.0, as BERT does it: the model marks a span of the passage.
 
-Reading SQuAD's JSON layout.
+Long passages are read in sliding windows. The official metrics and the reader of SQuAD's JSON follow the heads.
 """
 
 import logging
+import re
+import string
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import groupby
@@ -18,133 +21,154 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 from torch import Tensor
 
 from megabpdec.errors import UserError
-from megabpdec.finetune.encoding import Encoder
+from megabpdec.finetune.encoding import InputBuilder
 from megabpdec.finetune.readers import read_lines
 from megabpdec.finetune.settings import DataSettings
-from megabpdec.finetune.tasks.base import Example, Row, Scores, TaskHead, answer_scores
+from megabpdec.finetune.tasks.base import SampleLogits, Scores, TaskExample, TaskHead, TaskSample, percent
 from megabpdec.utils.files import write_json
 
 log = logging.getLogger(__name__)
 
-
-MAX_TRAINING_WINDOWS = 256  # of one question. The rest of a book would only teach that there is never an answer
+MAX_TRAINING_WINDOWS = 256  # for one question. The rest of a book would only teach that there is never an answer
+NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 class Answer(NamedTuple):
     text: str
-    start: int
+    start: int  # in characters
 
 
-class Found(NamedTuple):
-    text: str  # the best span, even if no answer is likelier
-    null_odds: float  # the score of no answer, minus that span's
+class SpanPrediction(NamedTuple):
+    text: str  # the best span, even if "no answer" is likelier
+    null_odds: float  # the score of "no answer" minus the score of that span
 
 
-class Answers(TaskHead):
-    """An example's texts are a question and a passage. Its gold is a list of `Answer`."""
+class SquadHead(TaskHead):
+    """An example's `texts` are a question and a passage, and its `label` is a list of acceptable `Answer`s."""
 
-    stock_class = "ForQuestionAnswering"
-    outputs = 2  # a start and an end
-    suffix = ".json"
+    hf_class = "ForQuestionAnswering"
+    num_outputs = 2  # the start and the end
+    predictions_suffix = ".json"
 
-    def rows(self, examples: Sequence[Example], encoder: Encoder) -> Iterator[Row]:
-        tokens_of = lru_cache(maxsize=1)(encoder.tokens)  # a passage's questions come together
-        longest = min(self.settings.answer.question_len, encoder.room(2) // 2)
-        questions = encoder.ids([example.texts[0].strip() for example in examples])
+    def samples(self, examples: Sequence[TaskExample], builder: InputBuilder) -> Iterator[TaskSample]:
+        """A target holds the indices of the answer's first and last token, or of [CLS] if the window has no answer."""
+        tokenize = lru_cache(maxsize=1)(builder.tokenize)  # a passage's questions come together
+        max_question_len = min(self.settings.answer.question_len, builder.max_text_tokens(2) // 2)
+        questions = builder.leading_ids([example.texts[0].strip() for example in examples])
         for index, (example, whole_question) in enumerate(zip(examples, questions, strict=True)):
-            question, passage = whole_question[:longest], tokens_of(example.texts[1])
-            text, start = example.gold[0] if example.gold else ("", 0)
-            span = passage.covering(start, start + len(text))
-            for window in encoder.windows(passage, encoder.room(2) - len(question)):
-                inputs = encoder.join(question, passage.ids[window.start : window.stop])
+            question, passage = whole_question[:max_question_len], tokenize(example.texts[1])
+            text, start = example.label[0] if example.label else ("", 0)
+            span = passage.tokens_covering(start, start + len(text))
+            for window in builder.windows(passage, builder.max_text_tokens(2) - len(question)):
+                inputs = builder.add_special_tokens(question, passage.ids[window.start : window.stop])
                 is_inside = len(span) and window.start <= span[0] and span[-1] < window.stop
-                target = span[[0, -1]] - window.start + inputs.text_at if is_inside else np.zeros(2, int)
-                yield Row(index, inputs, target, window)
+                target = span[[0, -1]] - window.start + inputs.text_start if is_inside else np.zeros(2, int)
+                yield TaskSample(index, inputs, target, window)
 
-    def training_rows(self, rows: Iterable[Row]) -> Iterator[Row]:
+    def training_samples(self, samples: Iterable[TaskSample]) -> Iterator[TaskSample]:
         cut = 0
-        for _, group in groupby(rows, lambda row: row.example):
+        for _, group in groupby(samples, lambda sample: sample.example_index):
             windows = list(group)
-            answer = next((index for index, row in enumerate(windows) if row.target.any()), 0)
-            first = max(0, min(answer - MAX_TRAINING_WINDOWS // 2, len(windows) - MAX_TRAINING_WINDOWS))
-            cut += len(windows) > MAX_TRAINING_WINDOWS
+            with_answer = next((index for index, sample in enumerate(windows) if sample.target.any()), 0)
+            first = max(0, min(with_answer - MAX_TRAINING_WINDOWS // 2, len(windows) - MAX_TRAINING_WINDOWS))
+            if len(windows) > MAX_TRAINING_WINDOWS:
+                cut += 1
             yield from windows[first : first + MAX_TRAINING_WINDOWS]
         if cut:
             log.info(f"{cut:,} questions train on only the {MAX_TRAINING_WINDOWS} windows nearest to their answers.")
 
-    def logits(self, output: Any) -> Tensor:
-        return torch.stack([output.start_logits, output.end_logits], dim=-1)
+    def logits(self, model_output: Any) -> Tensor:
+        return torch.stack([model_output.start_logits, model_output.end_logits], dim=-1)
 
-    def loss(self, logits: Tensor, targets: Tensor, is_token: Tensor) -> Tensor:
+    def loss_sum(self, logits: Tensor, targets: Tensor, is_token: Tensor) -> Tensor:
         # Padding would otherwise take a share of the softmax, and make the loss depend on the batching.
         return F.cross_entropy(logits.masked_fill(~is_token[..., None], -torch.inf), targets, reduction="sum") / 2
 
-    def decide(self, example: Example, outputs: Sequence[tuple[Row, np.ndarray]]) -> Found:
-        score, text = max((self._best_span(row, logits) for row, logits in outputs), key=lambda span: span[0])
+    def predict(self, example: TaskExample, outputs: SampleLogits) -> SpanPrediction:
+        score, text = max((self._best_span(sample, logits) for sample, logits in outputs), key=lambda span: span[0])
         null_score = min(logits[0].sum() for _, logits in outputs)
-        return Found(text, float(null_score - score) if text else 0.0)
+        return SpanPrediction(text, float(null_score - score) if text else 0.0)
 
-    def _best_span(self, row: Row, logits: np.ndarray) -> tuple[float, str]:
-        assert row.window is not None
-        window, at = row.window, row.inputs.text_at
-        is_written = window.tokens.is_written[window.start : window.stop]
-        if not (is_written & window.owned).any():
+    def _best_span(self, sample: TaskSample, logits: np.ndarray) -> tuple[float, str]:
+        """The score and text of the best span that starts at a token for which this window has the most context."""
+        assert sample.window is not None
+        window, offset = sample.window, sample.inputs.text_start
+        has_text = window.tokens.has_text[window.start : window.stop]
+        if not (has_text & window.is_max_context).any():
             return -np.inf, ""
-        starts, ends = np.where(is_written, logits[at : at + len(is_written)].T, -np.inf)
-        longest = min(self.settings.answer.max_len, len(ends))
-        following = sliding_window_view(np.pad(ends, (0, longest - 1), constant_values=-np.inf), longest)
-        scores = np.where(window.owned, starts, -np.inf)[:, None] + following
-        first, extra = divmod(int(scores.argmax()), longest)
-        return scores.max(), window.tokens.between(window.start + first, window.start + first + extra)
+        start_logits, end_logits = np.where(has_text, logits[offset : offset + len(has_text)].T, -np.inf)
+        max_len = min(self.settings.answer.max_len, len(end_logits))
+        ends_by_start = sliding_window_view(np.pad(end_logits, (0, max_len - 1), constant_values=-np.inf), max_len)
+        scores = np.where(window.is_max_context, start_logits, -np.inf)[:, None] + ends_by_start  # [start, length - 1]
+        first, extra = divmod(int(scores.argmax()), max_len)
+        return scores.max(), window.tokens.text_of(window.start + first, window.start + first + extra)
 
-    def answer(self, found: Found) -> str:
-        return found.text
+    def answer(self, prediction: SpanPrediction) -> str:
+        return prediction.text
 
-    def scores(self, golds: Sequence[list[Answer]], predictions: Sequence[Found]) -> Scores:
-        return _means(_marks(golds, list(map(self.answer, predictions))))
+    def scores(self, labels: Sequence[list[Answer]], predictions: Sequence[SpanPrediction]) -> Scores:
+        return _mean_scores(_question_scores(labels, list(map(self.answer, predictions))))
 
-    def write(self, path: Path, examples: Sequence[Example], predictions: Sequence[Found]) -> None:
-        write_json(path, {example.id: self.answer(found) for example, found in zip(examples, predictions, strict=True)})
+    def write_predictions(self, path: Path, examples: Sequence[TaskExample], predictions: Sequence[Any]) -> None:
+        write_json(path, {example.id: self.answer(span) for example, span in zip(examples, predictions, strict=True)})
 
 
-class AnswersOrNone(Answers):
-    """SQuAD 2.0, where the passage may hold no answer."""
+class Squad2Head(SquadHead):
+    """In SQuAD 2.0 the passage may hold no answer, which is written as the empty string."""
 
-    def answer(self, found: Found) -> str:
-        return "" if found.null_odds > self.settings.answer.null_threshold else found.text
+    def answer(self, prediction: SpanPrediction) -> str:
+        return "" if prediction.null_odds > self.settings.answer.null_threshold else prediction.text
 
-    def scores(self, golds: Sequence[list[Answer]], predictions: Sequence[Found]) -> Scores:
-        marks = _marks(golds, list(map(self.answer, predictions)))
-        has_answer = np.array([bool(gold) for gold in golds])
-        scores = _means(marks)
+    def scores(self, labels: Sequence[list[Answer]], predictions: Sequence[SpanPrediction]) -> Scores:
+        by_question = _question_scores(labels, list(map(self.answer, predictions)))
+        has_answer = np.array([bool(answers) for answers in labels])
+        scores = _mean_scores(by_question)
         for prefix, chosen in (("has_answer_", has_answer), ("no_answer_", ~has_answer)):
-            scores |= _means(marks[chosen], prefix) if chosen.any() else {}
-        return scores | _at_best_threshold(golds, predictions)
+            if chosen.any():
+                scores |= _mean_scores(by_question[chosen], prefix)
+        return scores | _best_null_threshold(labels, predictions)
 
-    def write(self, path: Path, examples: Sequence[Example], predictions: Sequence[Found]) -> None:
-        super().write(path, examples, predictions)
-        odds = {example.id: found.null_odds for example, found in zip(examples, predictions, strict=True)}
+    def write_predictions(self, path: Path, examples: Sequence[TaskExample], predictions: Sequence[Any]) -> None:
+        super().write_predictions(path, examples, predictions)
+        odds = {example.id: span.null_odds for example, span in zip(examples, predictions, strict=True)}
         write_json(path.with_suffix(".null_odds.json"), odds)
 
 
-def _marks(golds: Sequence[list[Answer]], texts: Sequence[str]) -> np.ndarray:
-    pairs = zip(golds, texts, strict=True)
-    return np.array([answer_scores([answer.text for answer in gold], text) for gold, text in pairs])
+def answer_scores(answers: Sequence[str], prediction: str) -> tuple[float, float]:
+    """SQuAD's exact match and F1 for one question, each against the closest of its answers, if it has any."""
+    predicted = _normalised_words(prediction)
+    accepted = [words for words in map(_normalised_words, answers) if words] or [[]]
+    exact_match = 100.0 if predicted in accepted else 0.0
+    if not predicted or not accepted[0]:
+        return exact_match, exact_match
+    shared = [(Counter(words) & Counter(predicted)).total() for words in accepted]
+    f1 = max(percent(2 * count, len(words) + len(predicted)) for count, words in zip(shared, accepted, strict=True))
+    return exact_match, f1
 
 
-def _means(marks: np.ndarray, prefix: str = "") -> Scores:
-    exact_match, f1 = marks.mean(axis=0).tolist()
+def _normalised_words(text: str) -> list[str]:
+    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(NO_PUNCTUATION)).split()
+
+
+def _question_scores(labels: Sequence[list[Answer]], texts: Sequence[str]) -> np.ndarray:
+    """[questions, 2]: exact match and F1."""
+    pairs = zip(labels, texts, strict=True)
+    return np.array([answer_scores([answer.text for answer in answers], text) for answers, text in pairs])
+
+
+def _mean_scores(by_question: np.ndarray, prefix: str = "") -> Scores:
+    exact_match, f1 = by_question.mean(axis=0).tolist()
     return {f"{prefix}exact_match": exact_match, f"{prefix}f1": f1}
 
 
-def _at_best_threshold(golds: Sequence[list[Answer]], predictions: Sequence[Found]) -> Scores:
-    """Raising the threshold answers the questions one after another, in the order of their odds."""
-    odds, group = np.unique([found.null_odds for found in predictions], return_inverse=True)
-    silent = _marks(golds, [""] * len(golds))[:, 1]
-    gains = _marks(golds, [found.text for found in predictions])[:, 1] - silent
-    totals = silent.sum() + np.cumsum([0, *np.bincount(group, gains)])
+def _best_null_threshold(labels: Sequence[list[Answer]], predictions: Sequence[SpanPrediction]) -> Scores:
+    """Tries every threshold at once: as it rises, the questions get answers in the order of their null odds."""
+    odds, group = np.unique([span.null_odds for span in predictions], return_inverse=True)
+    f1_unanswered = _question_scores(labels, [""] * len(labels))[:, 1]
+    gains = _question_scores(labels, [span.text for span in predictions])[:, 1] - f1_unanswered
+    totals = f1_unanswered.sum() + np.cumsum([0, *np.bincount(group, gains)])
     thresholds = [odds[0] - 1, *(odds[:-1] + odds[1:]) / 2, odds[-1] + 1]
-    return {"best_f1": float(totals.max() / len(golds)), "best_null_threshold": float(thresholds[totals.argmax()])}
+    return {"best_f1": float(totals.max() / len(labels)), "best_null_threshold": float(thresholds[totals.argmax()])}
 
 
 class _Answer(BaseModel):
@@ -169,13 +193,13 @@ class _Article(BaseModel):
     paragraphs: list[_Paragraph]
 
 
-class _File(BaseModel):
+class _SquadFile(BaseModel):
     data: list[_Article]
 
 
-def read_squad(path: Path, data: DataSettings, labelled: bool, allows_none: bool) -> Iterator[Example]:
+def read_squad(path: Path, data: DataSettings, labelled: bool, allows_no_answer: bool) -> Iterator[TaskExample]:
     try:
-        content = _File.model_validate_json("".join(read_lines(path, data.encoding)))
+        content = _SquadFile.model_validate_json("".join(read_lines(path, data.encoding)))
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"])) or "the file"
@@ -184,14 +208,15 @@ def read_squad(path: Path, data: DataSettings, labelled: bool, allows_none: bool
     seen = set()
     for paragraph in (paragraph for article in content.data for paragraph in article.paragraphs):
         for question in paragraph.qas:
-            place = f"{path} question {question.id}"
+            location = f"{path} question {question.id}"
             if question.id in seen:
-                raise UserError(f"{place}: this id is used twice. Give each question its own.")
+                raise UserError(f"{location}: this id is used twice. Give each question its own.")
             seen.add(question.id)
-            gold = [Answer(answer.text, answer.answer_start) for answer in question.answers or []]
-            if labelled and not gold and not allows_none:
-                raise UserError(f"{place} has no answer. For such questions, use the task squad2.")
-            for text, start in gold:
+            answers = [Answer(answer.text, answer.answer_start) for answer in question.answers or []]
+            if labelled and not answers and not allows_no_answer:
+                raise UserError(f"{location} has no answer. For such questions, use the task squad2.")
+            for text, start in answers:
                 if not paragraph.context.startswith(text, start):
-                    raise UserError(f"{place}: {text[:60]!r} is not at character {start}. Correct its answer_start.")
-            yield Example(question.id, (question.question, paragraph.context), gold if labelled else None, place)
+                    raise UserError(f"{location}: {text[:60]!r} is not at character {start}. Correct its answer_start.")
+            texts = (question.question, paragraph.context)
+            yield TaskExample(question.id, texts, answers if labelled else None, location)

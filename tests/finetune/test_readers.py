@@ -7,7 +7,7 @@ import pytest
 
 from megabpdec.errors import UserError
 from megabpdec.finetune.settings import DataSettings
-from megabpdec.finetune.tasks.registry import TASKS, capped, find_files, read_splits
+from megabpdec.finetune.tasks import TASKS, find_files, fixed_subset, read_splits
 
 ROWS = [["Café; crème", "1"], ['He said "no", twice', "0"], ["plain", "1"]]
 
@@ -17,7 +17,7 @@ def read(tmp_path):
     def read(content, name="dev.csv", task="classify", labelled=True, **settings):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         examples = TASKS[task].read(tmp_path / name, DataSettings(**settings), labelled)
-        return [[*example.texts, example.gold] for example in examples]
+        return [[*example.texts, example.label] for example in examples]
 
     return read
 
@@ -81,7 +81,7 @@ def test_a_spreadsheets_cell_may_hold_lines(read):
 
 
 @pytest.mark.parametrize(
-    ("task", "cells", "settings", "golds"),
+    ("task", "cells", "settings", "labels"),
     [
         ("classify", ["TRUE", "false", "1,0", "1E+00", "１", "1.10"], {}, ["true", "false", "1", "1", "1", "1.10"]),
         ("regress", ["1,5", "2", "−0,250"], {}, [1.5, 2, -0.25]),
@@ -94,9 +94,9 @@ def test_a_spreadsheets_cell_may_hold_lines(read):
         ("multilabel", ["a, b|c"], {"label_separator": "|"}, [{"a, b", "c"}]),
     ],
 )
-def test_what_cells_mean(read, task, cells, settings, golds):
+def test_what_cells_mean(read, task, cells, settings, labels):
     rows = read(saved([["text", cell] for cell in cells], delimiter=";"), task=task, **settings)
-    assert [gold for _, gold in rows] == golds
+    assert [label for _, label in rows] == labels
 
 
 def squad(*questions):
@@ -186,14 +186,14 @@ def test_glue_is_read_from_the_official_columns_with_its_quotes(shared_data, tas
     assert list(map(len, splits.values())) == sizes
     for split, path in files.items():
         rows = [line.split("\t") for line in path.read_text("utf-8").rstrip("\n").split("\n")[task != "cola" :]]
-        gold = float if task == "stsb" else str
-        expected = [(tuple(row[column].strip() for column in texts), gold(row[label])) for row in rows]
-        assert [(example.texts, example.gold) for example in splits[split]] == expected
+        parse = float if task == "stsb" else str
+        expected = [(tuple(row[column].strip() for column in texts), parse(row[label])) for row in rows]
+        assert [(example.texts, example.label) for example in splits[split]] == expected
 
 
 def test_wnut_has_its_published_sizes(shared_data):
     splits = read_splits(TASKS["ner"], find_files(TASKS["ner"], shared_data / "ner", ["train", "dev"]), DataSettings())
-    starts = [sum(tag[0] == "B" for example in examples for tag in example.gold) for examples in splits.values()]
+    starts = [sum(tag[0] == "B" for example in examples for tag in example.label) for examples in splits.values()]
     assert (list(map(len, splits.values())), starts) == ([3394, 1009], [1975, 836])
 
 
@@ -206,6 +206,6 @@ def test_two_files_for_one_split_or_none_are_refused(tmp_path):
         find_files(TASKS["classify"], tmp_path, ["train"])
 
 
-def test_a_cap_takes_a_fixed_subset_from_all_over_the_file():
-    few, more = capped(list(range(1000)), 20), capped(list(range(1000)), 200)
+def test_a_fixed_subset_is_nested_and_from_all_over_the_file():
+    few, more = fixed_subset(list(range(1000)), 20), fixed_subset(list(range(1000)), 200)
     assert len(few) == 20 and set(few) < set(more) and few[-1] > 500

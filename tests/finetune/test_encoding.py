@@ -1,0 +1,169 @@
+"""SquadHead and tags are turned into targets, then into a perfect model's logits, and must be predicted unchanged."""
+
+import re
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from megabpdec.finetune.encoding import InputBuilder
+from megabpdec.finetune.settings import DataSettings, FinetuneSettings, load_settings
+from megabpdec.finetune.tasks import TASKS
+from megabpdec.finetune.tasks.base import TaskExample
+from megabpdec.finetune.tasks.classification import ClassificationHead
+from megabpdec.finetune.tasks.ner import NERHead, entities_in
+from megabpdec.finetune.tasks.qa import Answer, Squad2Head, SquadHead
+from megabpdec.objectives.batch import NO_LABEL
+
+SQUAD2 = Squad2Head([], load_settings(["answer.max_len=400"], {}))
+RELEASED = ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
+with_fixtures = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+
+def answered(example, builder):
+    outputs = []
+    for sample in SQUAD2.samples([example], builder):
+        assert len(sample.inputs.ids) <= builder.seq_len
+        logits = np.zeros((len(sample.inputs.ids), 2))
+        logits[sample.target, [0, 1]] = 10
+        outputs.append((sample, logits))
+    return SQUAD2.answer(SQUAD2.predict(example, outputs))
+
+
+def tagged(head, example, builder):
+    outputs = [
+        (sample, np.eye(len(head.output_labels))[sample.target.clip(0)]) for sample in head.samples([example], builder)
+    ]
+    return head.predict(example, outputs)
+
+
+def question(before, answer, after):
+    return TaskExample("0", ("Which?", before + answer + after), [Answer(answer, len(before))])
+
+
+AWKWARD = [
+    ("", "Python", " is first."),
+    ("It is  ", "after two", " spaces."),
+    ("  It is ", "last", ""),
+    ("A ", "Café Ångström", ", then."),
+    ("A ", "nai\u0308ve cafe\u0301", " in parts."),
+    ("Cafe\u0301 \ufb01ne 😀 ", "shifted", " text"),
+    ("odd\u00a0\u2003", "white\n\tspace", "\u202f\r\nhere"),
+    ("In (", "東京", ") today"),
+]
+
+
+@pytest.mark.parametrize("parts", AWKWARD, ids=ascii)
+def test_an_awkward_answer_maps_back(builder, parts):
+    assert answered(question(*parts), builder) == parts[1]
+
+
+def test_an_answer_maps_back_from_every_place_in_the_windows(builder):
+    for words in range(70):
+        assert answered(question("the " * words, "class object", " is" * (70 - words)), builder) == "class object"
+
+
+def test_no_answer_maps_back_even_from_an_empty_passage(builder):
+    for passage in ("the class " * 50, "", "  "):
+        assert answered(TaskExample("0", ("Which " * 100, passage), []), builder) == ""
+
+
+def test_an_answer_is_in_the_passage_in_order_and_short_enough(builder):
+    head, example = SquadHead([], load_settings(["answer.max_len=2"], {})), question("the ", "of", " is the in")
+    [sample] = head.samples([example], builder)
+    logits, at = np.zeros((len(sample.inputs.ids), 2)), sample.target[0]
+    logits[:2] = logits[-1] = 50  # [CLS], the question and [SEP]
+    logits[at, 0], logits[[at - 1, at, at + 3], 1] = 20, [9, 5, 9]
+    assert head.predict(example, [(sample, logits)]).text == "of"
+
+
+@with_fixtures
+@given(count=st.integers(0, 200), length=st.integers(1, 50))
+def test_each_token_belongs_to_the_window_that_gives_it_most_context(builder, count, length):
+    tokens = builder.tokenize(" the" * count)
+    windows = builder.windows(tokens, length)
+    for index in range(len(tokens.ids)):
+        holding = [window for window in windows if window.start <= index < window.stop]
+        best = max(holding, key=lambda w: min(index - w.start, w.stop - 1 - index) + 0.01 * (w.stop - w.start))
+        assert [window.start for window in holding if window.is_max_context[index - window.start]] == [best.start]
+
+
+WORDS = st.sampled_from(["the", "Ångström", "東京", "cafe\u0301", "😀", "@user_1", "http://a.b/c", ",", "New York"])
+
+
+@with_fixtures
+@given(st.lists(st.tuples(WORDS, st.sampled_from(["O", "B-a", "I-a", "I-b", "S-b", "E-a"])), min_size=1, max_size=60))
+def test_entities_map_back_through_windows(builder, pairs):
+    example = TaskExample("0", *zip(*pairs, strict=True))
+    head = NERHead(NERHead.labels_in([example]), FinetuneSettings())
+    assert entities_in(tagged(head, example, builder)) == entities_in(example.label)
+    tokens = builder.tokenize(" ".join(example.texts))
+    assert sum(map(head.loss_terms, head.samples([example], builder))) == tokens.has_text.sum()
+
+
+def test_a_words_later_tokens_continue_its_entity_as_hf_pipelines_need(builder):
+    example = TaskExample("0", ("qzx", "xqz", "zqx", "qxz"), ["B-x", "I-x", "O", "B-x"])
+    head = NERHead(NERHead.labels_in([example]), FinetuneSettings())
+    [sample] = head.samples([example], builder)
+    taught = " ".join(head.output_labels[label] for label in sample.target if label != NO_LABEL)
+    assert re.fullmatch(r"B-x( I-x){3,}( O){2,} B-x( I-x)+", taught)
+
+
+def test_a_long_text_is_tokenized_in_chunks_as_it_would_be_whole(builder):
+    text = "The  class, Café\n東京 is an object. " * 2100
+    whole, tokens = builder.tokenizer.encode(text, add_special_tokens=False), builder.tokenize(text)
+    assert tokens.ids.tolist() == whole.ids
+    assert [text[start:end] for start, end in zip(tokens.starts, tokens.ends, strict=True)] == [
+        text[start:end].strip() for start, end in whole.offsets
+    ]
+
+
+def test_a_word_that_gives_no_token_does_not_shift_the_others(builder):
+    example = TaskExample("0", ("a", "", "\u200b", "b", ""), ["B-x", "O", "O", "B-y", "O"])
+    assert tagged(NERHead(NERHead.labels_in([example]), FinetuneSettings()), example, builder) == example.label
+
+
+@pytest.mark.parametrize("words", [(3, 4), (100, 4), (4, 100), (100, 100), (90, 100), (100, 90), (100,)])
+@pytest.mark.parametrize("length", [31, 32])
+def test_texts_are_cut_and_joined_as_the_tokenizer_would(kind_of_tokenizer, words, length):
+    backend = type(kind_of_tokenizer.backend).from_str(kind_of_tokenizer.backend.to_str())
+    texts = tuple(" ".join([word] * count) for word, count in zip(("the", "of"), words, strict=False))
+    [sample] = ClassificationHead(["0"], FinetuneSettings()).samples(
+        [TaskExample("0", texts, "0")], InputBuilder(backend, length, 8)
+    )
+    backend.enable_truncation(length)
+    expected = backend.encode(*texts)
+    assert (sample.inputs.ids.tolist(), sample.inputs.token_types.tolist()) == (expected.ids, expected.type_ids)
+
+
+def check_real_labels(builder, shared_data, step):
+    """An answer that starts or ends inside a token can only come back with the rest of that token."""
+    examples = list(TASKS["squad"].read(shared_data / "squad/dev-v1.1.json.gz", DataSettings(), True))[::step]
+    pairs = [(example.label[0].text.strip(), answered(example, builder)) for example in examples]
+    assert [label for label, found in pairs if label not in found] == []
+    exact = np.mean([label == found for label, found in pairs])
+
+    sentences = list(TASKS["ner"].read(shared_data / "ner/dev.conll", DataSettings(), True))[:: max(1, step // 10)]
+    head = NERHead(NERHead.labels_in(sentences), FinetuneSettings())
+    assert [tagged(head, sentence, builder) for sentence in sentences] == [sentence.label for sentence in sentences]
+    print(f"{exact:.2%} of {len(pairs):,} answers are exact")
+    return exact
+
+
+def test_real_labels_map_back(kind_of_tokenizer, shared_data):
+    assert check_real_labels(InputBuilder(kind_of_tokenizer.backend, 384, 128), shared_data, step=100) > 0.95
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RELEASED)
+def test_labels_map_back_under_released_tokenizers(name, shared_data):
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    builder = InputBuilder(tokenizer.backend_tokenizer, 128, 42)
+    assert (
+        builder.add_special_tokens(*builder.leading_ids(["Who is it?", "Me."])).ids.tolist()
+        == tokenizer("Who is it?", "Me.").input_ids
+    )
+    assert [answered(question(*parts), builder) for parts in AWKWARD] == [answer for _, answer, _ in AWKWARD]
+    assert check_real_labels(InputBuilder(tokenizer.backend_tokenizer, 384, 128), shared_data, step=4) > 0.97
