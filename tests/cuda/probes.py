@@ -67,10 +67,10 @@ def inspect_memory():
 
 def trace_one_step():
     """Reports the events of one steady iteration, and ends the run there."""
-    from megabpdec.distributed.watchdog import Watchdog
+    from megabpdec.distributed.watchdog import FailureDetector
 
     counter = Counter()
-    Watchdog._judge = lambda *_: None  # the first rank to leave would count as dead
+    FailureDetector.diagnose = lambda *_: None  # the first rank to leave would count as dead
 
     def trace(engine):
         if events := counter(engine.parameters.values()):
