@@ -55,7 +55,7 @@ def test_the_users_memory_replaces_ours(given, asked):
     assert [option for option in Request(sbatch=given).options(Path("run"), 9) if option.startswith("--mem")] == asked
 
 
-def test_a_job_asks_for_the_memory_that_its_settings_need_and_keeps_the_users_time_between_saves(slurm):
+def test_a_job_asks_for_the_memory_that_it_needs_and_keeps_the_users_checkpoint_interval(slurm):
     def gib(*settings):
         large = ["model.hidden=2048", "model.mlp=8192", "model.layers=20", "checkpoint.minutes=7"]  # 1B parameters
         script = slurm(*large, "--gpus-per-node", 2, *settings).check().stdout
@@ -132,7 +132,7 @@ def test_deepspeed_is_not_given_what_it_would_misquote(tmp_path, setting):
 
 
 @pytest.mark.parametrize(
-    ("variables", "said"),
+    ("variables", "expected"),
     [
         ({"RANKS": "2"}, "--num_gpus 2 .* --module megabpdec train tiny"),
         ({"RANKS": "2", "CUDA_VISIBLE_DEVICES": "4,5"}, "--num_gpus 2 .* env CUDA_VISIBLE_DEVICES=4,5 megabpdec"),
@@ -141,11 +141,11 @@ def test_deepspeed_is_not_given_what_it_would_misquote(tmp_path, setting):
         ({"RANKS": "1", "CUDA_VISIBLE_DEVICES": "4,5"}, "error: CUDA_VISIBLE_DEVICES names 2 GPUs"),
     ],
 )
-def test_deepspeed_keeps_a_choice_of_gpus(tmp_path, variables, said):
+def test_deepspeed_keeps_the_users_choice_of_gpus(tmp_path, variables, expected):
     (tmp_path / "deepspeed").symlink_to("/bin/echo")
     environment = variables | {"PATH": f"{tmp_path}:{os.defpath}"}
     done = subprocess.run(["sh", LAUNCHERS / "deepspeed.sh", "tiny"], env=environment, capture_output=True, text=True)
-    assert re.match(said, done.stdout + done.stderr)
+    assert re.match(expected, done.stdout + done.stderr)
 
 
 @pytest.mark.parametrize("script", sorted(path.name for path in LAUNCHERS.glob("*.sh")))
@@ -163,6 +163,7 @@ def test_every_launcher_passes_the_config_and_its_overrides_to_train(tmp_path, s
     assert arguments[train - 1 : train + 2] == ["megabpdec", "train", "tiny"] and "data.train=30 a *" in arguments
 
 
+@pytest.mark.slow
 def test_every_script_passes_shellcheck(shellcheck, slurm, tmp_path):
     odd = ["--wrapper", "apptainer exec --nv 'my $image.sif'", "--setup", "module load cuda", "--chain", 3]
     slurm(*odd, "--output", "job.sh").check()

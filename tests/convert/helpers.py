@@ -1,12 +1,24 @@
-"""Small models that `transformers` itself builds."""
+"""Small models to convert: those that `transformers` builds, and checkpoints that are written without training."""
 
 import json
+from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForMaskedLM
 
-from tests.jobs import command
+from megabpdec.checkpoint.format import WEIGHTS, Progress
+from megabpdec.checkpoint.manager import CheckpointManager
+from megabpdec.checkpoint.writer import CheckpointWriter
+from megabpdec.config import load_config
+from megabpdec.distributed.context import DistContext
+from megabpdec.model.init import shapes
+from megabpdec.preprocess.tokenizer_training import Recipe, train_tokenizer
+from megabpdec.training.preview import sequences_of
+from megabpdec.training.setup import Run, prepare
+from tests.jobs import command, overrides
+from tests.models import rough_weights
 
 SHAPE = {
     "num_hidden_layers": 3,
@@ -35,11 +47,42 @@ def hf_model(model_type, kind=AutoModelForMaskedLM, **settings):
     return model
 
 
+def prepared(*settings):
+    return prepare(load_config("tiny", list(settings)), DistContext())
+
+
+def initial_weights(run):
+    return {name: run.start.weights(name) for name in shapes(run.architecture)}
+
+
+@dataclass
+class WrittenRun:
+    folder: Path
+    run: Run
+    weights: dict
+
+
+def write_run(folder, base_settings, settings=""):
+    """A finished run's folder, without training. Its weights are random, or else those of its model.init_from."""
+    run = prepared(*base_settings, *overrides(settings))
+    weights = initial_weights(run) if run.config.model.init_from else rough_weights(run.architecture, torch.float32)
+    progress = Progress(step=run.config.train.steps, handover_steps=len(run.config.handover_steps))
+    writer = CheckpointWriter(CheckpointManager(folder), run.checkpoint_metadata(progress), "test")
+    writer.publish([writer.write(WEIGHTS, 0, weights)], run.tokenizer, run.start.passthrough)
+    return WrittenRun(folder, run, weights)
+
+
+def make_tokenizer(manual, kind, vocab_size, folder, more_texts=()):
+    texts = [json.loads(line)["text"] for line in (manual / "text.jsonl").read_text().splitlines()]
+    train_tokenizer([*texts[::4], *more_texts], Recipe(kind, vocab_size), kind).save(folder)
+    return folder
+
+
 def assert_same_loss(model, settings, tmp_path, ranks=1, tolerance=1e-5, vocab_size=None):
-    """Of a run's first step, and of `model` on the same sequences, which are returned."""
-    arguments = ["tiny", *PLAIN_MLM, "train.global_batch=4", f"run.dir={tmp_path}/run", *settings]
-    command("train", *arguments, ranks=ranks, timeout=900).check()
-    sequences = command("preview", *arguments, "--json").json()
+    """Checks that a run's first loss is `model`'s on the same sequences, and returns those."""
+    settings = [*PLAIN_MLM, "train.global_batch=4", "train.validate_every=0", f"run.dir={tmp_path}/run", *settings]
+    sequences = sequences_of(prepared(*settings), 1)
+    command("train", "tiny", *settings, ranks=ranks, timeout=900).check()
     with torch.no_grad():
         logits = torch.cat([model(torch.tensor([s["input_ids"]])).logits[0, :, :vocab_size] for s in sequences])
     expected = torch.nn.functional.cross_entropy(logits, torch.tensor([i for s in sequences for i in s["labels"]]))
@@ -47,3 +90,14 @@ def assert_same_loss(model, settings, tmp_path, ranks=1, tolerance=1e-5, vocab_s
     print(f"loss {loss:.6f}, {abs(loss - expected.item()):.1e} from transformers'")
     assert loss == pytest.approx(expected.item(), abs=tolerance)
     return sequences
+
+
+def slow(*values):
+    """A parametrized test's case that only the slow suite runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def combinations(first, second):
+    """Every pair, for `parametrize`. Only enough of them to use each value of both lists are quick."""
+    quick = {(i % len(first), i % len(second)) for i in range(max(len(first), len(second)))}
+    return [(a, b) if (i, j) in quick else slow(a, b) for i, a in enumerate(first) for j, b in enumerate(second)]

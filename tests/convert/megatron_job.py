@@ -69,7 +69,7 @@ def build(args, chunks):
     ]
 
 
-def roughen(models):
+def randomize(models):
     """Every tensor differs, norms and biases too. Copies on other ranks get the same values."""
     for chunk, model in enumerate(models):
         for name, parameter in model.named_parameters():
@@ -123,7 +123,7 @@ def run(models, args, inputs, output):
 def work(rank, folder):
     stay_on_the_cpu()
     filesystem_async._results_queue = multiprocessing.Manager().Queue()  # its own would import everything again
-    dist.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=RANKS)
+    dist.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=RANKS)
     for name, task in json.loads((folder / "tasks.json").read_text()).items():
         if "load" in task:
             with torch.serialization.safe_globals([Namespace]):
@@ -139,7 +139,7 @@ def work(rank, folder):
             with torch.serialization.safe_globals([Namespace]):
                 models[0].load_state_dict(torch.load(rank_file(Path(task["load"]), stages))["model"], strict=True)
         else:
-            roughen(models)
+            randomize(models)
             save(models, args, folder / name)
         run(models, args, torch.load(folder / "inputs.pt"), folder / f"{name}.outputs")
         dist.barrier()

@@ -7,15 +7,12 @@ import pytest
 import torch
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
-from megabpdec.config import load_config
 from megabpdec.convert.export import export
 from megabpdec.convert.sources import old_pieces, open_model, with_new_tokenizer
 from megabpdec.data.tokenizer import load_tokenizer
-from megabpdec.distributed.context import DistContext
-from megabpdec.model.init import shapes
+from megabpdec.errors import UserError
 from megabpdec.objectives.batch import Capacity
-from megabpdec.training.setup import prepare
-from tests.convert.helpers import PLAIN_MLM, hf_model
+from tests.convert.helpers import PLAIN_MLM, hf_model, initial_weights, make_tokenizer, prepared, write_run
 from tests.jobs import command
 from tests.models import model_with
 
@@ -24,49 +21,46 @@ from tests.models import model_with
 def tokenizers(manual, tokenizer, tmp_path_factory):
     made = {"old": tokenizer}
     for kind in ("wordpiece", "bpe", "sentencepiece"):
-        folder = tmp_path_factory.mktemp(kind)
-        command("tokenizer", manual / "text.jsonl", "--kind", kind, "--vocab-size", 900, "--output", folder).check()
-        made[kind] = load_tokenizer(str(folder))
+        made[kind] = load_tokenizer(str(make_tokenizer(manual, kind, 900, tmp_path_factory.mktemp(kind))))
     return made
 
 
 def continued(manual, *settings):
-    return prepare(load_config("tiny", [f"data.train={manual}/all", *settings]), DistContext())
+    return prepared(f"data.train={manual}/all", *settings)
 
 
 @pytest.mark.parametrize("layers", [1, 2, 4])
 def test_a_fresh_decoder_passes_the_encoders_output_on_and_can_learn(manual, tmp_path, layers):
     hf_model("bert", hidden_size=128).save_pretrained(tmp_path)
     run = continued(manual, f"model.init_from={tmp_path}", f"decoder.layers={layers}")
-    model = model_with(run.architecture, {name: run.start.weights(name) for name in shapes(run.architecture)})
-    batch = run.objective(run.corpus.rows(np.arange(2)), Capacity())
+    model = model_with(run.architecture, initial_weights(run))
+    batch = run.objective(run.corpus.read(np.arange(2)), Capacity())
     model(batch)["loss"].backward()
     assert all(block.mlp.output.weight.grad.any() for block in model.decoder.values())
-    model.head = None
-    decoded, encoded = model(batch)
+    outputs = model.run_layers(batch)
+    decoded, encoded = outputs["decoded"], outputs["encoded"]
     assert (decoded - encoded).std() < 0.01 * encoded.std()
 
 
 @pytest.mark.parametrize("model_type", ["megatron-bert", "modernbert"])
 def test_a_fresh_decoder_leaves_a_pre_ln_models_loss_as_it_was(manual, tmp_path, model_type):
-    hf_model(model_type, **{"global_attn_every_n_layers": 1} if model_type == "modernbert" else {}).save_pretrained(
-        tmp_path
-    )
+    settings = {"global_attn_every_n_layers": 1} if model_type == "modernbert" else {}
+    hf_model(model_type, **settings).save_pretrained(tmp_path)
     losses = []
     for layers in (0, 2):
         run = continued(manual, f"model.init_from={tmp_path}", f"decoder.layers={layers}", "decoder.mix=1")
-        model = model_with(run.architecture, {name: run.start.weights(name) for name in shapes(run.architecture)})
-        losses.append(model(run.objective(run.corpus.rows(np.arange(4)), Capacity()))["loss"].item())
+        model = model_with(run.architecture, initial_weights(run))
+        losses.append(model(run.objective(run.corpus.read(np.arange(4)), Capacity()))["loss"].item())
     assert losses[1] == pytest.approx(losses[0], rel=1e-6)
 
 
 def test_more_positions_repeat_the_trained_ones(manual, tmp_path):
     model = hf_model("roberta", max_position_embeddings=33, type_vocab_size=1)
-    model.save_pretrained(tmp_path / "reference")
-    arguments = ["train", "tiny", *PLAIN_MLM, f"data.train={manual}/all", "data.seq_len=80", "train.global_batch=2"]
-    arguments += [f"model.init_from={tmp_path}/reference", f"run.dir={tmp_path}/run"]
-    assert "model.max_positions" in command(*arguments).error()
-    command(*arguments, "model.max_positions=80").check()
+    model.save_pretrained(tmp_path / "source")
+    settings = [*PLAIN_MLM, f"data.train={manual}/all", "data.seq_len=80", f"model.init_from={tmp_path}/source"]
+    with pytest.raises(UserError, match=r"model\.max_positions"):
+        prepared(*settings)
+    write_run(tmp_path / "run", settings, "model.max_positions=80 train.validate_rows=2")
     export(tmp_path / "run", tmp_path / "long")
     long = AutoModelForMaskedLM.from_pretrained(tmp_path / "long")
     old, new = (m.roberta.embeddings.position_embeddings.weight for m in (model, long))
@@ -75,21 +69,21 @@ def test_more_positions_repeat_the_trained_ones(manual, tmp_path):
     assert torch.equal(long(ids[:, :32]).logits, model(ids[:, :32]).logits) and long(ids).logits.isfinite().all()
 
 
-def test_a_longer_phase_keeps_the_optimizers_moments(trainings, manual):
+def test_a_longer_phase_keeps_the_optimizer_state(trainings, manual):
     first, name = trainings.once(), "embeddings.positions.weight"
     settings = [f"model.init_from={first.folder}", "model.max_positions=64", "model.init_with=decoder,optimizer"]
-    moments = continued(manual, *settings).start.moments["exp_avg_sq"](name)
+    moments = continued(manual, *settings).start.optimizer_state["exp_avg_sq"](name)
     assert len(moments) == 64 and torch.equal(moments[:40], first.tensors("exp_avg_sq")[name])
 
 
 def test_a_run_moves_to_a_new_tokenizer_only_when_asked_and_resumes(trainings, manual, tokenizers, tmp_path):
-    first, (old, new) = (
-        trainings.once(),
-        (AutoTokenizer.from_pretrained(tokenizers[k].name) for k in ("old", "wordpiece")),
-    )
+    first = trainings.once()
+    old, new = (AutoTokenizer.from_pretrained(tokenizers[kind].name) for kind in ("old", "wordpiece"))
     command("preprocess", manual / "text.jsonl", "--tokenizer", new.name_or_path, "--output", tmp_path / "new").check()
     settings = f"data.train={tmp_path}/new model.init_from={first.folder} optimizer.lr=0 train.steps=2"
-    assert "model.new_tokenizer" in trainings.run(f"{settings} data.tokenizer={new.name_or_path}").outcome.error()
+    settings += " train.validate_every=0"
+    with pytest.raises(UserError, match=r"model\.new_tokenizer"):
+        prepared(*trainings.settings, *settings.split(), f"data.tokenizer={new.name_or_path}")
     trainings.run(f"{settings} model.new_tokenizer=true run.stop_step=1", folder=tmp_path / "run").outcome.check()
     second = trainings.run(f"{settings} model.new_tokenizer=true", folder=tmp_path / "run")
 

@@ -1,7 +1,8 @@
-"""Importing models that `transformers` itself wrote, and what they carry through a run."""
+"""Importing models that `transformers` itself wrote, and passing their untrained tensors through a run."""
 
 import json
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 import torch
@@ -9,10 +10,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForPreTraining
 
 from megabpdec.convert.export import export, import_model
-from megabpdec.convert.hf.classes import HF_CLASSES, from_hf_config
+from megabpdec.convert.hf.classes import HF_CLASSES, HFRoberta, from_hf_config
 from megabpdec.convert.sources import open_model
 from megabpdec.errors import UserError
-from tests.convert.helpers import PLAIN_MLM, hf_model
+from megabpdec.model.architecture import FAMILIES, HFType
+from tests.convert.helpers import combinations, hf_model, prepared
 from tests.jobs import command
 
 
@@ -40,8 +42,7 @@ SAVERS = {
 }
 
 
-@pytest.mark.parametrize("saver", SAVERS)
-@pytest.mark.parametrize("model_type", ["bert", "xlm-roberta", "megatron-bert"])
+@pytest.mark.parametrize(("model_type", "saver"), combinations(["bert", "xlm-roberta", "megatron-bert"], SAVERS))
 def test_every_tensor_survives_import_and_export(tmp_path, caplog, model_type, saver):
     model = hf_model(model_type, AutoModelForPreTraining)
     SAVERS[saver](model, tmp_path / "source")
@@ -51,7 +52,24 @@ def test_every_tensor_survives_import_and_export(tmp_path, caplog, model_type, s
     assert_identical(model, tmp_path / "exported")
 
 
-def test_the_pooler_and_nsp_head_outlast_training_a_resume_and_a_later_run(trainings, manual, tmp_path):
+def test_a_new_class_is_one_entry(tmp_path, monkeypatch):
+    class HFData2VecText(HFRoberta):
+        model_type, class_prefix, base_model_prefix = "data2vec-text", "Data2VecText", "data2vec_text"
+        tensor_names: ClassVar = {
+            ours: theirs.replace("roberta.", "data2vec_text.") for ours, theirs in HFRoberta.tensor_names.items()
+        }
+
+    monkeypatch.setitem(HF_CLASSES, "data2vec-text", HFData2VecText())
+    monkeypatch.setitem(FAMILIES["bert"].hf_types, "data2vec-text", HFType(positions_follow_pad=True))
+    model = hf_model("data2vec-text")
+    model.save_pretrained(tmp_path / "source")
+    facts = import_model(str(tmp_path / "source"), tmp_path / "imported")
+    assert facts["class"] == "Data2VecTextForMaskedLM" and facts["largest_logit_difference"] < 1e-5
+    assert_identical(model, tmp_path / "imported", AutoModelForMaskedLM)
+
+
+@pytest.mark.slow
+def test_the_pooler_and_nsp_head_outlast_training_a_resume_and_a_later_run(manual, tmp_path):
     model = hf_model("bert", AutoModelForPreTraining)
     model.save_pretrained(tmp_path / "source")
     importing = ["import", tmp_path / "source", "--tokenizer", manual / "tokenizer", "--output", tmp_path / "imported"]
@@ -76,7 +94,7 @@ def test_the_pooler_and_nsp_head_outlast_training_a_resume_and_a_later_run(train
         export(last, tmp_path / "lost")
 
 
-def test_a_bare_encoder_with_old_names_is_given_a_head_only_when_it_trains(manual, tmp_path):
+def test_a_bare_encoder_with_old_names_is_given_a_head_only_when_it_trains(manual, tmp_path, caplog):
     model = hf_model("bert", AutoModel)
     model.save_pretrained(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
@@ -89,8 +107,8 @@ def test_a_bare_encoder_with_old_names_is_given_a_head_only_when_it_trains(manua
     assert json.loads((tmp_path / "imported/config.json").read_text())["architectures"] == ["BertModel"]
     assert load_file(tmp_path / "imported/model.safetensors").keys() == tensors.keys()
     assert_identical(model, tmp_path / "imported", AutoModel)
-    settings = [f"data.train={manual}/all", f"model.init_from={tmp_path}/imported", f"run.dir={tmp_path}/run"]
-    assert "no masked-LM head" in command("train", "tiny", *PLAIN_MLM, *settings).check().stderr
+    prepared(f"data.train={manual}/all", f"model.init_from={tmp_path}/imported")
+    assert "no masked-LM head" in caplog.text
 
     del old["encoder.layer.1.output.dense.bias"]
     save_file(old, tmp_path / "model.safetensors")
@@ -99,7 +117,7 @@ def test_a_bare_encoder_with_old_names_is_given_a_head_only_when_it_trains(manua
 
 
 @pytest.mark.parametrize("has_both", [True, False])
-def test_the_output_layers_own_bias_is_the_one_that_counts(tmp_path, has_both):
+def test_the_output_layers_copy_of_the_bias_is_the_one_that_counts(tmp_path, has_both):
     model, bias = hf_model("bert"), torch.linspace(-1, 1, 512)
     model.config.save_pretrained(tmp_path)
     tensors = model.state_dict() | {"cls.predictions.decoder.bias": bias}
@@ -143,12 +161,13 @@ def test_a_pickle_that_is_not_plain_weights_is_refused_unrun(tmp_path):
     model = hf_model("bert")
     model.config.save_pretrained(tmp_path)
     torch.save(model.state_dict() | {"extra": Touches()}, tmp_path / "pytorch_model.bin")
-    assert "isn't plain weights" in command("import", tmp_path, "--output", tmp_path / "out").error()
+    with pytest.raises(UserError, match="isn't plain weights"):
+        import_model(str(tmp_path), tmp_path / "out")
     assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize("saver", SAVERS)
-def test_a_cut_file_is_named(tmp_path, saver):
+def test_a_truncated_file_is_named(tmp_path, saver):
     SAVERS[saver](hf_model("bert"), tmp_path)
     path = max(tmp_path.iterdir(), key=lambda path: path.stat().st_size)
     path.write_bytes(path.read_bytes()[:-100])

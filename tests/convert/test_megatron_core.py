@@ -19,6 +19,8 @@ from tests.convert.helpers import assert_same_loss, hf_model
 from tests.jobs import command
 from tests.models import model_with
 
+pytestmark = pytest.mark.slow  # importing megatron-core takes over ten seconds
+
 ARGS = {
     "num_layers": 4,
     "hidden_size": 24,
@@ -41,7 +43,7 @@ SAVED = {
 }
 LAYOUTS = [MegatronLayout(1, 1), MegatronLayout(2, 2), MegatronLayout(1, 4)]
 GENERATOR = torch.Generator().manual_seed(0)
-IDS, TYPES = (torch.randint(most, (2, 64), generator=GENERATOR) for most in (300, 2))
+IDS, TYPES = (torch.randint(limit, (2, 64), generator=GENERATOR) for limit in (300, 2))
 
 
 def close(ours, theirs, tolerance=2e-5):
@@ -58,10 +60,10 @@ def exported():
 def megatron(tmp_path_factory, exported):
     """The folder in which Megatron has done every task. It takes seconds to import, so it runs once."""
     folder = tmp_path_factory.mktemp("megatron")
-    exported.save_pretrained(folder / "reference")
+    exported.save_pretrained(folder / "hf")
     tasks = dict(SAVED)
     for layout in LAYOUTS:
-        export_megatron(folder / "reference", folder / f"{layout}", None, layout)
+        export_megatron(folder / "hf", folder / f"{layout}", None, layout)
         tasks[f"{layout}"] = {"load": f"{folder}/{layout}/release"}
     (folder / "tasks.json").write_text(json.dumps(tasks))
     torch.save({"ids": IDS, "types": TYPES}, folder / "inputs.pt")
@@ -132,7 +134,7 @@ def forbid_megatron():
     ("kind", "pattern"),
     [("torch", "mp_rank_01_001/*"), ("torch_dist", "__0_0.distcp"), ("torch_dist", ".metadata")],
 )
-def test_a_cut_or_missing_file_is_named(megatron, tmp_path, kind, pattern):
+def test_a_truncated_or_missing_file_is_named(megatron, tmp_path, kind, pattern):
     copy = shutil.copytree(megatron / "split" / kind, tmp_path / "copy")
     path = next((copy / "iter_0000007").glob(pattern))
     path.write_bytes(path.read_bytes()[:1000])

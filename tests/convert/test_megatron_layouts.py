@@ -16,7 +16,7 @@ from megabpdec.convert.megatron.checkpoint import MegatronLayout
 from megabpdec.convert.megatron.files import read_torch_file
 from megabpdec.convert.sources import open_model
 from megabpdec.errors import UserError
-from tests.convert.helpers import hf_model
+from tests.convert.helpers import combinations, hf_model, write_run
 from tests.jobs import command
 
 LAYERS, HEADS, HEAD_SIZE = 4, 4, 6
@@ -43,22 +43,22 @@ def qkv_rows(version, heads):
     return [(kind, head, feature) for head, kind, feature in product(heads, kinds, features)]
 
 
-def legacy_shard(model, rank, width, stage, stages, version, encoder, attention, norm, less=0):
+def legacy_shard(model, rank, tp_size, stage, stages, version, encoder, attention, norm, minus=0):
     def whole(module, prefix=""):
         return {prefix + kind: tensor for kind, tensor in module.state_dict().items()}
 
-    def gains(module, prefix, less=less):
-        return {f"{prefix}.weight": module.weight - less, f"{prefix}.bias": module.bias}
+    def gains(module, prefix, minus=minus):
+        return {f"{prefix}.weight": module.weight - minus, f"{prefix}.bias": module.bias}
 
     def share(tensor, dimension=0):
-        return tensor.chunk(width, dimension)[rank]
+        return tensor.chunk(tp_size, dimension)[rank]
 
     bert, head, stack = model.bert, model.cls.predictions, OrderedDict()
     for index, layer in enumerate(bert.encoder.layer[stage * LAYERS // stages :][: LAYERS // stages]):
-        own, at = layer.attention.self, f"layers.{index}"
+        projections, at = layer.attention.self, f"layers.{index}"
         rows = qkv_rows(version, share(torch.arange(HEADS)).tolist())
         for kind in ("weight", "bias"):
-            three = [getattr(linear, kind) for linear in (own.query, own.key, own.value)]
+            three = [getattr(linear, kind) for linear in (projections.query, projections.key, projections.value)]
             stack[f"{at}.{attention}.query_key_value.{kind}"] = torch.stack(
                 [three[k][h * HEAD_SIZE + f] for k, h, f in rows]
             )
@@ -82,16 +82,16 @@ def legacy_shard(model, rank, width, stage, stages, version, encoder, attention,
         stack |= gains(bert.encoder.ln, f"final_{norm}")
         shard["language_model"]["pooler"] = whole(bert.pooler)
         shard["lm_head"] = {"bias": share(head.bias)} | whole(head.transform.dense, "dense.")
-        shard["lm_head"] |= gains(head.transform.LayerNorm, norm, less * (norm == "norm"))
+        shard["lm_head"] |= gains(head.transform.LayerNorm, norm, minus * (norm == "norm"))
         shard["binary_head"] = whole(model.cls.seq_relationship)
         shard |= {"word_embeddings_for_head": words} if stage else {}
     return shard
 
 
-def save_legacy(model, folder, width=1, stages=1, version=3, spelling="2023", edit=lambda shard: None, **args):
-    for rank, stage in product(range(width), range(stages)):
-        less = int(args.get("apply_layernorm_1p", 0))
-        shard = legacy_shard(model, rank, width, stage, stages, version, **SPELLINGS[spelling], less=less)
+def save_legacy(model, folder, tp_size=1, stages=1, version=3, spelling="2023", edit=lambda shard: None, **args):
+    for rank, stage in product(range(tp_size), range(stages)):
+        minus = int(args.get("apply_layernorm_1p", 0))
+        shard = legacy_shard(model, rank, tp_size, stage, stages, version, **SPELLINGS[spelling], minus=minus)
         content = {"args": Namespace(**ARGS | args), "model": shard} | {"checkpoint_version": float(version)}
         if version == 0:
             del content["checkpoint_version"]
@@ -109,21 +109,24 @@ def assert_imports_as(model, source, folder):
     torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=1e-7)
 
 
-@pytest.mark.parametrize(("width", "stages"), [(1, 1), (2, 2), (4, 1)])
-@pytest.mark.parametrize(("version", "spelling"), [(0, "2020"), (1, "2020"), (2, "2021"), (3, "2023")])
-def test_the_legacy_model_in_every_qkv_order(model, tmp_path, width, stages, version, spelling):
-    assert_imports_as(model, save_legacy(model, tmp_path, width, stages, version, spelling), tmp_path / "out")
+@pytest.mark.parametrize(
+    ("layout", "release"),
+    combinations([(2, 2), (4, 1), (1, 1)], [(0, "2020"), (1, "2020"), (2, "2021"), (3, "2023")]),
+    ids=str,
+)
+def test_the_legacy_model_in_every_qkv_order(model, tmp_path, layout, release):
+    assert_imports_as(model, save_legacy(model, tmp_path, *layout, *release), tmp_path / "out")
 
 
 @pytest.mark.parametrize("spelling", ["2021", "2023"])
-def test_gains_that_are_stored_less_one(model, tmp_path, spelling):
+def test_gains_that_are_stored_minus_one(model, tmp_path, spelling):
     assert_imports_as(model, save_legacy(model, tmp_path, spelling=spelling, apply_layernorm_1p=True), tmp_path / "out")
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_unstacked_layers_with_the_arguments_inside_the_shards(model, tmp_path):
-    model.save_pretrained(tmp_path / "reference")
-    export_megatron(tmp_path / "reference", tmp_path / "core", None, MegatronLayout())
+    model.save_pretrained(tmp_path / "hf")
+    export_megatron(tmp_path / "hf", tmp_path / "core", None, MegatronLayout())
     saved = torch.load(tmp_path / "core/release/mp_rank_00/model_optim_rng.pt", weights_only=False)
     others = {
         "optimizer.state.exp_avg.output_layer.bias": torch.ones(3),
@@ -198,7 +201,7 @@ def test_copies_that_drifted_apart_are_averaged_only_when_asked(model, tmp_path)
     def drift(content):
         content["model"]["lm_head"]["dense.bias"] = content["model"]["lm_head"]["dense.bias"] + next(drifts)
 
-    source = save_legacy(model, tmp_path, width=2, edit=drift)
+    source = save_legacy(model, tmp_path, tp_size=2, edit=drift)
     with pytest.raises(UserError, match=r"copies of lm_head\.dense\.bias .* average_copies=true"):
         open_model(source)
     averaged = open_model(source, megatron_arguments=["average_copies=true"]).read("head.dense.bias")
@@ -213,12 +216,13 @@ def test_the_trained_length_outlasts_an_import_without_a_tokenizer(model, manual
         assert AutoTokenizer.from_pretrained(tmp_path / folder).model_max_length == 48
 
 
-def test_a_run_goes_out_in_a_chosen_split_and_comes_back(trainings, tmp_path, tokenizer):
-    run = trainings.once("model.family=megatron")
-    arguments = ["export", run.folder, "--format", "megatron", "--output", tmp_path]
-    assert "--tensor 4 doesn't divide the 50 MLP features" in command(*arguments, "--tensor", 4).error()
-    outcome = command(*arguments, "--tensor", 2, "--pipeline", 2, "--json")
+def test_a_run_is_exported_in_a_chosen_layout_and_read_back(trainings, tmp_path_factory, tmp_path, tokenizer):
+    run = write_run(tmp_path_factory.mktemp("run"), trainings.settings, "model.family=megatron")
+    with pytest.raises(UserError, match="--tensor 4 doesn't divide the 50 MLP features"):
+        export_megatron(run.folder, tmp_path, None, MegatronLayout(tensor=4))
+    options = ["--format", "megatron", "--tensor", 2, "--pipeline", 2]
+    outcome = command("export", run.folder, *options, "--output", tmp_path, "--json")
     assert outcome.json()["largest_logit_difference"] < 1e-6 and "random classifier and pooler" in outcome.stderr
     again = open_model(str(tmp_path))
     assert again.tokenizer.fingerprint == tokenizer.fingerprint
-    assert all(torch.equal(again.read(name), run.tensors()[name]) for name in again.encoder_names())
+    assert all(torch.equal(again.read(name), run.weights[name]) for name in again.encoder_names())

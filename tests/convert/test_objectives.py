@@ -1,30 +1,32 @@
-"""What each objective exports to, against the dense definitions' losses."""
+"""The class that each objective is exported as. Its losses must equal the dense float64 reference's."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from safetensors.torch import load_file
 
+from megabpdec.convert.export import export
 from megabpdec.objectives.batch import NO_LABEL
 from megabpdec.training.preview import sequences_of
-from tests.jobs import command
+from tests.convert.helpers import write_run
 from tests.model.dense import Dense
-from tests.objectives.cases import CASES, PLAIN, prepared, words
+from tests.objectives.cases import CASES, PLAIN, words
 
-QUICK = "train.steps=3 optimizer.lr=0.05 train.validate_every=0"  # enough to move every norm and bias
+SHORT = "train.steps=2 optimizer.lr=0.05 train.validate_every=0"
 
 
-def exported(gapped, tmp_path, settings, *options):
-    """The export's facts, and a function from a sequence to its dense losses."""
-    trained, run = gapped.run(words(f"{settings} {QUICK}")), prepared(gapped, settings)
-    facts = command("export", trained.folder, "--output", tmp_path / "model", "--json", *options).json()
-    dense = Dense(run.architecture, run.tokenizer, {name: w.double() for name, w in trained.tensors().items()})
+def exported(gapped, tmp_path, settings, **options):
+    """The export's facts, one of the run's sequences, and that sequence's losses in the dense reference."""
+    written = write_run(tmp_path / "run", gapped.settings, words(settings))
+    run, facts = written.run, export(written.folder, tmp_path / "model", **options)
+    dense = Dense(run.architecture, run.tokenizer, {name: weight.double() for name, weight in written.weights.items()})
     sequence = sequences_of(run, 1)[0]
     return facts, sequence, dense.losses(sequence, *run.config.objective.members.values())
 
 
-def loaded(tmp_path, form):
-    model, report = getattr(transformers, f"AutoModelFor{form}").from_pretrained(
+def loaded(tmp_path, task):
+    model, report = getattr(transformers, f"AutoModelFor{task}").from_pretrained(
         tmp_path / "model", output_loading_info=True
     )
     assert not report["missing_keys"] and not report["unexpected_keys"]
@@ -37,11 +39,11 @@ def summed(logits, labels):
 
 def assert_generates_greedily(model, tmp_path):
     prompt = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")("the value of", return_tensors="pt")
-    written = model.generate(**prompt, max_new_tokens=5, do_sample=False)
+    generated = model.generate(**prompt, max_new_tokens=5, do_sample=False)
     given = 1 if model.config.is_encoder_decoder else prompt.input_ids.shape[1]
-    inputs = {**prompt, "decoder_input_ids": written} if model.config.is_encoder_decoder else {"input_ids": written}
-    assert written.shape[1] > given and torch.equal(
-        model(**inputs).logits.argmax(-1)[0, given - 1 : -1], written[0, given:]
+    inputs = {**prompt, "decoder_input_ids": generated} if model.config.is_encoder_decoder else {"input_ids": generated}
+    assert generated.shape[1] > given and torch.equal(
+        model(**inputs).logits.argmax(-1)[0, given - 1 : -1], generated[0, given:]
     )
     assert (prompt.input_ids[0, -1] == model.config.eos_token_id) == model.config.is_encoder_decoder
 
@@ -58,9 +60,9 @@ def test_a_causal_model_generates(gapped, tmp_path, case, family):
 
 
 @pytest.mark.filterwarnings("ignore:Version v4.12.0")
-@pytest.mark.parametrize("reference", ["bert", "roberta"])
-def test_an_encoder_decoder_generates(gapped, tmp_path, reference):
-    facts, sequence, (loss, _) = exported(gapped, tmp_path, f"{CASES['cross']} model.export_as={reference}")
+@pytest.mark.parametrize("model_type", ["bert", "roberta"])
+def test_an_encoder_decoder_generates(gapped, tmp_path, model_type):
+    facts, sequence, (loss, _) = exported(gapped, tmp_path, f"{CASES['cross']} model.export_as={model_type}")
     model, labels = loaded(tmp_path, "Seq2SeqLM"), sequence["decoder_labels"]
     assert facts["class"] == "EncoderDecoderModel" and facts["largest_logit_difference"] < 1e-4
     logits = model(torch.tensor([sequence["input_ids"]]), labels=torch.tensor([labels])).logits
@@ -84,29 +86,37 @@ def test_a_pair_head_is_exported(gapped, tmp_path, case, family):
 @pytest.mark.parametrize(
     ("settings", "option", "note"),
     [
-        (f"{CASES['cross']} model.family=modern", "--with-decoder", "objective was span"),
-        (CASES["causal"], "--as-encoder", "bidirectional attention"),
-        (f"{CASES['nsp']} {CASES['emd']} model.family=modern", "--with-decoder", "no NSP classifier"),
+        (f"{CASES['cross']} model.family=modern", "with_decoder", "objective was span"),
+        (CASES["causal"], "as_encoder", "bidirectional attention"),
+        (f"{CASES['nsp']} {CASES['emd']} model.family=modern", "with_decoder", "no NSP classifier"),
     ],
     ids=["cross", "causal", "emd-nsp"],
 )
 def test_the_rest_exports_its_encoder_and_says_so(gapped, tmp_path, settings, option, note):
-    facts, *_ = exported(gapped, tmp_path, settings, option)
+    facts, *_ = exported(gapped, tmp_path, settings, **{option: True})
     assert facts["class"] == type(loaded(tmp_path, "MaskedLM")).__name__
     assert note in facts["note"] and note in (tmp_path / "model/README.md").read_text()
-    assert (tmp_path / "model/decoder.safetensors").exists() == (option == "--with-decoder")
+    assert (tmp_path / "model/decoder.safetensors").exists() == (option == "with_decoder")
+
+
+def test_debertas_decoder_is_only_its_position_embeddings(gapped, tmp_path):
+    written = write_run(tmp_path / "run", gapped.settings, words(CASES["emd"]))
+    export(written.folder, tmp_path / "model", with_decoder=True)
+    expected = {"position_embeddings.weight": written.weights["encoder.1.decoder_positions.weight"]}
+    torch.testing.assert_close(load_file(tmp_path / "model/decoder.safetensors"), expected, rtol=0, atol=0)
 
 
 def test_berts_second_phase_goes_on_with_the_pair_head(gapped):
-    settings = words(f"{CASES['nsp']} {PLAIN} {QUICK} objective.static_copies=10")
+    settings = words(f"{CASES['nsp']} {PLAIN} {SHORT} objective.static_copies=10")
     first = gapped.run([*settings, "data.seq_len=40"])
     second = gapped.run([*settings, f"model.init_from={first.folder}", "model.init_with=optimizer", "optimizer.lr=0"])
     torch.testing.assert_close(second.tensors(), first.tensors(), rtol=0, atol=0)
     assert "pair.classifier.weight" in second.tensors("exp_avg")
 
 
+@pytest.mark.slow
 def test_debertas_positions_grow_with_a_later_phase(gapped):
-    settings = words(f"{CASES['emd']} {QUICK} model.family=modern")
+    settings = words(f"{CASES['emd']} {SHORT} model.family=modern")
     first = gapped.run(settings)
     longer = ["model.max_positions=null", "data.seq_len=64", "model.init_with=decoder,optimizer", "optimizer.lr=0"]
     second = gapped.run([*settings, f"model.init_from={first.folder}", *longer])

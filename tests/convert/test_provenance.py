@@ -16,11 +16,11 @@ from megabpdec.convert.hf.files import download
 from megabpdec.convert.pretrained import read_card, run_provenance
 from megabpdec.convert.sources import open_model
 from megabpdec.errors import UserError
-from tests.convert.helpers import hf_model
+from tests.convert.helpers import hf_model, write_run
 from tests.jobs import command
 
 CONTINUING = "model.layers=3 model.hidden=24 model.heads=2 model.mlp=40 model.max_positions=64 optimizer.lr=0 "
-CONTINUING += "train.steps=2"
+CONTINUING += "train.steps=2 train.validate_every=0"
 LICENSE_NAME = "odd`\n---\n<script>"
 TEXTS = ["the value of a name", "a long text " * 40]
 
@@ -73,7 +73,7 @@ def written(source, trainings, tmp_path_factory):
     first = f"{CONTINUING} model.init_from={folder}/imported"
     trainings.run(f"{first} run.stop_step=1", folder=folder / "first").outcome.check()
     trainings.run(first, folder=folder / "first").outcome.check()
-    trainings.run(f"{CONTINUING} model.init_from={folder}/first", folder=folder / "second").outcome.check()
+    write_run(folder / "second", trainings.settings, f"{CONTINUING} model.init_from={folder}/first")
     export(folder / "second", folder / "continued")
     return folder
 

@@ -16,6 +16,8 @@ from megabpdec.preprocess.tokenizer_training import Recipe, train_tokenizer
 from tests.convert.helpers import hf_model
 from tests.transformers4 import run_in_transformers4
 
+pytestmark = pytest.mark.slow  # importing transformers 4 takes over ten seconds
+
 TEXT = "Café Éclair, the Value of 東京 isn't . set"
 RECIPES = {
     "cased": Recipe("wordpiece", 200, sentinels=2),
@@ -25,17 +27,17 @@ RECIPES = {
     "spaced": Recipe("bpe", 400),
     "sentencepiece": Recipe("sentencepiece", 200),
 }
-OWN_CLASSES = dict.fromkeys(["cased", "lower", "unaccented", "joined"], "Bert") | {
+TOKENIZER_CLASSES = dict.fromkeys(["cased", "lower", "unaccented", "joined"], "Bert") | {
     "bpe": "Roberta",
     "spaced": "Roberta",
 }
-ROTARY = {kind: {"rope_type": "default", "rope_theta": 50.0} for kind in ("full_attention", "sliding_attention")}
+ROPE = {kind: {"rope_type": "default", "rope_theta": 50.0} for kind in ("full_attention", "sliding_attention")}
 MODELS = {
     "bert": {"hidden_act": "gelu_new"},
     "roberta": {"type_vocab_size": 1},
     "xlm-roberta": {},
     "megatron-bert": {},
-    "modernbert": {"global_attn_every_n_layers": 1, "rope_parameters": ROTARY},
+    "modernbert": {"global_attn_every_n_layers": 1, "rope_parameters": ROPE},
 }
 FOLDERS = [*RECIPES, "joined", *MODELS, *(f"{kind}-causal" for kind in MODELS), "bare", "seq2seq", "run", "checkpoint"]
 
@@ -49,9 +51,9 @@ def look(folder):
     seen = dict(inputs, text=tokenizer.decode(inputs.input_ids), special=sorted(tokenizer.all_special_ids))
     seen |= dict(limit=tokenizer.model_max_length, roles=[tokenizer.bos_token, tokenizer.eos_token])
     seen["ids"] = tokenizer({TEXT!r}).input_ids
-    if own := {OWN_CLASSES!r}.get(folder.name):
-        classes = [getattr(transformers, own + ending) for ending in ("Tokenizer", "TokenizerFast")]
-        seen["own_ids"] = [kind.from_pretrained(folder)({TEXT!r}).input_ids for kind in classes]
+    if prefix := {TOKENIZER_CLASSES!r}.get(folder.name):
+        classes = [getattr(transformers, prefix + ending) for ending in ("Tokenizer", "TokenizerFast")]
+        seen["class_ids"] = [kind.from_pretrained(folder)({TEXT!r}).input_ids for kind in classes]
     if (folder / "config.json").exists():
         kind = getattr(transformers, json.loads((folder / "config.json").read_text())["architectures"][0])
         model, loading = kind.from_pretrained(folder, output_loading_info=True)
@@ -105,10 +107,10 @@ def test_both_versions_give_the_same_results(seen, name):
     assert four == five and not five.get("missing")
 
 
-@pytest.mark.parametrize("name", OWN_CLASSES)
+@pytest.mark.parametrize("name", TOKENIZER_CLASSES)
 def test_the_classes_of_bert_and_roberta_give_our_ids_too(seen, name):
     four, five, ours = seen
-    assert [four[name]["ids"], *four[name]["own_ids"], *five[name]["own_ids"]] == [ours[name]] * 5
+    assert [four[name]["ids"], *four[name]["class_ids"], *five[name]["class_ids"]] == [ours[name]] * 5
 
 
 def test_sentinels_are_special_and_a_generator_names_its_end(seen):
