@@ -99,11 +99,10 @@ def converted_card(model: Pretrained, class_name: str) -> Card:
     if source.metadata.get("pipeline_tag") in ("feature-extraction", "sentence-similarity", "fill-mask"):
         front_matter["pipeline_tag"] = source.metadata["pipeline_tag"]
     origin = f" from {_code(model.provenance.name)}" if model.provenance.name else ""
-    opening = f"> MegaBPDec {__version__} converted this model{origin} to {_code(class_name)}, with no fine-tuned head."
+    body = f"> MegaBPDec {__version__} converted this model{origin} to {_code(class_name)}, with no fine-tuned head."
     describes_task_head = model.hf_folder and (model.hf_folder / "finetune.json").is_file()
-    body = (
-        f"{opening} The source's card follows.\n\n{source.body}" if source.body and not describes_task_head else opening
-    )
+    if source.body and not describes_task_head:
+        body += f" The source's card follows.\n\n{source.body}"
     return Card(front_matter | {"tags": ["megabpdec"]}, body)
 
 
@@ -143,9 +142,8 @@ def _no_handover(metadata: CheckpointMetadata) -> str:
 
 
 def _card(pipeline: str, sections: list[str]) -> Card:
-    return Card(
-        {"library_name": "transformers", "pipeline_tag": pipeline, "tags": ["megabpdec"]}, "\n\n".join(sections)
-    )
+    front_matter = {"library_name": "transformers", "pipeline_tag": pipeline}
+    return Card({**front_matter, "tags": ["megabpdec"]}, "\n\n".join(sections))
 
 
 def _header(metadata: CheckpointMetadata, title: str, class_name: str) -> str:

@@ -43,9 +43,7 @@ def bert(trainings, tmp_path_factory):
 
 
 @pytest.mark.parametrize("class_name", MODELS)
-def test_the_export_loads_in_transformers_and_computes_what_ours_does(
-    trainings, tmp_path_factory, tmp_path, class_name
-):
+def test_the_export_computes_what_ours_does(trainings, tmp_path_factory, tmp_path, class_name):
     written = write_run(tmp_path_factory.mktemp("run"), trainings.settings, f"{HIDING_MASKS} {MODELS[class_name]}")
     facts = export(written.folder, tmp_path)
     assert max(facts["largest_encoder_difference"], facts["largest_logit_difference"]) < 1e-5

@@ -3,19 +3,19 @@
 import pytest
 
 from megabpdec.errors import UserError
-from tests.convert.helpers import assert_same_loss, hf_model, make_tokenizer, prepared, slow
+from tests.convert.helpers import assert_same_loss, hf_model, make_tokenizer, prepared
 
 
 @pytest.mark.parametrize(
     ("model_type", "settings"),
     [
-        slow("bert", {"hidden_act": "gelu_new", "layer_norm_eps": 0.01}),
+        ("bert", {"hidden_act": "gelu_new", "layer_norm_eps": 0.01}),
         ("roberta", {"max_position_embeddings": 65, "type_vocab_size": 1, "hidden_act": "gelu_new"}),
-        slow("megatron-bert", {}),
+        ("megatron-bert", {}),
         ("modernbert", {"global_attn_every_n_layers": 1}),
     ],
 )
-def test_our_first_loss_is_the_hf_models(manual, tmp_path, model_type, settings):
+def test_our_first_loss_is_that_of_transformers(manual, tmp_path, model_type, settings):
     model = hf_model(model_type, **settings)
     model.save_pretrained(tmp_path / "source", max_shard_size="50KB")
     assert_same_loss(model, [f"data.train={manual}/all", f"model.init_from={tmp_path}/source"], tmp_path)

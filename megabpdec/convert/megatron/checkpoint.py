@@ -38,7 +38,7 @@ from megabpdec.model.model import WORDS
 
 log = logging.getLogger(__name__)
 
-MODEL_TYPE = "megatron-bert"  # the one that computes what Megatron's BERT does
+MODEL_TYPE = "megatron-bert"  # our export_as for the architecture of Megatron's BERT
 TANH_GELU: Activation = "gelu_pytorch_tanh"
 VOCAB_MULTIPLE = 128  # by default, Megatron pads each tensor rank's share of the vocabulary to a multiple of this
 APPENDED_TOKENS = 2  # Megatron's WordPiece tokenizer adds these before the padding
@@ -96,7 +96,7 @@ NOT_WEIGHTS = re.compile(r"_extra_state|optimizer\.|rng_state|rerun_state")
 LAYER_INDEX = re.compile(r"(?<=^encoder\.layers\.)\d+")
 
 # A checkpoint that has one of these arguments with another value can't be imported.
-REQUIRED_ARGUMENTS = {
+FIXED_ARGUMENTS = {
     "apply_residual_connection_post_layernorm": False,
     "position_embedding_type": "learned_absolute",
     "use_rotary_position_embeddings": False,
@@ -149,9 +149,9 @@ def read_megatron(path: Path, given_arguments: Sequence[str] = ()) -> Pretrained
         if ".qkv." in ours:
             whole = torch.cat([_reorder_qkv(part, architecture.head_size, qkv_order, "hkf") for part in parts])
             return _reorder_qkv(whole, architecture.head_size, "hkf", OUR_ORDER)
-        split = split_of(ours, architecture)
-        if split:
-            return torch.cat(parts, split.dimension)
+        sharding = split_of(ours, architecture)
+        if sharding:
+            return torch.cat(parts, sharding.dimension)
         if all(torch.allclose(parts[0], part, rtol=0, atol=0, equal_nan=True) for part in parts[1:]):
             return parts[0]
         if not arguments.get("average_copies"):
@@ -172,6 +172,7 @@ def read_megatron(path: Path, given_arguments: Sequence[str] = ()) -> Pretrained
             read(ours)  # checks the copies now, so that all ranks of a run refuse the checkpoint together
     tokenizer_folder = next(filter(has_tokenizer, (path / TOKENIZER, path)), None)
     saved_tp_size = arguments.get("tensor_model_parallel_size", tp_size)  # torch_dist files don't show it
+    vocab_multiple = arguments.get("make_vocab_size_divisible_by", VOCAB_MULTIPLE) * saved_tp_size
     length = arguments.get("seq_length") or arguments.get("encoder_seq_length")
     if not isinstance(length, int) or not 0 < length < architecture.max_positions:
         length = architecture.max_positions
@@ -182,8 +183,7 @@ def read_megatron(path: Path, given_arguments: Sequence[str] = ()) -> Pretrained
         passthrough={ours: read(ours) for ours in pair_shapes(architecture) if _core_name(ours) in shards},
         tokenizer=load_tokenizer(str(tokenizer_folder)) if tokenizer_folder else None,
         dropout=arguments.get("hidden_dropout", 0.1),
-        max_vocab_padding=arguments.get("make_vocab_size_divisible_by", VOCAB_MULTIPLE) * saved_tp_size
-        + APPENDED_TOKENS,
+        max_vocab_padding=vocab_multiple + APPENDED_TOKENS,
         provenance=read_provenance(path, length).model_copy(update={"trained_length": length}),
     )
 
@@ -192,7 +192,7 @@ def _complete_arguments(recorded: Mapping[str, Any], given: Sequence[str], name:
     """The checkpoint's recorded arguments, overridden by those that the user gave."""
     known = OFF_IF_ABSENT | {SYNONYMS.get(key, key): value for key, value in recorded.items()} if recorded else {}
     arguments = known | dict(map(_parse_argument, given))
-    check_required_settings(name, arguments, REQUIRED_ARGUMENTS)
+    check_required_settings(name, arguments, FIXED_ARGUMENTS)
     missing = [key for key in NEEDED_ARGUMENTS if key not in arguments]
     if missing:
         example = " ".join(f"{key}={json.dumps(NEEDED_ARGUMENTS[key])}" for key in missing)
@@ -212,10 +212,9 @@ def _parse_argument(text: str) -> tuple[str, Any]:
         value = json.loads(written.lower())
     except ValueError:
         value = None
-    if type(value) is not type(USER_ARGUMENTS[key]) or not 0 <= value < 1e6:
-        example = {bool: "true or false", int: "a whole number", float: "a number such as 1e-5"}[
-            type(USER_ARGUMENTS[key])
-        ]
+    expected_type = type(USER_ARGUMENTS[key])
+    if type(value) is not expected_type or not 0 <= value < 1e6:
+        example = {bool: "true or false", int: "a whole number", float: "a number such as 1e-5"}[expected_type]
         raise UserError(f"{key} can't be `{written}`: it should be {example}.")
     return key, value
 
@@ -297,8 +296,9 @@ def _check_shards(shards: Shards, architecture: Architecture, tp_size: int, name
             continue
         if len(shards.get(key, ())) != tp_size:
             raise UserError(f"{name} lacks the tensor {key}, or a shard of it.")
-        split = split_of(ours, architecture)
-        share = tuple(size // tp_size if split and axis == split.dimension else size for axis, size in enumerate(whole))
+        sharding = split_of(ours, architecture)
+        sharded_axis = sharding.dimension if sharding else None
+        share = tuple(size // tp_size if axis == sharded_axis else size for axis, size in enumerate(whole))
         for shard in shards[key]:
             if shard.shape != share:
                 raise cannot_reproduce(name, f"its {key} has the shape {shard.shape}, and we expect {share}")
@@ -334,8 +334,8 @@ def write_megatron(model: Pretrained, folder: Path, layout: MegatronLayout, dtyp
         if ours in (WORDS, "head.vocabulary.bias"):
             padding = torch.full((padded - len(whole), *whole.shape[1:]), 0 if ours == WORDS else PADDING_LOGIT)
             whole = torch.cat([whole, padding])
-        split = split_of(ours, architecture)
-        parts = whole.chunk(layout.tensor, split.dimension) if split else [whole] * layout.tensor
+        sharding = split_of(ours, architecture)
+        parts = whole.chunk(layout.tensor, sharding.dimension) if sharding else [whole] * layout.tensor
         return [part.to(dtype, copy=True, memory_format=torch.contiguous_format) for part in parts]
 
     names = [name for name in model.encoder_names() if pair or name != TOKEN_TYPES] + list(pair)
@@ -386,7 +386,7 @@ def _to_arguments(architecture: Architecture, seq_length: int) -> dict[str, Any]
         "norm_epsilon": architecture.norm_eps,
         "bias_gelu_fusion": architecture.activation == TANH_GELU,
     }
-    return REQUIRED_ARGUMENTS | OFF_IF_ABSENT | recorded
+    return FIXED_ARGUMENTS | OFF_IF_ABSENT | recorded
 
 
 def _pair_head(model: Pretrained) -> dict[str, Tensor]:

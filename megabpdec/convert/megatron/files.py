@@ -38,9 +38,8 @@ class MegatronFiles(NamedTuple):
 
 
 def is_megatron(path: Path) -> bool:
-    return path.suffix == ".pt" or any(
-        any(path.glob(name)) for name in (TRACKER_FILE, RANK_FILE, "mp_rank_*", "*.distcp")
-    )
+    telltale_files = (TRACKER_FILE, RANK_FILE, "mp_rank_*", "*.distcp")
+    return path.suffix == ".pt" or any(any(path.glob(pattern)) for pattern in telltale_files)
 
 
 def rank_folder(tensor_rank: int, stage: int, stages: int) -> str:
@@ -48,6 +47,7 @@ def rank_folder(tensor_rank: int, stage: int, stages: int) -> str:
 
 
 def read_files(path: Path) -> MegatronFiles:
+    """`path` is the folder with the tracker file, one iteration's folder, or a single .pt file."""
     if (path / TRACKER_FILE).is_file():
         latest = (path / TRACKER_FILE).read_text(encoding="utf-8-sig", errors="replace").strip()
         if not re.fullmatch(r"release|[0-9]{1,12}", latest):
@@ -87,10 +87,8 @@ def _read_torch_format(folder: Path) -> MegatronFiles:
             for stage in contents
         ]
     arguments = _arguments(first)
-    for key, found in (
-        ("tensor_model_parallel_size", len(contents[0])),
-        ("pipeline_model_parallel_size", len(contents)),
-    ):
+    sizes = {"tensor_model_parallel_size": len(contents[0]), "pipeline_model_parallel_size": len(contents)}
+    for key, found in sizes.items():
         if arguments.get(key, found) != found:
             raise UserError(
                 f"{folder} was saved with {key}={arguments[key]}, but has the files of {found}. "
@@ -140,9 +138,8 @@ def _read_torch_dist_format(folder: Path) -> MegatronFiles:
         for offset, location in locations[key].items():
             if offset[: len(layer)] == layer:
                 chunk = load(location).read()[(0,) * len(layer)]
-                unsharded[tuple(slice(at, at + n) for at, n in zip(offset[len(layer) :], chunk.shape, strict=True))] = (
-                    chunk
-                )
+                starts = offset[len(layer) :]
+                unsharded[tuple(slice(at, at + size) for at, size in zip(starts, chunk.shape, strict=True))] = chunk
                 filled += chunk.numel()
         if filled != math.prod(shape):
             raise UserError(f"{folder} holds only a part of {key}. Copy the whole checkpoint.")
@@ -156,9 +153,8 @@ def _read_torch_dist_format(folder: Path) -> MegatronFiles:
                 tensors[numbered] = LazyTensor(shape[1:], partial(assemble, key, (layer,)))
         else:
             tensors[key] = LazyTensor(shape, partial(assemble, key, ()))
-    embedded = next(
-        (locations[key][()] for key in locations if key.startswith("common_state")), None
-    )  # since core 0.19
+    # Since megatron-core 0.19, the arguments are inside the shards instead of in common.pt.
+    embedded = next((locations[key][()] for key in locations if key.startswith("common_state")), None)
     common = load(embedded)[0] if embedded else _read_rank(folder / "common.pt")
     return MegatronFiles(_arguments(common), common.get("checkpoint_version") or 0, [[tensors]])
 
