@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from megabpdec.config import Config
 from megabpdec.distributed.context import DistContext
-from megabpdec.engine.memory import CPU_MARGIN, GIB, footprint, needed, stages_of
+from megabpdec.engine.memory import CPU_MARGIN, GIB, footprint, needed
+from megabpdec.engine.out_of_memory import stages_of
 from megabpdec.errors import UserError
 from megabpdec.model.init import parameter_count
 from megabpdec.slurm.job_script import Request

@@ -67,8 +67,8 @@ def write_run(folder, base_settings, settings=""):
     run = prepared(*base_settings, *overrides(settings))
     weights = initial_weights(run) if run.config.model.init_from else rough_weights(run.architecture, torch.float32)
     progress = Progress(step=run.config.train.steps, handover_steps=len(run.config.handover_steps))
-    writer = CheckpointWriter(CheckpointManager(folder), run.record(progress), "test")
-    writer.publish([writer.write(WEIGHTS, 0, weights)], run.tokenizer, run.start.carried)
+    writer = CheckpointWriter(CheckpointManager(folder), run.checkpoint_metadata(progress), "test")
+    writer.publish([writer.write(WEIGHTS, 0, weights)], run.tokenizer, run.start.passthrough)
     return WrittenRun(folder, run, weights)
 
 

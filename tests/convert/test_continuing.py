@@ -72,7 +72,7 @@ def test_more_positions_repeat_the_trained_ones(manual, tmp_path):
 def test_a_longer_phase_keeps_the_optimizer_state(trainings, manual):
     first, name = trainings.once(), "embeddings.positions.weight"
     settings = [f"model.init_from={first.folder}", "model.max_positions=64", "model.init_with=decoder,optimizer"]
-    moments = continued(manual, *settings).start.moments["exp_avg_sq"](name)
+    moments = continued(manual, *settings).start.optimizer_state["exp_avg_sq"](name)
     assert len(moments) == 64 and torch.equal(moments[:40], first.tensors("exp_avg_sq")[name])
 
 
