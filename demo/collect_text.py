@@ -15,7 +15,7 @@ DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 def docstrings() -> Iterator[str]:
-    """Parsed, since importing some modules has side effects."""
+    """The standard library's docstrings. The files are parsed, because importing some of them has side effects."""
     library = Path(sysconfig.get_path("stdlib"))
     warnings.simplefilter("ignore")
     for path in sorted(library.rglob("*.py")):
@@ -32,7 +32,7 @@ def is_prose(paragraph: str) -> bool:
 def main(output: Path) -> None:
     paragraphs = {" ".join(part.split()) for text in [*topics.values(), *docstrings()] for part in text.split("\n\n")}
     prose = sorted(filter(is_prose, paragraphs))
-    random.Random(0).shuffle(prose)  # the last documents are held out, and should be like the rest
+    random.Random(0).shuffle(prose)  # the last documents are the validation data, and should resemble the rest
     output.write_text("".join(json.dumps({"text": paragraph}) + "\n" for paragraph in prose))
     print(f"{len(prose):,} paragraphs, {sum(map(len, prose)):,} characters")
 

@@ -1,4 +1,4 @@
-"""Use an exported model. Nothing here comes from megabpdec."""
+"""Fill in masks with an exported model, using only `transformers`."""
 
 import sys
 

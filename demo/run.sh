@@ -1,5 +1,5 @@
 #!/bin/sh
-# From raw text to filled-in masks, with no download. Running it again resumes.
+# Pretrains a tiny encoder from raw text, exports it and fills in masks. It downloads nothing, and resumes if run again.
 #   sh demo/run.sh FOLDER [key=value ...]
 set -eu
 here=$(dirname "$0")
@@ -19,16 +19,16 @@ heading "Preprocessing"
 [ -f "$out/data.idx" ] || megabpdec preprocess "$out/text.jsonl" --tokenizer "$out/tokenizer" --output "$out/data"
 
 heading "Pretraining on 2 ranks"
-# On the CPU, so that it works the same with no GPU, one or many.
+# The demo always uses the CPU, so that it behaves the same however many GPUs the machine has.
 CUDA_VISIBLE_DEVICES='' DS_ACCELERATOR=cpu deepspeed --num_gpus 2 --master_port "${PORT:-29500}" --log_level error \
     --module megabpdec train "$here/config.yaml" "data.train=$out/data" "run.dir=$out/run" "$@"
 
 heading "Exporting"
-# Only the files of an earlier export are removed. If others are there, `export` refuses the folder.
+# Remove the files of an earlier export. If the folder also holds other files, `export` stops with an error.
 if grep -qs MegaBPDec "$out/model/README.md"; then
     (cd "$out/model" && rm -f README.md config.json model.safetensors tokenizer.json tokenizer_config.json vocab.txt)
 fi
 megabpdec export "$out/run" --output "$out/model"
 
-heading "Filling in masks with stock transformers"
+heading "Filling in masks with transformers"
 python "$here/fill_masks.py" "$out/model"

@@ -1,4 +1,4 @@
-"""Installed as users install it, in new environments, and run far from the checkout."""
+"""Installs the wheel into new environments, and runs the README and the tutorials outside the checkout."""
 
 import json
 import os
@@ -27,7 +27,7 @@ def run(*arguments, status=0, **options):
 
 
 def required_by(distribution):
-    """By name, the distributions here that it declares, and those that they declare."""
+    """The installed distributions that `distribution` requires, directly or indirectly, by name."""
     found, seen, waiting = {}, set(), [(distribution, "")]
     while waiting:
         parent, extra = waiting.pop()
@@ -41,7 +41,7 @@ def required_by(distribution):
 
 
 class Environment:
-    """The wheel and only what it declares. Those gigabytes take minutes to unpack, so they are links to ours."""
+    """A venv with only the wheel and its dependencies. Those are symlinked from ours, which saves minutes."""
 
     def __init__(self, folder, wheel, without=None):
         run(sys.executable, "-m", "venv", "--without-pip", folder)
@@ -49,14 +49,14 @@ class Environment:
         self.pip("install", "--no-deps", wheel)
         for name, distribution in required_by(*metadata.distributions(path=[str(self.packages)])).items():
             if name != without:
-                self.borrow(distribution)
+                self.link(distribution)
         if not without:
             self.pip("install", "--no-index", "megabpdec")  # fails unless every requirement is met
 
     def pip(self, *arguments):
         run(sys.executable, "-m", "pip", "--python", self.folder, *arguments, cwd=self.folder)
 
-    def borrow(self, distribution):
+    def link(self, distribution):
         for file in distribution.files:
             ours, here = file.locate(), Path(os.path.normpath(self.packages / file))
             if os.path.lexists(here) or not ours.exists():  # packages share files, and list bytecode never made
@@ -78,7 +78,7 @@ class Environment:
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    """From the files that git tracks, by way of the sdist, so a file missing from any of the three fails."""
+    """Builds the wheel from an sdist of the tracked files, so a file missing from git, sdist or wheel fails a test."""
     folder = tmp_path_factory.mktemp("dist")
     for name in run("git", "ls-files", cwd=ROOT).stdout.splitlines():
         (folder / "source" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -99,7 +99,7 @@ def installed(wheel, tmp_path_factory):
     return {"PATH": path, "HOME": home, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
-def test_the_readme_and_the_page_on_your_own_code(installed, manual, tmp_path):
+def test_the_readme_and_the_page_on_custom_code(installed, manual, tmp_path):
     folder, offline = newcomers_folder(tmp_path, manual), installed | {"HF_HUB_OFFLINE": "1"}
     assert "ModernBertForMaskedLM" in follow("README.md", folder, offline)
     assert "2 data x" in (folder / "runs/base/train.log").read_text()
@@ -107,7 +107,7 @@ def test_the_readme_and_the_page_on_your_own_code(installed, manual, tmp_path):
     assert "objective   own" in (folder / "examples/runs/tiny/train.log").read_text()
 
 
-def test_the_tutorial_ends_with_stock_models_on_the_hub(installed, manual, tmp_path):
+def test_the_tutorial_ends_with_transformers_models_on_the_hub(installed, manual, tmp_path):
     folder, hub = newcomers_folder(tmp_path / "work", manual), tmp_path / "hub"
     with stand_in_hub(hub) as variables:
         assert "'label': '" in follow("docs/tutorial.md", folder, installed | variables)

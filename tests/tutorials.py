@@ -1,4 +1,8 @@
-"""Following a page as written. Its `sh` and `python` blocks run in order, and a `yaml` block names its file."""
+"""Runs a page of the manual as written.
+
+Its `sh` and `python` blocks run in order. A `yaml` block is saved under the name in its first line. Other blocks are
+skipped.
+"""
 
 import csv
 import gzip
@@ -14,7 +18,7 @@ from tests.jobs import free_port
 
 ROOT = Path(__file__).parents[1]
 
-# Only sizes change: later settings replace the page's.
+# Shell functions that shrink the page's runs to a few steps, by appending settings that override the page's.
 AT_TOY_SIZE = """
 set -eu
 short="train.steps=3 train.global_batch=4 train.validate_rows=4 train.precision=fp32 optimizer.warmup=0"
@@ -38,12 +42,12 @@ def blocks_of(page):
 
 
 def follow(page, folder, environment):
-    """Returns what was printed."""
+    """Runs the page's code blocks in `folder`, and returns their standard output."""
     printed = ""
     for language, code in blocks_of(ROOT / page):
         if language == "yaml":
             (folder / re.match(r"# (\S+)", code)[1]).write_text(code)
-        elif language:
+        elif language in ("sh", "python"):
             program = {"sh": ["bash", "-c", AT_TOY_SIZE + code], "python": ["python", "-c", code]}[language]
             variables = environment | {"PORT": str(free_port())}
             done = subprocess.run(program, cwd=folder, env=variables, capture_output=True, text=True)
@@ -53,7 +57,7 @@ def follow(page, folder, environment):
 
 
 def newcomers_folder(folder, manual):
-    """The files that the pages ask their reader for."""
+    """Fills `folder` with the files that the pages expect their reader to have."""
     (folder / "corpus").mkdir(parents=True)
     shutil.copy(manual / "text.jsonl", folder / "corpus")
     shutil.copytree(ROOT / "examples", folder / "examples")
@@ -67,7 +71,7 @@ def newcomers_folder(folder, manual):
                 [("text", "label"), *((text, "long" if text[200:] else "short") for text in texts)]
             )
 
-    bert = folder / "google-bert/bert-base-uncased"  # a folder goes before a name on the Hub
+    bert = folder / "google-bert/bert-base-uncased"  # a local folder takes precedence over a Hub name
     tokenizer = transformers.AutoTokenizer.from_pretrained(manual / "tokenizer")
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
     transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(bert)
