@@ -1,4 +1,4 @@
-// The batch description under construction. Its fields are explained in megabpdec/objectives/batch.py.
+// A batch under construction. Its fields have the names of those in megabpdec/objectives/batch.py.
 #pragma once
 
 #include <cstddef>
@@ -10,38 +10,39 @@ struct Sizes {
 };
 
 // The fields that only some runs have.
-struct Extras {
-    bool key_rows, target_inputs, pair_labels, terms;
+struct OptionalFields {
+    bool key_indices, target_inputs, pair_labels, target_terms;
 };
 
 struct Batch {
     static constexpr int32_t no_label = -100;
 
-    const Extras extras;
-    int32_t term = 0;  // of the targets that are added next
-    int64_t text = 0;  // the tokens read from rows
+    const OptionalFields has;
+    int32_t term = 0;  // the loss term of the targets that are added next
+    int64_t dataset_tokens = 0;  // tokens read from samples, before the objective changed them
 
-    std::vector<int32_t> input_ids, positions, token_types, dropout_keys, offsets{0};
-    std::vector<std::vector<int32_t>> limits;
-    std::vector<int32_t> key_rows, key_offsets{0};
-    std::vector<int32_t> target_rows, target_limits, target_offsets{0};
-    std::vector<int32_t> target_ids, target_positions, target_dropout_keys, terms;
+    std::vector<int32_t> input_ids, positions, token_types, dropout_seeds, cu_seqlens{0};
+    std::vector<std::vector<int32_t>> key_limits;
+    std::vector<int32_t> key_indices, key_cu_seqlens{0};
+    std::vector<int32_t> target_indices, target_key_limits, target_cu_seqlens{0};
+    std::vector<int32_t> target_ids, target_positions, target_dropout_seeds, target_terms;
     std::vector<int64_t> labels, pair_labels;
     std::vector<double> from_decoder;
     std::vector<uint8_t> masked;
 
-    // `expected` only spares reallocation.
-    Batch(size_t levels, const Extras& extras, const Sizes& expected);
+    // `levels` is the number of sets of key limits. Memory is reserved for `expected`, which is not a limit.
+    Batch(size_t levels, const OptionalFields& has, const Sizes& expected);
 
-    // Each appends filler, for the caller to overwrite, and returns where that starts.
+    // Each appends padding for the caller to overwrite, and returns its first index.
     size_t add_tokens(size_t count, int32_t id);
     size_t add_targets(size_t count);
-    // A sequence for which nothing was put in `key_rows` has all its tokens as keys.
+    // If the sequence added nothing to `key_indices`, all its tokens are keys.
     void end_sequence();
 
-    // Filler goes in sequences that see no keys, so kernels need no case for it. A size of 0 asks for no least size.
-    void fill(const Sizes& least, int64_t multiple, int32_t pad, size_t max_length);
+    // Pads to `min_sizes` (0: no fixed size), then to a multiple. Padding goes in sequences whose key limits are 0,
+    // so kernels need no special case for it.
+    void pad(const Sizes& min_sizes, int64_t multiple, int32_t pad_id, size_t max_seqlen);
 
 private:
-    void note_offsets();
+    void append_cu_seqlens();
 };

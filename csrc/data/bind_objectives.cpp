@@ -1,4 +1,4 @@
-// Python's side of the objectives.
+// Python bindings for the objectives.
 #include "bindings.h"
 #include "left_to_right.h"
 #include "masking.h"
@@ -6,27 +6,28 @@
 
 namespace {
 
-// Python's Rows. It must outlive the result.
-Rows as_rows(const py::tuple& rows) {
+// Borrows the arrays of Python's Samples, which must outlive the result.
+Samples borrow_samples(const py::tuple& samples) {
     const auto field = [&](int index, auto type) {
-        require(py::isinstance<Array<decltype(type)>>(rows[index]), "an array of the rows has the wrong type");
-        return py::reinterpret_borrow<Array<decltype(type)>>(rows[index]);
+        require(py::isinstance<Array<decltype(type)>>(samples[index]), "an array of the samples has the wrong type");
+        return py::reinterpret_borrow<Array<decltype(type)>>(samples[index]);
     };
     const auto ids = field(0, int32_t{}), positions = field(1, int32_t{}), labels = field(2, int32_t{});
-    const auto samples = field(3, int64_t{}), keys = field(4, int64_t{});
-    require(ids.ndim() == 2 && labels.ndim() == 2 && positions.size() == ids.size(), "need arrays of [rows, length]");
-    const int64_t count = ids.shape(0), most_pairs = labels.shape(1);
-    require(samples.size() == count && keys.size() == count && labels.shape(0) == count, "the rows' counts differ");
-    return {ids.data(), positions.data(), samples.data(), keys.data(), most_pairs ? labels.data() : nullptr,
-            count,      ids.shape(1),     most_pairs};
+    const auto numbers = field(3, int64_t{}), seeds = field(4, int64_t{});
+    require(ids.ndim() == 2 && labels.ndim() == 2 && positions.size() == ids.size(),
+            "need arrays of [samples, length]");
+    const int64_t count = ids.shape(0), max_pairs = labels.shape(1);
+    require(numbers.size() == count && seeds.size() == count && labels.shape(0) == count, "the samples' counts differ");
+    return {ids.data(), positions.data(), numbers.data(), seeds.data(), max_pairs ? labels.data() : nullptr,
+            count,      ids.shape(1),     max_pairs};
 }
 
-// `Rate` is a double, or nothing.
+// Binds an objective's `add`. `Rate` is `double` if that takes a masking rate, and otherwise empty.
 template <class Objective, class... Rate>
 py::class_<Objective> objective(py::module_& module, const char* name) {
-    const auto add = [](const Objective& self, Batch& batch, const Context& context, py::tuple rows, Rate... rate) {
+    const auto add = [](const Objective& self, Batch& batch, const Context& context, py::tuple samples, Rate... rate) {
         require(((rate >= 0 && rate <= 1) && ...), "the rate must be between 0 and 1");
-        const Rows borrowed = as_rows(rows);
+        const Samples borrowed = borrow_samples(samples);
         without_gil([&] { self.add(batch, context, borrowed, rate...); });
     };
     return py::class_<Objective>(module, name).def("add", add);
@@ -37,7 +38,7 @@ py::class_<Objective> objective(py::module_& module, const char* name) {
 void bind_objectives(py::module_& module) {
     using namespace py::literals;
     using Bytes = std::vector<uint8_t>;
-    using Chances = std::vector<double>;
+    using Probabilities = std::vector<double>;
     py::enum_<Unit>(module, "Unit")
         .value("token", Unit::token).value("word", Unit::word).value("ngram", Unit::ngram).value("span", Unit::span)
         .value("window", Unit::window);
@@ -48,19 +49,19 @@ void bind_objectives(py::module_& module) {
     py::class_<Vocabulary>(module, "Vocabulary")
         .def(py::init<int32_t, int32_t, int32_t, int32_t, Bytes, Bytes, Bytes>(), "mask_id"_a, "pad_id"_a, "cls_id"_a,
              "sep_id"_a, "is_special"_a, "heads"_a, "tails"_a);
-    py::class_<Choice>(module, "Choice").def(py::init<Unit, Chances>(), "unit"_a, "at_most"_a);
+    py::class_<TargetUnit>(module, "TargetUnit").def(py::init<Unit, Probabilities>(), "kind"_a, "length_cdf"_a);
     py::class_<Visibility>(module, "Visibility")
-        .def(py::init<Hide, Chances, double, MixBy>(), "hide"_a, "unmask"_a, "mix"_a, "mix_by"_a);
+        .def(py::init<Hide, Probabilities, double, MixBy>(), "hide"_a, "unmask"_a, "mix"_a, "mix_by"_a);
     py::class_<Context>(module, "Context")
         .def(py::init<Vocabulary, Visibility, uint64_t>(), "vocabulary"_a, "visibility"_a, "seed"_a);
 
     objective<Masking, double>(module, "Masking")
-        .def(py::init<Choice, double, double>(), "choice"_a, "mask_share"_a, "random_share"_a);
-    objective<Permutation, double>(module, "Permutation").def(py::init<Choice>(), "choice"_a);
+        .def(py::init<TargetUnit, double, double>(), "unit"_a, "mask_share"_a, "random_share"_a);
+    objective<Permutation, double>(module, "Permutation").def(py::init<TargetUnit>(), "unit"_a);
     objective<Causal>(module, "Causal").def(py::init<bool, bool>(), "forward"_a, "backward"_a);
     objective<Prefix>(module, "Prefix").def(py::init<double>(), "suffix"_a);
     objective<SpanCorruption, double>(module, "SpanCorruption")
         .def(py::init<Ids, double>(), "sentinels"_a, "mean_span"_a);
     objective<CausalMasking>(module, "CausalMasking")
-        .def(py::init<Ids, int32_t, Chances>(), "sentinels"_a, "end_of_span"_a, "at_most"_a);
+        .def(py::init<Ids, int32_t, Probabilities>(), "sentinels"_a, "end_of_span"_a, "span_count_cdf"_a);
 }

@@ -1,4 +1,4 @@
-// What every objective is told about its run.
+// The settings that all of a run's objectives share.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,7 @@
 enum class Hide { targets, mask, none };
 enum class MixBy { token, sequence, blend };
 
+// BPDec's settings: which keys are hidden, how decoder layers unmask them, and which output the head reads.
 struct Visibility {
     Hide hide;
     std::vector<double> unmask;  // one share for each decoder layer

@@ -1,11 +1,11 @@
-// All randomness: a hash of (seed, sample, purpose, place), so there is no state to save or to drift.
+// Counter-based random numbers: each is a hash of (seed, sample, purpose, counter), so there is no RNG state to save.
 // Changing anything here changes every run, resumed ones too.
 #pragma once
 
 #include <cstdint>
 
 enum class Purpose : uint64_t {
-    shuffle = 1, count, choice, replacement, random_id, reveal, mix, token_key, site_key, span_length,
+    shuffle = 1, count, choice, replacement, random_id, reveal, mix, token_seed, site_seed, span_length,
     order, pair, shortening, mixture, split  // add at the end
 };
 
@@ -20,27 +20,28 @@ inline uint64_t mix64(uint64_t x) {
     return x ^ (x >> 31);
 }
 
+// One stream of random numbers, any of which can be read by its counter.
 class Draws {
 public:
     Draws(uint64_t seed, uint64_t sample, Purpose purpose)
         : base_(step(step(step(0, seed), sample), static_cast<uint64_t>(purpose))) {}
 
-    uint64_t bits(uint64_t place) const { return step(base_, place); }
-    double uniform(uint64_t place) const { return static_cast<double>(bits(place) >> 11) * 0x1p-53; }
-    uint64_t below(uint64_t place, uint64_t bound) const {
-        return static_cast<uint64_t>((static_cast<unsigned __int128>(bits(place)) * bound) >> 64);
+    uint64_t bits(uint64_t counter) const { return step(base_, counter); }
+    double uniform(uint64_t counter) const { return static_cast<double>(bits(counter) >> 11) * 0x1p-53; }
+    uint64_t below(uint64_t counter, uint64_t bound) const {
+        return static_cast<uint64_t>((static_cast<unsigned __int128>(bits(counter)) * bound) >> 64);
     }
-    // Dropout multiplies two keys, and a product of odd numbers loses no bits.
-    int32_t dropout_key(uint64_t place) const { return odd_key(at(base_, place)); }
-    void dropout_keys(uint64_t first_place, int64_t count, int32_t* keys) const {
-        uint64_t state = at(base_, first_place);
-        for (int64_t i = 0; i < count; ++i, state = at(state, 0)) keys[i] = odd_key(state);
+    // Dropout multiplies two seeds, and a product of odd numbers loses no bits.
+    int32_t dropout_seed(uint64_t counter) const { return odd_seed(at(base_, counter)); }
+    void dropout_seeds(uint64_t first_counter, int64_t count, int32_t* seeds) const {
+        uint64_t state = at(base_, first_counter);
+        for (int64_t i = 0; i < count; ++i, state = at(state, 0)) seeds[i] = odd_seed(state);
     }
 
 private:
     static uint64_t at(uint64_t state, uint64_t value) { return state + (value + 1) * 0x9e3779b97f4a7c15ULL; }
     static uint64_t step(uint64_t state, uint64_t value) { return mix64(at(state, value)); }
-    static int32_t odd_key(uint64_t state) { return static_cast<int32_t>(mix64_top(state) >> 32 | 1); }
+    static int32_t odd_seed(uint64_t state) { return static_cast<int32_t>(mix64_top(state) >> 32 | 1); }
     uint64_t base_;
 };
 

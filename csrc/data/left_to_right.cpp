@@ -7,12 +7,12 @@
 
 namespace {
 
-// `rewrite` fills a source and a continuation.
+// `rewrite` turns each sequence into a source, which is read, and a continuation, which is predicted.
 template <class Rewrite>
-void add_rewritten(Batch& batch, const Context& context, const Rows& rows, Rewrite rewrite) {
+void add_rewritten(Batch& batch, const Context& context, const Samples& samples, Rewrite rewrite) {
     OrderedLayout layout(context, batch);
     Ids source, continuation;
-    for_each_sequence(rows, context.vocabulary, batch, [&](const Sequence& sequence) {
+    for_each_sequence(samples, context.vocabulary, batch, [&](const Sequence& sequence) {
         source.clear(), continuation.clear();
         rewrite(sequence, source, continuation);
         layout.add_continued(source, continuation, sequence);
@@ -21,23 +21,23 @@ void add_rewritten(Batch& batch, const Context& context, const Rows& rows, Rewri
 
 void append(Ids& to, const int32_t* first, const int32_t* end) { to.insert(to.end(), first, end); }
 
-// The ends of `count` runs that cover `total` tokens, all such cuts equally likely. Floyd's way to draw a subset.
-void draw_run_ends(int total, int count, const Draws& draws, uint64_t place, std::vector<int>& ends) {
+// The ends of `count` runs that cover `total` tokens, all such cuts equally likely (Floyd's subset sampling).
+void draw_run_ends(int total, int count, const Draws& draws, uint64_t counter, std::vector<int>& ends) {
     ends.clear();
-    for (int most = total - count + 1; most < total; ++most) {
-        const int cut = 1 + draws.below(place + most, most);
+    for (int last = total - count + 1; last < total; ++last) {
+        const int cut = 1 + draws.below(counter + last, last);
         const auto at = std::lower_bound(ends.begin(), ends.end(), cut);
-        at != ends.end() && *at == cut ? ends.insert(ends.end(), most) : ends.insert(at, cut);
+        at != ends.end() && *at == cut ? ends.insert(ends.end(), last) : ends.insert(at, cut);
     }
     ends.push_back(total);
 }
 
 }  // namespace
 
-void Causal::add(Batch& batch, const Context& context, const Rows& rows) const {
+void Causal::add(Batch& batch, const Context& context, const Samples& samples) const {
     OrderedLayout layout(context, batch);
     Ids rest;
-    for_each_sequence(rows, context.vocabulary, batch, [&](const Sequence& sequence) {
+    for_each_sequence(samples, context.vocabulary, batch, [&](const Sequence& sequence) {
         const int32_t *first = sequence.ids, *last = first + sequence.length - 1;
         if (forward) {
             rest.assign(first + 1, last + 1);
@@ -50,24 +50,25 @@ void Causal::add(Batch& batch, const Context& context, const Rows& rows) const {
     });
 }
 
-void Prefix::add(Batch& batch, const Context& context, const Rows& rows) const {
-    add_rewritten(batch, context, rows, [&](const Sequence& sequence, Ids& source, Ids& continuation) {
+void Prefix::add(Batch& batch, const Context& context, const Samples& samples) const {
+    add_rewritten(batch, context, samples, [&](const Sequence& sequence, Ids& source, Ids& continuation) {
         const int longest = std::max<int>(1, std::nearbyint(suffix * (sequence.length - 1)));
-        const int predicted = 1 + Draws(context.seed, sequence.key, Purpose::choice).below(sequence.slot, longest);
+        const int predicted =
+            1 + Draws(context.seed, sequence.mask_seed, Purpose::choice).below(sequence.slot, longest);
         const int32_t *end = sequence.ids + sequence.length, *cut = std::max(sequence.ids + 1, end - predicted);
         append(source, sequence.ids, cut);
         append(continuation, cut, end);
-        if (batch.extras.target_inputs) source.push_back(context.vocabulary.sep_id);  // as a tokenizer ends an input
+        if (batch.has.target_inputs) source.push_back(context.vocabulary.sep_id);  // as a tokenizer ends an input
     });
 }
 
 // Each document's part is corrupted on its own, since a [SEP] in a span would read as the end of the continuation.
-void SpanCorruption::add(Batch& batch, const Context& context, const Rows& rows, double rate) const {
+void SpanCorruption::add(Batch& batch, const Context& context, const Samples& samples, double rate) const {
     const int32_t sep = context.vocabulary.sep_id;
     std::vector<int> kept_ends, noise_ends;
-    add_rewritten(batch, context, rows, [&](const Sequence& sequence, Ids& source, Ids& continuation) {
-        const Draws kept_cuts(context.seed, sequence.key, Purpose::choice);
-        const Draws noise_cuts(context.seed, sequence.key, Purpose::span_length);
+    add_rewritten(batch, context, samples, [&](const Sequence& sequence, Ids& source, Ids& continuation) {
+        const Draws kept_cuts(context.seed, sequence.mask_seed, Purpose::choice);
+        const Draws noise_cuts(context.seed, sequence.mask_seed, Purpose::span_length);
         const int32_t* end = sequence.ids + sequence.length;
         auto sentinel = sentinels.begin();
         source.push_back(sequence.ids[0]);
@@ -76,10 +77,11 @@ void SpanCorruption::add(Batch& batch, const Context& context, const Rows& rows,
             const int length = stop - text, unused = sentinels.end() - sentinel;
             if (length > 1 && unused > 0) {
                 const int noise = std::clamp<int>(std::nearbyint(rate * length), 1, length - 1), kept = length - noise;
-                const int spans = std::clamp<int>(std::nearbyint(noise / mean_span), 1, std::min({noise, kept, unused}));
-                const uint64_t place = sequence.slot + (text - sequence.ids);
-                draw_run_ends(kept, spans, kept_cuts, place, kept_ends);
-                draw_run_ends(noise, spans, noise_cuts, place, noise_ends);
+                const int spans =
+                    std::clamp<int>(std::nearbyint(noise / mean_span), 1, std::min({noise, kept, unused}));
+                const uint64_t counter = sequence.slot + (text - sequence.ids);
+                draw_run_ends(kept, spans, kept_cuts, counter, kept_ends);
+                draw_run_ends(noise, spans, noise_cuts, counter, noise_ends);
                 const int32_t* start = text;
                 for (int span = 0; span < spans; ++span, ++sentinel) {
                     const int32_t* cut = start + kept_ends[span] + (span ? noise_ends[span - 1] : 0);
@@ -94,18 +96,20 @@ void SpanCorruption::add(Batch& batch, const Context& context, const Rows& rows,
     });
 }
 
-void CausalMasking::add(Batch& batch, const Context& context, const Rows& rows) const {
-    require(at_most.size() == sentinels.size() + 1, "need a sentinel for each span");
+void CausalMasking::add(Batch& batch, const Context& context, const Samples& samples) const {
+    require(span_count_cdf.size() == sentinels.size() + 1, "need a sentinel for each span");
     std::vector<std::pair<int, int>> spans;
-    add_rewritten(batch, context, rows, [&](const Sequence& sequence, Ids& source, Ids& continuation) {
-        const int length = sequence.length - 2;  // the spans leave [CLS] and the last [SEP] in place
-        const double draw = Draws(context.seed, sequence.key, Purpose::count).uniform(sequence.slot);
-        const int count = length > 0 ? std::upper_bound(at_most.begin(), at_most.end() - 1, draw) - at_most.begin() : 0;
-        const Draws ends(context.seed, sequence.key, Purpose::choice);
+    add_rewritten(batch, context, samples, [&](const Sequence& sequence, Ids& source, Ids& continuation) {
+        const int length = sequence.length - 2;  // the spans leave [CLS] and the last [SEP] in counter
+        const double draw = Draws(context.seed, sequence.mask_seed, Purpose::count).uniform(sequence.slot);
+        const int count = length > 0 ? std::upper_bound(span_count_cdf.begin(), span_count_cdf.end() - 1, draw) -
+                                           span_count_cdf.begin()
+                                     : 0;
+        const Draws ends(context.seed, sequence.mask_seed, Purpose::choice);
         spans.clear();
         for (int i = 0; i < count; ++i) {
-            const int one = 1 + ends.below(sequence.place(2 * i), length);
-            const int other = 1 + ends.below(sequence.place(2 * i + 1), length);
+            const int one = 1 + ends.below(sequence.counter(2 * i), length);
+            const int other = 1 + ends.below(sequence.counter(2 * i + 1), length);
             const int first = std::min(one, other), end = std::max(one, other) + 1;
             const auto overlaps = [&](const auto& span) { return first < span.second && span.first < end; };
             if (std::none_of(spans.begin(), spans.end(), overlaps)) spans.emplace_back(first, end);

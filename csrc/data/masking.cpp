@@ -5,11 +5,11 @@
 namespace {
 
 void replace_targets(const Masking& masking, const Context& context, Sequence& sequence) {
-    const Draws kinds(context.seed, sequence.key, Purpose::replacement);
-    const Draws random_ids(context.seed, sequence.key, Purpose::random_id);
+    const Draws kinds(context.seed, sequence.mask_seed, Purpose::replacement);
+    const Draws random_ids(context.seed, sequence.mask_seed, Purpose::random_id);
     const std::vector<int32_t>& ordinary_ids = context.vocabulary.ordinary_ids;
     const double replaced_share = masking.mask_share + masking.random_share;
-    const bool by_span = masking.choice.unit == Unit::span;
+    const bool by_span = masking.unit.kind == Unit::span;
     if (by_span) std::sort(sequence.targets.begin(), sequence.targets.end());
 
     sequence.inputs.assign(sequence.ids, sequence.ids + sequence.length);
@@ -29,10 +29,10 @@ void replace_targets(const Masking& masking, const Context& context, Sequence& s
 
 }  // namespace
 
-void Masking::add(Batch& batch, const Context& context, const Rows& rows, double rate) const {
-    TargetChooser chooser(choice, context.vocabulary, rate, context.seed);
+void Masking::add(Batch& batch, const Context& context, const Samples& samples, double rate) const {
+    TargetChooser chooser(unit, context.vocabulary, rate, context.seed);
     MaskedLayout layout(context, batch);
-    for_each_sequence(rows, context.vocabulary, batch, [&](Sequence& sequence) {
+    for_each_sequence(samples, context.vocabulary, batch, [&](Sequence& sequence) {
         chooser.choose(sequence);
         replace_targets(*this, context, sequence);
         layout.add(sequence);

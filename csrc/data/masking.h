@@ -1,12 +1,12 @@
-// Masked language modelling: choose each sequence's targets, replace them, and lay it out.
+// Masked language modelling: choose each sequence's targets, replace them, and append it to the batch.
 #pragma once
 
-#include "layout.h"
+#include "masked_layout.h"
 #include "targets.h"
 
 struct Masking {
-    Choice choice;
+    TargetUnit unit;
     double mask_share, random_share;
 
-    void add(Batch& batch, const Context& context, const Rows& rows, double rate) const;
+    void add(Batch& batch, const Context& context, const Samples& samples, double rate) const;
 };

@@ -1,11 +1,11 @@
-// XLNet's permutation LM. Its query stream is a mask token for each target, which is nobody's key.
+// XLNet's permutation LM. Its query stream is a mask token for each target, which is a query but not a key.
 #pragma once
 
-#include "ordered.h"
+#include "ordered_layout.h"
 #include "targets.h"
 
 struct Permutation {
-    Choice choice;
+    TargetUnit unit;
 
-    void add(Batch& batch, const Context& context, const Rows& rows, double rate) const;
+    void add(Batch& batch, const Context& context, const Samples& samples, double rate) const;
 };

@@ -1,30 +1,30 @@
-// From a sample's number to a source and a row of it, with no table and no replay.
+// Blending and shuffling: from a sample's number to a dataset and an index in it, with no stored table.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <vector>
 
-struct Place {
+struct SampleLocation {
     size_t source;
-    uint64_t row;
+    uint64_t index;
     uint64_t epoch;  // the passes over that source that came before
 };
 
-// From 0 to the sum of the weights.
+// The cumulative sums of the weights, starting with 0.
 std::vector<uint64_t> running_totals(const std::vector<uint64_t>& weights);
 
-// Which weight takes a sample. Each block of samples is shared out by the weights, in a random order.
-size_t deal(uint64_t sample, const std::vector<uint64_t>& edges, uint64_t block, uint64_t seed);
+// Which objective of a mixture gets a sample. Each block of samples is divided by the weights, in a random order.
+size_t assign_objective(uint64_t sample, const std::vector<uint64_t>& edges, uint64_t block, uint64_t seed);
 
 class Sampler {
 public:
-    Sampler(const std::vector<uint64_t>& weights, std::vector<uint64_t> row_counts, uint64_t seed);
+    Sampler(const std::vector<uint64_t>& weights, std::vector<uint64_t> sample_counts, uint64_t seed);
 
-    Place locate(uint64_t sample) const;
+    SampleLocation locate(uint64_t sample) const;
 
 private:
     std::vector<uint64_t> edges_;
-    std::vector<uint64_t> row_counts_;
+    std::vector<uint64_t> sample_counts_;
     uint64_t seed_;
 };

@@ -22,14 +22,14 @@ int64_t with_rank(const Split& split, int64_t rank) {
 
 }  // namespace
 
-int64_t Split::pick(const Draws& random, uint64_t place) const {
-    return with_rank(*this, first + random.below(place, size()));
+int64_t Split::pick(const Draws& random, uint64_t counter) const {
+    return with_rank(*this, first + random.below(counter, size()));
 }
 
-int64_t Split::pick_other(int64_t own, const Draws& random, uint64_t place) const {
-    const int64_t document = with_rank(*this, first + random.below(place, size() - 1));
-    if (!draws) return document + (document >= own);
-    return document == own ? with_rank(*this, end - 1) : document;
+int64_t Split::pick_other(int64_t excluded, const Draws& random, uint64_t counter) const {
+    const int64_t document = with_rank(*this, first + random.below(counter, size() - 1));
+    if (!draws) return document + (document >= excluded);
+    return document == excluded ? with_rank(*this, end - 1) : document;
 }
 
 DocumentIterator::DocumentIterator(const Split& split, int64_t from) : split_(split), document_(from), run_end_(from) {

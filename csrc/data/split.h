@@ -1,4 +1,4 @@
-// The documents of one part of `data.split`, with no table. Changing their order changes resumed runs too.
+// The documents of one part of `data.split`, found with no stored table. Any change here also changes resumed runs.
 #pragma once
 
 #include <cstdint>
@@ -8,16 +8,16 @@
 
 // The documents whose rank is in [first, end). Without `draws`, a document's rank is its number. With them, the
 // documents are halved again and again, and the halves take ranks in turn from a random phase. So any range of
-// ranks is spread evenly, and each document is as likely as any other to be in it, whatever the corpus's period.
+// ranks is spread evenly, and each document is as likely as any other to be in it, even if the corpus is periodic.
 struct Split {
     int64_t documents, first, end;
     std::optional<Draws> draws;
 
     int64_t size() const { return end - first; }
-    // Any of the part's documents.
-    int64_t pick(const Draws& random, uint64_t place) const;
-    // Any but `own`, which is one of at least two.
-    int64_t pick_other(int64_t own, const Draws& random, uint64_t place) const;
+    // A random document of this part.
+    int64_t pick(const Draws& random, uint64_t counter) const;
+    // A random document other than `excluded`. The part must have at least two.
+    int64_t pick_other(int64_t excluded, const Draws& random, uint64_t counter) const;
 };
 
 // Visits a part's documents in stored order.

@@ -16,37 +16,37 @@ void count_up_to(std::vector<int>& items, size_t size) {
 
 }  // namespace
 
-TargetChooser::TargetChooser(const Choice& choice, const Vocabulary& vocabulary, double rate, uint64_t seed)
-    : choice_(choice), vocabulary_(vocabulary), rate_(rate), seed_(seed) {
-    require(choice.unit == Unit::token || vocabulary.knows_words(), "need to know where words break");
+TargetChooser::TargetChooser(const TargetUnit& unit, const Vocabulary& vocabulary, double rate, uint64_t seed)
+    : unit_(unit), vocabulary_(vocabulary), rate_(rate), seed_(seed) {
+    require(unit.kind == Unit::token || vocabulary.knows_words(), "need to know where words break");
 }
 
-void TargetChooser::start_row(uint64_t key) {
-    picks_ = Draws(seed_, key, Purpose::choice);
-    lengths_ = Draws(seed_, key, Purpose::span_length);
-    // One running fraction rounds every sequence's count without bias, and bounds the row's total.
-    owed_ = Draws(seed_, key, Purpose::count).uniform(0);
+void TargetChooser::start_sample(uint64_t mask_seed) {
+    picks_ = Draws(seed_, mask_seed, Purpose::choice);
+    lengths_ = Draws(seed_, mask_seed, Purpose::span_length);
+    // One running fraction rounds every sequence's count without bias, and bounds the sample's total.
+    unspent_ = Draws(seed_, mask_seed, Purpose::count).uniform(0);
 }
 
 void TargetChooser::choose(Sequence& sequence) {
-    if (sequence.slot == 0) start_row(sequence.key);
+    if (sequence.slot == 0) start_sample(sequence.mask_seed);
     sequence.targets.clear();
     find_ordinary_tokens(sequence);
-    owed_ += rate_ * ordinary_.size();
-    const int budget = std::min(static_cast<size_t>(owed_), ordinary_.size());
+    unspent_ += rate_ * ordinary_.size();
+    const int budget = std::min(static_cast<size_t>(unspent_), ordinary_.size());
     if (budget == 0) return;
-    if (choice_.unit == Unit::token) {
+    if (unit_.kind == Unit::token) {
         choose_tokens(sequence, budget);
     } else {
         find_words(sequence);
         is_taken_.assign(ordinary_.size(), false);
-        switch (choice_.unit) {
+        switch (unit_.kind) {
             case Unit::span: choose_spans(sequence, budget); break;
             case Unit::window: choose_in_windows(sequence, budget); break;
             default: choose_ngrams(sequence, budget);
         }
     }
-    owed_ -= sequence.targets.size();
+    unspent_ -= sequence.targets.size();
 }
 
 // Here and below, a list is filtered by always writing and sometimes advancing: a branch would often be mispredicted.
@@ -103,7 +103,7 @@ void TargetChooser::choose_tokens(Sequence& sequence, int budget) {
     sequence.targets.assign(ordinary_.begin(), ordinary_.begin() + budget);
 }
 
-// ALBERT's: shortened to fit, and skipped on overlap. With runs of one word, it is BERT's whole-word masking.
+// ALBERT's n-grams: shortened to fit, and skipped on overlap. With runs of one word, it is BERT's whole-word masking.
 void TargetChooser::choose_ngrams(Sequence& sequence, int budget) {
     const int words = word_starts_.size() - 1;
     count_up_to(candidates_, words);
@@ -122,7 +122,7 @@ void TargetChooser::choose_ngrams(Sequence& sequence, int budget) {
     }
 }
 
-// SpanBERT's: begun at a uniform token's word, merged on overlap, and cut at the budget even inside a word.
+// SpanBERT's spans: begun at a random token's word, merged on overlap, and cut at the budget even inside a word.
 void TargetChooser::choose_spans(Sequence& sequence, int budget) {
     count_up_to(candidates_, ordinary_.size());
     for (int drawn = 0; budget > 0; ++drawn) {
@@ -133,14 +133,14 @@ void TargetChooser::choose_spans(Sequence& sequence, int budget) {
     }
 }
 
-// XLNet's: a run of n tokens from a word's start, among n / rate others. Single tokens make up the budget.
+// XLNet's windows: a run of n tokens from a word's start, among n / rate others. Single tokens make up the budget.
 void TargetChooser::choose_in_windows(Sequence& sequence, int budget) {
     const int count = ordinary_.size();
     auto word = word_starts_.begin();
     for (int64_t done = 0; budget > 0 && done < count;) {
         const int length = std::min(draw_run_length(sequence.slot + done), budget);
         const int64_t around = std::min<double>(length / rate_ + 1e-9, INT32_MAX);
-        const int64_t before = picks_.below(~sequence.place(done), around);  // apart from draw_next's places
+        const int64_t before = picks_.below(~sequence.counter(done), around);  // differs from draw_next's counters
         while (*word < std::min<int64_t>(done + before, count)) ++word;
         if (*word + length > count) break;
         budget = take(sequence, *word, *word + length, budget);
@@ -162,7 +162,7 @@ int TargetChooser::draw_next(std::vector<int>& items, int drawn, int slot) const
 int TargetChooser::draw_run_length(int slot) const {
     const double draw = lengths_.uniform(slot);
     int length = 1;
-    for (size_t i = 0; i + 1 < choice_.at_most.size(); ++i) length += draw >= choice_.at_most[i];
+    for (size_t i = 0; i + 1 < unit_.length_cdf.size(); ++i) length += draw >= unit_.length_cdf[i];
     return length;
 }
 

@@ -10,21 +10,22 @@
 
 enum class Unit { token, word, ngram, span, window };
 
-struct Choice {
-    Unit unit;
-    std::vector<double> at_most;  // the chance that a run is drawn with at most 1, 2, ... words, or tokens in a window
+struct TargetUnit {
+    Unit kind;
+    // The probability that a run of targets has at most 1, 2, ... words, or tokens if the unit is a window.
+    std::vector<double> length_cdf;
 };
 
-// For one thread: it keeps its working memory from one sequence to the next.
+// Not thread-safe: it reuses its scratch memory from one sequence to the next.
 class TargetChooser {
 public:
-    TargetChooser(const Choice& choice, const Vocabulary& vocabulary, double rate, uint64_t seed);
+    TargetChooser(const TargetUnit& unit, const Vocabulary& vocabulary, double rate, uint64_t seed);
 
-    // For each sequence of a row in turn. Over a row, at most floor(rate * ordinary tokens) + 1 are chosen.
+    // Call it on each sequence of a sample in order. A sample gets at most floor(rate * ordinary tokens) + 1.
     void choose(Sequence& sequence);
 
 private:
-    void start_row(uint64_t key);
+    void start_sample(uint64_t mask_seed);
     void find_ordinary_tokens(const Sequence& sequence);
     void find_words(const Sequence& sequence);
     void split_overlong_words();
@@ -39,15 +40,15 @@ private:
     int draw_run_end(int first_word, int slot) const;
     int take(Sequence& sequence, int first, int end, int budget);
 
-    const Choice& choice_;
+    const TargetUnit& unit_;
     const Vocabulary& vocabulary_;
     const double rate_;
     const uint64_t seed_;
     Draws picks_{0, 0, Purpose::choice}, lengths_{0, 0, Purpose::span_length};
-    double owed_ = 0;
+    double unspent_ = 0;  // targets that the sample's earlier sequences could have had, fractions included
 
-    std::vector<int> ordinary_;     // positions of the tokens that may be targets; the rest count in this list
-    std::vector<int> word_starts_;  // and then the end of the last word
+    std::vector<int> ordinary_;     // positions of the tokens that may be targets; other lists hold indices into it
+    std::vector<int> word_starts_;  // followed by the end of the last word
     std::vector<int> candidates_;
     std::vector<uint8_t> is_taken_;
 };

@@ -10,7 +10,7 @@
 struct Vocabulary {
     int32_t mask_id, pad_id, cls_id, sep_id;
     std::vector<uint8_t> is_special;
-    // Where words break, as megabpdec/objectives/words.py explains. Empty if nothing asks.
+    // Where words break, as megabpdec/objectives/words.py explains. Empty if no objective masks words.
     std::vector<uint8_t> heads, tails;
     std::vector<int32_t> ordinary_ids;
 

@@ -58,20 +58,20 @@ class Packer:
         self, config: DataConfig, tokenizer: Tokenizer, spec: PackingSpec = DEFAULT_PACKING, seed: int = 0
     ) -> None:
         self.config, self.tokenizer, self.spec, self.seed = config, tokenizer, spec, seed
-        self.sample_format = _native.Framing(
+        self.sample_format = _native.SampleFormat(
             cls=tokenizer.id_of("cls_token"),
             sep=tokenizer.id_of("sep_token"),
             pad=tokenizer.id_of("pad_token"),
             vocab_size=tokenizer.vocab_size,
             length=config.seq_len,
             usable=config.seq_len - spec.reserved,
-            spare=spec.reserved_per_document,
+            reserved_per_document=spec.reserved_per_document,
             separate_documents=config.format == "doc-sentences",
         )
         self.pair_format = None
         if config.has_pairs:
             task, single_sentences = getattr(_native.PairTask, spec.pair), config.format == "sentence-pair"
-            self.pair_format = _native.Pairing(single_sentences, task, config.short_share, max_pairs(config), seed)
+            self.pair_format = _native.PairFormat(single_sentences, task, config.short_share, max_pairs(config), seed)
 
     @property
     def cache_key(self) -> tuple[object, ...]:
@@ -113,7 +113,7 @@ class SampleReader:
     def __init__(self, sources: list[PackedDataset], packer: Packer) -> None:
         self._sources = sources
         datasets, indices = [source.native for source in sources], [source.sample_index for source in sources]
-        self._native = _native.Sources(datasets, indices, packer.sample_format, packer.pair_format)
+        self._native = _native.BlendReader(datasets, indices, packer.sample_format, packer.pair_format)
 
     def read(self, sources: np.ndarray, indices: np.ndarray, seeds: np.ndarray) -> tuple[np.ndarray, ...]:
         """The ids, positions and pair labels of sample `indices[i]` of dataset `sources[i]`, for each i."""

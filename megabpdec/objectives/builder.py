@@ -23,6 +23,19 @@ log = logging.getLogger(__name__)
 
 VALIDATION_BATCH_SIZE = 64  # in validation, a mixture's shares hold within each run of this many samples
 
+# TEMP-SHIM: from C++'s names to Batch's, until the renames are applied
+OLD_NAMES = {
+    "target_indices": "target_rows",
+    "key_indices": "key_rows",
+    "target_dropout_seeds": "target_dropout_keys",
+    "dropout_seeds": "dropout_keys",
+    "target_key_limits": "target_limits",
+    "target_cu_seqlens": "target_offsets",
+    "key_cu_seqlens": "key_offsets",
+    "cu_seqlens": "offsets",
+    "key_limits": "limits",
+}
+
 
 class Objective:
     """A run's objective, or mixture of objectives.
@@ -91,7 +104,7 @@ class Objective:
         """Each global batch is divided among a mixture's objectives by their shares."""
         if len(self._settings) == 1:
             return [samples]
-        terms = _native.deal(samples.numbers, self._weights, self._global_batch_size, self._seed)
+        terms = _native.assign_objectives(samples.numbers, self._weights, self._global_batch_size, self._seed)
         return [samples.take(terms == term) for term in range(len(self._settings))]
 
     def _rate(self, settings: MixtureComponent, step: int | None) -> float:
@@ -115,14 +128,13 @@ class BatchBuilder:
         objective, decoder, sizes = spec.objective, spec.decoder, spec.max_sizes
         pair = None if objective.pair == "none" else objective.pair
         self.terms = LossTerms(tuple(objective.members), pair)
-        self._count_names = ["tokens", "inputs", "masks", f"targets/{pair}"]
-        self._count_names += [f"targets/{name}" for name in objective.members]
+        self._term_count_names = tuple(f"targets/{name}" for name in self.terms.names)
         self._spec, self._levels = spec, 1 + len(decoder.shares)
         self._sizes_of = cache(lambda samples: _native.Sizes(*(samples * size for size in sizes)))
         self._pad_id = tokenizer.id_of("pad_token")
         has_query_stream = any(component.has_query_stream for component in spec.components)
         self._max_seqlen = sizes.inputs if has_query_stream else spec.data.seq_len
-        self._optional_fields = _native.Extras(has_query_stream, spec.is_seq2seq, bool(pair), len(spec.components) > 1)
+        self._optional_fields = _native.OptionalFields(has_query_stream, spec.is_seq2seq, bool(pair), len(spec.components) > 1)
 
         vocabulary = _vocabulary(tokenizer, needs_words)
         visibility = _native.Visibility(
@@ -135,18 +147,15 @@ class BatchBuilder:
         self.context = _native.Context(vocabulary, visibility, seed)
         self.handover_context = _native.Context(vocabulary, as_exported, seed)
 
-    def start(self, rows: int) -> _native.Draft:
-        return _native.Draft(self._levels, self._optional_fields, self._sizes_of(rows + 1))  # 1 more, for padding
+    def start(self, rows: int) -> _native.BatchBuffer:
+        return _native.BatchBuffer(self._levels, self._optional_fields, self._sizes_of(rows + 1))  # 1 more, for padding
 
-    def finish(self, buffer: _native.Draft, capacity: Capacity) -> Batch:
-        buffer.term = len(self.terms.objectives) - 1
-        arrays, numbers = buffer.finish(
-            self._sizes_of(capacity.rows), capacity.multiple, self._pad_id, self._spec.data.seq_len
-        )
-        counts = dict(zip(self._count_names, numbers, strict=True), targets=sum(numbers[4:]))
-        counts.pop("targets/None", None)
-        tensors: list[Any] = [None if array is None else torch.from_numpy(array) for array in arrays]
-        return Batch(self.terms, counts, self._max_seqlen, *tensors)
+    def finish(self, buffer: _native.BatchBuffer, capacity: Capacity) -> Batch:
+        counts = buffer.counts(self._term_count_names)  # before padding is added
+        arrays = buffer.finish(self._sizes_of(capacity.rows), capacity.multiple, self._pad_id, self._spec.data.seq_len)
+        tensors: dict[str, Any] = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        tensors = {OLD_NAMES.get(name, name): tensor for name, tensor in tensors.items()}  # TEMP-SHIM
+        return Batch(self.terms, counts, self._max_seqlen, **tensors)
 
     def from_example(self, example: Example) -> Batch:
         """A batch of one sequence."""

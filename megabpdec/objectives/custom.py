@@ -35,12 +35,12 @@ class CustomFunction:
         self._tokenizer, self._is_seq2seq, self._seed = tokenizer, is_seq2seq, seed
         self._function = import_named(settings.kind, "objective.kind")
 
-    def add(self, buffer: _native.Draft, context: _native.Context, samples: Samples) -> None:
+    def add(self, buffer: _native.BatchBuffer, context: _native.Context, samples: Samples) -> None:
         for ids, positions, _, number, mask_seed in zip(*samples, strict=True):
             starts = np.flatnonzero(positions == 0).tolist()
             ends = [*starts[1:], int(np.count_nonzero(positions >= 0))]
             for start, end in zip(starts, ends, strict=False):
-                buffer.text += end - start
+                buffer.dataset_tokens += end - start
                 generator = np.random.default_rng([self._seed, mask_seed, start])
                 with blamed_on(self._name):
                     example = self._function(ids[start:end].astype(np.int64), generator, self._tokenizer)
@@ -63,7 +63,7 @@ def length_of(example: Example) -> int:
 
 
 def add_example(
-    buffer: _native.Draft, context: _native.Context, example: Example, sample: int, slot: int, is_seq2seq: bool
+    buffer: _native.BatchBuffer, context: _native.Context, example: Example, sample: int, slot: int, is_seq2seq: bool
 ) -> None:
     """Append an example to a batch. The sample's number and the sequence's first slot in it seed the random draws.
 

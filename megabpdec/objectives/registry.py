@@ -25,7 +25,7 @@ from megabpdec.objectives.custom import CustomFunction
 MIN_TEXT_TOKENS = 2  # in a sample: one to read and one to predict
 
 # Appends samples to a batch under construction. The last argument is the step's `objective.rate`.
-AddSamples = Callable[[_native.Draft, _native.Context, Samples, float], None]
+AddSamples = Callable[[_native.BatchBuffer, _native.Context, Samples, float], None]
 
 
 class MaxSizes(NamedTuple):
@@ -258,11 +258,11 @@ OBJECTIVES: dict[str, type[ObjectiveKind]] = {
 }
 
 
-def _no_rate(add: Callable[[_native.Draft, _native.Context, Samples], None]) -> AddSamples:
+def _no_rate(add: Callable[[_native.BatchBuffer, _native.Context, Samples], None]) -> AddSamples:
     return lambda buffer, context, samples, rate: add(buffer, context, samples)
 
 
-def _target_unit(settings: MixtureComponent) -> _native.Choice:
+def _target_unit(settings: MixtureComponent) -> _native.TargetUnit:
     """`objective.unit`, with the cumulative distribution of its length."""
     if settings.unit in ("ngram", "window"):
         weights = [1 / length for length in range(1, settings.ngram_words + 1)]
@@ -270,7 +270,7 @@ def _target_unit(settings: MixtureComponent) -> _native.Choice:
         weights = [(1 - settings.span_p) ** extra_words for extra_words in range(settings.span_words)]
     else:
         weights = [1]
-    return _native.Choice(getattr(_native.Unit, settings.unit), list(np.cumsum(weights) / sum(weights)))
+    return _native.TargetUnit(getattr(_native.Unit, settings.unit), list(np.cumsum(weights) / sum(weights)))
 
 
 def _sentinels(needed: int, remedy: str, spec: ObjectiveSpec, tokenizer: Tokenizer) -> list[int]:

@@ -1,5 +1,5 @@
-// Laying a masked sequence out in a batch, with BPDec's hidden keys, unmasking and mix. Its tokens are put in the
-// order in which they become visible, so that what a layer may see is one key limit.
+// Appending a masked sequence to a batch, with BPDec's hidden seeds, unmasking and mix. Its tokens are sorted by when
+// they become visible, so that each layer's attention mask is one key limit.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 #include "context.h"
 #include "sequence.h"
 
-// For one thread: it keeps its working memory from one sequence to the next.
+// Not thread-safe: it reuses its scratch memory from one sequence to the next.
 class MaskedLayout {
 public:
     MaskedLayout(const Context& run, Batch& batch)
@@ -24,7 +24,7 @@ private:
 
     void find_hidden(const Sequence& sequence, const Draws& reveal);
     void sort_hidden();
-    size_t add_tokens(const Sequence& sequence, const Draws& token_key);
+    size_t add_tokens(const Sequence& sequence, const Draws& token_seed);
     void add_targets(const Sequence& sequence, size_t first_token, const Draws& mix);
     void add_pair(const Sequence& sequence, size_t first_token);
 
@@ -35,6 +35,6 @@ private:
 
     std::vector<Role> roles_;
     std::vector<Hidden> hidden_, unsorted_;
-    std::vector<int> bucket_starts_, places_;
-    std::vector<int32_t> keys_;
+    std::vector<int> bucket_starts_, indices_;
+    std::vector<int32_t> seeds_;
 };

@@ -1,30 +1,31 @@
-#include "text.h"
+#include "dataset.h"
 
 #include <algorithm>
 
 namespace {
 
 template <class T>
-int32_t* copy_ids(const void* data, int64_t offset, int64_t end, Framing framing, int32_t* ids, const int32_t* limit) {
+int32_t* copy_ids(const void* data, int64_t offset, int64_t end, SampleFormat format, int32_t* ids,
+                  const int32_t* limit) {
     const T *first = static_cast<const T*>(data) + offset, *last = first + (end - offset);
-    const auto is_framing = [&](int32_t id) { return (id == framing.cls) | (id == framing.sep) | (id == framing.pad); };
+    const auto is_special = [&](int32_t id) { return (id == format.cls) | (id == format.sep) | (id == format.pad); };
     // One pass with no branch, which the compiler vectorises.
     T lowest = 0, highest = 0;
-    int32_t framing_ids = 0;
+    int32_t special_ids = 0;
     for (const T* id = first; id < last; ++id) {
         lowest = std::min(lowest, *id), highest = std::max(highest, *id);
-        framing_ids += is_framing(*id);
+        special_ids += is_special(*id);
     }
-    require(lowest == 0 && highest < framing.vocab_size, "it holds an id outside the tokenizer's vocabulary");
-    const int64_t count = last - first - framing_ids;
+    require(lowest == 0 && highest < format.vocab_size, "it holds an id outside the tokenizer's vocabulary");
+    const int64_t count = last - first - special_ids;
     if (count == 0) return ids;
-    require(count <= limit - ids, "a row doesn't match its index");
-    return framing_ids ? std::remove_copy_if(first, last, ids, is_framing) : std::copy(first, last, ids);
+    require(count <= limit - ids, "a sample doesn't match its index");
+    return special_ids ? std::remove_copy_if(first, last, ids, is_special) : std::copy(first, last, ids);
 }
 
 }  // namespace
 
-void Text::check() const {
+void DatasetView::check() const {
     for (DocumentIterator document(split, 0); document; ++document) {
         const int64_t first = boundaries[*document], end = boundaries[*document + 1];
         require(first <= end, "its documents are out of order");
@@ -36,9 +37,10 @@ void Text::check() const {
     }
 }
 
-int32_t* Text::copy(int64_t offset, int64_t end, const Framing& framing, int32_t* ids, const int32_t* limit) const {
-    require(0 <= offset && offset <= end && end <= tokens.size, "a row lies outside it");
-    const auto as = [&](auto id) { return copy_ids<decltype(id)>(tokens.data, offset, end, framing, ids, limit); };
+int32_t* DatasetView::copy(int64_t offset, int64_t end, const SampleFormat& format, int32_t* ids,
+                           const int32_t* limit) const {
+    require(0 <= offset && offset <= end && end <= tokens.size, "a sample lies outside it");
+    const auto as = [&](auto id) { return copy_ids<decltype(id)>(tokens.data, offset, end, format, ids, limit); };
     switch (tokens.width) {
         case 1: return tokens.is_signed ? as(int8_t{}) : as(uint8_t{});
         case 2: return tokens.is_signed ? as(int16_t{}) : as(uint16_t{});

@@ -1,4 +1,4 @@
-// Some of a dataset's documents. It borrows the dataset's memory.
+// A view of one split of a memory-mapped .bin/.idx dataset.
 #pragma once
 
 #include <cstdint>
@@ -27,15 +27,16 @@ struct Tokens {
     bool is_signed;
 };
 
-struct Framing {
+struct SampleFormat {
     int32_t cls, sep, pad;
     int64_t vocab_size;
     int64_t length;
-    int64_t usable, spare;    // the slots that may be filled, and those that each further document leaves empty
+    int64_t usable;  // the slots that may be filled
+    int64_t reserved_per_document;  // slots that each document after the first leaves empty
     bool separate_documents;  // [CLS] a [SEP] [CLS] b [SEP] as two sequences, else [CLS] a [SEP] b [SEP] as one
 };
 
-struct Text {
+struct DatasetView {
     Tokens tokens;
     Unaligned<int32_t> lengths;
     Unaligned<int64_t> pointers, boundaries;
@@ -48,6 +49,6 @@ struct Text {
 
     // Refuses an index whose documents and sentences aren't back to back.
     void check() const;
-    // Without the framing that other tools store. Returns the end of what it wrote, which is at most `limit`.
-    int32_t* copy(int64_t offset, int64_t end, const Framing& framing, int32_t* ids, const int32_t* limit) const;
+    // Copies ids, dropping any [CLS], [SEP] or [PAD] that other tools stored. Returns the end, at most `limit`.
+    int32_t* copy(int64_t offset, int64_t end, const SampleFormat& format, int32_t* ids, const int32_t* limit) const;
 };
