@@ -5,7 +5,7 @@
 The datasets need --split-sentences and a tokenizer with --sentinels 100. Each preset's objective, decoder and format
 train a small model of the modern family. Finished runs are kept, so the command can be stopped and repeated.
 Losses are at ordinary tokens that the prediction can't see, which leaves out kept tokens, sentinels and separators.
-Rates are of one core, for 32 rows of 512 read from the dataset, as a share of token masking's in the same turn.
+Rates are of one core, for 32 samples of 512 read from the dataset, relative to token masking timed alongside.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from megabpdec.bench.timing import Side, Work, compare
+from megabpdec.bench.results import Side, Work, compare
 from megabpdec.bench.workload import batch_of, micro_batch
 from megabpdec.config import load_config
 from megabpdec.config.loading import as_overrides
@@ -43,8 +43,8 @@ SMALL += ["objective.handover=0"]  # each objective is judged as it trains
 
 def settings_of(name: str) -> list[str]:
     config = load_config(f"{name}-base")
-    own = [word for word in as_overrides(config) if word.startswith(("objective.", "decoder.", "data.format"))]
-    return [*own, f"decoder.layers={min(2, config.decoder.layers)}"]
+    settings = [word for word in as_overrides(config) if word.startswith(("objective.", "decoder.", "data.format"))]
+    return [*settings, f"decoder.layers={min(2, config.decoder.layers)}"]
 
 
 def batch_rates(data: list[str]) -> list[dict]:
@@ -69,9 +69,9 @@ def trained(name: str, settings: list[str], output: Path) -> dict:
 
 
 def unigram_loss(train: str, valid: str) -> float:
-    seen, held_out = open_dataset(train).tokens, open_dataset(valid).tokens
-    counts = 1 + np.bincount(seen, minlength=held_out.max() + 1)
-    return -np.log(counts / counts.sum())[held_out].mean()
+    seen, validation = open_dataset(train).tokens, open_dataset(valid).tokens
+    counts = 1 + np.bincount(seen, minlength=validation.max() + 1)
+    return -np.log(counts / counts.sum())[validation].mean()
 
 
 def main() -> None:

@@ -1,1 +1,1 @@
-"""Tokenizers, token datasets, and the rows that each step reads from them."""
+"""Tokenizers, tokenized datasets, and the packed samples that each step reads from them."""

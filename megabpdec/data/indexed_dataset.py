@@ -1,8 +1,7 @@
-"""Arrays that are slow to compute from a dataset, kept in a folder that may be deleted at any time.
+"""`IndexedDataset`: Megatron's and fairseq's .bin/.idx datasets, read by memory map.
 
-The hash of all of a dataset's file, at the least cost. docs/formats.md defines it.
-
-Reading Megatron's and fairseq's .bin/.idx datasets by memory map. The layout is in docs/formats.md.
+Below the reader are the content hash that identifies a dataset, and the cache for slow results (`data.cache`).
+docs/formats.md defines the layout and the hash.
 """
 
 import fcntl
@@ -28,108 +27,17 @@ from megabpdec.utils.resources import available_cores
 
 log = logging.getLogger(__name__)
 
-
-NPY_HEADER = 128  # bytes, for an array of few dimensions
-
-
-def map_file(path: Path) -> np.ndarray:
-    """Its bytes. Unlike `np.memmap`, this keeps no file open, so shards don't count against `ulimit -n`."""
-    with path.open("rb") as file:
-        return _native.map_file(file.fileno(), file.seek(0, io.SEEK_END))
-
-
-def cached(folder: str | None, kind: str, key: object, compute: Callable[[], np.ndarray]) -> np.ndarray:
-    """`folder` is data.cache, and the repr of `key` holds all that decides the result."""
-    path = Path(folder or cache_folder()).expanduser() / f"{kind}-{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
-    result, lock = path.with_suffix(".npy"), path.with_suffix(".lock")
-    with suppress(OSError, ValueError):
-        return _load(result)
-    with ExitStack() as held:
-        # The lock only spares ranks the same work. Without it they all write the same bytes, each in one step.
-        with suppress(OSError):
-            lock.parent.mkdir(parents=True, exist_ok=True)
-            file = held.enter_context(lock.open("a"))
-            held.callback(lock.unlink, missing_ok=True)
-            fcntl.flock(file, fcntl.LOCK_EX)
-        with suppress(OSError, ValueError):
-            return _load(result)
-        array = compute()
-        try:
-            with atomic(result) as draft, draft.open("wb") as output:
-                np.save(output, array)
-        except OSError as error:
-            log.warning("Can't write to %s (%s). Set data.cache to a writable folder.", path.parent, error.strerror)
-            return array
-    return _load(result)
-
-
-def _load(path: Path) -> np.ndarray:
-    raw = map_file(path)
-    header = io.BytesIO(raw[:NPY_HEADER].tobytes())
-    np.lib.format.read_magic(header)
-    shape, _, dtype = np.lib.format.read_array_header_1_0(header)
-    return raw[header.tell() :].view(dtype).reshape(shape)
-
-
-BLOCK = 1 << 22  # bytes. Blocks are hashed apart, so that all cores can help
-SPAN = 1 << 34  # bytes whose blocks' hashes are cached together, so that an interrupted job keeps its progress
-ALWAYS_HASH_BELOW = 1 << 21  # bytes; this takes no longer than a look in the cache
-MAX_THREADS = 16
-
-
-class DatasetFile(NamedTuple):
-    """A file as it was when it was opened."""
-
-    path: Path
-    size: int
-    mtime_ns: int
-    ctime_ns: int
-
-    @classmethod
-    def at(cls, path: Path) -> Self:
-        status = path.stat()
-        return cls(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-    def describe(self) -> dict[str, Any]:
-        """The file's entry in PREFIX.json."""
-        return {"size": self.size, "mtime_ns": self.mtime_ns, "hash": _combined([self._hash_blocks(range(self.size))])}
-
-    def hash(self, entry: dict[str, Any] | None, cache: str | None) -> str:
-        """An entry is believed only of the file that it was written for, which a copy of it may not be."""
-        if self.size < ALWAYS_HASH_BELOW:
-            return str(self.describe()["hash"])
-        if entry and (entry["size"], entry["mtime_ns"]) == (self.size, self.mtime_ns):
-            return str(entry["hash"])
-        # Not the device and inode, which differ between the nodes that share a disk.
-        key = self._replace(path=self.path.resolve())
-        spans = [range(start, min(start + SPAN, self.size)) for start in range(0, self.size, SPAN)]
-        return _combined([cached(cache, "hash", (*key, span), partial(self._hash_aloud, span)) for span in spans])
-
-    def _hash_aloud(self, span: range) -> np.ndarray:
-        log.info(f"Hashing {self.path}, once: {span.start / 1e6:,.0f} of {self.size / 1e6:,.0f} MB done.")
-        return self._hash_blocks(span)
-
-    def _hash_blocks(self, span: range) -> np.ndarray:
-        with self.path.open("rb") as file, ThreadPoolExecutor(min(len(available_cores()), MAX_THREADS)) as pool:
-
-            def hash_block(start: int) -> bytes:
-                return hashlib.sha256(os.pread(file.fileno(), BLOCK, start)).digest()
-
-            hashes = b"".join((pool.map if len(span) > BLOCK else map)(hash_block, span[::BLOCK]))
-        if (now := self.at(self.path)).size != self.size or now.mtime_ns != self.mtime_ns:
-            raise UserError(f"{self.path} changed while it was being read. Wait until it is complete.")
-        return np.frombuffer(hashes, np.uint8)
-
-
-def _combined(block_hashes: list[np.ndarray]) -> str:
-    return hashlib.sha256(b"".join(hashes.tobytes() for hashes in block_hashes)).hexdigest()
-
-
 MAGIC = b"MMIDIDX\0\0"
 COMMON_HEADER = struct.Struct("<9sQBQ")  # magic, version, dtype code, sequences
 MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # then documents + 1
 DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16", 9: "uint32", 10: "uint64"}
 METADATA = VersionedJson("dataset", 2, (lambda content: content | {"files": {}},))
+
+HASH_BLOCK = 1 << 22  # bytes. Blocks are hashed separately, so that all cores can help
+HASH_SPAN = 1 << 34  # bytes whose blocks' hashes are cached together, so that an interrupted job keeps its progress
+ALWAYS_HASH_BELOW = 1 << 21  # bytes; this takes no longer than a look in the cache
+MAX_THREADS = 16
+NPY_HEADER = 128  # bytes, for an array of few dimensions
 
 
 @dataclass(frozen=True)
@@ -139,8 +47,8 @@ class IndexedDataset:
     lengths: np.ndarray  # of each sequence, in tokens
     pointers: np.ndarray  # where each sequence starts, in bytes
     boundaries: np.ndarray  # the first sequence of each document, then the number of sequences
-    files: tuple[DatasetFile, DatasetFile]  # the .bin and the .idx
-    claims: dict[str, Any]  # PREFIX.json, unchecked; empty for another tool's dataset
+    files: tuple["DatasetFile", "DatasetFile"]  # the .bin and the .idx
+    unchecked_metadata: dict[str, Any]  # PREFIX.json; empty for another tool's dataset
     cache: str | None
 
     @property
@@ -152,35 +60,37 @@ class IndexedDataset:
 
     @cached_property
     def metadata(self) -> dict[str, Any]:
-        """PREFIX.json, if it was written for these files."""
-        if self.claims and not self.is_described:
+        """PREFIX.json, which must have been written for these files."""
+        if self.unchecked_metadata and not self.matches_metadata:
             raise UserError(
                 f"{self.prefix}.json was written for other .bin and .idx files than those beside it. Copy all three "
-                "again. If you replaced the two on purpose, remove it, and train with data.tokenizer set."
+                "again. If you replaced those two on purpose, remove the .json and set data.tokenizer."
             )
-        return self.claims
+        return self.unchecked_metadata
 
     @property
-    def is_described(self) -> bool:
-        """Version 1 of PREFIX.json has only its counts to go by."""
+    def matches_metadata(self) -> bool:
+        """Whether PREFIX.json was written for these files. Version 1 has no hashes, so only counts are compared."""
         sizes = {"documents": self.documents, "sequences": len(self.lengths), "tokens": len(self.tokens)}
-        if not self.claims or not sizes.items() <= self.claims.get("counts", sizes).items():
+        if not self.unchecked_metadata or not sizes.items() <= self.unchecked_metadata.get("counts", sizes).items():
             return False
-        entries = self.claims["files"]
+        entries = self.unchecked_metadata["files"]
         return not entries or self._hashes == [entries[file.path.suffix]["hash"] for file in self.files]
 
     @property
     def fingerprint(self) -> str:
-        """Identifies all of the content, wherever it is copied."""
+        """A hash of all the content, which stays the same when the files are copied."""
         return hashlib.sha256("".join(self._hashes).encode()).hexdigest()[:32]
 
     @cached_property
     def _hashes(self) -> list[str]:
-        return [file.hash(self.claims.get("files", {}).get(file.path.suffix), self.cache) for file in self.files]
+        return [
+            file.hash(self.unchecked_metadata.get("files", {}).get(file.path.suffix), self.cache) for file in self.files
+        ]
 
     @cached_property
     def sampled_fingerprint(self) -> str:
-        """What version 1 of checkpoints and studies recorded."""
+        """The fingerprint in version 1 of checkpoints and studies, which hashed only parts of the content."""
         digest = hashlib.sha256()
         for array in (self.tokens, self.lengths, self.boundaries):
             digest.update(struct.pack("<Q", len(array)) + _spread_sample(array).tobytes())
@@ -192,7 +102,7 @@ def dataset_file(prefix: Path, suffix: str) -> Path:
 
 
 def is_empty_shard(prefix: Path) -> bool:
-    """A task of a small corpus may have had no chunk to take."""
+    """Whether this is a shard with no text, as happens when a small corpus is cut into many."""
     token_file = dataset_file(prefix, ".bin")
     if not token_file.is_file() or token_file.stat().st_size:
         return False
@@ -212,7 +122,8 @@ def open_dataset(name: str | Path, cache: str | None = None) -> IndexedDataset:
     files = DatasetFile.at(token_file.absolute()), DatasetFile.at(index_file.absolute())
     dtype, lengths, pointers, boundaries = _read_index(index_file)
     expected = int(pointers[-1]) + int(lengths[-1]) * dtype.itemsize
-    if (size := token_file.stat().st_size) != expected:
+    size = token_file.stat().st_size
+    if size != expected:
         raise _damaged(token_file, f"it has {size:,} bytes where its index needs {expected:,}")
     if expected == 0:
         raise UserError(f"The dataset {prefix} holds no tokens.")
@@ -250,7 +161,7 @@ def _read_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarra
 
 
 def read_metadata(prefix: Path) -> dict[str, Any]:
-    """PREFIX.json, whatever files it was written for."""
+    """PREFIX.json, not checked against the .bin and .idx. Empty if the file is missing or isn't ours."""
     path = dataset_file(prefix, ".json")
     try:
         is_ours = path.stat().st_size < 1 << 20 and f'"{METADATA.name}"'.encode() in path.read_bytes()
@@ -268,3 +179,97 @@ def _spread_sample(array: np.ndarray, blocks: int = 64, block: int = 16384) -> n
 
 def _damaged(path: Path, cause: str) -> UserError:
     return UserError(f"{path} is truncated or damaged: {cause}. Copy it again, or run `megabpdec preprocess` again.")
+
+
+class DatasetFile(NamedTuple):
+    """A .bin or .idx file, with its size and times when it was opened."""
+
+    path: Path
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+
+    @classmethod
+    def at(cls, path: Path) -> Self:
+        status = path.stat()
+        return cls(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    def describe(self) -> dict[str, Any]:
+        """The file's entry in PREFIX.json."""
+        return {
+            "size": self.size,
+            "mtime_ns": self.mtime_ns,
+            "hash": _combine_hashes([self._hash_blocks(range(self.size))]),
+        }
+
+    def hash(self, entry: dict[str, Any] | None, cache: str | None) -> str:
+        """The content hash. That in PREFIX.json's `entry` is trusted only if the file's size and time still match."""
+        if self.size < ALWAYS_HASH_BELOW:
+            return str(self.describe()["hash"])
+        if entry and (entry["size"], entry["mtime_ns"]) == (self.size, self.mtime_ns):
+            return str(entry["hash"])
+        # The cache key leaves out the device and inode, which differ between the nodes that share a disk.
+        key = self._replace(path=self.path.resolve())
+        spans = [range(start, min(start + HASH_SPAN, self.size)) for start in range(0, self.size, HASH_SPAN)]
+        return _combine_hashes(
+            [cached(cache, "hash", (*key, span), partial(self._log_and_hash, span)) for span in spans]
+        )
+
+    def _log_and_hash(self, span: range) -> np.ndarray:
+        log.info(f"Hashing {self.path}, once: {span.start / 1e6:,.0f} of {self.size / 1e6:,.0f} MB done.")
+        return self._hash_blocks(span)
+
+    def _hash_blocks(self, span: range) -> np.ndarray:
+        with self.path.open("rb") as file, ThreadPoolExecutor(min(len(available_cores()), MAX_THREADS)) as pool:
+
+            def hash_block(start: int) -> bytes:
+                return hashlib.sha256(os.pread(file.fileno(), HASH_BLOCK, start)).digest()
+
+            hashes = b"".join((pool.map if len(span) > HASH_BLOCK else map)(hash_block, span[::HASH_BLOCK]))
+        now = self.at(self.path)
+        if now.size != self.size or now.mtime_ns != self.mtime_ns:
+            raise UserError(f"{self.path} changed while it was being read. Wait until it is complete.")
+        return np.frombuffer(hashes, np.uint8)
+
+
+def _combine_hashes(block_hashes: list[np.ndarray]) -> str:
+    return hashlib.sha256(b"".join(hashes.tobytes() for hashes in block_hashes)).hexdigest()
+
+
+def map_file(path: Path) -> np.ndarray:
+    """The file's bytes. Unlike `np.memmap`, this keeps no file open, so shards don't count against `ulimit -n`."""
+    with path.open("rb") as file:
+        return _native.map_file(file.fileno(), file.seek(0, io.SEEK_END))
+
+
+def cached(folder: str | None, kind: str, key: object, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    """The result of `compute()`, stored in `folder` (data.cache). The repr of `key` must hold all that decides it."""
+    path = Path(folder or cache_folder()).expanduser() / f"{kind}-{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
+    result, lock = path.with_suffix(".npy"), path.with_suffix(".lock")
+    with suppress(OSError, ValueError):
+        return _map_npy(result)
+    with ExitStack() as held:
+        # The lock only saves ranks from repeating the work. Without it they all write the same bytes, atomically.
+        with suppress(OSError):
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            file = held.enter_context(lock.open("a"))
+            held.callback(lock.unlink, missing_ok=True)
+            fcntl.flock(file, fcntl.LOCK_EX)
+        with suppress(OSError, ValueError):
+            return _map_npy(result)
+        array = compute()
+        try:
+            with atomic(result) as temporary, temporary.open("wb") as output:
+                np.save(output, array)
+        except OSError as error:
+            log.warning("Can't write to %s (%s). Set data.cache to a writable folder.", path.parent, error.strerror)
+            return array
+    return _map_npy(result)
+
+
+def _map_npy(path: Path) -> np.ndarray:
+    raw = map_file(path)
+    header = io.BytesIO(raw[:NPY_HEADER].tobytes())
+    np.lib.format.read_magic(header)
+    shape, _, dtype = np.lib.format.read_array_header_1_0(header)
+    return raw[header.tell() :].view(dtype).reshape(shape)

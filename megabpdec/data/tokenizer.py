@@ -1,4 +1,4 @@
-"""One tokenizer interface over our own folders and Hugging Face's."""
+"""`Tokenizer`: loading and saving tokenizers, whether ours, Hugging Face's, or bare vocabulary files."""
 
 import hashlib
 import json
@@ -14,13 +14,14 @@ import tokenizers
 from megabpdec.errors import UserError, first_line
 from megabpdec.utils.files import read_json, write_json
 
+# A *role* is the name under which `transformers` knows a special token.
 ROLES = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_token")
-PASSED_ON = ("bos_token", "eos_token", "padding_side", "truncation_side")  # only `transformers` uses these
+HF_ONLY_SETTINGS = ("bos_token", "eos_token", "padding_side", "truncation_side")
 
-# `transformers` takes this class's tokenizer.json as it is. The others rebuild parts from their defaults.
+# With this class, `transformers` uses tokenizer.json unchanged. Other classes rebuild parts from their defaults.
 VERBATIM_CLASS = "PreTrainedTokenizerFast"
 
-# Tells apart tokenizers that share a vocabulary but not the rules. Stored fingerprints depend on this text.
+# Tells apart tokenizers that share a vocabulary but not its rules. Stored fingerprints depend on this text.
 PROBE = "The quick Brown fox's caf\u00e9, nai\u0308ve \ufb01ne 1,234.5\n\u6771\u4eac  \u041c\u0438\u0440!"
 
 
@@ -30,7 +31,7 @@ class Tokenizer:
     backend: tokenizers.Tokenizer
     roles: dict[str, str]  # such as {"mask_token": "[MASK]"}
     assumptions: Sequence[str] = ()  # what a bare vocabulary file left unsaid, to be shown to the user
-    settings: Mapping[str, str] = field(default_factory=dict)  # what it has of PASSED_ON
+    settings: Mapping[str, str] = field(default_factory=dict)  # the values of HF_ONLY_SETTINGS, kept for saving
 
     def __post_init__(self) -> None:
         self.backend.no_truncation()
@@ -39,7 +40,7 @@ class Tokenizer:
         self._keep_specials_out_of_the_model()
 
     def _keep_specials_out_of_the_model(self) -> None:
-        """A Unigram model matches "<mask>" as it would any piece. Cut such text before its last character."""
+        """A Unigram model would match "<mask>" in text as one piece, so cut such text before its last character."""
         added = self.backend.get_added_tokens_decoder()
         specials = {i: token.content for i, token in added.items() if token.special and len(token.content) > 1}
         encoded = zip(specials.items(), self.encode(list(specials.values())), strict=True)
@@ -80,25 +81,27 @@ class Tokenizer:
 
 
 def write_tokenizer(backend: tokenizers.Tokenizer, folder: Path, **settings: Any) -> None:
-    """Write a folder that gives the ids of `backend` in `transformers` 4.57 and 5. `settings` join its config."""
+    """Write a folder that gives the ids of `backend` in `transformers` 4.57 and 5. `settings` go in its config."""
     folder.mkdir(parents=True, exist_ok=True)
     text = backend.to_str()
     (folder / "tokenizer.json").write_text(text, encoding="utf-8")
-    rules = json.loads(text)
-    pre_tokenizer, is_wordpiece = rules["pre_tokenizer"] or {}, rules["model"]["type"] == "WordPiece"
-    named = [token for key, token in settings.items() if key.endswith("_token")]
-    others = [token["content"] for token in rules["added_tokens"] if token["special"] and token["content"] not in named]
-    nothing = backend.encode("", add_special_tokens=False)
+    pipeline = json.loads(text)
+    pre_tokenizer, is_wordpiece = pipeline["pre_tokenizer"] or {}, pipeline["model"]["type"] == "WordPiece"
+    named = [token for name, token in settings.items() if name.endswith("_token")]
+    others = [
+        token["content"] for token in pipeline["added_tokens"] if token["special"] and token["content"] not in named
+    ]
+    empty = backend.encode("", add_special_tokens=False)
     # Each of these has a default that differs between the versions, or that overrides tokenizer.json.
-    stated = {
+    explicit = {
         "tokenizer_class": VERBATIM_CLASS,
-        "model_input_names": input_names(any(backend.post_process(nothing, nothing).type_ids)),
+        "model_input_names": input_names(any(backend.post_process(empty, empty).type_ids)),
         "add_prefix_space": pre_tokenizer.get("add_prefix_space", False),
         "clean_up_tokenization_spaces": False,
         **({"additional_special_tokens": others} if others else {}),
         **(_bert_flags(backend) if is_wordpiece else {}),
     }
-    write_json(folder / "tokenizer_config.json", stated | settings)
+    write_json(folder / "tokenizer_config.json", explicit | settings)
     if is_wordpiece or pre_tokenizer.get("type") == "ByteLevel":
         ids = sorted(backend.get_vocab(with_added_tokens=False).values())
         if ids == list(range(len(ids))):  # a line's number is its id
@@ -146,14 +149,14 @@ def _load_bare(name: str, path: Path) -> Tokenizer:
 def _load_configured(name: str) -> Tokenizer:
     settings_file = Path(name) / "tokenizer_config.json"
     settings = read_json(settings_file) if settings_file.is_file() else {}
-    if settings.get("tokenizer_class") == VERBATIM_CLASS:  # spares the seconds that transformers takes
+    if settings.get("tokenizer_class") == VERBATIM_CLASS:  # saves the seconds that importing transformers takes
         backend = tokenizers.Tokenizer.from_file(str(Path(name) / "tokenizer.json"))
-        found = {key: settings.get(key) for key in (*ROLES, *PASSED_ON)}
+        found = {key: settings.get(key) for key in (*ROLES, *HF_ONLY_SETTINGS)}
     else:
         from transformers import AutoTokenizer
 
         loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        backend, found = loaded.backend_tokenizer, {key: getattr(loaded, key) for key in (*ROLES, *PASSED_ON)}
+        backend, found = loaded.backend_tokenizer, {key: getattr(loaded, key) for key in (*ROLES, *HF_ONLY_SETTINGS)}
         if len(loaded) <= len(loaded.all_special_ids):  # what transformers builds when files are missing
             raise UserError(f"{name} holds no tokenizer's vocabulary. Give the folder or file that does.")
     texts = {key: value["content"] if isinstance(value, dict) else value for key, value in found.items() if value}

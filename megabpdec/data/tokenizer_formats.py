@@ -1,6 +1,6 @@
-"""The three kinds of tokenizer, each assembled from its vocabulary as a `tokenizers` pipeline.
+"""Building `tokenizers` pipelines for WordPiece, byte-level BPE and SentencePiece.
 
-Tokenizers from a bare vocab.txt, tokenizer.json, vocab.json with merges.txt, or SentencePiece .model.
+They serve both new tokenizers and bare files: vocab.txt, tokenizer.json, vocab.json with merges.txt, or a .model.
 """
 
 import re
@@ -33,11 +33,11 @@ ROBERTA_ROLES = {
 # Only the accents of Latin, Greek and Cyrillic: the marks of Indic scripts and kana are parts of letters.
 ACCENTS = "[\u0300-\u036f]"
 
-Steps = Sequence[normalizers.Normalizer]
+NormalizationSteps = Sequence[normalizers.Normalizer]
 
 
-def folding(lowercase: bool, strip_accents: bool) -> Steps:
-    """Normalization under which composed and decomposed accents are the same text."""
+def normalization_steps(lowercase: bool, strip_accents: bool) -> NormalizationSteps:
+    """Normalization steps. They end with NFC, so that composed and decomposed accents are the same text."""
     steps: list[normalizers.Normalizer] = [normalizers.Lowercase()] if lowercase else []
     if strip_accents:
         steps += [normalizers.NFD(), normalizers.Replace(Regex(ACCENTS), "")]
@@ -45,9 +45,9 @@ def folding(lowercase: bool, strip_accents: bool) -> Steps:
 
 
 def wordpiece(
-    vocabulary: dict[str, int], steps: Steps, lowercase: bool = False, strip_accents: bool = False
+    vocabulary: dict[str, int], steps: NormalizationSteps, lowercase: bool = False, strip_accents: bool = False
 ) -> Tokenizer:
-    """`lowercase` and `strip_accents` are BERT's own, which an existing vocabulary expects."""
+    """`lowercase` and `strip_accents` turn on BERT's normalization, which an existing vocabulary may expect."""
     backend = Tokenizer(models.WordPiece(vocabulary, unk_token=BERT_ROLES["unk_token"]))
     cleaning = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents)
     backend.normalizer = normalizers.Sequence([*steps, cleaning])
@@ -56,7 +56,7 @@ def wordpiece(
     return backend
 
 
-def byte_level(model: models.BPE, steps: Steps) -> Tokenizer:
+def byte_level(model: models.BPE, steps: NormalizationSteps) -> Tokenizer:
     backend = Tokenizer(model)
     backend.normalizer = normalizers.Sequence(list(steps))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -64,7 +64,7 @@ def byte_level(model: models.BPE, steps: Steps) -> Tokenizer:
     return backend
 
 
-def sentencepiece(serialized: bytes, steps: Steps) -> Tokenizer:
+def sentencepiece(serialized: bytes, steps: NormalizationSteps) -> Tokenizer:
     """A pipeline that gives the ids of a SentencePiece model."""
     proto = ModelProto.FromString(serialized)
     rules = proto.normalizer_spec
@@ -106,8 +106,8 @@ def _sentencepiece_model(proto: ModelProto) -> models.Model:
     return models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=spec.byte_fallback)
 
 
-def add_roles(backend: Tokenizer, roles: dict[str, str]) -> None:
-    """Make the roles' tokens special, appending the missing ones, and frame inputs with them as BERT does."""
+def add_special_tokens(backend: Tokenizer, roles: dict[str, str]) -> None:
+    """Add the special tokens (appending any that are missing), and BERT's `[CLS] A [SEP] B [SEP]` template."""
     backend.add_special_tokens(
         [
             # A mask stands for a word together with the space before it.
@@ -127,7 +127,7 @@ PATTERNS = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")  # a folder'
 BRACKETED = re.compile(r"\[.+\]|<.+>")
 
 
-class Vocabulary(NamedTuple):
+class VocabularyFile(NamedTuple):
     backend: Tokenizer
     roles: dict[str, str]
     assumptions: list[str]  # what the file doesn't say, for the user to check
@@ -143,7 +143,7 @@ def find_vocabulary_file(folder: Path) -> Path:
     raise UserError(f"{folder} holds no tokenizer: expected one of {', '.join(PATTERNS)}.")
 
 
-def read_vocabulary_file(path: Path) -> Vocabulary:
+def read_vocabulary_file(path: Path) -> VocabularyFile:
     """The file's ids are kept. Special tokens are found by their usual names, or else appended."""
     assumptions = []
     if path.suffix == ".model":
@@ -163,13 +163,14 @@ def read_vocabulary_file(path: Path) -> Vocabulary:
         assumptions.append(assumption)
 
     roles = _name_roles(backend)
-    if missing := [token for token in roles.values() if backend.token_to_id(token) is None]:
+    missing = [token for token in roles.values() if backend.token_to_id(token) is None]
+    if missing:
         assumptions.append(f"{path} lacks {', '.join(missing)}: added at the end of the vocabulary.")
-    own_framing = None if missing else backend.post_processor
-    add_roles(backend, roles)
-    if own_framing is not None:
-        backend.post_processor = own_framing
-    return Vocabulary(backend, roles, assumptions)
+    stored_template = None if missing else backend.post_processor
+    add_special_tokens(backend, roles)
+    if stored_template is not None:
+        backend.post_processor = stored_template
+    return VocabularyFile(backend, roles, assumptions)
 
 
 def _name_roles(backend: Tokenizer) -> dict[str, str]:

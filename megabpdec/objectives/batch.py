@@ -22,7 +22,7 @@ NO_LABEL = -100
 class Capacity(NamedTuple):
     """The size to which a batch's tokens and targets are padded."""
 
-    rows: int = 0  # pad to the size of this many full samples, so that shapes never change; 0 adds no such padding
+    samples: int = 0  # pad to the size of this many full samples, so that shapes never change; 0 adds no such padding
     multiple: int = 1  # then round up to a multiple of this
 
 

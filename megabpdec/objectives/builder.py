@@ -86,7 +86,7 @@ class Objective:
         """
         hands_over = as_exported or (step is not None and self._hands_over_at(step))
         context = self._builder.handover_context if hands_over else self._builder.context
-        buffer = self._builder.start(max(capacity.rows, len(samples.ids)))
+        buffer = self._builder.start(max(capacity.samples, len(samples.ids)))
         sample_counts = {}
         for term, part in enumerate(self._split_by_objective(samples)):
             mode_id = self._mode_ids[term]
@@ -134,7 +134,9 @@ class BatchBuilder:
         self._pad_id = tokenizer.id_of("pad_token")
         has_query_stream = any(component.has_query_stream for component in spec.components)
         self._max_seqlen = sizes.inputs if has_query_stream else spec.data.seq_len
-        self._optional_fields = _native.OptionalFields(has_query_stream, spec.is_seq2seq, bool(pair), len(spec.components) > 1)
+        self._optional_fields = _native.OptionalFields(
+            has_query_stream, spec.is_seq2seq, bool(pair), len(spec.components) > 1
+        )
 
         vocabulary = _vocabulary(tokenizer, needs_words)
         visibility = _native.Visibility(
@@ -152,7 +154,9 @@ class BatchBuilder:
 
     def finish(self, buffer: _native.BatchBuffer, capacity: Capacity) -> Batch:
         counts = buffer.counts(self._term_count_names)  # before padding is added
-        arrays = buffer.finish(self._sizes_of(capacity.rows), capacity.multiple, self._pad_id, self._spec.data.seq_len)
+        arrays = buffer.finish(
+            self._sizes_of(capacity.samples), capacity.multiple, self._pad_id, self._spec.data.seq_len
+        )
         tensors: dict[str, Any] = {name: torch.from_numpy(array) for name, array in arrays.items()}
         tensors = {OLD_NAMES.get(name, name): tensor for name, tensor in tensors.items()}  # TEMP-SHIM
         return Batch(self.terms, counts, self._max_seqlen, **tensors)

@@ -1,7 +1,7 @@
-"""Where words break, found from ids alone, since datasets store nothing else.
+"""Word boundaries for whole-word masking, found from token ids alone, since datasets store nothing else.
 
-Each id has a head and a tail, both sets of bits. A piece goes on with the word before it if its head shares a bit
-with the tail before it. An empty tail leaves the earlier one in force.
+Each id has a *head* and a *tail*, both bit sets of character classes. A token continues the previous word if its
+head shares a bit with the previous token's tail. A token with an empty tail passes on the tail before it.
 """
 
 import json
@@ -35,13 +35,13 @@ ENDS_OF_CHARACTERS = {
 }
 CHARACTER = regex.compile("|".join(f"({pattern})" for pattern in ENDS_OF_CHARACTERS))
 CONTRACTIONS = ("s", "t", "re", "ve", "m", "ll", "d")
-LATER_BYTES = bytes(range(0x80, 0xC0))  # of a character in UTF-8
+CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # in UTF-8
 
 
 def word_ends(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     """The head of each id, and its tail."""
     pieces, added = tokenizer.backend.get_vocab(), tokenizer.backend.get_added_tokens_decoder()
-    ends_of = _rule(tokenizer)
+    ends_of = _ends_function(tokenizer)
     ends = [ALONE] * tokenizer.vocab_size
     for piece, index in pieces.items():
         if piece == tokenizer.roles.get("unk_token"):
@@ -51,11 +51,13 @@ def word_ends(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     return [head for head, _ in ends], [tail for _, tail in ends]
 
 
-def _rule(tokenizer: Tokenizer) -> Callable[[str], Ends]:
+def _ends_function(tokenizer: Tokenizer) -> Callable[[str], Ends]:
     backend = tokenizer.backend
-    if prefix := getattr(backend.model, "continuing_subword_prefix", None):
+    prefix = getattr(backend.model, "continuing_subword_prefix", None)
+    suffix = getattr(backend.model, "end_of_word_suffix", None)
+    if prefix:
         return lambda piece: (LETTER if piece.startswith(prefix) else 0, LETTER)
-    if suffix := getattr(backend.model, "end_of_word_suffix", None):
+    if suffix:
         return lambda piece: (LETTER, CLOSED if piece.endswith(suffix) else LETTER)
     if isinstance(backend.model, models.WordLevel):
         return lambda piece: ALONE
@@ -74,8 +76,13 @@ def _byte_level_ends(piece: str, byte_of: dict[str, int]) -> Ends:
     if not all(character in byte_of for character in piece):  # no text gives this piece
         return ALONE
     head, tail = _ends_of_bytes(bytes(byte_of[character] for character in piece))
-    is_contraction = piece[0] == "'" and piece[1:] in CONTRACTIONS
-    return head | APOSTROPHE * (piece in CONTRACTIONS), CLOSED if is_contraction else tail | APOSTROPHE * (piece == "'")
+    if piece in CONTRACTIONS:
+        head |= APOSTROPHE
+    elif piece == "'":
+        tail |= APOSTROPHE
+    elif piece[0] == "'" and piece[1:] in CONTRACTIONS:
+        tail = CLOSED
+    return head, tail
 
 
 def _bytes_by_character() -> dict[str, int]:
@@ -86,7 +93,7 @@ def _bytes_by_character() -> dict[str, int]:
 
 
 def _sentencepiece_ends(piece: str) -> Ends:
-    """Only a space parts words, so letters, digits and symbols all join."""
+    """Only a space separates words, so letters, digits and symbols all join."""
     is_byte = re.fullmatch("<0x[0-9A-F]{2}>", piece)
     head, tail = _ends_of_bytes(bytes.fromhex(piece[3:5]) if is_byte else piece.replace("\u2581", " ").encode())
     spaced = LETTER | DIGIT | SYMBOL
@@ -96,17 +103,18 @@ def _sentencepiece_ends(piece: str) -> Ends:
 def _ends_of_bytes(text: bytes) -> Ends:
     """A piece may start or stop inside a character."""
     characters = re.findall(rb"[^\x80-\xbf][\x80-\xbf]*", text)
-    head = ATTACHED[0] if text[0] in LATER_BYTES else _ends_of_character(characters[0])[0]
+    head = ATTACHED[0] if text[0] in CONTINUATION_BYTES else _ends_of_character(characters[0])[0]
     tails = (_ends_of_character(character)[1] for character in reversed(characters))
     return head, next(filter(None, tails), 0)
 
 
 @cache
 def _ends_of_character(start: bytes) -> Ends:
-    """Of one that is cut short, those of most characters that start so."""
-    if whole := start.decode(errors="ignore"):
+    """A character that is cut short gets the ends that most characters with those first bytes have."""
+    whole = start.decode(errors="ignore")
+    if whole:
         return _ends_of_whole(whole[0])
-    completions = ((start + bytes([byte] * 3)).decode(errors="ignore") for byte in LATER_BYTES)
+    completions = ((start + bytes([byte] * 3)).decode(errors="ignore") for byte in CONTINUATION_BYTES)
     votes = Counter(_ends_of_whole(text[0]) for text in completions if text)
     return votes.most_common(1)[0][0] if votes else ALONE
 

@@ -1,4 +1,4 @@
-"""Joining the shards of a job, or any datasets with one tokenizer, into a single dataset."""
+"""`megabpdec merge`: joining the shards of a job, or any datasets with one tokenizer, into a single dataset."""
 
 import glob
 from collections.abc import Iterator, Sequence
@@ -10,12 +10,21 @@ import numpy as np
 
 from megabpdec.data.indexed_dataset import IndexedDataset, dataset_file, is_empty_shard, open_dataset, read_metadata
 from megabpdec.errors import UserError
-from megabpdec.preprocess.encode import Tally, require_tokens
-from megabpdec.preprocess.shards import SUFFIXES, InputProgress, require_free
-from megabpdec.preprocess.writer import BLOCK, Block, DatasetWriter, draft_folder
+from megabpdec.preprocess.writer import (
+    BLOCK,
+    SUFFIXES,
+    Block,
+    DatasetCounts,
+    DatasetWriter,
+    check_output,
+    temporary_folder,
+)
+from megabpdec.utils.logging import ProgressBar
 
 
-class Part(NamedTuple):
+class MergeInput(NamedTuple):
+    """One of the datasets to merge."""
+
     prefix: Path
     metadata: dict[str, Any]
     dataset: IndexedDataset | None  # None for an empty shard
@@ -25,7 +34,7 @@ class Part(NamedTuple):
         return dict(self.metadata.get("shard", {}))
 
 
-def find_parts(names: Sequence[Path], output: Path) -> list[Part]:
+def find_parts(names: Sequence[Path], output: Path) -> list[MergeInput]:
     """Each name is a dataset, one of its files, or the --output that shards were written for."""
     prefixes: list[Path] = []
     for name in names:
@@ -39,66 +48,67 @@ def find_parts(names: Sequence[Path], output: Path) -> list[Part]:
     return [_open_part(prefix) for prefix in dict.fromkeys(prefixes)]
 
 
-def _open_part(prefix: Path) -> Part:
+def _open_part(prefix: Path) -> MergeInput:
     if is_empty_shard(prefix):
-        return Part(prefix, read_metadata(prefix), None)
+        return MergeInput(prefix, read_metadata(prefix), None)
     dataset = open_dataset(prefix)
-    return Part(prefix, dataset.metadata, dataset)
+    return MergeInput(prefix, dataset.metadata, dataset)
 
 
-def merge(parts: Sequence[Part], prefix: Path, overwrite: bool = False) -> Tally:
-    check = partial(require_free, prefix, [dataset_file(part.prefix, ".bin") for part in parts], overwrite)
+def merge(parts: Sequence[MergeInput], prefix: Path, overwrite: bool = False) -> DatasetCounts:
+    check = partial(check_output, prefix, [dataset_file(part.prefix, ".bin") for part in parts], overwrite)
     check()
     datasets = [part.dataset for part in _in_shard_order(parts) if part.dataset]
     _require_one_tokenizer(parts)
-    tally = Tally()
+    counts = DatasetCounts()
     for part in parts:
-        tally.add(_tally_of(part))
-    require_tokens(tally)
+        counts.add(_counts_of(part))
+    counts.require_tokens()
 
     dtype = np.result_type(*(dataset.tokens.dtype for dataset in datasets))
     if dtype.kind == "f":  # NumPy's answer for uint64 with a signed type
         dtype = np.dtype("int64")
-    identity = {key: value for key, value in parts[0].metadata.items() if key == "tokenizer"}
+    metadata = {key: value for key, value in parts[0].metadata.items() if key == "tokenizer"}
     with (
-        draft_folder(prefix) as folder,
+        temporary_folder(prefix) as folder,
         DatasetWriter(Path(folder), dtype) as writer,
-        InputProgress("Merging", sum(dataset.tokens.nbytes for dataset in datasets)) as progress,
+        ProgressBar("Merging", sum(dataset.tokens.nbytes for dataset in datasets) / 1e6, "MB") as progress,
     ):
         done = 0
         for dataset in datasets:
             for block in _blocks(dataset):
                 writer.append(block)
                 done += block.tokens.nbytes
-                progress.update(done)
-        writer.publish(prefix, identity | {"counts": tally.to_json()}, check)
-    return tally
+                progress.update(done / 1e6)
+        writer.publish(prefix, metadata | {"counts": counts.to_json()}, check)
+    return counts
 
 
-def _in_shard_order(parts: Sequence[Part]) -> list[Part]:
+def _in_shard_order(parts: Sequence[MergeInput]) -> list[MergeInput]:
     """The parts as given, except that each job's shards come together and in order."""
-    jobs: dict[str | Path, list[Part]] = {}
+    jobs: dict[str | Path, list[MergeInput]] = {}
     for part in parts:
         jobs.setdefault(part.shard.get("job", part.prefix), []).append(part)
     for group in jobs.values():
         if group[0].shard:
             group.sort(key=lambda part: part.shard["number"])
-            _require_each_once(group)
+            _require_each_shard_once(group)
     return [part for group in jobs.values() for part in group]
 
 
-def _require_each_once(shards: list[Part]) -> None:
+def _require_each_shard_once(shards: list[MergeInput]) -> None:
     count = shards[0].shard["of"]
     if len(shards) > count or any(part.shard["of"] != count for part in shards):
         raise UserError(f"The text of {shards[0].prefix} is in more than one set of shards. Merge only one.")
-    if missing := sorted(set(range(count)) - {part.shard["number"] for part in shards}):
+    missing = sorted(set(range(count)) - {part.shard["number"] for part in shards})
+    if missing:
         raise UserError(
             f"The job that wrote {shards[0].prefix} has {count} shards. These are missing, or were made "
             f"from other input or options: {', '.join(map(str, missing))}. Run their tasks again."
         )
 
 
-def _require_one_tokenizer(parts: Sequence[Part]) -> None:
+def _require_one_tokenizer(parts: Sequence[MergeInput]) -> None:
     unrecorded = {"name": "an unrecorded tokenizer", "fingerprint": "no fingerprint"}
     first, *others = (part.metadata.get("tokenizer", unrecorded) for part in parts)
     for part, other in zip(parts[1:], others, strict=True):
@@ -109,15 +119,15 @@ def _require_one_tokenizer(parts: Sequence[Part]) -> None:
             )
 
 
-def _tally_of(part: Part) -> Tally:
+def _counts_of(part: MergeInput) -> DatasetCounts:
     if part.dataset and "counts" not in part.metadata:
-        return Tally(part.dataset.documents, len(part.dataset.lengths), len(part.dataset.tokens))
-    return Tally.from_json(part.metadata["counts"])
+        return DatasetCounts(part.dataset.documents, len(part.dataset.lengths), len(part.dataset.tokens))
+    return DatasetCounts.from_json(part.metadata["counts"])
 
 
 def _blocks(dataset: IndexedDataset) -> Iterator[Block]:
     if dataset.lengths.sum(dtype=np.int64) != len(dataset.tokens):
-        raise UserError(f"The sequences of {dataset.prefix} don't lie back to back, so it can't be merged.")
+        raise UserError(f"The sequences of {dataset.prefix} aren't stored back to back, so it can't be merged.")
     for start in range(0, max(len(dataset.tokens), len(dataset.lengths), dataset.documents), BLOCK):
         end = start + BLOCK
         yield Block(dataset.tokens[start:end], dataset.lengths[start:end], np.diff(dataset.boundaries[start : end + 1]))

@@ -1,23 +1,23 @@
-"""What every reader yields, and how a record becomes a document or a counted skip.
+"""Reading users' files (text, JSON, JSON Lines, CSV, TSV, Parquet) as documents. `finetune` shares some of this.
 
-Streaming the values of a JSON array, or of indented objects one after another, with their line numbers.
-
-Reading one column of a CSV, TSV or Parquet file.
-
-Cutting a source of any format into numbered chunks of records: the unit of work, sharing and resuming.
+A *record* is a line, a JSON value or a table's row, and gives one document or a counted skip. A *chunk* is a numbered
+run of records: the unit of work for workers, shards and resuming. The file goes from records, through each format,
+to chunks and the whole `Corpus`.
 """
 
 import csv
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, count, groupby, islice
+from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from megabpdec.errors import UserError
-from megabpdec.preprocess import Format, ReadOptions, Unit
+from megabpdec.preprocess import MAX_SHARDS, DocumentUnit, Format, ReadOptions
 from megabpdec.preprocess.sources import BUFFER, UNDECODABLE, TextFile, TextStream, open_text, require_known
 
 MAX_RECORD = 128_000_000  # characters
@@ -34,7 +34,7 @@ class Skip(Exception):
 
 
 class JsonLine(NamedTuple):
-    """Parsed only when needed, so that a task passes quickly over the lines of other tasks."""
+    """A line that is parsed only when needed, so that a task skips quickly over other shards' lines."""
 
     text: str
 
@@ -84,14 +84,14 @@ def missing_key(keys: Iterable[str], wanted: str) -> str:
 
 
 def documents_in(
-    records: Iterable[Record], place: str, reading: ReadOptions, skipped: Counter[str]
+    records: Iterable[Record], place: str, options: ReadOptions, skipped: Counter[str]
 ) -> Iterator[Document]:
-    """The records' documents. `place` is what a message puts before a record's number."""
+    """The records' documents. `place`, such as "a.txt, line", goes before a record's number in an error."""
     for record in records:
         try:
-            yield _document(record.content, reading.key)
+            yield _document(record.content, options.key)
         except Skip as skip:
-            if skip.problem and not reading.skip_bad:
+            if skip.problem and not options.skip_bad:
                 raise UserError(
                     f"{place} {record.line}: {skip.problem}, or pass --skip-bad to skip and count it."
                 ) from None
@@ -104,7 +104,8 @@ def _document(value: Any, key: str) -> Document:
     if isinstance(value, JsonLine):
         value = _parse(value.text)
     if isinstance(value, dict):
-        if (found := find_key(value, key)) is None:
+        found = find_key(value, key)
+        if found is None:
             raise Skip("missing key", missing_key(value, key))
         value = value[found]
     if value is None:
@@ -133,12 +134,13 @@ def _parse(line: str) -> Any:
     raise Skip("invalid JSON", f"the line is not one whole JSON value ({problem}). Correct it")
 
 
-VISIBLE = re.compile(r"\S")
+NON_SPACE = re.compile(r"\S")
 DECODER = json.JSONDecoder()
 
 
 def read_json_values(text: TextIO, place: str) -> Iterator[Record]:
-    window = _Window(text, place)
+    """Stream the values of a JSON array, or of indented objects that follow one another."""
+    window = _JsonBuffer(text, place)
     if not window.take("["):
         while window.next_character():
             yield window.value()
@@ -152,19 +154,19 @@ def read_json_values(text: TextIO, place: str) -> Iterator[Record]:
         raise UserError(f"{place} {window.line}: more follows the array. For JSON Lines, pass --format jsonl.")
 
 
-class _Window:
-    """The part of the text that is in memory. `json` does the parsing; this only keeps it fed."""
+class _JsonBuffer:
+    """A sliding buffer over a JSON file, from which `json` parses one value at a time."""
 
     def __init__(self, text: TextIO, place: str) -> None:
         self.text, self.place = text, place
-        self.held = ""
-        self.start = 0  # of what is still unread in `held`
+        self.buffer = ""
+        self.start = 0  # of what is still unread in `buffer`
         self.line = 1  # at `start`
 
     def next_character(self) -> str:
         """Move to the next visible character and return it, or "" at the end."""
-        while not (match := VISIBLE.search(self.held, self.start)):
-            self._advance(len(self.held))
+        while not (match := NON_SPACE.search(self.buffer, self.start)):
+            self._advance(len(self.buffer))
             if not self._grow():
                 return ""
         self._advance(match.start())
@@ -179,7 +181,7 @@ class _Window:
         self.next_character()
         while True:
             try:
-                value, end = DECODER.raw_decode(self.held, self.start)
+                value, end = DECODER.raw_decode(self.buffer, self.start)
             except json.JSONDecodeError as error:
                 may_be_cut = error.msg.startswith("Unterminated") or self._near_end(error.pos)
                 if not (may_be_cut and self._grow()):
@@ -189,66 +191,68 @@ class _Window:
             else:
                 if not self._near_end(end) or not self._grow():
                     break
-        written = self.held[self.start : end]
-        record = Record(self.line, len(written), check_decoding(written) or value)
+        raw = self.buffer[self.start : end]
+        record = Record(self.line, len(raw), check_decoding(raw) or value)
         self._advance(end)
         return record
 
     def invalid(self, cause: str, position: int) -> UserError:
-        line = self.line + self.held.count("\n", self.start, position)
-        if any(mark in self.held[position : position + 2] for mark in ("\0", UNDECODABLE)):
+        line = self.line + self.buffer.count("\n", self.start, position)
+        if any(mark in self.buffer[position : position + 2] for mark in ("\0", UNDECODABLE)):
             cause = "binary data, or text that needs --encoding"
         return UserError(f"{self.place} {line}: invalid or cut-off JSON ({cause}). Correct the file.")
 
     def _near_end(self, position: int) -> bool:
         """Whether a number, keyword or escape here may go on in the text that is not yet read."""
-        return position > len(self.held) - len("-Infinity")
+        return position > len(self.buffer) - len("-Infinity")
 
     def _advance(self, position: int) -> None:
-        self.line += self.held.count("\n", self.start, position)
+        self.line += self.buffer.count("\n", self.start, position)
         self.start = position
 
     def _grow(self) -> bool:
-        unread = len(self.held) - self.start
+        unread = len(self.buffer) - self.start
         if unread > MAX_RECORD:
             raise UserError(f"{self.place} {self.line}: {too_long().problem}.")
-        if more := self.text.read(min(max(BUFFER, unread), MAX_RECORD + 1 - unread)):
-            self.held, self.start = self.held[self.start :] + more, 0
+        more = self.text.read(min(max(BUFFER, unread), MAX_RECORD + 1 - unread))
+        if more:
+            self.buffer, self.start = self.buffer[self.start :] + more, 0
         return bool(more)
 
 
 SEPARATORS = ",;\t|"
-HEADER_WITHIN = 20  # lines
+MAX_HEADER_LINE = 20  # lines
 CSV_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)+"')
 
 
-def read_table(text: TextIO, place: str, reading: ReadOptions, is_tsv: bool) -> Iterator[Record]:
+def read_table(text: TextIO, place: str, options: ReadOptions, is_tsv: bool) -> Iterator[Record]:
+    """One column of a CSV or TSV file."""
     csv.field_size_limit(MAX_RECORD)
     lines = _lines(text, place)
-    top = list(islice(lines, HEADER_WITHIN))
+    top = list(islice(lines, MAX_HEADER_LINE))
     if not "".join(top).strip():
         return
-    header_line, separator, header = _find_header(top, place, reading.key, is_tsv)
+    header_line, separator, header = _find_header(top, place, options.key, is_tsv)
     for number, line in enumerate(top[: header_line - 1], start=1):
         if line.strip(f"{separator} \n"):
             yield Record(number, len(line), Skip("above the header"))
 
     # In TSV a quote is an ordinary character: one that opens a sentence must not swallow the rows after it.
-    written = top[header_line - 1]
-    literal = is_tsv and separator == "\t" and '"' not in written
+    raw = top[header_line - 1]
+    literal = is_tsv and separator == "\t" and '"' not in raw
     rows = csv.reader(
         chain(top[header_line:], lines),
         delimiter=separator,
         quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
-        skipinitialspace=f"{separator} " in written,
+        skipinitialspace=f"{separator} " in raw,
         strict=True,
     )
-    column = header.index(find_key(header, reading.key) or "")
+    column = header.index(find_key(header, options.key) or "")
     number = header_line + 1
     try:
         for row in rows:
             if len(row) == len(header) or "".join(row).strip():
-                cell = _cell(row, column, len(header), doubt_quotes=literal and reading.format is None)
+                cell = _cell(row, column, len(header), doubt_quotes=literal and options.format is None)
                 yield Record(number, sum(map(len, row)) + 1, cell)
             number = header_line + rows.line_num + 1
     except csv.Error as error:  # never skipped: there is no telling where the next row starts
@@ -266,18 +270,19 @@ def header_candidates(lines: list[str], separators: str) -> list[tuple[int, str,
     """The number and the cells of each line that could be the header, under each separator."""
     return [
         (number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
-        for number, line in enumerate(lines[:HEADER_WITHIN], start=1)
+        for number, line in enumerate(lines[:MAX_HEADER_LINE], start=1)
         for separator in separators
         if line.strip()
     ]
 
 
 def _find_header(top: list[str], place: str, key: str, is_tsv: bool) -> tuple[int, str, list[str]]:
-    """The first line that names the column. How it is separated tells how the rows are."""
+    """The first line that names the column: its number, its separator (which the rows share) and its cells."""
     separators = "\t" + SEPARATORS if is_tsv else SEPARATORS
     candidates = header_candidates(top, separators)
     for number, separator, names in candidates:
-        if (found := find_key(names, key)) is not None:
+        found = find_key(names, key)
+        if found is not None:
             if names.count(found) > 1:
                 raise UserError(f"{place} {number}: several columns are named {found!r}. Rename the others.")
             return number, separator, names
@@ -317,7 +322,8 @@ class ParquetColumn:
         try:
             with self.arrow.parquet.ParquetFile(self.source.name, buffer_size=BUFFER, pre_buffer=False) as file:
                 names, rows = file.schema_arrow.names, file.metadata.num_rows
-                if (column := find_key(names, self.key)) is None:
+                column = find_key(names, self.key)
+                if column is None:
                     raise UserError(f"{self.source}: {missing_key(names, self.key)}.")
                 batches = file.iter_batches(batch_size=128, columns=[column], use_threads=False)
                 cells = chain.from_iterable(batch.column(0) for batch in batches)
@@ -350,39 +356,39 @@ class Chunk:
     end: int
     size: int  # in characters
     records: list[Record]
-    place: str  # what a message puts before a record's number
+    place: str  # such as "a.txt, line": goes before a record's number in an error
     read_as: str  # the format, in words
 
-    def documents(self, reading: ReadOptions, skipped: Counter[str]) -> Iterator[Document]:
-        return documents_in(self.records, self.place, reading, skipped)
+    def documents(self, options: ReadOptions, skipped: Counter[str]) -> Iterator[Document]:
+        return documents_in(self.records, self.place, options, skipped)
 
 
-def read_chunks(source: TextFile, reading: ReadOptions) -> Generator[Chunk, None, None]:
-    """The same chunks whenever, and by whichever task, the source is read."""
-    require_known(reading.encoding, "--encoding ")
-    if (reading.format or source.named_format) == "parquet":
-        column = ParquetColumn(source, reading.key)
+def read_chunks(source: TextFile, options: ReadOptions) -> Generator[Chunk, None, None]:
+    """A file gives the same chunks on every reading, which shards and resuming rely on."""
+    require_known(options.encoding, "--encoding ")
+    if (options.format or source.named_format) == "parquet":
+        column = ParquetColumn(source, options.key)
         yield from _chunks(column, column.position, f"{source}, row", "Parquet")
         return
-    with open_text(source, reading.encoding) as stream:
+    with open_text(source, options.encoding) as stream:
         place = f"{source}, line"
-        found, read_as = _read(stream, place, reading.format or source.named_format, reading)
+        found, read_as = _read(stream, place, options.format or source.named_format, options)
         yield from _chunks(found, stream.position, place, read_as)
 
 
-def _read(stream: TextStream, place: str, format: Format | None, reading: ReadOptions) -> tuple[Iterator[Record], str]:
-    if format is None and reading.documents is None and JSON_OPENING.match(stream.opening):
+def _read(stream: TextStream, place: str, format: Format | None, options: ReadOptions) -> tuple[Iterator[Record], str]:
+    if format is None and options.documents is None and JSON_OPENING.match(stream.opening):
         format = "json"
-    if format == "jsonl" and reading.format is None and ARRAY_OF_OBJECTS.match(stream.opening):
+    if format == "jsonl" and options.format is None and ARRAY_OF_OBJECTS.match(stream.opening):
         format = "json"
     if format in ("csv", "tsv"):
-        return read_table(stream.text, place, reading, is_tsv=format == "tsv"), format.upper()
+        return read_table(stream.text, place, options, is_tsv=format == "tsv"), format.upper()
     if format == "json" and SEVERAL_LINES_OF_JSON.match(stream.opening):
         return read_json_values(stream.text, place), "JSON"
     if format in ("json", "jsonl"):  # JSON Lines is often named .json
         return _json_lines(read_lines(stream.text)), "JSON Lines"
-    unit = reading.documents or "line"
-    assumed = "" if reading.documents else " (assumed; see --documents)"
+    unit = options.documents or "line"
+    assumed = "" if options.documents else " (assumed; see --documents)"
     return _plain_text(read_lines(stream.text), unit), f"plain text, a document per {unit}{assumed}"
 
 
@@ -394,7 +400,7 @@ def _json_lines(lines: Iterator[Record]) -> Iterator[Record]:
             yield Record(line.line, line.size, JsonLine(line.content))
 
 
-def _plain_text(lines: Iterator[Record], unit: Unit) -> Iterator[Record]:
+def _plain_text(lines: Iterator[Record], unit: DocumentUnit) -> Iterator[Record]:
     if unit == "line":
         for line in lines:
             yield (line if isinstance(line.content, Skip) else Record(line.line, line.size, line.content.rstrip("\n")))
@@ -437,3 +443,79 @@ def _chunks(found: Iterable[Record], position: Callable[[], int], place: str, re
         end = position()
         yield Chunk(number, start, end, size, batch, place, read_as)
         start = end
+
+
+class Shard(NamedTuple):
+    """Part `number` of `of`, counted from 0. PREFIX.json stores these two names."""
+
+    number: int
+    of: int
+
+    def prefix(self, output: Path) -> Path:
+        return Path(f"{output}-{self.number:05}-of-{self.of:05}")
+
+
+WHOLE_CORPUS = Shard(0, 1)
+
+
+def parse_shard(text: str) -> Shard:
+    number, _, of = text.partition("/")
+    if not (number.isdecimal() and of.isdecimal() and int(number) < int(of) <= MAX_SHARDS):
+        raise UserError(f"--shard {text} should be I/N with I from 0 to N - 1 and N up to {MAX_SHARDS}, such as 0/8.")
+    return Shard(int(number), int(of))
+
+
+class CorpusChunk(NamedTuple):
+    source: int  # the file's index in the corpus
+    chunk: Chunk
+    megabytes_read: float  # of the shard, by the end of this chunk
+
+    @property
+    def address(self) -> tuple[int, int]:
+        return self.source, self.chunk.number
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Text files laid end to end. Shard i of n takes the chunks that start in the i-th of n equal byte ranges."""
+
+    sources: Sequence[TextFile]
+    options: ReadOptions
+    shard: Shard = WHOLE_CORPUS
+
+    def __post_init__(self) -> None:
+        if self.shard.of > 1 and self.has_pipe:
+            raise UserError("Standard input and pipes can't be shared between tasks. Save the text to a file.")
+
+    @property
+    def has_pipe(self) -> bool:
+        return any(source.size is None for source in self.sources)
+
+    @property
+    def megabytes(self) -> float | None:
+        """The size of the shard on disk, if it is known."""
+        return None if self.has_pipe else len(self._byte_range()) / 1e6
+
+    def chunks(self, after: tuple[int, int] = (0, -1)) -> Iterator[CorpusChunk]:
+        """The shard's chunks whose address is greater than `after`. Files outside the shard are never opened."""
+        byte_range, end, piped = self._byte_range(), 0, 0
+        for index, source in enumerate(self.sources):
+            start, end = end, end + _extent(source)
+            if index < after[0] or end <= byte_range.start or start >= byte_range.stop:
+                continue
+            with closing(read_chunks(source, self.options)) as chunks:
+                for chunk in chunks:
+                    position = min(start + chunk.start, end - 1)
+                    if position >= byte_range.stop:
+                        return
+                    piped += chunk.size if source.size is None else 0
+                    if position >= byte_range.start and (index, chunk.number) > after:
+                        yield CorpusChunk(index, chunk, (piped + start + chunk.end - byte_range.start) / 1e6)
+
+    def _byte_range(self) -> range:
+        total = sum(map(_extent, self.sources))
+        return range(total * self.shard.number // self.shard.of, total * (self.shard.number + 1) // self.shard.of)
+
+
+def _extent(source: TextFile) -> int:
+    return source.size or 1  # so that pipes and empty files have a place too

@@ -25,7 +25,7 @@ else:
     from backports import zstd
 
 STANDARD_INPUT = "-"
-BUFFER = 1 << 16  # not left to the file system, because every shard's task must see the same positions
+BUFFER = 1 << 16  # not left to the file system, because all shards' tasks must see the same file positions
 FORMATS: dict[str, Format] = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
@@ -49,7 +49,7 @@ BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 
-# Undecodable bytes become a character that no valid text holds, so that they are blamed on their own record.
+# Undecodable bytes become a character that no valid text holds, so that the error can name their record.
 UNDECODABLE = "\udcff"
 codecs.register_error("megabpdec.mark", lambda error: (UNDECODABLE, error.end))
 
@@ -96,7 +96,7 @@ def _files_at(path: Path) -> Iterator[Path]:
 
 
 def _belongs_to_a_dataset(path: Path) -> bool:
-    """The output may be written among the inputs."""
+    """Such files are not input. They are there when the output is written into the corpus's folder."""
     if path.suffix not in (".bin", ".idx", ".json") or not path.with_suffix(".bin").is_file():
         return False
     return path.suffix != ".json" or bool(read_metadata(path.with_suffix("")))
@@ -105,8 +105,8 @@ def _belongs_to_a_dataset(path: Path) -> bool:
 @dataclass(frozen=True)
 class TextStream:
     text: io.TextIOWrapper
-    opening: str  # its first characters, which `text` still holds
-    position: Callable[[], int]  # bytes taken from the disk
+    opening: str  # the first characters, which reading `text` will give again
+    position: Callable[[], int]  # bytes read from the disk so far
 
 
 @contextmanager

@@ -1,16 +1,17 @@
-"""A seeded sample of bounded size from a corpus of any size, and how well a tokenizer fits each source.
-
-Learning a WordPiece, byte-level BPE or SentencePiece vocabulary from passages of text.
-"""
+"""`megabpdec tokenizer`: train a WordPiece, byte-level BPE or SentencePiece tokenizer on a sample of a corpus."""
 
 import heapq
 import io
+import logging
+import math
 import random
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from pathlib import Path
+from typing import Any
 
 import regex
 import sentencepiece
@@ -20,77 +21,20 @@ from tokenizers import models, normalizers, pre_tokenizers, trainers
 from megabpdec.data import tokenizer_formats as backends
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
-from megabpdec.preprocess import Kind
+from megabpdec.preprocess import ReadOptions, TokenizerKind
 from megabpdec.preprocess.encode import bounded_pieces
-from megabpdec.preprocess.shards import InputProgress, TextFiles
+from megabpdec.preprocess.readers import Corpus
+from megabpdec.preprocess.sources import find_sources
+from megabpdec.utils.files import atomic, require_vacant
+from megabpdec.utils.logging import ProgressBar
 
-PASSAGE = 2000  # characters. Long documents are sampled in parts, so that none can fill the sample
-SMALLEST_CHARGE = 50  # a shorter passage takes about as much memory
+log = logging.getLogger(__name__)
+
+MAX_PASSAGE_LENGTH = 2000  # characters. Long documents are sampled in parts, so that none can fill the sample
+MIN_PASSAGE_BYTES = 50  # bytes that a passage counts as, since a shorter one takes about as much memory
 MEASURED_PER_SOURCE = 200_000  # bytes
-MOST_FILES_LISTED = 50  # beyond this, a folder or glob is measured as one source
+MAX_FILES_LISTED = 50  # beyond this, a folder or glob is measured as one source
 WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]|[^\s\p{Han}\p{Hiragana}\p{Katakana}]+")
-
-
-class Reservoir:
-    """Keeps the passages that drew the highest numbers, up to a total size."""
-
-    def __init__(self, capacity: int) -> None:
-        self.room = capacity
-        self.heap: list[tuple[float, int, str]] = []
-        self.threshold = 0.0  # without it, short passages would slip into the room that long ones leave
-
-    def offer(self, draw: float, passage: str) -> None:
-        if draw < self.threshold:
-            return
-        size = max(len(passage.encode()), SMALLEST_CHARGE)
-        heapq.heappush(self.heap, (draw, size, passage))
-        self.room -= size
-        while self.room < 0:
-            self.threshold, size, _ = heapq.heappop(self.heap)
-            self.room += size
-
-    def passages(self) -> list[str]:
-        return [passage for _, _, passage in sorted(self.heap)]
-
-
-@dataclass
-class Sample:
-    whole: Reservoir
-    by_source: dict[str, Reservoir] = field(default_factory=lambda: defaultdict(lambda: Reservoir(MEASURED_PER_SOURCE)))
-    documents: int = 0
-    skipped: Counter[str] = field(default_factory=Counter)
-    read_as: set[str] = field(default_factory=set)
-
-
-def draw_sample(corpus: TextFiles, capacity: int, seed: int) -> Sample:
-    """Every passage of the corpus has the same chance. `capacity` is in bytes."""
-    sample, draws = Sample(Reservoir(capacity)), random.Random(seed)
-    with InputProgress("Sampling", corpus.size) as progress:
-        for index, chunk, done in corpus.chunks():
-            source = corpus.sources[index]
-            label = str(source) if len(corpus.sources) <= MOST_FILES_LISTED else source.argument
-            sample.read_as.add(chunk.read_as)
-            for document in chunk.documents(corpus.reading, sample.skipped):
-                sample.documents += 1
-                for passage in bounded_pieces(document if isinstance(document, str) else " ".join(document), PASSAGE):
-                    draw = draws.random()
-                    sample.whole.offer(draw, passage)
-                    sample.by_source[label].offer(draw, passage)
-            progress.update(done)
-    if not sample.documents:
-        raise UserError(f"The input holds no text to learn from (skipped: {dict(sample.skipped) or 'nothing'}).")
-    return sample
-
-
-def measure_fit(tokenizer: Tokenizer, passages: Sequence[str]) -> dict[str, float]:
-    """Words are what spaces separate, and each Chinese or Japanese character."""
-    ids = [token for row in tokenizer.encode(list(passages)) for token in row]
-    words = sum(len(WORD.findall(passage)) for passage in passages)
-    return {
-        "tokens_per_word": round(len(ids) / max(words, 1), 3),
-        "unknown_rate": ids.count(tokenizer.id_of("unk_token")) / max(len(ids), 1),
-    }
-
 
 # The alphabet is the commonest characters that cover this share of the text, however many that takes,
 COVERAGE = 0.9995
@@ -100,7 +44,9 @@ ALPHABET_SHARE = 0.05
 
 @dataclass(frozen=True)
 class Recipe:
-    kind: Kind
+    """The kind of tokenizer to train."""
+
+    kind: TokenizerKind
     vocab_size: int
     sentinels: int = 0
     lowercase: bool = False
@@ -111,14 +57,14 @@ class Recipe:
         return backends.BERT_ROLES if self.kind == "wordpiece" else backends.ROBERTA_ROLES
 
     @property
-    def steps(self) -> backends.Steps:
-        return backends.folding(self.lowercase, self.strip_accents)
+    def normalization(self) -> backends.NormalizationSteps:
+        return backends.normalization_steps(self.lowercase, self.strip_accents)
 
     @property
     def size_without_sentinels(self) -> int:
         return self.vocab_size - self.sentinels
 
-    def require_room_for(self, alphabet: int) -> None:
+    def check_alphabet_fits(self, alphabet: int) -> None:
         needed = len(self.roles) + alphabet + self.sentinels
         if self.vocab_size < needed:
             raise UserError(
@@ -127,64 +73,94 @@ class Recipe:
             )
 
 
-def train_tokenizer(passages: Sequence[str], recipe: Recipe, name: str) -> Tokenizer:
-    if recipe.kind == "wordpiece":
-        backend = _train_wordpiece(passages, recipe)
-    elif recipe.kind == "bpe":
-        backend = _train_byte_level(passages, recipe)
+def make_tokenizer(
+    texts: list[str], options: ReadOptions, spec: Recipe, output: Path, sample_mb: float, seed: int
+) -> dict[str, Any]:
+    """CorpusSample the corpus, train, and save. Returns the command's summary."""
+    require_vacant(output)
+    capacity = sample_mb * 1e6
+    if not math.isfinite(capacity):
+        raise UserError(f"--sample-mb {sample_mb} is not a size. Give one that fits in memory, such as 100.")
+    if spec.sentinels >= spec.vocab_size:  # checked before the corpus is read
+        raise UserError(f"--sentinels {spec.sentinels} would fill all of --vocab-size {spec.vocab_size}.")
+    sample = draw_sample(Corpus(find_sources(texts), options), int(capacity), seed)
+    passages = sample.whole.passages()
+    sample_bytes = sum(len(passage.encode()) for passage in passages)
+    log.info(f"Training on {sample_bytes:,} bytes of text.")
+    trained = train_tokenizer(passages, spec, str(output))
+    with atomic(output) as temporary:
+        trained.save(temporary)
+    if trained.vocab_size < spec.vocab_size:
+        log.warning(f"The text yields only {trained.vocab_size:,} of the {spec.vocab_size:,} entries asked for.")
+    return {
+        "tokenizer": str(output),
+        "vocab_size": trained.vocab_size,
+        "read_as": sorted(sample.read_as),
+        "documents": sample.documents,
+        "skipped": dict(sample.skipped),
+        "sample_bytes": sample_bytes,
+        "sources": {source: measure_fit(trained, kept.passages()) for source, kept in sample.by_source.items()},
+    }
+
+
+def train_tokenizer(passages: Sequence[str], spec: Recipe, name: str) -> Tokenizer:
+    if spec.kind == "wordpiece":
+        backend = _train_wordpiece(passages, spec)
+    elif spec.kind == "bpe":
+        backend = _train_byte_level(passages, spec)
     else:
-        backend = backends.sentencepiece(train_sentencepiece(passages, recipe), recipe.steps)
-    backends.add_roles(backend, recipe.roles)
-    backend.add_special_tokens([f"<extra_id_{k}>" for k in reversed(range(recipe.sentinels))])
-    return Tokenizer(name, backend, recipe.roles)
+        backend = backends.sentencepiece(train_sentencepiece(passages, spec), spec.normalization)
+    backends.add_special_tokens(backend, spec.roles)
+    backend.add_special_tokens([f"<extra_id_{k}>" for k in reversed(range(spec.sentinels))])
+    return Tokenizer(name, backend, spec.roles)
 
 
-def _train_wordpiece(passages: Sequence[str], recipe: Recipe) -> tokenizers.Tokenizer:
-    learner = backends.wordpiece({}, recipe.steps)
-    alphabet, _ = _choose_alphabet(passages, learner.normalizer, recipe.vocab_size)
+def _train_wordpiece(passages: Sequence[str], spec: Recipe) -> tokenizers.Tokenizer:
+    backend = backends.wordpiece({}, spec.normalization)
+    alphabet, _ = _choose_alphabet(passages, backend.normalizer, spec.vocab_size)
     # The trainer would number these in hash order, which breaks ties and so changes every run's vocabulary.
     continuations = [
         f"##{character}"
         for character in alphabet
-        if len(learner.pre_tokenizer.pre_tokenize_str(learner.normalizer.normalize_str(2 * character))) == 1
+        if len(backend.pre_tokenizer.pre_tokenize_str(backend.normalizer.normalize_str(2 * character))) == 1
     ]
-    recipe.require_room_for(len(alphabet) + len(continuations))
+    spec.check_alphabet_fits(len(alphabet) + len(continuations))
     trainer = trainers.WordPieceTrainer(
-        vocab_size=recipe.size_without_sentinels,
-        special_tokens=[*recipe.roles.values(), *continuations],
+        vocab_size=spec.size_without_sentinels,
+        special_tokens=[*spec.roles.values(), *continuations],
         initial_alphabet=alphabet,
         limit_alphabet=len(alphabet),
         show_progress=False,
     )
-    learner.train_from_iterator(passages, trainer)
-    return backends.wordpiece(learner.get_vocab(), recipe.steps)  # in which continuations aren't special
+    backend.train_from_iterator(passages, trainer)
+    return backends.wordpiece(backend.get_vocab(), spec.normalization)  # in which continuations aren't special
 
 
-def _train_byte_level(passages: Sequence[str], recipe: Recipe) -> tokenizers.Tokenizer:
+def _train_byte_level(passages: Sequence[str], spec: Recipe) -> tokenizers.Tokenizer:
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    recipe.require_room_for(len(alphabet))
+    spec.check_alphabet_fits(len(alphabet))
     trainer = trainers.BpeTrainer(
-        vocab_size=recipe.size_without_sentinels,
-        special_tokens=list(recipe.roles.values()),
+        vocab_size=spec.size_without_sentinels,
+        special_tokens=list(spec.roles.values()),
         initial_alphabet=alphabet,
         show_progress=False,
     )
-    backend = backends.byte_level(models.BPE(), recipe.steps)
+    backend = backends.byte_level(models.BPE(), spec.normalization)
     backend.train_from_iterator(passages, trainer)
     return backend
 
 
-def train_sentencepiece(passages: Sequence[str], recipe: Recipe) -> bytes:
+def train_sentencepiece(passages: Sequence[str], spec: Recipe) -> bytes:
     """A serialized unigram model, with the special tokens where RoBERTa has them."""
-    normalizer = normalizers.Sequence([*recipe.steps, normalizers.NFKC()])
-    alphabet, coverage = _choose_alphabet(passages, normalizer, recipe.vocab_size)
-    recipe.require_room_for(len(alphabet) + 1)  # and the mark that starts a word
+    normalizer = normalizers.Sequence([*spec.normalization, normalizers.NFKC()])
+    alphabet, coverage = _choose_alphabet(passages, normalizer, spec.vocab_size)
+    spec.check_alphabet_fits(len(alphabet) + 1)  # and the mark that starts a word
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=(normalizer.normalize_str(passage) for passage in passages),
             model_writer=model,
-            vocab_size=recipe.size_without_sentinels,
+            vocab_size=spec.size_without_sentinels,
             hard_vocab_limit=False,
             character_coverage=coverage,
             max_sentence_length=1 << 30,  # longer passages would be dropped
@@ -192,7 +168,7 @@ def train_sentencepiece(passages: Sequence[str], recipe: Recipe) -> bytes:
             pad_id=1,
             eos_id=2,
             unk_id=3,
-            control_symbols=[recipe.roles["mask_token"]],
+            control_symbols=[spec.roles["mask_token"]],
             minloglevel=2,
         )
     except RuntimeError as error:
@@ -204,11 +180,11 @@ def _choose_alphabet(
     passages: Sequence[str], normalizer: normalizers.Normalizer, vocab_size: int
 ) -> tuple[list[str], float]:
     """The characters that get an entry, and the share of the text that they cover."""
-    written: Counter[str] = Counter()
+    raw_counts: Counter[str] = Counter()
     for passage in passages:
-        written.update(unicodedata.normalize("NFC", passage))
+        raw_counts.update(unicodedata.normalize("NFC", passage))
     counts: Counter[str] = Counter()
-    for original, count in written.items():  # far quicker than normalizing the text
+    for original, count in raw_counts.items():  # far quicker than normalizing the text
         for character in "".join(normalizer.normalize_str(original).split()):
             counts[character] += count
     if not counts:
@@ -219,3 +195,66 @@ def _choose_alphabet(
     needed = 1 + sum(total < COVERAGE * covered[-1] for total in covered)
     size = min(len(ranked), max(needed, int(ALPHABET_SHARE * vocab_size)))
     return ranked[:size], covered[size - 1] / covered[-1]
+
+
+class Reservoir:
+    """Reservoir sampling: keeps the passages that drew the highest random numbers, up to a total size."""
+
+    def __init__(self, capacity: int) -> None:
+        self.free_bytes = capacity
+        self.heap: list[tuple[float, int, str]] = []
+        self.threshold = 0.0  # without it, short passages would slip into the space that long ones leave
+
+    def offer(self, draw: float, passage: str) -> None:
+        if draw < self.threshold:
+            return
+        size = max(len(passage.encode()), MIN_PASSAGE_BYTES)
+        heapq.heappush(self.heap, (draw, size, passage))
+        self.free_bytes -= size
+        while self.free_bytes < 0:
+            self.threshold, size, _ = heapq.heappop(self.heap)
+            self.free_bytes += size
+
+    def passages(self) -> list[str]:
+        return [passage for _, _, passage in sorted(self.heap)]
+
+
+@dataclass
+class CorpusSample:
+    whole: Reservoir
+    by_source: dict[str, Reservoir] = field(default_factory=lambda: defaultdict(lambda: Reservoir(MEASURED_PER_SOURCE)))
+    documents: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    read_as: set[str] = field(default_factory=set)
+
+
+def draw_sample(corpus: Corpus, capacity: int, seed: int) -> CorpusSample:
+    """Every passage of the corpus has the same chance. `capacity` is in bytes."""
+    sample, draws = CorpusSample(Reservoir(capacity)), random.Random(seed)
+    with ProgressBar("Sampling", corpus.megabytes, "MB") as progress:
+        for index, chunk, megabytes_read in corpus.chunks():
+            source = corpus.sources[index]
+            label = str(source) if len(corpus.sources) <= MAX_FILES_LISTED else source.argument
+            sample.read_as.add(chunk.read_as)
+            for document in chunk.documents(corpus.options, sample.skipped):
+                sample.documents += 1
+                for passage in bounded_pieces(
+                    document if isinstance(document, str) else " ".join(document), MAX_PASSAGE_LENGTH
+                ):
+                    draw = draws.random()
+                    sample.whole.offer(draw, passage)
+                    sample.by_source[label].offer(draw, passage)
+            progress.update(megabytes_read)
+    if not sample.documents:
+        raise UserError(f"The input holds no text to learn from (skipped: {dict(sample.skipped) or 'nothing'}).")
+    return sample
+
+
+def measure_fit(tokenizer: Tokenizer, passages: Sequence[str]) -> dict[str, float]:
+    """Tokens per word, and the share of unknown tokens. Each Chinese or Japanese character counts as a word."""
+    ids = [token for encoded in tokenizer.encode(list(passages)) for token in encoded]
+    words = sum(len(WORD.findall(passage)) for passage in passages)
+    return {
+        "tokens_per_word": round(len(ids) / max(words, 1), 3),
+        "unknown_rate": ids.count(tokenizer.id_of("unk_token")) / max(len(ids), 1),
+    }

@@ -2,18 +2,32 @@
 
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from megabpdec.data.indexed_dataset import DTYPES, MAGIC, MEGATRON_HEADER, METADATA, DatasetFile, dataset_file
+from megabpdec.data.indexed_dataset import (
+    DTYPES,
+    MAGIC,
+    MEGATRON_HEADER,
+    METADATA,
+    DatasetFile,
+    dataset_file,
+    is_empty_shard,
+    open_dataset,
+    read_metadata,
+)
 from megabpdec.data.tokenizer import Tokenizer
+from megabpdec.errors import UserError
 from megabpdec.utils.files import publish, sync, write_json
 
 BLOCK = 1 << 20  # array entries handled at a time
+SUFFIXES = (".bin", ".idx", ".json")
 
 
 class Block(NamedTuple):
@@ -24,11 +38,44 @@ class Block(NamedTuple):
     sequence_counts: np.ndarray  # sequences in each document
 
 
+@dataclass
+class DatasetCounts:
+    """What a dataset holds and what was skipped, as PREFIX.json stores it."""
+
+    documents: int = 0
+    sequences: int = 0
+    tokens: int = 0
+    unknown_tokens: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)  # records, by reason
+    read_as: set[str] = field(default_factory=set)  # the input formats, in words
+
+    def add(self, other: Self) -> None:
+        self.documents += other.documents
+        self.sequences += other.sequences
+        self.tokens += other.tokens
+        self.unknown_tokens += other.unknown_tokens
+        self.skipped += other.skipped
+        self.read_as |= other.read_as
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"skipped": dict(sorted(self.skipped.items())), "read_as": sorted(self.read_as)}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        sizes = {name: saved[name] for name in ("documents", "sequences", "tokens", "unknown_tokens")}
+        return cls(**sizes, skipped=Counter(saved["skipped"]), read_as=set(saved["read_as"]))
+
+    def require_tokens(self) -> None:
+        if not self.tokens:
+            skipped = ", ".join(f"{count:,} {reason}" for reason, count in self.skipped.items()) or "nothing"
+            raise UserError(f"The input holds no text (skipped: {skipped}). Check it, --format and --json-key.")
+
+
 class DatasetWriter:
-    """Appends to one file per column in a draft folder, then publishes them as a dataset."""
+    """Appends to one file per column in a temporary folder, then publishes them as a dataset."""
 
     def __init__(self, folder: Path, dtype: np.dtype, sizes: Sequence[int] = (0, 0, 0)) -> None:
-        """`sizes` comes from an earlier writer's `sync`, to continue from that moment."""
+        """To resume, pass as `sizes` what an earlier writer's `sync` returned."""
         self.folder = folder
         self.dtype = dtype
         self.files = [(folder / column).open("ab") for column in Block._fields]
@@ -54,21 +101,21 @@ class DatasetWriter:
         return [os.fstat(file.fileno()).st_size for file in self.files]
 
     def publish(self, prefix: Path, metadata: dict[str, Any], check: Callable[[], None] = lambda: None) -> None:
-        """`check` may raise to keep what is at `prefix`, which can have changed since the job began.
+        """Move the dataset to `prefix`. `check` may raise first, since files can have appeared there meanwhile.
 
-        Without its .idx a dataset doesn't exist, so an old one goes first and the new one comes last.
-        At any moment PREFIX.json describes the files that are there, so that a later job may replace them.
+        A dataset exists only with its .idx, so the old .idx is removed first and the new one is added last.
+        PREFIX.json always describes the files beside it, so that after a crash a later job may replace them.
         """
-        drafts = {".bin": self.folder / "tokens", ".idx": self.folder / "index"}
-        self._write_index(drafts[".idx"])
-        sync(drafts[".idx"])  # NFS sets a file's time when it gets the data
-        files = {suffix: DatasetFile.at(draft).describe() for suffix, draft in drafts.items()}
+        temporaries = {".bin": self.folder / "tokens", ".idx": self.folder / "index"}
+        self._write_index(temporaries[".idx"])
+        sync(temporaries[".idx"])  # NFS sets a file's time when it gets the data
+        files = {suffix: DatasetFile.at(temporary).describe() for suffix, temporary in temporaries.items()}
         write_json(self.folder / "metadata", METADATA.stamp(metadata | {"files": files}))
         check()
-        for suffix in reversed(drafts):
+        for suffix in reversed(temporaries):
             dataset_file(prefix, suffix).unlink(missing_ok=True)
-        for suffix, draft in {".json": self.folder / "metadata", **drafts}.items():
-            publish(draft, dataset_file(prefix, suffix))
+        for suffix, temporary in {".json": self.folder / "metadata", **temporaries}.items():
+            publish(temporary, dataset_file(prefix, suffix))
 
     def _write_index(self, path: Path) -> None:
         _, sequences, documents = (size // 4 for size in self.sync())
@@ -97,13 +144,13 @@ def token_dtype(tokenizer: Tokenizer) -> np.dtype:
     return np.dtype("uint16" if tokenizer.vocab_size < 65500 else "int32")  # Megatron's threshold
 
 
-def describe_dataset(tokenizer: Tokenizer) -> dict[str, Any]:
-    """What PREFIX.json says of the tokenizer."""
+def tokenizer_metadata(tokenizer: Tokenizer) -> dict[str, Any]:
+    """The tokenizer's entry in PREFIX.json."""
     identity = {"name": tokenizer.name, "fingerprint": tokenizer.fingerprint, "vocab_size": tokenizer.vocab_size}
     return {"tokenizer": identity}
 
 
-def draft_folder(prefix: Path) -> tempfile.TemporaryDirectory[str]:
+def temporary_folder(prefix: Path) -> tempfile.TemporaryDirectory[str]:
     """A hidden folder on the same disk as the dataset, so that publishing is a rename."""
     prefix.parent.mkdir(parents=True, exist_ok=True)
     return tempfile.TemporaryDirectory(prefix=f".{prefix.name}.", suffix=".partial", dir=prefix.parent)
@@ -111,8 +158,45 @@ def draft_folder(prefix: Path) -> tempfile.TemporaryDirectory[str]:
 
 def write_dataset(prefix: Path, documents: Iterable[Sequence[Sequence[int]]], tokenizer: Tokenizer) -> None:
     """Write documents, each a list of sentences' ids, replacing any dataset at `prefix`."""
-    with draft_folder(prefix) as folder, DatasetWriter(Path(folder), token_dtype(tokenizer)) as writer:
+    with temporary_folder(prefix) as folder, DatasetWriter(Path(folder), token_dtype(tokenizer)) as writer:
         for sentences in documents:
             tokens = np.fromiter(chain.from_iterable(sentences), writer.dtype)
             writer.append(Block(tokens, np.array([len(ids) for ids in sentences]), np.array([len(sentences)])))
-        writer.publish(prefix, describe_dataset(tokenizer))
+        writer.publish(prefix, tokenizer_metadata(tokenizer))
+
+
+def check_output(prefix: Path, inputs: Iterable[Path], overwrite: bool) -> None:
+    """Refuse an --output that would replace an input, a file that isn't ours, or (without --overwrite) a dataset."""
+    if prefix.name in ("", ".."):
+        raise UserError(f"--output {prefix} is a folder. Add a name for the files, as in {prefix / 'corpus'}.")
+    existing = list(filter(os.path.lexists, (dataset_file(prefix, suffix) for suffix in SUFFIXES)))
+    if not existing:
+        return
+    for path in inputs:
+        if path.exists() and any(output.exists() and path.samefile(output) for output in existing):
+            raise UserError(f"--output {prefix} would replace the input {path}. Choose another --output.")
+    for path in existing:
+        if not is_our_file(prefix, path.suffix):
+            raise UserError(
+                f"--output {prefix} would replace {path}, which megabpdec didn't write or which has changed since. "
+                "Choose another --output, or remove it."
+            )
+    if not overwrite:
+        raise UserError(f"{existing[0]} already exists. Choose another --output, or pass --overwrite.")
+
+
+def is_our_file(prefix: Path, suffix: str) -> bool:
+    """Whether this file of the dataset exists, and is as megabpdec wrote it."""
+    path, metadata = dataset_file(prefix, suffix), read_metadata(prefix)
+    if not metadata or not path.is_file():
+        return False
+    if suffix == ".json":
+        return True
+    entry = metadata["files"].get(suffix)
+    if entry:
+        file = DatasetFile.at(path)
+        return bool(file.size == entry["size"] and file.hash(entry, None) == entry["hash"])
+    try:  # version 1 of PREFIX.json has no hashes
+        return is_empty_shard(prefix) or open_dataset(prefix).matches_metadata
+    except UserError:
+        return False

@@ -1,10 +1,10 @@
-"""Exactly what a step trains on, for a person to read."""
+"""`megabpdec preview`: show exactly what a step trains on. Colour only highlights; the words say everything."""
 
 import logging
-from itertools import groupby
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
-import numpy as np
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 from tokenizers import decoders
@@ -20,34 +20,24 @@ from megabpdec.objectives.batch import NO_LABEL, Capacity
 from megabpdec.objectives.preview import Written, written_order
 from megabpdec.training.resume import check_same_run, with_settings_of
 from megabpdec.training.setup import Run, prepare
+from megabpdec.utils.logging import table_lines
 
 log = logging.getLogger(__name__)
 
-STYLES = {"masked": "bold red", "replaced": "bold yellow", "kept": "bold green"}
-PREDICTED = "green"
-PAIRS = {0: "B follows A", 1: "B does not follow A"}
-LEGENDS = {
-    "masked": Text.assemble(
-        "Masked targets are ",
-        *(Text.assemble((kind, style), ", ") for kind, style in STYLES.items()),
-        "and shown as inputs{labels | the layers that see them | what predicts them}.\n",
-        "E is the encoder, 1 and up are decoder layers, and - is no layer. A fact that all share is given once.",
-    ),
-    "in turn": Text("Targets in any order are shown as input{label | its turn}. Each is predicted from earlier turns."),
-    "continued": Text.assemble(
-        "Each token that >> or << points to is ", ("predicted", PREDICTED), " from all behind it."
-    ),
-}
+PASSAGE_TOKENS = 64  # a long sequence is shown in passages, so that each table stays next to its text
+PAIR_LABELS = {0: "the second segment follows the first", 1: "the second segment does not follow the first"}
 
 
 def run_to_preview(config: Config) -> Run:
-    """The one in run.dir if `train` would resume it, since it may have begun under other defaults."""
-    dist_ctx, history = DistContext(), CheckpointManager(Path(config.run.dir).expanduser())
+    """The run in `run.dir` if `train` would resume it, since it may have begun under other defaults. Else a new run."""
+    dist_ctx, checkpoints = DistContext(), CheckpointManager(Path(config.run.dir).expanduser())
     check_batch_can_fit(config, dist_ctx)
-    if steps := history.steps():
-        newest = Checkpoint(history.path(steps[0]))
+    steps = checkpoints.steps()
+    if steps:
+        newest = Checkpoint(checkpoints.path(steps[0]))
         try:
-            check_same_run(newest, run := prepare(with_settings_of(newest.record, config), dist_ctx, newest))
+            run = prepare(with_settings_of(newest.metadata, config), dist_ctx, newest)
+            check_same_run(newest, run)
             return run
         except UserError:
             log.info("This shows a new run, since these settings wouldn't resume the one in %s.", config.run.dir)
@@ -55,93 +45,123 @@ def run_to_preview(config: Config) -> Run:
 
 
 def sequences_of(run: Run, step: int) -> list[Written]:
-    return written_order(run.objective(run.corpus.rows(np.array(run.samples(step))), Capacity(), step))
+    """The sequences of a step's global batch, as `preview --json` prints them."""
+    return written_order(run.objective(run.corpus.read(run.samples(step)), Capacity(), step))
 
 
 def show(sequences: list[Written], tokenizer: Tokenizer) -> None:
-    console = Console(highlight=False)
-    labels = [label for sequence in sequences for label in (*sequence["labels"], *sequence.get("decoder_labels", ()))]
-    console.print(f"{len(labels) - labels.count(NO_LABEL):,} of {len(labels):,} tokens are targets.")
-    shown = [_rendered(sequence, tokenizer) for sequence in sequences]
-    for form in dict.fromkeys(form for form, _ in shown):
-        console.print(LEGENDS[form])
-    for number, (sequence, (_, text)) in enumerate(zip(sequences, shown, strict=True), 1):
-        facts = [f"sequence {number}", sequence.get("objective"), PAIRS.get(sequence.get("pair_label", NO_LABEL))]
-        console.rule(Text(", ".join(filter(None, facts))), align="left")
-        console.print(text)
+    console = Console(highlight=False, soft_wrap=True)
+    labels = [label for sequence in sequences for label in _all_labels(sequence)]
+    console.print(f"{_count_targets(labels)} are targets, which the model must predict.")
+    for number, sequence in enumerate(sequences, 1):
+        lines = [Text(), Text(_title(number, sequence), "bold")]
+        lines += _SequenceView(sequence, tokenizer, console.width).lines()
+        console.print(Text("\n").join(lines))
 
 
-def _rendered(sequence: Written, tokenizer: Tokenizer) -> tuple[str, Text]:
-    def spelt(ids: list[int], style: str = "") -> Text:
-        return Text(" ").join(_plain(token, tokenizer, style) for token in ids)
-
-    ids, labels = sequence["input_ids"], sequence["labels"]
-    if "decoder_labels" in sequence:
-        return "continued", Text.assemble(spelt(ids), "\ndecoder >> ", spelt(sequence["decoder_labels"], PREDICTED))
-    if "order" not in sequence:
-        return "masked", _masked(sequence, tokenizer)
-    given = labels.count(NO_LABEL)
-    if labels[given - 1 : -1] == ids[given:] and sequence["order"] == sorted(sequence["order"]):
-        return "continued", Text.assemble(spelt(ids[:given]), " >> ", spelt(ids[given:], PREDICTED))
-    if labels[1:] == ids[:-1]:
-        return "continued", Text.assemble(spelt(ids[:-1], PREDICTED), " << ", spelt(ids[-1:]))
-    return "in turn", _in_turn(sequence, tokenizer)
+def _all_labels(sequence: Written) -> list[int]:
+    return sequence["labels"] + sequence.get("decoder_labels", [])
 
 
-def _in_turn(sequence: Written, tokenizer: Tokenizer) -> Text:
-    targets = list(zip(sequence["labels"], sequence["prediction_sees"], strict=True))
-    turns = sorted({sees for label, sees in targets if label != NO_LABEL})
-    return Text(" ").join(
-        _plain(token, tokenizer)
-        if label == NO_LABEL
-        else Text.assemble(
-            _plain(token, tokenizer, PREDICTED), (f"{{{_spell(label, tokenizer)} | {turns.index(sees) + 1}}}", "cyan")
-        )
-        for token, (label, sees) in zip(sequence["input_ids"], targets, strict=True)
-    )
+def _count_targets(labels: list[int]) -> str:
+    return f"{len(labels) - labels.count(NO_LABEL):,} of {len(labels):,} tokens"
 
 
-def _masked(sequence: Written, tokenizer: Tokenizer) -> Text:
-    """Neighbouring targets share one note, so that a masked word or span can be read whole."""
-    parts = []
-    labels = sequence["labels"]
-    for are_targets, group in groupby(range(len(labels)), lambda place: labels[place] != NO_LABEL):
-        places = list(group)
-        inputs = Text(" ").join(_input(sequence, place, tokenizer) for place in places)
-        parts.append(Text.assemble(inputs, (_note(sequence, places, tokenizer), "cyan")) if are_targets else inputs)
-    return Text(" ").join(parts)
+def _title(number: int, sequence: Written) -> str:
+    objective = f" ({sequence['objective']})" if sequence.get("objective") else ""
+    title = f"=== Sequence {number}{objective}: {_count_targets(_all_labels(sequence))} are targets"
+    if sequence.get("pair_label") in PAIR_LABELS:
+        title += f"\nPair label: {PAIR_LABELS[sequence['pair_label']]}."
+    return title
 
 
-def _input(sequence: Written, place: int, tokenizer: Tokenizer) -> Text:
-    token, label = sequence["input_ids"][place], sequence["labels"][place]
-    if label == NO_LABEL:
-        return _plain(token, tokenizer)
-    kind = "masked" if token == tokenizer.id_of("mask_token") else "kept" if token == label else "replaced"
-    return Text(_spell(token, tokenizer), STYLES[kind])
+class _SequenceView:
+    """One sequence as lines of text. These are rich's `Text`, so nothing in a user's data is read as markup."""
 
+    def __init__(self, sequence: Written, tokenizer: Tokenizer, width: int) -> None:
+        self.sequence, self.tokenizer, self.width = sequence, tokenizer, width
+        self.ids, self.labels = sequence["input_ids"], sequence["labels"]
 
-def _note(sequence: Written, places: list[int], tokenizer: Tokenizer) -> str:
-    def seen_by(place: int) -> str:
-        return "".join(str(level or "E") for level, visible in enumerate(sequence["visible"]) if visible[place]) or "-"
+    def lines(self) -> Iterator[Text]:
+        ids, labels, order = self.ids, self.labels, self.sequence.get("order")
+        given = labels.count(NO_LABEL)
+        if "decoder_labels" in self.sequence:
+            yield from self._section("The encoder reads:", ids, 0)
+            yield from self._section("The decoder predicts, from left to right:", self.sequence["decoder_labels"], 0)
+        elif order and order == sorted(order) and labels[given - 1 : -1] == ids[given:]:
+            yield from self._section("The model reads:", ids[:given], 0)
+            yield from self._section("It then predicts each token from all those to its left:", ids[given:], given)
+        elif order and labels[1:] == ids[:-1]:
+            yield from self._section("The model reads:", ids[-1:], len(ids) - 1)
+            yield from self._section("It then predicts each token from all those to its right:", ids[:-1], 0)
+        else:
+            yield from self._passages()
 
-    def predictor(place: int) -> str:
-        weight = sequence["from_decoder"][place]
-        return {0: "encoder", 1: "decoder"}.get(weight, f"{weight:.0%} decoder")
+    def _section(self, heading: str, ids: list[int], first_position: int) -> Iterator[Text]:
+        yield Text(f"\n{heading}")
+        yield from self._text(ids, first_position)
 
-    labels = [_spell(sequence["labels"][place], tokenizer) for place in places]
-    facts = [list(map(fact, places)) for fact in (seen_by, predictor)]
-    columns = [labels, *(values if len(set(values)) > 1 else values[:1] for values in facts)]
-    return "{" + " | ".join(map(" ".join, columns)) + "}"
+    def _passages(self) -> Iterator[Text]:
+        """The input, with a table of targets after each passage."""
+        if "order" in self.sequence:
+            columns, describe = ["order of prediction", "predicted from"], self._ordered_cells
+        else:
+            columns, describe = ["visible to", "predicted from"], self._masked_cells
+        for start in range(0, len(self.ids), PASSAGE_TOKENS):
+            end = min(start + PASSAGE_TOKENS, len(self.ids))
+            targets = [position for position in range(start, end) if self.labels[position] != NO_LABEL]
+            yield Text()
+            yield from self._text(self.ids[start:end], start, targets)
+            if targets:
+                rows = [[at, self._input(at), self._spell(self.labels[at]), *describe(at)] for at in targets]
+                yield Text("\n" + "\n".join(table_lines(["target at", "input", "label", *columns], rows)))
 
+    def _text(self, ids: list[int], first_position: int, highlighted: Collection[int] = ()) -> Iterator[Text]:
+        """Tokens wrapped to the terminal's width. Each line starts with the position of its first token."""
+        yield Text("position  tokens", "dim")
+        line = Text()
+        for position, token in enumerate(ids, first_position):
+            piece = self._spell(token)
+            if line and line.cell_len + 1 + cell_len(piece) > self.width:
+                yield line
+                line = Text()
+            if not line:
+                line.append(f"{position:8} ", "dim")
+            line.append(" ").append(piece, "bold red" if position in highlighted else None)
+        yield line
 
-def _plain(token: int, tokenizer: Tokenizer, style: str = "") -> Text:
-    return Text(_spell(token, tokenizer), f"{style} dim" if token in tokenizer.special_ids else style)
+    def _input(self, position: int) -> str:
+        token = self.ids[position]
+        if token == self.tokenizer.id_of("mask_token"):
+            return "masked"
+        if "order" in self.sequence:
+            is_seen = self.sequence["order"][position] < self.sequence["prediction_sees"][position]
+            return self._spell(token) if is_seen else "hidden"
+        return "unchanged" if token == self.labels[position] else f"replaced by {self._spell(token)}"
 
+    def _masked_cells(self, position: int) -> list[str]:
+        """Which layers can attend to the target's input token, and whose output the prediction is made from."""
+        encoder, *decoder = (visible[position] for visible in self.sequence["visible"])
+        numbers = [str(number) for number, is_visible in enumerate(decoder, 1) if is_visible]
+        layers = ["encoder"] if encoder else []
+        if numbers:
+            layers.append(f"decoder layer{'s' if len(numbers) > 1 else ''} {', '.join(numbers)}")
+        visible_to = "all layers" if encoder and all(decoder) else " and ".join(layers) or "no layer"
+        weight = self.sequence["from_decoder"][position]
+        source = {0: "encoder", 1: "decoder"}.get(weight, f"{weight:.0%} decoder, {1 - weight:.0%} encoder")
+        return [visible_to, source]
 
-def _spell(token: int, tokenizer: Tokenizer) -> str:
-    piece = tokenizer.backend.id_to_token(token) or f"<{token}>"
-    decoder = tokenizer.backend.decoder
-    # A byte-level piece is shown as its text, unless it is only part of a character.
-    if isinstance(decoder, decoders.ByteLevel) and "\ufffd" not in (text := decoder.decode([piece])):
-        piece = text.replace(" ", "\u2581")
-    return piece if piece.isprintable() else repr(piece)[1:-1]
+    def _ordered_cells(self, position: int) -> list[str]:
+        """When the target is predicted, and how many tokens that prediction can attend to."""
+        sees = self.sequence["prediction_sees"]
+        turns = sorted({count for count, label in zip(sees, self.labels, strict=True) if label != NO_LABEL})
+        return [f"{turns.index(sees[position]) + 1} of {len(turns)}", f"{sees[position]} of {len(sees)} tokens"]
+
+    def _spell(self, token: int) -> str:
+        piece = self.tokenizer.backend.id_to_token(token) or f"<{token}>"
+        decoder = self.tokenizer.backend.decoder
+        if isinstance(decoder, decoders.ByteLevel):
+            text = decoder.decode([piece])
+            if "\ufffd" not in text:  # otherwise the piece is only a part of a character
+                piece = text.replace(" ", "\u2581")
+        return piece if piece.isprintable() else repr(piece)[1:-1]  # so that no escape code reaches the terminal

@@ -1,4 +1,4 @@
-"""A dataset is known by all of its content, and PREFIX.json is believed only of its own files."""
+"""A dataset is known by all of its content, and PREFIX.json is trusted only for the files that it was written for."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from megabpdec.config.schema import DataConfig
-from megabpdec.data import indexed_dataset as hashing
+from megabpdec.data import indexed_dataset
 from megabpdec.data.blend import recorded_tokenizer, training_corpus
 from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.errors import UserError
@@ -35,13 +35,13 @@ def blend(tmp_path, monkeypatch, tokenizer):
 @pytest.fixture
 def hashed(monkeypatch):
     """Where each span of a .bin file that is read for its hash starts."""
-    starts, hash_blocks = [], hashing.DatasetFile._hash_blocks
+    starts, hash_blocks = [], indexed_dataset.DatasetFile._hash_blocks
 
     def counted(file, span):
         starts.extend([span.start] if file.path.suffix == ".bin" else [])
         return hash_blocks(file, span)
 
-    monkeypatch.setattr(hashing.DatasetFile, "_hash_blocks", counted)
+    monkeypatch.setattr(indexed_dataset.DatasetFile, "_hash_blocks", counted)
     return starts
 
 
@@ -85,8 +85,8 @@ def test_only_copies_with_new_times_are_hashed_again_and_only_once(blend, tokeni
 
 
 def test_the_hash_is_the_documented_one_and_an_interrupted_job_keeps_its_progress(blend, hashed, monkeypatch):
-    monkeypatch.setattr(hashing, "BLOCK", 300_000)
-    monkeypatch.setattr(hashing, "SPAN", 900_000)
+    monkeypatch.setattr(indexed_dataset, "HASH_BLOCK", 300_000)
+    monkeypatch.setattr(indexed_dataset, "HASH_SPAN", 900_000)
     file = write_by_hand(Path("data"), TEXT.tolist()).files[0]
     data = file.path.read_bytes()
     blocks = b"".join(hashlib.sha256(data[start : start + 300_000]).digest() for start in range(0, len(data), 300_000))

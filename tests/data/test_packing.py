@@ -103,6 +103,7 @@ def test_a_stray_id_or_pointer_names_the_dataset(tmp_path, tokenizer):
         every_sample(open_dataset(tmp_path / "data"), tokenizer)
 
 
+@pytest.mark.slow
 def test_five_billion_tokens(tmp_path, tokenizer, monkeypatch):
     monkeypatch.setattr(DatasetFile, "hash", lambda *_: "spares reading 10 GB")
     documents, size = 1_000_000, 5100

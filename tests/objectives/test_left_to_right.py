@@ -11,6 +11,7 @@ from megabpdec.objectives.preview import written_order
 from tests.objectives.samples import CLS, SENTINELS, SEP, as_samples, objective, vocabulary
 
 CROSS = {"kind": "cross"}
+FIRST_SENTINEL = min(SENTINELS)
 
 
 def corrupted(length, tokens=1_000_000, width=None, **settings):
@@ -21,13 +22,12 @@ def corrupted(length, tokens=1_000_000, width=None, **settings):
     )
     positions = np.indices(ids.shape, np.int32)[1]
     samples = as_samples(ids, np.where(positions < length + 2, positions, np.int32(-1)))
-    return texts.tolist(), written_order(
-        objective(tokenizer=vocabulary(sentinels=True), **settings)(samples, Capacity())
-    )
+    batch = objective(tokenizer=vocabulary(sentinels=True), **settings)(samples, Capacity())
+    return texts.tolist(), written_order(batch)
 
 
 def spans_in(written):
-    starts = [place for place, token in enumerate(written) if token in SENTINELS]
+    starts = [place for place, token in enumerate(written) if token >= FIRST_SENTINEL]
     return {written[start]: written[start + 1 : end] for start, end in pairwise([*starts, len(written)])}
 
 
@@ -44,7 +44,7 @@ def test_causal(direction):
     assert all(sequence["input_ids"] == [CLS, *text, SEP] for sequence in sequences)
 
 
-@pytest.mark.parametrize(("suffix", "longest"), [(1, 251), (0.5, 126)])
+@pytest.mark.parametrize(("suffix", "longest"), [pytest.param(1, 251, marks=pytest.mark.slow), (0.5, 126)])
 def test_a_prefix_is_uniform(suffix, longest):
     texts, sequences = corrupted(250, kind="prefix", suffix=suffix)
     assert [sequence["input_ids"][1:-1] for sequence in sequences] == texts
@@ -103,14 +103,17 @@ def test_cm3_moves_a_poisson_number_of_uniform_spans():
         spans.pop(end_of_span, None)
         assert ids.count(end_of_span) == len(spans)
         assert filled(source, spans) == [CLS, *text, SEP]
-        assert list(spans) == [token for token in source if token in SENTINELS] == SENTINELS[: len(spans)]
+        assert list(spans) == [token for token in source if token >= FIRST_SENTINEL] == SENTINELS[: len(spans)]
         counts.append(len(spans))
-        ends += [(first := source.index(SENTINELS[0]), first + len(spans[SENTINELS[0]]))] if len(spans) == 1 else []
+        if len(spans) == 1:
+            first = source.index(SENTINELS[0])
+            ends.append((first, first + len(spans[SENTINELS[0]])))
 
     generator, expected_counts, expected_ends = np.random.default_rng(0), [], []
-    for drawn in np.minimum(generator.poisson(1, 40_000), 5):
+    candidates = np.sort(generator.integers(1, 201, (40_000, 5, 2)))
+    for drawn, spans in zip(generator.poisson(1, 40_000), candidates, strict=True):
         kept = []
-        for first, last in np.sort(generator.integers(1, 201, (drawn, 2))).tolist():
+        for first, last in spans[:drawn].tolist():
             kept += [(first, last + 1)] * all(last < start or end <= first for start, end in kept)
         expected_counts.append(len(kept))
         expected_ends += kept * (len(kept) == 1)

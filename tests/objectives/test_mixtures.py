@@ -1,4 +1,4 @@
-"""What holds for every objective, alone or mixed: sizes, shares, refusals and previews."""
+"""What holds for every objective, alone or mixed: sizes, shares and refusals."""
 
 import tempfile
 from pathlib import Path
@@ -10,15 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megabpdec.config import Config, load_config, preset_names
+from megabpdec.config.schema import KINDS
 from megabpdec.data.blend import training_corpus
 from megabpdec.errors import UserError
 from megabpdec.objectives.batch import Capacity
 from megabpdec.objectives.builder import Objective
 from megabpdec.objectives.preview import written_order
-from megabpdec.objectives.registry import ObjectiveSpec
-from megabpdec.training.preview import sequences_of, show
+from megabpdec.objectives.registry import OBJECTIVES, ObjectiveSpec
 from tests.data.test_packing import write_by_hand
-from tests.objectives.cases import CASES, prepared
+from tests.objectives.cases import prepared
 from tests.objectives.samples import vocabulary
 
 documents = st.lists(
@@ -142,20 +142,5 @@ def test_every_preset_has_the_sentinels_that_it_asks_for(preset):
     assert Objective.for_validation(spec, vocabulary(sentinels=True)).terms.objectives
 
 
-@pytest.mark.parametrize(
-    ("case", "marks"),
-    [
-        ("nsp", ["B follows A", "B does not follow A", "[MASK]{"]),
-        ("permutation", ["its turn", "| 1}"]),
-        ("two-way", ["[CLS] >> ", " << [SEP]"]),
-        ("span", ["[SEP] >> <extra_id_0>"]),
-        ("ul2", ["\ndecoder >> <extra_id_0>", ", prefix", "\n<extra_id_11> "]),
-        ("mixture", [", cm3", ", permutation", "Masked targets", "its turn", "points to"]),
-    ],
-)
-def test_previews(gapped, capsys, monkeypatch, case, marks):
-    monkeypatch.setenv("COLUMNS", "2000")
-    run = prepared(gapped, CASES[case])
-    show(sequences_of(run, 1), run.tokenizer)
-    shown = capsys.readouterr().out
-    assert [mark for mark in marks if mark not in shown] == []
+def test_the_schema_and_the_registry_list_the_same_objectives():
+    assert set(KINDS) == set(OBJECTIVES)

@@ -77,7 +77,8 @@ def test_settings_that_cannot_work(settings, message):
         load_config("tiny", settings.split())
 
 
-def test_a_run_follows_them_on_another_layout_and_after_a_resume(trainings):
+@pytest.mark.slow
+def test_a_run_follows_static_masks_and_a_changing_rate_on_another_layout_and_after_a_resume(trainings):
     settings = "objective.unit=ngram objective.static_copies=2 objective.initial_rate=0 objective.rate=0.6"
     alone = trainings.run(settings)
     assert alone.column("loss")[0] == 0 and alone.column("loss")[-1] > 1

@@ -67,7 +67,10 @@ def plain_spans(words, budget, chance):
     return taken
 
 
-@pytest.mark.parametrize(("unit", "plain"), [("word", plain_words), ("ngram", plain_ngrams), ("span", plain_spans)])
+@pytest.mark.parametrize(
+    ("unit", "plain"),
+    [pytest.param("word", plain_words, marks=pytest.mark.slow), ("ngram", plain_ngrams), ("span", plain_spans)],
+)
 def test_against_a_plain_reading_of_the_definition(unit, plain):
     samples, chance = text(500), random.Random(0)
     inputs, is_target = masked(samples, unit=unit)

@@ -1,19 +1,23 @@
 import gzip
+import io
 import json
 import operator
 import re
+from contextlib import redirect_stderr, redirect_stdout
 from pydoc_data.topics import topics
 
 import pytest
 import sentencepiece
-from typer.testing import CliRunner
+from typer.main import get_command
 
 from megabpdec.cli import app
 from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.data.tokenizer import load_tokenizer
-from megabpdec.preprocess import readers as chunks
+from megabpdec.preprocess import readers
 from megabpdec.preprocess.tokenizer_training import Recipe, train_tokenizer
 from tests.datasets import ids_of
+
+CLI = get_command(app)  # once, since building it takes longer than most of these commands
 
 
 @pytest.fixture(scope="session")
@@ -48,9 +52,9 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
 
     def run(*arguments):
-        result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
-        assert result.exit_code == 0, result.output
-        return json.loads(result.stdout) | {"notes": result.stderr}
+        with redirect_stdout(io.StringIO()) as stdout, redirect_stderr(io.StringIO()) as stderr:
+            assert not CLI.main([*map(str, arguments), "--json"], standalone_mode=False)
+        return json.loads(stdout.getvalue()) | {"notes": stderr.getvalue()}
 
     return run
 
@@ -99,7 +103,7 @@ def agrees_with_sentencepiece():
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_SIZE", 10_000)
+    monkeypatch.setattr(readers, "CHUNK_SIZE", 10_000)
 
 
 @pytest.fixture

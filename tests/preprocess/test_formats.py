@@ -14,8 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megabpdec.errors import UserError
-from megabpdec.preprocess import readers as json_array
-from megabpdec.preprocess import readers as records
+from megabpdec.preprocess import readers
 from megabpdec.preprocess.sources import zstd
 
 TEXTS = ["Café, naïve; €5.", '"An unclosed quote opens this', "The last one"]
@@ -197,14 +196,14 @@ def test_messages_name_the_line(name, content, message, preprocess):
     ],
 )
 def test_a_record_over_the_limit_is_refused(name, content, options, preprocess, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD", 100)
+    monkeypatch.setattr(readers, "MAX_RECORD", 100)
     Path(name).write_text(content.replace("@", "x" * 1000))
     with pytest.raises(UserError, match="line 2: the record is over the limit of 100 characters"):
         preprocess(name, *options)
 
 
 def test_a_long_line_is_skipped_whole(preprocess, read_back, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD", 100)
+    monkeypatch.setattr(readers, "MAX_RECORD", 100)
     Path("in.txt").write_text("a\n" + "x" * 1000 + "\nb\n")
     assert preprocess("in.txt", "--skip-bad")["skipped"] == {"too long": 1}
     assert read_back() == ["a", "b"]
@@ -220,6 +219,6 @@ JSON_VALUES = st.recursive(
 @given(st.lists(JSON_VALUES), st.integers(1, 9))
 def test_a_json_array_reads_the_same_wherever_its_buffers_end(values, buffer):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_array, "BUFFER", buffer)
-        found = json_array.read_json_values(io.StringIO(json.dumps(values, indent=1)), "line")
+        patch.setattr(readers, "BUFFER", buffer)
+        found = readers.read_json_values(io.StringIO(json.dumps(values, indent=1)), "line")
         assert [record.content for record in found] == values

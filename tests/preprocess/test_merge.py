@@ -14,7 +14,9 @@ from megabpdec.preprocess.writer import Block, DatasetWriter, write_dataset
 from tests.datasets import ids_of
 
 
-@pytest.mark.parametrize("count", [1, 3, 11])
+@pytest.mark.parametrize(
+    "count", [pytest.param(1, marks=pytest.mark.slow), 3, pytest.param(11, marks=pytest.mark.slow)]
+)
 def test_merged_shards_are_the_whole(count, corpus, passages, preprocess, run, files_of, small_chunks, monkeypatch):
     pq.write_table(pa.table({"text": passages * 2}), corpus / "e.parquet", compression="none", use_dictionary=False)
     whole = preprocess(corpus, output="whole")
@@ -81,7 +83,7 @@ def test_added_tokens_at_the_edge_of_16_bits(learned, dtype, preprocess, run):
 def write_sparse(prefix):
     """Three sequences of 2 GiB of zeros that take no disk, then one of 65,535 and 65,536."""
     with (
-        writer.draft_folder(prefix) as folder,
+        writer.temporary_folder(prefix) as folder,
         DatasetWriter(Path(folder), np.dtype("int32"), sizes=(3 << 31, 0, 0)) as sparse,
     ):
         sparse.append(Block(np.array([65_535, 65_536]), np.array([1 << 29] * 3 + [2]), np.array([3, 1])))

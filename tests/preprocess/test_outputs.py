@@ -11,7 +11,7 @@ from megabpdec.errors import UserError
 from megabpdec.preprocess import writer
 from megabpdec.preprocess.writer import DatasetWriter
 from tests.data.test_hashing import VERSION_1, copy
-from tests.data.test_rows import write_by_hand
+from tests.data.test_packing import write_by_hand
 
 NOT_OURS = "which megabpdec didn't write"
 
@@ -75,10 +75,10 @@ def test_a_job_that_died_while_publishing_can_be_run_again(write, preprocess, re
     publish = writer.publish
     for suffix in (".json", ".bin", ".idx"):
 
-        def publish_or_die(draft, final, suffix=suffix):
+        def publish_or_die(temporary, final, suffix=suffix):
             if final.suffix == suffix:
                 raise OSError("the power is cut")
-            publish(draft, final)
+            publish(temporary, final)
 
         preprocess("old.txt", "--overwrite")
         with monkeypatch.context() as patch, pytest.raises(OSError, match="power"):

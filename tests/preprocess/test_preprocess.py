@@ -14,9 +14,8 @@ import pytest
 from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.errors import UserError
 from megabpdec.preprocess import ReadOptions, encode, job
-from megabpdec.preprocess import job as workers
-from megabpdec.preprocess.job import claim_draft
-from megabpdec.preprocess.shards import TextFiles
+from megabpdec.preprocess.job import resumable_folder
+from megabpdec.preprocess.readers import Corpus
 from megabpdec.preprocess.sources import find_sources
 from megabpdec.preprocess.writer import DatasetWriter
 from tests.datasets import ids_of
@@ -46,7 +45,7 @@ def test_split_sentences(preprocess, read_back):
 
 
 def test_a_long_text_is_tokenized_in_pieces_with_the_same_ids(each_tokenizer, passages, preprocess, monkeypatch):
-    monkeypatch.setattr(encode, "PIECE", 300)
+    monkeypatch.setattr(encode, "MAX_CHARACTERS", 300)
     text = "\n".join(passages)
     Path("in.jsonl").write_text(json.dumps(text))
     assert preprocess("in.jsonl", tokenizer=each_tokenizer.name)["sequences"] == 1
@@ -61,15 +60,15 @@ def test_workers_do_not_change_the_output(corpus, preprocess, files_of, small_ch
 
 def test_reading_waits_for_a_slow_disk(corpus, bpe, small_chunks):
     taken = count()
-    chunks = (placed for placed in TextFiles(find_sources([str(corpus)]), ReadOptions()).chunks() if next(taken) >= 0)
-    with workers.Workers(encode.Encoder(bpe, ReadOptions(), False), 2) as pool:
+    chunks = (chunk for chunk in Corpus(find_sources([str(corpus)]), ReadOptions()).chunks() if next(taken) >= 0)
+    with job.WorkerPool(encode.ChunkEncoder(bpe, ReadOptions(), False), 2) as pool:
         next(pool.encode(chunks))
-    assert next(taken) == 2 * workers.CHUNKS_AHEAD
+    assert next(taken) == 2 * job.CHUNKS_AHEAD
 
 
 @pytest.fixture
 def interrupt(preprocess, small_chunks, monkeypatch):
-    """Runs a job until the disk fills, just after it has appended a chunk that its bookmark doesn't cover."""
+    """Runs a job until the disk fills, just after it has appended a chunk that its saved state doesn't cover."""
 
     def interrupt(*arguments, after):
         appends, append = count(), DatasetWriter.append
@@ -80,7 +79,7 @@ def interrupt(preprocess, small_chunks, monkeypatch):
                 raise OSError(errno.ENOSPC, "No space left on device")
 
         with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-            patch.setattr(job, "SECONDS_BETWEEN_BOOKMARKS", 0)
+            patch.setattr(job, "SECONDS_BETWEEN_SAVES", 0)
             patch.setattr(DatasetWriter, "append", append_until_full)
             preprocess(*arguments)
 
@@ -124,7 +123,7 @@ def test_a_users_json_file_is_never_replaced(preprocess):
 
 
 def test_two_jobs_cannot_share_an_output(corpus, preprocess):
-    with claim_draft(Path("out")), pytest.raises(UserError, match="Another job is writing out"):
+    with resumable_folder(Path("out")), pytest.raises(UserError, match="Another job is writing out"):
         preprocess(corpus)
 
 
@@ -142,7 +141,7 @@ def test_standard_input_without_torch(run, bpe, read_back):
 def test_sigkill_leaves_no_worker_and_the_job_resumes(corpus, bpe, preprocess, files_of):
     inputs = [str(corpus)] * 10
     eager = "from megabpdec import cli; from megabpdec.preprocess import job;"
-    eager += "job.SECONDS_BETWEEN_BOOKMARKS = 0; cli.main()"
+    eager += "job.SECONDS_BETWEEN_SAVES = 0; cli.main()"
     options = ["--tokenizer", bpe.name, "--output", "out", "--workers", "2"]
     process = subprocess.Popen([sys.executable, "-c", eager, "preprocess", *inputs, *options])
     while not Path(".out.partial/bookmark.json").exists():

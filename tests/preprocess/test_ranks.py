@@ -23,6 +23,7 @@ def mpirun(bpe):
     return mpirun
 
 
+@pytest.mark.slow
 def test_one_rank_reports_a_bad_record_and_ranks_write_the_same_bytes(corpus, mpirun, preprocess, files_of):
     (corpus / "z.jsonl").write_text('"fine"\n{"cut')
     failed = mpirun(3, corpus)

@@ -10,7 +10,7 @@ from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.errors import UserError
 from megabpdec.preprocess import ReadOptions
-from megabpdec.preprocess.shards import TextFiles
+from megabpdec.preprocess.readers import Corpus
 from megabpdec.preprocess.sources import find_sources
 from megabpdec.preprocess.tokenizer_training import Recipe, draw_sample, train_sentencepiece, train_tokenizer
 from tests.datasets import ids_of
@@ -29,21 +29,21 @@ def test_size_is_exact_and_sentinels_count_down_from_the_end(each_tokenizer):
     )
 
 
-def test_auto_tokenizer_gives_the_same_ids_and_frames_them(each_tokenizer, preprocess):
+def test_auto_tokenizer_gives_the_same_ids_and_adds_special_tokens(each_tokenizer, preprocess):
     from transformers import AutoTokenizer
 
     Path("in.jsonl").write_text(json.dumps({"text": [MIXED, "the class"]}))
     preprocess("in.jsonl", tokenizer=each_tokenizer.name)
     first, second = (ids_of(open_dataset("out"), i).tolist() for i in range(2))
-    stock = AutoTokenizer.from_pretrained(each_tokenizer.name)
-    cls, sep, mask = stock.cls_token_id, stock.sep_token_id, stock.mask_token_id
-    assert stock(MIXED).input_ids == [cls, *first, sep]
-    assert stock(MIXED, "the class").input_ids == [cls, *first, sep, *second, sep]
-    assert stock.decode(second) == "the class"
+    hf = AutoTokenizer.from_pretrained(each_tokenizer.name)
+    cls, sep, mask = hf.cls_token_id, hf.sep_token_id, hf.mask_token_id
+    assert hf(MIXED).input_ids == [cls, *first, sep]
+    assert hf(MIXED, "the class").input_ids == [cls, *first, sep, *second, sep]
+    assert hf.decode(second) == "the class"
 
     # The mask takes the place of exactly one word's token: no stray space before or after it.
-    start, _, stop = stock("the class.", add_special_tokens=False).input_ids
-    assert stock(f"the {stock.mask_token}.").input_ids == [cls, start, mask, stop, sep]
+    start, _, stop = hf("the class.", add_special_tokens=False).input_ids
+    assert hf(f"the {hf.mask_token}.").input_ids == [cls, start, mask, stop, sep]
 
 
 def test_special_tokens_written_in_text_stay_text(each_tokenizer):
@@ -61,7 +61,7 @@ def test_case_and_accents_are_kept_however_they_are_composed(each_tokenizer):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_folding_on_request_spares_the_marks_of_other_scripts(kind, passages):
+def test_lowercasing_and_stripping_accents_spare_the_marks_of_other_scripts(kind, passages):
     tokenizer = train_tokenizer(passages[-100:], Recipe(kind, 500, lowercase=True, strip_accents=True), kind)
     [ids] = tokenizer.encode(["Café किताब"])
     assert tokenizer.backend.decode(ids) == "cafe किताब"
@@ -79,6 +79,7 @@ def test_sentencepiece_itself_gives_the_same_ids(passages, tokenizer_folders, ag
     agrees_with_sentencepiece(load_tokenizer(str(tokenizer_folders / "sentencepiece")), model, texts)
 
 
+@pytest.mark.slow
 def test_rare_characters_do_not_crowd_out_english_words(shared_data):
     with gzip.open(shared_data / "corpus/wikipedia-valid.jsonl.gz") as lines:
         texts = [json.loads(line)["text"] for line in lines]
@@ -115,7 +116,7 @@ def test_command_reports_a_short_vocabulary_and_never_overwrites(kind, run):
 
 def test_sample_is_bounded_seeded_and_even(tmp_path):
     (tmp_path / "a.txt").write_text("".join(f"{i:099}\n" for i in range(10_000)))
-    corpus = TextFiles(find_sources([str(tmp_path)]), ReadOptions())
+    corpus = Corpus(find_sources([str(tmp_path)]), ReadOptions())
     first, again, other = (draw_sample(corpus, 99_000, seed).whole.passages() for seed in (0, 0, 1))
     assert len(first) == 1000
     assert first == again

@@ -8,7 +8,7 @@ import tokenizers
 from tokenizers import AddedToken, normalizers
 
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
-from megabpdec.preprocess import encode as word_cache
+from megabpdec.preprocess import encode
 from megabpdec.preprocess.encode import WordCache
 
 FRAGMENTS = [*"    \n\t\r.'\x01\u00a0\u200b\ufeff\u0301\u037a´▁Σ東。1_ि", "the", "'s", "is", "<mask>", "x" * 120]
@@ -27,11 +27,11 @@ def assert_same_ids(cache, texts):
 
 
 def test_ids_are_the_tokenizers_and_memory_is_bounded(each_tokenizer, passages, monkeypatch):
-    monkeypatch.setattr(word_cache, "CAPACITY", 500)
+    monkeypatch.setattr(encode, "MAX_CACHED_WORDS", 500)
     cache = WordCache(each_tokenizer)
-    assert cache.applies
+    assert cache.is_enabled
     assert_same_ids(cache, passages + awkward_texts())
-    assert len(cache.known) < 1000
+    assert len(cache.ids_by_word) < 1000
 
 
 @pytest.mark.parametrize(
@@ -57,5 +57,5 @@ def test_released_tokenizers(name, shared_data):
     with gzip.open(shared_data / "megatron/wiki200.jsonl.gz") as lines:
         texts = [json.loads(line)["text"] for line in lines]
     cache = WordCache(load_tokenizer(name))
-    assert cache.applies
+    assert cache.is_enabled
     assert_same_ids(cache, texts + awkward_texts())
