@@ -1,6 +1,6 @@
 """`OBJECTIVES`, the table of built-in objectives, and `ObjectiveSpec`, which gives the sizes of a run's batches.
 
-To add an objective, subclass `ObjectiveKind`, enter it in `OBJECTIVES`, and list its settings in config/schema.py.
+To add an objective, subclass `ObjectiveKind`, enter it in `OBJECTIVES`, and add it to `SETTINGS_OF_KIND` in the schema.
 The built-in ones do their work in C++ (csrc/data).
 """
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megabpdec.config import Config, load_config, preset_names
-from megabpdec.config.schema import KINDS
+from megabpdec.config.schema import SETTINGS_OF_KIND
 from megabpdec.data.blend import training_corpus
 from megabpdec.errors import UserError
 from megabpdec.objectives.batch import Capacity
@@ -143,4 +143,4 @@ def test_every_preset_has_the_sentinels_that_it_asks_for(preset):
 
 
 def test_the_schema_and_the_registry_list_the_same_objectives():
-    assert set(KINDS) == set(OBJECTIVES)
+    assert set(SETTINGS_OF_KIND) == set(OBJECTIVES)
