@@ -1,11 +1,11 @@
 """Kill a random rank at a random moment, again and again, and compare the result with an unbroken run.
 
-    python -m benchmarks.faults [--kills 36] [--ranks 2] [KEY=VALUE ...]
+    python -m benchmarks.faults [--kills 36] [--ranks 2] [SETTING=VALUE ...]
 
 A toy model saves at every step and keeps one checkpoint, in the background or not by the toss of a coin. Some faults
-come in start-up, once the ranks have met, and the rest within a few steps. No launcher helps the other ranks to end.
+come in start-up, after the rendezvous, and the rest within a few steps. No launcher helps the other ranks to end.
 It exits with 1 unless every job ends by itself and names the right rank, every restart resumes from the newest
-checkpoint, and the final metrics, weights and moments equal the unbroken run's to the bit.
+checkpoint, and the final metrics, weights and optimizer state equal the unbroken run's to the bit.
 """
 
 import argparse
@@ -35,45 +35,45 @@ class Fault(NamedTuple):
     seconds: float  # until the last rank was gone
 
 
-def strike(
+def inject_fault(
     trainings: Trainings, folder: Path, settings: str, ranks: int, number: signal.Signals, rng: random.Random
 ) -> Fault:
-    history, victim = CheckpointManager(folder), rng.randrange(ranks)
-    newest = max(history.steps(), default=0)
-    old_drafts, old_status = drafts(history), written(folder / STATUS)
+    manager, victim = CheckpointManager(folder), rng.randrange(ranks)
+    newest = max(manager.steps(), default=0)
+    old_temporary, old_status = temporary_folders(manager), modified_at(folder / STATUS)
     settings += f" checkpoint.background={rng.random() < 0.7} run.timeout_minutes={TIMEOUT / 60}"
     job = trainings.start(settings, ranks, folder, timeout=600)
 
-    assert job.wait_for(lambda: written(folder / STATUS) != old_status), job.finish().stderr
+    assert job.wait_for(lambda: modified_at(folder / STATUS) != old_status), job.finish().stderr
     if rng.random() < SHARE_IN_START_UP:
         time.sleep(rng.uniform(0, 0.3))
     else:  # time a step and its save, so that the moments spread alike on any machine
-        assert job.wait_for(lambda: drafts(history) - old_drafts), job.finish().stderr
+        assert job.wait_for(lambda: temporary_folders(manager) - old_temporary), job.finish().stderr
         began = time.monotonic()
-        assert job.wait_for(lambda: max(history.steps(), default=0) > newest), job.finish().stderr
+        assert job.wait_for(lambda: max(manager.steps(), default=0) > newest), job.finish().stderr
         time.sleep(rng.uniform(0, 3 * (time.monotonic() - began)))
 
-    family = [child for process in job.processes for child in psutil.Process(process.pid).children(recursive=True)]
-    has_saved, is_saving = max(history.steps(), default=0) > newest, bool(drafts(history) - old_drafts)
+    children = [child for process in job.processes for child in psutil.Process(process.pid).children(recursive=True)]
+    has_saved, is_saving = max(manager.steps(), default=0) > newest, bool(temporary_folders(manager) - old_temporary)
     os.kill(job.processes[victim].pid, number)
     began = time.monotonic()
     outcome = job.finish(grace=LIMITS[number])
     seconds = time.monotonic() - began
 
-    assert not outcome.left_behind and not any(child.is_running() for child in family), outcome.stderr
+    assert not outcome.left_behind and not any(child.is_running() for child in children), outcome.stderr
     assert outcome.error().startswith(f"error: Rank {victim} (") and seconds < LIMITS[number], (seconds, outcome.stderr)
-    assert max(history.steps(), default=0) >= newest and "damaged" not in outcome.stderr, outcome.stderr
-    assert not (has_saved and newest) or f"resuming {history.path(newest)}" in outcome.stderr, outcome.stderr
+    assert max(manager.steps(), default=0) >= newest and "damaged" not in outcome.stderr, outcome.stderr
+    assert not (has_saved and newest) or f"resuming {manager.path(newest)}" in outcome.stderr, outcome.stderr
     moment = "with a checkpoint half written or removed" if is_saving else "in a step" if has_saved else "in start-up"
     print(f"from step {newest}: {number.name} to rank {victim} {moment}, all gone in {seconds:.1f} s", flush=True)
     return Fault(number, moment, seconds)
 
 
-def drafts(history: CheckpointManager) -> set[Path]:
-    return set(history.folder.glob(".*.partial"))
+def temporary_folders(manager: CheckpointManager) -> set[Path]:
+    return set(manager.folder.glob(".*.partial"))
 
 
-def written(path: Path) -> int:
+def modified_at(path: Path) -> int:
     return path.stat().st_mtime_ns if path.exists() else 0
 
 
@@ -82,7 +82,7 @@ def campaign(
 ) -> list[Fault]:
     rng, settings = random.Random(seed), f"{SETTINGS} {overrides}"
     numbers = rng.sample([signal.SIGKILL] * kills + [signal.SIGSTOP] * freezes, kills + freezes)
-    faults = [strike(trainings, folder, settings, ranks, number, rng) for number in numbers]
+    faults = [inject_fault(trainings, folder, settings, ranks, number, rng) for number in numbers]
 
     last = max(CheckpointManager(folder).steps(), default=0) + 3
     survivor = trainings.run(f"{settings} run.stop_step={last}", ranks, folder)
@@ -90,13 +90,13 @@ def campaign(
         survivor, trainings.run(f"{settings} run.stop_step={last} checkpoint.every=0", ranks, timeout=1800)
     )
     assert survivor.kept == [f"step-{last:08}"], survivor.kept
-    print(f"\nAfter {last} steps, the metrics, weights and moments equal the unbroken run's to the bit.")
+    print(f"\nAfter {last} steps, the metrics, weights and optimizer state equal the unbroken run's to the bit.")
     return faults
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("overrides", nargs="*", metavar="SETTING=VALUE")
     for name, default in {"kills": 36, "freezes": 3, "ranks": 2, "seed": 0}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()

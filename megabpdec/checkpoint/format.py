@@ -224,8 +224,6 @@ class Checkpoint:
     def record(self) -> CheckpointMetadata:  # TEMP-SHIM
         return self.metadata
 
-    carried = passthrough  # TEMP-SHIM
-
 
 def _close_all(descriptors: dict[str, int]) -> None:
     while descriptors:

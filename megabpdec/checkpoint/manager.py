@@ -92,8 +92,6 @@ class CheckpointManager:
             except OSError as error:
                 log.warning("Can't remove %s yet (%s). The next save tries again.", folder, error)
 
-    whole, remove_drafts = valid_checkpoints, remove_temporary  # TEMP-SHIM
-
     def _may_prune(self, step: int) -> bool:
         """Not if it is damaged or unreadable, or a milestone by the config that it was saved with."""
         if (self.path(step) / DAMAGE_NOTE).exists():

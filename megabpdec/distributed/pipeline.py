@@ -69,17 +69,13 @@ class StageModule(nn.Module):
         inputs = () if received is None else received.split(self._input_lengths(batch))
         result = self.task(batch.to(self._device), inputs)
         if not isinstance(result, dict):
-            return torch.cat([part for part in result if part is not None])  # TEMP-SHIM: torch.cat(result)
+            return torch.cat(result)
         for name, value in result.items():
             total = value.detach().double()
             self.sums[name] = self.sums[name] + total if name in self.sums else total
         loss = result["loss"]
         # `0 * loss` is NaN if the loss isn't finite. That spoils the gradient, so every rank skips the step.
         return loss * (self._loss_weight + 0 * loss.detach())
-
-    @property
-    def model(self) -> Task:  # TEMP-SHIM
-        return self.task
 
     def _input_lengths(self, batch: Batch) -> list[int]:
         return [length // self._sequence_shards for length, _ in self.task.input_shapes(batch)]

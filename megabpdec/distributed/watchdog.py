@@ -150,8 +150,6 @@ class Watchdog:
             self._detector.note_progress()
             self._in_long_operation = False
 
-    follow, patiently = watch_micro_batches, long_operation  # TEMP-SHIM
-
     def fail(self, error: Exception) -> NoReturn:
         """Stay alive until rank 0 has reported the error. Else the other ranks would fail too, and hide the cause."""
         time.sleep(0.5)  # if another rank's death caused this error, rank 0 hears of the death first

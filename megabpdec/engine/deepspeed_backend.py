@@ -63,7 +63,7 @@ class DeepSpeedBackend:
             self._allocate(stage, ds_config, mpu, dtype)
             for group in groups:
                 _prepare_for_gradient_norm(group)
-            self.optimizer, self.optimizer_name = _build_optimizer(groups, config, device, offload)
+            self.optimizer, self.optimizer_title = _build_optimizer(groups, config, device, offload)
             self.optimizer.register_step_pre_hook(lambda *_: all_reduce_replicated_gradients(self.optimizer, device))
             self._engine = deepspeed.initialize(model=stage, optimizer=self.optimizer, mpu=mpu, config=ds_config)[0]
         self.module: nn.Module = self._engine

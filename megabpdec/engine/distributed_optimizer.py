@@ -79,7 +79,7 @@ class DistributedOptimizer:
         reduce_every_micro_batch = parallel.zero == 2 or (self._dp.size == 1 and not parallel.offload)
         self._reducer = GradientReducer(self._buckets, self._dp, reduce_every_micro_batch)
         spec = OPTIMIZERS[config.name]
-        self.optimizer, self.optimizer_name = spec.build(groups, config, self._dist_ctx.device), spec.title
+        self.optimizer, self.optimizer_title = spec.build(groups, config, self._dist_ctx.device), spec.title
         create_state(self.optimizer, [group["params"][0] for group in groups])
 
     def backward(self, output: Tensor, gradient: Tensor | None, is_last: bool) -> None:

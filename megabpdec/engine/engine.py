@@ -22,24 +22,16 @@ from megabpdec.errors import SharedError
 from megabpdec.model.init import Weights
 from megabpdec.model.model import Task
 from megabpdec.objectives.batch import Batch, LossTerms
-from megabpdec.optim.build import OPTIMIZERS, parameter_groups, set_updates
+from megabpdec.optim.build import OPTIMIZERS, parameter_groups, set_step_count
 
 if TYPE_CHECKING:
     from megabpdec.engine.deepspeed_backend import DeepSpeedBackend
 
+Checksums = dict[tuple[str, int], list[int]]  # by a weight's name and the index of its tensor-parallel shard
+
 
 class Engine:
-    def __init__(self, model: Task, *arguments: Any) -> None:  # TEMP-SHIM
-        if len(arguments) == 4:
-            from megabpdec.model import flops
-
-            config, dims, dtype, count = arguments
-            costs = getattr(flops, "forward_flops")(model.architecture, config)  # noqa: B009
-            arguments = costs, dims, config.parallel, config.optimizer, dtype, count
-        self._init(model, *arguments)
-        self.zero, self._runner = self.backend, self._stage
-
-    def _init(
+    def __init__(
         self,
         model: Task,
         layer_flops: dict[str, float],
@@ -76,7 +68,7 @@ class Engine:
             )
         else:
             self.backend = DistributedOptimizer(self._stage, groups, parallel_dims, parallel, optimizer, dtype)
-        self.optimizer_title = self.backend.optimizer_name
+        self.optimizer_title = self.backend.optimizer_title
 
     def all_reduce_counts(self, batches: list[Batch]) -> Callable[[], dict[str, float]]:
         """Start summing the counts of tokens and targets over all ranks. Returns a function that waits for the sums."""
@@ -143,7 +135,7 @@ class Engine:
         if readers:
             for state in self.optimizer_state_names:
                 self._load(readers[state], state)
-        set_updates(self.backend.optimizer, updates)
+        set_step_count(self.backend.optimizer, updates)
         self.backend.loss_scaler = loss_scaler
 
     def gather_weights(self) -> dict[str, Tensor]:
@@ -182,7 +174,7 @@ class Engine:
                 shard = take_shard(read(name), self._shardings.get(name), self.parallel_dims.tensor)
                 self.backend.write(parameter, shard.float(), state)
 
-    def _gather(self, state: str | None) -> tuple[dict[str, Tensor], "_Checksums"]:
+    def _gather(self, state: str | None) -> tuple[dict[str, Tensor], Checksums]:
         """The full tensors that this rank is to write, and the checksums of its shards of the weights."""
         dp, tp = self.parallel_dims.data, self.parallel_dims.tensor
         loads = [0] * (dp.size * tp.size)  # the elements given to each rank of this stage so far
@@ -205,7 +197,7 @@ class Engine:
                     tensors[name] = full.cpu()
         return tensors, checksums
 
-    def _check_replicas_agree(self, local: "_Checksums") -> None:
+    def _check_replicas_agree(self, local: Checksums) -> None:
         """The consistency check: all ranks that hold the same shard of a weight must have the same checksums of it."""
         first_seen: dict[tuple[str, int], tuple[int, list[int]]] = {}
         for rank, of_rank in enumerate(self._dist_ctx.all_gather_object(local)):
@@ -216,24 +208,6 @@ class Engine:
                         f"The copies of {name} on ranks {first_rank} and {rank} have drifted apart, so this step "
                         "was not saved. Check the hardware, then run the same command to resume from the last save."
                     )
-
-    start_counting, before_each_micro_batch = all_reduce_counts, register_micro_batch_hook  # TEMP-SHIM
-
-    def train(self, batches: list[Batch], lr: float, counts: Any = None) -> dict[str, Any]:  # TEMP-SHIM
-        counts = counts or self.all_reduce_counts(batches)()
-        self.forward_backward(batches, counts)
-        self.reduce_gradients()
-        norm = self.optimizer_step(lr)
-        return self.all_reduce_losses(batches[0].terms, counts) | {"grad_norm": norm, "tokens": counts["tokens"]}
-
-    def load(self, read: Weights, moment: str | None = None) -> None:  # TEMP-SHIM
-        self._load(read, moment)
-
-    def gather(self, moment: str | None = None) -> dict[str, Tensor]:  # TEMP-SHIM
-        return self.gather_optimizer_state(moment) if moment else self.gather_weights()
-
-
-_Checksums = dict[tuple[str, int], list[int]]  # by a weight's name and the index of its tensor-parallel shard
 
 
 def _checksum(tensor: Tensor) -> int:

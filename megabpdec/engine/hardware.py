@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -83,13 +83,7 @@ def choose_kernel(requested: str, device: torch.device, head_size: int, precisio
     return Kernel(torch_attention, "PyTorch")
 
 
-def choose_compilation(*arguments: Any) -> Compilation:  # TEMP-SHIM
-    if len(arguments) == 3:
-        arguments = arguments[0].train.compile, arguments[0].parallel.zero, *arguments[1:]
-    return _choose_compilation(*arguments)
-
-
-def _choose_compilation(requested: bool | str, zero_stage: int, device: torch.device, kernel: Kernel) -> Compilation:
+def choose_compilation(requested: bool | str, zero_stage: int, device: torch.device, kernel: Kernel) -> Compilation:
     """Whether to use torch.compile. `requested` is the setting train.compile."""
     if requested is False or (requested == "auto" and device.type == "cpu"):
         return Compilation(False, "none")

@@ -50,7 +50,6 @@ OPTIMIZERS = {
     "adamw": OptimizerSpec("PyTorch fused AdamW", _adamw, state=_adam_moments),
     "lamb": OptimizerSpec("LAMB", _lamb, state=_adam_moments, temporaries=1),
 }
-MOMENTS = ("exp_avg", "exp_avg_sq")  # TEMP-SHIM
 
 
 class _GroupKind(NamedTuple):
@@ -106,7 +105,7 @@ def create_state(optimizer: torch.optim.Optimizer, shards: Iterable[Tensor]) -> 
         optimizer.state[shard] = {"step": torch.zeros((), device=shard.device)} | state
 
 
-def set_updates(optimizer: torch.optim.Optimizer, count: int) -> None:
+def set_step_count(optimizer: torch.optim.Optimizer, count: int) -> None:
     """Set the number of updates taken so far, which bias correction uses."""
     for state in optimizer.state.values():
         state["step"].fill_(count)

@@ -2,7 +2,6 @@
 
 import math
 
-from megabpdec.config import Config
 from megabpdec.config.schema import OptimizerConfig, in_steps
 
 
@@ -22,13 +21,3 @@ def get_lr(config: OptimizerConfig, step: int, total_steps: int) -> float:
 def rate_share(step: int, total_steps: int, warmup: float) -> float:
     """The learning rate as a share of its peak, with linear warm-up and linear decay."""
     return get_lr(OptimizerConfig(lr=1, schedule="linear", warmup=warmup), step, total_steps)
-
-
-def learning_rate(config: Config, step: int) -> float:  # TEMP-SHIM
-    return get_lr(config.optimizer, step, config.train.steps)
-
-
-def samples_of(config: Config, first_sample: int, step: int) -> range:  # TEMP-SHIM
-    skipped = sum(last - first + 1 for first, last in config.data.skip if first <= step)
-    start = first_sample + (step - 1 + skipped) * config.train.global_batch
-    return range(start, start + config.train.global_batch)

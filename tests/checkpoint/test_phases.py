@@ -36,33 +36,33 @@ def test_with_decoder_optimizer_and_data_it_goes_on_as_the_first_would(trainings
     assert run.column("loss") == earlier.column("loss")[6:]
 
 
-def first_rows(trainings, *settings):
+def first_samples(trainings, *settings):
     """Of step 1, with their masks and without."""
     run = prepared(trainings, " ".join(settings))
     return sequences_of(run, 1), run.corpus.rows(np.array(run.samples(1))).ids.tolist()
 
 
-def share_in_common(rows, others):
-    """In a corpus this small, two unrelated orders may have a row or two in common. A replay has them all."""
-    return np.mean([row in others for row in rows])
+def share_in_common(samples, others):
+    """In so small a dataset, two unrelated orders may share a sample or two. A replay has them all."""
+    return np.mean([sample in others for sample in samples])
 
 
 def test_by_default_it_goes_on_through_the_same_data(trainings, earlier):
-    found, _ = first_rows(trainings, f"model.init_from={earlier.folder}")
+    found, _ = first_samples(trainings, f"model.init_from={earlier.folder}")
     assert found == sequences_of(prepared(trainings, "train.steps=100"), 11)
 
 
 @pytest.mark.parametrize("change", ["data.split=94,6", "data.format=full-sentences"])
 def test_where_it_cannot_go_on_it_has_another_order(trainings, earlier, change):
-    _, anew = first_rows(trainings, change)
-    _, found = first_rows(trainings, change, f"model.init_from={earlier.folder}")
+    _, anew = first_samples(trainings, change)
+    _, found = first_samples(trainings, change, f"model.init_from={earlier.folder}")
     assert share_in_common(found, anew) <= 0.5
 
 
 def test_a_phase_that_starts_from_an_export_has_another_order(trainings, earlier, tmp_path):
     export(earlier.folder, tmp_path / "model")
-    _, found = first_rows(trainings, f"model.init_from={tmp_path}/model")
-    assert share_in_common(found, first_rows(trainings)[1]) <= 0.5
+    _, found = first_samples(trainings, f"model.init_from={tmp_path}/model")
+    assert share_in_common(found, first_samples(trainings)[1]) <= 0.5
 
 
 def test_an_unfinished_run_is_a_source_only_by_its_step(trainings):
@@ -80,7 +80,7 @@ def test_by_default_it_takes_the_encoder_under_a_decoder_that_adds_nothing(train
     assert torch.equal(tensors["decoder.2.mlp_norm.weight"], source["encoder.1.mlp_norm.weight"])
 
 
-def test_longer_rows_of_plain_mlm_on_another_layout(trainings, earlier, tmp_path, monkeypatch):
+def test_longer_samples_of_plain_mlm_on_another_layout(trainings, earlier, tmp_path, monkeypatch):
     source = shutil.copytree(earlier.folder / "checkpoints/step-00000006", tmp_path / "source")
     monkeypatch.chdir(tmp_path)
     settings = "model.init_from=./source model.init_with=optimizer data.seq_len=40 decoder.layers=0 objective.hide=none"
@@ -103,4 +103,5 @@ def test_longer_rows_of_plain_mlm_on_another_layout(trainings, earlier, tmp_path
     ],
 )
 def test_what_cannot_carry_over_is_refused(trainings, earlier, settings, message):
-    assert message in later(trainings, earlier, settings).outcome.error()
+    with pytest.raises(UserError, match=message):
+        prepared(trainings, f"{STEADY} model.init_from={earlier.folder} model.init_step=6 {settings}")

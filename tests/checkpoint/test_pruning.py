@@ -15,18 +15,18 @@ OFTEN = "checkpoint.every=2 checkpoint.keep=3 checkpoint.milestones=3"
 
 
 @pytest.fixture
-def history(trainings, tmp_path):
-    """Of steps 3, 6, 8 and 10."""
+def manager(trainings, tmp_path):
+    """A copy of a run with checkpoints of steps 3, 6, 8 and 10."""
     return CheckpointManager(shutil.copytree(trainings.once(OFTEN).folder, tmp_path / "run"))
 
 
-def test_the_users_files_stay(history):
-    mine = [history.path(6) / "notes.txt", history.folder / ".mine.partial/notes.txt"]
+def test_the_users_files_stay(manager):
+    mine = [manager.path(6) / "notes.txt", manager.folder / ".mine.partial/notes.txt"]
     for path in mine:
         path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
-    history.prune(10, 1, [])
-    assert history.steps() == [10, 6, 3] and [path.read_text() for path in mine] == ["mine", "mine"]
+    manager.prune(10, 1, [])
+    assert manager.steps() == [10, 6, 3] and [path.read_text() for path in mine] == ["mine", "mine"]
 
 
 def keep_a_file_open_on_nfs():
@@ -47,16 +47,16 @@ def test_a_checkpoint_that_cannot_be_deleted_ends_no_run_and_blocks_no_restart(t
 
 
 @pytest.mark.parametrize("disk_has_locks", [True, False])
-def test_a_reader_wins_the_race(trainings, history, monkeypatch, disk_has_locks):
+def test_a_reader_wins_the_race(trainings, manager, monkeypatch, disk_has_locks):
     if not disk_has_locks:
         monkeypatch.setattr(fcntl, "flock", lambda *_: None)
-    checkpoint = open_checkpoint(history.folder.parent, 6, DistContext())
-    history.prune(10, 1, [])
-    assert history.path(6).exists() == disk_has_locks
+    checkpoint = open_checkpoint(manager.folder.parent, 6, DistContext())
+    manager.prune(10, 1, [])
+    assert manager.path(6).exists() == disk_has_locks
     expected = trainings.once(OFTEN).tensors(step=6)
     assert all(torch.equal(checkpoint.read(name), tensor) for name, tensor in expected.items())
     assert checkpoint.tokenizer().vocab_size == 509
 
     checkpoint.release()
-    history.prune(10, 1, [])
-    assert history.steps() == [10, 3]
+    manager.prune(10, 1, [])
+    assert manager.steps() == [10, 3]

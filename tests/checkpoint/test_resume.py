@@ -1,5 +1,9 @@
+"""Resuming: on the same parallel layout to the bit, on another one, and from damaged checkpoints."""
+
 import json
+import os
 import shutil
+import signal
 import subprocess
 from dataclasses import replace
 from functools import partialmethod
@@ -7,14 +11,22 @@ from functools import partialmethod
 import pytest
 import torch
 
+from megabpdec.checkpoint import writer
+from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.data.indexed_dataset import open_dataset
+from megabpdec.distributed.context import DistContext
+from megabpdec.engine.distributed_optimizer import LossScaler
 from megabpdec.preprocess.writer import write_dataset
+from megabpdec.training import setup
+from megabpdec.training.checkpointing import Saver
 from tests.jobs import PIPELINE_2, SEQUENCE, TENSOR_2, allow_fp16, assert_identical, command
+
+SHORT = "train.steps=4 objective.handover=1 train.validate_every=0"
 
 
 @pytest.fixture(scope="module")
 def short_epochs(manual, tokenizer, tmp_path_factory):
-    """44 rows, so that the first epoch ends in the middle of step 6."""
+    """44 samples, so that the first epoch ends in the middle of step 6."""
     folder = tmp_path_factory.mktemp("short")
     parts = open_dataset(manual / "all").tokens[: 3 * 44 * 31].reshape(3, 44, 1, 31).tolist()
     for name, documents in zip(("train", "valid", "other"), parts, strict=True):
@@ -27,28 +39,31 @@ def copy_of(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "layout"),
+    ("ranks", "layout", "stops"),
     [
-        (1, "model.dropout=0.5"),
-        (1, "optimizer.name=lamb parallel.offload=true"),
-        (2, "parallel.zero=2 train.precision=fp16"),
-        (2, "parallel.zero=3 train.precision=bf16"),
-        (4, f"{TENSOR_2} {SEQUENCE} {PIPELINE_2} train.precision=bf16 train.steps=20"),
+        (1, "model.dropout=0.5", [3, 8]),  # in the first epoch, and in the hand-over
+        (1, f"optimizer.name=lamb parallel.offload=true {SHORT}", [2]),
+        (2, f"parallel.zero=2 train.precision=fp16 {SHORT}", [2]),
+        (1, f"parallel.zero=3 train.precision=bf16 train.micro_batch=8 {SHORT}", [2]),
+        pytest.param(2, "parallel.zero=3 train.precision=bf16", [8], marks=pytest.mark.slow),
+        (2, f"{PIPELINE_2} train.precision=bf16 {SHORT}", [2]),
+        pytest.param(4, f"{TENSOR_2} {SEQUENCE} {PIPELINE_2} train.precision=bf16", [3, 8], marks=pytest.mark.slow),
     ],
 )
-def test_a_resumed_run_is_the_unbroken_one_to_the_bit(trainings, short_epochs, ranks, layout):
+def test_a_resumed_run_is_the_unbroken_one_to_the_bit(trainings, short_epochs, ranks, layout, stops):
     settings = f"{short_epochs} train.micro_batch=4 objective.handover=3 {layout}"
     options = {"ranks": ranks, "before": allow_fp16}
     unbroken = trainings.run(settings, **options)
-    assert "44 rows" in unbroken.outcome.stderr
+    assert "44 samples" in unbroken.outcome.stderr
     folder = None
-    for stop in (3, 8, len(unbroken.metrics)):
+    for stop in (*stops, len(unbroken.metrics)):
         run = trainings.run(f"{settings} run.stop_step={stop}", folder=folder, **options)
         folder = run.folder
         assert run.column("step") == list(range(1, stop + 1))
     assert_identical(run, unbroken)
 
 
+@pytest.mark.slow
 def test_a_chain_of_layouts_follows_the_unbroken_run(trainings):
     unbroken, folder = trainings.once(), None
     for stop, ranks, layout in [
@@ -65,18 +80,25 @@ def test_a_chain_of_layouts_follows_the_unbroken_run(trainings):
     torch.testing.assert_close(run.tensors("exp_avg_sq"), unbroken.tensors("exp_avg_sq"), rtol=1e-3, atol=1e-12)
 
 
-def test_from_four_data_ranks_to_three_to_a_split_model(trainings):
+@pytest.mark.parametrize(
+    "jobs",
+    [
+        [(3, 3, ""), (10, 2, TENSOR_2)],
+        pytest.param([(3, 4, ""), (6, 3, ""), (10, 4, f"{TENSOR_2} {PIPELINE_2}")], marks=pytest.mark.slow),
+    ],
+)
+def test_every_rank_writes_a_share_that_another_world_size_can_read(trainings, jobs):
     folder = None
-    for stop, ranks, layout in [(3, 4, ""), (6, 3, ""), (10, 4, f"{TENSOR_2} {PIPELINE_2}")]:
+    for stop, ranks, layout in jobs:
         run = trainings.run(f"{layout} run.stop_step={stop}", ranks, folder)
         folder = run.folder
     assert run.column("loss") == pytest.approx(trainings.once().column("loss"), rel=1e-5)
-    for step, writers in [(3, 4), (6, 3), (10, 4)]:
-        assert len(list(folder.glob(f"checkpoints/step-{step:08}/weights-*"))) == writers
+    for step, ranks, _ in jobs:
+        assert len(list(folder.glob(f"checkpoints/step-{step:08}/weights-*"))) == ranks
 
 
 def test_the_loss_scaler_is_saved_and_overflowed_steps_are_not_counted(trainings):
-    """Ours hands over to DeepSpeed's, which ZeRO 3 uses, and takes it back."""
+    """The state passes from our scaler to DeepSpeed's, which ZeRO 3 uses, and back."""
     first = trainings.run("train.precision=fp16 run.stop_step=2", before=start_at_a_scale_too_large)
     trainings.run("train.precision=fp16 run.stop_step=3 parallel.zero=3", folder=first.folder, before=allow_fp16)
     run = trainings.run("train.precision=fp16", folder=first.folder)
@@ -87,8 +109,6 @@ def test_the_loss_scaler_is_saved_and_overflowed_steps_are_not_counted(trainings
 
 
 def start_at_a_scale_too_large():
-    from megabpdec.engine.distributed_optimizer import LossScaler
-
     LossScaler.__init__ = partialmethod(LossScaler.__init__, cur_scale=2.0**23)
 
 
@@ -118,20 +138,33 @@ def flip_last_bit(path):
     path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
 
 
+def garble_its_name_in_the_checksums(path):
+    checksums = path.with_name("checksums.sha256")
+    checksums.write_text(checksums.read_text().replace(f"{path.stem}.safetensors", path.name))
+
+
 @pytest.mark.parametrize(
     ("file", "damage"),
     [
         ("exp_avg-00000.safetensors", flip_last_bit),
+        ("exp_avg_sq-00000.safetensors", lambda path: path.unlink()),
         ("weights-00000.safetensors", lambda path: path.unlink()),
         ("checkpoint.json", lambda path: path.write_text(path.read_text().replace('"updates": 10', '"updates": 11'))),
+        ("exp_avg-00000.safetensorz", garble_its_name_in_the_checksums),
+        ("checksums.sha256", lambda path: path.unlink()),
     ],
 )
-def test_a_damaged_checkpoint_is_named_and_left_and_the_one_before_is_used(
-    trainings, saved_often, tmp_path, file, damage
-):
-    folder = copy_of(saved_often, tmp_path)
+def test_any_damage_is_found_and_named(saved_often, tmp_path, file, damage):
+    manager = CheckpointManager(copy_of(saved_often, tmp_path))
+    damage(manager.path(10) / file)
+    assert next(manager.valid_checkpoints(DistContext())).path == manager.path(8)
+    assert f"is damaged: {file}" in (manager.path(10) / "DAMAGED").read_text()
+
+
+def test_a_damaged_checkpoint_is_named_and_left_and_the_one_before_is_used(trainings, saved_often, tmp_path):
+    folder, file = copy_of(saved_often, tmp_path), "exp_avg-00000.safetensors"
     damaged = folder / "checkpoints/step-00000010"
-    damage(damaged / file)
+    flip_last_bit(damaged / file)
     assert file in command("inspect", damaged).error()
 
     run = trainings.run("checkpoint.keep=1 run.stop_step=9", folder=folder)
@@ -150,15 +183,14 @@ def test_a_run_with_only_damaged_checkpoints_does_not_start_again(trainings, tmp
 
 
 def die_while_saving_step_6():
-    import os
-    import signal
+    publish = writer.publish
 
-    from megabpdec.checkpoint import writer as save
+    def publish_or_die(temporary, final):
+        if final.name.endswith("6"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        publish(temporary, final)
 
-    publish = save.publish
-    save.publish = lambda draft, final: (
-        os.kill(os.getpid(), signal.SIGKILL) if final.name.endswith("6") else publish(draft, final)
-    )
+    writer.publish = publish_or_die
 
 
 def test_a_kill_during_a_save_loses_nothing(trainings):
@@ -189,7 +221,7 @@ def test_settings_that_would_change_the_run_are_refused_by_name(trainings, manua
     assert "data.train" in trainings.run(f"{moved} data.tokenizer={manual}/tokenizer", folder=folder).outcome.error()
 
 
-def test_the_held_out_data_and_the_mask_token_cannot_change(trainings, short_epochs, manual, tmp_path):
+def test_the_validation_data_and_the_mask_token_cannot_change(trainings, short_epochs, manual, tmp_path):
     folder = trainings.run(f"{short_epochs} run.stop_step=1").folder
     for settings in (short_epochs.replace("/valid", "/other"), f"{short_epochs} data.valid=null"):
         assert "data.valid (was" in trainings.run(settings, folder=folder).outcome.error()
@@ -223,13 +255,11 @@ def test_skipping_data_goes_back_to_before_it(trainings, saved_often, tmp_path):
 
 
 def nudge_a_copy_on_rank_1():
-    from megabpdec.training.checkpointing import Saver
-
     begin = Saver.begin
 
     def nudged(saver, progress):
         engine = saver._engine
-        if progress.step == 4 and engine.parallel_dims.dist_ctx.rank == 1:
+        if progress.step == 2 and engine.parallel_dims.dist_ctx.rank == 1:
             name = "embeddings.words.weight" if engine.parallel_dims.embedding_group else "encoder.1.mlp_norm.weight"
             weight = engine.parameters[name].data.view(-1)
             weight[3] = torch.nextafter(weight[3], weight[3] + 1)
@@ -240,16 +270,14 @@ def nudge_a_copy_on_rank_1():
 
 @pytest.mark.parametrize("layout", ["", TENSOR_2, PIPELINE_2])
 def test_copies_that_differ_by_one_bit_stop_the_run(trainings, layout):
-    run = trainings.run(f"{layout} checkpoint.every=2", 2, before=nudge_a_copy_on_rank_1)
+    run = trainings.run(f"{layout} checkpoint.every=1 train.validate_every=0", 2, before=nudge_a_copy_on_rank_1)
     assert "on ranks 0 and 1 have drifted apart" in run.outcome.error()
-    assert run.kept == ["step-00000002"]
+    assert run.kept == ["step-00000001"]
 
 
 def choose_another_epsilon():
-    from megabpdec.training import setup as run
-
-    usual = run.new_architecture
-    run.new_architecture = lambda *given: replace(usual(*given), norm_eps=0.1)
+    usual = setup.new_encoder
+    setup.new_encoder = lambda *given: replace(usual(*given), norm_eps=0.1)
 
 
 def test_a_run_keeps_its_maths_when_a_later_release_would_choose_otherwise(trainings):

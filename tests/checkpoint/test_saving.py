@@ -16,6 +16,8 @@ import torch
 from tests.jobs import Trained, assert_identical, command
 from tests.sabotage import STEP, WRITE, at, each, send
 
+SHORT = "train.steps=6 train.validate_every=0"
+BLOCKING = f"{SHORT} checkpoint.milestones=2 checkpoint.background=false"
 DISK_IS_READY = threading.Event()
 
 
@@ -28,9 +30,9 @@ def free_the_disk(*_):
 
 
 def test_training_goes_on_during_a_save_which_still_holds_its_own_step(trainings):
-    slow_disk = each(at(WRITE, wait_for_the_disk, rank=1), at(STEP, free_the_disk, call=8))
-    run = trainings.run("checkpoint.milestones=2", 2, before=slow_disk)
-    blocking = trainings.run("checkpoint.milestones=2 checkpoint.background=false", 2)
+    slow_disk = each(at(WRITE, wait_for_the_disk, rank=1), at(STEP, free_the_disk, call=5))
+    run = trainings.run(f"{SHORT} checkpoint.milestones=2", 2, before=slow_disk)
+    blocking = trainings.once(BLOCKING, 2)
     assert_identical(run, blocking)
     for kind in ("weights", "exp_avg", "exp_avg_sq"):
         torch.testing.assert_close(run.tensors(kind, 2), blocking.tensors(kind, 2), rtol=0, atol=0)
@@ -43,21 +45,21 @@ def let_an_hour_pass(saver):
 
 def test_one_ranks_clock_makes_all_save(trainings):
     run = trainings.run(
-        "checkpoint.minutes=30",
+        f"{SHORT} checkpoint.minutes=30",
         2,
         before=at("megabpdec.training.checkpointing:Saver.poll", let_an_hour_pass, 4, rank=1),
     )
-    assert run.outcome.codes == [0, 0] and run.kept == ["step-00000004", "step-00000010"]
+    assert run.outcome.codes == [0, 0] and run.kept == ["step-00000004", "step-00000006"]
 
 
 def test_a_rank_killed_between_two_of_its_files_with_keep_1(trainings):
-    settings = "checkpoint.every=3 checkpoint.keep=1"
+    settings = f"{SHORT} checkpoint.every=3 checkpoint.keep=1"
     killed = trainings.run(settings, 2, before=at(WRITE, send(signal.SIGKILL), call=5, rank=1))
     assert "Rank 1 " in killed.outcome.error() and killed.status["step"] == 3
     assert [name for name in killed.kept if not name.endswith(".partial")] == ["step-00000003"]
     run = trainings.run(settings, 2, killed.folder)
-    assert_identical(run, trainings.once("", 2))
-    assert run.kept == ["step-00000010"]
+    assert_identical(run, trainings.once(BLOCKING, 2))
+    assert run.kept == ["step-00000006"]
 
 
 @pytest.fixture
@@ -88,7 +90,9 @@ def fill(folder, spare, *_):
         file.truncate(file.tell() - spare)
 
 
-@pytest.mark.parametrize(("ranks", "spare", "background"), [(2, 300_000, True), (1, 0, False)])
+@pytest.mark.parametrize(
+    ("ranks", "spare", "background"), [pytest.param(2, 300_000, True, marks=pytest.mark.slow), (1, 0, False)]
+)
 def test_a_full_disk(trainings, tmp_path, small_disk, ranks, spare, background):
     enter, seen = partial(share_mounts_with, small_disk), Path(f"/proc/{small_disk}/root{tmp_path}")
     settings = f"checkpoint.every=3 checkpoint.keep=1 checkpoint.background={background}"

@@ -130,7 +130,7 @@ def see_six_cores():
 
 
 def test_the_share_reaches_pytorch(trainings):
-    assert "threads: 3" in trainings.run("train.steps=1", 2, before=see_six_cores).outcome.check().stderr
+    assert "threads per rank: 3" in trainings.run("train.steps=1", 2, before=see_six_cores).outcome.check().stderr
 
 
 def see_one_gpu():

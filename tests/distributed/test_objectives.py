@@ -6,7 +6,7 @@ from tests.jobs import PIPELINE_2, SEQUENCE, TENSOR_2, assert_identical, assert_
 from tests.objectives.cases import CASES, words
 
 SHORT = "train.steps=4 train.validate_every=4"
-# Between them these hold every objective and decoder, and a mixture logs each member's loss.
+# Between them these hold every objective and decoder, and a mixture logs each component's loss.
 TOGETHER = {
     "mixture": f"{CASES['mixture']} model.family=modern",
     "ul2": f"{CASES['ul2']} model.family=megatron",
@@ -19,7 +19,7 @@ ALONE = [
 
 def assert_alike_everywhere(trainings, settings, layout):
     settings = words(f"{settings} {SHORT}")
-    alone, stopped = trainings.run(settings), trainings.run([*settings, "run.stop_step=2"])
+    alone, stopped = trainings.once(settings), trainings.run([*settings, "run.stop_step=2"])
     assert_identical(trainings.run(settings, folder=stopped.folder), alone)
     assert_same_run(trainings.run([*settings, *layout.split(), "train.micro_batch=3"], 4), alone)
     return alone
@@ -40,10 +40,10 @@ def test_alone(gapped, settings):
 @pytest.mark.parametrize(
     ("case", "ranks", "layout"),
     [
-        ("emd-nsp", 2, "parallel.zero=3 train.micro_batch=1"),
+        pytest.param("emd-nsp", 2, "parallel.zero=3 train.micro_batch=1", marks=pytest.mark.slow),
         ("ul2", 4, "parallel.pipeline=4 train.micro_batch=2"),
     ],
 )
 def test_weights_used_twice_and_cuts_inside_the_decoder(gapped, case, ranks, layout):
     settings = words(f"{TOGETHER[case]} {SHORT}")
-    assert_same_run(gapped.run([*settings, *layout.split()], ranks), gapped.run(settings))
+    assert_same_run(gapped.run([*settings, *layout.split()], ranks), gapped.once(settings))

@@ -1,3 +1,5 @@
+"""How tensors, samples and layers are split among the ranks, tested without starting any."""
+
 import itertools
 
 import pytest
@@ -9,14 +11,25 @@ from megabpdec.config import load_config
 from megabpdec.config.schema import ParallelConfig
 from megabpdec.distributed.parallel_dims import ParallelGroup, check_parallel_dims
 from megabpdec.distributed.pipeline import partition_layers
-from megabpdec.distributed.tensor_parallel import Sharding, take_shard
+from megabpdec.distributed.tensor_parallel import (
+    RowParallelLinear,
+    Sharding,
+    apply_tensor_parallel,
+    take_shard,
+    tensor_shardings,
+)
 from megabpdec.errors import UserError
-from megabpdec.model.architecture import new_architecture
-from megabpdec.model.flops import forward_flops
+from megabpdec.model.attention import MLP
+from megabpdec.model.flops import flops_per_token
+from megabpdec.model.layers import DropoutSite, Linear
+from megabpdec.model.model import Model
+from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.training.dataloader import MicroBatchSampler
+from megabpdec_kernels.attention.torch_attention import torch_attention
+from tests.models import architecture_for
 
 BASE = load_config("bpdec-base")
-ARCHITECTURE = new_architecture(BASE, 30522, 0)
+ARCHITECTURE = architecture_for(BASE)
 
 
 @given(size=st.integers(1, 40), parts=st.integers(1, 3), ranks=st.integers(1, 8))
@@ -29,13 +42,43 @@ def test_shards_tile_each_part_in_order(size, parts, ranks):
     assert max(map(len, shards)) - min(map(len, shards)) <= parts
 
 
-@given(rows=st.integers(1, 100), ranks=st.integers(1, 9), most=st.integers(1, 20))
-def test_every_row_is_dealt_once_and_ranks_take_equally_many_turns(rows, ranks, most):
-    samples = range(1000, 1000 + rows)
-    hands = [MicroBatchSampler.evenly(rows, rank, ranks, most, 1, False).share(samples) for rank in range(ranks)]
-    assert sorted(sample for hand in hands for part in hand for sample in part) == list(samples)
-    assert {len(hand) for hand in hands} == {-(-rows // (ranks * most))}
-    assert all(len(part) <= most for hand in hands for part in hand)
+def test_the_plan_goes_by_a_modules_class_and_not_by_its_name():
+    model = Model(ARCHITECTURE, torch_attention)
+    with torch.device("meta"):
+        layer = model.encoder["0"]
+        layer.second_feed_forward, layer.output = MLP(ARCHITECTURE, DropoutSite("new", 0, 0)), Linear(768, 768)
+    shardings = tensor_shardings(model)
+    assert (
+        shardings["encoder.0.second_feed_forward.up.weight"] == Sharding(0)
+        and "encoder.0.output.weight" not in shardings
+    )
+
+    apply_tensor_parallel(model, ParallelGroup(1, [0, 1], None), sequence_parallel=True)
+    assert isinstance(layer.second_feed_forward.output, RowParallelLinear) and type(layer.output) is Linear
+    assert layer.second_feed_forward.output.weight.shape == (768, 1536)
+    assert model.head.vocabulary.weight is model.embeddings.words.weight and len(model.head.vocabulary.weight) == 15261
+
+
+def test_a_module_with_maths_of_its_own_is_never_replaced_in_silence():
+    class Doubling(Linear):
+        def forward(self, values):
+            return 2 * super().forward(values)
+
+    model = Model(ARCHITECTURE, torch_attention)
+    model.encoder["0"].mlp.up = Doubling(768, 3072, device="meta")
+    with pytest.raises(TypeError, match="can't replace a Doubling"):
+        apply_tensor_parallel(model, ParallelGroup(0, [0, 1], None), sequence_parallel=False)
+
+
+@given(batch_size=st.integers(1, 100), ranks=st.integers(1, 9), max_size=st.integers(1, 20))
+def test_every_sample_goes_to_one_rank_and_all_have_equally_many_micro_batches(batch_size, ranks, max_size):
+    samples = range(1000, 1000 + batch_size)
+    shares = [
+        MicroBatchSampler.evenly(batch_size, rank, ranks, max_size, 1, False).share(samples) for rank in range(ranks)
+    ]
+    assert sorted(sample for share in shares for part in share for sample in part) == list(samples)
+    assert {len(share) for share in shares} == {-(-batch_size // (ranks * max_size))}
+    assert all(len(part) <= max_size for share in shares for part in share)
 
 
 @given(costs=st.lists(st.integers(1, 20), min_size=4, max_size=9), stages=st.integers(1, 4))
@@ -51,7 +94,8 @@ def test_no_other_cut_has_a_faster_slowest_stage(costs, stages):
 
 
 def test_a_cut_can_fall_inside_the_decoder():
-    assert partition_layers(forward_flops(ARCHITECTURE, BASE), 14)[-2:] == [["decoder.0"], ["decoder.1", "head"]]
+    costs = flops_per_token(ARCHITECTURE, ObjectiveSpec(BASE.objective, BASE.data, BASE.decoder))
+    assert partition_layers(costs, 14)[-2:] == [["decoder.0"], ["decoder.1", "head"]]
 
 
 @pytest.mark.parametrize(
