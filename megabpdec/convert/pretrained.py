@@ -64,18 +64,6 @@ class Pretrained:
             provenance=run_provenance(metadata.source, metadata.config.model.init_from, metadata.config.data.seq_len),
         )
 
-    @classmethod
-    def of(cls, checkpoint: Checkpoint) -> Self:  # TEMP-SHIM
-        return cls.from_checkpoint(checkpoint)
-
-    @property
-    def carried(self) -> dict[str, Tensor]:  # TEMP-SHIM
-        return self.passthrough
-
-    @property
-    def moments(self) -> dict[str, Weights]:  # TEMP-SHIM
-        return self.optimizer_state
-
     @property
     def trained_length(self) -> int:
         """The longest input that the model was trained on or, if that is unknown, the longest that it accepts."""

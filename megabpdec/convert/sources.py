@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, chain
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -60,10 +59,6 @@ def open_init_from(config: ModelConfig, dist_ctx: DistContext) -> Pretrained | N
         raise UserError(f"model.init_step and model.init_with are for a MegaBPDec run, and {name} isn't one.")
     with dist_ctx.one_rank_per_node_first():
         return open_model(name)
-
-
-def open_source(config: Any, dist_ctx: DistContext) -> Pretrained | None:  # TEMP-SHIM
-    return open_init_from(config.model, dist_ctx)
 
 
 def with_original_tokenizer(model: Pretrained, tokenizer: Tokenizer, user_confirmed: bool) -> Pretrained:

@@ -137,7 +137,8 @@ def test_a_dense_module_outlasts_training_a_pair_head(source, trainings, tmp_pat
     ],
 )
 def test_a_module_that_cannot_be_passed_on_is_refused(source, tmp_path, files, message):
-    write(copy := shutil.copytree(source, tmp_path / "embedder"), files)
+    copy = shutil.copytree(source, tmp_path / "embedder")
+    write(copy, files)
     with pytest.raises(UserError, match=message):
         open_model(str(copy))
 

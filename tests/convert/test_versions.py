@@ -95,7 +95,8 @@ def seen(manual, trainings, tmp_path_factory):
     export(trainings.once().folder, root / "run")
     (root / "checkpoint").symlink_to(trainings.once().folder / "checkpoints/step-00000010/tokenizer")
 
-    exec(SCRIPT, scope := {})
+    scope = {}
+    exec(SCRIPT, scope)
     four = json.loads(run_in_transformers4(f"{SCRIPT}\nprint(json.dumps(look_at_all(sys.argv[1])))", root))
     return four, scope["look_at_all"](root), ours
 

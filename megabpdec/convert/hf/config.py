@@ -1,2 +1,0 @@
-# TEMP-SHIM
-from megabpdec.convert.hf.classes import to_hf_config  # noqa: F401
