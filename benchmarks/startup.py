@@ -63,7 +63,7 @@ def one_step(folder: Path, run: str, step: int) -> str:
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         for line in process.stderr:
             messages.append(line)
-            if f"step {step}/" in line and not figures:
+            if f"training: {step:,} of " in line and not figures:
                 figures = f"{time.perf_counter() - began:.1f} s, {resident(process.pid)}"
     if process.returncode or not figures:
         sys.exit("".join(messages))

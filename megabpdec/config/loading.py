@@ -168,11 +168,12 @@ def did_you_mean(name: str, known: Collection[str]) -> str:
 def known_key(setting: str, known: Collection[str], where: str = "") -> str:
     if setting in known:
         return setting
-    hint = did_you_mean(setting, known)
-    if not hint and known is DEFAULTS:
-        hint = " The settings are listed in docs/config.md."
-    elif not hint:
-        hint = f" The settings are {', '.join(known)}."
+    in_section = [name for name in known if name.startswith(f"{setting}.")]
+    if in_section:
+        hint = f" That is a section, which holds settings such as {in_section[0]}."
+    else:
+        listing = "listed in docs/config.md" if known is DEFAULTS else ", ".join(known)
+        hint = did_you_mean(setting, known) or f" The settings are {listing}."
     raise UserError(f"Unknown setting {setting}{where}.{hint}")
 
 
@@ -220,6 +221,8 @@ def parse_yaml(content: bytes | str, origin: str) -> Any:
             return reader.load(content)
     except ReaderError as error:
         raise UserError(f"{origin} is not UTF-8 text (at position {error.position}). Save it as UTF-8.") from None
+    except (AssertionError, OverflowError) as error:  # an unknown %YAML version, or an impossible escape
+        raise UserError(f"{origin} is not valid YAML: {error}.") from None
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = f"nested more than {MAX_DEPTH} deep" if isinstance(error, MaxDepthExceededError) else error.problem
@@ -229,6 +232,11 @@ def parse_yaml(content: bytes | str, origin: str) -> Any:
 class _TextOrNull(BaseConstructor):
     def construct_scalar(self, node: Any) -> Any:
         return None if not node.style and node.value in NULLS else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        if not all(isinstance(key, ScalarNode) for key, _ in node.value):
+            raise MarkedYAMLError(problem="a list or a mapping is used as a name", problem_mark=node.start_mark)
+        return super().construct_mapping(node, deep)
 
     def construct_document(self, node: Any) -> Any:
         _expanded_size(node, {})

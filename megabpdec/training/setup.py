@@ -373,13 +373,13 @@ def set_up_rank(run: Run, dist_ctx: DistContext, precision: str, kernel: Kernel)
         compilation = choose_compilation(config.train.compile, config.parallel.zero, device, kernel)
         # PyTorch's attention needs more memory, and may be in use although it wasn't asked for.
         for_memory = config.updated("model", kernels="torch") if kernel.attend is torch_attention else config
-        max_micro_batch, reason = choose_micro_batch(for_memory, run.architecture, dist_ctx, precision)
+        micro_batch = choose_micro_batch(for_memory, run.architecture, dist_ctx, precision)
     dims = build_mesh(dist_ctx, config.parallel)
     sampler = MicroBatchSampler.evenly(
         config.train.global_batch,
         dims.data.index,
         dims.data.size,
-        max_micro_batch,
+        micro_batch.size,
         multiple=ALIGNMENT * dims.tensor.size,
         # Pipelines and compiled code need fixed shapes, and a GPU's allocator likes them. A CPU only loses by padding.
         fixed_shapes=dims.pipeline.size > 1 or compilation.is_on or device.type == "cuda",
@@ -398,7 +398,8 @@ def set_up_rank(run: Run, dist_ctx: DistContext, precision: str, kernel: Kernel)
         model.apply_compile()
     if device.type == "cpu" and dist_ctx.world_size == 1:  # ranks that share a machine need each other's freed memory
         keep_freed_memory()
-    return RankSetup(engine, sampler, precision, kernel, compilation, reason, peak_of(device, DTYPES[precision]))
+    peak = peak_of(device, DTYPES[precision])
+    return RankSetup(engine, sampler, precision, kernel, compilation, micro_batch.reason, peak)
 
 
 def describe_run(run: Run, setup: RankSetup) -> list[tuple[str, str]]:
@@ -461,7 +462,7 @@ def _describe_data(run: Run) -> list[tuple[str, str]]:
     train, epochs, lines = run.config.train, run.epochs(), []
     for name, share, dataset in run.corpus.entries():
         text = f"{name} has {dataset.size:,} samples of up to {run.config.data.seq_len:,} tokens. "
-        text += f"The run reads it for {epochs[name]:,.2f} epochs"
+        text += f"The run reads it for {epochs[name]:.3g} epochs"
         lines.append(("data", f"{text}, as {share:.1%} of the blend" if len(epochs) > 1 else text))
     if not run.held_out:
         text = "none. To have it, set data.valid or data.split"

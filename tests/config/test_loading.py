@@ -2,7 +2,7 @@ import pytest
 
 from megabpdec.config import load_config, preset_names
 from megabpdec.errors import UserError
-from megabpdec.model.architecture import new_architecture
+from tests.models import architecture_for
 
 CLEAN = "# résumé\nextends: tiny\noptimizer:\n  lr: 1e-4\nrun:\n  dir: café\ndata:\n  split: 949,50,1\n"
 
@@ -51,7 +51,9 @@ def test_text_stays_text(name):
         ("Optimizer:\n  LR: 1", "Did you mean optimizer.lr"),
         ("train:\n  lr: 1", "Did you mean optimizer.lr"),
         ("model:\n  layer: 1", "Unknown setting model.layer in .*mine.yaml. Did you mean model.layers"),
-        ("model: 3", "Unknown setting model"),
+        ("model: 3", "Unknown setting model.*a section"),
+        ("? [[a]]\n: 1", "line 1.*used as a name"),
+        ("%YAML 1.3\n---\na: 1", "not valid YAML: version"),
         ("train:\n  steps: 1\n  steps: 2", "line 3.*duplicate key .steps"),
         ("train:\n  steps: 1\ntrain.steps: 2", "gives train.steps twice"),
         ("train:\n\tsteps: 1", "line 2"),
@@ -149,7 +151,7 @@ def test_continuing_has_a_short_and_gentle_schedule():
 
 def test_sizes_follow_the_ones_they_depend_on():
     config = load_config("bpdec-base", ["model.hidden=256", "decoder.layers=5"])
-    architecture = new_architecture(config, vocab_size=77, pad_id=0)
+    architecture = architecture_for(config, vocab_size=77)
     assert (architecture.mlp, architecture.heads, architecture.vocab_size) == (1024, 4, 77)
     assert config.decoder.shares == [0.5, 0.5, 1, 1, 1]
 

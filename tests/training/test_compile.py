@@ -32,6 +32,13 @@ def trace_only():
     forbid_compiling_after_warm_up()
 
 
+def test_a_small_compiled_model_gives_the_same_run(trainings):
+    settings = "model.layers=1 decoder.layers=0 train.steps=3 train.validate_every=0"
+    compiled = trainings.run(f"{settings} train.compile=true", before=trace_only)
+    assert_same_run(compiled, trainings.run(settings))
+    assert "compiler    torch.compile" in compiled.outcome.stderr
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "layout"),
