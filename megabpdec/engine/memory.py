@@ -7,7 +7,7 @@ import math
 from bisect import bisect
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from megabpdec.config.schema import ParallelConfig, TrainConfig
 from megabpdec.distributed.tensor_parallel import split_of
@@ -81,11 +81,8 @@ class Stage:
 
     @cached_property
     def weights(self) -> list[Weight]:
-        return [
-            weight
-            for weight in _weights(self.architecture, self.parallel.tensor)
-            if weight.layer in self.layers or (weight.name == WORDS and "head" in self.layers)
-        ]
+        layers, weights = set(self.layers), _weights(self.architecture, self.parallel.tensor)
+        return [each for each in weights if each.layer in layers or (each.name == WORDS and "head" in layers)]
 
     @cached_property
     def elements(self) -> int:
@@ -275,9 +272,3 @@ def _cross_entropy(stage: Stage, targets: int) -> float:
     fp32_copies = 1 if stage.itemsize == FP32 else 2
     forward = logits * (stage.itemsize + FP32 * fp32_copies) + stage.word_elements * FP32
     return max(forward, stage.word_elements * FP32 * fp32_copies)
-
-
-def stages_of(*arguments: Any, **options: Any) -> list[Stage]:  # TEMP-SHIM
-    from megabpdec.engine import out_of_memory
-
-    return out_of_memory.stages_of(*arguments, **options)

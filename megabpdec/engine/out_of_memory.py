@@ -76,10 +76,6 @@ class MicroBatch(NamedTuple):
     size: int
     reason: str | None = None  # for the log, if the size was chosen automatically
 
-    @property
-    def rows(self) -> int:  # TEMP-SHIM
-        return self.size
-
 
 def choose_micro_batch(config: Config, architecture: Architecture, dist_ctx: DistContext, precision: str) -> MicroBatch:
     """Resolves `train.micro_batch`. Every rank must call this, and the one with the least memory decides."""

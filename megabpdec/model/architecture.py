@@ -142,18 +142,6 @@ class Architecture:
         constants = ("position_offset", "token_types", "norm_eps", "activation", "head_activation", "rotary_base")
         return replace(self, **{name: getattr(saved, name) for name in (*constants, "has_decoder_norm")})
 
-    @property
-    def decoder_blocks(self) -> int:  # TEMP-SHIM
-        return 0 if self.decoder_kind == "emd" else self.decoder_layers
-
-    @property
-    def norm_first(self) -> bool:  # TEMP-SHIM
-        return self.family_spec.pre_norm
-
-    @property
-    def is_modern(self) -> bool:  # TEMP-SHIM
-        return self.family == "modern"
-
 
 def choose_hf_type(model: ModelConfig) -> str:
     """The `transformers` model type that `model.family` and `model.export_as` select."""
@@ -220,18 +208,8 @@ def _check_sizes(encoder: Architecture, seq_len: int) -> None:
         )
 
 
-FAMILY_OF = hf_types()  # TEMP-SHIM
-
-
 def new_architecture(config: Any, vocab_size: int, pad_id: int) -> Architecture:  # TEMP-SHIM
     from megabpdec.model.decoders import for_pretraining
 
     encoder = new_encoder(config.model, config.data.seq_len, vocab_size, pad_id)
-    return for_pretraining(encoder, config.model, config.decoder, config.objective)
-
-
-def continued_architecture(config: Any, source: Architecture, name: str) -> Architecture:  # TEMP-SHIM
-    from megabpdec.model.decoders import for_pretraining
-
-    encoder = continued_encoder(config.model, config.data.seq_len, source)
     return for_pretraining(encoder, config.model, config.decoder, config.objective)

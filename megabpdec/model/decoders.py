@@ -372,8 +372,3 @@ def _find_fault(layer: object) -> str | None:
         if isinstance(module, nn.MultiheadAttention | nn.RNNBase):
             return f"{type(module).__name__} would see other sequences and hidden keys. Call `tools.attend` instead"
     return None
-
-
-class State(NamedTuple):  # TEMP-SHIM
-    hidden: Tensor
-    targets: Tensor | None = None

@@ -120,7 +120,7 @@ class Dropout(nn.Module):
     def __init__(self, site: DropoutSite, features: int, heads: int | None = None) -> None:
         super().__init__()
         self.rate = site.rate
-        seeds = torch.from_numpy(_native.site_keys(site.seed, name_hash(site.name), heads or 1, features))
+        seeds = torch.from_numpy(_native.site_seeds(site.seed, name_hash(site.name), heads or 1, features))
         self.register_buffer("site_keys", seeds.view(heads, features) if heads else seeds, persistent=False)
 
     def noise(self, token_seeds: Tensor) -> Noise | None:

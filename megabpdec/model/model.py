@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.attention import AttentionContexts, TransformerBlock
-from megabpdec.model.decoders import Activations, EncoderEnd, Extent, Layer, State, decoder_of
+from megabpdec.model.decoders import Activations, EncoderEnd, Extent, Layer, decoder_of
 from megabpdec.model.heads import LMHead, PairHead, Sums
 from megabpdec.model.layers import Dropout, DropoutSite, Embedding, build_norm
 from megabpdec.objectives.batch import Batch
@@ -165,9 +165,6 @@ class Model(Task):
     def assign(self, weights: dict[str, nn.Parameter]) -> None:
         """Gives a model that isn't sharded the weights that it needs from `weights`, without copying them."""
         self.load_state_dict({name: weights[TIED.get(name, name)] for name in self.state_dict()}, assign=True)
-
-    def advance(self, batch: Batch) -> State:  # TEMP-SHIM
-        return State(self.run_layers(batch)["decoded"])
 
 
 def _layers(stack: nn.ModuleDict) -> list[Layer]:

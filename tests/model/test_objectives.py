@@ -25,8 +25,15 @@ def loss_of(model, batch):
     return model(replace(batch, term_weights=torch.tensor(list(factors.values()), dtype=torch.float64)))["loss"]
 
 
-@pytest.mark.parametrize("family", ["bert", "megatron", "modern"])
-@pytest.mark.parametrize("settings", [*CASES.values(), f"{CASES['nsp']} {CASES['emd']}"], ids=[*CASES, "emd-nsp"])
+def every_case_in_every_family():
+    """In the quick suite, the families take the cases in turn."""
+    for index, (case, settings) in enumerate((CASES | {"emd-nsp": f"{CASES['nsp']} {CASES['emd']}"}).items()):
+        for turn, family in enumerate(["bert", "megatron", "modern"]):
+            marks = [] if index % 3 == turn else pytest.mark.slow
+            yield pytest.param(settings, family, id=f"{case}-{family}", marks=marks)
+
+
+@pytest.mark.parametrize(("settings", "family"), list(every_case_in_every_family()))
 def test_loss_and_every_gradient(gapped, settings, family):
     run = prepared(gapped, f"{settings} model.family={family}")
     batch, weights = first_step(run), rough_weights(run.architecture)

@@ -33,7 +33,7 @@ def test_ranks_agree_on_a_size_that_fills_the_smaller_memory(trainings, tmp_path
     run = trainings.run(settings, ranks=2, before=partial(on_unequal_machines, tmp_path))
     log = run.outcome.check().stderr
     chosen = int(re.search(r"train.micro_batch=auto chose (\d+) \(more would not fit\)", log)[1])
-    count, size = map(int, re.search(r"(\d+) x (\d+) rows a rank", log).groups())
+    size, count = map(int, re.search(r"micro-batch size (\d+), gradient accumulation steps (\d+)", log).groups())
     assert 1 < size <= chosen and count == -(-96 // chosen)
     for rank in (0, 1):
         assert 0.7 * BUDGET < json.loads((tmp_path / f"{rank}.json").read_text())["peak"] <= BUDGET
@@ -119,8 +119,8 @@ def test_no_preset_overrides_the_default():
 
 def test_a_resumed_run_keeps_its_micro_batch_unless_given_another(trainings):
     folder = trainings.run("train.micro_batch=3 run.stop_step=1 train.validate_every=0").folder
-    for step, setting, layout in [(2, "null", "3 x 3 rows"), (3, "4", "2 x 4 rows")]:
+    for step, setting, size in [(2, "null", 3), (3, "4", 4)]:
         resumed = trainings.run(
             f"train.micro_batch={setting} run.stop_step={step} train.validate_every=0", folder=folder
         )
-        assert layout in resumed.outcome.check().stderr
+        assert f"micro-batch size {size}," in resumed.outcome.check().stderr

@@ -25,7 +25,9 @@ def plan(words):
     return json.loads(printed(f"{words} --json --top 999"))
 
 
-@pytest.mark.parametrize(("model", "gpus"), [("bpdec-base", 1), ("bert-base", 24), (FOUR_BILLION, 512)])
+@pytest.mark.parametrize(
+    ("model", "gpus"), [("bpdec-base", 1), ("bert-base", 24), pytest.param(FOUR_BILLION, 512, marks=pytest.mark.slow)]
+)
 def test_every_layout_fits_and_its_overrides_give_it(model, gpus):
     found, (preset, *settings) = plan(f"{model} --gpus {gpus} --gpu a100-40"), model.split()
     days = [layout["estimated_days"] for layout in found["layouts"]]

@@ -1,0 +1,163 @@
+"""A new family and a new decoder kind, each added as one table entry, and each layer's attention spec."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from typer.testing import CliRunner
+
+from megabpdec.cli import app
+from megabpdec.engine.out_of_memory import stages_of
+from megabpdec.errors import UserError
+from megabpdec.model.architecture import FAMILIES, AttentionSpec, FamilySpec, HFType
+from megabpdec.model.attention import AttentionContexts, TransformerBlock
+from megabpdec.model.decoders import DECODERS, BlockPass, Decoder, Layer
+from megabpdec.model.flops import PASSES, training_flops
+from megabpdec.model.init import shapes
+from megabpdec.objectives.batch import Capacity
+from megabpdec.objectives.preview import written_order
+from tests.jobs import PIPELINE_2, SEQUENCE, TENSOR_2, assert_same_run
+from tests.model.dense import Dense, Design
+from tests.models import model_with, rough_weights
+from tests.objectives.cases import CASES, prepared
+
+# Post-LN like BERT, but with GeGLU, and with RoPE at another base in every second layer.
+TOY_FAMILY = FamilySpec(
+    hf_types={"toy-bert": HFType(usual_vocab_size=777)},
+    gated_mlp=True,
+    mlp_ratio=2.5,
+    has_biases=False,
+    has_rope=True,
+    attention_pattern=(AttentionSpec(), AttentionSpec(rope_base=7.0)),
+)
+TOY_DESIGN = Design(gated=True, rope_bases={"encoder.1": 7.0})
+
+
+class ToyLayer(TransformerBlock, Layer):
+    def advance(self, activations, contexts):
+        context = contexts.for_targets(self.attention.spec)._replace(query_indices=None)
+        return activations | {"decoded": self.run(activations["decoded"], context, activations["tokens"])}
+
+
+class ToyDecoder(Decoder):
+    """The targets' input embeddings skip the encoder, and then attend to its output."""
+
+    def embed(self, embeddings, batch):
+        tokens = super().embed(embeddings, batch)["tokens"]
+        return {"tokens": tokens, "decoded": tokens.index_select(0, batch.target_rows)}
+
+    def build_layer(self, index, site, attend):
+        return ToyLayer(self.architecture, site, attend, encoder_layer=None)
+
+    def stage_inputs(self, part):
+        return super().stage_inputs(part) | {"decoded": "targets"}
+
+    def decoder_passes(self, index):
+        return [BlockPass(queries="targets")]
+
+
+def add_toys():
+    FAMILIES["toy"] = TOY_FAMILY
+    DECODERS["toy"] = ToyDecoder
+
+
+@pytest.fixture(autouse=True)
+def toys():
+    """For this process. The ranks of a run call `add_toys` themselves."""
+    add_toys()
+    yield
+    del FAMILIES["toy"], DECODERS["toy"]
+    shapes.cache_clear()
+
+
+def first_batch(run):
+    return run.objective(run.corpus.read(np.arange(8)), Capacity())
+
+
+def planned(*words):
+    result = CliRunner().invoke(app, ["plan", *words, "--gpus", "1", "--gpu", "h100", "--json"], catch_exceptions=False)
+    return json.loads(result.stdout)
+
+
+def test_a_new_family_trains_under_tensor_parallelism_as_its_definition_says(trainings):
+    settings = "model.family=toy model.mlp=null model.dropout=0 objective.handover=0"
+    settings += " train.steps=1 train.validate_every=0"
+    trained = trainings.run(f"{settings} {TENSOR_2} {SEQUENCE}", 2, before=add_toys)
+    run = prepared(trainings, settings)
+    weights = {name: run.start.weights(name).double() for name in shapes(run.architecture)}
+    dense = Dense(run.architecture, run.tokenizer, weights, TOY_DESIGN)
+    expected = dense.step_loss(written_order(first_batch(run)), run.config.objective.members)
+    expected.backward()
+    norm = torch.cat([weight.grad.flatten() for weight in dense.weights.values()]).norm()
+    assert trained.column("loss") + trained.column("grad_norm") == pytest.approx(
+        [expected.item(), norm.item()], rel=1e-5
+    )
+
+    saved = trained.tensors()
+    assert saved["encoder.0.mlp.up.weight"].shape == (2 * 80, 32) and "encoder.0.mlp.up.bias" not in saved
+    assert "embeddings.types.weight" in saved and "embeddings.positions.weight" not in saved
+    assert planned("tiny", *trainings.settings, *settings.split())["parameters"] == sum(
+        map(torch.numel, saved.values())
+    )
+    assert planned("tiny", "model.family=toy")["vocab_size"] == 777
+
+
+def test_a_new_decoder_kind_trains_across_pipeline_stages_as_in_one_process(trainings):
+    settings = "decoder.kind=toy decoder.layers=3 model.layers=1 train.steps=2 train.validate_rows=2"
+    alone = trainings.run(settings, before=add_toys)
+    assert_same_run(trainings.run(f"{settings} {PIPELINE_2} train.micro_batch=4", 2, before=add_toys), alone)
+
+    parameters = sum(map(torch.numel, alone.tensors().values()))
+    assert planned("tiny", *trainings.settings, *settings.split())["parameters"] == parameters
+    run = prepared(trainings, f"{settings} {PIPELINE_2}")
+    first, second = stages_of(run.config, run.architecture, 2, "fp32", on_gpu=False)
+    model = model_with(run.architecture, rough_weights(run.architecture, torch.float32))
+    model.keep_layers(first.layers)
+    sent = model(run.objective(run.corpus.read(np.arange(4)), Capacity(4)))
+    assert len(sent) == 3 and second.boundary_bytes(4) == sum(tensor.nbytes for tensor in sent)
+
+
+@pytest.mark.parametrize("settings", ["model.family=toy", "decoder.kind=toy"])
+def test_the_flop_count_follows_a_new_variant(trainings, settings):
+    run = prepared(trainings, f"{settings} data.format=full-sentences")
+    batch, model = first_batch(run), model_with(run.architecture, rough_weights(run.architecture), dropout=0.1)
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        model(batch)
+    assert counter.get_total_flops() == pytest.approx(training_flops(run.architecture, batch) / PASSES, rel=0.02)
+
+
+@pytest.mark.parametrize("settings", ["", CASES["emd"], CASES["permutation"], CASES["cross"]])
+def test_each_layer_uses_the_rope_base_of_its_spec(gapped, settings):
+    run = prepared(gapped, f"{settings} model.family=toy")
+    batch, weights = first_batch(run), rough_weights(run.architecture)
+    loss = model_with(run.architecture, weights)(batch)["loss"].item() / batch.counts["targets"]
+
+    def dense_loss(design):
+        dense = Dense(run.architecture, run.tokenizer, weights, design)
+        return dense.step_loss(written_order(batch), run.config.objective.members).item()
+
+    assert loss == pytest.approx(dense_loss(TOY_DESIGN), abs=1e-9, rel=0)
+    assert loss != pytest.approx(dense_loss(TOY_DESIGN._replace(rope_bases={})), abs=1e-6, rel=0)
+
+
+def test_the_attention_context_has_the_written_positions_of_queries_and_keys(gapped):
+    batch = first_batch(prepared(gapped, CASES["permutation"]))
+    context = AttentionContexts(batch, 8, torch.float32).for_targets(AttentionSpec())
+    sequence = written_order(batch)[0]
+    queries = context.query_positions.gather()[: context.packing.cu_seqlens_q[1]]
+    keys = context.key_positions.gather()[: context.packing.cu_seqlens_k[1]]
+    assert sorted(queries.tolist()) == [index for index, label in enumerate(sequence["labels"]) if label >= 0]
+    assert sorted(keys.tolist()) == list(range(len(sequence["input_ids"])))
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [(AttentionSpec(window=8), "a sliding window"), (AttentionSpec(relative_bias=True), "a relative position bias")],
+)
+def test_attention_that_no_kernel_supports_is_refused(spec, message):
+    FAMILIES["toy"] = replace(TOY_FAMILY, attention_pattern=(AttentionSpec(), spec))
+    with pytest.raises(UserError, match=f"model.family=toy needs {message}"):
+        planned("tiny", "model.family=toy")
