@@ -6,7 +6,12 @@ import torch.distributed as dist
 
 from megabpdec.distributed import collectives
 from megabpdec.distributed.parallel_dims import ParallelGroup
+from megabpdec.distributed.tensor_parallel import apply_tensor_parallel
+from megabpdec.objectives.batch import Capacity
+from megabpdec_kernels.attention.cpu_attention import cpu_attention
 from tests.jobs import PIPELINE_2, SEQUENCE, TENSOR_2, assert_same_run
+from tests.models import model_with, rough_weights
+from tests.objectives.cases import prepared
 
 SHORT = "model.layers=1 decoder.layers=1 train.steps=3 train.validate_every=0"
 
@@ -36,6 +41,22 @@ def test_a_gradient_passes_through_a_compiled_collective(lone_rank, forward, bac
     values = torch.arange(4.0, requires_grad=True)
     torch.compile(sine, backend="aot_eager", fullgraph=True)(values).sum().backward()
     torch.testing.assert_close(values.grad, 2 * (2 * values).cos())
+
+
+@pytest.mark.slow
+def test_tensor_parallel_blocks_share_their_compiled_code(trainings, lone_rank):
+    run, graphs = prepared(trainings, "model.layers=3 decoder.layers=0 objective.hide=none"), []
+    model = model_with(run.architecture, rough_weights(run.architecture, torch.float32), cpu_attention, dropout=0.1)
+    apply_tensor_parallel(model, lone_rank._replace(ranks=[0, 1]), sequence_parallel=False)  # as the first of two
+
+    def counting_backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    for block in model.encoder.values():
+        block.compile(backend=counting_backend, fullgraph=True, dynamic=False)
+    model.run_layers(run.objective(run.corpus.read(range(2)), Capacity(), 1))
+    assert len(graphs) == 1
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
 """An optimizer is added in one place, `OPTIMIZERS`, and then trains, saves and resumes on any parallel layout."""
 
-import numpy as np
 import pytest
 import torch
 
@@ -35,7 +34,7 @@ def train_without_the_engine(trainings, learning_rates):
     weights = dict(model.named_weights())
     momenta = {name: torch.zeros_like(weight) for name, weight in weights.items() if weight.ndim > 1}
     for step, lr in enumerate(learning_rates, 1):
-        batch = run.objective(run.corpus.read(np.array(run.samples(step))), Capacity(), step)
+        batch = run.objective(run.corpus.read(run.samples(step)), Capacity(), step)
         model.zero_grad(set_to_none=False)
         (model(batch)["loss"] / batch.counts["targets"]).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
