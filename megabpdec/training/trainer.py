@@ -105,7 +105,7 @@ class Trainer:
         # Gradient accumulation: forward and backward on each micro-batch, in 1F1B order if there is a pipeline.
         self.engine.forward_backward(data.micro_batches, counts)
 
-        # Reduce the gradients over the data-parallel ranks. This began during the last backward pass.
+        # Reduce the gradients over the data-parallel ranks. Their reduce-scatters began during backward.
         self.engine.reduce_gradients()
 
         # Clip the gradients and take the optimizer step, which is skipped if their norm isn't finite.
