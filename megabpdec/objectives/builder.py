@@ -9,14 +9,13 @@ import numpy as np
 import torch
 
 from megabpdec import _native
-from megabpdec.config import Config  # TEMP-SHIM
 from megabpdec.config.schema import MixtureComponent, ObjectiveConfig, in_steps
 from megabpdec.data.blend import VALIDATION_SEED, WEIGHT_RESOLUTION
 from megabpdec.data.packing import Samples
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.objectives.batch import Batch, Capacity, LossTerms
 from megabpdec.objectives.custom import Example, add_example
-from megabpdec.objectives.registry import ObjectiveSpec, spec_of
+from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.objectives.words import word_ends
 
 log = logging.getLogger(__name__)
@@ -46,16 +45,13 @@ class Objective:
 
     def __init__(
         self,
-        spec: ObjectiveSpec | Config,
+        spec: ObjectiveSpec,
         tokenizer: Tokenizer,
-        seed: int = 0,
-        global_batch_size: int = 0,
-        total_steps: int = 1,
+        seed: int,
+        global_batch_size: int,
+        total_steps: int,
         hands_over_at: Callable[[int], bool] = lambda step: False,
     ) -> None:
-        if isinstance(spec, Config):  # TEMP-SHIM, with the first three defaults above
-            seed, global_batch_size, total_steps = spec.run.seed, spec.train.global_batch, spec.train.steps
-            hands_over_at, spec = spec.hands_over_at, spec_of(spec)
         self._seed, self._global_batch_size = seed, global_batch_size
         self._total_steps, self._hands_over_at = total_steps, hands_over_at
         self._settings = [component.settings for component in spec.components]
@@ -71,10 +67,6 @@ class Objective:
     def for_validation(cls, spec: ObjectiveSpec, tokenizer: Tokenizer) -> Self:
         """Gives the same masks whatever the run's seed and batch size, so that runs can be compared."""
         return cls(spec, tokenizer, VALIDATION_SEED, VALIDATION_BATCH_SIZE, total_steps=1)
-
-    @classmethod
-    def held_out(cls, config: Config, tokenizer: Tokenizer) -> Self:  # TEMP-SHIM
-        return cls.for_validation(spec_of(config), tokenizer)
 
     def __call__(
         self, samples: Samples, capacity: Capacity, step: int | None = None, as_exported: bool = False
@@ -120,11 +112,7 @@ class Objective:
 class BatchBuilder:
     """Starts a C++ buffer for objectives to append to, and finishes it as a padded `Batch`."""
 
-    def __init__(
-        self, spec: ObjectiveSpec | Config, tokenizer: Tokenizer, seed: int = 0, needs_words: bool = False
-    ) -> None:
-        if isinstance(spec, Config):  # TEMP-SHIM, with the default seed above
-            seed, spec = spec.run.seed, spec_of(spec)
+    def __init__(self, spec: ObjectiveSpec, tokenizer: Tokenizer, seed: int, needs_words: bool = False) -> None:
         objective, decoder, sizes = spec.objective, spec.decoder, spec.max_sizes
         pair = None if objective.pair == "none" else objective.pair
         self.terms = LossTerms(tuple(objective.members), pair)
@@ -149,8 +137,9 @@ class BatchBuilder:
         self.context = _native.Context(vocabulary, visibility, seed)
         self.handover_context = _native.Context(vocabulary, as_exported, seed)
 
-    def start(self, rows: int) -> _native.BatchBuffer:
-        return _native.BatchBuffer(self._levels, self._optional_fields, self._sizes_of(rows + 1))  # 1 more, for padding
+    def start(self, samples: int) -> _native.BatchBuffer:
+        expected = self._sizes_of(samples + 1)  # the extra one is for padding
+        return _native.BatchBuffer(self._levels, self._optional_fields, expected)
 
     def finish(self, buffer: _native.BatchBuffer, capacity: Capacity) -> Batch:
         counts = buffer.counts(self._term_count_names)  # before padding is added
@@ -181,7 +170,3 @@ def warn_about_unused_settings(objective: ObjectiveConfig) -> None:
         log.warning("objective.%s has no effect on this kind of objective.", name)
     for name in objective.overridden_keys():
         log.warning("objective.%s has no effect, since each member of objective.mixture has its own.", name)
-
-
-def warn_of_idle_keys(config: Config) -> None:  # TEMP-SHIM
-    warn_about_unused_settings(config.objective)

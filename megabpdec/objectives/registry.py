@@ -15,7 +15,6 @@ from typing import NamedTuple
 import numpy as np
 
 from megabpdec import _native
-from megabpdec.config import Config  # TEMP-SHIM
 from megabpdec.config.schema import DataConfig, DecoderConfig, MixtureComponent, ObjectiveConfig, is_own
 from megabpdec.data.packing import PackingSpec, Samples, max_pairs
 from megabpdec.data.tokenizer import Tokenizer
@@ -291,23 +290,3 @@ def _sentinels(needed: int, remedy: str, spec: ObjectiveSpec, tokenizer: Tokeniz
             f"{max(100, needed + len(mode_ids))}` and preprocess the text again{alternative}."
         )
     return found
-
-
-# TEMP-SHIM: from here to the end of the file
-Sizes = MaxSizes
-
-
-def spec_of(config: Config) -> ObjectiveSpec:
-    return ObjectiveSpec(config.objective, config.data, config.decoder)
-
-
-def row_sizes(config: Config) -> MaxSizes:
-    return spec_of(config).max_sizes
-
-
-def row_shape(config: Config) -> MeanSizes:
-    return spec_of(config).mean_sizes
-
-
-def packing_spec(config: Config) -> PackingSpec:
-    return spec_of(config).packing()

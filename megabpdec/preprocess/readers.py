@@ -221,7 +221,7 @@ class _JsonBuffer:
 
 
 SEPARATORS = ",;\t|"
-MAX_HEADER_LINE = 20  # lines
+MAX_HEADER_LINE = 20
 CSV_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)+"')
 
 

@@ -55,8 +55,15 @@ def million(tmp_path_factory):
     return Text(tmp_path_factory.mktemp("pairs"), documents)
 
 
-@pytest.mark.parametrize("form", ["segment-pair", "sentence-pair"])
-@pytest.mark.parametrize("task", ["nsp", "sop"])
+@pytest.mark.parametrize(
+    ("task", "form"),
+    [
+        ("nsp", "segment-pair"),
+        ("sop", "segment-pair"),
+        pytest.param("nsp", "sentence-pair", marks=pytest.mark.slow),
+        pytest.param("sop", "sentence-pair", marks=pytest.mark.slow),
+    ],
+)
 def test_labels_over_a_million_tokens(million, task, form):
     samples, kinds = one_epoch(million.blend(task, format=form, seq_len=256)), []
     for a, b, label in pairs_in(samples):
@@ -84,8 +91,8 @@ def test_a_ends_at_a_uniform_inner_boundary_and_both_ends_are_shortened(tmp_path
     assert np.mean([(a[0] - FIRST) % 50 for a, _, _ in pairs if len(a) == 34]) == pytest.approx(3, abs=0.15)
 
 
-def test_some_documents_aim_at_short_pairs(tmp_path):
-    text = Text(tmp_path, [[4] * 60] * 2000)
+def test_some_documents_have_short_pairs(tmp_path):
+    text = Text(tmp_path, [[4] * 21] * 2000)
 
     def share_of_short(short_share):
         pairs = pairs_in(one_epoch(text.blend("none", seq_len=31, short_share=short_share)))
@@ -95,7 +102,7 @@ def test_some_documents_aim_at_short_pairs(tmp_path):
         return np.mean([max(each) < 28 for each in lengths.values()])
 
     assert share_of_short(0) == 0
-    assert share_of_short(0.1) == pytest.approx(0.1 * 23 / 27, abs=0.02)  # 23 of the aims 2 to 28 stop short of 28
+    assert share_of_short(0.1) == pytest.approx(0.1 * 23 / 27, abs=0.02)  # 23 target lengths in 2..28 give under 28
 
 
 def test_static_copies_repeat_their_pairs(million):

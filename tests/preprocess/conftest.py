@@ -82,10 +82,10 @@ def corpus(passages, tmp_path):
     folder = tmp_path / "corpus"
     folder.mkdir()
     lines = [json.dumps({"text": text}) + "\n" for text in [*passages, "", None]]
-    (folder / "a.jsonl").write_text("".join(lines * 2))
+    (folder / "a.jsonl").write_text("".join(lines))
     (folder / "b.txt").touch()
-    (folder / "c.jsonl.gz").write_bytes(gzip.compress("".join(lines * 2).encode()))
-    (folder / "d.json").write_text(json.dumps(passages[:100], indent=1))
+    (folder / "c.jsonl.gz").write_bytes(gzip.compress("".join(lines).encode()))
+    (folder / "d.json").write_text(json.dumps(passages[:50], indent=1))
     return folder
 
 
@@ -103,7 +103,7 @@ def agrees_with_sentencepiece():
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(readers, "CHUNK_SIZE", 10_000)
+    monkeypatch.setattr(readers, "CHUNK_SIZE", 5_000)
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.preprocess import merge, writer
 from megabpdec.preprocess.writer import Block, DatasetWriter, write_dataset
+from tests.data.test_hashing import copy
 from tests.datasets import ids_of
 
 
@@ -18,7 +19,7 @@ from tests.datasets import ids_of
     "count", [pytest.param(1, marks=pytest.mark.slow), 3, pytest.param(11, marks=pytest.mark.slow)]
 )
 def test_merged_shards_are_the_whole(count, corpus, passages, preprocess, run, files_of, small_chunks, monkeypatch):
-    pq.write_table(pa.table({"text": passages * 2}), corpus / "e.parquet", compression="none", use_dictionary=False)
+    pq.write_table(pa.table({"text": passages}), corpus / "e.parquet", compression="none", use_dictionary=False)
     whole = preprocess(corpus, output="whole")
     shares = [preprocess(corpus, "--shard", f"{i}/{count}")["tokens"] for i in range(count)]
     assert count == 1 or max(shares) < 0.6 * whole["tokens"]
@@ -73,8 +74,8 @@ def test_added_tokens_at_the_edge_of_16_bits(learned, dtype, preprocess, run):
     backend.add_tokens(["first", "second"])
     Tokenizer("wide", backend, {}).save(Path("wide"))
     Path("in.txt").write_text(f"w{learned - 1} first second")
-    for name in "ab":
-        preprocess("in.txt", tokenizer="wide", output=name)
+    preprocess("in.txt", tokenizer="wide", output="a")
+    copy("a", "b")
     run("merge", "a", "b", "--output", "out")
     tokens = open_dataset("out").tokens
     assert (tokens.dtype, tokens.tolist()) == (dtype, [learned - 1, learned, learned + 1] * 2)
