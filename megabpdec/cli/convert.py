@@ -32,7 +32,7 @@ def export(
     pipeline: Annotated[int, Option(min=1, metavar="N", help="For megatron: the number of pipeline stages.")] = 1,
     as_json: JsonFlag = False,
 ) -> None:
-    """Export a model and its tokenizer for Hugging Face or Megatron-LM."""
+    """Export a model for Hugging Face or Megatron-LM. Its head and its tokenizer are included."""
     if format == "hf" and tensor * pipeline > 1:
         raise UserError("--tensor and --pipeline apply only to Megatron checkpoints. Add --format megatron.")
     if format == "megatron" and with_decoder:
