@@ -57,8 +57,6 @@ class BlendedDataset:
         ids, positions, pair_labels = self._reader.read(sources, indices, mask_seeds)
         return Samples(ids, positions, pair_labels, numbers, mask_seeds)
 
-    rows = read  # TEMP-SHIM
-
     def with_seed(self, seed: int) -> Self:
         """The same data, shuffled in another order."""
         return replace(self, packer=Packer(self.packer.config, self.packer.tokenizer, self.packer.spec, seed))
