@@ -409,12 +409,13 @@ def describe_run(run: Run, setup: RankSetup) -> list[tuple[str, str]]:
     lines = [("run", f"{config.run.dir}, {origin}"), *_describe_model(run), *_describe_data(run)]
 
     batch_size = config.train.global_batch
-    text = f"{batch_size:,} samples per step: micro-batch size {setup.sampler.micro_batch:,}, "
+    text = f"{_counted(batch_size, 'sample')} per step: micro-batch size {setup.sampler.micro_batch:,}, "
     text += f"gradient accumulation steps {setup.sampler.count(batch_size):,}, data-parallel ranks {dims.data.size:,}"
     lines.append(("batch size", text))
     if setup.micro_batch_reason:
         lines.append(("memory", setup.micro_batch_reason))
-    text = f"{setup.engine.optimizer_title}, {config.train.steps:,} steps, peak learning rate {config.optimizer.lr:g}"
+    text = f"{setup.engine.optimizer_title}, {_counted(config.train.steps, 'step')}"
+    text += f", peak learning rate {config.optimizer.lr:g}"
     lines.append(("optimizer", f"{text}, offloaded to the CPU" if config.parallel.offload else text))
 
     device, world_size = dims.dist_ctx.device, dims.dist_ctx.world_size
@@ -440,14 +441,16 @@ def _describe_model(run: Run) -> list[tuple[str, str]]:
     config, architecture = run.config, run.architecture
     sizes = {name: shape.numel() for name, shape in shapes(architecture).items()}
     in_the_decoder = sum(size for name, size in sizes.items() if in_decoder(name))
-    shape = f"{architecture.family} family, {architecture.layers} layers, hidden size {architecture.hidden}"
+    shape = f"{architecture.family} family, {_counted(architecture.layers, 'layer')}, hidden size {architecture.hidden}"
     lines = [("encoder", f"{shape}, {sum(sizes.values()) - in_the_decoder:,} parameters")]
     if config.decoder.layers:
         use = "exported with the encoder" if config.decoder.rules.is_seq2seq else "used only in pretraining"
-        lines.append(
-            ("decoder", f"{config.decoder.kind}, {config.decoder.layers} layers, {in_the_decoder:,} parameters, {use}")
-        )
-    lines.append(("objective", " + ".join(run.objective.terms.names)))
+        shape = f"{config.decoder.kind}, {_counted(config.decoder.layers, 'layer')}"
+        lines.append(("decoder", f"{shape}, {in_the_decoder:,} parameters, {use}"))
+    names = list(config.objective.mixture) or [config.objective.kind]
+    lines.append(
+        ("objective", " + ".join(names if config.objective.pair == "none" else [*names, config.objective.pair]))
+    )
     if config.needs_handover:
         final, early = config.handover_steps, config.early_handover_steps
         when = [f"steps {final[0]:,} to {final[-1]:,}"] if final else []
@@ -467,7 +470,12 @@ def _describe_data(run: Run) -> list[tuple[str, str]]:
     if not run.held_out:
         text = "none. To have it, set data.valid or data.split"
     elif train.validate_every:
-        text = f"{min(run.held_out.size, train.validate_rows):,} samples, every {train.validate_every:,} steps"
+        samples = _counted(min(run.held_out.size, train.validate_rows), "sample")
+        text = f"{samples}, every {_counted(train.validate_every, 'step')}"
     else:
         text = "none, as train.validate_every is 0"
     return [*lines, ("validation", text)]
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
