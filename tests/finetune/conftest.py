@@ -1,6 +1,8 @@
+import gzip
 import json
 import random
 from functools import cache
+from itertools import islice
 from pydoc_data.topics import topics
 
 import pytest
@@ -58,6 +60,25 @@ def small_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def backbone(small_model):
     return small_model(initializer_range=0.1)
+
+
+@pytest.fixture(scope="session")
+def excerpts(shared_data, tmp_path_factory):
+    """The beginnings of the real GLUE, SQuAD and NER files, which are far quicker to read than the whole."""
+    folder = tmp_path_factory.mktemp("excerpts")
+    for pattern in ("glue/*/*.tsv", "ner/*.conll", "squad/*.json.gz"):
+        for path in shared_data.glob(pattern):
+            copy = folder / path.relative_to(shared_data)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            if path.suffix == ".gz":
+                with gzip.open(path, "rt", encoding="utf-8") as file:
+                    start = file.read(500_000)
+                first_article, _ = json.JSONDecoder().raw_decode(start, start.index("[") + 1)
+                copy.with_suffix("").write_text(json.dumps({"data": [first_article]}))
+            else:
+                with path.open("rb") as file:
+                    copy.write_bytes(b"".join(islice(file, 40 if path.suffix == ".tsv" else 1000)))
+    return folder
 
 
 def _toy_example(task, draw, number):

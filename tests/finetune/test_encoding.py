@@ -1,6 +1,7 @@
 """SquadHead and tags are turned into targets, then into a perfect model's logits, and must be predicted unchanged."""
 
 import re
+from functools import cache
 
 import numpy as np
 import pytest
@@ -138,14 +139,19 @@ def test_texts_are_cut_and_joined_as_the_tokenizer_would(kind_of_tokenizer, word
     assert (sample.inputs.ids.tolist(), sample.inputs.token_types.tolist()) == (expected.ids, expected.type_ids)
 
 
+@cache
+def real_examples(task, path):
+    return list(TASKS[task].read(path, DataSettings(), True))
+
+
 def check_real_labels(builder, shared_data, step):
     """An answer that starts or ends inside a token can only come back with the rest of that token."""
-    examples = list(TASKS["squad"].read(shared_data / "squad/dev-v1.1.json.gz", DataSettings(), True))[::step]
+    examples = real_examples("squad", shared_data / "squad/dev-v1.1.json.gz")[::step]
     pairs = [(example.label[0].text.strip(), answered(example, builder)) for example in examples]
     assert [label for label, found in pairs if label not in found] == []
     exact = np.mean([label == found for label, found in pairs])
 
-    sentences = list(TASKS["ner"].read(shared_data / "ner/dev.conll", DataSettings(), True))[:: max(1, step // 10)]
+    sentences = real_examples("ner", shared_data / "ner/dev.conll")[:: max(1, step // 10)]
     head = NERHead(NERHead.labels_in(sentences), FinetuneSettings())
     assert [tagged(head, sentence, builder) for sentence in sentences] == [sentence.label for sentence in sentences]
     print(f"{exact:.2%} of {len(pairs):,} answers are exact")

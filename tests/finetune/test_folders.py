@@ -66,7 +66,7 @@ def before_training(monkeypatch, action):
     monkeypatch.setattr(FinetuneTrainer, "train", train)
 
 
-def test_a_second_job_on_one_output_is_refused_before_it_trains(backbone, toy_data, shared_data, tmp_path, monkeypatch):
+def test_a_second_job_on_one_output_is_refused_before_it_trains(backbone, toy_data, excerpts, tmp_path, monkeypatch):
     data, output = toy_data("classify"), tmp_path / "model"
     (tmp_path / "link").symlink_to(output)
 
@@ -75,7 +75,7 @@ def test_a_second_job_on_one_output_is_refused_before_it_trains(backbone, toy_da
             patch.delattr(job, "_train_each_seed")
             for start in (
                 lambda: finetune("classify", backbone, data, tmp_path / "link", BRIEF),
-                lambda: finetune_glue(backbone, shared_data / "glue", output, BRIEF),
+                lambda: finetune_glue(backbone, excerpts / "glue", output, BRIEF),
                 lambda: evaluate("classify", backbone, data, tmp_path / "model.predictions"),
             ):
                 with pytest.raises(UserError, match="Another job is writing"):

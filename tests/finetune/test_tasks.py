@@ -1,4 +1,4 @@
-"""Every task on its real files, from one of our runs and from released models."""
+"""Every task on excerpts of its real files, from one of our runs and from released models."""
 
 import fcntl
 import json
@@ -35,13 +35,13 @@ GLUE_METRICS = {
 @pytest.fixture(scope="module")
 def tiny_run(manual, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
-    brief = ["train.steps=2", "train.global_batch=4", "train.precision=fp32"]
+    brief = ["train.steps=2", "train.global_batch=4", "train.precision=fp32", "model.layers=1"]
     command("train", "tiny", f"data.train={manual}/all", f"run.dir={folder}", *brief).check()
     return str(folder)
 
 
-def test_all_of_glue_runs_from_a_tiny_run_and_is_not_trained_twice(tiny_run, shared_data, tmp_path):
-    data = shared_data / "glue"
+def test_all_of_glue_runs_from_a_tiny_run_and_is_not_trained_twice(tiny_run, excerpts, tmp_path):
+    data = excerpts / "glue"
     results = finetune_glue(tiny_run, data, tmp_path, BRIEF)
     assert {task: list(result.scores) for task, result in results.items()} == GLUE_METRICS
     again = evaluate_glue(str(tmp_path), data, None, ["data.dev_rows=8"])
@@ -82,11 +82,11 @@ def test_all_of_glue_runs_from_a_tiny_run_and_is_not_trained_twice(tiny_run, sha
     ("task", "folder", "metric"),
     [("squad", "squad", "exact_match"), ("squad2", "squad", "best_f1"), ("ner", "ner", "recall")],
 )
-def test_squad_and_ner_run_from_a_tiny_run(tiny_run, shared_data, tmp_path, task, folder, metric):
-    result = finetune(task, tiny_run, shared_data / folder, tmp_path, BRIEF)
+def test_squad_and_ner_run_from_a_tiny_run(tiny_run, excerpts, tmp_path, task, folder, metric):
+    result = finetune(task, tiny_run, excerpts / folder, tmp_path, BRIEF)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path).model_max_length == 64  # tiny's data.seq_len
     assert {"f1", metric} <= result.scores.keys()
-    again = evaluate(task, str(tmp_path), shared_data / folder, None, ["data.dev_rows=8"])
+    again = evaluate(task, str(tmp_path), excerpts / folder, None, ["data.dev_rows=8"])
     assert again == pytest.approx(result.scores | {"score": result.scores["f1"], "examples": 8}, abs=1e-3)
 
 
@@ -106,6 +106,13 @@ def test_a_run_may_prune_its_checkpoint_while_it_is_fine_tuned(tiny_run):
 def test_a_run_has_no_head_to_evaluate(tiny_run, toy_data):
     with pytest.raises(UserError, match="not a fine-tuned model"):
         evaluate("classify", tiny_run, toy_data("classify"), None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", [*GLUE_METRICS, "squad", "squad2", "ner"])
+def test_a_task_runs_on_its_whole_files(tiny_run, shared_data, task):
+    folder = "glue" if task in GLUE_METRICS else task.removesuffix("2")
+    assert math.isfinite(finetune(task, tiny_run, shared_data / folder, None, BRIEF).score)
 
 
 @pytest.mark.slow

@@ -100,12 +100,8 @@ def test_an_epoch_takes_every_sample_once_and_micro_batches_have_little_padding(
 @pytest.mark.parametrize("task", CLASSES)
 def test_a_task_is_learnt_and_saved_as_an_hf_model(backbone, toy_data, tmp_path, task):
     data, output = toy_data(task), tmp_path / "model"
-    options = [
-        "optimizer.lr=1e-2",
-        f"train.epochs={5 if task in ('ner', 'squad2') else 12}",
-        "train.global_batch=16",
-        "data.seq_len=20",
-    ]
+    epochs = {"classify": 4, "multilabel": 8, "regress": 4, "ner": 2, "squad2": 3}[task]
+    options = ["optimizer.lr=1e-2", f"train.epochs={epochs}", "train.global_batch=16", "data.seq_len=20"]
     result = finetune(task, backbone, data, output, EXACT + options)
     assert result.score > 90
 
@@ -126,7 +122,7 @@ def test_a_task_is_learnt_and_saved_as_an_hf_model(backbone, toy_data, tmp_path,
 
 
 def test_a_grid_keeps_the_best_seed_of_the_best_rate(backbone, toy_data, tmp_path):
-    data, short = toy_data("regress"), ["train.steps=12", "train.precision=fp32"]
+    data, short = toy_data("regress"), ["train.steps=7", "train.global_batch=16", "train.precision=fp32"]
     result = finetune("regress", backbone, data, tmp_path, [*short, "optimizer.lr=0,1e-2,1e-6", "run.seed=1,2,3"])
     pearsons = [trial.scores["pearson"] for trial in result.trials if trial.lr == 0.01]
     assert result.best_lr == 0.01 and len(result.trials) == 9 and len(set(pearsons)) == 3
@@ -154,6 +150,11 @@ def test_two_ranks_train_and_score_as_one_does(backbone, toy_data, tmp_path):
     assert command("finetune", *arguments, ranks=2).json() == alone.as_json()
     one, two = (load_file(tmp_path / name / "model.safetensors") for name in ("one", "two"))
     torch.testing.assert_close(two, one, rtol=0, atol=2e-5)
+
+
+def test_two_ranks_report_a_taken_output_once(backbone, toy_data, tmp_path):
+    (tmp_path / "notes").touch()
+    arguments = ["multilabel", "--model", backbone, "--data", toy_data("multilabel"), "--output", tmp_path]
     assert "already exists" in command("finetune", *arguments, ranks=2).error()
 
 

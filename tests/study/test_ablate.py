@@ -96,14 +96,14 @@ def test_runs_with_other_settings_and_a_second_command_are_refused(finished):
 
 
 def test_a_queued_run_and_its_source_model_are_fixed_too(manual, trainings, tmp_path):
-    source = trainings.run("model.layers=1 run.stop_step=2")
+    source = trainings.run("model.layers=1 train.steps=3 run.stop_step=2")
     file = write_study(tmp_path, manual / "all")
     with lock_and_store_plan(study := planned(file, f"model.init_from={source.folder}")):
         (queued := study.unfinished[0].folder).mkdir()
         (queued / "train.sbatch").touch()
-    trainings.run("model.layers=1", folder=source.folder).outcome.check()
+    trainings.run("model.layers=1 train.steps=3", folder=source.folder).outcome.check()
     moved_on = planned(file, f"model.init_from={source.folder}")
-    with pytest.raises(UserError, match=r"model.init_step \(was 2, now 10\)"), lock_and_store_plan(moved_on):
+    with pytest.raises(UserError, match=r"model.init_step \(was 2, now 3\)"), lock_and_store_plan(moved_on):
         pass
 
 
