@@ -130,7 +130,8 @@ def _locate_columns(names: list[str], columns: Sequence[ColumnSpec], location: s
     """Maps each column's role to its name in this file."""
     found = {}
     for column in columns:
-        if (name := column.find_in(names)) is not None:
+        name = column.find_in(names)
+        if name is not None:
             if names.count(name) > 1:
                 raise UserError(f"{location}: several columns are named {name!r}. Rename the others.")
             found[column.role] = name

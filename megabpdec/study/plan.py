@@ -260,4 +260,4 @@ def cost_lines(cost: dict[str, Any]) -> Iterator[str]:
     )
     if cost["device_hours"]:
         yield f"At the rate given by --tflops, they take {cost['device_hours']:,.1f} device-hours."
-    yield f"FLOPs assume a vocabulary of {cost['vocabulary']:,}, and leave out {cost['finetunings']:,} fine-tunings."
+    yield f"{cost['finetunings']:,} fine-tunings come on top. FLOPs assume a vocabulary of {cost['vocabulary']:,}."

@@ -36,7 +36,8 @@ def test_the_default_length_is_the_sources_and_hf_tools_cut_there(small_model, t
     source, data = small_model(), toy_data("classify")
     edit_json(Path(source, file), **{key: 10})
     for length, overrides in ((10, []), (20, ["data.seq_len=2e1"]), (8, ["data.seq_len=8"])):
-        finetune("classify", source, data, output := tmp_path / str(length), BRIEF + overrides)
+        output = tmp_path / str(length)
+        finetune("classify", source, data, output, BRIEF + overrides)
         tokenizer = transformers.AutoTokenizer.from_pretrained(output)
         assert len(tokenizer("the " * 30, truncation=True).input_ids) == max(10, length)
         assert read_json(output / "finetune.json")["seq_len"] == length
@@ -178,7 +179,8 @@ def test_transformers_4_and_5_give_the_same_results(backbone, tokenizers_by_kind
     for task, source in sources.items():
         finetune(task, source, toy_data(task), tmp_path / task, [*BRIEF, "data.dev_rows=2"])
 
-    exec(HF_OUTPUTS, in_5 := {})
+    in_5 = {}
+    exec(HF_OUTPUTS, in_5)
     in_4 = run_in_transformers4(f"{HF_OUTPUTS}\nprint(json.dumps(list(map(outputs, sys.argv[1:]))))", *folders)
     for folder, (inputs, logits) in zip(folders, json.loads(in_4), strict=True):
         expected_inputs, expected_logits = in_5["outputs"](folder)

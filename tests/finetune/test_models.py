@@ -98,7 +98,8 @@ def ask_for_its_own_code(folder):
     ],
 )
 def test_a_damaged_model_is_refused(small_model, toy_data, damage, message):
-    damage(folder := Path(small_model()))
+    folder = Path(small_model())
+    damage(folder)
     with pytest.raises(UserError, match=message):
         finetune("classify", str(folder), toy_data("classify"), None)
     assert not (folder / "ran").exists()

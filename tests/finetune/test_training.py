@@ -100,7 +100,7 @@ def test_an_epoch_takes_every_sample_once_and_micro_batches_have_little_padding(
 @pytest.mark.parametrize("task", CLASSES)
 def test_a_task_is_learnt_and_saved_as_an_hf_model(backbone, toy_data, tmp_path, task):
     data, output = toy_data(task), tmp_path / "model"
-    epochs = {"classify": 4, "multilabel": 8, "regress": 4, "ner": 2, "squad2": 3}[task]
+    epochs = {"classify": 4, "multilabel": 12, "regress": 4, "ner": 2, "squad2": 3}[task]
     options = ["optimizer.lr=1e-2", f"train.epochs={epochs}", "train.global_batch=16", "data.seq_len=20"]
     result = finetune(task, backbone, data, output, EXACT + options)
     assert result.score > 90

@@ -31,7 +31,8 @@ def resume(file, *overrides):
 def finished(manual, trainings, tmp_path_factory):
     """Its stages are started from here, which spares a server its slow imports."""
     file = write_study(tmp_path_factory.mktemp("study"), manual / "all")
-    with lock_and_store_plan(study := planned(file)):
+    study = planned(file)
+    with lock_and_store_plan(study):
         for run in study.unfinished:
             settings = ARMS[run.variant.arm] | {"model.layers": 1, "train.steps": 6, "run.seed": run.seed}
             with pytest.raises(UserError, match="has not finished pretraining"):
@@ -98,8 +99,10 @@ def test_runs_with_other_settings_and_a_second_command_are_refused(finished):
 def test_a_queued_run_and_its_source_model_are_fixed_too(manual, trainings, tmp_path):
     source = trainings.run("model.layers=1 train.steps=3 run.stop_step=2")
     file = write_study(tmp_path, manual / "all")
-    with lock_and_store_plan(study := planned(file, f"model.init_from={source.folder}")):
-        (queued := study.unfinished[0].folder).mkdir()
+    study = planned(file, f"model.init_from={source.folder}")
+    with lock_and_store_plan(study):
+        queued = study.unfinished[0].folder
+        queued.mkdir()
         (queued / "train.sbatch").touch()
     trainings.run("model.layers=1 train.steps=3", folder=source.folder).outcome.check()
     moved_on = planned(file, f"model.init_from={source.folder}")
