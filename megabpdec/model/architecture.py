@@ -206,10 +206,3 @@ def _check_sizes(encoder: Architecture, seq_len: int) -> None:
             f"data.seq_len={seq_len} is more than the model's {encoder.max_positions} positions. "
             "Raise model.max_positions, or lower data.seq_len."
         )
-
-
-def new_architecture(config: Any, vocab_size: int, pad_id: int) -> Architecture:  # TEMP-SHIM
-    from megabpdec.model.decoders import for_pretraining
-
-    encoder = new_encoder(config.model, config.data.seq_len, vocab_size, pad_id)
-    return for_pretraining(encoder, config.model, config.decoder, config.objective)

@@ -4,7 +4,7 @@ Only the matmuls that a layer really does are counted: no hidden keys, no paddin
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.decoders import BlockPass, decoder_of
@@ -64,7 +64,3 @@ def _forward_flops(architecture: Architecture, counts: _Counts) -> dict[str, flo
     layers = decoder_of(architecture).passes_by_layer()
     flops = {name: math.fsum(map(block_flops, passes)) for name, passes in layers.items()}
     return flops | {"head": 2 * counts.targets * hidden * (hidden + architecture.vocab_size)}
-
-
-def forward_flops(architecture: Architecture, config: Any) -> dict[str, float]:  # TEMP-SHIM
-    return flops_per_token(architecture, ObjectiveSpec(config.objective, config.data, config.decoder))

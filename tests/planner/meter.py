@@ -61,11 +61,12 @@ def with_fixed_shapes(build_sampler, *arguments, **options):
 
 def measure_steps(folder, constants, is_pipeline):
     """Call this in a rank before it starts. The rank then leaves its last step's measurements in `folder`."""
+    from megabpdec.distributed.pipeline import StageModule
     from megabpdec.engine import memory
     from megabpdec.engine.engine import Engine
     from megabpdec.training.dataloader import MicroBatchSampler
 
-    meter, measured = Meter(), {}
+    meter, measured, run_stage = Meter(), {}, StageModule.__call__
 
     def note_state():
         """The last call counts. Gradients exist then and activations don't: just before the step's last micro-batch,
@@ -74,9 +75,9 @@ def measure_steps(folder, constants, is_pipeline):
         meter.forget_freed()
         measured.update(state=meter.live, activations=meter.peak - meter.live)
 
-    def after_building(engine):
-        if not is_pipeline:
-            engine.register_micro_batch_hook(note_state)
+    def before_micro_batch(*arguments):
+        note_state()
+        return run_stage(*arguments)
 
     def before_step():
         meter.peak = meter.sent = 0
@@ -101,7 +102,9 @@ def measure_steps(folder, constants, is_pipeline):
 
     MicroBatchSampler.evenly = partial(with_fixed_shapes, MicroBatchSampler.evenly)
     vars(memory).update(constants)
-    Engine.__init__ = metered(Engine.__init__, after=after_building)
+    Engine.__init__ = metered(Engine.__init__)
     Engine.forward_backward = metered(Engine.forward_backward, before_step, after_passes)
     Engine.reduce_gradients = metered(Engine.reduce_gradients)
     Engine.optimizer_step = metered(Engine.optimizer_step, after=after_step)
+    if not is_pipeline:
+        StageModule.__call__ = before_micro_batch
