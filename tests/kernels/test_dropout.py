@@ -7,7 +7,7 @@ from megabpdec_kernels.dropout import Noise, dropout, reference_dropout
 
 
 def make_seeds(site, *shape):
-    return torch.from_numpy(_native.site_keys(0, site, 1, int(np.prod(shape)))).view(shape)
+    return torch.from_numpy(_native.site_seeds(0, site, 1, int(np.prod(shape)))).view(shape)
 
 
 @pytest.mark.parametrize("shape", [(7, 33), (1, 1), (3, 5, 19), (2, 4, 0)])
