@@ -66,19 +66,15 @@ def bench_attention(workload: Workload) -> list[Row]:
 
     def ours(job: AttentionJob) -> AttentionCalls:
         dropout = Dropout(DropoutSite("bench", job.dropout, 0), batch.max_length, architecture.heads).to(device)
-        noise = dropout.noise(batch.dropout_keys)
-        return AttentionCalls(
-            lambda query, key, value: kernel.attend(query, key, value, packing, noise), [[query, key, value]]
-        )
+        attend = partial(kernel.attend, varlen=packing, seeds=dropout.noise(batch.dropout_keys))
+        return AttentionCalls(attend, [[query, key, value]])
 
     preparers = {f"ours: {kernel.name}": ours, **PEERS, **(GPU_PEERS if device.type == "cuda" else {})}
     expected, rows = kernel.attend(query, key, value, packing, None), []
     for rate in sorted({0.0, run.config.model.dropout}):
         job = AttentionJob(query, key, value, lengths, visible, rate)
-        sides = [
-            Side(name, partial(_attention_work, prepare, job, expected), prepare is ours)
-            for name, prepare in preparers.items()
-        ]
+        build = partial(_attention_work, job=job, expected=expected)
+        sides = [Side(name, partial(build, prepare), prepare is ours) for name, prepare in preparers.items()]
         for row in compare(sides, workload.turns, device):
             if row["status"] == "ok":  # two matmuls forward and four backward, over the visible keys
                 pairs = sum(queries * keys for queries, keys in zip(lengths, visible, strict=True))
@@ -124,10 +120,8 @@ def by_shape(job: AttentionJob, backend: SDPBackend | None = None) -> AttentionC
 
     def repack(outputs: list[Tensor]) -> Tensor:
         order = [index for group in groups.values() for index in group]
-        by_index = dict(
-            zip(order, (sequence for output in outputs for sequence in output.transpose(1, 2)), strict=True)
-        )
-        return torch.cat([by_index[index] for index in sorted(by_index)])
+        grouped = [sequence for output in outputs for sequence in output.transpose(1, 2)]
+        return torch.cat([grouped[position] for position in torch.tensor(order).argsort().tolist()])
 
     return AttentionCalls(_sdpa(job, backend), inputs, repack)
 
@@ -169,13 +163,8 @@ def _sdpa(job: AttentionJob, backend: SDPBackend | None, mask: Tensor | None = N
 
 def _padded(job: AttentionJob, attend: Callable[..., Tensor]) -> AttentionCalls:
     inputs = [pad_sequence(list(tensor.split(job.lengths)), batch_first=True).transpose(1, 2) for tensor in job[:3]]
-
-    def repack(outputs: list[Tensor]) -> Tensor:
-        return torch.cat(
-            [padded[:length] for padded, length in zip(outputs[0].transpose(1, 2), job.lengths, strict=True)]
-        )
-
-    return AttentionCalls(attend, [inputs], repack)
+    is_real = torch.arange(max(job.lengths)) < torch.tensor(job.lengths)[:, None]
+    return AttentionCalls(attend, [inputs], lambda outputs: outputs[0].transpose(1, 2)[is_real])
 
 
 PEERS: dict[str, Prepare] = {"sdpa (dense mask)": dense_mask, "sdpa (by shape)": by_shape}

@@ -69,6 +69,10 @@ def attempt(measure: Callable[[], Row], is_ours: bool = True) -> Row:
         return error_row(error, is_ours)
 
 
+def run_checks(checks: Mapping[str, Callable[[], Row]]) -> list[Row]:
+    return [{"check": name, **attempt(check)} for name, check in checks.items()]
+
+
 def error_row(error: Exception, is_ours: bool = True) -> Row:
     cause = " ".join(str(error).split())[:MAX_CAUSE_LENGTH]
     if isinstance(error, Skip):

@@ -15,7 +15,7 @@ from unittest.mock import patch
 import torch
 from torch._dynamo.utils import counters
 
-from megabpdec.bench.results import Row, Skip, attempt, require
+from megabpdec.bench.results import Row, Skip, require, run_checks
 from megabpdec.bench.workload import Workload
 from megabpdec.distributed.pipeline import StageModule
 from megabpdec.training.attention_tiles import RECORD
@@ -85,7 +85,7 @@ def check_soundness(workload: Workload) -> list[Row]:
         "no recompilation": lambda: check_compiled_once(is_compiled, *graphs),
         "no synchronisation": lambda: check_no_sync(detector, workload.device),
     }
-    return [{"check": name, **attempt(check)} for name, check in checks.items()]
+    return run_checks(checks)
 
 
 def check_same_curve(history: list[Row], reference: list[Row], precision: str) -> Row:
@@ -160,4 +160,4 @@ def check_resume(workload: Workload) -> list[Row]:
             require(found == expected, f"the resumed run has {found}, and the unbroken one {expected}")
         return {"detail": f"{len(unbroken)} steps, equal to the bit; ranks: {ranks}"}
 
-    return [{"check": "stopping and resuming", **attempt(check)}]
+    return run_checks({"stopping and resuming": check})

@@ -20,10 +20,8 @@ from megabpdec.engine.hardware import matmul_rate
 from megabpdec.model.flops import flops_per_token
 from megabpdec.model.model import Model
 from megabpdec.objectives.batch import Capacity
-from megabpdec.objectives.registry import ObjectiveSpec
-from megabpdec.optim.lr_scheduler import get_lr
-from megabpdec.training.dataloader import ALIGNMENT
-from megabpdec.training.setup import Run
+from megabpdec.training.dataloader import ALIGNMENT, StepData
+from megabpdec.training.setup import Run, objective_spec
 from megabpdec.utils.resources import keep_freed_memory
 from megabpdec_kernels.attention import Attend
 
@@ -56,12 +54,10 @@ def bench_training(workload: Workload) -> list[Row]:
 
     with ExitStack() as closing:
         picklable = replace(workload, dist_ctx=DistContext())
-        workers = {
-            name: closing.enter_context(Worker(partial(_train_side, picklable, name))) for name in workload.sides
-        }
-        sides = [
-            Side(name, partial(wait_until_built, name, worker), name in OUR_SIDES) for name, worker in workers.items()
-        ]
+        sides = []
+        for name in workload.sides:
+            worker = closing.enter_context(Worker(partial(_train_side, picklable, name)))
+            sides.append(Side(name, partial(wait_until_built, name, worker), name in OUR_SIDES))
         rows = compare(sides, workload.turns, workload.device, workload.warm_ups, after_turn=time_matmul)
     for row in rows:
         if row["status"] == "ok":
@@ -91,23 +87,17 @@ def _train_side(workload: Workload, side: str) -> Iterator[Row]:
             steps: Iterator[Row] = workload.trainer(run).steps(ENDLESS)
             attention, is_compiled = workload.kernel(run).name, workload.compiles(run)
         else:
-            steps = _peer_steps(workload, side)
+            from megabpdec.bench.hf_baseline import HFTrainer  # `transformers` takes seconds to import
+
+            if side != "transformers":
+                keep_freed_memory()
             attention, is_compiled = "SDPA", side == "compiled"
+            steps = map(HFTrainer(workload, workload.run(), is_compiled).step, ENDLESS)
         how = f"{attention}, compiled" if is_compiled else attention
         yield {}
         for metrics in steps:
             synchronize(dist_ctx.device)
             yield metrics | {"how": how, "peak_rss_mb": _peak_resident_mb()}
-
-
-def _peer_steps(workload: Workload, side: str) -> Iterator[Row]:
-    from megabpdec.bench.hf_baseline import (
-        HFTrainer,  # `transformers` takes seconds, and only a peer's process needs it
-    )
-
-    if side != "transformers":
-        keep_freed_memory()
-    return map(HFTrainer(workload, workload.run(), compiled=side == "compiled").step, ENDLESS)
 
 
 def _peak_resident_mb() -> float | None:
@@ -131,59 +121,40 @@ def bench_length(workload: Workload) -> list[Row]:
         return workload.run(*lengths, f"train.global_batch={batch_size}", f"train.micro_batch={batch_size}")
 
     runs = [run_at(factor) for factor in LENGTH_FACTORS]
-    engine = workload.trainer(runs[-1]).engine
+    trainer = workload.trainer(runs[-1])
 
     def steps_of(run: Run) -> Work:
-        indices, lr = count(), get_lr(run.config.optimizer, 1, run.config.train.steps)
         capacity = Capacity(run.config.train.global_batch, ALIGNMENT)
-
-        def step() -> float:
-            batches = [batch_of(run, micro_batch(run, next(indices)), capacity)]
-            counts = engine.all_reduce_counts(batches)()
-            engine.forward_backward(batches, counts)
-            engine.reduce_gradients()
-            engine.optimizer_step(lr)
-            return counts["tokens"]
-
-        return step
-
-    def flops_of(run: Run) -> float:
-        spec = ObjectiveSpec(run.config.objective, run.config.data, run.config.decoder)
-        return sum(flops_per_token(run.architecture, spec).values())
+        batches = ([batch_of(run, micro_batch(run, index), capacity)] for index in count())
+        data_loader = (StepData(batch, 0, trainer.engine.all_reduce_counts(batch)) for batch in batches)
+        return lambda: trainer.train_step(1, data_loader).read()["tokens"]
 
     sides = [Side(f"length {run.config.data.seq_len}", partial(steps_of, run), is_ours=True) for run in runs]
-    with torch._dynamo.config.patch(
-        recompile_limit=8 * len(LENGTH_FACTORS)
-    ):  # compiled blocks are made for each length
+    with torch._dynamo.config.patch(recompile_limit=8 * len(runs)):  # blocks are compiled for each length
         rows = compare(sides, workload.turns, workload.device, workload.warm_ups)
-    for row, run in zip(rows[1:], runs[1:], strict=True):
-        row["predicted_ratio"] = flops_of(run) / flops_of(runs[0])
+    flops = [sum(flops_per_token(run.architecture, objective_spec(run.config)).values()) for run in runs]
+    for row, side_flops in zip(rows[1:], flops[1:], strict=True):
+        row["predicted_ratio"] = side_flops / flops[0]
     return rows
 
 
 def bench_memory(workload: Workload) -> list[Row]:
     """Compares the peak activation memory of one micro-batch, which leaves out the weights and their gradients."""
-    from megabpdec.bench.hf_baseline import (  # `transformers` takes seconds, and only this needs it
-        HFTrainer,
-        sequences_of,
-    )
+    from megabpdec.bench.hf_baseline import HFTrainer, sequences_of  # `transformers` takes seconds to import
 
     run, device = workload.run(), workload.device
     sequences = sequences_of(run, micro_batch(run))
 
-    def memory_row(peak: int) -> Row:
+    def memory_row(is_ours: bool) -> Row:
+        if is_ours:
+            peak = activation_bytes(run, workload.kernel(run).attend, device, workload.dtype, workload.compiles(run))
+        else:
+            peer = HFTrainer(workload, run)
+            batch = peer.collate(sequences)
+            peak = _second_pass(lambda: peer.loss(batch).backward(), device)
         return {"peak_mb": peak / 1e6, "kb_per_token": peak / 1e3 / sum(map(len, sequences))}
 
-    def our_peak_bytes() -> int:
-        return activation_bytes(run, workload.kernel(run).attend, device, workload.dtype, workload.compiles(run))
-
-    def peer_peak_bytes() -> int:
-        peer = HFTrainer(workload, run)
-        batch = peer.collate(sequences)
-        return _second_pass(lambda: peer.loss(batch).backward(), device)
-
-    ours = attempt(lambda: memory_row(our_peak_bytes()))
-    peer_row = attempt(lambda: memory_row(peer_peak_bytes()), is_ours=False)
+    ours, peer_row = (attempt(partial(memory_row, is_ours), is_ours) for is_ours in (True, False))
     if ours["status"] == peer_row["status"] == "ok":
         ours["share_of_peer"] = ours["peak_mb"] / peer_row["peak_mb"]
     return [{"side": "ours", **ours}, {"side": "transformers", **peer_row}]
@@ -203,14 +174,14 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
     return max(accumulate((event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())), initial=0))
 
 
-def activation_bytes(run: Run, attend: Attend, device: torch.device, dtype: torch.dtype, fused: bool = False) -> int:
+def activation_bytes(run: Run, attend: Attend, device: torch.device, dtype: torch.dtype, compiled: bool = False) -> int:
     """The peak memory of one micro-batch's forward and backward pass, with the whole model on one rank."""
     config = run.config
     model = Model(run.architecture, attend, config.model.dropout, config.run.seed, config.train.recompute)
     for name, parameter in model.named_weights():
         torch.utils.swap_tensors(parameter, nn.Parameter(run.start.weights(name).to(dtype)))
     model.to(device)
-    if fused:
+    if compiled:
         model.apply_compile()
     batch = batch_of(run, micro_batch(run)).to(device)
     return _second_pass(lambda: model(batch)["loss"].backward(), device)

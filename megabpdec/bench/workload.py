@@ -87,9 +87,8 @@ class Workload:
         return with_fastest_tiles(kernel, run, self.precision, self.device)
 
     def compiles(self, run: Run) -> bool:
-        return choose_compilation(
-            run.config.train.compile, run.config.parallel.zero, self.device, self.kernel(run)
-        ).is_on
+        config = run.config
+        return choose_compilation(config.train.compile, config.parallel.zero, self.device, self.kernel(run)).is_on
 
     def trainer(self, run: Run) -> Trainer:
         return Trainer(run, self.dist_ctx, self.precision, self.kernel(run))
@@ -150,9 +149,7 @@ def _check_suites_for_objective(suites: list[str]) -> None:
     """For an objective other than masked language modelling, which is all that the peers implement."""
     for suite in suites:
         if suite in ("attention", "pointwise"):
-            raise UserError(
-                f"`bench {suite}` supports only masked language modelling. Remove the objective's settings."
-            )
+            raise UserError(f"`bench {suite}` supports only masked LM. Remove the objective's settings.")
     if {"training", "masking", "memory"} & set(suites):
         log.warning("Every side but `ours` does masked language modelling, whatever the objective.")
 
@@ -192,9 +189,6 @@ def make_data(prefix: Path, tokenizer: Tokenizer, seq_len: int, ragged: bool = F
     ordinary = np.setdiff1d(np.arange(tokenizer.vocab_size), list(tokenizer.special_ids))
     weights = 1 / np.arange(1, len(ordinary) + 1)
     ids = generator.choice(ordinary, lengths.sum(), p=weights / weights.sum())
-    documents = (document.tolist() for document in np.split(ids, lengths.cumsum()[:-1]))
-    sentences = (
-        [document[first : first + SENTENCE_LENGTH] for first in range(0, len(document), SENTENCE_LENGTH)]
-        for document in documents
-    )
+    documents = (each.tolist() for each in np.split(ids, lengths.cumsum()[:-1]))
+    sentences = ([text[i : i + SENTENCE_LENGTH] for i in range(0, len(text), SENTENCE_LENGTH)] for text in documents)
     write_dataset(prefix, sentences, tokenizer)

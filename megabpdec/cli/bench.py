@@ -44,7 +44,7 @@ def bench(
     output: Output = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time training and kernels beside transformers and PyTorch, on synthetic data unless data.train is set."""
+    """Benchmark training and kernels against other libraries. The data is synthetic unless data.train is set."""
     suites = _check_names([word for word in arguments if "=" not in word], SUITES, "suite")
     chosen = tuple(_check_names(sides.split(","), TRAINING_SIDES, "side"))
     options = {"sides": chosen, "turns": turns, "warm_ups": warm_ups, "peer_batch": peer_batch}
@@ -61,7 +61,7 @@ def doctor(
     output: Output = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check the installation and the hardware: masking, the kernels and the collectives."""
+    """Check the installation, the kernels and the collectives."""
     from megabpdec.diagnostics.doctor import run_doctor
 
     _print_report(lambda: run_doctor(output, node), as_json)

@@ -8,7 +8,7 @@ import shutil
 import socket
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
@@ -26,12 +26,12 @@ from megabpdec.bench.results import (
     Skip,
     Worker,
     add_results,
-    attempt,
     describe_machine,
     error_row,
     new_report,
     package_version,
     require,
+    run_checks,
 )
 from megabpdec.distributed.collectives import all_gather, all_reduce, reduce_scatter
 from megabpdec.distributed.context import DistContext, init_distributed
@@ -49,51 +49,34 @@ RANK_TIMEOUT_SECONDS = 120
 
 def run_doctor(output: Path | None, only_this_node: bool = False) -> dict[str, Any] | None:
     """Every rank checks itself. Returns the report on rank 0, and None on the others."""
-    ranks = (
-        [_run_checks([("installation", _check_installation), ("GPUs", check_gpus)])]
-        if only_this_node
-        else _check_every_rank()
-    )
-    if not ranks:
-        return None
+    if only_this_node:
+        ranks = [run_checks({"installation": _check_installation, "GPUs": check_gpus})]
+    else:
+        try:
+            with init_distributed() as dist_ctx:
+                ranks = dist_ctx.all_gather_object(_check_rank(dist_ctx))
+            if not dist_ctx.is_main:
+                return None
+        except UserError as error:
+            ranks = [[{"check": "start-up", **error_row(error)}]]
     extras = {package: package_version(package) for package in OPTIONAL_PACKAGES}
     compiler = shutil.which(os.environ.get("CC", "cc"))  # Triton and torch.compile need one
     report = new_report("doctor", machine=describe_machine() | extras | {"compiler": compiler, "ranks": len(ranks)})
-    failed_elsewhere = [
-        row | {"check": f"{row['check']} on rank {rank}"}
-        for rank, rows in enumerate(ranks[1:], 1)
-        for row in rows
-        if row["status"] == FAILED
-    ]
-    add_results(report, "checks", ranks[0] + failed_elsewhere, output)
+    rows = ranks[0]
+    for rank, results in enumerate(ranks[1:], 1):
+        rows += [row | {"check": f"{row['check']} on rank {rank}"} for row in results if row["status"] == FAILED]
+    add_results(report, "checks", rows, output)
     return report
 
 
-def _check_every_rank() -> list[list[Row]]:
-    """Each rank's results on rank 0, and an empty list on the others."""
-    try:
-        with init_distributed() as dist_ctx:
-            ranks = dist_ctx.all_gather_object(_run_checks(_checks_of_rank(dist_ctx)))
-    except UserError as error:
-        return [[{"check": "start-up", **error_row(error)}]]
-    return ranks if dist_ctx.is_main else []
-
-
-def _run_checks(checks: Iterable[tuple[str, Callable[[], Row]]]) -> list[Row]:
-    return [{"check": name, **attempt(check)} for name, check in checks]
-
-
-def _checks_of_rank(dist_ctx: DistContext) -> Iterator[tuple[str, Callable[[], Row]]]:
-    yield "installation", _check_installation
-    yield "masker", _check_masking
+def _check_rank(dist_ctx: DistContext) -> list[Row]:
+    checks: dict[str, Callable[[], Row]] = {"installation": _check_installation, "masker": _check_masking}
     for kernel in ("C++", "PyTorch", "Triton"):
-        yield f"attention in {kernel}", partial(_check_attention, kernel, dist_ctx.device)
-    yield "products and norms in C++", _check_cpu_layers
-    yield "dropout", partial(_check_dropout, dist_ctx.device)
-    yield (
-        "collectives",
-        partial(check_collectives, dist_ctx) if dist_ctx.world_size > 1 else _check_collectives_on_new_ranks,
-    )
+        checks[f"attention in {kernel}"] = partial(_check_attention, kernel, dist_ctx.device)
+    checks["products and norms in C++"] = _check_cpu_layers
+    checks["dropout"] = partial(_check_dropout, dist_ctx.device)
+    checks["collectives"] = partial(check_collectives, dist_ctx) if dist_ctx.world_size > 1 else _check_new_ranks
+    return run_checks(checks)
 
 
 def _check_installation() -> Row:
@@ -110,14 +93,10 @@ def _check_masking() -> Row:
     with tempfile.TemporaryDirectory() as folder:
         run, samples = Workload("bpdec-base", [], Path(folder), DistContext()).run(), range(32)
         token_ids, sequences = run.corpus.read(np.array(samples)).ids, written_order(batch_of(run, samples))
-        require(
-            sequences == written_order(batch_of(run, samples)), "the same samples got different masks the second time"
-        )
+        require(sequences == written_order(batch_of(run, samples)), "the masks are not reproducible")
     inputs, labels, visible = (np.array([one[key] for one in sequences]) for key in ("input_ids", "labels", "visible"))
     is_target, is_ordinary = labels != NO_LABEL, ~np.isin(token_ids, list(run.tokenizer.special_ids))
-    require(
-        np.array_equal(np.where(is_target, labels, inputs), token_ids), "inputs and labels don't give the text back"
-    )
+    require(np.array_equal(np.where(is_target, labels, inputs), token_ids), "inputs and labels lose the text")
     require(bool(is_ordinary[is_target].all()), "a special token is a target")
     require(np.array_equal(visible[:, 0], ~is_target), "the encoder doesn't see exactly the tokens that aren't targets")
     rate = is_target[is_ordinary].mean()
@@ -136,17 +115,15 @@ def _check_attention(kernel: str, device: torch.device) -> Row:
     dtype = DTYPES[choose_precision("auto", device) if device.type == "cuda" else "fp32"]
     builds: dict[str, tuple[Any, torch.dtype]] = {str(device): (torch_attention, dtype)}
     if kernel == "C++":
-        builds = {
-            name: (partial(cpu_attention, kernel=name), build_dtype) for name, build_dtype in INSTRUCTION_SETS.items()
-        }
+        builds = {name: (partial(cpu_attention, kernel=name), dtype) for name, dtype in INSTRUCTION_SETS.items()}
         device = torch.device("cpu")
     elif kernel == "Triton":
         if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
             raise Skip("there is no GPU")
         builds = {str(device): (import_module("megabpdec_kernels.attention.triton_attention").triton_attention, dtype)}
     errors = {
-        name: max(check_attention(build, 64, build_dtype, device, rate) for rate in (0, DROPOUT))
-        for name, (build, build_dtype) in builds.items()
+        name: max(check_attention(build, 64, dtype, device, rate) for rate in (0, DROPOUT))
+        for name, (build, dtype) in builds.items()
     }
     return {"detail": "from the reference: " + ", ".join(f"{error:.0e} ({name})" for name, error in errors.items())}
 
@@ -209,30 +186,26 @@ def check_collectives(dist_ctx: DistContext) -> Row:
     from_last, from_previous = local.clone(), local.clone()
     dist.broadcast(from_last, size - 1)
     if size > 1:
-        ring = [
-            dist.P2POp(dist.isend, local, (rank + 1) % size),
-            dist.P2POp(dist.irecv, from_previous, (rank - 1) % size),
-        ]
-        for request in dist.batch_isend_irecv(ring):
+        send = dist.P2POp(dist.isend, local, (rank + 1) % size)
+        for request in dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, from_previous, (rank - 1) % size)]):
             request.wait()
+    shards = [values_of(other)[:ELEMENTS_PER_RANK] for other in range(size)]
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # newer PyTorch renames two of them
         results = {
             "all-reduce": (all_reduce(local, world), total),
-            "all-gather": (
-                all_gather(local[:ELEMENTS_PER_RANK], world),
-                torch.cat([values_of(r)[:ELEMENTS_PER_RANK] for r in range(size)]),
-            ),
+            "all-gather": (all_gather(shards[rank], world), torch.cat(shards)),
             "reduce-scatter": (reduce_scatter(local, world), total.chunk(size)[rank]),
             "broadcast": (from_last, values_of(size - 1)),
-            **({"send": (from_previous, values_of((rank - 1) % size))} if size > 1 else {}),
         }
+    if size > 1:
+        results["send"] = from_previous, values_of((rank - 1) % size)
     wrong = [name for name, (actual, expected) in results.items() if not torch.equal(actual, expected)]
     require(not wrong, f"{' and '.join(wrong)} gave wrong values")
     return {"detail": f"{', '.join(results)}; {dist.get_backend()}, ranks: {size}"}
 
 
-def _check_collectives_on_new_ranks() -> Row:
-    """Starts a rank for each GPU, or two ranks on a CPU."""
+def _check_new_ranks() -> Row:
+    """Checks the collectives on new ranks: one for each GPU, or two on a CPU."""
     size = torch.cuda.device_count() or 2
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -241,8 +214,8 @@ def _check_collectives_on_new_ranks() -> Row:
     with ExitStack() as closing:
         places = [{"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
         ranks = [closing.enter_context(Worker(_check_as_rank, env=rendezvous | place)) for place in places]
-        first, *_ = [rank.receive(RANK_TIMEOUT_SECONDS) for rank in ranks]
-    return first
+        rows = [rank.receive(RANK_TIMEOUT_SECONDS) for rank in ranks]
+    return rows[0]
 
 
 def _check_as_rank() -> Iterator[Row]:

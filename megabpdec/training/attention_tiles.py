@@ -80,9 +80,7 @@ def with_tiles_of_run(kernel: Kernel, run: Run, precision: str, dist_ctx: DistCo
             if key.name in recorded:
                 choice = TileChoice(recorded[key.name], f"the run's ({path})", path)
             elif run.start.progress.step and not recorded:
-                choice = TileChoice(
-                    key.default_tiling(), "the table's, since the run began without a record of its own"
-                )
+                choice = TileChoice(key.default_tiling(), f"the table's, since the run has no {RECORD}")
             else:
                 choice = _fastest_tiles(key)
         choices = {name: each for name, each in zip(names, dist_ctx.all_gather_object(choice), strict=True) if each}
