@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <memory>
 #include <numeric>
+#include <unordered_map>
 
 #include "bindings.h"
 #include "masked_layout.h"
@@ -9,9 +10,12 @@
 
 namespace {
 
-// Interned, because Python matches such keyword arguments by their address.
+// `name` is a literal. Its Python string is made once, and interned so that Python matches it by address.
 void set(py::dict& dict, const char* name, py::object value) {
-    dict[py::reinterpret_steal<py::str>(PyUnicode_InternFromString(name))] = std::move(value);
+    static std::unordered_map<const char*, py::handle> strings;  // guarded by the GIL
+    py::handle& string = strings[name];
+    if (!string) string = PyUnicode_InternFromString(name);
+    dict[string] = std::move(value);
 }
 
 int64_t count_labels(const std::vector<int64_t>& labels) {

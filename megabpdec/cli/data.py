@@ -106,7 +106,7 @@ def preprocess(
     overwrite: OverwriteFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Tokenize text into a dataset in Megatron's .bin/.idx format. Run the same command again to resume."""
+    """Tokenize text into a dataset in Megatron's format. Run the same command again to resume."""
     from megabpdec.preprocess import job
 
     options = ReadOptions(format, key, documents, encoding, skip_bad)
@@ -127,7 +127,7 @@ def merge(
     overwrite: OverwriteFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Join shards, or any datasets made with the same tokenizer, into one dataset."""
+    """Join shards or other datasets into one dataset. They must share a tokenizer."""
     from megabpdec.preprocess.merge import find_parts, merge
 
     counts = merge(find_parts(datasets, output), output, overwrite)

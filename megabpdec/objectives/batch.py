@@ -12,10 +12,6 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from megabpdec import _native  # TEMP-SHIM
-
-_native.site_keys = _native.site_seeds  # TEMP-SHIM
-
 NO_LABEL = -100
 
 
