@@ -104,7 +104,7 @@ def test_the_readme_and_the_page_on_custom_code(installed, manual, tmp_path):
     assert "ModernBertForMaskedLM" in follow("README.md", folder, offline)
     assert "2 data x" in (folder / "runs/base/train.log").read_text()
     follow("docs/extending.md", folder, offline)
-    assert "objective   own" in (folder / "examples/runs/tiny/train.log").read_text()
+    assert "objective   rare_tokens:" in (folder / "examples/runs/tiny/train.log").read_text()
 
 
 def test_the_tutorial_ends_with_transformers_models_on_the_hub(installed, manual, tmp_path):
