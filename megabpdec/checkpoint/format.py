@@ -220,10 +220,6 @@ class Checkpoint:
             missing = Path(error.filename).name
             raise DamageError(f"The checkpoint {self.path} is damaged: {missing} is missing.") from None
 
-    @property
-    def record(self) -> CheckpointMetadata:  # TEMP-SHIM
-        return self.metadata
-
 
 def _close_all(descriptors: dict[str, int]) -> None:
     while descriptors:

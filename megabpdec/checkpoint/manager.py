@@ -58,8 +58,7 @@ class CheckpointManager:
     def set_aside(self, step: int, reason: str) -> None:
         """Rename a step's checkpoint to end in `reason`, which frees its name and deletes nothing."""
         path = self.path(step)
-        suffixes = (f".{reason}-{number}" if number else f".{reason}" for number in count())
-        candidates = (path.with_name(path.name + suffix) for suffix in suffixes)
+        candidates = (path.with_suffix(f".{reason}-{number}" if number else f".{reason}") for number in count())
         new_path = path.rename(next(candidate for candidate in candidates if not candidate.exists()))
         log.warning("Renamed %s to %s.", path, new_path.name)
 

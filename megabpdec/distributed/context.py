@@ -19,9 +19,7 @@ from megabpdec.errors import SharedError as SharedError  # TEMP-SHIM
 from megabpdec.errors import UserError, one_line, raise_shared_error, sync_errors, with_original
 from megabpdec.utils.launcher import user_chose_threads
 
-MIB = 1 << 20
 REGISTERS_MEMORY = re.compile(r"\bibv_|NET/(IB|OFI)")  # InfiniBand, RoCE and EFA pin their buffers
-
 T = TypeVar("T")
 
 
@@ -132,29 +130,18 @@ def nccl_cause(text: str) -> str | None:
     if "nccl" not in text.lower():
         return None
     if os.strerror(errno.ENOMEM) in text and REGISTERS_MEMORY.search(text):
-        return _explain_locked_memory()
+        what = "NCCL couldn't lock memory for the network card"
+        limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+        if limit == resource.RLIM_INFINITY:
+            return f"{what}, though `ulimit -l` is unlimited. Check the card's driver, and the job's memory limit."
+        return (
+            f"{what}: `ulimit -l` is {limit // 1024} KiB here. Make it unlimited on every node: in limits.conf, "
+            "by LimitMEMLOCK=infinity for slurmd, or by Docker's --ulimit memlock=-1."
+        )
     if "creating shared memory segment" in text or ("/dev/shm" in text and os.strerror(errno.ENOSPC) in text):
-        return _explain_shared_memory()
+        what = "NCCL couldn't get shared memory in /dev/shm"
+        with suppress(OSError):
+            usage = shutil.disk_usage("/dev/shm")
+            what += f", which has {usage.free // 2**20} MiB free of {usage.total // 2**20}"
+        return f"{what}. Enlarge it, as with Docker's --shm-size=8g or --ipc=host, or remove what old jobs left there."
     return None
-
-
-def _explain_locked_memory() -> str:
-    what = "NCCL couldn't lock memory for the network card"
-    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    if limit == resource.RLIM_INFINITY:
-        return f"{what}, though `ulimit -l` is unlimited. Check the card's driver, and the job's memory limit."
-    return (
-        f"{what}: `ulimit -l` is {limit // 1024} KiB here. Make it unlimited on every node: in limits.conf, "
-        "by LimitMEMLOCK=infinity for slurmd, or by Docker's --ulimit memlock=-1."
-    )
-
-
-def _explain_shared_memory() -> str:
-    size = ""
-    with suppress(OSError):
-        usage = shutil.disk_usage("/dev/shm")
-        size = f", which has {usage.free // MIB} MiB free of {usage.total // MIB}"
-    return (
-        f"NCCL couldn't get shared memory in /dev/shm{size}. Enlarge it, as with Docker's --shm-size=8g or "
-        "--ipc=host, or remove what old jobs left there."
-    )

@@ -6,6 +6,7 @@ A process that was given a GPU never falls back to the CPU.
 
 import ctypes
 import json
+import math
 import os
 import warnings
 from collections import Counter
@@ -101,11 +102,10 @@ def check_tensor_groups(tensor: int, nodes: Sequence[str]) -> None:
     counts = Counter(nodes).values()
     uneven = [count for count in counts if count % tensor]
     if uneven:
-        fits = max(size for size in range(1, tensor) if all(count % size == 0 for count in [*counts, tensor]))
         raise UserError(
             f"parallel.tensor={tensor} would split a tensor-parallel group between nodes, since a node has "
             f"{uneven[0]} {'rank' if uneven[0] == 1 else 'ranks'}. Start a multiple of {tensor} on each, "
-            f"or set parallel.tensor={fits}."
+            f"or set parallel.tensor={math.gcd(tensor, *counts)}."
         )
 
 
@@ -169,7 +169,12 @@ def _why_cuda_fails() -> str:
     torch_name = f"PyTorch {torch.__version__}"
     if not torch.version.cuda:
         return f"{torch_name} is a build without CUDA: install a CUDA build."
-    message = _init_error()
+    message = "no GPU is available"
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.cuda.init()
+    except Exception as error:
+        message = " ".join(str(error).split()).rstrip(".")
     try:
         supported = _driver_cuda()
     except OSError as error:
@@ -185,15 +190,6 @@ def _why_cuda_fails() -> str:
             f"{torch.version.cuda}. Install {needed}, or a PyTorch for CUDA {supported[0]}. PyTorch says: {message}."
         )
     return f"Check nvidia-smi, and that {VISIBLE} names GPUs that it lists. PyTorch says: {message}."
-
-
-def _init_error() -> str:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            torch.cuda.init()
-    except Exception as error:
-        return " ".join(str(error).split()).rstrip(".")
-    return "no GPU is available"
 
 
 def _driver_cuda() -> tuple[int, int] | None:

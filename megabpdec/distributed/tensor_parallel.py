@@ -131,15 +131,11 @@ class VocabParallelOutputLayer(ParallelModule, OutputLayer):
     shard_dims: ClassVar = {"weight": 0, "bias": 0}
 
     def forward(self, hidden: Tensor, labels: Tensor, weights: Tensor) -> Scores:  # type: ignore[override]
-        return linear_cross_entropy(
-            copy_to_tp_region(hidden, self.tp),
-            self.weight,
-            self.bias,
-            labels - self.tp.vocab_start,
-            weights,
-            self.is_fused,
-            gather=lambda numbers: all_gather(numbers[None], self.tp.group),
-        )
+        hidden, labels = copy_to_tp_region(hidden, self.tp), labels - self.tp.vocab_start
+        return linear_cross_entropy(hidden, self.weight, self.bias, labels, weights, self.is_fused, gather=self._gather)
+
+    def _gather(self, numbers: Tensor) -> Tensor:
+        return all_gather(numbers[None], self.tp.group)
 
 
 def _look_up_in_shards(shard: Tensor, first_row: int, rows: Tensor, tp: TPContext) -> Tensor:

@@ -4,8 +4,7 @@ import io
 import logging
 import os
 import warnings
-from contextlib import redirect_stdout
-from dataclasses import fields
+from contextlib import redirect_stdout, suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -19,8 +18,7 @@ from megabpdec.distributed import collectives
 from megabpdec.distributed.parallel_dims import ParallelDims
 from megabpdec.distributed.pipeline import StageModule
 from megabpdec.engine import memory
-from megabpdec.engine.distributed_optimizer import LossScaler
-from megabpdec.engine.grad_reducer import all_reduce_replicated_gradients
+from megabpdec.engine.grad_reducer import all_reduce_replicas
 from megabpdec.errors import UserError
 from megabpdec.optim.build import OPTIMIZERS, ParamGroup, create_state
 
@@ -28,8 +26,6 @@ from megabpdec.optim.build import OPTIMIZERS, ParamGroup, create_state
 os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
 
 import deepspeed
-
-SCALER_FIELDS = [field.name for field in fields(LossScaler)]
 
 
 class DeepSpeedBackend:
@@ -64,14 +60,17 @@ class DeepSpeedBackend:
             for group in groups:
                 _prepare_for_gradient_norm(group)
             self.optimizer, self.optimizer_title = _build_optimizer(groups, config, device, offload)
-            self.optimizer.register_step_pre_hook(lambda *_: all_reduce_replicated_gradients(self.optimizer, device))
+            self.optimizer.register_step_pre_hook(lambda *_: all_reduce_replicas(self.optimizer, device))
             self._engine = deepspeed.initialize(model=stage, optimizer=self.optimizer, mpu=mpu, config=ds_config)[0]
         self.module: nn.Module = self._engine
+        zero = self._engine.optimizer
         for group, parameters in zip(self.optimizer.param_groups, members, strict=True):
-            group["slices"] = [self._slice_in_shard(parameter) for parameter in parameters]
-        create_state(self.optimizer, self._engine.optimizer.fp32_partitioned_groups_flat)
-        if self._engine.fp16_enabled():  # the trainer reports repeated overflows, without a traceback
-            self._engine.optimizer.loss_scaler.raise_error_at_min_scale = False
+            positions = [zero.grad_position[zero.get_param_id(parameter)] for parameter in parameters]
+            group["slices"] = [slice(start, start + size) for _, start, size in positions]
+        create_state(self.optimizer, zero.fp32_partitioned_groups_flat)
+        self.scaler = zero.loss_scaler if dtype == torch.float16 else None
+        if self.scaler:  # the trainer reports repeated overflows, without a traceback
+            self.scaler.raise_error_at_min_scale = False
 
     def backward(self, output: Tensor, gradient: Tensor | None, is_last: bool) -> None:
         """`output` is always the loss, since ZeRO 3 runs without a pipeline."""
@@ -104,22 +103,6 @@ class DeepSpeedBackend:
         if state is None:
             parameter.ds_tensor.copy_(shard)
 
-    def model_copy(self, parameter: nn.Parameter) -> Tensor | None:
-        """None, since no data-parallel rank keeps a full copy."""
-        return None
-
-    @property
-    def loss_scaler(self) -> dict[str, float]:
-        if not self._engine.fp16_enabled():
-            return {}
-        return {name: getattr(self._engine.optimizer.loss_scaler, name) for name in SCALER_FIELDS}
-
-    @loss_scaler.setter
-    def loss_scaler(self, state: dict[str, float]) -> None:
-        if self._engine.fp16_enabled():
-            for name in state.keys() & set(SCALER_FIELDS):
-                setattr(self._engine.optimizer.loss_scaler, name, state[name])
-
     def _allocate(self, stage: StageModule, ds_config: dict[str, Any], mpu: Any, dtype: torch.dtype) -> None:
         """Allocate the weights one at a time, so that each is sharded before the next exists."""
         for parameter in stage.parameters():
@@ -128,24 +111,17 @@ class DeepSpeedBackend:
             module = nn.ParameterList([parameter])
             deepspeed.zero.Init(module, data_parallel_group=self._dp.group, config_dict_or_path=ds_config, mpu=mpu)
 
-    def _slice_in_shard(self, parameter: Any) -> slice:
-        zero = self._engine.optimizer
-        _, start, size = zero.grad_position[zero.get_param_id(parameter)]
-        return slice(start, start + size)
-
 
 def _build_optimizer(
     groups: list[ParamGroup], config: OptimizerConfig, device: torch.device, offload: bool
 ) -> tuple[torch.optim.Optimizer, str]:
     """The optimizer and its title. DeepSpeed clips and skips by itself, so apex's AdamW will do where it works."""
     if config.name == "adamw" and device.type == "cuda" and not offload:
-        try:
+        with suppress(ImportError, RuntimeError):  # the second: apex was built without its CUDA extensions
             from apex.optimizers import FusedAdam
 
             adam = FusedAdam(groups, lr=config.lr, betas=config.betas, eps=config.eps, adam_w_mode=True)
             return adam, "apex FusedAdam"
-        except (ImportError, RuntimeError):  # the second: apex was built without its CUDA extensions
-            pass
     spec = OPTIMIZERS[config.name]
     return spec.build(groups, config, device), spec.title
 

@@ -5,8 +5,7 @@ DeepSpeed's own stages 1 and 2 launch several kernels for each parameter, read t
 all-reduce where a reduce-scatter would do. Here the norm, the clipping and the decision to skip stay on the device.
 """
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
@@ -17,17 +16,9 @@ from megabpdec.distributed.collectives import all_gather_into
 from megabpdec.distributed.parallel_dims import ParallelDims
 from megabpdec.distributed.pipeline import StageModule
 from megabpdec.engine import memory
-from megabpdec.engine.grad_reducer import (
-    ALIGNMENT,
-    Bucket,
-    GradientReducer,
-    ShardRange,
-    all_reduce_replicated_gradients,
-    split_into_buckets,
-)
+from megabpdec.engine.grad_reducer import ALIGNMENT, Bucket, GradientReducer, ShardRange, all_reduce_replicas
 from megabpdec.optim.build import OPTIMIZERS, ParamGroup, create_state
 
-INITIAL_LOSS_SCALE = 2.0**16
 GROWTH_INTERVAL = 1000  # steps without an overflow, after which the scale doubles
 HYSTERESIS = 2  # overflows that it takes to halve a scale that has just grown
 
@@ -36,7 +27,7 @@ HYSTERESIS = 2  # overflows that it takes to halve a scale that has just grown
 class LossScaler:
     """Dynamic loss scaling for fp16. The rule and the fields are DeepSpeed's, so a checkpoint suits any ZeRO stage."""
 
-    cur_scale: float = INITIAL_LOSS_SCALE
+    cur_scale: float = 2.0**16
     cur_iter: float = 0
     last_overflow_iter: float = -1
     cur_hysteresis: float = HYSTERESIS
@@ -69,7 +60,7 @@ class DistributedOptimizer:
         self.module: nn.Module = stage
         self._dist_ctx, self._dp, self._max_norm = parallel_dims.dist_ctx, parallel_dims.data, config.clip
         self._state_device = torch.device("cpu") if parallel.offload else self._dist_ctx.device
-        self._scaler = LossScaler() if dtype == torch.float16 else None
+        self.scaler = LossScaler() if dtype == torch.float16 else None
         self._ranges: dict[nn.Parameter, tuple[Tensor, ShardRange]] = {}  # with the group's flat shard
 
         buckets = [bucket for group in groups for bucket in self._flatten(group, dtype)]
@@ -84,19 +75,19 @@ class DistributedOptimizer:
 
     def backward(self, output: Tensor, gradient: Tensor | None, is_last: bool) -> None:
         """One micro-batch's backward pass: from the loss, or from a pipeline stage's output and its gradient."""
-        if gradient is None and self._scaler:
-            output = output * self._scaler.cur_scale
+        if gradient is None and self.scaler:
+            output = output * self.scaler.cur_scale
         self._reducer.backward(output, gradient, is_last)
 
     @torch.no_grad()
     def reduce_gradients(self) -> None:
         self._reducer.finish()
-        all_reduce_replicated_gradients(self.optimizer, self._dist_ctx.device)
+        all_reduce_replicas(self.optimizer, self._dist_ctx.device)
 
     @torch.no_grad()
     def step(self) -> Tensor:
         """Clip and apply the data-parallel ranks' mean gradient, unless its norm isn't finite. Returns that norm."""
-        scale = self._dp.size * (self._scaler.cur_scale if self._scaler else 1)  # the shards hold the mean times this
+        scale = self._dp.size * (self.scaler.cur_scale if self.scaler else 1)  # the shards hold the mean times this
         norm = self._gradient_norm() / scale
         clip_divisor = ((norm + 1e-6) / self._max_norm).clamp(min=1) if self._max_norm else torch.ones_like(norm)
         grad_scale = (clip_divisor * scale).to(self._state_device, torch.float32)
@@ -109,8 +100,8 @@ class DistributedOptimizer:
             torch._foreach_div_([bucket.gradient_shard for bucket in self._buckets], grad_scale)
             self.optimizer.step()
         self._all_gather_weights()
-        if self._scaler:  # the next step's loss scale depends on this step, so fp16 waits for the device
-            self._scaler.update(overflowed=not norm.isfinite())
+        if self.scaler:  # the next step's loss scale depends on this step, so fp16 waits for the device
+            self.scaler.update(overflowed=not norm.isfinite())
         return norm
 
     def read(self, parameter: nn.Parameter, state: str | None = None) -> Tensor:
@@ -130,27 +121,9 @@ class DistributedOptimizer:
         if state is None:
             parameter.copy_(value)
 
-    def model_copy(self, parameter: nn.Parameter) -> Tensor | None:
-        """The weight as the model computes with it, of which each data-parallel rank has a copy."""
-        return parameter.data
-
-    @property
-    def loss_scaler(self) -> dict[str, float]:
-        """The fields of `LossScaler`. Empty unless the run is in fp16."""
-        return asdict(self._scaler) if self._scaler else {}
-
-    @loss_scaler.setter
-    def loss_scaler(self, state: dict[str, float]) -> None:
-        if self._scaler:
-            self._scaler = LossScaler(**{name: state.get(name, value) for name, value in self.loss_scaler.items()})
-
     def _flatten(self, group: ParamGroup, dtype: torch.dtype) -> list[Bucket]:
         """Put the group's parameters in buckets, and replace them in the group by this rank's flat fp32 shard."""
-        members: dict[str, Any] = dict(zip(group["names"], group["params"], strict=True))
-        buckets = [
-            Bucket([members[name] for name in names], self._dp, dtype, self._dist_ctx.device)
-            for names in split_into_buckets(members, memory.REDUCE_BUCKET_ELEMENTS)
-        ]
+        buckets = [Bucket(members, self._dp, dtype, self._dist_ctx.device) for members in _split_into_buckets(group)]
         master = torch.zeros(sum(bucket.shard_size for bucket in buckets), device=self._state_device)
         master.grad = gradient = torch.zeros_like(master)
         offset = 0
@@ -160,7 +133,7 @@ class DistributedOptimizer:
             for parameter, shard_range in zip(bucket.parameters, bucket.shard_ranges(offset), strict=True):
                 self._ranges[parameter] = master, shard_range
             offset = part.stop
-        group.update(params=[master], slices=[self._ranges[member][1].in_shard for member in members.values()])
+        group.update(params=[master], slices=[self._ranges[member][1].in_shard for member in group["params"]])
         return buckets
 
     def _local_part(self, parameter: nn.Parameter, state: str | None) -> tuple[Tensor, slice]:
@@ -185,3 +158,17 @@ class DistributedOptimizer:
         if self._dp.size > 1:
             for bucket in self._buckets:
                 all_gather_into(bucket.weights, bucket.weight_shard, group=self._dp.group)
+
+
+def _split_into_buckets(group: ParamGroup) -> list[list[nn.Parameter]]:
+    """The embeddings get buckets of their own: their gradients come last, and would delay any others in the bucket."""
+    buckets: list[list[nn.Parameter]] = []
+    filled, was_embedding = 0, None
+    for name, parameter in zip(group["names"], group["params"], strict=True):
+        is_embedding = name.startswith("embeddings.")
+        if filled >= memory.REDUCE_BUCKET_ELEMENTS or is_embedding != was_embedding:
+            buckets.append([])
+            filled = 0
+        buckets[-1].append(parameter)
+        filled, was_embedding = filled + parameter.numel(), is_embedding
+    return buckets

@@ -6,7 +6,7 @@
 import math
 import zlib
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,7 +17,7 @@ from megabpdec.config.schema import OptimizerConfig, ParallelConfig
 from megabpdec.distributed.parallel_dims import ParallelDims
 from megabpdec.distributed.pipeline import PipelineSchedule, StageModule, partition_layers
 from megabpdec.distributed.tensor_parallel import apply_tensor_parallel, gather_shards, take_shard, tensor_shardings
-from megabpdec.engine.distributed_optimizer import DistributedOptimizer
+from megabpdec.engine.distributed_optimizer import DistributedOptimizer, LossScaler
 from megabpdec.errors import SharedError
 from megabpdec.model.init import Weights
 from megabpdec.model.model import Task
@@ -26,8 +26,6 @@ from megabpdec.optim.build import OPTIMIZERS, parameter_groups, set_step_count
 
 if TYPE_CHECKING:
     from megabpdec.engine.deepspeed_backend import DeepSpeedBackend
-
-Checksums = dict[tuple[str, int], list[int]]  # by a weight's name and the index of its tensor-parallel shard
 
 
 class Engine:
@@ -136,25 +134,22 @@ class Engine:
             for state in self.optimizer_state_names:
                 self._load(readers[state], state)
         set_step_count(self.backend.optimizer, updates)
-        self.backend.loss_scaler = loss_scaler
+        for name in loss_scaler.keys() & self.loss_scaler.keys():
+            setattr(self.backend.scaler, name, loss_scaler[name])
 
     def gather_weights(self) -> dict[str, Tensor]:
-        """This rank's share of a checkpoint: each weight is copied, in full, to the CPU memory of exactly one rank.
-
-        Stops the run if the replicas of a weight aren't equal to the bit.
-        """
-        weights, checksums = self._gather(state=None)
-        self._check_replicas_agree(checksums)
-        return weights
+        """This rank's share of a checkpoint: each weight is copied, in full, to the CPU memory of exactly one rank."""
+        return self._gather(state=None)
 
     def gather_optimizer_state(self, state: str) -> dict[str, Tensor]:
         """The named state of each weight that has it, on the rank to which `gather_weights` gives the weight."""
-        return self._gather(state)[0]
+        return self._gather(state)
 
     @property
     def loss_scaler(self) -> dict[str, float]:
         """The state of fp16's loss scaler, or nothing in another precision."""
-        return self.backend.loss_scaler
+        scaler = self.backend.scaler
+        return {field.name: getattr(scaler, field.name) for field in fields(LossScaler)} if scaler else {}
 
     def _all_reduce_sums(self, names: list[str]) -> Tensor:
         local = self._stage.sums if self.parallel_dims.reports_loss else {}
@@ -174,8 +169,7 @@ class Engine:
                 shard = take_shard(read(name), self._shardings.get(name), self.parallel_dims.tensor)
                 self.backend.write(parameter, shard.float(), state)
 
-    def _gather(self, state: str | None) -> tuple[dict[str, Tensor], Checksums]:
-        """The full tensors that this rank is to write, and the checksums of its shards of the weights."""
+    def _gather(self, state: str | None) -> dict[str, Tensor]:
         dp, tp = self.parallel_dims.data, self.parallel_dims.tensor
         loads = [0] * (dp.size * tp.size)  # the elements given to each rank of this stage so far
         tensors, checksums = {}, {}
@@ -189,16 +183,19 @@ class Engine:
                 continue
             shard = self.backend.read(parameter, state)
             if state is None and self._dist_ctx.world_size > 1:
-                copies = [copy for copy in (shard, self.backend.model_copy(parameter)) if copy is not None]
+                # Under ZeRO 1 and 2, each data-parallel rank also has its own copy to compute with.
+                copies = [shard, parameter] if isinstance(self.backend, DistributedOptimizer) else [shard]
                 checksums[name, tp.index if sharding else 0] = [_checksum(copy) for copy in copies]
             if writer is not None and writer // tp.size == dp.index:
                 full = gather_shards(shard, shape, sharding, tp)
                 if writer % tp.size == tp.index:
                     tensors[name] = full.cpu()
-        return tensors, checksums
+        if state is None:
+            self._check_replicas_agree(checksums)
+        return tensors
 
-    def _check_replicas_agree(self, local: Checksums) -> None:
-        """The consistency check: all ranks that hold the same shard of a weight must have the same checksums of it."""
+    def _check_replicas_agree(self, local: dict[tuple[str, int], list[int]]) -> None:
+        """The consistency check: `local` has checksums by weight and shard, on which all their holders must agree."""
         first_seen: dict[tuple[str, int], tuple[int, list[int]]] = {}
         for rank, of_rank in enumerate(self._dist_ctx.all_gather_object(local)):
             for (name, shard_index), checksums in of_rank.items():

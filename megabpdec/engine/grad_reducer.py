@@ -77,31 +77,6 @@ class Bucket:
         return torch._utils._flatten_dense_tensors(pieces)
 
 
-def split_into_buckets(parameters: dict[str, Any], bucket_size: int) -> list[list[str]]:
-    """Consecutive parameters share a bucket until it has `bucket_size` elements.
-
-    The embeddings get buckets of their own: their gradients come last, and would delay any others in the bucket.
-    """
-    buckets: list[list[str]] = []
-    filled, was_embedding = bucket_size, False
-    for name, parameter in parameters.items():
-        is_embedding = name.startswith("embeddings.")
-        if filled >= bucket_size or is_embedding != was_embedding:
-            buckets.append([])
-            filled = 0
-        buckets[-1].append(name)
-        filled, was_embedding = filled + parameter.numel(), is_embedding
-    return buckets
-
-
-class _PendingReduceScatter(NamedTuple):
-    work: Any
-    gradient: Tensor  # the input, which must outlive the collective
-    result: Tensor
-    destination: Tensor
-    accumulate: bool
-
-
 class GradientReducer:
     """Leaves in each bucket's `gradient_shard` the sum over the micro-batches and the data-parallel ranks."""
 
@@ -112,7 +87,7 @@ class GradientReducer:
         self._next_bucket = 0
         self._is_first, self._is_last = True, False  # of the step's micro-batches
         self._accumulated: dict[Bucket, Tensor] = {}  # ZeRO 1 accumulates full gradients, and reduces them once
-        self._in_flight: deque[_PendingReduceScatter] = deque()
+        self._in_flight: deque[tuple[Any, Tensor, Tensor, Tensor, bool]] = deque()
         for index, bucket in enumerate(buckets):
             for parameter in bucket.parameters:
                 parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
@@ -164,15 +139,15 @@ class GradientReducer:
         gradient = gradient.float()  # a sum in half precision would depend on the number of ranks
         result = gradient.new_empty(len(shard)) if accumulate or shard.device != gradient.device else shard
         work = reduce_scatter_into(result, gradient, group=self._dp.group, async_op=True)
-        self._in_flight.append(_PendingReduceScatter(work, gradient, result, shard, accumulate))
+        self._in_flight.append((work, gradient, result, shard, accumulate))  # `gradient` must outlive the collective
         self._wait(MAX_IN_FLIGHT)
 
     def _wait(self, max_in_flight: int) -> None:
         while len(self._in_flight) > max_in_flight:
-            pending = self._in_flight.popleft()
-            pending.work.wait()
-            if pending.result is not pending.destination:
-                _store(pending.result, pending.destination, pending.accumulate)
+            work, _gradient, result, shard, accumulate = self._in_flight.popleft()
+            work.wait()
+            if result is not shard:
+                _store(result, shard, accumulate)
 
 
 def _store(gradient: Tensor, destination: Tensor, accumulate: bool) -> None:
@@ -183,7 +158,7 @@ def _store(gradient: Tensor, destination: Tensor, accumulate: bool) -> None:
         destination.copy_(gradient)
 
 
-def all_reduce_replicated_gradients(optimizer: torch.optim.Optimizer, device: torch.device) -> None:
+def all_reduce_replicas(optimizer: torch.optim.Optimizer, device: torch.device) -> None:
     """Reduce gradients of the tied embeddings across stages, and of unsharded weights across tensor-parallel ranks.
 
     Where each replica already has the full gradient, the first one's is broadcast instead. Each was summed in another
