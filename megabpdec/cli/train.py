@@ -4,10 +4,10 @@ import sys
 from contextlib import redirect_stdout
 from importlib import resources
 from pathlib import Path
-from textwrap import wrap
+from textwrap import fill
 from typing import Annotated
 
-from typer import Argument, Option, Typer
+from typer import Argument, Context, Option, Typer
 
 from megabpdec.cli.common import ConfigName, JsonFlag, Overrides, examples, on_every_rank, print_result
 from megabpdec.errors import UserError
@@ -17,19 +17,15 @@ from megabpdec.utils.resources import GPUS
 
 commands = Typer()
 
-
 # Not `config.preset_names`, whose imports would slow down every --help.
 PRESET_NAMES = sorted(path.stem for path in Path(str(resources.files("megabpdec.presets"))).glob("*.yaml"))
-TRAIN_EPILOG = "\n\n".join(
-    [
-        "\n".join(
-            ["\b", "Presets:", *(f"  {line}" for line in wrap(", ".join(PRESET_NAMES), 76, break_on_hyphens=False))]
-        ),
-        "Start with tiny on a laptop, bpdec-base on GPUs, or continue for a released model. Every setting is described "
-        "in docs/config.md, and a run writes the values that it used to config.resolved.yaml in its folder.",
-        examples("megabpdec train tiny data.train=data/wiki data.split=99,1 run.dir=runs/wiki"),
-    ]
-)
+TRAIN_EPILOG = f"""\b
+{fill(f"Presets: {', '.join(PRESET_NAMES)}.", 76, break_on_hyphens=False)}
+
+Start with tiny on a laptop, bpdec-base on GPUs, or continue for a released model. Every setting is described in
+docs/config.md, and a run writes the values that it used to config.resolved.yaml in its folder.
+
+{examples("megabpdec train tiny data.train=data/wiki data.split=99,1 run.dir=runs/wiki")}"""
 
 
 @commands.command(epilog=TRAIN_EPILOG)
@@ -72,9 +68,7 @@ def preview(
 
 @commands.command(epilog=examples("megabpdec inspect data/wiki"))
 def inspect(
-    target: Annotated[
-        Path, Argument(metavar="PREFIX|CHECKPOINT", help="A dataset's prefix, or the folder of a checkpoint or a run.")
-    ],
+    target: Annotated[Path, Argument(metavar="PREFIX|CHECKPOINT", help="A dataset's prefix, a checkpoint or a run.")],
     as_json: JsonFlag = False,
 ) -> None:
     """Describe a dataset, or verify and describe a checkpoint."""
@@ -87,13 +81,12 @@ def inspect(
         print_result(open_checkpoint(target, None, DistContext(), with_optimizer=True).describe(), as_json)
         return
     dataset = open_dataset(target)
-    tokenizer = dataset.metadata.get("tokenizer", {})
     facts = {
         "dtype": dataset.tokens.dtype.name,
         "documents": dataset.documents,
         "sequences": len(dataset.lengths),
         "tokens": len(dataset.tokens),
-        **{f"tokenizer_{name}": value for name, value in tokenizer.items()},
+        **{f"tokenizer_{name}": value for name, value in dataset.metadata.get("tokenizer", {}).items()},
     }
     print_result(facts, as_json)
 
@@ -104,30 +97,15 @@ def plan(
     gpus: Annotated[int, Option(min=1, max=100_000, metavar="N", help="The number of GPUs, over all nodes.")],
     gpu: Annotated[str, Option(metavar="NAME", help=f"The GPU model: one of {', '.join(GPUS)}.")],
     overrides: Overrides = None,
-    gpus_per_node: Annotated[
-        int, Option(min=1, max=128, metavar="N", help="GPUs per node, which limits tensor parallelism.")
-    ] = 8,
+    gpus_per_node: Annotated[int, Option(min=1, max=128, metavar="N", help="GPUs in each node.")] = 8,
     vocab_size: Annotated[
-        int | None,
-        Option(
-            min=1,
-            max=1 << 24,
-            metavar="N",
-            help="The vocabulary size. Default: the tokenizer's, or else a typical one.",
-        ),
+        int | None, Option(min=1, max=1 << 24, metavar="N", help="Default: the tokenizer's size, or a typical one.")
     ] = None,
     network: Annotated[
-        float | None,
-        Option(min=0.01, max=1e6, metavar="GBIT/S", help="Network bandwidth per GPU. Default: that of a DGX node."),
+        float | None, Option(min=0.01, max=1e6, metavar="GBIT/S", help="Bandwidth per GPU. Default: a DGX node's.")
     ] = None,
     utilisation: Annotated[
-        float,
-        Option(
-            min=0.01,
-            max=1,
-            metavar="SHARE",
-            help="The share of the GPU's peak FLOP/s that kernels are assumed to reach.",
-        ),
+        float, Option(min=0.01, max=1, metavar="SHARE", help="The share of peak FLOP/s that kernels reach.")
     ] = 0.4,
     top: Annotated[int, Option(min=1, metavar="N", help="How many layouts to list.")] = 5,
     as_json: JsonFlag = False,
@@ -137,19 +115,18 @@ def plan(
     This needs no GPU and no data. It chooses the parallel.* settings, train.recompute and train.micro_batch, except
     for those that you give on the command line.
     """
-    if (card := GPUS.get(gpu.lower())) is None:
+    card, per_node = GPUS.get(gpu.lower()), min(gpus, gpus_per_node)
+    if card is None:
         raise UserError(f"--gpu {gpu} is not known. Choose the nearest of {', '.join(GPUS)}.")
-    if gpus % (per_node := min(gpus, gpus_per_node)):
+    if gpus % per_node:
         raise UserError(f"--gpus {gpus} doesn't fill nodes of {per_node} GPUs. Change --gpus or --gpus-per-node.")
 
     from megabpdec.config import load_config
-
-    settings = load_config(config, overrides or [])
-
     from megabpdec.planner.cost_model import Cluster
     from megabpdec.planner.plan import make_plan, plan_lines
     from megabpdec.training.setup import check_names
 
+    settings = load_config(config, overrides or [])
     check_names(settings)
     cluster = Cluster(card._replace(network_gbit_per_s=network or card.network_gbit_per_s), gpus, per_node, utilisation)
     given = list(dict.fromkeys(override.partition("=")[0] for override in overrides or []))
@@ -158,86 +135,44 @@ def plan(
 
 
 @commands.command(
-    epilog=examples(
-        "megabpdec slurm bpdec-base data.train=data/wiki --nodes 2 --gpus-per-node 8 --time 12:00:00 --submit"
-    )
+    epilog=examples("megabpdec slurm bpdec-base data.train=wiki --nodes 2 --gpus-per-node 8 --time 12:00:00 --submit")
 )
 def slurm(
+    context: Context,
     config: ConfigName,
     overrides: Overrides = None,
     nodes: Annotated[int, Option(min=1, max=100_000, metavar="N", help="The number of nodes.")] = 1,
     gpus_per_node: Annotated[str | None, Option(metavar="[TYPE:]N", help="GPUs per node. Each runs one rank.")] = None,
-    tasks_per_node: Annotated[
-        int | None, Option(min=1, max=999, metavar="N", help="Ranks per node, for a job without GPUs.")
-    ] = None,
-    cpus_per_task: Annotated[
-        int | None, Option(min=1, metavar="N", help="CPU cores per rank. Default with GPUs: 4.")
-    ] = None,
+    tasks_per_node: Annotated[int | None, Option(min=1, max=999, metavar="N", help="Ranks per CPU-only node.")] = None,
+    cpus_per_task: Annotated[int | None, Option(min=1, metavar="N", help="Cores per rank. Default on GPUs: 4.")] = None,
     partition: Annotated[str | None, Option(metavar="NAME", help="The SLURM partition.")] = None,
     account: Annotated[str | None, Option(metavar="NAME", help="The SLURM account.")] = None,
-    name: Annotated[
-        str | None, Option("--name", metavar="NAME", help="The job's name. Default: that of the run's folder.")
-    ] = None,
-    time: Annotated[
-        str | None,
-        Option(metavar="HH:MM:SS", help="The job's time limit. A longer run saves, is requeued and resumes."),
-    ] = None,
+    name: Annotated[str | None, Option("--name", metavar="NAME", help="The job's name. Default: the run's.")] = None,
+    time: Annotated[str | None, Option(metavar="HH:MM:SS", help="The time limit. A longer run is requeued.")] = None,
     warning: Annotated[
-        int | None,
-        Option(min=1, max=65535, metavar="SECONDS", help="Save this long before the time limit. Default: up to 300."),
+        int | None, Option(min=1, max=65535, metavar="SECONDS", help="Save this long before then. Default: up to 300.")
     ] = None,
     max_restarts: Annotated[
         int, Option(min=0, max=1000, metavar="N", help="The most restarts after failures, between two checkpoints.")
     ] = 3,
     chain: Annotated[
-        int | None,
-        Option(min=1, max=1000, metavar="N", help="Submit N jobs in a row, for clusters that forbid requeueing."),
+        int | None, Option(min=1, max=1000, metavar="N", help="Submit N jobs in a row, where requeueing is forbidden.")
     ] = None,
-    setup: Annotated[
-        list[str] | None, Option(metavar="LINE", help="A shell line to run before training. Repeatable.")
-    ] = None,
-    wrapper: Annotated[
-        str, Option(metavar="COMMAND", help="Run each rank through this, such as 'apptainer exec --nv image.sif'.")
-    ] = "",
-    python: Annotated[
-        str | None, Option(metavar="PROGRAM", help="The Python to use on the nodes. Default: this one.")
-    ] = None,
-    node_disk: Annotated[
-        Path, Option(metavar="DIR", help="A folder on each node's local disk, for compiled kernels.")
-    ] = Path("/tmp"),
-    sbatch: Annotated[
-        list[str] | None, Option(metavar="OPTION", help="Another sbatch option, such as --sbatch=--mem=0. Repeatable.")
-    ] = None,
+    setup: Annotated[list[str] | None, Option(metavar="LINE", help="A shell line to run first. Repeatable.")] = None,
+    wrapper: Annotated[str, Option(metavar="COMMAND", help="A prefix, such as 'apptainer exec --nv image.sif'.")] = "",
+    python: Annotated[str | None, Option(metavar="PROGRAM", help="The nodes' Python. Default: this one.")] = None,
+    node_disk: Annotated[Path, Option(metavar="DIR", help="A node-local folder for compiled kernels.")] = Path("/tmp"),
+    sbatch: Annotated[list[str] | None, Option(metavar="OPTION", help="Such as --sbatch=--mem=0. Repeatable.")] = None,
     output: Annotated[Path | None, Option(metavar="FILE", help="Write the job script to this file.")] = None,
     submit: Annotated[bool, Option("--submit", help="Submit the job script with sbatch.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Print, write or submit a run's SLURM job script.
-
-    The settings and the data are checked first. The job restarts itself until the run is finished.
-    """
+    """Print, write or submit a run's SLURM job. The run is checked first, and restarts until it is finished."""
     from megabpdec.config import load_config
     from megabpdec.slurm import job_script as script
     from megabpdec.slurm.job_script import LOG, Request
 
-    request = Request(
-        nodes=nodes,
-        gpus_per_node=gpus_per_node,
-        tasks_per_node=tasks_per_node,
-        cpus_per_task=cpus_per_task,
-        partition=partition,
-        account=account,
-        name=name,
-        time=time,
-        warning=warning,
-        max_restarts=max_restarts,
-        chain=chain,
-        setup=setup or [],
-        wrapper=wrapper,
-        python=python,
-        node_disk=node_disk,
-        sbatch=sbatch or [],
-    )
+    request = Request(**{key: context.params[key] for key in Request.model_fields if context.params[key] is not None})
     settings = load_config(config, overrides or [])
     folder = Path(settings.run.dir).expanduser().resolve()
     settings = settings.updated("run", dir=str(folder))

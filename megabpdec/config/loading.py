@@ -116,27 +116,21 @@ def explain(error: ValidationError) -> str:
     return f"{setting} can't be {reprlib.repr(problem['input'])}: {problem['msg'][0].lower()}{problem['msg'][1:]}."
 
 
-# Wrong names
-
 MIN_SIMILARITY = 0.75  # lets two letters of four be swapped
 # What Megatron-LM, torchtitan and transformers call our settings.
 USUAL_NAMES = {
-    "data.train": "data_path dataset dataset_path",
     "data.seq_len": "seq_length max_seq_length max_length sequence_length",
     "model.layers": "num_layers n_layers num_hidden_layers",
     "model.hidden": "hidden_size dim d_model",
     "model.heads": "num_heads n_heads num_attention_heads",
     "model.mlp": "ffn_hidden_size intermediate_size",
-    "model.max_positions": "max_position_embeddings",
     "objective.rate": "mask_prob mlm_probability",
     "train.steps": "train_iters max_steps",
     "train.global_batch": "batch_size global_batch_size",
     "train.micro_batch": "micro_batch_size local_batch_size per_device_train_batch_size gradient_accumulation_steps",
     "train.recompute": "activation_checkpointing gradient_checkpointing recompute_activations",
     "train.validate_every": "eval_interval eval_steps",
-    "train.epochs": "num_train_epochs",
     "optimizer.lr": "learning_rate",
-    "optimizer.final_lr": "min_lr",
     "optimizer.warmup": "warmup_steps warmup_ratio lr_warmup_iters",
     "optimizer.clip": "clip_grad max_grad_norm max_norm",
     "parallel.tensor": "tp tensor_model_parallel_size tensor_parallel_degree",
@@ -147,10 +141,7 @@ USUAL_NAMES = {
 
 
 def did_you_mean(name: str, known: Collection[str]) -> str:
-    """A sentence to append to an error, if `name` is a near miss of a known name. Otherwise the empty string.
-
-    A near miss is a small typo, a setting in the wrong section, or another library's name for it.
-    """
+    """A sentence for an error if `name` is a near miss (a typo, a wrong section, another library's name), or none."""
     name = name[:100].lower().replace("-", "_")
     last = name.rpartition(".")[2]
 
@@ -169,12 +160,9 @@ def known_key(setting: str, known: Collection[str], where: str = "") -> str:
     if setting in known:
         return setting
     in_section = [name for name in known if name.startswith(f"{setting}.")]
-    if in_section:
-        hint = f" That is a section, which holds settings such as {in_section[0]}."
-    else:
-        listing = "listed in docs/config.md" if known is DEFAULTS else ", ".join(known)
-        hint = did_you_mean(setting, known) or f" The settings are {listing}."
-    raise UserError(f"Unknown setting {setting}{where}.{hint}")
+    hint = f" That is a section, with settings such as {in_section[0]}." if in_section else did_you_mean(setting, known)
+    listing = f" The settings are {'listed in docs/config.md' if known is DEFAULTS else ', '.join(known)}."
+    raise UserError(f"Unknown setting {setting}{where}.{hint or listing}")
 
 
 def choose(table: Mapping[str, T], name: str, setting: str) -> T:
@@ -183,9 +171,6 @@ def choose(table: Mapping[str, T], name: str, setting: str) -> T:
         hint = did_you_mean(name, table)
         raise UserError(f"{setting} can't be {name[:100]!r}.{hint} The choices are {', '.join(table)}.")
     return table[name]
-
-
-# YAML
 
 
 def find_yaml(name: str, shipped: Path, beside: Path, kind: str) -> Path:
@@ -221,7 +206,7 @@ def parse_yaml(content: bytes | str, origin: str) -> Any:
             return reader.load(content)
     except ReaderError as error:
         raise UserError(f"{origin} is not UTF-8 text (at position {error.position}). Save it as UTF-8.") from None
-    except (AssertionError, OverflowError) as error:  # an unknown %YAML version, or an impossible escape
+    except (AssertionError, OverflowError, TypeError) as error:  # a bad %YAML version or escape, or a list as a key
         raise UserError(f"{origin} is not valid YAML: {error}.") from None
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -232,11 +217,6 @@ def parse_yaml(content: bytes | str, origin: str) -> Any:
 class _TextOrNull(BaseConstructor):
     def construct_scalar(self, node: Any) -> Any:
         return None if not node.style and node.value in NULLS else node.value
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        if not all(isinstance(key, ScalarNode) for key, _ in node.value):
-            raise MarkedYAMLError(problem="a list or a mapping is used as a name", problem_mark=node.start_mark)
-        return super().construct_mapping(node, deep)
 
     def construct_document(self, node: Any) -> Any:
         _expanded_size(node, {})
@@ -259,9 +239,6 @@ def _expanded_size(node: Node, sizes: dict[Node, int]) -> int:
     return sizes[node]
 
 
-# Comparing and restating configs
-
-
 def as_override(setting: str, value: Any) -> str:
     return f"{setting}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
 
@@ -271,30 +248,21 @@ def as_overrides(config: Config) -> list[str]:
     objective, decoder = ObjectiveConfig(kind=config.objective.kind), DecoderConfig(kind=config.decoder.kind)
     defaults = Config().model_copy(update={"objective": objective, "decoder": decoder}).flat()  # some follow the kind
     defaults |= {setting: DEFAULTS[setting] for setting in ("objective.kind", "decoder.kind")}
-    given = config.given
-    return [
-        as_override(setting, value)
-        for setting, value in config.flat().items()
-        if (value != defaults[setting] or setting in given) and setting != "run.dir"
-    ]
+    stated = {name: value for name, value in config.flat().items() if value != defaults[name] or name in config.given}
+    return [as_override(name, value) for name, value in stated.items() if name != "run.dir"]
 
 
 def with_stored(config: Config, stored: Mapping[str, Any], settings: Collection[str]) -> Config:
     """`config` with the stored values of `settings`. Equal values are taken too, to keep version 1's 1.0 one step."""
     now = config.flat()
-    taken = {
-        name: stored[name] for name in now if name in stored and (name in settings or _same(stored[name], now[name]))
-    }
-    return validated(Config, now | taken).with_given(config.given)
+    taken = [name for name in now.keys() & stored.keys() if name in settings or _same(stored[name], now[name])]
+    return validated(Config, now | {name: stored[name] for name in taken}).with_given(config.given)
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
     """For each setting that both have and that differs, a description of the change."""
-    return {
-        name: f"{name} (was {old[name]}, now {now})"
-        for name, now in new.items()
-        if name in old and not _same(old[name], now)
-    }
+    changed = [name for name in new if name in old and not _same(old[name], new[name])]
+    return {name: f"{name} (was {old[name]}, now {new[name]})" for name in changed}
 
 
 def _same(old: Any, new: Any) -> bool:
@@ -303,9 +271,8 @@ def _same(old: Any, new: Any) -> bool:
     return bool(old == new) and (type(old), type(new), old) != (float, int, 1)  # the whole run, and now one step
 
 
-# Settings stored in format version 1. A run keeps what it began with, whatever the defaults have become.
-
-BEFORE_THE_KEY = {"data.split_by": "end", "objective.handover": 0}  # what runs did before these settings existed
+# What runs of format version 1 did before these settings existed. They keep it, whatever the defaults have become.
+BEFORE_THE_KEY = {"data.split_by": "end", "objective.handover": 0}
 
 
 def from_version_1(settings: Mapping[str, Any]) -> FlatSettings:

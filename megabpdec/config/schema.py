@@ -4,25 +4,12 @@ docs/config.md is generated from this file, so a setting's docstring is its entr
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    PlainSerializer,
-    PositiveFloat,
-    StringConstraints,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, WrapValidator, model_validator
 from pydantic_core import PydanticCustomError
 
 from megabpdec.errors import UserError
@@ -67,7 +54,7 @@ def _as_integer(value: Any) -> Any:
     return value
 
 
-def _as_steps_or_share(value: Any, as_number: ValidatorFunctionWrapHandler) -> float:
+def _as_steps_or_share(value: Any, as_number: Callable[[Any], Any]) -> float:
     """An int counts steps, and a float is a share of the run. The type survives in JSON and YAML."""
     number = float(as_number(0 if value is None else value))
     if number > 1 and not number.is_integer():
@@ -79,6 +66,8 @@ Listed = BeforeValidator(_as_list)
 Integer = BeforeValidator(_as_integer)
 OffIfNull = BeforeValidator(lambda value: 0 if value is None else value)
 Dashed = BeforeValidator(lambda value: value.split("-") if isinstance(value, str) else value)
+PositiveFloat = Annotated[float, Field(gt=0)]
+NonNegativeFloat = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 PositiveInt = Annotated[int, Field(ge=1, le=MAX_COUNT), Integer]
@@ -91,6 +80,7 @@ StepsOrShare = Annotated[
 StepRange = Annotated[tuple[PositiveInt, PositiveInt], Dashed]
 Split = Annotated[list[NonNegativeFloat], Field(min_length=2, max_length=3), Listed]
 Blend = str | list[str] | dict[str, str | float]
+SampleFormat = Literal["full-sentences", "doc-sentences", "segment-pair", "sentence-pair"]
 Activation = Literal["gelu", "gelu_pytorch_tanh"]
 
 
@@ -113,10 +103,8 @@ def flatten_settings(sections: Mapping[str, Any], origin: str = "The config") ->
     """Turns `{"model": {"layers": 4}}` into `{"model.layers": 4}`. Names that are dotted already pass through."""
     flat: dict[str, Any] = {}
     for section, body in sections.items():
-        if isinstance(body, dict) and "." not in str(section):
-            settings = {f"{section}.{name}": value for name, value in body.items()}
-        else:
-            settings = {str(section): body}
+        is_section = isinstance(body, dict) and "." not in str(section)
+        settings = {f"{section}.{name}": value for name, value in body.items()} if is_section else {str(section): body}
         for name in settings.keys() & flat.keys():
             raise UserError(f"{origin} gives {name} twice.")
         flat |= settings
@@ -166,15 +154,12 @@ class DataConfig(Section):
     """Instead of `data.valid`, split each dataset's documents into training, validation and unused parts, in
     proportions such as `949,50,1`."""
     split_by: Annotated[Literal["spread", "end"], ChangeRule(on_resume="allow", sticky=True)] = "spread"
-    """Where `data.split` takes the validation documents from: `spread` over each dataset, or from its `end`, as
-    Megatron-LM does."""
+    """Take the validation documents `spread` over each dataset, or from its `end`, as Megatron-LM does."""
     tokenizer: Annotated[str | None, LOCAL_PATH] = None
     """A tokenizer's folder or Hugging Face name. Default: that of `model.init_from`, or else the dataset's."""
     seq_len: Annotated[int, Field(ge=3, le=MAX_LENGTH), Integer, SAMPLE_ORDER] = 512
     """The sequence length: the most tokens in a sample, special tokens included."""
-    format: Annotated[Literal["full-sentences", "doc-sentences", "segment-pair", "sentence-pair"], SAMPLE_ORDER] = (
-        "full-sentences"
-    )
+    format: Annotated[SampleFormat, SAMPLE_ORDER] = "full-sentences"
     """How text is packed into a sample. `full-sentences` makes one sequence, which may cross documents. The others
     make one sequence for each document (`doc-sentences`) or for each pair (`segment-pair`, `sentence-pair`)."""
     short_share: Annotated[Share, SAMPLE_ORDER] = 0.1
@@ -208,8 +193,7 @@ class ModelConfig(Section):
     """The encoder. With `init_from`, its family and sizes come from that model."""
 
     family: str | None = None
-    """The architecture: `bert` (post-LN; the default), `megatron` (pre-LN) or `modern` (pre-LN, RoPE, GeGLU, no
-    biases)."""
+    """`bert` (post-LN; the default), `megatron` (pre-LN) or `modern` (pre-LN, RoPE, GeGLU, no biases)."""
     layers: Annotated[int, Field(ge=1, le=MAX_LAYERS), Integer] | None = None
     """The number of encoder layers. Default: 12."""
     hidden: Annotated[int, Field(ge=1, le=MAX_WIDTH), Integer] | None = None
@@ -237,8 +221,7 @@ class ModelConfig(Section):
     init_step: PositiveInt | None = None
     """If `init_from` is a run, the step of the checkpoint to start from. Default: its last."""
     init_with: Annotated[list[Literal["decoder", "optimizer", "data"]], Listed] = []
-    """If `init_from` is a run, what else to take from it: its `decoder`, its `optimizer` state, and its place in the
-    `data`."""
+    """If `init_from` is a run, what else to take: its `decoder`, its `optimizer` state, its place in the `data`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -263,8 +246,7 @@ class DecoderConfig(Section):
     """The layers that follow the encoder in pretraining."""
 
     kind: str = "bpdec"
-    """`bpdec`, `emd` (DeBERTa's enhanced mask decoder), `cross` (an encoder-decoder), or a custom layer's class as
-    `module:name`."""
+    """`bpdec`, `emd` (DeBERTa's decoder), `cross` (an encoder-decoder), or a custom layer as `module:name`."""
     layers: Annotated[int, Field(ge=0, le=MAX_LAYERS), Integer] = 2
     """The number of decoder layers (for `emd`, of passes through its one layer). 0 trains the encoder alone."""
     unmask: Annotated[list[Share], Listed] | None = None
@@ -300,10 +282,8 @@ class DecoderConfig(Section):
             require(self.mix == 1, f"decoder.kind={self.kind} predicts every target. Remove decoder.mix")
             require(self.layers > 0, f"decoder.kind={self.kind} needs decoder.layers of at least 1")
         elif self.unmask is not None:
-            require(
-                len(self.unmask) == self.layers,
-                f"decoder.unmask has {len(self.unmask)} shares but decoder.layers is {self.layers}: give one for each",
-            )
+            sizes = f"decoder.unmask has {len(self.unmask)} shares but decoder.layers is {self.layers}"
+            require(len(self.unmask) == self.layers, f"{sizes}: give one for each")
         return self
 
 
@@ -322,14 +302,8 @@ SETTINGS_OF_CUSTOM = ("growth",)
 XLNET_DEFAULTS = {"rate": 1 / 6, "unit": "window", "ngram_words": 5}
 
 
-def _known_objective(kind: str) -> str:
-    choices = f"{', '.join(SETTINGS_OF_KIND)}, or a custom function as module:name"
-    require(kind in SETTINGS_OF_KIND or is_own(kind), f"objective.kind can't be {kind[:100]!r}: choose {choices}")
-    return kind
-
-
 class OneObjective(Section):
-    kind: Annotated[str, AfterValidator(_known_objective)] = "mlm"
+    kind: str = "mlm"
     """`mlm`, `permutation`, `causal`, `prefix`, `span`, `cm3`, or a custom function as `module:name`."""
     rate: Share = 0.15
     """The masking rate: the share of non-special tokens that are prediction targets. For `permutation` the default is
@@ -363,8 +337,7 @@ class OneObjective(Section):
     growth: Annotated[float, Field(ge=1, le=16)] = 1.0
     """The largest factor by which a custom objective may lengthen a sequence."""
     mode_token: str | None = None
-    """A special token that starts each sequence in place of `[CLS]`, so that the model can tell the objectives of a
-    mixture apart."""
+    """A special token that replaces `[CLS]`, so that the model can tell the objectives of a mixture apart."""
 
     @property
     def highest_rate(self) -> float:
@@ -384,6 +357,9 @@ class OneObjective(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.kind not in SETTINGS_OF_KIND and not is_own(self.kind):
+            choices = f"{', '.join(SETTINGS_OF_KIND)}, or a custom function as module:name"
+            raise ValueError(f"objective.kind can't be {self.kind[:100]!r}: choose {choices}")
         total = self.mask_share + self.random_share
         require(total <= 1 + 1e-9, "objective.mask_share and objective.random_share add up to more than 1")
         if self.rate_steps:
@@ -413,9 +389,7 @@ class ObjectiveConfig(OneObjective):
     10. 0 is dynamic masking."""
     pair: Literal["none", "nsp", "sop"] = "none"
     """Add next-sentence prediction (`nsp`) or sentence-order prediction (`sop`). It needs a `data.format` of pairs."""
-    mixture: Annotated[
-        dict[Annotated[str, StringConstraints(pattern=r"^\w+$")], MixtureComponent], Field(max_length=64)
-    ] = {}
+    mixture: Annotated[dict[Annotated[str, Field(pattern=r"^\w+$")], MixtureComponent], Field(max_length=64)] = {}
     """Several objectives, each with a share of the samples: `{mlm: 3, causal: 1}`. An entry may also hold its own
     values of the settings from `kind` to `mode_token`: `{long: {kind: span, mean_span: 12, share: 1}, mlm: 3}`."""
 
@@ -439,11 +413,8 @@ class ObjectiveConfig(OneObjective):
     def overridden_keys(self) -> list[str]:
         """The settings that are given for the whole mixture, although every component has another value."""
         others = (OneObjective(kind=self.kind), *self.members.values())
-        return [
-            name
-            for name in OneObjective.model_fields
-            if all(getattr(self, name) != getattr(other, name) for other in others)
-        ]
+        names = OneObjective.model_fields
+        return [name for name in names if all(getattr(self, name) != getattr(other, name) for other in others)]
 
     @model_validator(mode="before")
     @classmethod
@@ -458,10 +429,8 @@ class ObjectiveConfig(OneObjective):
             components[name] = shared | ({"kind": name} if name in SETTINGS_OF_KIND else {}) | entry
             require("kind" in components[name], f"objective.mixture's `{name}` needs a `kind`")
         kind = given.get("kind", "mlm")
-        require(
-            not components or kind in ["mlm", *(component["kind"] for component in components.values())],
-            f"objective.kind={kind} is not part of objective.mixture. To train it alone, set objective.mixture=null",
-        )
+        if components and kind not in ["mlm", *(component["kind"] for component in components.values())]:
+            raise ValueError(f"objective.kind={kind} is not in the mixture. For it alone, set objective.mixture=null")
         return given | {"mixture": components}
 
 
@@ -535,8 +504,7 @@ class ParallelConfig(Section):
     pipeline: Annotated[PositiveInt, OPERATIONAL] = 1
     """The pipeline-parallel size: the number of stages, which run the 1F1B schedule."""
     zero: Annotated[int, Field(ge=1, le=3), OPERATIONAL] = 1
-    """The ZeRO stage. The data-parallel ranks shard the optimizer state (1), the gradients too (2), or the weights
-    too (3)."""
+    """The ZeRO stage: shard the optimizer state (1), the gradients too (2), or the weights too (3)."""
     offload: Annotated[bool, OPERATIONAL] = False
     """Keep the optimizer state on the CPU, and run the optimizer step there."""
 
@@ -587,19 +555,13 @@ class Config(Sections):
     @model_validator(mode="after")
     def _check(self) -> Self:
         pair, kinds = self.objective.pair, {component.kind for component in self.objective.members.values()}
-        require(
-            self.data.has_pairs or pair == "none",
-            f"objective.pair={pair} needs pairs. Set data.format=segment-pair or sentence-pair",
-        )
+        if pair != "none" and not self.data.has_pairs:
+            raise ValueError(f"objective.pair={pair} needs pairs. Set data.format=segment-pair or sentence-pair")
         require(pair not in self.objective.mixture, f"objective.mixture can't have a component named {pair}")
-        require(
-            not self.data.has_pairs or self.objective.is_masked_lm,
-            f"data.format={self.data.format} is for objective.kind=mlm. Set data.format=full-sentences",
-        )
-        require(
-            not self.decoder.rules.is_seq2seq or all(kind in ("span", "prefix") or is_own(kind) for kind in kinds),
-            f"decoder.kind={self.decoder.kind} needs a target text to write. Set objective.kind=span or prefix",
-        )
+        if self.data.has_pairs and not self.objective.is_masked_lm:
+            raise ValueError(f"data.format={self.data.format} is for objective.kind=mlm. Set it to full-sentences")
+        if self.decoder.rules.is_seq2seq and not all(kind in ("span", "prefix") or is_own(kind) for kind in kinds):
+            raise ValueError(f"decoder.kind={self.decoder.kind} writes text. Set objective.kind=span or prefix")
         return self
 
     @property

@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import torch
 import yaml
@@ -94,7 +94,9 @@ class MainRankLogger(MetricsLogger):
         """The run is about to take the steps from `done` + 1 to `last`. `stack` closes what is opened here."""
         folder = Path(config.run.dir)
         self._config, self._path, self._logged_steps = config, folder / METRICS, (done + 1, last)
-        _write_resolved_config(config, folder / CONFIG)
+        settings = config.updated("run", dir=None).model_dump(mode="json", warnings=False)  # or a copy would train here
+        with atomic(folder / CONFIG) as temporary:  # PyYAML spells values so that readers of YAML 1.1 and 1.2 agree
+            temporary.write_bytes(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, encoding="utf-8"))
         stack.enter_context(log_to_file(folder / LOG))
         _set_aside_lines_after(self._path, done)
         self._file = stack.enter_context(self._path.open("a", buffering=1))
@@ -130,12 +132,6 @@ class MainRankLogger(MetricsLogger):
             log.info("validation at step %s: %s", f"{step:,}", describe_validation(metrics, self._config))
 
 
-@contextmanager
-def open_metrics_logger(config: Config, done: int, last: int, is_main: bool) -> Iterator[MetricsLogger]:
-    with ExitStack() as stack:
-        yield MainRankLogger(config, done, last, stack) if is_main else MetricsLogger()
-
-
 def describe_validation(metrics: Metrics, config: Config) -> str:
     """Leads with the loss of the model that `export` writes. `Trainer.validate` defines the metrics."""
     loss = f"loss {metrics['valid_loss']:.4f}"
@@ -154,13 +150,6 @@ def describe_validation(metrics: Metrics, config: Config) -> str:
         if name.startswith(("valid_loss_", "valid_loss/", "valid_pair_")) and math.isfinite(value):
             parts.append(f"{name} {value:.4f}")
     return "; ".join(parts)
-
-
-def _write_resolved_config(config: Config, path: Path) -> None:
-    settings = config.model_dump(mode="json")
-    settings["run"]["dir"] = None  # or a copy of this file would train in this folder
-    with atomic(path) as temporary:  # PyYAML quotes and spells values so that readers of YAML 1.1 and 1.2 agree
-        temporary.write_bytes(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, encoding="utf-8"))
 
 
 def _json_line(metrics: Metrics) -> str:
@@ -206,61 +195,49 @@ def _open_tensorboard(folder: Path, first_step: int) -> Iterator[Any]:
         threading.excepthook = usual_hook
 
 
-# Experiment trackers. Each library's own environment variables say where the metrics go.
-
 TRACKER_IDS, TRACKER_IDS_FORMAT = "trackers.json", VersionedJson("trackers", 1)
 SECONDS_TO_CLOSE = 20
 MAX_UNSENT = 100_000  # batches that wait for a server to come back
 MAX_MLFLOW_NAME = 250  # bytes, since its file store makes a file of each name
 
 
-class Tracker(Protocol):
+class Tracker(NamedTuple):
+    """A run in an experiment tracker. Each library's own environment variables say where the metrics go."""
+
     id: str
-
-    def send(self, steps: Sequence[StepMetrics]) -> None: ...
-
-    def close(self) -> None: ...
+    send: Callable[[Sequence[StepMetrics]], None]
+    close: Callable[[], None]
 
 
-class WandbTracker:
-    def __init__(self, folder: Path, settings: Mapping[str, Any], run_id: str | None) -> None:
-        import wandb
+def _start_wandb(folder: Path, settings: Mapping[str, Any], run_id: str | None) -> Tracker:
+    import wandb
 
-        options = wandb.Settings(console="off")
-        self._run = wandb.init(id=run_id, resume="allow", name=folder.name, dir=folder, settings=options)
-        self._run.config.update(settings, allow_val_change=True)
-        self._run.define_metric("*", step_metric="step")  # wandb's own counter would drop steps that are taken again
-        self.id = str(self._run.id)
+    run = wandb.init(id=run_id, resume="allow", name=folder.name, dir=folder, settings=wandb.Settings(console="off"))
+    run.config.update(settings, allow_val_change=True)
+    run.define_metric("*", step_metric="step")  # wandb's own counter would drop steps that are taken again
 
-    def send(self, steps: Sequence[StepMetrics]) -> None:
+    def send(steps: Sequence[StepMetrics]) -> None:
         for step, metrics in steps:
-            self._run.log(metrics | {"step": step})
+            run.log(metrics | {"step": step})
 
-    def close(self) -> None:
-        self._run.finish()
+    return Tracker(run.id, send, run.finish)
 
 
-class MLflowTracker:
-    def __init__(self, folder: Path, settings: Mapping[str, Any], run_id: str | None) -> None:
-        import mlflow
-        from mlflow.utils.validation import MAX_PARAM_VAL_LENGTH
+def _start_mlflow(folder: Path, settings: Mapping[str, Any], earlier_id: str | None) -> Tracker:
+    import mlflow
+    from mlflow.entities import Metric
+    from mlflow.utils.validation import MAX_PARAM_VAL_LENGTH
 
-        self._client = mlflow.MlflowClient()
-        self.id = str(mlflow.start_run(run_id, run_name=folder.name).info.run_id)
-        if not run_id:  # MLflow refuses to change a parameter
-            mlflow.log_params(dict(_split_long_values(settings, MAX_PARAM_VAL_LENGTH)))
+    client, run_id = mlflow.MlflowClient(), mlflow.start_run(earlier_id, run_name=folder.name).info.run_id
+    if not earlier_id:  # MLflow refuses to change a parameter
+        mlflow.log_params(dict(_split_long_values(settings, MAX_PARAM_VAL_LENGTH)))
 
-    def send(self, steps: Sequence[StepMetrics]) -> None:
-        from mlflow.entities import Metric
-
+    def send(steps: Sequence[StepMetrics]) -> None:
         now = int(time.time() * 1000)
-        points = [
-            Metric(_mlflow_name(name), value, now, step) for step, metrics in steps for name, value in metrics.items()
-        ]
-        self._client.log_batch(self.id, points)
+        points = [Metric(_mlflow_name(name), values[name], now, step) for step, values in steps for name in values]
+        client.log_batch(run_id, points)
 
-    def close(self) -> None:
-        self._client.set_terminated(self.id)
+    return Tracker(run_id, send, lambda: client.set_terminated(run_id))
 
 
 def _mlflow_name(name: str) -> str:
@@ -279,9 +256,6 @@ def _split_long_values(settings: Mapping[str, Any], length: int) -> Iterator[tup
         text = str(value)
         for part, start in enumerate(range(0, max(len(text), 1), length), start=1):
             yield name if part == 1 else f"{name}.{part}", text[start : start + length]
-
-
-TRACKERS: dict[str, Callable[..., Tracker]] = {"wandb": WandbTracker, "mlflow": MLflowTracker}
 
 
 class AsyncTracker:
@@ -349,11 +323,9 @@ def open_tracker(name: str, config: Config) -> AsyncTracker:
     path = Path(config.run.dir, TRACKER_IDS)
     ids = TRACKER_IDS_FORMAT.read(path) if path.is_file() else {}
     try:
-        tracker = TRACKERS[name](path.parent, config.flat(), ids.get(name))
+        tracker = {"wandb": _start_wandb, "mlflow": _start_mlflow}[name](path.parent, config.flat(), ids.get(name))
     except Exception as error:
         anew = f" To start a new run in {name}, remove {path}." if name in ids else ""
-        raise UserError(
-            f"{name} can't start ({one_line(error)}). Check its environment variables, or leave out run.track.{anew}"
-        ) from None
+        raise UserError(f"{name} can't start ({one_line(error)}). Check its setup, or unset run.track.{anew}") from None
     TRACKER_IDS_FORMAT.write(path, ids | {name: tracker.id})
     return AsyncTracker(name, tracker)

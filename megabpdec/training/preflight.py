@@ -74,23 +74,18 @@ def check_new_run(run: Run) -> None:
     require_held_out(run.corpus, run.held_out)
     optimizer = run.config.optimizer
     if optimizer.schedule == "wsd" and isinstance(optimizer.cooldown, int) and optimizer.cooldown == 1:
-        raise UserError(
-            "optimizer.cooldown=1 means one step, so the learning rate would never decay. "
-            "Write 1.0 for the whole run, or 0 for no decay."
-        )
+        raise UserError("optimizer.cooldown=1 is one step of decay. Write 1.0 for the whole run, or 0 for no decay.")
 
 
 def warn_of_the_plan(run: Run) -> None:
     steps = run.config.train.steps
     if in_steps(run.config.optimizer.warmup, steps) > steps:
         log.warning("optimizer.warmup is longer than train.steps, so the learning rate never reaches optimizer.lr.")
-    for name, epochs in run.epochs().items():
+    for name, share, dataset in run.corpus.entries():
+        epochs = run.epochs(share, dataset.size)
         if epochs > MANY_EPOCHS:
-            log.warning(
-                "%s",
-                f"train.steps={steps} would repeat {name} for {epochs:,.0f} epochs, and the model would memorize it. "
-                f"One epoch is {steps / epochs:,.1f} steps. Lower train.steps, or add data.",
-            )
+            fact = f"train.steps={steps} would repeat {name} for {epochs:,.0f} epochs, and the model would memorize it"
+            log.warning("%s. One epoch is %s steps. Lower train.steps, or add data.", fact, f"{steps / epochs:,.1f}")
 
 
 def _check_ranks_agree(run: Run, precision: str, kernel: str, dist_ctx: DistContext) -> None:
@@ -138,33 +133,23 @@ def _require_unused(folder: Path) -> None:
 @contextmanager
 def claim_folder(folder: Path, dist_ctx: DistContext, is_new: bool = False) -> Iterator[None]:
     """Locks a run's folder against other jobs, and checks that every rank can see it."""
+    busy = f"Another job is training in {folder}. Wait for it, or choose another run.dir."
+    patience = SECONDS_FOR_A_LEASE if "SLURM_JOB_ID" in os.environ else 0  # nobody is there to rerun a batch job
     with ExitStack() as lock:
         with ExitStack() as probing:
             with dist_ctx.sync_errors():
                 probe = folder / f".probe-{dist_ctx.all_gather_object(uuid.uuid4().hex)[0]}"
                 if dist_ctx.is_main:
-                    lock.enter_context(_lock_folder(folder))
+                    folder.mkdir(parents=True, exist_ok=True)
+                    lock.enter_context(take_lock(folder / LOCK, busy, patience))
                     if is_new and CheckpointManager(folder).steps():
-                        raise UserError(
-                            f"Another job trained in {folder} while this one started. Run this one again to resume."
-                        )
+                        raise UserError(f"Another job trained in {folder} while this one started. Run again to resume.")
                     probe.touch()
                     probing.callback(probe.unlink)
             with dist_ctx.sync_errors():
-                _wait_for(probe, dist_ctx.rank)
+                deadline = time.monotonic() + SECONDS_TO_APPEAR
+                while not probe.exists():
+                    if time.monotonic() > deadline:
+                        raise UserError(f"Rank {dist_ctx.rank} can't see {folder}. Put run.dir on a shared disk.")
+                    time.sleep(0.5)
         yield
-
-
-def _lock_folder(folder: Path) -> ExitStack:
-    folder.mkdir(parents=True, exist_ok=True)
-    seconds = SECONDS_FOR_A_LEASE if "SLURM_JOB_ID" in os.environ else 0  # nobody is there to rerun a batch job
-    busy = f"Another job is training in {folder}. Wait for it, or choose another run.dir."
-    return take_lock(folder / LOCK, busy, seconds)
-
-
-def _wait_for(probe: Path, rank: int) -> None:
-    deadline = time.monotonic() + SECONDS_TO_APPEAR
-    while not probe.exists():
-        if time.monotonic() > deadline:
-            raise UserError(f"Rank {rank} can't see {probe.parent}. Put run.dir on a disk that all nodes share.")
-        time.sleep(0.5)

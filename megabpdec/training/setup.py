@@ -1,10 +1,11 @@
 """Setting a run up.
 
 `prepare` resolves a config into a `Run`: the tokenizer, the data, the architecture and the initial state. It needs no
-GPU. `set_up_rank` then builds one rank's model and optimizer, and `describe_run` says what was set up.
+GPU. `set_up_rank` then builds one rank's model and optimizer.
 """
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,20 +21,13 @@ from megabpdec.config.loading import choose
 from megabpdec.config.schema import SHAPE_KEYS, is_own
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.convert.sources import open_init_from, with_new_tokenizer, with_original_tokenizer, with_positions
-from megabpdec.data.blend import (
-    VALIDATION_SEED,
-    BlendedDataset,
-    recorded_tokenizer,
-    training_blend,
-    training_corpus,
-    validation_corpus,
-    with_absolute_paths,
-)
+from megabpdec.data import blend
+from megabpdec.data.blend import BlendedDataset
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.distributed.parallel_dims import build_mesh
 from megabpdec.engine.engine import Engine
-from megabpdec.engine.hardware import Compilation, Kernel, Peak, choose_compilation, peak_of
+from megabpdec.engine.hardware import Kernel, choose_compilation
 from megabpdec.engine.out_of_memory import choose_micro_batch
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture, choose_hf_type, continued_encoder, new_encoder
@@ -84,10 +78,8 @@ class Run:
         config = self.config
         return samples_of_step(step, config.train.global_batch, config.data.skip, self.start.progress.first_sample)
 
-    def epochs(self) -> dict[str, float]:
-        """How many times the whole run reads each dataset of the blend."""
-        samples = self.config.train.steps * self.config.train.global_batch
-        return {name: share * samples / dataset.size for name, share, dataset in self.corpus.entries()}
+    def epochs(self, share: float, dataset_size: int) -> float:
+        return share * self.config.train.steps * self.config.train.global_batch / dataset_size
 
     def checkpoint_metadata(self, progress: Progress) -> CheckpointMetadata:
         return CheckpointMetadata(
@@ -110,12 +102,18 @@ def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = 
 
     # The model to start from. A resumed run reads its own checkpoint, and no longer needs `model.init_from`.
     source = Pretrained.from_checkpoint(resumed) if resumed else open_init_from(config.model, dist_ctx)
-    tokenizer = _choose_tokenizer(config, None if config.model.new_tokenizer and not resumed else source)
+    if source and source.tokenizer and not config.data.tokenizer and (resumed or not config.model.new_tokenizer):
+        tokenizer = source.tokenizer
+    else:
+        tokenizer = load_tokenizer(config.data.tokenizer or blend.recorded_tokenizer(config.data))
     for assumption in tokenizer.assumptions:
         log.warning("%s", assumption)
     if source and not resumed:
         check_finished(source.checkpoint, config)
-        config, source = _with_split_of(source, config), _adapted(source, tokenizer, config)
+        earlier = source.checkpoint.metadata.config.data if source.checkpoint else None
+        if earlier and earlier.split and "data.split_by" not in config.given:  # keep its validation documents
+            config = config.updated("data", split_by=earlier.split_by)
+        source = _adapted(source, tokenizer, config)
 
     if source and config.model.init_from:
         encoder = continued_encoder(config.model, config.data.seq_len, source.architecture)
@@ -132,8 +130,8 @@ def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = 
     packing, objective = spec.packing(), _training_objective(config, tokenizer, config.run.seed)
     warn_about_unused_settings(config.objective)
     with dist_ctx.one_rank_per_node_first():
-        train_data = training_corpus(config.data, tokenizer, config.run.seed, packing)
-        valid_data = validation_corpus(config.data, tokenizer, packing)
+        train_data = blend.training_corpus(config.data, tokenizer, config.run.seed, packing)
+        valid_data = blend.validation_corpus(config.data, tokenizer, packing)
 
     # Trying the user's custom code here shows most of its faults before the run has a folder.
     if any(is_own(component.kind) for component in config.objective.members.values()):
@@ -142,13 +140,14 @@ def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = 
         shapes(architecture)
 
     if source is None:
-        start, provenance = InitialState("random weights", random_weights(architecture, config.run.seed)), Provenance()
+        start = InitialState("starting from random weights", random_weights(architecture, config.run.seed))
     elif resumed:
-        start, provenance = _resumed_state(source, resumed, architecture), resumed.metadata.source
+        start = _resumed_state(source, resumed, architecture)
     else:
-        start, provenance = _continued_state(source, config, architecture, train_data), source.provenance
+        start = _continued_state(source, config, architecture, train_data)
+    provenance = resumed.metadata.source if resumed else source.provenance if source else Provenance()
     if start.progress.phase_seed:
-        seed = (config.run.seed + start.progress.phase_seed) % VALIDATION_SEED
+        seed = (config.run.seed + start.progress.phase_seed) % blend.VALIDATION_SEED
         train_data, objective = train_data.with_seed(seed), _training_objective(config, tokenizer, seed)
     valid_objective = Objective.for_validation(spec, tokenizer)
     return Run(config, architecture, tokenizer, train_data, objective, valid_data, valid_objective, start, provenance)
@@ -166,14 +165,8 @@ def objective_spec(config: Config) -> ObjectiveSpec:
 
 
 def _training_objective(config: Config, tokenizer: Tokenizer, seed: int) -> Objective:
-    return Objective(
-        objective_spec(config),
-        tokenizer,
-        seed=seed,
-        global_batch_size=config.train.global_batch,
-        total_steps=config.train.steps,
-        hands_over_at=config.hands_over_at,
-    )
+    train = config.train
+    return Objective(objective_spec(config), tokenizer, seed, train.global_batch, train.steps, config.hands_over_at)
 
 
 def _with_absolute_paths(config: Config, stored_init_from: str | None) -> Config:
@@ -183,22 +176,13 @@ def _with_absolute_paths(config: Config, stored_init_from: str | None) -> Config
     data, init_from = config.data, config.model.init_from
     config = config.updated(
         "data",
-        train=with_absolute_paths(training_blend(data), "data.train"),
-        valid=with_absolute_paths(data.valid, "data.valid") if data.valid else None,
+        train=blend.with_absolute_paths(blend.training_blend(data), "data.train"),
+        valid=blend.with_absolute_paths(data.valid, "data.valid") if data.valid else None,
         tokenizer=absolute_if_local(data.tokenizer),
     )
     # The model that a resumed run began from may since have been removed, or moved along with the working folder.
     is_as_before = init_from and stored_init_from and stored_init_from.endswith(str("/" / Path(init_from).expanduser()))
     return config.updated("model", init_from=stored_init_from if is_as_before else absolute_if_local(init_from))
-
-
-def _choose_tokenizer(config: Config, source: Pretrained | None) -> Tokenizer:
-    if config.data.tokenizer:
-        return load_tokenizer(config.data.tokenizer)
-    return source.tokenizer if source and source.tokenizer else load_tokenizer(recorded_tokenizer(config.data))
-
-
-# The initial state, when it comes from a checkpoint or from `model.init_from`
 
 
 def check_finished(source: Checkpoint | None, config: Config) -> None:
@@ -212,14 +196,6 @@ def check_finished(source: Checkpoint | None, config: Config) -> None:
     if step != earlier.run.stop_step:
         raise UserError(f"{fact}. Let it finish, or set model.init_step={step} to start from there.")
     log.warning("%s, where its run.stop_step ended it. This run starts from there.", fact)
-
-
-def _with_split_of(source: Pretrained, config: Config) -> Config:
-    """A later phase validates on the same documents as the earlier one, whatever the default has become."""
-    earlier = source.checkpoint.metadata.config.data if source.checkpoint else None
-    if not earlier or not earlier.split or "data.split_by" in config.given:
-        return config
-    return config.updated("data", split_by=earlier.split_by)
 
 
 def _adapted(source: Pretrained, tokenizer: Tokenizer, config: Config) -> Pretrained:
@@ -256,7 +232,7 @@ def _continued_state(
     weights = _continued_weights(source, architecture, config.run.seed, with_decoder="decoder" in wanted)
     if not source.checkpoint:  # it may still be the export of a run on these samples, so it gets a phase seed
         progress = Progress(phase_seed=_phase_seed(source))
-        return InitialState(f"the encoder of {source.name}", weights, progress, passthrough=passthrough)
+        return InitialState(f"starting from the encoder of {source.name}", weights, progress, passthrough=passthrough)
 
     earlier, progress, optimizer_state = source.checkpoint.metadata, Progress(), {}
     if "decoder" in wanted:
@@ -289,7 +265,7 @@ def _continued_state(
         )
     else:
         progress.phase_seed = _phase_seed(source)
-    description = f"the {', '.join(['encoder', *wanted])} of {source.name}"
+    description = f"starting from the {', '.join(['encoder', *wanted])} of {source.name}"
     return InitialState(description, weights, progress, optimizer_state, passthrough, source.checkpoint)
 
 
@@ -353,21 +329,10 @@ def _phase_seed(source: Pretrained) -> int:
     return name_hash(str(source.read("encoder.0.mlp.up.weight")[0].tolist()))
 
 
-# One rank's model and optimizer
-
-
-@dataclass(frozen=True)
-class RankSetup:
-    engine: Engine
-    sampler: MicroBatchSampler
-    precision: str
-    kernel: Kernel
-    compilation: Compilation
-    micro_batch_reason: str | None  # if train.micro_batch is auto
-    peak: Peak
-
-
-def set_up_rank(run: Run, dist_ctx: DistContext, precision: str, kernel: Kernel) -> RankSetup:
+def set_up_rank(
+    run: Run, dist_ctx: DistContext, precision: str, kernel: Kernel
+) -> tuple[Engine, MicroBatchSampler, dict[str, str | None]]:
+    """Returns the model and optimizer in an engine, this rank's sampler, and a line for the log on each choice made."""
     config, start, device = run.config, run.start, dist_ctx.device
     with dist_ctx.sync_errors():
         compilation = choose_compilation(config.train.compile, config.parallel.zero, device, kernel)
@@ -375,19 +340,16 @@ def set_up_rank(run: Run, dist_ctx: DistContext, precision: str, kernel: Kernel)
         for_memory = config.updated("model", kernels="torch") if kernel.attend is torch_attention else config
         micro_batch = choose_micro_batch(for_memory, run.architecture, dist_ctx, precision)
     dims = build_mesh(dist_ctx, config.parallel)
+    # Pipelines and compiled code need fixed shapes, and a GPU's allocator likes them. A CPU only loses by padding.
+    fixed_shapes = dims.pipeline.size > 1 or compilation.is_on or device.type == "cuda"
+    batch_size, multiple = config.train.global_batch, ALIGNMENT * dims.tensor.size
     sampler = MicroBatchSampler.evenly(
-        config.train.global_batch,
-        dims.data.index,
-        dims.data.size,
-        micro_batch.size,
-        multiple=ALIGNMENT * dims.tensor.size,
-        # Pipelines and compiled code need fixed shapes, and a GPU's allocator likes them. A CPU only loses by padding.
-        fixed_shapes=dims.pipeline.size > 1 or compilation.is_on or device.type == "cuda",
+        batch_size, dims.data.index, dims.data.size, micro_batch.size, multiple=multiple, fixed_shapes=fixed_shapes
     )
 
     model = Model(run.architecture, kernel.attend, config.model.dropout, config.run.seed, config.train.recompute)
     layer_flops = flops_per_token(run.architecture, objective_spec(config))
-    num_micro_batches = sampler.count(config.train.global_batch)
+    num_micro_batches = sampler.count(batch_size)
     engine = Engine(model, layer_flops, dims, config.parallel, config.optimizer, DTYPES[precision], num_micro_batches)
     with dist_ctx.sync_errors():
         engine.load_weights(start.weights)
@@ -398,83 +360,58 @@ def set_up_rank(run: Run, dist_ctx: DistContext, precision: str, kernel: Kernel)
         model.apply_compile()
     if device.type == "cpu" and dist_ctx.world_size == 1:  # ranks that share a machine need each other's freed memory
         keep_freed_memory()
-    peak = peak_of(device, DTYPES[precision])
-    return RankSetup(engine, sampler, precision, kernel, compilation, micro_batch.reason, peak)
 
-
-def describe_run(run: Run, setup: RankSetup) -> list[tuple[str, str]]:
-    """The first lines of a run's log, each as a topic and its text: what is trained, and then how."""
-    config, start, dims, kernel = run.config, run.start, setup.engine.parallel_dims, setup.kernel
-    origin = start.description if start.progress.step else f"starting from {start.description}"
-    lines = [("run", f"{config.run.dir}, {origin}"), *_describe_model(run), *_describe_data(run)]
-
-    batch_size = config.train.global_batch
-    text = f"{_counted(batch_size, 'sample')} per step: micro-batch size {setup.sampler.micro_batch:,}, "
-    text += f"gradient accumulation steps {setup.sampler.count(batch_size):,}, data-parallel ranks {dims.data.size:,}"
-    lines.append(("batch size", text))
-    if setup.micro_batch_reason:
-        lines.append(("memory", setup.micro_batch_reason))
-    text = f"{setup.engine.optimizer_title}, {_counted(config.train.steps, 'step')}"
-    text += f", peak learning rate {config.optimizer.lr:g}"
-    lines.append(("optimizer", f"{text}, offloaded to the CPU" if config.parallel.offload else text))
-
-    device, world_size = dims.dist_ctx.device, dims.dist_ctx.world_size
+    grid = f"{dims.data.size} data x {dims.tensor.size} tensor x {dims.pipeline.size} pipeline"
+    parallel = f"{dist_ctx.world_size} ranks = {grid}, with ZeRO stage {config.parallel.zero}"
+    stages = " | ".join(f"{layers[0]} to {layers[-1]}" for layers in engine.stages)
+    optimizer = f"{engine.optimizer_title}, offloaded to the CPU" if config.parallel.offload else engine.optimizer_title
     cpu = f"CPU, threads per rank: {torch.get_num_threads()}"
-    lines.append(("device", torch.cuda.get_device_name(device) if device.type == "cuda" else cpu))
-    if world_size > 1:
-        text = f"{dims.data.size} data x {dims.tensor.size} tensor x {dims.pipeline.size} pipeline"
-        lines.append(("parallel", f"{world_size} ranks = {text}, with ZeRO stage {config.parallel.zero}"))
-    if dims.pipeline.size > 1:
-        lines.append(("stages", " | ".join(f"{layers[0]} to {layers[-1]}" for layers in setup.engine.stages)))
-    lines.append(("precision", setup.precision))
-    checked = "" if kernel.error is None else " kernel, checked against PyTorch on this device"
-    lines.append(("attention", kernel.name + checked))
-    if kernel.tiles:
-        lines.append(("tiles", kernel.tiles))
-    lines.append(("compiler", setup.compilation.name))
-    text = f"{setup.peak.flops / 1e12:.3g} TFLOP/s per rank ({setup.peak.source})"
-    lines.append(("peak speed", f"{text}. MFU, below, is training speed as a percentage of this"))
-    return lines
+    choices = {
+        "batch size": f"{_counted(batch_size, 'sample')} per step: micro-batch size {sampler.micro_batch:,}, "
+        f"gradient accumulation steps {num_micro_batches:,}, data-parallel ranks {dims.data.size:,}",
+        "memory": micro_batch.reason,
+        "optimizer": f"{optimizer}, {_counted(config.train.steps, 'step')}, peak learning rate {config.optimizer.lr:g}",
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
+        "parallel": parallel if dist_ctx.world_size > 1 else None,
+        "stages": stages if dims.pipeline.size > 1 else None,
+        "precision": precision,
+        "attention": kernel.name + ("" if kernel.error is None else " kernel, checked against PyTorch on this device"),
+        "tiles": kernel.tiles,
+        "compiler": compilation.name,
+    }
+    return engine, sampler, choices
 
 
-def _describe_model(run: Run) -> list[tuple[str, str]]:
-    config, architecture = run.config, run.architecture
+def describe_run(run: Run) -> Iterator[tuple[str, str]]:
+    """The first lines of a run's log, each as a topic and its text."""
+    config, architecture, decoder, train = run.config, run.architecture, run.config.decoder, run.config.train
+    yield "run", f"{config.run.dir}, {run.start.description}"
     sizes = {name: shape.numel() for name, shape in shapes(architecture).items()}
-    in_the_decoder = sum(size for name, size in sizes.items() if in_decoder(name))
-    shape = f"{architecture.family} family, {_counted(architecture.layers, 'layer')}, hidden size {architecture.hidden}"
-    lines = [("encoder", f"{shape}, {sum(sizes.values()) - in_the_decoder:,} parameters")]
-    if config.decoder.layers:
-        use = "exported with the encoder" if config.decoder.rules.is_seq2seq else "used only in pretraining"
-        shape = f"{config.decoder.kind}, {_counted(config.decoder.layers, 'layer')}"
-        lines.append(("decoder", f"{shape}, {in_the_decoder:,} parameters, {use}"))
-    names = list(config.objective.mixture) or [config.objective.kind]
-    lines.append(
-        ("objective", " + ".join(names if config.objective.pair == "none" else [*names, config.objective.pair]))
+    decoder_size = sum(size for name, size in sizes.items() if in_decoder(name))
+    shape = f"{_counted(architecture.layers, 'layer')}, hidden size {architecture.hidden}"
+    yield "encoder", f"{architecture.family} family, {shape}, {sum(sizes.values()) - decoder_size:,} parameters"
+    if decoder.layers:
+        use = "exported with the encoder" if decoder.rules.is_seq2seq else "used only in pretraining"
+        yield "decoder", f"{decoder.kind}, {_counted(decoder.layers, 'layer')}, {decoder_size:,} parameters, {use}"
+    yield (
+        "objective",
+        " + ".join(config.objective.kind if name == "own" else name for name in run.objective.terms.names),
     )
     if config.needs_handover:
         final, early = config.handover_steps, config.early_handover_steps
         when = [f"steps {final[0]:,} to {final[-1]:,}"] if final else []
-        if early:
-            when.append(f"one step in every {early.step} from step {early.start:,}")
+        when += [f"one step in every {early.step} from step {early.start:,}"] if early else []
         what = "train the encoder as it will be exported: with no decoder, and attending to every token"
-        lines.append(("hand-over", f"{' and '.join(when)} {what}" if when else "none"))
-    return lines
-
-
-def _describe_data(run: Run) -> list[tuple[str, str]]:
-    train, epochs, lines = run.config.train, run.epochs(), []
+        yield "hand-over", f"{' and '.join(when)} {what}" if when else "none"
     for name, share, dataset in run.corpus.entries():
-        text = f"{name} has {dataset.size:,} samples of up to {run.config.data.seq_len:,} tokens. "
-        text += f"The run reads it for {epochs[name]:.3g} epochs"
-        lines.append(("data", f"{text}, as {share:.1%} of the blend" if len(epochs) > 1 else text))
-    if not run.held_out:
-        text = "none. To have it, set data.valid or data.split"
-    elif train.validate_every:
+        size = f"{name} has {dataset.size:,} samples of up to {config.data.seq_len:,} tokens"
+        in_blend = f", as {share:.1%} of the blend" if share < 1 else ""
+        yield "data", f"{size}. The run reads it for {run.epochs(share, dataset.size):.3g} epochs{in_blend}"
+    if run.held_out and train.validate_every:
         samples = _counted(min(run.held_out.size, train.validate_rows), "sample")
-        text = f"{samples}, every {_counted(train.validate_every, 'step')}"
+        yield "validation", f"{samples}, every {_counted(train.validate_every, 'step')}"
     else:
-        text = "none, as train.validate_every is 0"
-    return [*lines, ("validation", text)]
+        yield "validation", "off" if run.held_out else "none. To have it, set data.valid or data.split"
 
 
 def _counted(number: int, noun: str) -> str:

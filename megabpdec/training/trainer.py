@@ -18,16 +18,17 @@ from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.config import Config
 from megabpdec.distributed.context import DistContext
 from megabpdec.distributed.watchdog import Watchdog
-from megabpdec.engine.hardware import Kernel, traced
+from megabpdec.engine.hardware import Kernel, peak_of, traced
 from megabpdec.engine.out_of_memory import explain_exhaustion
 from megabpdec.errors import SharedError
 from megabpdec.model.flops import training_flops
+from megabpdec.model.layers import DTYPES
 from megabpdec.objectives.batch import Batch, LossTerms
 from megabpdec.optim.lr_scheduler import get_lr
 from megabpdec.training.attention_tiles import with_tiles_of_run
 from megabpdec.training.checkpointing import Saver
 from megabpdec.training.dataloader import StepData, prefetched
-from megabpdec.training.metrics import Metrics, MetricsLogger, PendingStep, open_metrics_logger
+from megabpdec.training.metrics import MainRankLogger, Metrics, MetricsLogger, PendingStep
 from megabpdec.training.preflight import claim_folder, holds_a_run, preflight
 from megabpdec.training.run_dir import Status, write_status
 from megabpdec.training.setup import Run, describe_run, set_up_rank
@@ -71,13 +72,13 @@ def train(config: Config, dist_ctx: DistContext, signals: StopSignals, watchdog:
             return _finish(config, dist_ctx, done, reason)
 
         with dist_ctx.sync_errors():
-            logger = stack.enter_context(open_metrics_logger(config, done, last, dist_ctx.is_main))
+            logger = MainRankLogger(config, done, last, stack) if dist_ctx.is_main else MetricsLogger()
             if dist_ctx.is_main:
                 CheckpointManager(folder).go_back_to(done)
-        for topic, text in describe_run(run, trainer.setup):
-            log.info("%-10s  %s", topic, text)
-        step, reason = trainer.train(range(done + 1, last + 1), logger, signals, watchdog)
-        return _finish(config, dist_ctx, step, reason)
+        for topic, text in [*describe_run(run), *trainer.choices.items()]:
+            if text:
+                log.info("%-10s  %s", topic, text)
+        return _finish(config, dist_ctx, *trainer.train(range(done + 1, last + 1), logger, signals, watchdog))
 
 
 class Trainer:
@@ -85,11 +86,12 @@ class Trainer:
 
     def __init__(self, run: Run, dist_ctx: DistContext, precision: str, kernel: Kernel) -> None:
         self.run, self.config, self.dist_ctx = run, run.config, dist_ctx
-        self.setup = set_up_rank(run, dist_ctx, precision, kernel)
-        self.engine, self.sampler, self.peak = self.setup.engine, self.setup.sampler, self.setup.peak
+        self.engine, self.sampler, self.choices = set_up_rank(run, dist_ctx, precision, kernel)
+        self.peak = peak_of(dist_ctx.device, DTYPES[precision])
+        speed = f"{self.peak.flops / 1e12:.3g} TFLOP/s per rank ({self.peak.source})"
+        self.choices["peak speed"] = f"{speed}. MFU, below, is training speed as a percentage of this"
         self.progress = run.start.progress.model_copy()
-        self._skipped_steps = 0  # in a row
-        self._step_seconds = 0.0
+        self._skipped_steps, self._step_seconds = 0, 0.0
 
     def train_step(self, step: int, data_loader: Iterator[StepData]) -> PendingStep:
         """One training step. On a GPU this only queues the work, and `PendingStep.read` waits for the metrics."""

@@ -52,7 +52,7 @@ def test_text_stays_text(name):
         ("train:\n  lr: 1", "Did you mean optimizer.lr"),
         ("model:\n  layer: 1", "Unknown setting model.layer in .*mine.yaml. Did you mean model.layers"),
         ("model: 3", "Unknown setting model.*a section"),
-        ("? [[a]]\n: 1", "line 1.*used as a name"),
+        ("? [[a]]\n: 1", "not valid YAML"),
         ("%YAML 1.3\n---\na: 1", "not valid YAML: version"),
         ("train:\n  steps: 1\n  steps: 2", "line 3.*duplicate key .steps"),
         ("train:\n  steps: 1\ntrain.steps: 2", "gives train.steps twice"),
