@@ -13,18 +13,12 @@ commands = Typer()
 
 @commands.command(epilog=examples("megabpdec export runs/wiki --output models/wiki"))
 def export(
-    source: Annotated[
-        Path, Argument(metavar="RUN|CHECKPOINT", help="A run folder, a checkpoint, or an imported model.")
-    ],
+    source: Annotated[Path, Argument(metavar="RUN|CHECKPOINT", help="A run, a checkpoint, or an imported model.")],
     output: NewFolder,
-    step: Annotated[
-        int | None, Option(min=1, metavar="N", help="Export the checkpoint of this step. Default: the latest.")
-    ] = None,
+    step: Annotated[int | None, Option(min=1, metavar="N", help="Step to export. Default: the last.")] = None,
     format: Annotated[Literal["hf", "megatron"], Option(help="Hugging Face's format, or Megatron-LM's.")] = "hf",
     dtype: Annotated[Literal["fp32", "bf16", "fp16"], Option(help="Precision of the exported weights.")] = "fp32",
-    with_decoder: Annotated[
-        bool, Option("--with-decoder", help="For hf: also write the pretraining decoder, as decoder.safetensors.")
-    ] = False,
+    with_decoder: Annotated[bool, Option("--with-decoder", help="For hf: add decoder.safetensors.")] = False,
     as_encoder: Annotated[
         bool, Option("--as-encoder", help="For hf: export a masked LM even if the model could generate text.")
     ] = False,
@@ -59,10 +53,7 @@ def import_(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Import a model, and check that it gives the same outputs here.
-
-    Use the resulting folder with model.init_from, finetune or export.
-    """
+    """Import a model, and check that it gives the same outputs here. Use the result as model.init_from."""
     from megabpdec.convert.export import import_model
 
     print_result(import_model(source, output, tokenizer, arguments or []), as_json)

@@ -35,14 +35,13 @@ def export(
     as_encoder: bool = False,
 ) -> dict[str, Any]:
     """Exports to Hugging Face's format: as a model that can generate if the run trained one, or else as an encoder."""
-    require_vacant(output)
-    model = _open_local(source, step)
+    model = _open_for_export(source, output, step)
     if with_decoder and not model.architecture.decoder_layers:
         raise UserError(f"{source} has no decoder. Leave out --with-decoder.")
     task = None
     if model.checkpoint and not as_encoder:
         config = model.checkpoint.metadata.config
-        task = generative_task(model.architecture, config.objective, config.decoder)
+        task = generative_task(model.architecture, config.objective, config.decoder.rules.is_seq2seq)
     with atomic(output) as folder:
         if task:
             facts = _export_generative(model, folder, task, DTYPES[dtype])
@@ -56,8 +55,7 @@ def export(
 def export_megatron(
     source: Path, output: Path, step: int | None, layout: MegatronLayout, dtype: str = "fp32"
 ) -> dict[str, Any]:
-    require_vacant(output)
-    model = _open_local(source, step)
+    model = _open_for_export(source, output, step)
     if model.provenance.modules:
         log.warning("A Megatron checkpoint can't hold sentence-transformers' modules. To keep them, use --format hf.")
     pair_head = {name: tensor for name, tensor in model.passthrough.items() if name in pair_shapes(model.architecture)}
@@ -83,7 +81,8 @@ def import_model(
         return {"output": str(output)} | _export_encoder(model, folder, torch.float32)
 
 
-def _open_local(source: Path, step: int | None) -> Pretrained:
+def _open_for_export(source: Path, output: Path, step: int | None) -> Pretrained:
+    require_vacant(output)
     if not source.exists():
         raise UserError(f"{source} doesn't exist. For a model on the Hub, use `megabpdec import`.")
     return open_model(str(source), step)
@@ -98,7 +97,10 @@ def _export_encoder(model: Pretrained, folder: Path, dtype: torch.dtype) -> dict
         metadata = model.checkpoint.metadata
         losses = measure_export(folder, metadata, model.tokenizer)
         card = encoder_card(model, metadata, class_name, losses)
-        facts |= losses.facts() if losses else {}
+        if losses:
+            facts["measured_on"] = "validation data" if losses.on_validation_data else "training data"
+            facts["loss_with_masks_attended"] = round(losses.masks_attended.loss, 4)
+            facts["loss_with_masks_hidden"] = round(losses.masks_hidden.loss, 4)
     else:
         card = converted_card(model, class_name)
     write_card(folder, card, model.provenance)
@@ -111,7 +113,8 @@ def _export_generative(model: Pretrained, folder: Path, task: GenerativeTask, dt
     class_name = write_generative(model, folder, task, dtype)
     write_card(folder, generative_card(model, metadata, class_name, task), model.provenance)
     facts = {"step": metadata.progress.step, "class": class_name, **compare_generative(model, folder, task, dtype)}
-    return facts | _note(generative_notes(metadata))
+    note = " ".join(generative_notes(metadata))
+    return facts | {"note": note} if note else facts
 
 
 def _verify_encoder(model: Pretrained, folder: Path, dtype: torch.dtype, class_name: str) -> dict[str, Any]:
@@ -123,8 +126,5 @@ def _verify_encoder(model: Pretrained, folder: Path, dtype: torch.dtype, class_n
     if model.passthrough and not model.architecture.has_pair_head:
         facts["carried"] = ", ".join(sorted({name.split(".")[1] for name in model.passthrough}))
     facts |= compare_encoders(model, open_model(str(folder)), dtype)
-    return facts | _note(encoder_notes(metadata) if metadata else [])
-
-
-def _note(notes: list[str]) -> dict[str, str]:
-    return {"note": " ".join(notes)} if notes else {}
+    note = " ".join(encoder_notes(metadata) if metadata else [])
+    return facts | {"note": note} if note else facts

@@ -6,20 +6,12 @@ from megabpdec import __version__
 from megabpdec.checkpoint.format import CheckpointMetadata
 from megabpdec.convert.hf.classes import hf_class_of
 from megabpdec.convert.hf.model import GenerativeTask
-from megabpdec.convert.hf.sentence_modules import module_classes
+from megabpdec.convert.hf.sentence_modules import MODULE_LIST
 from megabpdec.convert.pretrained import Card, Pretrained, read_card
 from megabpdec.convert.verify import ExportLosses
 from megabpdec.model.decoders import decoder_of
 
-HEADER = """# {title}
-
-A {class_name} with {shape.layers} layers, a hidden size of {shape.hidden} and a vocabulary of \
-{shape.vocab_size:,}. {trainer} trained it for {progress.step:,} steps, on {progress.tokens:,} tokens \
-at a sequence length of {seq_len}."""
-
-FILL_MASK_USAGE = """## Use
-
-Fine-tune it like any other encoder, or fill in masks:
+FILL_MASK_USAGE = """Fine-tune it like any other encoder, or fill in masks:
 
 ```python
 from transformers import pipeline
@@ -28,28 +20,17 @@ fill = pipeline("fill-mask", model=FOLDER)
 print(fill(f"The {fill.tokenizer.mask_token} is open.")[0]["token_str"])
 ```"""
 
-FEATURES_USAGE = """## Use
-
-Fine-tune it like any other encoder, or use it to extract features:
-
-```python
-from transformers import AutoModel, AutoTokenizer
+AUTO_MODEL_USAGE = """```python
+from transformers import {auto_class}, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained(FOLDER)
-model = AutoModel.from_pretrained(FOLDER)
-print(model(**tokenizer("The door is open.", return_tensors="pt")).last_hidden_state.shape)
+model = {auto_class}.from_pretrained(FOLDER)
+inputs = tokenizer("{prompt}", return_tensors="pt")
+print({result})
 ```"""
-
-GENERATION_USAGE = """## Use
-
-```python
-from transformers import AutoModelFor{task}, AutoTokenizer
-
-tokenizer = AutoTokenizer.from_pretrained(FOLDER)
-model = AutoModelFor{task}.from_pretrained(FOLDER)
-print(tokenizer.decode(model.generate(**tokenizer("{prompt}", return_tensors="pt"), max_new_tokens=20)[0]))
-```"""
-
+FEATURES_USAGE = "Fine-tune it like any other encoder, or use it to extract features:\n\n" + AUTO_MODEL_USAGE.format(
+    auto_class="AutoModel", prompt="The door is open.", result="model(**inputs).last_hidden_state.shape"
+)
 HANDOVER_ADVICE = "To fix that with a few more steps, see docs/continuing.md#handing-over-later in MegaBPDec."
 
 
@@ -62,36 +43,40 @@ def encoder_card(model: Pretrained, metadata: CheckpointMetadata, class_name: st
         if metadata.is_handed_over:
             pipeline, usage = "fill-mask", FILL_MASK_USAGE
     notes = encoder_notes(metadata)
-    modules = module_classes(model.provenance.modules)
+    modules = [m["type"].rpartition(".")[2] for m in model.provenance.modules.get(MODULE_LIST, ()) if m["path"]]
     if modules:
         notes.append(
             f"The base model's sentence-transformers settings and modules ({', '.join(modules)}) are unchanged. "
             "This run didn't train sentence embeddings, so fine-tune the model for them again."
         )
-    sections = [_header(metadata, title, class_name), usage, *_what_to_know(model, metadata, notes)]
-    return _card(pipeline, [*sections, _loss_section(losses)] if is_masked_lm else sections)
+    body = _run_card(model, title, class_name, notes, usage)
+    if is_masked_lm:
+        body += f"\n\n## Loss\n\n{_loss_table(losses)}"
+    return Card({"library_name": "transformers", "pipeline_tag": pipeline, "tags": ["megabpdec"]}, body)
 
 
 def generative_card(model: Pretrained, metadata: CheckpointMetadata, class_name: str, task: GenerativeTask) -> Card:
     components = metadata.config.objective.members
     fills_spans = any(component.kind == "span" for component in components.values())
-    header = _header(metadata, "Causal language model" if task == "CausalLM" else "Encoder-decoder", class_name)
-    usage = GENERATION_USAGE.format(task=task, prompt="The <extra_id_0> is open." if fills_spans else "The door is")
+    prompt = "The <extra_id_0> is open." if fills_spans else "The door is"
+    result = "tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0])"
+    usage = AUTO_MODEL_USAGE.format(auto_class=f"AutoModelFor{task}", prompt=prompt, result=result)
     notes = generative_notes(metadata) + [
         f"To use the objective {_code(name)}, start the input with {_code(component.mode_token)} instead of the "
         "usual first token."
         for name, component in components.items()
         if component.mode_token
     ]
-    return _card("text-generation", [header, usage, *_what_to_know(model, metadata, notes)])
+    title = "Causal language model" if task == "CausalLM" else "Encoder-decoder"
+    body = _run_card(model, title, class_name, notes, usage)
+    return Card({"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["megabpdec"]}, body)
 
 
 def converted_card(model: Pretrained, class_name: str) -> Card:
     """The card of an import or a Megatron export. The weights are unchanged, so a source's card is quoted."""
     if model.checkpoint:
-        metadata = model.checkpoint.metadata
-        sections = [_header(metadata, "Encoder", class_name), *_what_to_know(model, metadata, encoder_notes(metadata))]
-        return Card({"tags": ["megabpdec"]}, "\n\n".join(sections))
+        notes = encoder_notes(model.checkpoint.metadata)
+        return Card({"tags": ["megabpdec"]}, _run_card(model, "Encoder", class_name, notes))
     source = read_card(model.hf_folder) if model.hf_folder else Card({}, "")
     front_matter = {key: value for key, value in source.metadata.items() if key == "language"}
     if model.provenance.modules:
@@ -108,7 +93,7 @@ def converted_card(model: Pretrained, class_name: str) -> Card:
 
 def encoder_notes(metadata: CheckpointMetadata) -> list[str]:
     """Warnings about how the exported masked-LM class differs from what the run trained."""
-    config, notes = metadata.config, []
+    config, architecture, notes = metadata.config, metadata.architecture, []
     if not config.objective.is_masked_lm:
         kinds = dict.fromkeys(component.kind for component in config.objective.members.values())
         notes.append(
@@ -120,7 +105,7 @@ def encoder_notes(metadata: CheckpointMetadata) -> list[str]:
             f"{_no_handover(metadata)} They are fine for fine-tuning and features, but fill-mask is worse than it was "
             f"in training. {HANDOVER_ADVICE}"
         )
-    if metadata.architecture.has_pair_head and not hf_class_of(metadata.architecture).has_pair_head:
+    if architecture.has_pair_head and not hf_class_of(architecture).has_tensor("pair.classifier.weight"):
         notes.append(f"The exported class has no {config.objective.pair.upper()} classifier, so the run's is left out.")
     return notes
 
@@ -141,27 +126,25 @@ def _no_handover(metadata: CheckpointMetadata) -> str:
     return f"These weights weren't handed over, that is, trained as they run here. In training, {in_training}."
 
 
-def _card(pipeline: str, sections: list[str]) -> Card:
-    front_matter = {"library_name": "transformers", "pipeline_tag": pipeline}
-    return Card({**front_matter, "tags": ["megabpdec"]}, "\n\n".join(sections))
-
-
-def _header(metadata: CheckpointMetadata, title: str, class_name: str) -> str:
-    facts = {"shape": metadata.architecture, "progress": metadata.progress, "seq_len": metadata.config.data.seq_len}
-    return HEADER.format(
-        title=title, class_name=_code(class_name), trainer=f"MegaBPDec {metadata.release}".strip(), **facts
+def _run_card(model: Pretrained, title: str, class_name: str, notes: list[str], usage: str = "") -> str:
+    """The sections that every card of a run has: what was trained, how to use it, and what to know."""
+    assert model.checkpoint
+    metadata, shape = model.checkpoint.metadata, model.architecture
+    trainer = f"MegaBPDec {metadata.release}".strip()
+    summary = (
+        f"A {_code(class_name)} with {shape.layers} layers, a hidden size of {shape.hidden} and a vocabulary of "
+        f"{shape.vocab_size:,}. {trainer} trained it for {metadata.progress.step:,} steps, on "
+        f"{metadata.progress.tokens:,} tokens at a sequence length of {metadata.config.data.seq_len}."
     )
-
-
-def _what_to_know(model: Pretrained, metadata: CheckpointMetadata, notes: list[str]) -> list[str]:
     if metadata.config.model.init_from:
         notes = [_lineage(model), *notes]
-    if model.trained_length < model.architecture.max_positions:
+    if model.trained_length < shape.max_positions:
         notes.append(
             f"The tokenizer's limit is {model.trained_length:,} tokens, the longest input that the model is known to "
-            f"have been trained on. The model has {model.architecture.max_positions:,} positions."
+            f"have been trained on. The model has {shape.max_positions:,} positions."
         )
-    return ["## What to know\n\n" + "\n".join(f"- {note}" for note in notes)] if notes else []
+    sections = {f"# {title}": summary, "## Use": usage, "## What to know": "\n".join(f"- {note}" for note in notes)}
+    return "\n\n".join(f"{heading}\n\n{text}" for heading, text in sections.items() if text)
 
 
 def _lineage(model: Pretrained) -> str:
@@ -182,18 +165,12 @@ def _code(text: str) -> str:
     return f"{fence} {line} {fence}" if "`" in text else f"`{line}`"
 
 
-def _loss_section(losses: ExportLosses | None) -> str:
+def _loss_table(losses: ExportLosses | None) -> str:
     if losses is None:
-        return (
-            "## Loss\n\nNot measured: the run's data wasn't available, or had no masked tokens, when this was exported."
-        )
+        return "Not measured: the run's data wasn't available, or had no masked tokens, when this was exported."
     data = "validation data" if losses.on_validation_data else "training data (the run had no validation data)"
     rows = {"attended to (the default)": losses.masks_attended, "hidden (`attention_mask=0`)": losses.masks_hidden}
-    return "\n".join(
-        [
-            f"## Loss\n\nMeasured with `transformers` from these files, on {losses.targets:,} targets of {data}.\n",
-            "| `[MASK]` tokens are | Loss on all targets | Loss at `[MASK]` | Accuracy at `[MASK]` |",
-            "|---|---|---|---|",
-            *(f"| {name} | {s.loss:.3f} | {s.mask_loss:.3f} | {s.mask_accuracy:.1%} |" for name, s in rows.items()),
-        ]
-    )
+    return (
+        f"Measured with `transformers` from these files, on {losses.targets:,} targets of {data}.\n\n"
+        "| `[MASK]` tokens are | Loss on all targets | Loss at `[MASK]` | Accuracy at `[MASK]` |\n|---|---|---|---|\n"
+    ) + "\n".join(f"| {name} | {s.loss:.3f} | {s.mask_loss:.3f} | {s.mask_accuracy:.1%} |" for name, s in rows.items())

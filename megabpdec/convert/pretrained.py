@@ -89,10 +89,8 @@ class Pretrained:
 
 
 class LazyTensor(NamedTuple):
-    """A tensor that stays in its file until it is read."""
-
     shape: tuple[int, ...]
-    read: Callable[[], Tensor]
+    read: Callable[[], Tensor]  # until this is called, the tensor stays in its file
 
 
 # Maps our module names to another format's. The entry `layer` is the prefix of the encoder's layers, and the entries
@@ -104,9 +102,8 @@ def translate_name(name: str, name_map: NameMap) -> list[str]:
     """The other format's names for one of our tensors. No format has our decoder, so its layers become `layer.<i>`."""
     module, _, parameter = name.rpartition(".")
     prefix = ""
-    in_layer = re.fullmatch(r"(encoder|decoder)\.(\d+)\.(.+)", module)
-    if in_layer:
-        stack, index, inner = in_layer.groups()
+    if module.startswith(("encoder.", "decoder.")):
+        stack, index, inner = module.split(".", 2)
         prefix = f"{name_map['layer']}.{index}." if stack == "encoder" else f"layer.{index}."
         module = f"layer.{inner}"
     return [f"{prefix}{theirs}.{parameter}" for theirs in name_map[module].split()]
@@ -116,7 +113,7 @@ def cannot_reproduce(name: str, difference: str) -> UserError:
     return UserError(f"Can't reproduce {name} exactly: {difference}.")
 
 
-def check_required_settings(name: str, settings: Mapping[str, Any], required: Mapping[str, Any]) -> None:
+def require_settings(name: str, settings: Mapping[str, Any], required: Mapping[str, Any]) -> None:
     """Refuses the model `name` if it has one of the required settings with another value."""
     for setting, value in required.items():
         if settings.get(setting, value) != value:
@@ -125,10 +122,11 @@ def check_required_settings(name: str, settings: Mapping[str, Any], required: Ma
 
 def read_provenance(folder: Path, max_positions: int) -> Provenance:
     """What a model's folder says about its trained length, its origin and its licence."""
-    config, metadata = _optional_json(folder / "config.json"), read_card(folder).metadata
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    metadata = read_card(folder).metadata
     lengths = [
-        *(_optional_json(path).get("max_seq_length") for path in sorted(folder.glob("sentence_*_config.json"))),
-        _optional_json(folder / "tokenizer_config.json").get("model_max_length"),
+        *(read_json(path).get("max_seq_length") for path in sorted(folder.glob("sentence_*_config.json"))),
+        *(read_json(path).get("model_max_length") for path in folder.glob("tokenizer_config.json")),
         config.get(EXTRA_CONFIG_KEY, {}).get("trained_length"),
     ]
     length = next((length for length in lengths if isinstance(length, int) and length > 0), max_positions)
@@ -156,9 +154,7 @@ def run_provenance(source: Provenance, init_from: str | None, seq_len: int) -> P
 
 
 class Card(NamedTuple):
-    """A model card: a README.md with YAML front matter."""
-
-    metadata: dict[str, str | list[str]]  # the front matter's entries that are a string or a list of strings
+    metadata: dict[str, str | list[str]]  # the entries of the README's YAML front matter that are text
     body: str
 
 
@@ -192,10 +188,6 @@ def write_card(folder: Path, card: Card, provenance: Provenance) -> None:
     front_matter = yaml.safe_dump(card.metadata | lineage, sort_keys=False, allow_unicode=True)
     for name, text in ({CARD_FILE: f"---\n{front_matter}---\n\n{card.body}\n"} | provenance.notices).items():
         (folder / name).write_text(text, encoding="utf-8")
-
-
-def _optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.is_file() else {}
 
 
 def _read_text(path: Path) -> str:

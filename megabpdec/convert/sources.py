@@ -40,10 +40,7 @@ def open_model(name: str, step: int | None = None, megatron_arguments: Sequence[
         model = read_megatron(path, megatron_arguments)
         return with_original_tokenizer(model, model.tokenizer, user_confirmed=True) if model.tokenizer else model
     if path.exists() and not (path / "config.json").is_file():
-        raise UserError(
-            f"{name} is not a run folder, a MegaBPDec or Megatron checkpoint, "
-            "or a Hugging Face folder with a config.json."
-        )
+        raise UserError(f"{name} is not a run folder, a checkpoint (ours or Megatron's), or a folder with config.json.")
     return read_hf(name)
 
 
@@ -67,17 +64,14 @@ def with_original_tokenizer(model: Pretrained, tokenizer: Tokenizer, user_confir
     Refuses a tokenizer that can't be that one. If the user has confirmed it, a much smaller one gets only a warning.
     """
     name, rows, offset = model.name, model.architecture.vocab_size, model.architecture.position_offset
-    remedy = "Use the tokenizer that the model was trained with."
+    size, remedy = tokenizer.vocab_size, "Use the tokenizer that the model was trained with."
     if model.tokenizer and model.tokenizer.fingerprint != tokenizer.fingerprint:
         raise UserError(
             f"{name} has another tokenizer (fingerprint {model.tokenizer.fingerprint}) than {tokenizer.name} "
             f"({tokenizer.fingerprint}). Use {model.tokenizer.name}, or train with model.new_tokenizer=true."
         )
-    if tokenizer.vocab_size > rows:
-        raise UserError(
-            f"{name} has a vocabulary of {rows:,}, but the tokenizer {tokenizer.name} has "
-            f"{tokenizer.vocab_size:,}. {remedy}"
-        )
+    if size > rows:
+        raise UserError(f"{name} has a vocabulary of {rows:,}, but {tokenizer.name} has {size:,}. {remedy}")
     if offset not in (0, tokenizer.id_of("pad_token") + 1):
         raise UserError(
             f"{name} counts positions from the pad id {offset - 1}, but the tokenizer {tokenizer.name} "
@@ -85,13 +79,12 @@ def with_original_tokenizer(model: Pretrained, tokenizer: Tokenizer, user_confir
         )
     if not model.tokenizer:
         doubt = f"{name} has no tokenizer, so nothing shows that it was trained with {tokenizer.name}"
-        if rows - tokenizer.vocab_size >= max(USUAL_VOCAB_PADDING, model.max_vocab_padding + 1):
-            doubt += f", and their vocabulary sizes are {rows:,} and {tokenizer.vocab_size:,}"
+        if rows - size >= max(USUAL_VOCAB_PADDING, model.max_vocab_padding + 1):
+            doubt += f", and their vocabulary sizes are {rows:,} and {size:,}"
             if not user_confirmed:
                 raise UserError(f"{doubt}. If it is the right tokenizer, confirm that by setting data.tokenizer.")
         log.warning("%s.", doubt)
     if model.max_vocab_padding:
-        size = tokenizer.vocab_size
         model = model.resized(dict.fromkeys(VOCAB_TENSORS, lambda table: table[:size]), vocab_size=size)
     return replace(model, tokenizer=tokenizer, max_vocab_padding=0)
 
@@ -112,10 +105,8 @@ def with_positions(model: Pretrained, max_positions: int, offset: int) -> Pretra
 def with_new_tokenizer(model: Pretrained, tokenizer: Tokenizer) -> Pretrained:
     """Replaces the tokenizer. A new token's embedding starts as the mean of the old tokens that spell it."""
     if not model.tokenizer:
-        raise UserError(
-            f"model.new_tokenizer needs the old tokenizer too, and {model.name} has none. "
-            "Add it with `megabpdec import --tokenizer`."
-        )
+        remedy = "Add it with `megabpdec import --tokenizer`."
+        raise UserError(f"model.new_tokenizer needs the old tokenizer too, and {model.name} has none. {remedy}")
     pieces = old_pieces(model.tokenizer, tokenizer)
     ids, starts = torch.tensor([*chain(*pieces)]), torch.tensor([0, *accumulate(map(len, pieces[:-1]))])
 

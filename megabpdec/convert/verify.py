@@ -22,7 +22,6 @@ from megabpdec.data.blend import VALIDATION_SEED, BlendedDataset, require_held_o
 from megabpdec.data.packing import PackingSpec
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
-from megabpdec.model.architecture import Architecture
 from megabpdec.model.init import parameter_count, random_weights, shapes
 from megabpdec.model.model import Model
 from megabpdec.objectives.batch import NO_LABEL, Batch, Capacity, LossTerms
@@ -58,7 +57,13 @@ def compare_encoders(source: Pretrained, result: Pretrained, dtype: torch.dtype)
     if source.hf_folder or not result.hf_folder:
         result_runners.append("megabpdec")
 
-    ids, token_types = _random_input(source.architecture)
+    architecture, generator = source.architecture, torch.Generator().manual_seed(0)
+    length = min(MAX_PROBE_LENGTH, architecture.max_positions)
+    ids = torch.randint(architecture.vocab_size, (length,), generator=generator)
+    is_padding = ids == architecture.position_offset - 1  # RoBERTa gives its pad token no position, so avoid it
+    ids[is_padding] = architecture.position_offset % architecture.vocab_size
+    token_types = torch.randint(architecture.token_types, (length,), generator=generator)
+
     expected = runners[source_runner](source, ids, token_types)
     results = [runners[runner](result, ids, token_types) for runner in result_runners]
     facts: dict[str, Any] = {"compared": f"the source in {source_runner}, the result in {' and '.join(result_runners)}"}
@@ -85,10 +90,8 @@ def compare_generative(model: Pretrained, folder: Path, task: GenerativeTask, dt
         decoder_ids = torch.cat([torch.tensor([model.tokenizer.id_of("cls_token")]), labels[:-1]])
         expected = ours.logits(Example(ids, labels))
         found = hf_model(ids[None], decoder_input_ids=decoder_ids[None]).logits[0]
-    return {
-        "compared": "the source in megabpdec, the result in transformers",
-        "largest_logit_difference": _checked_difference(model.name, "logit", expected, found, dtype),
-    }
+    difference = _checked_difference(model.name, "logit", expected, found, dtype)
+    return {"compared": "the source in megabpdec, the result in transformers", "largest_logit_difference": difference}
 
 
 def _checked_difference(source: str, kind: str, expected: Tensor, found: Tensor, dtype: torch.dtype) -> float:
@@ -126,16 +129,6 @@ def _hf_head(hf_model: Any) -> nn.Module:
     return nn.Sequential(*(module for module in hf_model.children() if module is not hf_model.base_model))
 
 
-def _random_input(architecture: Architecture) -> tuple[Tensor, Tensor]:
-    """Token ids and token types for one sequence."""
-    generator = torch.Generator().manual_seed(0)
-    length = min(MAX_PROBE_LENGTH, architecture.max_positions)
-    ids = torch.randint(architecture.vocab_size, (length,), generator=generator)
-    is_padding = ids == architecture.position_offset - 1  # RoBERTa gives its pad token no position, so avoid it
-    ids[is_padding] = architecture.position_offset % architecture.vocab_size
-    return ids, torch.randint(architecture.token_types, (length,), generator=generator)
-
-
 @torch.no_grad()
 def _hf_outputs(model: Pretrained, ids: Tensor, token_types: Tensor) -> Outputs:
     assert model.hf_folder
@@ -149,18 +142,16 @@ def _our_outputs(model: Pretrained, ids: Tensor, token_types: Tensor) -> Outputs
     architecture, stored = model.architecture.encoder_only(), model.encoder_names()
     fresh = random_weights(architecture, seed=0)  # for the head of a bare encoder
     network = Model(architecture, torch_attention).eval()
-    network.assign(
-        {name: nn.Parameter(model.read(name) if name in stored else fresh(name)) for name in shapes(architecture)}
-    )
+    weights = {name: model.read(name) if name in stored else fresh(name) for name in shapes(architecture)}
+    network.assign({name: nn.Parameter(weight) for name, weight in weights.items()})
     assert network.head
     return _outputs(model, network.run_layers(_single_sequence_batch(ids, token_types))["decoded"], network.head.logits)
 
 
 def _outputs(model: Pretrained, hidden: Tensor, head: Callable[[Tensor], Tensor]) -> Outputs:
-    if not model.has_head:
-        return {"encoder": hidden}
-    logits = head(hidden[:: max(1, len(hidden) // COMPARED_LOGITS)])
-    return {"encoder": hidden, "logit": logits[:, : model.architecture.vocab_size]}  # the files may have padding rows
+    sampled = hidden[:: max(1, len(hidden) // COMPARED_LOGITS)]
+    vocab_size = model.architecture.vocab_size  # the files may have padding rows
+    return {"encoder": hidden, "logit": head(sampled)[:, :vocab_size]} if model.has_head else {"encoder": hidden}
 
 
 def _single_sequence_batch(ids: Tensor, token_types: Tensor) -> Batch:
@@ -199,13 +190,6 @@ class ExportLosses(NamedTuple):
     masks_attended: MaskedLMScores  # with the attention mask that a tokenizer gives
     masks_hidden: MaskedLMScores  # with attention_mask=0 at mask tokens
 
-    def facts(self) -> dict[str, Any]:
-        return {
-            "measured_on": "validation data" if self.on_validation_data else "training data",
-            "loss_with_masks_attended": round(self.masks_attended.loss, 4),
-            "loss_with_masks_hidden": round(self.masks_hidden.loss, 4),
-        }
-
 
 def measure_export(folder: Path, metadata: CheckpointMetadata, tokenizer: Tokenizer) -> ExportLosses | None:
     """The exported model's losses on the run's data, or None if the run wasn't a masked LM or its data is gone."""
@@ -216,7 +200,7 @@ def measure_export(folder: Path, metadata: CheckpointMetadata, tokenizer: Tokeni
     parameters = parameter_count(metadata.architecture.encoder_only())
     max_samples = max(1, int(np.clip(LOSS_BUDGET / parameters, MIN_LOSS_TOKENS, MAX_LOSS_TOKENS) / config.data.seq_len))
     try:
-        dataset, is_validation = _recorded_dataset(metadata, tokenizer, spec.packing())
+        dataset, is_validation = _run_dataset(metadata, tokenizer, spec.packing())
         samples = dataset.read(np.arange(min(config.train.validate_rows, dataset.size, max_samples)))
     except (UserError, OSError) as error:
         log.warning("The model card will have no loss, because the run's data can't be read: %s", error)
@@ -227,23 +211,17 @@ def measure_export(folder: Path, metadata: CheckpointMetadata, tokenizer: Tokeni
         return None
 
     hf_model, sequences, mask_id = load_in_transformers(folder), written_order(batch), tokenizer.id_of("mask_token")
-    return ExportLosses(
-        is_validation,
-        batch.counts["targets"],
-        masks_attended=_score(hf_model, sequences, mask_id, hide_masks=False),
-        masks_hidden=_score(hf_model, sequences, mask_id, hide_masks=True),
-    )
+    attended, hidden = (_score(hf_model, sequences, mask_id, hide_masks) for hide_masks in (False, True))
+    return ExportLosses(is_validation, batch.counts["targets"], attended, hidden)
 
 
-def _recorded_dataset(
-    metadata: CheckpointMetadata, tokenizer: Tokenizer, packing: PackingSpec
-) -> tuple[BlendedDataset, bool]:
+def _run_dataset(metadata: CheckpointMetadata, tokenizer: Tokenizer, spec: PackingSpec) -> tuple[BlendedDataset, bool]:
     """The run's validation dataset and True, or else its training dataset and False."""
-    validation = validation_corpus(metadata.config.data, tokenizer, packing)
+    validation = validation_corpus(metadata.config.data, tokenizer, spec)
     if validation and metadata.valid_data is not None:
         dataset, identity = validation, metadata.valid_data
     else:  # format version 1 identified only the training data, and allowed data.valid to overlap it
-        dataset, identity = training_corpus(metadata.config.data, tokenizer, VALIDATION_SEED, packing), metadata.data
+        dataset, identity = training_corpus(metadata.config.data, tokenizer, VALIDATION_SEED, spec), metadata.data
         require_held_out(dataset, validation)
     if not dataset.matches(identity):
         raise UserError("its files have changed since the run.")

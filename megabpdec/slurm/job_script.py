@@ -86,6 +86,8 @@ class Request(Section):
     def options(self, folder: Path, memory_gib: int) -> list[str]:
         """The sbatch options, unquoted, for a job that logs to `folder` and needs `memory_gib` on each node."""
         user_chose_memory = any(option.partition("=")[0] in MEMORY_OPTIONS for option in self.sbatch)
+        log_path = str(folder / LOG)  # SLURM expands % in it, unless it contains a backslash
+        log_pattern = log_path.replace("\\", "\\\\") if "\\" in log_path else log_path.replace("%", "%%")
         named = {
             "job-name": self.name or folder.name,
             "partition": self.partition,
@@ -99,7 +101,7 @@ class Request(Section):
             "signal": f"B:USR1@{self._warning_seconds()}",
             "array": self.chain and f"1-{self.chain}%1",
             "chdir": Path.cwd(),
-            "output": _literal_pattern(str(folder / LOG)),
+            "output": log_pattern,
             "open-mode": "append",
         }
         generated = [f"--{name}={value}" for name, value in named.items() if value]
@@ -173,11 +175,6 @@ def seconds_in(time: str) -> int:
     raise UserError(f"--time can't be {shlex.quote(time)}. Write minutes, HH:MM:SS or DAYS-HH, such as 12:00:00.")
 
 
-def _literal_pattern(path: str) -> str:
-    """Escapes a path for --output. SLURM expands % there, unless the path contains a backslash."""
-    return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
-
-
 def _checked_option(option: str) -> str:
     if not re.fullmatch(r"--[a-z][a-z-]*(=.*)?", option, re.DOTALL):
         raise UserError(f"--sbatch takes one long option at a time, such as --sbatch=--mem=0, and not {option!r}.")
@@ -188,19 +185,15 @@ def _checked_option(option: str) -> str:
 
 
 def _for_bash(text: str) -> str:
-    return shlex.quote(_checked_text(text))
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
+        raise UserError(f"{text!r} can't go in a job script. Use UTF-8 text, with no control characters.")
+    return shlex.quote(text)
 
 
 def _for_sbatch(option: str) -> str:
     """sbatch has its own quoting, in which a backslash always escapes."""
-    if shlex.quote(_checked_text(option)) == option:
+    if _for_bash(option) == option:
         return option
     name, _, value = option.partition("=")
     escaped = re.sub(r'["\\]', r"\\\g<0>", value)
     return f'{name}="{escaped}"'
-
-
-def _checked_text(text: str) -> str:
-    if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
-        raise UserError(f"{text!r} can't go in a job script. Use UTF-8 text, with no control characters.")
-    return text

@@ -81,21 +81,13 @@ def queued_jobs() -> dict[str, list[str]]:
 
 
 def _run(command: list[str], failure_message: str, stdin: str = "") -> str:
+    env = dict(os.environ)
+    if "SLURM_JOB_ID" in env:  # the new job's srun would take this allocation's variables as options
+        env = {name: value for name, value in env.items() if not name.startswith("SLURM_") or name in CLIENT_VARIABLES}
     try:
-        done = subprocess.run(
-            command, input=stdin, env=_environment(), capture_output=True, encoding="utf-8", errors="replace"
-        )
+        done = subprocess.run(command, input=stdin, env=env, capture_output=True, encoding="utf-8", errors="replace")
     except FileNotFoundError:
         raise UserError(f"{command[0]} was not found. To submit jobs, run this on a SLURM login node.") from None
     if done.returncode:
         raise UserError(f"{failure_message}: {' '.join(done.stderr.split())}")
     return done.stdout
-
-
-def _environment() -> dict[str, str]:
-    """The environment without the current allocation's variables, which the new job's srun would take as options."""
-    if "SLURM_JOB_ID" not in os.environ:
-        return dict(os.environ)
-    return {
-        name: value for name, value in os.environ.items() if not name.startswith("SLURM_") or name in CLIENT_VARIABLES
-    }

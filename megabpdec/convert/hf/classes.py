@@ -6,17 +6,10 @@ a family in `model/architecture.py`.
 
 import logging
 import re
-from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from megabpdec.config.schema import MAX_LAYERS, MAX_LENGTH, MAX_WIDTH, Activation
-from megabpdec.convert.pretrained import (
-    EXTRA_CONFIG_KEY,
-    NameMap,
-    cannot_reproduce,
-    check_required_settings,
-    translate_name,
-)
+from megabpdec.convert.pretrained import EXTRA_CONFIG_KEY, NameMap, cannot_reproduce, require_settings, translate_name
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
@@ -26,98 +19,19 @@ log = logging.getLogger(__name__)
 
 HFConfig = dict[str, Any]  # the contents of a config.json
 
-ACTIVATIONS: dict[str, Activation] = {
-    "gelu": "gelu",
-    "gelu_new": "gelu_pytorch_tanh",
-    "gelu_fast": "gelu_pytorch_tanh",
-    "gelu_pytorch_tanh": "gelu_pytorch_tanh",
-}
-MAX_SIZES = {
-    "layers": MAX_LAYERS,
-    "hidden": MAX_WIDTH,
-    "heads": MAX_WIDTH,
-    "mlp": 4 * MAX_WIDTH,
-    "vocab_size": MAX_VOCAB_SIZE,
-}
+TANH_GELU: Activation = "gelu_pytorch_tanh"
+ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", **dict.fromkeys(("gelu_new", "gelu_fast", TANH_GELU), TANH_GELU)}
 
 
-class HFClass(ABC):
-    """One model type of `transformers`, such as BERT with its BertModel, BertForMaskedLM and so on."""
+class HFClass:
+    """One model type of `transformers`, with its …Model, …ForMaskedLM and other classes. The defaults describe BERT."""
 
-    model_type: str  # as in config.json, and in the setting model.export_as
-    class_prefix: str  # "Bert", for BertModel and BertForMaskedLM
-    base_model_prefix: str  # the masked-LM class's attribute that holds the bare encoder
-    tensor_names: ClassVar[NameMap]
-    tied_output_layer: str  # the module whose weight is a copy of the word embeddings
-    dropout_setting: str  # the setting that an imported model's dropout is read from
-
-    # The class that can `generate`, if there is one, and how its config and its tensor names differ.
-    causal_class: str | None = None
-    causal_settings: ClassVar[HFConfig] = {"is_decoder": True}
-    causal_tensor_names: ClassVar[NameMap] = {}
-    has_cross_attention = False  # whether the causal class can be the decoder of an EncoderDecoderModel
-
-    # The setting for each of `Architecture`'s sizes.
-    size_settings: ClassVar[dict[str, str]] = {
-        "layers": "num_hidden_layers",
-        "hidden": "hidden_size",
-        "heads": "num_attention_heads",
-        "mlp": "intermediate_size",
-        "vocab_size": "vocab_size",
-    }
-    # A model that has one of these settings with another value can't be imported.
-    required_settings: ClassVar[HFConfig] = {
-        "tie_word_embeddings": True,
-        "is_decoder": False,
-        "add_cross_attention": False,
-        "position_embedding_type": "absolute",
-        "attention_bias": False,
-        "mlp_bias": False,
-        "norm_bias": False,
-        "classifier_bias": False,
-        "decoder_bias": True,
-        "auto_map": None,  # remote code
-        "quantization_config": None,
-    }
-
-    @abstractmethod
-    def to_config(self, architecture: Architecture, dropout: float, common: HFConfig) -> HFConfig:
-        """The settings that this class needs besides the `common` ones, which `to_hf_config` writes."""
-
-    @abstractmethod
-    def from_config(self, config: HFConfig, name: str) -> dict[str, Any]:
-        """`Architecture`'s fields besides the sizes, with both activations as `transformers` names them."""
-
-    def head_activation(self, architecture: Architecture) -> str:
-        """The activation that this class will use in the exported model's head."""
-        return architecture.activation_in_head
-
-    @property
-    def has_pair_head(self) -> bool:
-        """Whether there is a …ForPreTraining class, with a classifier for NSP or SOP."""
-        return "pair.classifier" in self.tensor_names
-
-    def class_name(self, architecture: Architecture, has_head: bool = True) -> str:
-        if not has_head:
-            return f"{self.class_prefix}Model"
-        with_pair_head = architecture.has_pair_head and self.has_pair_head
-        return self.class_prefix + ("ForPreTraining" if with_pair_head else "ForMaskedLM")
-
-    def size_limits(self) -> dict[str, int]:
-        """The largest value allowed for each setting that decides how much is allocated."""
-        limits = {setting: MAX_SIZES[field] for field, setting in self.size_settings.items()}
-        return limits | {"max_position_embeddings": MAX_LENGTH, "type_vocab_size": MAX_WIDTH, "num_labels": MAX_LENGTH}
-
-
-class HFBert(HFClass):
-    model_type = "bert"
-    class_prefix = "Bert"
-    base_model_prefix = "bert"
-    tied_output_layer = "cls.predictions.decoder"
-    dropout_setting = "hidden_dropout_prob"
-    causal_class = "BertLMHeadModel"
-    has_cross_attention = True
-    fixed_head_activation: str | None = None  # None if the head uses hidden_act
+    model_type = "bert"  # as in config.json, and in the setting model.export_as
+    class_prefix = "Bert"  # as in BertModel and BertForMaskedLM
+    base_model_prefix = "bert"  # the masked-LM class's attribute that holds the bare encoder
+    tied_output_layer = "cls.predictions.decoder"  # the module whose weight is a copy of the word embeddings
+    dropout_setting = "hidden_dropout_prob"  # an imported model's dropout is read from this
+    fixed_head_activation: str | None = None  # set if the head ignores hidden_act
     tensor_names: ClassVar[NameMap] = {
         "embeddings.words": "bert.embeddings.word_embeddings",
         "embeddings.positions": "bert.embeddings.position_embeddings",
@@ -140,7 +54,34 @@ class HFBert(HFClass):
         "pair.classifier": "cls.seq_relationship",
     }
 
+    # The class that can `generate`, if there is one, and how its config and its tensor names differ.
+    causal_class: str | None = "BertLMHeadModel"
+    causal_settings: ClassVar[HFConfig] = {"is_decoder": True}
+    causal_tensor_names: ClassVar[NameMap] = {}
+    has_cross_attention = True  # whether the causal class can be the decoder of an EncoderDecoderModel
+
+    # The setting for each of `Architecture`'s sizes.
+    size_settings: ClassVar[dict[str, str]] = {
+        "layers": "num_hidden_layers",
+        "hidden": "hidden_size",
+        "heads": "num_attention_heads",
+        "mlp": "intermediate_size",
+        "vocab_size": "vocab_size",
+    }
+    # A model that has one of these settings with another value can't be imported.
+    required_settings: ClassVar[HFConfig] = {
+        "tie_word_embeddings": True,
+        "is_decoder": False,
+        "add_cross_attention": False,
+        "position_embedding_type": "absolute",
+        **dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias", "classifier_bias"), False),
+        "decoder_bias": True,
+        "auto_map": None,  # remote code
+        "quantization_config": None,
+    }
+
     def to_config(self, architecture: Architecture, dropout: float, common: HFConfig) -> HFConfig:
+        """The settings that this class needs besides the `common` ones, which `to_hf_config` writes."""
         return {
             "type_vocab_size": architecture.token_types,
             "layer_norm_eps": architecture.norm_eps,
@@ -150,6 +91,7 @@ class HFBert(HFClass):
         }
 
     def from_config(self, config: HFConfig, name: str) -> dict[str, Any]:
+        """`Architecture`'s fields besides the sizes, with both activations as `transformers` names them."""
         recorded_by_us = config.get(EXTRA_CONFIG_KEY, {}).get("head_activation")
         return {
             "token_types": config["type_vocab_size"],
@@ -159,10 +101,27 @@ class HFBert(HFClass):
         }
 
     def head_activation(self, architecture: Architecture) -> str:
+        """The activation that this class will use in the exported model's head."""
         return self.fixed_head_activation or architecture.activation
 
+    def has_tensor(self, name: str) -> bool:
+        """Whether this class has a counterpart to one of our passthrough tensors, such as the pooler's weight."""
+        return name.rpartition(".")[0] in self.tensor_names
 
-class HFRoberta(HFBert):
+    def class_name(self, architecture: Architecture, has_head: bool = True) -> str:
+        if not has_head:
+            return f"{self.class_prefix}Model"
+        with_pair_head = architecture.has_pair_head and self.has_tensor("pair.classifier.weight")
+        return self.class_prefix + ("ForPreTraining" if with_pair_head else "ForMaskedLM")
+
+    def size_limits(self) -> dict[str, int]:
+        """The largest value allowed for each setting that decides how much is allocated."""
+        sizes = {"layers": MAX_LAYERS, "mlp": 4 * MAX_WIDTH, "vocab_size": MAX_VOCAB_SIZE}
+        limits = {setting: sizes.get(field, MAX_WIDTH) for field, setting in self.size_settings.items()}
+        return limits | {"max_position_embeddings": MAX_LENGTH, "type_vocab_size": MAX_WIDTH, "num_labels": MAX_LENGTH}
+
+
+class HFRoberta(HFClass):
     model_type = "roberta"
     class_prefix = "Roberta"
     base_model_prefix = "roberta"
@@ -171,7 +130,7 @@ class HFRoberta(HFBert):
     fixed_head_activation = "gelu"
     tensor_names: ClassVar[NameMap] = {
         ours: theirs.replace("bert.", "roberta.")
-        for ours, theirs in HFBert.tensor_names.items()
+        for ours, theirs in HFClass.tensor_names.items()
         if "cls." not in theirs
     } | {"head.dense": "lm_head.dense", "head.norm": "lm_head.layer_norm", "head.vocabulary": "lm_head"}
 
@@ -188,12 +147,12 @@ class HFXLMRoberta(HFRoberta):
     causal_class = "XLMRobertaForCausalLM"
 
 
-class HFMegatronBert(HFBert):
+class HFMegatronBert(HFClass):
     model_type = "megatron-bert"
     class_prefix = "MegatronBert"
     causal_class = "MegatronBertForCausalLM"
     has_cross_attention = False  # it fails unless the source and the target have the same length
-    tensor_names: ClassVar[NameMap] = HFBert.tensor_names | {
+    tensor_names: ClassVar[NameMap] = HFClass.tensor_names | {
         "layer.attention_norm": "attention.ln",
         "layer.cross_attention_norm": "crossattention.ln",
         "layer.mlp_norm": "ln",
@@ -226,6 +185,7 @@ class HFModernBert(HFClass):
         "head.vocabulary": "decoder",
     }
     causal_class = "ModernBertDecoderForCausalLM"
+    has_cross_attention = False
     causal_settings: ClassVar[HFConfig] = {"model_type": "modernbert-decoder"}
     causal_tensor_names: ClassVar[NameMap] = {
         "layer.attention.qkv": "attn.q_proj attn.k_proj attn.v_proj",
@@ -250,11 +210,8 @@ class HFModernBert(HFClass):
     def from_config(self, config: HFConfig, name: str) -> dict[str, Any]:
         rope = config["rope_parameters"]["full_attention"]
         if set(config["layer_types"]) != {"full_attention"}:
-            raise cannot_reproduce(
-                name,
-                "it uses sliding-window attention, which pretraining doesn't support. "
-                "`megabpdec finetune` can take the model as it is",
-            )
+            remedy = "`megabpdec finetune` can take the model as it is"
+            raise cannot_reproduce(name, f"pretraining doesn't support its sliding-window attention. {remedy}")
         if rope["rope_type"] != "default":
             raise cannot_reproduce(name, f"it uses {rope['rope_type']} RoPE scaling, which isn't supported")
         return {
@@ -264,10 +221,11 @@ class HFModernBert(HFClass):
             "head_activation": config["classifier_activation"],
         }
 
+    def head_activation(self, architecture: Architecture) -> str:
+        return architecture.activation_in_head
 
-HF_CLASSES: dict[str, HFClass] = {
-    entry.model_type: entry for entry in (HFBert(), HFRoberta(), HFXLMRoberta(), HFMegatronBert(), HFModernBert())
-}
+
+HF_CLASSES = {cls.model_type: cls() for cls in (HFClass, HFRoberta, HFXLMRoberta, HFMegatronBert, HFModernBert)}
 
 
 def hf_class_of(architecture: Architecture) -> HFClass:
@@ -279,14 +237,16 @@ def hf_class_of(architecture: Architecture) -> HFClass:
     return HF_CLASSES[architecture.export_as]
 
 
-def hf_names(name: str, architecture: Architecture) -> list[str]:
+def hf_names(name: str, architecture: Architecture, is_causal: bool = False) -> list[str]:
     """The names in `transformers` of one of our tensors. The decoder's are those of decoder.safetensors."""
     in_custom_layer = re.fullmatch(r"decoder\.(\d+)\.own\.(.+)", name)
     if in_custom_layer:
         return [f"layer.{in_custom_layer[1]}.{in_custom_layer[2]}"]
     if name.endswith(".decoder_positions.weight"):
         return ["position_embeddings.weight"]
-    return translate_name(name, hf_class_of(architecture).tensor_names | {"head.decoder_norm": "final_norm"})
+    hf_class = hf_class_of(architecture)
+    name_map = hf_class.tensor_names | (hf_class.causal_tensor_names if is_causal else {})
+    return translate_name(name, name_map | {"head.decoder_norm": "final_norm"})
 
 
 def to_hf_config(architecture: Architecture, tokenizer: Tokenizer | None, dropout: float, **extra: Any) -> HFConfig:
@@ -329,13 +289,12 @@ def from_hf_config(config: HFConfig, name: str) -> Architecture:
         config = AutoConfig.for_model(**config).to_dict()  # fills in the class's defaults
     except Exception as error:  # its validation errors have no common base class
         raise UserError(f"transformers refuses the config.json of {name}: {' '.join(str(error).split())}") from None
-    check_required_settings(name, config, hf_class.required_settings)
+    require_settings(name, config, hf_class.required_settings)
 
     fields = {field: config[setting] for field, setting in hf_class.size_settings.items()}
     fields |= hf_class.from_config(config, name)
     if fields["hidden"] % fields["heads"]:
-        setting = hf_class.size_settings["heads"]
-        raise cannot_reproduce(name, f"{setting}={fields['heads']} doesn't divide its hidden size")
+        raise cannot_reproduce(name, f"{hf_class.size_settings['heads']}={fields['heads']} doesn't divide its width")
     in_layers, in_head = fields.pop("activation"), fields.pop("head_activation")
     if in_layers not in ACTIVATIONS or in_head not in ACTIVATIONS:
         raise cannot_reproduce(name, f"its layers use {in_layers} and its head {in_head}, and only GELU is supported")

@@ -20,10 +20,7 @@ log = logging.getLogger(__name__)
 CONFIG_FILES = ("config.json", "tokenizer_config.json", "README.md", "LICEN[CS]E*", "NOTICE*", "COPYING*")
 MODULE_FILES = ("modules.json", "*sentence_*.json", "[0-9]*_*/config.json")  # of sentence-transformers
 TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
-WEIGHTS_FILES = {
-    "model.safetensors": "model*.safetensors*",
-    "pytorch_model.bin": "pytorch_model*.bin*",
-}  # preferred first
+WEIGHTS_FILES = {"model.safetensors": "model*.safetensors*", "pytorch_model.bin": "pytorch_model*.bin*"}  # best first
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -52,10 +49,8 @@ def download(name: str) -> Path:
         raise UserError(f"{name} is not a folder, and can't be downloaded from the Hub. ({cause})")
     if not Path(config).with_name(CARD_FILE).is_file():
         log.warning(
-            "The Hub can't be reached, and the cache has no model card for %s, so the result may lack the licence "
-            "and the sentence-transformers files. To fetch them, run this once online. (%s)",
-            name,
-            cause,
+            f"The Hub can't be reached, and the cache has no model card for {name}, so the result may lack the licence "
+            f"and the sentence-transformers files. To fetch them, run this once online. ({cause})"
         )
     return Path(config).parent
 
@@ -97,9 +92,7 @@ def _list_pickled(path: Path) -> dict[str, LazyTensor]:
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         return {key: LazyTensor(tuple(tensor.shape), tensor.detach) for key, tensor in tensors.items()}
     except (pickle.UnpicklingError, AttributeError):
-        raise UserError(
-            f"{path} isn't plain weights, and loading it could run code. "
-            "If you trust it, load it yourself and save it with `save_pretrained`."
-        ) from None
+        remedy = "If you trust it, load it yourself and save it with `save_pretrained`"
+        raise UserError(f"{path} isn't plain weights, and loading it could run code. {remedy}.") from None
     except Exception as error:  # a damaged pickle can raise anything
         raise UserError(f"{path} is truncated or damaged ({error!r:.100}). Copy or download it again.") from None

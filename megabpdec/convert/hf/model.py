@@ -11,18 +11,11 @@ import torch
 from torch import Tensor
 
 from megabpdec.checkpoint.format import write_tensors
-from megabpdec.config.schema import DecoderConfig, ObjectiveConfig
+from megabpdec.config.schema import ObjectiveConfig
 from megabpdec.convert.hf.classes import HF_CLASSES, HFConfig, from_hf_config, hf_class_of, hf_names, to_hf_config
 from megabpdec.convert.hf.files import download, has_tokenizer, list_tensors
 from megabpdec.convert.hf.sentence_modules import read_modules, write_modules
-from megabpdec.convert.pretrained import (
-    EXTRA_CONFIG_KEY,
-    LazyTensor,
-    Pretrained,
-    cannot_reproduce,
-    read_provenance,
-    translate_name,
-)
+from megabpdec.convert.pretrained import EXTRA_CONFIG_KEY, LazyTensor, Pretrained, cannot_reproduce, read_provenance
 from megabpdec.data.tokenizer import Tokenizer, input_names, load_tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
@@ -77,12 +70,12 @@ def _match_tensors(
     stored: dict[str, LazyTensor], architecture: Architecture, config: HFConfig, name: str
 ) -> dict[str, list[str]]:
     """For each of our tensors that the files hold, its names in `stored`. Only the heads may be missing."""
-    optional = {ours: shape for ours, shape in pair_shapes(architecture).items() if _has_hf_name(ours, architecture)}
+    hf_class = hf_class_of(architecture)
+    optional = {ours: shape for ours, shape in pair_shapes(architecture).items() if hf_class.has_tensor(ours)}
     wanted = shapes(architecture) | optional
     names = {ours: [_bare_name(theirs) for theirs in hf_names(ours, architecture)] for ours in wanted}
     found = {ours: keys for ours, keys in names.items() if all(key in stored for key in keys)}
     has_head = any(ours.startswith("head.") for ours in found)
-    hf_class = hf_class_of(architecture)
 
     for ours, (rows, *other_sizes) in wanted.items():
         expected = (rows // len(names[ours]), *other_sizes)
@@ -103,21 +96,19 @@ def _match_tensors(
 
 def write_hf(model: Pretrained, folder: Path, dtype: torch.dtype) -> str:
     """Writes the encoder with its heads and its tokenizer. Returns the name of the class that loads them."""
-    architecture = model.architecture
-    class_name = hf_class_of(architecture).class_name(architecture, model.has_head)
+    architecture, hf_class = model.architecture, hf_class_of(model.architecture)
+    class_name = hf_class.class_name(architecture, model.has_head)
     folder.mkdir()
     if model.tokenizer:
         inputs = input_names(architecture.family_spec.has_token_types and architecture.token_types > 1)
         model.tokenizer.save(folder, model_max_length=model.trained_length, model_input_names=inputs)
-    extra = {
-        "most_padding": model.max_vocab_padding,
-        "trained_length": None if model.tokenizer else model.trained_length,  # a tokenizer's config states it
-    }
+    length = None if model.tokenizer else model.trained_length  # a tokenizer's config states it
+    extra = {"most_padding": model.max_vocab_padding, "trained_length": length}
     config = to_hf_config(architecture, model.tokenizer, model.dropout, **extra)
-    config |= {"architectures": [class_name], "dtype": _dtype_name(dtype)}
+    config |= {"architectures": [class_name], "dtype": str(dtype).removeprefix("torch.")}
     write_json(folder / "config.json", model.provenance.classifier | config)
 
-    passthrough = [name for name in model.passthrough if _has_hf_name(name, architecture)]
+    passthrough = [name for name in model.passthrough if hf_class.has_tensor(name)]
     names = {name: hf_names(name, architecture) for name in [*model.encoder_names(), *passthrough]}
     if not model.has_head:
         names = {name: list(map(_bare_name, theirs)) for name, theirs in names.items()}
@@ -133,12 +124,10 @@ def write_decoder(model: Pretrained, folder: Path, dtype: torch.dtype) -> None:
     write_tensors(_state_dict(model, names, dtype), folder / "decoder.safetensors")
 
 
-def generative_task(
-    architecture: Architecture, objective: ObjectiveConfig, decoder: DecoderConfig
-) -> GenerativeTask | None:
+def generative_task(architecture: Architecture, objective: ObjectiveConfig, is_seq2seq: bool) -> GenerativeTask | None:
     """How `transformers` can generate text with a run's model, or None if no class computes what the run did."""
     hf_class = hf_class_of(architecture)
-    if decoder.rules.is_seq2seq:
+    if is_seq2seq:
         return "Seq2SeqLM" if hf_class.has_cross_attention else None
     is_left_to_right = all(
         component.kind == "cm3" or (component.kind == "causal" and component.direction == "forward")
@@ -150,15 +139,11 @@ def generative_task(
 def write_generative(model: Pretrained, folder: Path, task: GenerativeTask, dtype: torch.dtype) -> str:
     """Writes a model that can `generate`. Returns the name of the class that loads it."""
     assert model.tokenizer
-    if task == "CausalLM":
-        config, tensors = _causal_lm(model, dtype)
-        tokenizer = _prompt_tokenizer(model.tokenizer)
-    else:
-        config, tensors = _encoder_decoder(model, dtype)
-        tokenizer = model.tokenizer
+    config, tensors = _causal_lm(model, dtype) if task == "CausalLM" else _encoder_decoder(model, dtype)
+    tokenizer = _prompt_tokenizer(model.tokenizer) if task == "CausalLM" else model.tokenizer
     ends = {"bos_token": tokenizer.roles["cls_token"], "eos_token": tokenizer.roles["sep_token"]}  # as in config.json
     tokenizer.save(folder, model_max_length=model.trained_length, model_input_names=input_names(False), **ends)
-    write_json(folder / "config.json", config | {"dtype": _dtype_name(dtype)})
+    write_json(folder / "config.json", config | {"dtype": str(dtype).removeprefix("torch.")})
     write_tensors(tensors, folder / "model.safetensors")
     return config["architectures"][0]
 
@@ -167,8 +152,8 @@ def _causal_lm(model: Pretrained, dtype: torch.dtype) -> tuple[HFConfig, dict[st
     hf_class = hf_class_of(model.architecture)
     config = to_hf_config(model.architecture, model.tokenizer, model.dropout)
     config |= {"architectures": [hf_class.causal_class], **hf_class.causal_settings}
-    name_map = hf_class.tensor_names | hf_class.causal_tensor_names
-    return config, _state_dict(model, {name: translate_name(name, name_map) for name in model.encoder_names()}, dtype)
+    names = {name: hf_names(name, model.architecture, is_causal=True) for name in model.encoder_names()}
+    return config, _state_dict(model, names, dtype)
 
 
 def _encoder_decoder(model: Pretrained, dtype: torch.dtype) -> tuple[HFConfig, dict[str, Tensor]]:
@@ -195,12 +180,11 @@ def _encoder_decoder(model: Pretrained, dtype: torch.dtype) -> tuple[HFConfig, d
             encoder_names[name] = [f"encoder.{_bare_name(key)}" for key in theirs]
         if name.startswith(("embeddings.", "decoder.", "head.")):
             decoder_names[name] = [f"decoder.{key}" for key in theirs]
+    tensors = _state_dict(model, encoder_names, dtype) | _state_dict(model, decoder_names, dtype)
     # Nothing reads the encoder's pooler, but loading would warn if it were missing.
-    pooler = {
-        f"encoder.pooler.dense.{kind}": torch.zeros(pair_shapes(architecture)[f"pair.pooler.{kind}"], dtype=dtype)
-        for kind in ("weight", "bias")
-    }
-    return config, _state_dict(model, encoder_names, dtype) | _state_dict(model, decoder_names, dtype) | pooler
+    tensors["encoder.pooler.dense.weight"] = torch.zeros(architecture.hidden, architecture.hidden, dtype=dtype)
+    tensors["encoder.pooler.dense.bias"] = torch.zeros(architecture.hidden, dtype=dtype)
+    return config, tensors
 
 
 def _prompt_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
@@ -221,18 +205,9 @@ def _state_dict(model: Pretrained, names: dict[str, list[str]], dtype: torch.dty
     return tensors
 
 
-def _has_hf_name(name: str, architecture: Architecture) -> bool:
-    """Whether the model's class has a place for this passthrough tensor."""
-    return name.rpartition(".")[0] in hf_class_of(architecture).tensor_names
-
-
 def _bare_name(key: str) -> str:
     """A tensor's name as a bare encoder has it today: no `bert.` prefix, and no `gamma` or `beta` for a norm."""
     prefix, _, rest = key.partition(".")
     if any(prefix == hf_class.base_model_prefix for hf_class in HF_CLASSES.values()):
         key = rest
     return re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", key))
-
-
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -83,11 +83,6 @@ def write_modules(model: Pretrained, folder: Path, dtype: torch.dtype) -> None:
             write_tensors(tensors, folder / module["path"] / "model.safetensors")
 
 
-def module_classes(files: dict[str, Any]) -> list[str]:
-    """The class names of the modules that follow the encoder."""
-    return [module["type"].rpartition(".")[2] for module in files.get(MODULE_LIST, ()) if module["path"]]
-
-
 def _self_contained(value: Any) -> Any:
     """A JSON value without the settings that load code or name a local path. Prompts are kept as they are."""
     if isinstance(value, list):

@@ -18,17 +18,10 @@ from torch import Tensor
 
 from megabpdec.checkpoint.format import TOKENIZER
 from megabpdec.config.schema import Activation
+from megabpdec.convert.hf.classes import TANH_GELU
 from megabpdec.convert.hf.files import has_tokenizer
-from megabpdec.convert.megatron.files import RANK_FILE, TRACKER_FILE, Tensors, rank_folder, read_files, report_damage
-from megabpdec.convert.pretrained import (
-    LazyTensor,
-    NameMap,
-    Pretrained,
-    cannot_reproduce,
-    check_required_settings,
-    read_provenance,
-    translate_name,
-)
+from megabpdec.convert.megatron.files import TRACKER_FILE, Shards, Tensors, rank_file, read_files, report_damage
+from megabpdec.convert.pretrained import Pretrained, cannot_reproduce, read_provenance, require_settings, translate_name
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.distributed.tensor_parallel import split_of
 from megabpdec.errors import UserError
@@ -39,14 +32,13 @@ from megabpdec.model.model import WORDS
 log = logging.getLogger(__name__)
 
 MODEL_TYPE = "megatron-bert"  # our export_as for the architecture of Megatron's BERT
-TANH_GELU: Activation = "gelu_pytorch_tanh"
 VOCAB_MULTIPLE = 128  # by default, Megatron pads each tensor rank's share of the vocabulary to a multiple of this
 APPENDED_TOKENS = 2  # Megatron's WordPiece tokenizer adds these before the padding
 PADDING_LOGIT = -1e4  # gives a padding row no probability, and is finite in fp16
 ITERATION = "release"  # Megatron starts such a checkpoint at step 0, and looks for no optimizer state in it
 
 # The names in megatron-core, with its local layers.
-CORE_NAMES: NameMap = {
+CORE_NAMES = {
     "embeddings.words": "embedding.word_embeddings",
     "embeddings.positions": "embedding.position_embeddings",
     "embeddings.types": "embedding.tokentype_embeddings",
@@ -96,18 +88,14 @@ NOT_WEIGHTS = re.compile(r"_extra_state|optimizer\.|rng_state|rerun_state")
 LAYER_INDEX = re.compile(r"(?<=^encoder\.layers\.)\d+")
 
 # A checkpoint that has one of these arguments with another value can't be imported.
-FIXED_ARGUMENTS = {
+FIXED_ARGUMENTS: dict[str, Any] = {
     "apply_residual_connection_post_layernorm": False,
     "position_embedding_type": "learned_absolute",
     "use_rotary_position_embeddings": False,
     "add_position_embedding": True,
     "normalization": "LayerNorm",
     "add_bias_linear": True,
-    "swiglu": False,
-    "squared_relu": False,
-    "quick_geglu": False,
-    "qk_layernorm": False,
-    "qk_l2_norm": False,
+    **dict.fromkeys(("swiglu", "squared_relu", "quick_geglu", "qk_layernorm", "qk_l2_norm"), False),
     "num_experts": None,
     "softmax_scale": None,
     "softmax_type": "vanilla",
@@ -126,8 +114,6 @@ OFF_IF_ABSENT = {"openai_gelu": False, "apply_layernorm_1p": False}
 USER_ARGUMENTS = NEEDED_ARGUMENTS | {"average_copies": False}  # for `import`; Megatron has no average_copies
 SYNONYMS = {"norm_epsilon": "layernorm_epsilon", "layernorm_zero_centered_gamma": "apply_layernorm_1p"}
 
-Shards = dict[str, list[LazyTensor]]  # by megatron-core's name, then by tensor-parallel rank
-
 
 def read_megatron(path: Path, given_arguments: Sequence[str] = ()) -> Pretrained:
     """Opens a checkpoint, whose shards are joined as they are read. `given_arguments` are `key=value` strings."""
@@ -137,7 +123,7 @@ def read_megatron(path: Path, given_arguments: Sequence[str] = ()) -> Pretrained
     is_legacy = any("query_key_value" in key for key in stored_names)
     tp_size = len(files.chunks[0])
     shards = _shards_by_core_name(files.chunks)
-    architecture = _to_architecture(arguments, is_legacy, name, **_sizes(shards, name))
+    architecture = _to_architecture(shards, arguments, is_legacy, name)
     _check_shards(shards, architecture, tp_size, name)
     qkv_order = QKV_ORDERS[min(2, int(files.version))] if is_legacy else NEWEST_ORDER
     # apply_layernorm_1p stores each norm's gain minus 1, except in the head of the versions that use this name.
@@ -192,7 +178,7 @@ def _complete_arguments(recorded: Mapping[str, Any], given: Sequence[str], name:
     """The checkpoint's recorded arguments, overridden by those that the user gave."""
     known = OFF_IF_ABSENT | {SYNONYMS.get(key, key): value for key, value in recorded.items()} if recorded else {}
     arguments = known | dict(map(_parse_argument, given))
-    check_required_settings(name, arguments, FIXED_ARGUMENTS)
+    require_settings(name, arguments, FIXED_ARGUMENTS)
     missing = [key for key in NEEDED_ARGUMENTS if key not in arguments]
     if missing:
         example = " ".join(f"{key}={json.dumps(NEEDED_ARGUMENTS[key])}" for key in missing)
@@ -219,24 +205,39 @@ def _parse_argument(text: str) -> tuple[str, Any]:
     return key, value
 
 
-def _to_architecture(arguments: Mapping[str, Any], is_legacy: bool, name: str, **sizes: Any) -> Architecture:
-    """`sizes` are the fields that were read from the tensors' shapes."""
-    heads = arguments["num_attention_heads"]
-    if not isinstance(heads, int) or heads < 1 or sizes["hidden"] % heads:
-        raise cannot_reproduce(name, f"its hidden size of {sizes['hidden']} can't be divided among {heads} heads")
-    if arguments.get("num_layers", sizes["layers"]) != sizes["layers"]:
-        raise UserError(f"{name} records {arguments['num_layers']} layers, but holds {sizes['layers']}.")
+def _to_architecture(shards: Shards, arguments: Mapping[str, Any], is_legacy: bool, name: str) -> Architecture:
+    def size(ours: str, is_sharded: bool = False) -> int:
+        """The rows of one of the tensors."""
+        if _core_name(ours) not in shards:
+            raise UserError(f"{name} has no {_core_name(ours)}, so it isn't a checkpoint of Megatron's BERT.")
+        parts = shards[_core_name(ours)]
+        return parts[0].shape[0] * (len(parts) if is_sharded else 1)
+
+    hidden, heads, layers = size("head.dense.weight"), arguments["num_attention_heads"], _count_layers(shards)
+    if not isinstance(heads, int) or heads < 1 or hidden % heads:
+        raise cannot_reproduce(name, f"its hidden size of {hidden} can't be divided among {heads} heads")
+    if arguments.get("num_layers", layers) != layers:
+        raise UserError(f"{name} records {arguments['num_layers']} layers, but holds {layers}.")
     in_head: Activation = TANH_GELU if is_legacy and arguments["openai_gelu"] else "gelu"  # core ignores the flag
     in_layers = TANH_GELU if arguments["bias_gelu_fusion"] else in_head
     return Architecture(
         export_as=MODEL_TYPE,
+        layers=layers,
         decoder_layers=0,
+        hidden=hidden,
         heads=heads,
+        vocab_size=size(WORDS, is_sharded=True),
+        mlp=size("encoder.0.mlp.up.weight", is_sharded=True),
+        max_positions=size("embeddings.positions.weight"),
+        token_types=size(TOKEN_TYPES) if _core_name(TOKEN_TYPES) in shards else 2,
         norm_eps=arguments["layernorm_epsilon"],
         activation=in_layers,
         head_activation=None if in_head == in_layers else in_head,
-        **sizes,
     )
+
+
+def _count_layers(shards: Shards) -> int:
+    return len({index for key in shards for index in LAYER_INDEX.findall(key)})
 
 
 def _shards_by_core_name(chunks: list[list[Tensors]]) -> Shards:
@@ -254,29 +255,6 @@ def _shards_by_core_name(chunks: list[list[Tensors]]) -> Shards:
                     core = LAYER_INDEX.sub(str(first + int(layer[0])), core)
                 shards.setdefault(core, []).append(tensors[key])
     return shards
-
-
-def _count_layers(shards: Shards) -> int:
-    return len({index for key in shards for index in LAYER_INDEX.findall(key)})
-
-
-def _sizes(shards: Shards, name: str) -> dict[str, int]:
-    def shape(ours: str) -> tuple[int, ...]:
-        if _core_name(ours) not in shards:
-            raise UserError(f"{name} has no {_core_name(ours)}, so it isn't a checkpoint of Megatron's BERT.")
-        return shards[_core_name(ours)][0].shape
-
-    def rows(ours: str) -> int:
-        return shape(ours)[0] * len(shards[_core_name(ours)])
-
-    return {
-        "hidden": shape("head.dense.weight")[0],
-        "layers": _count_layers(shards),
-        "vocab_size": rows(WORDS),
-        "mlp": rows("encoder.0.mlp.up.weight"),
-        "max_positions": shape("embeddings.positions.weight")[0],
-        "token_types": shape(TOKEN_TYPES)[0] if _core_name(TOKEN_TYPES) in shards else 2,
-    }
 
 
 def _check_shards(shards: Shards, architecture: Architecture, tp_size: int, name: str) -> None:
@@ -317,7 +295,21 @@ def write_megatron(model: Pretrained, folder: Path, layout: MegatronLayout, dtyp
     pair = _pair_head(model)
     multiple = VOCAB_MULTIPLE * layout.tensor
     padded = math.ceil(architecture.vocab_size / multiple) * multiple
-    arguments = _to_arguments(architecture, model.trained_length) | {
+    arguments: dict[str, Any] = FIXED_ARGUMENTS | OFF_IF_ABSENT
+    arguments |= {
+        "num_layers": architecture.layers,
+        "hidden_size": architecture.hidden,
+        "ffn_hidden_size": architecture.mlp,
+        "num_attention_heads": architecture.heads,
+        "kv_channels": architecture.head_size,
+        "max_position_embeddings": architecture.max_positions,
+        "seq_length": model.trained_length,
+        "vocab_size": architecture.vocab_size,
+        "make_vocab_size_divisible_by": VOCAB_MULTIPLE,
+        "untie_embeddings_and_output_weights": False,
+        "layernorm_epsilon": architecture.norm_eps,
+        "norm_epsilon": architecture.norm_eps,
+        "bias_gelu_fusion": architecture.activation == TANH_GELU,
         "padded_vocab_size": padded,
         "bert_binary_head": bool(pair),
         "tensor_model_parallel_size": layout.tensor,
@@ -344,7 +336,12 @@ def write_megatron(model: Pretrained, folder: Path, layout: MegatronLayout, dtyp
         for rank in range(layout.tensor):
             weights = {key: parts[rank] for key, parts in tensors.items()}
             content = {"args": Namespace(**arguments), "checkpoint_version": 3.0, "iteration": 0, "model": weights}
-            _save(content, folder / ITERATION / rank_folder(rank, stage, layout.pipeline) / RANK_FILE)
+            path = folder / ITERATION / rank_file(rank, stage, layout.pipeline)
+            path.parent.mkdir(parents=True)
+            try:
+                torch.save(content, path)
+            except RuntimeError as error:
+                raise UserError(f"Can't write {path}. Is the disk full? ({error})") from None
     (folder / TRACKER_FILE).write_text(ITERATION)
     if model.tokenizer:
         model.tokenizer.save(folder / TOKENIZER, model_max_length=model.trained_length)
@@ -368,25 +365,6 @@ def _check_exportable(model: Pretrained, layout: MegatronLayout) -> None:
             raise UserError(f"Megatron needs equal shards, and {option} {parts} doesn't divide the {size} {what}.")
     if architecture.activation_in_head == TANH_GELU:
         log.info("megatron-core uses the exact form of GELU in this model's head, so its logits will differ slightly.")
-
-
-def _to_arguments(architecture: Architecture, seq_length: int) -> dict[str, Any]:
-    recorded = {
-        "num_layers": architecture.layers,
-        "hidden_size": architecture.hidden,
-        "ffn_hidden_size": architecture.mlp,
-        "num_attention_heads": architecture.heads,
-        "kv_channels": architecture.head_size,
-        "max_position_embeddings": architecture.max_positions,
-        "seq_length": seq_length,
-        "vocab_size": architecture.vocab_size,
-        "make_vocab_size_divisible_by": VOCAB_MULTIPLE,
-        "untie_embeddings_and_output_weights": False,
-        "layernorm_epsilon": architecture.norm_eps,
-        "norm_epsilon": architecture.norm_eps,
-        "bias_gelu_fusion": architecture.activation == TANH_GELU,
-    }
-    return FIXED_ARGUMENTS | OFF_IF_ABSENT | recorded
 
 
 def _pair_head(model: Pretrained) -> dict[str, Tensor]:
@@ -414,14 +392,6 @@ def _on_stage(names: list[str], stage: int, stages: int, layers: int) -> Iterato
             yield _core_name(renumbered), ours
     if stages > 1 and stage == stages - 1:
         yield TIED_COPY, WORDS
-
-
-def _save(content: dict[str, Any], path: Path) -> None:
-    path.parent.mkdir(parents=True)
-    try:
-        torch.save(content, path)
-    except RuntimeError as error:
-        raise UserError(f"Can't write {path}. Is the disk full? ({error})") from None
 
 
 def _core_name(ours: str) -> str:

@@ -29,6 +29,7 @@ DIST_INDEX_FILE = ".metadata"
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # opens a file that torch.save wrote before PyTorch 1.6
 
 Tensors = dict[str, LazyTensor]
+Shards = dict[str, list[LazyTensor]]  # by name, then by tensor-parallel rank
 
 
 class MegatronFiles(NamedTuple):
@@ -42,8 +43,8 @@ def is_megatron(path: Path) -> bool:
     return path.suffix == ".pt" or any(any(path.glob(pattern)) for pattern in telltale_files)
 
 
-def rank_folder(tensor_rank: int, stage: int, stages: int) -> str:
-    return f"mp_rank_{tensor_rank:02}_{stage:03}" if stages > 1 else f"mp_rank_{tensor_rank:02}"
+def rank_file(tensor_rank: int, stage: int, stages: int) -> Path:
+    return Path(f"mp_rank_{tensor_rank:02}_{stage:03}" if stages > 1 else f"mp_rank_{tensor_rank:02}", RANK_FILE)
 
 
 def read_files(path: Path) -> MegatronFiles:
@@ -73,7 +74,7 @@ def _read_torch_format(folder: Path) -> MegatronFiles:
     ranks = [(int(name[1]) + 1, int(name[2] or 0) + 1) for name in names if name]
     if ranks:
         tp_size, stages = map(max, zip(*ranks, strict=True))
-        paths = [[folder / rank_folder(t, p, stages) / RANK_FILE for t in range(tp_size)] for p in range(stages)]
+        paths = [[folder / rank_file(t, p, stages) for t in range(tp_size)] for p in range(stages)]
     else:
         paths = [[folder if folder.is_file() else folder / RANK_FILE]]
     contents = [[_read_rank(path) for path in stage] for stage in paths]
@@ -228,11 +229,6 @@ class PickledObject(dict[Any, Any]):
         self.args += tuple(items)
 
 
-class _Storage(NamedTuple):
-    key: str
-    dtype: torch.dtype
-
-
 class _SafeUnpickler(pickle.Unpickler):
     """Returns plain values as they are, a `LazyTensor` for each tensor, and a `PickledObject` for anything else."""
 
@@ -251,15 +247,17 @@ class _SafeUnpickler(pickle.Unpickler):
                 return lambda build, _class, args, _attributes: build(*args)
         return type(name, (PickledObject,), {})
 
-    def persistent_load(self, saved: Any) -> _Storage:
+    def persistent_load(self, saved: Any) -> tuple[str, torch.dtype]:
         _, kind, key, _device, count, *_ = saved
         dtype = torch.uint8 if kind.__name__ == "UntypedStorage" else StorageType(kind.__name__).dtype
         self.sizes[key] = count * dtype.itemsize
-        return _Storage(key, dtype)
+        return key, dtype
 
-    def _tensor(self, storage: _Storage, offset: int, shape: tuple[int, ...], stride: Any, *_: Any) -> LazyTensor:
+    def _tensor(self, storage: Any, offset: int, shape: tuple[int, ...], stride: Any, *_: Any) -> LazyTensor:
+        key, dtype = storage
+
         def read() -> Tensor:
-            values = torch.frombuffer(self.read_storage(storage.key), dtype=storage.dtype)
+            values = torch.frombuffer(self.read_storage(key), dtype=dtype)
             return values.as_strided(shape, stride, offset).to(torch.float32, copy=True)
 
         return LazyTensor(shape, read)
