@@ -132,7 +132,7 @@ def _run_card(model: Pretrained, title: str, class_name: str, notes: list[str], 
     metadata, shape = model.checkpoint.metadata, model.architecture
     trainer = f"MegaBPDec {metadata.release}".strip()
     summary = (
-        f"A {_code(class_name)} with {shape.layers} layers, a hidden size of {shape.hidden} and a vocabulary of "
+        f"This {_code(class_name)} has {shape.layers} layers, a hidden size of {shape.hidden} and a vocabulary of "
         f"{shape.vocab_size:,}. {trainer} trained it for {metadata.progress.step:,} steps, on "
         f"{metadata.progress.tokens:,} tokens at a sequence length of {metadata.config.data.seq_len}."
     )
