@@ -11,18 +11,12 @@ from megabpdec.utils.logging import fact_lines
 
 commands = Typer()
 
-TaskName = Annotated[
-    str,
-    Argument(
-        metavar="TASK",
-        help="cola, sst2, mrpc, stsb, qqp, mnli, qnli, rte, wnli, or glue for all nine of those; squad, squad2 or ner. "
-        "For your own CSV, TSV or JSON files: classify, multilabel or regress.",
-    ),
-]
-FinetuneOverrides = Annotated[
-    list[str] | None,
-    Argument(metavar="KEY=VALUE", help="Settings such as optimizer.lr=2e-5. docs/finetuning.md lists them."),
-]
+TASK_HELP = (
+    "cola, sst2, mrpc, stsb, qqp, mnli, qnli, rte, wnli, or glue for all nine of those; squad, squad2 or ner. "
+    "For your own CSV, TSV or JSON files: classify, multilabel or regress."
+)
+TaskName = Annotated[str, Argument(metavar="TASK", help=TASK_HELP)]
+Settings = Annotated[list[str] | None, Argument(metavar="KEY=VALUE", help="Settings, listed in docs/finetuning.md.")]
 
 
 @commands.command(
@@ -35,10 +29,8 @@ def finetune(
     task: TaskName,
     model: Annotated[str, Option(metavar="NAME_OR_DIR", help="A run, a checkpoint, or a Hugging Face name or folder.")],
     data: Annotated[Path, Option(metavar="DIR", help="The folder with the task's train, dev and test files.")],
-    output: Annotated[
-        Path, Option(metavar="DIR", help="A new folder for the model. Its predictions go to DIR.predictions.")
-    ],
-    overrides: FinetuneOverrides = None,
+    output: Annotated[Path, Option(metavar="DIR", help="A new folder. Predictions go to DIR.predictions.")],
+    overrides: Settings = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Train an encoder on a labelled task, and score it. The result is a plain Hugging Face model."""
@@ -52,10 +44,7 @@ def finetune(
             results = {task: job.finetune(task, model, data, output, overrides or [], dist_ctx)}
     if dist_ctx.is_main:
         by_task = {name: result.as_json() for name, result in results.items()}
-        shown = {
-            name: _format_scores(result.scores, result.spread) | {"lr": f"{result.best_lr:g}"}
-            for name, result in results.items()
-        }
+        shown = {name: _format(r.scores, r.spread) | {"lr": f"{r.best_lr:g}"} for name, r in results.items()}
         _print_results(by_task, shown, is_glue, as_json)
 
 
@@ -64,10 +53,8 @@ def evaluate(
     task: TaskName,
     model: Annotated[str, Option(metavar="NAME_OR_DIR", help="A fine-tuned model's folder or Hugging Face name.")],
     data: Annotated[Path, Option(metavar="DIR", help="The folder with the task's dev file, or a file to score.")],
-    overrides: FinetuneOverrides = None,
-    output: Annotated[
-        Path | None, Option(metavar="DIR", help="A new folder for predictions on the dev and test files.")
-    ] = None,
+    overrides: Settings = None,
+    output: Annotated[Path | None, Option(metavar="DIR", help="A new folder for the predictions.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Score a fine-tuned model with the task's official metrics."""
@@ -80,19 +67,13 @@ def evaluate(
         else:
             by_task = {task: job.evaluate(task, model, data, output, overrides or [], dist_ctx)}
     if dist_ctx.is_main:
-        _print_results(
-            by_task, {name: _format_scores(scores, {}) for name, scores in by_task.items()}, is_glue, as_json
-        )
+        _print_results(by_task, {name: _format(scores, {}) for name, scores in by_task.items()}, is_glue, as_json)
 
 
-def _format_scores(scores: dict[str, float], spread: dict[str, float]) -> dict[str, str]:
-    shown = {}
-    for name, value in scores.items():
-        if name != "score":
-            shown[name] = f"{value:,}" if isinstance(value, int) else f"{value:.2f}"
-            if spread:
-                shown[name] += f" ± {spread[name]:.2f}"
-    return shown
+def _format(scores: dict[str, float], spread: dict[str, float]) -> dict[str, str]:
+    shown = {name: f"{value:,}" if isinstance(value, int) else f"{value:.2f}" for name, value in scores.items()}
+    shown.pop("score", None)  # it is only the mean of other scores
+    return shown | {name: f"{shown[name]} ± {value:.2f}" for name, value in spread.items()}
 
 
 def _print_results(by_task: dict[str, Any], shown: dict[str, dict[str, str]], is_glue: bool, as_json: bool) -> None:

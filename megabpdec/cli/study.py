@@ -25,8 +25,7 @@ commands = Typer()
 def ablate(
     study: Annotated[str, Argument(metavar="STUDY", help="A YAML file, or a shipped study: small, gpu or cluster.")],
     overrides: Annotated[
-        list[str] | None,
-        Argument(metavar="KEY=VALUE", help="Pretraining settings for every arm, or study settings like arms=depth."),
+        list[str] | None, Argument(metavar="KEY=VALUE", help="Pretraining or study settings, such as arms=depth.")
     ] = None,
     data: Annotated[
         list[Path] | None, Option(metavar="DIR", help="A task's folder, or its parent folder. May be repeated.")
@@ -35,17 +34,10 @@ def ablate(
     jobs: Annotated[
         int | None, Option(min=1, max=1024, metavar="N", help="Concurrent runs. By default one per GPU, or 1.")
     ] = None,
-    on_slurm: Annotated[
-        bool, Option("--slurm", help="Submit the runs to SLURM, with the study's slurm.* settings.")
-    ] = False,
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="Print the study's cost in tokens and FLOPs, and run nothing.")
-    ] = False,
+    on_slurm: Annotated[bool, Option("--slurm", help="Submit to SLURM, using the slurm.* settings.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the study's cost, and run nothing.")] = False,
     tflops: Annotated[
-        float | None,
-        Option(
-            min=1e-6, max=1e6, metavar="RATE", help="TFLOP/s that one device achieves. --dry-run then estimates hours."
-        ),
+        float | None, Option(min=1e-6, max=1e6, metavar="RATE", help="A device's TFLOP/s, for --dry-run's hours.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:

@@ -10,43 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from megabpdec.convert.pretrained import Card, write_card
-from megabpdec.distributed.context import DistContext, SharedError
-from megabpdec.errors import UserError
+from megabpdec.distributed.context import DistContext
+from megabpdec.errors import SharedError, UserError
+from megabpdec.finetune import results, tasks
 from megabpdec.finetune.encoding import InputBuilder
 from megabpdec.finetune.models import Backbone, BaseModelFiles, is_hf_model, match_output_labels, open_base_model
-from megabpdec.finetune.results import (
-    METADATA_FILE,
-    METADATA_FORMAT,
-    FinetuneResult,
-    OutputFolders,
-    Trial,
-    data_checksums,
-    lock_outputs,
-    read_metadata,
-    writing_output,
-)
+from megabpdec.finetune.results import FinetuneResult, OutputFolders, Trial, lock_outputs, writing_output
 from megabpdec.finetune.settings import FinetuneSettings, load_settings
-from megabpdec.finetune.tasks import (
-    GLUE,
-    FinetuneTask,
-    Splits,
-    find_files,
-    find_task,
-    fixed_subset,
-    read_splits,
-    require_known_labels,
-    task_folder,
-    training_labels,
-)
+from megabpdec.finetune.tasks import FinetuneTask, find_files, find_task, fixed_subset, read_splits
 from megabpdec.finetune.tasks.base import Scores, TaskHead, TaskSample
 from megabpdec.finetune.tasks.classification import RegressionHead
 from megabpdec.finetune.trainer import FinetuneTrainer, output_layer
-from megabpdec.utils.files import atomic, require_vacant
+from megabpdec.utils.files import atomic, checksum, require_vacant
 
 log = logging.getLogger(__name__)
 
-SINGLE_RANK = DistContext()
+LOCAL = DistContext()  # a single process, with no launcher
 SAMPLES_TO_RESCALE = 256  # a reused regression head is fitted to this many samples before training
 
 Predictions = Mapping[str, list[Any]]  # for each split, one prediction for each example
@@ -55,7 +34,7 @@ Predictions = Mapping[str, list[Any]]  # for each split, one prediction for each
 class EncodedTask:
     """A task's examples, and their samples for one model: what a job trains on, predicts and scores."""
 
-    def __init__(self, task: FinetuneTask, head: TaskHead, splits: Splits, builder: InputBuilder) -> None:
+    def __init__(self, task: FinetuneTask, head: TaskHead, splits: tasks.Splits, builder: InputBuilder) -> None:
         self.task, self.head, self.seq_len = task, head, builder.seq_len
         max_sizes = {"train": head.settings.data.train_rows, "dev": head.settings.data.dev_rows}
         self.examples = {split: fixed_subset(splits[split], max_sizes.get(split.partition("_")[0])) for split in splits}
@@ -102,16 +81,11 @@ class EncodedTask:
 
 
 def finetune(
-    task_name: str,
-    model: str,
-    data: Path,
-    output: Path | None,
-    overrides: Sequence[str] = (),
-    dist_ctx: DistContext = SINGLE_RANK,
+    name: str, model: str, data: Path, output: Path | None, overrides: Sequence[str] = (), dist_ctx: DistContext = LOCAL
 ) -> FinetuneResult:
-    """Trains at every learning rate with every seed. `output`, if given, gets the best model at the best rate."""
+    """Trains the task `name` at every learning rate with every seed. `output`, if given, gets the best model."""
     with dist_ctx.sync_errors():
-        task = find_task(task_name)
+        task = find_task(name)
         settings = _training_settings(task, overrides)
     outputs = OutputFolders.of(output) if output else None
     with lock_outputs(dist_ctx, *outputs or ()), open_base_model(model, dist_ctx) as base:
@@ -137,12 +111,14 @@ def _finetune_task(
     with dist_ctx.sync_errors():
         files = find_files(task, data, ["train", "dev", "test"] if outputs else ["train", "dev"])
         splits = read_splits(task, files, settings.data)
-        head = task.head(training_labels(task, splits["train"]), settings).for_training(splits["train"])
-        require_known_labels(head, splits, "Correct it." if task.label_names else "Correct it, or train on it too.")
+        head = task.head(tasks.training_labels(task, splits["train"]), settings).for_training(splits["train"])
+        tasks.require_known_labels(
+            head, splits, "Correct it." if task.label_names else "Correct it, or train on it too."
+        )
         backbone = Backbone(base.name, base.hf_path)
         encoded = EncodedTask(task, head, splits, backbone.input_builder(settings.data, task.seq_len))
         settings.require_warmup_ends(len(encoded.samples["train"]), task.name)
-        origin = base.identity | {"data_checksums": data_checksums(files)} if outputs and dist_ctx.is_main else {}
+        origin = _origin(base, files) if outputs and dist_ctx.is_main else {}
 
     trials: list[Trial] = []
     for lr in settings.optimizer.lr:
@@ -156,13 +132,18 @@ def _finetune_task(
         predictions = encoded.predict(best, ("dev", "test"))
         with writing_output(outputs.model, dist_ctx) as folder:
             if folder:
-                backbone.save(best, folder, encoded.seq_len)
-                write_card(folder, _model_card(task.name, encoded.seq_len), backbone.provenance)
+                backbone.save(best, folder, task.name, encoded.seq_len)
                 metadata = {**result.as_json(), **origin, "seq_len": encoded.seq_len, "settings": settings.flat()}
-                METADATA_FORMAT.write(folder / METADATA_FILE, metadata)
+                results.METADATA_FORMAT.write(folder / results.METADATA_FILE, metadata)
         encoded.write_predictions(outputs.predictions, predictions, dist_ctx)
         log.info(f"The model is in {outputs.model}, and its predictions are in {outputs.predictions}.")
     return result
+
+
+def _origin(base: BaseModelFiles, files: Mapping[str, Path]) -> dict[str, Any]:
+    """Identifies the base model and the train and dev files by checksums, since finetune.json must hold no path."""
+    checksums = {split: checksum(path) for split, path in files.items() if not split.startswith("test")}
+    return {"model": base.public_name, "step": base.step, "model_checksum": base.checksum, "data_checksums": checksums}
 
 
 def _train_each_seed(
@@ -190,34 +171,24 @@ def _train_each_seed(
     return trials, best
 
 
-def _model_card(task: str, seq_len: int) -> Card:
-    body = (
-        f"Fine-tuned with MegaBPDec for the task `{task}`, on inputs of up to {seq_len:,} tokens. "
-        f"`{METADATA_FILE}` has its settings and its scores on the dev data."
-    )
-    return Card({"library_name": "transformers", "tags": ["megabpdec"]}, body)
-
-
 def evaluate(
-    task_name: str,
-    model: str,
-    data: Path,
-    output: Path | None,
-    overrides: Sequence[str] = (),
-    dist_ctx: DistContext = SINGLE_RANK,
+    name: str, model: str, data: Path, output: Path | None, overrides: Sequence[str] = (), dist_ctx: DistContext = LOCAL
 ) -> Scores:
     """Scores a fine-tuned model on the dev files. `output`, if given, gets predictions for the dev and test files."""
     with lock_outputs(dist_ctx, output):
         with dist_ctx.sync_errors():
-            task = find_task(task_name)
-            settings = load_settings(overrides, _inherited_settings(task, Path(model)))
+            task = find_task(name)
+            metadata, rules = results.read_metadata(Path(model)), FinetuneSettings.change_rules()
+            stored = metadata["settings"] if metadata and metadata["task"] == task.name else {}
+            inherited = {setting: stored[setting] for setting in rules if rules[setting].sticky and setting in stored}
+            settings = load_settings(overrides, inherited)
             splits = read_splits(task, find_files(task, data, ["dev", "test"] if output else ["dev"]), settings.data)
             if not is_hf_model(model):
                 raise UserError(f"{model} is not a fine-tuned model's folder. Make one with `megabpdec finetune`.")
             backbone = Backbone(model, model)
             head = task.head(match_output_labels(task, backbone, settings.model.labels, splits["dev"]), settings)
             advice = "Correct it, or rename the model's outputs, in order, with model.labels=A,B."
-            require_known_labels(head, splits, advice)
+            tasks.require_known_labels(head, splits, advice)
             default_len = min(backbone.finetuned_length, task.seq_len or backbone.finetuned_length)
             encoded = EncodedTask(task, head, splits, backbone.input_builder(settings.data, default_len))
             trainer = backbone.load_for_evaluation(head, dist_ctx)
@@ -230,69 +201,61 @@ def evaluate(
     return scores | {"score": encoded.overall_score(scores), "examples": len(encoded.examples["dev"])}
 
 
-def _inherited_settings(task: FinetuneTask, model: Path) -> dict[str, Any]:
-    """The stored settings that make `evaluate` read the data as `finetune` did."""
-    metadata = read_metadata(model)
-    stored = metadata["settings"] if metadata and metadata["task"] == task.name else {}
-    inherited = [name for name, rule in FinetuneSettings.change_rules().items() if rule.sticky]
-    return {name: stored[name] for name in inherited if name in stored}
-
-
 def finetune_glue(
-    model: str, data: Path, output: Path | None, overrides: Sequence[str] = (), dist_ctx: DistContext = SINGLE_RANK
+    model: str, data: Path, output: Path | None, overrides: Sequence[str] = (), dist_ctx: DistContext = LOCAL
 ) -> dict[str, FinetuneResult]:
     """Fine-tunes on each GLUE task, into a subfolder of `output`. A task that is already finished there is skipped."""
     with dist_ctx.sync_errors():
-        tasks = _glue_tasks_in(data)
-        settings = {task.name: _training_settings(task, overrides) for task in tasks}
-        for task in tasks:
+        glue = _glue_tasks_in(data)
+        settings = {task.name: _training_settings(task, overrides) for task in glue}
+        for task in glue:
             _preflight(task, data, settings[task.name])
     parents = OutputFolders.of(output) if output else ()
-    outputs = {task.name: OutputFolders(*(parent / task.name for parent in parents)) for task in tasks if parents}
+    outputs = {task.name: OutputFolders(*(parent / task.name for parent in parents)) for task in glue if parents}
     with lock_outputs(dist_ctx, *parents, may_exist=True), open_base_model(model, dist_ctx) as base:
         with dist_ctx.sync_errors():
             finished = {
                 task.name: _finished_result(task, base, data, outputs[task.name], settings[task.name])
-                for task in tasks
+                for task in glue
                 if outputs and dist_ctx.is_main
             }
         finished = dist_ctx.all_gather_object(finished)[0]
-        results = {}
-        for task in tasks:
+        by_task = {}
+        for task in glue:
             result = finished.get(task.name)
             if result is None:
                 with lock_outputs(dist_ctx, *outputs.get(task.name, ())):
                     result = _finetune_task(base, task, data, outputs.get(task.name), settings[task.name], dist_ctx)
-            results[task.name] = result
-        return results
+            by_task[task.name] = result
+        return by_task
 
 
 def evaluate_glue(
-    models: str, data: Path, output: Path | None, overrides: Sequence[str] = (), dist_ctx: DistContext = SINGLE_RANK
+    models: str, data: Path, output: Path | None, overrides: Sequence[str] = (), dist_ctx: DistContext = LOCAL
 ) -> dict[str, Scores]:
     """Scores each task's model in `models`, the output folder of `finetune_glue`."""
     with dist_ctx.sync_errors():
-        tasks = _glue_tasks_in(data)
-        for task in tasks:
+        glue = _glue_tasks_in(data)
+        for task in glue:
             if not Path(models, task.name).is_dir():
                 raise UserError(f"{models} has no model for {task.name}. Give --model the output of `finetune glue`.")
     scores = {}
     all_or_nothing = atomic(output) if output and dist_ctx.is_main else nullcontext(output)
     with lock_outputs(dist_ctx, output), all_or_nothing as parent:
-        for task in tasks:
+        for task in glue:
             folder = parent / task.name if parent else None
             scores[task.name] = evaluate(task.name, str(Path(models, task.name)), data, folder, overrides, dist_ctx)
     return scores
 
 
 def _glue_tasks_in(data: Path) -> list[FinetuneTask]:
-    tasks = [task for task in GLUE if data.is_dir() and task_folder(task, data)]
-    if not tasks:
+    glue = [task for task in tasks.GLUE if data.is_dir() and tasks.task_folder(task, data)]
+    if not glue:
         raise UserError(f"{data} holds no GLUE task. Give --data the folder that holds CoLA, SST-2 and the others.")
-    missing = [task.name for task in GLUE if task not in tasks]
+    missing = [task.name for task in tasks.GLUE if task not in glue]
     if missing:
         log.warning("%s has no folder for %s, so the average is over the other tasks.", data, ", ".join(missing))
-    return tasks
+    return glue
 
 
 def _preflight(task: FinetuneTask, data: Path, settings: FinetuneSettings) -> None:
@@ -307,20 +270,16 @@ def _finished_result(
     task: FinetuneTask, base: BaseModelFiles, data: Path, outputs: OutputFolders, settings: FinetuneSettings
 ) -> FinetuneResult | None:
     """The task's stored result, if it has one. A result from another model, data or settings is refused."""
-    metadata = read_metadata(outputs.model)
+    metadata = results.read_metadata(outputs.model)
     if metadata is None:
         require_vacant(outputs.model)
         require_vacant(outputs.predictions)
         return None
-    requested = settings.flat() | {
-        "step": base.step,
-        "model_checksum": base.identity["model_checksum"],
-        "data_checksums": data_checksums(find_files(task, data, ["train", "dev"])),
-        # Version 1 stored these three in place of the checksums.
-        "model_path": base.name,
-        "checkpoint": base.checkpoint and str(base.checkpoint),
-        "data": str(data.resolve()),
-    }
+    requested = settings.flat() | _origin(base, find_files(task, data, ["train", "dev"]))
+    del requested["model"]  # the same model may go by another name
+    # Version 1 stored these paths in place of the checksums.
+    requested |= {"model_path": base.name, "checkpoint": str(base.checkpoint) if base.checkpoint else None}
+    requested["data"] = str(data.resolve())
     for name, stored in (metadata | metadata["settings"]).items():
         now = requested.get(name, stored)
         if now != stored or (name == "optimizer.warmup" and type(now) is not type(stored)):  # 1 is a step, 1.0 is all

@@ -24,7 +24,7 @@ from megabpdec.data.tokenizer import input_names, write_tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError, first_line
 from megabpdec.finetune.encoding import InputBuilder
-from megabpdec.finetune.results import checkpoint_checksum, read_metadata
+from megabpdec.finetune.results import METADATA_FILE, checkpoint_checksum, read_metadata
 from megabpdec.finetune.settings import DataSettings
 from megabpdec.finetune.tasks import FinetuneTask, canonical, list_labels
 from megabpdec.finetune.tasks.base import TaskExample, TaskHead
@@ -56,12 +56,9 @@ class BaseModelFiles:
     step: int | None = None
     checkpoint_checksum: str | None = None
 
-    @cached_property
-    def identity(self) -> dict[str, Any]:
-        """Identifies the model without a path, since finetune.json is published with the fine-tuned model."""
-        return {"model": self._public_name(), "step": self.step, "model_checksum": self._checksum()}
-
-    def _public_name(self) -> str:
+    @property
+    def public_name(self) -> str:
+        """The name without its path: that of the Hugging Face model, the run or the folder."""
         if not Path(self.name).exists():
             return self.name
         path = Path(self.name).resolve()
@@ -69,7 +66,8 @@ class BaseModelFiles:
         is_in_a_run = self.step is not None and CheckpointManager(run).path(self.step) == path
         return run.name if is_in_a_run else path.name
 
-    def _checksum(self) -> str:
+    @cached_property
+    def checksum(self) -> str:
         if self.checkpoint_checksum:
             return self.checkpoint_checksum
         files = sorted(path for pattern in MODEL_FILES for path in Path(self.hf_path).glob(pattern))
@@ -87,14 +85,14 @@ def is_hf_model(model: str) -> bool:
 def open_base_model(model: str, dist_ctx: DistContext) -> Iterator[BaseModelFiles]:
     """Exports a checkpoint once, to a temporary folder, since its run may train on and prune it."""
     with tempfile.TemporaryDirectory(prefix="megabpdec-") as temporary:
+        folder = Path(temporary, "model")
         with dist_ctx.sync_errors():
-            base = BaseModelFiles(model, model) if is_hf_model(model) else _export(model, Path(temporary), dist_ctx)
+            base = BaseModelFiles(model, model) if is_hf_model(model) else _export(model, folder, dist_ctx)
         yield base
 
 
-def _export(model: str, parent: Path, dist_ctx: DistContext) -> BaseModelFiles:
+def _export(model: str, folder: Path, dist_ctx: DistContext) -> BaseModelFiles:
     """The checkpoint is locked against pruning only until this returns."""
-    folder = parent / "model"
     base = BaseModelFiles(model, str(folder))
     if is_ours(Path(model)):
         checkpoint = open_checkpoint(Path(model), None, dist_ctx)  # all ranks get the same one
@@ -188,7 +186,7 @@ class Backbone:
                 torch.nn.init.zeros_(layer.bias)
         return self._trainer(model, head, dist_ctx)
 
-    def save(self, trainer: FinetuneTrainer, folder: Path, seq_len: int) -> None:
+    def save(self, trainer: FinetuneTrainer, folder: Path, task: str, seq_len: int) -> None:
         """This changes the model's output layer, so the trainer can't be used afterwards."""
         trainer.head.before_save(output_layer(trainer.model))
         special = {role: text for role, text in self.tokenizer.special_tokens_map.items() if isinstance(text, str)}
@@ -198,6 +196,9 @@ class Backbone:
             write_tokenizer(self.backend, folder, **special, model_max_length=max_length, model_input_names=inputs)
         except Exception as error:  # safetensors and tokenizers report a full disk with errors of their own
             raise UserError(f"Can't write the model in {folder.parent}: {error}") from None
+        text = f"Fine-tuned with MegaBPDec for the task `{task}`, on inputs of up to {seq_len:,} tokens. "
+        text += f"`{METADATA_FILE}` has its settings and its scores on the dev data."
+        write_card(folder, Card({"library_name": "transformers", "tags": ["megabpdec"]}, text), self.provenance)
 
     def _load(self, head: TaskHead, config: Any) -> tuple[Any, list[str]]:
         """Returns the model, and the names of the tensors that its files lack or hold in another shape."""
@@ -224,10 +225,8 @@ class Backbone:
         try:
             yield
         except Exception as error:  # the libraries' errors share no base class
-            raise UserError(
-                f"Can't load {self.name}: give --model a run, or an encoder's folder or Hugging Face name. "
-                f"({first_line(error)})"
-            ) from None
+            advice = "give --model a run, or an encoder's folder or Hugging Face name"
+            raise UserError(f"Can't load {self.name}: {advice}. ({first_line(error)})") from None
 
 
 def _max_positions(config: Any) -> int:
@@ -255,8 +254,7 @@ def match_output_labels(
     if len(names) != len(backbone.output_names):
         raise UserError(f"model.labels has {len(names)} names, and {model} has {len(backbone.output_names)} outputs.")
     required = head.num_outputs or len(task.label_names)
-    has_enough = len(names) == required if required else len(names) >= 2
-    if not has_enough:
+    if (required and len(names) != required) or (not required and len(names) < 2):
         sizes = f"{len(names)} outputs ({list_labels(names)}), and {task.name} needs {required or 'at least 2'}"
         raise UserError(f"{model} has {sizes}. Choose a model that was trained for this task.")
     if head.num_outputs:

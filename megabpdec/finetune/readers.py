@@ -17,7 +17,6 @@ from pydantic_core import from_json
 
 from megabpdec.errors import UserError
 from megabpdec.finetune.settings import DataSettings
-from megabpdec.preprocess import Format
 from megabpdec.preprocess import readers as records
 from megabpdec.preprocess.readers import MAX_RECORD, SEPARATORS, find_key, header_candidates
 from megabpdec.preprocess.sources import TextFile, open_text, require_known
@@ -82,9 +81,7 @@ class LabelledTable:
     separator: str = ""
 
 
-def read_table(
-    path: Path, columns: Sequence[ColumnSpec], data: DataSettings, dialect: TableDialect | None = None
-) -> LabelledTable:
+def read_table(path: Path, columns: list[ColumnSpec], data: DataSettings, dialect: TableDialect) -> LabelledTable:
     lines = list(read_lines(path, data.encoding))
     if not any(line.strip() for line in lines):
         return LabelledTable([])
@@ -93,15 +90,11 @@ def read_table(
         table = LabelledTable([(location, _json_cells(record, columns, location)) for location, record in objects])
         _log_columns(path, list(objects[0][1]) if objects else [], columns)
         return table
-    return _read_delimited(path, lines, columns, data, dialect or TableDialect())
-
-
-def _format(path: Path) -> Format | None:
-    return TextFile(str(path), str(path), None).named_format
+    return _read_delimited(path, lines, columns, data, dialect)
 
 
 def is_json(path: Path) -> bool:
-    return _format(path) in ("json", "jsonl")
+    return TextFile(str(path), str(path), None).named_format in ("json", "jsonl")
 
 
 def _json_objects(path: Path, lines: list[str]) -> Iterator[tuple[str, Any]]:
@@ -120,13 +113,13 @@ def _json_objects(path: Path, lines: list[str]) -> Iterator[tuple[str, Any]]:
             yield location, parsed(line, location)
 
 
-def _json_cells(record: Any, columns: Sequence[ColumnSpec], location: str) -> dict[str, Any]:
+def _json_cells(record: Any, columns: list[ColumnSpec], location: str) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise UserError(f"{location} should be a JSON object, with a key for each column.")
     return {role: record[name] for role, name in _locate_columns(list(record), columns, location).items()}
 
 
-def _locate_columns(names: list[str], columns: Sequence[ColumnSpec], location: str) -> dict[str, str]:
+def _locate_columns(names: list[str], columns: list[ColumnSpec], location: str) -> dict[str, str]:
     """Maps each column's role to its name in this file."""
     found = {}
     for column in columns:
@@ -144,7 +137,7 @@ def _locate_columns(names: list[str], columns: Sequence[ColumnSpec], location: s
     return found
 
 
-def _log_columns(path: Path, names: list[str], columns: Sequence[ColumnSpec]) -> None:
+def _log_columns(path: Path, names: list[str], columns: list[ColumnSpec]) -> None:
     read = {name: column.role for column in columns if (name := column.find_in(names)) is not None}
     ignored = ", ".join(repr(name[:40]) for name in names[:30] if name.strip() and name not in read)
     roles = ", ".join(f"data.{role} is {name!r}" for name, role in read.items())
@@ -152,10 +145,11 @@ def _log_columns(path: Path, names: list[str], columns: Sequence[ColumnSpec]) ->
 
 
 def _read_delimited(
-    path: Path, lines: list[str], columns: Sequence[ColumnSpec], data: DataSettings, dialect: TableDialect
+    path: Path, lines: list[str], columns: list[ColumnSpec], data: DataSettings, dialect: TableDialect
 ) -> LabelledTable:
     csv.field_size_limit(MAX_RECORD)
-    header_line, separator, header = _find_header(lines, _format(path), columns, dialect)
+    is_csv = TextFile(str(path), str(path), None).named_format == "csv"
+    header_line, separator, header = _find_header(lines, is_csv, columns, dialect)
     names = _locate_columns(header, columns, f"{path} line {header_line or 1}")
     indices = {role: header.index(name) for role, name in names.items()}
     _log_columns(path, header, columns)
@@ -193,10 +187,10 @@ def _read_delimited(
 
 
 def _find_header(
-    lines: list[str], format: Format | None, columns: Sequence[ColumnSpec], dialect: TableDialect
+    lines: list[str], is_csv: bool, columns: list[ColumnSpec], dialect: TableDialect
 ) -> tuple[int, str, list[str]]:
     """Returns the header's line number, separator and names. A title or notes may stand above the header."""
-    separators = SEPARATORS if format == "csv" else "\t" + SEPARATORS  # a single column gets the first
+    separators = SEPARATORS if is_csv else "\t" + SEPARATORS  # a single column gets the first
     candidates = header_candidates(lines, separators) or [(1, "\t", [])]
 
     def known_columns(names: list[str]) -> int:

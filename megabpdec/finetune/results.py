@@ -44,12 +44,9 @@ class FinetuneResult:
     def trials_at(self, lr: float) -> list[Trial]:
         return [trial for trial in self.trials if trial.lr == lr]
 
-    def score_at(self, lr: float) -> float:
-        return fmean(trial.score for trial in self.trials_at(lr))
-
     @property
     def best_lr(self) -> float:
-        return max((trial.lr for trial in self.trials), key=self.score_at)
+        return max((trial.lr for trial in self.trials), key=lambda lr: fmean(t.score for t in self.trials_at(lr)))
 
     @property
     def best_trial(self) -> Trial:
@@ -58,7 +55,7 @@ class FinetuneResult:
 
     @property
     def score(self) -> float:
-        return self.score_at(self.best_lr)
+        return fmean(trial.score for trial in self.trials_at(self.best_lr))
 
     @property
     def scores(self) -> dict[str, float]:
@@ -125,11 +122,6 @@ def is_finetuned_from(metadata: Mapping[str, Any], checkpoint: Path) -> bool:
     return metadata.get("checkpoint") == str(checkpoint.resolve())  # version 1 stored the path instead
 
 
-def data_checksums(files: Mapping[str, Path]) -> dict[str, str]:
-    """The checksums of the train and dev files, on which the model and its scores depend."""
-    return {split: checksum(path) for split, path in files.items() if not split.startswith("test")}
-
-
 class OutputFolders(NamedTuple):
     model: Path
     predictions: Path  # outside the model's folder, so that uploading the model publishes none of the user's data
@@ -146,25 +138,18 @@ def lock_outputs(dist_ctx: DistContext, *folders: Path | None, may_exist: bool =
     with ExitStack() as locks:
         with dist_ctx.sync_errors():
             for folder in folders:
-                if folder and dist_ctx.is_main:
-                    locks.enter_context(_lock(folder))
-                    if not may_exist:
-                        require_vacant(folder)
+                if not folder or not dist_ctx.is_main:
+                    continue
+                final = folder.resolve()
+                final.parent.mkdir(parents=True, exist_ok=True)
+                lock = final.parent / f".{final.name}.lock"
+                locks.enter_context(take_lock(lock, f"Another job is writing {folder}. Choose another --output."))
+                locks.callback(lock.unlink, missing_ok=True)  # two jobs may then lock two files, but one gets the lease
+                for leftover in final.parent.glob(f".{glob.escape(final.name)}.{'[0-9a-f]' * 8}.partial"):
+                    shutil.rmtree(leftover)  # the temporary folder of a job that was killed
+                if not may_exist:
+                    require_vacant(folder)
         yield
-
-
-@contextmanager
-def _lock(folder: Path) -> Iterator[None]:
-    final = folder.resolve()
-    final.parent.mkdir(parents=True, exist_ok=True)
-    path = final.parent / f".{final.name}.lock"
-    with take_lock(path, f"Another job is writing {folder}. Choose another --output."):
-        try:
-            for leftover in final.parent.glob(f".{glob.escape(final.name)}.{'[0-9a-f]' * 8}.partial"):
-                shutil.rmtree(leftover)  # the temporary folder of a job that was killed
-            yield
-        finally:
-            path.unlink(missing_ok=True)  # two jobs may then lock different files, but only one gets the lease
 
 
 @contextmanager
@@ -183,6 +168,4 @@ def writing_output(output: Path, dist_ctx: DistContext) -> Iterator[Path | None]
         with atomic(spare if is_taken else final) as temporary:
             yield temporary
         if is_taken:
-            raise UserError(
-                f"Something else has written to {output} since this job began, so the job's result is in {spare}."
-            )
+            raise UserError(f"Something else has written to {output} meanwhile, so the job's result is in {spare}.")

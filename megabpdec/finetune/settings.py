@@ -6,22 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
+from megabpdec.config import schema
 from megabpdec.config.loading import parse_override, validated
-from megabpdec.config.schema import (
-    MAX_LENGTH,
-    BatchSize,
-    BelowOne,
-    ChangeRule,
-    Integer,
-    Listed,
-    PositiveInt,
-    Section,
-    Sections,
-    Share,
-    StepsOrShare,
-    in_steps,
-    require,
-)
+from megabpdec.config.schema import BatchSize, Integer, Listed, PositiveInt, Section
 from megabpdec.errors import UserError
 
 # A larger value is surely a typing error: the job would never end, or would learn nothing.
@@ -29,12 +16,12 @@ MAX_EPOCHS = 10_000
 MAX_STEPS = 10_000_000
 MAX_WEIGHT_DECAY = 1000
 
-INHERITED = ChangeRule(sticky=True)  # `evaluate` takes the value that the model was fine-tuned with, unless given one
-FREE_IN_STUDY = ChangeRule(in_study=True)  # a study's finished scores still count after a change
+INHERITED = schema.ChangeRule(sticky=True)  # by default, `evaluate` takes the value used in fine-tuning
+FREE_IN_STUDY = schema.ChangeRule(in_study=True)  # a study's finished scores still count after a change
 
 Seed = Annotated[int, Field(ge=0, lt=1 << 32), Integer]
-SeqLen = Annotated[int, Field(ge=8, le=MAX_LENGTH), Integer]
-Length = Annotated[int, Field(ge=1, le=MAX_LENGTH), Integer]
+SeqLen = Annotated[int, Field(ge=8, le=schema.MAX_LENGTH), Integer]
+Length = Annotated[int, Field(ge=1, le=schema.MAX_LENGTH), Integer]
 
 
 class DataSettings(Section):
@@ -52,23 +39,23 @@ class DataSettings(Section):
 
 
 class ModelSettings(Section):
-    dropout: BelowOne | None = None  # replaces every dropout rate in the model's config
-    labels: Annotated[list[str], Listed] | None = None  # for `evaluate`: the label of each output, in order
+    dropout: schema.BelowOne | None = None  # replaces every dropout rate in the model's config
+    labels: Annotated[list[str], Listed] | None = None  # for `evaluate`: each output's label, in order
 
 
 class TrainSettings(Section):
     epochs: Annotated[int, Field(ge=1, le=MAX_EPOCHS), Integer] = 3
     steps: Annotated[int, Field(ge=1, le=MAX_STEPS), Integer] | None = None  # replaces `epochs`
     global_batch: BatchSize = 32  # the batch size in samples, over all ranks
-    micro_batch: Annotated[BatchSize, FREE_IN_STUDY] = 32  # the most samples in one forward pass
+    micro_batch: Annotated[BatchSize, FREE_IN_STUDY] = 32  # the most samples in one pass
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
 
 
 class OptimizerSettings(Section):
-    lr: Annotated[list[Share], Listed, Field(min_length=1)] = Field(default=[3e-5])  # each is tried
-    warmup: StepsOrShare = 0.1
+    lr: Annotated[list[schema.Share], Listed, Field(min_length=1)] = Field(default=[3e-5])  # each is tried
+    warmup: schema.StepsOrShare = 0.1
     clip: NonNegativeFloat = 1.0  # the largest gradient norm; 0 turns clipping off
-    betas: Annotated[tuple[BelowOne, BelowOne], Listed] = (0.9, 0.999)
+    betas: Annotated[tuple[schema.BelowOne, schema.BelowOne], Listed] = (0.9, 0.999)
     eps: Annotated[float, Field(gt=0, le=1)] = 1e-6
     weight_decay: Annotated[float, Field(ge=0, le=MAX_WEIGHT_DECAY)] = 0.01
 
@@ -83,7 +70,7 @@ class RunSettings(Section):
     seed: Annotated[list[Seed], Listed, Field(min_length=1)] = Field(default=[1])  # each is tried
 
 
-class FinetuneSettings(Sections):
+class FinetuneSettings(schema.Sections):
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
@@ -94,7 +81,7 @@ class FinetuneSettings(Sections):
     @model_validator(mode="after")
     def _check(self) -> Self:
         for name, values in (("optimizer.lr", self.optimizer.lr), ("run.seed", self.run.seed)):
-            require(len(set(values)) == len(values), f"{name} lists a value twice")
+            schema.require(len(set(values)) == len(values), f"{name} lists a value twice")
         return self
 
     def total_steps(self, num_samples: int) -> int:
@@ -102,7 +89,7 @@ class FinetuneSettings(Sections):
 
     def require_warmup_ends(self, num_samples: int, task: str) -> None:
         steps = self.total_steps(num_samples)
-        warmup = in_steps(self.optimizer.warmup, steps)
+        warmup = schema.in_steps(self.optimizer.warmup, steps)
         if warmup > steps:
             raise UserError(
                 f"optimizer.warmup is {warmup:,} steps, and {task} trains for only {steps:,}. "

@@ -7,8 +7,7 @@ titles and the legend are the template's.
 import io
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,12 +52,12 @@ TITLES = {
 UNCHARTED = {"tflops", "data_wait"}
 # The metrics in the table of each run's latest values, with their headings and formats.
 LATEST = {
-    "valid_export_loss": ("Exported model's loss", ".3f"),
-    "loss": ("Training loss", ".3f"),
-    "valid_loss": ("Validation loss", ".3f"),
-    "valid_encoder_loss": ("Encoder's loss", ".3f"),
-    "valid_mask_accuracy": ("Mask accuracy", ".1%"),
-    "tokens_per_s": ("Tokens per second", ",.0f"),
+    "valid_export_loss": ("Exported model's loss", "{:.3f}"),
+    "loss": ("Training loss", "{:.3f}"),
+    "valid_loss": ("Validation loss", "{:.3f}"),
+    "valid_encoder_loss": ("Encoder's loss", "{:.3f}"),
+    "valid_mask_accuracy": ("Mask accuracy", "{:.1%}"),
+    "tokens_per_s": ("Tokens per second", "{:,.0f}"),
 }
 OPENING = "<!doctype html>\n<!-- Written by MegaBPDec"  # marks a file that a later report may overwrite
 
@@ -69,36 +68,28 @@ class LineStyle(NamedTuple):
     dash: str
 
 
-class Chart(NamedTuple):
-    title: str
-    metric: str
-    svg: str
-
-
 def write_report(folders: Sequence[Path], output: Path) -> dict[str, Any]:
     require_replaceable(output, OPENING, "isn't a report")
     contents = read_folders(folders)
-    styles = line_styles(contents.runs)
-    charts = list(draw_charts(contents.runs, styles))
-    groups, differing, shared = compare_settings(contents.runs)
-    summarised = [metric for metric in LATEST if any(metric in run.curves for run in contents.runs)]
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters["in_units"] = in_units
-    page = templates.get_template("page.html").render(
+    styles = {
+        group: LineStyle(number, COLOURS[number % len(COLOURS)], DASHES[number // len(COLOURS) % len(DASHES)])
+        for number, group in enumerate(dict.fromkeys(run.group for run in contents.runs))
+    }
+    logged = {name for run in contents.runs for name, curve in run.curves.items() if np.isfinite(curve.values).any()}
+    metrics = [*(name for name in TITLES if name in logged), *sorted(logged - TITLES.keys() - UNCHARTED)]
+    with matplotlib.style.context(CHART_STYLE, after_reset=True):
+        charts = {metric: _draw_chart(metric, contents.runs, styles) for metric in metrics}
+    source = Path(__file__).with_suffix(".html").read_text(encoding="utf-8")
+    strict = jinja2.StrictUndefined
+    page = jinja2.Template(source, autoescape=True, undefined=strict, trim_blocks=True, lstrip_blocks=True).render(
         contents=contents,
         styles=styles,
         charts=charts,
-        groups=groups,
-        differing=differing,
-        shared=shared,
-        latest_head=[LATEST[metric][0] for metric in summarised],
-        latest=partial(_latest_values, metrics=summarised),
+        titles=TITLES,
+        settings=_compare_settings(contents.runs),
+        latest={metric: LATEST[metric] for metric in LATEST if any(metric in run.curves for run in contents.runs)},
+        is_finite=math.isfinite,
+        in_units=in_units,
         extent=_extent,
         max_points=MAX_POINTS,
         written=time.strftime("%Y-%m-%d %H:%M %Z"),
@@ -106,21 +97,6 @@ def write_report(folders: Sequence[Path], output: Path) -> dict[str, Any]:
     with atomic(output) as temporary:
         temporary.write_text(f"{OPENING} {__version__} -->\n{page}\n", encoding="utf-8", errors="replace")
     return {"output": str(output), "runs": len(contents.runs), "charts": len(charts)}
-
-
-def line_styles(runs: Sequence[RunSummary]) -> dict[str, LineStyle]:
-    return {
-        group: LineStyle(number, COLOURS[number % len(COLOURS)], DASHES[number // len(COLOURS) % len(DASHES)])
-        for number, group in enumerate(dict.fromkeys(run.group for run in runs))
-    }
-
-
-def draw_charts(runs: Sequence[RunSummary], styles: Mapping[str, LineStyle]) -> Iterator[Chart]:
-    """One chart for each metric that any run has logged, those in `TITLES` first."""
-    logged = {name for run in runs for name, curve in run.curves.items() if np.isfinite(curve.values).any()}
-    for metric in [*(name for name in TITLES if name in logged), *sorted(logged - TITLES.keys() - UNCHARTED)]:
-        with matplotlib.style.context(CHART_STYLE, after_reset=True):
-            yield Chart(TITLES.get(metric, metric), metric, _draw_chart(metric, runs, styles))
 
 
 def _draw_chart(metric: str, runs: Sequence[RunSummary], styles: Mapping[str, LineStyle]) -> str:
@@ -151,7 +127,7 @@ def _draw_chart(metric: str, runs: Sequence[RunSummary], styles: Mapping[str, Li
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def compare_settings(runs: Sequence[RunSummary]) -> tuple[list[str], dict[str, list[str]], dict[str, str]]:
+def _compare_settings(runs: Sequence[RunSummary]) -> tuple[list[str], dict[str, list[str]], dict[str, str]]:
     """Returns the groups of runs, each group's value of the settings that differ, and the settings that all share."""
     groups: dict[str, list[dict[str, str]]] = {}
     for run in runs:
@@ -163,11 +139,6 @@ def compare_settings(runs: Sequence[RunSummary]) -> tuple[list[str], dict[str, l
     }
     differing = {name: by_group for name, by_group in values.items() if len(set(by_group)) > 1}
     return list(groups), differing, {name: by_group[0] for name, by_group in values.items() if name not in differing}
-
-
-def _latest_values(run: RunSummary, metrics: Sequence[str]) -> list[str]:
-    values = {metric: curve.last for metric, curve in run.curves.items() if math.isfinite(curve.last)}
-    return [format(values[metric], LATEST[metric][1]) if metric in values else "-" for metric in metrics]
 
 
 def _extent(table: ScoreTable, column: ScoreColumn) -> float:

@@ -90,9 +90,7 @@ def lock_and_store_plan(study: PlannedStudy) -> Iterator[None]:
                 del stored["data.train"]
             changed = "; ".join(changes(stored, _fixed_settings(arm)).values())
             if changed:
-                raise UserError(
-                    f"{folder} holds runs with other settings: {changed}. Restore them, or choose another --output."
-                )
+                raise UserError(f"{folder} holds runs with other settings: {changed}. Restore them or change --output.")
         PLAN_FORMAT.write(study.folder / PLAN_FILE, study.plan.model_dump(mode="json"))
         for folder, arm in arms.items():
             ARM_FORMAT.write(folder / ARM, {"settings": _fixed_settings(arm)})

@@ -18,18 +18,9 @@ from megabpdec.config.loading import BEFORE_THE_KEY, DEFAULTS, as_override, with
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
 from megabpdec.finetune.settings import FinetuneSettings, load_settings
-from megabpdec.finetune.tasks import (
-    FinetuneTask,
-    canonical,
-    find_files,
-    find_task,
-    fixed_subset,
-    read_splits,
-    task_folder,
-)
+from megabpdec.finetune.tasks import canonical, find_files, find_task, fixed_subset, read_splits, task_folder
 from megabpdec.finetune.tasks.classification import SequenceHead
 from megabpdec.model.flops import PASSES, flops_per_token
-from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.planner.plan import architecture_of
 from megabpdec.study.spec import Budget, StudySpec, error_context, setting_names
 from megabpdec.study.study_dir import PROBE, ArmVariant, ProbePlan, StudyPlan, StudyRun, TaskPlan, is_study
@@ -37,7 +28,7 @@ from megabpdec.training.metrics import check_trackers
 from megabpdec.training.preflight import check_new_run, warn_of_the_plan
 from megabpdec.training.resume import keeps_more
 from megabpdec.training.run_dir import CONFIG, STATUS, arm_settings
-from megabpdec.training.setup import Run, check_finished, check_names, prepare
+from megabpdec.training.setup import Run, check_finished, check_names, objective_spec, prepare
 from megabpdec.utils.files import checksum
 from megabpdec.utils.logging import in_units, table_lines
 
@@ -75,9 +66,8 @@ def plan_study(spec: StudySpec, name: str, folder: Path, data: Sequence[Path]) -
     variants = plan_variants(spec)
     arms = _prepare_arms(spec, variants, folder)
     tasks, recipes, probe = {}, {}, None
-    for task_name, settings in _task_settings(spec).items():
-        task = find_task(task_name)
-        tasks[task.name], recipes[task.name] = _plan_task(task, spec.task_overrides(task_name), settings, data)
+    for task, settings in _task_settings(spec).items():
+        tasks[canonical(task)], recipes[canonical(task)] = _plan_task(task, spec, settings, data)
     if spec.probe.rows:
         probe, recipes[PROBE] = _plan_probe(spec, arms, folder)
     plan = StudyPlan(name=name, seeds=spec.seeds, variants=variants, tasks=tasks, probe=probe, recipes=recipes)
@@ -100,17 +90,15 @@ def plan_variants(spec: StudySpec) -> list[ArmVariant]:
             steps = next((other for other in reusable if abs(other / exact - 1) <= STEPS_TOLERANCE), exact)
             budgets_by_steps.setdefault(steps, []).append(budget)
         for steps, budgets in budgets_by_steps.items():
-            tokens, flops = steps * int(cost["tokens"]), cost["flops"] / cost["tokens"]
-            variants.append(
-                ArmVariant(arm=arm, steps=steps, most_tokens=tokens, flops_per_token=flops, budgets=budgets)
-            )
+            tokens, rate = steps * int(cost["tokens"]), cost["flops"] / cost["tokens"]
+            variants.append(ArmVariant(arm=arm, steps=steps, most_tokens=tokens, flops_per_token=rate, budgets=budgets))
     return variants
 
 
 def _cost_per_step(config: Config) -> dict[Budget, float]:
     check_names(config)
     architecture, _ = architecture_of(config, None)
-    by_layer = flops_per_token(architecture, ObjectiveSpec(config.objective, config.data, config.decoder))
+    by_layer = flops_per_token(architecture, objective_spec(config))
     tokens = config.train.global_batch * config.data.seq_len
     return {"tokens": tokens, "flops": tokens * PASSES * sum(by_layer.values())}
 
@@ -171,17 +159,15 @@ def _task_settings(spec: StudySpec) -> dict[str, FinetuneSettings]:
     return settings
 
 
-def _plan_task(
-    task: FinetuneTask, overrides: list[str], settings: FinetuneSettings, data: Sequence[Path]
-) -> tuple[TaskPlan, str]:
+def _plan_task(name: str, spec: StudySpec, settings: FinetuneSettings, data: Sequence[Path]) -> tuple[TaskPlan, str]:
     """Also returns the task's recipe: the hash of all that its scores depend on."""
-    folder = _find_task_data(task, data)
+    task, overrides, folder = find_task(name), spec.task_overrides(name), _find_task_data(name, data)
     files = find_files(task, folder, SPLITS)
     examples = read_splits(task, files, settings.data)["train"]
     if settings.train.steps or issubclass(task.head, SequenceHead):  # otherwise the steps depend on the tokenizer
         settings.require_warmup_ends(len(fixed_subset(examples, settings.data.train_rows)), task.name)
     rules = FinetuneSettings.change_rules()
-    recipe = {name: settings.flat()[name] for name in setting_names(overrides) if not rules[name].in_study}
+    recipe = {each: settings.flat()[each] for each in setting_names(overrides) if not rules[each].in_study}
     if "optimizer.warmup" in recipe:  # version 1 hashed a number of steps as a float, and its scores must still count
         warmup = recipe["optimizer.warmup"]
         recipe["optimizer.warmup"] = "all" if warmup == 1 and isinstance(warmup, float) else float(warmup)
@@ -189,8 +175,9 @@ def _plan_task(
     return TaskPlan(data=str(folder.resolve()), overrides=overrides), _hash(recipe)
 
 
-def _find_task_data(task: FinetuneTask, folders: Sequence[Path]) -> Path:
+def _find_task_data(name: str, folders: Sequence[Path]) -> Path:
     """The first folder that is named after the task or holds one that is, or else the first with suitable files."""
+    task = find_task(name)
     for folder in folders:
         if not folder.is_dir():
             raise UserError(f"--data {folder} is not a folder. Give the folder that holds the tasks' folders.")
@@ -201,10 +188,7 @@ def _find_task_data(task: FinetuneTask, folders: Sequence[Path]) -> Path:
         with suppress(UserError):
             find_files(task, folder, SPLITS)
             return folder
-    raise UserError(
-        f"No --data folder holds the task {task.name}. Add --data with its folder or the one above, "
-        "or choose other tasks with tasks=A,B."
-    )
+    raise UserError(f"No --data folder holds the task {task.name}. Add its folder, or choose others with tasks=A,B.")
 
 
 def _plan_probe(spec: StudySpec, arms: dict[str, Run], folder: Path) -> tuple[ProbePlan, str]:
@@ -215,10 +199,7 @@ def _plan_probe(spec: StudySpec, arms: dict[str, Run], folder: Path) -> tuple[Pr
         raise UserError("The probe needs validation data. Set data.valid or data.split, or probe.rows=0 to skip it.")
     for arm in others:
         if arm.tokenizer.fingerprint != baseline.tokenizer.fingerprint or arm.architecture.max_positions < data.seq_len:
-            raise UserError(
-                "The probe needs every arm to have the first arm's tokenizer, and positions for the first arm's "
-                "data.seq_len. Set probe.rows=0 to skip it."
-            )
+            raise UserError("The probe needs every arm to accept the first arm's tokens and length. Set probe.rows=0.")
     section = data.model_dump(mode="json", include={"train", "valid", "split", "split_by", "seq_len", "cache"})
     plan, recipe = ProbePlan(data=section, settings=spec.probe), {"seq_len": data.seq_len} | spec.probe.model_dump()
     version_1_hash = _hash(recipe | {"train": train.sampled_identity, "valid": valid.sampled_identity})

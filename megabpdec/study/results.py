@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -104,10 +105,8 @@ class StudyResults:
 
     @property
     def parameters_sentence(self) -> str:
-        if len(set(self.parameters.values())) == 1:
-            return f"Each exported model has {max(self.parameters.values()):,} parameters."
         counts = ", ".join(f"{count:,} for {arm}" for arm, count in self.parameters.items())
-        return f"The exported models have these numbers of parameters: {counts}."
+        return f"Parameters in the exported model: {counts}."
 
 
 def collect_results(folder: Path) -> StudyResults:
@@ -126,27 +125,24 @@ def collect_results(folder: Path) -> StudyResults:
 
 
 def _task_columns(plan: StudyPlan) -> dict[ScoreColumn, ScoreGetter]:
-    def average(run: StudyRun) -> float | None:
-        scores = [run.scores(task) for task in plan.tasks]
-        return fmean(each["score"] for each in scores) if all(scores) else None
-
-    columns = {ScoreColumn(task): _getter(task, "score") for task in plan.tasks}
+    columns = {task: [task] for task in plan.tasks}
     if len(columns) > 1:
-        columns[ScoreColumn("average")] = average
-    return columns
+        columns["average"] = list(plan.tasks)
+    return {ScoreColumn(name): partial(_mean_score, tasks, "score") for name, tasks in columns.items()}
 
 
 def _probe_columns(plan: StudyPlan) -> dict[ScoreColumn, ScoreGetter]:
     return {
-        ScoreColumn(f"{metric}, masks {mode}", is_loss=metric == "loss"): _getter(PROBE, f"{metric}_{mode}")
+        ScoreColumn(f"{metric}, masks {mode}", metric == "loss"): partial(_mean_score, [PROBE], f"{metric}_{mode}")
         for metric in ("loss", "accuracy")
         for mode in ("hidden", "attended")
         if plan.probe
     }
 
 
-def _getter(task: str, metric: str) -> ScoreGetter:
-    return lambda run: run.scores(task).get(metric)
+def _mean_score(tasks: list[str], metric: str, run: StudyRun) -> float | None:
+    scores = [run.scores(task) for task in tasks]
+    return fmean(each[metric] for each in scores) if all(metric in each for each in scores) else None
 
 
 def _rows(columns: dict[ScoreColumn, ScoreGetter], variants: list[ArmVariant], runs: list[StudyRun]) -> list[ScoreRow]:

@@ -146,10 +146,8 @@ def target_features(encoder: Any, samples: MaskedSamples, hide_masks: bool) -> T
     is_key = samples.is_token & ~samples.is_target if hide_masks else samples.is_token
     batch_size = max(1, TOKENS_PER_FORWARD // samples.ids.shape[1])
     split = (tensor.to(encoder.device).split(batch_size) for tensor in (samples.ids, is_key.long(), samples.is_target))
-    features = []
-    for ids, attention_mask, is_target in zip(*split, strict=True):
-        features.append(encoder(input_ids=ids, attention_mask=attention_mask).last_hidden_state[is_target])
-    return torch.cat(features)
+    batches = zip(*split, strict=True)
+    return torch.cat([encoder(ids, attention_mask=keys).last_hidden_state[targets] for ids, keys, targets in batches])
 
 
 def fit_head(head: ProbeHead, features: Tensor, labels: Tensor, settings: ProbeSettings) -> None:

@@ -8,22 +8,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, ValidationError, model_validator
 
-from megabpdec.config import Config, load_config, preset_names
-from megabpdec.config.loading import (
-    DEFAULTS,
-    PRESETS,
-    as_override,
-    explain,
-    find_yaml,
-    known_key,
-    parse_override,
-    read_yaml,
-)
+from megabpdec.config import Config, load_config, loading, preset_names
 from megabpdec.config.schema import Listed, NonNegativeInt, PositiveInt, Section, flatten_settings, require
 from megabpdec.errors import UserError
 from megabpdec.slurm.job_script import Request
 
-SHIPPED_STUDIES = PRESETS / "studies"
+SHIPPED_STUDIES = loading.PRESETS / "studies"
 SHIPPED_ARMS = SHIPPED_STUDIES / "arms"
 SET_PER_RUN = {"run.dir": "--output", "run.seed": "seeds"}  # the study sets these, from what is named on the right
 YAML_FORM = "`key: value` lines: see docs/ablations.md"
@@ -35,9 +25,10 @@ def _as_overrides(settings: Any) -> list[str]:
     """Turns a YAML mapping of settings into `name=value` overrides."""
     require(isinstance(settings, dict | None), f"write settings as `key: value`, and not as {str(settings)[:60]!r}")
     try:
-        return [as_override(name, value) for name, value in flatten_settings(settings or {}, "one block").items()]
+        flat = flatten_settings(settings or {}, "one block")
     except UserError as error:  # as a ValueError, it gets the study's name
         raise ValueError(str(error).rstrip(".")) from None
+    return [loading.as_override(name, value) for name, value in flat.items()]
 
 
 Overrides = Annotated[list[str], BeforeValidator(_as_overrides)]
@@ -107,16 +98,16 @@ def error_context(subject: str) -> Iterator[None]:
 
 
 def load_study(name: str, overrides: Sequence[str] = ()) -> StudySpec:
-    path = find_yaml(name, SHIPPED_STUDIES, Path(), "shipped study")
+    path = loading.find_yaml(name, SHIPPED_STUDIES, Path(), "shipped study")
     content = _read_study(path)
     appended: dict[str, list[str]] = {"settings": [], "finetune": []}
     for override in overrides:
         if override.startswith("finetune."):
             appended["finetune"].append(override.removeprefix("finetune."))
             continue
-        setting, value = parse_override(override, [*DEFAULTS, *OWN_KEYS])
+        setting, value = loading.parse_override(override, [*loading.DEFAULTS, *OWN_KEYS])
         section, _, field = setting.partition(".")
-        if setting in DEFAULTS:
+        if setting in loading.DEFAULTS:
             appended["settings"].append(override)
         elif field:
             content[section][field] = value
@@ -135,14 +126,14 @@ def load_study(name: str, overrides: Sequence[str] = ()) -> StudySpec:
             content[field] = dict(override.partition("=")[::2] for override in getattr(from_file, field) + extra)
         return StudySpec.model_validate(content)
     except ValidationError as error:
-        raise UserError(f"In the study {name}: {explain(error)}") from None
+        raise UserError(f"In the study {name}: {loading.explain(error)}") from None
 
 
 def _read_study(path: Path) -> dict[str, Any]:
     """The file's content, with its names checked and its references to other files resolved."""
     content = {}
-    for name, value in read_yaml(path, YAML_FORM).items():
-        known_key(str(name), StudySpec.model_fields, f" in {path}")
+    for name, value in loading.read_yaml(path, YAML_FORM).items():
+        loading.known_key(str(name), StudySpec.model_fields, f" in {path}")
         if value is not None:
             content[name] = value
     base = content.get("base")
@@ -154,7 +145,7 @@ def _read_study(path: Path) -> dict[str, Any]:
         if not isinstance(content.setdefault(section, {}), dict):
             raise UserError(f"In {path}, `{section}` should hold `key: value` lines.")
         for name in content[section]:
-            known_key(f"{section}.{name}", OWN_KEYS, f" in {path}")
+            loading.known_key(f"{section}.{name}", OWN_KEYS, f" in {path}")
     return content
 
 
@@ -164,7 +155,8 @@ def _resolve_arms(given: Any, beside: Path) -> Any:
         return given
     arms: dict[str, Any] = {}
     for name in _as_names(given, "arms"):
-        for arm, settings in read_yaml(find_yaml(name, SHIPPED_ARMS, beside, "shipped set of arms"), YAML_FORM).items():
+        path = loading.find_yaml(name, SHIPPED_ARMS, beside, "shipped set of arms")
+        for arm, settings in loading.read_yaml(path, YAML_FORM).items():
             if arms.setdefault(arm, settings) != settings:
                 raise UserError(f"The arm {arm} has other settings in {name} than in an earlier set. Rename one.")
     return arms
@@ -180,7 +172,5 @@ def _resolve_tasks(given: Any, earlier: dict[str, Any]) -> Any:
 def _as_names(given: str | list[Any], field: str) -> list[str]:
     names = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
     if not all(isinstance(name, str) for name in names):
-        raise UserError(
-            f"`{field}` takes names, or a `name:` line for each with its settings beneath. Remove the dashes."
-        )
+        raise UserError(f"`{field}` takes names, or `name:` lines with settings beneath them. Remove the dashes.")
     return names

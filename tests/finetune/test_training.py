@@ -8,11 +8,11 @@ from safetensors.torch import load_file
 
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
-from megabpdec.finetune.job import evaluate, finetune, training_labels
+from megabpdec.finetune.job import evaluate, finetune
 from megabpdec.finetune.models import Backbone
 from megabpdec.finetune.results import FinetuneResult, Trial
 from megabpdec.finetune.settings import load_settings
-from megabpdec.finetune.tasks import TASKS, find_files, read_splits
+from megabpdec.finetune.tasks import TASKS, find_files, read_splits, training_labels
 from megabpdec.finetune.trainer import MAX_CPU_PADDING, micro_batches, shuffled_batches
 from tests.jobs import command
 

@@ -60,7 +60,7 @@ def test_every_arm_exports_the_same_number_of_parameters(finished):
     tensors = load_file(file.parent / "out/bpdec-6-steps/seed-2/encoder/model.safetensors")
     count = sum(tensor.numel() for tensor in tensors.values())
     assert results.parameters == {"mlm": count, "bpdec": count}
-    assert f"Each exported model has {count:,} parameters." in (file.parent / "out/results.md").read_text()
+    assert f"{count:,} for mlm, {count:,} for bpdec." in (file.parent / "out/results.md").read_text()
 
 
 def test_every_preloaded_module_exists():

@@ -19,13 +19,7 @@ from megabpdec.errors import UserError
 from megabpdec.finetune.readers import TableDialect, parse_classes, parse_label_sets, parse_numbers
 from megabpdec.finetune.settings import DataSettings
 from megabpdec.finetune.tasks.base import TaskExample, TaskHead
-from megabpdec.finetune.tasks.classification import (
-    ClassificationHead,
-    ExampleTableReader,
-    MultiLabelHead,
-    RegressionHead,
-    SequenceHead,
-)
+from megabpdec.finetune.tasks.classification import ClassificationHead, MultiLabelHead, RegressionHead, TableReader
 from megabpdec.finetune.tasks.ner import NERHead, read_tagged
 from megabpdec.finetune.tasks.qa import Squad2Head, SquadHead, read_squad
 from megabpdec.preprocess.sources import COMPRESSED_SUFFIXES
@@ -60,7 +54,7 @@ class FinetuneTask:
 def _glue(name: str, columns: str, metrics: str, label_names: LabelNames, **dialect: Any) -> FinetuneTask:
     text, *pair, label = columns.split(", ")
     head, parse = (ClassificationHead, parse_classes) if label_names else (RegressionHead, parse_numbers)
-    read = ExampleTableReader(parse, [text], pair, [label], bool(pair), TableDialect(literal_quotes=True, **dialect))
+    read = TableReader(parse, [text], pair, [label], bool(pair), TableDialect(literal_quotes=True, **dialect))
     return FinetuneTask(name, head, read, metrics.split(), label_names=label_names, seq_len=128)
 
 
@@ -68,41 +62,28 @@ def _binary(names_of_0: str, names_of_1: str) -> LabelNames:
     return {"0": names_of_0.split(), "1": names_of_1.split()}
 
 
-def _named(*labels: str) -> LabelNames:
-    return {label: [label] for label in labels}
-
-
 def _squad(name: str, version: str, head: type[TaskHead]) -> FinetuneTask:
     files = {split: [f"{split}-{version}", f"{split}-{version}*", *names] for split, names in DEFAULT_FILES.items()}
     read = partial(read_squad, allows_no_answer=head is Squad2Head)
-    defaults = {"train.epochs": 2, "train.global_batch": 12}
-    return FinetuneTask(
-        name, head, read, ranked_by=["f1"], files=files, suffixes=[".json"], seq_len=384, defaults=defaults
-    )
+    task = FinetuneTask(name, head, read, ranked_by=["f1"], files=files, suffixes=[".json"], seq_len=384)
+    return replace(task, defaults={"train.epochs": 2, "train.global_batch": 12})
 
 
-ENTAILMENT = _named("entailment", "not_entailment")
+ENTAILMENT = {label: [label] for label in ("entailment", "not_entailment")}
+MNLI_LABELS = {label: [label] for label in ("contradiction", "entailment", "neutral")}
 DUPLICATE = _binary("not_duplicate", "duplicate")
 PAIR = "sentence1, sentence2"
 COLA_HEADER = ["source", "label", "mark", "sentence"]
 NER_SUFFIXES = (".conll", ".bio", ".iob", *TABLE_SUFFIXES)
-MNLI_FILES = {
-    "train": ["train"],
-    "dev": ["dev_matched"],
-    "test": ["test_matched"],
-    "dev_mismatched": ["dev_mismatched"],
-    "test_mismatched": ["test_mismatched"],
-}
+MNLI_FILES = {"train": ["train"], "dev": ["dev_matched"], "test": ["test_matched"]}
+MNLI_FILES |= {split: [split] for split in ("dev_mismatched", "test_mismatched")}
 GLUE = [
     _glue("cola", "sentence, label", "matthews", _binary("unacceptable", "acceptable"), header=COLA_HEADER),
     _glue("sst2", "sentence, label", "accuracy", _binary("negative neg", "positive pos")),
     _glue("mrpc", "#1 String, #2 String, Quality", "f1 accuracy", _binary("not_equivalent", "equivalent")),
     _glue("stsb", f"{PAIR}, score", "pearson spearman", {}),
     _glue("qqp", "question1, question2, is_duplicate", "f1 accuracy", DUPLICATE, skips_ragged=True),
-    replace(
-        _glue("mnli", f"{PAIR}, gold_label", "accuracy", _named("contradiction", "entailment", "neutral")),
-        files=MNLI_FILES,
-    ),
+    replace(_glue("mnli", f"{PAIR}, gold_label", "accuracy", MNLI_LABELS), files=MNLI_FILES),
     _glue("qnli", "question, sentence, label", "accuracy", ENTAILMENT),
     _glue("rte", f"{PAIR}, label", "accuracy", ENTAILMENT),
     _glue("wnli", f"{PAIR}, label", "accuracy", _binary("not_entailment", "entailment")),
@@ -111,9 +92,9 @@ OTHER_TASKS = [
     _squad("squad", "v1.1", SquadHead),
     _squad("squad2", "v2.0", Squad2Head),
     FinetuneTask("ner", NERHead, read_tagged, ranked_by=["f1"], suffixes=NER_SUFFIXES, seq_len=256),
-    FinetuneTask("classify", ClassificationHead, ExampleTableReader(parse_classes), ranked_by=["accuracy"]),
-    FinetuneTask("multilabel", MultiLabelHead, ExampleTableReader(parse_label_sets), ranked_by=["f1"]),
-    FinetuneTask("regress", RegressionHead, ExampleTableReader(parse_numbers)),
+    FinetuneTask("classify", ClassificationHead, TableReader(parse_classes), ranked_by=["accuracy"]),
+    FinetuneTask("multilabel", MultiLabelHead, TableReader(parse_label_sets), ranked_by=["f1"]),
+    FinetuneTask("regress", RegressionHead, TableReader(parse_numbers)),
 ]
 TASKS = {task.name: task for task in (*GLUE, *OTHER_TASKS)}
 
@@ -154,10 +135,8 @@ def find_files(task: FinetuneTask, data: Path, prefixes: Sequence[str]) -> dict[
         if paths:
             found[split] = paths[0]
         elif not split.startswith("test"):
-            raise UserError(
-                f"{folder} has no {split} file for {task.name}. "
-                f"Save one there as {patterns[0]}, ending in {' or '.join(task.suffixes)}."
-            )
+            expected = f"{patterns[0]}, ending in {' or '.join(task.suffixes)}"
+            raise UserError(f"{folder} has no {split} file for {task.name}. Save one there as {expected}.")
     return found
 
 
@@ -174,12 +153,10 @@ def read_splits(task: FinetuneTask, files: dict[str, Path], data: DataSettings) 
         if not splits[split]:
             raise UserError(f"{path} holds no examples.")
         log.info(f"Read {len(splits[split]):,} examples from {path}.")
-    if issubclass(task.head, SequenceHead):
+    if isinstance(task.read, TableReader):
         locations = {len(example.texts): example.location for examples in splits.values() for example in examples}
         if len(locations) > 1:
-            raise UserError(
-                f"{locations[2]} has a pair of texts, and {locations[1]} only one. Give every file the same columns."
-            )
+            raise UserError(f"{locations[2]} has a pair of texts, and {locations[1]} only one. Use the same columns.")
     return splits
 
 

@@ -145,9 +145,7 @@ class RegressionHead(SequenceHead):
         labels, location = np.array([example.label for example in examples], np.float64), examples[0].location
         mean, std = float(labels.mean()), float(labels.std())
         if not np.ptp(labels):
-            raise UserError(
-                f"From {location} on, every label is {mean:g}, so there is nothing to learn. Check data.label."
-            )
+            raise UserError(f"From {location} on, every label is {mean:g}, with nothing to learn. Check data.label.")
         if std < MIN_RELATIVE_STD * abs(mean):
             raise UserError(
                 f"From {location} on, the labels differ by about {std:.2g} around {mean:.12g}, which is too little "
@@ -205,7 +203,7 @@ def _redo_in_fp32(layer: nn.Linear, inputs: tuple[Tensor, ...], _: Tensor) -> Te
 
 
 @dataclass(frozen=True)
-class ExampleTableReader:
+class TableReader:
     """Reads a table's rows as examples. `text`, `pair` and `label` list the names that each column may have."""
 
     parse_labels: Callable[[LabelledTable, DataSettings], Sequence[Any]]

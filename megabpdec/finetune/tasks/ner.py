@@ -17,7 +17,7 @@ from torch import Tensor
 
 from megabpdec.errors import UserError
 from megabpdec.finetune.encoding import InputBuilder, TokenizedText
-from megabpdec.finetune.readers import ColumnSpec, is_json, read_lines, read_table
+from megabpdec.finetune.readers import ColumnSpec, TableDialect, is_json, read_lines, read_table
 from megabpdec.finetune.settings import DataSettings
 from megabpdec.finetune.tasks.base import SampleLogits, Scores, TaskExample, TaskHead, TaskSample, percent
 from megabpdec.objectives.batch import NO_LABEL
@@ -160,7 +160,7 @@ def _from_json(path: Path, data: DataSettings, labelled: bool) -> Iterator[Sente
     columns = [ColumnSpec.of(data, "text", ("tokens", "words"))]
     if labelled:
         columns.append(ColumnSpec.of(data, "label", ("tags", "ner_tags", "labels")))
-    for location, cells in read_table(path, columns, data).rows:
+    for location, cells in read_table(path, columns, data, TableDialect()).rows:
         words, tags = cells["text"], cells.get("label", [])
         if not (isinstance(words, list) and words and all(isinstance(word, str) for word in words)):
             raise UserError(f"{location}: the words should be a list of strings, and not an empty one.")
