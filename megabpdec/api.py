@@ -24,10 +24,7 @@ from megabpdec_kernels.attention.torch_attention import torch_attention
 def load(
     path: str | PathLike[str], step: int | None = None, decoder: Callable[..., nn.Module] | None = None
 ) -> "TrainedModel":
-    """Opens a run's last checkpoint, or that of `step`.
-
-    A checkpoint holds no code, so to use a custom decoder, pass the class of its layers as `decoder`.
-    """
+    """Opens a run's last checkpoint, or that of `step`. For a custom decoder, pass its layers' class as `decoder`."""
     return TrainedModel(open_checkpoint(Path(path), step, DistContext()), decoder)
 
 
@@ -57,12 +54,10 @@ class TrainedModel(nn.Module):
 
     @property
     def encoder(self) -> list[nn.Module]:
-        """The encoder's layers."""
         return list((self._full_model or self._encoder_model).encoder.values())
 
     @property
     def decoder(self) -> list[nn.Module]:
-        """The decoder's layers."""
         return list(self._require_full_model().decoder.values())
 
     def encode(self, text: Example | ArrayLike) -> Tensor:

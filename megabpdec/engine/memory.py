@@ -222,12 +222,10 @@ def _activations(stage: Stage, micro_batch_size: int) -> float:
     tokens, targets = stage.count("tokens", micro_batch_size), stage.count("targets", micro_batch_size)
     vector, norm_input = architecture.hidden * stage.itemsize, _norm_input(stage)
     residual = tokens * vector / stage.sequence_shards
-    by_pass = {each: _block(stage, each, micro_batch_size) for each in set(stage.passes)}
-    blocks = [by_pass[each] for each in stage.passes]
+    blocks = [_block(stage, each, micro_batch_size) for each in stage.passes]
 
     # What each micro-batch in flight saves for its backward pass.
-    saved = len(blocks) * residual if stage.train.recompute else sum(blocks)
-    saved += stage.boundary_bytes(micro_batch_size)
+    saved = stage.boundary_bytes(micro_batch_size) + (len(blocks) * residual if stage.train.recompute else sum(blocks))
     if "embeddings" in stage.layers and family.has_embedding_norm:
         saved += tokens * norm_input
     if stage.ends_encoder and family.pre_norm:

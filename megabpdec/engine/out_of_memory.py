@@ -44,27 +44,16 @@ FULL_GPU = re.compile("out of memory|STATUS_ALLOC_FAILED")
 
 def stages_of(config: Config, architecture: Architecture, world_size: int, precision: str, on_gpu: bool) -> list[Stage]:
     """Describes each pipeline stage of this job for the memory estimate."""
-    train, parallel, uses_torch_attention = config.train, config.parallel, config.model.kernels == "torch"
+    train, parallel, optimizer = config.train, config.parallel, OPTIMIZERS[config.optimizer.name]
     objective = ObjectiveSpec(config.objective, config.data, config.decoder)
-    partition = _partition(tuple(flops_per_token(architecture, objective).items()), parallel.pipeline)
+    data_ranks = world_size // (parallel.tensor * parallel.pipeline)
+    uses_torch_attention = config.model.kernels == "torch"
     wants_compile = on_gpu if train.compile == "auto" else train.compile
-    return [
-        Stage(
-            architecture=architecture,
-            objective=objective,
-            train=train,
-            parallel=parallel,
-            optimizer=OPTIMIZERS[config.optimizer.name],
-            data_ranks=world_size // (parallel.tensor * parallel.pipeline),
-            precision=precision,
-            on_gpu=on_gpu,
-            is_compiled=wants_compile and parallel.zero < 3 and not uses_torch_attention,
-            stores_attention_weights=uses_torch_attention and config.model.dropout > 0,
-            partition=partition,
-            index=index,
-        )
-        for index in range(len(partition))
-    ]
+    is_compiled = wants_compile and parallel.zero < 3 and not uses_torch_attention
+    stores_attention_weights = uses_torch_attention and config.model.dropout > 0
+    job = (architecture, objective, train, parallel, optimizer, data_ranks, precision, on_gpu)
+    partition = _partition(tuple(flops_per_token(architecture, objective).items()), parallel.pipeline)
+    return [Stage(*job, is_compiled, stores_attention_weights, partition, index) for index in range(len(partition))]
 
 
 @cache  # the planner asks for the same partition many times
@@ -141,19 +130,16 @@ def check_batch_can_fit(config: Config, dist_ctx: DistContext) -> None:
 
 
 def _device_memory(dist_ctx: DistContext) -> float:
-    if dist_ctx.device.type == "cuda":
-        return torch.cuda.get_device_properties(dist_ctx.device).total_memory
-    return _host_memory(dist_ctx)
+    on_gpu = dist_ctx.device.type == "cuda"
+    return torch.cuda.get_device_properties(dist_ctx.device).total_memory if on_gpu else _host_memory(dist_ctx)
 
 
 def _host_memory(dist_ctx: DistContext) -> float:
     """This rank's share of its node's main memory."""
-    ranks_on_node = dist_ctx.nodes.count(dist_ctx.nodes[dist_ctx.rank])
-    return min([psutil.virtual_memory().total, *memory_limits()]) / ranks_on_node
+    return min([psutil.virtual_memory().total, *memory_limits()]) / dist_ctx.nodes.count(dist_ctx.nodes[dist_ctx.rank])
 
 
 def _allowed_host_memory(dist_ctx: DistContext) -> float:
-    """That share, capped by `ulimit`."""
     ulimits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
     return min([_host_memory(dist_ctx), *(limit for limit in ulimits if limit >= 0)])
 
@@ -164,8 +150,7 @@ def explain_exhaustion(config: Config, dist_ctx: DistContext, building: Architec
     try:
         yield
     except Exception as error:
-        message = _explanation(error, config, dist_ctx, building)
-        if not message:
+        if not (message := _explanation(error, config, dist_ctx, building)):
             raise
         raise (SharedError if isinstance(error, SharedError) else UserError)(with_original(message, error)) from None
 

@@ -49,7 +49,6 @@ class FamilySpec:
     attention_pattern: tuple[AttentionSpec, ...] = (AttentionSpec(),)
 
 
-DEFAULT_FAMILY = "bert"
 FAMILIES = {
     "bert": FamilySpec(
         hf_types={
@@ -113,10 +112,6 @@ class Architecture:
         return FAMILIES[self.family]
 
     @property
-    def hf_type(self) -> HFType:
-        return self.family_spec.hf_types[self.export_as]
-
-    @property
     def head_size(self) -> int:
         return self.hidden // self.heads
 
@@ -145,13 +140,11 @@ class Architecture:
 
 def choose_hf_type(model: ModelConfig) -> str:
     """The `transformers` model type that `model.family` and `model.export_as` select."""
-    implied = choose(hf_types(), model.export_as, "model.export_as") if model.export_as else DEFAULT_FAMILY
+    implied = choose(hf_types(), model.export_as, "model.export_as") if model.export_as else "bert"
     family = model.family or implied
     allowed = list(choose(FAMILIES, family, "model.family").hf_types)
     if model.export_as and model.export_as not in allowed:
-        raise UserError(
-            f"model.family={family} can't be exported as {model.export_as}. Set model.export_as={allowed[0]}."
-        )
+        raise UserError(f"model.family={family} can't be exported as {model.export_as}. Remove model.export_as.")
     return model.export_as or allowed[0]
 
 
@@ -193,14 +186,11 @@ def continued_encoder(model: ModelConfig, seq_len: int, source: Architecture) ->
 
 
 def _check_sizes(encoder: Architecture, seq_len: int) -> None:
-    if encoder.hidden % encoder.heads:
-        raise UserError(
-            f"model.hidden={encoder.hidden} can't be divided among model.heads={encoder.heads}. Change either."
-        )
+    hidden, heads = encoder.hidden, encoder.heads
+    if hidden % heads:
+        raise UserError(f"model.hidden={hidden} can't be divided among model.heads={heads}. Change either.")
     if encoder.family_spec.has_rope and encoder.head_size % 2:
-        raise UserError(
-            f"Rotary positions need an even head size, but model.hidden / model.heads is {encoder.head_size}."
-        )
+        raise UserError(f"RoPE needs an even head size, but model.hidden / model.heads is {hidden // heads}.")
     if seq_len > encoder.max_positions:
         raise UserError(
             f"data.seq_len={seq_len} is more than the model's {encoder.max_positions} positions. "

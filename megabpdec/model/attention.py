@@ -5,7 +5,6 @@ its sequence's keys. The length of that prefix is the query's key limit. A batch
 level 0 is for the encoder, and level n is for the decoder's nth layer.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -19,8 +18,7 @@ from megabpdec_kernels.attention import Attend, Packing
 from megabpdec_kernels.linear import linear
 
 
-@dataclass(frozen=True, eq=False)
-class Positions:
+class Positions(NamedTuple):
     """The written positions of some tokens. They are gathered only on request, since that launches a kernel."""
 
     of_all_tokens: Tensor
@@ -42,9 +40,7 @@ class AttentionContext(NamedTuple):
     rope: tuple[RotaryEmbedding, RotaryEmbedding] | None  # the tables for the queries and for the keys
 
     def apply_rope(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
-        if self.rope is None:
-            return query, key
-        return self.rope[0].apply(query), self.rope[1].apply(key)
+        return (self.rope[0].apply(query), self.rope[1].apply(key)) if self.rope else (query, key)
 
 
 class AttentionContexts:
@@ -53,23 +49,20 @@ class AttentionContexts:
     def __init__(self, batch: Batch, head_size: int, dtype: torch.dtype) -> None:
         self.batch, self._head_size, self._dtype = batch, head_size, dtype
         self._cu_seqlens_k = batch.offsets if batch.key_offsets is None else batch.key_offsets
-        self._tokens = Positions(batch.positions)
         self._keys = Positions(batch.positions, batch.key_rows)
-        self._targets = Positions(batch.positions, batch.target_rows)
-        self._tables: dict[tuple[Tensor, Tensor | None, float], RotaryEmbedding] = {}
+        self._tables: dict[tuple[Positions, float], RotaryEmbedding] = {}
         self._seq2seq: dict[AttentionSpec, tuple[AttentionContext, AttentionContext]] = {}
 
     def for_tokens(self, spec: AttentionSpec, level: int) -> AttentionContext:
         """Every token is a query, with the key limits of `level`."""
-        batch = self.batch
-        packing = self._packing(batch.offsets, self._cu_seqlens_k, batch.limits[level])
-        return self._context(spec, self._tokens, self._keys, packing, batch.dropout_keys)
+        packing = self._packing(self.batch.offsets, self._cu_seqlens_k, self.batch.limits[level])
+        return self._context(spec, Positions(self.batch.positions), self._keys, packing, self.batch.dropout_keys)
 
     def for_targets(self, spec: AttentionSpec) -> AttentionContext:
         """Only the targets are queries, with the key limits of the last layer."""
-        batch = self.batch
+        batch, targets = self.batch, Positions(self.batch.positions, self.batch.target_rows)
         packing = self._packing(batch.target_offsets, self._cu_seqlens_k, batch.target_limits)
-        return self._context(spec, self._targets, self._keys, packing, pick(batch.dropout_keys, batch.target_rows))
+        return self._context(spec, targets, self._keys, packing, pick(batch.dropout_keys, batch.target_rows))
 
     def for_seq2seq(self, spec: AttentionSpec) -> tuple[AttentionContext, AttentionContext]:
         """For a decoder with inputs of its own: causal self-attention, and cross-attention to the encoder."""
@@ -88,13 +81,11 @@ class AttentionContexts:
     def _context(
         self, spec: AttentionSpec, queries: Positions, keys: Positions, packing: Packing, seeds: Tensor
     ) -> AttentionContext:
-        rope = None
-        if spec.rope_base is not None:
-            rope = self._rope(queries, spec.rope_base), self._rope(keys, spec.rope_base)
+        rope = (self._rope(queries, spec.rope_base), self._rope(keys, spec.rope_base)) if spec.rope_base else None
         return AttentionContext(queries.indices, keys.indices, queries, keys, packing, seeds, rope)
 
     def _rope(self, positions: Positions, base: float) -> RotaryEmbedding:
-        key = (positions.of_all_tokens, positions.indices, base)  # tensors hash by identity
+        key = (positions, base)  # tensors hash by identity
         if key not in self._tables:
             if positions.indices is None:
                 self._tables[key] = RotaryEmbedding.build(positions.of_all_tokens, self._head_size, base, self._dtype)
@@ -171,7 +162,7 @@ class TransformerBlock(nn.Module):
     """Attention, then the MLP, each with a norm and a residual connection. `encoder_layer` is None in a decoder."""
 
     def __init__(
-        self, architecture: Architecture, site: DropoutSite, attend: Attend, encoder_layer: int | None
+        self, architecture: Architecture, site: DropoutSite, attend: Attend, encoder_layer: int | None = None
     ) -> None:
         super().__init__()
         family = architecture.family_spec

@@ -46,13 +46,9 @@ class Layer(nn.Module):
 
 
 class TransformerLayer(TransformerBlock, Layer):
-    """Self-attention among all tokens, with the key limits of `level`."""
+    """Self-attention among all tokens."""
 
-    def __init__(
-        self, architecture: Architecture, site: DropoutSite, attend: Attend, encoder_layer: int | None, level: int
-    ) -> None:
-        super().__init__(architecture, site, attend, encoder_layer)
-        self.level = level
+    level = 0  # of the key limits
 
     def advance(self, activations: Activations, contexts: AttentionContexts) -> Activations:
         context = contexts.for_tokens(self.attention.spec, self.level)
@@ -78,25 +74,19 @@ class BlockPass(NamedTuple):
 
 
 class Decoder:
-    """A decoder kind. By default it reads the encoder's output for every token, and has `decoder.layers` layers.
+    """A decoder kind. By default it reads every token's encoder output. Its last layer must produce "decoded"."""
 
-    Layers are named `encoder.0`, `decoder.1` and so on. The last must leave "decoded" for the head.
-    """
-
+    has_blocks = True  # whether `decoder.layers` counts layers that follow the encoder
     is_custom = False
     unmasks_gradually = False  # whether this is BPDec's method
     starts_as_identity = False  # over a trained encoder: see init.with_fresh_decoder
 
     def __init__(self, architecture: Architecture) -> None:
         self.architecture = architecture
-
-    @property
-    def num_blocks(self) -> int:
-        """How many layers follow the encoder."""
-        return self.architecture.decoder_layers
+        self.num_blocks = architecture.decoder_layers if self.has_blocks else 0
 
     def build_encoder_layer(self, index: int, site: DropoutSite, attend: Attend) -> Layer:
-        return TransformerLayer(self.architecture, site, attend, encoder_layer=index, level=0)
+        return TransformerLayer(self.architecture, site, attend, encoder_layer=index)
 
     def build_layer(self, index: int, site: DropoutSite, attend: Attend) -> Layer:
         raise NotImplementedError
@@ -119,15 +109,12 @@ class Decoder:
             return {"tokens": "tokens", "encoded": "targets"}
         return {"decoded": "targets", "encoded": "targets"}
 
-    def encoder_passes(self, index: int) -> list[BlockPass]:
-        return [BlockPass()]
-
     def decoder_passes(self, index: int) -> list[BlockPass]:
         return [BlockPass(level=1 + index)]
 
     def passes_by_layer(self) -> dict[str, list[BlockPass]]:
         """Every layer's name, in order, with the work that it does."""
-        encoder = {f"encoder.{index}": self.encoder_passes(index) for index in range(self.architecture.layers)}
+        encoder = {f"encoder.{index}": [BlockPass()] for index in range(self.architecture.layers)}
         return encoder | {f"decoder.{index}": self.decoder_passes(index) for index in range(self.num_blocks)}
 
 
@@ -139,8 +126,10 @@ class BPDecDecoder(Decoder):
 
     def build_layer(self, index: int, site: DropoutSite, attend: Attend) -> Layer:
         if index == self.num_blocks - 1:
-            return TargetLayer(self.architecture, site, attend, encoder_layer=None)
-        return TransformerLayer(self.architecture, site, attend, encoder_layer=None, level=1 + index)
+            return TargetLayer(self.architecture, site, attend)
+        layer = TransformerLayer(self.architecture, site, attend)
+        layer.level = 1 + index
+        return layer
 
     def decoder_passes(self, index: int) -> list[BlockPass]:
         return [BlockPass(queries="targets")] if index == self.num_blocks - 1 else super().decoder_passes(index)
@@ -157,9 +146,7 @@ class TargetLayer(TransformerBlock, Layer):
 class EMDDecoder(Decoder):
     """DeBERTa's enhanced mask decoder. It has no layers of its own, and reuses the encoder's last."""
 
-    @property
-    def num_blocks(self) -> int:
-        return 0
+    has_blocks = False
 
     def build_encoder_layer(self, index: int, site: DropoutSite, attend: Attend) -> Layer:
         if index == self.architecture.layers - 1:
@@ -169,10 +156,9 @@ class EMDDecoder(Decoder):
     def end_encoder(self, end: EncoderEnd, activations: Activations, batch: Batch) -> Activations:
         return {name: end.norm(activations[name]) for name in ("decoded", "encoded")}
 
-    def encoder_passes(self, index: int) -> list[BlockPass]:
-        if index == self.architecture.layers - 1:
-            return [BlockPass(queries="targets")] * self.architecture.decoder_layers
-        return super().encoder_passes(index)
+    def passes_by_layer(self) -> dict[str, list[BlockPass]]:
+        passes = [BlockPass(queries="targets")] * self.architecture.decoder_layers
+        return super().passes_by_layer() | {f"encoder.{self.architecture.layers - 1}": passes}
 
 
 class EMDLayer(TransformerBlock, Layer):
@@ -224,7 +210,7 @@ class CrossAttentionLayer(TransformerBlock, Layer):
     """Causal self-attention, cross-attention to the encoder's output, then the MLP."""
 
     def __init__(self, architecture: Architecture, site: DropoutSite, attend: Attend) -> None:
-        super().__init__(architecture, site, attend, encoder_layer=None)
+        super().__init__(architecture, site, attend)
         self.cross_attention_norm = build_norm(architecture)
         self.cross_attention = Attention(architecture, site / "cross_attention", attend, AttentionSpec())
 
@@ -248,12 +234,7 @@ class CustomDecoder(Decoder):
 
 
 CUSTOM_KIND = "own"  # how checkpoints store any `module:name`
-DECODERS: dict[str, type[Decoder]] = {
-    "bpdec": BPDecDecoder,
-    "emd": EMDDecoder,
-    "cross": CrossDecoder,
-    CUSTOM_KIND: CustomDecoder,
-}
+DECODERS = {"bpdec": BPDecDecoder, "emd": EMDDecoder, "cross": CrossDecoder, CUSTOM_KIND: CustomDecoder}
 
 
 def decoder_of(architecture: Architecture) -> Decoder:
@@ -262,9 +243,8 @@ def decoder_of(architecture: Architecture) -> Decoder:
 
 def choose_decoder_kind(kind: str) -> str:
     """The name in DECODERS that this value of `decoder.kind` selects."""
-    if is_own(kind):
-        return CUSTOM_KIND
-    return choose({name: name for name in DECODERS if name != CUSTOM_KIND}, kind, "decoder.kind")
+    built_in = {name: name for name in DECODERS if name != CUSTOM_KIND}
+    return CUSTOM_KIND if is_own(kind) else choose(built_in, kind, "decoder.kind")
 
 
 def for_pretraining(
@@ -285,7 +265,6 @@ def for_pretraining(
 
 
 # The rest of this file runs the user's class for CustomDecoder.
-
 USE_OUR_DROPOUT = "Call `tools.dropout` instead, which gives the same mask on every layout and after a resume"
 
 

@@ -49,21 +49,18 @@ class LMHead(nn.Module):
         if batch.term_weights is not None:
             terms = batch.target_terms
             weights = weights * (batch.term_weights[0] if terms is None else pick(batch.term_weights, terms))
-        decoded = self.decoder_norm(decoded)
-        if not self.training:
-            return self._validate(encoded, decoded, batch, weights)
-        mixed = decoded if encoded is None else self.mix(encoded, decoded, batch.from_decoder)
-        total, losses, _ = self.vocabulary(self.transform(mixed), batch.labels, weights)
-        return {"loss": total} | _sum_by_objective("loss", losses, batch)
 
-    @torch.no_grad()
-    def _validate(self, encoded: Tensor | None, decoded: Tensor, batch: Batch, weights: Tensor) -> Sums:
-        """Scores the decoder and the encoder separately, without the mix."""
-        total, losses, is_correct = self.vocabulary(self.transform(decoded), batch.labels, weights)
-        if encoded is None:
-            encoder_losses = losses * torch.nan
-        else:
-            _, encoder_losses, _ = self.vocabulary(self.transform(encoded), batch.labels, weights)
+        def score(hidden: Tensor) -> Scores:
+            return self.vocabulary(self.transform(hidden), batch.labels, weights)
+
+        decoded = self.decoder_norm(decoded)
+        if self.training:
+            total, losses, _ = score(decoded if encoded is None else self.mix(encoded, decoded, batch.from_decoder))
+            return {"loss": total} | _sum_by_objective("loss", losses, batch)
+        with torch.no_grad():  # validation scores the decoder and the encoder separately, without the mix
+            total, losses, is_correct = score(decoded)
+            encoder_losses = losses * torch.nan if encoded is None else score(encoded).losses
+        assert is_correct is not None
         return {
             "loss": total,
             **_sum_by_objective("loss", losses, batch),

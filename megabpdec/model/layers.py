@@ -34,10 +34,8 @@ NORMS = {"layer_norm": LayerNorm}  # by `FamilySpec.norm`
 
 
 def build_norm(architecture: Architecture, present: bool = True) -> nn.Module:
-    if not present:
-        return nn.Identity()
-    family = architecture.family_spec
-    return NORMS[family.norm](architecture.hidden, architecture.norm_eps, bias=family.has_biases)
+    family, hidden = architecture.family_spec, architecture.hidden
+    return NORMS[family.norm](hidden, architecture.norm_eps, bias=family.has_biases) if present else nn.Identity()
 
 
 def activate(values: Tensor, activation: Activation) -> Tensor:
@@ -110,10 +108,7 @@ class DropoutSite(NamedTuple):
 
 
 class Dropout(nn.Module):
-    """Dropout without RNG state: the mask is a hash of a seed for each token and a seed for each feature.
-
-    The mask is therefore the same on every parallel layout, after a resume, and under activation checkpointing.
-    """
+    """Has no RNG state: the mask hashes a token's seed with a feature's, so no layout or resume changes it."""
 
     site_keys: Tensor  # the seeds: [features], or [heads, positions] for attention weights
 

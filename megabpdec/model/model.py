@@ -1,7 +1,8 @@
 """The whole model (embeddings, encoder, decoder, heads), and `Task`, the interface through which it is trained."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -20,10 +21,7 @@ TIED = {"head.vocabulary.weight": WORDS}  # checkpoints hold the tied weight onc
 
 
 class Task(nn.Module, ABC):
-    """What the engine trains: a module that owns its networks and returns named loss sums.
-
-    A task is built whole on the meta device. The engine then cuts it to one pipeline stage, shards it, and loads it.
-    """
+    """What the engine trains. It owns its networks, on the meta device until loaded, and returns named loss sums."""
 
     architecture: Architecture
     whole_shapes: dict[str, torch.Size]  # of every stage's weights, before sharding
@@ -110,19 +108,18 @@ class Model(Task):
     def run_layers(self, batch: Batch, received: Sequence[Tensor] = ()) -> Activations:
         """Runs all of this stage's layers but the heads."""
         if self.is_compiled:  # the number of sequences is the only size that varies between micro-batches
-            for cu_seqlens in (batch.offsets, batch.key_offsets, batch.target_offsets):
-                if cu_seqlens is not None:
-                    torch._dynamo.mark_dynamic(cu_seqlens, 0)
+            for lengths in filter(torch.is_tensor, (batch.offsets, batch.key_offsets, batch.target_offsets)):
+                torch._dynamo.mark_dynamic(lengths, 0)
         if self.embeddings:
             activations = self.decoder_kind.embed(self.embeddings, batch)
         else:
             activations = dict(zip(self._receives, received, strict=True))
         contexts = AttentionContexts(batch, self.architecture.head_size, next(iter(activations.values())).dtype)
-        for layer in _layers(self.encoder):
+        for layer in cast(Iterable[Layer], self.encoder.values()):
             activations = layer.advance(activations, contexts)
         if self.encoder_end:
             activations = self.decoder_kind.end_encoder(self.encoder_end, activations, batch)
-        for layer in _layers(self.decoder):
+        for layer in cast(Iterable[Layer], self.decoder.values()):
             activations = layer.advance(activations, contexts)
         return activations
 
@@ -165,7 +162,3 @@ class Model(Task):
     def assign(self, weights: dict[str, nn.Parameter]) -> None:
         """Gives a model that isn't sharded the weights that it needs from `weights`, without copying them."""
         self.load_state_dict({name: weights[TIED.get(name, name)] for name in self.state_dict()}, assign=True)
-
-
-def _layers(stack: nn.ModuleDict) -> list[Layer]:
-    return list(stack.values())  # type: ignore[arg-type]

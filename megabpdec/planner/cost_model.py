@@ -1,6 +1,5 @@
 """Estimates the time of a training step from its FLOPs and its communication, with every collective as a ring."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from megabpdec.engine import memory
@@ -16,8 +15,7 @@ MAX_OVERLAP = 0.5  # the share of data-parallel communication that can overlap c
 UPDATES_PER_S, OFFLOADED_UPDATES_PER_S = 50e9, 0.5e9  # parameters that one rank's optimizer updates
 
 
-@dataclass(frozen=True)
-class Cluster:
+class Cluster(NamedTuple):
     gpu: Gpu
     gpus: int
     gpus_per_node: int
@@ -30,9 +28,8 @@ class Cluster:
 
     def job_bandwidth(self, network_cards: float) -> float:
         """Bytes a second for a ring that spans the job, and leaves each node through this many network cards."""
-        if self.gpus <= self.gpus_per_node:
-            return self.node_bandwidth
-        return min(self.node_bandwidth, network_cards * self.gpu.network_gbit_per_s / 8 * 1e9 * LINK_EFFICIENCY)
+        network = network_cards * self.gpu.network_gbit_per_s / 8 * 1e9 * LINK_EFFICIENCY
+        return min(self.node_bandwidth, network) if self.gpus > self.gpus_per_node else self.node_bandwidth
 
 
 class StepTime(NamedTuple):
@@ -106,11 +103,11 @@ def _compute_seconds(stage: Stage, micro_batch_size: int, flops: dict[str, float
 
 
 def traffic(stage: Stage, micro_batch_size: int) -> Traffic:
-    return Traffic(
-        _data_parallel_bytes(stage, stage.num_micro_batches(micro_batch_size)),
-        _tensor_parallel_bytes(stage, micro_batch_size),
-        _pipeline_bytes(stage, micro_batch_size),
-    )
+    count = stage.num_micro_batches(micro_batch_size)
+    # A pipeline sends activations and their gradients, and all-reduces the tied word embeddings' gradient.
+    tied = 2 * _ring(2) * FP32 * stage.word_elements / stage.data_ranks if len(stage.partition) > 1 else 0
+    pipeline = count * stage.boundary_bytes(micro_batch_size) + tied
+    return Traffic(_data_parallel_bytes(stage, count), _tensor_parallel_bytes(stage, micro_batch_size), pipeline)
 
 
 def _ring(ranks: int) -> float:
@@ -145,19 +142,13 @@ def _tensor_parallel_bytes(stage: Stage, micro_batch_size: int) -> float:
 
 
 def _tensor_parallel_vectors(stage: Stage, micro_batch_size: int) -> int:
-    """The hidden vectors of one micro-batch, times the rounds that each travels.
-
-    Entering or leaving a tensor-parallel region takes two: an all-reduce in one pass, or one round in each pass.
-    """
+    """A micro-batch's hidden vectors, times their rounds. Entering or leaving a tensor-parallel region takes two."""
     tokens, targets = stage.count("tokens", micro_batch_size), stage.count("targets", micro_batch_size)
-    vectors = 0
-    if "embeddings" in stage.layers:
-        vectors += 2 * tokens
+    vectors = 2 * tokens if "embeddings" in stage.layers else 0
     if "head" in stage.layers:
         vectors += 2 * targets
     # Recomputation stops at the last tensor that it needs, which in a pre-LN block comes before the MLP's all-reduce.
     repeated_exits = 1 if stage.architecture.family_spec.pre_norm and not stage.is_compiled else 2
-    selections = 1 if stage.ends_encoder else 0  # of the targets from among the tokens
     for block in stage.passes:
         queries, keys = stage.count(block.queries, micro_batch_size), stage.count(block.keys, micro_batch_size)
         vectors += 2 * (keys + 3 * queries)
@@ -165,14 +156,8 @@ def _tensor_parallel_vectors(stage: Stage, micro_batch_size: int) -> int:
             vectors += keys + queries + repeated_exits * queries
         elif stage.train.recompute:
             vectors += 2 * repeated_exits * queries
-        if queries < keys:
-            selections += 1
-    if stage.parallel.sequence:
-        vectors += 2 * targets * selections
+        if stage.parallel.sequence and queries < keys:  # selecting the targets from among the tokens
+            vectors += 2 * targets
+    if stage.parallel.sequence and stage.ends_encoder:  # likewise
+        vectors += 2 * targets
     return vectors
-
-
-def _pipeline_bytes(stage: Stage, micro_batch_size: int) -> float:
-    """Activations forwards, their gradients backwards, and the all-reduce of the tied word embeddings' gradient."""
-    tied = 2 * _ring(2) * FP32 * stage.word_elements / stage.data_ranks if len(stage.partition) > 1 else 0
-    return stage.num_micro_batches(micro_batch_size) * stage.boundary_bytes(micro_batch_size) + tied

@@ -13,16 +13,8 @@ from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.distributed.parallel_dims import check_parallel_dims
 from megabpdec.distributed.placement import check_tensor_groups
-from megabpdec.engine.memory import (
-    GIB,
-    GPU_MARGIN,
-    GPU_RESERVE,
-    Stage,
-    footprint,
-    max_micro_batch,
-    memory_budget,
-    needed,
-)
+from megabpdec.engine import memory
+from megabpdec.engine.memory import GIB, Stage, footprint, max_micro_batch, memory_budget, needed
 from megabpdec.engine.out_of_memory import stages_of
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture, continued_encoder, new_encoder
@@ -33,6 +25,7 @@ from megabpdec.utils.logging import table_lines
 
 # Past these, the search would take too long.
 MAX_PLANNED_LAYERS, MAX_PLANNED_WIDTH, MAX_STAGES = 200, 1 << 20, 32
+Json = dict[str, Any]
 
 
 class Candidate(NamedTuple):
@@ -42,9 +35,7 @@ class Candidate(NamedTuple):
     time: StepTime
 
 
-def make_plan(
-    config: Config, given: Collection[str], cluster: Cluster, vocab_size: int | None, top: int
-) -> dict[str, Any]:
+def make_plan(config: Config, given: Collection[str], cluster: Cluster, vocab_size: int | None, top: int) -> Json:
     """The plan, as `--json` prints it. The search leaves the settings named in `given` as they are."""
     architecture, origin = architecture_of(config, vocab_size, " To plan without it, give --vocab-size.")
     precision = "bf16" if config.train.precision == "auto" else config.train.precision
@@ -66,18 +57,15 @@ def make_plan(
         "layouts_that_fit": len(candidates),
         "layouts": [_describe(candidate, config, given) for candidate in candidates[:top]],
         "assumptions": [
-            f"Of a GPU's {cluster.gpu.memory_gib:g} GiB, CUDA and NCCL take {GPU_RESERVE / GIB:g}, "
-            f"and {GPU_MARGIN:.0%} of the rest is kept free.",
+            f"Of a GPU's {cluster.gpu.memory_gib:g} GiB, CUDA and NCCL take {memory.GPU_RESERVE / GIB:g}, "
+            f"and {memory.GPU_MARGIN:.0%} of the rest is kept free.",
             *assumptions(cluster, precision),
         ],
     }
 
 
 def architecture_of(config: Config, vocab_size: int | None, advice: str = "") -> tuple[Architecture, str]:
-    """The config's architecture, without reading its dataset, and where the vocabulary size came from.
-
-    `advice` is added to the error if the tokenizer can't be loaded.
-    """
+    """Also says where the vocabulary size came from. `advice` ends the error if the tokenizer can't be loaded."""
     model, data = config.model, config.data
     if model.init_from:
         from megabpdec.convert.sources import open_init_from  # slow: it imports every format's reader
@@ -88,7 +76,11 @@ def architecture_of(config: Config, vocab_size: int | None, advice: str = "") ->
     else:
         encoder = new_encoder(model, data.seq_len, vocab_size=0, pad_id=1)  # the vocabulary size is set below
     architecture = for_pretraining(encoder, model, config.decoder, config.objective)
-    _check_limits(architecture)
+    if architecture.layers + architecture.decoder_layers > MAX_PLANNED_LAYERS:
+        raise UserError(f"The planner takes at most {MAX_PLANNED_LAYERS} layers. Lower model.layers or decoder.layers.")
+    for name in ("hidden", "mlp", "max_positions"):
+        if getattr(architecture, name) > MAX_PLANNED_WIDTH:
+            raise UserError(f"The planner takes a model.{name} of at most {MAX_PLANNED_WIDTH:,}. Lower it.")
 
     if vocab_size:
         origin = "from --vocab-size"
@@ -101,25 +93,19 @@ def architecture_of(config: Config, vocab_size: int | None, advice: str = "") ->
         except UserError as error:
             raise UserError(f"{error}{advice}") from None
     else:
-        vocab_size, origin = architecture.hf_type.usual_vocab_size, "assumed; see --vocab-size"
+        hf_type = architecture.family_spec.hf_types[architecture.export_as]
+        vocab_size, origin = hf_type.usual_vocab_size, "assumed; see --vocab-size"
     return replace(architecture, vocab_size=vocab_size), origin
-
-
-def _check_limits(architecture: Architecture) -> None:
-    if architecture.layers + architecture.decoder_layers > MAX_PLANNED_LAYERS:
-        raise UserError(f"The planner takes at most {MAX_PLANNED_LAYERS} layers. Lower model.layers or decoder.layers.")
-    for name in ("hidden", "mlp", "max_positions"):
-        if getattr(architecture, name) > MAX_PLANNED_WIDTH:
-            raise UserError(f"The planner takes a model.{name} of at most {MAX_PLANNED_WIDTH:,}. Lower it.")
 
 
 def _search(
     config: Config, given: Collection[str], architecture: Architecture, cluster: Cluster, precision: str, budget: float
 ) -> list[Candidate]:
     """The fastest candidate for each tensor-parallel size, pipeline-parallel size and ZeRO stage, fastest first."""
-    fixed_size = config.train.micro_batch if "train.micro_batch" in given else None
+    requested = config.train.micro_batch
+    fixed_size = requested if "train.micro_batch" in given and isinstance(requested, int) else None
     candidates, least_needed = [], math.inf
-    for variant in _valid_variants(config, given, architecture, cluster):
+    for variant in _variants(config, given, architecture, cluster):
         stages = stages_of(variant, architecture, cluster.gpus, precision, on_gpu=True)
         for size in _micro_batch_sizes(stages, budget, fixed_size):
             required = needed(stages, size)
@@ -151,9 +137,7 @@ def _choices(cluster: Cluster) -> dict[str, list[Any]]:
     }
 
 
-def _valid_variants(
-    config: Config, given: Collection[str], architecture: Architecture, cluster: Cluster
-) -> list[Config]:
+def _variants(config: Config, given: Collection[str], architecture: Architecture, cluster: Cluster) -> list[Config]:
     """The config with each combination of choices that `train` would accept."""
     settings = config.flat()
     choices = [[settings[name]] if name in given else values for name, values in _choices(cluster).items()]
@@ -174,30 +158,23 @@ def _valid_variants(
     return variants
 
 
-def _micro_batch_sizes(stages: list[Stage], budget: float, fixed_size: int | str | None) -> Iterator[int]:
+def _micro_batch_sizes(stages: list[Stage], budget: float, fixed_size: int | None) -> Iterator[int]:
     """The sizes to try: the largest that fits (or 1), and for a pipeline its halves too, which shrink the bubble."""
-    global_batch_size, data_ranks = stages[0].train.global_batch, stages[0].data_ranks
-
-    def evened_out(limit: int) -> int:  # as `train` does
-        return MicroBatchSampler.evenly(global_batch_size, 0, data_ranks, limit, 1, True).micro_batch
-
-    if isinstance(fixed_size, int):
-        yield evened_out(fixed_size)
-        return
-    size = evened_out(max_micro_batch(stages, budget, math.ceil(global_batch_size / data_ranks)) or 1)
-    yield size
-    while len(stages) > 1 and size > 1:
-        size = evened_out(size // 2)
+    batch_size, ranks = stages[0].train.global_batch, stages[0].data_ranks
+    limit = fixed_size or max_micro_batch(stages, budget, math.ceil(batch_size / ranks)) or 1
+    while limit:
+        size = MicroBatchSampler.evenly(batch_size, 0, ranks, limit, 1, True).micro_batch  # as `train` evens it out
         yield size
+        limit = size // 2 if len(stages) > 1 and not fixed_size else 0
 
 
-def _describe(candidate: Candidate, config: Config, given: Collection[str]) -> dict[str, Any]:
+def _describe(candidate: Candidate, config: Config, given: Collection[str]) -> Json:
     chosen, stages, size, (seconds, bubble) = candidate
     footprints = [footprint(stage, size) for stage in stages]
     fullest = max(footprints, key=lambda each: each.peak)
     busiest = max((traffic(stage, size) for stage in stages), key=sum)
-    memory = {name: getattr(fullest, name) for name in ("state", "activations", "update", "peak")}
-    memory["host"] = max(each.host for each in footprints)
+    sizes = {name: getattr(fullest, name) for name in ("state", "activations", "update", "peak")}
+    sizes["host"] = max(each.host for each in footprints)
     before = config.flat()
     overrides = [
         as_override(name, value)
@@ -210,7 +187,7 @@ def _describe(candidate: Candidate, config: Config, given: Collection[str]) -> d
         "recompute": chosen.train.recompute,
         "micro_batch": size,
         "micro_batches": stages[0].num_micro_batches(size),
-        "memory_bytes": {name: round(value) for name, value in memory.items()},
+        "memory_bytes": {name: round(value) for name, value in sizes.items()},
         "sent_bytes": {name: round(value) for name, value in busiest._asdict().items()},
         "bubble": bubble,
         "estimated_tokens_per_s": stages[0].count("tokens", config.train.global_batch) / seconds,
@@ -219,14 +196,15 @@ def _describe(candidate: Candidate, config: Config, given: Collection[str]) -> d
     }
 
 
-def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
+def plan_lines(plan: Json) -> Iterator[str]:
     """The plan as text."""
     nodes, usable = plan["gpus"] // plan["gpus_per_node"], plan["usable_bytes"] / GIB
     yield "model    {parameters:,} parameters, vocabulary {vocab_size:,} ({vocab_size_origin})".format_map(plan)
     yield "run      {steps:,} steps of {global_batch:,} samples x {seq_len:,} tokens, {precision}".format_map(plan)
     yield f"cluster  {nodes} x {plan['gpus_per_node']} {plan['gpu']}, {usable:.1f} GiB usable on each GPU\n"
-    rows = [_table_row(number, layout) for number, layout in enumerate(plan["layouts"], 1)]
-    yield from table_lines(list(rows[0]), [list(row.values()) for row in rows])
+    rows = [[number, *_table_row(layout)] for number, layout in enumerate(plan["layouts"], 1)]
+    head = "#,DP,TP,PP,ZeRO,micro-batches,state GiB,peak GiB,sent GiB,bubble,tokens/s*,days*"
+    yield from table_lines(head.split(","), rows)
     yield f"\nSettings to add to `megabpdec train`, for {len(rows)} of the {plan['layouts_that_fit']} layouts that fit:"
     for number, layout in enumerate(plan["layouts"], 1):
         yield f"{number}  {' '.join(layout['overrides'])}"
@@ -237,21 +215,12 @@ def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
     yield from (f"- {assumption}" for assumption in plan["assumptions"])
 
 
-def _table_row(number: int, layout: dict[str, Any]) -> dict[str, object]:
-    def two_digits(estimate: float) -> float:
-        return float(f"{estimate:.2g}")
-
-    return {
-        "#": number,
-        "DP": layout["data"],
-        "TP": layout["tensor"],
-        "PP": layout["pipeline"],
-        "ZeRO": layout["zero"],
-        "micro-batches": f"{layout['micro_batches']} x {layout['micro_batch']}",
-        "state GiB": f"{layout['memory_bytes']['state'] / GIB:.1f}",
-        "peak GiB": f"{layout['memory_bytes']['peak'] / GIB:.1f}",
-        "sent GiB": f"{sum(layout['sent_bytes'].values()) / GIB:,.1f}",
-        "bubble": f"{layout['bubble']:.0%}",
-        "tokens/s*": f"{two_digits(layout['estimated_tokens_per_s']):,.0f}",
-        "days*": f"{two_digits(layout['estimated_days']):,g}",
-    }
+def _table_row(layout: Json) -> list[object]:
+    sizes = [layout["memory_bytes"]["state"], layout["memory_bytes"]["peak"], sum(layout["sent_bytes"].values())]
+    speed, days = (float(f"{layout[name]:.2g}") for name in ("estimated_tokens_per_s", "estimated_days"))
+    return [
+        *(layout[name] for name in ("data", "tensor", "pipeline", "zero")),
+        f"{layout['micro_batches']} x {layout['micro_batch']}",
+        *(f"{size / GIB:,.1f}" for size in sizes),
+        *(f"{layout['bubble']:.0%}", f"{speed:,.0f}", f"{days:,g}"),
+    ]

@@ -50,7 +50,7 @@ class ToyDecoder(Decoder):
         return {"tokens": tokens, "decoded": tokens.index_select(0, batch.target_rows)}
 
     def build_layer(self, index, site, attend):
-        return ToyLayer(self.architecture, site, attend, encoder_layer=None)
+        return ToyLayer(self.architecture, site, attend)
 
     def stage_inputs(self, part):
         return super().stage_inputs(part) | {"decoded": "targets"}
