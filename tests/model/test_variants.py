@@ -70,7 +70,6 @@ def toys():
     add_toys()
     yield
     del FAMILIES["toy"], DECODERS["toy"]
-    shapes.cache_clear()
 
 
 def first_batch(run):
@@ -158,6 +157,7 @@ def test_the_attention_context_has_the_written_positions_of_queries_and_keys(gap
     [(AttentionSpec(window=8), "a sliding window"), (AttentionSpec(relative_bias=True), "a relative position bias")],
 )
 def test_attention_that_no_kernel_supports_is_refused(spec, message):
-    FAMILIES["toy"] = replace(TOY_FAMILY, attention_pattern=(AttentionSpec(), spec))
+    # A model type of its own, since shapes are cached by architecture.
+    FAMILIES["toy"] = replace(TOY_FAMILY, hf_types={str(spec): HFType()}, attention_pattern=(AttentionSpec(), spec))
     with pytest.raises(UserError, match=f"model.family=toy needs {message}"):
         planned("tiny", "model.family=toy")
