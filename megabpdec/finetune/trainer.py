@@ -12,8 +12,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from megabpdec.distributed.context import DistContext, SharedError
+from megabpdec.distributed.context import DistContext
 from megabpdec.engine.hardware import choose_precision
+from megabpdec.errors import SharedError
 from megabpdec.finetune.tasks.base import TaskHead, TaskSample
 from megabpdec.model.layers import DTYPES
 from megabpdec.objectives.batch import NO_LABEL
@@ -81,8 +82,8 @@ class FinetuneTrainer:
     def predict(self, samples: Sequence[TaskSample]) -> list[np.ndarray]:
         """Every sample's logits. The ranks share the work, and each gets the whole result."""
         self.model.to(self.device).eval()
-        everyones = micro_batches(samples, range(len(samples)), self.settings.train.micro_batch, self.device)
-        local = everyones[self.dist_ctx.rank :: self.dist_ctx.world_size]
+        groups = micro_batches(samples, range(len(samples)), self.settings.train.micro_batch, self.device)
+        local = groups[self.dist_ctx.rank :: self.dist_ctx.world_size]
         total_tokens = sum(len(samples[index].inputs.ids) for indices in local for index in indices)
         by_index: dict[int, np.ndarray] = {}
         tokens_done = 0

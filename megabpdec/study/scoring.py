@@ -145,8 +145,8 @@ def target_features(encoder: Any, samples: MaskedSamples, hide_masks: bool) -> T
     """The encoder's output at each target. With `hide_masks`, no query attends to a mask token."""
     is_key = samples.is_token & ~samples.is_target if hide_masks else samples.is_token
     batch_size = max(1, TOKENS_PER_FORWARD // samples.ids.shape[1])
-    split = (tensor.to(encoder.device).split(batch_size) for tensor in (samples.ids, is_key.long(), samples.is_target))
-    batches = zip(*split, strict=True)
+    tensors = (samples.ids, is_key.long(), samples.is_target)
+    batches = zip(*(tensor.to(encoder.device).split(batch_size) for tensor in tensors), strict=True)
     return torch.cat([encoder(ids, attention_mask=keys).last_hidden_state[targets] for ids, keys, targets in batches])
 
 
