@@ -124,6 +124,11 @@ py::array map_file(int descriptor, py::ssize_t size) {
     return bytes;
 }
 
+PairFormat make_pair_format(bool single_sentences, const std::string& task, double short_share, int64_t max_pairs,
+                            uint64_t seed) {
+    return {single_sentences, parse<PairTask>(task, {"none", "nsp", "sop"}), short_share, max_pairs, seed};
+}
+
 }  // namespace
 
 void bind_data(py::module_& module) {
@@ -131,11 +136,8 @@ void bind_data(py::module_& module) {
     py::class_<SampleFormat>(module, "SampleFormat")
         .def(py::init<int32_t, int32_t, int32_t, int64_t, int64_t, int64_t, int64_t, bool>(), "cls"_a, "sep"_a, "pad"_a,
              "vocab_size"_a, "length"_a, "usable"_a, "reserved_per_document"_a, "separate_documents"_a);
-    py::enum_<PairTask>(module, "PairTask")
-        .value("none", PairTask::none).value("nsp", PairTask::nsp).value("sop", PairTask::sop);
     py::class_<PairFormat>(module, "PairFormat")
-        .def(py::init<bool, PairTask, double, int64_t, uint64_t>(), "single_sentences"_a, "task"_a, "short_share"_a,
-             "max_pairs"_a, "seed"_a);
+        .def(py::init(&make_pair_format), "single_sentences"_a, "task"_a, "short_share"_a, "max_pairs"_a, "seed"_a);
     py::class_<Dataset>(module, "Dataset")
         .def(py::init<py::array, Array<int32_t>, Array<int64_t>, Array<int64_t>, int64_t, int64_t,
                       std::optional<uint64_t>>(),

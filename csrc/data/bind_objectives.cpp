@@ -22,15 +22,25 @@ Samples borrow_samples(const py::tuple& samples) {
             count,      ids.shape(1),     max_pairs};
 }
 
-// Binds an objective's `add`. `Rate` is `double` if that takes a masking rate, and otherwise empty.
-template <class Objective, class... Rate>
+template <class Objective>
 py::class_<Objective> objective(py::module_& module, const char* name) {
-    const auto add = [](const Objective& self, Batch& batch, const Context& context, py::tuple samples, Rate... rate) {
-        require(((rate >= 0 && rate <= 1) && ...), "the rate must be between 0 and 1");
+    const auto add = [](const Objective& self, Batch& batch, const Context& context, py::tuple samples, double rate) {
+        require(rate >= 0 && rate <= 1, "the rate must be between 0 and 1");
         const Samples borrowed = borrow_samples(samples);
-        without_gil([&] { self.add(batch, context, borrowed, rate...); });
+        without_gil([&] { self.add(batch, context, borrowed, rate); });
     };
     return py::class_<Objective>(module, name).def("add", add);
+}
+
+TargetUnit make_unit(const std::string& kind, const std::vector<double>& length_cdf) {
+    return {parse<Unit>(kind, {"token", "word", "ngram", "span", "window"}), length_cdf};
+}
+
+Context make_context(const Vocabulary& vocabulary, uint64_t seed, const std::string& hide,
+                     const std::vector<double>& unmask, double mix, const std::string& mix_by) {
+    const Visibility visibility{parse<Hide>(hide, {"targets", "mask", "none"}), unmask, mix,
+                                parse<MixBy>(mix_by, {"token", "sequence", "blend"})};
+    return {vocabulary, visibility, seed};
 }
 
 }  // namespace
@@ -39,28 +49,19 @@ void bind_objectives(py::module_& module) {
     using namespace py::literals;
     using Bytes = std::vector<uint8_t>;
     using Probabilities = std::vector<double>;
-    py::enum_<Unit>(module, "Unit")
-        .value("token", Unit::token).value("word", Unit::word).value("ngram", Unit::ngram).value("span", Unit::span)
-        .value("window", Unit::window);
-    py::enum_<Hide>(module, "Hide").value("targets", Hide::targets).value("mask", Hide::mask).value("none", Hide::none);
-    py::enum_<MixBy>(module, "MixBy")
-        .value("token", MixBy::token).value("sequence", MixBy::sequence).value("blend", MixBy::blend);
-
     py::class_<Vocabulary>(module, "Vocabulary")
         .def(py::init<int32_t, int32_t, int32_t, int32_t, Bytes, Bytes, Bytes>(), "mask_id"_a, "pad_id"_a, "cls_id"_a,
              "sep_id"_a, "is_special"_a, "heads"_a, "tails"_a);
-    py::class_<TargetUnit>(module, "TargetUnit").def(py::init<Unit, Probabilities>(), "kind"_a, "length_cdf"_a);
-    py::class_<Visibility>(module, "Visibility")
-        .def(py::init<Hide, Probabilities, double, MixBy>(), "hide"_a, "unmask"_a, "mix"_a, "mix_by"_a);
+    py::class_<TargetUnit>(module, "TargetUnit").def(py::init(&make_unit), "kind"_a, "length_cdf"_a);
     py::class_<Context>(module, "Context")
-        .def(py::init<Vocabulary, Visibility, uint64_t>(), "vocabulary"_a, "visibility"_a, "seed"_a);
+        .def(py::init(&make_context), "vocabulary"_a, "seed"_a, "hide"_a, "unmask"_a, "mix"_a, "mix_by"_a);
 
-    objective<Masking, double>(module, "Masking")
+    objective<Masking>(module, "Masking")
         .def(py::init<TargetUnit, double, double>(), "unit"_a, "mask_share"_a, "random_share"_a);
-    objective<Permutation, double>(module, "Permutation").def(py::init<TargetUnit>(), "unit"_a);
+    objective<Permutation>(module, "Permutation").def(py::init<TargetUnit>(), "unit"_a);
     objective<Causal>(module, "Causal").def(py::init<bool, bool>(), "forward"_a, "backward"_a);
     objective<Prefix>(module, "Prefix").def(py::init<double>(), "suffix"_a);
-    objective<SpanCorruption, double>(module, "SpanCorruption")
+    objective<SpanCorruption>(module, "SpanCorruption")
         .def(py::init<Ids, double>(), "sentinels"_a, "mean_span"_a);
     objective<CausalMasking>(module, "CausalMasking")
         .def(py::init<Ids, int32_t, Probabilities>(), "sentinels"_a, "end_of_span"_a, "span_count_cdf"_a);

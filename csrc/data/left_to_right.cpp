@@ -34,7 +34,7 @@ void draw_run_ends(int total, int count, const Draws& draws, uint64_t counter, s
 
 }  // namespace
 
-void Causal::add(Batch& batch, const Context& context, const Samples& samples) const {
+void Causal::add(Batch& batch, const Context& context, const Samples& samples, double) const {
     OrderedLayout layout(context, batch);
     Ids rest;
     for_each_sequence(samples, context.vocabulary, batch, [&](const Sequence& sequence) {
@@ -50,7 +50,7 @@ void Causal::add(Batch& batch, const Context& context, const Samples& samples) c
     });
 }
 
-void Prefix::add(Batch& batch, const Context& context, const Samples& samples) const {
+void Prefix::add(Batch& batch, const Context& context, const Samples& samples, double) const {
     add_rewritten(batch, context, samples, [&](const Sequence& sequence, Ids& source, Ids& continuation) {
         const int longest = std::max<int>(1, std::nearbyint(suffix * (sequence.length - 1)));
         const int predicted =
@@ -96,7 +96,7 @@ void SpanCorruption::add(Batch& batch, const Context& context, const Samples& sa
     });
 }
 
-void CausalMasking::add(Batch& batch, const Context& context, const Samples& samples) const {
+void CausalMasking::add(Batch& batch, const Context& context, const Samples& samples, double) const {
     require(span_count_cdf.size() == sentinels.size() + 1, "need a sentinel for each span");
     std::vector<std::pair<int, int>> spans;
     add_rewritten(batch, context, samples, [&](const Sequence& sequence, Ids& source, Ids& continuation) {

@@ -6,13 +6,13 @@
 struct Causal {
     bool forward, backward;
 
-    void add(Batch& batch, const Context& context, const Samples& samples) const;
+    void add(Batch& batch, const Context& context, const Samples& samples, double unused_rate) const;
 };
 
 struct Prefix {
     double suffix;  // the largest share that is predicted
 
-    void add(Batch& batch, const Context& context, const Samples& samples) const;
+    void add(Batch& batch, const Context& context, const Samples& samples, double unused_rate) const;
 };
 
 struct SpanCorruption {
@@ -27,5 +27,5 @@ struct CausalMasking {
     int32_t end_of_span;
     std::vector<double> span_count_cdf;  // the probability that at most 0, 1, ... spans are drawn
 
-    void add(Batch& batch, const Context& context, const Samples& samples) const;
+    void add(Batch& batch, const Context& context, const Samples& samples, double unused_rate) const;
 };

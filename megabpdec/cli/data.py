@@ -2,16 +2,13 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
 from megabpdec.cli.common import JsonFlag, NewFolder, examples, print_result
 from megabpdec.preprocess import MAX_SENTINELS, MAX_VOCAB_SIZE, DocumentUnit, Format, ReadOptions, TokenizerKind
 from megabpdec.utils.logging import fact_lines
-
-if TYPE_CHECKING:
-    from megabpdec.preprocess.writer import DatasetCounts
 
 commands = Typer()
 
@@ -112,7 +109,7 @@ def preprocess(
     options = ReadOptions(format, key, documents, encoding, skip_bad)
     prefix, counts = job.preprocess(texts, options, tokenizer, output, split_sentences, workers, shard, overwrite)
     if counts:
-        _print_dataset(prefix, counts, as_json)
+        _print_dataset(prefix, counts.to_json(), as_json)
 
 
 @commands.command(epilog=examples("megabpdec merge shards/corpus --output data/corpus"))
@@ -133,13 +130,13 @@ def merge(
     counts = merge(find_parts(datasets, output), output, overwrite)
     sizes = {"documents": counts.documents, "sequences": counts.sequences, "tokens": counts.tokens}
     if counts.read_as:
-        _print_dataset(output, counts, as_json)
+        _print_dataset(output, counts.to_json(), as_json)
     else:  # datasets from other tools don't record what they skipped
         print_result({"dataset": str(output), **sizes}, as_json)
 
 
-def _print_dataset(prefix: Path, counts: "DatasetCounts", as_json: bool) -> None:
-    facts = {"dataset": str(prefix), **counts.to_json(), "unknown_rate": counts.unknown_tokens / max(counts.tokens, 1)}
+def _print_dataset(prefix: Path, counts: dict[str, Any], as_json: bool) -> None:
+    facts = {"dataset": str(prefix), **counts, "unknown_rate": counts["unknown_tokens"] / max(counts["tokens"], 1)}
     print_result(facts, as_json, _summary(facts | {"unknown_rate": f"{facts['unknown_rate']:.3%}"}))
 
 

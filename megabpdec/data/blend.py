@@ -18,9 +18,9 @@ import numpy as np
 
 from megabpdec import _native
 from megabpdec.config.schema import Blend, DataConfig
-from megabpdec.data.indexed_dataset import IndexedDataset, dataset_file, is_empty_shard, open_dataset
+from megabpdec.data.indexed_dataset import IndexedDataset, dataset_file, is_empty_shard, open_dataset, spread_sample
 from megabpdec.data.overlap import find_overlap
-from megabpdec.data.packing import DEFAULT_PACKING, PackedDataset, Packer, PackingSpec, SampleReader, Samples
+from megabpdec.data.packing import DEFAULT_PACKING, PackedDataset, Packer, PackingSpec, Samples
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 
@@ -54,7 +54,11 @@ class BlendedDataset:
         mask_seeds, copies = numbers, self.packer.spec.static_copies
         if copies:  # static masking: a sample's masks come back every `copies` epochs
             mask_seeds = (self._first_indices[sources] + indices) * copies + epochs % copies
-        ids, positions, pair_labels = self._reader.read(sources, indices, mask_seeds)
+        try:
+            ids, positions, pair_labels = self._reader.read(sources, indices, mask_seeds)
+        except ValueError as error:
+            cause, source = error.args
+            raise self.sources[source].damaged(cause) from None
         return Samples(ids, positions, pair_labels, numbers, mask_seeds)
 
     def with_seed(self, seed: int) -> Self:
@@ -81,8 +85,9 @@ class BlendedDataset:
         return _native.Sampler(self.weights, list(map(len, self.sources)), self.packer.seed)
 
     @cached_property
-    def _reader(self) -> SampleReader:
-        return SampleReader(self.sources, self.packer)
+    def _reader(self) -> _native.BlendReader:
+        datasets, indices = [source.native for source in self.sources], [source.sample_index for source in self.sources]
+        return _native.BlendReader(datasets, indices, self.packer.sample_format, self.packer.pair_format)
 
     @cached_property
     def _first_indices(self) -> np.ndarray:
@@ -186,7 +191,7 @@ def _check_tokenizer(dataset: IndexedDataset, tokenizer: Tokenizer) -> None:
             f"(fingerprint {made_with['fingerprint']}), but this run uses {tokenizer.name} "
             f"({tokenizer.fingerprint}). Set data.tokenizer to the first, or preprocess the text again."
         )
-    max_id = int(dataset.sample_of_tokens().max())
+    max_id = int(spread_sample(dataset.tokens).max())
     if max_id >= tokenizer.vocab_size:
         raise UserError(
             f"The dataset {dataset.prefix} holds the id {max_id:,}, but the tokenizer {tokenizer.name} has "
@@ -208,24 +213,19 @@ def require_held_out(training: BlendedDataset, validation: BlendedDataset | None
             )
         return
     overlap = find_overlap(valid, train, config.cache) or find_overlap(valid, train, config.cache, any_order=True)
+    overlap = overlap or find_overlap(train, valid, config.cache)[::-1]
     if overlap:
-        raise _overlap_error(*overlap)
-    overlap = find_overlap(train, valid, config.cache)
-    if overlap:
-        raise _overlap_error(overlap[1], overlap[0])
+        leaked, holder = (dataset.prefix for dataset in overlap)
+        where = "is also" if leaked == holder else f"has the text of {holder}, which is"
+        raise UserError(
+            f"data.valid is not held out: {leaked} {where} in data.train. "
+            "Take that text out of data.train, or use data.split instead of data.valid."
+        )
 
 
 def _distinct_datasets(blend: BlendedDataset) -> list[IndexedDataset]:
     """Identical copies count once, since `data.split` takes the same documents from each."""
     return list({source.dataset.fingerprint: source.dataset for source in blend.sources}.values())
-
-
-def _overlap_error(valid: IndexedDataset, train: IndexedDataset) -> UserError:
-    where = "is also" if valid.prefix == train.prefix else f"has the text of {train.prefix}, which is"
-    return UserError(
-        f"data.valid is not held out: {valid.prefix} {where} in data.train. "
-        "Take that text out of data.train, or use data.split instead of data.valid."
-    )
 
 
 class BlendEntry(NamedTuple):

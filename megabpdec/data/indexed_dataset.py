@@ -55,9 +55,6 @@ class IndexedDataset:
     def documents(self) -> int:
         return len(self.boundaries) - 1
 
-    def sample_of_tokens(self) -> np.ndarray:
-        return _spread_sample(self.tokens)
-
     @cached_property
     def metadata(self) -> dict[str, Any]:
         """PREFIX.json, which must have been written for these files."""
@@ -93,7 +90,7 @@ class IndexedDataset:
         """The fingerprint in version 1 of checkpoints and studies, which hashed only parts of the content."""
         digest = hashlib.sha256()
         for array in (self.tokens, self.lengths, self.boundaries):
-            digest.update(struct.pack("<Q", len(array)) + _spread_sample(array).tobytes())
+            digest.update(struct.pack("<Q", len(array)) + spread_sample(array).tobytes())
         return digest.hexdigest()[:16]
 
 
@@ -170,7 +167,8 @@ def read_metadata(prefix: Path) -> dict[str, Any]:
     return METADATA.read(path) if is_ours else {}  # corpus.json may well be the text that corpus.bin was made from
 
 
-def _spread_sample(array: np.ndarray, blocks: int = 64, block: int = 16384) -> np.ndarray:
+def spread_sample(array: np.ndarray, blocks: int = 64, block: int = 16384) -> np.ndarray:
+    """A million entries from all over the array."""
     if len(array) <= blocks * block:
         return array
     starts = [index * (len(array) - block) // (blocks - 1) for index in range(blocks)]
@@ -211,13 +209,12 @@ class DatasetFile(NamedTuple):
         # The cache key leaves out the device and inode, which differ between the nodes that share a disk.
         key = self._replace(path=self.path.resolve())
         spans = [range(start, min(start + HASH_SPAN, self.size)) for start in range(0, self.size, HASH_SPAN)]
-        return _combine_hashes(
-            [cached(cache, "hash", (*key, span), partial(self._log_and_hash, span)) for span in spans]
-        )
 
-    def _log_and_hash(self, span: range) -> np.ndarray:
-        log.info(f"Hashing {self.path}, once: {span.start / 1e6:,.0f} of {self.size / 1e6:,.0f} MB done.")
-        return self._hash_blocks(span)
+        def hash_span(span: range) -> np.ndarray:
+            log.info(f"Hashing {self.path}, once: {span.start / 1e6:,.0f} of {self.size / 1e6:,.0f} MB done.")
+            return self._hash_blocks(span)
+
+        return _combine_hashes([cached(cache, "hash", (*key, span), partial(hash_span, span)) for span in spans])
 
     def _hash_blocks(self, span: range) -> np.ndarray:
         with self.path.open("rb") as file, ThreadPoolExecutor(min(len(available_cores()), MAX_THREADS)) as pool:

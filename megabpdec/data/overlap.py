@@ -23,8 +23,8 @@ CACHE_FROM_BYTES = 1 << 24
 
 def find_overlap(
     inner: Sequence[IndexedDataset], outer: Sequence[IndexedDataset], cache: str | None, any_order: bool = False
-) -> tuple[IndexedDataset, IndexedDataset] | None:
-    """A dataset of `inner` whose text is mostly in `outer`, and the dataset of `outer` that has it; or None.
+) -> tuple[IndexedDataset, ...]:
+    """A dataset of `inner` whose text is mostly in `outer`, and the dataset of `outer` that has it; or ().
 
     If the two are the same list, each dataset is sought in the others. `any_order` also finds shuffled or subsampled
     documents: its probes are the longest single documents, whose lengths few others have.
@@ -37,7 +37,7 @@ def find_overlap(
     for dataset, found in zip(inner, found_in, strict=True):
         if (found >= 0).mean() >= 0.5:  # less may be boilerplate, such as a licence in every book
             return dataset, outer[int(np.bincount(found[found >= 0]).argmax())]
-    return None
+    return ()
 
 
 def _search(inner: Sequence[IndexedDataset], outer: Sequence[IndexedDataset], any_order: bool) -> np.ndarray:

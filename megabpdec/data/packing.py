@@ -54,9 +54,7 @@ def max_pairs(config: DataConfig) -> int:
 class Packer:
     """The settings by which documents become samples, with their C++ form."""
 
-    def __init__(
-        self, config: DataConfig, tokenizer: Tokenizer, spec: PackingSpec = DEFAULT_PACKING, seed: int = 0
-    ) -> None:
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer, spec: PackingSpec, seed: int) -> None:
         self.config, self.tokenizer, self.spec, self.seed = config, tokenizer, spec, seed
         self.sample_format = _native.SampleFormat(
             cls=tokenizer.id_of("cls_token"),
@@ -70,14 +68,8 @@ class Packer:
         )
         self.pair_format = None
         if config.has_pairs:
-            task, single_sentences = getattr(_native.PairTask, spec.pair), config.format == "sentence-pair"
-            self.pair_format = _native.PairFormat(single_sentences, task, config.short_share, max_pairs(config), seed)
-
-    @property
-    def cache_key(self) -> tuple[object, ...]:
-        """Everything that decides where samples begin."""
-        config, spec = self.config, self.spec
-        return config.seq_len, config.format, config.short_share, spec.reserved, spec.reserved_per_document
+            is_single = config.format == "sentence-pair"
+            self.pair_format = _native.PairFormat(is_single, spec.pair, config.short_share, max_pairs(config), seed)
 
 
 class PackedDataset:
@@ -94,8 +86,10 @@ class PackedDataset:
         if dataset.tokens.nbytes < CACHE_FROM_BYTES:
             self.sample_index = self._build_index(packer)
         else:
-            key = INDEX_VERSION, dataset.fingerprint, documents, self.is_spread, packer.cache_key
-            self.sample_index = cached(packer.config.cache, "rows", key, lambda: self._build_index(packer))
+            config, spec = packer.config, packer.spec
+            settings = config.seq_len, config.format, config.short_share, spec.reserved, spec.reserved_per_document
+            key = INDEX_VERSION, dataset.fingerprint, documents, self.is_spread, settings
+            self.sample_index = cached(config.cache, "rows", key, lambda: self._build_index(packer))
 
     def __len__(self) -> int:
         return len(self.sample_index) - 1
@@ -104,25 +98,7 @@ class PackedDataset:
         try:
             return self.native.index(packer.sample_format, packer.pair_format)
         except ValueError as error:
-            raise _unusable(self.dataset, str(error)) from None
+            raise self.damaged(str(error)) from None
 
-
-class SampleReader:
-    """Reads samples from any number of datasets in one C++ call."""
-
-    def __init__(self, sources: list[PackedDataset], packer: Packer) -> None:
-        self._sources = sources
-        datasets, indices = [source.native for source in sources], [source.sample_index for source in sources]
-        self._native = _native.BlendReader(datasets, indices, packer.sample_format, packer.pair_format)
-
-    def read(self, sources: np.ndarray, indices: np.ndarray, seeds: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The ids, positions and pair labels of sample `indices[i]` of dataset `sources[i]`, for each i."""
-        try:
-            return self._native.read(sources, indices, seeds)
-        except ValueError as error:
-            cause, source = error.args
-            raise _unusable(self._sources[source].dataset, cause) from None
-
-
-def _unusable(dataset: IndexedDataset, cause: str) -> UserError:
-    return UserError(f"Can't use the dataset {dataset.prefix}: {cause}. Preprocess it again.")
+    def damaged(self, cause: str) -> UserError:
+        return UserError(f"Can't use the dataset {self.dataset.prefix}: {cause}. Preprocess it again.")

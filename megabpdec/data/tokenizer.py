@@ -76,6 +76,16 @@ class Tokenizer:
         identity = [sorted(self.backend.get_vocab().items()), self.encode([PROBE])]
         return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
 
+    @property
+    def dtype(self) -> str:
+        """The type of its ids in a dataset. The threshold is Megatron's."""
+        return "uint16" if self.vocab_size < 65500 else "int32"
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """Its entry in a dataset's PREFIX.json."""
+        return {"name": self.name, "fingerprint": self.fingerprint, "vocab_size": self.vocab_size}
+
     def save(self, folder: Path, **settings: Any) -> None:
         write_tokenizer(self.backend, folder, **{**self.roles, **self.settings, **settings})
 
@@ -130,7 +140,11 @@ def load_tokenizer(name: str) -> Tokenizer:
     name = str(path.resolve()) if path.exists() else name
     try:
         is_configured = any((path / file).is_file() for file in ("tokenizer_config.json", "config.json"))
-        return _load_bare(name, path) if path.exists() and not is_configured else _load_configured(name)
+        if is_configured or not path.exists():
+            return _load_configured(name)
+        from megabpdec.data.tokenizer_formats import read_vocabulary_file  # slow to import
+
+        return Tokenizer(name, *read_vocabulary_file(path))
     except UserError:
         raise
     except Exception as error:  # the libraries raise plain Exceptions
@@ -138,12 +152,6 @@ def load_tokenizer(name: str) -> Tokenizer:
             f"Can't load the tokenizer {name}: give a folder made by `megabpdec tokenizer`, "
             f"a vocabulary file, or a Hugging Face name or folder. ({first_line(error)})"
         ) from None
-
-
-def _load_bare(name: str, path: Path) -> Tokenizer:
-    from megabpdec.data.tokenizer_formats import find_vocabulary_file, read_vocabulary_file  # slow to import
-
-    return Tokenizer(name, *read_vocabulary_file(find_vocabulary_file(path) if path.is_dir() else path))
 
 
 def _load_configured(name: str) -> Tokenizer:

@@ -7,7 +7,6 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec  # type: ignore[attr-defined]
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
@@ -77,16 +76,13 @@ def sentencepiece(serialized: bytes, steps: NormalizationSteps) -> Tokenizer:
 
     backend = Tokenizer(_sentencepiece_model(proto))
     backend.normalizer = normalizers.Sequence(steps)
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=_pieces_are_within_words(proto))
+    pieces_cross_words = any("\u2581" in piece.piece[1:] for piece in proto.pieces)
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=not pieces_cross_words)
     backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace(prepend_scheme=scheme)])
     if proto.trainer_spec.model_type == TrainerSpec.BPE:  # no merge leads to these
         backend.add_tokens([piece.piece for piece in proto.pieces if piece.type == piece.USER_DEFINED])
     backend.add_special_tokens([p.piece for p in proto.pieces if p.type in (p.CONTROL, p.UNKNOWN)])
     return backend
-
-
-def _pieces_are_within_words(proto: ModelProto) -> bool:
-    return not any("\u2581" in piece.piece[1:] for piece in proto.pieces)
 
 
 def _sentencepiece_model(proto: ModelProto) -> models.Model:
@@ -108,13 +104,8 @@ def _sentencepiece_model(proto: ModelProto) -> models.Model:
 
 def add_special_tokens(backend: Tokenizer, roles: dict[str, str]) -> None:
     """Add the special tokens (appending any that are missing), and BERT's `[CLS] A [SEP] B [SEP]` template."""
-    backend.add_special_tokens(
-        [
-            # A mask stands for a word together with the space before it.
-            AddedToken(token, lstrip=role == "mask_token", normalized=False, special=True)
-            for role, token in roles.items()
-        ]
-    )
+    for role, token in roles.items():  # a mask stands for a word together with the space before it
+        backend.add_special_tokens([AddedToken(token, lstrip=role == "mask_token", normalized=False, special=True)])
     first, separator = roles["cls_token"], roles["sep_token"]
     backend.post_processor = processors.TemplateProcessing(
         single=[first, "$A", separator],
@@ -127,13 +118,7 @@ PATTERNS = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")  # a folder'
 BRACKETED = re.compile(r"\[.+\]|<.+>")
 
 
-class VocabularyFile(NamedTuple):
-    backend: Tokenizer
-    roles: dict[str, str]
-    assumptions: list[str]  # what the file doesn't say, for the user to check
-
-
-def find_vocabulary_file(folder: Path) -> Path:
+def _find_vocabulary_file(folder: Path) -> Path:
     for pattern in PATTERNS:
         matches = sorted(folder.glob(pattern))
         if len(matches) > 1:
@@ -143,9 +128,9 @@ def find_vocabulary_file(folder: Path) -> Path:
     raise UserError(f"{folder} holds no tokenizer: expected one of {', '.join(PATTERNS)}.")
 
 
-def read_vocabulary_file(path: Path) -> VocabularyFile:
-    """The file's ids are kept. Special tokens are found by their usual names, or else appended."""
-    assumptions = []
+def read_vocabulary_file(path: Path) -> tuple[Tokenizer, dict[str, str], list[str]]:
+    """The pipeline, its special tokens (found by their usual names, or else appended), and what had to be assumed."""
+    path, assumptions = _find_vocabulary_file(path) if path.is_dir() else path, []
     if path.suffix == ".model":
         backend = sentencepiece(path.read_bytes(), [])
     elif path.name.endswith(("vocab.json", "merges.txt")):
@@ -170,7 +155,7 @@ def read_vocabulary_file(path: Path) -> VocabularyFile:
     add_special_tokens(backend, roles)
     if stored_template is not None:
         backend.post_processor = stored_template
-    return VocabularyFile(backend, roles, assumptions)
+    return backend, roles, assumptions
 
 
 def _name_roles(backend: Tokenizer) -> dict[str, str]:

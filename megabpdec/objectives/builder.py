@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from megabpdec import _native
-from megabpdec.config.schema import MixtureComponent, ObjectiveConfig, in_steps
+from megabpdec.config.schema import SETTINGS_OF_KIND, MixtureComponent, ObjectiveConfig, in_steps
 from megabpdec.data.blend import VALIDATION_SEED, WEIGHT_RESOLUTION
 from megabpdec.data.packing import Samples
 from megabpdec.data.tokenizer import Tokenizer
@@ -55,13 +55,13 @@ class Objective:
         self._seed, self._global_batch_size = seed, global_batch_size
         self._total_steps, self._hands_over_at = total_steps, hands_over_at
         self._settings = [component.settings for component in spec.components]
-        needs_words = any(component.uses_unit and component.settings.unit != "token" for component in spec.components)
+        needs_words = any(s.unit != "token" and "unit" in SETTINGS_OF_KIND.get(s.kind, ()) for s in self._settings)
         self._builder = BatchBuilder(spec, tokenizer, seed, needs_words)
         self._add_samples = [component.build(tokenizer, seed) for component in spec.components]
         self._mode_ids = [component.mode_token_id(tokenizer) for component in spec.components]
         total_share = sum(settings.share for settings in self._settings)
         self._weights = [max(1, round(settings.share / total_share * WEIGHT_RESOLUTION)) for settings in self._settings]
-        self.terms, self.hides_keys = self._builder.terms, spec.objective.hides_keys
+        self.terms = self._builder.terms
 
     @classmethod
     def for_validation(cls, spec: ObjectiveSpec, tokenizer: Tokenizer) -> Self:
@@ -78,8 +78,7 @@ class Objective:
         """
         hands_over = as_exported or (step is not None and self._hands_over_at(step))
         context = self._builder.handover_context if hands_over else self._builder.context
-        buffer = self._builder.start(max(capacity.samples, len(samples.ids)))
-        sample_counts = {}
+        buffer, sample_counts = self._builder.start(max(capacity.samples, len(samples.ids))), {}
         for term, part in enumerate(self._split_by_objective(samples)):
             mode_id = self._mode_ids[term]
             if mode_id is not None:
@@ -117,35 +116,27 @@ class BatchBuilder:
         pair = None if objective.pair == "none" else objective.pair
         self.terms = LossTerms(tuple(objective.members), pair)
         self._term_count_names = tuple(f"targets/{name}" for name in self.terms.names)
-        self._spec, self._levels = spec, 1 + len(decoder.shares)
+        self._seq_len, self._is_seq2seq, self._levels = spec.data.seq_len, spec.is_seq2seq, 1 + len(decoder.shares)
         self._sizes_of = cache(lambda samples: _native.Sizes(*(samples * size for size in sizes)))
-        self._pad_id = tokenizer.id_of("pad_token")
         has_query_stream = any(component.has_query_stream for component in spec.components)
         self._max_seqlen = sizes.inputs if has_query_stream else spec.data.seq_len
-        self._optional_fields = _native.OptionalFields(
-            has_query_stream, spec.is_seq2seq, bool(pair), len(spec.components) > 1
-        )
+        self._has = _native.OptionalFields(has_query_stream, spec.is_seq2seq, bool(pair), len(spec.components) > 1)
 
-        vocabulary = _vocabulary(tokenizer, needs_words)
-        visibility = _native.Visibility(
-            hide=getattr(_native.Hide, objective.hide),
-            unmask=decoder.shares,
-            mix=decoder.mix if decoder.layers else 0,
-            mix_by=getattr(_native.MixBy, decoder.mix_by),
-        )
-        as_exported = _native.Visibility(_native.Hide.none, decoder.shares, mix=0, mix_by=_native.MixBy.token)
-        self.context = _native.Context(vocabulary, visibility, seed)
-        self.handover_context = _native.Context(vocabulary, as_exported, seed)
+        heads, tails = word_ends(tokenizer) if needs_words else ([], [])
+        mask, pad, cls, sep = map(tokenizer.id_of, ("mask_token", "pad_token", "cls_token", "sep_token"))
+        is_special = [token in tokenizer.special_ids for token in range(tokenizer.vocab_size)]
+        vocabulary, self._pad_id = _native.Vocabulary(mask, pad, cls, sep, is_special, heads, tails), pad
+        mix = decoder.mix if decoder.layers else 0
+        self.context = _native.Context(vocabulary, seed, objective.hide, decoder.shares, mix, decoder.mix_by)
+        self.handover_context = _native.Context(vocabulary, seed, "none", decoder.shares, mix=0, mix_by="token")
 
     def start(self, samples: int) -> _native.BatchBuffer:
         expected = self._sizes_of(samples + 1)  # the extra one is for padding
-        return _native.BatchBuffer(self._levels, self._optional_fields, expected)
+        return _native.BatchBuffer(self._levels, self._has, expected)
 
     def finish(self, buffer: _native.BatchBuffer, capacity: Capacity) -> Batch:
         counts = buffer.counts(self._term_count_names)  # before padding is added
-        arrays = buffer.finish(
-            self._sizes_of(capacity.samples), capacity.multiple, self._pad_id, self._spec.data.seq_len
-        )
+        arrays = buffer.finish(self._sizes_of(capacity.samples), capacity.multiple, self._pad_id, self._seq_len)
         tensors: dict[str, Any] = {name: torch.from_numpy(array) for name, array in arrays.items()}
         tensors = {OLD_NAMES.get(name, name): tensor for name, tensor in tensors.items()}  # TEMP-SHIM
         return Batch(self.terms, counts, self._max_seqlen, **tensors)
@@ -153,15 +144,8 @@ class BatchBuilder:
     def from_example(self, example: Example) -> Batch:
         """A batch of one sequence."""
         buffer = self.start(0)
-        add_example(buffer, self.context, example, 0, 0, self._spec.is_seq2seq)
+        add_example(buffer, self.context, example, 0, 0, self._is_seq2seq)
         return self.finish(buffer, Capacity())
-
-
-def _vocabulary(tokenizer: Tokenizer, needs_words: bool) -> _native.Vocabulary:
-    heads, tails = word_ends(tokenizer) if needs_words else ([], [])
-    mask, pad, cls, sep = map(tokenizer.id_of, ("mask_token", "pad_token", "cls_token", "sep_token"))
-    is_special = [token in tokenizer.special_ids for token in range(tokenizer.vocab_size)]
-    return _native.Vocabulary(mask, pad, cls, sep, is_special, heads, tails)
 
 
 def warn_about_unused_settings(objective: ObjectiveConfig) -> None:

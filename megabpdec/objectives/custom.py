@@ -35,7 +35,7 @@ class CustomFunction:
         self._tokenizer, self._is_seq2seq, self._seed = tokenizer, is_seq2seq, seed
         self._function = import_named(settings.kind, "objective.kind")
 
-    def add(self, buffer: _native.BatchBuffer, context: _native.Context, samples: Samples) -> None:
+    def add(self, buffer: _native.BatchBuffer, context: _native.Context, samples: Samples, rate: float) -> None:
         for ids, positions, _, number, mask_seed in zip(*samples, strict=True):
             starts = np.flatnonzero(positions == 0).tolist()
             ends = [*starts[1:], int(np.count_nonzero(positions >= 0))]
@@ -45,17 +45,18 @@ class CustomFunction:
                 with blamed_on(self._name):
                     example = self._function(ids[start:end].astype(np.int64), generator, self._tokenizer)
                 try:
-                    self._check(example, end - start)
+                    _check_size(example, end - start, self._growth)
                     add_example(buffer, context, example, number, start, self._is_seq2seq)
                 except ValueError as error:
                     raise UserError(f"Can't train on what {self._name} returned: {error}.") from None
 
-    def _check(self, example: object, length: int) -> None:
-        if not isinstance(example, Example):
-            raise ValueError(f"it is a {type(example).__name__}, not a megabpdec.Example")
-        made = length_of(example)
-        if made > math.floor(length * self._growth):
-            raise ValueError(f"it made {made} tokens of {length}. Raise objective.growth to the most that it adds")
+
+def _check_size(example: object, length: int, growth: float) -> None:
+    if not isinstance(example, Example):
+        raise ValueError(f"it is a {type(example).__name__}, not a megabpdec.Example")
+    made = length_of(example)
+    if made > math.floor(length * growth):
+        raise ValueError(f"it made {made} tokens of {length}. Raise objective.growth to the most that it adds")
 
 
 def length_of(example: Example) -> int:

@@ -23,7 +23,7 @@ from megabpdec.objectives.custom import CustomFunction
 
 MIN_TEXT_TOKENS = 2  # in a sample: one to read and one to predict
 
-# Appends samples to a batch under construction. The last argument is the step's `objective.rate`.
+# Appends samples to a batch under construction. The last argument is the step's `objective.rate`, which some ignore.
 AddSamples = Callable[[_native.BatchBuffer, _native.Context, Samples, float], None]
 
 
@@ -104,7 +104,6 @@ class ObjectiveKind(ABC):
     """One value of `objective.kind`, with its settings."""
 
     has_query_stream = False  # True if it adds tokens that are queries but not keys
-    uses_unit = False  # True if it chooses its targets by `objective.unit`
 
     def __init__(self, settings: MixtureComponent, spec: ObjectiveSpec) -> None:
         self.settings, self.spec, self.seq_len = settings, spec, spec.data.seq_len
@@ -134,8 +133,6 @@ class ObjectiveKind(ABC):
 class MaskedLMObjective(ObjectiveKind):
     """BERT's masked language modelling (MLM), with BPDec's hidden keys."""
 
-    uses_unit = True
-
     def sizes(self) -> SampleSizes:
         rate, objective = self.settings.rate, self.spec.objective
         hidden = rate * {"targets": 1, "mask": self.settings.mask_share, "none": 0}[objective.hide]
@@ -152,7 +149,6 @@ class PermutationObjective(ObjectiveKind):
     """XLNet's permutation language modelling."""
 
     has_query_stream = True
-    uses_unit = True
 
     def sizes(self) -> SampleSizes:
         rate, targets = self.settings.rate, math.floor(self.settings.highest_rate * self.seq_len) + 1
@@ -172,7 +168,7 @@ class CausalObjective(ObjectiveKind):
 
     def build(self, tokenizer: Tokenizer, seed: int) -> AddSamples:
         direction = self.settings.direction
-        return _no_rate(_native.Causal(forward=direction != "backward", backward=direction != "forward").add)
+        return _native.Causal(forward=direction != "backward", backward=direction != "forward").add
 
 
 class PrefixObjective(ObjectiveKind):
@@ -191,7 +187,7 @@ class PrefixObjective(ObjectiveKind):
         return SampleSizes(MaxSizes(length, length, min(length, math.ceil(suffix * length) + 1)), mean, 0, per_document)
 
     def build(self, tokenizer: Tokenizer, seed: int) -> AddSamples:
-        return _no_rate(_native.Prefix(self.settings.suffix).add)
+        return _native.Prefix(self.settings.suffix).add
 
 
 class SpanCorruptionObjective(ObjectiveKind):
@@ -232,7 +228,7 @@ class CM3Objective(ObjectiveKind):
         max_spans = self.settings.most_spans
         ids = _sentinels(max_spans + 1, "lower objective.most_spans", self.spec, tokenizer)
         poisson = [math.exp(-1 - math.lgamma(spans + 1)) for spans in range(max_spans + 1)]  # with mean 1
-        return _no_rate(_native.CausalMasking(ids[:max_spans], ids[max_spans], list(np.cumsum(poisson))).add)
+        return _native.CausalMasking(ids[:max_spans], ids[max_spans], list(np.cumsum(poisson))).add
 
 
 class CustomObjective(ObjectiveKind):
@@ -244,7 +240,7 @@ class CustomObjective(ObjectiveKind):
         return SampleSizes(MaxSizes(length, length, length), MeanSizes(1, 1, 1), reserved)
 
     def build(self, tokenizer: Tokenizer, seed: int) -> AddSamples:
-        return _no_rate(CustomFunction(self.settings, tokenizer, self.spec.is_seq2seq, seed).add)
+        return CustomFunction(self.settings, tokenizer, self.spec.is_seq2seq, seed).add
 
 
 OBJECTIVES: dict[str, type[ObjectiveKind]] = {
@@ -257,10 +253,6 @@ OBJECTIVES: dict[str, type[ObjectiveKind]] = {
 }
 
 
-def _no_rate(add: Callable[[_native.BatchBuffer, _native.Context, Samples], None]) -> AddSamples:
-    return lambda buffer, context, samples, rate: add(buffer, context, samples)
-
-
 def _target_unit(settings: MixtureComponent) -> _native.TargetUnit:
     """`objective.unit`, with the cumulative distribution of its length."""
     if settings.unit in ("ngram", "window"):
@@ -269,7 +261,7 @@ def _target_unit(settings: MixtureComponent) -> _native.TargetUnit:
         weights = [(1 - settings.span_p) ** extra_words for extra_words in range(settings.span_words)]
     else:
         weights = [1]
-    return _native.TargetUnit(getattr(_native.Unit, settings.unit), list(np.cumsum(weights) / sum(weights)))
+    return _native.TargetUnit(settings.unit, list(np.cumsum(weights) / sum(weights)))
 
 
 def _sentinels(needed: int, remedy: str, spec: ObjectiveSpec, tokenizer: Tokenizer) -> list[int]:

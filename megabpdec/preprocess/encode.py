@@ -70,7 +70,7 @@ def _batches(texts: Iterable[str]) -> Iterator[list[tuple[int, str]]]:
     yield batch
 
 
-MAX_CACHED_WORDS = 200_000  # words, about 30 MB
+MAX_CACHED_WORDS = 200_000  # about 30 MB
 MAX_CACHED_WORD_LENGTH = 40  # characters. Longer "words", such as unspaced sentences, seldom come again
 
 # A space after a letter, a digit, ASCII punctuation or an Indic vowel sign: none normalizes to a space.

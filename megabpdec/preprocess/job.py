@@ -17,13 +17,12 @@ import time
 import traceback
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, Self
 
@@ -36,16 +35,7 @@ from megabpdec.preprocess.encode import ChunkEncoder
 from megabpdec.preprocess.merge import find_parts, merge
 from megabpdec.preprocess.readers import CHUNK_SIZE, Chunk, Corpus, CorpusChunk, Shard, parse_shard
 from megabpdec.preprocess.sources import find_sources
-from megabpdec.preprocess.writer import (
-    SUFFIXES,
-    Block,
-    DatasetCounts,
-    DatasetWriter,
-    check_output,
-    is_our_file,
-    token_dtype,
-    tokenizer_metadata,
-)
+from megabpdec.preprocess.writer import SUFFIXES, Block, DatasetCounts, DatasetWriter, check_output, is_our_file
 from megabpdec.utils.files import atomic, read_json, take_lock, write_json
 from megabpdec.utils.launcher import join_mpi, mpi_task
 from megabpdec.utils.logging import ProgressBar
@@ -71,7 +61,8 @@ def preprocess(
 ) -> tuple[Path, DatasetCounts | None]:
     """Returns the prefix that was written, and its counts. Under MPI, only rank 0 gets the counts."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # `workers` alone decides how many cores are used
-    mpi = None if shard else MpiRanks.join()
+    task = None if shard else mpi_task()
+    mpi = MpiRanks(join_mpi(task, "give each task a --shard and `merge` them")) if task else None
     cores = mpi.cores_per_rank() if mpi else len(available_cores())
     with mpi.sync_errors() if mpi else nullcontext():
         max_workers = max(ALWAYS_ALLOWED_WORKERS, 2 * len(available_cores()))
@@ -101,26 +92,20 @@ class PreprocessJob:
     split_sentences: bool
     workers: int
 
-    def write(
-        self,
-        prefix: Path,
-        overwrite: bool,
-        as_shard: bool,
-        show_progress: bool = True,
-        poll: Callable[[], None] = lambda: None,
-    ) -> DatasetCounts:
-        """Write the dataset. `poll` is called after each chunk, and may raise to stop the job."""
-        if as_shard and self._has_finished(prefix):  # so that all tasks of a job array can simply be run again
+    def write(self, prefix: Path, overwrite: bool, as_shard: bool, mpi: "MpiRanks | None" = None) -> DatasetCounts:
+        """A shard that this job has already finished is kept, so that a job array can simply be run again."""
+        stored, show_progress = read_metadata(prefix) if as_shard else {}, mpi is None or mpi.is_main
+        if stored.get("shard", {}).get("job") == self.fingerprint and all(is_our_file(prefix, s) for s in SUFFIXES):
             if show_progress:
                 log.info("%s is already finished.", prefix)
-            return DatasetCounts.from_json(read_metadata(prefix)["counts"])
+            return DatasetCounts.from_json(stored["counts"])
         self.check_output(prefix, overwrite)
 
         encoder = ChunkEncoder(self.tokenizer, self.corpus.options, self.split_sentences)
         with WorkerPool(encoder, self.workers) as pool, resumable_folder(prefix) as folder:
             state = ResumeState.load(folder, self.fingerprint)
             with (
-                DatasetWriter(folder, token_dtype(self.tokenizer), state.sizes) as writer,
+                DatasetWriter(folder, self.tokenizer.dtype, state.sizes) as writer,
                 ProgressBar("Tokenizing", self.corpus.megabytes, "MB", visible=show_progress) as progress,
             ):
                 last_saved = time.monotonic()
@@ -132,9 +117,10 @@ class PreprocessJob:
                         state.save(folder)
                         last_saved = time.monotonic()
                     progress.update(chunk.megabytes_read)
-                    poll()
+                    if mpi and mpi.comm.iprobe():
+                        raise _AnotherRankFailed
 
-                metadata = tokenizer_metadata(self.tokenizer) | {"counts": state.counts.to_json()}
+                metadata = {"tokenizer": self.tokenizer.metadata, "counts": state.counts.to_json()}
                 if as_shard:
                     metadata["shard"] = {"job": self.fingerprint, **self.corpus.shard._asdict()}
                 else:
@@ -150,18 +136,12 @@ class PreprocessJob:
         """The same for all shards of a job, and different whenever their contents or borders could differ."""
         if self.corpus.has_pipe:
             return uuid.uuid4().hex
-        files = []
-        for source in self.corpus.sources:
-            status = Path(source.name).stat()
-            files.append((Path(source.name).name, status.st_size, status.st_mtime_ns))
+        paths = [Path(source.name) for source in self.corpus.sources]
+        files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
         options = replace(self.corpus.options, skip_bad=False)  # so that --skip-bad resumes after a bad record
         versions = (__version__, sys.version_info[:2])
         identity = (files, options, self.split_sentences, self.tokenizer.fingerprint, versions)
         return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-
-    def _has_finished(self, prefix: Path) -> bool:
-        is_this_job = read_metadata(prefix).get("shard", {}).get("job") == self.fingerprint
-        return is_this_job and all(is_our_file(prefix, suffix) for suffix in SUFFIXES)
 
 
 @contextmanager
@@ -257,12 +237,12 @@ def _start_worker(encoder: ChunkEncoder) -> None:
     global _worker_encoder
     _worker_encoder = encoder
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
-    threading.Thread(target=_exit_with, args=[multiprocessing.parent_process()], daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
-def _exit_with(parent: BaseProcess) -> None:
+def _exit_with_parent() -> None:
     """A pool's workers would otherwise wait forever for a parent that was killed."""
-    parent.join()
+    multiprocessing.parent_process().join()  # type: ignore[union-attr]
     os._exit(1)
 
 
@@ -271,7 +251,7 @@ def _encode_in_worker(chunk: Chunk) -> tuple[Block, DatasetCounts]:
 
 
 class _AnotherRankFailed(Exception):
-    pass
+    """Raised when a rank finds a message from `MpiRanks._all_gather_failures`."""
 
 
 class MpiRanks:
@@ -279,11 +259,6 @@ class MpiRanks:
 
     def __init__(self, comm: Any) -> None:
         self.comm, self.is_main = comm, comm.rank == 0
-
-    @classmethod
-    def join(cls) -> Self | None:
-        task = mpi_task()
-        return cls(join_mpi(task, "give each task a --shard and `merge` them")) if task else None
 
     def cores_per_rank(self) -> int:
         host, mine = socket.gethostname(), available_cores()
@@ -297,8 +272,7 @@ class MpiRanks:
         with self.sync_errors():
             shard = shards[self.comm.rank]
             job = replace(job, corpus=replace(job.corpus, shard=shard))
-            target = shard.prefix(folder / "rank")
-            job.write(target, overwrite=True, as_shard=True, show_progress=self.is_main, poll=self._stop_if_one_failed)
+            job.write(shard.prefix(folder / "rank"), overwrite=True, as_shard=True, mpi=self)
         if not self.is_main:
             return None
         counts = merge(find_parts([shard.prefix(folder / "rank") for shard in shards], prefix), prefix, overwrite)
@@ -328,7 +302,3 @@ class MpiRanks:
         for _ in range(len(failures) - failures.count(None)):
             self.comm.recv()
         return failures
-
-    def _stop_if_one_failed(self) -> None:
-        if self.comm.iprobe():
-            raise _AnotherRankFailed

@@ -45,14 +45,11 @@ def find_parts(names: Sequence[Path], output: Path) -> list[MergeInput]:
         else:
             shards = sorted(name.parent.glob(f"{glob.escape(name.name)}-[0-9]*-of-[0-9]*.idx"))
             prefixes += [shard.with_suffix("") for shard in shards] or [name]
-    return [_open_part(prefix) for prefix in dict.fromkeys(prefixes)]
-
-
-def _open_part(prefix: Path) -> MergeInput:
-    if is_empty_shard(prefix):
-        return MergeInput(prefix, read_metadata(prefix), None)
-    dataset = open_dataset(prefix)
-    return MergeInput(prefix, dataset.metadata, dataset)
+    parts = []
+    for prefix in dict.fromkeys(prefixes):
+        dataset = None if is_empty_shard(prefix) else open_dataset(prefix)
+        parts.append(MergeInput(prefix, dataset.metadata if dataset else read_metadata(prefix), dataset))
+    return parts
 
 
 def merge(parts: Sequence[MergeInput], prefix: Path, overwrite: bool = False) -> DatasetCounts:

@@ -29,8 +29,7 @@ class Skip(Exception):
     """A record that gives no document. One with a `problem` is bad, and stops the job unless --skip-bad."""
 
     def __init__(self, reason: str, problem: str = "") -> None:
-        self.reason = reason
-        self.problem = problem
+        self.reason, self.problem = reason, problem
 
 
 class JsonLine(NamedTuple):
@@ -81,21 +80,6 @@ def find_key(keys: Iterable[str], wanted: str) -> str | None:
 def missing_key(keys: Iterable[str], wanted: str) -> str:
     found = ", ".join(repr(key[:40]) for key in list(keys)[:30]) or "none"
     return f"there is no {wanted!r}; found: {found}. Choose one with --json-key"
-
-
-def documents_in(
-    records: Iterable[Record], place: str, options: ReadOptions, skipped: Counter[str]
-) -> Iterator[Document]:
-    """The records' documents. `place`, such as "a.txt, line", goes before a record's number in an error."""
-    for record in records:
-        try:
-            yield _document(record.content, options.key)
-        except Skip as skip:
-            if skip.problem and not options.skip_bad:
-                raise UserError(
-                    f"{place} {record.line}: {skip.problem}, or pass --skip-bad to skip and count it."
-                ) from None
-            skipped[skip.reason] += 1
 
 
 def _document(value: Any, key: str) -> Document:
@@ -360,7 +344,14 @@ class Chunk:
     read_as: str  # the format, in words
 
     def documents(self, options: ReadOptions, skipped: Counter[str]) -> Iterator[Document]:
-        return documents_in(self.records, self.place, options, skipped)
+        for record in self.records:
+            try:
+                yield _document(record.content, options.key)
+            except Skip as skip:
+                if skip.problem and not options.skip_bad:
+                    where = f"{self.place} {record.line}"
+                    raise UserError(f"{where}: {skip.problem}, or pass --skip-bad to skip and count it.") from None
+                skipped[skip.reason] += 1
 
 
 def read_chunks(source: TextFile, options: ReadOptions) -> Generator[Chunk, None, None]:
@@ -455,9 +446,6 @@ class Shard(NamedTuple):
         return Path(f"{output}-{self.number:05}-of-{self.of:05}")
 
 
-WHOLE_CORPUS = Shard(0, 1)
-
-
 def parse_shard(text: str) -> Shard:
     number, _, of = text.partition("/")
     if not (number.isdecimal() and of.isdecimal() and int(number) < int(of) <= MAX_SHARDS):
@@ -481,7 +469,7 @@ class Corpus:
 
     sources: Sequence[TextFile]
     options: ReadOptions
-    shard: Shard = WHOLE_CORPUS
+    shard: Shard = Shard(0, 1)  # noqa: RUF009 (it is immutable)
 
     def __post_init__(self) -> None:
         if self.shard.of > 1 and self.has_pipe:
@@ -500,7 +488,7 @@ class Corpus:
         """The shard's chunks whose address is greater than `after`. Files outside the shard are never opened."""
         byte_range, end, piped = self._byte_range(), 0, 0
         for index, source in enumerate(self.sources):
-            start, end = end, end + _extent(source)
+            start, end = end, end + source.extent
             if index < after[0] or end <= byte_range.start or start >= byte_range.stop:
                 continue
             with closing(read_chunks(source, self.options)) as chunks:
@@ -513,9 +501,5 @@ class Corpus:
                         yield CorpusChunk(index, chunk, (piped + start + chunk.end - byte_range.start) / 1e6)
 
     def _byte_range(self) -> range:
-        total = sum(map(_extent, self.sources))
+        total = sum(source.extent for source in self.sources)
         return range(total * self.shard.number // self.shard.of, total * (self.shard.number + 1) // self.shard.of)
-
-
-def _extent(source: TextFile) -> int:
-    return source.size or 1  # so that pipes and empty files have a place too

@@ -64,6 +64,10 @@ class TextFile:
         return "standard input" if self.name == STANDARD_INPUT else self.name
 
     @property
+    def extent(self) -> int:
+        return self.size or 1  # so that pipes and empty files belong to a shard too
+
+    @property
     def named_format(self) -> Format | None:
         path = Path(self.name.lower())
         return FORMATS.get(Path(path.stem).suffix if path.suffix in COMPRESSED_SUFFIXES else path.suffix)

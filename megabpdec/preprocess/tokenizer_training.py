@@ -76,7 +76,7 @@ class Recipe:
 def make_tokenizer(
     texts: list[str], options: ReadOptions, spec: Recipe, output: Path, sample_mb: float, seed: int
 ) -> dict[str, Any]:
-    """CorpusSample the corpus, train, and save. Returns the command's summary."""
+    """Sample the corpus, train, and save. Returns the command's summary."""
     require_vacant(output)
     capacity = sample_mb * 1e6
     if not math.isfinite(capacity):

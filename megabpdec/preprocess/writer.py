@@ -11,17 +11,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from megabpdec.data.indexed_dataset import (
-    DTYPES,
-    MAGIC,
-    MEGATRON_HEADER,
-    METADATA,
-    DatasetFile,
-    dataset_file,
-    is_empty_shard,
-    open_dataset,
-    read_metadata,
-)
+from megabpdec.data import indexed_dataset
+from megabpdec.data.indexed_dataset import DatasetFile, dataset_file, is_empty_shard, open_dataset, read_metadata
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.utils.files import publish, sync, write_json
@@ -74,10 +65,9 @@ class DatasetCounts:
 class DatasetWriter:
     """Appends to one file per column in a temporary folder, then publishes them as a dataset."""
 
-    def __init__(self, folder: Path, dtype: np.dtype, sizes: Sequence[int] = (0, 0, 0)) -> None:
+    def __init__(self, folder: Path, dtype: np.dtype | str, sizes: Sequence[int] = (0, 0, 0)) -> None:
         """To resume, pass as `sizes` what an earlier writer's `sync` returned."""
-        self.folder = folder
-        self.dtype = dtype
+        self.folder, self.dtype = folder, np.dtype(dtype)
         self.files = [(folder / column).open("ab") for column in Block._fields]
         for file, size in zip(self.files, sizes, strict=True):
             file.truncate(size)
@@ -110,7 +100,7 @@ class DatasetWriter:
         self._write_index(temporaries[".idx"])
         sync(temporaries[".idx"])  # NFS sets a file's time when it gets the data
         files = {suffix: DatasetFile.at(temporary).describe() for suffix, temporary in temporaries.items()}
-        write_json(self.folder / "metadata", METADATA.stamp(metadata | {"files": files}))
+        write_json(self.folder / "metadata", indexed_dataset.METADATA.stamp(metadata | {"files": files}))
         check()
         for suffix in reversed(temporaries):
             dataset_file(prefix, suffix).unlink(missing_ok=True)
@@ -119,9 +109,9 @@ class DatasetWriter:
 
     def _write_index(self, path: Path) -> None:
         _, sequences, documents = (size // 4 for size in self.sync())
-        code = next(code for code, name in DTYPES.items() if name == self.dtype.name)
+        code = next(code for code, name in indexed_dataset.DTYPES.items() if name == self.dtype.name)
         with path.open("wb") as index:
-            index.write(MEGATRON_HEADER.pack(MAGIC, 1, code, sequences, documents + 1))
+            index.write(indexed_dataset.MEGATRON_HEADER.pack(indexed_dataset.MAGIC, 1, code, sequences, documents + 1))
             index.writelines(lengths.data for lengths in self._read("lengths"))
             index.writelines((starts * self.dtype.itemsize).data for starts in self._starts("lengths"))
             index.writelines(starts.data for starts in self._starts("sequence_counts"))
@@ -140,16 +130,6 @@ class DatasetWriter:
             total = int(ends[-1])
 
 
-def token_dtype(tokenizer: Tokenizer) -> np.dtype:
-    return np.dtype("uint16" if tokenizer.vocab_size < 65500 else "int32")  # Megatron's threshold
-
-
-def tokenizer_metadata(tokenizer: Tokenizer) -> dict[str, Any]:
-    """The tokenizer's entry in PREFIX.json."""
-    identity = {"name": tokenizer.name, "fingerprint": tokenizer.fingerprint, "vocab_size": tokenizer.vocab_size}
-    return {"tokenizer": identity}
-
-
 def temporary_folder(prefix: Path) -> tempfile.TemporaryDirectory[str]:
     """A hidden folder on the same disk as the dataset, so that publishing is a rename."""
     prefix.parent.mkdir(parents=True, exist_ok=True)
@@ -158,11 +138,11 @@ def temporary_folder(prefix: Path) -> tempfile.TemporaryDirectory[str]:
 
 def write_dataset(prefix: Path, documents: Iterable[Sequence[Sequence[int]]], tokenizer: Tokenizer) -> None:
     """Write documents, each a list of sentences' ids, replacing any dataset at `prefix`."""
-    with temporary_folder(prefix) as folder, DatasetWriter(Path(folder), token_dtype(tokenizer)) as writer:
+    with temporary_folder(prefix) as folder, DatasetWriter(Path(folder), tokenizer.dtype) as writer:
         for sentences in documents:
             tokens = np.fromiter(chain.from_iterable(sentences), writer.dtype)
             writer.append(Block(tokens, np.array([len(ids) for ids in sentences]), np.array([len(sentences)])))
-        writer.publish(prefix, tokenizer_metadata(tokenizer))
+        writer.publish(prefix, {"tokenizer": tokenizer.metadata})
 
 
 def check_output(prefix: Path, inputs: Iterable[Path], overwrite: bool) -> None:
@@ -170,9 +150,7 @@ def check_output(prefix: Path, inputs: Iterable[Path], overwrite: bool) -> None:
     if prefix.name in ("", ".."):
         raise UserError(f"--output {prefix} is a folder. Add a name for the files, as in {prefix / 'corpus'}.")
     existing = list(filter(os.path.lexists, (dataset_file(prefix, suffix) for suffix in SUFFIXES)))
-    if not existing:
-        return
-    for path in inputs:
+    for path in inputs if existing else ():
         if path.exists() and any(output.exists() and path.samefile(output) for output in existing):
             raise UserError(f"--output {prefix} would replace the input {path}. Choose another --output.")
     for path in existing:
@@ -181,7 +159,7 @@ def check_output(prefix: Path, inputs: Iterable[Path], overwrite: bool) -> None:
                 f"--output {prefix} would replace {path}, which megabpdec didn't write or which has changed since. "
                 "Choose another --output, or remove it."
             )
-    if not overwrite:
+    if existing and not overwrite:
         raise UserError(f"{existing[0]} already exists. Choose another --output, or pass --overwrite.")
 
 

@@ -51,28 +51,18 @@ def sequences_of(run: Run, step: int) -> list[Written]:
 
 def show(sequences: list[Written], tokenizer: Tokenizer) -> None:
     console = Console(highlight=False, soft_wrap=True)
-    labels = [label for sequence in sequences for label in _all_labels(sequence)]
-    console.print(f"{_count_targets(labels)} are targets, which the model must predict.")
+    console.print(f"{_count_targets(sequences)}, which the model must predict.")
     for number, sequence in enumerate(sequences, 1):
-        lines = [Text(), Text(_title(number, sequence), "bold")]
-        lines += _SequenceView(sequence, tokenizer, console.width).lines()
-        console.print(Text("\n").join(lines))
+        objective = f" ({sequence['objective']})" if sequence.get("objective") else ""
+        console.print(Text(f"\n=== Sequence {number}{objective}: {_count_targets([sequence])}", "bold"))
+        if sequence.get("pair_label") in PAIR_LABELS:
+            console.print(f"Pair label: {PAIR_LABELS[sequence['pair_label']]}.")
+        console.print(Text("\n").join(_SequenceView(sequence, tokenizer, console.width).lines()))
 
 
-def _all_labels(sequence: Written) -> list[int]:
-    return sequence["labels"] + sequence.get("decoder_labels", [])
-
-
-def _count_targets(labels: list[int]) -> str:
-    return f"{len(labels) - labels.count(NO_LABEL):,} of {len(labels):,} tokens"
-
-
-def _title(number: int, sequence: Written) -> str:
-    objective = f" ({sequence['objective']})" if sequence.get("objective") else ""
-    title = f"=== Sequence {number}{objective}: {_count_targets(_all_labels(sequence))} are targets"
-    if sequence.get("pair_label") in PAIR_LABELS:
-        title += f"\nPair label: {PAIR_LABELS[sequence['pair_label']]}."
-    return title
+def _count_targets(sequences: list[Written]) -> str:
+    labels = [label for sequence in sequences for label in sequence["labels"] + sequence.get("decoder_labels", [])]
+    return f"{len(labels) - labels.count(NO_LABEL):,} of {len(labels):,} tokens are targets"
 
 
 class _SequenceView:

@@ -2,6 +2,7 @@ import os
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,9 +11,9 @@ from hypothesis import strategies as st
 
 from megabpdec.config.schema import DataConfig
 from megabpdec.data import packing
-from megabpdec.data.blend import training_corpus
+from megabpdec.data.blend import BlendedDataset, training_corpus
 from megabpdec.data.indexed_dataset import DatasetFile, open_dataset
-from megabpdec.data.packing import PackedDataset, Packer, SampleReader
+from megabpdec.data.packing import PackedDataset, Packer, PackingSpec
 from megabpdec.errors import UserError
 
 
@@ -32,11 +33,14 @@ def write_index(prefix, lengths, boundaries, width=2, code=8):
 
 
 def read_samples(source, packer, indices):
-    return SampleReader([source], packer).read(np.zeros_like(indices), indices, indices)[:2]
+    """In stored order, where `BlendedDataset.read` would shuffle."""
+    blend = BlendedDataset([source], [1], ["data"], [], [], packer)
+    vars(blend)["_sampler"] = SimpleNamespace(locate=lambda numbers: (0 * numbers, numbers, 0 * numbers))
+    return blend.read(indices)[:2]
 
 
 def every_sample(dataset, tokenizer, **settings):
-    packer = Packer(DataConfig(**settings), tokenizer)
+    packer = Packer(DataConfig(**settings), tokenizer, PackingSpec(), seed=0)
     source = PackedDataset(dataset, range(dataset.documents), packer)
     ids, positions = read_samples(source, packer, np.arange(len(source)))
     return [sample[used >= 0].tolist() for sample, used in zip(ids, positions, strict=True)], positions
