@@ -217,7 +217,7 @@ def _adapted(source: Pretrained, tokenizer: Tokenizer, config: Config) -> Pretra
 
 def _resumed_state(source: Pretrained, checkpoint: Checkpoint, architecture: Architecture) -> InitialState:
     _check_custom_decoder(source, architecture)
-    state = _optimizer_state(source, checkpoint.metadata.config.optimizer.name, checkpoint.metadata.architecture)
+    state = _optimizer_state(source, checkpoint.metadata.config.optimizer.name, architecture)
     progress = checkpoint.metadata.progress
     return InitialState(f"resuming {source.name}", source.read, progress, state, _passthrough(source, architecture))
 
