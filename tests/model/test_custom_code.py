@@ -43,9 +43,12 @@ def test_the_examples_train_alike_on_any_layout_and_after_a_resume(trainings, fo
         assert message in trainings.run(f"{settings} train.steps=5", folder=stopped.folder, **there).outcome.error()
 
 
-def test_the_examples_train_and_a_checkpoint_never_imports_them(trainings, folder, tmp_path):
+def test_the_examples_train_and_resume_and_a_checkpoint_never_imports_them(trainings, folder, tmp_path):
     there = {"before": partial(os.chdir, folder)}
-    alone = trainings.run(f"{CUSTOM} model.family=modern train.steps=2 train.validate_every=0", **there)
+    settings = f"{CUSTOM} model.family=modern train.steps=2 train.validate_every=0"
+    stopped = trainings.run(f"{settings} run.stop_step=1", **there)
+    alone = trainings.run(settings, folder=stopped.folder, **there)
+    assert alone.column("step") == [1, 2]
     for module in folder.glob("*.py"):
         module.write_text("raise SystemExit('imported')")
     facts = command("export", alone.folder, "--output", tmp_path / "model", "--with-decoder", "--json", **there).json()
