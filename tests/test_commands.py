@@ -106,3 +106,9 @@ def test_the_readme_lists_every_page():
     assert set(re.findall(r"\| \[.*?\]\(docs/(\w+\.md)\)", PAGES[0].read_text())) == {
         page.name for page in ROOT.glob("docs/*.md")
     }
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_it_names_exist(page):
+    named = re.findall(r"`((?:\w+/)+\w+\.(?:py|cpp|h))`", page.read_text())
+    assert [name for name in named if not any((top / name).exists() for top in (ROOT, ROOT / "megabpdec"))] == []

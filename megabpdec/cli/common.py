@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
+from megabpdec.errors import SharedError
 from megabpdec.utils.logging import fact_lines, log_to_screen
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ def print_result(result: Any, as_json: bool, lines: Iterable[str] | None = None)
 @contextmanager
 def on_every_rank() -> Iterator["DistContext"]:
     """Join the job's other ranks. If all of them fail with the same error, only rank 0 prints it."""
-    from megabpdec.distributed.context import SharedError, init_distributed
+    from megabpdec.distributed.context import init_distributed
 
     with init_distributed() as dist_ctx:
         log_to_screen(dist_ctx.is_main)
