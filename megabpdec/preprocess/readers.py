@@ -41,7 +41,7 @@ class JsonLine(NamedTuple):
 class Record(NamedTuple):
     line: int  # the row, in a Parquet file
     size: int  # in characters, roughly
-    content: Any  # a Skip, a JsonLine, or a value as JSON has them
+    content: Any  # a `Skip`, a `JsonLine`, or a value as JSON has them
 
 
 def too_long() -> Skip:
@@ -49,7 +49,7 @@ def too_long() -> Skip:
 
 
 def read_lines(text: TextIO) -> Iterator[Record]:
-    """Every line with its line break, or a Skip in its place."""
+    """Every line with its line break, or a `Skip` in its place."""
     for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD + 1), ""), start=1):
         if len(line) > MAX_RECORD and not line.endswith("\n"):
             yield Record(number, MAX_RECORD, too_long())

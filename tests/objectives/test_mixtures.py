@@ -1,6 +1,7 @@
 """What holds for every objective, alone or mixed: sizes, shares and refusals."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -57,7 +58,9 @@ def test_any_samples_fit_their_fixed_size_and_are_alike_in_any_batch(documents, 
         samples, objective = blend.read(np.arange(blend.size)), Objective(spec, tokenizer, 0, 256, total_steps=1)
 
     def shapes(batch):
-        return {k: v.shape for k, v in vars(batch).items() if torch.is_tensor(v) and not k.endswith("offsets")}
+        """Of all tensors but those with an entry for each sequence."""
+        rest = replace(batch, offsets=None, target_offsets=None, key_offsets=None)
+        return {name: value.shape for name, value in vars(rest).items() if torch.is_tensor(value)}
 
     apart = [objective(samples.take([sample]), Capacity(1, 4)) for sample in range(blend.size)]
     assert all(shapes(batch) == shapes(objective(samples.take(slice(0)), Capacity(1, 4))) for batch in apart)
