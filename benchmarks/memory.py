@@ -21,7 +21,7 @@ os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 import torch
 
-from megabpdec.bench.workload import make_data, make_tokenizer
+from megabpdec.bench.workload import make_synthetic_tokenizer, write_synthetic_dataset
 from megabpdec.config import load_config
 from megabpdec.convert.export import export
 from megabpdec.distributed.context import init_distributed
@@ -91,7 +91,7 @@ def take_a_step(preset: str, settings: list[str], then_save: bool) -> dict[str, 
 
 
 def write_text(folder: Path, seq_len: int) -> None:
-    make_data(folder / "data", make_tokenizer(folder / "tokenizer"), seq_len)
+    write_synthetic_dataset(folder / "data", make_synthetic_tokenizer(folder / "tokenizer"), seq_len)
 
 
 def export_run(run: Path) -> dict[str, float]:

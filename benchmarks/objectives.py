@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from megabpdec.bench.results import Side, Work, compare
-from megabpdec.bench.workload import batch_of, micro_batch
+from megabpdec.bench.workload import build_batch, micro_batch_samples
 from megabpdec.config import load_config
 from megabpdec.config.loading import as_overrides
 from megabpdec.data.indexed_dataset import open_dataset
@@ -50,7 +50,7 @@ def settings_of(name: str) -> list[str]:
 def batch_rates(data: list[str]) -> list[dict]:
     def work_of(name: str) -> Work:
         run, indices = prepare(load_config("bpdec-base", [*data, *settings_of(name)]), DistContext()), count()
-        return lambda: batch_of(run, micro_batch(run, next(indices))).counts["tokens"]
+        return lambda: build_batch(run, micro_batch_samples(run, next(indices))).counts["tokens"]
 
     return compare([Side(name, partial(work_of, name), is_ours=True) for name in CASES], 9, torch.device("cpu"))
 

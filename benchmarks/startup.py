@@ -21,7 +21,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megabpdec.bench.workload import make_tokenizer
+from megabpdec.bench.workload import make_synthetic_tokenizer
 from megabpdec.data.indexed_dataset import MAGIC, MEGATRON_HEADER
 
 SENTENCE, DOCUMENT = 50, 20
@@ -85,7 +85,7 @@ def main() -> None:
     for tokens in options.tokens:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            make_tokenizer(folder / "tokenizer")
+            make_synthetic_tokenizer(folder / "tokenizer")
             make_sparse(folder / "data", tokens)
             figures = [one_step(folder, "first", 1), one_step(folder, "second", 1), one_step(folder, "second", 2)]
             pretend_to_be_at(LATE_STEP, folder / "second")

@@ -34,7 +34,7 @@ class TrainedModel(nn.Module):
     def __init__(self, checkpoint: Checkpoint, decoder: Callable[..., nn.Module] | None = None) -> None:
         super().__init__()
         metadata = checkpoint.metadata
-        config, architecture = metadata.config, replace(metadata.architecture, own_decoder=decoder)
+        config, architecture = metadata.config, replace(metadata.architecture, custom_decoder=decoder)
         self.tokenizer, self._max_positions = checkpoint.tokenizer(), architecture.max_positions
         data = config.data.model_copy(update={"seq_len": architecture.max_positions})
         spec = ObjectiveSpec(config.objective, data, config.decoder)
@@ -66,7 +66,7 @@ class TrainedModel(nn.Module):
             text = Example(text, [0] if self._is_seq2seq else np.full(np.shape(text), NO_LABEL))
         batch = self._batch(text)
         in_written_order = batch.positions[: batch.counts["inputs"]].argsort()
-        return self._encoder_model.run_layers(replace(batch, target_rows=in_written_order))["encoded"]
+        return self._encoder_model.run_layers(replace(batch, target_indices=in_written_order))["encoded"]
 
     def logits(self, example: Example, from_decoder: bool = True) -> Tensor:
         """The logits for each label that isn't -100, in written order: [labels, vocabulary]."""
@@ -77,7 +77,7 @@ class TrainedModel(nn.Module):
         assert model.head
         decoded = model.head.decoder_norm(model.run_layers(batch)["decoded"])[: batch.counts["targets"]]
         if not self._is_seq2seq:  # the targets are sorted by when they become visible
-            decoded = decoded[batch.positions[batch.target_rows[: len(decoded)]].argsort(stable=True)]
+            decoded = decoded[batch.positions[batch.target_indices[: len(decoded)]].argsort(stable=True)]
         return model.head.logits(decoded)
 
     def _require_full_model(self) -> Model:

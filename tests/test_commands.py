@@ -13,8 +13,8 @@ from megabpdec import __version__
 from megabpdec.cli import app
 from megabpdec.config import load_config, preset_names
 from megabpdec.config.loading import DEFAULTS
-from megabpdec.finetune.settings import KEYS
-from megabpdec.study.spec import OWN_KEYS
+from megabpdec.finetune.settings import FINETUNE_SETTINGS
+from megabpdec.study.spec import STUDY_SETTINGS
 from tests.jobs import command
 from tests.tutorials import ROOT, blocks_of
 
@@ -90,10 +90,15 @@ def test_the_manual_shows_every_command_and_each_call_parses():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_its_keys_and_links_exist(page):
     text = page.read_text()
-    sections = "|".join({key.partition(".")[0] for key in [*DEFAULTS, *KEYS, *OWN_KEYS] if "." in key})
+    sections = "|".join(
+        {key.partition(".")[0] for key in [*DEFAULTS, *FINETUNE_SETTINGS, *STUDY_SETTINGS] if "." in key}
+    )
     keys = set(re.findall(rf"(?<=[` ])(?:{sections})\.[a-z_]+(?=[`=])", text))
     files = {key for key in keys if key.rpartition(".")[2] in ("json", "log", "tsv", "csv", "safetensors", "conll")}
-    assert keys - files - {*DEFAULTS, *KEYS, *OWN_KEYS} <= {"model.encoder", "model.decoder"}  # the Python API's
+    assert keys - files - {*DEFAULTS, *FINETUNE_SETTINGS, *STUDY_SETTINGS} <= {
+        "model.encoder",
+        "model.decoder",
+    }  # the Python API's
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)(?:#([^)]+))?\)", text):
         path = page.parent / target if target else page
         assert path.exists(), target

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megabpdec_kernels.attention.check import TOLERANCES, KernelMismatch
-from megabpdec_kernels.instruction_sets import CUSTOM_MATMULS, OWN_NORMS
+from megabpdec_kernels.instruction_sets import CUSTOM_MATMULS, CUSTOM_NORMS
 from megabpdec_kernels.layer_norm import layer_norm
 from megabpdec_kernels.linear import linear
 
@@ -21,7 +21,7 @@ def check_cpu_layers(dtype: torch.dtype) -> list[str]:
     layers: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor], tuple[int, ...]]] = {}
     if dtype in CUSTOM_MATMULS:
         layers["matrix product"] = linear, F.linear, (OUTPUTS, WIDTH)
-    if dtype in OWN_NORMS:
+    if dtype in CUSTOM_NORMS:
         layers["LayerNorm"] = partial(layer_norm, eps=EPSILON), _reference_norm, (WIDTH,)
     draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
     for name, (custom, reference, weight) in layers.items():

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megabpdec_kernels.fusion import fuse
-from megabpdec_kernels.linear import linear, multiply_into
+from megabpdec_kernels.linear import linear, matmul_into
 
-MOST_ROWS = 1024  # in a chunk: enough that the matmuls aren't bound by reading the weight
+MAX_CHUNK_ROWS = 1024  # in a chunk: enough that the matmuls aren't bound by reading the weight
 ALIGNMENT = 64  # tensor cores are several times slower on a width such as BERT's 30,522
 
 Gather = Callable[[Tensor], Tensor]  # all-gathers a tensor over the ranks that shard the vocabulary
@@ -85,8 +85,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
             logits = linear(chunk, weight, bias)
             stats = gather(softmax_stats(logits, chunk_labels))
             grad_logits, losses = compute_grad(logits, stats, chunk_labels, counts, grad_bias)
-            multiply_into(grad_chunk, grad_logits, weight)
-            multiply_into(grad_weight, grad_logits.T, chunk, accumulate=bool(chunk_losses))
+            matmul_into(grad_chunk, grad_logits, weight)
+            matmul_into(grad_weight, grad_logits.T, chunk, accumulate=bool(chunk_losses))
             chunk_losses.append(losses)
             del logits, grad_logits  # before the next chunk's exist
         losses = torch.cat(chunk_losses)
@@ -107,7 +107,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
 
 def _chunks(*tensors: Tensor) -> zip:
-    count = math.ceil(len(tensors[0]) / MOST_ROWS)
+    count = math.ceil(len(tensors[0]) / MAX_CHUNK_ROWS)
     size = math.ceil(len(tensors[0]) / count / 8) * 8
     return zip(*(tensor.split(size) for tensor in tensors), strict=True)
 

@@ -14,7 +14,7 @@ from megabpdec_kernels import _cpu
 from megabpdec_kernels.instruction_sets import as_array
 
 
-class Noise(NamedTuple):
+class DropoutSeeds(NamedTuple):
     """The rate and the seeds that define one dropout mask."""
 
     rate: float
@@ -30,13 +30,13 @@ class Noise(NamedTuple):
         return 1 / (1 - self.rate)
 
 
-def reference_dropout(values: Tensor, seeds: Noise) -> Tensor:
+def reference_dropout(values: Tensor, seeds: DropoutSeeds) -> Tensor:
     """`values` is [tokens, features], or [heads, tokens, key slots]."""
     draws = seeds.token_seeds[:, None] * seeds.site_seeds[..., None, : values.shape[-1]]
     return values * (draws >= seeds.threshold) * seeds.scale
 
 
-def dropout(values: Tensor, seeds: Noise) -> Tensor:
+def dropout(values: Tensor, seeds: DropoutSeeds) -> Tensor:
     """As `reference_dropout`, but the backward pass draws the mask again instead of storing it."""
     if torch.compiler.is_compiling():  # the compiler fuses the plain version with its neighbours
         return reference_dropout(values, seeds)
@@ -45,7 +45,7 @@ def dropout(values: Tensor, seeds: Noise) -> Tensor:
 
 class _Dropout(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, seeds: Noise) -> Tensor:
+    def forward(ctx: Any, values: Tensor, seeds: DropoutSeeds) -> Tensor:
         ctx.seeds = seeds
         return _drop(values, seeds)
 
@@ -54,7 +54,7 @@ class _Dropout(torch.autograd.Function):
         return _drop(gradient, ctx.seeds), None
 
 
-def _drop(values: Tensor, seeds: Noise) -> Tensor:
+def _drop(values: Tensor, seeds: DropoutSeeds) -> Tensor:
     if not values.is_cpu or values.dtype == torch.float64:
         return reference_dropout(values, seeds)
     dtype, values = values.dtype, (values if values.dtype == torch.bfloat16 else values.float()).contiguous()

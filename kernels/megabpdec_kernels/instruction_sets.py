@@ -11,21 +11,21 @@ INSTRUCTION_SETS = {name: torch.bfloat16 if is_bf16 else torch.float32 for name,
 
 # For each dtype, the build that replaces PyTorch's operator.
 CUSTOM_MATMULS: dict[torch.dtype, str] = {}
-OWN_NORMS: dict[torch.dtype, str] = {}
+CUSTOM_NORMS: dict[torch.dtype, str] = {}
 
 
-def use_own_layers(wanted: bool) -> None:
+def use_custom_layers(wanted: bool) -> None:
     """Turns the C++ matmul and LayerNorm on or off for this process. Intel's CPUs keep MKL and AMX for matmuls."""
     CUSTOM_MATMULS.clear()
-    OWN_NORMS.clear()
+    CUSTOM_NORMS.clear()
     for name, dtype in INSTRUCTION_SETS.items():
         if wanted and _cpu.is_amd() and name != "portable":
             CUSTOM_MATMULS.setdefault(dtype, name)
         if wanted and dtype == torch.bfloat16:
-            OWN_NORMS[dtype] = name
+            CUSTOM_NORMS[dtype] = name
 
 
-use_own_layers(True)
+use_custom_layers(True)
 
 
 def as_array(tensor: Tensor) -> np.ndarray:

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megabpdec_kernels import _cpu
-from megabpdec_kernels.instruction_sets import OWN_NORMS, as_array
+from megabpdec_kernels.instruction_sets import CUSTOM_NORMS, as_array
 
 
-def widened_on_cpu(values: Tensor) -> Tensor:
+def upcast_on_cpu(values: Tensor) -> Tensor:
     """Upcasts CPU tensors to fp32. PyTorch's CPU embeddings and norms sum gradients in bf16, stalling at 256 rows."""
     return values.to(torch.promote_types(values.dtype, torch.float32)) if values.is_cpu else values
 
@@ -20,12 +20,12 @@ def layer_norm(values: Tensor, weight: Tensor, bias: Tensor | None, eps: float) 
     if not values.is_cpu:
         return F.layer_norm(values, weight.shape, weight, bias, eps)
     is_supported = (
-        values.dtype in OWN_NORMS and values.dtype == weight.dtype and values.ndim == 2 and values.numel() > 0
+        values.dtype in CUSTOM_NORMS and values.dtype == weight.dtype and values.ndim == 2 and values.numel() > 0
     )
     if is_supported and not torch.compiler.is_compiling():  # the compiler fuses PyTorch's with its neighbours
         return _LayerNorm.apply(values, weight, bias, eps)
-    weight, bias = widened_on_cpu(weight), None if bias is None else widened_on_cpu(bias)
-    return F.layer_norm(widened_on_cpu(values), weight.shape, weight, bias, eps).to(values.dtype)
+    weight, bias = upcast_on_cpu(weight), None if bias is None else upcast_on_cpu(bias)
+    return F.layer_norm(upcast_on_cpu(values), weight.shape, weight, bias, eps).to(values.dtype)
 
 
 class _LayerNorm(torch.autograd.Function):
@@ -48,7 +48,7 @@ def _run(
 ) -> tuple[Tensor, np.ndarray]:
     out = values.new_empty(values.shape)
     sums = _cpu.layer_norm(
-        OWN_NORMS[values.dtype],
+        CUSTOM_NORMS[values.dtype],
         as_array(values.contiguous()),
         None if grad_out is None else as_array(grad_out.contiguous()),
         as_array(out),

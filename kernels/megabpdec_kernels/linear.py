@@ -17,7 +17,7 @@ def linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return _Linear.apply(values, weight, bias)
 
 
-def multiply_into(out: Tensor, left: Tensor, right: Tensor, accumulate: bool = False) -> None:
+def matmul_into(out: Tensor, left: Tensor, right: Tensor, accumulate: bool = False) -> None:
     """`out = left @ right`, or `out += left @ right`. Autograd doesn't see it."""
     if _uses_custom_matmul(left, right):
         _matmul_into(out, left, right, accumulate)

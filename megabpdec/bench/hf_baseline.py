@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer, DataCollatorForLanguageModeling
 
 from megabpdec.bench.results import Row, Side, Work, compare
-from megabpdec.bench.workload import Workload, batch_of, micro_batch
+from megabpdec.bench.workload import Workload, build_batch, micro_batch_samples
 from megabpdec.convert.hf.classes import to_hf_config
 from megabpdec.optim.lr_scheduler import get_lr
 from megabpdec.training.setup import Run
@@ -28,7 +28,7 @@ COLLATOR_BATCHES = 8
 
 def sequences_of(run: Run, samples: range) -> list[Tensor]:
     """The separate sequences that are packed into these samples."""
-    packed = run.corpus.read(np.array(samples))
+    packed = run.train_data.read(np.array(samples))
     is_real = packed.positions >= 0
     starts = np.flatnonzero(packed.positions[is_real] == 0)
     return list(torch.from_numpy(packed.ids[is_real]).long().tensor_split(starts[1:].tolist()))
@@ -58,7 +58,7 @@ class HFTrainer:
         self._collator = hf_collator(run, workload.folder)
         self._special_ids = torch.tensor(list(run.tokenizer.special_ids))
         is_packed = run.config.data.format == "doc-sentences"
-        self._batch_size = workload.peer_batch or (PACKED_BATCH_SIZE if is_packed else len(micro_batch(run)))
+        self._batch_size = workload.peer_batch or (PACKED_BATCH_SIZE if is_packed else len(micro_batch_samples(run)))
 
         config = AutoConfig.for_model(**to_hf_config(run.architecture, run.tokenizer, run.config.model.dropout))
         self.model = AutoModelForMaskedLM.from_config(config, attn_implementation="sdpa").to(self._device).train()
@@ -115,13 +115,13 @@ def bench_masking(workload: Workload) -> list[Row]:
 
 def _our_masking(workload: Workload, unit: str) -> Work:
     run, indices = workload.run(f"objective.unit={unit}"), count()
-    return lambda: batch_of(run, micro_batch(run, next(indices))).counts["tokens"]
+    return lambda: build_batch(run, micro_batch_samples(run, next(indices))).counts["tokens"]
 
 
 def _collator_sides(workload: Workload) -> tuple[list[Side], Side]:
     """A side for each way to call the collator, and one for `pad_and_mask`."""
     run = workload.run()
-    batches = [sequences_of(run, micro_batch(run, index)) for index in range(COLLATOR_BATCHES)]
+    batches = [sequences_of(run, micro_batch_samples(run, index)) for index in range(COLLATOR_BATCHES)]
     special_ids = torch.tensor(list(run.tokenizer.special_ids))
     with_torch, with_numpy = (hf_collator(run, workload.folder, return_tensors=kind) for kind in ("pt", "np"))
 

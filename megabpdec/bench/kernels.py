@@ -15,11 +15,11 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.utils.rnn import pad_sequence
 
 from megabpdec.bench.results import Row, Side, Skip, Work, compare, require, time_work
-from megabpdec.bench.workload import Workload, batch_of, micro_batch
+from megabpdec.bench.workload import Workload, build_batch, micro_batch_samples
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.layers import Dropout, DropoutSite, LayerNorm, RotaryEmbedding, activate
 from megabpdec.objectives.batch import NO_LABEL, Batch, Capacity
-from megabpdec_kernels.attention import Packing
+from megabpdec_kernels.attention import VarlenMetadata
 from megabpdec_kernels.attention.check import TOLERANCES
 from megabpdec_kernels.cross_entropy import linear_cross_entropy
 from megabpdec_kernels.fusion import fuse
@@ -58,15 +58,17 @@ def bench_attention(workload: Workload) -> list[Row]:
     """Times one encoder layer's attention beside PyTorch's SDPA and, on a GPU, FlashAttention, cuDNN and flex."""
     run, device = workload.run(), workload.device
     kernel, architecture = workload.kernel(run), run.architecture
-    batch = batch_of(run, micro_batch(run), Capacity()).to(device)
-    packing = Packing(batch.offsets, batch.offsets, batch.limits[0], batch.max_length, batch.max_length)
-    lengths, visible = batch.offsets.diff().tolist(), batch.limits[0][batch.offsets[:-1]].tolist()
+    batch = build_batch(run, micro_batch_samples(run), Capacity()).to(device)
+    packing = VarlenMetadata(
+        batch.cu_seqlens, batch.cu_seqlens, batch.key_limits[0], batch.max_seqlen, batch.max_seqlen
+    )
+    lengths, visible = batch.cu_seqlens.diff().tolist(), batch.key_limits[0][batch.cu_seqlens[:-1]].tolist()
     qkv = torch.randn(sum(lengths), 3, architecture.heads, architecture.head_size, device=device)
     query, key, value = qkv.to(workload.dtype).unbind(1)
 
     def ours(job: AttentionJob) -> AttentionCalls:
-        dropout = Dropout(DropoutSite("bench", job.dropout, 0), batch.max_length, architecture.heads).to(device)
-        attend = partial(kernel.attend, varlen=packing, seeds=dropout.noise(batch.dropout_keys))
+        dropout = Dropout(DropoutSite("bench", job.dropout, 0), batch.max_seqlen, architecture.heads).to(device)
+        attend = partial(kernel.attend, varlen=packing, seeds=dropout.noise(batch.dropout_seeds))
         return AttentionCalls(attend, [[query, key, value]])
 
     preparers = {f"ours: {kernel.name}": ours, **PEERS, **(GPU_PEERS if device.type == "cuda" else {})}
@@ -128,11 +130,11 @@ def by_shape(job: AttentionJob, backend: SDPBackend | None = None) -> AttentionC
 
 def flash(job: AttentionJob) -> AttentionCalls:
     """FlashAttention, through the operator behind `varlen_attn`, since that function has no dropout."""
-    offsets = [
+    cu_seqlens = [
         torch.tensor([0, *accumulate(counts)], dtype=torch.int32, device=job.query.device)
         for counts in (job.lengths, job.visible)
     ]
-    settings = (*offsets, max(job.lengths), max(job.visible), job.dropout, False, False)  # not causal; no debug mask
+    settings = (*cu_seqlens, max(job.lengths), max(job.visible), job.dropout, False, False)  # not causal; no debug mask
     inputs = [torch.cat(parts) for parts in zip(*job.sequences(), strict=True)]
     return AttentionCalls(lambda *tensors: torch.ops.aten._flash_attention_forward(*tensors, *settings)[0], [inputs])
 
@@ -191,7 +193,7 @@ def bench_pointwise(workload: Workload) -> list[Row]:
     """Times the memory-bound chains of operations between the matmuls, as a share of the memory's bandwidth."""
     run, device, dtype = workload.run(), workload.device, workload.dtype
     is_compiled = workload.compiles(run)
-    batch, rows = batch_of(run, micro_batch(run)).to(device), []
+    batch, rows = build_batch(run, micro_batch_samples(run)).to(device), []
     tokens, bandwidth = batch.counts["tokens"], memory_bandwidth(device)
 
     def chain_work(function: Callable[..., Tensor], chain: OpChain) -> Work:
@@ -239,7 +241,7 @@ def block_chains(architecture: Architecture, batch: Batch, rate: float, dtype: t
 
     yield OpChain(
         "bias + dropout + residual + LayerNorm",
-        lambda values, bias, residual: norm(residual + dropout(values + bias, batch.dropout_keys)),
+        lambda values, bias, residual: norm(residual + dropout(values + bias, batch.dropout_seeds)),
         lambda values, bias, residual: F.layer_norm(
             residual + F.dropout(values + bias, rate), (hidden,), norm.weight, norm.bias
         ),

@@ -18,7 +18,7 @@ from torch._dynamo.utils import counters
 from megabpdec.bench.results import Row, Skip, require, run_checks
 from megabpdec.bench.workload import Workload
 from megabpdec.distributed.pipeline import StageModule
-from megabpdec.training.attention_tiles import RECORD
+from megabpdec.training.attention_tiles import TILES_FILE
 from megabpdec.training.run_dir import METRICS
 
 STEPS = 20
@@ -152,7 +152,7 @@ def check_resume(workload: Workload) -> list[Row]:
         unbroken = train(workload.folder / "unbroken")
         (workload.folder / "resumed").mkdir()
         for record in (workload.folder / "unbroken").glob(
-            RECORD
+            TILES_FILE
         ):  # without a cache, the runs might choose different tiles
             shutil.copy(record, workload.folder / "resumed")
         train(workload.folder / "resumed", "run.stop_step=3")

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from megabpdec.bench.results import Row, Side, Work, Worker, attempt, compare, synchronize
-from megabpdec.bench.workload import Workload, batch_of, micro_batch
+from megabpdec.bench.workload import Workload, build_batch, micro_batch_samples
 from megabpdec.distributed.context import DistContext, init_distributed
 from megabpdec.engine.hardware import matmul_rate
 from megabpdec.model.flops import flops_per_token
@@ -113,7 +113,7 @@ def bench_length(workload: Workload) -> list[Row]:
     All lengths train one model, in steps of one micro-batch with the same number of tokens.
     """
     seq_len, max_factor = workload.config.data.seq_len, LENGTH_FACTORS[-1]
-    min_batch_size = max(1, len(micro_batch(workload.run())) // max_factor)
+    min_batch_size = max(1, len(micro_batch_samples(workload.run())) // max_factor)
 
     def run_at(factor: int) -> Run:
         batch_size = min_batch_size * max_factor // factor
@@ -125,7 +125,7 @@ def bench_length(workload: Workload) -> list[Row]:
 
     def steps_of(run: Run) -> Work:
         capacity = Capacity(run.config.train.global_batch, ALIGNMENT)
-        batches = ([batch_of(run, micro_batch(run, index), capacity)] for index in count())
+        batches = ([build_batch(run, micro_batch_samples(run, index), capacity)] for index in count())
         data_loader = (StepData(batch, 0, trainer.engine.all_reduce_counts(batch)) for batch in batches)
         return lambda: trainer.train_step(1, data_loader).read()["tokens"]
 
@@ -143,7 +143,7 @@ def bench_memory(workload: Workload) -> list[Row]:
     from megabpdec.bench.hf_baseline import HFTrainer, sequences_of  # `transformers` takes seconds to import
 
     run, device = workload.run(), workload.device
-    sequences = sequences_of(run, micro_batch(run))
+    sequences = sequences_of(run, micro_batch_samples(run))
 
     def memory_row(is_ours: bool) -> Row:
         if is_ours:
@@ -183,7 +183,7 @@ def activation_bytes(run: Run, attend: Attend, device: torch.device, dtype: torc
     model.to(device)
     if compiled:
         model.apply_compile()
-    batch = batch_of(run, micro_batch(run)).to(device)
+    batch = build_batch(run, micro_batch_samples(run)).to(device)
     return _second_pass(lambda: model(batch)["loss"].backward(), device)
 
 

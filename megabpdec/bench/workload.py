@@ -21,7 +21,7 @@ from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.data.tokenizer_formats import BERT_ROLES
 from megabpdec.distributed.context import DistContext, init_distributed
 from megabpdec.distributed.parallel_dims import check_parallel_dims
-from megabpdec.engine.hardware import Kernel, choose_compilation, choose_kernel, choose_precision
+from megabpdec.engine.hardware import AttentionKernel, choose_compilation, choose_kernel, choose_precision
 from megabpdec.errors import UserError
 from megabpdec.model.layers import DTYPES
 from megabpdec.objectives.batch import Batch, Capacity
@@ -77,11 +77,11 @@ class Workload:
             is_ragged = config.data.format == "doc-sentences"
             prefix = self.folder / f"text-{config.data.seq_len}-{config.data.format}"
             if not dataset_file(prefix, ".idx").exists():
-                make_data(prefix, self._tokenizer, config.data.seq_len, is_ragged)
+                write_synthetic_dataset(prefix, self._tokenizer, config.data.seq_len, is_ragged)
             config = config.updated("data", train=[str(prefix)])
         return prepare(config, self.dist_ctx)
 
-    def kernel(self, run: Run) -> Kernel:
+    def kernel(self, run: Run) -> AttentionKernel:
         model = run.config.model
         kernel = choose_kernel(model.kernels, self.device, run.architecture.head_size, self.precision, model.dropout)
         return with_fastest_tiles(kernel, run, self.precision, self.device)
@@ -101,7 +101,7 @@ class Workload:
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         name = self.config.data.tokenizer
-        return load_tokenizer(name) if name else make_tokenizer(self.folder / "tokenizer")
+        return load_tokenizer(name) if name else make_synthetic_tokenizer(self.folder / "tokenizer")
 
 
 def run_suites(suites: list[str], preset: str, overrides: list[str], output: Path | None, **options: Any) -> Report:
@@ -119,7 +119,7 @@ def run_suites(suites: list[str], preset: str, overrides: list[str], output: Pat
             "text": workload.config.data.train or "synthetic",
             "length": run.config.data.seq_len,
             "step_rows": run.config.train.global_batch,
-            "micro_batch_rows": len(micro_batch(run)),
+            "micro_batch_rows": len(micro_batch_samples(run)),
             "dropout": run.config.model.dropout,
             "precision": workload.precision,
             "turns": workload.turns,
@@ -154,7 +154,7 @@ def _check_suites_for_objective(suites: list[str]) -> None:
         log.warning("Every side but `ours` does masked language modelling, whatever the objective.")
 
 
-def micro_batch(run: Run, index: int = 0) -> range:
+def micro_batch_samples(run: Run, index: int = 0) -> range:
     """The sample numbers of the run's micro-batch with this index."""
     train = run.config.train
     if not isinstance(train.micro_batch, int):
@@ -163,11 +163,11 @@ def micro_batch(run: Run, index: int = 0) -> range:
     return range(index * size, (index + 1) * size)
 
 
-def batch_of(run: Run, samples: range, capacity: Capacity = ALIGNED) -> Batch:
-    return run.objective(run.corpus.read(np.array(samples)), capacity)
+def build_batch(run: Run, samples: range, capacity: Capacity = ALIGNED) -> Batch:
+    return run.objective(run.train_data.read(np.array(samples)), capacity)
 
 
-def make_tokenizer(folder: Path) -> Tokenizer:
+def make_synthetic_tokenizer(folder: Path) -> Tokenizer:
     """A synthetic WordPiece tokenizer. Special tokens come last, so that a file of zeros is ordinary text."""
     added = [*(f"<extra_id_{index}>" for index in range(SYNTHETIC_SENTINELS)), *BERT_ROLES.values()]
     pieces = [f"{'##' * (index % 5 == 4)}{index}" for index in range(SYNTHETIC_VOCAB_SIZE - len(added))]
@@ -181,7 +181,7 @@ def make_tokenizer(folder: Path) -> Tokenizer:
     return tokenizer
 
 
-def make_data(prefix: Path, tokenizer: Tokenizer, seq_len: int, ragged: bool = False) -> None:
+def write_synthetic_dataset(prefix: Path, tokenizer: Tokenizer, seq_len: int, ragged: bool = False) -> None:
     """Writes synthetic documents that each fill a sample, or `ragged` ones. Ids follow Zipf's law, so a loss falls."""
     generator, max_tokens = np.random.default_rng(0), seq_len - 2
     count = max(2, SYNTHETIC_TOKENS // seq_len)

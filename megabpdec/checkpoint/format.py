@@ -23,9 +23,9 @@ from megabpdec.model.architecture import Architecture
 from megabpdec.utils.files import VersionedJson, checksum, make_readable, read_json
 
 FORMAT = VersionedJson("checkpoint", 2, (lambda old: old | {"config": sections_from_version_1(old["config"])},))
-RECORD = "checkpoint.json"
-CHECKSUMS = "checksums.sha256"
-CARRIED = "carried.safetensors"  # passthrough tensors: those of the source model that this run doesn't train
+METADATA_FILE = "checkpoint.json"
+CHECKSUMS_FILE = "checksums.sha256"
+PASSTHROUGH_FILE = "carried.safetensors"  # passthrough tensors: those of the source model that this run doesn't train
 TOKENIZER = "tokenizer"
 TOKENIZER_FILES = [f"{TOKENIZER}/tokenizer.json", f"{TOKENIZER}/tokenizer_config.json"]
 WEIGHTS = "weights"  # a kind of tensor. The other kinds are the names of the optimizer's state
@@ -33,7 +33,7 @@ TENSOR_FILE = re.compile(r"(?P<kind>\w+)-\d[^/]*")  # loose, so that a garbled n
 ENOUGH_HANDOVER_STEPS = 10  # in the middle of a run; twice what `tiny` needs
 
 # An export writes files under names that match these, so they can't lead out of its folder or pass for code.
-NOTICE = r"^(LICEN[CS]E|NOTICE|COPYING)[\w-]*(\.(txt|md|rst))?$"
+NOTICE_FILE = r"^(LICEN[CS]E|NOTICE|COPYING)[\w-]*(\.(txt|md|rst))?$"
 MODULE_FILE = r"^([\w-]+/config|modules|config_sentence_transformers|sentence_[\w-]+_config)\.json$"
 
 
@@ -44,7 +44,9 @@ class Provenance(BaseModel):
     name: str | None = None  # on the Hugging Face Hub, or else of its folder; never a path
     base_models: list[str] = []  # on the Hub: the model itself, or else those that its model card names
     license: dict[str, str | list[str]] = {}  # its model card's `license`, `license_name` and `license_link`
-    notices: dict[Annotated[str, StringConstraints(pattern=NOTICE)], str] = {}  # the texts of such files as LICENSE
+    notices: dict[
+        Annotated[str, StringConstraints(pattern=NOTICE_FILE)], str
+    ] = {}  # the texts of such files as LICENSE
     classifier: dict[str, str | float] = {}  # what its config.json says of a classification head
     modules: dict[Annotated[str, StringConstraints(pattern=MODULE_FILE)], Any] = {}  # sentence-transformers' files
 
@@ -113,12 +115,14 @@ class Checkpoint:
 
     @cached_property
     def metadata(self) -> CheckpointMetadata:
-        self.verify([RECORD])
+        self.verify([METADATA_FILE])
         try:
-            return CheckpointMetadata.model_validate(FORMAT.read(self.path / RECORD))
+            return CheckpointMetadata.model_validate(FORMAT.read(self.path / METADATA_FILE))
         except ValidationError as error:
             field = ".".join(map(str, error.errors()[0]["loc"]))
-            raise UserError(f"Can't read {field} in {self.path / RECORD}. Upgrade megabpdec to read it.") from None
+            raise UserError(
+                f"Can't read {field} in {self.path / METADATA_FILE}. Upgrade megabpdec to read it."
+            ) from None
 
     @property
     def optimizer_state_names(self) -> list[str]:
@@ -133,7 +137,7 @@ class Checkpoint:
 
     def passthrough(self) -> dict[str, Tensor]:
         """The source model's tensors that the run doesn't train, and only passes on to an export."""
-        return load(self._file(CARRIED).read_bytes()) if self._has_passthrough() else {}
+        return load(self._file(PASSTHROUGH_FILE).read_bytes()) if self._has_passthrough() else {}
 
     def tokenizer(self) -> Tokenizer:
         return self._tokenizer
@@ -143,7 +147,7 @@ class Checkpoint:
         metadata = self.metadata
         return {
             "checkpoint": str(self.path),
-            "version": read_json(self.path / RECORD)["version"],
+            "version": read_json(self.path / METADATA_FILE)["version"],
             "step": metadata.progress.step,
             "tokens": metadata.progress.tokens,
             "family": metadata.architecture.family,
@@ -153,7 +157,7 @@ class Checkpoint:
 
     def checksums(self) -> dict[str, str]:
         """By file name, for every file that the run wrote except the list of checksums itself."""
-        lines = self._file(CHECKSUMS).read_text(errors="replace").splitlines()
+        lines = self._file(CHECKSUMS_FILE).read_text(errors="replace").splitlines()
         return {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
 
     def files(self, with_optimizer: bool) -> list[str]:
@@ -164,7 +168,7 @@ class Checkpoint:
                 files += self._optimizer_files()
             files += TOKENIZER_FILES
             if self._has_passthrough():
-                files.append(CARRIED)
+                files.append(PASSTHROUGH_FILE)
         return files
 
     def verify(self, files: Iterable[str]) -> None:
@@ -180,9 +184,9 @@ class Checkpoint:
         Pruning skips a locked checkpoint. Where the lock doesn't reach that job, open files outlive their removal.
         """
         with self._missing_is_damage():
-            self._open_files[CHECKSUMS] = os.open(self.path / CHECKSUMS, os.O_RDONLY)
+            self._open_files[CHECKSUMS_FILE] = os.open(self.path / CHECKSUMS_FILE, os.O_RDONLY)
             with suppress(OSError):  # the disk has no locks, or pruning has this one and the next lines will fail
-                fcntl.flock(self._open_files[CHECKSUMS], fcntl.LOCK_SH | fcntl.LOCK_NB)
+                fcntl.flock(self._open_files[CHECKSUMS_FILE], fcntl.LOCK_SH | fcntl.LOCK_NB)
             for name in self.files(with_optimizer):
                 self._open_files[name] = os.open(self.path / name, os.O_RDONLY)
         self.verify(TOKENIZER_FILES)
@@ -190,7 +194,7 @@ class Checkpoint:
             self.tokenizer()  # loaded now, since a tokenizer is read by its path
         except UserError:
             with self._missing_is_damage():  # if it was pruned meanwhile, say that instead
-                (self.path / RECORD).stat()
+                (self.path / METADATA_FILE).stat()
             raise
 
     def release(self) -> None:
@@ -210,7 +214,7 @@ class Checkpoint:
 
     def _has_passthrough(self) -> bool:
         """True if either the file or its checksum is there, so that losing one of the two counts as damage."""
-        return (self.path / CARRIED).exists() or CARRIED in self.checksums()
+        return (self.path / PASSTHROUGH_FILE).exists() or PASSTHROUGH_FILE in self.checksums()
 
     @contextmanager
     def _missing_is_damage(self) -> Iterator[None]:

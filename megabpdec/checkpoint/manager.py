@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 
-from megabpdec.checkpoint.format import CHECKSUMS, RECORD, TOKENIZER, Checkpoint, DamageError
+from megabpdec.checkpoint.format import CHECKSUMS_FILE, METADATA_FILE, TOKENIZER, Checkpoint, DamageError
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
 
@@ -107,7 +107,7 @@ class CheckpointManager:
         if foreign:
             log.warning("%s is kept, because this run didn't write %s.", path, foreign[0])
             return
-        with (path / CHECKSUMS).open("r+b") as file:  # NFS locks only what is open for writing
+        with (path / CHECKSUMS_FILE).open("r+b") as file:  # NFS locks only what is open for writing
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:  # a reader holds it
@@ -119,15 +119,15 @@ class CheckpointManager:
 
 def _foreign_files(path: Path) -> list[Path]:
     """The files that the user put in a checkpoint's folder, or the folder itself if it is a link."""
-    written = {path / name for name in (CHECKSUMS, TOKENIZER, *Checkpoint(path).checksums())}
+    written = {path / name for name in (CHECKSUMS_FILE, TOKENIZER, *Checkpoint(path).checksums())}
     return [path] if path.is_symlink() else sorted(set(path.rglob("*")) - written)
 
 
 def is_checkpoint(path: Path) -> bool:
-    return (path / RECORD).is_file() or (path / CHECKSUMS).is_file()
+    return (path / METADATA_FILE).is_file() or (path / CHECKSUMS_FILE).is_file()
 
 
-def is_ours(path: Path) -> bool:
+def is_run_or_checkpoint(path: Path) -> bool:
     """Whether `path` is a run's folder or a checkpoint."""
     manager = CheckpointManager(path)
     is_hf_model = (path / "config.json").is_file() and not manager.steps()  # other trainers have `checkpoints` too
@@ -136,7 +136,7 @@ def is_ours(path: Path) -> bool:
 
 def open_checkpoint(path: Path, step: int | None, dist_ctx: DistContext, with_optimizer: bool = False) -> Checkpoint:
     """Verify and hold the checkpoint at `path`, or a run's checkpoint of `step` (by default the newest)."""
-    if not is_ours(path):
+    if not is_run_or_checkpoint(path):
         raise UserError(f"{path} is neither a run's folder nor a checkpoint.")
     other_steps: list[int] = []
     if is_checkpoint(path):

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from megabpdec.checkpoint.format import (
-    CARRIED,
-    CHECKSUMS,
+    CHECKSUMS_FILE,
     FORMAT,
-    RECORD,
+    METADATA_FILE,
+    PASSTHROUGH_FILE,
     TOKENIZER,
     CheckpointMetadata,
     tensor_file,
@@ -20,7 +20,7 @@ from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.utils.files import checksum, publish, sync, write_json
 
 
-class Receipt(NamedTuple):
+class WriteResult(NamedTuple):
     """What one call of `CheckpointWriter.write` has put on the disk."""
 
     writers: dict[str, int]  # the rank, by tensor name
@@ -36,24 +36,24 @@ class CheckpointWriter:
         # Named for the job, so that a rank that outlives a dead job can't write into the next job's folder.
         self._folder = manager.folder / f".step-{self.step}.{job_id}.partial"
 
-    def write(self, kind: str, rank: int, tensors: dict[str, Tensor]) -> Receipt:
+    def write(self, kind: str, rank: int, tensors: dict[str, Tensor]) -> WriteResult:
         """Write this rank's share of the weights, or of the optimizer state that `kind` names."""
-        return Receipt(dict.fromkeys(tensors, rank), self._write_file(tensor_file(kind, rank), tensors))
+        return WriteResult(dict.fromkeys(tensors, rank), self._write_file(tensor_file(kind, rank), tensors))
 
-    def publish(self, receipts: list[Receipt], tokenizer: Tokenizer, passthrough: dict[str, Tensor]) -> Path:
+    def publish(self, receipts: list[WriteResult], tokenizer: Tokenizer, passthrough: dict[str, Tensor]) -> Path:
         """Add the remaining files, and give the folder its final name. One rank calls this, once all have written."""
         folder, final = self._folder, self._manager.path(self.step)
         writers: dict[str, int] = {}
-        checksums = self._write_file(CARRIED, passthrough)
+        checksums = self._write_file(PASSTHROUGH_FILE, passthrough)
         for receipt in receipts:
             writers |= receipt.writers
             checksums |= receipt.checksums
         metadata = self._metadata.model_copy(update={"writers": writers})
         tokenizer.save(folder / TOKENIZER, model_max_length=metadata.source.length_after(metadata.config.data.seq_len))
-        write_json(folder / RECORD, FORMAT.stamp(metadata.model_dump(mode="json")))
-        for path in [folder / RECORD, *(folder / TOKENIZER).iterdir()]:
+        write_json(folder / METADATA_FILE, FORMAT.stamp(metadata.model_dump(mode="json")))
+        for path in [folder / METADATA_FILE, *(folder / TOKENIZER).iterdir()]:
             checksums[str(path.relative_to(folder))] = checksum(path)
-        (folder / CHECKSUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in checksums.items()))
+        (folder / CHECKSUMS_FILE).write_text("".join(f"{digest}  {name}\n" for name, digest in checksums.items()))
         if final.exists():
             self._manager.set_aside(self.step, "damaged")
         publish(folder, final)

@@ -64,10 +64,10 @@ def tokenizer(
     as_json: JsonFlag = False,
 ) -> None:
     """Train a tokenizer on a sample of the text."""
-    from megabpdec.preprocess.tokenizer_training import Recipe, make_tokenizer
+    from megabpdec.preprocess.tokenizer_training import TokenizerSpec, make_tokenizer
 
     options = ReadOptions(format, key, documents, encoding, skip_bad)
-    spec = Recipe(kind, vocab_size, sentinels, lowercase, strip_accents)
+    spec = TokenizerSpec(kind, vocab_size, sentinels, lowercase, strip_accents)
     facts = make_tokenizer(texts, options, spec, output, sample_mb, seed)
     lines = [*_summary({name: value for name, value in facts.items() if name != "sources"})]
     lines.append("\ntokens per word  unknown  source")

@@ -170,25 +170,27 @@ def slurm(
     """Print, write or submit a run's SLURM job. The run is checked first, and restarts until it is finished."""
     from megabpdec.config import load_config
     from megabpdec.slurm import job_script as script
-    from megabpdec.slurm.job_script import LOG, Request
+    from megabpdec.slurm.job_script import LOG_FILE, SlurmRequest
 
-    request = Request(**{key: context.params[key] for key in Request.model_fields if context.params[key] is not None})
+    request = SlurmRequest(
+        **{key: context.params[key] for key in SlurmRequest.model_fields if context.params[key] is not None}
+    )
     settings = load_config(config, overrides or [])
     folder = Path(settings.run.dir).expanduser().resolve()
     settings = settings.updated("run", dir=str(folder))
-    script.write_script(settings, request, 1)  # what a script can't hold is refused before the slow checks
+    script.training_script(settings, request, 1)  # what a script can't hold is refused before the slow checks
     if output:
-        require_replaceable(output, script.OPENING, "this command didn't write it")
+        require_replaceable(output, script.SCRIPT_OPENING, "this command didn't write it")
 
     from megabpdec.slurm import submit as submission  # which imports PyTorch
 
-    run = submission.rehearse(settings, request)
-    text = script.write_script(run.config, request, submission.training_gib(run, request))
+    run = submission.preflight_job(settings, request)
+    text = script.training_script(run.config, request, submission.training_memory_gib(run, request))
     folder.mkdir(parents=True, exist_ok=True)  # without a folder for its log, a job fails silently
     if output:
         with atomic(output) as temporary:
             temporary.write_text(text, encoding="utf-8")
     facts = {"job": submission.submit(text)} if submit else {}
-    facts |= ({"file": str(output)} if output else {}) | {"log": str(folder / LOG)}
+    facts |= ({"file": str(output)} if output else {}) | {"log": str(folder / LOG_FILE)}
     lines = fact_lines(facts) if submit or output else [text.removesuffix("\n")]
     print_result(facts | {"script": text}, as_json, lines)

@@ -21,7 +21,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLWarning
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 from ruamel.yaml.reader import ReaderError
 
-from megabpdec.config.schema import SHAPE_KEYS, Config, DecoderConfig, ObjectiveConfig, Section, flatten_settings
+from megabpdec.config.schema import SHAPE_SETTINGS, Config, DecoderConfig, ObjectiveConfig, Section, flatten_settings
 from megabpdec.errors import UserError
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     from_command = dict(map(parse_override, overrides))
     from_user |= from_command
     if from_user.get("model.init_from"):  # that model's shape replaces a preset's; the user's is checked against it
-        for setting in SHAPE_KEYS:
+        for setting in SHAPE_SETTINGS:
             from_presets.pop(f"model.{setting}", None)
     settings = from_presets | from_user
     if settings.get("run.dir") is None:
@@ -70,7 +70,7 @@ def _read_with_parents(name: str, beside: Path, depth: int) -> tuple[FlatSetting
         is_empty_section = value is None and setting in Config.model_fields
         is_stale = setting == "run.dir" and path.name == RESOLVED  # earlier releases stored it, and this may be a copy
         if not is_empty_section and not is_stale:
-            target[known_key(setting, DEFAULTS, f" in {path}")] = value
+            target[known_setting(setting, DEFAULTS, f" in {path}")] = value
     return from_presets, from_user
 
 
@@ -88,8 +88,8 @@ def parse_override(text: str, known: Collection[str] = DEFAULTS) -> tuple[str, A
     if not value:  # most likely a shell variable that isn't set
         raise UserError(f"`{text}` has no value. To unset it, write {setting}=null.")
     if value.startswith(("[", "{")):
-        return known_key(setting, known), parse_yaml(value, f"The value of {setting}")
-    return known_key(setting, known), None if value in NULLS else value
+        return known_setting(setting, known), parse_yaml(value, f"The value of {setting}")
+    return known_setting(setting, known), None if value in NULLS else value
 
 
 def validated(schema: type[Schema], settings: Mapping[str, Any]) -> Schema:
@@ -156,7 +156,7 @@ def did_you_mean(name: str, known: Collection[str]) -> str:
     return f" Did you mean {max(near, key=similarity)}?" if near else ""
 
 
-def known_key(setting: str, known: Collection[str], where: str = "") -> str:
+def known_setting(setting: str, known: Collection[str], where: str = "") -> str:
     if setting in known:
         return setting
     in_section = [name for name in known if name.startswith(f"{setting}.")]
@@ -272,11 +272,11 @@ def _same(old: Any, new: Any) -> bool:
 
 
 # What runs of format version 1 did before these settings existed. They keep it, whatever the defaults have become.
-BEFORE_THE_KEY = {"data.split_by": "end", "objective.handover": 0}
+IMPLIED_IN_VERSION_1 = {"data.split_by": "end", "objective.handover": 0}
 
 
 def from_version_1(settings: Mapping[str, Any]) -> FlatSettings:
-    missing = {name: value for name, value in BEFORE_THE_KEY.items() if name not in settings}
+    missing = {name: value for name, value in IMPLIED_IN_VERSION_1.items() if name not in settings}
     return missing | _with_integer_steps(dict(settings))
 
 

@@ -94,7 +94,7 @@ def in_steps(steps_or_share: float, total_steps: int) -> int:
     return steps_or_share if isinstance(steps_or_share, int) else round(steps_or_share * total_steps)
 
 
-def is_own(kind: str) -> bool:
+def is_custom(kind: str) -> bool:
     """Whether an objective's or a decoder's kind names the user's custom code, as `module:name`."""
     return bool(re.fullmatch(r"\w+(\.\w+)*:\w+", kind))
 
@@ -170,7 +170,7 @@ class DataConfig(Section):
     """The folder for large datasets' sample indices and hashes. Default: `~/.cache/megabpdec`."""
 
     @property
-    def has_held_out(self) -> bool:
+    def has_validation(self) -> bool:
         return bool(self.valid or (self.split and self.split[1] > 0))
 
     @property
@@ -186,7 +186,7 @@ class DataConfig(Section):
 
 
 # The settings of `model` that `model.init_from` decides.
-SHAPE_KEYS = ("family", "layers", "hidden", "heads", "mlp", "max_positions", "export_as")
+SHAPE_SETTINGS = ("family", "layers", "hidden", "heads", "mlp", "max_positions", "export_as")
 
 
 class ModelConfig(Section):
@@ -343,7 +343,7 @@ class OneObjective(Section):
     def highest_rate(self) -> float:
         return max(self.rate, self.initial_rate or 0)
 
-    def idle_keys(self) -> list[str]:
+    def unused_settings(self) -> list[str]:
         """The settings that differ from their defaults, although this kind of objective doesn't read them."""
         defaults = OneObjective(kind=self.kind)
         specific = set(SETTINGS_OF_CUSTOM).union(*SETTINGS_OF_KIND.values())
@@ -357,7 +357,7 @@ class OneObjective(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.kind not in SETTINGS_OF_KIND and not is_own(self.kind):
+        if self.kind not in SETTINGS_OF_KIND and not is_custom(self.kind):
             choices = f"{', '.join(SETTINGS_OF_KIND)}, or a custom function as module:name"
             raise ValueError(f"objective.kind can't be {self.kind[:100]!r}: choose {choices}")
         total = self.mask_share + self.random_share
@@ -394,25 +394,25 @@ class ObjectiveConfig(OneObjective):
     values of the settings from `kind` to `mode_token`: `{long: {kind: span, mean_span: 12, share: 1}, mlm: 3}`."""
 
     @property
-    def members(self) -> dict[str, MixtureComponent]:
+    def components(self) -> dict[str, MixtureComponent]:
         """The mixture's components by name. A single objective is a mixture of one."""
         if self.mixture:
             return self.mixture
         only = MixtureComponent(**{name: getattr(self, name) for name in OneObjective.model_fields})
-        return {"own" if is_own(self.kind) else self.kind: only}
+        return {"own" if is_custom(self.kind) else self.kind: only}
 
     @property
     def is_masked_lm(self) -> bool:
-        return all(component.kind == "mlm" for component in self.members.values())
+        return all(component.kind == "mlm" for component in self.components.values())
 
     @property
     def hides_keys(self) -> bool:
-        kinds = [component.kind for component in self.members.values()]
-        return self.hide != "none" and any(kind == "mlm" or is_own(kind) for kind in kinds)
+        kinds = [component.kind for component in self.components.values()]
+        return self.hide != "none" and any(kind == "mlm" or is_custom(kind) for kind in kinds)
 
-    def overridden_keys(self) -> list[str]:
+    def overridden_settings(self) -> list[str]:
         """The settings that are given for the whole mixture, although every component has another value."""
-        others = (OneObjective(kind=self.kind), *self.members.values())
+        others = (OneObjective(kind=self.kind), *self.components.values())
         names = OneObjective.model_fields
         return [name for name in names if all(getattr(self, name) != getattr(other, name) for other in others)]
 
@@ -554,13 +554,13 @@ class Config(Sections):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        pair, kinds = self.objective.pair, {component.kind for component in self.objective.members.values()}
+        pair, kinds = self.objective.pair, {component.kind for component in self.objective.components.values()}
         if pair != "none" and not self.data.has_pairs:
             raise ValueError(f"objective.pair={pair} needs pairs. Set data.format=segment-pair or sentence-pair")
         require(pair not in self.objective.mixture, f"objective.mixture can't have a component named {pair}")
         if self.data.has_pairs and not self.objective.is_masked_lm:
             raise ValueError(f"data.format={self.data.format} is for objective.kind=mlm. Set it to full-sentences")
-        if self.decoder.rules.is_seq2seq and not all(kind in ("span", "prefix") or is_own(kind) for kind in kinds):
+        if self.decoder.rules.is_seq2seq and not all(kind in ("span", "prefix") or is_custom(kind) for kind in kinds):
             raise ValueError(f"decoder.kind={self.decoder.kind} writes text. Set objective.kind=span or prefix")
         return self
 

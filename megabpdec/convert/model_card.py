@@ -7,7 +7,7 @@ from megabpdec.checkpoint.format import CheckpointMetadata
 from megabpdec.convert.hf.classes import hf_class_of
 from megabpdec.convert.hf.model import GenerativeTask
 from megabpdec.convert.hf.sentence_modules import MODULE_LIST
-from megabpdec.convert.pretrained import Card, Pretrained, read_card
+from megabpdec.convert.pretrained import ModelCard, Pretrained, read_card
 from megabpdec.convert.verify import ExportLosses
 from megabpdec.model.decoders import decoder_of
 
@@ -34,7 +34,9 @@ FEATURES_USAGE = "Fine-tune it like any other encoder, or use it to extract feat
 HANDOVER_ADVICE = "To fix that with a few more steps, see docs/continuing.md#handing-over-later in MegaBPDec."
 
 
-def encoder_card(model: Pretrained, metadata: CheckpointMetadata, class_name: str, losses: ExportLosses | None) -> Card:
+def encoder_card(
+    model: Pretrained, metadata: CheckpointMetadata, class_name: str, losses: ExportLosses | None
+) -> ModelCard:
     architecture, is_masked_lm = metadata.architecture, metadata.config.objective.is_masked_lm
     is_bpdec = architecture.decoder_layers > 0 and decoder_of(architecture).unmasks_gradually
     title, pipeline, usage = "Encoder", "feature-extraction", FEATURES_USAGE
@@ -52,11 +54,13 @@ def encoder_card(model: Pretrained, metadata: CheckpointMetadata, class_name: st
     body = _run_card(model, title, class_name, notes, usage)
     if is_masked_lm:
         body += f"\n\n## Loss\n\n{_loss_table(losses)}"
-    return Card({"library_name": "transformers", "pipeline_tag": pipeline, "tags": ["megabpdec"]}, body)
+    return ModelCard({"library_name": "transformers", "pipeline_tag": pipeline, "tags": ["megabpdec"]}, body)
 
 
-def generative_card(model: Pretrained, metadata: CheckpointMetadata, class_name: str, task: GenerativeTask) -> Card:
-    components = metadata.config.objective.members
+def generative_card(
+    model: Pretrained, metadata: CheckpointMetadata, class_name: str, task: GenerativeTask
+) -> ModelCard:
+    components = metadata.config.objective.components
     fills_spans = any(component.kind == "span" for component in components.values())
     prompt = "The <extra_id_0> is open." if fills_spans else "The door is"
     result = "tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0])"
@@ -69,15 +73,15 @@ def generative_card(model: Pretrained, metadata: CheckpointMetadata, class_name:
     ]
     title = "Causal language model" if task == "CausalLM" else "Encoder-decoder"
     body = _run_card(model, title, class_name, notes, usage)
-    return Card({"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["megabpdec"]}, body)
+    return ModelCard({"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["megabpdec"]}, body)
 
 
-def converted_card(model: Pretrained, class_name: str) -> Card:
+def converted_card(model: Pretrained, class_name: str) -> ModelCard:
     """The card of an import or a Megatron export. The weights are unchanged, so a source's card is quoted."""
     if model.checkpoint:
         notes = encoder_notes(model.checkpoint.metadata)
-        return Card({"tags": ["megabpdec"]}, _run_card(model, "Encoder", class_name, notes))
-    source = read_card(model.hf_folder) if model.hf_folder else Card({}, "")
+        return ModelCard({"tags": ["megabpdec"]}, _run_card(model, "Encoder", class_name, notes))
+    source = read_card(model.hf_folder) if model.hf_folder else ModelCard({}, "")
     front_matter = {key: value for key, value in source.metadata.items() if key == "language"}
     if model.provenance.modules:
         front_matter["library_name"] = "sentence-transformers"
@@ -88,14 +92,14 @@ def converted_card(model: Pretrained, class_name: str) -> Card:
     describes_task_head = model.hf_folder and (model.hf_folder / "finetune.json").is_file()
     if source.body and not describes_task_head:
         body += f" The source's card follows.\n\n{source.body}"
-    return Card(front_matter | {"tags": ["megabpdec"]}, body)
+    return ModelCard(front_matter | {"tags": ["megabpdec"]}, body)
 
 
 def encoder_notes(metadata: CheckpointMetadata) -> list[str]:
     """Warnings about how the exported masked-LM class differs from what the run trained."""
     config, architecture, notes = metadata.config, metadata.architecture, []
     if not config.objective.is_masked_lm:
-        kinds = dict.fromkeys(component.kind for component in config.objective.members.values())
+        kinds = dict.fromkeys(component.kind for component in config.objective.components.values())
         notes.append(
             f"Only the encoder and its head are exported, as a masked LM with bidirectional attention. The run's "
             f"objective was {' and '.join(kinds)}, so fine-tune the model before relying on it to fill in masks."

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self
 import yaml
 from torch import Tensor
 
-from megabpdec.checkpoint.format import NOTICE, Checkpoint, Provenance
+from megabpdec.checkpoint.format import NOTICE_FILE, Checkpoint, Provenance
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError, first_line
 from megabpdec.model.architecture import Architecture
@@ -133,7 +133,7 @@ def read_provenance(folder: Path, max_positions: int) -> Provenance:
     in_hub_cache = re.search(r"/models--([^/]+)/snapshots/[^/]+$", str(folder.resolve()))
     name = in_hub_cache[1].replace("--", "/") if in_hub_cache else folder.resolve().name
     base_models = name if in_hub_cache else metadata.get("base_model", [])
-    notices = sorted(path for path in folder.glob("*") if re.match(NOTICE, path.name) and path.is_file())
+    notices = sorted(path for path in folder.glob("*") if re.match(NOTICE_FILE, path.name) and path.is_file())
     classifier = {key: config.get(key) for key in ("classifier_pooling", "classifier_dropout")}
     return Provenance(
         trained_length=min(length, max_positions),
@@ -153,12 +153,12 @@ def run_provenance(source: Provenance, init_from: str | None, seq_len: int) -> P
     return source.model_copy(update={"trained_length": source.length_after(seq_len)})
 
 
-class Card(NamedTuple):
+class ModelCard(NamedTuple):
     metadata: dict[str, str | list[str]]  # the entries of the README's YAML front matter that are text
     body: str
 
 
-def read_card(folder: Path) -> Card:
+def read_card(folder: Path) -> ModelCard:
     """The folder's model card, without the local paths that training scripts leave in one."""
     path = folder / CARD_FILE
     text = _read_text(path) if path.is_file() else ""
@@ -179,10 +179,10 @@ def read_card(folder: Path) -> Card:
             metadata[key] = list(dict.fromkeys(filter(is_publishable, value)))
         elif is_publishable(value):
             metadata[key] = value
-    return Card(metadata, LOCAL_PATH.sub("PATH", body).strip())
+    return ModelCard(metadata, LOCAL_PATH.sub("PATH", body).strip())
 
 
-def write_card(folder: Path, card: Card, provenance: Provenance) -> None:
+def write_card(folder: Path, card: ModelCard, provenance: Provenance) -> None:
     """Writes the card, with the base model's name, licence and notice files, which apply to any derived model."""
     lineage = ({"base_model": provenance.base_models} if provenance.base_models else {}) | provenance.license
     front_matter = yaml.safe_dump(card.metadata | lineage, sort_keys=False, allow_unicode=True)

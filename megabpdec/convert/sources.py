@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megabpdec.checkpoint.manager import is_ours, open_checkpoint
+from megabpdec.checkpoint.manager import is_run_or_checkpoint, open_checkpoint
 from megabpdec.config.schema import ModelConfig
 from megabpdec.convert.hf.model import read_hf
 from megabpdec.convert.megatron.checkpoint import read_megatron
@@ -19,11 +19,11 @@ from megabpdec.convert.pretrained import Pretrained
 from megabpdec.data.tokenizer import ROLES, Tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
-from megabpdec.model.model import WORDS
+from megabpdec.model.model import WORD_EMBEDDINGS
 
 log = logging.getLogger(__name__)
 
-VOCAB_TENSORS = (WORDS, "head.vocabulary.bias")  # these have a row for each token
+VOCAB_TENSORS = (WORD_EMBEDDINGS, "head.vocabulary.bias")  # these have a row for each token
 USUAL_VOCAB_PADDING = 128  # other tools pad a vocabulary by fewer rows than this
 
 
@@ -32,7 +32,7 @@ def open_model(name: str, step: int | None = None, megatron_arguments: Sequence[
     path = Path(name)
     if megatron_arguments and not is_megatron(path):
         raise UserError(f"`{megatron_arguments[0]}` is for a Megatron checkpoint, and {name} isn't one.")
-    if is_ours(path):
+    if is_run_or_checkpoint(path):
         return Pretrained.from_checkpoint(open_checkpoint(path, step, DistContext()))
     if step:
         raise UserError(f"--step is for a MegaBPDec run, and {name} isn't one.")
@@ -49,7 +49,7 @@ def open_init_from(config: ModelConfig, dist_ctx: DistContext) -> Pretrained | N
     name = config.init_from
     if not name:
         return None
-    if is_ours(Path(name)):
+    if is_run_or_checkpoint(Path(name)):
         with_optimizer = "optimizer" in config.init_with
         return Pretrained.from_checkpoint(open_checkpoint(Path(name), config.init_step, dist_ctx, with_optimizer))
     if config.init_step or config.init_with:

@@ -18,7 +18,13 @@ from megabpdec.api import TrainedModel
 from megabpdec.checkpoint.format import CheckpointMetadata
 from megabpdec.convert.hf.model import GenerativeTask
 from megabpdec.convert.pretrained import Pretrained
-from megabpdec.data.blend import VALIDATION_SEED, BlendedDataset, require_held_out, training_corpus, validation_corpus
+from megabpdec.data.blend import (
+    VALIDATION_SEED,
+    BlendedDataset,
+    build_training_dataset,
+    build_validation_dataset,
+    check_validation_overlap,
+)
 from megabpdec.data.packing import PackingSpec
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
@@ -27,7 +33,7 @@ from megabpdec.model.model import Model
 from megabpdec.objectives.batch import NO_LABEL, Batch, Capacity, LossTerms
 from megabpdec.objectives.builder import Objective
 from megabpdec.objectives.custom import Example
-from megabpdec.objectives.preview import Written, written_order
+from megabpdec.objectives.preview import SequenceDict, unpack_sequences
 from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.utils.files import read_json
 from megabpdec_kernels.attention.torch_attention import torch_attention
@@ -163,16 +169,16 @@ def _single_sequence_batch(ids: Tensor, token_types: Tensor) -> Batch:
         input_ids=ids,
         positions=indices,
         token_types=token_types,
-        dropout_keys=torch.ones_like(key_limits),
-        limits=key_limits[None],
-        target_rows=indices,
-        target_limits=key_limits,
+        dropout_seeds=torch.ones_like(key_limits),
+        key_limits=key_limits[None],
+        target_indices=indices,
+        target_key_limits=key_limits,
         labels=ids,
         from_decoder=torch.zeros(length),
         masked=torch.zeros(length, dtype=torch.bool),
-        offsets=cu_seqlens,
-        target_offsets=cu_seqlens,
-        max_length=length,
+        cu_seqlens=cu_seqlens,
+        target_cu_seqlens=cu_seqlens,
+        max_seqlen=length,
         terms=LossTerms(()),
         counts={},
     )
@@ -210,26 +216,29 @@ def measure_export(folder: Path, metadata: CheckpointMetadata, tokenizer: Tokeni
         log.warning("The model card will have no loss, because the objective masked nothing.")
         return None
 
-    hf_model, sequences, mask_id = load_in_transformers(folder), written_order(batch), tokenizer.id_of("mask_token")
+    hf_model, sequences, mask_id = load_in_transformers(folder), unpack_sequences(batch), tokenizer.id_of("mask_token")
     attended, hidden = (_score(hf_model, sequences, mask_id, hide_masks) for hide_masks in (False, True))
     return ExportLosses(is_validation, batch.counts["targets"], attended, hidden)
 
 
 def _run_dataset(metadata: CheckpointMetadata, tokenizer: Tokenizer, spec: PackingSpec) -> tuple[BlendedDataset, bool]:
     """The run's validation dataset and True, or else its training dataset and False."""
-    validation = validation_corpus(metadata.config.data, tokenizer, spec)
+    validation = build_validation_dataset(metadata.config.data, tokenizer, spec)
     if validation and metadata.valid_data is not None:
         dataset, identity = validation, metadata.valid_data
     else:  # format version 1 identified only the training data, and allowed data.valid to overlap it
-        dataset, identity = training_corpus(metadata.config.data, tokenizer, VALIDATION_SEED, spec), metadata.data
-        require_held_out(dataset, validation)
+        dataset, identity = (
+            build_training_dataset(metadata.config.data, tokenizer, VALIDATION_SEED, spec),
+            metadata.data,
+        )
+        check_validation_overlap(dataset, validation)
     if not dataset.matches(identity):
         raise UserError("its files have changed since the run.")
     return validation or dataset, validation is not None
 
 
 @torch.no_grad()
-def _score(hf_model: Any, sequences: list[Written], mask_id: int, hide_masks: bool) -> MaskedLMScores:
+def _score(hf_model: Any, sequences: list[SequenceDict], mask_id: int, hide_masks: bool) -> MaskedLMScores:
     head, chunks = _hf_head(hf_model), []
     for batch in _equal_length_batches(sequences):
         ids, token_types, labels = (
@@ -249,7 +258,7 @@ def _score(hf_model: Any, sequences: list[Written], mask_id: int, hide_masks: bo
     return MaskedLMScores(losses.mean().item(), losses[is_mask].mean().item(), accuracy)
 
 
-def _equal_length_batches(sequences: list[Written]) -> Iterator[list[Written]]:
+def _equal_length_batches(sequences: list[SequenceDict]) -> Iterator[list[SequenceDict]]:
     """Groups the sequences by length, so that no batch needs padding."""
     for length, grouped in groupby(sorted(sequences, key=lambda s: len(s["labels"])), lambda s: len(s["labels"])):
         group, batch_size = list(grouped), max(1, TOKENS_PER_BATCH // length)

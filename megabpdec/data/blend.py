@@ -94,13 +94,13 @@ class BlendedDataset:
         return np.cumsum([0, *map(len, self.sources)])
 
 
-def training_corpus(
+def build_training_dataset(
     config: DataConfig, tokenizer: Tokenizer, seed: int, packing: PackingSpec = DEFAULT_PACKING
 ) -> BlendedDataset:
     return _open_blend(training_blend(config), "data.train", 0, Packer(config, tokenizer, packing, seed))
 
 
-def validation_corpus(
+def build_validation_dataset(
     config: DataConfig, tokenizer: Tokenizer, packing: PackingSpec = DEFAULT_PACKING
 ) -> BlendedDataset | None:
     """`data.valid`, or the validation split of `data.train`, or None if there is neither."""
@@ -199,7 +199,7 @@ def _check_tokenizer(dataset: IndexedDataset, tokenizer: Tokenizer) -> None:
         )
 
 
-def require_held_out(training: BlendedDataset, validation: BlendedDataset | None) -> None:
+def check_validation_overlap(training: BlendedDataset, validation: BlendedDataset | None) -> None:
     """Refuse validation text that is also trained on. Contents are compared, whatever the files are called."""
     if validation is None:
         return

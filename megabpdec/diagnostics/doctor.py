@@ -36,7 +36,7 @@ from megabpdec.bench.results import (
 from megabpdec.distributed.collectives import all_gather, all_reduce, reduce_scatter
 from megabpdec.distributed.context import DistContext, init_distributed
 from megabpdec.distributed.parallel_dims import ParallelGroup
-from megabpdec.distributed.placement import VISIBLE, visible_gpus
+from megabpdec.distributed.placement import VISIBLE_DEVICES, visible_gpus
 from megabpdec.errors import UserError
 
 EXTENSIONS = ("megabpdec._native", "megabpdec_kernels._cpu")
@@ -86,14 +86,14 @@ def _check_installation() -> Row:
 
 
 def _check_masking() -> Row:
-    from megabpdec.bench.workload import Workload, batch_of
+    from megabpdec.bench.workload import Workload, build_batch
     from megabpdec.objectives.batch import NO_LABEL
-    from megabpdec.objectives.preview import written_order
+    from megabpdec.objectives.preview import unpack_sequences
 
     with tempfile.TemporaryDirectory() as folder:
         run, samples = Workload("bpdec-base", [], Path(folder), DistContext()).run(), range(32)
-        token_ids, sequences = run.corpus.read(np.array(samples)).ids, written_order(batch_of(run, samples))
-        require(sequences == written_order(batch_of(run, samples)), "the masks are not reproducible")
+        token_ids, sequences = run.train_data.read(np.array(samples)).ids, unpack_sequences(build_batch(run, samples))
+        require(sequences == unpack_sequences(build_batch(run, samples)), "the masks are not reproducible")
     inputs, labels, visible = (np.array([one[key] for one in sequences]) for key in ("input_ids", "labels", "visible"))
     is_target, is_ordinary = labels != NO_LABEL, ~np.isin(token_ids, list(run.tokenizer.special_ids))
     require(np.array_equal(np.where(is_target, labels, inputs), token_ids), "inputs and labels lose the text")
@@ -140,12 +140,12 @@ def _check_cpu_layers() -> Row:
 
 def _check_dropout(device: torch.device) -> Row:
     from megabpdec.model.layers import Dropout, DropoutSite
-    from megabpdec_kernels.dropout import Noise, reference_dropout
+    from megabpdec_kernels.dropout import DropoutSeeds, reference_dropout
 
     generator = torch.Generator().manual_seed(0)
     seeds = torch.randint(-(2**31), 2**31, (513,), generator=generator).int() | 1
     values, layer = torch.randn(513, 771, generator=generator), Dropout(DropoutSite("doctor", DROPOUT, 0), 771)
-    expected = reference_dropout(values, Noise(DROPOUT, seeds, layer.site_keys))
+    expected = reference_dropout(values, DropoutSeeds(DROPOUT, seeds, layer.site_keys))
     inputs = values.to(device).requires_grad_()
     dropped = layer.to(device)(inputs, seeds.to(device))
     for result in (dropped, *torch.autograd.grad(dropped, inputs, inputs)):
@@ -160,14 +160,14 @@ def check_gpus() -> Row:
     count = len(visible_gpus())
     if not count:
         raise Skip("there is no GPU")
-    named = os.environ.get(VISIBLE, "")  # CUDA silently ignores a missing GPU, and all that are named after it
-    require(count >= len(named.split(",")), f"{VISIBLE} is {named}, but CUDA finds only {count}")
+    named = os.environ.get(VISIBLE_DEVICES, "")  # CUDA silently ignores a missing GPU, and all that are named after it
+    require(count >= len(named.split(",")), f"{VISIBLE_DEVICES} is {named}, but CUDA finds only {count}")
     for index in range(count):
-        check_product(torch.device("cuda", index))
+        check_matmul(torch.device("cuda", index))
     return {"detail": f"{count} multiply matrices exactly"}
 
 
-def check_product(device: torch.device) -> None:
+def check_matmul(device: torch.device) -> None:
     """Multiplies matrices of small integers, whose result is exact in any precision and order of summation."""
     values = torch.randint(-1, 2, (MATMUL_SIZE, MATMUL_SIZE), generator=torch.Generator().manual_seed(0)).float()
     on_device = values.to(device)

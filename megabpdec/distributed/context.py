@@ -15,7 +15,6 @@ import torch.distributed as dist
 
 from megabpdec.distributed.placement import device_type, find_placement
 from megabpdec.distributed.rendezvous import choose_gloo_interface, rendezvous
-from megabpdec.errors import SharedError as SharedError  # TEMP-SHIM
 from megabpdec.errors import UserError, one_line, raise_shared_error, sync_errors, with_original
 from megabpdec.utils.launcher import user_chose_threads
 

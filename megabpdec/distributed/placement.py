@@ -22,7 +22,7 @@ from megabpdec.errors import UserError
 from megabpdec.utils.launcher import launcher_environment
 from megabpdec.utils.resources import fair_share, physical_cores
 
-VISIBLE = "CUDA_VISIBLE_DEVICES"
+VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 CHOSEN_GPUS = "MEGABPDEC_CHOSEN_GPUS"  # deepspeed.sh sets it if the user chose CUDA_VISIBLE_DEVICES
 NO_GPUS = ("", "-1", "NoDevFiles")  # values that hide every GPU. The last is from older SLURM
 DEVICE_FILES = Path("/dev")
@@ -122,7 +122,7 @@ def device_type() -> str:
 def visible_gpus() -> list[str]:
     """The UUIDs of the GPUs that this process sees. This starts CUDA."""
     if _is_under_deepspeed() and _visible_to_launcher() in NO_GPUS:  # the user asked for the CPU
-        os.environ[VISIBLE] = ""
+        os.environ[VISIBLE_DEVICES] = ""
     if device_type() == "cpu":
         return []
     try:
@@ -133,14 +133,14 @@ def visible_gpus() -> list[str]:
 
 def _evidence_of_gpu() -> str | None:
     """What shows that this process is meant to use a GPU, if anything does."""
-    chosen = os.environ.get(VISIBLE)
+    chosen = os.environ.get(VISIBLE_DEVICES)
     if chosen in NO_GPUS:
         return None
     count = os.environ.get("SLURM_GPUS_ON_NODE", "0")  # SLURM's other GPU variables may be left from an earlier job
     if count != "0":
         return f"SLURM_GPUS_ON_NODE={count}"
     if chosen and (not _is_under_deepspeed() or os.environ.get(CHOSEN_GPUS) or _visible_to_launcher()):
-        return f"{VISIBLE}={chosen}"
+        return f"{VISIBLE_DEVICES}={chosen}"
     if "SLURM_JOB_ID" in os.environ:  # the node's GPUs are for other jobs
         return None
     exposed = os.environ.get("NVIDIA_VISIBLE_DEVICES", "")
@@ -155,13 +155,13 @@ def _is_under_deepspeed() -> bool:
 
 
 def _visible_to_launcher() -> str | None:
-    return (launcher_environment() or {}).get(VISIBLE)
+    return (launcher_environment() or {}).get(VISIBLE_DEVICES)
 
 
 def _cuda_failure(evidence: str) -> UserError:
     return UserError(
         f"This job has a GPU ({evidence}), but CUDA doesn't start. {_why_cuda_fails()} "
-        f"To use the CPU instead, set {VISIBLE} to the empty string."
+        f"To use the CPU instead, set {VISIBLE_DEVICES} to the empty string."
     )
 
 
@@ -189,7 +189,7 @@ def _why_cuda_fails() -> str:
             f"The driver is too old: it supports CUDA {supported[0]}.{supported[1]}, and {torch_name} is built for "
             f"{torch.version.cuda}. Install {needed}, or a PyTorch for CUDA {supported[0]}. PyTorch says: {message}."
         )
-    return f"Check nvidia-smi, and that {VISIBLE} names GPUs that it lists. PyTorch says: {message}."
+    return f"Check nvidia-smi, and that {VISIBLE_DEVICES} names GPUs that it lists. PyTorch says: {message}."
 
 
 def _driver_cuda() -> tuple[int, int] | None:

@@ -225,7 +225,7 @@ def tensor_shardings(task: Task) -> dict[str, Sharding]:
     return {name: sharded[weight] for name, weight in task.named_weights() if weight in sharded}
 
 
-def split_of(name: str, architecture: Architecture) -> Sharding | None:
+def sharding_of(name: str, architecture: Architecture) -> Sharding | None:
     """How a weight is sharded, for callers that have no model. None if every rank holds it in full."""
     return _shardings_of(architecture).get(name)
 

@@ -20,15 +20,15 @@ from megabpdec_kernels.attention.cpu_attention import cpu_attention, kernel_for
 from megabpdec_kernels.attention.torch_attention import torch_attention
 from megabpdec_kernels.cpu_check import check_cpu_layers
 from megabpdec_kernels.fusion import fuse
-from megabpdec_kernels.instruction_sets import use_own_layers
-from megabpdec_kernels.linear import multiply_into
+from megabpdec_kernels.instruction_sets import use_custom_layers
+from megabpdec_kernels.linear import matmul_into
 
 log = logging.getLogger(__name__)
 
 TRITON = "Triton"  # the attention kernel's name when it is compiled for a GPU, and not interpreted
 
 
-class Kernel(NamedTuple):
+class AttentionKernel(NamedTuple):
     attend: Attend
     name: str  # for the log
     error: float | None = None  # its distance from the reference implementation, on this device
@@ -49,21 +49,23 @@ def choose_precision(requested: str, device: torch.device) -> str:
     return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
-def choose_kernel(requested: str, device: torch.device, head_size: int, precision: str, dropout: float) -> Kernel:
+def choose_kernel(
+    requested: str, device: torch.device, head_size: int, precision: str, dropout: float
+) -> AttentionKernel:
     """The attention kernel. A C++ or Triton kernel is used only once it has matched the reference on this device."""
 
-    def checked(attend: Attend, name: str) -> Kernel:
+    def checked(attend: Attend, name: str) -> AttentionKernel:
         try:
             if device.type == "cpu":
                 check_cpu_layers(DTYPES[precision])
             error = check_attention(attend, head_size, DTYPES[precision], device, dropout)
         except KernelMismatch as mismatch:
             raise UserError(f"The {name} kernel is wrong here: {mismatch}. Set model.kernels=torch.") from None
-        return Kernel(attend, name, error)
+        return AttentionKernel(attend, name, error)
 
-    use_own_layers(requested != "torch")
+    use_custom_layers(requested != "torch")
     if requested == "torch":
-        return Kernel(torch_attention, "PyTorch")
+        return AttentionKernel(torch_attention, "PyTorch")
     if requested == "auto" and device.type == "cpu":
         return checked(cpu_attention, f"C++ ({kernel_for(DTYPES[precision])})")
     if device.type == "cpu":
@@ -80,10 +82,12 @@ def choose_kernel(requested: str, device: torch.device, head_size: int, precisio
     if requested == "triton":
         raise UserError(f"model.kernels=triton can't be used: {obstacle}. Set model.kernels=auto.")
     log.warning("Attention runs in PyTorch, which is slower than Triton. The cause: %s.", obstacle)
-    return Kernel(torch_attention, "PyTorch")
+    return AttentionKernel(torch_attention, "PyTorch")
 
 
-def choose_compilation(requested: bool | str, zero_stage: int, device: torch.device, kernel: Kernel) -> Compilation:
+def choose_compilation(
+    requested: bool | str, zero_stage: int, device: torch.device, kernel: AttentionKernel
+) -> Compilation:
     """Whether to use torch.compile. `requested` is the setting train.compile."""
     if requested is False or (requested == "auto" and device.type == "cpu"):
         return Compilation(False, "none")
@@ -95,7 +99,7 @@ def choose_compilation(requested: bool | str, zero_stage: int, device: torch.dev
     return Compilation(False, f"none, because {obstacle}")
 
 
-def _obstacle_to_compiling(zero_stage: int, device: torch.device, kernel: Kernel) -> str | None:
+def _obstacle_to_compiling(zero_stage: int, device: torch.device, kernel: AttentionKernel) -> str | None:
     if zero_stage == 3:
         return "ZeRO 3 gathers weights in the middle of a block"
     if kernel.attend is torch_attention:
@@ -112,18 +116,18 @@ def _describe_failure(failure: Exception) -> str:
     return "Triton is not installed" if is_missing else " ".join(str(failure).split())[:300].rstrip(".")
 
 
-class Peak(NamedTuple):
+class PeakFlops(NamedTuple):
     flops: float  # per second
     source: str  # "published" or "measured"
 
 
-def peak_of(device: torch.device, dtype: torch.dtype) -> Peak:
+def device_peak_flops(device: torch.device, dtype: torch.dtype) -> PeakFlops:
     """The denominator of MFU (model FLOPs utilisation): the GPU's published rate if known, as others use that."""
     if device.type == "cuda" and dtype != torch.float32:
         gpu = find_gpu(torch.cuda.get_device_name(device))
         if gpu:
-            return Peak(gpu.tflops * 1e12, "published")
-    return Peak(matmul_rate(device, dtype, seconds=0.05), "measured")
+            return PeakFlops(gpu.tflops * 1e12, "published")
+    return PeakFlops(matmul_rate(device, dtype, seconds=0.05), "measured")
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, seconds: float = 1) -> float:
@@ -134,7 +138,7 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, seconds: float = 1) ->
         out = torch.zeros_like(matrix)
         out[0, 0].item()  # waits for the device
         began = time.perf_counter()
-        multiply_into(out, matrix, matrix.T)
+        matmul_into(out, matrix, matrix.T)
         out[0, 0].item()
         taken = time.perf_counter() - began
         best = max(best, 2 * size**3 / taken)
@@ -144,7 +148,7 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, seconds: float = 1) ->
 
 
 @contextmanager
-def traced(path: Path) -> Iterator[None]:
+def profiler_trace(path: Path) -> Iterator[None]:
     """Profile the block, and write a Chrome trace."""
     with torch.profiler.profile(record_shapes=True) as profiler:
         yield

@@ -10,15 +10,15 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from megabpdec.config.schema import ParallelConfig, TrainConfig
-from megabpdec.distributed.tensor_parallel import split_of
+from megabpdec.distributed.tensor_parallel import sharding_of
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.decoders import BlockPass, Extent, decoder_of
 from megabpdec.model.init import shapes
-from megabpdec.model.model import WORDS
+from megabpdec.model.model import WORD_EMBEDDINGS
 from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.optim.build import OptimizerSpec
-from megabpdec_kernels.cross_entropy import MOST_ROWS
-from megabpdec_kernels.instruction_sets import OWN_NORMS
+from megabpdec_kernels.cross_entropy import MAX_CHUNK_ROWS
+from megabpdec_kernels.instruction_sets import CUSTOM_NORMS
 
 GIB = 1 << 30
 FP32 = 4  # bytes in an element
@@ -82,7 +82,7 @@ class Stage:
     @cached_property
     def weights(self) -> list[Weight]:
         layers, weights = set(self.layers), _weights(self.architecture, self.parallel.tensor)
-        return [each for each in weights if each.layer in layers or (each.name == WORDS and "head" in layers)]
+        return [each for each in weights if each.layer in layers or (each.name == WORD_EMBEDDINGS and "head" in layers)]
 
     @cached_property
     def elements(self) -> int:
@@ -91,7 +91,7 @@ class Stage:
     @cached_property
     def word_elements(self) -> int:
         """Those of the word embeddings, which the first and the last stage hold."""
-        return sum(weight.size for weight in self.weights if weight.name == WORDS)
+        return sum(weight.size for weight in self.weights if weight.name == WORD_EMBEDDINGS)
 
     @cached_property
     def persistent_elements(self) -> int:
@@ -134,7 +134,7 @@ def _weights(architecture: Architecture, tensor_ranks: int) -> list[Weight]:
         stack, index, *_ = name.split(".")
         layer = f"{stack}.{index}" if index.isdigit() else stack
         layer = {"encoder_end": f"encoder.{architecture.layers - 1}", "pair": "head"}.get(layer, layer)
-        is_sharded = split_of(name, architecture) is not None
+        is_sharded = sharding_of(name, architecture) is not None
         size = math.ceil(shape.numel() / (tensor_ranks if is_sharded else 1))
         weights.append(Weight(name, layer, len(shape), size, is_sharded))
     return weights
@@ -164,7 +164,7 @@ def footprint(stage: Stage, micro_batch_size: int) -> Footprint:
     return zero._replace(activations=zero.activations + _activations(stage, micro_batch_size))
 
 
-def needed(stages: list[Stage], micro_batch_size: int) -> float:
+def peak_memory(stages: list[Stage], micro_batch_size: int) -> float:
     """The peak on the fullest rank's device."""
     footprints = [footprint(stage, micro_batch_size) for stage in stages]
     return max(each.peak + (0 if stages[0].on_gpu else each.host) for each in footprints)
@@ -178,7 +178,7 @@ def memory_budget(total: float, on_gpu: bool) -> float:
 
 def max_micro_batch(stages: list[Stage], budget: float, limit: int) -> int:
     """The largest micro-batch size up to `limit` that fits in `budget`, or 0 if none does."""
-    return bisect(range(1, limit + 1), budget, key=lambda size: needed(stages, size))
+    return bisect(range(1, limit + 1), budget, key=lambda size: peak_memory(stages, size))
 
 
 def _zero_1_or_2(stage: Stage, micro_batch_size: int) -> Footprint:
@@ -244,7 +244,7 @@ def _activations(stage: Stage, micro_batch_size: int) -> float:
 
 def _norm_input(stage: Stage) -> float:
     """What a norm saves for each token. On a CPU, PyTorch's norms are given an fp32 copy."""
-    keeps_dtype = stage.on_gpu or (stage.precision == "bf16" and bool(OWN_NORMS))
+    keeps_dtype = stage.on_gpu or (stage.precision == "bf16" and bool(CUSTOM_NORMS))
     return stage.architecture.hidden * (stage.itemsize if keeps_dtype else FP32) / stage.sequence_shards
 
 
@@ -266,7 +266,7 @@ def _block(stage: Stage, block: BlockPass, micro_batch_size: int) -> float:
 
 def _cross_entropy(stage: Stage, targets: int) -> float:
     """One chunk's logits and the word embeddings' gradient, as if nothing were fused."""
-    logits = targets / math.ceil(targets / MOST_ROWS) * stage.word_elements / stage.architecture.hidden
+    logits = targets / math.ceil(targets / MAX_CHUNK_ROWS) * stage.word_elements / stage.architecture.hidden
     fp32_copies = 1 if stage.itemsize == FP32 else 2
     forward = logits * (stage.itemsize + FP32 * fp32_copies) + stage.word_elements * FP32
     return max(forward, stage.word_elements * FP32 * fp32_copies)

@@ -15,10 +15,10 @@ import tokenizers
 import torch
 import transformers
 
-from megabpdec.checkpoint.manager import CheckpointManager, is_ours, open_checkpoint
+from megabpdec.checkpoint.manager import CheckpointManager, is_run_or_checkpoint, open_checkpoint
 from megabpdec.convert.hf.files import download
 from megabpdec.convert.hf.model import write_hf
-from megabpdec.convert.pretrained import Card, read_provenance, write_card
+from megabpdec.convert.pretrained import ModelCard, read_provenance, write_card
 from megabpdec.convert.sources import open_model
 from megabpdec.data.tokenizer import input_names, write_tokenizer
 from megabpdec.distributed.context import DistContext
@@ -94,13 +94,13 @@ def open_base_model(model: str, dist_ctx: DistContext) -> Iterator[BaseModelFile
 def _export(model: str, folder: Path, dist_ctx: DistContext) -> BaseModelFiles:
     """The checkpoint is locked against pruning only until this returns."""
     base = BaseModelFiles(model, str(folder))
-    if is_ours(Path(model)):
+    if is_run_or_checkpoint(Path(model)):
         checkpoint = open_checkpoint(Path(model), None, dist_ctx)  # all ranks get the same one
         path, step = checkpoint.path.resolve(), checkpoint.metadata.progress.step
         base = replace(base, checkpoint=path, step=step, checkpoint_checksum=checkpoint_checksum(path))
     source = open_model(str(base.checkpoint or model))
     write_hf(source, folder, torch.float32)
-    write_card(folder, Card({}, ""), source.provenance)
+    write_card(folder, ModelCard({}, ""), source.provenance)
     return base
 
 
@@ -198,7 +198,7 @@ class Backbone:
             raise UserError(f"Can't write the model in {folder.parent}: {error}") from None
         text = f"Fine-tuned with MegaBPDec for the task `{task}`, on inputs of up to {seq_len:,} tokens. "
         text += f"`{METADATA_FILE}` has its settings and its scores on the dev data."
-        write_card(folder, Card({"library_name": "transformers", "tags": ["megabpdec"]}, text), self.provenance)
+        write_card(folder, ModelCard({"library_name": "transformers", "tags": ["megabpdec"]}, text), self.provenance)
 
     def _load(self, head: TaskHead, config: Any) -> tuple[Any, list[str]]:
         """Returns the model, and the names of the tensors that its files lack or hold in another shape."""

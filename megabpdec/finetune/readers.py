@@ -37,7 +37,7 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
     require_known(encoding, "data.encoding=")
     with open_text(TextFile(str(path), str(path), None), encoding) as stream:
         for number, _, line in records.read_lines(stream.text):
-            if not isinstance(line, records.Skip):
+            if not isinstance(line, records.SkipRecord):
                 yield line
             elif line.reason == "too long":
                 raise UserError(f"{path} line {number}: {line.problem}.")

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple, Self
 
-from megabpdec.checkpoint.format import CHECKSUMS
+from megabpdec.checkpoint.format import CHECKSUMS_FILE
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
 from megabpdec.utils.files import VersionedJson, atomic, checksum, require_vacant, take_lock
@@ -112,7 +112,7 @@ def read_metadata(folder: Path) -> dict[str, Any] | None:
 
 def checkpoint_checksum(checkpoint: Path) -> str:
     """The `model_checksum` of a model that was fine-tuned from this pretraining checkpoint."""
-    return checksum(checkpoint / CHECKSUMS)
+    return checksum(checkpoint / CHECKSUMS_FILE)
 
 
 def is_finetuned_from(metadata: Mapping[str, Any], checkpoint: Path) -> bool:

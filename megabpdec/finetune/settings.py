@@ -97,9 +97,11 @@ class FinetuneSettings(schema.Sections):
             )
 
 
-KEYS = list(FinetuneSettings().flat())
+FINETUNE_SETTINGS = list(FinetuneSettings().flat())
 
 
 def load_settings(overrides: Sequence[str], defaults: Mapping[str, Any]) -> FinetuneSettings:
     """Applies `name=value` overrides on top of a task's default settings."""
-    return validated(FinetuneSettings, {**defaults, **dict(parse_override(text, KEYS) for text in overrides)})
+    return validated(
+        FinetuneSettings, {**defaults, **dict(parse_override(text, FINETUNE_SETTINGS) for text in overrides)}
+    )

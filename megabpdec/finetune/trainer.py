@@ -18,7 +18,7 @@ from megabpdec.errors import SharedError
 from megabpdec.finetune.tasks.base import TaskHead, TaskSample
 from megabpdec.model.layers import DTYPES
 from megabpdec.objectives.batch import NO_LABEL
-from megabpdec.optim.lr_scheduler import rate_share
+from megabpdec.optim.lr_scheduler import linear_lr_factor
 from megabpdec.utils.logging import ProgressBar
 from megabpdec.utils.resources import keep_freed_memory
 
@@ -72,7 +72,7 @@ class FinetuneTrainer:
                     losses.append(loss.item())
                     if not math.isfinite(losses[-1]):
                         raise SharedError(f"The loss is {losses[-1]} at step {step}. Lower optimizer.lr from {lr:g}.")
-                    step_lr = lr * rate_share(step, total_steps, self.settings.optimizer.warmup)
+                    step_lr = lr * linear_lr_factor(step, total_steps, self.settings.optimizer.warmup)
                     self._optimizer_step(optimizer, scaler, step_lr)
                     progress.update(step, f"loss {np.mean(losses[-20:]):.4f}")
             yield step, float(np.mean(losses))

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import BeforeValidator, ConfigDict, Field, with_config
 
 from megabpdec.config.loading import choose
-from megabpdec.config.schema import SHAPE_KEYS, Activation, ModelConfig
+from megabpdec.config.schema import SHAPE_SETTINGS, Activation, ModelConfig
 from megabpdec.errors import UserError
 
 
@@ -101,7 +101,7 @@ class Architecture:
     # Whether a pre-LN decoder ends in a norm. One that starts as the identity doesn't: its input is normalised already.
     has_decoder_norm: bool = True
     # The class of a custom decoder layer. It is never saved or loaded, so that no checkpoint can name code to run.
-    own_decoder: Annotated[Any, Field(exclude=True), BeforeValidator(lambda _: None)] = None
+    custom_decoder: Annotated[Any, Field(exclude=True), BeforeValidator(lambda _: None)] = None
 
     @property
     def family(self) -> str:
@@ -129,7 +129,12 @@ class Architecture:
 
     def encoder_only(self) -> Self:
         return replace(
-            self, decoder_layers=0, decoder_kind="bpdec", has_pair_head=False, has_decoder_norm=True, own_decoder=None
+            self,
+            decoder_layers=0,
+            decoder_kind="bpdec",
+            has_pair_head=False,
+            has_decoder_norm=True,
+            custom_decoder=None,
         )
 
     def with_constants_of(self, saved: Self) -> Self:
@@ -175,7 +180,7 @@ def continued_encoder(model: ModelConfig, seq_len: int, source: Architecture) ->
     """The encoder of a run that starts from `model.init_from`, whose architecture is `source`."""
     if source.family_spec.has_rope:  # there is no table of positions to outgrow
         source = replace(source, max_positions=model.max_positions or max(source.max_positions, seq_len))
-    for name in SHAPE_KEYS:
+    for name in SHAPE_SETTINGS:
         if getattr(model, name) not in (None, getattr(source, name)):
             raise UserError(
                 f"model.{name} is {getattr(model, name)}, but {model.init_from} has {getattr(source, name)}. "

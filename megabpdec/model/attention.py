@@ -14,7 +14,7 @@ from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture, AttentionSpec
 from megabpdec.model.layers import Dropout, DropoutSite, Linear, RotaryEmbedding, Select, activate, build_norm, pick
 from megabpdec.objectives.batch import Batch
-from megabpdec_kernels.attention import Attend, Packing
+from megabpdec_kernels.attention import Attend, VarlenMetadata
 from megabpdec_kernels.linear import linear
 
 
@@ -35,7 +35,7 @@ class AttentionContext(NamedTuple):
     key_indices: Tensor | None  # the tokens that are keys. None means all
     query_positions: Positions
     key_positions: Positions
-    packing: Packing  # cu_seqlens and key limits
+    packing: VarlenMetadata  # cu_seqlens and key limits
     dropout_seeds: Tensor  # one for each query
     rope: tuple[RotaryEmbedding, RotaryEmbedding] | None  # the tables for the queries and for the keys
 
@@ -48,30 +48,30 @@ class AttentionContexts:
 
     def __init__(self, batch: Batch, head_size: int, dtype: torch.dtype) -> None:
         self.batch, self._head_size, self._dtype = batch, head_size, dtype
-        self._cu_seqlens_k = batch.offsets if batch.key_offsets is None else batch.key_offsets
-        self._keys = Positions(batch.positions, batch.key_rows)
+        self._cu_seqlens_k = batch.cu_seqlens if batch.key_cu_seqlens is None else batch.key_cu_seqlens
+        self._keys = Positions(batch.positions, batch.key_indices)
         self._tables: dict[tuple[Positions, float], RotaryEmbedding] = {}
         self._seq2seq: dict[AttentionSpec, tuple[AttentionContext, AttentionContext]] = {}
 
     def for_tokens(self, spec: AttentionSpec, level: int) -> AttentionContext:
         """Every token is a query, with the key limits of `level`."""
-        packing = self._packing(self.batch.offsets, self._cu_seqlens_k, self.batch.limits[level])
-        return self._context(spec, Positions(self.batch.positions), self._keys, packing, self.batch.dropout_keys)
+        packing = self._packing(self.batch.cu_seqlens, self._cu_seqlens_k, self.batch.key_limits[level])
+        return self._context(spec, Positions(self.batch.positions), self._keys, packing, self.batch.dropout_seeds)
 
     def for_targets(self, spec: AttentionSpec) -> AttentionContext:
         """Only the targets are queries, with the key limits of the last layer."""
-        batch, targets = self.batch, Positions(self.batch.positions, self.batch.target_rows)
-        packing = self._packing(batch.target_offsets, self._cu_seqlens_k, batch.target_limits)
-        return self._context(spec, targets, self._keys, packing, pick(batch.dropout_keys, batch.target_rows))
+        batch, targets = self.batch, Positions(self.batch.positions, self.batch.target_indices)
+        packing = self._packing(batch.target_cu_seqlens, self._cu_seqlens_k, batch.target_key_limits)
+        return self._context(spec, targets, self._keys, packing, pick(batch.dropout_seeds, batch.target_indices))
 
     def for_seq2seq(self, spec: AttentionSpec) -> tuple[AttentionContext, AttentionContext]:
         """For a decoder with inputs of its own: causal self-attention, and cross-attention to the encoder."""
         if spec not in self._seq2seq:
-            batch, cu_seqlens = self.batch, self.batch.target_offsets
-            assert batch.target_positions is not None and batch.target_dropout_keys is not None
-            inputs, seeds = Positions(batch.target_positions), batch.target_dropout_keys
-            causal = self._packing(cu_seqlens, cu_seqlens, (batch.target_positions + 1) * (batch.target_limits > 0))
-            cross = self._packing(cu_seqlens, self._cu_seqlens_k, batch.target_limits)
+            batch, cu_seqlens = self.batch, self.batch.target_cu_seqlens
+            assert batch.target_positions is not None and batch.target_dropout_seeds is not None
+            inputs, seeds = Positions(batch.target_positions), batch.target_dropout_seeds
+            causal = self._packing(cu_seqlens, cu_seqlens, (batch.target_positions + 1) * (batch.target_key_limits > 0))
+            cross = self._packing(cu_seqlens, self._cu_seqlens_k, batch.target_key_limits)
             self._seq2seq[spec] = (
                 self._context(spec, inputs, inputs, causal, seeds),
                 self._context(AttentionSpec(), inputs, self._keys, cross, seeds),
@@ -79,7 +79,7 @@ class AttentionContexts:
         return self._seq2seq[spec]
 
     def _context(
-        self, spec: AttentionSpec, queries: Positions, keys: Positions, packing: Packing, seeds: Tensor
+        self, spec: AttentionSpec, queries: Positions, keys: Positions, packing: VarlenMetadata, seeds: Tensor
     ) -> AttentionContext:
         rope = (self._rope(queries, spec.rope_base), self._rope(keys, spec.rope_base)) if spec.rope_base else None
         return AttentionContext(queries.indices, keys.indices, queries, keys, packing, seeds, rope)
@@ -93,8 +93,8 @@ class AttentionContexts:
                 self._tables[key] = self._rope(Positions(positions.of_all_tokens), base).select(positions.indices)
         return self._tables[key]
 
-    def _packing(self, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, key_limits: Tensor) -> Packing:
-        return Packing(cu_seqlens_q, cu_seqlens_k, key_limits, self.batch.max_length, self.batch.max_length)
+    def _packing(self, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, key_limits: Tensor) -> VarlenMetadata:
+        return VarlenMetadata(cu_seqlens_q, cu_seqlens_k, key_limits, self.batch.max_seqlen, self.batch.max_seqlen)
 
 
 class QueryKeyValue(Linear):

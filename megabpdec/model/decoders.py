@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from megabpdec.config.loading import choose
-from megabpdec.config.schema import DecoderConfig, ModelConfig, ObjectiveConfig, is_own
+from megabpdec.config.schema import DecoderConfig, ModelConfig, ObjectiveConfig, is_custom
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture, AttentionSpec
 from megabpdec.model.attention import Attention, AttentionContext, AttentionContexts, TransformerBlock
@@ -92,11 +92,11 @@ class Decoder:
         raise NotImplementedError
 
     def embed(self, embeddings: nn.Module, batch: Batch) -> Activations:
-        return {"tokens": embeddings(batch.input_ids, batch.positions, batch.token_types, batch.dropout_keys)}
+        return {"tokens": embeddings(batch.input_ids, batch.positions, batch.token_types, batch.dropout_seeds)}
 
     def end_encoder(self, end: EncoderEnd, activations: Activations, batch: Batch) -> Activations:
         tokens = end.norm(activations["tokens"])
-        encoded = end.select(tokens, batch.target_rows)
+        encoded = end.select(tokens, batch.target_indices)
         if not self.num_blocks:
             return {"encoded": encoded, "decoded": encoded}
         return activations | {"tokens": tokens, "encoded": encoded}
@@ -172,7 +172,7 @@ class EMDLayer(TransformerBlock, Layer):
     def advance(self, activations: Activations, contexts: AttentionContexts) -> Activations:
         batch, tokens = contexts.batch, activations["tokens"]
         context = contexts.for_targets(self.attention.spec)
-        decoded = self.select(tokens, batch.target_rows) + self.decoder_positions(context.query_positions.gather())
+        decoded = self.select(tokens, batch.target_indices) + self.decoder_positions(context.query_positions.gather())
         seeds = context.dropout_seeds
         for _ in range(self.passes):
             seeds = next_seeds(seeds)
@@ -193,7 +193,7 @@ class CrossDecoder(Decoder):
         assert ids is not None
         token_types = torch.zeros_like(ids)
         return activations | {
-            "decoded": embeddings(ids, batch.target_positions, token_types, batch.target_dropout_keys)
+            "decoded": embeddings(ids, batch.target_positions, token_types, batch.target_dropout_seeds)
         }
 
     def end_encoder(self, end: EncoderEnd, activations: Activations, batch: Batch) -> Activations:
@@ -244,7 +244,7 @@ def decoder_of(architecture: Architecture) -> Decoder:
 def choose_decoder_kind(kind: str) -> str:
     """The name in DECODERS that this value of `decoder.kind` selects."""
     built_in = {name: name for name in DECODERS if name != CUSTOM_KIND}
-    return CUSTOM_KIND if is_own(kind) else choose(built_in, kind, "decoder.kind")
+    return CUSTOM_KIND if is_custom(kind) else choose(built_in, kind, "decoder.kind")
 
 
 def for_pretraining(
@@ -260,7 +260,7 @@ def for_pretraining(
         decoder_layers=decoder.layers,
         decoder_kind=kind,
         has_pair_head=objective.pair != "none",
-        own_decoder=import_named(decoder.kind, "decoder.kind") if kind == CUSTOM_KIND else None,
+        custom_decoder=import_named(decoder.kind, "decoder.kind") if kind == CUSTOM_KIND else None,
     )
 
 
@@ -293,7 +293,7 @@ class CustomLayer(Layer):
         if not torch.is_tensor(output) or output.shape != tokens.shape:
             raise UserError(f"{type(self.own).__name__} must return one tensor, of its input's shape.")
         if self.is_last:
-            return {"encoded": activations["encoded"], "decoded": self.select(output, contexts.batch.target_rows)}
+            return {"encoded": activations["encoded"], "decoded": self.select(output, contexts.batch.target_indices)}
         return activations | {"tokens": output}
 
 
@@ -322,7 +322,7 @@ class LayerTools:
 
 def build_custom_module(architecture: Architecture, layer_name: str, seed: int) -> nn.Module:
     """Calls the user's constructor, which draws the initial weights from a seed that depends on the layer's name."""
-    build: Callable[..., nn.Module] | None = architecture.own_decoder
+    build: Callable[..., nn.Module] | None = architecture.custom_decoder
     if build is None:
         raise UserError("This run has a custom decoder, whose code isn't in checkpoints. Pass its class as `decoder`.")
     title = f"{build.__module__}:{getattr(build, '__name__', build)}"

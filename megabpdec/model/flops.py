@@ -37,7 +37,7 @@ def flops_per_token(architecture: Architecture, spec: ObjectiveSpec) -> dict[str
 def training_flops(architecture: Architecture, batch: Batch) -> float:
     """The forward and backward FLOPs of a batch that is still on the host. Recomputation isn't counted."""
     targets, positions = batch.counts["targets"], batch.target_positions
-    token_pairs, target_pairs = batch.limits.numpy().sum(1).tolist(), int(batch.target_limits.numpy().sum())
+    token_pairs, target_pairs = batch.key_limits.numpy().sum(1).tolist(), int(batch.target_key_limits.numpy().sum())
     causal_pairs = 0 if positions is None else targets + int(positions.numpy().sum())
     counts = _Counts(batch.counts["inputs"], targets, token_pairs, target_pairs, causal_pairs)
     return PASSES * sum(_forward_flops(architecture, counts).values())

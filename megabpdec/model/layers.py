@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from megabpdec import _native
 from megabpdec.config.schema import Activation
 from megabpdec.model.architecture import Architecture
-from megabpdec_kernels.dropout import Noise, dropout
+from megabpdec_kernels.dropout import DropoutSeeds, dropout
 from megabpdec_kernels.embedding import deterministic_embedding
-from megabpdec_kernels.layer_norm import layer_norm, widened_on_cpu
+from megabpdec_kernels.layer_norm import layer_norm, upcast_on_cpu
 from megabpdec_kernels.linear import linear
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}  # by `train.precision`
@@ -45,13 +45,13 @@ def activate(values: Tensor, activation: Activation) -> Tensor:
 def look_up(table: Tensor, ids: Tensor) -> Tensor:
     """`F.embedding`, with a gradient that is deterministic and is summed in fp32."""
     if torch.compiler.is_compiling():  # compiled blocks look up only distinct rows, so no gradients collide
-        return F.embedding(ids, widened_on_cpu(table)).to(table.dtype)
+        return F.embedding(ids, upcast_on_cpu(table)).to(table.dtype)
     if table.is_cuda:
         return deterministic_embedding(table, ids)
     if table.is_cpu and table.element_size() == 2:  # convert only the rows in use to fp32
         rows, ids = ids.unique(return_inverse=True)
         table = F.embedding(rows, table)
-    return F.embedding(ids, widened_on_cpu(table)).to(table.dtype)
+    return F.embedding(ids, upcast_on_cpu(table)).to(table.dtype)
 
 
 class Embedding(nn.Embedding):
@@ -118,9 +118,9 @@ class Dropout(nn.Module):
         seeds = torch.from_numpy(_native.site_seeds(site.seed, name_hash(site.name), heads or 1, features))
         self.register_buffer("site_keys", seeds.view(heads, features) if heads else seeds, persistent=False)
 
-    def noise(self, token_seeds: Tensor) -> Noise | None:
+    def noise(self, token_seeds: Tensor) -> DropoutSeeds | None:
         """What a kernel needs to compute the mask, or None if nothing is dropped."""
-        return Noise(self.rate, token_seeds, self.site_keys) if self.training and self.rate else None
+        return DropoutSeeds(self.rate, token_seeds, self.site_keys) if self.training and self.rate else None
 
     def forward(self, values: Tensor, token_seeds: Tensor) -> Tensor:
         noise = self.noise(token_seeds)

@@ -16,8 +16,8 @@ from megabpdec.objectives.batch import Batch
 from megabpdec_kernels.attention import Attend
 from megabpdec_kernels.fusion import compile_settings, fuse
 
-WORDS = "embeddings.words.weight"
-TIED = {"head.vocabulary.weight": WORDS}  # checkpoints hold the tied weight once, under the second name
+WORD_EMBEDDINGS = "embeddings.words.weight"
+TIED = {"head.vocabulary.weight": WORD_EMBEDDINGS}  # checkpoints hold the tied weight once, under the second name
 
 
 class Task(nn.Module, ABC):
@@ -95,7 +95,7 @@ class Model(Task):
             self.head: LMHead | None = LMHead(architecture, follows_decoder=kind.num_blocks > 0)
             self.pair = PairHead(architecture) if architecture.has_pair_head else None
         self.head.vocabulary.weight = self.embeddings.words.weight
-        self.tied_weights = [WORDS]
+        self.tied_weights = [WORD_EMBEDDINGS]
         self.whole_shapes = {name: parameter.shape for name, parameter in self.named_weights()}
 
     def forward(self, batch: Batch, received: Sequence[Tensor] = ()) -> Sums | tuple[Tensor, ...]:
@@ -108,7 +108,7 @@ class Model(Task):
     def run_layers(self, batch: Batch, received: Sequence[Tensor] = ()) -> Activations:
         """Runs all of this stage's layers but the heads."""
         if self.is_compiled:  # the number of sequences is the only size that varies between micro-batches
-            for lengths in filter(torch.is_tensor, (batch.offsets, batch.key_offsets, batch.target_offsets)):
+            for lengths in filter(torch.is_tensor, (batch.cu_seqlens, batch.key_cu_seqlens, batch.target_cu_seqlens)):
                 torch._dynamo.mark_dynamic(lengths, 0)
         if self.embeddings:
             activations = self.decoder_kind.embed(self.embeddings, batch)

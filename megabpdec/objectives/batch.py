@@ -54,34 +54,34 @@ class Batch:
     # `inputs` (tokens that the model reads), `targets`, `masks` (targets that are `masked`), `targets/<term>` and
     # `samples/<objective>`.
     counts: dict[str, int]
-    max_length: int  # an upper bound on the length of a sequence
+    max_seqlen: int  # an upper bound on the length of a sequence
 
     # One value for each token.
     input_ids: Tensor
     positions: Tensor  # position ids: where the token stood in its sequence before sorting
     token_types: Tensor
-    dropout_keys: Tensor  # from which the token's dropout masks are hashed
-    limits: Tensor  # [levels, tokens]: key limits in the encoder (level 0), then in each decoder layer that unmasks
+    dropout_seeds: Tensor  # from which the token's dropout masks are hashed
+    key_limits: Tensor  # [levels, tokens]: key limits in the encoder (level 0), then in each decoder layer that unmasks
 
     # One value for each target.
-    target_rows: Tensor  # the target's index among the tokens
-    target_limits: Tensor  # the target's key limit in the last decoder layer
+    target_indices: Tensor  # the target's index among the tokens
+    target_key_limits: Tensor  # the target's key limit in the last decoder layer
     labels: Tensor  # NO_LABEL for padding, and for the [CLS] of a sentence pair
     from_decoder: Tensor  # 1 to predict from the decoder's output, 0 from the encoder's, or a weight between
     masked: Tensor  # True where the input is the mask token; for ordered objectives, where the label is ordinary text
 
     # Cumulative sequence lengths, [sequences + 1]. Padding forms sequences whose key limits are 0.
-    offsets: Tensor
-    target_offsets: Tensor
+    cu_seqlens: Tensor
+    target_cu_seqlens: Tensor
 
     # Only if some tokens are queries but not keys (XLNet's query stream).
-    key_rows: Tensor | None = None  # indices of the tokens that are keys
-    key_offsets: Tensor | None = None
+    key_indices: Tensor | None = None  # indices of the tokens that are keys
+    key_cu_seqlens: Tensor | None = None
 
     # Only if the decoder has inputs (an encoder-decoder): one for each target. `target_indices` is then unused.
     target_ids: Tensor | None = None
     target_positions: Tensor | None = None
-    target_dropout_keys: Tensor | None = None
+    target_dropout_seeds: Tensor | None = None
 
     # Only if the loss has several terms.
     pair_labels: Tensor | None = None  # for each target: the NSP or SOP label at a pair's [CLS], else NO_LABEL
@@ -93,7 +93,7 @@ class Batch:
     def to(self, device: torch.device) -> Self:
         return self._map_tensors(lambda tensor: tensor.to(device, non_blocking=True))
 
-    def pinned(self) -> Self:
+    def pin_memory(self) -> Self:
         """A copy in page-locked memory, from which `to` copies asynchronously."""
         return self._map_tensors(Tensor.pin_memory)
 

@@ -22,19 +22,6 @@ log = logging.getLogger(__name__)
 
 VALIDATION_BATCH_SIZE = 64  # in validation, a mixture's shares hold within each run of this many samples
 
-# TEMP-SHIM: from C++'s names to Batch's, until the renames are applied
-OLD_NAMES = {
-    "target_indices": "target_rows",
-    "key_indices": "key_rows",
-    "target_dropout_seeds": "target_dropout_keys",
-    "dropout_seeds": "dropout_keys",
-    "target_key_limits": "target_limits",
-    "target_cu_seqlens": "target_offsets",
-    "key_cu_seqlens": "key_offsets",
-    "cu_seqlens": "offsets",
-    "key_limits": "limits",
-}
-
 
 class Objective:
     """A run's objective, or mixture of objectives.
@@ -114,7 +101,7 @@ class BatchBuilder:
     def __init__(self, spec: ObjectiveSpec, tokenizer: Tokenizer, seed: int, needs_words: bool = False) -> None:
         objective, decoder, sizes = spec.objective, spec.decoder, spec.max_sizes
         pair = None if objective.pair == "none" else objective.pair
-        self.terms = LossTerms(tuple(objective.members), pair)
+        self.terms = LossTerms(tuple(objective.components), pair)
         self._term_count_names = tuple(f"targets/{name}" for name in self.terms.names)
         self._seq_len, self._is_seq2seq, self._levels = spec.data.seq_len, spec.is_seq2seq, 1 + len(decoder.shares)
         self._sizes_of = cache(lambda samples: _native.Sizes(*(samples * size for size in sizes)))
@@ -138,7 +125,6 @@ class BatchBuilder:
         counts = buffer.counts(self._term_count_names)  # before padding is added
         arrays = buffer.finish(self._sizes_of(capacity.samples), capacity.multiple, self._pad_id, self._seq_len)
         tensors: dict[str, Any] = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        tensors = {OLD_NAMES.get(name, name): tensor for name, tensor in tensors.items()}  # TEMP-SHIM
         return Batch(self.terms, counts, self._max_seqlen, **tensors)
 
     def from_example(self, example: Example) -> Batch:
@@ -150,7 +136,9 @@ class BatchBuilder:
 
 def warn_about_unused_settings(objective: ObjectiveConfig) -> None:
     """A mixture's objectives inherit settings, so a setting is unused only if none of them reads it."""
-    for name in sorted(set.intersection(*(set(component.idle_keys()) for component in objective.members.values()))):
+    for name in sorted(
+        set.intersection(*(set(component.unused_settings()) for component in objective.components.values()))
+    ):
         log.warning("objective.%s has no effect on this kind of objective.", name)
-    for name in objective.overridden_keys():
+    for name in objective.overridden_settings():
         log.warning("objective.%s has no effect, since each member of objective.mixture has its own.", name)

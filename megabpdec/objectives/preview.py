@@ -10,45 +10,47 @@ import numpy as np
 
 from megabpdec.objectives.batch import NO_LABEL, Batch
 
-Written = dict[str, Any]
+SequenceDict = dict[str, Any]
 
 
-def written_order(batch: Batch) -> list[Written]:
+def unpack_sequences(batch: Batch) -> list[SequenceDict]:
     """The batch's sequences, without its padding."""
-    is_key = np.full(len(batch.input_ids), batch.key_rows is None)
-    if batch.key_rows is not None:
-        is_key[batch.key_rows.numpy()] = True
+    is_key = np.full(len(batch.input_ids), batch.key_indices is None)
+    if batch.key_indices is not None:
+        is_key[batch.key_indices.numpy()] = True
     sequences = []
-    for tokens, targets in zip(pairwise(batch.offsets.tolist()), pairwise(batch.target_offsets.tolist()), strict=True):
+    for tokens, targets in zip(
+        pairwise(batch.cu_seqlens.tolist()), pairwise(batch.target_cu_seqlens.tolist()), strict=True
+    ):
         if tokens[0] < batch.counts["inputs"]:
             indices = np.arange(*tokens)
             sequences.append(_unpack(batch, indices[is_key[indices]], np.arange(*targets)))
     return sequences
 
 
-def _unpack(batch: Batch, keys: np.ndarray, targets: np.ndarray) -> Written:
+def _unpack(batch: Batch, keys: np.ndarray, targets: np.ndarray) -> SequenceDict:
     """Only attention keys are listed. A query-stream token gives its label to the key at its position."""
-    positions, limits, labels = batch.positions.numpy(), batch.limits.numpy(), batch.labels.numpy()
+    positions, key_limits, labels = batch.positions.numpy(), batch.key_limits.numpy(), batch.labels.numpy()
     order = positions[keys].argsort()
     indices = keys[order]
     encoder_targets = targets[labels[targets] != NO_LABEL] if batch.target_ids is None else targets[:0]
-    target_rows = batch.target_rows.numpy()[encoder_targets]
+    target_indices = batch.target_indices.numpy()[encoder_targets]
 
     def by_position(target_values: np.ndarray, default: float) -> list[float]:
         values = np.full(len(indices), default, target_values.dtype)
-        values[positions[target_rows]] = target_values
+        values[positions[target_indices]] = target_values
         return values.tolist()
 
-    sequence: Written = {
+    sequence: SequenceDict = {
         "input_ids": batch.input_ids.numpy()[indices].tolist(),
         "token_type_ids": batch.token_types.numpy()[indices].tolist(),
         "labels": by_position(labels[encoder_targets], NO_LABEL),
         "from_decoder": by_position(batch.from_decoder.numpy()[encoder_targets], 0),
-        "visible": [(order < limit).tolist() for limit in limits[:, keys[-1]]],
+        "visible": [(order < limit).tolist() for limit in key_limits[:, keys[-1]]],
     }
-    if limits[0, keys[0]] < limits[0, keys[-1]]:  # an ordered objective, such as a causal LM
-        sequence["order"], sequence["sees"] = order.tolist(), limits[0, indices].tolist()
-        sequence["prediction_sees"] = by_position(limits[0, target_rows], 0)
+    if key_limits[0, keys[0]] < key_limits[0, keys[-1]]:  # an ordered objective, such as a causal LM
+        sequence["order"], sequence["sees"] = order.tolist(), key_limits[0, indices].tolist()
+        sequence["prediction_sees"] = by_position(key_limits[0, target_indices], 0)
     if batch.target_ids is not None:
         sequence["decoder_input_ids"] = batch.target_ids.numpy()[targets].tolist()
         sequence["decoder_labels"] = labels[targets].tolist()

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megabpdec import _native
-from megabpdec.config.schema import DataConfig, DecoderConfig, MixtureComponent, ObjectiveConfig, is_own
+from megabpdec.config.schema import DataConfig, DecoderConfig, MixtureComponent, ObjectiveConfig, is_custom
 from megabpdec.data.packing import PackingSpec, Samples, max_pairs
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
@@ -68,8 +68,8 @@ class ObjectiveSpec:
     def components(self) -> list["ObjectiveKind"]:
         """The objectives of the mixture. A single objective is a mixture of one."""
         return [
-            (CustomObjective if is_own(settings.kind) else OBJECTIVES[settings.kind])(settings, self)
-            for settings in self.objective.members.values()
+            (CustomObjective if is_custom(settings.kind) else OBJECTIVES[settings.kind])(settings, self)
+            for settings in self.objective.components.values()
         ]
 
     @cached_property

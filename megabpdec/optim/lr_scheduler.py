@@ -18,6 +18,6 @@ def get_lr(config: OptimizerConfig, step: int, total_steps: int) -> float:
     return config.final_lr + (config.lr - config.final_lr) * factor
 
 
-def rate_share(step: int, total_steps: int, warmup: float) -> float:
+def linear_lr_factor(step: int, total_steps: int, warmup: float) -> float:
     """The learning rate as a share of its peak, with linear warm-up and linear decay."""
     return get_lr(OptimizerConfig(lr=1, schedule="linear", warmup=warmup), step, total_steps)

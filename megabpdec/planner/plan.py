@@ -14,13 +14,13 @@ from megabpdec.distributed.context import DistContext
 from megabpdec.distributed.parallel_dims import check_parallel_dims
 from megabpdec.distributed.placement import check_tensor_groups
 from megabpdec.engine import memory
-from megabpdec.engine.memory import GIB, Stage, footprint, max_micro_batch, memory_budget, needed
-from megabpdec.engine.out_of_memory import stages_of
+from megabpdec.engine.memory import GIB, Stage, footprint, max_micro_batch, memory_budget, peak_memory
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture, continued_encoder, new_encoder
 from megabpdec.model.decoders import for_pretraining
 from megabpdec.planner.cost_model import Cluster, StepTime, assumptions, step_time, traffic
 from megabpdec.training.dataloader import MicroBatchSampler
+from megabpdec.training.out_of_memory import stages_of
 from megabpdec.utils.logging import table_lines
 
 # Past these, the search would take too long.
@@ -50,7 +50,7 @@ def make_plan(config: Config, given: Collection[str], cluster: Cluster, vocab_si
         "steps": config.train.steps,
         "global_batch": config.train.global_batch,
         "seq_len": config.data.seq_len,
-        "gpu": cluster.gpu.called,
+        "gpu": cluster.gpu.name,
         "gpus": cluster.gpus,
         "gpus_per_node": cluster.gpus_per_node,
         "usable_bytes": round(budget),
@@ -108,7 +108,7 @@ def _search(
     for variant in _variants(config, given, architecture, cluster):
         stages = stages_of(variant, architecture, cluster.gpus, precision, on_gpu=True)
         for size in _micro_batch_sizes(stages, budget, fixed_size):
-            required = needed(stages, size)
+            required = peak_memory(stages, size)
             least_needed = min(least_needed, required)
             if required <= budget:
                 candidates.append(Candidate(variant, stages, size, step_time(stages, size, cluster)))

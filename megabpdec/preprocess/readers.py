@@ -25,7 +25,7 @@ MAX_RECORD = 128_000_000  # characters
 Document = str | list[str]  # a text, or its sentences
 
 
-class Skip(Exception):
+class SkipRecord(Exception):
     """A record that gives no document. One with a `problem` is bad, and stops the job unless --skip-bad."""
 
     def __init__(self, reason: str, problem: str = "") -> None:
@@ -41,15 +41,15 @@ class JsonLine(NamedTuple):
 class Record(NamedTuple):
     line: int  # the row, in a Parquet file
     size: int  # in characters, roughly
-    content: Any  # a `Skip`, a `JsonLine`, or a value as JSON has them
+    content: Any  # a `SkipRecord`, a `JsonLine`, or a value as JSON has them
 
 
-def too_long() -> Skip:
-    return Skip("too long", f"the record is over the limit of {MAX_RECORD:,} characters. Split it up")
+def too_long() -> SkipRecord:
+    return SkipRecord("too long", f"the record is over the limit of {MAX_RECORD:,} characters. Split it up")
 
 
 def read_lines(text: TextIO) -> Iterator[Record]:
-    """Every line with its line break, or a `Skip` in its place."""
+    """Every line with its line break, or a `SkipRecord` in its place."""
     for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD + 1), ""), start=1):
         if len(line) > MAX_RECORD and not line.endswith("\n"):
             yield Record(number, MAX_RECORD, too_long())
@@ -59,13 +59,13 @@ def read_lines(text: TextIO) -> Iterator[Record]:
             yield Record(number, len(line), check_decoding(line) or line.removeprefix("\ufeff"))
 
 
-def check_decoding(text: str) -> Skip | None:
+def check_decoding(text: str) -> SkipRecord | None:
     if "\0" in text:
         problem = "it holds NUL bytes, so it is binary or UTF-16. For UTF-16, pass --encoding utf-16-le"
-        return Skip("invalid encoding", problem)
+        return SkipRecord("invalid encoding", problem)
     if UNDECODABLE in text:
         problem = "it is not valid UTF-8, or not in the --encoding given. Name the right one (such as cp1252)"
-        return Skip("invalid encoding", problem)
+        return SkipRecord("invalid encoding", problem)
     return None
 
 
@@ -83,28 +83,28 @@ def missing_key(keys: Iterable[str], wanted: str) -> str:
 
 
 def _document(value: Any, key: str) -> Document:
-    if isinstance(value, Skip):
+    if isinstance(value, SkipRecord):
         raise value
     if isinstance(value, JsonLine):
         value = _parse(value.text)
     if isinstance(value, dict):
         found = find_key(value, key)
         if found is None:
-            raise Skip("missing key", missing_key(value, key))
+            raise SkipRecord("missing key", missing_key(value, key))
         value = value[found]
     if value is None:
-        raise Skip("null")
+        raise SkipRecord("null")
 
     texts = value if isinstance(value, list) else [value]
     for text in texts:
         if not isinstance(text, str):
-            raise Skip("not text", f"expected a string or a list of strings, not {repr(text)[:60]}. Correct it")
+            raise SkipRecord("not text", f"expected a string or a list of strings, not {repr(text)[:60]}. Correct it")
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise Skip("invalid encoding", "the text holds half of a surrogate pair. Correct it") from None
+            raise SkipRecord("invalid encoding", "the text holds half of a surrogate pair. Correct it") from None
     if not any(text and not text.isspace() for text in texts):
-        raise Skip("empty")
+        raise SkipRecord("empty")
     return value
 
 
@@ -115,7 +115,7 @@ def _parse(line: str) -> Any:
         problem = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
     except (RecursionError, ValueError) as error:  # nested, or a number, beyond Python's limits
         problem = str(error)
-    raise Skip("invalid JSON", f"the line is not one whole JSON value ({problem}). Correct it")
+    raise SkipRecord("invalid JSON", f"the line is not one whole JSON value ({problem}). Correct it")
 
 
 NON_SPACE = re.compile(r"\S")
@@ -219,7 +219,7 @@ def read_table(text: TextIO, place: str, options: ReadOptions, is_tsv: bool) -> 
     header_line, separator, header = _find_header(top, place, options.key, is_tsv)
     for number, line in enumerate(top[: header_line - 1], start=1):
         if line.strip(f"{separator} \n"):
-            yield Record(number, len(line), Skip("above the header"))
+            yield Record(number, len(line), SkipRecord("above the header"))
 
     # In TSV a quote is an ordinary character: one that opens a sentence must not swallow the rows after it.
     raw = top[header_line - 1]
@@ -275,15 +275,15 @@ def _find_header(top: list[str], place: str, key: str, is_tsv: bool) -> tuple[in
     raise UserError(f"{place} {number}: {undecodable.problem if undecodable else missing_key(names, key)}.")
 
 
-def _cell(row: list[str], column: int, width: int, doubt_quotes: bool) -> str | Skip:
+def _cell(row: list[str], column: int, width: int, doubt_quotes: bool) -> str | SkipRecord:
     if undecodable := check_decoding("".join(row)):
         return undecodable
     if len(row) != width:
         problem = f"the row has {len(row)} fields where the header has {width}. Check its separators and quotes"
-        return Skip("wrong number of fields", problem)
+        return SkipRecord("wrong number of fields", problem)
     if doubt_quotes and CSV_QUOTED.fullmatch(row[column]):
         problem = "the text is quoted as in CSV. Pass --format csv to undo that or --format tsv to keep the quotes"
-        return Skip("ambiguous quotes", problem)
+        return SkipRecord("ambiguous quotes", problem)
     return row[column]
 
 
@@ -322,7 +322,7 @@ def _parquet_record(number: int, cell: Any) -> Record:
     try:
         value = cell.as_py()
     except UnicodeDecodeError:
-        return Record(number, 1, Skip("invalid encoding", "the text is not valid UTF-8. Correct it"))
+        return Record(number, 1, SkipRecord("invalid encoding", "the text is not valid UTF-8. Correct it"))
     size = len(value if isinstance(value, str) else str(value)) + 1
     return Record(number, size, too_long() if size > MAX_RECORD else value)
 
@@ -347,7 +347,7 @@ class Chunk:
         for record in self.records:
             try:
                 yield _document(record.content, options.key)
-            except Skip as skip:
+            except SkipRecord as skip:
                 if skip.problem and not options.skip_bad:
                     where = f"{self.place} {record.line}"
                     raise UserError(f"{where}: {skip.problem}, or pass --skip-bad to skip and count it.") from None
@@ -385,7 +385,7 @@ def _read(stream: TextStream, place: str, format: Format | None, options: ReadOp
 
 def _json_lines(lines: Iterator[Record]) -> Iterator[Record]:
     for line in lines:
-        if isinstance(line.content, Skip):
+        if isinstance(line.content, SkipRecord):
             yield line
         elif not _is_blank(line):
             yield Record(line.line, line.size, JsonLine(line.content))
@@ -394,7 +394,11 @@ def _json_lines(lines: Iterator[Record]) -> Iterator[Record]:
 def _plain_text(lines: Iterator[Record], unit: DocumentUnit) -> Iterator[Record]:
     if unit == "line":
         for line in lines:
-            yield (line if isinstance(line.content, Skip) else Record(line.line, line.size, line.content.rstrip("\n")))
+            yield (
+                line
+                if isinstance(line.content, SkipRecord)
+                else Record(line.line, line.size, line.content.rstrip("\n"))
+            )
     elif unit == "block":
         yield from (_join(block) for blank, block in groupby(lines, _is_blank) if not blank)
     else:
@@ -412,7 +416,7 @@ def _join(lines: Iterable[Record]) -> Record:
     for line in lines:
         first = first if texts else line.line
         size += line.size
-        if isinstance(line.content, Skip):
+        if isinstance(line.content, SkipRecord):
             return line
         if size > MAX_RECORD:
             return Record(first, size, too_long())

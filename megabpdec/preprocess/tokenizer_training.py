@@ -43,7 +43,7 @@ ALPHABET_SHARE = 0.05
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TokenizerSpec:
     """The kind of tokenizer to train."""
 
     kind: TokenizerKind
@@ -74,7 +74,7 @@ class Recipe:
 
 
 def make_tokenizer(
-    texts: list[str], options: ReadOptions, spec: Recipe, output: Path, sample_mb: float, seed: int
+    texts: list[str], options: ReadOptions, spec: TokenizerSpec, output: Path, sample_mb: float, seed: int
 ) -> dict[str, Any]:
     """Sample the corpus, train, and save. Returns the command's summary."""
     require_vacant(output)
@@ -103,7 +103,7 @@ def make_tokenizer(
     }
 
 
-def train_tokenizer(passages: Sequence[str], spec: Recipe, name: str) -> Tokenizer:
+def train_tokenizer(passages: Sequence[str], spec: TokenizerSpec, name: str) -> Tokenizer:
     if spec.kind == "wordpiece":
         backend = _train_wordpiece(passages, spec)
     elif spec.kind == "bpe":
@@ -115,7 +115,7 @@ def train_tokenizer(passages: Sequence[str], spec: Recipe, name: str) -> Tokeniz
     return Tokenizer(name, backend, spec.roles)
 
 
-def _train_wordpiece(passages: Sequence[str], spec: Recipe) -> tokenizers.Tokenizer:
+def _train_wordpiece(passages: Sequence[str], spec: TokenizerSpec) -> tokenizers.Tokenizer:
     backend = backends.wordpiece({}, spec.normalization)
     alphabet, _ = _choose_alphabet(passages, backend.normalizer, spec.vocab_size)
     # The trainer would number these in hash order, which breaks ties and so changes every run's vocabulary.
@@ -136,7 +136,7 @@ def _train_wordpiece(passages: Sequence[str], spec: Recipe) -> tokenizers.Tokeni
     return backends.wordpiece(backend.get_vocab(), spec.normalization)  # in which continuations aren't special
 
 
-def _train_byte_level(passages: Sequence[str], spec: Recipe) -> tokenizers.Tokenizer:
+def _train_byte_level(passages: Sequence[str], spec: TokenizerSpec) -> tokenizers.Tokenizer:
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     spec.check_alphabet_fits(len(alphabet))
     trainer = trainers.BpeTrainer(
@@ -150,7 +150,7 @@ def _train_byte_level(passages: Sequence[str], spec: Recipe) -> tokenizers.Token
     return backend
 
 
-def train_sentencepiece(passages: Sequence[str], spec: Recipe) -> bytes:
+def train_sentencepiece(passages: Sequence[str], spec: TokenizerSpec) -> bytes:
     """A serialized unigram model, with the special tokens where RoBERTa has them."""
     normalizer = normalizers.Sequence([*spec.normalization, normalizers.NFKC()])
     alphabet, coverage = _choose_alphabet(passages, normalizer, spec.vocab_size)

@@ -22,8 +22,8 @@ from megabpdec.config.loading import as_overrides
 from megabpdec.config.schema import NonNegativeInt, PositiveInt, Section
 from megabpdec.errors import UserError
 
-LOG = "slurm.log"
-OPENING = "#!/bin/bash\n# Written by MegaBPDec"  # marks a file as one that we may overwrite
+LOG_FILE = "slurm.log"
+SCRIPT_OPENING = "#!/bin/bash\n# Written by MegaBPDec"  # marks a file as one that we may overwrite
 TEMPLATE_DIVIDER = "\n# -----"  # in sbatch.sh, between the header and the restart logic
 SAVE_MINUTES = 30  # the default checkpoint.minutes of a job, since a node fails without warning
 WARNING_SECONDS = 300  # by default, how long before the time limit SLURM tells the job to save
@@ -44,7 +44,7 @@ NO_MEMORY = "--mem="  # asks for no amount, for sites that refuse all three
 Lines = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
-class Request(Section):
+class SlurmRequest(Section):
     """What a job asks of SLURM: the options of `megabpdec slurm`, or the `slurm` section of a study."""
 
     nodes: PositiveInt = 1
@@ -86,7 +86,7 @@ class Request(Section):
     def options(self, folder: Path, memory_gib: int) -> list[str]:
         """The sbatch options, unquoted, for a job that logs to `folder` and needs `memory_gib` on each node."""
         user_chose_memory = any(option.partition("=")[0] in MEMORY_OPTIONS for option in self.sbatch)
-        log_path = str(folder / LOG)  # SLURM expands % in it, unless it contains a backslash
+        log_path = str(folder / LOG_FILE)  # SLURM expands % in it, unless it contains a backslash
         log_pattern = log_path.replace("\\", "\\\\") if "\\" in log_path else log_path.replace("%", "%%")
         named = {
             "job-name": self.name or folder.name,
@@ -111,7 +111,7 @@ class Request(Section):
     def _warning_seconds(self) -> int:
         if self.time is None:
             return self.warning or WARNING_SECONDS
-        limit = seconds_in(self.time)
+        limit = parse_time_limit(self.time)
         if self.warning and self.warning + EARLY_SECONDS >= limit:
             raise UserError(
                 f"--warning {self.warning} may leave no time to train: --time is {limit} seconds, and SLURM warns up "
@@ -120,7 +120,7 @@ class Request(Section):
         return self.warning or min(WARNING_SECONDS, limit // 4)
 
 
-def write_script(config: Config, request: Request, memory_gib: int) -> str:
+def training_script(config: Config, request: SlurmRequest, memory_gib: int) -> str:
     """The script of a job that trains `config`, and restarts until the run is finished."""
     config = config.updated("checkpoint", minutes=config.checkpoint.minutes or SAVE_MINUTES)
     options = request.options(Path(config.run.dir), memory_gib)
@@ -142,16 +142,16 @@ def write_script(config: Config, request: Request, memory_gib: int) -> str:
     return "\n".join(lines)
 
 
-def write_command_script(arguments: list[str], options: list[str], request: Request) -> str:
+def command_script(arguments: list[str], options: list[str], request: SlurmRequest) -> str:
     """The script of a job that runs one megabpdec command, without restarts."""
     words = map(_for_bash, [*request.program, *arguments])
     srun = 'exec srun --export=ALL --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}"'
     return "\n".join([*_header(options, request), f"{srun} {' '.join(words)}\n"])
 
 
-def _header(options: list[str], request: Request) -> list[str]:
+def _header(options: list[str], request: SlurmRequest) -> list[str]:
     return [
-        f"{OPENING} {__version__}. Submit it with sbatch, and end it with scancel.",
+        f"{SCRIPT_OPENING} {__version__}. Submit it with sbatch, and end it with scancel.",
         "# shellcheck disable=SC2016",
         *(f"#SBATCH {_for_sbatch(option)}" for option in options),
         "set -e",
@@ -163,7 +163,7 @@ def _header(options: list[str], request: Request) -> list[str]:
     ]
 
 
-def seconds_in(time: str) -> int:
+def parse_time_limit(time: str) -> int:
     """Parses sbatch's --time, and rounds it up to a whole minute as SLURM does."""
     found = re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,7}(?::\d{1,7}){0,2})", time, re.ASCII)
     if found:

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 from megabpdec.config import Config
 from megabpdec.distributed.context import DistContext
-from megabpdec.engine.memory import CPU_MARGIN, GIB, footprint, needed
-from megabpdec.engine.out_of_memory import stages_of
+from megabpdec.engine.memory import CPU_MARGIN, GIB, footprint, peak_memory
 from megabpdec.errors import UserError
 from megabpdec.model.init import parameter_count
-from megabpdec.slurm.job_script import Request
+from megabpdec.slurm.job_script import SlurmRequest
 from megabpdec.training.metrics import check_trackers
+from megabpdec.training.out_of_memory import stages_of
 from megabpdec.training.preflight import checked_run
 from megabpdec.training.setup import Run
 
@@ -27,7 +27,7 @@ LOADING_BYTES_PER_PARAMETER = 8  # two fp32 copies
 FINETUNING_BYTES_PER_PARAMETER = 48  # with the optimizer state and the activations
 
 
-def rehearse(config: Config, request: Request) -> Run:
+def preflight_job(config: Config, request: SlurmRequest) -> Run:
     """Runs `train`'s checks and downloads before the job queues: a compute node may be offline, and days away.
 
     The hardware isn't checked. The returned run's config has absolute paths.
@@ -38,7 +38,7 @@ def rehearse(config: Config, request: Request) -> Run:
     return checked_run(config, DistContext(), nodes)
 
 
-def training_gib(run: Run, request: Request) -> int:
+def training_memory_gib(run: Run, request: SlurmRequest) -> int:
     """The host memory that training needs on each node. By default, SLURM often grants only about 1 GiB per core."""
     config, on_gpu = run.config, request.gpus_per_node is not None
     stages = stages_of(config, run.architecture, request.nodes * request.ranks_per_node, "fp32", on_gpu)
@@ -48,12 +48,12 @@ def training_gib(run: Run, request: Request) -> int:
         requested = config.train.micro_batch_on(gpu=False)
         micro_batch = AUTO_MICRO_BATCH if requested == "auto" else requested
         samples_per_rank = math.ceil(config.train.global_batch / stages[0].data_ranks)
-        training_bytes = needed(stages, min(micro_batch, samples_per_rank))
+        training_bytes = peak_memory(stages, min(micro_batch, samples_per_rank))
     tensor_bytes = training_bytes / (1 - CPU_MARGIN) + LOADING_BYTES_PER_PARAMETER * parameter_count(run.architecture)
     return math.ceil(request.ranks_per_node * ((GPU_BASE_GIB if on_gpu else CPU_BASE_GIB) + tensor_bytes / GIB))
 
 
-def scoring_gib(run: Run) -> int:
+def scoring_memory_gib(run: Run) -> int:
     """The host memory that a study's job needs to fine-tune and score this run's model."""
     return math.ceil(GPU_BASE_GIB + FINETUNING_BYTES_PER_PARAMETER * parameter_count(run.architecture) / GIB)
 

@@ -22,8 +22,8 @@ from megabpdec.config import Config
 from megabpdec.config.loading import as_overrides, changes
 from megabpdec.distributed.parallel_dims import check_parallel_dims
 from megabpdec.errors import UserError
-from megabpdec.slurm.job_script import Request, write_command_script, write_script
-from megabpdec.slurm.submit import queued_jobs, rehearse, scoring_gib, submit, training_gib
+from megabpdec.slurm.job_script import SlurmRequest, command_script, training_script
+from megabpdec.slurm.submit import preflight_job, queued_jobs, scoring_memory_gib, submit, training_memory_gib
 from megabpdec.study.plan import PlannedStudy, plan_study, started_settings
 from megabpdec.study.results import RESULTS_FORMAT, StudyResults, collect_results, result_lines
 from megabpdec.study.spec import StudySpec, error_context
@@ -86,7 +86,9 @@ def lock_and_store_plan(study: PlannedStudy) -> Iterator[None]:
         arms = {study.folder / variant.name: study.arms[variant.arm] for variant in study.plan.variants}
         for folder, arm in arms.items():
             stored = started_settings(folder)
-            if stored and arm.corpus.matches(stored["data.train"]):  # it may be stored as an older kind of fingerprint
+            if stored and arm.train_data.matches(
+                stored["data.train"]
+            ):  # it may be stored as an older kind of fingerprint
                 del stored["data.train"]
             changed = "; ".join(changes(stored, _fixed_settings(arm)).values())
             if changed:
@@ -101,7 +103,7 @@ def _fixed_settings(arm: Run) -> dict[str, Any]:
     """The settings that can't change once a run has started. The data and the tokenizer count by their content."""
     rules = Config.change_rules()
     settings = {name: value for name, value in arm.config.flat().items() if not rules[name].in_study}
-    return settings | {"data.train": arm.corpus.identity, "data.tokenizer": arm.tokenizer.fingerprint}
+    return settings | {"data.train": arm.train_data.identity, "data.tokenizer": arm.tokenizer.fingerprint}
 
 
 def _score_command(run: StudyRun) -> list[str]:
@@ -181,7 +183,7 @@ def _describe_failure(run: StudyRun, child: ChildProcess) -> str:
 # Through SLURM
 
 
-def submit_to_slurm(study: PlannedStudy, request: Request) -> dict[str, list[str]]:
+def submit_to_slurm(study: PlannedStudy, request: SlurmRequest) -> dict[str, list[str]]:
     """Returns the job ids of each unfinished run. A run that already has jobs in the queue gets no more."""
     runs = study.unfinished
     if not runs:
@@ -200,19 +202,19 @@ def submit_to_slurm(study: PlannedStudy, request: Request) -> dict[str, list[str
     return jobs
 
 
-def _job_scripts(study: PlannedStudy, run: StudyRun, request: Request) -> dict[str, str]:
+def _job_scripts(study: PlannedStudy, run: StudyRun, request: SlurmRequest) -> dict[str, str]:
     """The script of each stage that is left. Training is the job of `megabpdec slurm`, and scoring takes one GPU."""
     request, scripts = request.model_copy(update={"name": _job_name(run)}), {}
     with error_context(f"the job for {run.name}"):
         if not run.is_trained:
-            checked = rehearse(study.config(run), request)
-            scripts["train"] = write_script(checked.config, request, training_gib(checked, request))
+            checked = preflight_job(study.config(run), request)
+            scripts["train"] = training_script(checked.config, request, training_memory_gib(checked, request))
         one_gpu = request.gpus_per_node and re.sub(r"\d+$", "1", request.gpus_per_node)
         small = request.model_copy(update={"nodes": 1, "gpus_per_node": one_gpu, "tasks_per_node": None, "chain": None})
-        options = small.options(run.folder, scoring_gib(study.arms[run.variant.arm]))
+        options = small.options(run.folder, scoring_memory_gib(study.arms[run.variant.arm]))
         # Scoring has nothing to save before the time limit, and SLURM's warning signal would only end it early.
         options = [option for option in options if not option.startswith("--signal=")]
-        scripts["score"] = write_command_script(_score_command(run), options, small)
+        scripts["score"] = command_script(_score_command(run), options, small)
     return scripts
 
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megabpdec.checkpoint.manager import is_ours, open_checkpoint
+from megabpdec.checkpoint.manager import is_run_or_checkpoint, open_checkpoint
 from megabpdec.config import Config, load_config
-from megabpdec.config.loading import BEFORE_THE_KEY, DEFAULTS, as_override, with_stored
+from megabpdec.config.loading import DEFAULTS, IMPLIED_IN_VERSION_1, as_override, with_stored
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
 from megabpdec.finetune.settings import FinetuneSettings, load_settings
@@ -25,8 +25,8 @@ from megabpdec.planner.plan import architecture_of
 from megabpdec.study.spec import Budget, StudySpec, error_context, setting_names
 from megabpdec.study.study_dir import PROBE, ArmVariant, ProbePlan, StudyPlan, StudyRun, TaskPlan, is_study
 from megabpdec.training.metrics import check_trackers
-from megabpdec.training.preflight import check_new_run, warn_of_the_plan
-from megabpdec.training.resume import keeps_more
+from megabpdec.training.preflight import check_new_run, warn_about_schedule
+from megabpdec.training.resume import keeps_more_checkpoints
 from megabpdec.training.run_dir import CONFIG, STATUS, arm_settings
 from megabpdec.training.setup import Run, check_finished, check_names, objective_spec, prepare
 from megabpdec.utils.files import checksum
@@ -53,7 +53,7 @@ class PlannedStudy:
         config = self.arms[run.variant.arm].config.updated("train", steps=run.variant.steps)
         if (run.folder / CONFIG).is_file():
             stored = load_config(str(run.folder / CONFIG))
-            if keeps_more(stored, config):  # with the lower number, `train` would delete checkpoints
+            if keeps_more_checkpoints(stored, config):  # with the lower number, `train` would delete checkpoints
                 config = config.updated("checkpoint", keep=stored.checkpoint.keep)
         return config.updated("run", dir=str(run.folder), seed=run.seed)
 
@@ -119,14 +119,16 @@ def _prepare_arms(spec: StudySpec, variants: Sequence[ArmVariant], folder: Path)
             arms[arm] = prepare(_pin_init_step(config, is_new=not started), DistContext())
             if arm not in started:
                 check_new_run(arms[arm])
-                warn_of_the_plan(arms[arm])
+                warn_about_schedule(arms[arm])
     return arms
 
 
 def _with_original_defaults(spec: StudySpec, started: dict[str, dict[str, Any]]) -> dict[str, Config]:
     """If a default has changed since the study started, every arm keeps the old one, so that arms stay comparable."""
     configs = {arm: spec.config(arm) for arm in spec.arms}
-    kept = {name: started[arm][name] for arm in started for name in BEFORE_THE_KEY if name not in configs[arm].given}
+    kept = {
+        name: started[arm][name] for arm in started for name in IMPLIED_IN_VERSION_1 if name not in configs[arm].given
+    }
     changed = [as_override(name, value) for name, value in kept.items() if value != DEFAULTS[name]]
     if changed:
         log.info("The study keeps %s, which it started with.", " ".join(changed))
@@ -139,7 +141,7 @@ def _with_original_defaults(spec: StudySpec, started: dict[str, dict[str, Any]])
 def _pin_init_step(config: Config, is_new: bool) -> Config:
     """Every seed must start from the same weights, even if the run in `model.init_from` trains on."""
     source = config.model.init_from
-    if source and not config.model.init_step and is_ours(Path(source)):
+    if source and not config.model.init_step and is_run_or_checkpoint(Path(source)):
         newest = open_checkpoint(Path(source), None, DistContext())
         if is_new:
             check_finished(newest, config)
@@ -194,7 +196,7 @@ def _find_task_data(name: str, folders: Sequence[Path]) -> Path:
 def _plan_probe(spec: StudySpec, arms: dict[str, Run], folder: Path) -> tuple[ProbePlan, str]:
     """Every arm is probed on the baseline's data. Also returns the probe's recipe, as `_plan_task` does."""
     baseline, *others = arms.values()
-    train, valid, data = baseline.corpus, baseline.held_out, baseline.config.data
+    train, valid, data = baseline.train_data, baseline.valid_data, baseline.config.data
     if valid is None:
         raise UserError("The probe needs validation data. Set data.valid or data.split, or probe.rows=0 to skip it.")
     for arm in others:

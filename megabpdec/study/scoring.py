@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from megabpdec.config.schema import DataConfig
 from megabpdec.convert.export import export
 from megabpdec.convert.verify import load_in_transformers
-from megabpdec.data.blend import VALIDATION_SEED, BlendedDataset, training_corpus, validation_corpus
+from megabpdec.data.blend import VALIDATION_SEED, BlendedDataset, build_training_dataset, build_validation_dataset
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
@@ -27,7 +27,7 @@ from megabpdec.finetune.results import VERSION_1_SEQ_LEN
 from megabpdec.finetune.tasks import find_task
 from megabpdec.finetune.tasks.classification import RegressionHead
 from megabpdec.finetune.tasks.ner import NERHead
-from megabpdec.optim.lr_scheduler import rate_share
+from megabpdec.optim.lr_scheduler import linear_lr_factor
 from megabpdec.study.spec import ProbeSettings
 from megabpdec.study.study_dir import PROBE, SCORES_FORMAT, ProbePlan, StudyRun, read_plan
 
@@ -134,10 +134,10 @@ def probe_samples(plan: ProbePlan, tokenizer: Tokenizer) -> tuple[MaskedSamples,
         arrays = (ids.astype(np.int64), is_token, is_target, samples.ids[is_target].astype(np.int64))
         return MaskedSamples(*map(torch.from_numpy, arrays))
 
-    valid_data = validation_corpus(data, tokenizer)
+    valid_data = build_validation_dataset(data, tokenizer)
     assert valid_data, "a probe is planned only if there is validation data"
     valid = masked(valid_data, plan.settings.valid_rows)
-    return masked(training_corpus(data, tokenizer, VALIDATION_SEED), plan.settings.rows), valid
+    return masked(build_training_dataset(data, tokenizer, VALIDATION_SEED), plan.settings.rows), valid
 
 
 @torch.no_grad()
@@ -155,7 +155,7 @@ def fit_head(head: ProbeHead, features: Tensor, labels: Tensor, settings: ProbeS
     epochs = (torch.randperm(len(labels), generator=generator) for _ in range(settings.epochs))
     batches = [batch for epoch in epochs for batch in epoch.split(PROBE_BATCH_SIZE)]
     for step, batch in enumerate(batches, 1):
-        optimizer.param_groups[0]["lr"] = settings.lr * rate_share(step, len(batches), PROBE_WARMUP)
+        optimizer.param_groups[0]["lr"] = settings.lr * linear_lr_factor(step, len(batches), PROBE_WARMUP)
         optimizer.zero_grad()
         F.cross_entropy(head(features[batch]), labels[batch]).backward()
         optimizer.step()

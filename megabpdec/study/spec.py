@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, ValidationError, mod
 from megabpdec.config import Config, load_config, loading, preset_names
 from megabpdec.config.schema import Listed, NonNegativeInt, PositiveInt, Section, flatten_settings, require
 from megabpdec.errors import UserError
-from megabpdec.slurm.job_script import Request
+from megabpdec.slurm.job_script import SlurmRequest
 
 SHIPPED_STUDIES = loading.PRESETS / "studies"
 SHIPPED_ARMS = SHIPPED_STUDIES / "arms"
@@ -50,7 +50,7 @@ class StudySpec(Section):
     tasks: dict[str, Overrides] = Field(default={})  # each task's fine-tuning settings
     finetune: Overrides = Field(default=[])  # for every task
     probe: ProbeSettings = ProbeSettings()
-    slurm: Request = Request()
+    slurm: SlurmRequest = SlurmRequest()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -77,10 +77,10 @@ class StudySpec(Section):
 
 
 # The study's own settings, which the command line takes beside those of pretraining and of `finetune.`.
-OWN_KEYS = [
+STUDY_SETTINGS = [
     *("base", "arms", "seeds", "equal", "tasks"),
     *(f"probe.{name}" for name in ProbeSettings.model_fields),
-    *(f"slurm.{name}" for name in Request.model_fields if name != "name"),
+    *(f"slurm.{name}" for name in SlurmRequest.model_fields if name != "name"),
 ]
 
 
@@ -105,7 +105,7 @@ def load_study(name: str, overrides: Sequence[str] = ()) -> StudySpec:
         if override.startswith("finetune."):
             appended["finetune"].append(override.removeprefix("finetune."))
             continue
-        setting, value = loading.parse_override(override, [*loading.DEFAULTS, *OWN_KEYS])
+        setting, value = loading.parse_override(override, [*loading.DEFAULTS, *STUDY_SETTINGS])
         section, _, field = setting.partition(".")
         if setting in loading.DEFAULTS:
             appended["settings"].append(override)
@@ -133,7 +133,7 @@ def _read_study(path: Path) -> dict[str, Any]:
     """The file's content, with its names checked and its references to other files resolved."""
     content = {}
     for name, value in loading.read_yaml(path, YAML_FORM).items():
-        loading.known_key(str(name), StudySpec.model_fields, f" in {path}")
+        loading.known_setting(str(name), StudySpec.model_fields, f" in {path}")
         if value is not None:
             content[name] = value
     base = content.get("base")
@@ -145,7 +145,7 @@ def _read_study(path: Path) -> dict[str, Any]:
         if not isinstance(content.setdefault(section, {}), dict):
             raise UserError(f"In {path}, `{section}` should hold `key: value` lines.")
         for name in content[section]:
-            loading.known_key(f"{section}.{name}", OWN_KEYS, f" in {path}")
+            loading.known_setting(f"{section}.{name}", STUDY_SETTINGS, f" in {path}")
     return content
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from megabpdec.config.loading import BEFORE_THE_KEY
+from megabpdec.config.loading import IMPLIED_IN_VERSION_1
 from megabpdec.config.schema import Section
 from megabpdec.errors import UserError
 from megabpdec.study.spec import Budget, ProbeSettings
@@ -19,7 +19,7 @@ PROBE = "probe"  # stands beside the tasks' names wherever scores are listed
 
 def _from_version_1(plan: dict[str, Any]) -> dict[str, Any]:
     if plan.get("probe"):
-        plan["probe"]["data"]["split_by"] = BEFORE_THE_KEY["data.split_by"]
+        plan["probe"]["data"]["split_by"] = IMPLIED_IN_VERSION_1["data.split_by"]
     return plan
 
 

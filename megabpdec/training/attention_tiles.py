@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from megabpdec.distributed.context import DistContext
-from megabpdec.engine.hardware import TRITON, Kernel
+from megabpdec.engine.hardware import TRITON, AttentionKernel
 from megabpdec.errors import UserError, one_line
 from megabpdec.model.layers import DTYPES
 from megabpdec.training.setup import Run
@@ -26,7 +26,7 @@ from megabpdec_kernels.attention.fused.tiles import Tiles, Tiling
 log = logging.getLogger(__name__)
 
 
-RECORD = "tiles.json"  # in the run's folder
+TILES_FILE = "tiles.json"  # in the run's folder
 RECORD_FORMAT = VersionedJson("tiles", 1)
 CACHE_FORMAT = VersionedJson("timed-tiles", 1)
 SOURCES = ("kernels.py", "tiles.py", "tuning.py")  # a change to one of these invalidates the cache
@@ -64,12 +64,12 @@ class TileChoice(NamedTuple):
     file: Path | None = None  # that it was read from
 
 
-def with_tiles_of_run(kernel: Kernel, run: Run, precision: str, dist_ctx: DistContext) -> Kernel:
+def with_tiles_of_run(kernel: AttentionKernel, run: Run, precision: str, dist_ctx: DistContext) -> AttentionKernel:
     """The kernel with the run's tiles, which are chosen and recorded if need be.
 
     Every rank must call this, after the job has locked the run's folder.
     """
-    path, key = Path(run.config.run.dir, RECORD), _tuning_key(kernel, run, precision, dist_ctx.device)
+    path, key = Path(run.config.run.dir, TILES_FILE), _tuning_key(kernel, run, precision, dist_ctx.device)
     names = dist_ctx.all_gather_object(key and key.name)
     if not any(names):
         return kernel
@@ -80,7 +80,7 @@ def with_tiles_of_run(kernel: Kernel, run: Run, precision: str, dist_ctx: DistCo
             if key.name in recorded:
                 choice = TileChoice(recorded[key.name], f"the run's ({path})", path)
             elif run.start.progress.step and not recorded:
-                choice = TileChoice(key.default_tiling(), f"the table's, since the run has no {RECORD}")
+                choice = TileChoice(key.default_tiling(), f"the table's, since the run has no {TILES_FILE}")
             else:
                 choice = _fastest_tiles(key)
         choices = {name: each for name, each in zip(names, dist_ctx.all_gather_object(choice), strict=True) if each}
@@ -93,13 +93,13 @@ def with_tiles_of_run(kernel: Kernel, run: Run, precision: str, dist_ctx: DistCo
     return kernel
 
 
-def with_fastest_tiles(kernel: Kernel, run: Run, precision: str, device: torch.device) -> Kernel:
+def with_fastest_tiles(kernel: AttentionKernel, run: Run, precision: str, device: torch.device) -> AttentionKernel:
     """The kernel with autotuned tiles, for a single process that has no run folder."""
     key = _tuning_key(kernel, run, precision, device)
     return _apply_tiles(kernel, key, _fastest_once(key)) if key else kernel
 
 
-def _tuning_key(kernel: Kernel, run: Run, precision: str, device: torch.device) -> TuningKey | None:
+def _tuning_key(kernel: AttentionKernel, run: Run, precision: str, device: torch.device) -> TuningKey | None:
     if kernel.name != TRITON:
         return None
     gpu = torch.cuda.get_device_name(device)
@@ -115,7 +115,7 @@ def _read_record(path: Path) -> dict[str, Tiling]:
         raise UserError(f"{path} is damaged. Restore it, or remove it to continue with different rounding.") from None
 
 
-def _apply_tiles(kernel: Kernel, key: TuningKey, choice: TileChoice) -> Kernel:
+def _apply_tiles(kernel: AttentionKernel, key: TuningKey, choice: TileChoice) -> AttentionKernel:
     from megabpdec_kernels.attention.triton_attention import with_tiles
 
     kernel = kernel._replace(tiles=f"{choice.tiling}: {choice.origin}")

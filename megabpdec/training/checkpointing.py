@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megabpdec.checkpoint.format import WEIGHTS, Progress
 from megabpdec.checkpoint.manager import CheckpointManager
-from megabpdec.checkpoint.writer import CheckpointWriter, Receipt
+from megabpdec.checkpoint.writer import CheckpointWriter, WriteResult
 from megabpdec.engine.engine import Engine
 from megabpdec.training.metrics import MetricsLogger
 from megabpdec.training.run_dir import Status, write_status
@@ -110,7 +110,7 @@ class Saver:
         if not self._settings.background:
             self._writes[-1].exception()  # waits, so that a rank holds one kind of state at a time
 
-    def _publish(self, writer: CheckpointWriter, receipts: list[Receipt], may_prune: bool) -> None:
+    def _publish(self, writer: CheckpointWriter, receipts: list[WriteResult], may_prune: bool) -> None:
         self._logger.flush()
         path = writer.publish(receipts, self._run.tokenizer, self._run.start.passthrough)
         write_status(self._folder, Status("running", writer.step))

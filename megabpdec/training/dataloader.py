@@ -50,14 +50,14 @@ class MicroBatchSampler:
         num_micro_batches = math.ceil(per_rank / max_micro_batch)
         return cls(dp_rank, dp_size, math.ceil(per_rank / num_micro_batches), multiple, fixed_shapes)
 
-    def count(self, batch_size: int) -> int:
+    def num_micro_batches(self, batch_size: int) -> int:
         """The gradient accumulation steps. Every rank takes as many, empty if need be, so that collectives pair up."""
         return math.ceil(batch_size / (self.dp_size * self.micro_batch))
 
-    def share(self, samples: range) -> list[range]:
+    def split(self, samples: range) -> list[range]:
         """This rank's samples, one range for each micro-batch."""
         mine, size = samples[self.dp_rank :: self.dp_size], self.micro_batch
-        return [mine[index * size : (index + 1) * size] for index in range(self.count(len(samples)))]
+        return [mine[index * size : (index + 1) * size] for index in range(self.num_micro_batches(len(samples)))]
 
     def batches(
         self,
@@ -68,7 +68,7 @@ class MicroBatchSampler:
         as_exported: bool = False,
     ) -> list[Batch]:
         capacity = Capacity(self.micro_batch if self.fixed_shapes else 0, self.multiple)
-        return [objective(dataset.read(np.array(part)), capacity, step, as_exported) for part in self.share(samples)]
+        return [objective(dataset.read(np.array(part)), capacity, step, as_exported) for part in self.split(samples)]
 
 
 def prefetched(build: Callable[[int], T], steps: Iterable[int], ahead: int = 2) -> Iterator[T]:

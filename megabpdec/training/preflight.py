@@ -8,20 +8,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from megabpdec.checkpoint.format import RECORD
+from megabpdec.checkpoint.format import METADATA_FILE
 from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.config import Config
-from megabpdec.config.loading import BEFORE_THE_KEY, with_stored
+from megabpdec.config.loading import IMPLIED_IN_VERSION_1, with_stored
 from megabpdec.config.schema import in_steps
-from megabpdec.data.blend import require_held_out
+from megabpdec.data.blend import check_validation_overlap
 from megabpdec.distributed.context import DistContext
 from megabpdec.distributed.parallel_dims import check_parallel_dims
 from megabpdec.distributed.placement import check_tensor_groups
-from megabpdec.engine.hardware import Kernel, choose_kernel, choose_precision
-from megabpdec.engine.out_of_memory import check_it_can_fit
+from megabpdec.engine.hardware import AttentionKernel, choose_kernel, choose_precision
 from megabpdec.errors import UserError
 from megabpdec.training.metrics import check_trackers
-from megabpdec.training.resume import check_same_run, checkpoint_to_resume, with_settings_of
+from megabpdec.training.out_of_memory import check_model_can_fit
+from megabpdec.training.resume import check_same_run, checkpoint_to_resume, with_sticky_settings
 from megabpdec.training.run_dir import CONFIG, LOG, STATUS, arm_settings
 from megabpdec.training.setup import Run, prepare
 from megabpdec.utils.files import take_lock
@@ -35,13 +35,13 @@ SECONDS_TO_APPEAR = 60  # network file systems show a new file late
 SECONDS_FOR_A_LEASE = 180  # and they keep a crashed machine's lock until its lease runs out
 
 
-def preflight(config: Config, dist_ctx: DistContext) -> tuple[Run, str, Kernel]:
+def preflight(config: Config, dist_ctx: DistContext) -> tuple[Run, str, AttentionKernel]:
     """Every check, on the ranks that will train. Returns the run, its precision and its attention kernel."""
     with dist_ctx.sync_errors():
         check_trackers(config)
         run = checked_run(config, dist_ctx, dist_ctx.nodes)
         model, device = run.config.model, dist_ctx.device
-        check_it_can_fit(run.config, run.architecture, dist_ctx)
+        check_model_can_fit(run.config, run.architecture, dist_ctx)
         precision = choose_precision(run.config.train.precision, device)
         kernel = choose_kernel(model.kernels, device, run.architecture.head_size, precision, model.dropout)
         _check_ranks_agree(run, precision, kernel.name, dist_ctx)
@@ -54,34 +54,34 @@ def checked_run(config: Config, dist_ctx: DistContext, nodes: Sequence[str]) -> 
     if not holds_a_run(folder):
         _require_unused(folder)
     if resumed := checkpoint_to_resume(config, dist_ctx):
-        run = prepare(with_settings_of(resumed.metadata, config), dist_ctx, resumed)
+        run = prepare(with_sticky_settings(resumed.metadata, config), dist_ctx, resumed)
         check_same_run(resumed, run)
-        if not resumed.metadata.config.data.has_held_out:  # validation data may have been added since
-            require_held_out(run.corpus, run.held_out)
+        if not resumed.metadata.config.data.has_validation:  # validation data may have been added since
+            check_validation_overlap(run.train_data, run.valid_data)
     elif planned := arm_settings(folder.parent):  # the study has checked this run, perhaps under earlier defaults
-        run = prepare(with_stored(config, planned, BEFORE_THE_KEY.keys() - config.given), dist_ctx)
+        run = prepare(with_stored(config, planned, IMPLIED_IN_VERSION_1.keys() - config.given), dist_ctx)
     else:
         run = prepare(config, dist_ctx)
         check_new_run(run)
     check_parallel_dims(config.parallel, run.architecture, len(nodes))
     check_tensor_groups(config.parallel.tensor, nodes)
-    warn_of_the_plan(run)
+    warn_about_schedule(run)
     return run
 
 
 def check_new_run(run: Run) -> None:
     """The checks that a resumed run is spared: it continues as it began, even if it wouldn't be accepted today."""
-    require_held_out(run.corpus, run.held_out)
+    check_validation_overlap(run.train_data, run.valid_data)
     optimizer = run.config.optimizer
     if optimizer.schedule == "wsd" and isinstance(optimizer.cooldown, int) and optimizer.cooldown == 1:
         raise UserError("optimizer.cooldown=1 is one step of decay. Write 1.0 for the whole run, or 0 for no decay.")
 
 
-def warn_of_the_plan(run: Run) -> None:
+def warn_about_schedule(run: Run) -> None:
     steps = run.config.train.steps
     if in_steps(run.config.optimizer.warmup, steps) > steps:
         log.warning("optimizer.warmup is longer than train.steps, so the learning rate never reaches optimizer.lr.")
-    for name, share, dataset in run.corpus.entries():
+    for name, share, dataset in run.train_data.entries():
         epochs = run.epochs(share, dataset.size)
         if epochs > MANY_EPOCHS:
             fact = f"train.steps={steps} would repeat {name} for {epochs:,.0f} epochs, and the model would memorize it"
@@ -92,8 +92,8 @@ def _check_ranks_agree(run: Run, precision: str, kernel: str, dist_ctx: DistCont
     """A consistency check, since nodes can have different files or different hardware."""
     rules = Config.change_rules()
     facts = {name: value for name, value in run.config.flat().items() if not rules[name].between_ranks} | {
-        "the training data": run.corpus.identity,
-        "the validation data": run.held_out and run.held_out.identity,
+        "the training data": run.train_data.identity,
+        "the validation data": run.valid_data and run.valid_data.identity,
         "the tokenizer": (run.tokenizer.fingerprint, run.tokenizer.roles),
         "the precision": precision,
     }
@@ -111,7 +111,7 @@ def _check_ranks_agree(run: Run, precision: str, kernel: str, dist_ctx: DistCont
 def holds_a_run(folder: Path) -> bool:
     """Looks for our format's stamp, since other trainers also write `checkpoints` and `status.json`."""
     manager = CheckpointManager(folder)
-    for path in [folder / STATUS, *(manager.path(step) / RECORD for step in manager.steps())]:
+    for path in [folder / STATUS, *(manager.path(step) / METADATA_FILE for step in manager.steps())]:
         if path.is_file():
             with path.open("rb") as file:
                 if b'"megabpdec-' in file.read(100):

@@ -14,11 +14,11 @@ from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.config import Config
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.distributed.context import DistContext
-from megabpdec.engine.out_of_memory import check_batch_can_fit
 from megabpdec.errors import UserError
 from megabpdec.objectives.batch import NO_LABEL, Capacity
-from megabpdec.objectives.preview import Written, written_order
-from megabpdec.training.resume import check_same_run, with_settings_of
+from megabpdec.objectives.preview import SequenceDict, unpack_sequences
+from megabpdec.training.out_of_memory import check_batch_can_fit
+from megabpdec.training.resume import check_same_run, with_sticky_settings
 from megabpdec.training.setup import Run, prepare
 from megabpdec.utils.logging import table_lines
 
@@ -36,7 +36,7 @@ def run_to_preview(config: Config) -> Run:
     if steps:
         newest = Checkpoint(checkpoints.path(steps[0]))
         try:
-            run = prepare(with_settings_of(newest.metadata, config), dist_ctx, newest)
+            run = prepare(with_sticky_settings(newest.metadata, config), dist_ctx, newest)
             check_same_run(newest, run)
             return run
         except UserError:
@@ -44,12 +44,12 @@ def run_to_preview(config: Config) -> Run:
     return prepare(config, dist_ctx)
 
 
-def sequences_of(run: Run, step: int) -> list[Written]:
+def sequences_of(run: Run, step: int) -> list[SequenceDict]:
     """The sequences of a step's global batch, as `preview --json` prints them."""
-    return written_order(run.objective(run.corpus.read(run.samples(step)), Capacity(), step))
+    return unpack_sequences(run.objective(run.train_data.read(run.samples(step)), Capacity(), step))
 
 
-def show(sequences: list[Written], tokenizer: Tokenizer) -> None:
+def show(sequences: list[SequenceDict], tokenizer: Tokenizer) -> None:
     console = Console(highlight=False, soft_wrap=True)
     console.print(f"{_count_targets(sequences)}, which the model must predict.")
     for number, sequence in enumerate(sequences, 1):
@@ -60,7 +60,7 @@ def show(sequences: list[Written], tokenizer: Tokenizer) -> None:
         console.print(Text("\n").join(_SequenceView(sequence, tokenizer, console.width).lines()))
 
 
-def _count_targets(sequences: list[Written]) -> str:
+def _count_targets(sequences: list[SequenceDict]) -> str:
     labels = [label for sequence in sequences for label in sequence["labels"] + sequence.get("decoder_labels", [])]
     return f"{len(labels) - labels.count(NO_LABEL):,} of {len(labels):,} tokens are targets"
 
@@ -68,7 +68,7 @@ def _count_targets(sequences: list[Written]) -> str:
 class _SequenceView:
     """One sequence as lines of text. These are rich's `Text`, so nothing in a user's data is read as markup."""
 
-    def __init__(self, sequence: Written, tokenizer: Tokenizer, width: int) -> None:
+    def __init__(self, sequence: SequenceDict, tokenizer: Tokenizer, width: int) -> None:
         self.sequence, self.tokenizer, self.width = sequence, tokenizer, width
         self.ids, self.labels = sequence["input_ids"], sequence["labels"]
 

@@ -10,7 +10,7 @@ from megabpdec.checkpoint.format import Checkpoint, CheckpointMetadata
 from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.config import Config
 from megabpdec.config.loading import as_override, changes, with_stored
-from megabpdec.data.blend import validation_corpus
+from megabpdec.data.blend import build_validation_dataset
 from megabpdec.data.tokenizer import ROLES, Tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
@@ -34,13 +34,13 @@ def checkpoint_to_resume(config: Config, dist_ctx: DistContext) -> Checkpoint | 
     return None
 
 
-def with_settings_of(before: CheckpointMetadata, config: Config) -> Config:
+def with_sticky_settings(before: CheckpointMetadata, config: Config) -> Config:
     """Takes the sticky settings from the checkpoint: an override may have been forgotten, or a default changed."""
     stored, now = before.config.flat(), config.flat()
     kept = {name for name, rule in config.change_rules().items() if rule.sticky} - config.given
     if not config.train.micro_batch:
         kept.add("train.micro_batch")
-    if keeps_more(config, before.config):
+    if keeps_more_checkpoints(config, before.config):
         kept.discard("checkpoint.keep")
     differing = [as_override(name, stored[name]) for name in stored if name in kept and stored[name] != now[name]]
     if differing:
@@ -48,7 +48,7 @@ def with_settings_of(before: CheckpointMetadata, config: Config) -> Config:
     return with_stored(config, stored, kept)
 
 
-def keeps_more(config: Config, other: Config) -> bool:
+def keeps_more_checkpoints(config: Config, other: Config) -> bool:
     """A config file can raise `checkpoint.keep`. Lowering it deletes checkpoints, so that takes an override."""
     keep, other_keep = config.checkpoint.keep, other.checkpoint.keep
     return other_keep is not None and (keep is None or keep > other_keep)
@@ -63,7 +63,7 @@ def check_same_run(resumed: Checkpoint, run: Run) -> None:
 
     # The data and the tokenizer are compared by content, so their files may move.
     split = changed.get("data.split") or changed.get("data.split_by")
-    if not run.corpus.matches(before.data):
+    if not run.train_data.matches(before.data):
         refused.append(split or changed.get("data.train") or "data.train (its files have changed)")
     elif not _has_same_validation_data(before, run):
         refused.append(split or changed.get("data.valid") or "data.valid (its files have changed)")
@@ -90,11 +90,11 @@ def _has_same_validation_data(before: CheckpointMetadata, run: Run) -> bool:
         if not run.config.data.valid:
             return False
         try:
-            dataset = validation_corpus(data, run.tokenizer, objective_spec(before.config).packing())
+            dataset = build_validation_dataset(data, run.tokenizer, objective_spec(before.config).packing())
         except UserError:
             return True
         identity = dataset.identity if dataset else []
-    return not identity or bool(run.held_out and run.held_out.matches(identity))
+    return not identity or bool(run.valid_data and run.valid_data.matches(identity))
 
 
 def _tokenizer_difference(before: Tokenizer, now: Tokenizer) -> str | None:

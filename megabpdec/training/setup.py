@@ -18,7 +18,7 @@ from megabpdec.checkpoint.format import Checkpoint, CheckpointMetadata, Progress
 from megabpdec.checkpoint.manager import is_checkpoint
 from megabpdec.config import Config
 from megabpdec.config.loading import choose
-from megabpdec.config.schema import SHAPE_KEYS, is_own
+from megabpdec.config.schema import SHAPE_SETTINGS, is_custom
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.convert.sources import open_init_from, with_new_tokenizer, with_original_tokenizer, with_positions
 from megabpdec.data import blend
@@ -27,8 +27,7 @@ from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.distributed.parallel_dims import build_mesh
 from megabpdec.engine.engine import Engine
-from megabpdec.engine.hardware import Kernel, choose_compilation
-from megabpdec.engine.out_of_memory import choose_micro_batch
+from megabpdec.engine.hardware import AttentionKernel, choose_compilation
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture, choose_hf_type, continued_encoder, new_encoder
 from megabpdec.model.decoders import choose_decoder_kind, decoder_of, for_pretraining
@@ -41,6 +40,7 @@ from megabpdec.objectives.builder import Objective, warn_about_unused_settings
 from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.optim.build import OPTIMIZERS
 from megabpdec.training.dataloader import ALIGNMENT, MicroBatchSampler, samples_of_step
+from megabpdec.training.out_of_memory import choose_micro_batch
 from megabpdec.utils.resources import keep_freed_memory
 from megabpdec_kernels.attention.torch_attention import torch_attention
 
@@ -67,10 +67,10 @@ class Run:
     config: Config  # with absolute paths, and with every derived size filled in
     architecture: Architecture
     tokenizer: Tokenizer
-    corpus: BlendedDataset
+    train_data: BlendedDataset
     objective: Objective
-    held_out: BlendedDataset | None
-    held_out_objective: Objective
+    valid_data: BlendedDataset | None
+    valid_objective: Objective
     start: InitialState
     provenance: Provenance
 
@@ -87,9 +87,9 @@ class Run:
             progress=progress,
             architecture=self.architecture,
             config=self.config,
-            data=self.corpus.identity,
+            data=self.train_data.identity,
             tokenizer=self.tokenizer.fingerprint,
-            valid_data=self.held_out.identity if self.held_out else [],
+            valid_data=self.valid_data.identity if self.valid_data else [],
             source=self.provenance,
         )
 
@@ -122,7 +122,7 @@ def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = 
     architecture = for_pretraining(encoder, config.model, config.decoder, config.objective)
     if resumed:
         architecture = architecture.with_constants_of(resumed.metadata.architecture)
-    config = config.updated("model", **{name: getattr(architecture, name) for name in SHAPE_KEYS})
+    config = config.updated("model", **{name: getattr(architecture, name) for name in SHAPE_SETTINGS})
     config = config.updated("decoder", unmask=config.decoder.shares)
 
     # The objective comes before the data, so that a bad one is refused before a large index is built.
@@ -130,13 +130,13 @@ def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = 
     packing, objective = spec.packing(), _training_objective(config, tokenizer, config.run.seed)
     warn_about_unused_settings(config.objective)
     with dist_ctx.one_rank_per_node_first():
-        train_data = blend.training_corpus(config.data, tokenizer, config.run.seed, packing)
-        valid_data = blend.validation_corpus(config.data, tokenizer, packing)
+        train_data = blend.build_training_dataset(config.data, tokenizer, config.run.seed, packing)
+        valid_data = blend.build_validation_dataset(config.data, tokenizer, packing)
 
     # Trying the user's custom code here shows most of its faults before the run has a folder.
-    if any(is_own(component.kind) for component in config.objective.members.values()):
+    if any(is_custom(component.kind) for component in config.objective.components.values()):
         objective(train_data.read(np.arange(min(config.train.global_batch, TRIAL_SAMPLES))), Capacity())
-    if is_own(config.decoder.kind):
+    if is_custom(config.decoder.kind):
         shapes(architecture)
 
     if source is None:
@@ -330,7 +330,7 @@ def _phase_seed(source: Pretrained) -> int:
 
 
 def set_up_rank(
-    run: Run, dist_ctx: DistContext, precision: str, kernel: Kernel
+    run: Run, dist_ctx: DistContext, precision: str, kernel: AttentionKernel
 ) -> tuple[Engine, MicroBatchSampler, dict[str, str | None]]:
     """Returns the model and optimizer in an engine, this rank's sampler, and a line for the log on each choice made."""
     config, start, device = run.config, run.start, dist_ctx.device
@@ -349,7 +349,7 @@ def set_up_rank(
 
     model = Model(run.architecture, kernel.attend, config.model.dropout, config.run.seed, config.train.recompute)
     layer_flops = flops_per_token(run.architecture, objective_spec(config))
-    num_micro_batches = sampler.count(batch_size)
+    num_micro_batches = sampler.num_micro_batches(batch_size)
     engine = Engine(model, layer_flops, dims, config.parallel, config.optimizer, DTYPES[precision], num_micro_batches)
     with dist_ctx.sync_errors():
         engine.load_weights(start.weights)
@@ -403,15 +403,15 @@ def describe_run(run: Run) -> Iterator[tuple[str, str]]:
         when += [f"one step in every {early.step} from step {early.start:,}"] if early else []
         what = "train the encoder as it will be exported: with no decoder, and attending to every token"
         yield "hand-over", f"{' and '.join(when)} {what}" if when else "none"
-    for name, share, dataset in run.corpus.entries():
+    for name, share, dataset in run.train_data.entries():
         size = f"{name} has {dataset.size:,} samples of up to {config.data.seq_len:,} tokens"
         in_blend = f", as {share:.1%} of the blend" if share < 1 else ""
         yield "data", f"{size}. The run reads it for {run.epochs(share, dataset.size):.3g} epochs{in_blend}"
-    if run.held_out and train.validate_every:
-        samples = _counted(min(run.held_out.size, train.validate_rows), "sample")
+    if run.valid_data and train.validate_every:
+        samples = _counted(min(run.valid_data.size, train.validate_rows), "sample")
         yield "validation", f"{samples}, every {_counted(train.validate_every, 'step')}"
     else:
-        yield "validation", "off" if run.held_out else "none. To have it, set data.valid or data.split"
+        yield "validation", "off" if run.valid_data else "none. To have it, set data.valid or data.split"
 
 
 def _counted(number: int, noun: str) -> str:

@@ -18,8 +18,7 @@ from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.config import Config
 from megabpdec.distributed.context import DistContext
 from megabpdec.distributed.watchdog import Watchdog
-from megabpdec.engine.hardware import Kernel, peak_of, traced
-from megabpdec.engine.out_of_memory import explain_exhaustion
+from megabpdec.engine.hardware import AttentionKernel, device_peak_flops, profiler_trace
 from megabpdec.errors import SharedError
 from megabpdec.model.flops import training_flops
 from megabpdec.model.layers import DTYPES
@@ -29,6 +28,7 @@ from megabpdec.training.attention_tiles import with_tiles_of_run
 from megabpdec.training.checkpointing import Saver
 from megabpdec.training.dataloader import StepData, prefetched
 from megabpdec.training.metrics import MainRankLogger, Metrics, MetricsLogger, PendingStep
+from megabpdec.training.out_of_memory import explain_out_of_memory
 from megabpdec.training.preflight import claim_folder, holds_a_run, preflight
 from megabpdec.training.run_dir import Status, write_status
 from megabpdec.training.setup import Run, describe_run, set_up_rank
@@ -44,14 +44,14 @@ def train(config: Config, dist_ctx: DistContext, signals: StopSignals, watchdog:
     """Starts the run in `run.dir` or resumes it, and trains until it is finished or is asked to stop."""
     folder = Path(config.run.dir).expanduser().resolve()
     config = config.updated("run", dir=str(folder))
-    with explain_exhaustion(config, dist_ctx), ExitStack() as stack:
+    with explain_out_of_memory(config, dist_ctx), ExitStack() as stack:
         # An existing run is locked before it is read. A new one leaves nothing behind if it is refused.
         exists = dist_ctx.all_gather_object(holds_a_run(folder))[0]
         if exists:
             stack.enter_context(claim_folder(folder, dist_ctx))
         run, precision, kernel = preflight(config, dist_ctx)
         config = run.config  # with the settings that a resumed run keeps
-        stack.enter_context(explain_exhaustion(config, dist_ctx))
+        stack.enter_context(explain_out_of_memory(config, dist_ctx))
         if not exists:
             stack.enter_context(claim_folder(folder, dist_ctx, is_new=True))
 
@@ -65,7 +65,7 @@ def train(config: Config, dist_ctx: DistContext, signals: StopSignals, watchdog:
         _write_status(folder, dist_ctx, Status("running", done))
 
         kernel = with_tiles_of_run(kernel, run, precision, dist_ctx)
-        with explain_exhaustion(config, dist_ctx, building=run.architecture):
+        with explain_out_of_memory(config, dist_ctx, building=run.architecture):
             trainer = Trainer(run, dist_ctx, precision, kernel)
         watchdog.watch_micro_batches(trainer.engine.register_micro_batch_hook)
         if reason := stop_reason(_any_rank(dist_ctx, signals.poll())()):  # rather than wait for a long first step
@@ -84,10 +84,10 @@ def train(config: Config, dist_ctx: DistContext, signals: StopSignals, watchdog:
 class Trainer:
     """One rank's part of a run. Every rank makes the same calls in the same order."""
 
-    def __init__(self, run: Run, dist_ctx: DistContext, precision: str, kernel: Kernel) -> None:
+    def __init__(self, run: Run, dist_ctx: DistContext, precision: str, kernel: AttentionKernel) -> None:
         self.run, self.config, self.dist_ctx = run, run.config, dist_ctx
         self.engine, self.sampler, self.choices = set_up_rank(run, dist_ctx, precision, kernel)
-        self.peak = peak_of(dist_ctx.device, DTYPES[precision])
+        self.peak = device_peak_flops(dist_ctx.device, DTYPES[precision])
         speed = f"{self.peak.flops / 1e12:.3g} TFLOP/s per rank ({self.peak.source})"
         self.choices["peak speed"] = f"{speed}. MFU, below, is training speed as a percentage of this"
         self.progress = run.start.progress.model_copy()
@@ -124,7 +124,7 @@ class Trainer:
         To keep a GPU busy, the host runs ahead: it queues each step before it reads the previous step's metrics and
         flags. It catches up only to validate, save or stop, which need to know whether the latest update was applied.
         """
-        if steps.start == 1 and self.run.held_out and self.config.train.validate_every:
+        if steps.start == 1 and self.run.valid_data and self.config.train.validate_every:
             with watchdog.long_operation():
                 logger.log_first_validation(self.validate())
 
@@ -142,7 +142,7 @@ class Trainer:
             for step in steps:
                 if step == max(first_profiled, steps.start) and step <= last_profiled:
                     name = f"steps-{first_profiled}-{last_profiled}.rank-{self.dist_ctx.rank}.json"
-                    profiler.enter_context(traced(Path(self.config.run.dir, "profile", name)))
+                    profiler.enter_context(profiler_trace(Path(self.config.run.dir, "profile", name)))
                 pending = self.train_step(step, data_loader)
                 if step == min(last_profiled, steps[-1]):
                     profiler.close()
@@ -217,11 +217,11 @@ class Trainer:
         flops = sum(training_flops(self.run.architecture, batch) for batch in batches)
         if self.dist_ctx.device.type == "cuda":
             with torch.cuda.device(self.dist_ctx.device):  # the loader's thread would otherwise open GPU 0
-                batches = [batch.pinned() for batch in batches]
+                batches = [batch.pin_memory() for batch in batches]
         return batches, flops / max(1, sum(batch.counts["tokens"] for batch in batches))
 
     def batches(self, step: int) -> list[Batch]:
-        return self.sampler.batches(self.run.samples(step), self.run.corpus, self.run.objective, step)
+        return self.sampler.batches(self.run.samples(step), self.run.train_data, self.run.objective, step)
 
     def validate(self) -> Metrics:
         """Losses on the validation data. The samples and their masks are the same every time, on any layout.
@@ -229,14 +229,14 @@ class Trainer:
         `valid_loss` is predicted from the decoder's output, and `valid_encoder_loss` from the encoder's, both with keys
         hidden as in training. `valid_export_loss` is the encoder's with no key hidden, as it runs after export.
         """
-        if self.run.held_out is None:
+        if self.run.valid_data is None:
             return {}
-        objective = self.run.held_out_objective
+        objective = self.run.valid_objective
         terms = objective.terms
         names = [f"{loss}/{term}" for loss in ("loss", "encoder_loss") for term in terms.names]
         names += ["mask_loss", "mask_accuracy", "pair_accuracy"]
         totals, exported_totals, by_dataset = Counter[str](), Counter[str](), {}
-        for name, share, dataset in self.run.held_out.entries():
+        for name, share, dataset in self.run.valid_data.entries():
             samples = range(min(dataset.size, max(1, round(share * self.config.train.validate_rows))))
             sums = self.engine.evaluate(self.sampler.batches(samples, dataset, objective), names)
             by_dataset[f"valid_loss/{name}"] = _weighted_loss("loss", sums, terms)

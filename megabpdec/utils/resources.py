@@ -77,7 +77,7 @@ NVLINK_5, NVLINK_4, NVLINK_3, PCIE_5, PCIE_4 = 900, 450, 300, 64, 32
 class Gpu(NamedTuple):
     """A GPU's specifications as NVIDIA publishes them. Memory is what CUDA reports, rounded down."""
 
-    called: str  # how its name ends in `nvidia-smi`
+    name: str  # how its name ends in `nvidia-smi`
     memory_gib: float
     tflops: float  # dense, in half precision with fp32 accumulation
     fp32_tflops: float  # without tensor cores, as PyTorch multiplies by default
@@ -105,7 +105,7 @@ GPUS = {
 
 
 def find_gpu(device_name: str) -> Gpu | None:
-    return next((gpu for gpu in GPUS.values() if device_name.endswith(f" {gpu.called}")), None)
+    return next((gpu for gpu in GPUS.values() if device_name.endswith(f" {gpu.name}")), None)
 
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h

@@ -29,7 +29,7 @@ def test_each_layer_adds_what_it_saves_unless_it_is_recomputed(workload):
     def peak(*settings):
         return activation_bytes(workload.run(*settings), cpu_attention, CPU, torch.float32)
 
-    tokens = (workload.run().corpus.read(range(4)).positions >= 0).sum()
+    tokens = (workload.run().train_data.read(range(4)).positions >= 0).sum()
     one_tensor = 4 * 32 * tokens
     assert 8 < (peak("model.layers=3") - peak("model.layers=2")) / one_tensor < 20
     recomputed = [peak(f"model.layers={layers}", "train.recompute=true") for layers in (2, 3)]

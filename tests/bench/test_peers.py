@@ -9,9 +9,9 @@ import torch
 from megabpdec.bench import kernels
 from megabpdec.bench.hf_baseline import HFTrainer, sequences_of
 from megabpdec.bench.kernels import AttentionJob
-from megabpdec.bench.workload import batch_of, micro_batch
-from megabpdec.objectives.preview import written_order
-from megabpdec_kernels.attention.reference import Packing, reference_attention
+from megabpdec.bench.workload import build_batch, micro_batch_samples
+from megabpdec.objectives.preview import unpack_sequences
+from megabpdec_kernels.attention.reference import VarlenMetadata, reference_attention
 
 
 def integers(values):
@@ -20,10 +20,10 @@ def integers(values):
 
 def test_the_peer_trains_on_our_sequences_and_counts_only_real_tokens(workload):
     run = workload.run("optimizer.warmup=0", "data.seq_len=256")
-    ours = batch_of(run, run.samples(1))
+    ours = build_batch(run, run.samples(1))
     texts = [
         [token if label < 0 else label for token, label in zip(one["input_ids"], one["labels"], strict=True)]
-        for one in written_order(ours)
+        for one in unpack_sequences(ours)
     ]
     sequences = sequences_of(run, run.samples(1))
     assert [sequence.tolist() for sequence in sequences] == texts and len(texts) > 8
@@ -58,7 +58,7 @@ def gpu_operators_on_the_cpu(monkeypatch):
     def flash(query, key, value, cu_seqlens_q, cu_seqlens_k, max_queries, max_keys, rate, is_causal, debug_mask):
         assert (max_queries, max_keys) == (cu_seqlens_q.diff().max(), cu_seqlens_k.diff().max()) and not is_causal
         limits = cu_seqlens_k.diff().repeat_interleave(cu_seqlens_q.diff())
-        out = reference_attention(query, key, value, Packing(cu_seqlens_q, cu_seqlens_k, limits, 0, 0), None)
+        out = reference_attention(query, key, value, VarlenMetadata(cu_seqlens_q, cu_seqlens_k, limits, 0, 0), None)
         return out, *(torch.empty(0) for _ in range(4))
 
     compile = torch.compile
@@ -76,7 +76,7 @@ def test_attention_layouts_match_the_reference(layout, gpu_operators_on_the_cpu)
     inputs = torch.randn(3, sum(lengths), 2, 16, generator=torch.Generator().manual_seed(0)).unbind()
     offsets, limits = integers([0, *accumulate(lengths)]), integers(visible).repeat_interleave(integers(lengths))
     attend, calls, packed = getattr(kernels, layout)(AttentionJob(*inputs, lengths, visible, 0.0))
-    expected = reference_attention(*inputs, Packing(offsets, offsets, limits, 9, 9), None)
+    expected = reference_attention(*inputs, VarlenMetadata(offsets, offsets, limits, 9, 9), None)
     torch.testing.assert_close(packed([attend(*call) for call in calls]), expected)
 
 
@@ -94,7 +94,7 @@ def test_attention_peers_that_do_another_job_or_cannot_run_are_not_timed(workloa
 
 def test_both_forms_of_each_chain_compute_the_same(workload):
     run = workload.run()
-    batch = batch_of(run, micro_batch(run))
+    batch = build_batch(run, micro_batch_samples(run))
     chains = [*kernels.block_chains(run.architecture, batch, 0.0, torch.float32)]
     for chain in [*chains, kernels.head_chain(run.architecture, batch, is_compiled=False)]:
         inputs = [torch.randn(shape) for shape in chain.shapes]

@@ -39,7 +39,7 @@ def test_with_decoder_optimizer_and_data_it_goes_on_as_the_first_would(trainings
 def first_samples(trainings, *settings):
     """Of step 1, with their masks and without."""
     run = prepared(trainings, " ".join(settings))
-    return sequences_of(run, 1), run.corpus.read(run.samples(1)).ids.tolist()
+    return sequences_of(run, 1), run.train_data.read(run.samples(1)).ids.tolist()
 
 
 def share_in_common(samples, others):

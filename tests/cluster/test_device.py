@@ -11,11 +11,11 @@ import torch.distributed as dist
 
 from megabpdec.bench.results import CheckFailed
 from megabpdec.config import load_config
-from megabpdec.diagnostics.doctor import check_gpus, check_product
+from megabpdec.diagnostics.doctor import check_gpus, check_matmul
 from megabpdec.distributed import placement as device
 from megabpdec.distributed.context import DistContext
-from megabpdec.engine.out_of_memory import explain_exhaustion
 from megabpdec.errors import UserError
+from megabpdec.training.out_of_memory import explain_out_of_memory
 from tests.jobs import command
 from tests.sabotage import at
 
@@ -107,10 +107,10 @@ def test_a_node_with_a_missing_or_a_wrong_gpu_fails_its_check(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     with pytest.raises(CheckFailed, match="CUDA finds only 1"):
         check_gpus()
-    check_product(torch.device("cpu"))
+    check_matmul(torch.device("cpu"))
     monkeypatch.setattr(torch.Tensor, "cpu", lambda values: values + 1)
     with pytest.raises(CheckFailed, match="multiplies matrices wrongly"):
-        check_product(torch.device("cpu"))
+        check_matmul(torch.device("cpu"))
 
 
 def nccl_error(last):
@@ -136,7 +136,7 @@ SHARING = "Error while creating shared memory segment /dev/shm/nccl-a (size 9), 
 )
 def test_a_retold_error_has_its_true_cause_and_its_own_words(monkeypatch, error, cause):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (65536, 65536))
-    with pytest.raises(UserError) as caught, explain_exhaustion(load_config("tiny", []), DistContext()):
+    with pytest.raises(UserError) as caught, explain_out_of_memory(load_config("tiny", []), DistContext()):
         raise error
     explanation, _, original = str(caught.value).partition(" The original error: ")
     assert cause in explanation and original.split() == str(error).split()
@@ -144,7 +144,7 @@ def test_a_retold_error_has_its_true_cause_and_its_own_words(monkeypatch, error,
 
 def test_an_unknown_nccl_error_is_left_as_it_is():
     error = nccl_error("socketStartConnect: Cannot allocate memory")
-    with pytest.raises(dist.DistBackendError), explain_exhaustion(load_config("tiny", []), DistContext()):
+    with pytest.raises(dist.DistBackendError), explain_out_of_memory(load_config("tiny", []), DistContext()):
         raise error
 
 

@@ -12,7 +12,7 @@ import pytest
 from megabpdec.config import load_config, preset_names
 from megabpdec.config.loading import as_overrides
 from megabpdec.errors import UserError
-from megabpdec.slurm.job_script import Request, seconds_in
+from megabpdec.slurm.job_script import SlurmRequest, parse_time_limit
 from megabpdec.slurm.submit import submit
 from tests.cluster.cluster import LAUNCHERS
 from tests.jobs import command
@@ -39,20 +39,22 @@ def test_the_overrides_alone_give_the_config(preset):
     [("90", 90), ("2:01", 3), ("1:30:00", 90), ("2-3", 3060), ("1-0:30", 1470), ("1-1:1:0", 1501)],
 )
 def test_times_are_read_as_sbatch_does(time, minutes):
-    assert seconds_in(time) == 60 * minutes
+    assert parse_time_limit(time) == 60 * minutes
 
 
 def test_the_warning_fits_in_a_short_limit():
-    assert "--signal=B:USR1@60" in Request(time="4").options(Path("run"), 1)
-    assert "--signal=B:USR1@300" in Request(time="4:00:00").options(Path("run"), 1)
-    assert "--signal=B:USR1@29" in Request(time="1", warning=29).options(Path("run"), 1)
+    assert "--signal=B:USR1@60" in SlurmRequest(time="4").options(Path("run"), 1)
+    assert "--signal=B:USR1@300" in SlurmRequest(time="4:00:00").options(Path("run"), 1)
+    assert "--signal=B:USR1@29" in SlurmRequest(time="1", warning=29).options(Path("run"), 1)
 
 
 @pytest.mark.parametrize(
     ("given", "asked"), [([], ["--mem=9G"]), (["--mem-per-gpu=5G"], ["--mem-per-gpu=5G"]), (["--mem="], [])]
 )
 def test_the_users_memory_replaces_ours(given, asked):
-    assert [option for option in Request(sbatch=given).options(Path("run"), 9) if option.startswith("--mem")] == asked
+    assert [
+        option for option in SlurmRequest(sbatch=given).options(Path("run"), 9) if option.startswith("--mem")
+    ] == asked
 
 
 def test_a_job_asks_for_the_memory_that_it_needs_and_keeps_the_users_checkpoint_interval(slurm):
@@ -89,7 +91,7 @@ def test_a_job_does_not_inherit_the_allocation_that_submits_it(monkeypatch, tmp_
 )
 def test_impossible_requests(asked, message):
     with pytest.raises(UserError, match=message):
-        Request(**asked).options(Path("run"), 1)
+        SlurmRequest(**asked).options(Path("run"), 1)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from megabpdec.checkpoint.writer import CheckpointWriter
 from megabpdec.config import load_config
 from megabpdec.distributed.context import DistContext
 from megabpdec.model.init import shapes
-from megabpdec.preprocess.tokenizer_training import Recipe, train_tokenizer
+from megabpdec.preprocess.tokenizer_training import TokenizerSpec, train_tokenizer
 from megabpdec.training.preview import sequences_of
 from megabpdec.training.setup import Run, prepare
 from tests.jobs import command, overrides
@@ -74,7 +74,7 @@ def write_run(folder, base_settings, settings=""):
 
 def make_tokenizer(manual, kind, vocab_size, folder, more_texts=()):
     texts = [json.loads(line)["text"] for line in (manual / "text.jsonl").read_text().splitlines()]
-    train_tokenizer([*texts[::4], *more_texts], Recipe(kind, vocab_size), kind).save(folder)
+    train_tokenizer([*texts[::4], *more_texts], TokenizerSpec(kind, vocab_size), kind).save(folder)
     return folder
 
 

@@ -34,7 +34,7 @@ def test_a_fresh_decoder_passes_the_encoders_output_on_and_can_learn(manual, tmp
     hf_model("bert", hidden_size=128).save_pretrained(tmp_path)
     run = continued(manual, f"model.init_from={tmp_path}", f"decoder.layers={layers}")
     model = model_with(run.architecture, initial_weights(run))
-    batch = run.objective(run.corpus.read(np.arange(2)), Capacity())
+    batch = run.objective(run.train_data.read(np.arange(2)), Capacity())
     model(batch)["loss"].backward()
     assert all(block.mlp.output.weight.grad.any() for block in model.decoder.values())
     outputs = model.run_layers(batch)
@@ -50,7 +50,7 @@ def test_a_fresh_decoder_leaves_a_pre_ln_models_loss_as_it_was(manual, tmp_path,
     for layers in (0, 2):
         run = continued(manual, f"model.init_from={tmp_path}", f"decoder.layers={layers}", "decoder.mix=1")
         model = model_with(run.architecture, initial_weights(run))
-        losses.append(model(run.objective(run.corpus.read(np.arange(4)), Capacity()))["loss"].item())
+        losses.append(model(run.objective(run.train_data.read(np.arange(4)), Capacity()))["loss"].item())
     assert losses[1] == pytest.approx(losses[0], rel=1e-6)
 
 

@@ -18,7 +18,7 @@ from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import FAMILIES, FamilySpec, HFType
 from megabpdec.objectives.batch import Capacity
-from megabpdec.objectives.preview import written_order
+from megabpdec.objectives.preview import unpack_sequences
 from megabpdec.preprocess.writer import write_dataset
 from megabpdec.utils.files import atomic
 from tests.convert.helpers import combinations, make_tokenizer, slow, write_run
@@ -58,13 +58,13 @@ def test_the_export_computes_what_ours_does(trainings, tmp_path_factory, tmp_pat
 
     run = written.run
     ours = model_with(run.architecture, written.weights).eval()
-    batch = run.objective(run.corpus.read(np.arange(8)), Capacity())
+    batch = run.objective(run.train_data.read(np.arange(8)), Capacity())
     our_loss = ours(batch)["encoder_loss/mlm"]
     ours.keep_layers(["embeddings", "encoder.0", "encoder.1"])
     hidden = ours.run_layers(batch)["tokens"]
-    assert batch.offsets.diff().max() == 40
+    assert batch.cu_seqlens.diff().max() == 40
     loss = 0
-    for sequence, start in zip(written_order(batch), batch.offsets, strict=False):
+    for sequence, start in zip(unpack_sequences(batch), batch.cu_seqlens, strict=False):
         inputs = {
             "input_ids": torch.tensor([sequence["input_ids"]]),
             "attention_mask": torch.tensor(sequence["visible"][:1]),

@@ -12,7 +12,7 @@ from megabpdec.convert.export import export, import_model
 from megabpdec.convert.hf.model import write_generative
 from megabpdec.convert.sources import open_model
 from megabpdec.model.init import random_weights
-from megabpdec.preprocess.tokenizer_training import Recipe, train_tokenizer
+from megabpdec.preprocess.tokenizer_training import TokenizerSpec, train_tokenizer
 from tests.convert.helpers import hf_model
 from tests.transformers4 import run_in_transformers4
 
@@ -20,12 +20,12 @@ pytestmark = pytest.mark.slow  # importing transformers 4 takes over ten seconds
 
 TEXT = "Café Éclair, the Value of 東京 isn't . set"
 RECIPES = {
-    "cased": Recipe("wordpiece", 200, sentinels=2),
-    "lower": Recipe("wordpiece", 200, lowercase=True),
-    "unaccented": Recipe("wordpiece", 200, strip_accents=True),
-    "bpe": Recipe("bpe", 400, sentinels=2),
-    "spaced": Recipe("bpe", 400),
-    "sentencepiece": Recipe("sentencepiece", 200),
+    "cased": TokenizerSpec("wordpiece", 200, sentinels=2),
+    "lower": TokenizerSpec("wordpiece", 200, lowercase=True),
+    "unaccented": TokenizerSpec("wordpiece", 200, strip_accents=True),
+    "bpe": TokenizerSpec("bpe", 400, sentinels=2),
+    "spaced": TokenizerSpec("bpe", 400),
+    "sentencepiece": TokenizerSpec("sentencepiece", 200),
 }
 TOKENIZER_CLASSES = dict.fromkeys(["cased", "lower", "unaccented", "joined"], "Bert") | {
     "bpe": "Roberta",

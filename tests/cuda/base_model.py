@@ -5,9 +5,9 @@ RANKS, MICRO_BATCH_SIZE, LENGTH = 2, 32, 512
 
 def make_text(folder):
     """Full-length samples over a vocabulary of BERT's size. Returns the dataset."""
-    from megabpdec.bench.workload import make_data, make_tokenizer
+    from megabpdec.bench.workload import make_synthetic_tokenizer, write_synthetic_dataset
 
-    make_data(folder / "text", make_tokenizer(folder / "tokenizer"), LENGTH)
+    write_synthetic_dataset(folder / "text", make_synthetic_tokenizer(folder / "tokenizer"), LENGTH)
     return folder / "text"
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from megabpdec.training.attention_tiles import RECORD
+from megabpdec.training.attention_tiles import TILES_FILE
 from tests.cuda.mirror import mirror
 from tests.cuda.probes import report
 from tests.cuda.standin import start_trace, stop_trace
@@ -100,5 +100,5 @@ def test_ranks_train_with_the_timed_tiles_and_resume_with_them(toy, tmp_path):
         assert run.reports == [{"tiles": [32, 32, 4, 2]}] * 2
         assert "tiles       forward 32x32 w4 s2" in run.outcome.stderr and origin in run.outcome.stderr
         shutil.rmtree(cache / "megabpdec", ignore_errors=True)
-    [tiling] = json.loads((folder / RECORD).read_text())["tilings"].values()
+    [tiling] = json.loads((folder / TILES_FILE).read_text())["tilings"].values()
     assert tiling["forward"] == [32, 32, 4, 2]

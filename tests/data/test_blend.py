@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from megabpdec import _native
 from megabpdec.config import load_config
-from megabpdec.data.blend import training_corpus, validation_corpus
+from megabpdec.data.blend import build_training_dataset, build_validation_dataset
 from megabpdec.errors import UserError
 from tests.data.test_packing import write_by_hand
 
@@ -73,7 +73,7 @@ def tokens_of(dataset, samples):
     ],
 )
 def test_ways_to_write_a_blend(data, tokenizer, blend, shares):
-    tokens = tokens_of(training_corpus(data(f"data.train={blend}"), tokenizer, 0), 1200)
+    tokens = tokens_of(build_training_dataset(data(f"data.train={blend}"), tokenizer, 0), 1200)
     assert np.bincount(tokens // 100 - 1, minlength=4) / 1200 == pytest.approx(shares, abs=0.002)
 
 
@@ -89,12 +89,12 @@ def test_ways_to_write_a_blend(data, tokenizer, blend, shares):
 )
 def test_blends_that_cannot_work(data, tokenizer, settings, message):
     with pytest.raises(UserError, match=message):
-        training_corpus(data(*settings), tokenizer, 0)
-        validation_corpus(data(*settings), tokenizer)
+        build_training_dataset(data(*settings), tokenizer, 0)
+        build_validation_dataset(data(*settings), tokenizer)
 
 
 def test_a_split_takes_documents_from_every_source(data, tokenizer):
     config = data("data.train=a b", "data.split=80,15,5", "data.split_by=end")
-    train, valid = training_corpus(config, tokenizer, 0), validation_corpus(config, tokenizer)
+    train, valid = build_training_dataset(config, tokenizer, 0), build_validation_dataset(config, tokenizer)
     assert sorted(tokens_of(train, train.size)) == [*range(100, 180), *range(200, 216)]
     assert sorted(tokens_of(valid, valid.size)) == [*range(180, 195), *range(216, 219)]

@@ -12,7 +12,7 @@ import pytest
 
 from megabpdec.config.schema import DataConfig
 from megabpdec.data import indexed_dataset
-from megabpdec.data.blend import recorded_tokenizer, training_corpus
+from megabpdec.data.blend import build_training_dataset, recorded_tokenizer
 from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.errors import UserError
 from megabpdec.preprocess.merge import find_parts, merge
@@ -29,7 +29,7 @@ EDITED[0, 0, 17_000:17_036] = 7  # between two blocks of the sample
 def blend(tmp_path, monkeypatch, tokenizer):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return lambda name, **settings: training_corpus(DataConfig(train=name, **settings), tokenizer, 0)
+    return lambda name, **settings: build_training_dataset(DataConfig(train=name, **settings), tokenizer, 0)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 
 from megabpdec.config.schema import DataConfig
 from megabpdec.data import overlap
-from megabpdec.data.blend import require_held_out, training_corpus, validation_corpus
+from megabpdec.data.blend import build_training_dataset, build_validation_dataset, check_validation_overlap
 from megabpdec.errors import UserError
 from megabpdec.preprocess.merge import find_parts, merge
 from tests.data.test_packing import write_by_hand
@@ -60,8 +60,8 @@ def check(folder, tmp_path, monkeypatch):
 
     def check(train, valid=None):
         config = DataConfig(train=train, valid=valid, split=None if valid else [9, 1], cache=str(tmp_path))
-        validation = validation_corpus(config, TOKENIZER)
-        require_held_out(training_corpus(config, TOKENIZER, 0), validation)
+        validation = build_validation_dataset(config, TOKENIZER)
+        check_validation_overlap(build_training_dataset(config, TOKENIZER, 0), validation)
         return validation.size
 
     return check

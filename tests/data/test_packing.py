@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from megabpdec.config.schema import DataConfig
 from megabpdec.data import packing
-from megabpdec.data.blend import BlendedDataset, training_corpus
+from megabpdec.data.blend import BlendedDataset, build_training_dataset
 from megabpdec.data.indexed_dataset import DatasetFile, open_dataset
 from megabpdec.data.packing import PackedDataset, Packer, PackingSpec
 from megabpdec.errors import UserError
@@ -118,7 +118,7 @@ def test_five_billion_tokens(tmp_path, tokenizer, monkeypatch):
             sparse.seek(2 * offset)
             sparse.write(struct.pack("<H", token))
     config = DataConfig(train=str(tmp_path / "huge"), cache=str(tmp_path / "cache"))
-    blend = training_corpus(config, tokenizer, seed=0)
+    blend = build_training_dataset(config, tokenizer, seed=0)
     source = blend.sources[0]
     for offset, token in marks.items():  # the rest is pad, which is dropped
         sample = np.searchsorted(source.sample_index[:, 0], [offset], side="right") - 1

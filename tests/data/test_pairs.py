@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megabpdec.config.schema import DataConfig
-from megabpdec.data.blend import training_corpus
+from megabpdec.data.blend import build_training_dataset
 from megabpdec.data.packing import PackingSpec
 from megabpdec.errors import UserError
 from tests.data.test_packing import write_by_hand
@@ -32,7 +32,7 @@ class Text:
 
     def blend(self, task, copies=0, **settings):
         config = DataConfig(train=str(self.prefix), **{"format": "segment-pair"} | settings)
-        return training_corpus(config, TOKENIZER, 0, PackingSpec(pair=task, static_copies=copies))
+        return build_training_dataset(config, TOKENIZER, 0, PackingSpec(pair=task, static_copies=copies))
 
 
 def pairs_in(samples):

@@ -11,7 +11,7 @@ import pytest
 
 from megabpdec.config.schema import DataConfig
 from megabpdec.data import packing
-from megabpdec.data.blend import training_corpus, validation_corpus
+from megabpdec.data.blend import build_training_dataset, build_validation_dataset
 from tests.data.test_overlap import documents
 from tests.data.test_packing import write_by_hand
 from tests.jobs import TOY, command, overrides
@@ -37,7 +37,7 @@ def test_no_file_stays_open(shards, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(packing, "CACHE_FROM_BYTES", 0)
     config = DataConfig(train=str(shards / "s-00*"), split=[9, 1], cache=str(tmp_path))
     before = psutil.Process().num_fds()
-    datasets = training_corpus(config, tokenizer, 0), validation_corpus(config, tokenizer)
+    datasets = build_training_dataset(config, tokenizer, 0), build_validation_dataset(config, tokenizer)
     assert [len(blend.sources) for blend in datasets] == [10, 10] and psutil.Process().num_fds() <= before
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from megabpdec.config.schema import DataConfig
 from megabpdec.data import packing
-from megabpdec.data.blend import training_corpus, validation_corpus
+from megabpdec.data.blend import build_training_dataset, build_validation_dataset
 from megabpdec.data.packing import PackingSpec
 from megabpdec.errors import UserError
 from tests.data.test_packing import packed_plainly, write_by_hand
@@ -22,7 +22,7 @@ FORMATS = {"full-sentences": "none", "doc-sentences": "none", "segment-pair": "n
 
 def parts(train, split, seed=0, pair="none", **settings):
     config, spec = DataConfig(train=str(train), split=split, **settings), PackingSpec(pair=pair)
-    return training_corpus(config, TOKENIZER, seed, spec), validation_corpus(config, TOKENIZER, spec)
+    return build_training_dataset(config, TOKENIZER, seed, spec), build_validation_dataset(config, TOKENIZER, spec)
 
 
 def tokens_in(blend):

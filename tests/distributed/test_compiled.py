@@ -55,7 +55,7 @@ def test_tensor_parallel_blocks_share_their_compiled_code(trainings, lone_rank):
 
     for block in model.encoder.values():
         block.compile(backend=counting_backend, fullgraph=True, dynamic=False)
-    model.run_layers(run.objective(run.corpus.read(range(2)), Capacity(), 1))
+    model.run_layers(run.objective(run.train_data.read(range(2)), Capacity(), 1))
     assert len(graphs) == 1
 
 

@@ -74,7 +74,7 @@ def test_a_module_with_maths_of_its_own_is_never_replaced_in_silence():
 def test_every_sample_goes_to_one_rank_and_all_have_equally_many_micro_batches(batch_size, ranks, max_size):
     samples = range(1000, 1000 + batch_size)
     shares = [
-        MicroBatchSampler.evenly(batch_size, rank, ranks, max_size, 1, False).share(samples) for rank in range(ranks)
+        MicroBatchSampler.evenly(batch_size, rank, ranks, max_size, 1, False).split(samples) for rank in range(ranks)
     ]
     assert sorted(sample for share in shares for part in share for sample in part) == list(samples)
     assert {len(share) for share in shares} == {-(-batch_size // (ranks * max_size))}

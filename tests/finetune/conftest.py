@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from megabpdec.finetune.encoding import InputBuilder
-from megabpdec.preprocess.tokenizer_training import Recipe, train_tokenizer
+from megabpdec.preprocess.tokenizer_training import TokenizerSpec, train_tokenizer
 
 STOP_WORDS = ["the", "of", "is", "to", "and", "in", "with", "for"]
 KEYWORDS = ["class", "object", "name"]
@@ -24,7 +24,7 @@ def tokenizers_by_kind():
     @cache
     def trained(kind):
         is_folded = kind == "wordpiece"
-        return train_tokenizer(passages, Recipe(kind, 500, 0, is_folded, is_folded), kind)
+        return train_tokenizer(passages, TokenizerSpec(kind, 500, 0, is_folded, is_folded), kind)
 
     return trained
 

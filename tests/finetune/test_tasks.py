@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from megabpdec.checkpoint.format import CHECKSUMS
+from megabpdec.checkpoint.format import CHECKSUMS_FILE
 from megabpdec.convert.export import export
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
@@ -98,7 +98,7 @@ def test_a_users_table_runs_from_a_tiny_run(tiny_run, toy_data, tmp_path, task):
 
 
 def test_a_run_may_prune_its_checkpoint_while_it_is_fine_tuned(tiny_run):
-    with open_base_model(tiny_run, DistContext()) as base, (base.checkpoint / CHECKSUMS).open() as file:
+    with open_base_model(tiny_run, DistContext()) as base, (base.checkpoint / CHECKSUMS_FILE).open() as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # as pruning does
         assert Path(base.hf_path, "model.safetensors").is_file()
 

@@ -14,7 +14,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 @pytest.fixture(scope="module", autouse=True)
 def small_chunks():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cross_entropy, "MOST_ROWS", 16)
+        patch.setattr(cross_entropy, "MAX_CHUNK_ROWS", 16)
         yield
 
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from megabpdec import _native
-from megabpdec_kernels.dropout import Noise, dropout, reference_dropout
+from megabpdec_kernels.dropout import DropoutSeeds, dropout, reference_dropout
 
 
 def make_seeds(site, *shape):
@@ -13,7 +13,7 @@ def make_seeds(site, *shape):
 @pytest.mark.parametrize("shape", [(7, 33), (1, 1), (3, 5, 19), (2, 4, 0)])
 @pytest.mark.parametrize("rate", [0.1, 0.5])
 def test_cpp_equals_the_rule_in_whole_numbers(shape, rate):
-    seeds = Noise(rate, make_seeds(1, shape[-2]), make_seeds(2, *shape[:-2], 40))
+    seeds = DropoutSeeds(rate, make_seeds(1, shape[-2]), make_seeds(2, *shape[:-2], 40))
     products = seeds.token_seeds.long()[:, None] * seeds.site_seeds.long()[..., None, : shape[-1]]
     kept = (products + 2**31) % 2**32 >= round(rate * 2**32)
     values = torch.randn(shape, requires_grad=True)
@@ -25,7 +25,7 @@ def test_cpp_equals_the_rule_in_whole_numbers(shape, rate):
 
 def test_bf16_is_rounded_as_pytorch_rounds_it():
     every_number = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).view(256, 256)
-    seeds = Noise(0.1, make_seeds(1, 256), make_seeds(2, 256))
+    seeds = DropoutSeeds(0.1, make_seeds(1, 256), make_seeds(2, 256))
     expected = dropout(every_number.float(), seeds).bfloat16()
     torch.testing.assert_close(dropout(every_number, seeds), expected, rtol=0, atol=0, equal_nan=True)
 
@@ -35,7 +35,10 @@ def test_masks_look_independent(rate):
     size = 1000
 
     def standardised(site):
-        kept = dropout(torch.ones(size, size), Noise(rate, make_seeds(0, size), make_seeds(site, size))).double() > 0
+        kept = (
+            dropout(torch.ones(size, size), DropoutSeeds(rate, make_seeds(0, size), make_seeds(site, size))).double()
+            > 0
+        )
         return (kept.double() - (1 - rate)) / (rate * (1 - rate)) ** 0.5
 
     mask = standardised(1)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megabpdec_kernels.instruction_sets import CUSTOM_MATMULS, INSTRUCTION_SETS
-from megabpdec_kernels.linear import cpu_multiply, linear, multiply_into
+from megabpdec_kernels.linear import cpu_multiply, linear, matmul_into
 
 LAYOUTS = {
     "by rows": lambda matrix: matrix,
@@ -47,7 +47,7 @@ def test_any_small_matmul_in_any_layout(kernel, rows, depth, columns, of_left, o
 def test_several_blocks_add_up(dtype, rows, depth, columns):
     left, right, out = whole_numbers(dtype, (rows, depth), (depth, columns), (rows, columns))
     expected = out.float() + left.float() @ right.float()
-    multiply_into(out, left, right, accumulate=True)
+    matmul_into(out, left, right, accumulate=True)
     assert torch.equal(out, expected.to(dtype))
 
 

@@ -16,7 +16,7 @@ from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.model.init import in_decoder, shapes
 from megabpdec.objectives.batch import NO_LABEL, Capacity
-from megabpdec.objectives.preview import written_order
+from megabpdec.objectives.preview import unpack_sequences
 from megabpdec.training.setup import prepare
 from tests.models import model_with, rough_weights
 
@@ -88,7 +88,7 @@ def models_of(architecture, tokenizer_name):
 
 def toy(trainings, settings, samples=3):
     run = prepare(load_config("tiny", [*trainings.settings, "objective.rate=0.3", *settings.split()]), DistContext())
-    return run, run.objective(run.corpus.read(np.arange(samples)), Capacity(samples + 1, multiple=8))
+    return run, run.objective(run.train_data.read(np.arange(samples)), Capacity(samples + 1, multiple=8))
 
 
 SETTINGS = [
@@ -115,7 +115,7 @@ def test_loss_and_every_gradient(trainings, settings):
     naive.zero_grad()
 
     loss = ours(batch)["loss"] / batch.counts["targets"]
-    sequences = written_order(batch)
+    sequences = unpack_sequences(batch)
     targets = sum(label != NO_LABEL for sequence in sequences for label in sequence["labels"])
     expected = sum(map(naive, sequences)) / targets
     assert loss.item() == pytest.approx(expected.item(), abs=1e-9, rel=0)
@@ -136,7 +136,7 @@ def test_validation_reads_the_decoder_and_the_encoder_alone(trainings):
 
     def naive_loss(weight, only_masks=False):
         total = 0
-        for sequence in written_order(batch):
+        for sequence in unpack_sequences(batch):
             pairs = zip(sequence["labels"], sequence["input_ids"], strict=True)
             labels = [NO_LABEL if only_masks and token != mask else label for label, token in pairs]
             total += naive(sequence | {"from_decoder": [weight] * len(labels), "labels": labels}).item()
@@ -154,7 +154,7 @@ def test_a_hidden_token_changes_no_other_encoder_output(trainings, family, hide)
     encoder = model_with(run.architecture, rough_weights(run.architecture))
     encoder.keep_layers(["embeddings", "encoder.0", "encoder.1"])
     before = encoder.run_layers(batch)["tokens"]
-    for index in batch.target_rows[: batch.counts["targets"]].tolist():
+    for index in batch.target_indices[: batch.counts["targets"]].tolist():
         original = batch.input_ids[index].item()
         batch.input_ids[index] = 100 + (original == 100)
         changed = (encoder.run_layers(batch)["tokens"] != before).any(1).nonzero().flatten().tolist()

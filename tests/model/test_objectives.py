@@ -8,14 +8,14 @@ import torch
 
 from megabpdec.model.init import shapes
 from megabpdec.objectives.batch import NO_LABEL, Capacity
-from megabpdec.objectives.preview import written_order
+from megabpdec.objectives.preview import unpack_sequences
 from tests.model.dense import Dense, masks
 from tests.models import model_with, rough_weights
 from tests.objectives.cases import CASES, prepared, words
 
 
 def first_step(run, capacity=Capacity(9, multiple=8)):  # noqa: B008
-    return run.objective(run.corpus.read(np.arange(8)), capacity)
+    return run.objective(run.train_data.read(np.arange(8)), capacity)
 
 
 def loss_of(model, batch):
@@ -38,7 +38,7 @@ def test_loss_and_every_gradient(gapped, settings, family):
     run = prepared(gapped, f"{settings} model.family={family}")
     batch, weights = first_step(run), rough_weights(run.architecture)
     ours, dense = model_with(run.architecture, weights), Dense(run.architecture, run.tokenizer, weights)
-    loss, expected = loss_of(ours, batch), dense.step_loss(written_order(batch), run.config.objective.members)
+    loss, expected = loss_of(ours, batch), dense.step_loss(unpack_sequences(batch), run.config.objective.members)
     assert loss.item() == pytest.approx(expected.item(), abs=1e-9, rel=0)
 
     loss.backward()
@@ -53,7 +53,7 @@ def test_the_engine_weighs_the_terms_as_defined(gapped, case):
     run, (logged,) = prepared(gapped, settings), gapped.run(words(settings)).metrics
     weights = {name: run.start.weights(name).double() for name in shapes(run.architecture)}
     dense = Dense(run.architecture, run.tokenizer, weights)
-    expected = dense.step_loss(written_order(first_step(run)), run.config.objective.members)
+    expected = dense.step_loss(unpack_sequences(first_step(run)), run.config.objective.members)
     expected.backward()
     norm = torch.cat([weight.grad.flatten() for weight in dense.weights.values()]).norm()
     assert (logged["loss"], logged["grad_norm"]) == pytest.approx((expected.item(), norm.item()), rel=1e-5)
@@ -65,9 +65,11 @@ def test_a_token_changes_exactly_the_predictions_that_may_see_it(gapped, case):
     unmask = "decoder.unmask=0,0" if case == "nsp" else ""
     run = prepared(gapped, f"{CASES[case]} model.family=modern {unmask}")
     batch, model = first_step(run, Capacity()), model_with(run.architecture, rough_weights(run.architecture))
-    (objective,), sequence = run.config.objective.members.values(), written_order(batch)[0]
-    key_tokens = torch.arange(batch.offsets[1]) if batch.key_rows is None else batch.key_rows[: batch.key_offsets[1]]
-    num_targets, before = int(batch.target_offsets[1]), model.run_layers(batch)["decoded"]
+    (objective,), sequence = run.config.objective.members.values(), unpack_sequences(batch)[0]
+    key_tokens = (
+        torch.arange(batch.cu_seqlens[1]) if batch.key_indices is None else batch.key_indices[: batch.key_cu_seqlens[1]]
+    )
+    num_targets, before = int(batch.target_cu_seqlens[1]), model.run_layers(batch)["decoded"]
 
     def changed_by(ids, index):
         original = int(ids[index])
@@ -81,7 +83,7 @@ def test_a_token_changes_exactly_the_predictions_that_may_see_it(gapped, case):
         for index in range(num_targets):
             assert changed_by(batch.target_ids, index) == [target >= index for target in range(num_targets)]
         return
-    target_positions = batch.positions[batch.target_rows[:num_targets]]
+    target_positions = batch.positions[batch.target_indices[:num_targets]]
     may_see = masks(sequence, objective, run.tokenizer)[1]
     if objective.kind == "mlm":
         may_see = may_see | torch.eye(len(may_see), dtype=torch.bool)  # a hidden token still reads itself
@@ -101,7 +103,7 @@ def test_through_the_triton_kernel_with_dropout(gapped, case):
     if "decoder.layers" not in CASES[case]:
         small += " decoder.layers=1"
     run = prepared(gapped, f"{CASES[case]} {small} train.global_batch={8 if case == 'mixture' else 2}")
-    batch = run.objective(run.corpus.read(np.array(run.samples(1))), Capacity(multiple=8))
+    batch = run.objective(run.train_data.read(np.array(run.samples(1))), Capacity(multiple=8))
     device, weights = "cuda" if torch.cuda.is_available() else "cpu", rough_weights(run.architecture, torch.float32)
     results = []
     for options in ({}, {"attend": triton_attention}):

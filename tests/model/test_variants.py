@@ -10,7 +10,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from typer.testing import CliRunner
 
 from megabpdec.cli import app
-from megabpdec.engine.out_of_memory import stages_of
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import FAMILIES, AttentionSpec, FamilySpec, HFType
 from megabpdec.model.attention import AttentionContexts, TransformerBlock
@@ -18,7 +17,8 @@ from megabpdec.model.decoders import DECODERS, BlockPass, Decoder, Layer
 from megabpdec.model.flops import PASSES, training_flops
 from megabpdec.model.init import shapes
 from megabpdec.objectives.batch import Capacity
-from megabpdec.objectives.preview import written_order
+from megabpdec.objectives.preview import unpack_sequences
+from megabpdec.training.out_of_memory import stages_of
 from tests.jobs import PIPELINE_2, SEQUENCE, TENSOR_2, assert_same_run
 from tests.model.dense import Dense, Design
 from tests.models import model_with, rough_weights
@@ -47,7 +47,7 @@ class ToyDecoder(Decoder):
 
     def embed(self, embeddings, batch):
         tokens = super().embed(embeddings, batch)["tokens"]
-        return {"tokens": tokens, "decoded": tokens.index_select(0, batch.target_rows)}
+        return {"tokens": tokens, "decoded": tokens.index_select(0, batch.target_indices)}
 
     def build_layer(self, index, site, attend):
         return ToyLayer(self.architecture, site, attend)
@@ -73,7 +73,7 @@ def toys():
 
 
 def first_batch(run):
-    return run.objective(run.corpus.read(np.arange(8)), Capacity())
+    return run.objective(run.train_data.read(np.arange(8)), Capacity())
 
 
 def planned(*words):
@@ -88,7 +88,7 @@ def test_a_new_family_trains_under_tensor_parallelism_as_its_definition_says(tra
     run = prepared(trainings, settings)
     weights = {name: run.start.weights(name).double() for name in shapes(run.architecture)}
     dense = Dense(run.architecture, run.tokenizer, weights, TOY_DESIGN)
-    expected = dense.step_loss(written_order(first_batch(run)), run.config.objective.members)
+    expected = dense.step_loss(unpack_sequences(first_batch(run)), run.config.objective.members)
     expected.backward()
     norm = torch.cat([weight.grad.flatten() for weight in dense.weights.values()]).norm()
     assert trained.column("loss") + trained.column("grad_norm") == pytest.approx(
@@ -115,7 +115,7 @@ def test_a_new_decoder_kind_trains_across_pipeline_stages_as_in_one_process(trai
     first, second = stages_of(run.config, run.architecture, 2, "fp32", on_gpu=False)
     model = model_with(run.architecture, rough_weights(run.architecture, torch.float32))
     model.keep_layers(first.layers)
-    sent = model(run.objective(run.corpus.read(np.arange(4)), Capacity(4)))
+    sent = model(run.objective(run.train_data.read(np.arange(4)), Capacity(4)))
     assert len(sent) == 3 and second.boundary_bytes(4) == sum(tensor.nbytes for tensor in sent)
 
 
@@ -136,7 +136,7 @@ def test_each_layer_uses_the_rope_base_of_its_spec(gapped, settings):
 
     def dense_loss(design):
         dense = Dense(run.architecture, run.tokenizer, weights, design)
-        return dense.step_loss(written_order(batch), run.config.objective.members).item()
+        return dense.step_loss(unpack_sequences(batch), run.config.objective.members).item()
 
     assert loss == pytest.approx(dense_loss(TOY_DESIGN), abs=1e-9, rel=0)
     assert loss != pytest.approx(dense_loss(TOY_DESIGN._replace(rope_bases={})), abs=1e-6, rel=0)
@@ -145,7 +145,7 @@ def test_each_layer_uses_the_rope_base_of_its_spec(gapped, settings):
 def test_the_attention_context_has_the_written_positions_of_queries_and_keys(gapped):
     batch = first_batch(prepared(gapped, CASES["permutation"]))
     context = AttentionContexts(batch, 8, torch.float32).for_targets(AttentionSpec())
-    sequence = written_order(batch)[0]
+    sequence = unpack_sequences(batch)[0]
     queries = context.query_positions.gather()[: context.packing.cu_seqlens_q[1]]
     keys = context.key_positions.gather()[: context.packing.cu_seqlens_k[1]]
     assert sorted(queries.tolist()) == [index for index, label in enumerate(sequence["labels"]) if label >= 0]

@@ -48,7 +48,7 @@ def test_initial_weights_depend_only_on_the_seed_and_the_name():
 @pytest.mark.parametrize("settings", ["model.family=bert", "model.family=modern", CASES["emd"], CASES["cross"]])
 def test_the_flop_count_is_the_arithmetic_that_is_done(gapped, settings):
     run = prepared(gapped, f"{settings} data.format=full-sentences")
-    batch = run.objective(run.corpus.read(np.arange(32)), Capacity())
+    batch = run.objective(run.train_data.read(np.arange(32)), Capacity())
     model = model_with(run.architecture, rough_weights(run.architecture), dropout=0.1)
     with FlopCounterMode(display=False) as counter, torch.no_grad():  # or the loss would make its gradients too
         model(batch)

@@ -12,7 +12,7 @@ from megabpdec.data.packing import Samples
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.data.tokenizer_formats import BERT_ROLES
 from megabpdec.objectives.builder import Objective
-from megabpdec.objectives.preview import written_order
+from megabpdec.objectives.preview import unpack_sequences
 from megabpdec.objectives.registry import ObjectiveSpec
 
 VOCABULARY, CLS, SEP, MASK = 200, 2, 3, 4
@@ -63,6 +63,6 @@ def objective(seed=0, pad=0, decoder=None, tokenizer=None, **settings):
 
 
 def flattened(batch):
-    sequences = written_order(batch)
+    sequences = unpack_sequences(batch)
     fields = ("input_ids", "labels", "from_decoder", "visible")
     return SimpleNamespace(**{name: np.concatenate([s[name] for s in sequences], axis=-1) for name in fields})

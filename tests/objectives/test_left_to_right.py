@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from megabpdec.objectives.batch import NO_LABEL, Capacity
-from megabpdec.objectives.preview import written_order
+from megabpdec.objectives.preview import unpack_sequences
 from tests.objectives.samples import CLS, SENTINELS, SEP, as_samples, objective, vocabulary
 
 CROSS = {"kind": "cross"}
@@ -23,7 +23,7 @@ def corrupted(length, tokens=1_000_000, width=None, **settings):
     positions = np.indices(ids.shape, np.int32)[1]
     samples = as_samples(ids, np.where(positions < length + 2, positions, np.int32(-1)))
     batch = objective(tokenizer=vocabulary(sentinels=True), **settings)(samples, Capacity())
-    return texts.tolist(), written_order(batch)
+    return texts.tolist(), unpack_sequences(batch)
 
 
 def spans_in(written):
@@ -88,7 +88,7 @@ def test_in_a_single_stack_the_spans_follow_the_source():
 def test_no_separator_is_in_a_span(pad, rate):
     text = [CLS, *range(10, 30), SEP, 30, SEP, *range(40, 47), SEP]
     corrupt = objective(tokenizer=vocabulary(pad, sentinels=True), kind="span", rate=rate, decoder=CROSS)
-    for sequence in written_order(corrupt(as_samples([text] * 50), Capacity())):
+    for sequence in unpack_sequences(corrupt(as_samples([text] * 50), Capacity())):
         spans = spans_in(sequence["decoder_labels"][:-1])
         assert filled(sequence["input_ids"], spans) == text
         assert not {CLS, SEP, pad} & {token for span in spans.values() for token in span}

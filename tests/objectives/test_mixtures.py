@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from megabpdec.config import Config, load_config, preset_names
 from megabpdec.config.schema import SETTINGS_OF_KIND
-from megabpdec.data.blend import training_corpus
+from megabpdec.data.blend import build_training_dataset
 from megabpdec.errors import UserError
 from megabpdec.objectives.batch import Capacity
 from megabpdec.objectives.builder import Objective
-from megabpdec.objectives.preview import written_order
+from megabpdec.objectives.preview import unpack_sequences
 from megabpdec.objectives.registry import OBJECTIVES, ObjectiveSpec
 from tests.data.test_packing import write_by_hand
 from tests.objectives.cases import prepared
@@ -54,18 +54,18 @@ def test_any_samples_fit_their_fixed_size_and_are_alike_in_any_batch(documents, 
             decoder={"kind": "cross" if is_cross else "bpdec"},
         )
         spec, tokenizer = ObjectiveSpec(config.objective, config.data, config.decoder), vocabulary(sentinels=True)
-        blend = training_corpus(config.data, tokenizer, 0, spec.packing())
+        blend = build_training_dataset(config.data, tokenizer, 0, spec.packing())
         samples, objective = blend.read(np.arange(blend.size)), Objective(spec, tokenizer, 0, 256, total_steps=1)
 
     def shapes(batch):
         """Of all tensors but those with an entry for each sequence."""
-        rest = replace(batch, offsets=None, target_offsets=None, key_offsets=None)
+        rest = replace(batch, cu_seqlens=None, target_cu_seqlens=None, key_cu_seqlens=None)
         return {name: value.shape for name, value in vars(rest).items() if torch.is_tensor(value)}
 
     apart = [objective(samples.take([sample]), Capacity(1, 4)) for sample in range(blend.size)]
     assert all(shapes(batch) == shapes(objective(samples.take(slice(0)), Capacity(1, 4))) for batch in apart)
-    sequences = [sequence for batch in apart for sequence in written_order(batch)]
-    assert sorted(map(repr, sequences)) == sorted(map(repr, written_order(objective(samples, Capacity()))))
+    sequences = [sequence for batch in apart for sequence in unpack_sequences(batch)]
+    assert sorted(map(repr, sequences)) == sorted(map(repr, unpack_sequences(objective(samples, Capacity()))))
     assert max(len(ids) for s in sequences for ids in (s["input_ids"], s.get("decoder_labels", []))) <= length
     assert np.isin(samples.ids, range(10, 141)).sum() == sum(len(sentence) for each in documents for sentence in each)
 
@@ -76,7 +76,7 @@ def test_each_step_holds_the_shares_whatever_the_blend(gapped):
         gapped, f"data.train=[1,{data},1,{data}] data.format=full-sentences objective.mixture={{mlm:\t3,causal}}"
     )
     is_causal = np.array([[
-        run.objective(run.corpus.read(np.array([sample])), Capacity()).counts["targets/causal"] > 0
+        run.objective(run.train_data.read(np.array([sample])), Capacity()).counts["targets/causal"] > 0
         for sample in run.samples(step)
     ] for step in range(1, 201)])  # fmt: skip
     assert set(is_causal.sum(1)) == {2}
@@ -86,14 +86,14 @@ def test_each_step_holds_the_shares_whatever_the_blend(gapped):
 def test_a_member_too_rare_for_every_step_keeps_its_share_of_the_loss(gapped):
     run, weights = prepared(gapped, "objective.mixture={mlm:\t99,causal}"), []
     for step in range(1, 101):
-        batch = run.objective(run.corpus.read(np.array(run.samples(step))), Capacity())
+        batch = run.objective(run.train_data.read(np.array(run.samples(step))), Capacity())
         weights.append(batch.terms.factors(batch.counts)["causal"] * batch.counts["targets/causal"])
     assert np.mean(weights) == pytest.approx(0.01)
 
 
 def test_components_inherit_settings_and_survive_being_saved():
     config = load_config("tiny", ["objective.unit=word", "objective.mixture={mlm: 3, xl: {kind: permutation}}"])
-    members = Config.model_validate(config.model_dump(mode="json")).objective.members
+    members = Config.model_validate(config.model_dump(mode="json")).objective.components
     assert [(m.kind, m.share, m.unit, m.rate) for m in members.values()] == [
         ("mlm", 3, "word", 0.15),
         ("permutation", 1, "word", 1 / 6),

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megabpdec.objectives.batch import NO_LABEL, Capacity
-from megabpdec.objectives.preview import written_order
+from megabpdec.objectives.preview import unpack_sequences
 from tests.objectives.samples import (
     UNITS,
     VOCABULARY,
@@ -36,7 +36,9 @@ def test_a_batch_holds_its_samples_and_nothing_else(unit, lengths, rate, hide, u
     seen, text = flattened(batch), samples.ids[samples.positions >= 0]
     is_target = seen.labels != NO_LABEL
 
-    assert [len(sequence["labels"]) for sequence in written_order(batch)] == [n for sample in lengths for n in sample]
+    assert [len(sequence["labels"]) for sequence in unpack_sequences(batch)] == [
+        n for sample in lengths for n in sample
+    ]
     assert np.array_equal(np.where(is_target, seen.labels, seen.input_ids), text)
     assert not np.isin(seen.labels, special).any()
     assert not np.isin(seen.input_ids[is_target & (seen.input_ids != 4)], special).any()
@@ -55,9 +57,9 @@ def test_a_batch_holds_its_samples_and_nothing_else(unit, lengths, rate, hide, u
 
     empty = mask(samples.take(slice(0)), Capacity(4, multiple=8))
     assert (batch.input_ids.shape, batch.labels.shape) == (empty.input_ids.shape, empty.labels.shape)
-    assert batch.offsets[-1] == len(batch.input_ids) and batch.target_offsets[-1] == len(batch.labels)
-    assert max(batch.offsets.diff().max(), batch.target_offsets.diff().max()) <= batch.max_length
-    assert not batch.limits[:, len(text) :].any() and not batch.target_limits[is_target.sum() :].any()
+    assert batch.cu_seqlens[-1] == len(batch.input_ids) and batch.target_cu_seqlens[-1] == len(batch.labels)
+    assert max(batch.cu_seqlens.diff().max(), batch.target_cu_seqlens.diff().max()) <= batch.max_seqlen
+    assert not batch.key_limits[:, len(text) :].any() and not batch.target_key_limits[is_target.sum() :].any()
 
 
 @given(unit=st.sampled_from(UNITS), lengths=sample_lengths, first_sample=st.integers(0, 2**50))
@@ -65,8 +67,8 @@ def test_a_sample_is_masked_alike_in_any_batch(unit, lengths, first_sample):
     samples, mask = samples_of(lengths, 32, first_sample), objective(rate=0.4, unit=unit)
     together = mask(samples, Capacity())
     apart = [mask(samples.take([sample]), Capacity()) for sample in range(len(lengths))]
-    assert written_order(together) == [sequence for batch in apart for sequence in written_order(batch)]
-    assert together.dropout_keys.tolist() == [seed for batch in apart for seed in batch.dropout_keys.tolist()]
+    assert unpack_sequences(together) == [sequence for batch in apart for sequence in unpack_sequences(batch)]
+    assert together.dropout_seeds.tolist() == [seed for batch in apart for seed in batch.dropout_seeds.tolist()]
 
 
 def test_shares_over_a_million_tokens():
@@ -91,7 +93,7 @@ def test_the_mix_by_sequence_and_blended():
     samples = samples_of([[40, 40]] * 500, 80)
 
     def weights(mix_by):
-        sequences = written_order(objective(decoder={"mix_by": mix_by})(samples, Capacity()))
+        sequences = unpack_sequences(objective(decoder={"mix_by": mix_by})(samples, Capacity()))
         return [set(np.array(s["from_decoder"])[np.array(s["labels"]) != NO_LABEL]) for s in sequences]
 
     assert all(len(used) == 1 for used in weights("sequence"))
@@ -124,5 +126,5 @@ def test_token_masking_stays_as_it_is_for_runs_that_resume():
 def test_every_tensor_is_moved_and_pinned(monkeypatch):
     batch = objective()(samples_of([[8]], 8), Capacity())
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.to("meta"))  # pinning needs a GPU
-    for changed in (batch.to(torch.device("meta")), batch.pinned()):
+    for changed in (batch.to(torch.device("meta")), batch.pin_memory()):
         assert [value.is_meta for value in vars(changed).values() if torch.is_tensor(value)] == [True] * 12

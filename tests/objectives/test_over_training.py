@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from megabpdec.config import load_config
 from megabpdec.config.schema import DataConfig
-from megabpdec.data.blend import training_corpus
+from megabpdec.data.blend import build_training_dataset
 from megabpdec.data.packing import PackingSpec
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
 from megabpdec.objectives.batch import Capacity
-from megabpdec.objectives.preview import written_order
+from megabpdec.objectives.preview import unpack_sequences
 from megabpdec.training.setup import prepare
 from tests.data.test_packing import write_by_hand
 from tests.jobs import assert_same_run, command, overrides
@@ -27,14 +27,14 @@ def test_static_masks_come_round_again_while_dropout_does_not(tmp_path, unit):
     for name, firsts in [("a", [20, 22, 24]), ("b", [26, 28])]:
         write_by_hand(tmp_path / name, [[[first, *range(30, 127)]] for first in firsts])
     data = DataConfig(train=f"1 {tmp_path}/a 2 {tmp_path}/b", seq_len=100)
-    blend = training_corpus(data, vocabulary(), 0, PackingSpec(static_copies=10))
+    blend = build_training_dataset(data, vocabulary(), 0, PackingSpec(static_copies=10))
     mask, seen, seeds = objective(unit=unit), {}, set()
     for sample in range(250):
         samples = blend.read(np.array([sample]))
         batch = mask(samples, Capacity())
-        (sequence,) = written_order(batch)
+        (sequence,) = unpack_sequences(batch)
         seen.setdefault(samples.ids[0, 1], []).append((*sequence["input_ids"][2:], *sequence["labels"][2:]))
-        seeds.add(batch.dropout_keys[0].item())
+        seeds.add(batch.dropout_seeds[0].item())
     assert len(seeds) == 250
     assert all(len(epochs) > 20 and epochs[10:] == epochs[:-10] for epochs in seen.values())
     assert len({masking for epochs in seen.values() for masking in epochs}) == 5 * 10
@@ -58,7 +58,7 @@ def test_a_capacity_holds_every_rate(unit, rates, step):
 def test_validation_is_the_same_for_static_masks_and_a_changing_rate(trainings):
     def validation(settings):
         run = prepare(load_config("tiny", [*trainings.settings, *settings.split()]), DistContext())
-        return written_order(run.held_out_objective(run.held_out.read(np.arange(9)), Capacity()))
+        return unpack_sequences(run.valid_objective(run.valid_data.read(np.arange(9)), Capacity()))
 
     assert validation("") == validation("run.seed=1 objective.static_copies=10 objective.initial_rate=0.5")
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from megabpdec.objectives.batch import NO_LABEL, Capacity
-from megabpdec.objectives.preview import written_order
+from megabpdec.objectives.preview import unpack_sequences
 from tests.objectives.samples import CLS, SEP, as_samples, objective, samples_of, vocabulary
 from tests.objectives.test_units import shares, text
 
@@ -33,7 +33,7 @@ def runs_in(is_target):
 
 def test_a_sixth_of_the_tokens_are_targets_in_xlnets_runs():
     samples, chance = text(510), random.Random(0)
-    sequences = written_order(objective(kind="permutation")(samples, Capacity()))
+    sequences = unpack_sequences(objective(kind="permutation")(samples, Capacity()))
     inputs, labels = (np.array([sequence[name] for sequence in sequences]) for name in ("input_ids", "labels"))
     is_target = labels != NO_LABEL
     assert np.array_equal(inputs, samples.ids) and np.array_equal(labels[is_target], inputs[is_target])
@@ -47,7 +47,7 @@ def test_a_sixth_of_the_tokens_are_targets_in_xlnets_runs():
 def test_targets_and_separators_follow_the_rest_in_a_uniform_order():
     samples = as_samples([[CLS, *range(10, 34, 2), SEP]] * 4000)
     turns_of_cls = []
-    for sequence in written_order(objective(kind="permutation")(samples, Capacity())):
+    for sequence in unpack_sequences(objective(kind="permutation")(samples, Capacity())):
         order, is_permuted = np.array(sequence["order"]), np.array(sequence["labels"]) != NO_LABEL
         is_permuted[[0, -1]] = True
         assert sorted(order[is_permuted]) == [10, 11, 12, 13]

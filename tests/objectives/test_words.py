@@ -13,7 +13,7 @@ from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.data.tokenizer_formats import BERT_ROLES
 from megabpdec.errors import UserError
 from megabpdec.objectives.batch import NO_LABEL, Capacity
-from megabpdec.preprocess.tokenizer_training import Recipe, train_tokenizer
+from megabpdec.preprocess.tokenizer_training import TokenizerSpec, train_tokenizer
 from tests.objectives.samples import as_samples, flattened, objective
 
 ENGLISH = " ".join(" ".join(topics.values()).split())[:60_000]
@@ -31,7 +31,7 @@ def tokenizer_of(kind):
     if kind in RELEASED:
         return load_tokenizer(kind)
     passages = [ENGLISH[start : start + 500] for start in range(0, len(ENGLISH), 500)]
-    return train_tokenizer([*passages, OTHERS, CHINESE[:200]], Recipe(kind, 1000), kind)
+    return train_tokenizer([*passages, OTHERS, CHINESE[:200]], TokenizerSpec(kind, 1000), kind)
 
 
 def targets(tokenizer, ids, **settings):
@@ -61,7 +61,7 @@ def test_words_are_the_tokenizers_own(kind, text):
 def test_unspaced_chinese_parts_between_characters(kind):
     tokenizer = tokenizer_of(kind)
     encoding = tokenizer.backend.encode(CHINESE, add_special_tokens=False)
-    starts, ends = np.array(encoding.offsets).T
+    starts, ends = np.array(encoding.cu_seqlens).T
     # Not the first, which may be a space that was put in; nor where an unknown token is, which is never masked.
     judged = 1 + np.flatnonzero(np.not_equal(encoding.ids[2:], tokenizer.id_of("unk_token")))
     assert len(judged) > 1000

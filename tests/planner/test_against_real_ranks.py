@@ -7,8 +7,8 @@ import pytest
 
 from megabpdec.config import load_config
 from megabpdec.engine import memory
-from megabpdec.engine.out_of_memory import stages_of
 from megabpdec.planner.cost_model import traffic
+from megabpdec.training.out_of_memory import stages_of
 from tests.jobs import overrides
 from tests.models import architecture_for
 from tests.planner.meter import measure_steps

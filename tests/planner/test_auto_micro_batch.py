@@ -11,10 +11,10 @@ import pytest
 
 from megabpdec.config import load_config
 from megabpdec.distributed.context import DistContext
-from megabpdec.engine import out_of_memory
 from megabpdec.engine.memory import CPU_MARGIN, CPU_RESERVE, GIB
-from megabpdec.engine.out_of_memory import choose_micro_batch
 from megabpdec.errors import UserError
+from megabpdec.training import out_of_memory
+from megabpdec.training.out_of_memory import choose_micro_batch
 from megabpdec.utils import resources as cgroups
 from tests.models import architecture_for
 from tests.planner.meter import measure_steps

@@ -41,7 +41,7 @@ def test_every_layout_fits_and_its_overrides_give_it(model, gpus):
             config.train.global_batch, 0, layout["data"], config.train.micro_batch, 1, True
         )
         assert sampler.micro_batch == layout["micro_batch"]
-        assert sampler.count(config.train.global_batch) == layout["micro_batches"]
+        assert sampler.num_micro_batches(config.train.global_batch) == layout["micro_batches"]
         assert layout["memory_bytes"]["peak"] <= found["usable_bytes"] < 39 * 2**30
 
 
@@ -116,5 +116,5 @@ def test_the_real_command_labels_its_estimates():
 
 
 def test_a_card_is_found_by_its_whole_name():
-    assert [find_gpu(f"NVIDIA {gpu.called}") for gpu in GPUS.values()] == list(GPUS.values())
+    assert [find_gpu(f"NVIDIA {gpu.name}") for gpu in GPUS.values()] == list(GPUS.values())
     assert find_gpu("NVIDIA GeForce RTX 4090") == GPUS["rtx4090"] and find_gpu("NVIDIA RTX A4000") is None

@@ -14,7 +14,7 @@ from megabpdec.cli import app
 from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.preprocess import readers
-from megabpdec.preprocess.tokenizer_training import Recipe, train_tokenizer
+from megabpdec.preprocess.tokenizer_training import TokenizerSpec, train_tokenizer
 from tests.datasets import ids_of
 
 CLI = get_command(app)  # once, since building it takes longer than most of these commands
@@ -30,7 +30,7 @@ def passages():
 def tokenizer_folders(passages, tmp_path_factory):
     root = tmp_path_factory.mktemp("tokenizers")
     for kind in ("wordpiece", "bpe", "sentencepiece"):
-        train_tokenizer(passages, Recipe(kind, 800, sentinels=4), kind).save(root / kind)
+        train_tokenizer(passages, TokenizerSpec(kind, 800, sentinels=4), kind).save(root / kind)
     return root
 
 

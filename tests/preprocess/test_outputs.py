@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from megabpdec.config.schema import DataConfig
-from megabpdec.data.blend import training_corpus
+from megabpdec.data.blend import build_training_dataset
 from megabpdec.errors import UserError
 from megabpdec.preprocess import writer
 from megabpdec.preprocess.writer import DatasetWriter
@@ -91,7 +91,7 @@ def test_a_job_that_died_while_publishing_can_be_run_again(write, preprocess, re
 def test_a_shard_is_finished_or_empty_only_if_its_files_say_so(preprocess, run, bpe):
     Path("in.txt").write_text("the only document")
     first, empty = (preprocess("in.txt", "--shard", f"{number}/2")["dataset"] for number in range(2))
-    assert len(training_corpus(DataConfig(train="out-*"), bpe, 0).sources) == 1
+    assert len(build_training_dataset(DataConfig(train="out-*"), bpe, 0).sources) == 1
     for suffix in (".bin", ".idx"):
         shutil.copyfile(first + suffix, empty + suffix)
     with pytest.raises(UserError, match="written for other"):

@@ -12,7 +12,7 @@ from megabpdec.errors import UserError
 from megabpdec.preprocess import ReadOptions
 from megabpdec.preprocess.readers import Corpus
 from megabpdec.preprocess.sources import find_sources
-from megabpdec.preprocess.tokenizer_training import Recipe, draw_sample, train_sentencepiece, train_tokenizer
+from megabpdec.preprocess.tokenizer_training import TokenizerSpec, draw_sample, train_sentencepiece, train_tokenizer
 from tests.datasets import ids_of
 
 KINDS = ["wordpiece", "bpe", "sentencepiece"]
@@ -62,19 +62,19 @@ def test_case_and_accents_are_kept_however_they_are_composed(each_tokenizer):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_lowercasing_and_stripping_accents_spare_the_marks_of_other_scripts(kind, passages):
-    tokenizer = train_tokenizer(passages[-100:], Recipe(kind, 500, lowercase=True, strip_accents=True), kind)
+    tokenizer = train_tokenizer(passages[-100:], TokenizerSpec(kind, 500, lowercase=True, strip_accents=True), kind)
     [ids] = tokenizer.encode(["Café किताब"])
     assert tokenizer.backend.decode(ids) == "cafe किताब"
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_training_again_gives_the_same_tokenizer(kind, passages, tokenizer_folders):
-    again = train_tokenizer(passages, Recipe(kind, 800, sentinels=4), kind)
+    again = train_tokenizer(passages, TokenizerSpec(kind, 800, sentinels=4), kind)
     assert again.fingerprint == load_tokenizer(str(tokenizer_folders / kind)).fingerprint
 
 
 def test_sentencepiece_itself_gives_the_same_ids(passages, tokenizer_folders, agrees_with_sentencepiece):
-    model = train_sentencepiece(passages, Recipe("sentencepiece", 800, sentinels=4))
+    model = train_sentencepiece(passages, TokenizerSpec("sentencepiece", 800, sentinels=4))
     texts = [*passages, MIXED, "  ﬁne\u00a0１２ <mask> </s>", "\u200bthe"]
     agrees_with_sentencepiece(load_tokenizer(str(tokenizer_folders / "sentencepiece")), model, texts)
 
@@ -83,7 +83,7 @@ def test_sentencepiece_itself_gives_the_same_ids(passages, tokenizer_folders, ag
 def test_rare_characters_do_not_crowd_out_english_words(shared_data):
     with gzip.open(shared_data / "corpus/wikipedia-valid.jsonl.gz") as lines:
         texts = [json.loads(line)["text"] for line in lines]
-    tokenizer = train_tokenizer(texts, Recipe("wordpiece", 4096), "wiki")
+    tokenizer = train_tokenizer(texts, TokenizerSpec("wordpiece", 4096), "wiki")
     assert sum(len(token.removeprefix("##")) == 1 for token in tokenizer.backend.get_vocab()) < 410
     assert tokenizer.id_of("unk_token") not in tokenizer.encode(["Quiz: Zürich's café (50%)?"])[0]
 
@@ -93,10 +93,10 @@ def test_chinese_keeps_its_characters(kind):
     characters = [chr(0x4E00 + i) for i in range(3000)]
     draws = random.Random(0)
     texts = ["".join(draws.choices(characters, k=50)) for _ in range(1000)]
-    tokenizer = train_tokenizer(texts, Recipe(kind, 4096), kind)
+    tokenizer = train_tokenizer(texts, TokenizerSpec(kind, 4096), kind)
     assert len(set(characters) & set(tokenizer.backend.get_vocab())) > 2990
     with pytest.raises(UserError, match=r"--vocab-size 2000 is too small.*Use at least (299|300)\d"):
-        train_tokenizer(texts, Recipe(kind, 2000), kind)
+        train_tokenizer(texts, TokenizerSpec(kind, 2000), kind)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -24,7 +24,7 @@ def test_losses_norms_and_weights(trainings, name):
     moments = {n: (torch.zeros_like(weight), torch.zeros_like(weight)) for n, weight in weights.items()}
 
     for step, logged in enumerate(trained.metrics, 1):
-        batch = run.objective(run.corpus.read(np.arange(8 * step - 8, 8 * step)), Capacity(), step)
+        batch = run.objective(run.train_data.read(np.arange(8 * step - 8, 8 * step)), Capacity(), step)
         model.zero_grad()
         loss = model(batch)["loss"] / batch.counts["targets"]
         loss.backward()

@@ -7,8 +7,8 @@ import torch
 
 from megabpdec.config import load_config
 from megabpdec.distributed.context import DistContext
-from megabpdec.engine.out_of_memory import explain_exhaustion
 from megabpdec.errors import UserError
+from megabpdec.training.out_of_memory import explain_out_of_memory
 from tests.sabotage import STEP, at
 
 
@@ -79,6 +79,9 @@ def test_running_out_of_memory_on_one_rank(trainings):
 )
 def test_the_advice_on_a_gpu_machine_depends_on_which_memory_is_full(monkeypatch, error, helpful, useless):
     monkeypatch.setattr(DistContext, "device", torch.device("cuda"))
-    with pytest.raises(UserError, match=helpful) as caught, explain_exhaustion(load_config("tiny", []), DistContext()):
+    with (
+        pytest.raises(UserError, match=helpful) as caught,
+        explain_out_of_memory(load_config("tiny", []), DistContext()),
+    ):
         raise error
     assert useless not in str(caught.value)

@@ -10,7 +10,7 @@ from megabpdec.config import load_config
 from megabpdec.convert.export import export
 from megabpdec.distributed.context import DistContext
 from megabpdec.objectives.batch import NO_LABEL, Capacity
-from megabpdec.objectives.preview import written_order
+from megabpdec.objectives.preview import unpack_sequences
 from megabpdec.training.preview import sequences_of
 from tests.jobs import PIPELINE_2, TENSOR_2, assert_same_run
 from tests.objectives.cases import CASES, prepared
@@ -34,7 +34,7 @@ def test_a_handover_step_has_the_loss_of_the_exported_model(trainings, tmp_path,
     assert trained.column("loss")[8] == pytest.approx(hf_loss(tmp_path / "model", sequences_of(run, 9)), rel=1e-5)
 
     export(trained.folder, tmp_path / "last")
-    validation = written_order(run.held_out_objective(run.held_out.read(range(11)), Capacity()))
+    validation = unpack_sequences(run.valid_objective(run.valid_data.read(range(11)), Capacity()))
     last = trained.metrics[-1]
     assert last["valid_export_loss"] == pytest.approx(hf_loss(tmp_path / "last", validation), rel=1e-5)
     assert model or last["valid_export_loss"] != pytest.approx(last["valid_encoder_loss"], rel=1e-5)

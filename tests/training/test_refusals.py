@@ -224,4 +224,4 @@ def test_a_wrong_matmul_is_refused_and_the_advice_avoids_it(monkeypatch):
         assert linear.linear(torch.ones(1, 2), torch.ones(1, 2), torch.ones(1)).item() == 3
     finally:
         monkeypatch.undo()
-        instruction_sets.use_own_layers(True)
+        instruction_sets.use_custom_layers(True)

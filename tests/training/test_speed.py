@@ -19,7 +19,7 @@ from tests.models import model_with, rough_weights
 @pytest.mark.parametrize("settings", ["model.family=bert", "model.family=modern", "decoder.layers=0"])
 def test_needed_flops_are_those_that_pytorch_counts(trainings, settings):
     run = prepare(load_config("tiny", [*trainings.settings, settings]), DistContext())
-    samples = run.corpus.read(np.arange(4))
+    samples = run.train_data.read(np.arange(4))
     batch = run.objective(samples, Capacity())
     model = model_with(run.architecture, rough_weights(run.architecture), dropout=0.1)
     in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]}

@@ -12,10 +12,10 @@ import triton
 
 from megabpdec.config import load_config
 from megabpdec.distributed.context import DistContext
-from megabpdec.engine.hardware import TRITON, Kernel
+from megabpdec.engine.hardware import TRITON, AttentionKernel
 from megabpdec.errors import UserError
 from megabpdec.training import attention_tiles
-from megabpdec.training.attention_tiles import RECORD, with_tiles_of_run
+from megabpdec.training.attention_tiles import TILES_FILE, with_tiles_of_run
 from megabpdec_kernels.attention.check import KernelMismatch
 from megabpdec_kernels.attention.fused import tuning
 from megabpdec_kernels.attention.fused.tiles import Tiles, Tiling
@@ -36,7 +36,7 @@ class Machine:
             architecture=SimpleNamespace(head_size=head_size),
             start=SimpleNamespace(progress=SimpleNamespace(step=step)),
         )
-        return with_tiles_of_run(Kernel(triton_attention, kernel), run, precision, dist_ctx or DistContext())
+        return with_tiles_of_run(AttentionKernel(triton_attention, kernel), run, precision, dist_ctx or DistContext())
 
     def check(self, attend, *_):
         if self.wrong and attend is with_tiles(self.wrong):
@@ -111,7 +111,7 @@ def test_one_rank_of_each_kind_chooses_for_the_others(machine, monkeypatch):
         kernels = list(pool.map(start, range(len(gpus))))
     assert kernels[0] == kernels[3] and kernels[1] == kernels[4] and kernels[2].tiles is None
     assert {kernels[0].attend, kernels[1].attend} == {with_tiles(FIRST), with_tiles(SECOND)}
-    assert len(json.loads((machine.folder / "run" / RECORD).read_text())["tilings"]) == 2
+    assert len(json.loads((machine.folder / "run" / TILES_FILE).read_text())["tilings"]) == 2
 
 
 DAMAGE = [lambda text: text[:40], lambda text: text.replace("32", "33"), lambda text: text.replace("tiling", "x")]
@@ -124,7 +124,7 @@ def test_a_damaged_cache_is_replaced_and_a_damaged_record_refused(machine, damag
         path.write_text(damage(path.read_text()))
     assert machine.start("another").tiles == f"{SECOND}: timed now"
     assert machine.start("a third").tiles.startswith(f"{SECOND}: timed before")
-    with pytest.raises(UserError, match=RECORD):
+    with pytest.raises(UserError, match=TILES_FILE):
         machine.start(step=5)
 
 
@@ -144,7 +144,7 @@ def test_a_winner_that_is_wrong_is_neither_used_nor_cached(machine, caplog):
 def test_recorded_tiles_that_have_become_wrong_stop_the_run(machine):
     machine.start()
     machine.wrong = FIRST
-    with pytest.raises(UserError, match=f"off by 1. Remove .*{RECORD}"):
+    with pytest.raises(UserError, match=f"off by 1. Remove .*{TILES_FILE}"):
         machine.start(step=5)
 
 

@@ -1,5 +1,5 @@
 """Attention over packed sequences with key limits."""
 
-from megabpdec_kernels.attention.reference import Attend, Packing
+from megabpdec_kernels.attention.reference import Attend, VarlenMetadata
 
-__all__ = ["Attend", "Packing"]
+__all__ = ["Attend", "VarlenMetadata"]

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megabpdec_kernels.attention.reference import Attend, Packing, reference_attention
-from megabpdec_kernels.dropout import Noise
+from megabpdec_kernels.attention.reference import Attend, VarlenMetadata, reference_attention
+from megabpdec_kernels.dropout import DropoutSeeds
 
 # Several times the error that rounding gives. TF32 in place of fp32 would be off by about 1e-3.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
@@ -30,8 +30,8 @@ class Case(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
-    varlen: Packing
-    seeds: Noise | None
+    varlen: VarlenMetadata
+    seeds: DropoutSeeds | None
     grad_out: Tensor
 
 
@@ -98,7 +98,7 @@ def make_case(
     query_counts = [len(sequence.limits) for sequence in sequences]
     key_counts = [sequence.keys for sequence in sequences]
     queries, keys = sum(query_counts), sum(key_counts)
-    varlen = Packing(
+    varlen = VarlenMetadata(
         integers([0, *accumulate(query_counts)]),
         integers([0, *accumulate(key_counts)]),
         integers([limit for sequence in sequences for limit in sequence.limits]),
@@ -107,7 +107,7 @@ def make_case(
     )
     query, key, value = normal(max(queries, keys), 3, heads, head_size).unbind(1)
     grad_out = normal(queries, heads, head_size)
-    seeds = Noise(dropout, odd_seeds(queries), odd_seeds(heads, varlen.max_seqlen_k)) if dropout else None
+    seeds = DropoutSeeds(dropout, odd_seeds(queries), odd_seeds(heads, varlen.max_seqlen_k)) if dropout else None
     return Case(query[:queries], key[:keys], value[:keys], varlen, seeds, grad_out)
 
 

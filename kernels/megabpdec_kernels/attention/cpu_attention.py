@@ -7,8 +7,8 @@ from torch import Tensor
 
 from megabpdec_kernels import _cpu
 from megabpdec_kernels.attention.operator import AttentionInputs, Gradients, as_operator
-from megabpdec_kernels.attention.reference import Packing
-from megabpdec_kernels.dropout import Noise
+from megabpdec_kernels.attention.reference import VarlenMetadata
+from megabpdec_kernels.dropout import DropoutSeeds
 from megabpdec_kernels.instruction_sets import CUSTOM_MATMULS, INSTRUCTION_SETS, as_array
 
 KERNELS = [name for name, dtype in INSTRUCTION_SETS.items() if dtype == torch.float32]  # fastest first
@@ -19,7 +19,12 @@ def kernel_for(dtype: torch.dtype) -> str:
 
 
 def cpu_attention(
-    query: Tensor, key: Tensor, value: Tensor, varlen: Packing, seeds: Noise | None, kernel: str | None = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    varlen: VarlenMetadata,
+    seeds: DropoutSeeds | None,
+    kernel: str | None = None,
 ) -> Tensor:
     """An `Attend`. Inputs are converted to the type that the kernel takes, and sums are in fp32."""
     return _OPERATORS[kernel or kernel_for(query.dtype)](

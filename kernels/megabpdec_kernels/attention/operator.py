@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megabpdec_kernels.attention.reference import Packing
-from megabpdec_kernels.dropout import Noise
+from megabpdec_kernels.attention.reference import VarlenMetadata
+from megabpdec_kernels.dropout import DropoutSeeds
 
 Gradients = tuple[Tensor, Tensor, Tensor]  # of the query, the key and the value
 
@@ -29,8 +29,8 @@ class AttentionInputs(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
-    varlen: Packing
-    seeds: Noise | None
+    varlen: VarlenMetadata
+    seeds: DropoutSeeds | None
     softmax_scale: float
 
 
@@ -127,7 +127,7 @@ def _split_gradients(joined: list[Tensor]) -> list[Tensor]:
 
 def _unflatten(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> AttentionInputs:
     cu_seqlens_q, cu_seqlens_k, limits, token_seeds, site_seeds, max_seqlen_q, max_seqlen_k, rate, softmax_scale = rest
-    varlen = Packing(cu_seqlens_q, cu_seqlens_k, limits, max_seqlen_q, max_seqlen_k)
+    varlen = VarlenMetadata(cu_seqlens_q, cu_seqlens_k, limits, max_seqlen_q, max_seqlen_k)
     return AttentionInputs(
-        query, key, value, varlen, Noise(rate, token_seeds, site_seeds) if rate else None, softmax_scale
+        query, key, value, varlen, DropoutSeeds(rate, token_seeds, site_seeds) if rate else None, softmax_scale
     )

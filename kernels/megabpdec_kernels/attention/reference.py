@@ -5,10 +5,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from megabpdec_kernels.dropout import Noise, reference_dropout
+from megabpdec_kernels.dropout import DropoutSeeds, reference_dropout
 
 
-class Packing(NamedTuple):
+class VarlenMetadata(NamedTuple):
     """Which keys each query sees. The sequences cover every token, and one may have no queries or no keys."""
 
     cu_seqlens_q: Tensor  # int32 [sequences + 1]: cumulative sequence lengths, from 0
@@ -19,11 +19,15 @@ class Packing(NamedTuple):
 
 
 class Attend(Protocol):
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, varlen: Packing, seeds: Noise | None) -> Tensor:
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, seeds: DropoutSeeds | None
+    ) -> Tensor:
         """Tensors are [tokens, heads, head size], with any strides in the first two dimensions."""
 
 
-def reference_attention(query: Tensor, key: Tensor, value: Tensor, varlen: Packing, seeds: Noise | None) -> Tensor:
+def reference_attention(
+    query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, seeds: DropoutSeeds | None
+) -> Tensor:
     outputs = []
     cu_seqlens_q, cu_seqlens_k = varlen.cu_seqlens_q.tolist(), varlen.cu_seqlens_k.tolist()
     for sequence in range(len(cu_seqlens_q) - 1):

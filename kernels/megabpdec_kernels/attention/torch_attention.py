@@ -4,11 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megabpdec_kernels.attention.reference import Packing
-from megabpdec_kernels.dropout import Noise, dropout
+from megabpdec_kernels.attention.reference import VarlenMetadata
+from megabpdec_kernels.dropout import DropoutSeeds, dropout
 
 
-def torch_attention(query: Tensor, key: Tensor, value: Tensor, varlen: Packing, seeds: Noise | None) -> Tensor:
+def torch_attention(
+    query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, seeds: DropoutSeeds | None
+) -> Tensor:
     seqlens_q, seqlens_k = varlen.cu_seqlens_q.diff().tolist(), varlen.cu_seqlens_k.diff().tolist()
     # split, not slices: the backward pass of each slice would fill a tensor the size of the batch.
     sequences = zip(
@@ -24,7 +26,7 @@ def torch_attention(query: Tensor, key: Tensor, value: Tensor, varlen: Packing, 
     return torch.cat([_attend(*sequence) for sequence in sequences])
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, limits: Tensor, seeds: Noise | None) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, limits: Tensor, seeds: DropoutSeeds | None) -> Tensor:
     min_limit, max_limit = (int(limits[0]), int(limits[-1])) if len(limits) else (0, 0)
     query, key, value = query.transpose(0, 1), key[:max_limit].transpose(0, 1), value[:max_limit].transpose(0, 1)
     visible = (torch.arange(max_limit) < limits[:, None]).to(query.device) if min_limit < max_limit else None

@@ -13,8 +13,8 @@ from torch.nn.functional import pad
 from megabpdec_kernels.attention.fused import launch
 from megabpdec_kernels.attention.fused.tiles import Tiling
 from megabpdec_kernels.attention.operator import AttentionInputs, as_operator
-from megabpdec_kernels.attention.reference import Attend, Packing
-from megabpdec_kernels.dropout import Noise
+from megabpdec_kernels.attention.reference import Attend, VarlenMetadata
+from megabpdec_kernels.dropout import DropoutSeeds
 
 MIN_HEAD, MAX_HEAD = 16, 128
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -33,8 +33,8 @@ def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    varlen: Packing,
-    seeds: Noise | None,
+    varlen: VarlenMetadata,
+    seeds: DropoutSeeds | None,
 ) -> Tensor:
     """Head sizes that aren't multiples of 16 cost a padded copy of the inputs."""
     _check_supported(query)
@@ -57,7 +57,9 @@ def _check_supported(query: Tensor) -> None:
         raise ValueError("Triton attention needs tensors on a GPU, or TRITON_INTERPRET=1 before it is imported")
 
 
-def _check_inputs(query: Tensor, key: Tensor, value: Tensor, varlen: Packing, seeds: Noise | None) -> None:
+def _check_inputs(
+    query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, seeds: DropoutSeeds | None
+) -> None:
     """The kernels follow raw pointers, so a mismatch would read the wrong memory instead of failing."""
     queries, heads, head_size = query.shape
     expected = {

@@ -20,7 +20,7 @@ from megabpdec.data.tokenizer import Tokenizer, input_names, load_tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.init import in_decoder, pair_shapes, shapes
-from megabpdec.model.model import WORDS
+from megabpdec.model.model import WORD_EMBEDDINGS
 from megabpdec.utils.files import read_json, write_json
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def read_hf(name: str) -> Pretrained:
     def read(ours: str) -> Tensor:
         return torch.cat([stored[key].read().float() for key in stored_names[ours]])
 
-    if tied_copy and not torch.equal(tied_copy.read().float(), read(WORDS)):
+    if tied_copy and not torch.equal(tied_copy.read().float(), read(WORD_EMBEDDINGS)):
         raise cannot_reproduce(name, "its output matrix differs from its word embeddings, and ours are tied")
     unused = sorted(set(stored).difference(BUFFERS, *stored_names.values()))
     if unused:
@@ -131,7 +131,7 @@ def generative_task(architecture: Architecture, objective: ObjectiveConfig, is_s
         return "Seq2SeqLM" if hf_class.has_cross_attention else None
     is_left_to_right = all(
         component.kind == "cm3" or (component.kind == "causal" and component.direction == "forward")
-        for component in objective.members.values()
+        for component in objective.components.values()
     )
     return "CausalLM" if is_left_to_right and hf_class.causal_class else None
 

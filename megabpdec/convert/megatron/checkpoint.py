@@ -23,11 +23,11 @@ from megabpdec.convert.hf.files import has_tokenizer
 from megabpdec.convert.megatron.files import TRACKER_FILE, Shards, Tensors, rank_file, read_files, report_damage
 from megabpdec.convert.pretrained import Pretrained, cannot_reproduce, read_provenance, require_settings, translate_name
 from megabpdec.data.tokenizer import load_tokenizer
-from megabpdec.distributed.tensor_parallel import split_of
+from megabpdec.distributed.tensor_parallel import sharding_of
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.init import pair_shapes, random_weights, shapes
-from megabpdec.model.model import WORDS
+from megabpdec.model.model import WORD_EMBEDDINGS
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +135,7 @@ def read_megatron(path: Path, given_arguments: Sequence[str] = ()) -> Pretrained
         if ".qkv." in ours:
             whole = torch.cat([_reorder_qkv(part, architecture.head_size, qkv_order, "hkf") for part in parts])
             return _reorder_qkv(whole, architecture.head_size, "hkf", OUR_ORDER)
-        sharding = split_of(ours, architecture)
+        sharding = sharding_of(ours, architecture)
         if sharding:
             return torch.cat(parts, sharding.dimension)
         if all(torch.allclose(parts[0], part, rtol=0, atol=0, equal_nan=True) for part in parts[1:]):
@@ -151,10 +151,10 @@ def read_megatron(path: Path, given_arguments: Sequence[str] = ()) -> Pretrained
         is_gain_minus_one = arguments["apply_layernorm_1p"] and ours.endswith("norm.weight") and ours not in plain_gains
         return join(ours, _core_name(ours)) + 1 if is_gain_minus_one else join(ours, _core_name(ours))
 
-    if TIED_COPY in shards and not torch.equal(join(WORDS, TIED_COPY), read(WORDS)):
+    if TIED_COPY in shards and not torch.equal(join(WORD_EMBEDDINGS, TIED_COPY), read(WORD_EMBEDDINGS)):
         raise cannot_reproduce(name, "its output matrix differs from its word embeddings, and ours are tied")
     for ours in shapes(architecture):
-        if tp_size > 1 and not split_of(ours, architecture):
+        if tp_size > 1 and not sharding_of(ours, architecture):
             read(ours)  # checks the copies now, so that all ranks of a run refuse the checkpoint together
     tokenizer_folder = next(filter(has_tokenizer, (path / TOKENIZER, path)), None)
     saved_tp_size = arguments.get("tensor_model_parallel_size", tp_size)  # torch_dist files don't show it
@@ -226,7 +226,7 @@ def _to_architecture(shards: Shards, arguments: Mapping[str, Any], is_legacy: bo
         decoder_layers=0,
         hidden=hidden,
         heads=heads,
-        vocab_size=size(WORDS, is_sharded=True),
+        vocab_size=size(WORD_EMBEDDINGS, is_sharded=True),
         mlp=size("encoder.0.mlp.up.weight", is_sharded=True),
         max_positions=size("embeddings.positions.weight"),
         token_types=size(TOKEN_TYPES) if _core_name(TOKEN_TYPES) in shards else 2,
@@ -262,7 +262,7 @@ def _check_shards(shards: Shards, architecture: Architecture, tp_size: int, name
     expected = {
         _core_name(ours): (ours, shape) for ours, shape in (shapes(architecture) | pair_shapes(architecture)).items()
     }
-    expected[TIED_COPY] = expected[_core_name(WORDS)]
+    expected[TIED_COPY] = expected[_core_name(WORD_EMBEDDINGS)]
     unknown = sorted(shards.keys() - expected.keys())
     if unknown:
         raise cannot_reproduce(name, f"our model has no counterpart to its tensor {unknown[0]}")
@@ -274,7 +274,7 @@ def _check_shards(shards: Shards, architecture: Architecture, tp_size: int, name
             continue
         if len(shards.get(key, ())) != tp_size:
             raise UserError(f"{name} lacks the tensor {key}, or a shard of it.")
-        sharding = split_of(ours, architecture)
+        sharding = sharding_of(ours, architecture)
         sharded_axis = sharding.dimension if sharding else None
         share = tuple(size // tp_size if axis == sharded_axis else size for axis, size in enumerate(whole))
         for shard in shards[key]:
@@ -323,10 +323,12 @@ def write_megatron(model: Pretrained, folder: Path, layout: MegatronLayout, dtyp
         whole = pair[ours] if ours in pair else model.read(ours)
         if ".qkv." in ours:
             whole = _reorder_qkv(whole, architecture.head_size, OUR_ORDER, NEWEST_ORDER)
-        if ours in (WORDS, "head.vocabulary.bias"):
-            padding = torch.full((padded - len(whole), *whole.shape[1:]), 0 if ours == WORDS else PADDING_LOGIT)
+        if ours in (WORD_EMBEDDINGS, "head.vocabulary.bias"):
+            padding = torch.full(
+                (padded - len(whole), *whole.shape[1:]), 0 if ours == WORD_EMBEDDINGS else PADDING_LOGIT
+            )
             whole = torch.cat([whole, padding])
-        sharding = split_of(ours, architecture)
+        sharding = sharding_of(ours, architecture)
         parts = whole.chunk(layout.tensor, sharding.dimension) if sharding else [whole] * layout.tensor
         return [part.to(dtype, copy=True, memory_format=torch.contiguous_format) for part in parts]
 
@@ -391,7 +393,7 @@ def _on_stage(names: list[str], stage: int, stages: int, layers: int) -> Iterato
         if owner == stage:
             yield _core_name(renumbered), ours
     if stages > 1 and stage == stages - 1:
-        yield TIED_COPY, WORDS
+        yield TIED_COPY, WORD_EMBEDDINGS
 
 
 def _core_name(ours: str) -> str:

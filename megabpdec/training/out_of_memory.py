@@ -20,7 +20,7 @@ import torch.distributed as dist
 from megabpdec.config import Config
 from megabpdec.distributed.context import DistContext, nccl_cause
 from megabpdec.distributed.pipeline import partition_layers
-from megabpdec.engine.memory import GIB, Stage, max_micro_batch, memory_budget, needed
+from megabpdec.engine.memory import GIB, Stage, max_micro_batch, memory_budget, peak_memory
 from megabpdec.errors import SharedError, UserError, with_original
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.flops import flops_per_token
@@ -77,7 +77,9 @@ def choose_micro_batch(config: Config, architecture: Architecture, dist_ctx: Dis
     stages = stages_of(config, architecture, dist_ctx.world_size, precision, on_gpu)
     limit, why = _micro_batch_limit(stages)
     size = min(dist_ctx.all_gather_object(max_micro_batch(stages, budget, limit)))  # ranks' kernels may differ
-    usage = f"{needed(stages, size or 1) / GIB:.3g} GiB of the {budget / GIB:.3g} usable in a rank's {total / GIB:.3g}"
+    usage = (
+        f"{peak_memory(stages, size or 1) / GIB:.3g} GiB of the {budget / GIB:.3g} usable in a rank's {total / GIB:.3g}"
+    )
     if not size:
         remedies = _remedies(config.updated("train", micro_batch=1), dist_ctx, on_host=not on_gpu)
         raise UserError(
@@ -104,7 +106,7 @@ def _micro_batch_limit(stages: list[Stage]) -> tuple[int, str]:
     return limit, why
 
 
-def check_it_can_fit(config: Config, architecture: Architecture, dist_ctx: DistContext) -> None:
+def check_model_can_fit(config: Config, architecture: Architecture, dist_ctx: DistContext) -> None:
     """Refuses at once a job that these ranks couldn't hold with any micro-batch size or parallel layout."""
     per_rank = _allowed_host_memory(dist_ctx)
     if dist_ctx.device.type != "cpu":
@@ -145,7 +147,9 @@ def _allowed_host_memory(dist_ctx: DistContext) -> float:
 
 
 @contextmanager
-def explain_exhaustion(config: Config, dist_ctx: DistContext, building: Architecture | None = None) -> Iterator[None]:
+def explain_out_of_memory(
+    config: Config, dist_ctx: DistContext, building: Architecture | None = None
+) -> Iterator[None]:
     """Turns running out of memory or disk into advice. Pass `building` while that model is being set up."""
     try:
         yield
