@@ -22,7 +22,7 @@ def exported(gapped, tmp_path, settings, **options):
     run, facts = written.run, export(written.folder, tmp_path / "model", **options)
     dense = Dense(run.architecture, run.tokenizer, {name: weight.double() for name, weight in written.weights.items()})
     sequence = sequences_of(run, 1)[0]
-    return facts, sequence, dense.losses(sequence, *run.config.objective.members.values())
+    return facts, sequence, dense.losses(sequence, *run.config.objective.components.values())
 
 
 def loaded(tmp_path, task):

@@ -38,7 +38,7 @@ def test_loss_and_every_gradient(gapped, settings, family):
     run = prepared(gapped, f"{settings} model.family={family}")
     batch, weights = first_step(run), rough_weights(run.architecture)
     ours, dense = model_with(run.architecture, weights), Dense(run.architecture, run.tokenizer, weights)
-    loss, expected = loss_of(ours, batch), dense.step_loss(unpack_sequences(batch), run.config.objective.members)
+    loss, expected = loss_of(ours, batch), dense.step_loss(unpack_sequences(batch), run.config.objective.components)
     assert loss.item() == pytest.approx(expected.item(), abs=1e-9, rel=0)
 
     loss.backward()
@@ -53,7 +53,7 @@ def test_the_engine_weighs_the_terms_as_defined(gapped, case):
     run, (logged,) = prepared(gapped, settings), gapped.run(words(settings)).metrics
     weights = {name: run.start.weights(name).double() for name in shapes(run.architecture)}
     dense = Dense(run.architecture, run.tokenizer, weights)
-    expected = dense.step_loss(unpack_sequences(first_step(run)), run.config.objective.members)
+    expected = dense.step_loss(unpack_sequences(first_step(run)), run.config.objective.components)
     expected.backward()
     norm = torch.cat([weight.grad.flatten() for weight in dense.weights.values()]).norm()
     assert (logged["loss"], logged["grad_norm"]) == pytest.approx((expected.item(), norm.item()), rel=1e-5)
@@ -65,7 +65,7 @@ def test_a_token_changes_exactly_the_predictions_that_may_see_it(gapped, case):
     unmask = "decoder.unmask=0,0" if case == "nsp" else ""
     run = prepared(gapped, f"{CASES[case]} model.family=modern {unmask}")
     batch, model = first_step(run, Capacity()), model_with(run.architecture, rough_weights(run.architecture))
-    (objective,), sequence = run.config.objective.members.values(), unpack_sequences(batch)[0]
+    (objective,), sequence = run.config.objective.components.values(), unpack_sequences(batch)[0]
     key_tokens = (
         torch.arange(batch.cu_seqlens[1]) if batch.key_indices is None else batch.key_indices[: batch.key_cu_seqlens[1]]
     )

@@ -88,7 +88,7 @@ def test_a_new_family_trains_under_tensor_parallelism_as_its_definition_says(tra
     run = prepared(trainings, settings)
     weights = {name: run.start.weights(name).double() for name in shapes(run.architecture)}
     dense = Dense(run.architecture, run.tokenizer, weights, TOY_DESIGN)
-    expected = dense.step_loss(unpack_sequences(first_batch(run)), run.config.objective.members)
+    expected = dense.step_loss(unpack_sequences(first_batch(run)), run.config.objective.components)
     expected.backward()
     norm = torch.cat([weight.grad.flatten() for weight in dense.weights.values()]).norm()
     assert trained.column("loss") + trained.column("grad_norm") == pytest.approx(
@@ -136,7 +136,7 @@ def test_each_layer_uses_the_rope_base_of_its_spec(gapped, settings):
 
     def dense_loss(design):
         dense = Dense(run.architecture, run.tokenizer, weights, design)
-        return dense.step_loss(unpack_sequences(batch), run.config.objective.members).item()
+        return dense.step_loss(unpack_sequences(batch), run.config.objective.components).item()
 
     assert loss == pytest.approx(dense_loss(TOY_DESIGN), abs=1e-9, rel=0)
     assert loss != pytest.approx(dense_loss(TOY_DESIGN._replace(rope_bases={})), abs=1e-6, rel=0)

@@ -61,7 +61,7 @@ def test_words_are_the_tokenizers_own(kind, text):
 def test_unspaced_chinese_parts_between_characters(kind):
     tokenizer = tokenizer_of(kind)
     encoding = tokenizer.backend.encode(CHINESE, add_special_tokens=False)
-    starts, ends = np.array(encoding.cu_seqlens).T
+    starts, ends = np.array(encoding.offsets).T
     # Not the first, which may be a space that was put in; nor where an unknown token is, which is never masked.
     judged = 1 + np.flatnonzero(np.not_equal(encoding.ids[2:], tokenizer.id_of("unk_token")))
     assert len(judged) > 1000

@@ -34,7 +34,7 @@ def train_without_the_engine(trainings, learning_rates):
     weights = dict(model.named_weights())
     momenta = {name: torch.zeros_like(weight) for name, weight in weights.items() if weight.ndim > 1}
     for step, lr in enumerate(learning_rates, 1):
-        batch = run.objective(run.corpus.read(run.samples(step)), Capacity(), step)
+        batch = run.objective(run.train_data.read(run.samples(step)), Capacity(), step)
         model.zero_grad(set_to_none=False)
         (model(batch)["loss"] / batch.counts["targets"]).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)

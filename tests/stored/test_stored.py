@@ -64,7 +64,7 @@ def test_a_seed_that_begins_later_has_the_studys_settings(stored):
 
 
 def test_a_run_that_would_be_refused_today_goes_on(stored, monkeypatch):
-    monkeypatch.setattr(preflight, "require_held_out", None)
+    monkeypatch.setattr(preflight, "check_validation_overlap", None)
     run = preflight.checked_run(load_config("mine.yaml", [HERE, "run.dir=run"]), DistContext(), ["here"])
     assert run.start.progress.step == 3
 
