@@ -25,8 +25,8 @@ optimizer:
 - Write a list as `[1, 0]` or `1,0`. A count may be written as `1e5`.
 - `null` unsets a setting or empties a list. Where 0 turns something off, `null` does too.
 - Where a setting takes steps or a share of the run, `1` is one step and `1.0` is the whole run.
-- An unknown or repeated setting is refused.
-- A config file is UTF-8, or UTF-16 with a byte-order mark. It may hold 1 MiB with its aliases expanded, nested 8 deep.
+- A config file is UTF-8, or UTF-16 with a byte-order mark. It may be nested 8 levels deep, and may hold 1 MiB once its
+  YAML aliases are expanded. An unknown or repeated setting is refused.
 - The batch size and the sequence length are at most 1,048,576. An encoder or a decoder has at most 1,024 layers, and a
   hidden size of at most 65,536. A model or a batch that can't fit in memory is refused before it is built.
 
@@ -34,7 +34,7 @@ The column "On resume" says what happens if a setting differs when a run resumes
 
 - **fixed**: the run refuses to resume.
 - **kept**: the run keeps the value that it had, unless you give another on the command line or in your own file.
-- **free**: the new value applies. The data and the tokenizer may move, but their content and split must be the same."""
+- **free**: the new value applies. Datasets and the tokenizer may move, but their content and the split can't change."""
 
 
 def shown(setting: str, default: Any) -> str:

@@ -21,7 +21,7 @@ Output = Annotated[Path | None, Option(dir_okay=False, metavar="FILE", help="Als
 @commands.command(epilog=examples("megabpdec bench training memory data.seq_len=128 train.global_batch=16"))
 def bench(
     arguments: Annotated[
-        list[str], Argument(metavar="SUITE|KEY=VALUE", help=f"Any of {', '.join(SUITES)}; and settings.")
+        list[str], Argument(metavar="SUITE|KEY=VALUE", help=f"Settings, and any of {', '.join(SUITES)}.")
     ],
     config: Annotated[str, Option("--config", metavar="CONFIG", help="A YAML file or a preset.")] = "bpdec-base",
     sides: Annotated[
@@ -30,15 +30,15 @@ def bench(
             metavar="NAMES",
             help="What the training suite times: ours, bert (ours with no decoder or hidden keys), "
             "transformers (as installed), tuned (with our allocator settings), "
-            "compiled (tuned, under torch.compile). Ratios compare the first with each.",
+            "compiled (tuned, under torch.compile). The first is compared with each of the others.",
         ),
     ] = "ours,transformers,tuned",
-    turns: Annotated[int, Option(min=1, metavar="N", help="Timed turns for each side, after its warm-up.")] = 5,
+    turns: Annotated[int, Option(min=1, metavar="N", help="How many times each of --sides is timed.")] = 5,
     warm_ups: Annotated[int, Option(min=1, metavar="N", help="Steps that each side takes first, untimed.")] = 2,
     peer_batch: Annotated[
         int | None,
         Option(
-            min=1, metavar="N", help="Batch size of transformers. Default: train.micro_batch, or 32 for doc-sentences."
+            min=1, metavar="N", help="Batch size for transformers. Default: train.micro_batch; 32 for doc-sentences."
         ),
     ] = None,
     output: Output = None,
@@ -70,7 +70,7 @@ def doctor(
 @commands.command(epilog=examples("megabpdec gpu-check train.micro_batch=16 --output gpu-check.json"))
 def gpu_check(
     overrides: Annotated[
-        list[str] | None, Argument(metavar="KEY=VALUE", help="Settings that override those of every part.")
+        list[str] | None, Argument(metavar="KEY=VALUE", help="Settings for every benchmark that it runs.")
     ] = None,
     output: Output = Path("gpu-check.json"),
     minutes: Annotated[float, Option(min=0, metavar="N", help="Time limit for all parts together.")] = 9.5,

@@ -15,7 +15,7 @@ commands = Typer()
 def export(
     source: Annotated[Path, Argument(metavar="RUN|CHECKPOINT", help="A run, a checkpoint, or an imported model.")],
     output: NewFolder,
-    step: Annotated[int | None, Option(min=1, metavar="N", help="Step to export. Default: the last.")] = None,
+    step: Annotated[int | None, Option(min=1, metavar="N", help="Step to export. Default: the newest.")] = None,
     format: Annotated[Literal["hf", "megatron"], Option(help="Hugging Face's format, or Megatron-LM's.")] = "hf",
     dtype: Annotated[Literal["fp32", "bf16", "fp16"], Option(help="Precision of the exported weights.")] = "fp32",
     with_decoder: Annotated[bool, Option("--with-decoder", help="For hf: add decoder.safetensors.")] = False,
@@ -53,7 +53,7 @@ def import_(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Import a model, and check that it gives the same outputs here. Use the result as model.init_from."""
+    """Import and verify a Hugging Face or Megatron-LM model. The result is a Hugging Face folder."""
     from megabpdec.convert.export import import_model
 
     print_result(import_model(source, output, tokenizer, arguments or []), as_json)

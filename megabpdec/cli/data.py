@@ -53,9 +53,9 @@ def tokenizer(
     lowercase: Annotated[bool, Option("--lowercase", help="Lowercase the text.")] = False,
     strip_accents: Annotated[bool, Option("--strip-accents", help="Remove accents from the text.")] = False,
     sample_mb: Annotated[
-        float, Option(min=0.01, metavar="MB", help="Train on a random sample of at most this much text.")
+        float, Option(min=0.01, metavar="MB", help="Train on a random subset of at most this much text.")
     ] = 100,
-    seed: Annotated[int, Option(metavar="N", help="The seed of that random sample.")] = 0,
+    seed: Annotated[int, Option(metavar="N", help="The seed that chooses the --sample-mb subset.")] = 0,
     format: FormatOption = None,
     key: KeyOption = "text",
     documents: DocumentsOption = None,
@@ -63,7 +63,7 @@ def tokenizer(
     skip_bad: SkipBadFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Train a tokenizer on a sample of the text."""
+    """Train a tokenizer on your text."""
     from megabpdec.preprocess.tokenizer_training import TokenizerSpec, make_tokenizer
 
     options = ReadOptions(format, key, documents, encoding, skip_bad)
@@ -88,7 +88,7 @@ def preprocess(
     output: Prefix,
     key: KeyOption = "text",
     split_sentences: Annotated[
-        bool, Option("--split-sentences", help="Store sentence boundaries, which NSP and SOP need.")
+        bool, Option("--split-sentences", help="Store sentence boundaries, which sentence-pair tasks need.")
     ] = False,
     workers: Annotated[
         int | None, Option(min=1, metavar="N", help="The number of tokenizing processes. Default: one per core.")

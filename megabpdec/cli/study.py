@@ -23,21 +23,21 @@ commands = Typer()
     )
 )
 def ablate(
-    study: Annotated[str, Argument(metavar="STUDY", help="A YAML file, or a shipped study: small, gpu or cluster.")],
+    study: Annotated[str, Argument(metavar="STUDY", help="A YAML file, or a built-in study: small, gpu or cluster.")],
     overrides: Annotated[
         list[str] | None, Argument(metavar="KEY=VALUE", help="Pretraining or study settings, such as arms=depth.")
     ] = None,
     data: Annotated[
         list[Path] | None, Option(metavar="DIR", help="A task's folder, or its parent folder. May be repeated.")
     ] = None,
-    output: Annotated[Path | None, Option(metavar="DIR", help="The study's folder. By default runs/STUDY.")] = None,
+    output: Annotated[Path | None, Option(metavar="DIR", help="The study's folder. Default: runs/STUDY.")] = None,
     jobs: Annotated[
-        int | None, Option(min=1, max=1024, metavar="N", help="Concurrent runs. By default one per GPU, or 1.")
+        int | None, Option(min=1, max=1024, metavar="N", help="Concurrent runs. Default: one per GPU, or 1.")
     ] = None,
     on_slurm: Annotated[bool, Option("--slurm", help="Submit to SLURM, using the slurm.* settings.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the study's cost, and run nothing.")] = False,
     tflops: Annotated[
-        float | None, Option(min=1e-6, max=1e6, metavar="RATE", help="A device's TFLOP/s, for --dry-run's hours.")
+        float | None, Option(min=1e-6, max=1e6, metavar="RATE", help="TFLOP/s per device, for --dry-run's estimate.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:

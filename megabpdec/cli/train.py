@@ -22,7 +22,7 @@ PRESET_NAMES = sorted(path.stem for path in Path(str(resources.files("megabpdec.
 TRAIN_EPILOG = f"""\b
 {fill(f"Presets: {', '.join(PRESET_NAMES)}.", 76, break_on_hyphens=False)}
 
-Start with tiny on a laptop, bpdec-base on GPUs, or continue for a released model. Every setting is described in
+Start with `tiny` on a laptop, `bpdec-base` on GPUs, or `continue` for a released model. Every setting is described in
 docs/config.md, and a run writes the values that it used to config.resolved.yaml in its folder.
 
 {examples("megabpdec train tiny data.train=data/wiki data.split=99,1 run.dir=runs/wiki")}"""
@@ -102,7 +102,7 @@ def plan(
         int | None, Option(min=1, max=1 << 24, metavar="N", help="Default: the tokenizer's size, or a typical one.")
     ] = None,
     network: Annotated[
-        float | None, Option(min=0.01, max=1e6, metavar="GBIT/S", help="Bandwidth per GPU. Default: a DGX node's.")
+        float | None, Option(min=0.01, max=1e6, metavar="GBIT/S", help="Network speed per GPU. Default: a DGX's.")
     ] = None,
     utilisation: Annotated[
         float, Option(min=0.01, max=1, metavar="SHARE", help="The share of peak FLOP/s that kernels reach.")
@@ -150,16 +150,16 @@ def slurm(
     name: Annotated[str | None, Option("--name", metavar="NAME", help="The job's name. Default: the run's.")] = None,
     time: Annotated[str | None, Option(metavar="HH:MM:SS", help="The time limit. A longer run is requeued.")] = None,
     warning: Annotated[
-        int | None, Option(min=1, max=65535, metavar="SECONDS", help="Save this long before then. Default: up to 300.")
+        int | None, Option(min=1, max=65535, metavar="SECONDS", help="Stop this long before --time. Default: <=300.")
     ] = None,
     max_restarts: Annotated[
-        int, Option(min=0, max=1000, metavar="N", help="The most restarts after failures, between two checkpoints.")
+        int, Option(min=0, max=1000, metavar="N", help="Restarts after failures. A new checkpoint resets the count.")
     ] = 3,
     chain: Annotated[
         int | None, Option(min=1, max=1000, metavar="N", help="Submit N jobs in a row, where requeueing is forbidden.")
     ] = None,
     setup: Annotated[list[str] | None, Option(metavar="LINE", help="A shell line to run first. Repeatable.")] = None,
-    wrapper: Annotated[str, Option(metavar="COMMAND", help="A prefix, such as 'apptainer exec --nv image.sif'.")] = "",
+    wrapper: Annotated[str, Option(metavar="COMMAND", help="Each rank's prefix, e.g. 'apptainer exec --nv IMG'.")] = "",
     python: Annotated[str | None, Option(metavar="PROGRAM", help="The nodes' Python. Default: this one.")] = None,
     node_disk: Annotated[Path, Option(metavar="DIR", help="A node-local folder for compiled kernels.")] = Path("/tmp"),
     sbatch: Annotated[list[str] | None, Option(metavar="OPTION", help="Such as --sbatch=--mem=0. Repeatable.")] = None,

@@ -154,7 +154,7 @@ class DataConfig(Section):
     """Instead of `data.valid`, split each dataset's documents into training, validation and unused parts, in
     proportions such as `949,50,1`."""
     split_by: Annotated[Literal["spread", "end"], ChangeRule(on_resume="allow", sticky=True)] = "spread"
-    """Take the validation documents `spread` over each dataset, or from its `end`, as Megatron-LM does."""
+    """`spread` takes validation documents from all over each dataset. `end` takes its last, as Megatron-LM does."""
     tokenizer: Annotated[str | None, LOCAL_PATH] = None
     """A tokenizer's folder or Hugging Face name. Default: that of `model.init_from`, or else the dataset's."""
     seq_len: Annotated[int, Field(ge=3, le=MAX_LENGTH), Integer, SAMPLE_ORDER] = 512
@@ -203,8 +203,8 @@ class ModelConfig(Section):
     mlp: Annotated[int, Field(ge=1, le=4 * MAX_WIDTH), Integer] | None = None
     """The MLP's intermediate size. Default: 4 times `hidden`, or 1.5 times in the `modern` family."""
     max_positions: Annotated[int, Field(ge=1, le=MAX_LENGTH), Integer] | None = None
-    """The longest sequence that the model accepts. Default: 512, or `data.seq_len` if that is more. It may be
-    larger than that of `init_from`."""
+    """The longest sequence that the model accepts. Default: 512, or `data.seq_len` if that is more. With
+    `init_from`, a larger value than that model's extends its positions."""
     export_as: str | None = None
     """The `transformers` model type that `export` writes. Default: the family's. The `bert` family can also be
     exported as `roberta` or `xlm-roberta`."""
@@ -256,7 +256,7 @@ class DecoderConfig(Section):
     """The probability that a target is predicted from the decoder's output instead of the encoder's. It is always 1
     for `emd` and `cross`."""
     mix_by: Literal["token", "sequence", "blend"] = "token"
-    """Make that choice for each target `token` or for each `sequence`, or `blend` the two outputs by `mix`."""
+    """Draw decoder or encoder for each `token` or each `sequence`, or `blend` their outputs with the weight `mix`."""
 
     @property
     def rules(self) -> DecoderRules:
@@ -317,10 +317,10 @@ class OneObjective(Section):
     random_share: Share = 0.1
     """The share of targets whose input is replaced by a random token. The remaining targets keep their input."""
     unit: Literal["token", "word", "ngram", "span", "window"] = "token"
-    """What is masked as a whole: a `token`, a `word`, an `ngram` or a `span` of words, or a run of tokens within a
-    `window`, as in XLNet. For `permutation` the default is `window`."""
+    """What is masked together: a `token`, a `word`, several words (`ngram` or `span`), or consecutive tokens as in
+    XLNet (`window`). For `permutation` the default is `window`."""
     ngram_words: SmallCount = 3
-    """The longest `ngram` in words, or the longest run in a `window` in tokens. Length n is drawn with a probability
+    """The most words in an `ngram` unit, or tokens in a `window` unit. Length n is drawn with a probability
     proportional to 1/n. For `permutation` the default is 5."""
     span_words: SmallCount = 10
     """With `unit=span`, the longest span in words."""
@@ -382,8 +382,8 @@ class ObjectiveConfig(OneObjective):
     encoder as it will run after export, with no hidden keys and no decoder. 0 turns off all hand-over steps, those of
     `handover_every` too, which gives the paper's method."""
     handover_every: Annotated[NonNegativeInt, TUNABLE] = 20
-    """Before that, every Nth step is a hand-over step too, so that a checkpoint from mid-run can be exported. These
-    steps begin after a tenth of the run, or after step 1,000 if that is sooner. 0 turns them off."""
+    """Every Nth step before the final hand-over is a hand-over step too, so that a mid-run checkpoint can be exported.
+    These steps begin after a tenth of the run, or after step 1,000 if that is sooner. 0 turns them off."""
     static_copies: Annotated[int, Field(ge=0, le=1 << 16), Integer, OffIfNull] = 0
     """Static masking: the number of fixed masks (and pairs) for each sample, which the epochs use in turn. BERT has
     10. 0 is dynamic masking."""
@@ -458,7 +458,7 @@ class TrainConfig(Section):
     validate_every: Annotated[NonNegativeInt, OPERATIONAL] = 1000
     """Steps between validations. The run also validates before its first step and after its last. 0 turns all off."""
     validate_rows: Annotated[PositiveInt, replace(TUNABLE, in_study=True)] = 1024
-    """The most samples in a validation. The samples and their masks are the same every time, and for every seed."""
+    """The most samples to validate on. The samples and their masks are the same every time, and for every seed."""
 
     def micro_batch_on(self, gpu: bool) -> int | Literal["auto"]:
         """`micro_batch`, or its default for that kind of device."""
@@ -511,7 +511,7 @@ class ParallelConfig(Section):
 
 class CheckpointConfig(Section):
     every: Annotated[NonNegativeInt, STICKY_OPERATIONAL] = 1000
-    """Steps between checkpoints. With 0, a run saves only when it ends or stops."""
+    """Steps between checkpoints. 0 turns these saves off. A run always saves when it ends or stops."""
     minutes: Annotated[PositiveFloat | None, STICKY_OPERATIONAL] = None
     """Also save when this many minutes have passed since the last checkpoint."""
     background: Annotated[bool, STICKY_OPERATIONAL] = True
@@ -536,7 +536,7 @@ class RunConfig(Section):
     timeout_minutes: Annotated[PositiveFloat, Field(le=1e6), OPERATIONAL] = 5
     """End the job if, for this many minutes, a rank doesn't respond or no rank completes a micro-batch."""
     patience_minutes: Annotated[PositiveFloat, Field(le=1e6), OPERATIONAL] = 60
-    """The longer timeout that applies to start-up, the first step, a validation and a save."""
+    """The timeout that replaces `timeout_minutes` during start-up, the first step, a validation and a save."""
     track: Annotated[list[Literal["wandb", "mlflow"]], Listed, OPERATIONAL] = []
     """Also send the settings and each step's metrics to `wandb`, `mlflow` or both."""
 
