@@ -35,7 +35,7 @@ class TrainedModel(nn.Module):
         super().__init__()
         metadata = checkpoint.metadata
         config, architecture = metadata.config, replace(metadata.architecture, custom_decoder=decoder)
-        self.tokenizer, self._max_positions = checkpoint.tokenizer(), architecture.max_positions
+        self.tokenizer, self._max_positions = checkpoint.tokenizer, architecture.max_positions
         data = config.data.model_copy(update={"seq_len": architecture.max_positions})
         spec = ObjectiveSpec(config.objective, data, config.decoder)
         self._builder, self._is_seq2seq = BatchBuilder(spec, self.tokenizer, config.run.seed), spec.is_seq2seq
@@ -43,7 +43,7 @@ class TrainedModel(nn.Module):
         lacks_decoder_code = decoder_of(architecture).is_custom and not decoder
         self._full_model = None if lacks_decoder_code else Model(architecture, torch_attention)
         self._encoder_model = Model(architecture.encoder_only(), torch_attention)
-        names = (self._full_model or self._encoder_model).whole_shapes.keys()
+        names = (self._full_model or self._encoder_model).full_shapes.keys()
         if self._full_model and names != metadata.writers.keys():
             raise ValueError(f"The weights of {decoder} don't have the same names as those in {checkpoint.path}")
         weights = {name: nn.Parameter(checkpoint.read(name)) for name in names}

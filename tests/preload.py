@@ -5,6 +5,7 @@ import gc
 import deepspeed.module_inject.auto_ep_layer
 import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401
 import sklearn.metrics  # noqa: F401
+import torch.utils.tensorboard  # noqa: F401
 import transformers.models.bert.modeling_bert  # noqa: F401
 
 import megabpdec.cli

@@ -7,9 +7,9 @@
 
 namespace {
 
-size_t padded_size(int64_t used, int64_t min_sizes, int64_t multiple) {
-    require(min_sizes == 0 || used <= min_sizes, "the samples outgrew the batch's fixed size");
-    return (std::max({used, min_sizes, int64_t{1}}) + multiple - 1) / multiple * multiple;
+size_t padded_size(int64_t used, int64_t min_size, int64_t multiple) {
+    require(min_size == 0 || used <= min_size, "the samples outgrew the batch's fixed size");
+    return (std::max({used, min_size, int64_t{1}}) + multiple - 1) / multiple * multiple;
 }
 
 template <class... Fields>

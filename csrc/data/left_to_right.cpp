@@ -100,7 +100,7 @@ void CausalMasking::add(Batch& batch, const Context& context, const Samples& sam
     require(span_count_cdf.size() == sentinels.size() + 1, "need a sentinel for each span");
     std::vector<std::pair<int, int>> spans;
     add_rewritten(batch, context, samples, [&](const Sequence& sequence, Ids& source, Ids& continuation) {
-        const int length = sequence.length - 2;  // the spans leave [CLS] and the last [SEP] in counter
+        const int length = sequence.length - 2;  // the spans leave [CLS] and the last [SEP] in place
         const double draw = Draws(context.seed, sequence.mask_seed, Purpose::count).uniform(sequence.slot);
         const int count = length > 0 ? std::upper_bound(span_count_cdf.begin(), span_count_cdf.end() - 1, draw) -
                                            span_count_cdf.begin()

@@ -27,7 +27,7 @@ def matmul_into(out: Tensor, left: Tensor, right: Tensor, accumulate: bool = Fal
         torch.mm(left, right, out=out)
 
 
-def cpu_multiply(kernel: str, out: Tensor, left: Tensor, right: Tensor, addend: Tensor | None) -> None:
+def cpu_matmul(kernel: str, out: Tensor, left: Tensor, right: Tensor, addend: Tensor | None) -> None:
     """`out = addend + left @ right`, summed in fp32. `addend` is a row, a matrix, or `out` itself."""
     operands = [as_array(operand if 1 in operand.stride() else operand.contiguous()) for operand in (left, right)]
     addends = None if addend is None else as_array(addend.contiguous().expand(out.shape))
@@ -61,13 +61,13 @@ class _Linear(torch.autograd.Function):
 @torch.library.custom_op("megabpdec::matmul", mutates_args=())
 def _matmul(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     out = _empty_output(left, right, bias)
-    cpu_multiply(CUSTOM_MATMULS[out.dtype], out, left, right, bias)
+    cpu_matmul(CUSTOM_MATMULS[out.dtype], out, left, right, bias)
     return out
 
 
 @torch.library.custom_op("megabpdec::matmul_into", mutates_args=["out"])
 def _matmul_into(out: Tensor, left: Tensor, right: Tensor, accumulate: bool) -> None:
-    cpu_multiply(CUSTOM_MATMULS[out.dtype], out, left, right, out if accumulate else None)
+    cpu_matmul(CUSTOM_MATMULS[out.dtype], out, left, right, out if accumulate else None)
 
 
 def _empty_output(left: Tensor, right: Tensor, _: Tensor | None) -> Tensor:

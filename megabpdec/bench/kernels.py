@@ -68,7 +68,7 @@ def bench_attention(workload: Workload) -> list[Row]:
 
     def ours(job: AttentionJob) -> AttentionCalls:
         dropout = Dropout(DropoutSite("bench", job.dropout, 0), batch.max_seqlen, architecture.heads).to(device)
-        attend = partial(kernel.attend, varlen=packing, seeds=dropout.noise(batch.dropout_seeds))
+        attend = partial(kernel.attend, varlen=packing, seeds=dropout.seeds(batch.dropout_seeds))
         return AttentionCalls(attend, [[query, key, value]])
 
     preparers = {f"ours: {kernel.name}": ours, **PEERS, **(GPU_PEERS if device.type == "cuda" else {})}

@@ -21,7 +21,7 @@ from statistics import median
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from megabpdec import __version__
-from megabpdec.errors import UserError
+from megabpdec.errors import UserError, one_line
 from megabpdec.utils.files import VersionedJson, atomic, write_json
 from megabpdec.utils.logging import fact_lines, log_to_screen, table_lines
 from megabpdec.utils.resources import available_cores
@@ -74,7 +74,7 @@ def run_checks(checks: Mapping[str, Callable[[], Row]]) -> list[Row]:
 
 
 def error_row(error: Exception, is_ours: bool = True) -> Row:
-    cause = " ".join(str(error).split())[:MAX_CAUSE_LENGTH]
+    cause = one_line(error)[:MAX_CAUSE_LENGTH]
     if isinstance(error, Skip):
         return {"status": SKIPPED, "cause": cause}
     if not isinstance(error, UserError | CheckFailed):

@@ -151,9 +151,8 @@ def check_resume(workload: Workload) -> list[Row]:
     def check() -> Row:
         unbroken = train(workload.folder / "unbroken")
         (workload.folder / "resumed").mkdir()
-        for record in (workload.folder / "unbroken").glob(
-            TILES_FILE
-        ):  # without a cache, the runs might choose different tiles
+        # Without a cache, the two runs might choose different tiles.
+        for record in (workload.folder / "unbroken").glob(TILES_FILE):
             shutil.copy(record, workload.folder / "resumed")
         train(workload.folder / "resumed", "run.stop_step=3")
         for found, expected in zip(train(workload.folder / "resumed"), unbroken, strict=True):

@@ -20,8 +20,9 @@ from megabpdec.engine.hardware import matmul_rate
 from megabpdec.model.flops import flops_per_token
 from megabpdec.model.model import Model
 from megabpdec.objectives.batch import Capacity
+from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.training.dataloader import ALIGNMENT, StepData
-from megabpdec.training.setup import Run, objective_spec
+from megabpdec.training.setup import Run
 from megabpdec.utils.resources import keep_freed_memory
 from megabpdec_kernels.attention import Attend
 
@@ -132,7 +133,7 @@ def bench_length(workload: Workload) -> list[Row]:
     sides = [Side(f"length {run.config.data.seq_len}", partial(steps_of, run), is_ours=True) for run in runs]
     with torch._dynamo.config.patch(recompile_limit=8 * len(runs)):  # blocks are compiled for each length
         rows = compare(sides, workload.turns, workload.device, workload.warm_ups)
-    flops = [sum(flops_per_token(run.architecture, objective_spec(run.config)).values()) for run in runs]
+    flops = [sum(flops_per_token(run.architecture, ObjectiveSpec.of(run.config)).values()) for run in runs]
     for row, side_flops in zip(rows[1:], flops[1:], strict=True):
         row["predicted_ratio"] = side_flops / flops[0]
     return rows

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import re
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,7 +18,9 @@ from megabpdec.config import Config
 from megabpdec.config.loading import sections_from_version_1
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.errors import UserError
-from megabpdec.model.architecture import Architecture
+from megabpdec.model.architecture import Architecture, hf_types
+from megabpdec.model.decoders import DECODERS
+from megabpdec.optim.build import OPTIMIZERS
 from megabpdec.utils.files import VersionedJson, checksum, make_readable, read_json
 
 FORMAT = VersionedJson("checkpoint", 2, (lambda old: old | {"config": sections_from_version_1(old["config"])},))
@@ -29,7 +30,6 @@ PASSTHROUGH_FILE = "carried.safetensors"  # passthrough tensors: those of the so
 TOKENIZER = "tokenizer"
 TOKENIZER_FILES = [f"{TOKENIZER}/tokenizer.json", f"{TOKENIZER}/tokenizer_config.json"]
 WEIGHTS = "weights"  # a kind of tensor. The other kinds are the names of the optimizer's state
-TENSOR_FILE = re.compile(r"(?P<kind>\w+)-\d[^/]*")  # loose, so that a garbled name counts as a missing file
 ENOUGH_HANDOVER_STEPS = 10  # in the middle of a run; twice what `tiny` needs
 
 # An export writes files under names that match these, so they can't lead out of its folder or pass for code.
@@ -44,9 +44,7 @@ class Provenance(BaseModel):
     name: str | None = None  # on the Hugging Face Hub, or else of its folder; never a path
     base_models: list[str] = []  # on the Hub: the model itself, or else those that its model card names
     license: dict[str, str | list[str]] = {}  # its model card's `license`, `license_name` and `license_link`
-    notices: dict[
-        Annotated[str, StringConstraints(pattern=NOTICE_FILE)], str
-    ] = {}  # the texts of such files as LICENSE
+    notices: dict[Annotated[str, StringConstraints(pattern=NOTICE_FILE)], str] = {}  # the text of LICENSE and so on
     classifier: dict[str, str | float] = {}  # what its config.json says of a classification head
     modules: dict[Annotated[str, StringConstraints(pattern=MODULE_FILE)], Any] = {}  # sentence-transformers' files
 
@@ -79,6 +77,7 @@ class CheckpointMetadata(BaseModel):
     valid_data: list[str] | None = None  # fingerprints of the validation data, which format version 1 lacks
     source: Provenance = Provenance()  # of model.init_from
     writers: dict[str, int] = {}  # for each weight, the rank whose files hold it and its optimizer state
+    optimizer_state: dict[str, list[int]] | None = None  # for each state's name, the ranks that wrote a file of it
 
     @property
     def is_handed_over(self) -> bool:
@@ -117,17 +116,27 @@ class Checkpoint:
     def metadata(self) -> CheckpointMetadata:
         self.verify([METADATA_FILE])
         try:
-            return CheckpointMetadata.model_validate(FORMAT.read(self.path / METADATA_FILE))
+            metadata = CheckpointMetadata.model_validate(FORMAT.read(self.path / METADATA_FILE))
         except ValidationError as error:
-            field = ".".join(map(str, error.errors()[0]["loc"]))
-            raise UserError(
-                f"Can't read {field} in {self.path / METADATA_FILE}. Upgrade megabpdec to read it."
-            ) from None
+            raise self._needs_upgrade(".".join(map(str, error.errors()[0]["loc"]))) from None
+        for field, name, known in (
+            ("architecture.export_as", metadata.architecture.export_as, hf_types()),
+            ("architecture.decoder_kind", metadata.architecture.decoder_kind, DECODERS),
+            ("config.optimizer.name", metadata.config.optimizer.name, OPTIMIZERS),
+        ):
+            if name not in known:
+                raise self._needs_upgrade(field)
+        return metadata
 
     @property
-    def optimizer_state_names(self) -> list[str]:
-        """The list of checksums records them, as the kinds of tensor file."""
-        return list(dict.fromkeys(self._optimizer_files().values()))
+    def optimizer_state(self) -> dict[str, list[int]]:
+        """As in the metadata. A checkpoint that doesn't record it has Adam's moments from every writer."""
+        recorded = self.metadata.optimizer_state
+        return dict.fromkeys(("exp_avg", "exp_avg_sq"), self._writer_ranks()) if recorded is None else recorded
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(str(self.path / TOKENIZER))
 
     def read(self, name: str, kind: str = WEIGHTS) -> Tensor:
         """A weight, or with another `kind`, that optimizer state of the weight."""
@@ -138,9 +147,6 @@ class Checkpoint:
     def passthrough(self) -> dict[str, Tensor]:
         """The source model's tensors that the run doesn't train, and only passes on to an export."""
         return load(self._file(PASSTHROUGH_FILE).read_bytes()) if self._has_passthrough() else {}
-
-    def tokenizer(self) -> Tokenizer:
-        return self._tokenizer
 
     def describe(self) -> dict[str, Any]:
         """What `megabpdec inspect` shows."""
@@ -162,14 +168,10 @@ class Checkpoint:
 
     def files(self, with_optimizer: bool) -> list[str]:
         """The files that a reader will need, besides the metadata."""
-        files = [tensor_file(WEIGHTS, rank) for rank in sorted(set(self.metadata.writers.values()))]
+        ranks_by_kind = {WEIGHTS: self._writer_ranks()} | (self.optimizer_state if with_optimizer else {})
+        files = [tensor_file(kind, rank) for kind, ranks in ranks_by_kind.items() for rank in ranks] + TOKENIZER_FILES
         with self._missing_is_damage():
-            if with_optimizer:
-                files += self._optimizer_files()
-            files += TOKENIZER_FILES
-            if self._has_passthrough():
-                files.append(PASSTHROUGH_FILE)
-        return files
+            return [*files, PASSTHROUGH_FILE] if self._has_passthrough() else files
 
     def verify(self, files: Iterable[str]) -> None:
         with self._missing_is_damage():
@@ -191,7 +193,7 @@ class Checkpoint:
                 self._open_files[name] = os.open(self.path / name, os.O_RDONLY)
         self.verify(TOKENIZER_FILES)
         try:
-            self.tokenizer()  # loaded now, since a tokenizer is read by its path
+            _ = self.tokenizer  # loaded now, since a tokenizer is read by its path
         except UserError:
             with self._missing_is_damage():  # if it was pruned meanwhile, say that instead
                 (self.path / METADATA_FILE).stat()
@@ -200,17 +202,14 @@ class Checkpoint:
     def release(self) -> None:
         _close_all(self._open_files)
 
-    @cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return load_tokenizer(str(self.path / TOKENIZER))
-
     def _file(self, name: str) -> Path:
         return Path(f"/proc/self/fd/{self._open_files[name]}") if name in self._open_files else self.path / name
 
-    def _optimizer_files(self) -> dict[str, str]:
-        """The name of the optimizer state in each file that holds one."""
-        matches = map(TENSOR_FILE.fullmatch, self.checksums())
-        return {match[0]: match["kind"] for match in matches if match and match["kind"] != WEIGHTS}
+    def _writer_ranks(self) -> list[int]:
+        return sorted(set(self.metadata.writers.values()))
+
+    def _needs_upgrade(self, field: str) -> UserError:
+        return UserError(f"Can't read {field} in {self.path / METADATA_FILE}. Upgrade megabpdec to read it.")
 
     def _has_passthrough(self) -> bool:
         """True if either the file or its checksum is there, so that losing one of the two counts as damage."""

@@ -11,6 +11,7 @@ from megabpdec.checkpoint.format import (
     METADATA_FILE,
     PASSTHROUGH_FILE,
     TOKENIZER,
+    WEIGHTS,
     CheckpointMetadata,
     tensor_file,
     write_tensors,
@@ -23,7 +24,9 @@ from megabpdec.utils.files import checksum, publish, sync, write_json
 class WriteResult(NamedTuple):
     """What one call of `CheckpointWriter.write` has put on the disk."""
 
-    writers: dict[str, int]  # the rank, by tensor name
+    kind: str
+    rank: int
+    tensor_names: list[str]
     checksums: dict[str, str]  # by file name
 
 
@@ -38,17 +41,20 @@ class CheckpointWriter:
 
     def write(self, kind: str, rank: int, tensors: dict[str, Tensor]) -> WriteResult:
         """Write this rank's share of the weights, or of the optimizer state that `kind` names."""
-        return WriteResult(dict.fromkeys(tensors, rank), self._write_file(tensor_file(kind, rank), tensors))
+        return WriteResult(kind, rank, list(tensors), self._write_file(tensor_file(kind, rank), tensors))
 
-    def publish(self, receipts: list[WriteResult], tokenizer: Tokenizer, passthrough: dict[str, Tensor]) -> Path:
+    def publish(self, results: list[WriteResult], tokenizer: Tokenizer, passthrough: dict[str, Tensor]) -> Path:
         """Add the remaining files, and give the folder its final name. One rank calls this, once all have written."""
         folder, final = self._folder, self._manager.path(self.step)
         writers: dict[str, int] = {}
+        optimizer_state: dict[str, list[int]] = {}
         checksums = self._write_file(PASSTHROUGH_FILE, passthrough)
-        for receipt in receipts:
-            writers |= receipt.writers
-            checksums |= receipt.checksums
-        metadata = self._metadata.model_copy(update={"writers": writers})
+        for result in results:
+            writers |= dict.fromkeys(result.tensor_names, result.rank)
+            checksums |= result.checksums
+            if result.kind != WEIGHTS and result.tensor_names:
+                optimizer_state.setdefault(result.kind, []).append(result.rank)
+        metadata = self._metadata.model_copy(update={"writers": writers, "optimizer_state": optimizer_state})
         tokenizer.save(folder / TOKENIZER, model_max_length=metadata.source.length_after(metadata.config.data.seq_len))
         write_json(folder / METADATA_FILE, FORMAT.stamp(metadata.model_dump(mode="json")))
         for path in [folder / METADATA_FILE, *(folder / TOKENIZER).iterdir()]:

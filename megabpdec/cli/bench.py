@@ -45,8 +45,8 @@ def bench(
     as_json: JsonFlag = False,
 ) -> None:
     """Benchmark training and kernels against other libraries. The data is synthetic unless data.train is set."""
-    suites = _check_names([word for word in arguments if "=" not in word], SUITES, "suite")
-    chosen = tuple(_check_names(sides.split(","), TRAINING_SIDES, "side"))
+    suites = _require_known([word for word in arguments if "=" not in word], SUITES, "suite")
+    chosen = tuple(_require_known(sides.split(","), TRAINING_SIDES, "side"))
     options = {"sides": chosen, "turns": turns, "warm_ups": warm_ups, "peer_batch": peer_batch}
 
     from megabpdec.bench.workload import run_suites
@@ -86,7 +86,7 @@ def gpu_check(
     _print_report(lambda: run_gpu_check(overrides or [], tests, output, deadline, on_cpu), as_json)
 
 
-def _check_names(names: list[str], known: Collection[str], kind: str) -> list[str]:
+def _require_known(names: list[str], known: Collection[str], kind: str) -> list[str]:
     """Returns the names without repeats."""
     for name in names:
         if name not in known:

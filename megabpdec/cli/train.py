@@ -122,11 +122,13 @@ def plan(
         raise UserError(f"--gpus {gpus} doesn't fill nodes of {per_node} GPUs. Change --gpus or --gpus-per-node.")
 
     from megabpdec.config import load_config
+
+    settings = load_config(config, overrides or [])  # before the slow imports, so that a typo is refused at once
+
     from megabpdec.planner.cost_model import Cluster
     from megabpdec.planner.plan import make_plan, plan_lines
     from megabpdec.training.setup import check_names
 
-    settings = load_config(config, overrides or [])
     check_names(settings)
     cluster = Cluster(card._replace(network_gbit_per_s=network or card.network_gbit_per_s), gpus, per_node, utilisation)
     given = list(dict.fromkeys(override.partition("=")[0] for override in overrides or []))

@@ -57,10 +57,10 @@ class Pretrained:
             architecture=architecture,
             read=checkpoint.read,
             passthrough=checkpoint.passthrough() | {name: checkpoint.read(name).clone() for name in trained_pair_head},
-            tokenizer=checkpoint.tokenizer(),
+            tokenizer=checkpoint.tokenizer,
             dropout=metadata.config.model.dropout,
             checkpoint=checkpoint,
-            optimizer_state={name: partial(checkpoint.read, kind=name) for name in checkpoint.optimizer_state_names},
+            optimizer_state={name: partial(checkpoint.read, kind=name) for name in checkpoint.optimizer_state},
             provenance=run_provenance(metadata.source, metadata.config.model.init_from, metadata.config.data.seq_len),
         )
 

@@ -40,7 +40,7 @@ from megabpdec_kernels.attention.torch_attention import torch_attention
 
 log = logging.getLogger(__name__)
 
-MAX_PROBE_LENGTH = 512
+MAX_CHECK_LENGTH = 512
 COMPARED_LOGITS = 32  # logits are compared at about this many tokens
 FP32_TOLERANCE = 2e-3  # relative to the largest output; it allows for the two forms of GELU
 
@@ -64,7 +64,7 @@ def compare_encoders(source: Pretrained, result: Pretrained, dtype: torch.dtype)
         result_runners.append("megabpdec")
 
     architecture, generator = source.architecture, torch.Generator().manual_seed(0)
-    length = min(MAX_PROBE_LENGTH, architecture.max_positions)
+    length = min(MAX_CHECK_LENGTH, architecture.max_positions)
     ids = torch.randint(architecture.vocab_size, (length,), generator=generator)
     is_padding = ids == architecture.position_offset - 1  # RoBERTa gives its pad token no position, so avoid it
     ids[is_padding] = architecture.position_offset % architecture.vocab_size
@@ -85,7 +85,7 @@ def compare_generative(model: Pretrained, folder: Path, task: GenerativeTask, dt
     assert model.checkpoint and model.tokenizer
     ours, hf_model = TrainedModel(model.checkpoint), load_in_transformers(folder, task)
     ordinary_ids = torch.tensor(sorted(set(range(model.tokenizer.vocab_size)) - model.tokenizer.special_ids))
-    length = min(MAX_PROBE_LENGTH, model.architecture.max_positions)
+    length = min(MAX_CHECK_LENGTH, model.architecture.max_positions)
     ids = ordinary_ids[torch.randint(len(ordinary_ids), (length,), generator=torch.Generator().manual_seed(0))]
     if task == "CausalLM":
         is_compared = torch.arange(length) % max(1, length // COMPARED_LOGITS) == 0
@@ -202,7 +202,7 @@ def measure_export(folder: Path, metadata: CheckpointMetadata, tokenizer: Tokeni
     config = metadata.config
     if not config.objective.is_masked_lm:
         return None
-    spec = ObjectiveSpec(config.objective, config.data, config.decoder)
+    spec = ObjectiveSpec.of(config)
     parameters = parameter_count(metadata.architecture.encoder_only())
     max_samples = max(1, int(np.clip(LOSS_BUDGET / parameters, MIN_LOSS_TOKENS, MAX_LOSS_TOKENS) / config.data.seq_len))
     try:

@@ -22,7 +22,7 @@ HF_ONLY_SETTINGS = ("bos_token", "eos_token", "padding_side", "truncation_side")
 VERBATIM_CLASS = "PreTrainedTokenizerFast"
 
 # Tells apart tokenizers that share a vocabulary but not its rules. Stored fingerprints depend on this text.
-PROBE = "The quick Brown fox's caf\u00e9, nai\u0308ve \ufb01ne 1,234.5\n\u6771\u4eac  \u041c\u0438\u0440!"
+TEST_TEXT = "The quick Brown fox's caf\u00e9, nai\u0308ve \ufb01ne 1,234.5\n\u6771\u4eac  \u041c\u0438\u0440!"
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        identity = [sorted(self.backend.get_vocab().items()), self.encode([PROBE])]
+        identity = [sorted(self.backend.get_vocab().items()), self.encode([TEST_TEXT])]
         return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
 
     @property

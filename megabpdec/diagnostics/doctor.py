@@ -145,7 +145,7 @@ def _check_dropout(device: torch.device) -> Row:
     generator = torch.Generator().manual_seed(0)
     seeds = torch.randint(-(2**31), 2**31, (513,), generator=generator).int() | 1
     values, layer = torch.randn(513, 771, generator=generator), Dropout(DropoutSite("doctor", DROPOUT, 0), 771)
-    expected = reference_dropout(values, DropoutSeeds(DROPOUT, seeds, layer.site_keys))
+    expected = reference_dropout(values, DropoutSeeds(DROPOUT, seeds, layer.site_seeds))
     inputs = values.to(device).requires_grad_()
     dropped = layer.to(device)(inputs, seeds.to(device))
     for result in (dropped, *torch.autograd.grad(dropped, inputs, inputs)):

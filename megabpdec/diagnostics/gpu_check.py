@@ -58,8 +58,8 @@ def stages(overrides: list[str], tests: Path) -> list[list[Part]]:
         ],
         [Part("bpdec-base", bench(f"training --sides ours,compiled {batch}"), 260)],
         [Part("bpdec-large", bench(f"training --config bpdec-large --sides ours {batch}"), 150)],
-        [Part("chains", bench(f"pointwise {large_batch}"), 100, is_required=False)],
-        [Part("activations", bench(f"memory {batch}"), 100, is_required=False)],
+        [Part("pointwise", bench(f"pointwise {large_batch}"), 100, is_required=False)],
+        [Part("memory", bench(f"memory {batch}"), 100, is_required=False)],
     ]
 
 

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import torch
 
 from megabpdec.distributed.rendezvous import Rendezvous
-from megabpdec.errors import UserError
+from megabpdec.errors import UserError, one_line
 from megabpdec.utils.launcher import launcher_environment
 from megabpdec.utils.resources import fair_share, physical_cores
 
@@ -174,7 +174,7 @@ def _why_cuda_fails() -> str:
         with warnings.catch_warnings(action="ignore"):
             torch.cuda.init()
     except Exception as error:
-        message = " ".join(str(error).split()).rstrip(".")
+        message = one_line(error).rstrip(".")
     try:
         supported = _driver_cuda()
     except OSError as error:

@@ -105,7 +105,7 @@ class ColumnParallelQKV(ParallelModule, QueryKeyValue):
 class HeadParallelDropout(ParallelModule, Dropout):
     """Dropout of attention weights. Each rank keeps the seeds of its own heads."""
 
-    shard_dims: ClassVar = {"site_keys": 0}
+    shard_dims: ClassVar = {"site_seeds": 0}
 
 
 class RowParallelLinear(ParallelModule, Linear):

@@ -157,7 +157,7 @@ def _deepspeed_config(
         # By default DeepSpeed keeps up to a billion gathered weights for the backward pass: all of most encoders.
         "stage3_max_reuse_distance": memory.BUCKET_ELEMENTS,
         "stage3_max_live_parameters": memory.LIVE_BUCKETS * memory.BUCKET_ELEMENTS,
-        "stage3_param_persistence_threshold": memory.KEPT_WHOLE,
+        "stage3_param_persistence_threshold": memory.PERSISTENCE_THRESHOLD,
         "stage3_prefetch_bucket_size": memory.BUCKET_ELEMENTS,
         "overlap_comm": on_gpu,
         "sub_group_size": 1 << 60,  # one flat shard for each parameter group, as in ZeRO 1 and 2

@@ -41,7 +41,7 @@ class Engine:
     ) -> None:
         """Cuts `model` down to this rank's part, and allocates it. The weights are zero until `load_weights`."""
         self.model, self.parallel_dims, self._dist_ctx = model, parallel_dims, parallel_dims.dist_ctx
-        self._full_shapes = model.whole_shapes
+        self._full_shapes = model.full_shapes
         self._shardings = tensor_shardings(model)
         self._optimizer_spec = OPTIMIZERS[optimizer.name]
         self.optimizer_state_names = self._optimizer_spec.state_names(self._full_shapes)

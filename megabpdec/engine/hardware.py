@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from megabpdec.errors import UserError
+from megabpdec.errors import UserError, one_line
 from megabpdec.model.layers import DTYPES
 from megabpdec.utils.files import atomic
 from megabpdec.utils.resources import find_gpu
@@ -90,13 +90,13 @@ def choose_compilation(
 ) -> Compilation:
     """Whether to use torch.compile. `requested` is the setting train.compile."""
     if requested is False or (requested == "auto" and device.type == "cpu"):
-        return Compilation(False, "none")
+        return Compilation(False, "torch.compile is off")
     obstacle = _obstacle_to_compiling(zero_stage, device, kernel)
     if not obstacle:
-        return Compilation(True, "torch.compile, which makes the first step slow")
+        return Compilation(True, "torch.compile is on, which makes the first step slow")
     if requested is True:
         raise UserError(f"train.compile=true can't be used: {obstacle}. Set train.compile=auto.")
-    return Compilation(False, f"none, because {obstacle}")
+    return Compilation(False, f"torch.compile is off, because {obstacle}")
 
 
 def _obstacle_to_compiling(zero_stage: int, device: torch.device, kernel: AttentionKernel) -> str | None:
@@ -113,7 +113,7 @@ def _obstacle_to_compiling(zero_stage: int, device: torch.device, kernel: Attent
 
 def _describe_failure(failure: Exception) -> str:
     is_missing = isinstance(failure, ImportError) and (failure.name or "").startswith("triton")
-    return "Triton is not installed" if is_missing else " ".join(str(failure).split())[:300].rstrip(".")
+    return "Triton is not installed" if is_missing else one_line(failure)[:300].rstrip(".")
 
 
 class PeakFlops(NamedTuple):

@@ -27,7 +27,7 @@ FP32 = 4  # bytes in an element
 REDUCE_BUCKET_ELEMENTS = 12_000_000  # ZeRO 1 and 2: large enough for few launches, small enough to overlap
 BUCKET_ELEMENTS = 25_000_000  # ZeRO 3. DeepSpeed's default, 5e8, takes gigabytes and leaves nothing to overlap
 LIVE_BUCKETS = 4  # ZeRO 3 gathers this many buckets of weights ahead of their use
-KEPT_WHOLE = 100_000  # ZeRO 3's persistence threshold: a weight of at most this many elements stays gathered
+PERSISTENCE_THRESHOLD = 100_000  # under ZeRO 3, a weight of at most this many elements stays gathered
 
 # The reserve is set aside first, and the margin is the share of the rest that is kept free.
 GPU_RESERVE, GPU_MARGIN = 2 * GIB, 0.15  # for CUDA's context, NCCL and cuBLAS; for fragmentation
@@ -51,7 +51,7 @@ class Stage:
     train: TrainConfig
     parallel: ParallelConfig
     optimizer: OptimizerSpec
-    data_ranks: int  # the data-parallel size
+    dp_size: int  # the data-parallel size
     precision: str
     on_gpu: bool
     is_compiled: bool
@@ -96,7 +96,7 @@ class Stage:
     @cached_property
     def persistent_elements(self) -> int:
         """Those that ZeRO 3 keeps gathered."""
-        return sum(weight.size for weight in self.weights if weight.size <= KEPT_WHOLE)
+        return sum(weight.size for weight in self.weights if weight.size <= PERSISTENCE_THRESHOLD)
 
     @cached_property
     def optimizer_elements(self) -> int:
@@ -109,7 +109,7 @@ class Stage:
         return [each for block in self.blocks for each in by_layer[block]]
 
     def num_micro_batches(self, micro_batch_size: int) -> int:
-        return math.ceil(self.train.global_batch / (self.data_ranks * micro_batch_size))
+        return math.ceil(self.train.global_batch / (self.dp_size * micro_batch_size))
 
     def count(self, extent: Extent, samples: int) -> int:
         """The most tokens, or targets, that this many samples give."""
@@ -182,7 +182,7 @@ def max_micro_batch(stages: list[Stage], budget: float, limit: int) -> int:
 
 
 def _zero_1_or_2(stage: Stage, micro_batch_size: int) -> Footprint:
-    parallel, itemsize, ranks = stage.parallel, stage.itemsize, stage.data_ranks
+    parallel, itemsize, ranks = stage.parallel, stage.itemsize, stage.dp_size
     whole, shard = stage.elements, stage.elements / ranks
     bucket = min(whole, max(REDUCE_BUCKET_ELEMENTS, stage.word_elements))
     state = float(itemsize * whole)
@@ -203,11 +203,11 @@ def _zero_1_or_2(stage: Stage, micro_batch_size: int) -> Footprint:
 
 def _zero_3(stage: Stage) -> Footprint:
     """What DeepSpeed keeps under the settings in deepspeed_backend.py, which differs from the ZeRO paper."""
-    itemsize, whole, shard = stage.itemsize, stage.elements, stage.elements / stage.data_ranks
+    itemsize, whole, shard = stage.itemsize, stage.elements, stage.elements / stage.dp_size
     filled_bucket = FP32 * min(whole, BUCKET_ELEMENTS)
     state = itemsize * (shard + stage.persistent_elements) + FP32 * BUCKET_ELEMENTS
     in_passes = itemsize * min(whole - stage.persistent_elements, LIVE_BUCKETS * BUCKET_ELEMENTS) + filled_bucket
-    saved = FP32 * (shard + stage.optimizer_elements / stage.data_ranks)
+    saved = FP32 * (shard + stage.optimizer_elements / stage.dp_size)
     sharded = saved + FP32 * shard
     if stage.parallel.offload:  # which adds a second set of gradients, and a buffer for converting the new weights
         buffer = itemsize * max(weight.size for weight in stage.weights)

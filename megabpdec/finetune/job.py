@@ -178,7 +178,7 @@ def evaluate(
     with lock_outputs(dist_ctx, output):
         with dist_ctx.sync_errors():
             task = find_task(name)
-            metadata, rules = results.read_metadata(Path(model)), FinetuneSettings.change_rules()
+            metadata, rules = results.read_finetune_json(Path(model)), FinetuneSettings.change_rules()
             stored = metadata["settings"] if metadata and metadata["task"] == task.name else {}
             inherited = {setting: stored[setting] for setting in rules if rules[setting].sticky and setting in stored}
             settings = load_settings(overrides, inherited)
@@ -270,7 +270,7 @@ def _finished_result(
     task: FinetuneTask, base: BaseModelFiles, data: Path, outputs: OutputFolders, settings: FinetuneSettings
 ) -> FinetuneResult | None:
     """The task's stored result, if it has one. A result from another model, data or settings is refused."""
-    metadata = results.read_metadata(outputs.model)
+    metadata = results.read_finetune_json(outputs.model)
     if metadata is None:
         require_vacant(outputs.model)
         require_vacant(outputs.predictions)

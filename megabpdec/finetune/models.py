@@ -24,7 +24,7 @@ from megabpdec.data.tokenizer import input_names, write_tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError, first_line
 from megabpdec.finetune.encoding import InputBuilder
-from megabpdec.finetune.results import METADATA_FILE, checkpoint_checksum, read_metadata
+from megabpdec.finetune.results import METADATA_FILE, checkpoint_checksum, read_finetune_json
 from megabpdec.finetune.settings import DataSettings
 from megabpdec.finetune.tasks import FinetuneTask, canonical, list_labels
 from megabpdec.finetune.tasks.base import TaskExample, TaskHead
@@ -118,7 +118,7 @@ class Backbone:
             self.max_positions = _max_positions(self.config)
         folder = Path(hf_path) if Path(hf_path).is_dir() else download(hf_path)
         self.provenance = read_provenance(folder, self.max_positions)
-        metadata = read_metadata(Path(hf_path)) or {}
+        metadata = read_finetune_json(Path(hf_path)) or {}
         lengths = (self.provenance.trained_length, metadata.get("most_trained"), self.max_positions)
         self.trained_length: int = min(filter(None, lengths))
         self.finetuned_length: int = metadata.get("seq_len", self.trained_length)

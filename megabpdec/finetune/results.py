@@ -100,7 +100,7 @@ def _from_version_1(metadata: dict[str, Any]) -> dict[str, Any]:
 METADATA_FORMAT = VersionedJson("finetune", 2, (_from_version_1,))
 
 
-def read_metadata(folder: Path) -> dict[str, Any] | None:
+def read_finetune_json(folder: Path) -> dict[str, Any] | None:
     path = folder / METADATA_FILE
     if not path.is_file():
         return None

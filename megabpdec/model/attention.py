@@ -35,7 +35,7 @@ class AttentionContext(NamedTuple):
     key_indices: Tensor | None  # the tokens that are keys. None means all
     query_positions: Positions
     key_positions: Positions
-    packing: VarlenMetadata  # cu_seqlens and key limits
+    varlen: VarlenMetadata  # cu_seqlens and key limits
     dropout_seeds: Tensor  # one for each query
     rope: tuple[RotaryEmbedding, RotaryEmbedding] | None  # the tables for the queries and for the keys
 
@@ -51,18 +51,22 @@ class AttentionContexts:
         self._cu_seqlens_k = batch.cu_seqlens if batch.key_cu_seqlens is None else batch.key_cu_seqlens
         self._keys = Positions(batch.positions, batch.key_indices)
         self._tables: dict[tuple[Positions, float], RotaryEmbedding] = {}
+        self._by_level: dict[tuple[AttentionSpec, int], AttentionContext] = {}
         self._seq2seq: dict[AttentionSpec, tuple[AttentionContext, AttentionContext]] = {}
 
     def for_tokens(self, spec: AttentionSpec, level: int) -> AttentionContext:
         """Every token is a query, with the key limits of `level`."""
-        packing = self._packing(self.batch.cu_seqlens, self._cu_seqlens_k, self.batch.key_limits[level])
-        return self._context(spec, Positions(self.batch.positions), self._keys, packing, self.batch.dropout_seeds)
+        if (spec, level) not in self._by_level:
+            batch, queries = self.batch, Positions(self.batch.positions)
+            varlen = self._varlen(batch.cu_seqlens, self._cu_seqlens_k, batch.key_limits[level])
+            self._by_level[spec, level] = self._context(spec, queries, self._keys, varlen, batch.dropout_seeds)
+        return self._by_level[spec, level]
 
     def for_targets(self, spec: AttentionSpec) -> AttentionContext:
         """Only the targets are queries, with the key limits of the last layer."""
         batch, targets = self.batch, Positions(self.batch.positions, self.batch.target_indices)
-        packing = self._packing(batch.target_cu_seqlens, self._cu_seqlens_k, batch.target_key_limits)
-        return self._context(spec, targets, self._keys, packing, pick(batch.dropout_seeds, batch.target_indices))
+        varlen = self._varlen(batch.target_cu_seqlens, self._cu_seqlens_k, batch.target_key_limits)
+        return self._context(spec, targets, self._keys, varlen, pick(batch.dropout_seeds, batch.target_indices))
 
     def for_seq2seq(self, spec: AttentionSpec) -> tuple[AttentionContext, AttentionContext]:
         """For a decoder with inputs of its own: causal self-attention, and cross-attention to the encoder."""
@@ -70,8 +74,8 @@ class AttentionContexts:
             batch, cu_seqlens = self.batch, self.batch.target_cu_seqlens
             assert batch.target_positions is not None and batch.target_dropout_seeds is not None
             inputs, seeds = Positions(batch.target_positions), batch.target_dropout_seeds
-            causal = self._packing(cu_seqlens, cu_seqlens, (batch.target_positions + 1) * (batch.target_key_limits > 0))
-            cross = self._packing(cu_seqlens, self._cu_seqlens_k, batch.target_key_limits)
+            causal = self._varlen(cu_seqlens, cu_seqlens, (batch.target_positions + 1) * (batch.target_key_limits > 0))
+            cross = self._varlen(cu_seqlens, self._cu_seqlens_k, batch.target_key_limits)
             self._seq2seq[spec] = (
                 self._context(spec, inputs, inputs, causal, seeds),
                 self._context(AttentionSpec(), inputs, self._keys, cross, seeds),
@@ -79,10 +83,10 @@ class AttentionContexts:
         return self._seq2seq[spec]
 
     def _context(
-        self, spec: AttentionSpec, queries: Positions, keys: Positions, packing: VarlenMetadata, seeds: Tensor
+        self, spec: AttentionSpec, queries: Positions, keys: Positions, varlen: VarlenMetadata, seeds: Tensor
     ) -> AttentionContext:
         rope = (self._rope(queries, spec.rope_base), self._rope(keys, spec.rope_base)) if spec.rope_base else None
-        return AttentionContext(queries.indices, keys.indices, queries, keys, packing, seeds, rope)
+        return AttentionContext(queries.indices, keys.indices, queries, keys, varlen, seeds, rope)
 
     def _rope(self, positions: Positions, base: float) -> RotaryEmbedding:
         key = (positions, base)  # tensors hash by identity
@@ -93,7 +97,7 @@ class AttentionContexts:
                 self._tables[key] = self._rope(Positions(positions.of_all_tokens), base).select(positions.indices)
         return self._tables[key]
 
-    def _packing(self, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, key_limits: Tensor) -> VarlenMetadata:
+    def _varlen(self, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, key_limits: Tensor) -> VarlenMetadata:
         return VarlenMetadata(cu_seqlens_q, cu_seqlens_k, key_limits, self.batch.max_seqlen, self.batch.max_seqlen)
 
 
@@ -133,7 +137,7 @@ class Attention(nn.Module):
         """Queries come from `hidden`. Keys and values come from `source` if it is given, and else from `hidden`."""
         query, key, value = (part.unflatten(-1, (-1, self.head_size)) for part in self.qkv(hidden, context, source))
         query, key = context.apply_rope(query, key)
-        attended = self.attend(query, key, value, context.packing, self.weight_dropout.noise(context.dropout_seeds))
+        attended = self.attend(query, key, value, context.varlen, self.weight_dropout.seeds(context.dropout_seeds))
         return self.dropout(self.output(attended.flatten(1)), context.dropout_seeds)
 
 

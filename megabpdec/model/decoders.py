@@ -276,8 +276,8 @@ class CustomLayer(Layer):
         self.attend, self.spec = attend, architecture.attention_spec(None)
         self.level, self.is_last = level, level == architecture.decoder_layers
         self.own = build_custom_module(architecture, site.name, site.seed)  # checkpoints store the name `own`
-        self.in_weights = Dropout(site / "weights", architecture.max_positions, architecture.heads)
-        self.in_rows = Dropout(site / "rows", architecture.hidden)
+        self.weight_dropout = Dropout(site / "weights", architecture.max_positions, architecture.heads)
+        self.hidden_dropout = Dropout(site / "rows", architecture.hidden)
         self.select = Select()
 
     def forward(self, hidden: Tensor, context: AttentionContext) -> Tensor:
@@ -309,11 +309,13 @@ class LayerTools:
         context = self._context
         key, value = pick(key, context.key_indices), pick(value, context.key_indices)
         query, key = context.apply_rope(query, key)
-        return self._layer.attend(query, key, value, context.packing, self._layer.in_weights.noise(self._next_seeds()))
+        return self._layer.attend(
+            query, key, value, context.varlen, self._layer.weight_dropout.seeds(self._next_seeds())
+        )
 
     def dropout(self, values: Tensor) -> Tensor:
         """Dropout at the rate `model.dropout`, with the same mask on every layout. `values` is [tokens, hidden]."""
-        return self._layer.in_rows(values, self._next_seeds())
+        return self._layer.hidden_dropout(values, self._next_seeds())
 
     def _next_seeds(self) -> Tensor:
         self._seeds = next_seeds(self._seeds)

@@ -21,7 +21,7 @@ MIN_GAIN = 1e-3  # a norm's gain below this is not inverted: its feature carries
 @cache
 def shapes(architecture: Architecture) -> dict[str, torch.Size]:
     """The unsharded shape of every weight."""
-    return Model(architecture, torch_attention).whole_shapes
+    return Model(architecture, torch_attention).full_shapes
 
 
 def pair_shapes(architecture: Architecture) -> dict[str, torch.Size]:

@@ -110,21 +110,21 @@ class DropoutSite(NamedTuple):
 class Dropout(nn.Module):
     """Has no RNG state: the mask hashes a token's seed with a feature's, so no layout or resume changes it."""
 
-    site_keys: Tensor  # the seeds: [features], or [heads, positions] for attention weights
+    site_seeds: Tensor  # the seeds: [features], or [heads, positions] for attention weights
 
     def __init__(self, site: DropoutSite, features: int, heads: int | None = None) -> None:
         super().__init__()
         self.rate = site.rate
         seeds = torch.from_numpy(_native.site_seeds(site.seed, name_hash(site.name), heads or 1, features))
-        self.register_buffer("site_keys", seeds.view(heads, features) if heads else seeds, persistent=False)
+        self.register_buffer("site_seeds", seeds.view(heads, features) if heads else seeds, persistent=False)
 
-    def noise(self, token_seeds: Tensor) -> DropoutSeeds | None:
+    def seeds(self, token_seeds: Tensor) -> DropoutSeeds | None:
         """What a kernel needs to compute the mask, or None if nothing is dropped."""
-        return DropoutSeeds(self.rate, token_seeds, self.site_keys) if self.training and self.rate else None
+        return DropoutSeeds(self.rate, token_seeds, self.site_seeds) if self.training and self.rate else None
 
     def forward(self, values: Tensor, token_seeds: Tensor) -> Tensor:
-        noise = self.noise(token_seeds)
-        return dropout(values, noise) if noise else values
+        seeds = self.seeds(token_seeds)
+        return dropout(values, seeds) if seeds else values
 
 
 def next_seeds(token_seeds: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ class Task(nn.Module, ABC):
     """What the engine trains. It owns its networks, on the meta device until loaded, and returns named loss sums."""
 
     architecture: Architecture
-    whole_shapes: dict[str, torch.Size]  # of every stage's weights, before sharding
+    full_shapes: dict[str, torch.Size]  # of every stage's weights, before sharding
     tied_weights: list[str]  # those that both the first and the last pipeline stage hold
 
     @abstractmethod
@@ -96,7 +96,7 @@ class Model(Task):
             self.pair = PairHead(architecture) if architecture.has_pair_head else None
         self.head.vocabulary.weight = self.embeddings.words.weight
         self.tied_weights = [WORD_EMBEDDINGS]
-        self.whole_shapes = {name: parameter.shape for name, parameter in self.named_weights()}
+        self.full_shapes = {name: parameter.shape for name, parameter in self.named_weights()}
 
     def forward(self, batch: Batch, received: Sequence[Tensor] = ()) -> Sums | tuple[Tensor, ...]:
         activations = self.run_layers(batch, received)

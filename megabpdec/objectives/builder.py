@@ -141,4 +141,4 @@ def warn_about_unused_settings(objective: ObjectiveConfig) -> None:
     ):
         log.warning("objective.%s has no effect on this kind of objective.", name)
     for name in objective.overridden_settings():
-        log.warning("objective.%s has no effect, since each member of objective.mixture has its own.", name)
+        log.warning("objective.%s has no effect, since each component of objective.mixture has its own.", name)

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from megabpdec import _native
-from megabpdec.config.schema import DataConfig, DecoderConfig, MixtureComponent, ObjectiveConfig, is_custom
+from megabpdec.config.schema import Config, DataConfig, DecoderConfig, MixtureComponent, ObjectiveConfig, is_custom
 from megabpdec.data.packing import PackingSpec, Samples, max_pairs
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
@@ -58,6 +58,10 @@ class ObjectiveSpec:
     objective: ObjectiveConfig
     data: DataConfig
     decoder: DecoderConfig
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        return cls(config.objective, config.data, config.decoder)
 
     @property
     def is_seq2seq(self) -> bool:

@@ -63,7 +63,7 @@ def step_time(stages: list[Stage], micro_batch_size: int, cluster: Cluster) -> S
         per_micro_batch.append(compute + communication / num_micro_batches)
         reduction = sent.data / data_bandwidth
         overlapped = min(MAX_OVERLAP * reduction, overlap_window * compute)
-        after_passes.append(reduction - overlapped + stage.elements / stage.data_ranks / updates_per_s)
+        after_passes.append(reduction - overlapped + stage.elements / stage.dp_size / updates_per_s)
     # The first micro-batch goes through every stage, and the others follow at the pace of the slowest.
     passes = sum(per_micro_batch) + (num_micro_batches - 1) * max(per_micro_batch)
     busy = num_micro_batches * sum(per_micro_batch) / len(stages)
@@ -105,7 +105,7 @@ def _compute_seconds(stage: Stage, micro_batch_size: int, flops: dict[str, float
 def traffic(stage: Stage, micro_batch_size: int) -> Traffic:
     count = stage.num_micro_batches(micro_batch_size)
     # A pipeline sends activations and their gradients, and all-reduces the tied word embeddings' gradient.
-    tied = 2 * _ring(2) * FP32 * stage.word_elements / stage.data_ranks if len(stage.partition) > 1 else 0
+    tied = 2 * _ring(2) * FP32 * stage.word_elements / stage.dp_size if len(stage.partition) > 1 else 0
     pipeline = count * stage.boundary_bytes(micro_batch_size) + tied
     return Traffic(_data_parallel_bytes(stage, count), _tensor_parallel_bytes(stage, micro_batch_size), pipeline)
 
@@ -125,14 +125,14 @@ def _data_parallel_bytes(stage: Stage, num_micro_batches: int) -> float:
         sharded = whole - stage.persistent_elements
         again = max(0, sharded + 2 * stage.word_elements - memory.LIVE_BUCKETS * memory.BUCKET_ELEMENTS)
         weights = num_micro_batches * (sharded + again) + stage.persistent_elements
-    return _ring(stage.data_ranks) * (FP32 * gradients + stage.itemsize * weights)
+    return _ring(stage.dp_size) * (FP32 * gradients + stage.itemsize * weights)
 
 
 def _tensor_parallel_bytes(stage: Stage, micro_batch_size: int) -> float:
     parallel = stage.parallel
     per_micro_batch = _tensor_parallel_vectors(stage, micro_batch_size) * stage.architecture.hidden * stage.itemsize
     replicated = sum(weight.size for weight in stage.weights if not weight.is_sharded)
-    per_step = FP32 * replicated / stage.data_ranks
+    per_step = FP32 * replicated / stage.dp_size
     # Sequence parallelism all-reduces the replicated weights' gradients: under ZeRO 3, in every backward pass.
     if parallel.sequence and parallel.zero == 3:
         per_micro_batch += 2 * replicated * stage.itemsize

@@ -122,7 +122,7 @@ def _search(
     best: dict[tuple[int, int, int], Candidate] = {}
     for candidate in sorted(candidates, key=lambda candidate: candidate.time.seconds):
         parallel = candidate.config.parallel
-        zero = parallel.zero if candidate.stages[0].data_ranks > 1 else 0  # on one replica, ZeRO shards nothing
+        zero = parallel.zero if candidate.stages[0].dp_size > 1 else 0  # on one replica, ZeRO shards nothing
         best.setdefault((parallel.tensor, parallel.pipeline, zero), candidate)
     return list(best.values())
 
@@ -160,7 +160,7 @@ def _variants(config: Config, given: Collection[str], architecture: Architecture
 
 def _micro_batch_sizes(stages: list[Stage], budget: float, fixed_size: int | None) -> Iterator[int]:
     """The sizes to try: the largest that fits (or 1), and for a pipeline its halves too, which shrink the bubble."""
-    batch_size, ranks = stages[0].train.global_batch, stages[0].data_ranks
+    batch_size, ranks = stages[0].train.global_batch, stages[0].dp_size
     limit = fixed_size or max_micro_batch(stages, budget, math.ceil(batch_size / ranks)) or 1
     while limit:
         size = MicroBatchSampler.evenly(batch_size, 0, ranks, limit, 1, True).micro_batch  # as `train` evens it out
@@ -182,7 +182,7 @@ def _describe(candidate: Candidate, config: Config, given: Collection[str]) -> J
         if name.startswith(("parallel.", "train.recompute")) and (value != before[name] or name in given)
     ]
     return {
-        "data": stages[0].data_ranks,
+        "data": stages[0].dp_size,
         **chosen.parallel.model_dump(),
         "recompute": chosen.train.recompute,
         "micro_batch": size,

@@ -9,7 +9,7 @@ from itertools import chain, pairwise
 import numpy as np
 import regex
 
-from megabpdec.data.tokenizer import PROBE, Tokenizer
+from megabpdec.data.tokenizer import TEST_TEXT, Tokenizer
 from megabpdec.preprocess import ReadOptions
 from megabpdec.preprocess.readers import Chunk
 from megabpdec.preprocess.writer import Block, DatasetCounts
@@ -76,7 +76,7 @@ MAX_CACHED_WORD_LENGTH = 40  # characters. Longer "words", such as unspaced sent
 # A space after a letter, a digit, ASCII punctuation or an Indic vowel sign: none normalizes to a space.
 WORD_BREAK = re.compile(r" (?<=[\w!-~\u0900-\u0dff] )")
 TOKEN_ACROSS_WORDS = re.compile(r"[!-~]\u0120|\w[\u2581 ]")  # a space, as each kind of vocabulary writes it
-SPACING_PROBE = f" {PROBE} It's  1 2,\tx \n y \u200b z . "
+SPACING_TEST_TEXT = f" {TEST_TEXT} It's  1 2,\tx \n y \u200b z . "
 
 
 class WordCache:
@@ -100,7 +100,7 @@ class WordCache:
             and len(backend.pre_tokenizer.pre_tokenize_str("two words")) > 1
             and not TOKEN_ACROSS_WORDS.search("\n".join(backend.get_vocab()))
             and not any(token.rstrip and not token.special for token in backend.get_added_tokens_decoder().values())
-            and self._encode_by_word([SPACING_PROBE]) == self._encode_uncached([SPACING_PROBE])
+            and self._encode_by_word([SPACING_TEST_TEXT]) == self._encode_uncached([SPACING_TEST_TEXT])
         )
 
     def _encode_uncached(self, texts: list[str]) -> list[bytes]:

@@ -122,9 +122,9 @@ NON_SPACE = re.compile(r"\S")
 DECODER = json.JSONDecoder()
 
 
-def read_json_values(text: TextIO, place: str) -> Iterator[Record]:
+def read_json_values(text: TextIO, location: str) -> Iterator[Record]:
     """Stream the values of a JSON array, or of indented objects that follow one another."""
-    window = _JsonBuffer(text, place)
+    window = _JsonBuffer(text, location)
     if not window.take("["):
         while window.next_character():
             yield window.value()
@@ -135,14 +135,14 @@ def read_json_values(text: TextIO, place: str) -> Iterator[Record]:
         if not window.take("]"):
             raise window.invalid("Expecting ',' or ']'", window.start)
     if window.next_character():
-        raise UserError(f"{place} {window.line}: more follows the array. For JSON Lines, pass --format jsonl.")
+        raise UserError(f"{location} {window.line}: more follows the array. For JSON Lines, pass --format jsonl.")
 
 
 class _JsonBuffer:
     """A sliding buffer over a JSON file, from which `json` parses one value at a time."""
 
-    def __init__(self, text: TextIO, place: str) -> None:
-        self.text, self.place = text, place
+    def __init__(self, text: TextIO, location: str) -> None:
+        self.text, self.location = text, location
         self.buffer = ""
         self.start = 0  # of what is still unread in `buffer`
         self.line = 1  # at `start`
@@ -184,7 +184,7 @@ class _JsonBuffer:
         line = self.line + self.buffer.count("\n", self.start, position)
         if any(mark in self.buffer[position : position + 2] for mark in ("\0", UNDECODABLE)):
             cause = "binary data, or text that needs --encoding"
-        return UserError(f"{self.place} {line}: invalid or cut-off JSON ({cause}). Correct the file.")
+        return UserError(f"{self.location} {line}: invalid or cut-off JSON ({cause}). Correct the file.")
 
     def _near_end(self, position: int) -> bool:
         """Whether a number, keyword or escape here may go on in the text that is not yet read."""
@@ -197,7 +197,7 @@ class _JsonBuffer:
     def _grow(self) -> bool:
         unread = len(self.buffer) - self.start
         if unread > MAX_RECORD:
-            raise UserError(f"{self.place} {self.line}: {too_long().problem}.")
+            raise UserError(f"{self.location} {self.line}: {too_long().problem}.")
         more = self.text.read(min(max(BUFFER, unread), MAX_RECORD + 1 - unread))
         if more:
             self.buffer, self.start = self.buffer[self.start :] + more, 0
@@ -209,14 +209,14 @@ MAX_HEADER_LINE = 20
 CSV_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)+"')
 
 
-def read_table(text: TextIO, place: str, options: ReadOptions, is_tsv: bool) -> Iterator[Record]:
+def read_table(text: TextIO, location: str, options: ReadOptions, is_tsv: bool) -> Iterator[Record]:
     """One column of a CSV or TSV file."""
     csv.field_size_limit(MAX_RECORD)
-    lines = _lines(text, place)
+    lines = _lines(text, location)
     top = list(islice(lines, MAX_HEADER_LINE))
     if not "".join(top).strip():
         return
-    header_line, separator, header = _find_header(top, place, options.key, is_tsv)
+    header_line, separator, header = _find_header(top, location, options.key, is_tsv)
     for number, line in enumerate(top[: header_line - 1], start=1):
         if line.strip(f"{separator} \n"):
             yield Record(number, len(line), SkipRecord("above the header"))
@@ -240,13 +240,13 @@ def read_table(text: TextIO, place: str, options: ReadOptions, is_tsv: bool) -> 
                 yield Record(number, sum(map(len, row)) + 1, cell)
             number = header_line + rows.line_num + 1
     except csv.Error as error:  # never skipped: there is no telling where the next row starts
-        raise UserError(f"{place} {number}: invalid CSV ({error}). Look for an unclosed quote.") from None
+        raise UserError(f"{location} {number}: invalid CSV ({error}). Look for an unclosed quote.") from None
 
 
-def _lines(text: TextIO, place: str) -> Iterator[str]:
+def _lines(text: TextIO, location: str) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD + 1), ""), start=1):
         if len(line) > MAX_RECORD:
-            raise UserError(f"{place} {number}: {too_long().problem}.")
+            raise UserError(f"{location} {number}: {too_long().problem}.")
         yield line
 
 
@@ -260,7 +260,7 @@ def header_candidates(lines: list[str], separators: str) -> list[tuple[int, str,
     ]
 
 
-def _find_header(top: list[str], place: str, key: str, is_tsv: bool) -> tuple[int, str, list[str]]:
+def _find_header(top: list[str], location: str, key: str, is_tsv: bool) -> tuple[int, str, list[str]]:
     """The first line that names the column: its number, its separator (which the rows share) and its cells."""
     separators = "\t" + SEPARATORS if is_tsv else SEPARATORS
     candidates = header_candidates(top, separators)
@@ -268,11 +268,11 @@ def _find_header(top: list[str], place: str, key: str, is_tsv: bool) -> tuple[in
         found = find_key(names, key)
         if found is not None:
             if names.count(found) > 1:
-                raise UserError(f"{place} {number}: several columns are named {found!r}. Rename the others.")
+                raise UserError(f"{location} {number}: several columns are named {found!r}. Rename the others.")
             return number, separator, names
     number, _, names = max(candidates[: len(separators)], key=lambda candidate: len(candidate[2]))
     undecodable = check_decoding(top[number - 1])
-    raise UserError(f"{place} {number}: {undecodable.problem if undecodable else missing_key(names, key)}.")
+    raise UserError(f"{location} {number}: {undecodable.problem if undecodable else missing_key(names, key)}.")
 
 
 def _cell(row: list[str], column: int, width: int, doubt_quotes: bool) -> str | SkipRecord:
@@ -340,7 +340,7 @@ class Chunk:
     end: int
     size: int  # in characters
     records: list[Record]
-    place: str  # such as "a.txt, line": goes before a record's number in an error
+    location: str  # such as "a.txt, line": goes before a record's number in an error
     read_as: str  # the format, in words
 
     def documents(self, options: ReadOptions, skipped: Counter[str]) -> Iterator[Document]:
@@ -349,7 +349,7 @@ class Chunk:
                 yield _document(record.content, options.key)
             except SkipRecord as skip:
                 if skip.problem and not options.skip_bad:
-                    where = f"{self.place} {record.line}"
+                    where = f"{self.location} {record.line}"
                     raise UserError(f"{where}: {skip.problem}, or pass --skip-bad to skip and count it.") from None
                 skipped[skip.reason] += 1
 
@@ -362,20 +362,22 @@ def read_chunks(source: TextFile, options: ReadOptions) -> Generator[Chunk, None
         yield from _chunks(column, column.position, f"{source}, row", "Parquet")
         return
     with open_text(source, options.encoding) as stream:
-        place = f"{source}, line"
-        found, read_as = _read(stream, place, options.format or source.named_format, options)
-        yield from _chunks(found, stream.position, place, read_as)
+        location = f"{source}, line"
+        found, read_as = _read(stream, location, options.format or source.named_format, options)
+        yield from _chunks(found, stream.position, location, read_as)
 
 
-def _read(stream: TextStream, place: str, format: Format | None, options: ReadOptions) -> tuple[Iterator[Record], str]:
+def _read(
+    stream: TextStream, location: str, format: Format | None, options: ReadOptions
+) -> tuple[Iterator[Record], str]:
     if format is None and options.documents is None and JSON_OPENING.match(stream.opening):
         format = "json"
     if format == "jsonl" and options.format is None and ARRAY_OF_OBJECTS.match(stream.opening):
         format = "json"
     if format in ("csv", "tsv"):
-        return read_table(stream.text, place, options, is_tsv=format == "tsv"), format.upper()
+        return read_table(stream.text, location, options, is_tsv=format == "tsv"), format.upper()
     if format == "json" and SEVERAL_LINES_OF_JSON.match(stream.opening):
-        return read_json_values(stream.text, place), "JSON"
+        return read_json_values(stream.text, location), "JSON"
     if format in ("json", "jsonl"):  # JSON Lines is often named .json
         return _json_lines(read_lines(stream.text)), "JSON Lines"
     unit = options.documents or "line"
@@ -424,7 +426,7 @@ def _join(lines: Iterable[Record]) -> Record:
     return Record(first, size, "".join(texts).strip("\n"))
 
 
-def _chunks(found: Iterable[Record], position: Callable[[], int], place: str, read_as: str) -> Iterator[Chunk]:
+def _chunks(found: Iterable[Record], position: Callable[[], int], location: str, read_as: str) -> Iterator[Chunk]:
     remaining, start = iter(found), 0
     for number in count():
         batch, size = [], 0
@@ -436,7 +438,7 @@ def _chunks(found: Iterable[Record], position: Callable[[], int], place: str, re
         if not batch:
             return
         end = position()
-        yield Chunk(number, start, end, size, batch, place, read_as)
+        yield Chunk(number, start, end, size, batch, location, read_as)
         start = end
 
 

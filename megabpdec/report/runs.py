@@ -199,11 +199,11 @@ def _read_finetuned(name: str, folder: Path, run_dirs: Mapping[str, Path], redac
     """One model's folder, or the output of `finetune glue`, which holds a folder for each task."""
     # These import PyTorch, which a report on runs and studies doesn't need.
     from megabpdec.checkpoint.manager import CheckpointManager
-    from megabpdec.finetune.results import METADATA_FILE, FinetuneResult, is_finetuned_from, read_metadata
+    from megabpdec.finetune.results import METADATA_FILE, FinetuneResult, is_finetuned_from, read_finetune_json
 
     summaries = []
     for path in [*folder.glob(METADATA_FILE), *sorted(folder.glob(f"*/{METADATA_FILE}"))]:
-        metadata = read_metadata(path.parent) or {}
+        metadata = read_finetune_json(path.parent) or {}
         result, step = FinetuneResult.from_metadata(metadata), metadata.get("step")
         spread = {metric: f" ± {value:.2f}" for metric, value in result.spread.items()}
         scores = ", ".join(f"{metric} {value:.2f}{spread.get(metric, '')}" for metric, value in result.scores.items())

@@ -47,7 +47,7 @@ def training_memory_gib(run: Run, request: SlurmRequest) -> int:
     else:
         requested = config.train.micro_batch_on(gpu=False)
         micro_batch = AUTO_MICRO_BATCH if requested == "auto" else requested
-        samples_per_rank = math.ceil(config.train.global_batch / stages[0].data_ranks)
+        samples_per_rank = math.ceil(config.train.global_batch / stages[0].dp_size)
         training_bytes = peak_memory(stages, min(micro_batch, samples_per_rank))
     tensor_bytes = training_bytes / (1 - CPU_MARGIN) + LOADING_BYTES_PER_PARAMETER * parameter_count(run.architecture)
     return math.ceil(request.ranks_per_node * ((GPU_BASE_GIB if on_gpu else CPU_BASE_GIB) + tensor_bytes / GIB))

@@ -21,6 +21,7 @@ from megabpdec.finetune.settings import FinetuneSettings, load_settings
 from megabpdec.finetune.tasks import canonical, find_files, find_task, fixed_subset, read_splits, task_folder
 from megabpdec.finetune.tasks.classification import SequenceHead
 from megabpdec.model.flops import PASSES, flops_per_token
+from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.planner.plan import architecture_of
 from megabpdec.study.spec import Budget, StudySpec, error_context, setting_names
 from megabpdec.study.study_dir import PROBE, ArmVariant, ProbePlan, StudyPlan, StudyRun, TaskPlan, is_study
@@ -28,7 +29,7 @@ from megabpdec.training.metrics import check_trackers
 from megabpdec.training.preflight import check_new_run, warn_about_schedule
 from megabpdec.training.resume import keeps_more_checkpoints
 from megabpdec.training.run_dir import CONFIG, STATUS, arm_settings
-from megabpdec.training.setup import Run, check_finished, check_names, objective_spec, prepare
+from megabpdec.training.setup import Run, check_finished, check_names, prepare
 from megabpdec.utils.files import checksum
 from megabpdec.utils.logging import in_units, table_lines
 
@@ -77,7 +78,8 @@ def plan_study(spec: StudySpec, name: str, folder: Path, data: Sequence[Path]) -
 def plan_variants(spec: StudySpec) -> list[ArmVariant]:
     """Gives each arm the number of steps at which it spends the base config's tokens, or its FLOPs."""
     base = spec.config()
-    totals = {budget: cost * base.train.steps for budget, cost in _cost_per_step(base).items()}
+    with error_context("the study's base and settings"):
+        totals = {budget: cost * base.train.steps for budget, cost in _cost_per_step(base).items()}
     variants = []
     for arm in spec.arms:
         config = spec.config(arm)
@@ -98,7 +100,7 @@ def plan_variants(spec: StudySpec) -> list[ArmVariant]:
 def _cost_per_step(config: Config) -> dict[Budget, float]:
     check_names(config)
     architecture, _ = architecture_of(config, None)
-    by_layer = flops_per_token(architecture, objective_spec(config))
+    by_layer = flops_per_token(architecture, ObjectiveSpec.of(config))
     tokens = config.train.global_batch * config.data.seq_len
     return {"tokens": tokens, "flops": tokens * PASSES * sum(by_layer.values())}
 

@@ -1,5 +1,6 @@
 """A study's scores so far, as tables that compare each arm with the baseline, with confidence intervals over seeds."""
 
+import logging
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,10 +11,11 @@ from statistics import fmean, stdev
 from safetensors import SafetensorError, safe_open
 from scipy.special import stdtrit
 
-from megabpdec.errors import UserError
 from megabpdec.study.study_dir import PROBE, ArmVariant, StudyPlan, StudyRun, read_plan
 from megabpdec.utils.files import VersionedJson
 from megabpdec.utils.logging import in_units, table_lines
+
+log = logging.getLogger(__name__)
 
 CONFIDENCE = 0.95
 BUDGET_TITLES = {"tokens": "equal tokens", "flops": "equal FLOPs"}
@@ -119,7 +121,7 @@ def collect_results(folder: Path) -> StudyResults:
             if columns and variants:
                 tables.append(ScoreTable(f"{kind}, at {title}", budget, list(columns), _rows(columns, variants, runs)))
     exports = {run.variant.arm: run.encoder_dir for run in runs if run.encoder_dir.is_dir()}
-    parameters = {arm: _count_parameters(export) for arm, export in exports.items()}
+    parameters = {arm: count for arm, export in exports.items() if (count := _count_parameters(export))}
     finished = sum(not run.unscored for run in runs)
     return StudyResults(plan.name, plan.variants[0].arm, plan.seeds, len(runs), finished, tables, parameters)
 
@@ -160,14 +162,15 @@ def _rows(columns: dict[ScoreColumn, ScoreGetter], variants: list[ArmVariant], r
 
 
 def _count_parameters(export: Path) -> int:
-    """Reads only the files' headers."""
+    """Reads only the files' headers. Returns 0 for a damaged export, which mustn't hold up the scores."""
     count = 0
     for path in export.glob("model*.safetensors"):
         try:
             with safe_open(path, "numpy") as file:
                 count += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
         except SafetensorError:
-            raise UserError(f"{path} is damaged. Remove {export}, which is exported again when needed.") from None
+            log.warning("%s is damaged. Remove %s, which is exported again when needed.", path, export)
+            return 0
     return count
 
 

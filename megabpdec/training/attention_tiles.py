@@ -46,9 +46,9 @@ class TuningKey(NamedTuple):
         return f"{self.gpu}, {self.precision}, head size {self.head_size}, {'with' if self.dropout else 'no'} dropout"
 
     def default_tiling(self) -> Tiling:
-        from megabpdec_kernels.attention.fused.launch import table_tiling
+        from megabpdec_kernels.attention.fused.launch import default_tiling
 
-        return table_tiling(self.device, DTYPES[self.precision], self.head_size)
+        return default_tiling(self.device, DTYPES[self.precision], self.head_size)
 
     def check(self, tiling: Tiling) -> float:
         """The largest error against the reference. Validation runs the same tiles without dropout."""
@@ -80,7 +80,7 @@ def with_tiles_of_run(kernel: AttentionKernel, run: Run, precision: str, dist_ct
             if key.name in recorded:
                 choice = TileChoice(recorded[key.name], f"the run's ({path})", path)
             elif run.start.progress.step and not recorded:
-                choice = TileChoice(key.default_tiling(), f"the table's, since the run has no {TILES_FILE}")
+                choice = TileChoice(key.default_tiling(), f"the defaults, since the run has no {TILES_FILE}")
             else:
                 choice = _fastest_tiles(key)
         choices = {name: each for name, each in zip(names, dist_ctx.all_gather_object(choice), strict=True) if each}
@@ -139,9 +139,9 @@ def _fastest_tiles(key: TuningKey) -> TileChoice:
         tiling = tuning.tune(key.device, DTYPES[key.precision], key.head_size, bool(key.dropout))
         if tiling != key.default_tiling():
             key.check(tiling)
-    except Exception as error:  # Triton fails in many ways, and the table's tiles are known to work here
-        log.warning("Attention keeps the table's tiles, because trying others failed: %s", one_line(error))
-        return TileChoice(key.default_tiling(), "the table's")
+    except Exception as error:  # Triton fails in many ways, and the default tiles are known to work here
+        log.warning("Attention keeps the default tiles, because trying others failed: %s", one_line(error))
+        return TileChoice(key.default_tiling(), "the defaults")
     try:
         CACHE_FORMAT.write(path, {"for": key.name, "tiling": tiling._asdict()})
     except OSError as error:

@@ -96,8 +96,8 @@ class Saver:
             by_rank = self._dist_ctx.all_gather_object([write.result() for write in self._writes])
         self._writes = []
         if self._dist_ctx.is_main:
-            receipts = [receipt for of_rank in by_rank for receipt in of_rank]
-            self._writes.append(self._thread.submit(self._publish, writer, receipts, self._last_step_was_applied))
+            results = [result for of_rank in by_rank for result in of_rank]
+            self._writes.append(self._thread.submit(self._publish, writer, results, self._last_step_was_applied))
         yield
 
         with self._dist_ctx.sync_errors():
@@ -110,9 +110,9 @@ class Saver:
         if not self._settings.background:
             self._writes[-1].exception()  # waits, so that a rank holds one kind of state at a time
 
-    def _publish(self, writer: CheckpointWriter, receipts: list[WriteResult], may_prune: bool) -> None:
+    def _publish(self, writer: CheckpointWriter, results: list[WriteResult], may_prune: bool) -> None:
         self._logger.flush()
-        path = writer.publish(receipts, self._run.tokenizer, self._run.start.passthrough)
+        path = writer.publish(results, self._run.tokenizer, self._run.start.passthrough)
         write_status(self._folder, Status("running", writer.step))
         log.info("saved %s", path)
         if may_prune:

@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 import torch
 import yaml
 from tensorboard.compat.proto.summary_pb2 import Summary
-from torch.utils.tensorboard import SummaryWriter
 
 from megabpdec.config import Config
 from megabpdec.errors import UserError, one_line
@@ -181,6 +180,8 @@ def _set_aside_lines_after(path: Path, step: int) -> None:
 @contextmanager
 def _open_tensorboard(folder: Path, first_step: int) -> Iterator[Any]:
     """On a full disk the writer's thread would print a traceback. Its next call here raises the same error anyway."""
+    from torch.utils.tensorboard import SummaryWriter  # on rank 0 alone: it imports TensorFlow, if that is installed
+
     usual_hook = threading.excepthook
 
     def hook(failure: threading.ExceptHookArgs) -> None:

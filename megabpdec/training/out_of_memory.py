@@ -45,13 +45,13 @@ FULL_GPU = re.compile("out of memory|STATUS_ALLOC_FAILED")
 def stages_of(config: Config, architecture: Architecture, world_size: int, precision: str, on_gpu: bool) -> list[Stage]:
     """Describes each pipeline stage of this job for the memory estimate."""
     train, parallel, optimizer = config.train, config.parallel, OPTIMIZERS[config.optimizer.name]
-    objective = ObjectiveSpec(config.objective, config.data, config.decoder)
-    data_ranks = world_size // (parallel.tensor * parallel.pipeline)
+    objective = ObjectiveSpec.of(config)
+    dp_size = world_size // (parallel.tensor * parallel.pipeline)
     uses_torch_attention = config.model.kernels == "torch"
     wants_compile = on_gpu if train.compile == "auto" else train.compile
     is_compiled = wants_compile and parallel.zero < 3 and not uses_torch_attention
     stores_attention_weights = uses_torch_attention and config.model.dropout > 0
-    job = (architecture, objective, train, parallel, optimizer, data_ranks, precision, on_gpu)
+    job = (architecture, objective, train, parallel, optimizer, dp_size, precision, on_gpu)
     partition = _partition(tuple(flops_per_token(architecture, objective).items()), parallel.pipeline)
     return [Stage(*job, is_compiled, stores_attention_weights, partition, index) for index in range(len(partition))]
 
@@ -94,7 +94,7 @@ def choose_micro_batch(config: Config, architecture: Architecture, dist_ctx: Dis
 def _micro_batch_limit(stages: list[Stage]) -> tuple[int, str]:
     """The largest micro-batch size that would be of use with unlimited memory, and why."""
     stage, architecture = stages[0], stages[0].architecture
-    limit, why = math.ceil(stage.train.global_batch / stage.data_ranks), "the rank's whole share of the batch"
+    limit, why = math.ceil(stage.train.global_batch / stage.dp_size), "the rank's whole share of the batch"
     if len(stages) > 1:
         limit, why = max(1, limit // (MICRO_BATCHES_PER_STAGE * len(stages))), "more would idle the pipeline"
     # A block's widest activation is the largest tensor, since the logits come in chunks.

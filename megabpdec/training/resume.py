@@ -14,7 +14,8 @@ from megabpdec.data.blend import build_validation_dataset
 from megabpdec.data.tokenizer import ROLES, Tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
-from megabpdec.training.setup import Run, objective_spec
+from megabpdec.objectives.registry import ObjectiveSpec
+from megabpdec.training.setup import Run
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ def check_same_run(resumed: Checkpoint, run: Run) -> None:
         refused.append(split or changed.get("data.train") or "data.train (its files have changed)")
     elif not _has_same_validation_data(before, run):
         refused.append(split or changed.get("data.valid") or "data.valid (its files have changed)")
-    if difference := _tokenizer_difference(resumed.tokenizer(), run.tokenizer):
+    if difference := _tokenizer_difference(resumed.tokenizer, run.tokenizer):
         refused.append(f"data.tokenizer ({difference})")
 
     if refused:
@@ -90,7 +91,7 @@ def _has_same_validation_data(before: CheckpointMetadata, run: Run) -> bool:
         if not run.config.data.valid:
             return False
         try:
-            dataset = build_validation_dataset(data, run.tokenizer, objective_spec(before.config).packing())
+            dataset = build_validation_dataset(data, run.tokenizer, ObjectiveSpec.of(before.config).packing())
         except UserError:
             return True
         identity = dataset.identity if dataset else []

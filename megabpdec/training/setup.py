@@ -126,7 +126,7 @@ def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = 
     config = config.updated("decoder", unmask=config.decoder.shares)
 
     # The objective comes before the data, so that a bad one is refused before a large index is built.
-    spec = objective_spec(config)
+    spec = ObjectiveSpec.of(config)
     packing, objective = spec.packing(), _training_objective(config, tokenizer, config.run.seed)
     warn_about_unused_settings(config.objective)
     with dist_ctx.one_rank_per_node_first():
@@ -160,13 +160,9 @@ def check_names(config: Config) -> None:
     choose(OPTIMIZERS, config.optimizer.name, "optimizer.name")
 
 
-def objective_spec(config: Config) -> ObjectiveSpec:
-    return ObjectiveSpec(config.objective, config.data, config.decoder)
-
-
 def _training_objective(config: Config, tokenizer: Tokenizer, seed: int) -> Objective:
     train = config.train
-    return Objective(objective_spec(config), tokenizer, seed, train.global_batch, train.steps, config.hands_over_at)
+    return Objective(ObjectiveSpec.of(config), tokenizer, seed, train.global_batch, train.steps, config.hands_over_at)
 
 
 def _with_absolute_paths(config: Config, stored_init_from: str | None) -> Config:
@@ -316,7 +312,7 @@ def _changes_to_sample_order(earlier: CheckpointMetadata, config: Config, train_
     changed = [
         name for name, rule in config.change_rules().items() if rule.reorders_samples and before[name] != now[name]
     ]
-    old, new = objective_spec(earlier.config).packing(), objective_spec(config).packing()
+    old, new = ObjectiveSpec.of(earlier.config).packing(), ObjectiveSpec.of(config).packing()
     if (old.reserved, old.reserved_per_document) != (new.reserved, new.reserved_per_document):
         changed.append("the number of tokens that the objective reserves in a sample")
     if not train_data.matches(earlier.data):
@@ -348,7 +344,7 @@ def set_up_rank(
     )
 
     model = Model(run.architecture, kernel.attend, config.model.dropout, config.run.seed, config.train.recompute)
-    layer_flops = flops_per_token(run.architecture, objective_spec(config))
+    layer_flops = flops_per_token(run.architecture, ObjectiveSpec.of(config))
     num_micro_batches = sampler.num_micro_batches(batch_size)
     engine = Engine(model, layer_flops, dims, config.parallel, config.optimizer, DTYPES[precision], num_micro_batches)
     with dist_ctx.sync_errors():
@@ -399,10 +395,10 @@ def describe_run(run: Run) -> Iterator[tuple[str, str]]:
     )
     if config.needs_handover:
         final, early = config.handover_steps, config.early_handover_steps
-        when = [f"steps {final[0]:,} to {final[-1]:,}"] if final else []
+        when = [f"the last {_counted(len(final), 'step')}"] if final else []
         when += [f"one step in every {early.step} from step {early.start:,}"] if early else []
-        what = "train the encoder as it will be exported: with no decoder, and attending to every token"
-        yield "hand-over", f"{' and '.join(when)} {what}" if when else "none"
+        what = "the encoder is trained as it will be exported (no decoder, attending to every token) in"
+        yield "hand-over", f"{what} {' and '.join(when)}" if when else "none"
     for name, share, dataset in run.train_data.entries():
         size = f"{name} has {dataset.size:,} samples of up to {config.data.seq_len:,} tokens"
         in_blend = f", as {share:.1%} of the blend" if share < 1 else ""

@@ -1,6 +1,5 @@
 """Safe use of files: atomic writes, versioned JSON, and locks that keep a folder to one job."""
 
-import errno
 import hashlib
 import json
 import logging
@@ -126,7 +125,6 @@ class VersionedJson(NamedTuple):
 
 
 LEASE_SECONDS = 20  # every release must use the same, or the library refuses to compare their leases
-NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)  # from a file system without `flock`
 
 
 def take_lock(path: Path, if_busy: str, seconds: float = 0) -> ExitStack:
@@ -148,7 +146,7 @@ def take_lock(path: Path, if_busy: str, seconds: float = 0) -> ExitStack:
             try:
                 held.enter_context(flock)
             except OSError as error:
-                if error.errno not in NO_FLOCK:
+                if isinstance(error, Timeout):  # any other error means that this file system has no `flock`
                     raise
             held.enter_context(lease.acquire(timeout=1.1 * LEASE_SECONDS, poll_interval=0.2))
         except Timeout:

@@ -10,10 +10,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
 
-from tabulate import tabulate
-
-log = logging.getLogger(__name__)
-
 ROOT = logging.getLogger("megabpdec")
 TIME = "%Y-%m-%d %H:%M:%S"
 SECONDS_BETWEEN_LINES = 10  # of progress, in a log
@@ -106,11 +102,13 @@ class ProgressBar:
         self._bar.update(self._task, description=line)
         if self._visible and (log_now or time.monotonic() >= self._next_line):
             self._next_line = time.monotonic() + SECONDS_BETWEEN_LINES
-            log.info("%s", line, extra={"is_on_screen": not self._bar.disable})
+            ROOT.info("%s", line, extra={"is_on_screen": not self._bar.disable})
 
 
 def table_lines(head: Sequence[str], body: Iterable[Sequence[object]]) -> list[str]:
     """A Markdown table, padded so that it also reads in a terminal."""
+    from tabulate import tabulate  # here, so that --help needn't import it
+
     rows = [list(map(str, row)) for row in body]
     return tabulate(rows, head, tablefmt="github", disable_numparse=True).splitlines()
 

@@ -1,9 +1,11 @@
 """Starts, waits for and stops child processes: benchmark workers, the parts of gpu-check and a study's stages."""
 
+import math
 import multiprocessing
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -44,9 +46,11 @@ class ChildProcess:
     def __exit__(self, *_: object) -> None:
         self.kill()
 
-    def wait(self, timeout: float | None = None) -> int | None:
+    def wait(self, timeout: float = math.inf) -> int | None:
         """Returns the exit code, or None if the process is still running after `timeout` seconds."""
-        self._process.join(timeout)
+        deadline = time.monotonic() + timeout
+        while self._process.exitcode is None and time.monotonic() < deadline:
+            self._process.join(0.1)  # briefly, since `join` watches a pipe that a grandchild may keep open
         return self._process.exitcode
 
     def kill(self) -> None:

@@ -55,7 +55,7 @@ def test_a_reader_wins_the_race(trainings, manager, monkeypatch, disk_has_locks)
     assert manager.path(6).exists() == disk_has_locks
     expected = trainings.once(OFTEN).tensors(step=6)
     assert all(torch.equal(checkpoint.read(name), tensor) for name, tensor in expected.items())
-    assert checkpoint.tokenizer().vocab_size == 509
+    assert checkpoint.tokenizer.vocab_size == 509
 
     checkpoint.release()
     manager.prune(10, 1, [])

@@ -2,11 +2,12 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 from dataclasses import replace
-from functools import partialmethod
+from functools import partial, partialmethod
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from megabpdec.engine.distributed_optimizer import LossScaler
 from megabpdec.preprocess.writer import write_dataset
 from megabpdec.training import setup
 from megabpdec.training.checkpointing import Saver
+from megabpdec.utils.files import checksum
 from tests.jobs import PIPELINE_2, SEQUENCE, TENSOR_2, allow_fp16, assert_identical, command
 
 SHORT = "train.steps=4 objective.handover=1 train.validate_every=0"
@@ -138,9 +140,9 @@ def flip_last_bit(path):
     path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
 
 
-def garble_its_name_in_the_checksums(path):
+def listed_as(name, path):
     checksums = path.with_name("checksums.sha256")
-    checksums.write_text(checksums.read_text().replace(f"{path.stem}.safetensors", path.name))
+    checksums.write_text(re.sub(rf".*  {path.name}\n", name and f"{checksum(path)}  {name}\n", checksums.read_text()))
 
 
 @pytest.mark.parametrize(
@@ -150,7 +152,9 @@ def garble_its_name_in_the_checksums(path):
         ("exp_avg_sq-00000.safetensors", lambda path: path.unlink()),
         ("weights-00000.safetensors", lambda path: path.unlink()),
         ("checkpoint.json", lambda path: path.write_text(path.read_text().replace('"updates": 10', '"updates": 11'))),
-        ("exp_avg-00000.safetensorz", garble_its_name_in_the_checksums),
+        ("exp_avg-00000.safetensors", partial(listed_as, "exp_avg-00000.safetensorz")),
+        ("exp_avg-00000.safetensors", partial(listed_as, "exp_avg-00\x0000.safetensors")),
+        ("exp_avg_sq-00000.safetensors", partial(listed_as, "")),
         ("checksums.sha256", lambda path: path.unlink()),
     ],
 )
@@ -159,6 +163,17 @@ def test_any_damage_is_found_and_named(saved_often, tmp_path, file, damage):
     damage(manager.path(10) / file)
     assert next(manager.valid_checkpoints(DistContext())).path == manager.path(8)
     assert f"is damaged: {file}" in (manager.path(10) / "DAMAGED").read_text()
+
+
+@pytest.mark.parametrize(("ours", "later"), [("bpdec", "mae"), ("adamw", "muon"), ("bert", "eurobert")])
+def test_a_variant_from_a_later_release_asks_for_an_upgrade_and_is_not_pruned(saved_often, tmp_path, ours, later):
+    manager = CheckpointManager(copy_of(saved_often, tmp_path))
+    metadata = manager.path(8) / "checkpoint.json"
+    metadata.write_text(metadata.read_text().replace(f'"{ours}"', f'"{later}"'))
+    listed_as(metadata.name, metadata)
+    assert "Upgrade megabpdec" in command("inspect", manager.path(8)).error()
+    manager.prune(10, keep=1, milestones=[])
+    assert metadata.exists()
 
 
 def test_a_damaged_checkpoint_is_named_and_left_and_the_one_before_is_used(trainings, saved_often, tmp_path):

@@ -33,7 +33,7 @@ def skip_tile_timing():
     """It compiles every candidate, and on the stand-in they all take the same time."""
     from megabpdec.training import attention_tiles as tiles
 
-    tiles._fastest_tiles = lambda key: tiles.TileChoice(key.default_tiling(), "the table's")
+    tiles._fastest_tiles = lambda key: tiles.TileChoice(key.default_tiling(), "the defaults")
 
 
 def report(**facts):

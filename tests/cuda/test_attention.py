@@ -82,7 +82,7 @@ def with_a_winner(cache):
     tuning._milliseconds = lambda calls: {
         tiles: time / (1 + (tiles == candidate)) for tiles, time in timed(calls).items()
     }
-    check.check_case = lambda *_: 0.0  # the mirror gives values only to the table's tiles
+    check.check_case = lambda *_: 0.0  # the mirror gives values only to the default tiles
 
     def reported(step, tiles):
         if step.name == "forward":

@@ -72,6 +72,6 @@ def test_compiled_ranks_agree_on_their_calls(toy, layout):
     """Without values, since compiled kernels don't run. test_counts.py compiles ZeRO 1 and 2."""
     settings = f"train.compile=auto train.precision=auto train.validate_every=0 decoder.layers=1 {layout}"
     run = toy.on_cuda(settings, 2, probes=[*WITHOUT_VALUES, inspect_memory])
-    assert "compiler    torch.compile" in run.outcome.stderr and "precision   bf16" in run.outcome.stderr
+    assert "compiler    torch.compile is on" in run.outcome.stderr and "precision   bf16" in run.outcome.stderr
     assert run.status["state"] == "finished"
     assert_sound(run, 2, layout)

@@ -74,7 +74,7 @@ def test_gpu_check_runs_whole_on_a_cpu(manual, tmp_path):
     assert statuses(results["short run: soundness"], "check")["no recompilation"] == "ok"
     assert results["doctor: checks"][-1]["detail"].endswith("ranks: 2")
     assert [row["side"] for row in results["bpdec-base: training"]] == ["ours", "compiled"]
-    assert {"kernels: attention", "bpdec-large: training", "chains: pointwise", "activations: memory"} < set(results)
+    assert {"kernels: attention", "bpdec-large: training", "pointwise: pointwise", "memory: memory"} < set(results)
 
 
 def allow_for_a_slow_machine():

@@ -94,7 +94,7 @@ def test_no_other_cut_has_a_faster_slowest_stage(costs, stages):
 
 
 def test_a_cut_can_fall_inside_the_decoder():
-    costs = flops_per_token(ARCHITECTURE, ObjectiveSpec(BASE.objective, BASE.data, BASE.decoder))
+    costs = flops_per_token(ARCHITECTURE, ObjectiveSpec.of(BASE))
     assert partition_layers(costs, 14)[-2:] == [["decoder.0"], ["decoder.1", "head"]]
 
 

@@ -1,11 +1,13 @@
 """Every metric against values worked out by hand, or against a library that the code doesn't use."""
 
 import statistics
+import warnings
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from seqeval import metrics as seqeval
+from sklearn.metrics import matthews_corrcoef
 
 from megabpdec.finetune.settings import FinetuneSettings, load_settings
 from megabpdec.finetune.tasks.classification import ClassificationHead, MultiLabelHead, RegressionHead
@@ -43,6 +45,14 @@ def test_classification(classes, labels, predictions, accuracy, f1, macro_f1, ma
     assert scores == times_100(
         accuracy=accuracy, f1=macro_f1 if f1 is None else f1, macro_f1=macro_f1, matthews=matthews
     )
+
+
+@given(two_columns(st.sampled_from("abcd")))
+def test_matthews_agrees_with_scikit_learn(both):
+    found = ClassificationHead(list("abcd"), FinetuneSettings()).scores(*both)["matthews"]
+    with warnings.catch_warnings(action="ignore"):
+        expected = matthews_corrcoef(*both)
+    assert found == pytest.approx(100 * expected, abs=1e-9)
 
 
 def test_a_class_for_each_example_gives_no_warning():

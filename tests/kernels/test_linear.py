@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megabpdec_kernels.instruction_sets import CUSTOM_MATMULS, INSTRUCTION_SETS
-from megabpdec_kernels.linear import cpu_multiply, linear, matmul_into
+from megabpdec_kernels.linear import cpu_matmul, linear, matmul_into
 
 LAYOUTS = {
     "by rows": lambda matrix: matrix,
@@ -38,7 +38,7 @@ def dtype(request, monkeypatch):
 def test_any_small_matmul_in_any_layout(kernel, rows, depth, columns, of_left, of_right, has_bias):
     left, right, bias = whole_numbers(INSTRUCTION_SETS[kernel], (rows, depth), (depth, columns), (columns,))
     left, right, frame = LAYOUTS[of_left](left), LAYOUTS[of_right](right), left.new_zeros(rows + 1, columns + 1)
-    cpu_multiply(kernel, frame[:-1, :-1], left, right, bias if has_bias else None)
+    cpu_matmul(kernel, frame[:-1, :-1], left, right, bias if has_bias else None)
     expected = left.double() @ right.double() + bias * has_bias
     assert torch.equal(frame, F.pad(expected, (0, 1, 0, 1)).to(frame.dtype))
 
@@ -86,6 +86,6 @@ def test_the_layer_is_one_graph(monkeypatch):
 def test_matrices_that_would_be_read_out_of_bounds_are_refused():
     square = torch.ones(4, 4)
     with pytest.raises(ValueError, match="shapes"):
-        cpu_multiply("portable", square.clone(), square, square[:3], None)
+        cpu_matmul("portable", square.clone(), square, square[:3], None)
     with pytest.raises(ValueError, match="type"):
-        cpu_multiply("portable", square.clone(), square, square.bfloat16(), None)
+        cpu_matmul("portable", square.clone(), square, square.bfloat16(), None)

@@ -14,7 +14,7 @@ SLOW, FAST, TOO_LARGE = Tiles(16, 32, 4, 2), Tiles(32, 16, 4, 2), Tiles(256, 256
 
 @pytest.mark.parametrize(("time", "wins"), [(0.9, True), (0.97, False)])
 def test_a_candidate_that_fits_wins_only_if_clearly_faster(monkeypatch, time, wins):
-    run, table = launch.Launch.run, launch.table_tiling(DEVICE, torch.float16, 24)
+    run, table = launch.Launch.run, launch.default_tiling(DEVICE, torch.float16, 24)
 
     def run_if_it_fits(step, tiles):
         if tiles == TOO_LARGE:

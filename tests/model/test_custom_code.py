@@ -43,6 +43,13 @@ def test_the_examples_train_alike_on_any_layout_and_after_a_resume(trainings, fo
         assert message in trainings.run(f"{settings} train.steps=5", folder=stopped.folder, **there).outcome.error()
 
 
+def test_the_encoder_of_a_run_with_a_custom_decoder_exports_to_megatron(trainings, folder, tmp_path):
+    settings = f"{CUSTOM} model.family=megatron train.steps=1 train.validate_every=0"
+    run = trainings.run(settings, before=partial(os.chdir, folder))
+    facts = command("export", run.folder, "--output", tmp_path / "model", "--format", "megatron", "--json").json()
+    assert facts["largest_logit_difference"] < 1e-5
+
+
 def test_the_examples_train_and_resume_and_a_checkpoint_never_imports_them(trainings, folder, tmp_path):
     there = {"before": partial(os.chdir, folder)}
     settings = f"{CUSTOM} model.family=modern train.steps=2 train.validate_every=0"

@@ -146,8 +146,8 @@ def test_the_attention_context_has_the_written_positions_of_queries_and_keys(gap
     batch = first_batch(prepared(gapped, CASES["permutation"]))
     context = AttentionContexts(batch, 8, torch.float32).for_targets(AttentionSpec())
     sequence = unpack_sequences(batch)[0]
-    queries = context.query_positions.gather()[: context.packing.cu_seqlens_q[1]]
-    keys = context.key_positions.gather()[: context.packing.cu_seqlens_k[1]]
+    queries = context.query_positions.gather()[: context.varlen.cu_seqlens_q[1]]
+    keys = context.key_positions.gather()[: context.varlen.cu_seqlens_k[1]]
     assert sorted(queries.tolist()) == [index for index, label in enumerate(sequence["labels"]) if label >= 0]
     assert sorted(keys.tolist()) == list(range(len(sequence["input_ids"])))
 

@@ -54,7 +54,7 @@ def test_the_flop_count_is_the_arithmetic_that_is_done(gapped, settings):
         model(batch)
     assert counter.get_total_flops() == pytest.approx(training_flops(run.architecture, batch) / PASSES, rel=0.02)
     if run.architecture.decoder_kind != "cross":  # in samples this short, rounding its spans changes the count
-        spec = ObjectiveSpec(run.config.objective, run.config.data, run.config.decoder)
+        spec = ObjectiveSpec.of(run.config)
         expected = sum(flops_per_token(run.architecture, spec).values()) * batch.counts["tokens"]
         assert counter.get_total_flops() == pytest.approx(expected, rel=0.05)
 

@@ -25,7 +25,7 @@ from tests.objectives.samples import vocabulary
 documents = st.lists(
     st.lists(st.lists(st.integers(10, 140), min_size=1, max_size=30), min_size=1, max_size=3), min_size=1
 )
-members = st.fixed_dictionaries(
+components = st.fixed_dictionaries(
     {
         "kind": st.sampled_from(["mlm", "permutation", "causal", "prefix", "span", "span", "cm3"]),
         "rate": st.sampled_from([0, 0.05, 0.15, 0.5, 1]),
@@ -39,21 +39,21 @@ members = st.fixed_dictionaries(
 
 @given(
     documents=documents,
-    mixture=st.lists(members, min_size=1, max_size=2),
+    mixture=st.lists(components, min_size=1, max_size=2),
     length=st.integers(24, 48),
     form=st.sampled_from(["full-sentences", "doc-sentences"]),
     wants_cross=st.booleans(),
 )
 def test_any_samples_fit_their_fixed_size_and_are_alike_in_any_batch(documents, mixture, length, form, wants_cross):
-    is_cross = wants_cross and all(member["kind"] in ("span", "prefix") for member in mixture)
+    is_cross = wants_cross and all(component["kind"] in ("span", "prefix") for component in mixture)
     with tempfile.TemporaryDirectory() as folder:
         write_by_hand(Path(folder, "data"), documents)
         config = Config(
             data={"train": f"{folder}/data", "seq_len": length, "format": form},
-            objective={"mixture": {f"m{index}": member for index, member in enumerate(mixture)}},
+            objective={"mixture": {f"m{index}": component for index, component in enumerate(mixture)}},
             decoder={"kind": "cross" if is_cross else "bpdec"},
         )
-        spec, tokenizer = ObjectiveSpec(config.objective, config.data, config.decoder), vocabulary(sentinels=True)
+        spec, tokenizer = ObjectiveSpec.of(config), vocabulary(sentinels=True)
         blend = build_training_dataset(config.data, tokenizer, 0, spec.packing())
         samples, objective = blend.read(np.arange(blend.size)), Objective(spec, tokenizer, 0, 256, total_steps=1)
 
@@ -83,7 +83,7 @@ def test_each_step_holds_the_shares_whatever_the_blend(gapped):
     assert is_causal.mean(0) == pytest.approx([0.25] * 8, abs=0.1)
 
 
-def test_a_member_too_rare_for_every_step_keeps_its_share_of_the_loss(gapped):
+def test_a_component_too_rare_for_every_step_keeps_its_share_of_the_loss(gapped):
     run, weights = prepared(gapped, "objective.mixture={mlm:\t99,causal}"), []
     for step in range(1, 101):
         batch = run.objective(run.train_data.read(np.array(run.samples(step))), Capacity())
@@ -93,8 +93,8 @@ def test_a_member_too_rare_for_every_step_keeps_its_share_of_the_loss(gapped):
 
 def test_components_inherit_settings_and_survive_being_saved():
     config = load_config("tiny", ["objective.unit=word", "objective.mixture={mlm: 3, xl: {kind: permutation}}"])
-    members = Config.model_validate(config.model_dump(mode="json")).objective.components
-    assert [(m.kind, m.share, m.unit, m.rate) for m in members.values()] == [
+    components = Config.model_validate(config.model_dump(mode="json")).objective.components
+    assert [(m.kind, m.share, m.unit, m.rate) for m in components.values()] == [
         ("mlm", 3, "word", 0.15),
         ("permutation", 1, "word", 1 / 6),
     ]
@@ -135,13 +135,13 @@ def test_a_setting_that_nothing_reads_is_pointed_out(gapped, caplog):
     prepared(gapped, "objective.rate=0.3 objective.kind=causal")
     assert "objective.rate has no effect" in caplog.text
     prepared(gapped, 'objective.rate=0.4 objective.mixture={"mlm":{"rate":0.15}}')
-    assert "each member of objective.mixture has its own" in caplog.text
+    assert "each component of objective.mixture has its own" in caplog.text
 
 
 @pytest.mark.parametrize("preset", preset_names())
 def test_every_preset_has_the_sentinels_that_it_asks_for(preset):
     config = load_config(preset)
-    spec = ObjectiveSpec(config.objective, config.data, config.decoder)
+    spec = ObjectiveSpec.of(config)
     assert Objective.for_validation(spec, vocabulary(sentinels=True)).terms.objectives
 
 

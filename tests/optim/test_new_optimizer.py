@@ -1,9 +1,10 @@
 """An optimizer is added in one place, `OPTIMIZERS`, and then trains, saves and resumes on any parallel layout."""
 
+import json
+
 import pytest
 import torch
 
-from megabpdec.checkpoint.format import Checkpoint
 from megabpdec.model.init import shapes
 from megabpdec.objectives.batch import Capacity
 from megabpdec.optim.build import OPTIMIZERS, OptimizerSpec
@@ -56,7 +57,7 @@ def test_a_toy_optimizer_matches_its_reference_and_resumes_to_the_bit(trainings,
     torch.testing.assert_close(unbroken.tensors(MOMENTUM), momenta, rtol=0, atol=1e-6, check_dtype=False)
 
     stopped = trainings.run(f"{settings} run.stop_step=2", 2, before=add_sgd)
-    assert Checkpoint(stopped.folder / "checkpoints/step-00000002").optimizer_state_names == [MOMENTUM]
+    assert list(json.loads((stopped.checkpoint(2) / "checkpoint.json").read_text())["optimizer_state"]) == [MOMENTUM]
     resumed = trainings.run(settings, 2, stopped.folder, before=add_sgd)
     assert resumed.results == unbroken.results
     for kind in ("weights", MOMENTUM):

@@ -16,7 +16,7 @@ from tests.planner.meter import measure_steps
 TOLERANCES = {"state": 0.05, "activations": 0.2, "peak": 0.1, "sent": 0.2}
 SMALL = "model.layers=4 model.hidden=64 model.mlp=null model.max_positions=64 data.seq_len=64 train.micro_batch=4"
 # Shrunk with the model, so that it fills several buckets and has matrices that ZeRO 3 shards, as a real one does.
-SHRUNK = {"REDUCE_BUCKET_ELEMENTS": 30_000, "BUCKET_ELEMENTS": 60_000, "KEPT_WHOLE": 1000}
+SHRUNK = {"REDUCE_BUCKET_ELEMENTS": 30_000, "BUCKET_ELEMENTS": 60_000, "PERSISTENCE_THRESHOLD": 1000}
 
 BF16, RECOMPUTE = "train.precision=bf16", "train.recompute=true"
 SEQUENCE = "parallel.tensor=2 parallel.sequence=true"
@@ -29,8 +29,8 @@ def slow(*values):
 def compare(trainings, folder, settings, ranks, vocab_size):
     """Every rank, with micro-batches enough to fill a pipeline while gradients exist."""
     config = load_config("tiny", [*trainings.settings, *overrides(settings)])
-    data_ranks, size = ranks // config.parallel.tensor // config.parallel.pipeline, config.train.micro_batch
-    config = config.updated("train", global_batch=(2 + config.parallel.pipeline) * size * data_ranks)
+    dp_size, size = ranks // config.parallel.tensor // config.parallel.pipeline, config.train.micro_batch
+    config = config.updated("train", global_batch=(2 + config.parallel.pipeline) * size * dp_size)
     before = partial(measure_steps, folder, SHRUNK, config.parallel.pipeline > 1)
     steps = 2 if config.parallel.zero == 3 else 1  # ZeRO 3 learns its prefetch order in the first
     settings += f" train.steps={steps} train.global_batch={config.train.global_batch} train.validate_every=0"

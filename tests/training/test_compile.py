@@ -36,7 +36,7 @@ def test_a_small_compiled_model_gives_the_same_run(trainings):
     settings = "model.layers=1 decoder.layers=0 train.steps=3 train.validate_every=0"
     compiled = trainings.run(f"{settings} train.compile=true", before=trace_only)
     assert_same_run(compiled, trainings.run(settings))
-    assert "compiler    torch.compile" in compiled.outcome.stderr
+    assert "compiler    torch.compile is on" in compiled.outcome.stderr
 
 
 @pytest.mark.slow

@@ -60,7 +60,7 @@ def test_a_lock_that_each_machine_keeps_to_itself_still_keeps_a_second_job_out(t
         assert (tmp_path / f"{LOCK}.lease").exists()
 
 
-@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EPERM, 524])
 def test_a_file_system_without_flock_still_keeps_a_second_job_out(tmp_path, monkeypatch, number):
     def refuse(*_):
         raise OSError(number, "no locks here")

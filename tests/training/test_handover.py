@@ -43,7 +43,7 @@ def test_a_handover_step_has_the_loss_of_the_exported_model(trainings, tmp_path,
 def test_it_changes_no_step_before_it(trainings):
     usual, without = trainings.once(), trainings.run("objective.handover=0")
     assert usual.results[:9] == without.results[:9] and usual.column("loss")[9] != without.column("loss")[9]
-    assert "hand-over   steps 10 to 10" in usual.outcome.stderr and "hand-over   none" in without.outcome.stderr
+    assert "in the last 1 step\n" in usual.outcome.stderr and "hand-over   none" in without.outcome.stderr
 
 
 @pytest.mark.slow

@@ -213,7 +213,7 @@ def test_help_imports_nothing_slow():
 def test_a_wrong_matmul_is_refused_and_the_advice_avoids_it(monkeypatch):
     from megabpdec_kernels import instruction_sets, linear
 
-    multiply, cpu = linear.cpu_multiply, torch.device("cpu")
+    multiply, cpu = linear.cpu_matmul, torch.device("cpu")
     monkeypatch.setattr(instruction_sets._cpu, "is_amd", lambda: True)
     monkeypatch.setitem(instruction_sets.INSTRUCTION_SETS, "any", torch.float32)
     monkeypatch.setattr(linear, "cpu_multiply", lambda _, *factors: multiply("portable", *factors[:3], None))

@@ -79,7 +79,7 @@ def test_what_could_change_the_winner_is_timed_again(machine, monkeypatch, chang
 
 def test_a_run_without_a_record_resumes_with_the_table_for_good(machine):
     machine.start("fills the cache")
-    for origin in ("the table's", "the run's"):
+    for origin in ("the defaults", "the run's"):
         kernel = machine.start(step=5)
         assert kernel.attend is triton_attention and kernel.tiles.startswith(f"{TABLE}: {origin}")
 
@@ -137,7 +137,7 @@ def test_a_cache_that_cannot_be_written_costs_only_a_warning(machine, caplog):
 def test_a_winner_that_is_wrong_is_neither_used_nor_cached(machine, caplog):
     machine.wrong = FIRST
     assert machine.start().attend is triton_attention
-    assert "keeps the table's tiles" in caplog.text and "off by 1" in caplog.text
+    assert "keeps the default tiles" in caplog.text and "off by 1" in caplog.text
     assert not (machine.folder / "cache").exists()
 
 

@@ -121,8 +121,15 @@ def test_validation_by_dataset_and_on_more_samples_than_there_are(trainings, man
     assert "70.0% of the blend" in run.outcome.stderr and run.outcome.stderr.count("doesn't record its tokenizer") == 1
 
 
-def test_training_through_each_kernel_matches_the_pytorch_path(trainings):
-    settings = "model.heads=1 model.layers=1 decoder.layers=1 train.steps=2 train.global_batch=1 train.validate_rows=1"
+@pytest.mark.parametrize(
+    "size",
+    [
+        "decoder.layers=1 train.steps=2 train.global_batch=1 train.validate_rows=1",
+        pytest.param("train.steps=3 train.global_batch=2 train.validate_rows=2", marks=pytest.mark.slow),
+    ],
+)
+def test_training_through_each_kernel_matches_the_pytorch_path(trainings, size):
+    settings = f"model.heads=1 model.layers=1 {size}"
     through_triton = trainings.run(f"{settings} model.kernels=triton")
     assert "attention   Triton" in through_triton.outcome.stderr
     through_pytorch = trainings.run(f"{settings} model.kernels=torch")

@@ -18,7 +18,7 @@ def torch_attention(
         key.split(seqlens_k),
         value.split(seqlens_k),
         varlen.limits.cpu().split(seqlens_q),
-        [seeds._replace(token_seeds=keys) for keys in seeds.token_seeds.split(seqlens_q)]
+        [seeds._replace(token_seeds=part) for part in seeds.token_seeds.split(seqlens_q)]
         if seeds
         else [None] * len(seqlens_q),
         strict=True,

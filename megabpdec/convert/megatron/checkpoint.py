@@ -324,11 +324,9 @@ def write_megatron(model: Pretrained, folder: Path, layout: MegatronLayout, dtyp
         if ".qkv." in ours:
             whole = _reorder_qkv(whole, architecture.head_size, OUR_ORDER, NEWEST_ORDER)
         if ours in (WORD_EMBEDDINGS, "head.vocabulary.bias"):
-            padding = torch.full(
-                (padded - len(whole), *whole.shape[1:]), 0 if ours == WORD_EMBEDDINGS else PADDING_LOGIT
-            )
-            whole = torch.cat([whole, padding])
-        sharding = sharding_of(ours, architecture)
+            padding = 0 if ours == WORD_EMBEDDINGS else PADDING_LOGIT
+            whole = torch.cat([whole, torch.full((padded - len(whole), *whole.shape[1:]), padding)])
+        sharding = sharding_of(ours, architecture.encoder_only())  # a custom decoder can't be built here
         parts = whole.chunk(layout.tensor, sharding.dimension) if sharding else [whole] * layout.tensor
         return [part.to(dtype, copy=True, memory_format=torch.contiguous_format) for part in parts]
 

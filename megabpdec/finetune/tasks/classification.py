@@ -7,6 +7,7 @@ import csv
 import logging
 import warnings
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -87,7 +88,7 @@ class ClassificationHead(SequenceHead):
         return self.output_labels[int(logits.argmax())]
 
     def scores(self, labels: Sequence[str], predictions: Sequence[str]) -> Scores:
-        from sklearn.metrics import accuracy_score, f1_score, matthews_corrcoef
+        from sklearn.metrics import accuracy_score, f1_score
 
         with warnings.catch_warnings(action="ignore"):  # an undefined metric is 0, and needs no warning
             macro_f1 = 100 * float(f1_score(labels, predictions, average="macro"))
@@ -96,8 +97,19 @@ class ClassificationHead(SequenceHead):
                 "accuracy": percent(accuracy_score(labels, predictions, normalize=False), len(labels)),
                 "f1": 100 * float(f1_score(labels, predictions, pos_label="1")) if is_binary else macro_f1,
                 "macro_f1": macro_f1,
-                "matthews": 100 * float(matthews_corrcoef(labels, predictions)),
+                "matthews": _matthews(labels, predictions),
             }
+
+
+def _matthews(labels: Sequence[str], predictions: Sequence[str]) -> float:
+    """Not scikit-learn's, whose dense confusion matrix takes gigabytes with 10,000 classes."""
+
+    def covariance(first: Sequence[str], second: Sequence[str]) -> int:
+        by_chance = Counter(second)
+        return sum(len(labels) * (one == other) - by_chance[one] for one, other in zip(first, second, strict=True))
+
+    variances = covariance(labels, labels) * covariance(predictions, predictions)
+    return percent(covariance(labels, predictions), variances**0.5)
 
 
 class MultiLabelHead(SequenceHead):

@@ -87,7 +87,7 @@ def _programs(rows: int, num_sequences: int, max_seqlen: int, tile: int) -> tupl
 
 
 @cache
-def table_tiling(device: torch.device, dtype: torch.dtype, head_size: int) -> Tiling:
+def default_tiling(device: torch.device, dtype: torch.dtype, head_size: int) -> Tiling:
     if INTERPRETED:
         return choose_tiling(None, dtype, head_size)
     major, minor = torch.cuda.get_device_capability(device)
@@ -96,7 +96,7 @@ def table_tiling(device: torch.device, dtype: torch.dtype, head_size: int) -> Ti
 
 def forward(tiling: Tiling | None, inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
     query = inputs.query
-    tiling = tiling or table_tiling(query.device, query.dtype, query.shape[2])
+    tiling = tiling or default_tiling(query.device, query.dtype, query.shape[2])
     outputs = forward_outputs(query)
     forward_launch(inputs, *outputs).run(tiling.forward)
     return outputs
@@ -106,7 +106,7 @@ def backward(
     tiling: Tiling | None, inputs: AttentionInputs, out: Tensor, lse: Tensor, grad_out: Tensor
 ) -> list[Tensor]:
     query = inputs.query
-    tiling = tiling or table_tiling(query.device, query.dtype, query.shape[2])
+    tiling = tiling or default_tiling(query.device, query.dtype, query.shape[2])
     gradients = joined_backward_outputs(query, inputs.key)
     dq_launch, dkv_launch = backward_launches(inputs, out, lse, grad_out, gradients)
     dq_launch.run(tiling.query_backward)

@@ -8,21 +8,21 @@ import torch
 import triton
 
 from megabpdec_kernels.attention.check import Visibility, make_case
-from megabpdec_kernels.attention.fused.launch import ALIGNMENT, Launch, table_tiling
+from megabpdec_kernels.attention.fused.launch import ALIGNMENT, Launch, default_tiling
 from megabpdec_kernels.attention.fused.offline import launches
 from megabpdec_kernels.attention.fused.tiles import Tiles, Tiling, tile_candidates
 
 BATCH = [Visibility(512, [435] * 512)] * 32  # 15% of the keys hidden, as in BPDec's encoder
 HEADS = 12
 ROUNDS, CALLS = 7, 10
-CLEARLY_FASTER = 0.95  # of the table's time. A smaller gain could be noise
+CLEARLY_FASTER = 0.95  # of the default tiles' time. A smaller gain could be noise
 
 
 def tune(device: torch.device, dtype: torch.dtype, head_size: int, dropout: bool) -> Tiling:
     """The fastest tiles of each kernel. The caller must check them against the reference."""
     padded_size = head_size + -head_size % ALIGNMENT  # as `triton_attention` pads it
     case = make_case(BATCH, padded_size, dtype, device, 0.1 * dropout, HEADS)
-    defaults = zip(launches(case), table_tiling(device, dtype, padded_size), strict=True)
+    defaults = zip(launches(case), default_tiling(device, dtype, padded_size), strict=True)
     with torch.cuda.device_of(case.query):
         return Tiling(*(_fastest(launch, default, tile_candidates(launch.name, dtype)) for launch, default in defaults))
 
