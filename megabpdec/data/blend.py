@@ -18,7 +18,7 @@ import numpy as np
 
 from megabpdec import _native
 from megabpdec.config.schema import Blend, DataConfig
-from megabpdec.data.indexed_dataset import IndexedDataset, dataset_file, is_empty_shard, open_dataset, spread_sample
+from megabpdec.data.indexed_dataset import IndexedDataset, dataset_file, is_empty_shard, open_dataset, spread_subset
 from megabpdec.data.overlap import find_overlap
 from megabpdec.data.packing import DEFAULT_PACKING, PackedDataset, Packer, PackingSpec, Samples
 from megabpdec.data.tokenizer import Tokenizer
@@ -191,7 +191,7 @@ def _check_tokenizer(dataset: IndexedDataset, tokenizer: Tokenizer) -> None:
             f"(fingerprint {made_with['fingerprint']}), but this run uses {tokenizer.name} "
             f"({tokenizer.fingerprint}). Set data.tokenizer to the first, or preprocess the text again."
         )
-    max_id = int(spread_sample(dataset.tokens).max())
+    max_id = int(spread_subset(dataset.tokens).max())
     if max_id >= tokenizer.vocab_size:
         raise UserError(
             f"The dataset {dataset.prefix} holds the id {max_id:,}, but the tokenizer {tokenizer.name} has "
@@ -245,9 +245,8 @@ def parse_blend(blend: Blend, setting: str) -> list[BlendEntry]:
     for weight in weights:
         if not _is_number(weight) or not 0 < float(weight) < math.inf:
             raise UserError(f"{setting} has `{weight}` where a positive weight belongs. Write it like `30 a 70 b`.")
-    return [
-        BlendEntry(name, _shards(name, setting), float(weight)) for weight, name in zip(weights, names, strict=True)
-    ]
+    pairs = zip(weights, names, strict=True)
+    return [BlendEntry(name, _shards(name, setting), float(weight)) for weight, name in pairs]
 
 
 def with_absolute_paths(blend: Blend, setting: str) -> list[str]:

@@ -81,16 +81,15 @@ class IndexedDataset:
 
     @cached_property
     def _hashes(self) -> list[str]:
-        return [
-            file.hash(self.unchecked_metadata.get("files", {}).get(file.path.suffix), self.cache) for file in self.files
-        ]
+        entries = self.unchecked_metadata.get("files", {})
+        return [file.hash(entries.get(file.path.suffix), self.cache) for file in self.files]
 
     @cached_property
     def sampled_fingerprint(self) -> str:
         """The fingerprint in version 1 of checkpoints and studies, which hashed only parts of the content."""
         digest = hashlib.sha256()
         for array in (self.tokens, self.lengths, self.boundaries):
-            digest.update(struct.pack("<Q", len(array)) + spread_sample(array).tobytes())
+            digest.update(struct.pack("<Q", len(array)) + spread_subset(array).tobytes())
         return digest.hexdigest()[:16]
 
 
@@ -167,7 +166,7 @@ def read_metadata(prefix: Path) -> dict[str, Any]:
     return METADATA.read(path) if is_ours else {}  # corpus.json may well be the text that corpus.bin was made from
 
 
-def spread_sample(array: np.ndarray, blocks: int = 64, block: int = 16384) -> np.ndarray:
+def spread_subset(array: np.ndarray, blocks: int = 64, block: int = 16384) -> np.ndarray:
     """A million entries from all over the array."""
     if len(array) <= blocks * block:
         return array
@@ -194,11 +193,8 @@ class DatasetFile(NamedTuple):
 
     def describe(self) -> dict[str, Any]:
         """The file's entry in PREFIX.json."""
-        return {
-            "size": self.size,
-            "mtime_ns": self.mtime_ns,
-            "hash": _combine_hashes([self._hash_blocks(range(self.size))]),
-        }
+        content_hash = _combine_hashes([self._hash_blocks(range(self.size))])
+        return {"size": self.size, "mtime_ns": self.mtime_ns, "hash": content_hash}
 
     def hash(self, entry: dict[str, Any] | None, cache: str | None) -> str:
         """The content hash. That in PREFIX.json's `entry` is trusted only if the file's size and time still match."""

@@ -1,7 +1,7 @@
 """Finding whether one dataset's text is inside others, as when validation text has leaked into the training data.
 
-A few *probes*, each a run of documents, are taken from one dataset. They are sought in the others by the documents'
-lengths first, which reads little but the .idx files, and then compared token by token.
+A few *excerpts*, each a run of documents, are taken from one dataset. They are sought in the others by the
+documents' lengths first, which reads little but the .idx files, and then compared token by token.
 """
 
 from collections import defaultdict
@@ -13,11 +13,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 from megabpdec.data.indexed_dataset import IndexedDataset, cached
 
 CACHE_VERSION = 2
-PROBES = 32  # of each dataset
-PROBE_DOCUMENTS = 8  # documents in a probe; enough that their lengths almost identify it
+EXCERPTS = 32  # of each dataset
+EXCERPT_DOCUMENTS = 8  # documents in an excerpt; enough that their lengths almost identify it
 BLOCK = 1 << 16  # documents searched at a time
 FILTER_BITS = 22
-FACTORS = np.cumprod(np.full(PROBE_DOCUMENTS, 0x9E3779B97F4A7C15, np.uint64))
+FACTORS = np.cumprod(np.full(EXCERPT_DOCUMENTS, 0x9E3779B97F4A7C15, np.uint64))
 CACHE_FROM_BYTES = 1 << 24
 
 
@@ -27,7 +27,7 @@ def find_overlap(
     """A dataset of `inner` whose text is mostly in `outer`, and the dataset of `outer` that has it; or ().
 
     If the two are the same list, each dataset is sought in the others. `any_order` also finds shuffled or subsampled
-    documents: its probes are the longest single documents, whose lengths few others have.
+    documents: its excerpts are the longest single documents, whose lengths few others have.
     """
     if sum(dataset.tokens.nbytes for dataset in outer) < CACHE_FROM_BYTES:
         found_in = _search(inner, outer, any_order)
@@ -41,42 +41,40 @@ def find_overlap(
 
 
 def _search(inner: Sequence[IndexedDataset], outer: Sequence[IndexedDataset], any_order: bool) -> np.ndarray:
-    """For each probe of each of `inner`, the number of a dataset of `outer` that holds it, or -1."""
-    found_in, max_run = np.full((len(inner), PROBES), -1), 1 if any_order else PROBE_DOCUMENTS
+    """For each excerpt of each of `inner`, the number of a dataset of `outer` that holds it, or -1."""
+    found_in, max_run = np.full((len(inner), EXCERPTS), -1), 1 if any_order else EXCERPT_DOCUMENTS
     for run in {min(max_run, dataset.documents) for dataset in inner}:
-        length_hashes, probes = [], defaultdict(list)
+        length_hashes, excerpts = [], defaultdict(list)
         for owner, dataset in enumerate(inner):
             if min(max_run, dataset.documents) == run:
                 firsts = _longest(dataset) if any_order else _spread(dataset.documents - run + 1)
                 starts = _starts(dataset, firsts[:, None] + np.arange(run + 1))
                 length_hashes.append(_hash(np.diff(starts)))
                 for number, digest in enumerate(_digests(dataset, starts).tolist()):
-                    probes[digest].append((owner, number, dataset.tokens[starts[number, 0] : starts[number, -1]]))
-        for holder, digest, runs in _candidates(
-            outer, run, np.concatenate(length_hashes), np.array(list(probes), np.uint64)
-        ):
-            for owner, number, sought in probes[digest]:
+                    excerpts[digest].append((owner, number, dataset.tokens[starts[number, 0] : starts[number, -1]]))
+        digests = np.array(list(excerpts), np.uint64)
+        for holder, digest, runs in _candidates(outer, run, np.concatenate(length_hashes), digests):
+            for owner, number, sought in excerpts[digest]:
                 if found_in[owner, number] < 0 and not (inner is outer and owner == holder):
-                    is_found = any(
-                        np.array_equal(outer[holder].tokens[starts[0] : starts[-1]], sought) for starts in runs
-                    )
+                    tokens = outer[holder].tokens
+                    is_found = any(np.array_equal(tokens[starts[0] : starts[-1]], sought) for starts in runs)
                     found_in[owner, number] = holder if is_found else -1
     return found_in
 
 
 def _spread(count: int) -> np.ndarray:
-    return (2 * np.arange(PROBES) + 1) * count // (2 * PROBES)
+    return (2 * np.arange(EXCERPTS) + 1) * count // (2 * EXCERPTS)
 
 
 def _longest(dataset: IndexedDataset) -> np.ndarray:
     lengths = np.diff(_starts(dataset, np.arange(dataset.documents + 1)))
-    return np.resize(np.argsort(-lengths, kind="stable")[:PROBES], PROBES)
+    return np.resize(np.argsort(-lengths, kind="stable")[:EXCERPTS], EXCERPTS)
 
 
 def _candidates(
     datasets: Sequence[IndexedDataset], run: int, length_hashes: np.ndarray, digests: np.ndarray
 ) -> Iterator[tuple[int, int, np.ndarray]]:
-    """Runs of documents that have a probe's lengths and digest: the dataset's number, the digest, their starts."""
+    """Runs of documents that have an excerpt's lengths and digest: the dataset's number, the digest, their starts."""
     shift = np.uint64(64 - FILTER_BITS)
     may_match = np.zeros(1 << FILTER_BITS, bool)  # far quicker than a search
     may_match[length_hashes >> shift] = True
@@ -102,7 +100,7 @@ def _starts(dataset: IndexedDataset, documents: np.ndarray) -> np.ndarray:
 def _digests(dataset: IndexedDataset, starts: np.ndarray) -> np.ndarray:
     """For each run, a hash of its documents' lengths and of a few of its tokens."""
     first, end = starts[:, :1], starts[:, -1:]
-    offsets = first + (end - first) * (2 * np.arange(PROBE_DOCUMENTS) + 1) // (2 * PROBE_DOCUMENTS)
+    offsets = first + (end - first) * (2 * np.arange(EXCERPT_DOCUMENTS) + 1) // (2 * EXCERPT_DOCUMENTS)
     return _hash(np.diff(starts)) ^ _hash(dataset.tokens.take(offsets, mode="clip")) * FACTORS[-1]
 
 

@@ -98,9 +98,8 @@ def write_tokenizer(backend: tokenizers.Tokenizer, folder: Path, **settings: Any
     pipeline = json.loads(text)
     pre_tokenizer, is_wordpiece = pipeline["pre_tokenizer"] or {}, pipeline["model"]["type"] == "WordPiece"
     named = [token for name, token in settings.items() if name.endswith("_token")]
-    others = [
-        token["content"] for token in pipeline["added_tokens"] if token["special"] and token["content"] not in named
-    ]
+    specials = [token["content"] for token in pipeline["added_tokens"] if token["special"]]
+    others = [token for token in specials if token not in named]
     empty = backend.encode("", add_special_tokens=False)
     # Each of these has a default that differs between the versions, or that overrides tokenizer.json.
     explicit = {

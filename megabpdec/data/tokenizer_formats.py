@@ -36,7 +36,7 @@ NormalizationSteps = Sequence[normalizers.Normalizer]
 
 
 def normalization_steps(lowercase: bool, strip_accents: bool) -> NormalizationSteps:
-    """Normalization steps. They end with NFC, so that composed and decomposed accents are the same text."""
+    """The steps end with NFC, so that composed and decomposed accents are the same text."""
     steps: list[normalizers.Normalizer] = [normalizers.Lowercase()] if lowercase else []
     if strip_accents:
         steps += [normalizers.NFD(), normalizers.Replace(Regex(ACCENTS), "")]

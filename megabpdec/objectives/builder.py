@@ -136,9 +136,8 @@ class BatchBuilder:
 
 def warn_about_unused_settings(objective: ObjectiveConfig) -> None:
     """A mixture's objectives inherit settings, so a setting is unused only if none of them reads it."""
-    for name in sorted(
-        set.intersection(*(set(component.unused_settings()) for component in objective.components.values()))
-    ):
+    unused_by_each = [set(component.unused_settings()) for component in objective.components.values()]
+    for name in sorted(set.intersection(*unused_by_each)):
         log.warning("objective.%s has no effect on this kind of objective.", name)
     for name in objective.overridden_settings():
         log.warning("objective.%s has no effect, since each component of objective.mixture has its own.", name)

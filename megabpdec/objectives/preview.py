@@ -19,9 +19,8 @@ def unpack_sequences(batch: Batch) -> list[SequenceDict]:
     if batch.key_indices is not None:
         is_key[batch.key_indices.numpy()] = True
     sequences = []
-    for tokens, targets in zip(
-        pairwise(batch.cu_seqlens.tolist()), pairwise(batch.target_cu_seqlens.tolist()), strict=True
-    ):
+    token_spans, target_spans = pairwise(batch.cu_seqlens.tolist()), pairwise(batch.target_cu_seqlens.tolist())
+    for tokens, targets in zip(token_spans, target_spans, strict=True):
         if tokens[0] < batch.counts["inputs"]:
             indices = np.arange(*tokens)
             sequences.append(_unpack(batch, indices[is_key[indices]], np.arange(*targets)))

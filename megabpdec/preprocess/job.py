@@ -67,9 +67,8 @@ def preprocess(
     with mpi.sync_errors() if mpi else nullcontext():
         max_workers = max(ALWAYS_ALLOWED_WORKERS, 2 * len(available_cores()))
         if workers and workers > max_workers:
-            raise UserError(
-                f"--workers {workers} is too many for {cores} cores. Give at most {max_workers}, or omit it."
-            )
+            message = f"--workers {workers} is too many for {cores} cores. Give at most {max_workers}, or omit it."
+            raise UserError(message)
         corpus = Corpus(find_sources(texts), options, parse_shard(shard or "0/1"))
         job = PreprocessJob(corpus, load_tokenizer(tokenizer), split_sentences, workers or cores)
     if mpi is None or mpi.is_main:
@@ -225,9 +224,8 @@ class WorkerPool:
             for oldest, future in pending:
                 yield oldest, *future.result()
         except BrokenProcessPool:
-            raise UserError(
-                "A worker was killed, perhaps for lack of memory. Run again with fewer --workers."
-            ) from None
+            message = "A worker was killed, perhaps for lack of memory. Run again with fewer --workers."
+            raise UserError(message) from None
 
 
 _worker_encoder: ChunkEncoder  # exists only in a worker process

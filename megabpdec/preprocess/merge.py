@@ -10,21 +10,12 @@ import numpy as np
 
 from megabpdec.data.indexed_dataset import IndexedDataset, dataset_file, is_empty_shard, open_dataset, read_metadata
 from megabpdec.errors import UserError
-from megabpdec.preprocess.writer import (
-    BLOCK,
-    SUFFIXES,
-    Block,
-    DatasetCounts,
-    DatasetWriter,
-    check_output,
-    temporary_folder,
-)
+from megabpdec.preprocess import writer
+from megabpdec.preprocess.writer import BLOCK, SUFFIXES, Block, DatasetCounts, DatasetWriter, check_output
 from megabpdec.utils.logging import ProgressBar
 
 
 class MergeInput(NamedTuple):
-    """One of the datasets to merge."""
-
     prefix: Path
     metadata: dict[str, Any]
     dataset: IndexedDataset | None  # None for an empty shard
@@ -67,17 +58,17 @@ def merge(parts: Sequence[MergeInput], prefix: Path, overwrite: bool = False) ->
         dtype = np.dtype("int64")
     metadata = {key: value for key, value in parts[0].metadata.items() if key == "tokenizer"}
     with (
-        temporary_folder(prefix) as folder,
-        DatasetWriter(Path(folder), dtype) as writer,
+        writer.temporary_folder(prefix) as folder,
+        DatasetWriter(Path(folder), dtype) as merged,
         ProgressBar("Merging", sum(dataset.tokens.nbytes for dataset in datasets) / 1e6, "MB") as progress,
     ):
         done = 0
         for dataset in datasets:
             for block in _blocks(dataset):
-                writer.append(block)
+                merged.append(block)
                 done += block.tokens.nbytes
                 progress.update(done / 1e6)
-        writer.publish(prefix, metadata | {"counts": counts.to_json()}, check)
+        merged.publish(prefix, metadata | {"counts": counts.to_json()}, check)
     return counts
 
 

@@ -396,11 +396,8 @@ def _json_lines(lines: Iterator[Record]) -> Iterator[Record]:
 def _plain_text(lines: Iterator[Record], unit: DocumentUnit) -> Iterator[Record]:
     if unit == "line":
         for line in lines:
-            yield (
-                line
-                if isinstance(line.content, SkipRecord)
-                else Record(line.line, line.size, line.content.rstrip("\n"))
-            )
+            is_skipped = isinstance(line.content, SkipRecord)
+            yield line if is_skipped else Record(line.line, line.size, line.content.rstrip("\n"))
     elif unit == "block":
         yield from (_join(block) for blank, block in groupby(lines, _is_blank) if not blank)
     else:

@@ -1,4 +1,4 @@
-"""`megabpdec tokenizer`: train a WordPiece, byte-level BPE or SentencePiece tokenizer on a sample of a corpus."""
+"""`megabpdec tokenizer`: train a WordPiece, byte-level BPE or SentencePiece tokenizer on a subset of a corpus."""
 
 import heapq
 import io
@@ -30,7 +30,7 @@ from megabpdec.utils.logging import ProgressBar
 
 log = logging.getLogger(__name__)
 
-MAX_PASSAGE_LENGTH = 2000  # characters. Long documents are sampled in parts, so that none can fill the sample
+MAX_PASSAGE_LENGTH = 2000  # characters. Long documents are drawn in parts, so that none can fill the subset
 MIN_PASSAGE_BYTES = 50  # bytes that a passage counts as, since a shorter one takes about as much memory
 MEASURED_PER_SOURCE = 200_000  # bytes
 MAX_FILES_LISTED = 50  # beyond this, a folder or glob is measured as one source
@@ -44,8 +44,6 @@ ALPHABET_SHARE = 0.05
 
 @dataclass(frozen=True)
 class TokenizerSpec:
-    """The kind of tokenizer to train."""
-
     kind: TokenizerKind
     vocab_size: int
     sentinels: int = 0
@@ -76,17 +74,17 @@ class TokenizerSpec:
 def make_tokenizer(
     texts: list[str], options: ReadOptions, spec: TokenizerSpec, output: Path, sample_mb: float, seed: int
 ) -> dict[str, Any]:
-    """Sample the corpus, train, and save. Returns the command's summary."""
+    """Draw a subset of the corpus, train, and save. Returns the command's summary."""
     require_vacant(output)
     capacity = sample_mb * 1e6
     if not math.isfinite(capacity):
         raise UserError(f"--sample-mb {sample_mb} is not a size. Give one that fits in memory, such as 100.")
     if spec.sentinels >= spec.vocab_size:  # checked before the corpus is read
         raise UserError(f"--sentinels {spec.sentinels} would fill all of --vocab-size {spec.vocab_size}.")
-    sample = draw_sample(Corpus(find_sources(texts), options), int(capacity), seed)
-    passages = sample.whole.passages()
-    sample_bytes = sum(len(passage.encode()) for passage in passages)
-    log.info(f"Training on {sample_bytes:,} bytes of text.")
+    subset = draw_subset(Corpus(find_sources(texts), options), int(capacity), seed)
+    passages = subset.whole.passages()
+    subset_bytes = sum(len(passage.encode()) for passage in passages)
+    log.info(f"Training on {subset_bytes:,} bytes of text.")
     trained = train_tokenizer(passages, spec, str(output))
     with atomic(output) as temporary:
         trained.save(temporary)
@@ -95,11 +93,11 @@ def make_tokenizer(
     return {
         "tokenizer": str(output),
         "vocab_size": trained.vocab_size,
-        "read_as": sorted(sample.read_as),
-        "documents": sample.documents,
-        "skipped": dict(sample.skipped),
-        "sample_bytes": sample_bytes,
-        "sources": {source: measure_fit(trained, kept.passages()) for source, kept in sample.by_source.items()},
+        "read_as": sorted(subset.read_as),
+        "documents": subset.documents,
+        "skipped": dict(subset.skipped),
+        "sample_bytes": subset_bytes,
+        "sources": {source: measure_fit(trained, kept.passages()) for source, kept in subset.by_source.items()},
     }
 
 
@@ -220,7 +218,7 @@ class Reservoir:
 
 
 @dataclass
-class CorpusSample:
+class CorpusSubset:
     whole: Reservoir
     by_source: dict[str, Reservoir] = field(default_factory=lambda: defaultdict(lambda: Reservoir(MEASURED_PER_SOURCE)))
     documents: int = 0
@@ -228,26 +226,25 @@ class CorpusSample:
     read_as: set[str] = field(default_factory=set)
 
 
-def draw_sample(corpus: Corpus, capacity: int, seed: int) -> CorpusSample:
+def draw_subset(corpus: Corpus, capacity: int, seed: int) -> CorpusSubset:
     """Every passage of the corpus has the same chance. `capacity` is in bytes."""
-    sample, draws = CorpusSample(Reservoir(capacity)), random.Random(seed)
+    subset, draws = CorpusSubset(Reservoir(capacity)), random.Random(seed)
     with ProgressBar("Sampling", corpus.megabytes, "MB") as progress:
         for index, chunk, megabytes_read in corpus.chunks():
             source = corpus.sources[index]
             label = str(source) if len(corpus.sources) <= MAX_FILES_LISTED else source.argument
-            sample.read_as.add(chunk.read_as)
-            for document in chunk.documents(corpus.options, sample.skipped):
-                sample.documents += 1
-                for passage in bounded_pieces(
-                    document if isinstance(document, str) else " ".join(document), MAX_PASSAGE_LENGTH
-                ):
+            subset.read_as.add(chunk.read_as)
+            for document in chunk.documents(corpus.options, subset.skipped):
+                subset.documents += 1
+                text = document if isinstance(document, str) else " ".join(document)
+                for passage in bounded_pieces(text, MAX_PASSAGE_LENGTH):
                     draw = draws.random()
-                    sample.whole.offer(draw, passage)
-                    sample.by_source[label].offer(draw, passage)
+                    subset.whole.offer(draw, passage)
+                    subset.by_source[label].offer(draw, passage)
             progress.update(megabytes_read)
-    if not sample.documents:
-        raise UserError(f"The input holds no text to learn from (skipped: {dict(sample.skipped) or 'nothing'}).")
-    return sample
+    if not subset.documents:
+        raise UserError(f"The input holds no text to learn from (skipped: {dict(subset.skipped) or 'nothing'}).")
+    return subset
 
 
 def measure_fit(tokenizer: Tokenizer, passages: Sequence[str]) -> dict[str, float]:

@@ -77,9 +77,8 @@ def choose_micro_batch(config: Config, architecture: Architecture, dist_ctx: Dis
     stages = stages_of(config, architecture, dist_ctx.world_size, precision, on_gpu)
     limit, why = _micro_batch_limit(stages)
     size = min(dist_ctx.all_gather_object(max_micro_batch(stages, budget, limit)))  # ranks' kernels may differ
-    usage = (
-        f"{peak_memory(stages, size or 1) / GIB:.3g} GiB of the {budget / GIB:.3g} usable in a rank's {total / GIB:.3g}"
-    )
+    peak = peak_memory(stages, size or 1)
+    usage = f"{peak / GIB:.3g} GiB of the {budget / GIB:.3g} usable in a rank's {total / GIB:.3g}"
     if not size:
         remedies = _remedies(config.updated("train", micro_batch=1), dist_ctx, on_host=not on_gpu)
         raise UserError(

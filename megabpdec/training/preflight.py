@@ -136,19 +136,19 @@ def claim_folder(folder: Path, dist_ctx: DistContext, is_new: bool = False) -> I
     busy = f"Another job is training in {folder}. Wait for it, or choose another run.dir."
     patience = SECONDS_FOR_A_LEASE if "SLURM_JOB_ID" in os.environ else 0  # nobody is there to rerun a batch job
     with ExitStack() as lock:
-        with ExitStack() as probing:
+        with ExitStack() as cleanup:
             with dist_ctx.sync_errors():
-                probe = folder / f".probe-{dist_ctx.all_gather_object(uuid.uuid4().hex)[0]}"
+                marker = folder / f".probe-{dist_ctx.all_gather_object(uuid.uuid4().hex)[0]}"
                 if dist_ctx.is_main:
                     folder.mkdir(parents=True, exist_ok=True)
                     lock.enter_context(take_lock(folder / LOCK, busy, patience))
                     if is_new and CheckpointManager(folder).steps():
                         raise UserError(f"Another job trained in {folder} while this one started. Run again to resume.")
-                    probe.touch()
-                    probing.callback(probe.unlink)
+                    marker.touch()
+                    cleanup.callback(marker.unlink)
             with dist_ctx.sync_errors():
                 deadline = time.monotonic() + SECONDS_TO_APPEAR
-                while not probe.exists():
+                while not marker.exists():
                     if time.monotonic() > deadline:
                         raise UserError(f"Rank {dist_ctx.rank} can't see {folder}. Put run.dir on a shared disk.")
                     time.sleep(0.5)

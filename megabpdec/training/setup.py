@@ -308,10 +308,8 @@ def _check_custom_decoder(source: Pretrained, architecture: Architecture) -> Non
 
 
 def _changes_to_sample_order(earlier: CheckpointMetadata, config: Config, train_data: BlendedDataset) -> list[str]:
-    before, now = earlier.config.flat(), config.flat()
-    changed = [
-        name for name, rule in config.change_rules().items() if rule.reorders_samples and before[name] != now[name]
-    ]
+    before, now, rules = earlier.config.flat(), config.flat(), config.change_rules()
+    changed = [name for name, rule in rules.items() if rule.reorders_samples and before[name] != now[name]]
     old, new = ObjectiveSpec.of(earlier.config).packing(), ObjectiveSpec.of(config).packing()
     if (old.reserved, old.reserved_per_document) != (new.reserved, new.reserved_per_document):
         changed.append("the number of tokens that the objective reserves in a sample")
@@ -389,10 +387,8 @@ def describe_run(run: Run) -> Iterator[tuple[str, str]]:
     if decoder.layers:
         use = "exported with the encoder" if decoder.rules.is_seq2seq else "used only in pretraining"
         yield "decoder", f"{decoder.kind}, {_counted(decoder.layers, 'layer')}, {decoder_size:,} parameters, {use}"
-    yield (
-        "objective",
-        " + ".join(config.objective.kind if name == "own" else name for name in run.objective.terms.names),
-    )
+    terms = [config.objective.kind if name == "own" else name for name in run.objective.terms.names]
+    yield "objective", " + ".join(terms)
     if config.needs_handover:
         final, early = config.handover_steps, config.early_handover_steps
         when = [f"the last {_counted(len(final), 'step')}"] if final else []

@@ -12,7 +12,7 @@ from megabpdec.errors import UserError
 from megabpdec.preprocess import ReadOptions
 from megabpdec.preprocess.readers import Corpus
 from megabpdec.preprocess.sources import find_sources
-from megabpdec.preprocess.tokenizer_training import TokenizerSpec, draw_sample, train_sentencepiece, train_tokenizer
+from megabpdec.preprocess.tokenizer_training import TokenizerSpec, draw_subset, train_sentencepiece, train_tokenizer
 from tests.datasets import ids_of
 
 KINDS = ["wordpiece", "bpe", "sentencepiece"]
@@ -114,10 +114,10 @@ def test_command_reports_a_short_vocabulary_and_never_overwrites(kind, run):
         run(*command)
 
 
-def test_sample_is_bounded_seeded_and_even(tmp_path):
+def test_subset_is_bounded_seeded_and_even(tmp_path):
     (tmp_path / "a.txt").write_text("".join(f"{i:099}\n" for i in range(10_000)))
     corpus = Corpus(find_sources([str(tmp_path)]), ReadOptions())
-    first, again, other = (draw_sample(corpus, 99_000, seed).whole.passages() for seed in (0, 0, 1))
+    first, again, other = (draw_subset(corpus, 99_000, seed).whole.passages() for seed in (0, 0, 1))
     assert len(first) == 1000
     assert first == again
     assert len(set(first) & set(other)) < 200
