@@ -171,23 +171,21 @@ def slurm(
 ) -> None:
     """Print, write or submit a run's SLURM job. The run is checked first, and restarts until it is finished."""
     from megabpdec.config import load_config
-    from megabpdec.slurm import job_script as script
-    from megabpdec.slurm.job_script import LOG_FILE, SlurmRequest
+    from megabpdec.slurm.job_script import LOG_FILE, SCRIPT_OPENING, SlurmRequest, training_script
 
-    request = SlurmRequest(
-        **{key: context.params[key] for key in SlurmRequest.model_fields if context.params[key] is not None}
-    )
+    given = {key: context.params[key] for key in SlurmRequest.model_fields if context.params[key] is not None}
+    request = SlurmRequest(**given)
     settings = load_config(config, overrides or [])
     folder = Path(settings.run.dir).expanduser().resolve()
     settings = settings.updated("run", dir=str(folder))
-    script.training_script(settings, request, 1)  # what a script can't hold is refused before the slow checks
+    training_script(settings, request, 1)  # what a script can't hold is refused before the slow checks
     if output:
-        require_replaceable(output, script.SCRIPT_OPENING, "this command didn't write it")
+        require_replaceable(output, SCRIPT_OPENING, "this command didn't write it")
 
     from megabpdec.slurm import submit as submission  # which imports PyTorch
 
     run = submission.preflight_job(settings, request)
-    text = script.training_script(run.config, request, submission.training_memory_gib(run, request))
+    text = training_script(run.config, request, submission.training_memory_gib(run, request))
     folder.mkdir(parents=True, exist_ok=True)  # without a folder for its log, a job fails silently
     if output:
         with atomic(output) as temporary:

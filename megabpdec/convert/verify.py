@@ -18,13 +18,8 @@ from megabpdec.api import TrainedModel
 from megabpdec.checkpoint.format import CheckpointMetadata
 from megabpdec.convert.hf.model import GenerativeTask
 from megabpdec.convert.pretrained import Pretrained
-from megabpdec.data.blend import (
-    VALIDATION_SEED,
-    BlendedDataset,
-    build_training_dataset,
-    build_validation_dataset,
-    check_validation_overlap,
-)
+from megabpdec.data import blend
+from megabpdec.data.blend import VALIDATION_SEED, BlendedDataset
 from megabpdec.data.packing import PackingSpec
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
@@ -223,15 +218,13 @@ def measure_export(folder: Path, metadata: CheckpointMetadata, tokenizer: Tokeni
 
 def _run_dataset(metadata: CheckpointMetadata, tokenizer: Tokenizer, spec: PackingSpec) -> tuple[BlendedDataset, bool]:
     """The run's validation dataset and True, or else its training dataset and False."""
-    validation = build_validation_dataset(metadata.config.data, tokenizer, spec)
+    validation = blend.build_validation_dataset(metadata.config.data, tokenizer, spec)
     if validation and metadata.valid_data is not None:
         dataset, identity = validation, metadata.valid_data
     else:  # format version 1 identified only the training data, and allowed data.valid to overlap it
-        dataset, identity = (
-            build_training_dataset(metadata.config.data, tokenizer, VALIDATION_SEED, spec),
-            metadata.data,
-        )
-        check_validation_overlap(dataset, validation)
+        dataset = blend.build_training_dataset(metadata.config.data, tokenizer, VALIDATION_SEED, spec)
+        identity = metadata.data
+        blend.check_validation_overlap(dataset, validation)
     if not dataset.matches(identity):
         raise UserError("its files have changed since the run.")
     return validation or dataset, validation is not None
@@ -241,9 +234,8 @@ def _run_dataset(metadata: CheckpointMetadata, tokenizer: Tokenizer, spec: Packi
 def _score(hf_model: Any, sequences: list[SequenceDict], mask_id: int, hide_masks: bool) -> MaskedLMScores:
     head, chunks = _hf_head(hf_model), []
     for batch in _equal_length_batches(sequences):
-        ids, token_types, labels = (
-            torch.tensor([sequence[field] for sequence in batch]) for field in ("input_ids", "token_type_ids", "labels")
-        )
+        fields = ("input_ids", "token_type_ids", "labels")
+        ids, token_types, labels = (torch.tensor([sequence[field] for sequence in batch]) for field in fields)
         is_mask, is_target = ids == mask_id, labels != NO_LABEL
         inputs = {"input_ids": ids, "attention_mask": (~is_mask).long() if hide_masks else torch.ones_like(ids)}
         if getattr(hf_model.config, "type_vocab_size", 0) > 1:

@@ -118,10 +118,7 @@ class InputBuilder:
             context = np.minimum(left, left[::-1]) + 0.01 * (stop - start)
             best_window[start:stop][context > best_context[start:stop]] = index
             best_context[start:stop] = np.maximum(best_context[start:stop], context)
-        return [
-            TextWindow(tokens, start, stop, best_window[start:stop] == index)
-            for index, (start, stop) in enumerate(bounds)
-        ]
+        return [TextWindow(tokens, start, stop, best_window[start:stop] == i) for i, (start, stop) in enumerate(bounds)]
 
 
 def _template_of(encoded: tokenizers.Encoding) -> Template:

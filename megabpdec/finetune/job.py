@@ -112,9 +112,8 @@ def _finetune_task(
         files = find_files(task, data, ["train", "dev", "test"] if outputs else ["train", "dev"])
         splits = read_splits(task, files, settings.data)
         head = task.head(tasks.training_labels(task, splits["train"]), settings).for_training(splits["train"])
-        tasks.require_known_labels(
-            head, splits, "Correct it." if task.label_names else "Correct it, or train on it too."
-        )
+        advice = "Correct it." if task.label_names else "Correct it, or train on it too."
+        tasks.require_known_labels(head, splits, advice)
         backbone = Backbone(base.name, base.hf_path)
         encoded = EncodedTask(task, head, splits, backbone.input_builder(settings.data, task.seq_len))
         settings.require_warmup_ends(len(encoded.samples["train"]), task.name)

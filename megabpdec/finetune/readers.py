@@ -246,9 +246,7 @@ def parse_label_sets(table: LabelledTable, data: DataSettings) -> list[set[str]]
     for location, cell in label_cells:
         if not isinstance(cell, list):
             text = as_text(cell, location, "label")
-            cell = (
-                _list_items(text.removeprefix("set")[1:-1]) if PRINTED_LIST.fullmatch(text) else text.split(separator)
-            )
+            cell = _list_items(text) if PRINTED_LIST.fullmatch(text) else text.split(separator)
         labels = [_parse_label(part, location) for part in cell if str(part).strip()]
         if len(set(labels)) < len(labels):
             raise UserError(f"{location} repeats a label. Name the labels that apply, not a 0 or 1 for each.")
@@ -257,7 +255,8 @@ def parse_label_sets(table: LabelledTable, data: DataSettings) -> list[set[str]]
 
 
 def _list_items(printed: str) -> list[str]:
-    return [text for _, text in re.findall(r"""(['"])(.*?)\1""", printed)] or re.split(r"[,\s]+", printed)
+    inside = printed.removeprefix("set")[1:-1]
+    return [text for _, text in re.findall(r"""(['"])(.*?)\1""", inside)] or re.split(r"[,\s]+", inside)
 
 
 def _label_separator(label_cells: list[tuple[str, Any]]) -> str:
@@ -271,12 +270,10 @@ def _label_separator(label_cells: list[tuple[str, Any]]) -> str:
 
 
 def parse_numbers(table: LabelledTable, data: DataSettings) -> list[float]:
-    label_cells = [
-        (location, as_text(cells["label"], location, "label").replace("−", "-")) for location, cells in table.rows
-    ]
-    has_comma = data.decimal == "comma" or (data.decimal == "auto" and _has_decimal_comma(label_cells, table.separator))
+    texts = [(location, as_text(cells["label"], location, "label").replace("−", "-")) for location, cells in table.rows]
+    has_comma = data.decimal == "comma" or (data.decimal == "auto" and _has_decimal_comma(texts, table.separator))
     values = []
-    for location, text in label_cells:
+    for location, text in texts:
         plain = text.translate(str.maketrans(",.", ".,")) if has_comma else text
         if data.decimal != "auto":
             plain = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", plain)
@@ -295,7 +292,6 @@ def _has_decimal_comma(label_cells: list[tuple[str, str]], separator: str) -> bo
     # Semicolons separate columns where the comma is the decimal mark, and there 1.234 is over a thousand.
     if marked and (has_comma or separator == ";") and all(THOUSANDS.fullmatch(text) for _, text in marked):
         location, text = marked[0]
-        raise UserError(
-            f"{location}: {text} may be decimals or thousands. Set data.decimal=point or data.decimal=comma."
-        )
+        advice = "Set data.decimal=point or data.decimal=comma."
+        raise UserError(f"{location}: {text} may be decimals or thousands. {advice}")
     return has_comma

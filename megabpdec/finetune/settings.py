@@ -102,6 +102,5 @@ FINETUNE_SETTINGS = list(FinetuneSettings().flat())
 
 def load_settings(overrides: Sequence[str], defaults: Mapping[str, Any]) -> FinetuneSettings:
     """Applies `name=value` overrides on top of a task's default settings."""
-    return validated(
-        FinetuneSettings, {**defaults, **dict(parse_override(text, FINETUNE_SETTINGS) for text in overrides)}
-    )
+    given = dict(parse_override(text, FINETUNE_SETTINGS) for text in overrides)
+    return validated(FinetuneSettings, {**defaults, **given})

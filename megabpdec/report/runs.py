@@ -165,9 +165,8 @@ def _as_text(value: Any, redact: Redactor) -> str:
     if isinstance(value, list):
         return f"[{', '.join(_as_text(item, redact) for item in value)}]"
     if isinstance(value, dict):
-        return (
-            "{" + ", ".join(f"{_as_text(key, redact)}: {_as_text(item, redact)}" for key, item in value.items()) + "}"
-        )
+        entries = (f"{_as_text(key, redact)}: {_as_text(item, redact)}" for key, item in value.items())
+        return "{" + ", ".join(entries) + "}"
     return "null" if value is None else redact(str(value))
 
 

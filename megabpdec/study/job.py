@@ -1,6 +1,6 @@
 """The `ablate` job: runs what is left of a study, on this machine or through SLURM, and writes its results.
 
-Each run has two stages, and each stage is a command in a process of its own: `megabpdec train`, then `megabpdec score`.
+A run takes two commands, each in a separate process: `megabpdec train`, then `megabpdec score`.
 """
 
 import hashlib
@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 LOG_FILE = "ablate.log"
 LOCK_FILE = ".ablate.lock"
-# Imported once for all stages, unless there is a GPU: they initialise CUDA, which a forked process then can't use.
+# Imported once for all commands, unless there is a GPU: they initialise CUDA, which a forked process then can't use.
 PRELOADED_MODULES = [
     "megabpdec.training.trainer",
     "megabpdec.study.scoring",
@@ -50,7 +50,7 @@ PRELOADED_MODULES = [
 ]
 
 Main = Callable[[], None]  # the program's entry point, which runs the command in sys.argv
-WorkerEnv = dict[str, str]  # the environment variables that give a stage its share of the cores and its GPU
+WorkerEnv = dict[str, str]  # the environment variables that give a command its share of the cores and its GPU
 
 
 class AblationOutcome(NamedTuple):
@@ -86,9 +86,7 @@ def lock_and_store_plan(study: PlannedStudy) -> Iterator[None]:
         arms = {study.folder / variant.name: study.arms[variant.arm] for variant in study.plan.variants}
         for folder, arm in arms.items():
             stored = started_settings(folder)
-            if stored and arm.train_data.matches(
-                stored["data.train"]
-            ):  # it may be stored as an older kind of fingerprint
+            if stored and arm.train_data.matches(stored["data.train"]):  # it may be an older kind of fingerprint
                 del stored["data.train"]
             changed = "; ".join(changes(stored, _fixed_settings(arm)).values())
             if changed:
@@ -113,42 +111,42 @@ def _score_command(run: StudyRun) -> list[str]:
 # On this machine
 
 
-class _RunningStage(NamedTuple):
+class _Command(NamedTuple):
     run: StudyRun
     is_training: bool
     env: WorkerEnv
 
 
 def run_locally(study: PlannedStudy, jobs: int | None, main: Main) -> list[str]:
-    """Runs up to `jobs` stages at once. Returns a message for each run that failed; the others go on without it."""
+    """Runs up to `jobs` commands at once. Returns a message for each run that failed; the others go on without it."""
     waiting = deque(study.unfinished)
     free_workers, failures = worker_environments(jobs, len(waiting)), []
-    running: dict[ChildProcess, _RunningStage] = {}
+    running: dict[ChildProcess, _Command] = {}
     with listen() as signals:
         try:
             while (waiting or running) and not signals.poll()["signal"]:
                 if waiting and free_workers:
                     run = waiting.popleft()
-                    stage = _RunningStage(run, not run.is_trained, free_workers.pop(0))
-                    running[_start_stage(study, stage, main)] = stage
-                    activity = "pretraining" if stage.is_training else "scoring"
+                    command = _Command(run, not run.is_trained, free_workers.pop(0))
+                    running[_start_command(study, command, main)] = command
+                    activity = "pretraining" if command.is_training else "scoring"
                     log.info("%s: %s. %d more run(s) are waiting.", run.name, activity, len(waiting))
                     continue
                 for child in wait_for_any(list(running), timeout=0.5):
-                    stage = running.pop(child)
-                    free_workers.append(stage.env)
+                    command = running.pop(child)
+                    free_workers.append(command.env)
                     if child.wait() and not signals.poll()["signal"]:
-                        failures.append(_describe_failure(stage.run, child))
+                        failures.append(_describe_failure(command.run, child))
                         log.warning("%s", failures[-1])
-                    elif stage.is_training and stage.run.is_trained:
-                        waiting.appendleft(stage.run)  # it is scored next
+                    elif command.is_training and command.run.is_trained:
+                        waiting.appendleft(command.run)  # it is scored next
         finally:
             terminate_all(list(running))
     return failures
 
 
 def worker_environments(jobs: int | None, runs: int) -> list[WorkerEnv]:
-    """One for each stage that may run at once: by default one for each GPU, or just one on a CPU."""
+    """One for each command that may run at once: by default one for each GPU, or just one on a CPU."""
     gpus = [str(index) for index in range(torch.cuda.device_count())]
     if os.environ.get("CUDA_VISIBLE_DEVICES"):
         gpus = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[: len(gpus)]
@@ -157,20 +155,20 @@ def worker_environments(jobs: int | None, runs: int) -> list[WorkerEnv]:
     return [threads | ({"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if gpus else {}) for index in range(count)]
 
 
-def _start_stage(study: PlannedStudy, stage: _RunningStage, main: Main) -> ChildProcess:
-    run = stage.run
-    if stage.is_training:
-        command = ["train", os.devnull, *as_overrides(study.config(run)), f"run.dir={run.folder}"]
+def _start_command(study: PlannedStudy, command: _Command, main: Main) -> ChildProcess:
+    run = command.run
+    if command.is_training:
+        arguments = ["train", os.devnull, *as_overrides(study.config(run)), f"run.dir={run.folder}"]
     else:
-        command = _score_command(run)
+        arguments = _score_command(run)
     run.folder.mkdir(parents=True, exist_ok=True)
-    preload = [] if "CUDA_VISIBLE_DEVICES" in stage.env else PRELOADED_MODULES
-    return ChildProcess(partial(_run_command, main, command), stage.env, run.folder / LOG_FILE, preload)
+    preload = [] if "CUDA_VISIBLE_DEVICES" in command.env else PRELOADED_MODULES
+    return ChildProcess(partial(_run_command, main, arguments), command.env, run.folder / LOG_FILE, preload)
 
 
-def _run_command(main: Main, command: list[str]) -> None:
+def _run_command(main: Main, arguments: list[str]) -> None:
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))  # torch was imported before the fork
-    sys.argv = ["megabpdec", *command]
+    sys.argv = ["megabpdec", *arguments]
     main()
 
 
@@ -193,17 +191,17 @@ def submit_to_slurm(study: PlannedStudy, request: SlurmRequest) -> dict[str, lis
     # Every script is made, and so checked, before any is submitted.
     to_submit = [(run, _job_scripts(study, run, request)) for run in runs if not jobs[run.name]]
     for run, scripts in to_submit:
-        for stage, script in scripts.items():
+        for command, script in scripts.items():
             # Not afterok, since a chain's spare jobs get cancelled. Scoring itself refuses an unfinished run.
             after = [f"--dependency=afterany:{job}" for job in jobs[run.name]]
             jobs[run.name].append(submit(script, after))
-            with atomic(run.folder / f"{stage}.sbatch") as temporary:
+            with atomic(run.folder / f"{command}.sbatch") as temporary:
                 temporary.write_text(script, encoding="utf-8")
     return jobs
 
 
 def _job_scripts(study: PlannedStudy, run: StudyRun, request: SlurmRequest) -> dict[str, str]:
-    """The script of each stage that is left. Training is the job of `megabpdec slurm`, and scoring takes one GPU."""
+    """The script of each command that is left. Training is the job of `megabpdec slurm`, and scoring takes one GPU."""
     request, scripts = request.model_copy(update={"name": _job_name(run)}), {}
     with error_context(f"the job for {run.name}"):
         if not run.is_trained:

@@ -134,10 +134,9 @@ def _with_original_defaults(spec: StudySpec, started: dict[str, dict[str, Any]])
     changed = [as_override(name, value) for name, value in kept.items() if value != DEFAULTS[name]]
     if changed:
         log.info("The study keeps %s, which it started with.", " ".join(changed))
-    return {
-        arm: with_stored(config, kept | started.get(arm, {}), kept.keys() - config.given)
-        for arm, config in configs.items()
-    }
+    for arm, config in configs.items():
+        configs[arm] = with_stored(config, kept | started.get(arm, {}), kept.keys() - config.given)
+    return configs
 
 
 def _pin_init_step(config: Config, is_new: bool) -> Config:

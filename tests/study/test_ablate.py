@@ -29,7 +29,7 @@ def resume(file, *overrides):
 
 @pytest.fixture(scope="module")
 def finished(manual, trainings, tmp_path_factory):
-    """Its stages are started from here, which spares a server its slow imports."""
+    """Its commands are started from here, which spares a server its slow imports."""
     file = write_study(tmp_path_factory.mktemp("study"), manual / "all")
     study = planned(file)
     with lock_and_store_plan(study):

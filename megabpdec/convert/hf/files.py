@@ -21,6 +21,7 @@ CONFIG_FILES = ("config.json", "tokenizer_config.json", "README.md", "LICEN[CS]E
 MODULE_FILES = ("modules.json", "*sentence_*.json", "[0-9]*_*/config.json")  # of sentence-transformers
 TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
 WEIGHTS_FILES = {"model.safetensors": "model*.safetensors*", "pytorch_model.bin": "pytorch_model*.bin*"}  # best first
+COPY_AGAIN = "Copy or download it again."
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -59,7 +60,7 @@ def list_tensors(folder: Path) -> dict[str, LazyTensor]:
     tensors: dict[str, LazyTensor] = {}
     for path in _weights_files(folder):
         if not path.is_file():
-            raise UserError(f"{folder} lacks {path.name}, which its index names. Copy or download it again.")
+            raise UserError(f"{folder} lacks {path.name}, which its index names. {COPY_AGAIN}")
         tensors |= _list_safetensors(path) if path.suffix == ".safetensors" else _list_pickled(path)
     return tensors
 
@@ -84,7 +85,7 @@ def _list_safetensors(path: Path) -> dict[str, LazyTensor]:
             keys = file.keys()
             return {key: LazyTensor(tuple(file.get_slice(key).get_shape()), partial(read, key)) for key in keys}
     except SafetensorError as error:
-        raise UserError(f"{path} is truncated or damaged ({error}). Copy or download it again.") from None
+        raise UserError(f"{path} is truncated or damaged ({error}). {COPY_AGAIN}") from None
 
 
 def _list_pickled(path: Path) -> dict[str, LazyTensor]:
@@ -95,4 +96,4 @@ def _list_pickled(path: Path) -> dict[str, LazyTensor]:
         remedy = "If you trust it, load it yourself and save it with `save_pretrained`"
         raise UserError(f"{path} isn't plain weights, and loading it could run code. {remedy}.") from None
     except Exception as error:  # a damaged pickle can raise anything
-        raise UserError(f"{path} is truncated or damaged ({error!r:.100}). Copy or download it again.") from None
+        raise UserError(f"{path} is truncated or damaged ({error!r:.100}). {COPY_AGAIN}") from None

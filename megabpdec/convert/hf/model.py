@@ -172,8 +172,7 @@ def _encoder_decoder(model: Pretrained, dtype: torch.dtype) -> tuple[HFConfig, d
         **{key: encoder[key] for key in ("pad_token_id", "eos_token_id")},
     }
 
-    encoder_names: dict[str, list[str]] = {}
-    decoder_names: dict[str, list[str]] = {}
+    encoder_names, decoder_names = {}, {}
     for name in shapes(architecture):
         theirs = hf_names(re.sub(r"^decoder\.", "encoder.", name), architecture)
         if name.startswith(("embeddings.", "encoder.")):
@@ -190,9 +189,8 @@ def _encoder_decoder(model: Pretrained, dtype: torch.dtype) -> tuple[HFConfig, d
 def _prompt_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
     """A copy that adds no closing [SEP], which would tell a causal LM that the text is over."""
     backend, cls = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str()), tokenizer.roles["cls_token"]
-    backend.post_processor = tokenizers.processors.TemplateProcessing(
-        [cls, "$A"], [cls, "$A", "$B"], [(cls, tokenizer.id_of("cls_token"))]
-    )
+    special_tokens = [(cls, tokenizer.id_of("cls_token"))]
+    backend.post_processor = tokenizers.processors.TemplateProcessing([cls, "$A"], [cls, "$A", "$B"], special_tokens)
     return replace(tokenizer, backend=backend)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megabpdec.checkpoint.format import MODULE_FILE, write_tensors
-from megabpdec.convert.hf.files import list_tensors
+from megabpdec.convert.hf.files import COPY_AGAIN, list_tensors
 from megabpdec.convert.pretrained import LOCAL_PATH, Pretrained, cannot_reproduce
 from megabpdec.errors import UserError
 from megabpdec.utils.files import read_json, write_json
@@ -35,9 +35,7 @@ def read_modules(folder: Path, name: str) -> tuple[dict[str, Any], dict[str, Ten
         files[MODULE_LIST] = json.loads((folder / MODULE_LIST).read_bytes())
         modules = [(str(module["type"]), str(module["path"])) for module in files[MODULE_LIST]]
     except (ValueError, TypeError, KeyError) as error:
-        raise UserError(
-            f"{folder / MODULE_LIST} isn't a list of modules ({error!r}). Copy or download it again."
-        ) from None
+        raise UserError(f"{folder / MODULE_LIST} isn't a list of modules ({error!r}). {COPY_AGAIN}") from None
 
     def refuse(what: str) -> UserError:
         remedy = f"To import the encoder alone, use a copy of its folder without {MODULE_LIST}"
@@ -55,9 +53,7 @@ def read_modules(folder: Path, name: str) -> tuple[dict[str, Any], dict[str, Ten
             if not re.match(r"torch\.nn\.", str(config.get("activation_function") or "torch.nn.")):
                 raise refuse(f"a module with the activation {config['activation_function']}")
         elif class_name != "Normalize":
-            raise UserError(
-                f"{name} lacks {path}/config.json, which its {MODULE_LIST} needs. Copy or download it again."
-            )
+            raise UserError(f"{name} lacks {path}/config.json, which its {MODULE_LIST} needs. {COPY_AGAIN}")
         if class_name in WITH_WEIGHTS:
             stored = list_tensors(folder / path)
             tensors |= {f"{PREFIX}{path}.{key}": tensor.read().clone() for key, tensor in stored.items()}

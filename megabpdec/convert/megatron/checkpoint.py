@@ -259,9 +259,8 @@ def _shards_by_core_name(chunks: list[list[Tensors]]) -> Shards:
 
 def _check_shards(shards: Shards, architecture: Architecture, tp_size: int, name: str) -> None:
     """Checks that the checkpoint has every tensor that we need, in the right shape, and no others."""
-    expected = {
-        _core_name(ours): (ours, shape) for ours, shape in (shapes(architecture) | pair_shapes(architecture)).items()
-    }
+    our_shapes = shapes(architecture) | pair_shapes(architecture)
+    expected = {_core_name(ours): (ours, shape) for ours, shape in our_shapes.items()}
     expected[TIED_COPY] = expected[_core_name(WORD_EMBEDDINGS)]
     unknown = sorted(shards.keys() - expected.keys())
     if unknown:

@@ -190,13 +190,11 @@ def _fields(line: str) -> list[str]:
 
 
 def _is_numbered(lines: list[str], min_fields: int) -> bool:
-    return any(
-        all(
-            len(fields) >= min_fields and fields[0] == str(number)
-            for number, fields in enumerate(map(_fields, lines), start)
-        )
-        for start in (0, 1)
-    )
+    def counts_from(start: int) -> bool:
+        numbered = enumerate(map(_fields, lines), start)
+        return all(len(fields) >= min_fields and fields[0] == str(number) for number, fields in numbered)
+
+    return counts_from(0) or counts_from(1)
 
 
 def _blocks(path: Path, data: DataSettings) -> Iterator[tuple[int, list[str]]]:
