@@ -22,15 +22,6 @@ MASKED_SCORE = tl.constexpr(-math.inf)
 INITIAL_ROW_MAX = tl.constexpr(-1e30)  # finite, so that a query that sees nothing never computes inf - inf
 LIMITS_PER_LOAD = tl.constexpr(512)
 OFFSETS_PER_LOAD = tl.constexpr(32)  # one for each thread of a warp, so that counting them needs no barrier
-MAX_THREADS = tl.constexpr(256)  # in a program of 8 warps, and also the largest side of a tile
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-DROP_PTX = tl.constexpr("""{
-    .reg .s32 draw;
-    .reg .pred keep;
-    mul.lo.s32 draw, $2, $3;
-    setp.ge.s32 keep, draw, $4;
-    selp.f32 $0, $1, 0f00000000, keep;
-}""")
 
 # Triton compiles again when an integer becomes 1 or a multiple of 16, or a pointer's alignment changes.
 # No argument that varies may cause that: `launch.py` looks a compiled kernel up without asking Triton.
@@ -120,8 +111,8 @@ def forward(
                 row_max = new_row_max
                 row_sum = row_sum * rescale + tl.reduce(probs, 1, _sum_combine)
                 if DROPOUT:
-                    site_seed = _load_per_column(site_seeds + keys.head * site_stride, slot, keys.count, BLOCK_N)
-                    probs = _drop(probs, token_seed[:, None], site_seed[None, :], threshold)
+                    site_seed = _load_per_key(site_seeds, site_stride, keys, slots, masked)
+                    probs = tl.where(token_seed[:, None] * site_seed[None, :] >= threshold, probs, 0)
                 acc = tl.dot(probs.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
 
     row_sum = tl.where(limit > 0, row_sum, 1)
@@ -187,8 +178,8 @@ def query_backward(
                 probs = tl.exp2(scores * (softmax_scale * LOG2_E) - lse[:, None])
                 d_probs = tl.dot(d_out, tl.trans(v), input_precision="ieee")
                 if DROPOUT:
-                    site_seed = _load_per_column(site_seeds + keys.head * site_stride, slot, keys.count, BLOCK_N)
-                    d_probs = _drop(d_probs, token_seed[:, None], site_seed[None, :], threshold)
+                    site_seed = _load_per_key(site_seeds, site_stride, keys, slots, masked)
+                    d_probs = tl.where(token_seed[:, None] * site_seed[None, :] >= threshold, d_probs, 0)
                 d_scores = probs * (d_probs - delta[:, None])
                 d_q = tl.dot(d_scores.to(k.dtype), k, d_q, input_precision="ieee")
 
@@ -232,30 +223,30 @@ def key_backward(
     k = _load(key, keys, slot, BLOCK_N, BLOCK_D)
     v = _load(value, keys, slot, BLOCK_N, BLOCK_D)
     if DROPOUT:
-        site_seed = tl.load(site_seeds + keys.head * site_stride + slots, slots < keys.count, 0)
+        site_seed = _load_per_key(site_seeds, site_stride, keys, slots, True)
 
     d_k = tl.full([BLOCK_N, BLOCK_D], 0, tl.float32)
     d_v = tl.full([BLOCK_N, BLOCK_D], 0, tl.float32)
-    head_offset = queries.head * total_queries + queries.first  # of this sequence, in `lse_ptr` and `delta_ptr`
     bounds = _query_bounds(limits, queries, slot, BLOCK_M, BLOCK_N)
     for unmasked in tl.static_range(2):
         for start in range(bounds[unmasked], bounds[unmasked + 1], BLOCK_M):
             # Queries past the sequence's end need no mask: their `d_out` and `delta` load as zeros.
             q = _load(query, queries, start, BLOCK_M, BLOCK_D)
             d_out = _load(grad_out, queries, start, BLOCK_M, BLOCK_D)
-            lse = _load_per_column(lse_ptr + head_offset, start, queries.count, BLOCK_M)
-            delta = _load_per_column(delta_ptr + head_offset, start, queries.count, BLOCK_M)
+            lse = _load_per_query(lse_ptr + queries.head * total_queries, queries, start, BLOCK_M)
+            delta = _load_per_query(delta_ptr + queries.head * total_queries, queries, start, BLOCK_M)
             scores = tl.dot(k, tl.trans(q), input_precision="ieee")
             if not unmasked:
-                limit = _load_per_column(limits + queries.first, start, queries.count, BLOCK_M)
+                limit = _load_per_query(limits, queries, start, BLOCK_M)
                 scores = tl.where(slots[:, None] < limit[None, :], scores, MASKED_SCORE)
             probs = tl.exp2(scores * (softmax_scale * LOG2_E) - lse[None, :])
             dropped_probs = probs
             d_probs = tl.dot(v, tl.trans(d_out), input_precision="ieee")
             if DROPOUT:
-                token_seed = _load_per_column(token_seeds + queries.first, start, queries.count, BLOCK_M)
-                dropped_probs = _drop(probs, token_seed[None, :], site_seed[:, None], threshold)
-                d_probs = _drop(d_probs, token_seed[None, :], site_seed[:, None], threshold)
+                token_seed = _load_per_query(token_seeds, queries, start, BLOCK_M)
+                kept = site_seed[:, None] * token_seed[None, :] >= threshold
+                dropped_probs = tl.where(kept, probs, 0)
+                d_probs = tl.where(kept, d_probs, 0)
             d_scores = probs * (d_probs - delta[None, :])
             d_v = tl.dot(dropped_probs.to(d_out.dtype), d_out, d_v, input_precision="ieee")
             d_k = tl.dot(d_scores.to(q.dtype), q, d_k, input_precision="ieee")
@@ -366,26 +357,9 @@ def _store_per_query(vector: tl.tensor, queries: Span, start: tl.tensor, values:
 
 
 @triton.jit
-def _load_per_column(vector: tl.tensor, start: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """Loads `vector[start : start + BLOCK]`, with zeros from `count` on: one value for each column of the scores.
-
-    Triton gives a load of fewer elements than threads its user's layout, so every thread would fetch 16 columns,
-    one by one. Loading several copies of the values makes it a coalesced load instead, and the spares are discarded.
-    """
-    indices = start + tl.arange(0, MAX_THREADS) % BLOCK
-    values = tl.load(vector + indices, indices < count, 0)
-    for _ in tl.static_range(4):  # BLOCK is at least MAX_THREADS / 2**4
-        if values.shape[0] > BLOCK:
-            values = tl.split(tl.trans(tl.reshape(values, [2, values.shape[0] // 2])))[0]
-    return values
-
-
-@triton.jit
-def _drop(values: tl.tensor, token_seed: tl.tensor, site_seed: tl.tensor, threshold: tl.tensor) -> tl.tensor:
-    """Zeroes the fp32 values that dropout drops. The rule is in `megabpdec_kernels/dropout.py`."""
-    if INTERPRETED:
-        return tl.where(token_seed * site_seed >= threshold, values, 0)
-    # The same in PTX. LLVM would pack the comparisons into bit masks and unpack them again, at twice the cost.
-    return tl.inline_asm_elementwise(
-        DROP_PTX, "=f,f,r,r,r", [values, token_seed, site_seed, threshold], tl.float32, is_pure=True, pack=1
-    )
+def _load_per_key(
+    table: tl.tensor, head_stride: tl.tensor, keys: Span, slots: tl.tensor, MASKED: tl.constexpr
+) -> tl.tensor:
+    """A fully visible tile skips the mask, which under Triton 3.6 would lengthen the forward loop by a seventh."""
+    pointers = table + keys.head * head_stride + slots
+    return tl.load(pointers, slots < keys.count, 0) if MASKED else tl.load(pointers)
