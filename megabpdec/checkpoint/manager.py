@@ -51,9 +51,8 @@ class CheckpointManager:
             found = True
             yield checkpoint
         if problems and not found:
-            raise UserError(
-                f"{problems[0]} The run has no valid checkpoint. Restore one from a copy, or start a new run.dir."
-            )
+            advice = "Restore one from a copy, or start a new run.dir."
+            raise UserError(f"{problems[0]} The run has no valid checkpoint. {advice}")
 
     def set_aside(self, step: int, reason: str) -> None:
         """Rename a step's checkpoint to end in `reason`, which frees its name and deletes nothing."""
@@ -128,7 +127,6 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def is_run_or_checkpoint(path: Path) -> bool:
-    """Whether `path` is a run's folder or a checkpoint."""
     manager = CheckpointManager(path)
     is_hf_model = (path / "config.json").is_file() and not manager.steps()  # other trainers have `checkpoints` too
     return is_checkpoint(path) or (manager.folder.is_dir() and not is_hf_model)

@@ -5,17 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from megabpdec.checkpoint.format import (
-    CHECKSUMS_FILE,
-    FORMAT,
-    METADATA_FILE,
-    PASSTHROUGH_FILE,
-    TOKENIZER,
-    WEIGHTS,
-    CheckpointMetadata,
-    tensor_file,
-    write_tensors,
-)
+from megabpdec.checkpoint import format as fmt
+from megabpdec.checkpoint.format import CheckpointMetadata, tensor_file, write_tensors
 from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.utils.files import checksum, publish, sync, write_json
@@ -48,18 +39,19 @@ class CheckpointWriter:
         folder, final = self._folder, self._manager.path(self.step)
         writers: dict[str, int] = {}
         optimizer_state: dict[str, list[int]] = {}
-        checksums = self._write_file(PASSTHROUGH_FILE, passthrough)
+        checksums = self._write_file(fmt.PASSTHROUGH_FILE, passthrough)
         for result in results:
             writers |= dict.fromkeys(result.tensor_names, result.rank)
             checksums |= result.checksums
-            if result.kind != WEIGHTS and result.tensor_names:
+            if result.kind != fmt.WEIGHTS and result.tensor_names:
                 optimizer_state.setdefault(result.kind, []).append(result.rank)
         metadata = self._metadata.model_copy(update={"writers": writers, "optimizer_state": optimizer_state})
-        tokenizer.save(folder / TOKENIZER, model_max_length=metadata.source.length_after(metadata.config.data.seq_len))
-        write_json(folder / METADATA_FILE, FORMAT.stamp(metadata.model_dump(mode="json")))
-        for path in [folder / METADATA_FILE, *(folder / TOKENIZER).iterdir()]:
+        trained_length = metadata.source.length_after(metadata.config.data.seq_len)
+        tokenizer.save(folder / fmt.TOKENIZER, model_max_length=trained_length)
+        write_json(folder / fmt.METADATA_FILE, fmt.FORMAT.stamp(metadata.model_dump(mode="json")))
+        for path in [folder / fmt.METADATA_FILE, *(folder / fmt.TOKENIZER).iterdir()]:
             checksums[str(path.relative_to(folder))] = checksum(path)
-        (folder / CHECKSUMS_FILE).write_text("".join(f"{digest}  {name}\n" for name, digest in checksums.items()))
+        (folder / fmt.CHECKSUMS_FILE).write_text("".join(f"{digest}  {name}\n" for name, digest in checksums.items()))
         if final.exists():
             self._manager.set_aside(self.step, "damaged")
         publish(folder, final)

@@ -258,10 +258,9 @@ class FailureDetector:
 
         lost = [rank for rank, link in links.items() if link.network_error]
         if lost:
-            message = (
-                f"{self._name(lost)} can't be reached from {self._processes[self._rank].host} "
-                f"({links[lost[0]].network_error}): the network between them is down, or that machine is. {RESUME}"
-            )
+            host, error = self._processes[self._rank].host, links[lost[0]].network_error
+            cause = "the network between them is down, or that machine is"
+            message = f"{self._name(lost)} can't be reached from {host} ({error}): {cause}. {RESUME}"
             return Diagnosis(message, [], tuple(lost))
 
         dead = [rank for rank, link in links.items() if link.is_broken]

@@ -41,10 +41,9 @@ class Engine:
     ) -> None:
         """Cuts `model` down to this rank's part, and allocates it. The weights are zero until `load_weights`."""
         self.model, self.parallel_dims, self._dist_ctx = model, parallel_dims, parallel_dims.dist_ctx
-        self._full_shapes = model.full_shapes
         self._shardings = tensor_shardings(model)
         self._optimizer_spec = OPTIMIZERS[optimizer.name]
-        self.optimizer_state_names = self._optimizer_spec.state_names(self._full_shapes)
+        self.optimizer_state_names = self._optimizer_spec.state_names(model.full_shapes)
 
         # Pipeline parallelism, then tensor and sequence parallelism.
         self.stages = partition_layers(layer_flops, parallel_dims.pipeline.size)
@@ -161,7 +160,7 @@ class Engine:
 
     def _has(self, name: str, state: str | None) -> bool:
         """Whether the optimizer keeps this state for the weight. Here and below, None stands for the weight itself."""
-        return state is None or state in self._optimizer_spec.state(name, len(self._full_shapes[name]))
+        return state is None or state in self._optimizer_spec.state(name, len(self.model.full_shapes[name]))
 
     def _load(self, read: Weights, state: str | None) -> None:
         for name, parameter in self.parameters.items():
@@ -173,8 +172,8 @@ class Engine:
         dp, tp = self.parallel_dims.data, self.parallel_dims.tensor
         loads = [0] * (dp.size * tp.size)  # the elements given to each rank of this stage so far
         tensors, checksums = {}, {}
-        for name in sorted(self.parameters, key=lambda name: -self._full_shapes[name].numel()):
-            parameter, sharding, shape = self.parameters[name], self._shardings.get(name), self._full_shapes[name]
+        for name in sorted(self.parameters, key=lambda name: -self.model.full_shapes[name].numel()):
+            parameter, sharding, shape = self.parameters[name], self._shardings.get(name), self.model.full_shapes[name]
             writer = None  # for the tied embeddings on the last stage, since the first stage writes them
             if name not in self.model.tied_weights or self.parallel_dims.pipeline.index == 0:
                 writer = loads.index(min(loads))

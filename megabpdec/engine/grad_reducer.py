@@ -95,7 +95,6 @@ class GradientReducer:
         self._accumulators = [get_gradient_edge(each).node for bucket in buckets for each in bucket.parameters]
 
     def backward(self, output: Tensor, gradient: Tensor | None, is_last: bool) -> None:
-        """One micro-batch's backward pass."""
         self._missing = [len(bucket.parameters) for bucket in self._buckets]
         self._next_bucket, self._is_last = 0, is_last
         with torch.autograd.set_multithreading_enabled(False):  # a rank has one device, so a thread would only add cost

@@ -104,7 +104,7 @@ class Stage:
         return sum(weight.size * len(self.optimizer.state(weight.name, weight.ndim)) for weight in self.weights)
 
     @cached_property
-    def passes(self) -> list[BlockPass]:
+    def block_passes(self) -> list[BlockPass]:
         by_layer = decoder_of(self.architecture).passes_by_layer()
         return [each for block in self.blocks for each in by_layer[block]]
 
@@ -222,7 +222,7 @@ def _activations(stage: Stage, micro_batch_size: int) -> float:
     tokens, targets = stage.count("tokens", micro_batch_size), stage.count("targets", micro_batch_size)
     vector, norm_input = architecture.hidden * stage.itemsize, _norm_input(stage)
     residual = tokens * vector / stage.sequence_shards
-    blocks = [_block(stage, each, micro_batch_size) for each in stage.passes]
+    blocks = [_block(stage, each, micro_batch_size) for each in stage.block_passes]
 
     # What each micro-batch in flight saves for its backward pass.
     saved = stage.boundary_bytes(micro_batch_size) + (len(blocks) * residual if stage.train.recompute else sum(blocks))

@@ -128,14 +128,8 @@ class Architecture:
         return spec
 
     def encoder_only(self) -> Self:
-        return replace(
-            self,
-            decoder_layers=0,
-            decoder_kind="bpdec",
-            has_pair_head=False,
-            has_decoder_norm=True,
-            custom_decoder=None,
-        )
+        no_decoder = replace(self, decoder_layers=0, decoder_kind="bpdec", has_decoder_norm=True, custom_decoder=None)
+        return replace(no_decoder, has_pair_head=False)
 
     def with_constants_of(self, saved: Self) -> Self:
         """A resumed run keeps the constants that no setting controls, even if this release would choose others."""

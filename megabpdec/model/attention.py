@@ -76,10 +76,9 @@ class AttentionContexts:
             inputs, seeds = Positions(batch.target_positions), batch.target_dropout_seeds
             causal = self._varlen(cu_seqlens, cu_seqlens, (batch.target_positions + 1) * (batch.target_key_limits > 0))
             cross = self._varlen(cu_seqlens, self._cu_seqlens_k, batch.target_key_limits)
-            self._seq2seq[spec] = (
-                self._context(spec, inputs, inputs, causal, seeds),
-                self._context(AttentionSpec(), inputs, self._keys, cross, seeds),
-            )
+            self_attention = self._context(spec, inputs, inputs, causal, seeds)
+            cross_attention = self._context(AttentionSpec(), inputs, self._keys, cross, seeds)
+            self._seq2seq[spec] = self_attention, cross_attention
         return self._seq2seq[spec]
 
     def _context(

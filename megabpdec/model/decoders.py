@@ -166,7 +166,7 @@ class EMDLayer(TransformerBlock, Layer):
 
     def __init__(self, architecture: Architecture, site: DropoutSite, attend: Attend, encoder_layer: int) -> None:
         super().__init__(architecture, site, attend, encoder_layer)
-        self.passes = architecture.decoder_layers
+        self.num_passes = architecture.decoder_layers
         self.decoder_positions = Embedding(architecture.max_positions, architecture.hidden)
 
     def advance(self, activations: Activations, contexts: AttentionContexts) -> Activations:
@@ -174,7 +174,7 @@ class EMDLayer(TransformerBlock, Layer):
         context = contexts.for_targets(self.attention.spec)
         decoded = self.select(tokens, batch.target_indices) + self.decoder_positions(context.query_positions.gather())
         seeds = context.dropout_seeds
-        for _ in range(self.passes):
+        for _ in range(self.num_passes):
             seeds = next_seeds(seeds)
             decoded = self.run(decoded, context._replace(query_indices=None, dropout_seeds=seeds), tokens)
         # Most training steps give the encoder's own output no weight, so they skip computing it.
@@ -192,9 +192,8 @@ class CrossDecoder(Decoder):
         activations, ids = super().embed(embeddings, batch), batch.target_ids
         assert ids is not None
         token_types = torch.zeros_like(ids)
-        return activations | {
-            "decoded": embeddings(ids, batch.target_positions, token_types, batch.target_dropout_seeds)
-        }
+        decoded = embeddings(ids, batch.target_positions, token_types, batch.target_dropout_seeds)
+        return activations | {"decoded": decoded}
 
     def end_encoder(self, end: EncoderEnd, activations: Activations, batch: Batch) -> Activations:
         return activations | {"tokens": end.norm(activations["tokens"])}
@@ -255,13 +254,9 @@ def for_pretraining(
     if model.init_from and "decoder" not in model.init_with:
         starts_as_identity = DECODERS[kind].starts_as_identity and decoder.layers > 0
         encoder = replace(encoder, has_decoder_norm=not (starts_as_identity and encoder.family_spec.pre_norm))
-    return replace(
-        encoder,
-        decoder_layers=decoder.layers,
-        decoder_kind=kind,
-        has_pair_head=objective.pair != "none",
-        custom_decoder=import_named(decoder.kind, "decoder.kind") if kind == CUSTOM_KIND else None,
-    )
+    custom_decoder = import_named(decoder.kind, "decoder.kind") if kind == CUSTOM_KIND else None
+    with_decoder = replace(encoder, decoder_layers=decoder.layers, decoder_kind=kind, custom_decoder=custom_decoder)
+    return replace(with_decoder, has_pair_head=objective.pair != "none")
 
 
 # The rest of this file runs the user's class for CustomDecoder.
@@ -309,9 +304,8 @@ class LayerTools:
         context = self._context
         key, value = pick(key, context.key_indices), pick(value, context.key_indices)
         query, key = context.apply_rope(query, key)
-        return self._layer.attend(
-            query, key, value, context.varlen, self._layer.weight_dropout.seeds(self._next_seeds())
-        )
+        seeds = self._layer.weight_dropout.seeds(self._next_seeds())
+        return self._layer.attend(query, key, value, context.varlen, seeds)
 
     def dropout(self, values: Tensor) -> Tensor:
         """Dropout at the rate `model.dropout`, with the same mask on every layout. `values` is [tokens, hidden]."""

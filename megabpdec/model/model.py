@@ -75,7 +75,7 @@ class Model(Task):
         self, architecture: Architecture, attend: Attend, dropout: float = 0, seed: int = 0, recompute: bool = False
     ) -> None:
         super().__init__()
-        self.architecture, self.decoder_kind = architecture, decoder_of(architecture)
+        self.architecture, self.decoder_spec = architecture, decoder_of(architecture)
         self.is_compiled = False
         self._receives: dict[str, Extent] = {}
         self._sends: dict[str, Extent] = {}
@@ -86,13 +86,12 @@ class Model(Task):
                 layer.recomputes = recompute
             return nn.ModuleDict({str(index): layer for index, layer in enumerate(layers)})
 
-        kind = self.decoder_kind
         with torch.device("meta"):
             self.embeddings: Embeddings | None = Embeddings(architecture, DropoutSite("embeddings", dropout, seed))
-            self.encoder = build_stack("encoder", architecture.layers, kind.build_encoder_layer)
+            self.encoder = build_stack("encoder", architecture.layers, self.decoder_spec.build_encoder_layer)
             self.encoder_end: EncoderEnd | None = EncoderEnd(architecture)
-            self.decoder = build_stack("decoder", kind.num_blocks, kind.build_layer)
-            self.head: LMHead | None = LMHead(architecture, follows_decoder=kind.num_blocks > 0)
+            self.decoder = build_stack("decoder", self.decoder_spec.num_blocks, self.decoder_spec.build_layer)
+            self.head: LMHead | None = LMHead(architecture, follows_decoder=self.decoder_spec.num_blocks > 0)
             self.pair = PairHead(architecture) if architecture.has_pair_head else None
         self.head.vocabulary.weight = self.embeddings.words.weight
         self.tied_weights = [WORD_EMBEDDINGS]
@@ -111,20 +110,20 @@ class Model(Task):
             for lengths in filter(torch.is_tensor, (batch.cu_seqlens, batch.key_cu_seqlens, batch.target_cu_seqlens)):
                 torch._dynamo.mark_dynamic(lengths, 0)
         if self.embeddings:
-            activations = self.decoder_kind.embed(self.embeddings, batch)
+            activations = self.decoder_spec.embed(self.embeddings, batch)
         else:
             activations = dict(zip(self._receives, received, strict=True))
         contexts = AttentionContexts(batch, self.architecture.head_size, next(iter(activations.values())).dtype)
         for layer in cast(Iterable[Layer], self.encoder.values()):
             activations = layer.advance(activations, contexts)
         if self.encoder_end:
-            activations = self.decoder_kind.end_encoder(self.encoder_end, activations, batch)
+            activations = self.decoder_spec.end_encoder(self.encoder_end, activations, batch)
         for layer in cast(Iterable[Layer], self.decoder.values()):
             activations = layer.advance(activations, contexts)
         return activations
 
     def keep_layers(self, names: Collection[str]) -> None:
-        order = [*self.decoder_kind.passes_by_layer(), "head"]
+        order = [*self.decoder_spec.passes_by_layer(), "head"]
         kept = [index for index, name in enumerate(order) if name in names]
         for stack_name, stack in (("encoder", self.encoder), ("decoder", self.decoder)):
             for index in list(stack):
@@ -132,12 +131,12 @@ class Model(Task):
                     del stack[index]
         if "embeddings" not in names:
             self.embeddings = None
-            self._receives = self.decoder_kind.stage_inputs(order[kept[0]].partition(".")[0])
+            self._receives = self.decoder_spec.stage_inputs(order[kept[0]].partition(".")[0])
         if f"encoder.{self.architecture.layers - 1}" not in names:
             self.encoder_end = None
         if "head" not in names:
             self.head = self.pair = None
-            self._sends = self.decoder_kind.stage_inputs(order[kept[-1] + 1].partition(".")[0])
+            self._sends = self.decoder_spec.stage_inputs(order[kept[-1] + 1].partition(".")[0])
 
     def named_weights(self) -> Iterator[tuple[str, nn.Parameter]]:
         return ((TIED.get(name, name), parameter) for name, parameter in self.named_parameters())

@@ -65,9 +65,9 @@ def step_time(stages: list[Stage], micro_batch_size: int, cluster: Cluster) -> S
         overlapped = min(MAX_OVERLAP * reduction, overlap_window * compute)
         after_passes.append(reduction - overlapped + stage.elements / stage.dp_size / updates_per_s)
     # The first micro-batch goes through every stage, and the others follow at the pace of the slowest.
-    passes = sum(per_micro_batch) + (num_micro_batches - 1) * max(per_micro_batch)
+    in_passes = sum(per_micro_batch) + (num_micro_batches - 1) * max(per_micro_batch)
     busy = num_micro_batches * sum(per_micro_batch) / len(stages)
-    return StepTime(passes + max(after_passes), bubble=max(0, 1 - busy / passes))
+    return StepTime(in_passes + max(after_passes), bubble=max(0, 1 - busy / in_passes))
 
 
 def assumptions(cluster: Cluster, precision: str) -> list[str]:
@@ -149,7 +149,7 @@ def _tensor_parallel_vectors(stage: Stage, micro_batch_size: int) -> int:
         vectors += 2 * targets
     # Recomputation stops at the last tensor that it needs, which in a pre-LN block comes before the MLP's all-reduce.
     repeated_exits = 1 if stage.architecture.family_spec.pre_norm and not stage.is_compiled else 2
-    for block in stage.passes:
+    for block in stage.block_passes:
         queries, keys = stage.count(block.queries, micro_batch_size), stage.count(block.keys, micro_batch_size)
         vectors += 2 * (keys + 3 * queries)
         if stage.train.recompute and stage.parallel.sequence:

@@ -197,7 +197,6 @@ def _describe(candidate: Candidate, config: Config, given: Collection[str]) -> J
 
 
 def plan_lines(plan: Json) -> Iterator[str]:
-    """The plan as text."""
     nodes, usable = plan["gpus"] // plan["gpus_per_node"], plan["usable_bytes"] / GIB
     yield "model    {parameters:,} parameters, vocabulary {vocab_size:,} ({vocab_size_origin})".format_map(plan)
     yield "run      {steps:,} steps of {global_batch:,} samples x {seq_len:,} tokens, {precision}".format_map(plan)

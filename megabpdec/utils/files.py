@@ -157,7 +157,6 @@ def take_lock(path: Path, if_busy: str, seconds: float = 0) -> ExitStack:
 def _quit(lost: LeaseCompromise) -> None:
     """End the process at once if another job has taken the lease, since any further write could corrupt its files."""
     if lost.reason == "owner-changed":
-        log.error(
-            "Another job took over %s while this one was suspended, so this one ends.", Path(lost.lock_file).parent
-        )
+        folder = Path(lost.lock_file).parent
+        log.error("Another job took over %s while this one was suspended, so this one ends.", folder)
         os._exit(1)

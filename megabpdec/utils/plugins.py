@@ -25,9 +25,8 @@ def import_named(name: str, setting: str) -> Any:
         except ModuleNotFoundError as error:
             if not f"{module_name}.".startswith(f"{error.name}."):
                 raise
-            raise UserError(
-                f"{setting}={name} needs the module {module_name}. Put it in the working folder or on PYTHONPATH."
-            ) from None
+            advice = "Put it in the working folder or on PYTHONPATH."
+            raise UserError(f"{setting}={name} needs the module {module_name}. {advice}") from None
     if not callable(found := getattr(module, attribute, None)):
         raise UserError(f"{setting}={name}: {module.__file__} has no function or class named {attribute}.")
     return found
@@ -42,8 +41,7 @@ def blamed_on(name: str) -> Iterator[None]:
         raise
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        user_frames = [
-            frame for frame in frames if Path(frame.filename).stem == name.partition(":")[0].rpartition(".")[2]
-        ]
+        file_stem = name.partition(":")[0].rpartition(".")[2]
+        user_frames = [frame for frame in frames if Path(frame.filename).stem == file_stem]
         where = f" at {user_frames[-1].filename}, line {user_frames[-1].lineno}" if user_frames else ""
         raise UserError(f"{name} raised {type(error).__name__}{where}: {error}") from None

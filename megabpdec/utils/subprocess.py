@@ -87,11 +87,7 @@ def exec_python(*arguments: str) -> None:
 
 
 def _main(
-    function: Callable[[], object],
-    env: Mapping[str, str],
-    log_file: Path | None,
-    preload: Sequence[str],
-    new_group: bool,
+    target: Callable[[], object], env: Mapping[str, str], log_file: Path | None, preload: Sequence[str], new_group: bool
 ) -> None:
     if new_group:
         os.setpgid(0, 0)
@@ -102,4 +98,4 @@ def _main(
             os.dup2(file.fileno(), 2)
     for module in preload:  # the fork server ignores a name that it can't import
         import_module(module)
-    function()
+    target()
