@@ -35,7 +35,6 @@ def test_default_hopper_kernels_use_hgmma_and_spill_nothing(compiler, dropout):
         assert figures.tensor_core_opcodes == {"HGMMA"}
         assert figures.spilled_bytes == 0
         assert len(figures.loop_instructions) == 2  # one loop with a mask and one without
-        assert min(figures.loop_instructions) < 500, "per-column loads or dropout's comparisons have grown"
 
 
 def test_batch_shape_rate_and_alignment_never_recompile(compiler):

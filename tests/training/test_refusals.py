@@ -216,7 +216,7 @@ def test_a_wrong_matmul_is_refused_and_the_advice_avoids_it(monkeypatch):
     multiply, cpu = linear.cpu_matmul, torch.device("cpu")
     monkeypatch.setattr(instruction_sets._cpu, "is_amd", lambda: True)
     monkeypatch.setitem(instruction_sets.INSTRUCTION_SETS, "any", torch.float32)
-    monkeypatch.setattr(linear, "cpu_multiply", lambda _, *factors: multiply("portable", *factors[:3], None))
+    monkeypatch.setattr(linear, "cpu_matmul", lambda _, *factors: multiply("portable", *factors[:3], None))
     try:
         with pytest.raises(UserError, match=r"matrix product .* Set model\.kernels=torch"):
             hardware.choose_kernel("auto", cpu, 64, "fp32", 0)
