@@ -1,19 +1,15 @@
 """`megabpdec tokenizer`: train a WordPiece, byte-level BPE or SentencePiece tokenizer on a subset of a corpus."""
 
-import heapq
 import io
 import logging
-import math
-import random
 import unicodedata
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-import regex
 import sentencepiece
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, trainers
@@ -22,19 +18,10 @@ from megabpdec.data import tokenizer_formats as backends
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.preprocess import ReadOptions, TokenizerKind
-from megabpdec.preprocess.encode import bounded_pieces
-from megabpdec.preprocess.readers import Corpus
-from megabpdec.preprocess.sources import find_sources
+from megabpdec.preprocess.subset import draw_subset
 from megabpdec.utils.files import atomic, require_vacant
-from megabpdec.utils.logging import ProgressBar
 
 log = logging.getLogger(__name__)
-
-MAX_PASSAGE_LENGTH = 2000  # characters. Long documents are drawn in parts, so that none can fill the subset
-MIN_PASSAGE_BYTES = 50  # bytes that a passage counts as, since a shorter one takes about as much memory
-MEASURED_PER_SOURCE = 200_000  # bytes
-MAX_FILES_LISTED = 50  # beyond this, a folder or glob is measured as one source
-WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]|[^\s\p{Han}\p{Hiragana}\p{Katakana}]+")
 
 # The alphabet is the commonest characters that cover this share of the text, however many that takes,
 COVERAGE = 0.9995
@@ -76,29 +63,16 @@ def make_tokenizer(
 ) -> dict[str, Any]:
     """Draw a subset of the corpus, train, and save. Returns the command's summary."""
     require_vacant(output)
-    capacity = sample_mb * 1e6
-    if not math.isfinite(capacity):
-        raise UserError(f"--sample-mb {sample_mb} is not a size. Give one that fits in memory, such as 100.")
     if spec.sentinels >= spec.vocab_size:  # checked before the corpus is read
         raise UserError(f"--sentinels {spec.sentinels} would fill all of --vocab-size {spec.vocab_size}.")
-    subset = draw_subset(Corpus(find_sources(texts), options), int(capacity), seed)
-    passages = subset.whole.passages()
-    subset_bytes = sum(len(passage.encode()) for passage in passages)
-    log.info(f"Training on {subset_bytes:,} bytes of text.")
-    trained = train_tokenizer(passages, spec, str(output))
+    subset = draw_subset(texts, options, sample_mb, seed)
+    log.info(f"Training on {subset.size:,} bytes of text.")
+    trained = train_tokenizer(subset.whole.passages(), spec, str(output))
     with atomic(output) as temporary:
         trained.save(temporary)
     if trained.vocab_size < spec.vocab_size:
         log.warning(f"The text yields only {trained.vocab_size:,} of the {spec.vocab_size:,} entries asked for.")
-    return {
-        "tokenizer": str(output),
-        "vocab_size": trained.vocab_size,
-        "read_as": sorted(subset.read_as),
-        "documents": subset.documents,
-        "skipped": dict(subset.skipped),
-        "sample_bytes": subset_bytes,
-        "sources": {source: measure_fit(trained, kept.passages()) for source, kept in subset.by_source.items()},
-    }
+    return subset.summary(trained, output)
 
 
 def train_tokenizer(passages: Sequence[str], spec: TokenizerSpec, name: str) -> Tokenizer:
@@ -193,65 +167,3 @@ def _choose_alphabet(
     needed = 1 + sum(total < COVERAGE * covered[-1] for total in covered)
     size = min(len(ranked), max(needed, int(ALPHABET_SHARE * vocab_size)))
     return ranked[:size], covered[size - 1] / covered[-1]
-
-
-class Reservoir:
-    """Reservoir sampling: keeps the passages that drew the highest random numbers, up to a total size."""
-
-    def __init__(self, capacity: int) -> None:
-        self.free_bytes = capacity
-        self.heap: list[tuple[float, int, str]] = []
-        self.threshold = 0.0  # without it, short passages would slip into the space that long ones leave
-
-    def offer(self, draw: float, passage: str) -> None:
-        if draw < self.threshold:
-            return
-        size = max(len(passage.encode()), MIN_PASSAGE_BYTES)
-        heapq.heappush(self.heap, (draw, size, passage))
-        self.free_bytes -= size
-        while self.free_bytes < 0:
-            self.threshold, size, _ = heapq.heappop(self.heap)
-            self.free_bytes += size
-
-    def passages(self) -> list[str]:
-        return [passage for _, _, passage in sorted(self.heap)]
-
-
-@dataclass
-class CorpusSubset:
-    whole: Reservoir
-    by_source: dict[str, Reservoir] = field(default_factory=lambda: defaultdict(lambda: Reservoir(MEASURED_PER_SOURCE)))
-    documents: int = 0
-    skipped: Counter[str] = field(default_factory=Counter)
-    read_as: set[str] = field(default_factory=set)
-
-
-def draw_subset(corpus: Corpus, capacity: int, seed: int) -> CorpusSubset:
-    """Every passage of the corpus has the same chance. `capacity` is in bytes."""
-    subset, draws = CorpusSubset(Reservoir(capacity)), random.Random(seed)
-    with ProgressBar("Sampling", corpus.megabytes, "MB") as progress:
-        for index, chunk, megabytes_read in corpus.chunks():
-            source = corpus.sources[index]
-            label = str(source) if len(corpus.sources) <= MAX_FILES_LISTED else source.argument
-            subset.read_as.add(chunk.read_as)
-            for document in chunk.documents(corpus.options, subset.skipped):
-                subset.documents += 1
-                text = document if isinstance(document, str) else " ".join(document)
-                for passage in bounded_pieces(text, MAX_PASSAGE_LENGTH):
-                    draw = draws.random()
-                    subset.whole.offer(draw, passage)
-                    subset.by_source[label].offer(draw, passage)
-            progress.update(megabytes_read)
-    if not subset.documents:
-        raise UserError(f"The input holds no text to learn from (skipped: {dict(subset.skipped) or 'nothing'}).")
-    return subset
-
-
-def measure_fit(tokenizer: Tokenizer, passages: Sequence[str]) -> dict[str, float]:
-    """Tokens per word, and the share of unknown tokens. Each Chinese or Japanese character counts as a word."""
-    ids = [token for encoded in tokenizer.encode(list(passages)) for token in encoded]
-    words = sum(len(WORD.findall(passage)) for passage in passages)
-    return {
-        "tokens_per_word": round(len(ids) / max(words, 1), 3),
-        "unknown_rate": ids.count(tokenizer.id_of("unk_token")) / max(len(ids), 1),
-    }

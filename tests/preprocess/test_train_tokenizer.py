@@ -10,9 +10,8 @@ from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.errors import UserError
 from megabpdec.preprocess import ReadOptions
-from megabpdec.preprocess.readers import Corpus
-from megabpdec.preprocess.sources import find_sources
-from megabpdec.preprocess.tokenizer_training import TokenizerSpec, draw_subset, train_sentencepiece, train_tokenizer
+from megabpdec.preprocess.subset import draw_subset
+from megabpdec.preprocess.tokenizer_training import TokenizerSpec, train_sentencepiece, train_tokenizer
 from tests.datasets import ids_of
 
 KINDS = ["wordpiece", "bpe", "sentencepiece"]
@@ -116,8 +115,8 @@ def test_command_reports_a_short_vocabulary_and_never_overwrites(kind, run):
 
 def test_subset_is_bounded_seeded_and_even(tmp_path):
     (tmp_path / "a.txt").write_text("".join(f"{i:099}\n" for i in range(10_000)))
-    corpus = Corpus(find_sources([str(tmp_path)]), ReadOptions())
-    first, again, other = (draw_subset(corpus, 99_000, seed).whole.passages() for seed in (0, 0, 1))
+    subsets = (draw_subset([str(tmp_path)], ReadOptions(), 0.099, seed) for seed in (0, 0, 1))
+    first, again, other = (subset.whole.passages() for subset in subsets)
     assert len(first) == 1000
     assert first == again
     assert len(set(first) & set(other)) < 200
