@@ -16,10 +16,11 @@ from megabpdec.finetune import results, tasks
 from megabpdec.finetune.encoding import InputBuilder
 from megabpdec.finetune.models import Backbone, BaseModelFiles, is_hf_model, match_output_labels, open_base_model
 from megabpdec.finetune.results import FinetuneResult, OutputFolders, Trial, lock_outputs, writing_output
-from megabpdec.finetune.settings import FinetuneSettings, load_settings
+from megabpdec.finetune.settings import DataSettings, FinetuneSettings, load_settings
 from megabpdec.finetune.tasks import FinetuneTask, find_files, find_task, fixed_subset, read_splits
-from megabpdec.finetune.tasks.base import Scores, TaskHead, TaskSample
+from megabpdec.finetune.tasks.base import Scores, Splits, TaskExample, TaskHead, TaskSample
 from megabpdec.finetune.tasks.classification import RegressionHead
+from megabpdec.finetune.tasks.skipping import check_bad_examples, labelled, usable
 from megabpdec.finetune.trainer import FinetuneTrainer, output_layer
 from megabpdec.utils.files import atomic, checksum, require_vacant
 
@@ -34,10 +35,10 @@ Predictions = Mapping[str, list[Any]]  # for each split, one prediction for each
 class EncodedTask:
     """A task's examples, and their samples for one model: what a job trains on, predicts and scores."""
 
-    def __init__(self, task: FinetuneTask, head: TaskHead, splits: tasks.Splits, builder: InputBuilder) -> None:
+    def __init__(self, task: FinetuneTask, head: TaskHead, splits: Splits, builder: InputBuilder) -> None:
         self.task, self.head, self.seq_len = task, head, builder.seq_len
-        max_sizes = {"train": head.settings.data.train_rows, "dev": head.settings.data.dev_rows}
-        self.examples = {split: fixed_subset(splits[split], max_sizes.get(split.partition("_")[0])) for split in splits}
+        self.listed = {split: _chosen_examples(split, splits[split], head.settings.data) for split in splits}
+        self.examples = {split: usable(examples) for split, examples in self.listed.items()}
         self.samples: dict[str, list[TaskSample]] = {}
         for split, examples in self.examples.items():
             samples = head.samples(examples, builder)
@@ -64,7 +65,9 @@ class EncodedTask:
         """Scores the dev splits. Those of `dev_mismatched` get names such as `accuracy_mismatched`."""
         scores: Scores = {}
         for split in (split for split in predictions if split.startswith("dev")):
-            metrics = self.head.scores([example.label for example in self.examples[split]], predictions[split])
+            pairs = zip((example.label for example in self.examples[split]), predictions[split], strict=True)
+            labels, predicted = zip(*(pair for pair in pairs if pair[0] is not None), strict=True)
+            metrics = self.head.scores(labels, predicted)
             scores |= {name + split.removeprefix("dev"): metrics[name] for name in self.task.metrics or metrics}
         return scores
 
@@ -76,8 +79,18 @@ class EncodedTask:
             if folder:
                 folder.mkdir()
                 for split, predicted in predictions.items():
-                    path = folder / f"{split}{self.head.predictions_suffix}"
-                    self.head.write_predictions(path, self.examples[split], predicted)
+                    path, remaining = folder / f"{split}{self.head.predictions_suffix}", iter(predicted)
+                    with_gaps = [next(remaining) if example.is_usable else None for example in self.listed[split]]
+                    self.head.write_predictions(path, self.listed[split], with_gaps)
+
+
+def _chosen_examples(split: str, examples: list[TaskExample], data: DataSettings) -> list[TaskExample]:
+    """The examples to train on, or to list in the predictions. Skipped ones keep their place in a whole file's list."""
+    if split == "train":
+        return fixed_subset(labelled(examples), data.train_rows)
+    if split.startswith("dev") and data.dev_rows and data.dev_rows < len(labelled(examples)):
+        return fixed_subset(labelled(examples), data.dev_rows)
+    return examples
 
 
 def finetune(
@@ -111,9 +124,13 @@ def _finetune_task(
     with dist_ctx.sync_errors():
         files = find_files(task, data, ["train", "dev", "test"] if outputs else ["train", "dev"])
         splits = read_splits(task, files, settings.data)
-        head = task.head(tasks.training_labels(task, splits["train"]), settings).for_training(splits["train"])
-        advice = "Correct it." if task.label_names else "Correct it, or train on it too."
-        tasks.require_known_labels(head, splits, advice)
+        if not labelled(splits["train"]):
+            check_bad_examples(splits, settings.data)
+        head = task.head(tasks.training_labels(task, labelled(splits["train"])), settings)
+        advice = "Correct it" if task.label_names else "Correct it, or train on it too"
+        splits = tasks.mark_unknown_labels(head, splits, advice)
+        skipped = check_bad_examples(splits, settings.data)
+        head = head.for_training(labelled(splits["train"]))
         backbone = Backbone(base.name, base.hf_path)
         encoded = EncodedTask(task, head, splits, backbone.input_builder(settings.data, task.seq_len))
         settings.require_warmup_ends(len(encoded.samples["train"]), task.name)
@@ -123,7 +140,7 @@ def _finetune_task(
     for lr in settings.optimizer.lr:
         new_trials, trainer = _train_each_seed(backbone, encoded, lr, dist_ctx)
         trials += new_trials
-        result = FinetuneResult(task.name, base.name, trials)
+        result = FinetuneResult(task.name, base.name, trials, skipped)
         if result.best_lr == lr:
             best = trainer
 
@@ -185,9 +202,11 @@ def evaluate(
             if not is_hf_model(model):
                 raise UserError(f"{model} is not a fine-tuned model's folder. Make one with `megabpdec finetune`.")
             backbone = Backbone(model, model)
-            head = task.head(match_output_labels(task, backbone, settings.model.labels, splits["dev"]), settings)
-            advice = "Correct it, or rename the model's outputs, in order, with model.labels=A,B."
-            tasks.require_known_labels(head, splits, advice)
+            output_labels = match_output_labels(task, backbone, settings.model.labels, labelled(splits["dev"]))
+            head = task.head(output_labels, settings)
+            advice = "Correct it, or rename the model's outputs, in order, with model.labels=A,B"
+            splits = tasks.mark_unknown_labels(head, splits, advice)
+            skipped = check_bad_examples(splits, settings.data)
             default_len = min(backbone.finetuned_length, task.seq_len or backbone.finetuned_length)
             encoded = EncodedTask(task, head, splits, backbone.input_builder(settings.data, default_len))
             trainer = backbone.load_for_evaluation(head, dist_ctx)
@@ -197,7 +216,8 @@ def evaluate(
         if output:
             encoded.write_predictions(output, predictions, dist_ctx)
     scores = encoded.scores(predictions)
-    return scores | {"score": encoded.overall_score(scores), "examples": len(encoded.examples["dev"])}
+    scores |= {"score": encoded.overall_score(scores), "examples": len(labelled(encoded.examples["dev"]))}
+    return scores | {"skipped": sum(skipped.values())} if skipped else scores
 
 
 def finetune_glue(
@@ -261,7 +281,7 @@ def _preflight(task: FinetuneTask, data: Path, settings: FinetuneSettings) -> No
     """Finds a missing file or too long a warm-up now, rather than after the earlier tasks have trained for hours."""
     files = find_files(task, data, ["train", "dev"])
     if settings.optimizer.warmup > 1:
-        examples = read_splits(task, {"train": files["train"]}, settings.data)["train"]
+        examples = labelled(read_splits(task, {"train": files["train"]}, settings.data)["train"])
         settings.require_warmup_ends(len(fixed_subset(examples, settings.data.train_rows)), task.name)
 
 

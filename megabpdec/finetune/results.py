@@ -5,7 +5,7 @@ import shutil
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple, Self
@@ -36,10 +36,12 @@ class FinetuneResult:
     task: str
     model: str
     trials: Sequence[Trial]
+    skipped: Mapping[str, int] = field(default_factory=dict)  # the number of bad examples, by split
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, Any]) -> Self:
-        return cls(metadata["task"], metadata["model"], [Trial(**trial) for trial in metadata["trials"]])
+        trials = [Trial(**trial) for trial in metadata["trials"]]
+        return cls(metadata["task"], metadata["model"], trials, metadata.get("skipped", {}))
 
     def trials_at(self, lr: float) -> list[Trial]:
         return [trial for trial in self.trials if trial.lr == lr]
@@ -78,6 +80,7 @@ class FinetuneResult:
             "lr": self.best_lr,
             "kept_seed": self.best_trial.seed,
             "trials": list(map(asdict, self.trials)),
+            **({"skipped": self.skipped} if self.skipped else {}),
         }
 
 

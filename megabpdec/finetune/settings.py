@@ -32,6 +32,8 @@ class DataSettings(Section):
     text: Annotated[str | None, INHERITED] = None  # these three name a table's columns
     pair: Annotated[str | None, INHERITED] = None
     label: Annotated[str | None, INHERITED] = None
+    tags: Annotated[list[str] | None, Listed, INHERITED] = None  # for ner: the tag that each number stands for, from 0
+    skip_bad: bool = False  # skip and count bad examples, instead of stopping
     encoding: str = "utf-8"
     quotes: Annotated[Literal["auto", "csv", "literal"], INHERITED] = "auto"  # literal: quotes are part of the text
     decimal: Annotated[Literal["auto", "point", "comma"], INHERITED] = "auto"

@@ -20,6 +20,7 @@ from megabpdec.errors import UserError
 from megabpdec.finetune.settings import FinetuneSettings, load_settings
 from megabpdec.finetune.tasks import canonical, find_files, find_task, fixed_subset, read_splits, task_folder
 from megabpdec.finetune.tasks.classification import SequenceHead
+from megabpdec.finetune.tasks.skipping import check_bad_examples, labelled
 from megabpdec.model.flops import PASSES, flops_per_token
 from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.planner.plan import architecture_of
@@ -166,7 +167,9 @@ def _plan_task(name: str, spec: StudySpec, settings: FinetuneSettings, data: Seq
     """Also returns the task's recipe: the hash of all that its scores depend on."""
     task, overrides, folder = find_task(name), spec.task_overrides(name), _find_task_data(name, data)
     files = find_files(task, folder, SPLITS)
-    examples = read_splits(task, files, settings.data)["train"]
+    splits = read_splits(task, files, settings.data)
+    check_bad_examples(splits, settings.data)
+    examples = labelled(splits["train"])
     if settings.train.steps or issubclass(task.head, SequenceHead):  # otherwise the steps depend on the tokenizer
         settings.require_warmup_ends(len(fixed_subset(examples, settings.data.train_rows)), task.name)
     rules = FinetuneSettings.change_rules()

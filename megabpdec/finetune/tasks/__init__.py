@@ -18,22 +18,22 @@ from megabpdec.config.loading import did_you_mean
 from megabpdec.errors import UserError
 from megabpdec.finetune.readers import TableDialect, parse_classes, parse_label_sets, parse_numbers
 from megabpdec.finetune.settings import DataSettings
-from megabpdec.finetune.tasks.base import TaskExample, TaskHead
+from megabpdec.finetune.tasks.base import Splits, TaskExample, TaskHead
 from megabpdec.finetune.tasks.classification import ClassificationHead, MultiLabelHead, RegressionHead, TableReader
 from megabpdec.finetune.tasks.ner import NERHead, read_tagged
 from megabpdec.finetune.tasks.qa import Squad2Head, SquadHead, read_squad
+from megabpdec.finetune.tasks.skipping import usable
 from megabpdec.preprocess.sources import COMPRESSED_SUFFIXES
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-# A split's name is "train", or starts with "dev" or "test", as MNLI's "dev_mismatched" does.
-Splits = dict[str, list[TaskExample]]
 FilePatterns = Mapping[str, Sequence[str]]  # for each split, globs for its file's name without the suffix, best first
 LabelNames = Mapping[str, Sequence[str]]  # each label as the files write it, and the names that models use for it
 
 DEFAULT_FILES: FilePatterns = {"train": ["train"], "dev": ["dev", "valid", "validation", "val"], "test": ["test"]}
-TABLE_SUFFIXES = (".tsv", ".csv", ".txt", ".jsonl", ".ndjson", ".json")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+TABLE_SUFFIXES = (".tsv", ".csv", ".txt", *JSON_SUFFIXES)
 MAX_LABELS = 10_000
 
 
@@ -65,7 +65,7 @@ def _binary(names_of_0: str, names_of_1: str) -> LabelNames:
 def _squad(name: str, version: str, head: type[TaskHead]) -> FinetuneTask:
     files = {split: [f"{split}-{version}", f"{split}-{version}*", *names] for split, names in DEFAULT_FILES.items()}
     read = partial(read_squad, allows_no_answer=head is Squad2Head)
-    task = FinetuneTask(name, head, read, ranked_by=["f1"], files=files, suffixes=[".json"], seq_len=384)
+    task = FinetuneTask(name, head, read, ranked_by=["f1"], files=files, suffixes=JSON_SUFFIXES, seq_len=384)
     return replace(task, defaults={"train.epochs": 2, "train.global_batch": 12})
 
 
@@ -74,7 +74,7 @@ MNLI_LABELS = {label: [label] for label in ("contradiction", "entailment", "neut
 DUPLICATE = _binary("not_duplicate", "duplicate")
 PAIR = "sentence1, sentence2"
 COLA_HEADER = ["source", "label", "mark", "sentence"]
-NER_SUFFIXES = (".conll", ".bio", ".iob", *TABLE_SUFFIXES)
+NER_SUFFIXES = (".conll", ".conllu", ".bio", ".iob", ".iob1", ".iob2", ".bioes", ".bmes", ".ner", *TABLE_SUFFIXES)
 MNLI_FILES = {"train": ["train"], "dev": ["dev_matched"], "test": ["test_matched"]}
 MNLI_FILES |= {split: [split] for split in ("dev_mismatched", "test_mismatched")}
 GLUE = [
@@ -147,6 +147,7 @@ def _stem(path: Path, suffixes: Sequence[str]) -> str | None:
 
 
 def read_splits(task: FinetuneTask, files: dict[str, Path], data: DataSettings) -> Splits:
+    """Every example of each file, including the bad ones."""
     splits = {}
     for split, path in files.items():
         splits[split] = list(task.read(path, data, not split.startswith("test")))
@@ -154,7 +155,7 @@ def read_splits(task: FinetuneTask, files: dict[str, Path], data: DataSettings) 
             raise UserError(f"{path} holds no examples.")
         log.info(f"Read {len(splits[split]):,} examples from {path}.")
     if isinstance(task.read, TableReader):
-        locations = {len(example.texts): example.location for examples in splits.values() for example in examples}
+        locations = {len(each.texts): each.location for examples in splits.values() for each in usable(examples)}
         if len(locations) > 1:
             raise UserError(f"{locations[2]} has a pair of texts, and {locations[1]} only one. Use the same columns.")
     return splits
@@ -197,12 +198,17 @@ def training_labels(task: FinetuneTask, examples: Sequence[TaskExample]) -> list
     return labels
 
 
-def require_known_labels(head: TaskHead, splits: Splits, advice: str) -> None:
-    for example in (example for examples in splits.values() for example in examples if example.label is not None):
-        unknown = head.unknown_labels(example)
-        if unknown:
-            known = list_labels(head.output_labels)
-            raise UserError(f"{example.location}: the label {unknown[0][:40]!r} is not among {known}. {advice}")
+def mark_unknown_labels(head: TaskHead, splits: Splits, advice: str) -> Splits:
+    """An example is bad if the model has no output for its label."""
+    known = list_labels(head.output_labels)
+
+    def marked(example: TaskExample) -> TaskExample:
+        unknown = head.unknown_labels(example) if example.is_usable and example.label is not None else []
+        if not unknown:
+            return example
+        return example._replace(problem=f"the label {unknown[0][:40]!r} is not among {known}. {advice}")
+
+    return {split: list(map(marked, examples)) for split, examples in splits.items()}
 
 
 def list_labels(labels: Sequence[str]) -> str:

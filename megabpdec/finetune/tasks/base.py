@@ -19,12 +19,26 @@ Scores = dict[str, float]  # by the metric's name
 
 
 class TaskExample(NamedTuple):
-    """One item of a task's file."""
+    """One item of a task's file. A reader yields the bad ones too, so that all of them can be listed at once."""
 
     id: str
     texts: tuple[str, ...]
-    label: Any  # its type depends on the head; None in a test file
+    label: Any  # its type depends on the head; None if the example is unlabelled, as in a test file
     location: str = ""  # its file and line, for error messages
+    problem: str = ""  # why the example is bad, in lower case and with no full stop: "the label is empty"
+
+    @property
+    def is_usable(self) -> bool:
+        """False for a bad example, and for one with no texts, which only keeps the place of a blank row."""
+        return bool(self.texts) and not self.problem
+
+
+class BadExample(Exception):
+    """Raised inside a reader, which catches it and yields an example with this message as its `problem`."""
+
+
+# A split's name is "train", or starts with "dev" or "test", as MNLI's "dev_mismatched" does.
+Splits = dict[str, list[TaskExample]]
 
 
 class TaskSample(NamedTuple):
@@ -95,7 +109,8 @@ class TaskHead(ABC):
     def scores(self, labels: Sequence[Any], predictions: Sequence[Any]) -> Scores: ...
 
     @abstractmethod
-    def write_predictions(self, path: Path, examples: Sequence[TaskExample], predictions: Sequence[Any]) -> None: ...
+    def write_predictions(self, path: Path, examples: Sequence[TaskExample], predictions: Sequence[Any]) -> None:
+        """`examples` includes those that were skipped. Their prediction is None."""
 
 
 def percent(part: float, whole: float) -> float:
