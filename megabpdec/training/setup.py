@@ -19,11 +19,12 @@ from megabpdec.checkpoint.manager import is_checkpoint
 from megabpdec.config import Config
 from megabpdec.config.loading import choose
 from megabpdec.config.schema import SHAPE_SETTINGS, is_custom
+from megabpdec.convert.adapt import adapted, choose_tokenizer
 from megabpdec.convert.pretrained import Pretrained
-from megabpdec.convert.sources import open_init_from, with_new_tokenizer, with_original_tokenizer, with_positions
+from megabpdec.convert.sources import open_init_from
 from megabpdec.data import blend
 from megabpdec.data.blend import BlendedDataset
-from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
+from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.distributed.parallel_dims import build_mesh
 from megabpdec.engine.engine import Engine
@@ -102,10 +103,7 @@ def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = 
 
     # The model to start from. A resumed run reads its own checkpoint, and no longer needs `model.init_from`.
     source = Pretrained.from_checkpoint(resumed) if resumed else open_init_from(config.model, dist_ctx)
-    if source and source.tokenizer and not config.data.tokenizer and (resumed or not config.model.new_tokenizer):
-        tokenizer = source.tokenizer
-    else:
-        tokenizer = load_tokenizer(config.data.tokenizer or blend.recorded_tokenizer(config.data))
+    tokenizer = resumed.tokenizer if resumed and not config.data.tokenizer else choose_tokenizer(config, source)
     for assumption in tokenizer.assumptions:
         log.warning("%s", assumption)
     if source and not resumed:
@@ -113,7 +111,7 @@ def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = 
         earlier = source.checkpoint.metadata.config.data if source.checkpoint else None
         if earlier and earlier.split and "data.split_by" not in config.given:  # keep its validation documents
             config = config.updated("data", split_by=earlier.split_by)
-        source = _adapted(source, tokenizer, config)
+        source = adapted(source, tokenizer, config)
 
     if source and config.model.init_from:
         encoder = continued_encoder(config.model, config.data.seq_len, source.architecture)
@@ -192,23 +190,6 @@ def check_finished(source: Checkpoint | None, config: Config) -> None:
     if step != earlier.run.stop_step:
         raise UserError(f"{fact}. Let it finish, or set model.init_step={step} to start from there.")
     log.warning("%s, where its run.stop_step ended it. This run starts from there.", fact)
-
-
-def _adapted(source: Pretrained, tokenizer: Tokenizer, config: Config) -> Pretrained:
-    """The source model with this run's tokenizer, and with enough positions."""
-    original = source.tokenizer
-    if config.model.new_tokenizer:
-        source = with_new_tokenizer(source, tokenizer)
-    else:
-        source = with_original_tokenizer(source, tokenizer, user_confirmed=bool(config.data.tokenizer))
-        if original and original.roles.get("mask_token") != tokenizer.roles.get("mask_token"):
-            raise UserError(
-                f"{source.name} was trained with the mask token {original.roles.get('mask_token')}, and data.tokenizer "
-                f"has {tokenizer.roles.get('mask_token')}. Leave out data.tokenizer."
-            )
-    encoder = source.architecture
-    wanted = config.model.max_positions or (config.data.seq_len if encoder.family_spec.has_rope else 0)
-    return with_positions(source, max(wanted, encoder.max_positions), encoder.position_offset)
 
 
 def _resumed_state(source: Pretrained, checkpoint: Checkpoint, architecture: Architecture) -> InitialState:

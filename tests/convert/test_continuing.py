@@ -7,8 +7,9 @@ import pytest
 import torch
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
+from megabpdec.convert.adapt import old_pieces, with_new_tokenizer
 from megabpdec.convert.export import export
-from megabpdec.convert.sources import old_pieces, open_model, with_new_tokenizer
+from megabpdec.convert.sources import open_model
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.errors import UserError
 from megabpdec.objectives.batch import Capacity

@@ -1,0 +1,75 @@
+"""Tokenizers that *extend* another: they have its ids and its rules, and more entries after them."""
+
+import json
+from dataclasses import replace
+
+import tokenizers
+from tokenizers import normalizers
+
+from megabpdec.data.tokenizer import TEST_TEXT, Tokenizer
+
+# `megabpdec tokenizer --extend` makes the normalizer write this after each added word, so that it matches only whole.
+END_OF_WORD = "\x03"
+
+
+def extends(new: Tokenizer, old: Tokenizer) -> bool:
+    """Whether `new` is `old` with more entries, however they were added."""
+    if new.vocab_size <= old.vocab_size or type(new.backend.model) is not type(old.backend.model):
+        return False
+    keeps_ids = old.backend.get_vocab().items() <= new.backend.get_vocab().items()
+    words = split_into_words(old, TEST_TEXT)
+    if not (keeps_ids and old.roles.items() <= new.roles.items() and words == split_into_words(new, TEST_TEXT)):
+        return False
+    spellings = ((_model_ids(old, word), _model_ids(new, word)) for word in words)
+    return all(before == after or max(after, default=0) >= old.vocab_size for before, after in spellings)
+
+
+def split_into_words(tokenizer: Tokenizer, text: str) -> list[str]:
+    """The strings that the tokenizer's model would get: normalized and pre-tokenized, with no added token cut out."""
+    normalizer, pre_tokenizer = tokenizer.backend.normalizer, tokenizer.backend.pre_tokenizer
+    if normalizer is not None:
+        text = normalizer.normalize_str(text).replace(END_OF_WORD, "")
+    return [text] if pre_tokenizer is None else [word for word, _ in pre_tokenizer.pre_tokenize_str(text)]
+
+
+def former_pieces(new: Tokenizer, old: Tokenizer) -> list[list[int]]:
+    """For each id that `new` adds to `old`, the ids that spelt its text in `old`: at least one."""
+    added, pieces = new.backend.get_added_tokens_decoder(), []
+    for index in range(old.vocab_size, new.vocab_size):
+        entry = new.backend.id_to_token(index) or ""
+        # An added token is plain text. A model's entry is in the model's own notation, such as "##ing".
+        ids = old.encode([entry])[0] if index in added else _model_ids(old, entry.removesuffix(END_OF_WORD))
+        pieces.append(ids or [stand_in_id(old)])
+    return pieces
+
+
+def stand_in_id(tokenizer: Tokenizer) -> int:
+    """The id that stands for text which the tokenizer drops entirely."""
+    return tokenizer.id_of("unk_token" if "unk_token" in tokenizer.roles else "mask_token")
+
+
+def first_entries(tokenizer: Tokenizer, size: int) -> Tokenizer:
+    """The tokenizer as it was when it had only `size` entries."""
+    pipeline = json.loads(tokenizer.backend.to_str())
+    pipeline["added_tokens"] = [token for token in pipeline["added_tokens"] if token["id"] < size]
+    model = pipeline["model"]
+    if model["type"] == "Unigram":
+        model["vocab"] = model["vocab"][:size]
+    else:
+        model["vocab"] = {entry: index for entry, index in model["vocab"].items() if index < size}
+    if model["type"] == "BPE":
+        prefix = model["continuing_subword_prefix"] or ""
+        model["merges"] = [
+            (left, right)
+            for left, right in model["merges"]
+            if all(entry in model["vocab"] for entry in (left, right, left + right.removeprefix(prefix)))
+        ]
+    backend = tokenizers.Tokenizer.from_str(json.dumps(pipeline))
+    if backend.normalizer is not None:
+        backend.normalizer = normalizers.Sequence([backend.normalizer, normalizers.Replace(END_OF_WORD, "")])
+    roles = {role: token for role, token in tokenizer.roles.items() if backend.token_to_id(token) is not None}
+    return replace(tokenizer, backend=backend, roles=roles)
+
+
+def _model_ids(tokenizer: Tokenizer, word: str) -> list[int]:
+    return [token.id for token in tokenizer.backend.model.tokenize(word)]
