@@ -1,0 +1,232 @@
+"""Finding a Hugging Face model's folder, on disk or on the Hub, and reading its config.
+
+Files come from the Hub only when they are asked for, so a model can be refused before its weights are downloaded.
+"""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from megabpdec.errors import UserError, first_line
+from megabpdec.utils.files import read_json
+
+log = logging.getLogger(__name__)
+
+HFConfig = dict[str, Any]  # the contents of a config.json
+
+HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+CONFIG_FILES = ("config.json", "bert_config.json")  # the second is the name in Google's releases
+ADAPTER_CONFIG = "adapter_config.json"
+MODULE_LIST = "modules.json"  # of sentence-transformers
+CARD_FILE = "README.md"
+VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
+TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+INDEX_SUFFIX = ".index.json"  # of the file that lists the shards
+LFS_POINTER = b"version https://git-lfs"
+COPY_AGAIN = "Copy or download it again."
+
+
+@dataclass(frozen=True)
+class HFFolder:
+    name: str  # as the user gave it
+    root: Path  # holds the model card and the licence
+    subfolder: str = ""  # of the model's own files, in the old layout of sentence-transformers
+    named_file: Path | None = None  # set if the user named one of the folder's files
+    hub_files: Sequence[str] = ()  # what `fetch` can download, relative to `root`
+
+    @property
+    def path(self) -> Path:
+        """The folder with the config, the tokenizer and the weights."""
+        return self.root / self.subfolder
+
+    def find(self, *patterns: str, within: Path | None = None) -> list[Path]:
+        """The matching files in `path`, or else in `within`, whether or not they have been downloaded yet."""
+        folder = within or self.path
+        files = [self.root / file for file in self.hub_files] or list(folder.glob("*"))
+        in_folder = sorted(file for file in files if file.parent == folder and not file.is_dir())
+        return [file for pattern in patterns for file in in_folder if fnmatchcase(file.name, pattern)]
+
+    def fetch(self, files: Iterable[Path]) -> None:
+        """Downloads the files if they are on the Hub. Refuses one that only points to its content."""
+        for file in files:
+            if self.hub_files:
+                with _explaining_hub_errors(f"{file.name} of {self.name} can't be downloaded."):
+                    _download(self.name, file.relative_to(self.root).as_posix(), commit=self.root.name)
+            if not file.exists():
+                raise UserError(
+                    f"{file} is a link to a missing file. Copy the folder with `cp -rL`, which follows links."
+                )
+            with file.open("rb") as stream:
+                if stream.read(len(LFS_POINTER)) == LFS_POINTER:
+                    raise UserError(
+                        f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
+                    )
+
+    @cached_property
+    def config_file(self) -> Path:
+        found = self.find(*CONFIG_FILES)
+        if not found:
+            self.require_no_adapter()
+            raise UserError(
+                f"{self.name} is not a run, a checkpoint (ours or Megatron's), or a model with a config.json. "
+                "If it holds a model's weights, add the config with `model.config.save_pretrained`."
+            )
+        return self.named_file if self.named_file in found else found[0]
+
+    @cached_property
+    def config(self) -> HFConfig:
+        """It always has a `model_type`."""
+        self.fetch([self.config_file])
+        config = read_json(self.config_file)
+        classes = config.get("architectures") or []
+        if not isinstance(classes, list) or not all(isinstance(name, str) for name in classes):
+            raise UserError(f"{self.config_file} has architectures={classes!r:.100}. Expected a list of class names.")
+        return config | {"model_type": str(config.get("model_type") or self._implied_model_type(config))}
+
+    def _implied_model_type(self, config: HFConfig) -> str:
+        """Configs from before 2020 name no model type, and most of them are BERT's."""
+        for model_type in filter(None, map(model_type_of_class, config.get("architectures") or [])):
+            return model_type
+        # RoBERTa has BERT's settings and tensors, but counts positions differently.
+        like_roberta = (
+            config.get("pad_token_id") or config.get("type_vocab_size") == 1 or self.find("merges.txt", "*.model")
+        )
+        if like_roberta or not {"hidden_size", "num_hidden_layers", "type_vocab_size"} <= config.keys():
+            example = f'"model_type": "{"roberta" if like_roberta else "bert"}"'
+            raise UserError(
+                f"{self.config_file} doesn't say which model it describes. Add its type, such as {example}."
+            )
+        log.warning('%s has no "model_type", so it is read as BERT.', self.config_file)
+        return "bert"
+
+    def require_no_adapter(self) -> None:
+        """Even beside the base model's weights, since `transformers` applies it to them if PEFT is installed."""
+        if self.find(ADAPTER_CONFIG):
+            raise UserError(
+                f"{self.name} holds a PEFT adapter, such as LoRA ({ADAPTER_CONFIG}). Merge it into its base model "
+                "with `merge_and_unload()`, and save the result to a new folder with `save_pretrained`."
+            )
+
+
+def open_hf_folder(name: str) -> HFFolder:
+    """`name` is a Hub name, a model's folder, its config or weights file, or a folder with one model in it."""
+    path = Path(name)
+    if path.is_dir():
+        folder = HFFolder(name, _model_folder_in(path))
+    elif path.exists() or path.is_symlink():
+        if path.name not in CONFIG_FILES and not path.name.removesuffix(INDEX_SUFFIX).endswith(WEIGHTS_SUFFIXES):
+            raise UserError(f"{name} is neither config.json nor PyTorch weights. Give the model's folder, unpacked.")
+        folder = HFFolder(name, path.parent, named_file=path)
+    elif HUB_NAME.fullmatch(name):
+        folder = _open_on_hub(name)
+    else:
+        raise UserError(
+            f"{name} doesn't exist. Give a folder, or a name on the Hub such as google-bert/bert-base-cased."
+        )
+    return replace(folder, subfolder=_encoder_subfolder(folder))
+
+
+def _model_folder_in(path: Path) -> Path:
+    """`path` itself if it holds a model, or else the only model below it."""
+    if _holds_model(path):
+        return path
+    if (path / "refs/main").is_file():  # a model's folder in the Hub's cache
+        snapshot = path / "snapshots" / (path / "refs/main").read_text().strip()
+        if snapshot.is_dir():
+            return snapshot
+    models = sorted(filter(_holds_model, [*path.glob("[!.]*/"), *path.glob("snapshots/*/")]), key=_by_length)
+    if len(models) > 1:
+        names = ", ".join(str(model.relative_to(path)) for model in models[-5:])
+        raise UserError(f"{path} holds {len(models)} models, such as {names}. Name one of them, as in {models[-1]}.")
+    if models:
+        log.info("Reading %s, the only model in %s.", models[0], path)
+    return models[0] if models else path
+
+
+def _holds_model(path: Path) -> bool:
+    return any(os.path.lexists(path / file) for file in (*CONFIG_FILES, ADAPTER_CONFIG, MODULE_LIST))
+
+
+def _by_length(path: Path) -> tuple[int, str]:
+    """Puts checkpoint-1000 after checkpoint-500."""
+    return len(path.name), path.name
+
+
+def _encoder_subfolder(folder: HFFolder) -> str:
+    """Before version 2, sentence-transformers saved its first module, the encoder, in a subfolder."""
+    modules = read_module_list(folder)
+    first = modules[0]["path"] if modules else ""
+    return first if re.fullmatch(r"0_[\w-]+", first) else ""
+
+
+def read_module_list(folder: HFFolder) -> list[dict[str, Any]]:
+    """The modules of a sentence-transformers model. Each has a `type` and a `path`."""
+    files = folder.find(MODULE_LIST, within=folder.root)
+    if not files:
+        return []
+    folder.fetch(files)
+    try:
+        return [
+            module | {key: str(module[key]) for key in ("type", "path")} for module in json.loads(files[0].read_bytes())
+        ]
+    except (ValueError, TypeError, KeyError) as error:
+        raise UserError(f"{files[0]} isn't a list of modules ({error!r}). {COPY_AGAIN}") from None
+
+
+def model_type_of_class(class_name: str) -> str | None:
+    """For example, `roberta` for RobertaForMaskedLM."""
+    from transformers.models.auto.configuration_auto import config_class_to_model_type
+
+    return config_class_to_model_type(re.sub(r"(For[A-Z]\w*|(LMHead)?Model)$", "", class_name) + "Config")
+
+
+def _open_on_hub(name: str) -> HFFolder:
+    """Files are fetched one by one, since `snapshot_download` fails on some mirrors, and offline on a partial cache."""
+    from huggingface_hub import list_repo_files, try_to_load_from_cache
+
+    try:
+        with _explaining_hub_errors(f"{name} is not a folder, and can't be downloaded from the Hub."):
+            files = list_repo_files(name)
+            first = next((file for file in (*CONFIG_FILES, ADAPTER_CONFIG, MODULE_LIST) if file in files), None)
+            if first:
+                return HFFolder(name, _download(name, first).parent, hub_files=files)
+    except UserError:
+        config = try_to_load_from_cache(name, "config.json")
+        if not isinstance(config, str):
+            raise
+        if not Path(config).with_name(CARD_FILE).is_file():
+            log.warning(
+                f"The Hub can't be reached, and the cache has no model card for {name}, so the result may lack the "
+                "licence and the sentence-transformers files. To fetch them, run this once online."
+            )
+        return HFFolder(name, Path(config).parent)
+    raise UserError(f"{name} on the Hub has no config.json, so it isn't a `transformers` model.")
+
+
+def _download(name: str, file: str, commit: str | None = None) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(name, file, revision=commit))
+
+
+@contextmanager
+def _explaining_hub_errors(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # its HTTP client's errors have no base class in common with the Hub's
+        raise UserError(f"{problem} ({first_line(error)})") from None
