@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from filelock import FileLock, LeaseCompromise, SoftFileLease, Timeout
 
 from megabpdec.errors import UserError
+from megabpdec.utils.text import read_text
 
 log = logging.getLogger(__name__)
 
@@ -55,11 +56,16 @@ def require_vacant(folder: Path) -> None:
         raise UserError(f"{folder} already exists and is never overwritten. Choose another --output, or remove it.")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json_value(path: Path) -> Any:
+    """The one value in a small file, such as a config. Data files are read by `megabpdec.readers`."""
     try:
-        value = json.loads(path.read_bytes())
-    except ValueError as error:
+        return json.loads(read_text(path))
+    except (RecursionError, ValueError) as error:
         raise UserError(f"{path} is not valid JSON ({error}).") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    value = read_json_value(path)
     if not isinstance(value, dict):
         raise UserError(f"{path} should hold a JSON object.")
     return value

@@ -1,0 +1,32 @@
+"""Reading users' data files, for both corpora and labelled data. Start reading at files.py.
+
+A *record* is a line, a JSON value or a table's row. Readers yield a bad record in its place and go on, so that the
+caller can stop, list it or skip it. This file imports nothing slow, so that `--help` can use it.
+"""
+
+from pathlib import PurePath
+from typing import Literal
+
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+
+FORMATS: dict[str, Format] = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+}
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+
+
+def plain_name(name: str | PurePath) -> PurePath:
+    """A file's name in lower case, without its folder or a suffix of compression."""
+    path = PurePath(PurePath(name).name.lower())
+    return PurePath(path.stem) if path.suffix in COMPRESSED_SUFFIXES else path
+
+
+def named_format(name: str | PurePath) -> Format | None:
+    return FORMATS.get(plain_name(name).suffix)
