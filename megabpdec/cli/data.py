@@ -12,6 +12,8 @@ from megabpdec.utils.logging import fact_lines
 
 commands = Typer()
 
+MAX_LOST = 0.1  # tweets full of emoji pass with an English tokenizer. Hindi without its vowel signs doesn't
+
 Texts = Annotated[
     list[str], Argument(metavar="TEXT", help="The raw text: files, folders, globs, or - for standard input.")
 ]
@@ -27,6 +29,10 @@ EncodingOption = Annotated[
     str, Option(metavar="NAME", help="The text encoding. A file's byte-order mark overrides it.")
 ]
 SkipBadFlag = Annotated[bool, Option("--skip-bad", help="Skip and count unreadable records instead of stopping.")]
+MaxLostOption = Annotated[
+    float,
+    Option(min=0, max=1, metavar="SHARE", help="Stop if the tokenizer loses more than this share of a file's text."),
+]
 Prefix = Annotated[Path, Option("--output", metavar="PREFIX", help="Write PREFIX.bin, PREFIX.idx and PREFIX.json.")]
 OverwriteFlag = Annotated[bool, Option("--overwrite", help="Replace the dataset at PREFIX, if megabpdec wrote it.")]
 
@@ -70,9 +76,9 @@ def tokenizer(
     spec = TokenizerSpec(kind, vocab_size, sentinels, lowercase, strip_accents)
     facts = make_tokenizer(texts, options, spec, output, sample_mb, seed)
     lines = [*_summary({name: value for name, value in facts.items() if name != "sources"})]
-    lines.append("\ntokens per word  unknown  source")
+    lines.append("\ntokens per word  unknown tokens  lost text  source")
     for source, fit in facts["sources"].items():
-        lines.append(f"{fit['tokens_per_word']:15.2f}  {fit['unknown_rate']:7.3%}  {source}")
+        lines.append(f"{fit['tokens_per_word']:15.2f}  {fit['unknown_rate']:14.3%}  {fit['lost_rate']:9.3%}  {source}")
     print_result(facts, as_json, lines)
 
 
@@ -100,6 +106,7 @@ def preprocess(
     documents: DocumentsOption = None,
     encoding: EncodingOption = "utf-8",
     skip_bad: SkipBadFlag = False,
+    max_lost: MaxLostOption = MAX_LOST,
     overwrite: OverwriteFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -107,7 +114,9 @@ def preprocess(
     from megabpdec.preprocess import job
 
     options = ReadOptions(format, key, documents, encoding, skip_bad)
-    prefix, counts = job.preprocess(texts, options, tokenizer, output, split_sentences, workers, shard, overwrite)
+    prefix, counts = job.preprocess(
+        texts, options, tokenizer, output, split_sentences, workers, shard, overwrite, max_lost
+    )
     if counts:
         _print_dataset(prefix, counts.to_json(), as_json)
 
@@ -137,7 +146,13 @@ def merge(
 
 def _print_dataset(prefix: Path, counts: dict[str, Any], as_json: bool) -> None:
     facts = {"dataset": str(prefix), **counts, "unknown_rate": counts["unknown_tokens"] / max(counts["tokens"], 1)}
-    print_result(facts, as_json, _summary(facts | {"unknown_rate": f"{facts['unknown_rate']:.3%}"}))
+    shown = facts | {"unknown_rate": f"{facts['unknown_rate']:.3%}"}
+    del shown["characters"], shown["lost_characters"], shown["sentence_breaks"]
+    facts["lost_rate"] = None  # older datasets didn't count it
+    if counts["characters"]:
+        facts["lost_rate"] = counts["lost_characters"] / counts["characters"]
+        shown["lost_text"] = f"{facts['lost_rate']:.3%} of {counts['characters']:,} characters"
+    print_result(facts, as_json, _summary(shown))
 
 
 def _summary(facts: dict[str, Any]) -> Iterator[str]:

@@ -23,6 +23,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -31,7 +32,8 @@ from megabpdec.data.indexed_dataset import read_metadata
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.errors import SharedError, UserError, sync_errors
 from megabpdec.preprocess import ReadOptions
-from megabpdec.preprocess.encode import ChunkEncoder
+from megabpdec.preprocess.encode import ChunkEncoder, EncodedChunk
+from megabpdec.preprocess.loss_limit import LossLimit
 from megabpdec.preprocess.merge import find_parts, merge
 from megabpdec.preprocess.readers import CHUNK_SIZE, Chunk, Corpus, CorpusChunk, Shard, parse_shard
 from megabpdec.preprocess.sources import find_sources
@@ -47,6 +49,7 @@ ALWAYS_ALLOWED_WORKERS = 64  # on any machine, so that a command can be moved to
 CHUNKS_AHEAD = 8  # for each worker. A slow disk then makes the reader wait, instead of filling memory
 RESUME_FILE = "bookmark.json"
 SECONDS_BETWEEN_SAVES = 2.0
+MEGABYTES_PER_FILE_TRIED = 20  # so that trying files first adds under 1% to the work
 
 
 def preprocess(
@@ -58,6 +61,7 @@ def preprocess(
     workers: int | None,
     shard: str | None,
     overwrite: bool,
+    max_lost: float,
 ) -> tuple[Path, DatasetCounts | None]:
     """Returns the prefix that was written, and its counts. Under MPI, only rank 0 gets the counts."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # `workers` alone decides how many cores are used
@@ -70,16 +74,28 @@ def preprocess(
             message = f"--workers {workers} is too many for {cores} cores. Give at most {max_workers}, or omit it."
             raise UserError(message)
         corpus = Corpus(find_sources(texts), options, parse_shard(shard or "0/1"))
-        job = PreprocessJob(corpus, load_tokenizer(tokenizer), split_sentences, workers or cores)
+        job = PreprocessJob(corpus, load_tokenizer(tokenizer), split_sentences, workers or cores, max_lost)
     if mpi is None or mpi.is_main:
         for assumption in job.tokenizer.assumptions:
             log.warning("%s", assumption)
 
-    if mpi:
-        return output, mpi.write_and_merge(job, output, overwrite)
     if shard:
         output = corpus.shard.prefix(output)
-    return output, job.write(output, overwrite, as_shard=bool(shard))
+    counts = mpi.write_and_merge(job, output, overwrite) if mpi else job.write(output, overwrite, as_shard=bool(shard))
+    if split_sentences and counts and counts.documents and not counts.sentence_breaks:
+        _warn_that_nothing_was_split(counts)
+    return output, counts
+
+
+def _warn_that_nothing_was_split(counts: DatasetCounts) -> None:
+    if counts.sequences > counts.documents:
+        log.warning("--split-sentences did nothing: a document that is a list of strings keeps those as its sentences.")
+    else:
+        log.warning(
+            "--split-sentences found no sentence boundary, so each document is one sequence. If each line is a "
+            "sentence, separate the documents with blank lines and pass --documents block. Or give each document "
+            "as a JSON list of its sentences."
+        )
 
 
 @dataclass(frozen=True)
@@ -90,6 +106,7 @@ class PreprocessJob:
     tokenizer: Tokenizer
     split_sentences: bool
     workers: int
+    max_lost: float
 
     def write(self, prefix: Path, overwrite: bool, as_shard: bool, mpi: "MpiRanks | None" = None) -> DatasetCounts:
         """A shard that this job has already finished is kept, so that a job array can simply be run again."""
@@ -102,13 +119,15 @@ class PreprocessJob:
 
         encoder = ChunkEncoder(self.tokenizer, self.corpus.options, self.split_sentences)
         with WorkerPool(encoder, self.workers) as pool, resumable_folder(prefix) as folder:
-            state = ResumeState.load(folder, self.fingerprint)
+            state = ResumeState.load(folder, self.fingerprint, self.max_lost)
+            self._try_files(pool)
             with (
                 DatasetWriter(folder, self.tokenizer.dtype, state.sizes) as writer,
                 ProgressBar("Tokenizing", self.corpus.megabytes, "MB", visible=show_progress) as progress,
             ):
                 last_saved = time.monotonic()
-                for chunk, block, counts in pool.encode(self.corpus.chunks(after=state.address)):
+                for chunk, (block, counts, lost_text) in pool.encode(self.corpus.chunks(after=state.address)):
+                    state.limit.add(str(self.corpus.sources[chunk.source]), lost_text)
                     writer.append(block)
                     state.counts.add(counts)
                     if time.monotonic() - last_saved >= SECONDS_BETWEEN_SAVES and not self.corpus.has_pipe:
@@ -119,13 +138,37 @@ class PreprocessJob:
                     if mpi and mpi.comm.iprobe():
                         raise _AnotherRankFailed
 
-                metadata = {"tokenizer": self.tokenizer.metadata, "counts": state.counts.to_json()}
+                state.limit.finish(as_shard)
+                metadata: dict[str, Any] = {"tokenizer": self.tokenizer.metadata}
+                if self.split_sentences:
+                    metadata["split_sentences"] = True
+                metadata["counts"] = state.counts.to_json()
                 if as_shard:
                     metadata["shard"] = {"job": self.fingerprint, **self.corpus.shard._asdict()}
                 else:
                     state.counts.require_tokens()
                 writer.publish(prefix, metadata, lambda: self.check_output(prefix, overwrite))
         return state.counts
+
+    def _try_files(self, pool: "WorkerPool") -> None:
+        """Tokenize the start of a large corpus's files, so that one that would stop the job in hours stops it now."""
+        corpus, shard = self.corpus, self.corpus.shard
+        count = int((corpus.megabytes or 0) / MEGABYTES_PER_FILE_TRIED)
+        largest = sorted(corpus.sources, key=lambda source: -source.extent)[shard.number :: shard.of][:count]
+        files = [replace(corpus, sources=[source], shard=Shard(0, 1)) for source in largest]
+
+        def first_chunks() -> Iterator[CorpusChunk]:
+            for index, file in enumerate(files):
+                yield from (chunk._replace(source=index) for chunk in islice(file.chunks(), 1))
+
+        starts = pool.encode(first_chunks())
+        for index in [chunk.source for chunk, encoded in starts if encoded.lost_text.share > self.max_lost]:
+            limit = LossLimit(self.max_lost)
+            for _, encoded in pool.encode(files[index].chunks()):
+                limit.add(str(largest[index]), encoded.lost_text)
+                if limit.in_file.share <= self.max_lost:  # only its start was foreign
+                    break
+            limit.end_file()
 
     def check_output(self, prefix: Path, overwrite: bool) -> None:
         check_output(prefix, (Path(source.name) for source in self.corpus.sources), overwrite)
@@ -164,6 +207,7 @@ class ResumeState:
     """How far a job has come. It is saved every few seconds."""
 
     job: str  # the job's fingerprint
+    limit: LossLimit
     address: tuple[int, int] = (0, -1)  # of the last chunk written
     sizes: list[int] = field(default_factory=lambda: [0, 0, 0])  # of the writer's files, in bytes
     counts: DatasetCounts = field(default_factory=DatasetCounts)
@@ -171,21 +215,22 @@ class ResumeState:
     def save(self, folder: Path) -> None:
         content = {"job": self.job, "address": self.address, "sizes": self.sizes, "tally": self.counts.to_json()}
         with atomic(folder / RESUME_FILE) as path:
-            write_json(path, content)
+            write_json(path, content | {"lost_text": self.limit.to_json()})
 
     @classmethod
-    def load(cls, folder: Path, job: str) -> Self:
+    def load(cls, folder: Path, job: str, max_lost: float) -> Self:
         """Where this job stopped, or its beginning."""
         if not (folder / RESUME_FILE).exists():
-            return cls(job)
+            return cls(job, LossLimit(max_lost))
         saved = read_json(folder / RESUME_FILE)
         files = zip((folder / name for name in Block._fields), saved.get("sizes", []), strict=True)
         if saved.get("job") == job and all(path.exists() and path.stat().st_size >= size for path, size in files):
             log.info(f"Resuming after {saved['tally']['documents']:,} documents.")
-            return cls(job, tuple(saved["address"]), saved["sizes"], DatasetCounts.from_json(saved["tally"]))
+            limit = LossLimit.from_json(saved["lost_text"], max_lost) if "lost_text" in saved else LossLimit(max_lost)
+            return cls(job, limit, tuple(saved["address"]), saved["sizes"], DatasetCounts.from_json(saved["tally"]))
         log.info("Starting over: the input, tokenizer, options or temporary files changed since the job stopped.")
         (folder / RESUME_FILE).unlink()
-        return cls(job)
+        return cls(job, LossLimit(max_lost))
 
 
 class WorkerPool:
@@ -206,12 +251,12 @@ class WorkerPool:
         if self.pool:
             self.pool.shutdown(cancel_futures=True)
 
-    def encode(self, chunks: Iterable[CorpusChunk]) -> Iterator[tuple[CorpusChunk, Block, DatasetCounts]]:
+    def encode(self, chunks: Iterable[CorpusChunk]) -> Iterator[tuple[CorpusChunk, EncodedChunk]]:
         """Yields results in the order of the input."""
         if self.pool is None:
-            yield from ((item, *self.encoder.encode(item.chunk)) for item in chunks)
+            yield from ((item, self.encoder.encode(item.chunk)) for item in chunks)
             return
-        pending: deque[tuple[CorpusChunk, Future[tuple[Block, DatasetCounts]]]] = deque()
+        pending: deque[tuple[CorpusChunk, Future[EncodedChunk]]] = deque()
         characters_left = self.count * CHUNKS_AHEAD * CHUNK_SIZE
         try:
             for item in chunks:
@@ -220,9 +265,9 @@ class WorkerPool:
                 while characters_left <= 0:
                     oldest, future = pending.popleft()
                     characters_left += max(oldest.chunk.size, CHUNK_SIZE)
-                    yield oldest, *future.result()
+                    yield oldest, future.result()
             for oldest, future in pending:
-                yield oldest, *future.result()
+                yield oldest, future.result()
         except BrokenProcessPool:
             message = "A worker was killed, perhaps for lack of memory. Run again with fewer --workers."
             raise UserError(message) from None
@@ -244,7 +289,7 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _encode_in_worker(chunk: Chunk) -> tuple[Block, DatasetCounts]:
+def _encode_in_worker(chunk: Chunk) -> EncodedChunk:
     return _worker_encoder.encode(chunk)
 
 

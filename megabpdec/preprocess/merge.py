@@ -57,6 +57,8 @@ def merge(parts: Sequence[MergeInput], prefix: Path, overwrite: bool = False) ->
     if dtype.kind == "f":  # NumPy's answer for uint64 with a signed type
         dtype = np.dtype("int64")
     metadata = {key: value for key, value in parts[0].metadata.items() if key == "tokenizer"}
+    if all(part.metadata.get("split_sentences") for part in parts):
+        metadata["split_sentences"] = True
     with (
         writer.temporary_folder(prefix) as folder,
         DatasetWriter(Path(folder), dtype) as merged,

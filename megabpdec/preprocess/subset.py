@@ -1,6 +1,7 @@
 """The random subset of a corpus that a tokenizer learns from, and how well the result fits each file."""
 
 import heapq
+import logging
 import math
 import random
 from collections import Counter, defaultdict
@@ -14,10 +15,13 @@ import regex
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.preprocess import ReadOptions
-from megabpdec.preprocess.encode import bounded_pieces
+from megabpdec.preprocess.coverage import WARN_LOST, LossMeter
+from megabpdec.preprocess.pieces import bounded_pieces
 from megabpdec.preprocess.readers import Corpus
 from megabpdec.preprocess.sources import find_sources
 from megabpdec.utils.logging import ProgressBar
+
+log = logging.getLogger(__name__)
 
 MAX_PASSAGE_LENGTH = 2000  # characters. Long documents are drawn in parts, so that none can fill the subset
 MIN_PASSAGE_BYTES = 50  # bytes that a passage counts as, since a shorter one takes about as much memory
@@ -70,8 +74,17 @@ class CorpusSubset:
             "documents": self.documents,
             "skipped": dict(self.skipped),
             "sample_bytes": self.size,
-            "sources": {source: measure_fit(tokenizer, kept.passages()) for source, kept in self.by_source.items()},
+            "sources": self._measure_sources(tokenizer),
         }
+
+    def _measure_sources(self, tokenizer: Tokenizer) -> dict[str, dict[str, float]]:
+        fits, meter = {}, LossMeter(tokenizer.backend)
+        for source, kept in self.by_source.items():
+            lost_text = meter.measure(kept.passages())
+            if lost_text.share > WARN_LOST:
+                log.warning("%s", lost_text.describe(f"a subset of {source}"))
+            fits[source] = measure_fit(tokenizer, kept.passages()) | {"lost_rate": lost_text.share}
+        return fits
 
 
 def draw_subset(texts: list[str], options: ReadOptions, sample_mb: float, seed: int) -> CorpusSubset:

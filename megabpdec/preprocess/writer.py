@@ -39,6 +39,9 @@ class DatasetCounts:
     unknown_tokens: int = 0
     skipped: Counter[str] = field(default_factory=Counter)  # records, by reason
     read_as: set[str] = field(default_factory=set)  # the input formats, in words
+    characters: int = 0  # visible ones. Older datasets have none of these three
+    lost_characters: int = 0
+    sentence_breaks: int = 0  # that --split-sentences found
 
     def add(self, other: Self) -> None:
         self.documents += other.documents
@@ -47,6 +50,9 @@ class DatasetCounts:
         self.unknown_tokens += other.unknown_tokens
         self.skipped += other.skipped
         self.read_as |= other.read_as
+        self.characters += other.characters
+        self.lost_characters += other.lost_characters
+        self.sentence_breaks += other.sentence_breaks
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"skipped": dict(sorted(self.skipped.items())), "read_as": sorted(self.read_as)}
@@ -54,6 +60,7 @@ class DatasetCounts:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
         sizes = {name: saved[name] for name in ("documents", "sequences", "tokens", "unknown_tokens")}
+        sizes |= {name: saved.get(name, 0) for name in ("characters", "lost_characters", "sentence_breaks")}
         return cls(**sizes, skipped=Counter(saved["skipped"]), read_as=set(saved["read_as"]))
 
     def require_tokens(self) -> None:

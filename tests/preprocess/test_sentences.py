@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megabpdec.preprocess.encode import bounded_pieces
+from megabpdec.preprocess.pieces import bounded_pieces
 from megabpdec.preprocess.sentences import split_sentences
 
 PUNCTUATED = st.text(alphabet='aA .!"。।\n東', max_size=40)

@@ -1,6 +1,7 @@
 import gzip
 import json
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -22,7 +23,7 @@ def awkward_texts():
 def assert_same_ids(cache, texts):
     for start in range(0, len(texts), 100):
         batch = texts[start : start + 100]
-        found = [np.frombuffer(ids, np.int32).tolist() for ids in cache.encode(batch)]
+        found = [np.frombuffer(ids, np.int32).tolist() for ids in cache.encode(batch, Counter())]
         assert found == cache.tokenizer.encode(batch)
 
 
