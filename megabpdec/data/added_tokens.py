@@ -8,7 +8,7 @@ from tokenizers import normalizers
 
 from megabpdec.data.tokenizer import TEST_TEXT, Tokenizer
 
-# `megabpdec tokenizer --extend` makes the normalizer write this after each added word, so that it matches only whole.
+# Ends each piece that `tokenizer --extend` adds to a Unigram model. The normalizer writes it after whole words only.
 END_OF_WORD = "\x03"
 
 

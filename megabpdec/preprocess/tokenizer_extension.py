@@ -1,0 +1,268 @@
+"""`megabpdec tokenizer --extend`: add a corpus's words to a model's tokenizer, and change no other word's pieces.
+
+A plain new entry would also match inside longer words. Each kind of tokenizer has its own way to prevent that.
+"""
+
+import json
+import logging
+import string
+import unicodedata
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import regex
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
+
+from megabpdec.data.added_tokens import END_OF_WORD, split_into_words
+from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
+from megabpdec.errors import UserError
+from megabpdec.preprocess import ReadOptions
+from megabpdec.preprocess.subset import draw_subset, measure_fit
+from megabpdec.utils.files import atomic, require_vacant
+
+log = logging.getLogger(__name__)
+
+MIN_OCCURRENCES = 2  # a word that is seen once is no evidence of a saving
+MAX_WORD_LENGTH = 64  # characters
+WORDS_SHOWN = 10
+WORDS_PER_CALL = 10_000
+
+LETTERS = r"\p{L}\p{M}\p{Nd}"  # and digits: what a word is made of
+WORD = regex.compile(f"[{LETTERS}]+")
+SPACED_TEXT = regex.compile(r" ?\S+")
+SPACE_MARK = "\u2581"  # how SentencePiece writes a space
+GUARD = "\U000e01ef"  # the last variation selector: `single_word` takes it for a letter, and no text has it
+
+
+def extend_tokenizer(
+    texts: list[str], options: ReadOptions, model: str, add: int, output: Path, sample_mb: float, seed: int
+) -> dict[str, Any]:
+    """Draw a subset of the corpus, add its `add` most useful words, and save. Returns the command's summary."""
+    require_vacant(output)
+    old = load_tokenizer(model)
+    for assumption in old.assumptions:
+        log.warning("%s", assumption)
+    extender = extender_for(old)
+    subset = draw_subset(texts, options, sample_mb, seed)
+    words = extender.best_words(subset.whole.passages())[:add]
+    if not words:
+        raise UserError(f"There is nothing to add: no word that the text repeats takes several tokens in {model}.")
+    if len(words) < add:
+        log.warning(f"The text yields only {len(words):,} of the {add:,} words asked for.")
+    new = extender.extended(words)
+
+    facts = subset.summary(new, output)
+    for source, kept in subset.by_source.items():
+        before = measure_fit(old, kept.passages())
+        facts["sources"][source] |= {f"{name}_before": value for name, value in before.items()}
+    with atomic(output) as temporary:
+        new.save(temporary)
+    shown = " ".join(extender.text_of(word).strip() for word in words[:WORDS_SHOWN])
+    return facts | {"extends": model, "added": len(words), "first_added": shown}
+
+
+def extender_for(tokenizer: Tokenizer) -> "Extender":
+    model, words = tokenizer.backend.model, split_into_words(tokenizer, "two words")
+    marks_spaces = "".join(words).lower() != "twowords"
+    splits_punctuation = len(split_into_words(tokenizer, "two,words")) == 3
+    if isinstance(model, models.WordPiece) and splits_punctuation and not marks_spaces:
+        return WordPieceExtender(tokenizer)
+    if isinstance(model, models.BPE) and len(words) == 2 and marks_spaces and not model.end_of_word_suffix:
+        return BPEExtender(tokenizer)
+    if isinstance(model, models.Unigram) and SPACE_MARK in "".join(words):
+        return UnigramExtender(tokenizer)
+    raise UserError(
+        f"Words can't be added to {tokenizer.name}: --extend takes a WordPiece, byte-level BPE or SentencePiece "
+        "tokenizer that splits text into words. Train a new one with --kind, and set model.new_tokenizer=true."
+    )
+
+
+class Extender(ABC):
+    """Adds words to one tokenizer. A word is written as the tokenizer's model gets it, such as "darcy" or "▁Darcy"."""
+
+    def __init__(self, old: Tokenizer) -> None:
+        self.old = old
+
+    def best_words(self, passages: Sequence[str]) -> list[str]:
+        """The words that would save tokens, those that save the most first."""
+        counts = self._count_words(passages)
+        added = self.old.backend.get_added_tokens_decoder()
+        unknown = self.old.backend.token_to_id(self.old.roles.get("unk_token", ""))
+        # A new word must neither hold an added token, nor be a part of one.
+        reserved_ids = added.keys() - {unknown}
+        phrases = " ".join(token.content for token in added.values() if not token.special)
+        reserved_words = set(WORD.findall(" ".join(map(self.text_of, split_into_words(self.old, phrases)))))
+
+        savings = {}
+        words = [word for word, count in counts.items() if count >= MIN_OCCURRENCES]
+        for start in range(0, len(words), WORDS_PER_CALL):
+            batch = words[start : start + WORDS_PER_CALL]
+            texts = list(map(self.text_of, batch))
+            for word, text, ids in zip(batch, texts, self.old.encode(texts), strict=True):
+                if reserved_ids.isdisjoint(ids) and text.strip() not in reserved_words:
+                    # An unknown word loses its text, so it costs a token for each character as well.
+                    cost = len(ids) + (len(text.strip()) if unknown in ids else 0)
+                    savings[word] = counts[word] * (cost - 1)
+        return sorted((word for word in savings if savings[word] > 0), key=lambda word: (-savings[word], word))
+
+    def extended(self, words: list[str]) -> Tokenizer:
+        new = replace(self.old, backend=self._backend_with(words))
+        expected = [[index] for index in range(self.old.vocab_size, self.old.vocab_size + len(words))]
+        keeps_ids = self.old.backend.get_vocab().items() <= new.backend.get_vocab().items()
+        if not keeps_ids or new.encode(list(map(self.text_of, words))) != expected:
+            raise self._refusal("its ids have gaps, or its rules split the new words")
+        return new
+
+    def _count_words(self, passages: Sequence[str]) -> Counter[str]:
+        texts: Counter[str] = Counter()
+        for passage in passages:
+            texts.update(SPACED_TEXT.findall(passage))
+        counts: Counter[str] = Counter()
+        for text, count in texts.items():  # far quicker than splitting every occurrence
+            for word in self._words_in(text):
+                counts[word] += count
+        return Counter({word: count for word, count in counts.items() if self._is_addable(word)})
+
+    def _is_addable(self, word: str) -> bool:
+        text = self.text_of(word)
+        is_word = len(text) <= MAX_WORD_LENGTH and WORD.fullmatch(text.removeprefix(" "))
+        return bool(is_word) and self.old.backend.token_to_id(word) is None and self._words_in(text) == [word]
+
+    def _words_in(self, text: str) -> list[str]:
+        return split_into_words(self.old, text)
+
+    def _refusal(self, reason: str) -> UserError:
+        remedy = "Train a new tokenizer with --kind, and set model.new_tokenizer=true."
+        return UserError(f"Words can't be added to {self.old.name} without changing others: {reason}. {remedy}")
+
+    @abstractmethod
+    def text_of(self, word: str) -> str:
+        """The text that gives this word, with its space if it includes one."""
+
+    @abstractmethod
+    def _backend_with(self, words: list[str]) -> tokenizers.Tokenizer: ...
+
+
+class WordPieceExtender(Extender):
+    """The words become `single_word` added tokens, which match wherever they touch no letter, digit or "_"."""
+
+    def text_of(self, word: str) -> str:
+        return word
+
+    def _backend_with(self, words: list[str]) -> tokenizers.Tokenizer:
+        backend = tokenizers.Tokenizer.from_str(self.old.backend.to_str())
+        normalize = backend.normalizer.normalize_str if backend.normalizer is not None else str
+        # BERT puts spaces around a Chinese character, so it is a word wherever it stands.
+        alone = {word for word in words if normalize(word) != word}
+
+        # BERT's words differ from those of `single_word` in two ways. A symbol is a part of the word that it touches,
+        # as in "Darcy™", so a guard at the word's other end prevents the match. And "_" ends a word.
+        separators, word = rf"\s{_escaped(self._punctuation())}", _any_of(sorted(words))
+        start, end, symbol = f"(?<![^{separators}])", f"(?![^{separators}])", f"[^{separators}{LETTERS}]"
+        _add_replacement(backend, rf"{start}(?={word}{symbol})|{symbol}{word}\K{end}", GUARD)
+        _add_replacement(backend, rf"{start}{word}\K_|_(?={word}{end})", " _ ")
+        backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(GUARD, "removed"), backend.pre_tokenizer])
+        backend.add_tokens(
+            [AddedToken(word, single_word=word not in alone, normalized=word not in alone) for word in words]
+        )
+        return backend
+
+    def _punctuation(self) -> list[str]:
+        """The marks at which the tokenizer splits words."""
+        characters = map(chr, range(0x10000))
+        marks = (mark for mark in characters if mark in string.punctuation or unicodedata.category(mark)[0] == "P")
+        return [mark for mark in marks if len(self.old.backend.pre_tokenizer.pre_tokenize_str(f"a{mark}a")) == 3]
+
+
+class BPEExtender(Extender):
+    """No merge leads to the new entries. With `ignore_merges`, the model first looks a whole word up."""
+
+    def text_of(self, word: str) -> str:
+        if self._is_byte_level:
+            return str(decoders.ByteLevel().decode([word]))
+        return word.replace(SPACE_MARK, " ")
+
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        return split_into_words(self.old, "a b")[-1] == "\u0120b"
+
+    def _backend_with(self, words: list[str]) -> tokenizers.Tokenizer:
+        pipeline, old = json.loads(self.old.backend.to_str()), self.old
+        model = pipeline["model"]
+        if not model["ignore_merges"]:
+            for entry in sorted(model["vocab"].keys() - {token["content"] for token in pipeline["added_tokens"]}):
+                if len(old.backend.model.tokenize(entry)) > 1 and self._words_in(self.text_of(entry)) == [entry]:
+                    raise self._refusal(f"no merge leads to its entry {entry!r}")
+        # On loading, an added token that the model lacks is renumbered to follow the model's last entry.
+        model["vocab"] = old.backend.get_vocab() | {word: index for index, word in enumerate(words, old.vocab_size)}
+        model["ignore_merges"] = True
+        return tokenizers.Tokenizer.from_str(json.dumps(pipeline))
+
+
+class UnigramExtender(Extender):
+    """Each new piece ends in END_OF_WORD, and has the best score. Added tokens would put a space before a comma."""
+
+    def __init__(self, old: Tokenizer) -> None:
+        super().__init__(old)
+        pieces = old.backend.get_vocab(with_added_tokens=False).keys() - map(old.backend.id_to_token, old.special_ids)
+        joined: dict[str, set[str]] = defaultdict(set)
+        for letter, mark in regex.findall(f"([{LETTERS}])([^{LETTERS}\n])", "\n".join(pieces)):
+            joined[mark].add(letter)
+        if SPACE_MARK in joined:
+            raise self._refusal("some of its pieces span two words")
+        # A word can end before a mark only if no piece joins the two, so that what follows keeps its pieces.
+        joints = (f"(?<=[{_escaped(sorted(joined[mark]))}])[{_escaped([mark])}]" for mark in sorted(joined))
+        self.end = "(?!" + "|".join([rf"[{LETTERS}\p{{Cf}}]", *joints]) + ")"
+        self.word = regex.compile(f"{SPACE_MARK}{WORD.pattern}{self.end}")
+
+    def text_of(self, word: str) -> str:
+        return word.replace(SPACE_MARK, " ")
+
+    def _words_in(self, text: str) -> list[str]:
+        return [word for part in split_into_words(self.old, text) for word in self.word.findall(part)]
+
+    def _backend_with(self, words: list[str]) -> tokenizers.Tokenizer:
+        pipeline = json.loads(self.old.backend.to_str())
+        pieces = pipeline["model"]["vocab"]
+        # On loading, an added token that the model lacks is renumbered to follow the model's last entry.
+        worst = min(score for _, score in pieces)
+        pieces += [(token["content"], worst) for token in pipeline["added_tokens"] if token["id"] >= len(pieces)]
+        pieces += [(word + END_OF_WORD, 0.0) for word in words]
+        backend = tokenizers.Tokenizer.from_str(json.dumps(pipeline))
+        word = _any_of(sorted(word.removeprefix(SPACE_MARK) for word in words))
+        _add_replacement(backend, rf"(?<![^ {SPACE_MARK}]){word}\K{self.end}", END_OF_WORD)
+        if backend.decoder is not None:
+            backend.decoder = decoders.Sequence([decoders.Replace(END_OF_WORD, ""), backend.decoder])
+        # Some tokenizers put no space before a text's first word. No new piece fits there, so its mark must go.
+        unmark = pre_tokenizers.Split(Regex(rf"\A[^{SPACE_MARK}{END_OF_WORD}]+\K{END_OF_WORD}"), "removed")
+        earlier = [] if backend.pre_tokenizer is None else [backend.pre_tokenizer]
+        backend.pre_tokenizer = pre_tokenizers.Sequence([*earlier, unmark])
+        return backend
+
+
+def _add_replacement(backend: tokenizers.Tokenizer, pattern: str, text: str) -> None:
+    r"""Adds a last step to the normalizer. What the pattern matches before a \K stays, and so keeps its offsets."""
+    earlier = [] if backend.normalizer is None else [backend.normalizer]
+    backend.normalizer = normalizers.Sequence([*earlier, normalizers.Replace(Regex(pattern), text)])
+
+
+def _any_of(sorted_words: list[str]) -> str:
+    """A regular expression in the form of a trie, whose speed hardly depends on the number of words."""
+    if len(sorted_words) == 1:
+        return sorted_words[0]  # letters need no escaping
+    branches = (
+        first + _any_of([word[1:] for word in group]) for first, group in groupby(sorted_words, lambda word: word[:1])
+    )
+    return f"(?:{'|'.join(branches)})"
+
+
+def _escaped(characters: list[str]) -> str:
+    """For a character class, in Python's regular expressions and in those of `tokenizers`."""
+    return "".join(f"\\{character}" if character in string.punctuation else character for character in characters)
