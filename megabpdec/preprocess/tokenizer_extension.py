@@ -164,10 +164,12 @@ class WordPieceExtender(Extender):
 
         # BERT's words differ from those of `single_word` in two ways. A symbol is a part of the word that it touches,
         # as in "Darcy™", so a guard at the word's other end prevents the match. And "_" ends a word.
-        separators, word = rf"\s{_escaped(self._punctuation())}", _any_of(sorted(words))
+        punctuation = self._punctuation()
+        separators, word = rf"\s{_escaped(punctuation)}", _any_of(sorted(words))
         start, end, symbol = f"(?<![^{separators}])", f"(?![^{separators}])", f"[^{separators}{LETTERS}]"
         _add_replacement(backend, rf"{start}(?={word}{symbol})|{symbol}{word}\K{end}", GUARD)
-        _add_replacement(backend, rf"{start}{word}\K_|_(?={word}{end})", " _ ")
+        if "_" in punctuation:
+            _add_replacement(backend, rf"{start}{word}\K_|_(?={word}{end})", " _ ")
         backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(GUARD, "removed"), backend.pre_tokenizer])
         backend.add_tokens(
             [AddedToken(word, single_word=word not in alone, normalized=word not in alone) for word in words]
