@@ -4,22 +4,25 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import groupby
+from functools import cached_property, lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
-import tokenizers
+import regex
+from tokenizers import Encoding, Tokenizer, models
 
 from megabpdec.errors import UserError
 
 # A tokenizer needs about 100 bytes of memory for each character, so long texts are tokenized in chunks.
 CHUNK_CHARACTERS = 1 << 15
+CACHED_CHUNKS = 8
 TEXTS_PER_CALL = 64
 UP_TO_LAST_SPACE = re.compile(r".*\S(?= \S)", re.DOTALL)  # no tokenizer joins characters across a single space
 
-# A tokenizer's template as (token id, token type) pairs. The id is None where a text goes.
-Template = list[tuple[int | None, int]]
+# A character of a script that puts no space between words. The class SA has Thai, Lao, Khmer, Burmese and their kin.
+UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\u30fc\uff70\p{Line_Break=SA}\p{Tibetan}\p{Yi}]")
+WORD_BREAK = "\uffff"  # ends a token where a text has no space. Unicode reserves it for a program's internal use
 
 
 class ModelInputs(NamedTuple):
@@ -30,10 +33,9 @@ class ModelInputs(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenizedText:
-    """A text's tokens, with the character offsets that map answers and entities to tokens and back."""
+    """The character offsets of a text's tokens, which map answers and entities to tokens and back."""
 
     text: str
-    ids: np.ndarray
     starts: np.ndarray  # these offsets leave out the whitespace around a token
     ends: np.ndarray
 
@@ -49,7 +51,7 @@ class TokenizedText:
     def text_of(self, first: int, last: int) -> str:
         """The original text of the tokens from `first` to `last`, inclusive."""
         end = self.ends[last]
-        while end < len(self.text) and unicodedata.combining(self.text[end]):  # an accent that was normalised away
+        while end < len(self.text) and unicodedata.category(self.text[end]) == "Mn":  # an accent that was stripped
             end += 1
         return self.text[self.starts[first] : end]
 
@@ -67,69 +69,95 @@ class TextWindow:
 class InputBuilder:
     """Builds inputs of at most `seq_len` tokens for one tokenizer."""
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer, seq_len: int, stride: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, seq_len: int, stride: int) -> None:
+        if any(tokenizer.encode(*texts).special_tokens_mask[:1] != [1] for texts in (["a"], ["a", "a"])):
+            raise UserError("The model's tokenizer doesn't start a text with [CLS] or <s>. Choose a BERT-like encoder.")
         self.tokenizer, self.seq_len, self.stride = tokenizer, seq_len, stride
-        self._templates = {1: _template_of(tokenizer.encode("a")), 2: _template_of(tokenizer.encode("a", "a"))}
+        # A second tokenizer truncates and adds the special tokens, so that the first can still encode whole chunks.
+        self._framer = Tokenizer(models.WordLevel())
+        self._framer.post_processor = tokenizer.post_processor
+        self._framer.enable_truncation(seq_len, strategy="longest_first")
+        self._encode_chunk = lru_cache(CACHED_CHUNKS)(self._encode)  # a passage is windowed anew for each question
 
     def max_text_tokens(self, num_texts: int) -> int:
         """How many tokens a sample of one text or two can hold beside its special tokens."""
-        return self.seq_len - len(self._templates[num_texts]) + num_texts
+        return self.seq_len - self.tokenizer.num_special_tokens_to_add(is_pair=num_texts == 2)
 
-    def leading_ids(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
-        """Each text's token ids. Of a very long text, only enough is tokenized to fill a sample."""
+    def leading_tokens(self, texts: Sequence[str]) -> Iterator[Encoding]:
+        """Each text's tokens. Of a very long text, only enough is tokenized to overfill a sample."""
         for start in range(0, len(texts), TEXTS_PER_CALL):
             chunked = [(chunk for _, chunk in _chunks(text)) for text in texts[start : start + TEXTS_PER_CALL]]
             firsts = self.tokenizer.encode_batch_fast([next(chunks) for chunks in chunked], add_special_tokens=False)
-            for first, later_chunks in zip(firsts, chunked, strict=True):
-                ids = first.ids
-                while len(ids) < self.seq_len and (chunk := next(later_chunks, "")):
-                    ids += self.tokenizer.encode(chunk, add_special_tokens=False).ids
-                yield np.array(ids, np.int32)
+            for encoded, later_chunks in zip(firsts, chunked, strict=True):
+                while len(encoded) < self.seq_len and (chunk := next(later_chunks, "")):
+                    encoded = Encoding.merge([encoded, self._encode(chunk)])
+                yield encoded
+
+    def truncated(self, examples: Sequence[Sequence[str]]) -> Iterator[tuple[ModelInputs, bool]]:
+        """One input for each text or pair of texts, and whether it had to be cut."""
+        columns = zip(*examples, strict=True)
+        for texts in zip(*map(self.leading_tokens, columns), strict=True):
+            lengths = [len(text) for text in texts]
+            # The library pairs every overflowing part of one text with every part of the other, so shorten them first.
+            # The longer text stays longer, since it keeps the odd token.
+            for text in texts:
+                text.truncate(self.seq_len + (len(text) == max(lengths)))
+            yield self._frame(*texts), sum(lengths) > self.max_text_tokens(len(texts))
 
     def tokenize(self, text: str) -> TokenizedText:
         """Tokenizes the whole text, and keeps each token's offsets."""
-        ids, offsets = [], []
+        offsets = []
         for chunk_start, chunk in _chunks(text):
-            encoded, spans = self.tokenizer.encode(chunk, add_special_tokens=False), []
-            for start, end in encoded.offsets:  # tokenizers differ on whether a token holds the space before it
-                start = end - len(chunk[start:end].lstrip())
-                spans.append((start, start + len(chunk[start:end].rstrip())))
-            ids.append(np.array(encoded.ids, np.int32))
-            offsets.append(chunk_start + np.array(spans, np.int32).reshape(-1, 2))
-        starts, ends = np.concatenate(offsets).T
-        return TokenizedText(text, np.concatenate(ids), starts, ends)
+            encoded, spans, parts = self._encode_chunk(chunk), [], chunk.split(WORD_BREAK)
+            part_starts = list(accumulate((len(part) + 1 for part in parts), initial=chunk_start))
+            for index, (start, end) in zip(encoded.word_ids, encoded.offsets, strict=True):
+                token = parts[index][start:end].lstrip()  # tokenizers differ on whether it holds the space before it
+                start = part_starts[index] + end - len(token)
+                spans.append((start, start + len(token.rstrip())))
+            offsets.append(np.array(spans, np.int32).reshape(-1, 2))
+        return TokenizedText(text, *np.concatenate(offsets).T)
 
-    def add_special_tokens(self, *texts: np.ndarray) -> ModelInputs:
-        """Joins the ids of one text or two, as in `[CLS] a [SEP] b [SEP]`."""
-        template, remaining = self._templates[len(texts)], iter(texts)
-        parts = [next(remaining) if token is None else np.array([token], np.int32) for token, _ in template]
-        lengths = [len(part) for part in parts]
-        token_types = np.repeat(np.array([token_type for _, token_type in template], np.int8), lengths)
-        last_text = max(index for index, (token, _) in enumerate(template) if token is None)
-        return ModelInputs(np.concatenate(parts), token_types, sum(lengths[:last_text]))
-
-    def windows(self, tokens: TokenizedText, length: int) -> list[TextWindow]:
-        """BERT's sliding windows of up to `length` tokens. The stride is the step between their starts."""
-        count, step = len(tokens.ids), min(self.stride, length)
-        bounds = [(start, min(start + length, count)) for start in range(0, max(count - length, 0) + step, step)]
-        best_window, best_context = np.zeros(count, int), np.full(count, -1.0)
+    def windows(self, tokens: TokenizedText, *before: Encoding) -> Iterator[tuple[ModelInputs, TextWindow]]:
+        """BERT's sliding windows over a text. A question, if there is one, goes `before` the text in each input."""
+        length = self.max_text_tokens(len(before) + 1) - sum(map(len, before))
+        step = min(self.stride, length)
+        inputs, bounds = [], []
+        for index, part in enumerate(self._overlapping_parts(tokens.text, length, overlap=length - step)):
+            inputs.append(self._frame(*before, part))  # one by one, since overflowing parts get wrong token types
+            bounds.append((index * step, index * step + len(part)))
+        best_window = _max_context_windows(bounds)
         for index, (start, stop) in enumerate(bounds):
-            left = np.arange(stop - start)
-            context = np.minimum(left, left[::-1]) + 0.01 * (stop - start)
-            best_window[start:stop][context > best_context[start:stop]] = index
-            best_context[start:stop] = np.maximum(best_context[start:stop], context)
-        return [TextWindow(tokens, start, stop, best_window[start:stop] == i) for i, (start, stop) in enumerate(bounds)]
+            yield inputs[index], TextWindow(tokens, start, stop, best_window[start:stop] == index)
+
+    def _overlapping_parts(self, text: str, length: int, overlap: int) -> Iterator[Encoding]:
+        last = Encoding()
+        for _, chunk in _chunks(text):
+            first = Encoding.merge([last, self._encode_chunk(chunk)])  # the last part continues into the next chunk
+            first.truncate(length, stride=overlap)
+            *complete, last = first, *first.overflowing
+            yield from complete
+        yield last
+
+    def _encode(self, chunk: str) -> Encoding:
+        return self.tokenizer.encode(chunk.split(WORD_BREAK), is_pretokenized=True, add_special_tokens=False)
+
+    def _frame(self, *texts: Encoding) -> ModelInputs:
+        """Joins one text or two, as in `[CLS] a [SEP] b [SEP]`."""
+        framed = self._framer.post_process(*texts)
+        text_start = framed.sequence_ids.index(len(texts) - 1) if len(texts[-1]) else 0
+        return ModelInputs(np.array(framed.ids, np.int32), np.array(framed.type_ids, np.int8), text_start)
 
 
-def _template_of(encoded: tokenizers.Encoding) -> Template:
-    template: Template = []
-    tokens = zip(encoded.sequence_ids, encoded.ids, encoded.type_ids, strict=True)
-    for text_index, group in groupby(tokens, lambda token: token[0]):  # the index is None for special tokens
-        slots = [(token, token_type) for _, token, token_type in group]
-        template += slots if text_index is None else [(None, slots[0][1])]
-    if template[0][0] is None:
-        raise UserError("The model's tokenizer doesn't start a text with [CLS] or <s>. Choose a BERT-like encoder.")
-    return template
+def _max_context_windows(bounds: Sequence[tuple[int, int]]) -> np.ndarray:
+    """For each token, the index of the window in which it has the most context on its shorter side."""
+    count = bounds[-1][1]
+    best_window, best_context = np.zeros(count, int), np.full(count, -1.0)
+    for index, (start, stop) in enumerate(bounds):
+        left = np.arange(stop - start)
+        context = np.minimum(left, left[::-1]) + 0.01 * (stop - start)
+        best_window[start:stop][context > best_context[start:stop]] = index
+        best_context[start:stop] = np.maximum(best_context[start:stop], context)
+    return best_window
 
 
 def _chunks(text: str) -> Iterator[tuple[int, str]]:

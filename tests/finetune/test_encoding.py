@@ -1,4 +1,4 @@
-"""SquadHead and tags are turned into targets, then into a perfect model's logits, and must be predicted unchanged."""
+"""Answers and tags are turned into targets, then into a perfect model's logits, and must be predicted unchanged."""
 
 import re
 from functools import cache
@@ -9,12 +9,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from megabpdec.finetune import encoding
 from megabpdec.finetune.encoding import InputBuilder
 from megabpdec.finetune.settings import DataSettings, FinetuneSettings, load_settings
 from megabpdec.finetune.tasks import TASKS
 from megabpdec.finetune.tasks.base import TaskExample
 from megabpdec.finetune.tasks.classification import ClassificationHead
-from megabpdec.finetune.tasks.ner import NERHead, entities_in
+from megabpdec.finetune.tasks.ner import NERHead, entities_in, running_text
 from megabpdec.finetune.tasks.qa import Answer, Squad2Head, SquadHead
 from megabpdec.objectives.batch import NO_LABEL
 
@@ -81,11 +82,12 @@ def test_an_answer_is_in_the_passage_in_order_and_short_enough(builder):
 
 
 @with_fixtures
-@given(count=st.integers(0, 200), length=st.integers(1, 50))
-def test_each_token_belongs_to_the_window_that_gives_it_most_context(builder, count, length):
+@given(count=st.integers(0, 200), seq_len=st.integers(8, 50), stride=st.integers(1, 50))
+def test_each_token_belongs_to_the_window_that_gives_it_most_context(builder, count, seq_len, stride):
+    builder = InputBuilder(builder.tokenizer, seq_len, stride)
     tokens = builder.tokenize(" the" * count)
-    windows = builder.windows(tokens, length)
-    for index in range(len(tokens.ids)):
+    windows = [window for _, window in builder.windows(tokens)]
+    for index in range(len(tokens.starts)):
         holding = [window for window in windows if window.start <= index < window.stop]
         best = max(holding, key=lambda w: min(index - w.start, w.stop - 1 - index) + 0.01 * (w.stop - w.start))
         assert [window.start for window in holding if window.is_max_context[index - window.start]] == [best.start]
@@ -100,7 +102,7 @@ def test_entities_map_back_through_windows(builder, pairs):
     example = TaskExample("0", *zip(*pairs, strict=True))
     head = NERHead(NERHead.labels_in([example]), FinetuneSettings())
     assert entities_in(tagged(head, example, builder)) == entities_in(example.label)
-    tokens = builder.tokenize(" ".join(example.texts))
+    tokens = builder.tokenize(running_text(example.texts)[0])
     assert sum(map(head.loss_terms, head.samples([example], builder))) == tokens.has_text.sum()
 
 
@@ -112,21 +114,54 @@ def test_a_words_later_tokens_continue_its_entity_as_hf_pipelines_need(builder):
     assert re.fullmatch(r"B-x( I-x){3,}( O){2,} B-x( I-x)+", taught)
 
 
-def test_a_long_text_is_tokenized_in_chunks_as_it_would_be_whole(builder):
-    text = "The  class, Café\n東京 is an object. " * 2100
+def test_a_long_text_is_tokenized_in_chunks_as_it_would_be_whole(builder, monkeypatch):
+    monkeypatch.setattr(encoding, "CHUNK_CHARACTERS", 100)
+    text = "The  class, Café\n東京 is an object. " * 30
     whole, tokens = builder.tokenizer.encode(text, add_special_tokens=False), builder.tokenize(text)
-    assert tokens.ids.tolist() == whole.ids
     assert [text[start:end] for start, end in zip(tokens.starts, tokens.ends, strict=True)] == [
         text[start:end].strip() for start, end in whole.offsets
     ]
 
+    [asked] = builder.leading_tokens(["Which?"])
+    length = builder.max_text_tokens(2) - len(asked)
+    windows = list(builder.windows(tokens, asked))
+    assert [window.start for _, window in windows] == list(range(0, len(whole) - length + 12, 12))
+    short = builder.tokenizer.encode("Which?", "the")
+    at = short.sequence_ids.index(1)
+    for inputs, window in windows:
+        part = whole.ids[window.start : window.start + length]
+        assert (inputs.ids.tolist(), inputs.text_start) == (short.ids[:at] + part + short.ids[-1:], at)
+        assert inputs.token_types.tolist() == short.type_ids[:at] + short.type_ids[-1:] * (len(part) + 1)
 
-def test_a_word_that_gives_no_token_does_not_shift_the_others(builder):
-    example = TaskExample("0", ("a", "", "\u200b", "b", ""), ["B-x", "O", "O", "B-y", "O"])
+
+@pytest.mark.parametrize(
+    ("words", "tags"),
+    [
+        (("a", "", "\u200b", "b", ""), "B-x O O B-y O"),
+        ((" ", "New", "\xa0", "\u200b", "York", " ", "Rome"), "O B-x I-x I-x I-x O B-x"),
+        (("東", "京", "は", "大", "。", "Rome"), "B I O O O B"),
+        ((), ""),
+    ],
+)
+def test_blank_dropped_and_unspaced_words_keep_their_tags(builder, words, tags):
+    example = TaskExample("0", words, tags.split())
     assert tagged(NERHead(NERHead.labels_in([example]), FinetuneSettings()), example, builder) == example.label
 
 
-@pytest.mark.parametrize("words", [(3, 4), (100, 4), (4, 100), (100, 100), (90, 100), (100, 90), (100,)])
+@pytest.mark.parametrize("text", ["The class is an object", "東京は大きい。"])
+def test_words_reach_the_model_spaced_as_in_running_text(tokenizers_by_kind, text):
+    backend = tokenizers_by_kind("bpe").backend
+    example = TaskExample("0", tuple(text.split() if " " in text else text), None)
+    [sample] = NERHead(["O"], FinetuneSettings()).samples([example], InputBuilder(backend, 48, 12))
+    assert backend.decode(sample.inputs.ids.tolist()) == backend.decode(backend.encode(text).ids)
+
+
+def test_an_answer_that_no_window_holds_is_counted(builder, caplog):
+    assert answered(question("the ", "class " * 60 + "name", " is"), builder) == ""
+    assert "1 answers lie within no window" in caplog.text
+
+
+@pytest.mark.parametrize("words", [(3, 4), (100, 4), (4, 100), (100, 100), (90, 100), (100, 90), (100,), (0, 3)])
 @pytest.mark.parametrize("length", [31, 32])
 def test_texts_are_cut_and_joined_as_the_tokenizer_would(kind_of_tokenizer, words, length):
     backend = type(kind_of_tokenizer.backend).from_str(kind_of_tokenizer.backend.to_str())
@@ -167,9 +202,7 @@ def test_real_labels_map_back(kind_of_tokenizer, shared_data):
 def test_labels_map_back_under_released_tokenizers(name, shared_data):
     tokenizer = AutoTokenizer.from_pretrained(name)
     builder = InputBuilder(tokenizer.backend_tokenizer, 128, 42)
-    assert (
-        builder.add_special_tokens(*builder.leading_ids(["Who is it?", "Me."])).ids.tolist()
-        == tokenizer("Who is it?", "Me.").input_ids
-    )
+    [(inputs, _)] = builder.truncated([("Who is it?", "Me.")])
+    assert inputs.ids.tolist() == tokenizer("Who is it?", "Me.").input_ids
     assert [answered(question(*parts), builder) for parts in AWKWARD] == [answer for _, answer, _ in AWKWARD]
     assert check_real_labels(InputBuilder(tokenizer.backend_tokenizer, 384, 128), shared_data, step=4) > 0.97

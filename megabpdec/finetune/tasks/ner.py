@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megabpdec.errors import UserError
-from megabpdec.finetune.encoding import InputBuilder, TokenizedText
+from megabpdec.finetune.encoding import UNSPACED, WORD_BREAK, InputBuilder, TokenizedText
 from megabpdec.finetune.readers import ColumnSpec, TableDialect, is_json, read_lines, read_table
 from megabpdec.finetune.settings import DataSettings
 from megabpdec.finetune.tasks.base import SampleLogits, Scores, TaskExample, TaskHead, TaskSample, percent
@@ -24,7 +24,8 @@ from megabpdec.objectives.batch import NO_LABEL
 
 log = logging.getLogger(__name__)
 
-TAG = re.compile(r"O|[BIESLU]-.+")
+TAG = re.compile(r"O|[BIMESLU](-.+)?")
+FULL_WIDTH = re.compile(r"[\u3001-\u303f\uff01-\uff65]")  # the punctuation and digits of Chinese and Japanese
 
 
 class Entity(NamedTuple):
@@ -34,33 +35,53 @@ class Entity(NamedTuple):
 
 
 def entities_in(tags: Sequence[str]) -> set[Entity]:
-    """Reads IOB1, IOB2, IOBES or BILOU tags as conlleval does: an I- that continues no entity starts one."""
+    """Reads IOB1, IOB2, IOBES, BILOU or BMES tags as conlleval does: an I- that continues no entity starts one."""
     found: list[Entity] = []
     open_kind = None
     for index, tag in enumerate(tags):
         role, kind = tag[0], tag[2:]
-        if role in "IEL" and kind == open_kind:
+        if role in "IMEL" and kind == open_kind:
             found[-1] = found[-1]._replace(last=index)
         elif role != "O":
             found.append(Entity(kind, index, index))
-        open_kind = kind if role in "BI" else None
+        open_kind = kind if role in "BIM" else None
     return set(found)
+
+
+def _tag(role: str, kind: str) -> str:
+    """A file with one kind of entity may leave the kind out."""
+    return f"{role}-{kind}" if kind else role
 
 
 def _as_iob2(tags: Sequence[str]) -> list[str]:
     iob2 = ["O"] * len(tags)
     for kind, first, last in entities_in(tags):
-        iob2[first : last + 1] = [f"B-{kind}", *[f"I-{kind}"] * (last - first)]
+        iob2[first : last + 1] = [_tag("B", kind), *[_tag("I", kind)] * (last - first)]
     return iob2
 
 
-def _first_tokens(words: Sequence[str], tokens: TokenizedText) -> np.ndarray:
+def running_text(words: Sequence[str]) -> tuple[str, np.ndarray]:
+    """The words with the spaces that a tokenizer saw in pretraining, and the offsets at which each word ends."""
+    parts, ends = [], np.zeros(len(words), int)
+    length, previous = 0, " "
+    for index, word in enumerate(map(str.strip, words)):
+        if word:
+            separator = "" if not length else WORD_BREAK if _is_unspaced(previous[-1] + word[0]) else " "
+            parts += [separator, word]
+            length, previous = length + len(separator) + len(word), word
+        ends[index] = length
+    return "".join(parts), ends
+
+
+def _is_unspaced(characters: str) -> bool:
+    return not characters.isascii() and bool(UNSPACED.search(characters) or FULL_WIDTH.search(characters))
+
+
+def _first_tokens(word_ends: np.ndarray, tokens: TokenizedText) -> np.ndarray:
     """For each word, the index of its first token, or -1 if the tokenizer drops the word."""
-    lengths = np.array([len(word) for word in words])
-    starts = np.cumsum(lengths + 1) - lengths - 1
     with_text = np.flatnonzero(tokens.has_text)
-    following = np.searchsorted(tokens.ends[with_text], starts, side="right")
-    is_in_word = np.append(tokens.starts[with_text], len(tokens.text))[following] < starts + lengths
+    following = np.searchsorted(tokens.ends[with_text], np.append(0, word_ends)[:-1], side="right")
+    is_in_word = np.append(tokens.starts[with_text], len(tokens.text))[following] < word_ends
     return np.where(is_in_word, np.append(with_text, -1)[following], -1)
 
 
@@ -72,34 +93,33 @@ class NERHead(TaskHead):
 
     @classmethod
     def labels_in(cls, examples: Sequence[TaskExample]) -> list[str]:
-        kinds = sorted({tag[2:] for example in examples for tag in example.label} - {""})
-        return ["O", *(f"{role}-{kind}" for kind in kinds for role in "BI")]
+        kinds = sorted({tag[2:] for example in examples for tag in example.label if tag != "O"})
+        return ["O", *(_tag(role, kind) for kind in kinds for role in "BI")]
 
     def unknown_labels(self, example: TaskExample) -> list[str]:
-        kinds = {label[2:] for label in self.output_labels}
-        return [tag for tag in example.label if tag[2:] not in kinds]
+        kinds = {label[2:] for label in self.output_labels if label != "O"}
+        return [tag for tag in example.label if tag != "O" and tag[2:] not in kinds]
 
     def samples(self, examples: Sequence[TaskExample], builder: InputBuilder) -> Iterator[TaskSample]:
         dropped = 0
         for index, example in enumerate(examples):
-            # As running text, so that every kind of tokenizer sees the spaces that it was trained with.
-            tokens = builder.tokenize(" ".join(example.texts))
-            firsts = _first_tokens(example.texts, tokens)
-            dropped += int((firsts < 0).sum())
+            text, word_ends = running_text(example.texts)
+            tokens = builder.tokenize(text)
+            firsts = _first_tokens(word_ends, tokens)
+            dropped += sum(bool(example.texts[word].strip()) for word in np.flatnonzero(firsts < 0))
             token_targets = self._token_targets(example.label or [], firsts, tokens)
-            for window in builder.windows(tokens, builder.max_text_tokens(1)):
-                inputs = builder.add_special_tokens(tokens.ids[window.start : window.stop])
+            for inputs, window in builder.windows(tokens):
                 in_window = np.where(window.is_max_context, token_targets[window.start : window.stop], NO_LABEL)
                 target = np.full(len(inputs.ids), NO_LABEL)
                 target[inputs.text_start : inputs.text_start + len(in_window)] = in_window
                 yield TaskSample(index, inputs, target, window)
         if dropped:
-            log.warning(f"The tokenizer gives no token for {dropped:,} words, so they are predicted as O.")
+            log.warning(f"The tokenizer gives no token for {dropped:,} words, so they are O unless inside an entity.")
 
     def _token_targets(self, tags: Sequence[str], firsts: np.ndarray, tokens: TokenizedText) -> np.ndarray:
         """A word's later tokens continue its entity, since Hugging Face pipelines read every token's tag."""
         label_ids = {label: index for index, label in enumerate(self.output_labels)}
-        targets = np.full(len(tokens.ids), NO_LABEL)
+        targets = np.full(len(tokens.starts), NO_LABEL)
         stop = len(targets)
         for first, tag in zip(firsts[::-1], reversed(_as_iob2(tags)), strict=False):
             if first >= 0:
@@ -120,8 +140,16 @@ class NERHead(TaskHead):
             assert sample.window is not None
             tokens, best = sample.window.tokens, logits[sample.inputs.text_start :].argmax(axis=1)
             label_ids += best[np.flatnonzero(sample.window.is_max_context)].tolist()
-        firsts = _first_tokens(example.texts, tokens)
-        return [self.output_labels[label_ids[first]] if first >= 0 else "O" for first in firsts]
+        firsts = _first_tokens(running_text(example.texts)[1], tokens)
+        tags = [self.output_labels[label_ids[first]] if first >= 0 else "O" for first in firsts]
+        # A word without a token, such as a space, belongs to the entity that continues across it.
+        with_token = np.flatnonzero(firsts >= 0)
+        for gap in np.flatnonzero(np.diff(with_token) > 1):
+            before, after = with_token[gap : gap + 2]
+            for kind, first, last in entities_in([tags[before], tags[after]]):
+                if first < last:
+                    tags[before + 1 : after] = [_tag("I", kind)] * (after - before - 1)
+        return tags
 
     def scores(self, labels: Sequence[list[str]], predictions: Sequence[list[str]]) -> Scores:
         """Micro-averaged over whole entities: an entity is right only if its kind and both ends are."""

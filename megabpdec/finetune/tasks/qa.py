@@ -7,13 +7,14 @@ import logging
 import re
 import string
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import regex
 import torch
 import torch.nn.functional as F
 from numpy.lib.stride_tricks import sliding_window_view
@@ -21,7 +22,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 from torch import Tensor
 
 from megabpdec.errors import UserError
-from megabpdec.finetune.encoding import InputBuilder
+from megabpdec.finetune.encoding import UNSPACED, InputBuilder
 from megabpdec.finetune.readers import read_lines
 from megabpdec.finetune.settings import DataSettings
 from megabpdec.finetune.tasks.base import SampleLogits, Scores, TaskExample, TaskHead, TaskSample, percent
@@ -31,6 +32,8 @@ log = logging.getLogger(__name__)
 
 MAX_TRAINING_WINDOWS = 256  # for one question. The rest of a book would only teach that there is never an answer
 NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+UNICODE_PUNCTUATION = regex.compile(r"[\p{P}\p{Cf}]")  # with the invisible spaces that Khmer and Burmese use
+SCRIPT_SAMPLE_CHARACTERS = 10_000  # a passage's script is judged from its beginning
 
 
 class Answer(NamedTuple):
@@ -41,6 +44,7 @@ class Answer(NamedTuple):
 class SpanPrediction(NamedTuple):
     text: str  # the best span, even if "no answer" is likelier
     null_odds: float  # the score of "no answer" minus the score of that span
+    is_unspaced: bool = False  # whether its passage is in a script without spaces, and so is scored by character
 
 
 class SquadHead(TaskHead):
@@ -54,16 +58,25 @@ class SquadHead(TaskHead):
         """A target holds the indices of the answer's first and last token, or of [CLS] if the window has no answer."""
         tokenize = lru_cache(maxsize=1)(builder.tokenize)  # a passage's questions come together
         max_question_len = min(self.settings.answer.question_len, builder.max_text_tokens(2) // 2)
-        questions = builder.leading_ids([example.texts[0].strip() for example in examples])
-        for index, (example, whole_question) in enumerate(zip(examples, questions, strict=True)):
-            question, passage = whole_question[:max_question_len], tokenize(example.texts[1])
+        questions = builder.leading_tokens([example.texts[0].strip() for example in examples])
+        lost = []
+        for index, (example, question) in enumerate(zip(examples, questions, strict=True)):
+            question.truncate(max_question_len)
+            passage = tokenize(example.texts[1])
             text, start = example.label[0] if example.label else ("", 0)
-            span = passage.tokens_covering(start, start + len(text))
-            for window in builder.windows(passage, builder.max_text_tokens(2) - len(question)):
-                inputs = builder.add_special_tokens(question, passage.ids[window.start : window.stop])
-                is_inside = len(span) and window.start <= span[0] and span[-1] < window.stop
+            span, is_found = passage.tokens_covering(start, start + len(text)), False
+            for inputs, window in builder.windows(passage, question):
+                is_inside = len(span) > 0 and window.start <= span[0] and span[-1] < window.stop
+                is_found = is_found or is_inside
                 target = span[[0, -1]] - window.start + inputs.text_start if is_inside else np.zeros(2, int)
                 yield TaskSample(index, inputs, target, window)
+            if example.label and not is_found:
+                lost.append(example.location)
+        if lost:
+            log.warning(
+                f"{len(lost):,} answers lie within no window, so the model can't learn or give them (the first: "
+                f"{lost[0]}). Unless the tokenizer drops their text, raise data.seq_len or lower data.stride."
+            )
 
     def training_samples(self, samples: Iterable[TaskSample]) -> Iterator[TaskSample]:
         cut = 0
@@ -87,7 +100,7 @@ class SquadHead(TaskHead):
     def predict(self, example: TaskExample, outputs: SampleLogits) -> SpanPrediction:
         score, text = max((self._best_span(sample, logits) for sample, logits in outputs), key=lambda span: span[0])
         null_score = min(logits[0].sum() for _, logits in outputs)
-        return SpanPrediction(text, float(null_score - score) if text else 0.0)
+        return SpanPrediction(text, float(null_score - score) if text else 0.0, is_unspaced(example.texts))
 
     def _best_span(self, sample: TaskSample, logits: np.ndarray) -> tuple[float, str]:
         """The score and text of the best span that starts at a token for which this window has the most context."""
@@ -107,7 +120,7 @@ class SquadHead(TaskHead):
         return prediction.text
 
     def scores(self, labels: Sequence[list[Answer]], predictions: Sequence[SpanPrediction]) -> Scores:
-        return _mean_scores(_question_scores(labels, list(map(self.answer, predictions))))
+        return _mean_scores(_question_scores(labels, predictions, self.answer))
 
     def write_predictions(self, path: Path, examples: Sequence[TaskExample], predictions: Sequence[Any]) -> None:
         write_json(path, {example.id: self.answer(span) for example, span in zip(examples, predictions, strict=True)})
@@ -120,7 +133,7 @@ class Squad2Head(SquadHead):
         return "" if prediction.null_odds > self.settings.answer.null_threshold else prediction.text
 
     def scores(self, labels: Sequence[list[Answer]], predictions: Sequence[SpanPrediction]) -> Scores:
-        by_question = _question_scores(labels, list(map(self.answer, predictions)))
+        by_question = _question_scores(labels, predictions, self.answer)
         has_answer = np.array([bool(answers) for answers in labels])
         scores = _mean_scores(by_question)
         for prefix, chosen in (("has_answer_", has_answer), ("no_answer_", ~has_answer)):
@@ -134,10 +147,17 @@ class Squad2Head(SquadHead):
         write_json(path.with_suffix(".null_odds.json"), odds)
 
 
-def answer_scores(answers: Sequence[str], prediction: str) -> tuple[float, float]:
+def is_unspaced(texts: Sequence[str]) -> bool:
+    """Whether characters of unspaced scripts outnumber the other words. English that quotes Chinese is still spaced."""
+    others, count = UNSPACED.subn(" ", " ".join(text[:SCRIPT_SAMPLE_CHARACTERS] for text in texts))
+    return count > 0 and count > len(UNICODE_PUNCTUATION.sub("", others).split())
+
+
+def answer_scores(answers: Sequence[str], prediction: str, by_character: bool = False) -> tuple[float, float]:
     """SQuAD's exact match and F1 for one question, each against the closest of its answers, if it has any."""
-    predicted = _normalised_words(prediction)
-    accepted = [words for words in map(_normalised_words, answers) if words] or [[]]
+    split = _characters_and_words if by_character else _normalised_words
+    predicted = split(prediction)
+    accepted = [words for words in map(split, answers) if words] or [[]]
     exact_match = 100.0 if predicted in accepted else 0.0
     if not predicted or not accepted[0]:
         return exact_match, exact_match
@@ -150,10 +170,19 @@ def _normalised_words(text: str) -> list[str]:
     return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(NO_PUNCTUATION)).split()
 
 
-def _question_scores(labels: Sequence[list[Answer]], texts: Sequence[str]) -> np.ndarray:
+def _characters_and_words(text: str) -> list[str]:
+    """MLQA's rule for Chinese: each unspaced character is a word, all punctuation goes, and English articles stay."""
+    return UNSPACED.sub(r" \g<0> ", UNICODE_PUNCTUATION.sub("", text.lower().translate(NO_PUNCTUATION))).split()
+
+
+def _question_scores(
+    labels: Sequence[list[Answer]], predictions: Sequence[SpanPrediction], text_of: Callable[[SpanPrediction], str]
+) -> np.ndarray:
     """[questions, 2]: exact match and F1."""
-    pairs = zip(labels, texts, strict=True)
-    return np.array([answer_scores([answer.text for answer in answers], text) for answers, text in pairs])
+    scores = []
+    for answers, span in zip(labels, predictions, strict=True):
+        scores.append(answer_scores([answer.text for answer in answers], text_of(span), span.is_unspaced))
+    return np.array(scores)
 
 
 def _mean_scores(by_question: np.ndarray, prefix: str = "") -> Scores:
@@ -164,8 +193,8 @@ def _mean_scores(by_question: np.ndarray, prefix: str = "") -> Scores:
 def _best_null_threshold(labels: Sequence[list[Answer]], predictions: Sequence[SpanPrediction]) -> Scores:
     """Tries every threshold at once: as it rises, the questions get answers in the order of their null odds."""
     odds, group = np.unique([span.null_odds for span in predictions], return_inverse=True)
-    f1_unanswered = _question_scores(labels, [""] * len(labels))[:, 1]
-    gains = _question_scores(labels, [span.text for span in predictions])[:, 1] - f1_unanswered
+    f1_unanswered = _question_scores(labels, predictions, lambda span: "")[:, 1]
+    gains = _question_scores(labels, predictions, lambda span: span.text)[:, 1] - f1_unanswered
     totals = f1_unanswered.sum() + np.cumsum([0, *np.bincount(group, gains)])
     thresholds = [odds[0] - 1, *(odds[:-1] + odds[1:]) / 2, odds[-1] + 1]
     return {"best_f1": float(totals.max() / len(labels)), "best_null_threshold": float(thresholds[totals.argmax()])}
