@@ -1,6 +1,6 @@
 """Named entity recognition (NER): a tag for each word, predicted at the word's first token.
 
-Long texts are read in sliding windows. The readers at the end of the file take CoNLL's columns or JSON Lines.
+Long texts are read in sliding windows.
 """
 
 import logging
@@ -20,6 +20,7 @@ from megabpdec.finetune.encoding import UNSPACED, WORD_BREAK, InputBuilder, Toke
 from megabpdec.finetune.readers import ColumnSpec, TableDialect, is_json, read_lines, read_table
 from megabpdec.finetune.settings import DataSettings
 from megabpdec.finetune.tasks.base import SampleLogits, Scores, TaskExample, TaskHead, TaskSample, percent
+from megabpdec.finetune.tasks.tagged import read_tagged as read_tagged  # TEMP-SHIM
 from megabpdec.objectives.batch import NO_LABEL
 
 log = logging.getLogger(__name__)
@@ -162,77 +163,10 @@ class NERHead(TaskHead):
             "recall": percent(correct, num_true),
         }
 
-    def write_predictions(self, path: Path, examples: Sequence[TaskExample], predictions: Sequence[list[str]]) -> None:
+    def write_predictions(self, path: Path, examples: Sequence[TaskExample], predictions: Sequence[Any]) -> None:
+        """Every sentence keeps its place. The words of a skipped one get CoNLL's mark for a missing value."""
         with path.open("w", encoding="utf-8") as file:
-            for example, tags in zip(examples, predictions, strict=True):
+            for example, predicted in zip(examples, predictions, strict=True):
+                tags = predicted or ["_"] * len(example.texts)
                 file.writelines(f"{word}\t{tag}\n" for word, tag in zip(example.texts, tags, strict=True))
-                file.write("\n")
-
-
-Sentence = tuple[str, list[str], list[str]]  # its location, words and tags
-
-
-def read_tagged(path: Path, data: DataSettings, labelled: bool) -> Iterator[TaskExample]:
-    read = _from_json if is_json(path) else _from_conll
-    for index, (location, words, tags) in enumerate(read(path, data, labelled)):
-        yield TaskExample(str(index), tuple(map(sys.intern, words)), tags if labelled else None, location)
-
-
-def _parse_tag(tag: Any, location: str) -> str:
-    if not isinstance(tag, str) or not TAG.fullmatch(tag):
-        raise UserError(f"{location}: {repr(tag)[:40]} is not a tag. Write each as O, B-kind or I-kind.")
-    return sys.intern(tag)
-
-
-def _from_json(path: Path, data: DataSettings, labelled: bool) -> Iterator[Sentence]:
-    columns = [ColumnSpec.of(data, "text", ("tokens", "words"))]
-    if labelled:
-        columns.append(ColumnSpec.of(data, "label", ("tags", "ner_tags", "labels")))
-    for location, cells in read_table(path, columns, data, TableDialect()).rows:
-        words, tags = cells["text"], cells.get("label", [])
-        if not (isinstance(words, list) and words and all(isinstance(word, str) for word in words)):
-            raise UserError(f"{location}: the words should be a list of strings, and not an empty one.")
-        if labelled and not (isinstance(tags, list) and len(tags) == len(words)):
-            raise UserError(f"{location}: the tags should be a list with one for each of the {len(words)} words.")
-        yield location, [" ".join(word.split()) for word in words], [_parse_tag(tag, location) for tag in tags]
-
-
-def _from_conll(path: Path, data: DataSettings, labelled: bool) -> Iterator[Sentence]:
-    """A line's last field is its tag. Its word is the first field, or the second if the words are numbered."""
-    min_fields = 3 if labelled else 2
-    word_field = 1 if all(_is_numbered(block, min_fields) for _, block in _blocks(path, data)) else 0
-    for first, block in _blocks(path, data):
-        words, tags = [], []
-        for number, fields in enumerate(map(_fields, block), start=first):
-            location = f"{path} line {number}"
-            if labelled and len(fields) == 1:
-                raise UserError(f"{location} should hold a word and its tag, with a tab or a space between them.")
-            words.append(sys.intern(fields[word_field]))
-            if labelled:
-                tags.append(_parse_tag(fields[-1], location))
-        yield f"{path} line {first}", words, tags
-
-
-def _fields(line: str) -> list[str]:
-    return [field.strip(" ") for field in line.split("\t")] if "\t" in line else re.split(" +", line)
-
-
-def _is_numbered(lines: list[str], min_fields: int) -> bool:
-    def counts_from(start: int) -> bool:
-        numbered = enumerate(map(_fields, lines), start)
-        return all(len(fields) >= min_fields and fields[0] == str(number) for number, fields in numbered)
-
-    return counts_from(0) or counts_from(1)
-
-
-def _blocks(path: Path, data: DataSettings) -> Iterator[tuple[int, list[str]]]:
-    """Yields the number of each sentence's first line, and the sentence's lines. A blank line ends a sentence."""
-    block: list[str] = []
-    for number, line in enumerate(chain(read_lines(path, data.encoding), [""]), start=1):
-        line = line.strip(" \t\n")
-        if not line.strip() or (line.startswith("-DOCSTART-") and _fields(line)[0] == "-DOCSTART-"):
-            if block:
-                yield number - len(block), block
-            block = []
-        elif block or not line.startswith("# ") or TAG.fullmatch(_fields(line)[-1]):  # else it is a comment
-            block.append(sys.intern(line))  # a text of millions of words has few distinct lines
+                file.write("\n" if example.texts else "# no words\n\n")

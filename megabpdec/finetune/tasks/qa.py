@@ -1,6 +1,6 @@
 """Extractive question answering on SQuAD 1.1 and 2.0, as BERT does it: the model marks a span of the passage.
 
-Long passages are read in sliding windows. The official metrics and the reader of SQuAD's JSON follow the heads.
+Long passages are read in sliding windows. The official metrics follow the heads.
 """
 
 import logging
@@ -26,6 +26,8 @@ from megabpdec.finetune.encoding import UNSPACED, InputBuilder
 from megabpdec.finetune.readers import read_lines
 from megabpdec.finetune.settings import DataSettings
 from megabpdec.finetune.tasks.base import SampleLogits, Scores, TaskExample, TaskHead, TaskSample, percent
+from megabpdec.finetune.tasks.squad import Answer
+from megabpdec.finetune.tasks.squad import read_squad as read_squad  # TEMP-SHIM
 from megabpdec.utils.files import write_json
 
 log = logging.getLogger(__name__)
@@ -34,11 +36,6 @@ MAX_TRAINING_WINDOWS = 256  # for one question. The rest of a book would only te
 NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 UNICODE_PUNCTUATION = regex.compile(r"[\p{P}\p{Cf}]")  # with the invisible spaces that Khmer and Burmese use
 SCRIPT_SAMPLE_CHARACTERS = 10_000  # a passage's script is judged from its beginning
-
-
-class Answer(NamedTuple):
-    text: str
-    start: int  # in characters
 
 
 class SpanPrediction(NamedTuple):
@@ -123,7 +120,9 @@ class SquadHead(TaskHead):
         return _mean_scores(_question_scores(labels, predictions, self.answer))
 
     def write_predictions(self, path: Path, examples: Sequence[TaskExample], predictions: Sequence[Any]) -> None:
-        write_json(path, {example.id: self.answer(span) for example, span in zip(examples, predictions, strict=True)})
+        """A skipped question gets an empty answer, since the official script needs every id."""
+        pairs = zip(examples, predictions, strict=True)
+        write_json(path, {example.id: self.answer(span) if span else "" for example, span in pairs})
 
 
 class Squad2Head(SquadHead):
@@ -143,7 +142,8 @@ class Squad2Head(SquadHead):
 
     def write_predictions(self, path: Path, examples: Sequence[TaskExample], predictions: Sequence[Any]) -> None:
         super().write_predictions(path, examples, predictions)
-        odds = {example.id: span.null_odds for example, span in zip(examples, predictions, strict=True)}
+        pairs = zip(examples, predictions, strict=True)
+        odds = {example.id: span.null_odds if span else 0.0 for example, span in pairs}
         write_json(path.with_suffix(".null_odds.json"), odds)
 
 
@@ -198,54 +198,3 @@ def _best_null_threshold(labels: Sequence[list[Answer]], predictions: Sequence[S
     totals = f1_unanswered.sum() + np.cumsum([0, *np.bincount(group, gains)])
     thresholds = [odds[0] - 1, *(odds[:-1] + odds[1:]) / 2, odds[-1] + 1]
     return {"best_f1": float(totals.max() / len(labels)), "best_null_threshold": float(thresholds[totals.argmax()])}
-
-
-class _Answer(BaseModel):
-    text: str
-    answer_start: NonNegativeInt
-
-
-class _Question(BaseModel):
-    model_config = ConfigDict(coerce_numbers_to_str=True)
-
-    id: str
-    question: str
-    answers: list[_Answer] | None = None
-
-
-class _Paragraph(BaseModel):
-    context: str
-    qas: list[_Question]
-
-
-class _Article(BaseModel):
-    paragraphs: list[_Paragraph]
-
-
-class _SquadFile(BaseModel):
-    data: list[_Article]
-
-
-def read_squad(path: Path, data: DataSettings, labelled: bool, allows_no_answer: bool) -> Iterator[TaskExample]:
-    try:
-        content = _SquadFile.model_validate_json("".join(read_lines(path, data.encoding)))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        where = ".".join(map(str, problem["loc"])) or "the file"
-        raise UserError(f"{path} is not in SQuAD's layout ({where}: {problem['msg']}). Correct it.") from None
-
-    seen = set()
-    for paragraph in (paragraph for article in content.data for paragraph in article.paragraphs):
-        for question in paragraph.qas:
-            location = f"{path} question {question.id}"
-            if question.id in seen:
-                raise UserError(f"{location}: this id is used twice. Give each question its own.")
-            seen.add(question.id)
-            answers = [Answer(answer.text, answer.answer_start) for answer in question.answers or []]
-            if labelled and not answers and not allows_no_answer:
-                raise UserError(f"{location} has no answer. For such questions, use the task squad2.")
-            for text, start in answers:
-                if not paragraph.context.startswith(text, start):
-                    raise UserError(f"{location}: {text[:60]!r} is not at character {start}. Correct its answer_start.")
-            texts = (question.question, paragraph.context)
-            yield TaskExample(question.id, texts, answers if labelled else None, location)

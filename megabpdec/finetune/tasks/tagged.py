@@ -1,0 +1,73 @@
+"""Reads the examples of `ner`: from CoNLL's columns, or from JSON, Parquet or Arrow with a sentence in each record."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from megabpdec.finetune.settings import DataSettings
+from megabpdec.finetune.tasks.base import BadExample, TaskExample
+from megabpdec.finetune.tasks.conll import TaggedSentence, read_conll
+from megabpdec.finetune.tasks.tags import TagParser, TagStyle
+from megabpdec.readers import named_format
+from megabpdec.readers.delimited import TableDialect
+from megabpdec.readers.files import read_table
+from megabpdec.readers.records import Column, SkipRecord
+
+log = logging.getLogger(__name__)
+
+LINE_OR_FIELD_BREAK = re.compile(r"[\t\r\n]")  # in a word, it would break the lines of the predictions
+HIDDEN_TAG = -1  # Hugging Face datasets put it where the true tags are not public
+
+
+def read_tagged(path: Path, data: DataSettings, labelled: bool) -> Iterator[TaskExample]:
+    if named_format(path) in ("json", "jsonl", "parquet", "arrow"):
+        sentences, stored_names = _read_records(path, data, labelled)
+    else:
+        sentences, stored_names = read_conll(path, data, labelled), ()
+    parser = TagParser((tag for sentence in sentences for tag in sentence.tags), data.tags or stored_names)
+    if labelled and parser.style is TagStyle.KIND:
+        log.warning(f"{path}: the tags have no B- or I-, so neighbouring words with the same tag are one entity.")
+    if labelled and data.tags and not any(str(tag).isdigit() for sentence in sentences for tag in sentence.tags):
+        log.warning(f"data.tags has no effect on {path}, whose tags are not numbers.")
+
+    for index, sentence in enumerate(sentences):
+        example = TaskExample(str(index), tuple(sentence.words), None, sentence.location, sentence.problem)
+        if labelled and example.is_usable and any(tag != HIDDEN_TAG for tag in sentence.tags):
+            tags: list[str] = []
+            try:
+                for tag in sentence.tags:
+                    tags.append(parser.parse(tag))
+                example = example._replace(label=tags)
+            except BadExample as error:
+                location = f"{path} line {sentence.line_numbers[len(tags)]}" if sentence.line_numbers else None
+                example = example._replace(location=location or sentence.location, problem=str(error))
+        yield example
+
+
+def _read_records(path: Path, data: DataSettings, labelled: bool) -> tuple[list[TaggedSentence], Sequence[str]]:
+    """The sentences, and the name of each numbered tag if the file stores those."""
+    columns = [Column("text", [data.text] if data.text else ("tokens", "words"), "data.text=NAME")]
+    if labelled:
+        columns.append(Column("label", [data.label] if data.label else ("tags", "ner_tags", "labels"), "data.label=NAME"))
+    table = read_table(path, columns, data.encoding, TableDialect())
+    read = " and ".join(map(repr, table.names.values())) or "nothing"
+    log.info(f"{path}: reading {read}, of {', '.join(map(repr, table.header[:30]))}.")
+
+    sentences = []
+    for number, _, cells in table.rows:
+        sentence = TaggedSentence(f"{path} {table.unit} {number}")
+        sentences.append(sentence)
+        if isinstance(cells, SkipRecord):
+            sentence.problem = cells.problem
+        elif not (isinstance(cells["text"], list) and all(isinstance(word, str) for word in cells["text"])):
+            sentence.problem = "the words should be a list of strings"
+        else:
+            sentence.words = [sys.intern(LINE_OR_FIELD_BREAK.sub(" ", word)) for word in cells["text"]]
+            tags = cells.get("label")
+            if isinstance(tags, list) and len(tags) == len(sentence.words):
+                sentence.tags = tags
+            elif labelled:
+                sentence.problem = f"the tags should be a list with one for each of the {len(sentence.words)} words"
+    return sentences, table.class_names.get("label", ())
