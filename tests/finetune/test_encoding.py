@@ -16,7 +16,8 @@ from megabpdec.finetune.tasks import TASKS
 from megabpdec.finetune.tasks.base import TaskExample
 from megabpdec.finetune.tasks.classification import ClassificationHead
 from megabpdec.finetune.tasks.ner import NERHead, entities_in, running_text
-from megabpdec.finetune.tasks.qa import Answer, Squad2Head, SquadHead
+from megabpdec.finetune.tasks.qa import Squad2Head, SquadHead
+from megabpdec.finetune.tasks.squad import Answer
 from megabpdec.objectives.batch import NO_LABEL
 
 SQUAD2 = Squad2Head([], load_settings(["answer.max_len=400"], {}))

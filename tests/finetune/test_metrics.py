@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 from seqeval import metrics as seqeval
 from sklearn.metrics import matthews_corrcoef
 
-from megabpdec.finetune.settings import FinetuneSettings, load_settings
+from megabpdec.finetune.settings import DataSettings, FinetuneSettings, load_settings
+from megabpdec.finetune.tasks import TASKS
 from megabpdec.finetune.tasks.classification import ClassificationHead, MultiLabelHead, RegressionHead
 from megabpdec.finetune.tasks.ner import NERHead
-from megabpdec.finetune.tasks.qa import Answer, SpanPrediction, Squad2Head, answer_scores
+from megabpdec.finetune.tasks.qa import SpanPrediction, Squad2Head, answer_scores, is_unspaced
+from megabpdec.finetune.tasks.squad import Answer
 
 pytestmark = pytest.mark.filterwarnings("error")  # an undefined metric is 0, with no warning
 
@@ -86,11 +88,15 @@ def test_correlations_agree_with_pythons_on_ties_too_and_are_0_for_a_constant(bo
     assert RegressionHead([], FinetuneSettings()).scores(*both) == expected
 
 
-@given(st.lists(two_columns(st.sampled_from(["O", "B-a", "I-a", "E-a", "S-a", "B-b-c", "I-b-c"])), min_size=1))
-def test_entities_agree_with_seqeval_on_ill_formed_tags_too(sentences):
+@pytest.mark.filterwarnings("ignore:.*seems not to be NE tag")
+@pytest.mark.parametrize("tags", ["O B-a I-a E-a S-a B-b-c I-b-c", "O B-a I-a M-a L-a U-a U-b", "O B I E S"])
+@given(st.data())
+def test_entities_agree_with_seqeval_on_ill_formed_tags_too(tags, data):
+    sentences = data.draw(st.lists(two_columns(st.sampled_from(tags.split())), min_size=1, max_size=4))
     both = [list(column) for column in zip(*sentences, strict=True)]
+    iobes = [[[tag.translate(str.maketrans("MLU", "IES")) for tag in tags] for tags in column] for column in both]
     expected = {
-        name: getattr(seqeval, f"{name}_score")(*both, zero_division=0) for name in ("f1", "precision", "recall")
+        name: getattr(seqeval, f"{name}_score")(*iobes, zero_division=0) for name in ("f1", "precision", "recall")
     }
     assert NERHead([], FinetuneSettings()).scores(*both) == times_100(**expected)
 
@@ -111,6 +117,46 @@ def test_entities_agree_with_seqeval_on_ill_formed_tags_too(sentences):
 )
 def test_answers_are_scored_by_squads_rules(labels, predicted, exact_match, f1):
     assert answer_scores(labels, predicted) == pytest.approx((exact_match, f1))
+
+
+@pytest.mark.parametrize(
+    ("label", "predicted", "exact_match", "f1"),
+    [
+        ("青石河北", "青石河北岸", 0, 800 / 9),
+        ("《红楼梦》", "红楼梦。", 100, 100),
+        ("1998年 5月", "1998 年", 0, 400 / 6),  # a number or a Latin word counts once
+        ("维生素A", "维生素", 0, 600 / 7),  # and is never an article
+        ("東京タワー", "タワー", 0, 75),
+        ("กรุงเทพ", "กรุงเทพมหานคร", 0, 70),
+        ("ភ្នំ\u200bពេញ។", "ភ្នំពេញ", 100, 100),
+        ("ວຽງຈັນ", "ວຽງ", 0, 600 / 9),
+        ("ရန်ကုန်", "ရန်", 0, 60),
+    ],
+)
+def test_unspaced_answers_are_scored_by_character(label, predicted, exact_match, f1):
+    assert is_unspaced([label + predicted])
+    assert answer_scores([label], predicted, by_character=True) == pytest.approx((exact_match, f1))
+
+
+@pytest.mark.parametrize(
+    ("passage", "expected"),
+    [
+        ("iPhone 4 是 Apple 在 2010 年发布的手机。", True),
+        ("The Yuan dynasty (Chinese: 元朝) was an empire.", False),
+        ("서울은 대한민국의 수도이다.", False),
+        ("", False),
+    ],
+)
+def test_a_passage_is_unspaced_if_most_of_it_is(passage, expected):
+    assert is_unspaced([passage]) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dev-v1.1", "dev-v2.0"])
+def test_all_of_english_squad_is_scored_by_words_though_it_quotes_chinese(shared_data, name):
+    examples = list(TASKS["squad2"].read(shared_data / f"squad/{name}.json.gz", DataSettings(), True))
+    assert any(answer.text == "元朝" for example in examples for answer in example.label)
+    assert not any(is_unspaced(example.texts) for example in examples)
 
 
 @given(st.lists(st.tuples(st.sampled_from(["", "x", "x y"]), st.sampled_from("xyz"), st.integers(-3, 3)), min_size=1))

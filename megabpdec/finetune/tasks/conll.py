@@ -190,12 +190,12 @@ def _holds_tags(cells: Sequence[str]) -> bool:
 def _tag_column(file: _ConllFile, candidates: list[int]) -> int:
     """Of the columns that hold tags, the one with the outermost named entities."""
     named = _named_column(file.header, TAG_NAMES)
-    if not candidates:  # the tags may be numbers or names. If not, each line's problem is listed
-        return max(file.width - 1, 1) if named is None else named
     if named in candidates:
         return named
     kinds = {index: _kinds(file.column(index)) for index in candidates}
-    left = [index for index in candidates if not _are_chunks(kinds[index])] or candidates[-1:]
+    left = [index for index in candidates if not _are_chunks(kinds[index])]
+    if not left:  # the tags may be numbers or names. If they aren't, each line's problem is listed
+        return max(file.width - 1, 1) if named is None else named
     left = [index for index in left if any(kind is not None for kind in kinds[index])] or left[-1:]
     left = [index for index in left if style_of(file.column(index)) is TagStyle.FULL] or left
     left = [index for index in left if not any(_is_nested(kinds[index], kinds[other]) for other in left)]
@@ -251,10 +251,10 @@ def _sentence_lines(file: _ConllFile, layout: _Layout) -> Iterator[list[int]]:
     def is_comment(number: int, starts_sentence: bool) -> bool:
         """A line that starts with # holds a word if it is like the other lines, as that of a hashtag is."""
         line, fields = file.lines[number], file.fields[number]
-        if len(fields) == file.width and layout.word == 0:
-            if not re.match("#+ ", line) or fields[telling] in usual_cells or is_clearly_tag(fields[telling]):
-                return False
-        return starts_sentence or layout.word > 0 or bool(METADATA.match(line))
+        is_word = len(fields) == file.width and layout.word == 0
+        if is_word and re.match("#+ ", line):
+            is_word = fields[telling] in usual_cells or is_clearly_tag(fields[telling])
+        return not is_word and (starts_sentence or layout.word > 0 or bool(METADATA.match(line)))
 
     numbers: list[int] = []
     sentence_id = ""
@@ -274,7 +274,9 @@ def _sentence(file: _ConllFile, layout: _Layout, numbers: list[int], labelled: b
     sentence = TaggedSentence(f"{file.path} line {numbers[0]}", line_numbers=numbers)
     # Files with different columns may have been joined. Their words are still first, and their tags last.
     is_even = len(numbers) > 1 and len({len(file.fields[number]) for number in numbers}) == 1
-    has_outer_columns = is_even and (layout.word, layout.tag) == (0, file.width - 1) and len(file.fields[numbers[0]]) > 1
+    has_outer_columns = (
+        is_even and (layout.word, layout.tag) == (0, file.width - 1) and len(file.fields[numbers[0]]) > 1
+    )
     for number in numbers:
         fields = file.fields[number]
         word, tag = (fields[0], fields[-1]) if has_outer_columns else _word_and_tag(file, layout, number)
@@ -322,8 +324,8 @@ def _warn_of_uneven_lines(file: _ConllFile, layout: _Layout, sentences: Sequence
     if uneven:
         number, word = uneven[0]
         log.warning(
-            f"{file.path}: {len(uneven):,} lines don't have the usual {file.width} fields. In the first, line {number}, "
-            f"the word is read as {word[:40]!r}. If that is wrong, separate the columns with tabs."
+            f"{file.path}: {len(uneven):,} lines don't have the usual {file.width} fields. In the first, line "
+            f"{number}, the word is read as {word[:40]!r}. If that is wrong, separate the columns with tabs."
         )
 
 

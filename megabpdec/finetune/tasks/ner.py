@@ -5,9 +5,7 @@ Long texts are read in sliding windows.
 
 import logging
 import re
-import sys
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,10 +13,7 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from megabpdec.errors import UserError
 from megabpdec.finetune.encoding import UNSPACED, WORD_BREAK, InputBuilder, TokenizedText
-from megabpdec.finetune.readers import ColumnSpec, TableDialect, is_json, read_lines, read_table
-from megabpdec.finetune.settings import DataSettings
 from megabpdec.finetune.tasks.base import SampleLogits, Scores, TaskExample, TaskHead, TaskSample, percent
 from megabpdec.finetune.tasks.tagged import read_tagged as read_tagged  # TEMP-SHIM
 from megabpdec.objectives.batch import NO_LABEL

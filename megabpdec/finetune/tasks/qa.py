@@ -18,13 +18,9 @@ import regex
 import torch
 import torch.nn.functional as F
 from numpy.lib.stride_tricks import sliding_window_view
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 from torch import Tensor
 
-from megabpdec.errors import UserError
 from megabpdec.finetune.encoding import UNSPACED, InputBuilder
-from megabpdec.finetune.readers import read_lines
-from megabpdec.finetune.settings import DataSettings
 from megabpdec.finetune.tasks.base import SampleLogits, Scores, TaskExample, TaskHead, TaskSample, percent
 from megabpdec.finetune.tasks.squad import Answer
 from megabpdec.finetune.tasks.squad import read_squad as read_squad  # TEMP-SHIM
@@ -150,7 +146,7 @@ class Squad2Head(SquadHead):
 def is_unspaced(texts: Sequence[str]) -> bool:
     """Whether characters of unspaced scripts outnumber the other words. English that quotes Chinese is still spaced."""
     others, count = UNSPACED.subn(" ", " ".join(text[:SCRIPT_SAMPLE_CHARACTERS] for text in texts))
-    return count > 0 and count > len(UNICODE_PUNCTUATION.sub("", others).split())
+    return count > 0 and count > len(regex.findall(r"[\p{L}\p{M}]+", others))
 
 
 def answer_scores(answers: Sequence[str], prediction: str, by_character: bool = False) -> tuple[float, float]:

@@ -50,7 +50,9 @@ def _read_records(path: Path, data: DataSettings, labelled: bool) -> tuple[list[
     """The sentences, and the name of each numbered tag if the file stores those."""
     columns = [Column("text", [data.text] if data.text else ("tokens", "words"), "data.text=NAME")]
     if labelled:
-        columns.append(Column("label", [data.label] if data.label else ("tags", "ner_tags", "labels"), "data.label=NAME"))
+        columns.append(
+            Column("label", [data.label] if data.label else ("tags", "ner_tags", "labels"), "data.label=NAME")
+        )
     table = read_table(path, columns, data.encoding, TableDialect())
     read = " and ".join(map(repr, table.names.values())) or "nothing"
     log.info(f"{path}: reading {read}, of {', '.join(map(repr, table.header[:30]))}.")
