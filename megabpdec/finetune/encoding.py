@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import regex
@@ -70,7 +70,7 @@ class InputBuilder:
     """Builds inputs of at most `seq_len` tokens for one tokenizer."""
 
     def __init__(self, tokenizer: Tokenizer, seq_len: int, stride: int) -> None:
-        if any(tokenizer.encode(*texts).special_tokens_mask[:1] != [1] for texts in (["a"], ["a", "a"])):
+        if any(tokenizer.encode("a", pair).special_tokens_mask[:1] != [1] for pair in (None, "a")):
             raise UserError("The model's tokenizer doesn't start a text with [CLS] or <s>. Choose a BERT-like encoder.")
         self.tokenizer, self.seq_len, self.stride = tokenizer, seq_len, stride
         # A second tokenizer truncates and adds the special tokens, so that the first can still encode whole chunks.
@@ -110,7 +110,7 @@ class InputBuilder:
         for chunk_start, chunk in _chunks(text):
             encoded, spans, parts = self._encode_chunk(chunk), [], chunk.split(WORD_BREAK)
             part_starts = list(accumulate((len(part) + 1 for part in parts), initial=chunk_start))
-            for index, (start, end) in zip(encoded.word_ids, encoded.offsets, strict=True):
+            for index, (start, end) in zip(cast(list[int], encoded.word_ids), encoded.offsets, strict=True):
                 token = parts[index][start:end].lstrip()  # tokenizers differ on whether it holds the space before it
                 start = part_starts[index] + end - len(token)
                 spans.append((start, start + len(token.rstrip())))
@@ -154,7 +154,7 @@ class InputBuilder:
 
     def _frame(self, *texts: Encoding) -> ModelInputs:
         """Joins one text or two, as in `[CLS] a [SEP] b [SEP]`."""
-        framed = self._framer.post_process(*texts)
+        framed = self._framer.post_process(texts[0], texts[1] if len(texts) == 2 else None)
         text_start = framed.sequence_ids.index(len(texts) - 1) if len(texts[-1]) else 0
         return ModelInputs(np.array(framed.ids, np.int32), np.array(framed.type_ids, np.int8), text_start)
 

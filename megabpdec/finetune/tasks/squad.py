@@ -113,7 +113,7 @@ def _given_answers(record: dict[str, Any]) -> list[tuple[str, int | None]]:
     """The text and offset of each answer, from a list of answers, a single one, or an object of parallel lists."""
     if record.get("is_impossible") is True:
         return []
-    pairs = []
+    pairs: list[tuple[Any, Any]] = []
     for answer in _as_list(record.get("answers", record.get("answer"))):
         if not isinstance(answer, dict):
             answer = {"text": answer, "answer_start": record.get("answer_start")}
