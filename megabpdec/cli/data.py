@@ -2,17 +2,25 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option, Typer
 
 from megabpdec.cli.common import JsonFlag, NewFolder, examples, print_result
+from megabpdec.errors import UserError
 from megabpdec.preprocess import MAX_SENTINELS, MAX_VOCAB_SIZE, DocumentUnit, Format, ReadOptions, TokenizerKind
 from megabpdec.utils.logging import fact_lines
 
 commands = Typer()
 
 MAX_LOST = 0.1  # tweets full of emoji pass with an English tokenizer. Hindi without its vowel signs doesn't
+FIT_COLUMNS = (  # JSON key, title and number format
+    ("tokens_per_word", "tokens per word", ".2f"),
+    ("tokens_per_word_before", "before", ".2f"),
+    ("unknown_rate", "unknown", ".3%"),
+    ("unknown_rate_before", " before", ".3%"),
+    ("lost_rate", "lost text", ".3%"),
+)
 
 Texts = Annotated[
     list[str], Argument(metavar="TEXT", help="The raw text: files, folders, globs, or - for standard input.")
@@ -37,19 +45,35 @@ Prefix = Annotated[Path, Option("--output", metavar="PREFIX", help="Write PREFIX
 OverwriteFlag = Annotated[bool, Option("--overwrite", help="Replace the dataset at PREFIX, if megabpdec wrote it.")]
 
 
-@commands.command(epilog=examples("megabpdec tokenizer corpus/ --kind wordpiece --vocab-size 32768 --output tokenizer"))
+@commands.command(
+    epilog=examples(
+        "megabpdec tokenizer corpus/ --kind wordpiece --vocab-size 32768 --output tokenizer",
+        "megabpdec tokenizer corpus/ --extend google-bert/bert-base-uncased --add 500 --output tokenizer",
+    )
+)
 def tokenizer(
     texts: Texts,
+    output: NewFolder,
     kind: Annotated[
-        TokenizerKind, Option(help="WordPiece as in BERT, byte-level BPE as in RoBERTa, or SentencePiece unigram.")
-    ],
+        TokenizerKind | None,
+        Option(help="WordPiece as in BERT, byte-level BPE as in RoBERTa, or SentencePiece unigram."),
+    ] = None,
     vocab_size: Annotated[
-        int,
+        int | None,
         Option(
             min=1, max=MAX_VOCAB_SIZE, metavar="N", help="The vocabulary size, including special tokens and sentinels."
         ),
-    ],
-    output: NewFolder,
+    ] = None,
+    extend: Annotated[
+        str | None,
+        Option(
+            metavar="MODEL",
+            help="Add words to this model's tokenizer instead of training one: a Hugging Face name, folder or run.",
+        ),
+    ] = None,
+    add: Annotated[
+        int | None, Option(min=1, max=MAX_VOCAB_SIZE, metavar="N", help="With --extend, the number of words to add.")
+    ] = None,
     sentinels: Annotated[
         int,
         Option(
@@ -57,6 +81,10 @@ def tokenizer(
         ),
     ] = 0,
     lowercase: Annotated[bool, Option("--lowercase", help="Lowercase the text.")] = False,
+    casing: Annotated[
+        Literal["auto", "standard", "turkish"],
+        Option(help="With --lowercase, whether I becomes i (standard) or ı (turkish). auto goes by the text."),
+    ] = "auto",
     strip_accents: Annotated[bool, Option("--strip-accents", help="Remove accents from the text.")] = False,
     sample_mb: Annotated[
         float, Option(min=0.01, metavar="MB", help="Train on a random subset of at most this much text.")
@@ -69,17 +97,35 @@ def tokenizer(
     skip_bad: SkipBadFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Train a tokenizer on your text."""
-    from megabpdec.preprocess.tokenizer_training import TokenizerSpec, make_tokenizer
-
+    """Train a tokenizer on your text, or add your text's words to a model's tokenizer."""
     options = ReadOptions(format, key, documents, encoding, skip_bad)
-    spec = TokenizerSpec(kind, vocab_size, sentinels, lowercase, strip_accents)
-    facts = make_tokenizer(texts, options, spec, output, sample_mb, seed)
-    lines = [*_summary({name: value for name, value in facts.items() if name != "sources"})]
-    lines.append("\ntokens per word  unknown tokens  lost text  source")
-    for source, fit in facts["sources"].items():
-        lines.append(f"{fit['tokens_per_word']:15.2f}  {fit['unknown_rate']:14.3%}  {fit['lost_rate']:9.3%}  {source}")
-    print_result(facts, as_json, lines)
+    if extend is not None and add is not None:
+        from megabpdec.preprocess.tokenizer_extension import extend_tokenizer
+
+        given = {"--kind": kind, "--vocab-size": vocab_size, "--sentinels": sentinels, "--lowercase": lowercase}
+        given |= {"--casing": casing != "auto", "--strip-accents": strip_accents}
+        refused = ", ".join(name for name, value in given.items() if value)
+        if refused:
+            raise UserError(f"Omit {refused}: with --extend, the model's tokenizer decides that.")
+        facts = extend_tokenizer(texts, options, extend, add, output, sample_mb, seed)
+    elif extend is not None or add is not None:
+        raise UserError("--extend MODEL and --add N go together. Give both.")
+    elif kind is None or vocab_size is None:
+        raise UserError("Give --kind and --vocab-size to train a tokenizer, or --extend and --add to extend one.")
+    else:
+        from megabpdec.preprocess.tokenizer_training import TokenizerSpec, make_tokenizer
+
+        spec = TokenizerSpec(kind, vocab_size, sentinels, lowercase, strip_accents, casing)
+        facts = make_tokenizer(texts, options, spec, output, sample_mb, seed)
+    lines = _summary({name: value for name, value in facts.items() if name != "sources"})
+    print_result(facts, as_json, [*lines, "", *_fit_table(facts["sources"])])
+
+
+def _fit_table(fits: dict[str, dict[str, float]]) -> Iterator[str]:
+    columns = [column for column in FIT_COLUMNS if column[0] in next(iter(fits.values()))]
+    yield "  ".join([*(title for _, title, _ in columns), "source"])
+    for source, fit in fits.items():
+        yield "  ".join([*(f"{fit[key]:{len(title)}{form}}" for key, title, form in columns), source])
 
 
 @commands.command(

@@ -35,6 +35,7 @@ ENDS_OF_CHARACTERS = {
 }
 CHARACTER = regex.compile("|".join(f"({pattern})" for pattern in ENDS_OF_CHARACTERS))
 CONTRACTIONS = ("s", "t", "re", "ve", "m", "ll", "d")
+JOINER = re.compile("\u200c|\u200d|\u180e".encode())
 CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # in UTF-8
 
 
@@ -62,7 +63,8 @@ def _ends_function(tokenizer: Tokenizer) -> Callable[[str], Ends]:
     if isinstance(backend.model, models.WordLevel):
         return lambda piece: ALONE
     if '"ByteLevel"' in json.dumps(json.loads(backend.to_str())["pre_tokenizer"]):
-        return partial(_byte_level_ends, byte_of=_bytes_by_character())
+        words_hold_joiners = len(backend.pre_tokenizer.pre_tokenize_str("a\u200cb")) == 1
+        return partial(_byte_level_ends, byte_of=_bytes_by_character(), words_hold_joiners=words_hold_joiners)
     if any(piece.startswith("\u2581") for piece in backend.get_vocab()):
         return _sentencepiece_ends
     raise UserError(
@@ -71,11 +73,14 @@ def _ends_function(tokenizer: Tokenizer) -> Callable[[str], Ends]:
     )
 
 
-def _byte_level_ends(piece: str, byte_of: dict[str, int]) -> Ends:
+def _byte_level_ends(piece: str, byte_of: dict[str, int], words_hold_joiners: bool) -> Ends:
     """As GPT-2 splits text: runs of letters, of digits or of symbols, and English contractions."""
     if not all(character in byte_of for character in piece):  # no text gives this piece
         return ALONE
-    head, tail = _ends_of_bytes(bytes(byte_of[character] for character in piece))
+    text = bytes(byte_of[character] for character in piece)
+    if words_hold_joiners:  # as they hold any combining mark
+        text = JOINER.sub("\u0301".encode(), text)
+    head, tail = _ends_of_bytes(text)
     if piece in CONTRACTIONS:
         head |= APOSTROPHE
     elif piece == "'":

@@ -108,6 +108,8 @@ def draw_subset(texts: list[str], options: ReadOptions, sample_mb: float, seed: 
             progress.update(megabytes_read)
     if not subset.documents:
         raise UserError(f"The input holds no text to learn from (skipped: {dict(subset.skipped) or 'nothing'}).")
+    if seed and not subset.whole.threshold:
+        log.warning(f"--seed chooses nothing, since all the text fits in --sample-mb {sample_mb:g}.")
     return subset
 
 

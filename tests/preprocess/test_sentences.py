@@ -1,10 +1,12 @@
 import gzip
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.preprocess.pieces import bounded_pieces
 from megabpdec.preprocess.sentences import split_sentences
 
@@ -22,10 +24,44 @@ PUNCTUATED = st.text(alphabet='aA .!"。।\n東', max_size=40)
         "यह किताब है।| वह घर है॥| क्या?| हाँ",
         "یہ کتاب ہے۔| کیا؟| ہاں",
         "A title|\nA line that is\nwrapped.|\n\nlower case follows. \n",
+        "He bought 5 lbs. of tea, 3 oz. of salt, etc. and left.",
+        "iPhones sold well.| It weighs 5 oz. in all.",
+        'the mill stood.| was it whole?| "yes."| so do i.| they said no.| "why?" he asked... and left',
+        "mr. j. smith of the u.s. navy paid 3.5 pounds, e.g. at no. 5.| he left.",
+        "the mill stood .| I saw <UNK> there .| was it whole ?| yes",
+        "the mill stood by the river|\nnobody had used it for years|\nwas the wheel whole?|\nask mr. smith",
+        "a title|\na line of some length that is\nwrapped before its end, and then\nagain.|\n\nlast|\n\nof all.",
+        "мельница стояла.| кто там?| см. выше.",
+        "ეს წიგნია.| ის სახლია.",
+        "Πού είσαι;| Εδώ.| Ναι",
+        "Սա գիրք է։| Դա տուն է։",
+        "قال د. أحمد ذلك.| هل أنت هنا؟| نعم",
+        "डॉ. शर्मा आए थे।| वह घर है.| हाँ",
+        "किसान सुबह खेतों में काम करते हैं और बच्चे\nविद्यालय जाते हैं।|\nनदी के किनारे मंदिर है।",
+        "किसान सुबह खेतों में काम करते हैं|\nबच्चे विद्यालय जाते हैं",
+        "真的吗?|是的!|好．|价格是３．５元",
+        "「はい。」と言った。|そうです。",
+        "비가 온다.| 정말?| 네",
+        "วันนี้ฝนตกหนักมาก| ฉันจึงไม่ได้ไปโรงเรียน| พรุ่งนี้จะไปซื้อ ส้ม กล้วย",
+        "བོད་སྐད་ཡིན། །|དེ་རིང་ཆར་པ་བབས།| ཡིན།",
     ],
 )
 def test_sentences_end_at_the_bars(marked):
     assert split_sentences(marked.replace("|", "")) == marked.split("|")
+
+
+def test_a_bar_is_a_danda_only_after_indic_letters():
+    assert split_sentences("वह घर है | हाँ a | b") == ["वह घर है |", " हाँ a | b"]
+
+
+def test_the_option_says_when_it_did_nothing(preprocess):
+    Path("in.txt").write_text("the mill stood by the river\nnobody had used it\n\n" * 50)
+    assert "--documents block" in preprocess("in.txt", "--split-sentences")["notes"]
+    assert open_dataset("out").metadata["split_sentences"]
+    summary = preprocess("in.txt", "--split-sentences", "--documents", "block", output="blocks")
+    assert (summary["documents"], summary["sequences"], summary["notes"]) == (50, 100, "")
+    Path("in.jsonl").write_text(json.dumps({"text": ["One. Two.", " Three."]}))
+    assert "--split-sentences did nothing" in preprocess("in.jsonl", "--split-sentences", output="lists")["notes"]
 
 
 @given(PUNCTUATED, st.integers(2, 9))
@@ -36,9 +72,10 @@ def test_no_text_is_lost(text, limit):
     assert max(map(len, pieces)) <= limit
 
 
-def test_most_of_wikipedias_sentences_are_found(shared_data):
+@pytest.mark.parametrize("case", [str, str.lower])
+def test_most_of_wikipedias_sentences_are_found(case, shared_data):
     with gzip.open(shared_data / "megatron/wiki200.jsonl.gz") as lines:
         articles = [json.loads(line) for line in lines]
-    ours = {sentence.strip() for article in articles for sentence in split_sentences(article["text"])}
-    theirs = {sentence.strip() for article in articles for sentence in article["sentences"]}
+    ours = {sentence.strip() for article in articles for sentence in split_sentences(case(article["text"]))}
+    theirs = {case(sentence).strip() for article in articles for sentence in article["sentences"]}
     assert len(ours & theirs) > 0.9 * max(len(ours), len(theirs))

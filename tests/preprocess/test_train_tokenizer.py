@@ -5,13 +5,14 @@ import unicodedata
 from pathlib import Path
 
 import pytest
+import sentencepiece
 
 from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.errors import UserError
 from megabpdec.preprocess import ReadOptions
 from megabpdec.preprocess.subset import draw_subset
-from megabpdec.preprocess.tokenizer_training import TokenizerSpec, train_sentencepiece, train_tokenizer
+from megabpdec.preprocess.tokenizer_training import TokenizerSpec, train_tokenizer
 from tests.datasets import ids_of
 
 KINDS = ["wordpiece", "bpe", "sentencepiece"]
@@ -72,10 +73,11 @@ def test_training_again_gives_the_same_tokenizer(kind, passages, tokenizer_folde
     assert again.fingerprint == load_tokenizer(str(tokenizer_folders / kind)).fingerprint
 
 
-def test_sentencepiece_itself_gives_the_same_ids(passages, tokenizer_folders, agrees_with_sentencepiece):
-    model = train_sentencepiece(passages, TokenizerSpec("sentencepiece", 800, sentinels=4))
-    texts = [*passages, MIXED, "  ﬁne\u00a0１２ <mask> </s>", "\u200bthe"]
-    agrees_with_sentencepiece(load_tokenizer(str(tokenizer_folders / "sentencepiece")), model, texts)
+def test_sentencepiece_normalizes_english_as_the_library_does(passages, tokenizer_folders):
+    theirs = sentencepiece.SentencePieceNormalizer(rule_name="nmt_nfkc", remove_extra_whitespaces=True)
+    ours = load_tokenizer(str(tokenizer_folders / "sentencepiece")).backend.normalizer
+    for text in [*passages, MIXED, "  ﬁne\u00a0１２ x²\x01\x7f", "\u200bthe\ufeff\u200cend\r\n\u2028▁."]:
+        assert ours.normalize_str(text).strip(" ") == theirs.normalize(text).replace("▁", " ").strip(" ")
 
 
 @pytest.mark.slow
