@@ -18,7 +18,15 @@ import numpy as np
 
 from megabpdec import _native
 from megabpdec.config.schema import Blend, DataConfig
-from megabpdec.data.indexed_dataset import IndexedDataset, dataset_file, is_empty_shard, open_dataset, spread_subset
+from megabpdec.data.dataset_tokenizer import check_tokenizer, tokenizer_for, warn_of_spelt_out_tokens
+from megabpdec.data.indexed_dataset import (
+    IndexedDataset,
+    dataset_file,
+    dataset_prefix,
+    is_empty_shard,
+    open_dataset,
+    read_metadata,
+)
 from megabpdec.data.overlap import find_overlap
 from megabpdec.data.packing import DEFAULT_PACKING, PackedDataset, Packer, PackingSpec, Samples
 from megabpdec.data.tokenizer import Tokenizer
@@ -126,6 +134,19 @@ def recorded_tokenizer(config: DataConfig) -> str:
     return str(dataset.metadata["tokenizer"]["name"])
 
 
+def recorded_vocab_size(config: DataConfig) -> int | None:
+    """The size of the tokenizer that made the first training dataset, if it is recorded."""
+    dataset = open_dataset(parse_blend(training_blend(config), "data.train")[0].shards[0], config.cache)
+    return dataset.metadata.get("tokenizer", {}).get("vocab_size")
+
+
+def load_data_tokenizer(config: DataConfig, stored: Tokenizer | None = None) -> Tokenizer:
+    """`data.tokenizer`, or else the one that made the training data. `stored` is a resumed run's own copy."""
+    shards = [shard for entry in parse_blend(training_blend(config), "data.train") for shard in entry.shards]
+    entries = [read_metadata(dataset_prefix(shard)).get("tokenizer") for shard in shards]
+    return tokenizer_for(config.tokenizer or recorded_tokenizer(config), list(filter(None, entries)), stored)
+
+
 def _open_blend(blend: Blend, setting: str, split: int, packer: Packer) -> BlendedDataset:
     entries = parse_blend(blend, setting)
     total_weight = sum(entry.weight or 0 for entry in entries)
@@ -146,9 +167,11 @@ def _open_blend(blend: Blend, setting: str, split: int, packer: Packer) -> Blend
 
 def _pack_entry(name: str, datasets: list[IndexedDataset], split: int, packer: Packer) -> list[PackedDataset]:
     """One split of each shard of a blend's entry. Shards that are too small to have a sample in it are left out."""
+    check_tokenizer(datasets, packer.tokenizer)
+    if split == 0:
+        warn_of_spelt_out_tokens(datasets, packer.tokenizer)
     shares, sources = packer.config.split or [1], []
     for dataset in datasets:
-        _check_tokenizer(dataset, packer.tokenizer)
         cuts = [0, *(round(share / sum(shares) * dataset.documents) for share in accumulate(shares))]
         source = PackedDataset(dataset, range(cuts[split], cuts[split + 1]), packer)
         if len(source) > 0:
@@ -170,9 +193,15 @@ def _pack_entry(name: str, datasets: list[IndexedDataset], split: int, packer: P
 def _check_pairs(name: str, sources: list[PackedDataset], packer: Packer, split: int) -> None:
     for dataset in (source.dataset for source in sources):
         if len(dataset.lengths) <= dataset.documents:
+            advice = "Preprocess the text again with --split-sentences."
+            if dataset.metadata.get("split_sentences"):
+                advice = (
+                    "--split-sentences found no sentence boundary in them. Put each sentence on its own line (with "
+                    "--documents block), or give each document as a JSON list of sentences."
+                )
             raise UserError(
                 f"data.format={packer.config.format} needs sentences, and the documents of {dataset.prefix} aren't "
-                "split into them. Preprocess the text again with --split-sentences."
+                f"split into them. {advice}"
             )
         if len(dataset.lengths) < 1.5 * dataset.documents:
             log.warning("Most documents of %s are one sentence, so few of its pairs are consecutive text.", name)
@@ -180,22 +209,6 @@ def _check_pairs(name: str, sources: list[PackedDataset], packer: Packer, split:
         raise UserError(
             f"objective.pair={packer.spec.pair} draws sentences from other documents, and {name} has one document "
             f"for {SPLITS[split]}. Preprocess the text as many documents, or give that part a larger data.split."
-        )
-
-
-def _check_tokenizer(dataset: IndexedDataset, tokenizer: Tokenizer) -> None:
-    made_with = dataset.metadata.get("tokenizer")
-    if made_with and made_with["fingerprint"] != tokenizer.fingerprint:
-        raise UserError(
-            f"The dataset {dataset.prefix} was made with the tokenizer {made_with['name']} "
-            f"(fingerprint {made_with['fingerprint']}), but this run uses {tokenizer.name} "
-            f"({tokenizer.fingerprint}). Set data.tokenizer to the first, or preprocess the text again."
-        )
-    max_id = int(spread_subset(dataset.tokens).max())
-    if max_id >= tokenizer.vocab_size:
-        raise UserError(
-            f"The dataset {dataset.prefix} holds the id {max_id:,}, but the tokenizer {tokenizer.name} has "
-            f"{tokenizer.vocab_size:,} tokens. Set data.tokenizer to the one that the dataset was made with."
         )
 
 

@@ -97,6 +97,10 @@ def dataset_file(prefix: Path, suffix: str) -> Path:
     return Path(f"{prefix}{suffix}")  # not with_suffix: prefixes may hold dots
 
 
+def dataset_prefix(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix in (".bin", ".idx") and path.is_file() else path
+
+
 def is_empty_shard(prefix: Path) -> bool:
     """Whether this is a shard with no text, as happens when a small corpus is cut into many."""
     token_file = dataset_file(prefix, ".bin")
@@ -107,9 +111,7 @@ def is_empty_shard(prefix: Path) -> bool:
 
 def open_dataset(name: str | Path, cache: str | None = None) -> IndexedDataset:
     """Open PREFIX, or the dataset that PREFIX.bin or PREFIX.idx belongs to. `cache` is data.cache."""
-    prefix = Path(name)
-    if prefix.suffix in (".bin", ".idx") and prefix.is_file():
-        prefix = prefix.with_suffix("")
+    prefix = dataset_prefix(Path(name))
     index_file, token_file = dataset_file(prefix, ".idx"), dataset_file(prefix, ".bin")
     for path in (index_file, token_file):
         if not path.is_file():

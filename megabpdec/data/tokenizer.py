@@ -1,9 +1,10 @@
-"""`Tokenizer`: loading and saving tokenizers, whether ours, Hugging Face's, or bare vocabulary files."""
+"""`Tokenizer`, and loading one: ours, Hugging Face's, or a bare vocabulary file."""
 
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,18 +12,16 @@ from typing import Any
 
 import tokenizers
 
+from megabpdec.data import tokenizer_files as files
+from megabpdec.data import tokenizer_folders as folders
+from megabpdec.data import tokenizer_formats as formats
+from megabpdec.data.hf_folder import CONFIG_FILES, TOKENIZER_FILES, HFFolder, open_hf_folder
+from megabpdec.data.tokenizer_folders import input_names, write_tokenizer  # noqa: F401  # TEMP-SHIM
+from megabpdec.data.tokenizer_formats import BERT_ROLES, ROBERTA_ROLES, ROLES, LoadedFiles
+from megabpdec.data.tokenizer_probes import TEST_TEXT, probe_texts
 from megabpdec.errors import UserError, first_line
-from megabpdec.utils.files import read_json, write_json
 
-# A *role* is the name under which `transformers` knows a special token.
-ROLES = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_token")
-HF_ONLY_SETTINGS = ("bos_token", "eos_token", "padding_side", "truncation_side")
-
-# With this class, `transformers` uses tokenizer.json unchanged. Other classes rebuild parts from their defaults.
-VERBATIM_CLASS = "PreTrainedTokenizerFast"
-
-# Tells apart tokenizers that share a vocabulary but not its rules. Stored fingerprints depend on this text.
-TEST_TEXT = "The quick Brown fox's caf\u00e9, nai\u0308ve \ufb01ne 1,234.5\n\u6771\u4eac  \u041c\u0438\u0440!"
+SENTINEL = re.compile(r"<extra_id_\d+>")
 
 
 @dataclass(frozen=True)
@@ -30,28 +29,73 @@ class Tokenizer:
     name: str
     backend: tokenizers.Tokenizer
     roles: dict[str, str]  # such as {"mask_token": "[MASK]"}
-    assumptions: Sequence[str] = ()  # what a bare vocabulary file left unsaid, to be shown to the user
-    settings: Mapping[str, str] = field(default_factory=dict)  # the values of HF_ONLY_SETTINGS, kept for saving
+    assumptions: Sequence[str] = ()  # what its files left unsaid, or what was overruled, to be shown to the user
+    settings: Mapping[str, Any] = field(default_factory=dict)  # the other entries of tokenizer_config.json that we keep
 
     def __post_init__(self) -> None:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.backend.encode_special_tokens = True  # "[MASK]" written in a text stays text
-        self._keep_specials_out_of_the_model()
+        self._keep_reserved_out_of_the_model()
 
-    def _keep_specials_out_of_the_model(self) -> None:
+    def _keep_reserved_out_of_the_model(self) -> None:
         """A Unigram model would match "<mask>" in text as one piece, so cut such text before its last character."""
-        added = self.backend.get_added_tokens_decoder()
-        specials = {i: token.content for i, token in added.items() if token.special and len(token.content) > 1}
-        encoded = zip(specials.items(), self.encode(list(specials.values())), strict=True)
-        if any(index in ids and text != self.roles.get("unk_token") for (index, text), ids in encoded):
-            heads = (f"{re.escape(text[:-1])}(?={re.escape(text[-1])})" for text in sorted(specials.values()))
-            cut = tokenizers.pre_tokenizers.Split(tokenizers.Regex("|".join(heads)), "merged_with_previous")
-            earlier = [self.backend.pre_tokenizer] if self.backend.pre_tokenizer is not None else []
-            self.backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([*earlier, cut])
+        reserved = sorted(token for token in self.reserved_tokens if len(token) > 1)
+        known = [token for token in reserved if token != self.roles.get("unk_token")]
+        if any(self.backend.token_to_id(token) in (_try_encode(self.backend, token) or ()) for token in known):
+            heads = (f"{re.escape(token[:-1])}(?={re.escape(token[-1])})" for token in reserved)
+            formats.split_further(self.backend, "|".join(heads), "merged_with_previous")
 
-    def encode(self, texts: list[str]) -> list[list[int]]:
-        return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+    @cached_property
+    def reserved_tokens(self) -> frozenset[str]:
+        """The special tokens that only pretraining may insert. Written in a text, they stay text."""
+        special = {token.content for token in self.backend.get_added_tokens_decoder().values() if token.special}
+        if not self.settings.get("split_special_tokens"):
+            named = {self.settings.get("bos_token"), self.settings.get("eos_token")}
+            named.update(BERT_ROLES.values(), ROBERTA_ROLES.values(), self.settings.get(formats.KEPT_AS_TEXT, ()))
+            special = {token for token in special if token in named or SENTINEL.fullmatch(token)}
+        return frozenset(special.union(self.roles.values()))
+
+    @cached_property
+    def own_tokens(self) -> list[tokenizers.AddedToken]:
+        """The other added tokens, special or not, such as [URL]. Each gives its one id wherever it is written."""
+        added = sorted(self.backend.get_added_tokens_decoder().items())
+        return [token for _, token in added if token.content not in self.reserved_tokens]
+
+    @cached_property
+    def text_backend(self) -> tokenizers.Tokenizer:
+        """The pipeline behind `encode`. `backend` differs in that it spells out the user's own special tokens."""
+        added = self.backend.get_added_tokens_decoder().values()
+        is_same = all(token.special == (token.content in self.reserved_tokens) for token in added)
+        return self.backend if is_same else self._copy_for_text()
+
+    @cached_property
+    def _continuing_backend(self) -> tokenizers.Tokenizer:
+        steps, acts_on_the_start = formats.later_steps(self.backend.normalizer)
+        if not acts_on_the_start:
+            return self.text_backend
+        return self._copy_for_text(normalizer=json.loads(tokenizers.normalizers.Sequence(steps).__getstate__()))
+
+    def _copy_for_text(self, **parts: Any) -> tokenizers.Tokenizer:
+        pipeline = json.loads(self.backend.to_str()) | parts
+        for token in pipeline["added_tokens"]:
+            token["special"] = token["content"] in self.reserved_tokens
+        backend = tokenizers.Tokenizer.from_str(json.dumps(pipeline))
+        backend.encode_special_tokens = True
+        return backend
+
+    def encode(self, texts: list[str], continued: bool = False) -> list[list[int]]:
+        """The ids, with no framing. `continued` texts were cut from a longer one, and don't count as a start."""
+        backend = self._continuing_backend if continued else self.text_backend
+        try:
+            return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+        except Exception as error:  # the library raises plain Exceptions
+            if self.unknown_id is not None:
+                raise
+            raise UserError(
+                f"The tokenizer {self.name} has no unknown token in its vocabulary, and the text needs one. Train it "
+                f"again with an `unk_token` that is also among its `special_tokens`. ({first_line(error)})"
+            ) from None
 
     def id_of(self, role: str) -> int:
         token_id = self.backend.token_to_id(self.roles[role]) if role in self.roles else None
@@ -61,6 +105,12 @@ class Tokenizer:
                 "Use a BERT or RoBERTa tokenizer, or make one with `megabpdec tokenizer`."
             )
         return int(token_id)
+
+    @cached_property
+    def unknown_id(self) -> int | None:
+        """The id that text outside the vocabulary gets. None if there is none, as in byte-level BPE."""
+        token = formats.unknown_token(self.backend)
+        return None if token is None else self.backend.model.token_to_id(token)
 
     @cached_property
     def vocab_size(self) -> int:
@@ -73,8 +123,14 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        identity = [sorted(self.backend.get_vocab().items()), self.encode([TEST_TEXT])]
-        return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+        """A hash of the vocabulary and of one short text's ids. Stored files hold it, so it must never change."""
+        return _hash([sorted(self.backend.get_vocab().items()), [_try_encode(self.backend, TEST_TEXT)]])
+
+    @cached_property
+    def rules(self) -> str:
+        """A hash of the ids of many texts. It shows how text becomes ids, however the files state that."""
+        texts = probe_texts(self.backend, [token.content for token in self.own_tokens])
+        return _hash([_try_encode(self.text_backend, text) for text in texts])
 
     @property
     def dtype(self) -> str:
@@ -84,88 +140,110 @@ class Tokenizer:
     @property
     def metadata(self) -> dict[str, Any]:
         """Its entry in a dataset's PREFIX.json."""
-        return {"name": self.name, "fingerprint": self.fingerprint, "vocab_size": self.vocab_size}
+        return {"name": self.name, "fingerprint": self.fingerprint, "rules": self.rules, "vocab_size": self.vocab_size}
 
     def save(self, folder: Path, **settings: Any) -> None:
-        write_tokenizer(self.backend, folder, **{**self.roles, **self.settings, **settings})
+        folders.write_tokenizer(self.backend, folder, **{**self.roles, **self.settings, **settings})
 
 
-def write_tokenizer(backend: tokenizers.Tokenizer, folder: Path, **settings: Any) -> None:
-    """Write a folder that gives the ids of `backend` in `transformers` 4.57 and 5. `settings` go in its config."""
-    folder.mkdir(parents=True, exist_ok=True)
-    text = backend.to_str()
-    (folder / "tokenizer.json").write_text(text, encoding="utf-8")
-    pipeline = json.loads(text)
-    pre_tokenizer, is_wordpiece = pipeline["pre_tokenizer"] or {}, pipeline["model"]["type"] == "WordPiece"
-    named = [token for name, token in settings.items() if name.endswith("_token")]
-    specials = [token["content"] for token in pipeline["added_tokens"] if token["special"]]
-    others = [token for token in specials if token not in named]
-    empty = backend.encode("", add_special_tokens=False)
-    # Each of these has a default that differs between the versions, or that overrides tokenizer.json.
-    explicit = {
-        "tokenizer_class": VERBATIM_CLASS,
-        "model_input_names": input_names(any(backend.post_process(empty, empty).type_ids)),
-        "add_prefix_space": pre_tokenizer.get("add_prefix_space", False),
-        "clean_up_tokenization_spaces": False,
-        **({"additional_special_tokens": others} if others else {}),
-        **(_bert_flags(backend) if is_wordpiece else {}),
-    }
-    write_json(folder / "tokenizer_config.json", explicit | settings)
-    if is_wordpiece or pre_tokenizer.get("type") == "ByteLevel":
-        ids = sorted(backend.get_vocab(with_added_tokens=False).values())
-        if ids == list(range(len(ids))):  # a line's number is its id
-            backend.model.save(str(folder))  # all that version 4's BertTokenizer and RobertaTokenizer read
+def _try_encode(backend: tokenizers.Tokenizer, text: str) -> list[int] | None:
+    """None if the text needs an unknown token, and the tokenizer has none."""
+    try:
+        return backend.encode(text, add_special_tokens=False).ids
+    except Exception:
+        return None
 
 
-def input_names(has_token_types: bool) -> list[str]:
-    return ["input_ids", "token_type_ids", "attention_mask"] if has_token_types else ["input_ids", "attention_mask"]
+def _hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def _bert_flags(backend: tokenizers.Tokenizer) -> dict[str, bool]:
-    """`BertTokenizer` builds its normalizer from these, whatever tokenizer.json says."""
-    normalize = backend.normalizer.normalize_str if backend.normalizer is not None else str
-    return {
-        "do_lower_case": normalize("A").islower(),
-        "strip_accents": normalize("\u00e9").isascii(),
-        "tokenize_chinese_chars": " " in normalize("\u6771\u4eac").strip(),
-    }
+def load_tokenizer(name: str, keep_framing: bool = False) -> Tokenizer:
+    """Open a folder, a vocabulary file, or a Hugging Face name. No code that comes with it is run.
 
-
-def load_tokenizer(name: str) -> Tokenizer:
-    """Open a folder, a vocabulary file, or a Hugging Face name. No code that comes with it is run."""
+    `keep_framing` leaves the post-processor as it is, for a model that was pretrained elsewhere.
+    """
     path = Path(name)
     if not path.exists() and (name.startswith(("/", ".")) or path.suffix in (".txt", ".json", ".model")):
         raise UserError(f"The tokenizer {name} doesn't exist. Make one with `megabpdec tokenizer`.")
     name = str(path.resolve()) if path.exists() else name
-    try:
-        is_configured = any((path / file).is_file() for file in ("tokenizer_config.json", "config.json"))
-        if is_configured or not path.exists():
-            return _load_configured(name)
-        from megabpdec.data.tokenizer_formats import read_vocabulary_file  # slow to import
+    with _explaining_errors(name):
+        if not path.exists():
+            loaded = folders.read_from_hub(name)
+        elif folder := _folder_of(path):
+            loaded = folders.read_folder(folder)
+        else:
+            loaded = files.read_vocabulary_file(path)
+        return _completed(name, loaded, keep_framing)
 
-        return Tokenizer(name, *read_vocabulary_file(path))
+
+def _folder_of(path: Path) -> Path | None:
+    """Where the tokenizer, model, checkpoint or run at `path` has its tokenizer. None for a vocabulary file."""
+    if not path.is_dir():
+        return path.parent if path.name in (*CONFIG_FILES, *files.SETTINGS_FILES) else None
+    if HFFolder(str(path), path).find(*TOKENIZER_FILES):
+        return path
+    stored = sorted([*path.glob("tokenizer/"), *path.glob("checkpoints/step-????????/tokenizer/")])
+    return stored[-1] if stored else open_hf_folder(str(path)).path
+
+
+def load_saved_tokenizer(folder: Path, has_pairs: bool = False) -> Tokenizer:
+    """Open a run's own copy, and infer nothing. `has_pairs` says whether the run was trained on sentence pairs."""
+    with _explaining_errors(str(folder)):
+        tokenizer = _as_stated(str(folder.resolve()), folders.read_verbatim(folder))
+        formats.frame_as_pretraining(tokenizer.backend, tokenizer.roles, has_pairs)
+        return tokenizer
+
+
+def load_tokenizer_as_before(name: str) -> Tokenizer | None:
+    """The tokenizer as it was read for the datasets that record no `rules`. None if `transformers` read it."""
+    path = Path(name)
+    with _explaining_errors(name):
+        if not path.exists() or _folder_of(path) not in (None, path):
+            return None
+        if any((path / file).is_file() for file in ("config.json", folders.CONFIG_FILE)):
+            return load_saved_tokenizer(path) if folders.names_verbatim_class(path) else None
+        file = files.find_vocabulary_file(path) if path.is_dir() else path
+        return _as_stated(str(path.resolve()), files.read_vocabulary_file_as_before(file))
+
+
+def _completed(name: str, loaded: LoadedFiles, keep_framing: bool) -> Tokenizer:
+    """Finds the roles that the files don't name, and frames text as pretraining does."""
+    backend, settings, assumptions = loaded.backend, loaded.settings, list(loaded.assumptions)
+    if any(role not in settings for role in ROLES if role != "unk_token"):
+        found = {role: token for role, token in formats.find_roles(backend, settings).items() if role not in settings}
+        formats.mark_special(backend, found)
+        settings = {**settings, **found}
+    if not keep_framing and formats.frame_as_pretraining(backend, settings):
+        cls, sep = settings["cls_token"], settings["sep_token"]
+        assumptions.append(
+            f"Pretraining frames a text as `{cls} text {sep}` and a pair as `{cls} A {sep} B {sep}`, which the "
+            f"tokenizer {name} doesn't. The tokenizer that is saved with a model will."
+        )
+    return _as_stated(name, LoadedFiles(backend, settings, assumptions))
+
+
+def _as_stated(name: str, loaded: LoadedFiles) -> Tokenizer:
+    backend, assumptions = loaded.backend, list(loaded.assumptions)
+    if getattr(backend.model, "dropout", None):
+        assumptions.append(f"The BPE dropout of {name} is turned off, so that a text always gives the same ids.")
+        backend.model.dropout = None
+    roles = {role: loaded.settings[role] for role in ROLES if role in loaded.settings}
+    settings = {key: value for key, value in loaded.settings.items() if key not in ROLES}
+    return Tokenizer(name, backend, roles, assumptions, settings)
+
+
+@contextmanager
+def _explaining_errors(name: str) -> Iterator[None]:
+    try:
+        yield
     except UserError:
         raise
     except Exception as error:  # the libraries raise plain Exceptions
+        if Path(name).is_dir():
+            folder = HFFolder(name, Path(name))
+            folder.fetch(folder.find(*TOKENIZER_FILES))  # names a file that is only a pointer or a broken link
         raise UserError(
             f"Can't load the tokenizer {name}: give a folder made by `megabpdec tokenizer`, "
             f"a vocabulary file, or a Hugging Face name or folder. ({first_line(error)})"
         ) from None
-
-
-def _load_configured(name: str) -> Tokenizer:
-    settings_file = Path(name) / "tokenizer_config.json"
-    settings = read_json(settings_file) if settings_file.is_file() else {}
-    if settings.get("tokenizer_class") == VERBATIM_CLASS:  # saves the seconds that importing transformers takes
-        backend = tokenizers.Tokenizer.from_file(str(Path(name) / "tokenizer.json"))
-        found = {key: settings.get(key) for key in (*ROLES, *HF_ONLY_SETTINGS)}
-    else:
-        from transformers import AutoTokenizer
-
-        loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        backend, found = loaded.backend_tokenizer, {key: getattr(loaded, key) for key in (*ROLES, *HF_ONLY_SETTINGS)}
-        if len(loaded) <= len(loaded.all_special_ids):  # what transformers builds when files are missing
-            raise UserError(f"{name} holds no tokenizer's vocabulary. Give the folder or file that does.")
-    texts = {key: value["content"] if isinstance(value, dict) else value for key, value in found.items() if value}
-    roles = {role: texts.pop(role) for role in ROLES if role in texts}
-    return Tokenizer(name, backend, roles, settings=texts)

@@ -1,17 +1,15 @@
-"""Building `tokenizers` pipelines for WordPiece, byte-level BPE and SentencePiece.
-
-They serve both new tokenizers and bare files: vocab.txt, tokenizer.json, vocab.json with merges.txt, or a .model.
-"""
+"""Building `tokenizers` pipelines for WordPiece and SentencePiece, and giving any pipeline BERT's special tokens."""
 
 import re
-import unicodedata
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec  # type: ignore[attr-defined]
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from megabpdec.errors import UserError
+
+# A *role* is the name under which `transformers` knows a special token.
+ROLES = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_token")
 
 # In the order of their ids in a new vocabulary.
 BERT_ROLES = {
@@ -28,11 +26,232 @@ ROBERTA_ROLES = {
     "unk_token": "<unk>",
     "mask_token": "<mask>",
 }
+# Other names of each role, in any case and in any brackets, as in <cls>, [EOS] or <|padding|>.
+OTHER_NAMES = {
+    "pad_token": "pad|padding",
+    "unk_token": "unk",
+    "cls_token": "cls|bos",
+    "sep_token": "sep|eos",
+    "mask_token": "mask",
+}
 
-# Only the accents of Latin, Greek and Cyrillic: the marks of Indic scripts and kana are parts of letters.
-ACCENTS = "[\u0300-\u036f]"
+KEPT_AS_TEXT = "special_tokens_kept_as_text"  # our own key in tokenizer_config.json
+TEXT_ID = 2**31  # stands for a text in a frame, and is in no vocabulary
 
 NormalizationSteps = Sequence[normalizers.Normalizer]
+
+
+class LoadedFiles(NamedTuple):
+    """What a tokenizer's files hold."""
+
+    backend: Tokenizer
+    settings: Mapping[str, Any]  # the roles and the other settings, under their names in tokenizer_config.json
+    assumptions: Sequence[str] = ()
+
+
+def bert_pipeline(vocabulary: dict[str, int], flags: Mapping[str, bool]) -> Tokenizer:
+    """BERT's pipeline. `flags` have their names in tokenizer_config.json."""
+    backend = Tokenizer(models.WordPiece(vocabulary, unk_token=BERT_ROLES["unk_token"]))
+    backend.normalizer = normalizers.BertNormalizer(
+        lowercase=flags["do_lower_case"],
+        strip_accents=flags["strip_accents"],
+        handle_chinese_chars=flags["tokenize_chinese_chars"],
+    )
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
+    return backend
+
+
+def parse_sentencepiece(serialized: bytes) -> Any:
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]  # slow to import
+
+    return ModelProto.FromString(serialized)
+
+
+def sentencepiece(serialized: bytes, steps: NormalizationSteps) -> Tokenizer:
+    """A pipeline that gives the ids of a SentencePiece model. `steps` come before the model's own normalization."""
+    proto = parse_sentencepiece(serialized)
+    rules = proto.normalizer_spec
+    scheme = "first" if rules.add_dummy_prefix else "never"  # not "always": no space appears after a mask
+    pieces_cross_words = any("\u2581" in piece.piece[1:] for piece in proto.pieces)
+
+    backend = Tokenizer(_sentencepiece_model(proto))
+    backend.normalizer = normalizers.Sequence([*steps, *_sentencepiece_normalization(rules)])
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=not pieces_cross_words)
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace(prepend_scheme=scheme)])
+    if proto.trainer_spec.byte_fallback:  # "<0x41>" in a text is not that byte
+        split_further(backend, "<0x[0-9A-F]{2}(?=>)", "merged_with_previous")
+    _match_whole(backend, [piece.piece for piece in proto.pieces if piece.type == piece.USER_DEFINED])
+    backend.add_special_tokens([p.piece for p in proto.pieces if p.type in (p.CONTROL, p.UNKNOWN)])
+    return backend
+
+
+def _sentencepiece_model(proto: Any) -> models.Model:
+    spec = proto.trainer_spec
+    if spec.model_type == spec.WORD or spec.treat_whitespace_as_suffix:
+        raise UserError(
+            "Only unigram, BPE and character SentencePiece models that mark the start of words can be used."
+        )
+    if spec.model_type == spec.UNIGRAM:
+        scores = [(piece.piece, piece.score) for piece in proto.pieces]
+        return models.Unigram(scores, spec.unk_id, spec.byte_fallback)
+
+    # SentencePiece stores no merges: it joins the neighbours that make the best-scoring piece.
+    vocabulary = {piece.piece: index for index, piece in enumerate(proto.pieces)}
+    ranked = [p.piece for p in sorted(proto.pieces, key=lambda p: -p.score) if p.type == p.NORMAL]
+    halves = ((piece[:cut], piece[cut:]) for piece in ranked for cut in range(1, len(piece)))
+    merges = [(left, right) for left, right in halves if left in vocabulary and right in vocabulary]
+    unknown = proto.pieces[spec.unk_id].piece
+    return models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=spec.byte_fallback)
+
+
+def _sentencepiece_normalization(rules: Any) -> NormalizationSteps:
+    steps: list[normalizers.Normalizer] = []
+    if rules.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(rules.precompiled_charsmap))
+    if rules.remove_extra_whitespaces:
+        steps.append(normalizers.Replace(Regex(r" +\z| (?= )"), ""))
+    # `Metaspace` adds no space to a text that starts with one, and never removes one.
+    if rules.add_dummy_prefix and not rules.remove_extra_whitespaces:
+        steps.append(normalizers.Replace(Regex(r"\A "), "  "))
+    if rules.remove_extra_whitespaces and not rules.add_dummy_prefix:
+        steps.append(normalizers.Replace(Regex(r"\A "), ""))
+    return steps
+
+
+def _match_whole(backend: Tokenizer, symbols: list[str]) -> None:
+    """SentencePiece neither normalizes nor splits a user-defined symbol."""
+    if not symbols:
+        return
+    split_further(backend, "|".join(map(re.escape, sorted(symbols, key=len, reverse=True))), "isolated")
+    if isinstance(backend.model, models.BPE):
+        backend.model.ignore_merges = True  # no merge leads to a symbol
+    altered = [s for s in symbols if "\u2581" not in s and backend.normalizer.normalize_str(s) != s]
+    backend.add_tokens([AddedToken(symbol, normalized=False) for symbol in altered])
+
+
+def split_further(backend: Tokenizer, pattern: str, behavior: str) -> None:
+    earlier = [backend.pre_tokenizer] if backend.pre_tokenizer is not None else []
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*earlier, pre_tokenizers.Split(Regex(pattern), behavior)])
+
+
+def later_steps(normalizer: normalizers.Normalizer | None) -> tuple[list[normalizers.Normalizer], bool]:
+    """The normalizer's steps without those that act only on the start of a text, and whether it has such steps."""
+    steps = _flattened(normalizer)
+    later = [step for step in steps if not _acts_on_the_start(step)]
+    return later, len(later) < len(steps)
+
+
+def _flattened(normalizer: Any) -> list[normalizers.Normalizer]:
+    if isinstance(normalizer, normalizers.Sequence):
+        return [step for index in range(len(normalizer)) for step in _flattened(normalizer[index])]
+    return [] if normalizer is None else [normalizer]
+
+
+def _acts_on_the_start(step: normalizers.Normalizer) -> bool:
+    is_anchored = isinstance(step, normalizers.Replace) and rb'"Regex":"\\A' in step.__getstate__()
+    return is_anchored or isinstance(step, normalizers.Prepend)
+
+
+def usual_roles(backend: Tokenizer) -> dict[str, str]:
+    """BERT's or RoBERTa's name for each role, whichever the vocabulary has. It may have neither."""
+    usual = [BERT_ROLES, ROBERTA_ROLES]
+    if not isinstance(backend.model, models.WordPiece):
+        usual.reverse()
+    return {
+        role: next((names[role] for names in usual if backend.token_to_id(names[role]) is not None), default)
+        for role, default in usual[0].items()
+    }
+
+
+def find_roles(backend: Tokenizer, settings: Mapping[str, Any]) -> dict[str, str]:
+    """The token for each role that the vocabulary can fill. What the files state comes first, and names last."""
+    frame = _framed(backend, texts=1)  # its names are used, since its ids may be those of an earlier vocabulary
+    first, last = (frame.tokens[end] if frame.ids[end] != TEXT_ID else None for end in (0, -1))
+    usual, added = usual_roles(backend), [token.content for token in backend.get_added_tokens_decoder().values()]
+    stated = {
+        "unk_token": [unknown_token(backend)],
+        "cls_token": [first, settings.get("bos_token")],
+        "sep_token": [last, settings.get("eos_token")],
+        "pad_token": [(backend.padding or {}).get("pad_token")],
+    }
+    roles = {}
+    for role in ROLES:
+        pattern = re.compile(rf"[<\[]\|?({OTHER_NAMES[role]})\|?[>\]]", re.IGNORECASE)
+        candidates = [settings.get(role), *stated.get(role, ()), usual[role], *filter(pattern.fullmatch, added)]
+        present = [token for token in candidates if token and backend.token_to_id(token) is not None]
+        if present:
+            roles[role] = present[0]
+    return roles
+
+
+def unknown_token(backend: Tokenizer) -> str | None:
+    """What the model gives for a character outside its vocabulary, whatever `unk_token` is said to be."""
+    if not isinstance(backend.model, models.Unigram):
+        return backend.model.unk_token
+    try:
+        tokens = backend.model.tokenize("\U0010fffd")  # a Unigram model has no attribute for it
+    except Exception:  # it has none
+        return None
+    return backend.id_to_token(tokens[0].id) if len(tokens) == 1 else None
+
+
+def mark_special(backend: Tokenizer, roles: Mapping[str, str]) -> None:
+    """Make each role's token special. One that the vocabulary lacks is appended."""
+    # Tokens that are matched before normalization would cut the text, and each part would count as its start.
+    _, normalized = later_steps(backend.normalizer)
+    for role, token in roles.items():  # a mask stands for a word together with the space before it
+        lstrip = role == "mask_token"
+        backend.add_special_tokens([AddedToken(token, lstrip=lstrip, normalized=normalized, special=True)])
+
+
+def add_special_tokens(backend: Tokenizer, roles: Mapping[str, str]) -> None:
+    """Add the special tokens (appending any that are missing), and BERT's `[CLS] A [SEP] B [SEP]` template."""
+    mark_special(backend, roles)
+    backend.post_processor = _bert_template(backend, roles)
+
+
+def _bert_template(backend: Tokenizer, roles: Mapping[str, str]) -> processors.PostProcessor:
+    first, separator = roles["cls_token"], roles["sep_token"]
+    return processors.TemplateProcessing(
+        single=[first, "$A", separator],
+        pair=[first, "$A", separator, "$B:1", f"{separator}:1"],
+        special_tokens=[(token, backend.token_to_id(token)) for token in (first, separator)],
+    )
+
+
+def frame_as_pretraining(backend: Tokenizer, roles: Mapping[str, str], has_pairs: bool = False) -> bool:
+    """Make the post-processor frame a text as pretraining does. Returns whether it had to be replaced.
+
+    RoBERTa's form of a pair, with two separators and one token type, is kept unless pretraining had pairs.
+    """
+    if "cls_token" not in roles or "sep_token" not in roles:
+        return False
+    cls, sep = backend.token_to_id(roles["cls_token"]), backend.token_to_id(roles["sep_token"])
+    single, pair = _framed(backend, texts=1), _framed(backend, texts=2)
+    if has_pairs:
+        pair_fits = (pair.ids, pair.type_ids) == ([cls, TEXT_ID, sep, TEXT_ID, sep], [0, 0, 0, 1, 1])
+    else:
+        pair_fits = pair.ids in ([cls, TEXT_ID, sep, TEXT_ID, sep], [cls, TEXT_ID, sep, sep, TEXT_ID, sep])
+    if pair_fits and (single.ids, single.type_ids) == ([cls, TEXT_ID, sep], [0, 0, 0]):
+        return False
+    template = _bert_template(backend, roles)
+    trims_offsets = isinstance(backend.post_processor, processors.ByteLevel)
+    backend.post_processor = processors.Sequence([backend.post_processor, template]) if trims_offsets else template
+    return True
+
+
+def _framed(backend: Tokenizer, texts: int) -> Any:
+    """The encoding of one text or a pair, each of which is a single token."""
+    stand_in = Tokenizer(models.WordLevel({"a": TEXT_ID}, unk_token="a"))
+    if backend.post_processor is not None:
+        stand_in.post_processor = backend.post_processor
+    return stand_in.encode("a", "a" if texts == 2 else None)
+
+
+# TEMP-SHIM
+# Only the accents of Latin, Greek and Cyrillic: the marks of Indic scripts and kana are parts of letters.
+ACCENTS = "[\u0300-\u036f]"
 
 
 def normalization_steps(lowercase: bool, strip_accents: bool) -> NormalizationSteps:
@@ -61,127 +280,3 @@ def byte_level(model: models.BPE, steps: NormalizationSteps) -> Tokenizer:
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     return backend
-
-
-def sentencepiece(serialized: bytes, steps: NormalizationSteps) -> Tokenizer:
-    """A pipeline that gives the ids of a SentencePiece model."""
-    proto = ModelProto.FromString(serialized)
-    rules = proto.normalizer_spec
-    steps = list(steps)
-    if rules.precompiled_charsmap:
-        steps.append(normalizers.Precompiled(rules.precompiled_charsmap))
-    if rules.remove_extra_whitespaces:
-        steps.append(normalizers.Replace(Regex(r" +\z| (?= )"), ""))
-    scheme = "first" if rules.add_dummy_prefix else "never"  # not "always": no space appears after a mask
-
-    backend = Tokenizer(_sentencepiece_model(proto))
-    backend.normalizer = normalizers.Sequence(steps)
-    pieces_cross_words = any("\u2581" in piece.piece[1:] for piece in proto.pieces)
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=not pieces_cross_words)
-    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace(prepend_scheme=scheme)])
-    if proto.trainer_spec.model_type == TrainerSpec.BPE:  # no merge leads to these
-        backend.add_tokens([piece.piece for piece in proto.pieces if piece.type == piece.USER_DEFINED])
-    backend.add_special_tokens([p.piece for p in proto.pieces if p.type in (p.CONTROL, p.UNKNOWN)])
-    return backend
-
-
-def _sentencepiece_model(proto: ModelProto) -> models.Model:
-    spec = proto.trainer_spec
-    if spec.model_type not in (TrainerSpec.UNIGRAM, TrainerSpec.BPE) or spec.treat_whitespace_as_suffix:
-        raise UserError("Only unigram and BPE SentencePiece models that mark the start of words can be used.")
-    if spec.model_type == TrainerSpec.UNIGRAM:
-        scores = [(piece.piece, piece.score) for piece in proto.pieces]
-        return models.Unigram(scores, spec.unk_id, spec.byte_fallback)
-
-    # SentencePiece stores no merges: it joins the neighbours that make the best-scoring piece.
-    vocabulary = {piece.piece: index for index, piece in enumerate(proto.pieces)}
-    ranked = [p.piece for p in sorted(proto.pieces, key=lambda p: -p.score) if p.type == p.NORMAL]
-    halves = ((piece[:cut], piece[cut:]) for piece in ranked for cut in range(1, len(piece)))
-    merges = [(left, right) for left, right in halves if left in vocabulary and right in vocabulary]
-    unknown = proto.pieces[spec.unk_id].piece
-    return models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=spec.byte_fallback)
-
-
-def add_special_tokens(backend: Tokenizer, roles: dict[str, str]) -> None:
-    """Add the special tokens (appending any that are missing), and BERT's `[CLS] A [SEP] B [SEP]` template."""
-    for role, token in roles.items():  # a mask stands for a word together with the space before it
-        backend.add_special_tokens([AddedToken(token, lstrip=role == "mask_token", normalized=False, special=True)])
-    first, separator = roles["cls_token"], roles["sep_token"]
-    backend.post_processor = processors.TemplateProcessing(
-        single=[first, "$A", separator],
-        pair=[first, "$A", separator, "$B:1", f"{separator}:1"],
-        special_tokens=[(token, backend.token_to_id(token)) for token in (first, separator)],
-    )
-
-
-PATTERNS = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")  # a folder's first match is used
-BRACKETED = re.compile(r"\[.+\]|<.+>")
-
-
-def _find_vocabulary_file(folder: Path) -> Path:
-    for pattern in PATTERNS:
-        matches = sorted(folder.glob(pattern))
-        if len(matches) > 1:
-            raise UserError(f"{folder} holds several {pattern} files. Name the one to use.")
-        if matches:
-            return matches[0]
-    raise UserError(f"{folder} holds no tokenizer: expected one of {', '.join(PATTERNS)}.")
-
-
-def read_vocabulary_file(path: Path) -> tuple[Tokenizer, dict[str, str], list[str]]:
-    """The pipeline, its special tokens (found by their usual names, or else appended), and what had to be assumed."""
-    path, assumptions = _find_vocabulary_file(path) if path.is_dir() else path, []
-    if path.suffix == ".model":
-        backend = sentencepiece(path.read_bytes(), [])
-    elif path.name.endswith(("vocab.json", "merges.txt")):
-        stem = path.name.removesuffix("vocab.json").removesuffix("merges.txt")  # as in gpt2-vocab.json
-        files = [path.with_name(stem + ending) for ending in ("vocab.json", "merges.txt")]
-        if not all(file.is_file() for file in files):
-            raise UserError(f"A BPE tokenizer needs both {files[0]} and {files[1]}.")
-        backend = byte_level(models.BPE.from_file(*map(str, files)), [])
-        if backend.token_to_id("\u0120") is None:  # how the byte-level alphabet writes a space
-            raise UserError(f"{files[0]} is not a byte-level vocabulary. Give its tokenizer.json instead.")
-    elif path.suffix == ".json":
-        backend = Tokenizer.from_file(str(path))
-    else:
-        backend, assumption = _read_wordpiece(path)
-        assumptions.append(assumption)
-
-    roles = _name_roles(backend)
-    missing = [token for token in roles.values() if backend.token_to_id(token) is None]
-    if missing:
-        assumptions.append(f"{path} lacks {', '.join(missing)}: added at the end of the vocabulary.")
-    stored_template = None if missing else backend.post_processor
-    add_special_tokens(backend, roles)
-    if stored_template is not None:
-        backend.post_processor = stored_template
-    return backend, roles, assumptions
-
-
-def _name_roles(backend: Tokenizer) -> dict[str, str]:
-    usual = [BERT_ROLES, ROBERTA_ROLES]
-    if not isinstance(backend.model, models.WordPiece):
-        usual.reverse()
-    return {
-        role: next((names[role] for names in usual if backend.token_to_id(names[role]) is not None), default)
-        for role, default in usual[0].items()
-    }
-
-
-def _read_wordpiece(path: Path) -> tuple[Tokenizer, str]:
-    """A vocab.txt doesn't say how text was normalized, but its tokens show it."""
-    tokens = path.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")
-    if "[UNK]" not in tokens:
-        raise UserError(f"{path} is not a WordPiece vocab.txt: it has no line that reads [UNK].")
-    letters = "".join(token for token in tokens if not BRACKETED.fullmatch(token))
-    lowercase = letters == letters.lower()
-    strip_accents = lowercase and not re.search(ACCENTS, unicodedata.normalize("NFD", letters))
-    vocabulary = {token: index for index, token in enumerate(tokens)}
-    if not lowercase:
-        evidence = "has capitals, so case and accents are kept"
-    elif strip_accents:
-        evidence = "has no capitals or accents, so text is lowercased and its accents are stripped"
-    else:
-        evidence = "has accents but no capitals, so text is lowercased and its accents are kept"
-    backend = wordpiece(vocabulary, [], lowercase=lowercase, strip_accents=strip_accents)
-    return backend, f"{path} {evidence}. To decide otherwise, give a folder with a tokenizer_config.json."

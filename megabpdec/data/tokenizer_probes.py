@@ -1,0 +1,45 @@
+"""Texts that tell apart tokenizers which share a vocabulary but not its rules.
+
+Datasets store hashes of these texts' ids, so nothing here may change.
+"""
+
+import unicodedata
+
+import tokenizers
+
+TEST_TEXT = "The quick Brown fox's caf\u00e9, nai\u0308ve \ufb01ne 1,234.5\n\u6771\u4eac  \u041c\u0438\u0440!"
+
+MAX_ENTRIES = 4096
+ENTRIES_PER_TEXT = 64
+# Alphabets, marks, punctuation and kana; some Han and Hangul; then ligatures and full-width forms.
+CHARACTER_RANGES = ((0, 0x1400), (0x1E00, 0x2190), (0x3000, 0x3190), (0x4E00, 0x4E80), (0xAC00, 0xAC80))
+COMPATIBILITY_RANGES = ((0xFB00, 0xFB07), (0xFEFF, 0x10000))
+SPACINGS = ("{}", " {}", "  {}", "{} ", "{0}{0}", "{0} {0}", "{0}  {0}", "{0}\n{0}", "{0}\t{0}", "{0}.{0}", "{0}1{0}")
+WORD_LENGTHS = (30, 101, 201, 1001)  # WordPiece gives up on long words
+
+
+def probe_texts(backend: tokenizers.Tokenizer, own_tokens: list[str]) -> list[str]:
+    """The vocabulary's entries, single characters, long words, and the user's own tokens with various spacing."""
+    words = _entries_as_words(backend)
+    texts = [" ".join(words[start : start + ENTRIES_PER_TEXT]) for start in range(0, len(words), ENTRIES_PER_TEXT)]
+    for text in texts[::8]:
+        texts += [text.upper(), text.replace(" ", ""), unicodedata.normalize("NFD", text)]
+    for start, stop in (*CHARACTER_RANGES, *COMPATIBILITY_RANGES):
+        # Only those of an old Unicode version, so that the libraries' later tables change nothing.
+        characters = [chr(code) for code in range(start, stop) if unicodedata.ucd_3_2_0.category(chr(code)) != "Cn"]
+        texts.append(" ".join(characters))
+    letter = next((word for word in words if word.isalpha()), "a")[0]
+    texts += [letter * length for length in WORD_LENGTHS]
+    sample = own_tokens[:: 1 + len(own_tokens) // ENTRIES_PER_TEXT]
+    texts += [f"{letter} {token} {letter}" for token in own_tokens]
+    return texts + [spacing.format(word) for word in (letter, *sample) for spacing in SPACINGS]
+
+
+def _entries_as_words(backend: tokenizers.Tokenizer) -> list[str]:
+    """An even sample of the entries. The tokenizer's own decoder isn't used, since it is no part of its rules."""
+    size, added = backend.get_vocab_size(), backend.get_added_tokens_decoder()
+    entries = [backend.id_to_token(index) for index in range(0, size, 1 + size // MAX_ENTRIES) if index not in added]
+    words = [entry.removeprefix("##").removesuffix("</w>").replace("\u2581", " ") for entry in entries if entry]
+    if backend.token_to_id("\u0120") is not None and backend.token_to_id("\u010a") is not None:  # bytes 32 and 10
+        words = [tokenizers.decoders.ByteLevel().decode([word]) for word in words]
+    return [word.strip(" ") for word in words]
