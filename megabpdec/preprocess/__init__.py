@@ -6,8 +6,9 @@ This file has the commands' options. It imports nothing slow, so that `--help` c
 from dataclasses import dataclass
 from typing import Literal
 
+from megabpdec.readers import Format
+
 TokenizerKind = Literal["wordpiece", "bpe", "sentencepiece"]
-Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
 DocumentUnit = Literal["line", "block", "file"]
 
 MAX_VOCAB_SIZE = 1 << 22  # the trainers allocate memory for every entry before they look at the text

@@ -1,57 +1,19 @@
-"""Finding the input files, and opening them as decompressed, decoded streams."""
+"""Finding the files of a corpus, each only once."""
 
-import bz2
-import codecs
 import glob
-import gzip
-import io
-import lzma
-import os
-import sys
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import logging
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from megabpdec.data.indexed_dataset import read_metadata
 from megabpdec.errors import UserError
-from megabpdec.preprocess import Format
+from megabpdec.readers import COMPRESSED_SUFFIXES, hf_datasets
+from megabpdec.readers.archives import is_hidden
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+log = logging.getLogger(__name__)
 
 STANDARD_INPUT = "-"
-BUFFER = 1 << 16  # not left to the file system, because all shards' tasks must see the same file positions
-FORMATS: dict[str, Format] = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".parquet": "parquet",
-}
-COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
-DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ\x00": lzma.open,
-    b"\x28\xb5\x2f\xfd": zstd.open,
-}
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, which it starts with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
-# Undecodable bytes become a character that no valid text holds, so that the error can name their record.
-UNDECODABLE = "\udcff"
-codecs.register_error("megabpdec.mark", lambda error: (UNDECODABLE, error.end))
 
 
 @dataclass(frozen=True)
@@ -67,74 +29,102 @@ class TextFile:
     def extent(self) -> int:
         return self.size or 1  # so that pipes and empty files belong to a shard too
 
-    @property
-    def named_format(self) -> Format | None:
-        path = Path(self.name.lower())
-        return FORMATS.get(Path(path.stem).suffix if path.suffix in COMPRESSED_SUFFIXES else path.suffix)
 
-
-def find_sources(arguments: Sequence[str]) -> list[TextFile]:
+def find_sources(arguments: Sequence[str], warn: bool = True) -> list[TextFile]:
     """Arguments in the order given, and the files of each folder or glob in the order of their names."""
-    sources = []
+    finder = _Finder()
+    sources: dict[object, TextFile] = {}
+    repeated = []
     for argument in arguments:
+        for identity, source in finder.sources(argument):
+            if sources.setdefault(identity, source) is not source:
+                repeated.append(str(source))
+    if repeated:
+        finder.warnings.append(f"A file that is named or linked twice is read once: {_some(repeated)}.")
+    names = {source.name for source in sources.values()}
+    copies = sorted(name + suffix for name in names for suffix in COMPRESSED_SUFFIXES if name + suffix in names)
+    if copies:
+        finder.warnings.append(f"These are read both compressed and unpacked, which may repeat text: {_some(copies)}.")
+    for warning in finder.warnings if warn else ():
+        log.warning("%s", warning)
+    return list(sources.values())
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+
+
+def mixed_splits_warning(container: str, held_out: Sequence[str]) -> str:
+    return f"{container} has training files, but these that look held out are read too: {_some(held_out)}."
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+
+    def sources(self, argument: str) -> Iterator[tuple[object, TextFile]]:
+        """Each file, after a value that is the same for all of its names."""
         if argument == STANDARD_INPUT:
-            sources.append(TextFile(argument, argument, None))
-            continue
-        matches = [argument] if Path(argument).exists() else sorted(glob.glob(argument, recursive=True))  # noqa: PTH207
-        if not matches:
+            yield argument, TextFile(argument, argument, None)
+            return
+        for file in self._files(argument):
+            if not file.exists():
+                raise UserError(f"{file} is a link to a file that doesn't exist. Restore the file, or remove the link.")
+            status = file.stat()
+            # Some network file systems give every file the number 0.
+            identity = (status.st_dev, status.st_ino, status.st_size) if status.st_ino else file.resolve()
+            yield identity, TextFile(str(file), argument, status.st_size if file.is_file() else None)
+
+    def _files(self, argument: str) -> list[Path]:
+        names = [argument] if Path(argument).exists() else sorted(glob.glob(argument, recursive=True))  # noqa: PTH207
+        if not names:
             raise UserError(f"{argument} doesn't exist. Give files, folders, globs, or - for standard input.")
-        files = dict.fromkeys(file for match in matches for file in _files_at(Path(match)))
+        matches = dict.fromkeys(map(Path, names))
+        files = []
+        for match in matches:
+            if any(folder in matches for folder in match.parents):  # `**` matches a folder, and also what is in it
+                continue
+            if match.suffix == ".bin" and match.with_suffix(".idx").is_file():
+                raise UserError(f"{match} is a tokenized dataset, not text. Give the text that it was made from.")
+            files += self._files_at(match, ())
         if not files:
             raise UserError(f"{argument} holds no text files.")
-        sources += [TextFile(str(file), argument, file.stat().st_size if file.is_file() else None) for file in files]
-    return sources
+        held_out = [str(file) for file in files if hf_datasets.is_held_out(file.name)]
+        if held_out and any(hf_datasets.is_training(file.name) for file in files):
+            self.warnings.append(mixed_splits_warning(argument, held_out))
+        return files
+
+    def _files_at(self, path: Path, above: tuple[Path, ...]) -> list[Path]:
+        if not path.is_dir():
+            return [path]
+        if path.resolve() in above:
+            self.warnings.append(f"{path} links to a folder that holds it, whose files are read once.")
+            return []
+        splits = hf_datasets.saved_splits(path)
+        if splits:
+            return self._without_held_out(path, [file for files in splits.values() for file in files])
+        entries = [entry for entry in sorted(path.iterdir()) if not (is_hidden(entry.name) or _is_dataset_file(entry))]
+        above = (*above, path.resolve())
+        files = [file for entry in entries for file in self._files_at(entry, above)]
+        if hf_datasets.is_repository(path):
+            return self._without_held_out(path, list(filter(hf_datasets.is_data, files)))
+        return files
+
+    def _without_held_out(self, folder: Path, files: list[Path]) -> list[Path]:
+        """The files of a Hugging Face dataset, but not those for validation and testing unless it has no others."""
+        held_out = [file for file in files if hf_datasets.is_held_out(str(file.relative_to(folder)))]
+        if len(held_out) in (0, len(files)):
+            return files
+        self.warnings.append(
+            f"{folder} is a Hugging Face dataset, and its validation and test files are left out: "
+            f"{_some(list(map(str, held_out)))}. To read one, name it or its folder."
+        )
+        left_out = set(held_out)
+        return [file for file in files if file not in left_out]
 
 
-def _files_at(path: Path) -> Iterator[Path]:
-    if not path.is_dir():
-        yield path
-        return
-    for entry in sorted(path.iterdir()):
-        if not entry.name.startswith(".") and not _belongs_to_a_dataset(entry):
-            yield from _files_at(entry)
-
-
-def _belongs_to_a_dataset(path: Path) -> bool:
+def _is_dataset_file(path: Path) -> bool:
     """Such files are not input. They are there when the output is written into the corpus's folder."""
     if path.suffix not in (".bin", ".idx", ".json") or not path.with_suffix(".bin").is_file():
         return False
     return path.suffix != ".json" or bool(read_metadata(path.with_suffix("")))
-
-
-@dataclass(frozen=True)
-class TextStream:
-    text: io.TextIOWrapper
-    opening: str  # the first characters, which reading `text` will give again
-    position: Callable[[], int]  # bytes read from the disk so far
-
-
-@contextmanager
-def open_text(source: TextFile, encoding: str) -> Iterator[TextStream]:
-    file = os.dup(sys.stdin.fileno()) if source.name == STANDARD_INPUT else source.name
-    with open(file, "rb", buffering=BUFFER) as raw:  # noqa: PTH123
-        try:
-            data: Any = next((open_(raw) for magic, open_ in DECOMPRESSORS.items() if _starts(raw, magic)), raw)
-            encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if _starts(data, mark)), encoding)
-            opening = data.peek(BUFFER)[:1024].decode(encoding, "replace")
-            with io.TextIOWrapper(data, encoding, "megabpdec.mark") as text:
-                yield TextStream(text, opening, raw.tell if source.size is not None else lambda: 0)
-        except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-            raise UserError(f"{source} is truncated or damaged ({error}). Copy it again.") from None
-        except UnicodeError as error:  # UTF-16 or UTF-32 of unknown byte order
-            raise UserError(f"{source} can't be decoded ({error}). Try --encoding {encoding}-le.") from None
-
-
-def _starts(stream: Any, prefix: bytes) -> bool:
-    return bool(stream.peek(len(prefix)).startswith(prefix))
-
-
-def require_known(encoding: str, given_as: str) -> None:
-    try:
-        "".encode(encoding)
-    except LookupError:
-        raise UserError(f"{given_as}{encoding} is unknown. Use a name such as utf-8 or cp1252.") from None

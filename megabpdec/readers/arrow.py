@@ -31,6 +31,9 @@ class ArrowFile:
         self.is_stream = not is_parquet and file.read(6) != b"ARROW1"
         file.seek(0)
 
+    def position(self) -> int:
+        return int(self.share_read * self.size)
+
     def table(self, columns: Sequence[Column]) -> Table:
         ipc = self.pyarrow.ipc
         with self._damage():

@@ -26,7 +26,8 @@ class TableDialect:
     """What the user or the caller knows about a table in advance."""
 
     quotes: Literal["auto", "csv", "literal"] = "auto"  # literal: quotes are part of the text
-    quote_settings: tuple[str, str] = ("data.quotes=csv", "data.quotes=literal")  # how the user chooses those two
+    csv_setting: str = "data.quotes=csv"  # how the user chooses "csv"
+    literal_setting: str | None = "data.quotes=literal"  # and "literal", if they can
     literal_quotes: bool = False  # whether "auto" means literal in TSV, unless the header is quoted
     header: Sequence[str] = ()  # the column names of a tab-separated file that has no header
     lookahead: int | None = None  # how many characters show how TSV is quoted. None: the whole file
@@ -155,8 +156,9 @@ class _RowReader:
                 yield Record(number, len(joined) + 1, skip or {role: row[at] for role, at in self.indices.items()})
                 number = self.header.end + reader.line_num + 1
         except csv.Error as error:  # never skipped: there is no telling where the next row starts
-            literal = self.dialect.quote_settings[1]
-            advice = f"Look for an unclosed quote, or use {literal} if quotes are ordinary characters in this file"
+            advice = "Look for an unclosed quote"
+            if self.dialect.literal_setting:
+                advice += f", or use {self.dialect.literal_setting} if quotes are ordinary characters in this file"
             raise UserError(f"{self.text.location(number)}: invalid CSV ({error}). {advice}.") from None
 
     def _check_unusual(self, row: list[str], quotes: str) -> SkipRecord | None:
@@ -168,7 +170,7 @@ class _RowReader:
             problem = f"the row has {len(row)} fields where the header has {len(names)}"
             return SkipRecord("wrong number of fields", f"{problem}. Check its separators and quotes")
         if quotes == "auto" and any(ESCAPED_CELL.fullmatch(row[index]) for index in self.indices.values()):
-            undo, keep = self.dialect.quote_settings
+            undo, keep = self.dialect.csv_setting, self.dialect.literal_setting
             problem = f"the text is quoted as in CSV. Use {undo} to undo that, or {keep} to keep the quotes"
             return SkipRecord("ambiguous quotes", problem)
         return None

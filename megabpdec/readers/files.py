@@ -1,6 +1,5 @@
 """Reading one file, which may be compressed, as lines, JSON values or a table. Labelled data is read this way."""
 
-import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,7 +17,7 @@ from megabpdec.readers.json_values import (
     parse_line,
 )
 from megabpdec.readers.records import Column, Record, SkipRecord, Table
-from megabpdec.readers.streams import ByteStream, open_bytes
+from megabpdec.readers.streams import ByteStream, open_bytes, seekable
 from megabpdec.readers.text import TextStream
 
 ENCODING_SETTING = "data.encoding="
@@ -26,7 +25,7 @@ ENCODING_SETTING = "data.encoding="
 
 @contextmanager
 def _open(path: Path) -> Iterator[ByteStream]:
-    with path.open("rb") as file, open_bytes(file, str(path)) as stream:
+    with path.open("rb") as file, open_bytes(file, str(path), path.is_file()) as stream:
         yield stream
 
 
@@ -55,10 +54,14 @@ def read_table(path: Path, columns: Sequence[Column], encoding: str, dialect: Ta
     with _open(path) as stream:
         kind = stream.kind or format
         if kind in ("parquet", "arrow"):
-            table = ArrowFile(io.BytesIO(stream.read()), str(path), kind == "parquet").table(columns)
-        else:
-            table = read_delimited(TextStream(stream, encoding, ENCODING_SETTING), columns, dialect, format == "csv")
-        return replace(table, rows=iter(list(table.rows)))
+            with seekable(stream) as file:
+                return _in_memory(ArrowFile(file, str(path), kind == "parquet").table(columns))
+        text = TextStream(stream, encoding, ENCODING_SETTING)
+        return _in_memory(read_delimited(text, columns, dialect, is_csv=format == "csv"))
+
+
+def _in_memory(table: Table) -> Table:
+    return replace(table, rows=iter(list(table.rows)))
 
 
 def _json_table(records: list[Record], columns: Sequence[Column]) -> Table:

@@ -81,7 +81,8 @@ def json_values(text: TextStream, decoder: json.JSONDecoder = DECODER) -> Iterat
         if not window.take("]"):
             raise window.invalid("Expecting ',' or ']'", window.start)
     if window.next_character():
-        raise UserError(f"{text.location(window.line)}: more follows the array. If it is JSON Lines, name it .jsonl.")
+        advice = "If it is JSON Lines, name it .jsonl, or for a corpus pass --format jsonl"
+        raise UserError(f"{text.location(window.line)}: more follows the array. {advice}.")
 
 
 class _Window:

@@ -3,8 +3,10 @@
 import io
 import lzma
 import re
+import shutil
 import sys
 import tarfile
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -31,26 +33,35 @@ COMPRESSIONS = {
     "zst": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd starts with a skippable frame
 }
 CONTAINERS = {
-    "tar": rb".{257}ustar(\0|  \0)",
+    "tar": rb".{257}ustar(\0|  \0)|.{99}\0[0-7 \0]{48}[0-7]{6}\0 ",  # the oldest kind has only its octal numbers
     "zip": rb"PK(\x03\x04|\x05\x06)",
     "parquet": rb"PAR1\x15",
     "arrow": rb"ARROW1\0\0|\xff\xff\xff\xff..[\0-\x0f]\0",
 }
 UNPACK, CONVERT = "Unpack it first", "Save its text as plain text, JSON Lines or CSV"
+ZIP_ENTRY = rb"PK\x03\x04.{26}"  # the name of the first file follows
 FOREIGN = {
     rb"7z\xbc\xaf\x27\x1c": ("a 7z archive", UNPACK),
     rb"Rar!\x1a\x07": ("a RAR archive", UNPACK),
     rb"\x04\x22\x4d\x18|\x02\x21\x4c\x18": ("compressed with LZ4", UNPACK),
+    rb"07070[127][0-9A-Fa-f]{70}[^\0\n]*\0": ("a cpio archive", UNPACK),
+    rb"!<arch>\n": ("an ar archive", UNPACK),
     rb"\x5d\0\0": ("compressed with the old LZMA format", UNPACK),
     rb"LZIP\x01": ("compressed with lzip", UNPACK),
     rb"\x1f\x9d": ("compressed with Unix compress", UNPACK),
     rb"\xff\x06\0\0sNaPpY": ("compressed with Snappy", UNPACK),
     rb"%PDF-\d\.\d\s*[\r\n%]": ("a PDF document", CONVERT),
     rb"\xd0\xcf\x11\xe0": ("a Word or Excel file", CONVERT),
+    ZIP_ENTRY + rb"(\[Content_Types\]\.xml|_rels/|docProps/|(word|xl|ppt)/[\w/.]+\.(xml|rels))": (
+        "a Word, Excel or PowerPoint file",
+        CONVERT,
+    ),
+    ZIP_ENTRY + rb"mimetype.{0,64}application/epub": ("an EPUB book", CONVERT),
+    ZIP_ENTRY + rb"mimetype.{0,64}application/vnd\.oasis": ("an OpenDocument file", CONVERT),
     rb"SQLite format 3\0": ("an SQLite database", CONVERT),
     rb"\x80[\x02-\x05]": ("a Python pickle", CONVERT),
-    rb"\x93NUMPY": ("a NumPy array", CONVERT),
-    rb"\x89HDF": ("an HDF5 file", CONVERT),
+    rb"\x93NUMPY[\x01-\x03]": ("a NumPy array", CONVERT),
+    rb"\x89HDF\r\n\x1a": ("an HDF5 file", CONVERT),
     rb"Obj\x01": ("an Avro file", CONVERT),
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a.{0,16}\0|II\*\0|MM\0\*|RIFF....WEBP": ("an image", "Leave it out"),
     rb"MMIDIDX\0": ("the index of a tokenized dataset", "Give the text that it was made from"),
@@ -63,8 +74,9 @@ ANY_FOREIGN = re.compile(b"|".join(FOREIGN), re.DOTALL)
 class ByteStream(io.RawIOBase):
     """A decompressed stream, whose first bytes are known before it is read."""
 
-    def __init__(self, file: IO[bytes], name: str) -> None:
+    def __init__(self, file: IO[bytes], name: str, is_on_disk: bool = False) -> None:
         self.file, self.name = file, name
+        self.is_on_disk = is_on_disk  # as it is read: not compressed, piped or in an archive
         self.opening = self._unread = file.read(BUFFER)
         self.kind = next((kind for kind, signature in SIGNATURES.items() if signature.match(self.opening)), None)
 
@@ -87,17 +99,21 @@ class ByteStream(io.RawIOBase):
 
 
 @contextmanager
-def open_bytes(file: IO[bytes], name: str) -> Iterator[ByteStream]:
+def open_bytes(file: IO[bytes], name: str, is_on_disk: bool = False) -> Iterator[ByteStream]:
     """Decompress in this process, so that the position in `file` depends only on how much has been read."""
     try:
-        stream = ByteStream(file, name)
-        for _ in range(MAX_LAYERS):
-            if stream.kind in COMPRESSIONS:
-                stream = ByteStream(xopen(stream, "rb", threads=0, format=stream.kind), name)  # type: ignore[call-overload]
-        if ANY_FOREIGN.match(stream.opening):
-            what, advice = next(FOREIGN[start] for start in FOREIGN if re.match(start, stream.opening, re.DOTALL))
+        layers = [ByteStream(file, name, is_on_disk)]
+        while layers[-1].kind in COMPRESSIONS and len(layers) < MAX_LAYERS:
+            unpacked = xopen(layers[-1], "rb", threads=0, format=layers[-1].kind)  # type: ignore[call-overload]
+            layers.append(ByteStream(unpacked, name))
+        opening = layers[-1].opening
+        if ANY_FOREIGN.match(opening):
+            what, advice = next(FOREIGN[start] for start in FOREIGN if re.match(start, opening, re.DOTALL))
             raise UserError(f"{name} is {what}, which can't be read. {advice}.")
-        yield stream
+        yield layers[-1]
+        # At a damaged part of a file that has several, bz2 and xz stop without an error.
+        if any(layer.read(BUFFER).strip(b"\0") for layer in layers[:-1]):
+            raise EOFError("its last part can't be decompressed")
     except Exception as error:
         if _is_damage(error):
             raise UserError(f"{name} is truncated or damaged ({error}). Copy it again.") from None
@@ -105,5 +121,18 @@ def open_bytes(file: IO[bytes], name: str) -> Iterator[ByteStream]:
 
 
 def _is_damage(error: Exception) -> bool:
-    known = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError, zipfile.BadZipFile)
+    if isinstance(error, OSError):
+        return error.errno is None  # gzip's and bz2's, not the system's
+    known = (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError, zipfile.BadZipFile)
     return isinstance(error, known) or type(error).__module__.startswith(("isal", "igzip", "zlib_ng"))  # xopen's gzips
+
+
+@contextmanager
+def seekable(stream: ByteStream) -> Iterator[IO[bytes]]:
+    """Zip and Parquet are read from the end, so a stream that isn't a file on disk is copied to a temporary one."""
+    if stream.is_on_disk:
+        yield stream.file
+        return
+    with tempfile.TemporaryFile(buffering=BUFFER) as copy:
+        shutil.copyfileobj(stream, copy)
+        yield copy

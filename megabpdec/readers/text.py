@@ -1,5 +1,6 @@
 """A stream of bytes as text: its blocks or its lines, with a check for what could not be decoded."""
 
+import logging
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -9,6 +10,8 @@ from megabpdec.errors import UserError
 from megabpdec.readers.records import Record, SkipRecord
 from megabpdec.readers.streams import BUFFER, ByteStream
 from megabpdec.utils.text import UNDECODABLE, decode, require_known_encoding
+
+log = logging.getLogger(__name__)
 
 MAX_RECORD = 128_000_000  # characters
 CONTROL_CHARACTERS = re.compile(r"[\0-\x08\x0e-\x1a]+")
@@ -27,7 +30,7 @@ class TextStream:
         require_known_encoding(encoding, setting)
         self.name, self.setting = stream.name, setting
         if stream.kind is not None:
-            raise UserError(f"{self.name} is a {stream.kind} file, not text. Unpack it, or correct its suffix.")
+            raise UserError(f"{self.name} is not text, but {stream.kind} data. Unpack it, or correct its suffix.")
         blocks = filter(None, decode(iter(partial(stream.read, BUFFER), b""), encoding))
         try:
             self.opening = next(blocks, "")  # the first block, which reading will give again
@@ -37,13 +40,15 @@ class TextStream:
         if self._is_binary():
             advice = f"Leave it out, or if it is UTF-16 without a byte-order mark, use {setting}utf-16-le"
             raise UserError(f"{self.location(1)}: the file is binary, not text. {advice}.")
+        if _garbles_utf8(stream.opening, self.opening):
+            log.warning(f"{self.name} looks like UTF-8, so {setting}{encoding} may garble its letters.")
 
     def _is_binary(self) -> bool:
         sample = self.opening[:8192]
         if self.check(sample) is None:
             return False
         rest, runs = CONTROL_CHARACTERS.subn("", sample)  # a run counts once, as a crash may leave zeros in a text
-        return runs > max(4, MAX_CONTROL_SHARE * len(rest))
+        return runs > max(4, MAX_CONTROL_SHARE * len(rest)) or "\0\0" in sample[:32]  # as in a header's numbers
 
     def location(self, line: int) -> str:
         return f"{self.name} line {line}"
@@ -90,6 +95,12 @@ class TextStream:
                 yield from (line.removeprefix("\ufeff") for line in others) if "\ufeff" in block else others
         if size:
             yield _finish(pieces, size)
+
+
+def _garbles_utf8(data: bytes, text: str) -> bool:
+    """Whether `data` is UTF-8 with letters beyond ASCII, and `text` is something else."""
+    as_utf8 = next(decode([data]))
+    return not (as_utf8.isascii() or UNDECODABLE in as_utf8 or "\0" in as_utf8 or as_utf8 == text)
 
 
 def _finish(pieces: list[str], size: int) -> str | None:

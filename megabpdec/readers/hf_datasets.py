@@ -1,0 +1,63 @@
+"""Folders of Hugging Face `datasets`: those that `save_to_disk` writes, and copies of a repository on the Hub."""
+
+import re
+from fnmatch import fnmatch
+from pathlib import Path
+
+from megabpdec.errors import UserError
+from megabpdec.utils.files import read_json
+from megabpdec.utils.text import read_text
+
+INFO_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+NOT_DATA = (*INFO_FILES, "readme.md", "licen[cs]e*", "*.py", "*.lock", "cache-*.arrow")
+DATASET_CARD = re.compile(r"---\n(.*\n)*?(dataset_info|configs|pretty_name|(task|size)_categories):")
+# The words by which `datasets` finds a split in a file's path.
+TRAINING = re.compile(r"(?<![a-z])(train|training)(?![a-z])")
+HELD_OUT = re.compile(r"(?<![a-z])(validation|valid|dev|val|test|testing|eval|evaluation)(?![a-z])")
+
+
+def saved_splits(folder: Path) -> dict[str, list[Path]]:
+    """Each split's Arrow files, in order. A single `Dataset` is the split "", and any other folder has none."""
+    if (folder / "dataset_dict.json").is_file():
+        names = read_json(folder / "dataset_dict.json").get("splits", [])
+        return {name: _saved_files(folder / name) for name in names}
+    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+        return {"": _saved_files(folder)}
+    return {}
+
+
+def _saved_files(folder: Path) -> list[Path]:
+    """The folder may also hold the `cache-*.arrow` files of `map` and `filter`, which repeat the rows."""
+    state = read_json(_require(folder / "state.json"))
+    if "_data_files" not in state or state.get("_indices_data_files"):
+        raise UserError(f"{folder} is in an old layout of `datasets`. Load it, and call `save_to_disk` again.")
+    return [_require(folder / entry["filename"]) for entry in state["_data_files"]]
+
+
+def _require(path: Path) -> Path:
+    if not path.is_file():
+        raise UserError(f"{path} is missing from a folder that `datasets` saved. Copy the folder again.")
+    return path
+
+
+def is_repository(folder: Path) -> bool:
+    """Whether the folder is a dataset from the Hub, or the cache of one, in which some files only describe the data."""
+    if any((folder / name).is_file() for name in INFO_FILES):
+        return True
+    card = folder / "README.md"
+    if not card.is_file():
+        return False
+    return bool(DATASET_CARD.match(read_text(card, lenient=True))) or any(folder.glob("*/*-of-*.parquet"))
+
+
+def is_data(path: Path) -> bool:
+    return not any(fnmatch(path.name.lower(), pattern) for pattern in NOT_DATA)
+
+
+def is_training(name: str) -> bool:
+    return bool(TRAINING.search(name.lower()))
+
+
+def is_held_out(name: str) -> bool:
+    """Whether a split's name, or a file's path within its dataset, says that it is for validation or testing."""
+    return bool(HELD_OUT.search(name.lower())) and not is_training(name)
