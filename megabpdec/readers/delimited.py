@@ -150,7 +150,7 @@ class _RowReader:
                 joined = "".join(row)
                 skip = self.text.check(joined)
                 if not joined or joined.isspace():
-                    skip = SkipRecord("empty")
+                    skip = SkipRecord("blank line" if len(row) <= 1 < len(names) else "empty")
                 elif len(row) != len(names) or row == names or quotes == "auto":
                     skip = skip or self._check_unusual(row, quotes)
                 yield Record(number, len(joined) + 1, skip or {role: row[at] for role, at in self.indices.items()})

@@ -9,7 +9,6 @@ from megabpdec.readers import named_format
 from megabpdec.readers.arrow import ArrowFile
 from megabpdec.readers.delimited import TableDialect, read_delimited
 from megabpdec.readers.json_values import (
-    SPELLING_DECODER,
     check_surrogates,
     is_json_lines,
     json_lines,
@@ -41,9 +40,9 @@ def read_json_records(path: Path, encoding: str) -> Iterator[Record]:
         text = TextStream(stream, encoding, ENCODING_SETTING)
         if is_json_lines(text.opening, named_jsonl=named_format(path) == "jsonl"):
             for line, size, content in json_lines(text):
-                yield Record(line, size, parse_line(content, SPELLING_DECODER))
+                yield Record(line, size, parse_line(content))
         else:
-            yield from json_values(text, SPELLING_DECODER)
+            yield from json_values(text)
 
 
 def read_table(path: Path, columns: Sequence[Column], encoding: str, dialect: TableDialect) -> Table:

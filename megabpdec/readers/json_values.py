@@ -13,17 +13,7 @@ from megabpdec.readers.records import Record, SkipRecord
 from megabpdec.readers.text import MAX_RECORD, TextStream, too_long
 
 VISIBLE = re.compile(r"[^\s\ufeff]")
-
-
-class JsonFloat(float):
-    """A number that keeps its spelling, since as labels 250.0 and 250.00 may differ."""
-
-    def __init__(self, spelling: str) -> None:
-        self.spelling = spelling
-
-
 DECODER = json.JSONDecoder()
-SPELLING_DECODER = json.JSONDecoder(parse_float=JsonFloat)
 
 
 def is_json_lines(opening: str, named_jsonl: bool) -> bool:
@@ -46,12 +36,12 @@ def json_lines(text: TextStream) -> Iterator[Record]:
             yield record
 
 
-def parse_line(line: str | SkipRecord, decoder: json.JSONDecoder = DECODER) -> Any:
+def parse_line(line: str | SkipRecord) -> Any:
     """The value of one of `json_lines`, or a `SkipRecord`."""
     if isinstance(line, SkipRecord):
         return line
     try:
-        return decoder.decode(line)
+        return DECODER.decode(line)
     except json.JSONDecodeError as error:
         problem = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
     except (RecursionError, ValueError) as error:  # nested, or a number, beyond Python's limits
@@ -68,9 +58,9 @@ def check_surrogates(text: str) -> SkipRecord | None:
     return None
 
 
-def json_values(text: TextStream, decoder: json.JSONDecoder = DECODER) -> Iterator[Record]:
+def json_values(text: TextStream) -> Iterator[Record]:
     """The items of an array, or values that follow one another. After a syntax error, no next one can be found."""
-    window = _Window(text, decoder)
+    window = _Window(text)
     if not window.take("["):
         while window.next_character():
             yield window.value()
@@ -88,8 +78,8 @@ def json_values(text: TextStream, decoder: json.JSONDecoder = DECODER) -> Iterat
 class _Window:
     """A sliding buffer over the text, from which `json` parses one value at a time."""
 
-    def __init__(self, text: TextStream, decoder: json.JSONDecoder) -> None:
-        self.text, self.decoder = text, decoder
+    def __init__(self, text: TextStream) -> None:
+        self.text = text
         self.buffer = ""
         self.start = 0  # of what is still unread in `buffer`
         self.line = 1  # at `start`
@@ -112,7 +102,7 @@ class _Window:
         self.next_character()
         while True:
             try:
-                value, end = self.decoder.raw_decode(self.buffer, self.start)
+                value, end = DECODER.raw_decode(self.buffer, self.start)
             except json.JSONDecodeError as error:
                 may_be_cut = error.msg.startswith("Unterminated") or self._near_end(error.pos)
                 if not (may_be_cut and self._grow()):

@@ -13,7 +13,7 @@ from typer.main import get_command
 from megabpdec.cli import app
 from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.data.tokenizer import load_tokenizer
-from megabpdec.preprocess import readers
+from megabpdec.preprocess import chunks
 from megabpdec.preprocess.tokenizer_training import TokenizerSpec, train_tokenizer
 from tests.datasets import ids_of
 
@@ -103,7 +103,7 @@ def agrees_with_sentencepiece():
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(readers, "CHUNK_SIZE", 5_000)
+    monkeypatch.setattr(chunks, "CHUNK_SIZE", 5_000)
 
 
 @pytest.fixture

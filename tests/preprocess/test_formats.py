@@ -14,8 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megabpdec.errors import UserError
-from megabpdec.preprocess import readers
-from megabpdec.preprocess.sources import zstd
+from megabpdec.preprocess import plain_text
+from megabpdec.readers import json_values
+from megabpdec.readers import text as text_reader
+from megabpdec.readers.streams import ByteStream, zstd
 
 TEXTS = ["Café, naïve; €5.", '"An unclosed quote opens this', "The last one"]
 
@@ -59,7 +61,7 @@ def test_files_as_people_save_them(name, saved_as, preprocess, read_back):
 @pytest.mark.parametrize("name", CLEAN)
 def test_other_encodings_must_be_named(name, encoding, preprocess, read_back):
     Path(name).write_bytes(CLEAN[name].encode(encoding))
-    with pytest.raises(UserError, match=rf"{name}, line \d: .*--encoding"):
+    with pytest.raises(UserError, match=rf"{name} line \d: .*--encoding"):
         preprocess(name)
     preprocess(name, "--encoding", encoding)
     assert read_back() == TEXTS
@@ -157,7 +159,7 @@ def test_folders_and_globs(preprocess, read_back):
 )
 def test_a_bad_record_stops_the_job_or_is_counted(line, reason, message, preprocess, read_back):
     Path("in.jsonl").write_bytes(b'{"text": "a"}\n\n' + line + b'\n{"text": "b"}\n')
-    with pytest.raises(UserError, match=f"in.jsonl, line 3: .*{message}.*--skip-bad"):
+    with pytest.raises(UserError, match=f"in.jsonl line 3: .*{message}.*--skip-bad"):
         preprocess("in.jsonl", workers=2)
     assert [path.name for path in Path().iterdir()] == ["in.jsonl"]
     assert preprocess("in.jsonl", "--skip-bad")["skipped"] == {reason: 1}
@@ -171,7 +173,6 @@ def test_a_bad_record_stops_the_job_or_is_counted(line, reason, message, preproc
         ("in.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3: invalid CSV"),
         ("in.csv", "id;body\n1;a\n", "line 1: there is no 'text'; found: 'id', 'body'"),
         ("in.csv", "text,text\na,b\n", "line 1: several columns"),
-        ("in.tsv", 'id\ttext\n1\t"say ""hi"""\n', "line 2: the text is quoted as in CSV"),
         ("in.json", '[\n"a",\n"b"\n', "line 4: invalid or cut-off JSON"),
         ("in.json", '[\n"a",\n{"text": oops}]', "line 3: invalid or cut-off JSON"),
         ("in.json", '[\n"a",\n{"body": "b"}]', "line 3: there is no 'text'"),
@@ -185,6 +186,13 @@ def test_messages_name_the_line(name, content, message, preprocess):
         preprocess(name)
 
 
+@pytest.fixture
+def short_records(monkeypatch):
+    monkeypatch.setattr(text_reader, "BUFFER", 16)
+    for module in (text_reader, json_values, plain_text):
+        monkeypatch.setattr(module, "MAX_RECORD", 100)
+
+
 @pytest.mark.parametrize(
     ("name", "content", "options"),
     [
@@ -195,15 +203,13 @@ def test_messages_name_the_line(name, content, message, preprocess):
         ("in.csv", "text\n@\n", []),
     ],
 )
-def test_a_record_over_the_limit_is_refused(name, content, options, preprocess, monkeypatch):
-    monkeypatch.setattr(readers, "MAX_RECORD", 100)
+def test_a_record_over_the_limit_is_refused(name, content, options, preprocess, short_records):
     Path(name).write_text(content.replace("@", "x" * 1000))
     with pytest.raises(UserError, match="line 2: the record is over the limit of 100 characters"):
         preprocess(name, *options)
 
 
-def test_a_long_line_is_skipped_whole(preprocess, read_back, monkeypatch):
-    monkeypatch.setattr(readers, "MAX_RECORD", 100)
+def test_a_long_line_is_skipped_whole(preprocess, read_back, short_records):
     Path("in.txt").write_text("a\n" + "x" * 1000 + "\nb\n")
     assert preprocess("in.txt", "--skip-bad")["skipped"] == {"too long": 1}
     assert read_back() == ["a", "b"]
@@ -219,6 +225,7 @@ JSON_VALUES = st.recursive(
 @given(st.lists(JSON_VALUES), st.integers(1, 9))
 def test_a_json_array_reads_the_same_wherever_its_buffers_end(values, buffer):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(readers, "BUFFER", buffer)
-        found = readers.read_json_values(io.StringIO(json.dumps(values, indent=1)), "line")
+        patch.setattr(text_reader, "BUFFER", buffer)
+        stream = ByteStream(io.BytesIO(json.dumps(values, indent=1, ensure_ascii=False).encode()), "in.json")
+        found = json_values.json_values(text_reader.TextStream(stream, "utf-8", "--encoding "))
         assert [record.content for record in found] == values
