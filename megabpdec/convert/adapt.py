@@ -37,11 +37,14 @@ def choose_tokenizer(config: Config, model: Pretrained | None) -> Tokenizer:
 
 def adapted(model: Pretrained, tokenizer: Tokenizer, config: Config) -> Pretrained:
     """The model with the run's tokenizer, and with enough positions."""
+    original, rows = model.tokenizer, model.architecture.vocab_size
+    is_same = original and (original.fingerprint, original.roles) == (tokenizer.fingerprint, tokenizer.roles)
+    if config.model.new_tokenizer and is_same and tokenizer.vocab_size <= rows:
+        log.warning("model.new_tokenizer has no effect, since the data has the tokenizer of %s.", model.name)
     model = with_added_tokens(model, any_entries=config.model.new_tokenizer)
-    original = model.tokenizer
     if original and extends(tokenizer, original):
         model = with_extended_tokenizer(model, tokenizer)
-    elif config.model.new_tokenizer:
+    elif config.model.new_tokenizer and not is_same:
         model = with_new_tokenizer(model, tokenizer)
     else:
         model = with_original_tokenizer(model, tokenizer, user_confirmed=bool(config.data.tokenizer))

@@ -21,7 +21,8 @@ def extends(new: Tokenizer, old: Tokenizer) -> bool:
     if not (keeps_ids and old.roles.items() <= new.roles.items() and words == split_into_words(new, TEST_TEXT)):
         return False
     spellings = ((_model_ids(old, word), _model_ids(new, word)) for word in words)
-    return all(before == after or max(after, default=0) >= old.vocab_size for before, after in spellings)
+    size = old.backend.get_vocab_size(with_added_tokens=False)
+    return all(before == after or max(after, default=0) >= size for before, after in spellings)
 
 
 def split_into_words(tokenizer: Tokenizer, text: str) -> list[str]:

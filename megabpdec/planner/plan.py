@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from megabpdec.config import Config
 from megabpdec.config.loading import as_override
-from megabpdec.data.blend import recorded_tokenizer
-from megabpdec.data.tokenizer import load_tokenizer
+from megabpdec.convert.adapt import choose_tokenizer
+from megabpdec.convert.pretrained import Pretrained
+from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.distributed.parallel_dims import check_parallel_dims
 from megabpdec.distributed.placement import check_tensor_groups
@@ -67,12 +68,14 @@ def make_plan(config: Config, given: Collection[str], cluster: Cluster, vocab_si
 def architecture_of(config: Config, vocab_size: int | None, advice: str = "") -> tuple[Architecture, str]:
     """Also says where the vocabulary size came from. `advice` ends the error if the tokenizer can't be loaded."""
     model, data = config.model, config.data
+    source = None
     if model.init_from:
         from megabpdec.convert.sources import open_init_from  # slow: it imports every format's reader
 
-        source = open_init_from(model, DistContext()).architecture  # type: ignore[union-attr]
-        source = replace(source, max_positions=max(model.max_positions or 0, source.max_positions))
-        encoder = continued_encoder(model, data.seq_len, source)
+        source = open_init_from(model, DistContext())
+    if source:
+        max_positions = max(model.max_positions or 0, source.architecture.max_positions)
+        encoder = continued_encoder(model, data.seq_len, replace(source.architecture, max_positions=max_positions))
     else:
         encoder = new_encoder(model, data.seq_len, vocab_size=0, pad_id=1)  # the vocabulary size is set below
     architecture = for_pretraining(encoder, model, config.decoder, config.objective)
@@ -84,18 +87,25 @@ def architecture_of(config: Config, vocab_size: int | None, advice: str = "") ->
 
     if vocab_size:
         origin = "from --vocab-size"
-    elif model.init_from and not model.new_tokenizer:
+    elif source and not model.new_tokenizer:
         vocab_size, origin = architecture.vocab_size, f"from {model.init_from}"
+        tokenizer = _tokenizer(config, source, advice) if source.tokenizer else None
+        if tokenizer and tokenizer.vocab_size > vocab_size:  # the run will add rows
+            vocab_size, origin = tokenizer.vocab_size, f"from {tokenizer.name}"
     elif data.tokenizer or data.train:
-        try:
-            name = data.tokenizer or recorded_tokenizer(data)
-            vocab_size, origin = load_tokenizer(name).vocab_size, f"from {name}"
-        except UserError as error:
-            raise UserError(f"{error}{advice}") from None
+        tokenizer = _tokenizer(config, source, advice)
+        vocab_size, origin = tokenizer.vocab_size, f"from {tokenizer.name}"
     else:
         hf_type = architecture.family_spec.hf_types[architecture.export_as]
         vocab_size, origin = hf_type.usual_vocab_size, "assumed; see --vocab-size"
     return replace(architecture, vocab_size=vocab_size), origin
+
+
+def _tokenizer(config: Config, source: Pretrained | None, advice: str) -> Tokenizer:
+    try:
+        return choose_tokenizer(config, source)
+    except UserError as error:
+        raise UserError(f"{error}{advice}") from None
 
 
 def _search(

@@ -19,6 +19,7 @@ from megabpdec.distributed.parallel_dims import check_parallel_dims
 from megabpdec.distributed.placement import check_tensor_groups
 from megabpdec.engine.hardware import AttentionKernel, choose_kernel, choose_precision
 from megabpdec.errors import UserError
+from megabpdec.training.ineffective_settings import warn_about_ineffective_settings
 from megabpdec.training.metrics import check_trackers
 from megabpdec.training.out_of_memory import check_model_can_fit
 from megabpdec.training.resume import check_same_run, checkpoint_to_resume, with_sticky_settings
@@ -66,6 +67,7 @@ def checked_run(config: Config, dist_ctx: DistContext, nodes: Sequence[str]) -> 
     check_parallel_dims(config.parallel, run.architecture, len(nodes))
     check_tensor_groups(config.parallel.tensor, nodes)
     warn_about_schedule(run)
+    warn_about_ineffective_settings(run.config.with_given(config.given), run.start.progress.step)
     return run
 
 

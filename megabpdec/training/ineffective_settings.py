@@ -1,0 +1,67 @@
+"""Warning of settings that the user gave, but that the other settings leave without effect."""
+
+import logging
+from collections.abc import Iterator
+
+from megabpdec.config import Config
+from megabpdec.config.loading import DEFAULTS
+from megabpdec.config.schema import SETTINGS_OF_KIND
+
+log = logging.getLogger(__name__)
+
+
+def warn_about_ineffective_settings(config: Config, done: int) -> None:
+    """`done` is the number of steps taken so far. A default, or a value that turns something off, gets no warning."""
+    values = config.flat()
+    unwarned = {name for name in config.given if values[name] not in (DEFAULTS[name], 0, "none")}
+    for names, reason in _ineffective_settings(config, done):
+        for name in filter(unwarned.__contains__, names.split()):
+            log.warning("%s has no effect, since %s.", name, reason)
+            unwarned.remove(name)
+
+
+def _ineffective_settings(config: Config, done: int) -> Iterator[tuple[str, str]]:
+    """Yields the names of some settings, and the reason why this run doesn't use them."""
+    data, decoder, objective, train = config.data, config.decoder, config.objective, config.train
+    if not data.split:
+        yield "data.split_by", "data.split is not set"
+    if data.format != "segment-pair":
+        yield "data.short_share", "data.format is not segment-pair"
+    if not data.has_validation:
+        yield "train.validate_every train.validate_rows", "there is no validation data. Set data.valid or data.split"
+    if not train.validate_every:
+        yield "data.valid train.validate_rows", "train.validate_every is 0"
+
+    if not decoder.layers:
+        yield "decoder.kind decoder.mix decoder.mix_by", "decoder.layers is 0"
+    if decoder.mix in (0, 1):
+        yield "decoder.mix_by", f"decoder.mix is {decoder.mix:g}"
+    if not objective.hides_keys:
+        yield "objective.hide decoder.unmask", "this objective hides no keys"
+    if not config.needs_handover:
+        yield "objective.handover objective.handover_every", "every step trains the model as it will be exported"
+    if not objective.handover:
+        yield "objective.handover_every", "objective.handover is 0"
+    # A kind of objective that has no unit at all gets the objective's own warning.
+    units = {part.unit for part in objective.components.values() if "unit" in SETTINGS_OF_KIND.get(part.kind, ())}
+    if units and not units & {"ngram", "window"}:
+        yield "objective.ngram_words", "objective.unit is neither ngram nor window"
+    if units and "span" not in units:
+        yield "objective.span_words objective.span_p", "objective.unit is not span"
+
+    if config.optimizer.schedule != "wsd":
+        yield "optimizer.cooldown", "optimizer.schedule is not wsd"
+    if config.parallel.tensor == 1:
+        yield "parallel.sequence", "parallel.tensor is 1"
+
+    first_steps = {
+        "data.skip": min((first for first, _ in data.skip), default=0),
+        "train.profile": train.profile[0] if train.profile else 0,
+        "checkpoint.milestones": min(config.checkpoint.milestones, default=0),
+        "run.stop_step": config.run.stop_step or 0,
+    }
+    for name, step in first_steps.items():
+        if step > train.steps:
+            yield name, f"the run ends at step {train.steps:,}"
+    if train.profile and train.profile[1] <= done:
+        yield "train.profile", f"the run is already at step {done:,}"

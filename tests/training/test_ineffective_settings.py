@@ -1,0 +1,54 @@
+"""A setting that the other settings leave without effect gets one warning."""
+
+import pytest
+
+from megabpdec.config import load_config
+from megabpdec.config.loading import preset_names
+from megabpdec.distributed.context import DistContext
+from megabpdec.training.ineffective_settings import warn_about_ineffective_settings
+from megabpdec.training.preflight import checked_run
+
+
+@pytest.mark.parametrize(
+    ("setting", "without_effect", "with_effect"),
+    [
+        ("data.split_by=end", "", "data.split=9,1"),
+        ("data.short_share=0.5", "", "data.format=segment-pair"),
+        ("data.valid=held-out", "train.validate_every=0", ""),
+        ("data.skip=2001-2002", "", "train.steps=2001"),
+        ("train.validate_every=5", "", "data.split=9,1"),
+        ("train.validate_rows=5", "train.validate_every=0", "data.split=9,1"),
+        ("train.profile=2001-2002", "", "train.steps=2001"),
+        ("decoder.mix=0.5", "decoder.layers=0", ""),
+        ("decoder.mix_by=blend", "decoder.mix=1", ""),
+        ("decoder.unmask=0.2,1", "objective.hide=none", ""),
+        ("objective.hide=mask", "objective.kind=causal", ""),
+        ("objective.handover=0.5", "decoder.layers=0 objective.hide=none", "decoder.layers=0"),
+        ("objective.handover_every=5", "objective.handover=0", ""),
+        ("objective.ngram_words=4", "objective.unit=word", "objective.kind=permutation"),
+        ("objective.span_p=0.5", "", "objective.unit=span"),
+        ("optimizer.cooldown=0.5", "optimizer.schedule=cosine", ""),
+        ("parallel.sequence=true", "", "parallel.tensor=2"),
+        ("checkpoint.milestones=3000", "", "train.steps=3000"),
+        ("run.stop_step=3000", "", "train.steps=4000"),
+    ],
+)
+def test_it_warns_only_where_the_setting_does_nothing(caplog, setting, without_effect, with_effect):
+    warn_about_ineffective_settings(load_config("tiny", [setting, *with_effect.split()]), done=0)
+    assert not caplog.messages
+    warn_about_ineffective_settings(load_config("tiny", [setting, *without_effect.split()]), done=0)
+    assert [message.partition(" has no effect, since ")[0] for message in caplog.messages] == [setting.split("=")[0]]
+
+
+def test_no_preset_warns(caplog):
+    for name in preset_names():
+        warn_about_ineffective_settings(load_config(name), done=0)
+    assert not caplog.messages
+
+
+def test_train_warns_of_the_users_settings_and_not_of_those_that_it_fills_in(trainings, tmp_path, caplog):
+    settings = [f"model.init_from={trainings.once().folder}", "model.new_tokenizer=true", "parallel.sequence=true"]
+    config = load_config("tiny", [*trainings.settings, *settings, "objective.hide=none", f"run.dir={tmp_path}"])
+    checked_run(config, DistContext(), ["node"])
+    warned = [message.split()[0] for message in caplog.messages if "no effect" in message]
+    assert warned == ["model.new_tokenizer", "parallel.sequence"]
