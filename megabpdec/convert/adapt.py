@@ -13,8 +13,9 @@ from torch import Tensor
 from megabpdec.config import Config
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.data.added_tokens import extends, first_entries, former_pieces, stand_in_id
-from megabpdec.data.blend import recorded_tokenizer
-from megabpdec.data.tokenizer import ROLES, Tokenizer, load_tokenizer
+from megabpdec.data.blend import load_data_tokenizer, recorded_vocab_size
+from megabpdec.data.tokenizer import Tokenizer
+from megabpdec.data.tokenizer_formats import ROLES
 from megabpdec.errors import UserError
 from megabpdec.model.model import WORD_EMBEDDINGS
 
@@ -27,11 +28,12 @@ USUAL_VOCAB_PADDING = 128  # other tools pad a vocabulary by fewer rows than thi
 def choose_tokenizer(config: Config, model: Pretrained | None) -> Tokenizer:
     """`data.tokenizer`, or the model's, or the dataset's. The dataset's is preferred if it extends the model's."""
     if config.data.tokenizer or config.model.new_tokenizer or not (model and model.tokenizer):
-        return load_tokenizer(config.data.tokenizer or recorded_tokenizer(config.data))
+        return load_data_tokenizer(config.data)
     with suppress(UserError):  # if the dataset doesn't fit the model's tokenizer either, opening it will say so
-        recorded = load_tokenizer(recorded_tokenizer(config.data))
-        if extends(recorded, model.tokenizer):
-            return recorded
+        if (recorded_vocab_size(config.data) or 0) > model.tokenizer.vocab_size:
+            recorded = load_data_tokenizer(config.data)
+            if extends(recorded, model.tokenizer):
+                return recorded
     return model.tokenizer
 
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 import tokenizers
 from tokenizers import normalizers
 
-from megabpdec.data.tokenizer import TEST_TEXT, Tokenizer
+from megabpdec.data.tokenizer import Tokenizer
+from megabpdec.data.tokenizer_probes import TEST_TEXT
 
 # Ends each piece that `tokenizer --extend` adds to a Unigram model. The normalizer writes it after whole words only.
 END_OF_WORD = "\x03"

@@ -10,7 +10,7 @@ from megabpdec.config import Config
 from megabpdec.config.loading import as_override
 from megabpdec.convert.adapt import choose_tokenizer
 from megabpdec.convert.pretrained import Pretrained
-from megabpdec.data.tokenizer import Tokenizer
+from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.distributed.parallel_dims import check_parallel_dims
 from megabpdec.distributed.placement import check_tensor_groups
@@ -103,7 +103,8 @@ def architecture_of(config: Config, vocab_size: int | None, advice: str = "") ->
 
 def _tokenizer(config: Config, source: Pretrained | None, advice: str) -> Tokenizer:
     try:
-        return choose_tokenizer(config, source)
+        data = config.data  # a plan needs no data.train, and reads it only to find the tokenizer
+        return load_tokenizer(data.tokenizer) if data.tokenizer else choose_tokenizer(config, source)
     except UserError as error:
         raise UserError(f"{error}{advice}") from None
 

@@ -22,6 +22,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 
 from megabpdec.data.added_tokens import END_OF_WORD, split_into_words
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
+from megabpdec.data.tokenizer_formats import split_further
 from megabpdec.errors import UserError
 from megabpdec.preprocess import ReadOptions
 from megabpdec.preprocess.subset import draw_subset, measure_fit
@@ -94,7 +95,7 @@ class Extender(ABC):
         """The words that would save tokens, those that save the most first."""
         counts = self._count_words(passages)
         added = self.old.backend.get_added_tokens_decoder()
-        unknown = self.old.backend.token_to_id(self.old.roles.get("unk_token", ""))
+        unknown = self.old.unknown_id
         # A new word must neither hold an added token, nor be a part of one.
         reserved_ids = added.keys() - {unknown}
         phrases = " ".join(token.content for token in added.values() if not token.special)
@@ -105,7 +106,7 @@ class Extender(ABC):
         for start in range(0, len(words), WORDS_PER_CALL):
             batch = words[start : start + WORDS_PER_CALL]
             texts = list(map(self.text_of, batch))
-            for word, text, ids in zip(batch, texts, self.old.encode(texts), strict=True):
+            for word, text, ids in zip(batch, texts, self.old.encode(texts, continued=True), strict=True):
                 if reserved_ids.isdisjoint(ids) and text.strip() not in reserved_words:
                     # An unknown word loses its text, so it costs a token for each character as well.
                     cost = len(ids) + (len(text.strip()) if unknown in ids else 0)
@@ -116,7 +117,7 @@ class Extender(ABC):
         new = replace(self.old, backend=self._backend_with(words))
         expected = [[index] for index in range(self.old.vocab_size, self.old.vocab_size + len(words))]
         keeps_ids = self.old.backend.get_vocab().items() <= new.backend.get_vocab().items()
-        if not keeps_ids or new.encode(list(map(self.text_of, words))) != expected:
+        if not keeps_ids or new.encode(list(map(self.text_of, words)), continued=True) != expected:
             raise self._refusal("its ids have gaps, or its rules split the new words")
         return new
 
@@ -133,10 +134,11 @@ class Extender(ABC):
     def _is_addable(self, word: str) -> bool:
         text = self.text_of(word)
         is_word = len(text) <= MAX_WORD_LENGTH and WORD.fullmatch(text.removeprefix(" "))
-        return bool(is_word) and self.old.backend.token_to_id(word) is None and self._words_in(text) == [word]
+        return bool(is_word) and self.old.backend.token_to_id(word) is None and word in self._words_in(text)
 
     def _words_in(self, text: str) -> list[str]:
-        return split_into_words(self.old, text)
+        # Some tokenizers treat a space differently at the start of a text.
+        return split_into_words(self.old, f",{text}" if text.startswith(" ") else text)
 
     def _refusal(self, reason: str) -> UserError:
         remedy = "Train a new tokenizer with --kind, and set model.new_tokenizer=true."
@@ -200,7 +202,8 @@ class BPEExtender(Extender):
         model = pipeline["model"]
         if not model["ignore_merges"]:
             for entry in sorted(model["vocab"].keys() - {token["content"] for token in pipeline["added_tokens"]}):
-                if len(old.backend.model.tokenize(entry)) > 1 and self._words_in(self.text_of(entry)) == [entry]:
+                is_split = len(old.backend.model.tokenize(entry)) > 1
+                if is_split and entry in split_into_words(old, f",{self.text_of(entry)}"):
                     raise self._refusal(f"no merge leads to its entry {entry!r}")
         # On loading, an added token that the model lacks is renumbered to follow the model's last entry.
         model["vocab"] = old.backend.get_vocab() | {word: index for index, word in enumerate(words, old.vocab_size)}
@@ -228,7 +231,7 @@ class UnigramExtender(Extender):
         return word.replace(SPACE_MARK, " ")
 
     def _words_in(self, text: str) -> list[str]:
-        return [word for part in split_into_words(self.old, text) for word in self.word.findall(part)]
+        return [word for part in super()._words_in(text) for word in self.word.findall(part)]
 
     def _backend_with(self, words: list[str]) -> tokenizers.Tokenizer:
         pipeline = json.loads(self.old.backend.to_str())
@@ -243,9 +246,7 @@ class UnigramExtender(Extender):
         if backend.decoder is not None:
             backend.decoder = decoders.Sequence([decoders.Replace(END_OF_WORD, ""), backend.decoder])
         # Some tokenizers put no space before a text's first word. No new piece fits there, so its mark must go.
-        unmark = pre_tokenizers.Split(Regex(rf"\A[^{SPACE_MARK}{END_OF_WORD}]+\K{END_OF_WORD}"), "removed")
-        earlier = [] if backend.pre_tokenizer is None else [backend.pre_tokenizer]
-        backend.pre_tokenizer = pre_tokenizers.Sequence([*earlier, unmark])
+        split_further(backend, rf"\A[^{SPACE_MARK}{END_OF_WORD}]+\K{END_OF_WORD}", "removed")
         return backend
 
 

@@ -11,7 +11,7 @@ from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.config import Config
 from megabpdec.config.loading import as_override, changes, with_stored
 from megabpdec.data.blend import build_validation_dataset
-from megabpdec.data.tokenizer import ROLES, Tokenizer
+from megabpdec.data.dataset_tokenizer import difference
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
 from megabpdec.objectives.registry import ObjectiveSpec
@@ -68,8 +68,8 @@ def check_same_run(resumed: Checkpoint, run: Run) -> None:
         refused.append(split or changed.get("data.train") or "data.train (its files have changed)")
     elif not _has_same_validation_data(before, run):
         refused.append(split or changed.get("data.valid") or "data.valid (its files have changed)")
-    if difference := _tokenizer_difference(resumed.tokenizer, run.tokenizer):
-        refused.append(f"data.tokenizer ({difference})")
+    if change := difference(resumed.tokenizer, run.tokenizer):
+        refused.append(f"data.tokenizer ({change}), which can be left out to use the run's own copy")
 
     if refused:
         raise UserError(
@@ -96,17 +96,6 @@ def _has_same_validation_data(before: CheckpointMetadata, run: Run) -> bool:
             return True
         identity = dataset.identity if dataset else []
     return not identity or bool(run.valid_data and run.valid_data.matches(identity))
-
-
-def _tokenizer_difference(before: Tokenizer, now: Tokenizer) -> str | None:
-    """The fingerprint covers how text becomes ids, but not which ids are special."""
-    if before.fingerprint != now.fingerprint:
-        return f"its fingerprint was {before.fingerprint}, now {now.fingerprint}"
-    for role in ROLES:
-        if before.roles.get(role) != now.roles.get(role):
-            return f"its {role} was {before.roles.get(role)}, now {now.roles.get(role)}"
-    changed = sorted(before.special_ids ^ now.special_ids)
-    return f"whether {now.backend.id_to_token(changed[0])} is a special token has changed" if changed else None
 
 
 def _skips_up_to(step: int, config: Config) -> set[tuple[int, int]]:

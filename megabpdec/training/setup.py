@@ -103,7 +103,12 @@ def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = 
 
     # The model to start from. A resumed run reads its own checkpoint, and no longer needs `model.init_from`.
     source = Pretrained.from_checkpoint(resumed) if resumed else open_init_from(config.model, dist_ctx)
-    tokenizer = resumed.tokenizer if resumed and not config.data.tokenizer else choose_tokenizer(config, source)
+    if resumed and config.data.tokenizer:
+        tokenizer = blend.load_data_tokenizer(config.data, resumed.tokenizer)
+    elif resumed:
+        tokenizer = resumed.tokenizer
+    else:
+        tokenizer = choose_tokenizer(config, source)
     for assumption in tokenizer.assumptions:
         log.warning("%s", assumption)
     if source and not resumed:

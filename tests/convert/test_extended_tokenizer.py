@@ -18,7 +18,7 @@ from megabpdec.errors import UserError
 from megabpdec.planner.plan import architecture_of
 from megabpdec.preprocess import ReadOptions
 from megabpdec.preprocess.tokenizer_extension import extend_tokenizer
-from tests.convert.helpers import hf_model, make_tokenizer, prepared
+from tests.convert.helpers import PLAIN_MLM, hf_model, make_tokenizer, prepared, write_run
 from tests.jobs import command
 
 TEXT = "A zygomorph grows by the wombat, and the zygomorph is old.\n" * 50
@@ -94,6 +94,23 @@ def test_tokens_added_by_transformers_get_rows(folders, tmp_path, caplog, kind, 
     tokenizer = add_tokens(tmp_path / "model", tmp_path / where)
     assert_grown(before, adapt(tmp_path / "model", tokenizer, *settings), folders[kind], WORDS)
     assert ("no embeddings for 2 of its tokenizer's tokens: 'zygomorph'" in caplog.text) == (where == "model")
+
+
+@pytest.mark.parametrize(("kind", "model_type"), [("bpe", "roberta"), ("sentencepiece", "xlm-roberta")])
+def test_the_export_gives_the_extended_ids_although_its_class_would_rebuild_a_tokenizer(
+    folders, text, tmp_path, kind, model_type
+):
+    model = hf_model(model_type, vocab_size=SIZE, pad_token_id=1, type_vocab_size=1)
+    model.save_pretrained(shutil.copytree(folders[kind], tmp_path / "model"))
+    extend_tokenizer([str(text)], ReadOptions(), str(tmp_path / "model"), 2, tmp_path / "new", 100, 0)
+    command("preprocess", text, "--tokenizer", tmp_path / "new", "--output", tmp_path / "data").check()
+    write_run(tmp_path / "run", [*PLAIN_MLM, f"data.train={tmp_path}/data", f"model.init_from={tmp_path}/model"])
+    ids = open_dataset(tmp_path / "data", None).tokens.tolist()
+    (tmp_path / "data.idx").unlink()  # spares measuring a loss for the card
+    export(tmp_path / "run", tmp_path / "export")
+    found = AutoTokenizer.from_pretrained(tmp_path / "export").encode(TEXT.splitlines()[0], add_special_tokens=False)
+    assert found * 50 == ids and max(ids) == SIZE + 1
+    assert AutoModelForMaskedLM.from_pretrained(tmp_path / "export")(torch.tensor([found])).logits.shape[-1] == SIZE + 2
 
 
 def test_an_unresized_model_can_move_to_another_tokenizer(folders, tmp_path):

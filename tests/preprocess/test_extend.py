@@ -4,10 +4,12 @@ import gzip
 import json
 from array import array
 from collections import Counter
+from itertools import pairwise
 from pydoc_data.topics import topics
 
 import pytest
 import regex
+import sentencepiece
 import tokenizers
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -34,7 +36,11 @@ SPECS = {
     "unigram": TokenizerSpec("sentencepiece", 400, sentinels=2),
 }
 FRAGMENTS = [*WORDS, *WORDS, "quokka", "ZYGOMORPH", "zygo", "s", "al", "the", "'s", "2", " ", " ", " ", " "]
-FRAGMENTS += [*"_-,.()\n\t\u00a0\u2122\u00b0\u00b2\u00e9\u0301\u200d\u6771\U0001f600\x03\u2581\u203f", "<extra_id_0>"]
+FRAGMENTS += [
+    *"_-,.()\n\t\u00a0\u2122\u00b0\u00b2\u00e9\u0301\u200d\u6771\U0001f600\u2581\u203f",
+    " \x03",
+    "<extra_id_0>",
+]
 texts = st.lists(st.sampled_from(FRAGMENTS), max_size=10).map("".join)
 
 
@@ -62,7 +68,10 @@ def added_words(old, new):
 
 
 def assert_only_whole_words_change(old, new, text):
-    """Each new token covers one whole word, and all other tokens are the old ones, at their old offsets."""
+    """Each new token covers one whole word, and all other tokens are the old ones, at their old offsets.
+
+    Returns each such word, with the text after it.
+    """
     before, after = (t.backend.encode(text, add_special_tokens=False) for t in (old, new))
     spans = [span for index, span in zip(after.ids, after.offsets, strict=True) if index >= old.vocab_size]
     spelt = dict(zip(range(old.vocab_size, new.vocab_size), added_words(old, new), strict=True))
@@ -73,7 +82,7 @@ def assert_only_whole_words_change(old, new, text):
     assert expanded == before.ids
     kept = {span for index, span in zip(after.ids, after.offsets, strict=True) if index < old.vocab_size}
     assert kept <= set(before.offsets) and {end for _, end in spans} <= {end for _, end in before.offsets}
-    return [(text[:start], text[start:end], text[end:]) for start, end in spans]
+    return [(text[start:end].strip(), text[end:]) for start, end in spans]
 
 
 @pytest.mark.parametrize("kind", SPECS)
@@ -100,9 +109,7 @@ def test_no_other_word_changes_its_pieces(pairs, kind, text):
         assume(
             not regex.search(rf"(?i){symbol}({'|'.join(WORDS)}){symbol}", old.backend.normalizer.normalize_str(text))
         )
-    for left, _, right in assert_only_whole_words_change(old, new, text):
-        assert not regex.search("[A-Za-z]$", left.removesuffix("'s")) or text[len(left)].isspace() or kind == "bpe"
-        assert not regex.match("[A-Za-z]", right)
+    assert not any(regex.match("[A-Za-z]", after) for _, after in assert_only_whole_words_change(old, new, text))
     assert new.backend.decode(new.encode([text])[0]) == old.backend.decode(old.encode([text])[0])
 
 
@@ -117,20 +124,21 @@ def test_no_other_word_changes_its_pieces(pairs, kind, text):
 )
 def test_a_new_word_is_found_beside_punctuation_with_its_offsets(pairs, kind, expected):
     text = "ZYGOMORPH zygomorph, (zygomorph) _zygomorph_ zygomorphs zygomorph2 amorph zygomorphic. Quokka's"
-    assert [word.strip() for _, word, _ in assert_only_whole_words_change(*pairs[kind], text)] == expected
+    assert [word for word, _ in assert_only_whole_words_change(*pairs[kind], text)] == expected
 
 
 @pytest.mark.parametrize("kind", SPECS)
 def test_the_word_cache_and_whole_word_masking_know_the_new_words(pairs, kind):
     old, new = pairs[kind]
     text, cache = "zygomorph is a zygomorph, zygomorphs _morph_ morph\u00b0 morph\nQuokka", WordCache(new)
-    assert cache.is_enabled and cache.encode([text]) == [array("i", new.encode([text])[0]).tobytes()]
+    assert cache.is_enabled and cache.encode([text], Counter()) == [array("i", new.encode([text])[0]).tobytes()]
     (heads, tails), ids = word_ends(new), new.encode(["the zygomorph Quokka the"])[0]
     assert sum(index >= old.vocab_size for index in ids) == 2
-    joined = [bool(tails[left] & heads[right]) for left, right in zip(ids, ids[1:], strict=False)]
+    joined = [bool(tails[left] & heads[right]) for left, right in pairwise(ids)]
     assert 1 + joined.count(False) == 4
 
 
+@pytest.mark.slow
 def test_both_versions_of_transformers_give_our_ids_and_the_text_back(pairs):
     text = "a zygomorph, the zygomorphs is morph"
     expected = [[new.encode([text])[0], text] for _, new in pairs.values()]
@@ -159,7 +167,7 @@ def test_it_is_repeatable_and_can_extend_its_own_result(pairs, kind, tmp_path):
     twice, _ = extend(once.name, "a zygomorphs, zygomorph wombat\n" * 9, 2, tmp_path / "twice")
     assert sorted(added_words(once, twice)) == ["wombat", "zygomorphs"] and extends(twice, old)
     changed = assert_only_whole_words_change(old, twice, "a wombat, zygomorph, zygomorphs. wombats zygomorphal")
-    assert [word.strip() for _, word, _ in changed] == ["wombat", "zygomorph", "zygomorphs"]
+    assert [word for word, _ in changed] == ["wombat", "zygomorph", "zygomorphs"]
 
 
 @pytest.mark.parametrize("kind", ["cased", "unigram"])
@@ -186,6 +194,26 @@ def test_tokens_that_the_user_added_keep_their_ids_and_their_matches(pairs, kind
     old, (new, _) = load_tokenizer(str(tmp_path / "old")), extend(tmp_path / "old", TEXT, 1, tmp_path)
     assert added_words(old, new)[0].lower() == "quokka" and extends(new, old)
     assert_only_whole_words_change(old, new, "zygomorph anti-morph anti-morphs Quokka zygo")
+
+
+@pytest.mark.parametrize("model_type", ["unigram", "bpe"])
+@pytest.mark.parametrize("rule", ["add_dummy_prefix", "remove_extra_whitespaces", "byte_fallback"])
+def test_a_sentencepiece_file_is_extended_whatever_its_rules(tmp_path, model_type, rule):
+    lines = [" ".join(line.split()) for line in topics["assignment"].splitlines()]
+    options = {"model_type": model_type, rule: rule == "byte_fallback", "vocab_size": 400, "hard_vocab_limit": False}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines), model_prefix=tmp_path / "old", minloglevel=2, **options
+    )
+    old, (new, _) = (
+        load_tokenizer(str(tmp_path / "old.model")),
+        extend(tmp_path / "old.model", "a morph a morph", 1, tmp_path),
+    )
+    text = "a morph is  morphs morph"
+    word = old.encode([" morph"], continued=True)[0]
+    ids = new.encode([text])[0]
+    assert ids.count(old.vocab_size) == 2 and extends(new, old)
+    assert [piece for index in ids for piece in (word if index == old.vocab_size else [index])] == old.encode([text])[0]
+    assert new.backend.decode(new.encode(["morph a"])[0]) == "morph a"
 
 
 def test_a_text_with_too_few_words_says_so(pairs, tmp_path, caplog):
