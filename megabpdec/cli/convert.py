@@ -1,5 +1,6 @@
 """The `export` and `import` commands: converting models to and from Hugging Face's and Megatron-LM's formats."""
 
+import logging
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -7,6 +8,8 @@ from typer import Argument, Option, Typer
 
 from megabpdec.cli.common import JsonFlag, NewFolder, examples, print_result
 from megabpdec.errors import UserError
+
+log = logging.getLogger(__name__)
 
 commands = Typer()
 
@@ -31,6 +34,8 @@ def export(
         raise UserError("--tensor and --pipeline apply only to Megatron checkpoints. Add --format megatron.")
     if format == "megatron" and with_decoder:
         raise UserError("Megatron's BERT has no decoder. Leave out --with-decoder.")
+    if format == "megatron" and as_encoder:
+        log.warning("--as-encoder has no effect: a Megatron checkpoint always holds the encoder.")
     from megabpdec.convert.export import export, export_megatron
     from megabpdec.convert.megatron.checkpoint import MegatronLayout
 
@@ -49,7 +54,8 @@ def import_(
         Argument(metavar="KEY=VALUE", help="Arguments that a Megatron checkpoint lacks, e.g. num_attention_heads=16."),
     ] = None,
     tokenizer: Annotated[
-        str | None, Option(metavar="NAME_OR_DIR", help="The model's tokenizer, if the source has none.")
+        str | None,
+        Option(metavar="NAME_OR_DIR", help="The model's tokenizer if it has none, or one that extends its own."),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:

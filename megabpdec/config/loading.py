@@ -23,6 +23,7 @@ from ruamel.yaml.reader import ReaderError
 
 from megabpdec.config.schema import SHAPE_SETTINGS, Config, DecoderConfig, ObjectiveConfig, Section, flatten_settings
 from megabpdec.errors import UserError
+from megabpdec.utils.text import decode
 
 T = TypeVar("T")
 Schema = TypeVar("Schema", bound=Section)
@@ -33,6 +34,7 @@ DEFAULTS = Config().flat()
 RESOLVED = "config.resolved.yaml"
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 8
+MAX_CARD_DEPTH = 32
 NULLS = ("", "~", "null", "Null", "NULL")
 
 
@@ -189,29 +191,31 @@ def _names_in(folder: Path) -> list[str]:
 
 def read_yaml(path: Path, expected: str) -> dict[str, Any]:
     with path.open("rb") as file:
-        content = parse_yaml(file.read(MAX_BYTES + 1), str(path)) or {}
+        raw = file.read(MAX_BYTES + 1)
+    if len(raw) > MAX_BYTES:
+        raise UserError(f"{path} is larger than {MAX_BYTES:,} bytes, so it isn't a config.")
+    content = parse_yaml("".join(decode([raw])), str(path)) or {}
     if not isinstance(content, dict):
         raise UserError(f"{path} should hold {expected}.")
     return content
 
 
-def parse_yaml(content: bytes | str, origin: str) -> Any:
-    """Lists, dicts, strings and None. Repeated keys are refused."""
-    if len(content) > MAX_BYTES:
-        raise UserError(f"{origin} is larger than {MAX_BYTES:,} bytes, so it isn't a config.")
-    reader = YAML(typ="base", pure=True)
-    reader.Constructor, reader.max_depth = _TextOrNull, MAX_DEPTH + 1
+def parse_yaml(text: str, origin: str, is_config: bool = True) -> Any:
+    """Lists, dicts, strings and None. Unlike a config, a model card may repeat a key and be deeply nested."""
+    reader, max_depth = YAML(typ="base", pure=True), MAX_DEPTH if is_config else MAX_CARD_DEPTH
+    reader.Constructor, reader.max_depth, reader.allow_duplicate_keys = _TextOrNull, max_depth + 1, not is_config
     try:
         with warnings.catch_warnings(action="ignore", category=YAMLWarning):  # of a reused anchor, which YAML allows
-            return reader.load(content)
+            return reader.load(text)
     except ReaderError as error:
-        raise UserError(f"{origin} is not UTF-8 text (at position {error.position}). Save it as UTF-8.") from None
+        line = text.count("\n", 0, error.position) + 1
+        raise UserError(f"{origin}, line {line} is not UTF-8 text. Save it as UTF-8.") from None
     except (AssertionError, OverflowError, TypeError) as error:  # a bad %YAML version or escape, or a list as a key
         raise UserError(f"{origin} is not valid YAML: {error}.") from None
     except MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = f"nested more than {MAX_DEPTH} deep" if isinstance(error, MaxDepthExceededError) else error.problem
-        raise UserError(f"{origin}{line} is not valid YAML: {problem[:200]}.") from None
+        where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = f"nested more than {max_depth} deep" if isinstance(error, MaxDepthExceededError) else error.problem
+        raise UserError(f"{origin}{where} is not valid YAML: {problem[:200]}.") from None
 
 
 class _TextOrNull(BaseConstructor):

@@ -156,7 +156,8 @@ class DataConfig(Section):
     split_by: Annotated[Literal["spread", "end"], ChangeRule(on_resume="allow", sticky=True)] = "spread"
     """`spread` takes validation documents from all over each dataset. `end` takes its last, as Megatron-LM does."""
     tokenizer: Annotated[str | None, LOCAL_PATH] = None
-    """A tokenizer's folder or Hugging Face name. Default: that of `model.init_from`, or else the dataset's."""
+    """A tokenizer's folder or Hugging Face name. Default: the dataset's or, unless that one extends it, the
+    tokenizer of `model.init_from`."""
     seq_len: Annotated[int, Field(ge=3, le=MAX_LENGTH), Integer, SAMPLE_ORDER] = 512
     """The sequence length: the most tokens in a sample, special tokens included."""
     format: Annotated[SampleFormat, SAMPLE_ORDER] = "full-sentences"
@@ -217,7 +218,8 @@ class ModelConfig(Section):
     """Start from this encoder's shape and weights: a Hugging Face name or folder, a Megatron checkpoint, or a run."""
     new_tokenizer: bool = False
     """Adapt the `init_from` model to the data's tokenizer. Tokens in both vocabularies keep their embeddings, and a
-    new token's embedding is made from those of its pieces."""
+    new token's embedding is made from those of its pieces. A tokenizer that only extends the model's doesn't need
+    this."""
     init_step: PositiveInt | None = None
     """If `init_from` is a run, the step of the checkpoint to start from. Default: its last."""
     init_with: Annotated[list[Literal["decoder", "optimizer", "data"]], Listed] = []

@@ -11,13 +11,15 @@ from typing import Any
 
 import torch
 
+from megabpdec.convert.adapt import with_added_tokens, with_extended_tokenizer, with_original_tokenizer
 from megabpdec.convert.hf.model import GenerativeTask, generative_task, write_decoder, write_generative, write_hf
 from megabpdec.convert.megatron.checkpoint import MegatronLayout, write_megatron
 from megabpdec.convert.model_card import converted_card, encoder_card, encoder_notes, generative_card, generative_notes
 from megabpdec.convert.pretrained import Pretrained, write_card
-from megabpdec.convert.sources import open_model, with_original_tokenizer
+from megabpdec.convert.sources import open_model
 from megabpdec.convert.verify import compare_encoders, compare_generative, measure_export
-from megabpdec.data.tokenizer import load_tokenizer
+from megabpdec.data.added_tokens import extends
+from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.init import pair_shapes, shapes
 from megabpdec.model.layers import DTYPES
@@ -39,11 +41,13 @@ def export(
     if with_decoder and not model.architecture.decoder_layers:
         raise UserError(f"{source} has no decoder. Leave out --with-decoder.")
     task = None
-    if model.checkpoint and not as_encoder:
+    if model.checkpoint:
         config = model.checkpoint.metadata.config
         task = generative_task(model.architecture, config.objective, config.decoder.rules.is_seq2seq)
+    if as_encoder and not task:
+        log.warning("--as-encoder has no effect: %s can only be exported as an encoder.", source)
     with atomic(output) as folder:
-        if task:
+        if task and not as_encoder:
             facts = _export_generative(model, folder, task, DTYPES[dtype])
         else:
             facts = _export_encoder(model, folder, DTYPES[dtype])
@@ -71,21 +75,30 @@ def import_model(
 ) -> dict[str, Any]:
     """Converts a Hugging Face model or a Megatron checkpoint to a Hugging Face folder in fp32."""
     require_vacant(output)
-    model = open_model(source, megatron_arguments=megatron_arguments)
-    if tokenizer:
-        loaded = load_tokenizer(tokenizer)
-        for assumption in loaded.assumptions:
-            log.warning("%s", assumption)
-        model = with_original_tokenizer(model, loaded, user_confirmed=True)
+    given = load_tokenizer(tokenizer) if tokenizer else None
+    model = with_added_tokens(open_model(source, megatron_arguments=megatron_arguments))
+    if given:
+        model = _with_given_tokenizer(model, given)
     with atomic(output) as folder:
         return {"output": str(output)} | _export_encoder(model, folder, torch.float32)
+
+
+def _with_given_tokenizer(model: Pretrained, tokenizer: Tokenizer) -> Pretrained:
+    for assumption in tokenizer.assumptions:
+        log.warning("%s", assumption)
+    own = model.tokenizer
+    if own and extends(tokenizer, own):
+        return with_extended_tokenizer(model, tokenizer)
+    if own and (own.fingerprint, own.roles) == (tokenizer.fingerprint, tokenizer.roles):
+        log.warning("--tokenizer isn't needed: %s already has that tokenizer.", model.name)
+    return with_original_tokenizer(model, tokenizer, user_confirmed=True)
 
 
 def _open_for_export(source: Path, output: Path, step: int | None) -> Pretrained:
     require_vacant(output)
     if not source.exists():
         raise UserError(f"{source} doesn't exist. For a model on the Hub, use `megabpdec import`.")
-    return open_model(str(source), step)
+    return with_added_tokens(open_model(str(source), step))
 
 
 def _export_encoder(model: Pretrained, folder: Path, dtype: torch.dtype) -> dict[str, Any]:

@@ -6,9 +6,9 @@ from megabpdec import __version__
 from megabpdec.checkpoint.format import CheckpointMetadata
 from megabpdec.convert.hf.classes import hf_class_of
 from megabpdec.convert.hf.model import GenerativeTask
-from megabpdec.convert.hf.sentence_modules import MODULE_LIST
 from megabpdec.convert.pretrained import ModelCard, Pretrained, read_card
 from megabpdec.convert.verify import ExportLosses
+from megabpdec.data.hf_folder import MODULE_LIST
 from megabpdec.model.decoders import decoder_of
 
 FILL_MASK_USAGE = """Fine-tune it like any other encoder, or fill in masks:
@@ -81,7 +81,7 @@ def converted_card(model: Pretrained, class_name: str) -> ModelCard:
     if model.checkpoint:
         notes = encoder_notes(model.checkpoint.metadata)
         return ModelCard({"tags": ["megabpdec"]}, _run_card(model, "Encoder", class_name, notes))
-    source = read_card(model.hf_folder) if model.hf_folder else ModelCard({}, "")
+    source = read_card(model.hf_folder.root) if model.hf_folder else ModelCard({}, "")
     front_matter = {key: value for key, value in source.metadata.items() if key == "language"}
     if model.provenance.modules:
         front_matter["library_name"] = "sentence-transformers"
@@ -89,7 +89,7 @@ def converted_card(model: Pretrained, class_name: str) -> ModelCard:
         front_matter["pipeline_tag"] = source.metadata["pipeline_tag"]
     origin = f" from {_code(model.provenance.name)}" if model.provenance.name else ""
     body = f"> MegaBPDec {__version__} converted this model{origin} to {_code(class_name)}, with no fine-tuned head."
-    describes_task_head = model.hf_folder and (model.hf_folder / "finetune.json").is_file()
+    describes_task_head = model.hf_folder and model.hf_folder.find("finetune.json")
     if source.body and not describes_task_head:
         body += f" The source's card follows.\n\n{source.body}"
     return ModelCard(front_matter | {"tags": ["megabpdec"]}, body)

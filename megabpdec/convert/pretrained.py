@@ -16,17 +16,18 @@ import yaml
 from torch import Tensor
 
 from megabpdec.checkpoint.format import NOTICE_FILE, Checkpoint, Provenance
+from megabpdec.config.loading import parse_yaml
+from megabpdec.data.hf_folder import CARD_FILE, HUB_NAME, HFConfig, HFFolder
 from megabpdec.data.tokenizer import Tokenizer
-from megabpdec.errors import UserError, first_line
+from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.init import Weights, pair_shapes, shapes
 from megabpdec.utils.files import read_json
+from megabpdec.utils.text import read_text
 
 log = logging.getLogger(__name__)
 
-CARD_FILE = "README.md"
 EXTRA_CONFIG_KEY = "megabpdec"  # in config.json, for what `transformers` has no setting for; it ignores this key
-HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 # A path from the root or a home folder, but not a part of a URL, a fraction or a closing tag.
 LOCAL_PATH = re.compile(r"(?<![\w/<.~*)\]-])(?:file://|~)?(?:/[\w.@+-]+(?: [\w.@+-]+){0,2}(?=/))+/[\w.@+-]+")
 
@@ -43,7 +44,8 @@ class Pretrained:
     dropout: float
     has_head: bool = True  # False for a bare encoder, which has no masked-LM head
     max_vocab_padding: int = 0  # up to this many rows at the end of the embedding matrix may be padding
-    hf_folder: Path | None = None  # set if `transformers` can load the model
+    hf_folder: HFFolder | None = None  # set if the model was read from Hugging Face's format
+    hf_tensors: Mapping[str, "LazyTensor"] = field(default_factory=dict)  # those of `hf_folder`, by their names there
     checkpoint: Checkpoint | None = None  # set if the model is one of our checkpoints
     optimizer_state: dict[str, Weights] = field(default_factory=dict)  # a reader for each state name
     provenance: Provenance = field(default_factory=Provenance)
@@ -90,7 +92,8 @@ class Pretrained:
 
 class LazyTensor(NamedTuple):
     shape: tuple[int, ...]
-    read: Callable[[], Tensor]  # until this is called, the tensor stays in its file
+    read: Callable[[], Tensor]  # until this is called, the tensor stays in its file. Floats are read as fp32
+    is_quantized: bool = False  # stored in 8 bits
 
 
 # Maps our module names to another format's. The entry `layer` is the prefix of the encoder's layers, and the entries
@@ -120,27 +123,29 @@ def require_settings(name: str, settings: Mapping[str, Any], required: Mapping[s
             raise cannot_reproduce(name, f"it has {setting}={settings[setting]}, and only {value} is supported")
 
 
-def read_provenance(folder: Path, max_positions: int) -> Provenance:
-    """What a model's folder says about its trained length, its origin and its licence."""
-    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
-    metadata = read_card(folder).metadata
+def read_provenance(folder: HFFolder, config: HFConfig, max_positions: int) -> Provenance:
+    """What a model's folder and config say about its trained length, its origin and its licence."""
+    root = folder.root
+    notices = [path for path in folder.find("*", within=root) if re.match(NOTICE_FILE, path.name)]
+    sentence_configs, tokenizer_configs = folder.find("sentence_*_config.json"), folder.find("tokenizer_config.json")
+    folder.fetch([*notices, *sentence_configs, *tokenizer_configs, *folder.find(CARD_FILE, within=root)])
+    metadata = read_card(root).metadata
     lengths = [
-        *(read_json(path).get("max_seq_length") for path in sorted(folder.glob("sentence_*_config.json"))),
-        *(read_json(path).get("model_max_length") for path in folder.glob("tokenizer_config.json")),
+        *(read_json(path).get("max_seq_length") for path in sentence_configs),
+        *(read_json(path).get("model_max_length") for path in tokenizer_configs),
         config.get(EXTRA_CONFIG_KEY, {}).get("trained_length"),
     ]
     length = next((length for length in lengths if isinstance(length, int) and length > 0), max_positions)
-    in_hub_cache = re.search(r"/models--([^/]+)/snapshots/[^/]+$", str(folder.resolve()))
-    name = in_hub_cache[1].replace("--", "/") if in_hub_cache else folder.resolve().name
+    in_hub_cache = re.search(r"/models--([^/]+)/snapshots/[^/]+$", str(root.resolve()))
+    name = in_hub_cache[1].replace("--", "/") if in_hub_cache else root.resolve().name
     base_models = name if in_hub_cache else metadata.get("base_model", [])
-    notices = sorted(path for path in folder.glob("*") if re.match(NOTICE_FILE, path.name) and path.is_file())
     classifier = {key: config.get(key) for key in ("classifier_pooling", "classifier_dropout")}
     return Provenance(
         trained_length=min(length, max_positions),
         name=name,
         base_models=list(filter(HUB_NAME.fullmatch, [base_models] if isinstance(base_models, str) else base_models)),
         license={key: metadata[key] for key in ("license", "license_name", "license_link") if key in metadata},
-        notices={path.name: _read_text(path) for path in notices},
+        notices={path.name: read_text(path, lenient=True) for path in notices},
         classifier={key: value for key, value in classifier.items() if isinstance(value, str | float | int)},
     )
 
@@ -161,17 +166,17 @@ class ModelCard(NamedTuple):
 def read_card(folder: Path) -> ModelCard:
     """The folder's model card, without the local paths that training scripts leave in one."""
     path = folder / CARD_FILE
-    text = _read_text(path) if path.is_file() else ""
+    text = read_text(path, lenient=True) if path.is_file() else ""
     parts = re.fullmatch(r"\s*---\n(.*?)^---[ \t]*$(.*)", text, re.DOTALL | re.MULTILINE)
     front_matter, body = parts.groups() if parts else ("", text)
     try:
-        entries = yaml.load(front_matter, yaml.BaseLoader)  # this loader keeps the language `no` a string
-    except (yaml.YAMLError, RecursionError) as error:
-        log.warning("The front matter of %s isn't YAML, so no licence is read from it. (%s)", path, first_line(error))
+        entries = parse_yaml(front_matter, f"The front matter of {path}", is_config=False)
+    except UserError as error:
+        log.warning("%s So no licence is read from it.", error)
         entries = None
 
     def is_publishable(value: Any) -> bool:
-        return isinstance(value, str) and value not in ("", "null", "~") and not LOCAL_PATH.search(value)
+        return isinstance(value, str) and value != "" and not LOCAL_PATH.search(value)
 
     metadata: dict[str, str | list[str]] = {}
     for key, value in entries.items() if isinstance(entries, dict) else ():
@@ -188,7 +193,3 @@ def write_card(folder: Path, card: ModelCard, provenance: Provenance) -> None:
     front_matter = yaml.safe_dump(card.metadata | lineage, sort_keys=False, allow_unicode=True)
     for name, text in ({CARD_FILE: f"---\n{front_matter}---\n\n{card.body}\n"} | provenance.notices).items():
         (folder / name).write_text(text, encoding="utf-8")
-
-
-def _read_text(path: Path) -> str:
-    return path.read_text(encoding="utf-8-sig", errors="replace")

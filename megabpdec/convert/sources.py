@@ -6,7 +6,7 @@ from pathlib import Path
 from megabpdec.checkpoint.manager import is_run_or_checkpoint, open_checkpoint
 from megabpdec.config.schema import ModelConfig
 from megabpdec.convert.adapt import with_original_tokenizer
-from megabpdec.convert.hf.model import read_hf
+from megabpdec.convert.hf.reading import read_hf
 from megabpdec.convert.megatron.checkpoint import read_megatron
 from megabpdec.convert.megatron.files import is_megatron
 from megabpdec.convert.pretrained import Pretrained
@@ -26,8 +26,6 @@ def open_model(name: str, step: int | None = None, megatron_arguments: Sequence[
     if is_megatron(path):
         model = read_megatron(path, megatron_arguments)
         return with_original_tokenizer(model, model.tokenizer, user_confirmed=True) if model.tokenizer else model
-    if path.exists() and not (path / "config.json").is_file():
-        raise UserError(f"{name} is not a run folder, a checkpoint (ours or Megatron's), or a folder with config.json.")
     return read_hf(name)
 
 

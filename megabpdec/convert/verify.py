@@ -16,10 +16,12 @@ from torch import Tensor, nn
 
 from megabpdec.api import TrainedModel
 from megabpdec.checkpoint.format import CheckpointMetadata
+from megabpdec.convert.hf.checks import build_config, model_class_for
 from megabpdec.convert.hf.model import GenerativeTask
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.data import blend
 from megabpdec.data.blend import VALIDATION_SEED, BlendedDataset
+from megabpdec.data.hf_folder import HFConfig
 from megabpdec.data.packing import PackingSpec
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
@@ -65,7 +67,7 @@ def compare_encoders(source: Pretrained, result: Pretrained, dtype: torch.dtype)
     ids[is_padding] = architecture.position_offset % architecture.vocab_size
     token_types = torch.randint(architecture.token_types, (length,), generator=generator)
 
-    expected = runners[source_runner](source, ids, token_types)
+    expected = (_hf_source_outputs if source.hf_folder else _our_outputs)(source, ids, token_types)
     results = [runners[runner](result, ids, token_types) for runner in result_runners]
     facts: dict[str, Any] = {"compared": f"the source in {source_runner}, the result in {' and '.join(result_runners)}"}
     for kind, values in expected.items():
@@ -110,17 +112,22 @@ def _checked_difference(source: str, kind: str, expected: Tensor, found: Tensor,
 
 
 def load_in_transformers(folder: Path, task: str = "MaskedLM") -> Any:
-    """Loads a folder with AutoModelFor<task>: in fp32, without remote code, and without warnings about unused heads."""
-    import transformers
+    """Loads a folder that we wrote with AutoModelFor<task>, as its users will."""
+    return _from_pretrained(task, folder, read_json(folder / "config.json"))
+
+
+def _from_pretrained(task: str, folder: Path | None, config: HFConfig, **options: Any) -> Any:
+    """Loads in fp32, without remote code, and without warnings about unused heads."""
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        config = transformers.AutoConfig.for_model(**read_json(folder / "config.json") | {"return_dict": True})
-        options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": False}
-        return getattr(transformers, f"AutoModelFor{task}").from_pretrained(folder, config=config, **options).eval()
+        hf_config = build_config(config | {"return_dict": True}, "the model")
+        model_class = model_class_for(hf_config, f"For{task}")
+        options |= {"dtype": torch.float32, "attn_implementation": "eager"}
+        return model_class.from_pretrained(folder, config=hf_config, **options).eval()
     finally:
         logging.set_verbosity(verbosity)
 
@@ -130,10 +137,21 @@ def _hf_head(hf_model: Any) -> nn.Module:
     return nn.Sequential(*(module for module in hf_model.children() if module is not hf_model.base_model))
 
 
-@torch.no_grad()
 def _hf_outputs(model: Pretrained, ids: Tensor, token_types: Tensor) -> Outputs:
     assert model.hf_folder
-    hf_model = load_in_transformers(model.hf_folder)
+    return _run_in_transformers(load_in_transformers(model.hf_folder.path), model, ids, token_types)
+
+
+def _hf_source_outputs(model: Pretrained, ids: Tensor, token_types: Tensor) -> Outputs:
+    """`transformers` may not be able to open a source's folder, so it is given the config and the tensors."""
+    assert model.hf_folder
+    state_dict = {key: tensor.read() for key, tensor in model.hf_tensors.items()}
+    hf_model = _from_pretrained("MaskedLM", None, model.hf_folder.config, state_dict=state_dict)
+    return _run_in_transformers(hf_model, model, ids, token_types)
+
+
+@torch.no_grad()
+def _run_in_transformers(hf_model: Any, model: Pretrained, ids: Tensor, token_types: Tensor) -> Outputs:
     inputs = {"token_type_ids": token_types[None]} if model.architecture.family_spec.has_token_types else {}
     return _outputs(model, hf_model.base_model(ids[None], **inputs).last_hidden_state[0], _hf_head(hf_model))
 

@@ -3,7 +3,6 @@
 Files come from the Hub only when they are asked for, so a model can be refused before its weights are downloaded.
 """
 
-import json
 import logging
 import os
 import re
@@ -16,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from megabpdec.errors import UserError, first_line
-from megabpdec.utils.files import read_json
+from megabpdec.utils.files import read_json, read_json_value
+from megabpdec.utils.text import read_text
 
 log = logging.getLogger(__name__)
 
@@ -114,6 +114,13 @@ class HFFolder:
         log.warning('%s has no "model_type", so it is read as BERT.', self.config_file)
         return "bert"
 
+    def fetch_tokenizer(self) -> str | None:
+        """The name or folder from which to load the model's tokenizer, if it has one."""
+        self.fetch(self.find(*TOKENIZER_FILES))
+        if not self.find(*VOCABULARY_FILES):
+            return None
+        return self.name if self.hub_files and not self.subfolder else str(self.path)
+
     def require_no_adapter(self) -> None:
         """Even beside the base model's weights, since `transformers` applies it to them if PEFT is installed."""
         if self.find(ADAPTER_CONFIG):
@@ -146,7 +153,7 @@ def _model_folder_in(path: Path) -> Path:
     if _holds_model(path):
         return path
     if (path / "refs/main").is_file():  # a model's folder in the Hub's cache
-        snapshot = path / "snapshots" / (path / "refs/main").read_text().strip()
+        snapshot = path / "snapshots" / read_text(path / "refs/main").strip()
         if snapshot.is_dir():
             return snapshot
     models = sorted(filter(_holds_model, [*path.glob("[!.]*/"), *path.glob("snapshots/*/")]), key=_by_length)
@@ -180,11 +187,10 @@ def read_module_list(folder: HFFolder) -> list[dict[str, Any]]:
     if not files:
         return []
     folder.fetch(files)
+    modules = read_json_value(files[0])
     try:
-        return [
-            module | {key: str(module[key]) for key in ("type", "path")} for module in json.loads(files[0].read_bytes())
-        ]
-    except (ValueError, TypeError, KeyError) as error:
+        return [module | {key: str(module[key]) for key in ("type", "path")} for module in modules]
+    except (TypeError, KeyError) as error:
         raise UserError(f"{files[0]} isn't a list of modules ({error!r}). {COPY_AGAIN}") from None
 
 

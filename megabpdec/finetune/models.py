@@ -16,10 +16,13 @@ import torch
 import transformers
 
 from megabpdec.checkpoint.manager import CheckpointManager, is_run_or_checkpoint, open_checkpoint
-from megabpdec.convert.hf.files import download
+from megabpdec.convert.hf.checks import build_config, missing_tensor, model_class_for, require_layers_used, wrong_shape
 from megabpdec.convert.hf.model import write_hf
+from megabpdec.convert.hf.weights import USUAL_FILES, Tensors, choose_weights, list_model_tensors
+from megabpdec.convert.megatron.files import is_megatron
 from megabpdec.convert.pretrained import ModelCard, read_provenance, write_card
 from megabpdec.convert.sources import open_model
+from megabpdec.data.hf_folder import open_hf_folder
 from megabpdec.data.tokenizer import input_names, write_tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError, first_line
@@ -44,6 +47,8 @@ FORCED_CONFIG = {
     "output_attentions": False,
 }
 UNSAVED_CONFIG = ("_name_or_path", "auto_map", "custom_pipelines")  # the source's path, and code that isn't copied
+
+Mismatch = tuple[str, torch.Size, torch.Size]  # a tensor's name, its shape in the files, and the config's shape
 
 
 @dataclass(frozen=True)
@@ -70,15 +75,20 @@ class BaseModelFiles:
     def checksum(self) -> str:
         if self.checkpoint_checksum:
             return self.checkpoint_checksum
-        files = sorted(path for pattern in MODEL_FILES for path in Path(self.hf_path).glob(pattern))
-        return hashlib.sha256(" ".join([*map(checksum, files)] or [self.name]).encode()).hexdigest()
+        if not Path(self.hf_path).exists():
+            return hashlib.sha256(self.name.encode()).hexdigest()
+        folder = open_hf_folder(self.hf_path)
+        files = sorted(folder.find(*MODEL_FILES))
+        if folder.named_file or not folder.find(*USUAL_FILES):
+            files.append(choose_weights(folder))
+        return hashlib.sha256(" ".join(map(checksum, files)).encode()).hexdigest()
 
 
 def is_hf_model(model: str) -> bool:
     path = Path(model)
     if not path.exists() and model.startswith(("/", ".", "~")):
         raise UserError(f"{model} doesn't exist. Give --model a run, a model's folder or a Hugging Face name.")
-    return not path.exists() or (path / "config.json").is_file()
+    return not is_run_or_checkpoint(path) and not is_megatron(path)
 
 
 @contextmanager
@@ -110,20 +120,27 @@ class Backbone:
     def __init__(self, name: str, hf_path: str) -> None:
         transformers.logging.set_verbosity_error()  # this class checks what its loading reports would warn of
         transformers.logging.disable_progress_bar()
-        self.name, self.hf_path = name, hf_path
-        with self._explaining_errors():
-            self.config = transformers.AutoConfig.from_pretrained(hf_path, trust_remote_code=False)
-            self.config.update(FORCED_CONFIG)
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(hf_path, trust_remote_code=False)
-            self.max_positions = _max_positions(self.config)
-        folder = Path(hf_path) if Path(hf_path).is_dir() else download(hf_path)
-        self.provenance = read_provenance(folder, self.max_positions)
-        metadata = read_finetune_json(Path(hf_path)) or {}
-        lengths = (self.provenance.trained_length, metadata.get("most_trained"), self.max_positions)
+        self.name, self.folder = name, open_hf_folder(hf_path)
+        self.folder.require_no_adapter()
+        self.config = build_config(self.folder.config, name)
+        self.config.update(FORCED_CONFIG)
+        with self._explaining_errors(), torch.device("meta"):
+            encoder = transformers.AutoModel.from_config(copy.deepcopy(self.config), trust_remote_code=False)
+        self._encoder_names, self._base_prefix = set(encoder.state_dict()), encoder.base_model_prefix
+        self._check_config()
+        self.max_positions = _max_positions(encoder)
+        self.provenance = read_provenance(self.folder, self.folder.config, self.max_positions)
+        self.metadata = read_finetune_json(self.folder.path) or {}  # of the job that fine-tuned the model, if any
+        lengths = (self.provenance.trained_length, self.metadata.get("most_trained"), self.max_positions)
         self.trained_length: int = min(filter(None, lengths))
-        self.finetuned_length: int = metadata.get("seq_len", self.trained_length)
-        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # what `transformers` builds without files
+        self.finetuned_length: int = self.metadata.get("seq_len", self.trained_length)
+        source = self.folder.fetch_tokenizer()
+        if not source:
             raise UserError(f"{name} holds no tokenizer. Save the model's tokenizer into that folder.")
+        with self._explaining_errors():
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
+                source, config=self.config, trust_remote_code=False
+            )
         if self.tokenizer.pad_token_id is None or not self.tokenizer.is_fast:
             raise UserError(f"{name} has no fast tokenizer with a padding token. Choose a BERT-like encoder.")
         if len(self.tokenizer) > self.config.vocab_size:
@@ -132,6 +149,20 @@ class Backbone:
         self.backend = tokenizers.Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
         self.backend.no_truncation()
         self.backend.no_padding()
+
+    def _check_config(self) -> None:
+        positions = str(self.folder.config.get("position_embedding_type"))
+        if positions.startswith("relative_key") and not any("distance_embedding" in key for key in self._encoder_names):
+            raise UserError(f"{self.name} has relative positions, which transformers 5 drops. Choose another encoder.")
+        if self.folder.config.get("auto_map"):
+            log.warning(
+                f"The custom code of {self.name} is never run. It is read as a standard {self.config.model_type} model."
+            )
+
+    @cached_property
+    def _tensors(self) -> Tensors:
+        """The weights are downloaded here, after everything else about the model has been accepted."""
+        return list_model_tensors(self.folder, self._base_prefix, self._encoder_names)
 
     @property
     def output_names(self) -> list[str]:
@@ -150,11 +181,19 @@ class Backbone:
         if data.seq_len and data.seq_len > self.max_positions:
             raise UserError(f"{self.name} reads at most {self.max_positions} tokens. Lower data.seq_len to that.")
         seq_len = data.seq_len or min(default_len or self.trained_length, self.trained_length)
-        log.info(f"data.seq_len is {seq_len:,}. {self.name} was trained at {self.trained_length:,}.")
+        if seq_len > self.trained_length:
+            log.warning(
+                f"data.seq_len is {seq_len:,}, but {self.name} was trained on at most {self.trained_length:,} tokens. "
+                "A longer text uses positions that it hasn't learnt, and may score worse."
+            )
+        else:
+            log.info(f"data.seq_len is {seq_len:,}. {self.name} was trained at {self.trained_length:,}.")
         return InputBuilder(self.backend, seq_len, data.stride or seq_len // 3)
 
     def load_for_evaluation(self, head: TaskHead, dist_ctx: DistContext) -> FinetuneTrainer:
-        model, missing = self._load(head, self.config)
+        model, missing, mismatched = self._load(head, self.config)
+        if mismatched:
+            raise wrong_shape(self.folder, *mismatched[0])
         if missing:
             raise UserError(f"{self.name} lacks the tensor {missing[0]}. Fine-tune it with `megabpdec finetune`.")
         return self._trainer(model, head, dist_ctx)
@@ -175,10 +214,7 @@ class Backbone:
             config.update(dict.fromkeys(rates, head.settings.model.dropout))
 
         torch.manual_seed(seed)
-        model, missing = self._load(head, config)
-        lost = [name for name in missing if name.startswith(f"{model.base_model_prefix}.") and "pooler" not in name]
-        if lost:
-            raise UserError(f"{self.name} lacks the tensor {lost[0]}, or has it in another shape. Copy it again.")
+        model, _, _ = self._load(head, config)
         if not self.can_reuse_head(head, output_names):
             layer = output_layer(model)
             torch.nn.init.normal_(layer.weight, std=getattr(config, "initializer_range", 0.02))
@@ -200,20 +236,32 @@ class Backbone:
         text += f"`{METADATA_FILE}` has its settings and its scores on the dev data."
         write_card(folder, ModelCard({"library_name": "transformers", "tags": ["megabpdec"]}, text), self.provenance)
 
-    def _load(self, head: TaskHead, config: Any) -> tuple[Any, list[str]]:
-        """Returns the model, and the names of the tensors that its files lack or hold in another shape."""
+    def _load(self, head: TaskHead, config: Any) -> tuple[Any, list[str], list[Mismatch]]:
+        """Returns the model, with the tensors of its head that the files lack, and those that have another shape."""
+        model_class = model_class_for(config, head.hf_class)
+        state_dict = {key: tensor.read() for key, tensor in self._tensors.items()}
         with self._explaining_errors():
-            model, report = getattr(transformers, f"AutoModel{head.hf_class}").from_pretrained(
-                self.hf_path,
+            model, report = model_class.from_pretrained(
+                None,
                 config=config,
+                state_dict=state_dict,
                 dtype=torch.float32,
-                trust_remote_code=False,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
-        if any("distance_embedding" in name for name in report["unexpected_keys"]):
-            raise UserError(f"{self.name} has relative positions, which transformers 5 drops. Choose another encoder.")
-        return model, sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
+        prefix = f"{model.base_model_prefix}."
+        require_layers_used(
+            self.folder, [key.removeprefix(prefix) for key in report["unexpected_keys"]], self._encoder_names
+        )
+        missing = [key for key in model.state_dict() if key in report["missing_keys"]]
+        mismatched = sorted(report["mismatched_keys"])
+        for key in missing:
+            if key.startswith(prefix) and "pooler" not in key:
+                raise missing_tensor(self.folder, key, self._tensors)
+        for key, found, expected in mismatched:
+            if key.startswith(prefix):
+                raise wrong_shape(self.folder, key, found, expected)
+        return model, missing, mismatched
 
     def _trainer(self, model: Any, head: TaskHead, dist_ctx: DistContext) -> FinetuneTrainer:
         has_token_types = getattr(self.config, "type_vocab_size", 0) > 1
@@ -229,13 +277,11 @@ class Backbone:
             raise UserError(f"Can't load {self.name}: {advice}. ({first_line(error)})") from None
 
 
-def _max_positions(config: Any) -> int:
+def _max_positions(encoder: Any) -> int:
     """The longest input that the model takes. RoBERTa and its kin number their positions from after the padding id."""
-    with torch.device("meta"):
-        model = transformers.AutoModel.from_config(copy.deepcopy(config), trust_remote_code=False)
-    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+    table = getattr(getattr(encoder, "embeddings", None), "position_embeddings", None)
     pad_id = getattr(table, "padding_idx", None)
-    return getattr(config, "max_position_embeddings", 512) - (0 if pad_id is None else pad_id + 1)
+    return getattr(encoder.config, "max_position_embeddings", 512) - (0 if pad_id is None else pad_id + 1)
 
 
 def match_output_labels(

@@ -12,9 +12,9 @@ from transformers import AutoModel, AutoTokenizer
 
 from megabpdec.checkpoint.format import Provenance
 from megabpdec.convert.export import export, import_model
-from megabpdec.convert.hf.files import download
 from megabpdec.convert.pretrained import read_card, run_provenance
 from megabpdec.convert.sources import open_model
+from megabpdec.data.hf_folder import open_hf_folder
 from megabpdec.errors import UserError
 from tests.convert.helpers import hf_model, write_run
 from tests.jobs import command
@@ -170,9 +170,10 @@ def test_offline_a_partial_cache_is_used_and_said_to_be_partial(tmp_path, monkey
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     with pytest.raises(UserError, match="can't be downloaded from the Hub"):
-        download("some/model")
+        open_hf_folder("some/model")
     commit, cached = "0" * 40, tmp_path / "models--some--model"
     for name, text in {"refs/main": commit, f"snapshots/{commit}/config.json": "{}"}.items():
         (cached / name).parent.mkdir(parents=True)
         (cached / name).write_text(text)
-    assert download("some/model") == cached / "snapshots" / commit and "run this once online" in caplog.text
+    assert open_hf_folder("some/model").path == cached / "snapshots" / commit
+    assert "run this once online" in caplog.text

@@ -9,7 +9,9 @@ import re
 from typing import Any, ClassVar
 
 from megabpdec.config.schema import MAX_LAYERS, MAX_LENGTH, MAX_WIDTH, Activation
+from megabpdec.convert.hf.checks import build_config
 from megabpdec.convert.pretrained import EXTRA_CONFIG_KEY, NameMap, cannot_reproduce, require_settings, translate_name
+from megabpdec.data.hf_folder import HFConfig
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
@@ -17,7 +19,7 @@ from megabpdec.preprocess import MAX_VOCAB_SIZE
 
 log = logging.getLogger(__name__)
 
-HFConfig = dict[str, Any]  # the contents of a config.json
+FINETUNE_INSTEAD = "`megabpdec finetune` can take the model as it is"
 
 TANH_GELU: Activation = "gelu_pytorch_tanh"
 ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", **dict.fromkeys(("gelu_new", "gelu_fast", TANH_GELU), TANH_GELU)}
@@ -76,8 +78,6 @@ class HFClass:
         "position_embedding_type": "absolute",
         **dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias", "classifier_bias"), False),
         "decoder_bias": True,
-        "auto_map": None,  # remote code
-        "quantization_config": None,
     }
 
     def to_config(self, architecture: Architecture, dropout: float, common: HFConfig) -> HFConfig:
@@ -107,6 +107,10 @@ class HFClass:
     def has_tensor(self, name: str) -> bool:
         """Whether this class has a counterpart to one of our passthrough tensors, such as the pooler's weight."""
         return name.rpartition(".")[0] in self.tensor_names
+
+    def bare_name(self, key: str) -> str:
+        """A tensor's name in the class without a head."""
+        return key.removeprefix(f"{self.base_model_prefix}.")
 
     def class_name(self, architecture: Architecture, has_head: bool = True) -> str:
         if not has_head:
@@ -210,8 +214,9 @@ class HFModernBert(HFClass):
     def from_config(self, config: HFConfig, name: str) -> dict[str, Any]:
         rope = config["rope_parameters"]["full_attention"]
         if set(config["layer_types"]) != {"full_attention"}:
-            remedy = "`megabpdec finetune` can take the model as it is"
-            raise cannot_reproduce(name, f"pretraining doesn't support its sliding-window attention. {remedy}")
+            raise cannot_reproduce(
+                name, f"pretraining doesn't support its sliding-window attention. {FINETUNE_INSTEAD}"
+            )
         if rope["rope_type"] != "default":
             raise cannot_reproduce(name, f"it uses {rope['rope_type']} RoPE scaling, which isn't supported")
         return {
@@ -275,20 +280,23 @@ def to_hf_config(architecture: Architecture, tokenizer: Tokenizer | None, dropou
 
 def from_hf_config(config: HFConfig, name: str) -> Architecture:
     """The architecture that a config.json describes. Refuses a model that ours would not reproduce exactly."""
-    from transformers import AutoConfig
-
-    model_type = str(config.get("model_type"))
+    model_type = config["model_type"]
+    if config.get("auto_map"):
+        remedy = "If that code is the same as the standard class, remove auto_map from the config"
+        raise cannot_reproduce(name, f"its config has an auto_map, which names custom code that is never run. {remedy}")
     if model_type not in HF_CLASSES:
-        raise cannot_reproduce(name, f"its model type is {model_type}, and we support {', '.join(HF_CLASSES)}")
+        remedy = "`megabpdec finetune` can take other encoders as they are"
+        raise cannot_reproduce(
+            name, f"its model type is {model_type}, and we support {', '.join(HF_CLASSES)}. {remedy}"
+        )
+    if config.get("pruned_heads"):
+        raise cannot_reproduce(name, "it has pruned_heads, and all of our layers have the same number of heads")
     hf_class = HF_CLASSES[model_type]
     for setting, limit in hf_class.size_limits().items():  # before AutoConfig, which builds lists of these lengths
         size = config.get(setting, 1)
         if type(size) is not int or not 1 <= size <= limit:
-            raise UserError(f"The config.json of {name} has {setting}={size}. Expected an integer, 1 to {limit:,}.")
-    try:
-        config = AutoConfig.for_model(**config).to_dict()  # fills in the class's defaults
-    except Exception as error:  # its validation errors have no common base class
-        raise UserError(f"transformers refuses the config.json of {name}: {' '.join(str(error).split())}") from None
+            raise UserError(f"The config of {name} has {setting}={size}. Expected an integer, 1 to {limit:,}.")
+    config = build_config(config, name).to_dict()
     require_settings(name, config, hf_class.required_settings)
 
     fields = {field: config[setting] for field, setting in hf_class.size_settings.items()}
@@ -297,7 +305,8 @@ def from_hf_config(config: HFConfig, name: str) -> Architecture:
         raise cannot_reproduce(name, f"{hf_class.size_settings['heads']}={fields['heads']} doesn't divide its width")
     in_layers, in_head = fields.pop("activation"), fields.pop("head_activation")
     if in_layers not in ACTIVATIONS or in_head not in ACTIVATIONS:
-        raise cannot_reproduce(name, f"its layers use {in_layers} and its head {in_head}, and only GELU is supported")
+        difference = f"its layers use {in_layers} and its head {in_head}, and only GELU is supported"
+        raise cannot_reproduce(name, f"{difference}. {FINETUNE_INSTEAD}")
     return Architecture(
         export_as=model_type,
         decoder_layers=0,

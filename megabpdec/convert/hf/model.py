@@ -1,6 +1,5 @@
-"""Reading and writing a Hugging Face folder: as an encoder, a causal LM or an encoder-decoder."""
+"""Writing a Hugging Face folder: as an encoder, a causal LM or an encoder-decoder."""
 
-import logging
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -12,86 +11,16 @@ from torch import Tensor
 
 from megabpdec.checkpoint.format import write_tensors
 from megabpdec.config.schema import ObjectiveConfig
-from megabpdec.convert.hf.classes import HF_CLASSES, HFConfig, from_hf_config, hf_class_of, hf_names, to_hf_config
-from megabpdec.convert.hf.files import download, has_tokenizer, list_tensors
-from megabpdec.convert.hf.sentence_modules import read_modules, write_modules
-from megabpdec.convert.pretrained import EXTRA_CONFIG_KEY, LazyTensor, Pretrained, cannot_reproduce, read_provenance
-from megabpdec.data.tokenizer import Tokenizer, input_names, load_tokenizer
-from megabpdec.errors import UserError
+from megabpdec.convert.hf.classes import hf_class_of, hf_names, to_hf_config
+from megabpdec.convert.hf.sentence_modules import write_modules
+from megabpdec.convert.pretrained import Pretrained
+from megabpdec.data.hf_folder import HFConfig
+from megabpdec.data.tokenizer import Tokenizer, input_names
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.init import in_decoder, pair_shapes, shapes
-from megabpdec.model.model import WORD_EMBEDDINGS
-from megabpdec.utils.files import read_json, write_json
-
-log = logging.getLogger(__name__)
+from megabpdec.model.init import in_decoder, shapes
+from megabpdec.utils.files import write_json
 
 GenerativeTask = Literal["CausalLM", "Seq2SeqLM"]  # as in AutoModelForCausalLM
-BUFFERS = ("embeddings.position_ids", "embeddings.token_type_ids")  # older files hold these, and they aren't weights
-
-
-def read_hf(name: str) -> Pretrained:
-    """Opens a folder, or a model on the Hub."""
-    folder = Path(name) if Path(name).is_dir() else download(name)
-    config = read_json(folder / "config.json")
-    architecture = from_hf_config(config, name)
-    hf_class = hf_class_of(architecture)
-    stored = {_bare_name(key): tensor for key, tensor in list_tensors(folder).items()}
-    tied_copy = stored.pop(f"{hf_class.tied_output_layer}.weight", None)
-    output_bias = stored.pop(f"{hf_class.tied_output_layer}.bias", None)
-    if output_bias:  # the head may hold a second copy; if the two differ, `transformers` uses this one
-        stored[hf_names("head.vocabulary.bias", architecture)[0]] = output_bias
-    stored_names = _match_tensors(stored, architecture, config, name)
-
-    def read(ours: str) -> Tensor:
-        return torch.cat([stored[key].read().float() for key in stored_names[ours]])
-
-    if tied_copy and not torch.equal(tied_copy.read().float(), read(WORD_EMBEDDINGS)):
-        raise cannot_reproduce(name, "its output matrix differs from its word embeddings, and ours are tied")
-    unused = sorted(set(stored).difference(BUFFERS, *stored_names.values()))
-    if unused:
-        more = f" and {len(unused) - 4} more" if len(unused) > 4 else ""
-        log.warning("These tensors of %s are not used: %s%s.", name, ", ".join(unused[:4]), more)
-    modules, module_tensors = read_modules(folder, name)
-    return Pretrained(
-        name,
-        architecture,
-        read,
-        passthrough={ours: read(ours) for ours in pair_shapes(architecture) if ours in stored_names} | module_tensors,
-        tokenizer=load_tokenizer(name) if has_tokenizer(folder) else None,
-        dropout=config.get(hf_class.dropout_setting, 0.1),
-        has_head=any(ours.startswith("head.") for ours in stored_names),
-        max_vocab_padding=config.get(EXTRA_CONFIG_KEY, {}).get("most_padding", 0),
-        hf_folder=folder,
-        provenance=read_provenance(folder, architecture.max_positions).model_copy(update={"modules": modules}),
-    )
-
-
-def _match_tensors(
-    stored: dict[str, LazyTensor], architecture: Architecture, config: HFConfig, name: str
-) -> dict[str, list[str]]:
-    """For each of our tensors that the files hold, its names in `stored`. Only the heads may be missing."""
-    hf_class = hf_class_of(architecture)
-    optional = {ours: shape for ours, shape in pair_shapes(architecture).items() if hf_class.has_tensor(ours)}
-    wanted = shapes(architecture) | optional
-    names = {ours: [_bare_name(theirs) for theirs in hf_names(ours, architecture)] for ours in wanted}
-    found = {ours: keys for ours, keys in names.items() if all(key in stored for key in keys)}
-    has_head = any(ours.startswith("head.") for ours in found)
-
-    for ours, (rows, *other_sizes) in wanted.items():
-        expected = (rows // len(names[ours]), *other_sizes)
-        for key in found.get(ours, ()):
-            if stored[key].shape != expected:
-                wrong_sizes = set(expected) - set(stored[key].shape)
-                blamed = ", ".join(setting for setting in hf_class.size_limits() if config.get(setting) in wrong_sizes)
-                hint = f" Check {blamed}." if blamed else ""
-                raise UserError(f"In {name}, {key} is {stored[key].shape}, but config.json implies {expected}.{hint}")
-        if ours not in found and ours not in optional and (has_head or not ours.startswith("head.")):
-            missing = next(theirs for theirs in hf_names(ours, architecture) if _bare_name(theirs) not in stored)
-            layer = ours.split(".")[:2]
-            lacks_layer = ours.startswith("encoder.") and not any(other.split(".")[:2] == layer for other in found)
-            hint = f" Its config.json has {hf_class.size_settings['layers']}={architecture.layers}."
-            raise UserError(f"{name} lacks the tensor {missing}.{hint if lacks_layer else ''}")
-    return found
 
 
 def write_hf(model: Pretrained, folder: Path, dtype: torch.dtype) -> str:
@@ -111,7 +40,7 @@ def write_hf(model: Pretrained, folder: Path, dtype: torch.dtype) -> str:
     passthrough = [name for name in model.passthrough if hf_class.has_tensor(name)]
     names = {name: hf_names(name, architecture) for name in [*model.encoder_names(), *passthrough]}
     if not model.has_head:
-        names = {name: list(map(_bare_name, theirs)) for name, theirs in names.items()}
+        names = {name: list(map(hf_class.bare_name, theirs)) for name, theirs in names.items()}
     write_tensors(_state_dict(model, names, dtype), folder / "model.safetensors")
     write_modules(model, folder, dtype)
     return class_name
@@ -176,7 +105,7 @@ def _encoder_decoder(model: Pretrained, dtype: torch.dtype) -> tuple[HFConfig, d
     for name in shapes(architecture):
         theirs = hf_names(re.sub(r"^decoder\.", "encoder.", name), architecture)
         if name.startswith(("embeddings.", "encoder.")):
-            encoder_names[name] = [f"encoder.{_bare_name(key)}" for key in theirs]
+            encoder_names[name] = [f"encoder.{hf_class.bare_name(key)}" for key in theirs]
         if name.startswith(("embeddings.", "decoder.", "head.")):
             decoder_names[name] = [f"decoder.{key}" for key in theirs]
     tensors = _state_dict(model, encoder_names, dtype) | _state_dict(model, decoder_names, dtype)
@@ -201,11 +130,3 @@ def _state_dict(model: Pretrained, names: dict[str, list[str]], dtype: torch.dty
         parts = (model.passthrough[name] if name in model.passthrough else model.read(name)).chunk(len(theirs))
         tensors |= {key: part.to(dtype, copy=True) for key, part in zip(theirs, parts, strict=True)}
     return tensors
-
-
-def _bare_name(key: str) -> str:
-    """A tensor's name as a bare encoder has it today: no `bert.` prefix, and no `gamma` or `beta` for a norm."""
-    prefix, _, rest = key.partition(".")
-    if any(prefix == hf_class.base_model_prefix for hf_class in HF_CLASSES.values()):
-        key = rest
-    return re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", key))

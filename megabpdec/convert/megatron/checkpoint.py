@@ -19,9 +19,9 @@ from torch import Tensor
 from megabpdec.checkpoint.format import TOKENIZER
 from megabpdec.config.schema import Activation
 from megabpdec.convert.hf.classes import TANH_GELU
-from megabpdec.convert.hf.files import has_tokenizer
 from megabpdec.convert.megatron.files import TRACKER_FILE, Shards, Tensors, rank_file, read_files, report_damage
 from megabpdec.convert.pretrained import Pretrained, cannot_reproduce, read_provenance, require_settings, translate_name
+from megabpdec.data.hf_folder import VOCABULARY_FILES, HFFolder
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.distributed.tensor_parallel import sharding_of
 from megabpdec.errors import UserError
@@ -118,8 +118,11 @@ SYNONYMS = {"norm_epsilon": "layernorm_epsilon", "layernorm_zero_centered_gamma"
 def read_megatron(path: Path, given_arguments: Sequence[str] = ()) -> Pretrained:
     """Opens a checkpoint, whose shards are joined as they are read. `given_arguments` are `key=value` strings."""
     name, files = str(path), read_files(path)
-    arguments = _complete_arguments(files.arguments, given_arguments, name)
     stored_names = {key for chunk in files.chunks for key in chunk[0]}
+    if not any("query_key_value" in key or "linear_qkv" in key for key in stored_names):
+        remedy = "If it holds a `transformers` model's weights, put that model's config.json beside it"
+        raise UserError(f"{name} has none of Megatron's attention tensors. {remedy}.")
+    arguments = _complete_arguments(files.arguments, given_arguments, name)
     is_legacy = any("query_key_value" in key for key in stored_names)
     tp_size = len(files.chunks[0])
     shards = _shards_by_core_name(files.chunks)
@@ -128,6 +131,7 @@ def read_megatron(path: Path, given_arguments: Sequence[str] = ()) -> Pretrained
     qkv_order = QKV_ORDERS[min(2, int(files.version))] if is_legacy else NEWEST_ORDER
     # apply_layernorm_1p stores each norm's gain minus 1, except in the head of the versions that use this name.
     plain_gains = ["head.norm.weight"] if "lm_head.layernorm.weight" in stored_names else []
+    averaged: set[str] = set()
 
     def join(ours: str, key: str) -> Tensor:
         with report_damage(path):
@@ -143,6 +147,7 @@ def read_megatron(path: Path, given_arguments: Sequence[str] = ()) -> Pretrained
         if not arguments.get("average_copies"):
             remedy = "To take their mean, give `megabpdec import` average_copies=true"
             raise cannot_reproduce(name, f"the tensor ranks' copies of {key} have drifted apart. {remedy}")
+        averaged.add(key)
         return torch.stack(parts).mean(0)
 
     def read(ours: str) -> Tensor:
@@ -156,7 +161,10 @@ def read_megatron(path: Path, given_arguments: Sequence[str] = ()) -> Pretrained
     for ours in shapes(architecture):
         if tp_size > 1 and not sharding_of(ours, architecture):
             read(ours)  # checks the copies now, so that all ranks of a run refuse the checkpoint together
-    tokenizer_folder = next(filter(has_tokenizer, (path / TOKENIZER, path)), None)
+    if arguments.get("average_copies") and not averaged:
+        log.warning("average_copies=true has no effect: no tensor of %s differs between tensor ranks.", name)
+    folder = HFFolder(name, path)
+    vocabularies = folder.find(*VOCABULARY_FILES, within=path / TOKENIZER) + folder.find(*VOCABULARY_FILES)
     saved_tp_size = arguments.get("tensor_model_parallel_size", tp_size)  # torch_dist files don't show it
     vocab_multiple = arguments.get("make_vocab_size_divisible_by", VOCAB_MULTIPLE) * saved_tp_size
     length = arguments.get("seq_length") or arguments.get("encoder_seq_length")
@@ -167,17 +175,21 @@ def read_megatron(path: Path, given_arguments: Sequence[str] = ()) -> Pretrained
         architecture,
         read,
         passthrough={ours: read(ours) for ours in pair_shapes(architecture) if _core_name(ours) in shards},
-        tokenizer=load_tokenizer(str(tokenizer_folder)) if tokenizer_folder else None,
+        tokenizer=load_tokenizer(str(vocabularies[0].parent)) if vocabularies else None,
         dropout=arguments.get("hidden_dropout", 0.1),
         max_vocab_padding=vocab_multiple + APPENDED_TOKENS,
-        provenance=read_provenance(path, length).model_copy(update={"trained_length": length}),
+        provenance=read_provenance(folder, {}, length).model_copy(update={"trained_length": length}),
     )
 
 
 def _complete_arguments(recorded: Mapping[str, Any], given: Sequence[str], name: str) -> dict[str, Any]:
     """The checkpoint's recorded arguments, overridden by those that the user gave."""
     known = OFF_IF_ABSENT | {SYNONYMS.get(key, key): value for key, value in recorded.items()} if recorded else {}
-    arguments = known | dict(map(_parse_argument, given))
+    overrides = dict(map(_parse_argument, given))
+    for key, value in overrides.items():
+        if known.get(key) == value:
+            log.warning("%s=%s has no effect: %s already has that value.", key, json.dumps(value), name)
+    arguments = known | overrides
     require_settings(name, arguments, FIXED_ARGUMENTS)
     missing = [key for key in NEEDED_ARGUMENTS if key not in arguments]
     if missing:

@@ -1,32 +1,27 @@
-"""Finding the tensors of a Megatron checkpoint, in the `torch` format (a file for each rank) or in `torch_dist`.
-
-Both formats are pickles. They are read by our own unpickler, which imports and calls nothing that a file names.
-PyTorch's weights-only loader can't be used: it refuses Megatron's classes, and the protocol of a `torch_dist` index.
-"""
+"""Finding the tensors of a Megatron checkpoint, in the `torch` format (a file for each rank) or in `torch_dist`."""
 
 import math
-import pickle
 import re
-import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from io import BytesIO
 from itertools import count, takewhile
-from pathlib import Path, PurePosixPath
-from typing import IO, Any, NamedTuple, Self
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.serialization import StorageType
 
 from megabpdec.convert.pretrained import LazyTensor
+from megabpdec.convert.torch_files import PickledObject, flatten_tensors, read_pickle, read_torch_file
+from megabpdec.data.hf_folder import CONFIG_FILES
 from megabpdec.errors import UserError
+from megabpdec.utils.text import read_text
 
 TRACKER_FILE = "latest_checkpointed_iteration.txt"
 RANK_FILE = "model_optim_rng.pt"
 DIST_INDEX_FILE = ".metadata"
-LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # opens a file that torch.save wrote before PyTorch 1.6
 
 Tensors = dict[str, LazyTensor]
 Shards = dict[str, list[LazyTensor]]  # by name, then by tensor-parallel rank
@@ -40,7 +35,10 @@ class MegatronFiles(NamedTuple):
 
 def is_megatron(path: Path) -> bool:
     telltale_files = (TRACKER_FILE, RANK_FILE, "mp_rank_*", "*.distcp")
-    return path.suffix == ".pt" or any(any(path.glob(pattern)) for pattern in telltale_files)
+    if path.is_file():
+        has_hf_config = any(path.with_name(file).exists() for file in CONFIG_FILES)
+        return path.name == RANK_FILE or (path.suffix == ".pt" and not has_hf_config)
+    return any(any(path.glob(pattern)) for pattern in telltale_files)
 
 
 def rank_file(tensor_rank: int, stage: int, stages: int) -> Path:
@@ -50,7 +48,7 @@ def rank_file(tensor_rank: int, stage: int, stages: int) -> Path:
 def read_files(path: Path) -> MegatronFiles:
     """`path` is the folder with the tracker file, one iteration's folder, or a single .pt file."""
     if (path / TRACKER_FILE).is_file():
-        latest = (path / TRACKER_FILE).read_text(encoding="utf-8-sig", errors="replace").strip()
+        latest = read_text(path / TRACKER_FILE, lenient=True).strip()
         if not re.fullmatch(r"release|[0-9]{1,12}", latest):
             raise UserError(f"{path / TRACKER_FILE} should hold a number or `release`. Or give the iteration's folder.")
         path /= latest if latest == "release" else f"iter_{int(latest):07}"
@@ -83,7 +81,7 @@ def _read_torch_format(folder: Path) -> MegatronFiles:
     virtual_stages = list(takewhile(first.__contains__, (f"model{index}" for index in count())))
     with report_damage(folder):
         chunks = [
-            [dict(_flatten(rank[key] if virtual_stages else rank.get(key, rank))) for rank in stage]
+            [dict(flatten_tensors(rank[key] if virtual_stages else rank.get(key, rank))) for rank in stage]
             for key in virtual_stages or ["model"]
             for stage in contents
         ]
@@ -103,14 +101,6 @@ def _read_rank(path: Path) -> dict[str, Any]:
         return dict(read_torch_file(path))
 
 
-def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, LazyTensor]]:
-    if isinstance(value, LazyTensor):
-        yield key, value
-    elif isinstance(value, dict):
-        for name, inner in value.items():
-            yield from _flatten(inner, f"{key}.{name}".lstrip("."))
-
-
 def _arguments(common: dict[str, Any]) -> dict[str, Any]:
     arguments = common.get("args", {})
     return dict(arguments.state or {}) if isinstance(arguments, PickledObject) else dict(arguments or {})
@@ -119,7 +109,7 @@ def _arguments(common: dict[str, Any]) -> dict[str, Any]:
 def _read_torch_dist_format(folder: Path) -> MegatronFiles:
     """In `torch_dist`, the index has each tensor's unsharded shape, and the offset and location of each chunk."""
     with report_damage(folder / DIST_INDEX_FILE), (folder / DIST_INDEX_FILE).open("rb") as file:
-        index = _read_pickle(file).state
+        index = read_pickle(file).state
         locations: dict[str, dict[tuple[int, ...], dict[str, Any]]] = {}
         for item, location in index["storage_data"].items():
             offset = item.state["offset"].args[0] if item.state.get("offset") is not None else ()
@@ -158,106 +148,3 @@ def _read_torch_dist_format(folder: Path) -> MegatronFiles:
     embedded = next((locations[key][()] for key in locations if key.startswith("common_state")), None)
     common = load(embedded)[0] if embedded else _read_rank(folder / "common.pt")
     return MegatronFiles(_arguments(common), common.get("checkpoint_version") or 0, [[tensors]])
-
-
-def _read_pickle(file: IO[bytes]) -> Any:
-    return _SafeUnpickler(file, lambda key: bytearray()).load()
-
-
-def read_torch_file(file: Path | BytesIO) -> Any:
-    """Loads what `torch.save` wrote. Each tensor becomes a `LazyTensor`, which reads as fp32."""
-    if isinstance(file, Path) and not zipfile.is_zipfile(file):
-        return _read_legacy(file)
-    archive = zipfile.ZipFile(file)
-    root = PurePosixPath(archive.namelist()[0]).parts[0]
-    # Megatron's parameters can all be views of one storage.
-    read_storage = lru_cache(maxsize=1)(lambda key: bytearray(archive.read(f"{root}/data/{key}")))
-    return _SafeUnpickler(BytesIO(archive.read(f"{root}/data.pkl")), read_storage).load()
-
-
-def _read_legacy(path: Path) -> Any:
-    """The format before PyTorch 1.6: three header pickles, the content, the storages' keys, then each storage."""
-    starts: dict[str, int] = {}
-
-    @lru_cache(maxsize=1)
-    def read_storage(key: str) -> bytearray:
-        with path.open("rb") as file:
-            file.seek(starts[key])
-            return bytearray(file.read(reader.sizes[key]))
-
-    with path.open("rb") as file:
-        if _read_pickle(file) != LEGACY_MAGIC:
-            raise ValueError("torch.save didn't write it")
-        _protocol, _system = _read_pickle(file), _read_pickle(file)
-        reader = _SafeUnpickler(file, read_storage)
-        content, keys, end = reader.load(), _read_pickle(file), file.tell()
-    for key in keys:
-        starts[key] = end + 8  # skips the storage's length
-        end = starts[key] + reader.sizes[key]
-    if end > path.stat().st_size:
-        raise EOFError("it ends early")
-    return content
-
-
-class PickledObject(dict[Any, Any]):
-    """A harmless stand-in for any pickled object or call. It only records its arguments and its state."""
-
-    args: tuple[Any, ...]
-    state: Any = None
-
-    def __new__(cls, *args: Any, **_: Any) -> Self:
-        self = super().__new__(cls)
-        self.args = args
-        return self
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        pass
-
-    def __call__(self, *args: Any) -> "PickledObject":
-        return PickledObject(*args)
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def __hash__(self) -> int:  # type: ignore[override]
-        return id(self)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}{self.args!r:.80}"
-
-    def extend(self, items: list[Any]) -> None:
-        self.args += tuple(items)
-
-
-class _SafeUnpickler(pickle.Unpickler):
-    """Returns plain values as they are, a `LazyTensor` for each tensor, and a `PickledObject` for anything else."""
-
-    def __init__(self, file: IO[bytes], read_storage: Callable[[str], bytearray]) -> None:
-        super().__init__(file)
-        self.read_storage = read_storage
-        self.sizes: dict[str, int] = {}  # of each storage, in bytes
-
-    def find_class(self, module: str, name: str) -> Any:
-        match f"{module}.{name}":
-            case "torch._utils._rebuild_tensor_v2":
-                return self._tensor
-            case "torch._utils._rebuild_parameter" | "torch._utils._rebuild_parameter_with_state":
-                return lambda tensor, *_: tensor
-            case "torch._tensor._rebuild_from_type_v2":  # a tensor with attributes; `build` is one of our stand-ins
-                return lambda build, _class, args, _attributes: build(*args)
-        return type(name, (PickledObject,), {})
-
-    def persistent_load(self, saved: Any) -> tuple[str, torch.dtype]:
-        _, kind, key, _device, count, *_ = saved
-        dtype = torch.uint8 if kind.__name__ == "UntypedStorage" else StorageType(kind.__name__).dtype
-        self.sizes[key] = count * dtype.itemsize
-        return key, dtype
-
-    def _tensor(self, storage: Any, offset: int, shape: tuple[int, ...], stride: Any, *_: Any) -> LazyTensor:
-        key, dtype = storage
-
-        def read() -> Tensor:
-            values = torch.frombuffer(self.read_storage(key), dtype=dtype)
-            return values.as_strided(shape, stride, offset).to(torch.float32, copy=True)
-
-        return LazyTensor(shape, read)

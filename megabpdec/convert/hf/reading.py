@@ -1,0 +1,102 @@
+"""Reading a Hugging Face model as a `Pretrained`, if our implementation reproduces it exactly."""
+
+import logging
+
+import torch
+from torch import Tensor
+
+from megabpdec.convert.hf.checks import list_some, missing_tensor, require_layers_used, wrong_shape
+from megabpdec.convert.hf.classes import from_hf_config, hf_class_of, hf_names
+from megabpdec.convert.hf.sentence_modules import read_module_tensors, read_modules
+from megabpdec.convert.hf.weights import Tensors, list_model_tensors
+from megabpdec.convert.pretrained import EXTRA_CONFIG_KEY, Pretrained, cannot_reproduce, read_provenance
+from megabpdec.data.hf_folder import HFFolder, open_hf_folder
+from megabpdec.data.tokenizer import load_tokenizer
+from megabpdec.model.architecture import Architecture
+from megabpdec.model.init import pair_shapes, shapes
+from megabpdec.model.model import WORD_EMBEDDINGS
+
+log = logging.getLogger(__name__)
+
+BUFFERS = ("embeddings.position_ids", "embeddings.token_type_ids")  # older files hold these, and they aren't weights
+
+
+def read_hf(name: str) -> Pretrained:
+    """Opens a folder, or a model on the Hub. Its weights are downloaded last, once all else has been accepted."""
+    folder = open_hf_folder(name)
+    folder.require_no_adapter()
+    config = folder.config
+    architecture = from_hf_config(config, name)
+    modules = read_modules(folder)
+    provenance = read_provenance(folder, config, architecture.max_positions)
+    tokenizer_source = folder.fetch_tokenizer()
+    tokenizer = load_tokenizer(tokenizer_source) if tokenizer_source else None
+
+    stored = _list_tensors(folder, architecture)
+    stored_names = _match_tensors(folder, stored, architecture)
+
+    def read(ours: str) -> Tensor:
+        return torch.cat([stored[key].read() for key in stored_names[ours]])
+
+    pair_head = {ours: read(ours) for ours in pair_shapes(architecture) if ours in stored_names}
+    return Pretrained(
+        name,
+        architecture,
+        read,
+        passthrough=pair_head | read_module_tensors(folder, modules),
+        tokenizer=tokenizer,
+        dropout=config.get(hf_class_of(architecture).dropout_setting, 0.1),
+        has_head=any(ours.startswith("head.") for ours in stored_names),
+        max_vocab_padding=config.get(EXTRA_CONFIG_KEY, {}).get("most_padding", 0),
+        hf_folder=folder,
+        hf_tensors={key: stored[key] for keys in stored_names.values() for key in keys},
+        provenance=provenance.model_copy(update={"modules": modules}),
+    )
+
+
+def _list_tensors(folder: HFFolder, architecture: Architecture) -> Tensors:
+    """The stored tensors, by their names in the class with a head. Of two that are tied, only one is kept."""
+    hf_class = hf_class_of(architecture)
+    prefix = f"{hf_class.base_model_prefix}."
+    names = [key for keys in _wanted_names(architecture).values() for key in keys]
+    encoder_names = {key.removeprefix(prefix) for key in names if key.startswith(prefix)}
+    stored = list_model_tensors(folder, hf_class.base_model_prefix, encoder_names)
+    stored = {prefix + key if key in encoder_names else key: tensor for key, tensor in stored.items()}
+
+    output_bias = stored.pop(f"{hf_class.tied_output_layer}.bias", None)
+    if output_bias:  # the head may hold a second copy; if the two differ, `transformers` uses this one
+        stored[hf_names("head.vocabulary.bias", architecture)[0]] = output_bias
+    output_matrix = stored.pop(f"{hf_class.tied_output_layer}.weight", None)
+    if output_matrix:
+        embeddings = stored.setdefault(hf_names(WORD_EMBEDDINGS, architecture)[0], output_matrix)
+        if not torch.equal(output_matrix.read(), embeddings.read()):
+            remedy = "`megabpdec finetune` doesn't use that matrix, and can take the model as it is"
+            difference = "its output matrix differs from its word embeddings, and ours are tied"
+            raise cannot_reproduce(folder.name, f"{difference}. {remedy}")
+    unused = {hf_class.bare_name(key) for key in stored.keys() - names}.difference(BUFFERS)
+    require_layers_used(folder, unused, encoder_names)
+    if unused:
+        log.warning("These tensors of %s are not used: %s.", folder.name, list_some(sorted(unused)))
+    return stored
+
+
+def _wanted_names(architecture: Architecture) -> dict[str, list[str]]:
+    """For each of our tensors that the model's class can hold, its names there."""
+    pair_head = filter(hf_class_of(architecture).has_tensor, pair_shapes(architecture))
+    return {ours: hf_names(ours, architecture) for ours in [*shapes(architecture), *pair_head]}
+
+
+def _match_tensors(folder: HFFolder, stored: Tensors, architecture: Architecture) -> dict[str, list[str]]:
+    """For each of our tensors that the files hold, its names in `stored`. Only the heads may be missing."""
+    names, all_shapes = _wanted_names(architecture), shapes(architecture) | pair_shapes(architecture)
+    found = {ours: keys for ours, keys in names.items() if all(key in stored for key in keys)}
+    optional = ("pair.",) if any(ours.startswith("head.") for ours in found) else ("pair.", "head.")
+    for ours, keys in names.items():
+        rows, *other_sizes = all_shapes[ours]
+        expected = (rows // len(keys), *other_sizes)
+        for key in keys:
+            if key not in stored and not ours.startswith(optional):
+                raise missing_tensor(folder, key, stored)
+            if key in stored and stored[key].shape != expected:
+                raise wrong_shape(folder, key, stored[key].shape, expected)
+    return found
