@@ -55,7 +55,7 @@ def import_(
     ] = None,
     tokenizer: Annotated[
         str | None,
-        Option(metavar="NAME_OR_DIR", help="The model's tokenizer if it has none, or one that extends its own."),
+        Option(metavar="NAME_OR_DIR", help="The model's tokenizer, or an extension of it."),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
