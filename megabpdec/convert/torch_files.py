@@ -130,6 +130,8 @@ class _SafeUnpickler(pickle.Unpickler):
         read_as = torch.float32 if dtype.is_floating_point else dtype
 
         def read() -> Tensor:
+            if 0 in shape:  # `frombuffer` refuses an empty storage
+                return torch.empty(shape, dtype=read_as)
             values = torch.frombuffer(self.read_storage(key), dtype=dtype)
             return values.as_strided(shape, stride, offset).to(read_as, copy=True)
 

@@ -89,7 +89,7 @@ def test_import_and_init_from_refuse_before_the_weights(hub, tmp_path, change, m
     ("change", "message"),
     [
         (config(model_type="unheard-of"), "transformers doesn't know"),
-        (config(model_type="bert-generation"), "no bert-generation class ForSequenceClassification"),
+        (config(model_type="dpr"), "no class ForSequenceClassification for a dpr"),
         (config(position_embedding_type="relative_key_query"), "relative positions"),
         (config(quantization_config={"bits": 4}), "quantized"),
         (files("vocab.txt", "tokenizer_config.json"), "holds no tokenizer"),
