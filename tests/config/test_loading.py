@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from megabpdec.config import load_config, preset_names
@@ -138,6 +140,34 @@ def test_only_near_misses_are_offered(typed, meant):
         load_config("tiny", [f"{typed}=1"])
     hint = f"Did you mean {meant}?" if meant else "The settings are listed in docs/config.md."
     assert str(refusal.value) == f"Unknown setting {typed}. {hint}"
+
+
+def nested_aliases():
+    """Twelve lists, of which the last expands to 9 ** 12 items."""
+    lists = ["&a0 [x,x,x,x,x,x,x,x,x]", *(f"&a{n + 1} [{','.join([f'*a{n}'] * 9)}]" for n in range(11))]
+    return f"[{', '.join(lists)}]"
+
+
+@pytest.mark.parametrize("place", ["config", "override", "study", "arms", "card"])
+def test_nested_aliases_get_one_message_within_a_second(load, tmp_path, caplog, place):
+    from megabpdec.convert.pretrained import read_card
+    from megabpdec.study.spec import load_study
+
+    (tmp_path / "study.yaml").write_text(f"arms: {'arms.yaml' if place == 'arms' else nested_aliases()}")
+    (tmp_path / "arms.yaml").write_text(f"mine: {nested_aliases()}")
+    (tmp_path / "README.md").write_text(f"---\nlicense: mit\ntags: {nested_aliases()}\n---\nThe text.")
+    readers = {
+        "config": lambda: load(f"objective:\n  kind: {nested_aliases()}"),
+        "override": lambda: load("", f"objective.kind={nested_aliases()}"),
+        **dict.fromkeys(("study", "arms"), lambda: load_study(str(tmp_path / "study.yaml"), [])),
+    }
+    start = time.process_time()
+    if place == "card":
+        assert read_card(tmp_path) == ({}, "The text.") and caplog.text.count("aliases expand") == 1
+    else:
+        with pytest.raises(UserError, match="aliases expand to more than 1,048,576 characters"):
+            readers[place]()
+    assert time.process_time() - start < 1
 
 
 def test_aliases_of_a_usual_size_are_read(load):

@@ -153,7 +153,7 @@ def test_weights_too_large_for_fp16_are_refused(tmp_path):
         export(tmp_path, tmp_path / "half", dtype="fp16")
 
 
-def test_a_pickle_that_is_not_plain_weights_is_refused_unrun(tmp_path):
+def test_a_pickle_is_read_without_running_it(tmp_path):
     class Touches:
         def __reduce__(self):
             return Path.touch, (tmp_path / "ran",)
@@ -161,8 +161,8 @@ def test_a_pickle_that_is_not_plain_weights_is_refused_unrun(tmp_path):
     model = hf_model("bert")
     model.config.save_pretrained(tmp_path)
     torch.save(model.state_dict() | {"extra": Touches()}, tmp_path / "pytorch_model.bin")
-    with pytest.raises(UserError, match="isn't plain weights"):
-        import_model(str(tmp_path), tmp_path / "out")
+    import_model(str(tmp_path), tmp_path / "out")
+    assert_identical(model, tmp_path / "out", AutoModelForMaskedLM)
     assert not (tmp_path / "ran").exists()
 
 
@@ -181,6 +181,7 @@ def test_tensors_that_contradict_the_config_are_refused(tmp_path):
     save_pickled(model, tmp_path)
     with pytest.raises(UserError, match="output matrix differs"):
         open_model(str(tmp_path))
+    model = hf_model("bert")
     model.config.intermediate_size = 41
     save_pickled(model, tmp_path)
     with pytest.raises(UserError, match=r"is \(40, 24\), but config.json implies \(41, 24\)\. Check intermediate_size"):

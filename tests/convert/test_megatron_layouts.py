@@ -161,7 +161,7 @@ def test_views_and_parameters_read_as_torch_reads_them(tmp_path, dtype, is_zip):
     tensors = [torch.arange(3), buffer[4:28].view(4, 6).T, buffer[::3], marked, parameter, torch.nn.Parameter(buffer)]
     torch.save(tensors, tmp_path / "saved.pt", _use_new_zipfile_serialization=is_zip)
     read = [stored.read() for stored in read_torch_file(tmp_path / "saved.pt")]
-    torch.testing.assert_close(read, [tensor.detach().float() for tensor in tensors], rtol=0, atol=0)
+    torch.testing.assert_close(read, [tensors[0], *(tensor.detach().float() for tensor in tensors[1:])], rtol=0, atol=0)
 
 
 def untie(content):

@@ -91,10 +91,10 @@ def ask_for_its_own_code(folder):
     ("damage", "message"),
     [
         (drop_a_tensor, "lacks the tensor bert.encoder.layer.0.output.dense.weight"),
-        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "Can't load"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "truncated or damaged"),
         (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "holds no tokenizer"),
         (lambda folder: (folder / "config.json").unlink(), "is not a run"),
-        (ask_for_its_own_code, "Can't load .*custom code"),
+        (ask_for_its_own_code, "needs custom code"),
     ],
 )
 def test_a_damaged_model_is_refused(small_model, toy_data, damage, message):
