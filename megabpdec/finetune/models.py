@@ -16,14 +16,17 @@ import torch
 import transformers
 
 from megabpdec.checkpoint.manager import CheckpointManager, is_run_or_checkpoint, open_checkpoint
+from megabpdec.convert.adapt import tokenizer_with_rows, with_new_rows
 from megabpdec.convert.hf.checks import build_config, missing_tensor, model_class_for, require_layers_used, wrong_shape
 from megabpdec.convert.hf.model import write_hf
 from megabpdec.convert.hf.weights import USUAL_FILES, Tensors, choose_weights, list_model_tensors
 from megabpdec.convert.megatron.files import is_megatron
 from megabpdec.convert.pretrained import ModelCard, read_provenance, write_card
 from megabpdec.convert.sources import open_model
+from megabpdec.data.added_tokens import former_pieces
 from megabpdec.data.hf_folder import open_hf_folder
-from megabpdec.data.tokenizer import input_names, write_tokenizer
+from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
+from megabpdec.data.tokenizer_folders import input_names
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError, first_line
 from megabpdec.finetune.encoding import InputBuilder
@@ -134,21 +137,24 @@ class Backbone:
         lengths = (self.provenance.trained_length, self.metadata.get("most_trained"), self.max_positions)
         self.trained_length: int = min(filter(None, lengths))
         self.finetuned_length: int = self.metadata.get("seq_len", self.trained_length)
+        self.tokenizer = self._load_tokenizer()
+        # In a copy, a special token that is written in a text gives its id, as it does in `transformers`.
+        self.backend = tokenizers.Tokenizer.from_str(self.tokenizer.backend.to_str())
+        rows = self.config.vocab_size
+        self._pieces_of_new_tokens: list[list[int]] = []  # of those that were added without resizing the embeddings
+        if self.tokenizer.vocab_size > rows:
+            self._pieces_of_new_tokens = former_pieces(self.tokenizer, tokenizer_with_rows(name, self.tokenizer, rows))
+
+    def _load_tokenizer(self) -> Tokenizer:
         source = self.folder.fetch_tokenizer()
         if not source:
-            raise UserError(f"{name} holds no tokenizer. Save the model's tokenizer into that folder.")
-        with self._explaining_errors():
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
-                source, config=self.config, trust_remote_code=False
-            )
-        if self.tokenizer.pad_token_id is None or not self.tokenizer.is_fast:
-            raise UserError(f"{name} has no fast tokenizer with a padding token. Choose a BERT-like encoder.")
-        if len(self.tokenizer) > self.config.vocab_size:
-            sizes = f"{len(self.tokenizer):,} entries, but the model has only {self.config.vocab_size:,} embeddings"
-            raise UserError(f"The tokenizer in {name} has {sizes}. Save the model's own tokenizer into that folder.")
-        self.backend = tokenizers.Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
-        self.backend.no_truncation()
-        self.backend.no_padding()
+            raise UserError(f"{self.name} holds no tokenizer. Save the model's tokenizer into that folder.")
+        tokenizer = load_tokenizer(source, keep_framing=True)
+        if "pad_token" not in tokenizer.roles:
+            raise UserError(f"The tokenizer of {self.name} has no padding token. Choose a BERT-like encoder.")
+        for assumption in tokenizer.assumptions:
+            log.warning("%s", assumption)
+        return tokenizer
 
     def _check_config(self) -> None:
         positions = str(self.folder.config.get("position_embedding_type"))
@@ -191,6 +197,11 @@ class Backbone:
         return InputBuilder(self.backend, seq_len, data.stride or seq_len // 3)
 
     def load_for_evaluation(self, head: TaskHead, dist_ctx: DistContext) -> FinetuneTrainer:
+        if self._pieces_of_new_tokens:
+            raise UserError(
+                f"{self.name} has a vocabulary of {self.config.vocab_size:,}, but its tokenizer has "
+                f"{self.tokenizer.vocab_size:,}. Save the tokenizer that it was fine-tuned with into that folder."
+            )
         model, missing, mismatched = self._load(head, self.config)
         if mismatched:
             raise wrong_shape(self.folder, *mismatched[0])
@@ -215,6 +226,10 @@ class Backbone:
 
         torch.manual_seed(seed)
         model, _, _ = self._load(head, config)
+        if self._pieces_of_new_tokens:
+            table = model.get_input_embeddings().weight.detach()
+            table = with_new_rows(table, self._pieces_of_new_tokens, first=len(table))
+            model.resize_token_embeddings(len(table), mean_resizing=False).weight.data.copy_(table)
         if not self.can_reuse_head(head, output_names):
             layer = output_layer(model)
             torch.nn.init.normal_(layer.weight, std=getattr(config, "initializer_range", 0.02))
@@ -225,11 +240,10 @@ class Backbone:
     def save(self, trainer: FinetuneTrainer, folder: Path, task: str, seq_len: int) -> None:
         """This changes the model's output layer, so the trainer can't be used afterwards."""
         trainer.head.before_save(output_layer(trainer.model))
-        special = {role: text for role, text in self.tokenizer.special_tokens_map.items() if isinstance(text, str)}
         inputs, max_length = input_names(trainer.uses_token_types), max(seq_len, self.trained_length)
         try:
             _save_model(trainer.model, folder)
-            write_tokenizer(self.backend, folder, **special, model_max_length=max_length, model_input_names=inputs)
+            self.tokenizer.save(folder, model_max_length=max_length, model_input_names=inputs)
         except Exception as error:  # safetensors and tokenizers report a full disk with errors of their own
             raise UserError(f"Can't write the model in {folder.parent}: {error}") from None
         text = f"Fine-tuned with MegaBPDec for the task `{task}`, on inputs of up to {seq_len:,} tokens. "
@@ -265,8 +279,9 @@ class Backbone:
 
     def _trainer(self, model: Any, head: TaskHead, dist_ctx: DistContext) -> FinetuneTrainer:
         has_token_types = getattr(self.config, "type_vocab_size", 0) > 1
-        uses_token_types = has_token_types and "token_type_ids" in self.tokenizer.model_input_names
-        return FinetuneTrainer(model, head, self.tokenizer.pad_token_id, uses_token_types, dist_ctx)
+        inputs = self.tokenizer.settings.get("model_input_names", input_names(True))
+        uses_token_types = has_token_types and "token_type_ids" in inputs
+        return FinetuneTrainer(model, head, self.tokenizer.id_of("pad_token"), uses_token_types, dist_ctx)
 
     @contextmanager
     def _explaining_errors(self) -> Iterator[None]:

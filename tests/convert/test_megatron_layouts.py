@@ -208,6 +208,11 @@ def test_copies_that_drifted_apart_are_averaged_only_when_asked(model, tmp_path)
     torch.testing.assert_close(averaged, model.cls.predictions.transform.dense.bias)
 
 
+def test_an_argument_that_changes_nothing_gets_a_warning(model, tmp_path, caplog):
+    open_model(save_legacy(model, tmp_path), megatron_arguments=["average_copies=true", "layernorm_epsilon=1e-12"])
+    assert "average_copies=true has no effect" in caplog.text and "layernorm_epsilon=1e-12 has no effect" in caplog.text
+
+
 def test_the_trained_length_outlasts_an_import_without_a_tokenizer(model, manual, tmp_path):
     import_model(save_legacy(model, tmp_path / "source", seq_length=48), tmp_path / "bare")
     import_model(str(tmp_path / "bare"), tmp_path / "whole", tokenizer=f"{manual}/tokenizer")

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from megabpdec.errors import UserError
 from megabpdec.finetune.job import evaluate, finetune
 from megabpdec.finetune.models import Backbone
+from tests.convert.helpers import write_run
 
 GENERIC = "LABEL_0 LABEL_1"
 DEV = {
@@ -109,6 +110,17 @@ def test_robertas_positions_start_after_its_padding_id(small_model):
     folder = small_model()
     transformers.RobertaConfig(max_position_embeddings=34, pad_token_id=1, num_hidden_layers=1).save_pretrained(folder)
     assert Backbone(folder, folder).max_positions == 32
+
+
+def test_positions_that_a_run_did_not_train_are_used_only_on_request(trainings, tmp_path, caplog):
+    run = str(write_run(tmp_path / "run", trainings.settings, "data.seq_len=32 model.max_positions=512").folder)
+    for split in ("train", "dev"):
+        (tmp_path / f"{split}.csv").write_text("text,label\n" + f"{'the ' * 300},0\n{'of ' * 300},1\n" * 2)
+    for length, overrides in ((32, []), (64, ["data.seq_len=64"])):
+        caplog.clear()
+        finetune("classify", run, tmp_path, tmp_path / str(length), ["train.steps=1", *overrides])
+        assert json.loads((tmp_path / f"{length}/finetune.json").read_text())["seq_len"] == length
+        assert ("trained on at most 32 tokens" in caplog.text) == (length > 32)
 
 
 def test_a_config_chooses_neither_the_kernel_nor_the_outputs(small_model, toy_data, tmp_path):
