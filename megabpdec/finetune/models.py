@@ -127,6 +127,8 @@ class Backbone:
         self.folder.require_no_adapter()
         self.config = build_config(self.folder.config, name)
         self.config.update(FORCED_CONFIG)
+        if not hasattr(self.config, "vocab_size"):
+            raise UserError(f"{name} is a {self.config.model_type} model, not a text encoder. Choose one like BERT.")
         with self._explaining_errors(), torch.device("meta"):
             encoder = transformers.AutoModel.from_config(copy.deepcopy(self.config), trust_remote_code=False)
         self._encoder_names, self._base_prefix = set(encoder.state_dict()), encoder.base_model_prefix
@@ -264,9 +266,8 @@ class Backbone:
                 output_loading_info=True,
             )
         prefix = f"{model.base_model_prefix}."
-        require_layers_used(
-            self.folder, [key.removeprefix(prefix) for key in report["unexpected_keys"]], self._encoder_names
-        )
+        unused = [key.removeprefix(prefix) for key in report["unexpected_keys"]]
+        require_layers_used(self.folder, unused, self._encoder_names)
         missing = [key for key in model.state_dict() if key in report["missing_keys"]]
         mismatched = sorted(report["mismatched_keys"])
         for key in missing:

@@ -36,6 +36,7 @@ OTHER_FORMATS = {
 }
 # What DDP, torch.compile, FSDP and activation checkpointing insert into a name, at any depth.
 WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+OPTIMIZER_STATE = re.compile(r"\.state\.\d+\.")
 OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
@@ -153,7 +154,8 @@ def list_model_tensors(folder: HFFolder, base_prefix: str, encoder_names: Collec
     `encoder_names` are those of the bare encoder, which a model with a head holds as its attribute `base_prefix`.
     """
     file = choose_weights(folder)
-    tensors = {_modern_name(key): tensor for key, tensor in list_tensors(folder, file).items()}
+    stored = list_tensors(folder, file)
+    tensors = {_modern_name(key): tensor for key, tensor in stored.items() if not OPTIMIZER_STATE.search(key)}
     for key, tensor in tensors.items():
         if "._packed_params" in key or (tensor.is_quantized and key.endswith("weight")):
             raise UserError(f"{folder.name} has quantized weights, such as {key}. {UNQUANTIZE}")
