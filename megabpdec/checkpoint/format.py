@@ -16,7 +16,7 @@ from torch import Tensor
 
 from megabpdec.config import Config
 from megabpdec.config.loading import sections_from_version_1
-from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
+from megabpdec.data.tokenizer import Tokenizer, load_saved_tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture, hf_types
 from megabpdec.model.decoders import DECODERS
@@ -136,7 +136,7 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(str(self.path / TOKENIZER))
+        return load_saved_tokenizer(self.path / TOKENIZER, self.metadata.config.data.has_pairs)
 
     def read(self, name: str, kind: str = WEIGHTS) -> Tensor:
         """A weight, or with another `kind`, that optimizer state of the weight."""

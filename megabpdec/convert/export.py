@@ -79,17 +79,17 @@ def import_model(
     model = with_added_tokens(open_model(source, megatron_arguments=megatron_arguments))
     if given:
         model = _with_given_tokenizer(model, given)
+    for assumption in model.tokenizer.assumptions if model.tokenizer else ():
+        log.warning("%s", assumption)
     with atomic(output) as folder:
         return {"output": str(output)} | _export_encoder(model, folder, torch.float32)
 
 
 def _with_given_tokenizer(model: Pretrained, tokenizer: Tokenizer) -> Pretrained:
-    for assumption in tokenizer.assumptions:
-        log.warning("%s", assumption)
     own = model.tokenizer
     if own and extends(tokenizer, own):
         return with_extended_tokenizer(model, tokenizer)
-    if own and (own.fingerprint, own.roles) == (tokenizer.fingerprint, tokenizer.roles):
+    if own and (own.fingerprint, own.rules, own.roles) == (tokenizer.fingerprint, tokenizer.rules, tokenizer.roles):
         log.warning("--tokenizer isn't needed: %s already has that tokenizer.", model.name)
     return with_original_tokenizer(model, tokenizer, user_confirmed=True)
 

@@ -114,13 +114,6 @@ class HFFolder:
         log.warning('%s has no "model_type", so it is read as BERT.', self.config_file)
         return "bert"
 
-    def fetch_tokenizer(self) -> str | None:
-        """The name or folder from which to load the model's tokenizer, if it has one."""
-        self.fetch(self.find(*TOKENIZER_FILES))
-        if not self.find(*VOCABULARY_FILES):
-            return None
-        return self.name if self.hub_files and not self.subfolder else str(self.path)
-
     def require_no_adapter(self) -> None:
         """Even beside the base model's weights, since `transformers` applies it to them if PEFT is installed."""
         if self.find(ADAPTER_CONFIG):

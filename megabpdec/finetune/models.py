@@ -19,13 +19,14 @@ from megabpdec.checkpoint.manager import CheckpointManager, is_run_or_checkpoint
 from megabpdec.convert.adapt import tokenizer_with_rows, with_new_rows
 from megabpdec.convert.hf.checks import build_config, missing_tensor, model_class_for, require_layers_used, wrong_shape
 from megabpdec.convert.hf.model import write_hf
+from megabpdec.convert.hf.reading import read_tokenizer
 from megabpdec.convert.hf.weights import USUAL_FILES, Tensors, choose_weights, list_model_tensors
 from megabpdec.convert.megatron.files import is_megatron
 from megabpdec.convert.pretrained import ModelCard, read_provenance, write_card
 from megabpdec.convert.sources import open_model
 from megabpdec.data.added_tokens import former_pieces
 from megabpdec.data.hf_folder import open_hf_folder
-from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
+from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.data.tokenizer_folders import input_names
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError, first_line
@@ -148,10 +149,9 @@ class Backbone:
             self._pieces_of_new_tokens = former_pieces(self.tokenizer, tokenizer_with_rows(name, self.tokenizer, rows))
 
     def _load_tokenizer(self) -> Tokenizer:
-        source = self.folder.fetch_tokenizer()
-        if not source:
+        tokenizer = read_tokenizer(self.folder)
+        if not tokenizer:
             raise UserError(f"{self.name} holds no tokenizer. Save the model's tokenizer into that folder.")
-        tokenizer = load_tokenizer(source, keep_framing=True)
         if "pad_token" not in tokenizer.roles:
             raise UserError(f"The tokenizer of {self.name} has no padding token. Choose a BERT-like encoder.")
         for assumption in tokenizer.assumptions:

@@ -93,7 +93,7 @@ def test_import_and_init_from_refuse_before_the_weights(hub, tmp_path, change, m
         (config(position_embedding_type="relative_key_query"), "relative positions"),
         (config(quantization_config={"bits": 4}), "quantized"),
         (files("vocab.txt", "tokenizer_config.json"), "holds no tokenizer"),
-        (files(tokenizer_config__json='{"pad_token": null}'), "padding token"),
+        (files(tokenizer_config__json='{"pad_token": null}', vocab__txt="[UNK]\nthe\nmill"), "padding token"),
     ],
 )
 def test_finetune_refuses_before_the_weights(hub, task, change, message):

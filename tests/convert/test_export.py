@@ -209,7 +209,7 @@ def test_a_checkpoint_that_is_removed_meanwhile_is_still_exported(trainings, tmp
 
 
 def test_what_cannot_be_exported(bert, tmp_path):
-    with pytest.raises(UserError, match="is not a run folder"):
+    with pytest.raises(UserError, match="is not a run, a checkpoint"):
         export(tmp_path, tmp_path / "x")
     assert "step 3" in command("export", bert.folder, "--step", 3, "--output", tmp_path / "x").error()
     with pytest.raises(UserError, match=r"Only model\.family=megatron"):

@@ -1,6 +1,7 @@
 """Reading a Hugging Face model as a `Pretrained`, if our implementation reproduces it exactly."""
 
 import logging
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,8 +11,8 @@ from megabpdec.convert.hf.classes import from_hf_config, hf_class_of, hf_names
 from megabpdec.convert.hf.sentence_modules import read_module_tensors, read_modules
 from megabpdec.convert.hf.weights import Tensors, list_model_tensors
 from megabpdec.convert.pretrained import EXTRA_CONFIG_KEY, Pretrained, cannot_reproduce, read_provenance
-from megabpdec.data.hf_folder import HFFolder, open_hf_folder
-from megabpdec.data.tokenizer import load_tokenizer
+from megabpdec.data.hf_folder import TOKENIZER_FILES, VOCABULARY_FILES, HFFolder, open_hf_folder
+from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.init import pair_shapes, shapes
 from megabpdec.model.model import WORD_EMBEDDINGS
@@ -29,8 +30,7 @@ def read_hf(name: str) -> Pretrained:
     architecture = from_hf_config(config, name)
     modules = read_modules(folder)
     provenance = read_provenance(folder, config, architecture.max_positions)
-    tokenizer_source = folder.fetch_tokenizer()
-    tokenizer = load_tokenizer(tokenizer_source) if tokenizer_source else None
+    tokenizer = read_tokenizer(folder)
 
     stored = _list_tensors(folder, architecture)
     stored_names = _match_tensors(folder, stored, architecture)
@@ -52,6 +52,15 @@ def read_hf(name: str) -> Pretrained:
         hf_tensors={key: stored[key] for keys in stored_names.values() for key in keys},
         provenance=provenance.model_copy(update={"modules": modules}),
     )
+
+
+def read_tokenizer(folder: HFFolder) -> Tokenizer | None:
+    """The model's own tokenizer, if its folder has one."""
+    if not folder.find(*VOCABULARY_FILES):
+        return None
+    folder.fetch(folder.find(*TOKENIZER_FILES))
+    tokenizer = load_tokenizer(str(folder.path), keep_framing=True)
+    return replace(tokenizer, name=folder.name) if folder.hub_files else tokenizer
 
 
 def _list_tensors(folder: HFFolder, architecture: Architecture) -> Tensors:
