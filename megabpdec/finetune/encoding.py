@@ -1,16 +1,16 @@
 """Turns a task's texts into model inputs: tokenizes them, adds special tokens, and cuts long ones into windows."""
 
+import copy
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import accumulate
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import regex
-from tokenizers import Encoding, Tokenizer, models
+from tokenizers import Encoding, Regex, Tokenizer, models, pre_tokenizers
 
 from megabpdec.errors import UserError
 
@@ -23,6 +23,7 @@ UP_TO_LAST_SPACE = re.compile(r".*\S(?= \S)", re.DOTALL)  # no tokenizer joins c
 # A character of a script that puts no space between words. The class SA has Thai, Lao, Khmer, Burmese and their kin.
 UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\u30fc\uff70\p{Line_Break=SA}\p{Tibetan}\p{Yi}]")
 WORD_BREAK = "\uffff"  # ends a token where a text has no space. Unicode reserves it for a program's internal use
+BYTE_LEVEL_WORD_BREAK = "\xef\xbf\xbf"
 
 
 class ModelInputs(NamedTuple):
@@ -108,13 +109,11 @@ class InputBuilder:
         """Tokenizes the whole text, and keeps each token's offsets."""
         offsets = []
         for chunk_start, chunk in _chunks(text):
-            encoded, spans, parts = self._encode_chunk(chunk), [], chunk.split(WORD_BREAK)
-            part_starts = list(accumulate((len(part) + 1 for part in parts), initial=chunk_start))
-            for index, (start, end) in zip(cast(list[int], encoded.word_ids), encoded.offsets, strict=True):
-                token = parts[index][start:end].lstrip()  # tokenizers differ on whether it holds the space before it
-                start = part_starts[index] + end - len(token)
-                spans.append((start, start + len(token.rstrip())))
-            offsets.append(np.array(spans, np.int32).reshape(-1, 2))
+            spans = []
+            for start, end in self._encode_chunk(chunk).offsets:  # some tokenizers count the space before a token
+                start = end - len(chunk[start:end].lstrip())
+                spans.append((start, start + len(chunk[start:end].rstrip())))
+            offsets.append(chunk_start + np.array(spans, np.int32).reshape(-1, 2))
         return TokenizedText(text, *np.concatenate(offsets).T)
 
     def windows(self, tokens: TokenizedText, *before: Encoding) -> Iterator[tuple[ModelInputs, TextWindow]]:
@@ -150,7 +149,17 @@ class InputBuilder:
         yield last
 
     def _encode(self, chunk: str) -> Encoding:
-        return self.tokenizer.encode(chunk.split(WORD_BREAK), is_pretokenized=True, add_special_tokens=False)
+        tokenizer = self._word_breaking_tokenizer if WORD_BREAK in chunk else self.tokenizer
+        return tokenizer.encode(chunk, add_special_tokens=False)
+
+    @cached_property
+    def _word_breaking_tokenizer(self) -> Tokenizer:
+        """It splits at `WORD_BREAK` last, since a pre-tokenizer may put a space before each part that it is given."""
+        tokenizer = copy.deepcopy(self.tokenizer)
+        split = pre_tokenizers.Split(Regex(f"{WORD_BREAK}|{BYTE_LEVEL_WORD_BREAK}"), "removed")
+        own = tokenizer.pre_tokenizer
+        tokenizer.pre_tokenizer = split if own is None else pre_tokenizers.Sequence([own, split])
+        return tokenizer
 
     def _frame(self, *texts: Encoding) -> ModelInputs:
         """Joins one text or two, as in `[CLS] a [SEP] b [SEP]`."""

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from tokenizers.models import WordPiece
 from transformers import AutoTokenizer
 
 from megabpdec.finetune import encoding
@@ -149,12 +150,20 @@ def test_blank_dropped_and_unspaced_words_keep_their_tags(builder, words, tags):
     assert tagged(NERHead(NERHead.labels_in([example]), FinetuneSettings()), example, builder) == example.label
 
 
-@pytest.mark.parametrize("text", ["The class is an object", "東京は大きい。"])
-def test_words_reach_the_model_spaced_as_in_running_text(tokenizers_by_kind, text):
-    backend = tokenizers_by_kind("bpe").backend
-    example = TaskExample("0", tuple(text.split() if " " in text else text), None)
-    [sample] = NERHead(["O"], FinetuneSettings()).samples([example], InputBuilder(backend, 48, 12))
-    assert backend.decode(sample.inputs.ids.tolist()) == backend.decode(backend.encode(text).ids)
+def check_spacing(backend):
+    """Each word starts a token, and the tokens spell the text with no space added or lost."""
+    head, builder = NERHead(["O", "B", "I"], FinetuneSettings()), InputBuilder(backend, 48, 12)
+    for words in (["The", "class", "is", "an", "object"], list("東京は大きい。"), ["東京", "は", "大きい"]):
+        example = TaskExample("0", tuple(words), ["B"] * len(words))
+        [sample] = head.samples([example], builder)
+        assert (sample.target == 1).sum() == len(words)
+        whole = backend.encode((" " if words[0].isascii() else "").join(words))
+        if not isinstance(backend.model, WordPiece):  # which has no spaces
+            assert "".join(map(backend.id_to_token, sample.inputs.ids)) == "".join(whole.tokens)
+
+
+def test_words_reach_the_model_spaced_as_in_running_text(kind_of_tokenizer):
+    check_spacing(kind_of_tokenizer.backend)
 
 
 def test_an_answer_that_no_window_holds_is_counted(builder, caplog):
@@ -205,5 +214,6 @@ def test_labels_map_back_under_released_tokenizers(name, shared_data):
     builder = InputBuilder(tokenizer.backend_tokenizer, 128, 42)
     [(inputs, _)] = builder.truncated([("Who is it?", "Me.")])
     assert inputs.ids.tolist() == tokenizer("Who is it?", "Me.").input_ids
+    check_spacing(tokenizer.backend_tokenizer)
     assert [answered(question(*parts), builder) for parts in AWKWARD] == [answer for _, answer, _ in AWKWARD]
     assert check_real_labels(InputBuilder(tokenizer.backend_tokenizer, 384, 128), shared_data, step=4) > 0.97
