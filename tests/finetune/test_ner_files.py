@@ -80,8 +80,9 @@ LAYOUTS = {
     "indented": conll("\t{word}\t\t{tag}\t\t"),
     "header": conll("{pos}\t{word}\t{fine}\t{tag}", top="Our corpus\n\nPOS\tToken\tfine\tNER\n"),
     "repeated-header": conll("{word} {tag}", "word tag\n"),
+    "padded-title": conll("{word}\t{tag}", top="Our corpus\t\nword\ttag\n"),
     "sentence-ids": conll("{sentence}\t{word}\t{tag}", top="sentence_id\twords\tlabels\n", between=""),
-    "quoted": conll('"{n}" "{word}" "{tag}"'),
+    "quoted": conll('"{n}" "{word}" "{tag}" ""'),
     "commas": conll("{word},{tag}", between=",\n"),
     "joined-files": "Jost B-PER\nwohnt O\nin O\nKassel B-LOC\n. O\n\n"
     + conll("{word} {pos} {chunk} {tag}").split("\n\n")[1],
@@ -127,6 +128,10 @@ def test_a_spreadsheets_quotes_are_removed(read, name, separator):
 def test_a_number_or_a_symbol_may_be_the_first_word(read):
     assert read("1 CD O\n\nEU NNP O\n\n# SYM O\n")[0] == [("1",), ("EU",), ("#",)]
     assert read("#love\nit\n\n#\n1\n", labelled=False)[0] == [("#love", "it"), ("#", "1")]
+
+
+def test_words_that_could_name_columns_are_no_header(read):
+    assert read("Two two\nwords word\n", labelled=False)[0] == [("Two", "words")]
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ OTHER_NAMES = ("id", "index", "lemma", "pos", "chunk")
 
 PHRASES = {"NP", "VP", "PP", "NC", "VC", "PC"}  # the commonest kinds in CoNLL-2003's columns of syntactic chunks
 NEARLY_ALL = 0.9  # a few bad lines must not change how a column is read
-QUOTED_FIELD = re.compile(r'(?<!\S)"((?:[^"\t]|"")++)"(?!\S)')
+QUOTED_FIELD = re.compile(r'(?<!\S)"((?:[^"\t]|"")*+)"(?!\S)')
 METADATA = re.compile(r"# \S+ = ")
 LANGUAGE_PREFIX = re.compile(r"[a-z]{2,}(-[a-z]+)*:(?=.)")  # WikiANN writes every word as in en:London
 
@@ -121,14 +121,18 @@ class _ConllFile:
     def _take_header(self, data: DataSettings) -> Fields:
         """The first line that names two columns, or one that a setting names, unless a tag comes first."""
         chosen = [name for name in (data.text, data.label) if name and not NUMBER.fullmatch(name)]
+        shapes = set()  # of the lines above, which are a title only if they are split differently
         for number, fields in enumerate(self.fields[: MAX_HEADER_LINE + 1]):
+            shape = (len(fields), self.is_split_at_spaces(number))
             if any(map(is_clearly_tag, fields[1:])):
                 break
+            if shape in shapes or self.lines[number].startswith("# "):
+                continue
             known = {_named_column(fields, [name]) for name in WORD_NAMES + TAG_NAMES + SENTENCE_NAMES + OTHER_NAMES}
-            is_header = len(known - {None}) > 1 or _named_column(fields, chosen) is not None
-            if is_header and not self.lines[number].startswith("# "):
+            if len(known - {None}) > 1 or _named_column(fields, chosen) is not None:
                 self.fields = [() if at < number or row == fields else row for at, row in enumerate(self.fields)]
                 return fields
+            shapes.add(shape)
         return ()
 
 
@@ -161,6 +165,8 @@ def _find_layout(file: _ConllFile, data: DataSettings, labelled: bool) -> _Layou
         raise UserError(f"{file.path}: column {word + 1} can't hold both words and tags. Set data.text and data.label.")
     tags = f" and the tags from column {tag + 1}" if labelled and tag is not None else ""
     log.info(f"{file.path}: the words are read from column {word + 1}{tags}.")
+    if _has_no_letters(file.column(word)):
+        log.warning(f"{file.path}: column {word + 1} is read as the words, but has hardly a letter. Check data.text.")
     return _Layout(word, tag, None if sentence == word else sentence, len(tagged))
 
 
@@ -231,16 +237,18 @@ def _word_column(file: _ConllFile, candidates: list[int]) -> int:
     neighbours = [pair for pair in pairwise(file.fields[:10_000]) if len(pair[0]) == len(pair[1]) == file.width]
 
     def is_id(index: int) -> bool:
-        cells = file.column(index)
-        has_no_letters = sum(not any(map(str.isalpha, cell)) for cell in cells) > NEARLY_ALL * len(cells)
         repeats = sum(one[index] == other[index] for one, other in neighbours)
-        return has_no_letters or repeats > max(1, 0.75 * len(neighbours))
+        return _has_no_letters(file.column(index)) or repeats > max(1, 0.75 * len(neighbours))
 
     left = [index for index in candidates if not is_id(index)] or candidates or [0]
     if len(left) > 1 and all(cell[-1:].isdigit() for cell in file.column(left[0])):  # ids such as t1, or words
         choices = " or ".join(f"data.text={index + 1} ({file.rows[0][index][:40]})" for index in left)
         raise UserError(f"{file.path}: several columns could hold the words. Choose {choices}.")
     return left[0]
+
+
+def _has_no_letters(cells: Sequence[str]) -> bool:
+    return sum(not any(map(str.isalpha, cell)) for cell in cells) > NEARLY_ALL * len(cells)
 
 
 def _sentence_lines(file: _ConllFile, layout: _Layout) -> Iterator[list[int]]:
@@ -313,19 +321,20 @@ def _word_and_tag(file: _ConllFile, layout: _Layout, number: int) -> tuple[str, 
 
 
 def _warn_of_uneven_lines(file: _ConllFile, layout: _Layout, sentences: Sequence[TaggedSentence]) -> None:
-    """Without tabs, a word that holds a space can't be told from an extra column."""
+    """A word that holds the separator can't be told from an extra column. Notes may follow a tag and a tab."""
+    is_tag_last = layout.tag == file.width - 1
     uneven = [
         (number, word)
         for sentence in sentences
         for number, word in zip(sentence.line_numbers, sentence.words, strict=True)
-        if len(file.fields[number]) != file.width and file.is_split_at_spaces(number)
+        if len(file.fields[number]) != file.width and (file.is_split_at_spaces(number) or is_tag_last)
         if word.strip() and not sentence.problem
     ]
     if uneven:
         number, word = uneven[0]
         log.warning(
             f"{file.path}: {len(uneven):,} lines don't have the usual {file.width} fields. In the first, line "
-            f"{number}, the word is read as {word[:40]!r}. If that is wrong, separate the columns with tabs."
+            f"{number}, the word is read as {word[:40]!r}. If that is wrong, give every line the same tabs."
         )
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -142,15 +143,18 @@ def _locate(text: str, start: int | None, passage: str) -> Answer:
     """The answer at `start`, or else at the only occurrence of its text that `start` could have meant."""
     if start is not None and passage.startswith(text, start):
         return Answer(text, start)
-    text = text.strip()
-    places = [match.start() for match in re.finditer(f"(?={re.escape(text)})", passage)]
+    # The answer may have been typed or cleaned apart from its passage, with other spaces or otherwise composed accents.
+    forms = (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text))
+    pattern = "|".join(r"\s+".join(map(re.escape, form.split())) for form in forms)
+    texts = {match.start(): match[1] for match in re.finditer(f"(?=({pattern}))", passage)}
+    places = list(texts)
     if not places:
         raise BadExample(f"the answer {text[:60]!r} is not in the passage")
     likely = places if len(places) == 1 or start is None else _meant_by(start, places, passage)
     if len(likely) != 1:
         given = "it has no answer_start" if start is None else f"not at its answer_start, {start}"
         raise BadExample(f"the answer {text[:60]!r} is in the passage {len(places):,} times, but {given}")
-    return Answer(text, likely[0])
+    return Answer(texts[likely[0]], likely[0])
 
 
 def _meant_by(start: int, places: list[int], passage: str) -> list[int]:
@@ -167,6 +171,8 @@ def _meant_by(start: int, places: list[int], passage: str) -> list[int]:
 
 def _require_answers(path: Path, questions: Sequence[dict[str, Any]]) -> None:
     """Answers under another key must not make every question unanswerable."""
-    if questions and not any({"answers", "answer"} & question.keys() for question in questions):
+    if any(question.keys() & {"answers", "answer"} for question in questions):
+        return
+    if not all(question.get("is_impossible") for question in questions):
         found = ", ".join(map(repr, list(questions[0])[:30]))
         raise UserError(f"{path}: no question has 'answers'; found: {found}. Put each question's answers there.")
