@@ -4,6 +4,7 @@ In ordinary text, a small letter after a stop or a line break means that the sen
 sentences don't start with capitals, it means nothing, and only abbreviations and the lines' lengths are left to go by.
 """
 
+import re
 from functools import cached_property
 from itertools import pairwise
 
@@ -15,19 +16,18 @@ CLOSERS = r"""[\p{Pe}\p{Pf}"']*+"""
 FULL_STOPS = "。！？｡．।॥۔؟።፧။។៕։།༎᠃᠉᱾᱿꯫᙮\u037e"
 CJK = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}ー]"
 THAI_OR_LAO = r"[\u0e01-\u0e2e\u0e30-\u0e45\u0e47-\u0e4e\u0e81-\u0ec4\u0ec8-\u0ecd\u0edc\u0edd]"  # without ฯ and ๆ
-ENDING = regex.compile(
-    rf"""
-    (?P<stop>[.!?…]++(?:{CLOSERS}|“)(?=\s))
-    | (?P<line>\n)
-    | [{FULL_STOPS}](?<!\d．(?=\d))(?:[{FULL_STOPS}]|\ །)*+{CLOSERS}(?!(?<=[」』])(?:と|って))  # not in 「はい。」と
-    | [!?](?<={CJK}.)[!?]*+(?={CJK})
-    | ;(?<=\p{{Greek}}{{3}};)(?=\s)  # the Greek question mark, as it is typed
-    | \|(?<=[\u0900-\u0b7f]\ ?\|)\|?(?=\s)  # a danda, as it is typed
+LATIN_ENDINGS = rf"(?P<stop>[.!?…]++(?:{CLOSERS}|“)(?=\s))|(?P<line>\n)"
+OTHER_ENDINGS = (
+    rf"[{FULL_STOPS}](?<!\d．(?=\d))(?:[{FULL_STOPS}]| །)*+{CLOSERS}(?!(?<=[」』])(?:と|って))",  # not 「はい。」と
+    rf"[!?](?<={CJK}.)[!?]*+(?={CJK})",
+    r";(?<=\p{Greek}{3};)(?=\s)",  # the Greek question mark, as it is typed
+    r"\|(?<=[\u0900-\u0b7f] ?\|)\|?(?=\s)",  # a danda, as it is typed
     # Thai and Lao end a sentence with a space. Short runs between spaces are names, or the items of a list.
-    | {THAI_OR_LAO}(?=\ {THAI_OR_LAO}{{8}})(?<={THAI_OR_LAO}{{10}})
-    """,
-    regex.VERBOSE,
+    rf"{THAI_OR_LAO}(?= {THAI_OR_LAO}{{8}})(?<={THAI_OR_LAO}{{10}})",
 )
+ENDING = regex.compile("|".join([LATIN_ENDINGS, *OTHER_ENDINGS]))
+LATIN_ENDING = regex.compile(LATIN_ENDINGS)  # much quicker, for text in which the others can't match
+OTHER_SCRIPT = re.compile(r"[\u0370-\u03ff\u0530-\u1fff\u3000-\uffff]")
 NEXT_LETTER = regex.compile(
     r"\s*+[\p{Ps}\p{Pi}\"']*+(?:(?P<lower>\p{Ll})|(?P<upper>\p{Lu}(?=\p{Ll}))|(?P<capital>\p{Lu})|(?P<caseless>\p{Lo})|(?P<digit>\d)|\S)?"
 )
@@ -53,7 +53,7 @@ def split_sentences(text: str) -> list[str]:
     """The sentences join to give the text again. A space between two starts the second, as byte-level BPE expects."""
     document, cuts = _Document(text), [0]
     for ending, following in document.endings:
-        cut = ending.start() if ending["line"] else ending.end()
+        cut = ending.start() if ending.lastgroup == "line" else ending.end()
         if document.ends_sentence(ending, following) and text[cuts[-1] : cut].strip():
             cuts.append(cut)
     return [text[start:end] for start, end in pairwise([*cuts, len(text)])]
@@ -62,16 +62,17 @@ def split_sentences(text: str) -> list[str]:
 class _Document:
     def __init__(self, text: str) -> None:
         self.text, last = text, len(text.rstrip())
+        pattern = ENDING if not text.isascii() and OTHER_SCRIPT.search(text) else LATIN_ENDING
         # Each place where a sentence may end, with the kind of character that comes next.
         self.endings = [
-            (ending, self._kind_at(ending.end())) for ending in ENDING.finditer(text, 0, last) if ending.end() < last
+            (ending, self._kind_at(ending.end())) for ending in pattern.finditer(text, 0, last) if ending.end() < last
         ]
 
     def ends_sentence(self, ending: regex.Match[str], following: str | None) -> bool:
         mark, position = ending.group(), ending.start()
-        if ending["line"]:
+        if mark == "\n":
             return self._line_ends_sentence(position, following)
-        if not ending["stop"]:
+        if not ending.lastgroup:  # one of OTHER_ENDINGS
             return True
         if following == "lower" and self.has_capitals:
             return False
@@ -95,20 +96,20 @@ class _Document:
     def has_capitals(self) -> bool:
         """Whether its sentences start with capitals. In doubt they do, since not every abbreviation is known."""
         first = self._kind_at(0)
-        starts = ["upper" if first == "capital" else first]  # elsewhere, I and UNK say nothing about case
+        upper = int(first in ("upper", "capital"))  # later on, a capital as in I or UNK says nothing
+        lower = int(first == "lower")
         for ending, following in self.endings:
-            if ending.group() != ".":
-                continue
-            if following == "upper" or (following == "lower" and not self._follows(LOWER_ABBREVIATION, ending.start())):
-                starts.append(following)
-        return starts.count("lower") <= 2 * starts.count("upper") and self.text != self.text.lower()
+            if ending.group() == ".":
+                upper += following == "upper"
+                lower += following == "lower" and not self._follows(LOWER_ABBREVIATION, ending.start())
+        return lower <= 2 * upper and (upper > 0 or self.text != self.text.lower())
 
     @cached_property
     def wrap_width(self) -> int | None:
         """The longest line's length, if the document may be prose that was wrapped to it."""
         lines = [line for line in self.text.split("\n") if line.strip()]
         stops = sum(
-            not ending["line"] and "?" not in ending.group() and self.ends_sentence(ending, following)
+            ending.lastgroup != "line" and "?" not in ending.group() and self.ends_sentence(ending, following)
             for ending, following in self.endings
         )
         stops += self.text.rstrip().endswith((".", *FULL_STOPS))
