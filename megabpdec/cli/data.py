@@ -8,7 +8,8 @@ from typer import Argument, Option, Typer
 
 from megabpdec.cli.common import JsonFlag, NewFolder, examples, print_result
 from megabpdec.errors import UserError
-from megabpdec.preprocess import MAX_SENTINELS, MAX_VOCAB_SIZE, DocumentUnit, Format, ReadOptions, TokenizerKind
+from megabpdec.preprocess import MAX_SENTINELS, MAX_VOCAB_SIZE, DocumentUnit, ReadOptions, TokenizerKind
+from megabpdec.readers import Format
 from megabpdec.utils.logging import fact_lines
 
 commands = Typer()
@@ -23,15 +24,18 @@ FIT_COLUMNS = (  # JSON key, title and number format
 )
 
 Texts = Annotated[
-    list[str], Argument(metavar="TEXT", help="The raw text: files, folders, globs, or - for standard input.")
+    list[str], Argument(metavar="TEXT", help="The raw text: files, archives, folders, globs, or - for standard input.")
 ]
-FormatOption = Annotated[Format | None, Option(help="The input's format. Default: guessed from each file.")]
+FormatOption = Annotated[Format | None, Option(help="The input's format. Default: by each file's suffix.")]
 KeyOption = Annotated[
     str, Option("--json-key", "--column", metavar="KEY", help="The JSON key or table column that holds the text.")
 ]
 DocumentsOption = Annotated[
     DocumentUnit | None,
-    Option(help="What one document is in plain text: a line (the default), a block between blank lines, or a file."),
+    Option(
+        help="What one document is in plain text: a line, a block between blank lines, or a file. "
+        "Default: a line, or a file in an archive of several."
+    ),
 ]
 EncodingOption = Annotated[
     str, Option(metavar="NAME", help="The text encoding. A file's byte-order mark overrides it.")

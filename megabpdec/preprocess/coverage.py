@@ -18,6 +18,7 @@ import regex
 import tokenizers
 from tokenizers import models
 
+from megabpdec.data.tokenizer_formats import unknown_token
 from megabpdec.errors import UserError, first_line
 from megabpdec.preprocess.pieces import bounded_pieces
 
@@ -137,7 +138,8 @@ class LossMeter:
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self.backend = backend
-        self.unknown_id = self._find_unknown_id()
+        token = unknown_token(backend)
+        self.unknown_id = None if token is None else backend.model.token_to_id(token)
         self.seen: set[str] = set()
         self.invisible: set[str] = set()
         self.vanishing: dict[str, Cause] = {}
@@ -189,14 +191,6 @@ class LossMeter:
             return Cause.UNKNOWN, missing[0]
         return Cause.UNKNOWN_WORD, ""  # not the word, or the counts would grow with the corpus
 
-    def _find_unknown_id(self) -> int | None:
-        """The model's own unknown token, which need not be the tokenizer's `unk_token`."""
-        try:
-            tokens = self.backend.model.tokenize("\U0010fffd")
-        except Exception:  # it has none. `_encode` reports that, if the text needs one
-            return None
-        return int(tokens[0].id) if len(tokens) == 1 else None
-
     def _learn(self, characters: set[str]) -> None:
         for character in characters - self.seen:
             self.seen.add(character)
@@ -244,8 +238,8 @@ class LossMeter:
     def _encode(self, text: str) -> tokenizers.Encoding:
         try:
             return self.backend.encode(text, add_special_tokens=False)
-        except Exception as error:  # the library raises plain Exceptions
-            raise cannot_tokenize(error) from None
+        except Exception as error:  # a model with no unknown token fails on the first text that needs one
+            raise UserError(f"The tokenizer can't tokenize this text ({first_line(error)}). {CURE}") from None
 
     def _normalize(self, text: str) -> str:
         return text if self.backend.normalizer is None else str(self.backend.normalizer.normalize_str(text))
@@ -258,11 +252,6 @@ class LossMeter:
 def _without_optional_marks(text: str) -> str:
     decomposed = unicodedata.normalize("NFKD", text)
     return "".join(each for each in decomposed if not (MARK.match(each) and OPTIONAL_MARK.match(each)))
-
-
-def cannot_tokenize(error: Exception) -> UserError:
-    """A model with no unknown token fails on the first text that needs one."""
-    return UserError(f"The tokenizer can't tokenize this text ({first_line(error)}). {CURE}")
 
 
 def check_lost_text(backend: tokenizers.Tokenizer, texts: Sequence[str], where: str, max_lost: float) -> None:

@@ -9,17 +9,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megabpdec.data.tokenizer import TEST_TEXT, Tokenizer
+from megabpdec.data.tokenizer import Tokenizer
+from megabpdec.data.tokenizer_probes import TEST_TEXT
 from megabpdec.errors import UserError
 from megabpdec.preprocess import ReadOptions
-from megabpdec.preprocess.coverage import Losses, LossMeter, LostText, cannot_tokenize
+from megabpdec.preprocess.chunks import Chunk, Document
+from megabpdec.preprocess.coverage import Losses, LossMeter, LostText
 from megabpdec.preprocess.pieces import bounded_pieces
-from megabpdec.preprocess.readers import Chunk
 from megabpdec.preprocess.sentences import split_sentences
 from megabpdec.preprocess.writer import Block, DatasetCounts
 
 # A tokenizer needs over 100 bytes for each character that it works on, so it gets at most this many at once.
 MAX_CHARACTERS = 1 << 17
+
+
+class Text(NamedTuple):
+    content: str
+    continued: bool = False  # it was cut from a longer text, so rules for the start of a text don't apply
 
 
 class EncodedChunk(NamedTuple):
@@ -37,50 +43,64 @@ class ChunkEncoder:
 
     def encode(self, chunk: Chunk) -> EncodedChunk:
         skipped: Counter[str] = Counter()
-        documents, sentence_breaks = [], 0
-        for document in chunk.documents(self.options, skipped):
-            if isinstance(document, str):
-                document = split_sentences(document) if self.split_sentences else [document]
-                sentence_breaks += len(document) - 1
-            documents.append(document)
-        tokens, lengths, lost_text = self._encode_texts(list(chain.from_iterable(documents)))
+        documents = [self._sequences(document) for document in chunk.documents(self.options, skipped)]
+        sequences = list(chain.from_iterable(documents))
+        tokens, lengths, lost_text = self._encode_texts(sequences)
 
         # A text of spaces or control characters may give no tokens, and a dataset must have no empty sequence.
         document_of = np.repeat(np.arange(len(documents)), [len(texts) for texts in documents]).astype(np.intp)
-        counts = np.bincount(document_of[lengths > 0], minlength=len(documents))
-        skipped += Counter({"no tokens": int((counts == 0).sum())})
-        block = Block(tokens, lengths[lengths > 0], counts[counts > 0])
+        sequence_counts = np.bincount(document_of[lengths > 0], minlength=len(documents))
+        skipped += Counter({"no tokens": int((sequence_counts == 0).sum())})
+        block = Block(tokens, lengths[lengths > 0], sequence_counts[sequence_counts > 0])
 
-        has_unknown = "unk_token" in self.tokenizer.roles
-        unknown = int((tokens == self.tokenizer.id_of("unk_token")).sum()) if has_unknown else 0
-        sizes = len(block.sequence_counts), len(block.lengths), len(tokens)
-        measures = lost_text.characters, lost_text.lost, sentence_breaks
-        return EncodedChunk(block, DatasetCounts(*sizes, unknown, skipped, {chunk.read_as}, *measures), lost_text)
+        counts = DatasetCounts(
+            documents=len(block.sequence_counts),
+            sequences=len(block.lengths),
+            tokens=len(tokens),
+            unknown_tokens=0 if self.tokenizer.unknown_id is None else int((tokens == self.tokenizer.unknown_id).sum()),
+            skipped=skipped,
+            read_as={chunk.read_as},
+            characters=lost_text.characters,
+            lost_characters=lost_text.lost,
+            sentence_breaks=sum(text.continued for text in sequences),
+        )
+        return EncodedChunk(block, counts, lost_text)
 
-    def _encode_texts(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray, LostText]:
+    def _sequences(self, document: Document) -> list[Text]:
+        if isinstance(document, list):
+            return [Text(sentence) for sentence in document]
+        if not self.split_sentences:
+            return [Text(document)]
+        return [Text(sentence, number > 0) for number, sentence in enumerate(split_sentences(document))]
+
+    def _encode_texts(self, texts: list[Text]) -> tuple[np.ndarray, np.ndarray, LostText]:
         """The ids of all the texts, back to back, the number of ids of each text, and what was lost."""
         packed, sizes, lost_text = bytearray(), [0] * len(texts), LostText()
-        for batch in _batches(texts):
-            pieces = [piece for _, piece in batch]
-            lost_text.add(self.words.meter.vanished(pieces))
-            encoded = self.words.encode(pieces, lost_text.losses)
-            for (index, _), ids in zip(batch, encoded, strict=True):
+        for indices, pieces in _batches(texts):
+            lost_text.add(self.words.meter.vanished([piece.content for piece in pieces]))
+            for index, ids in zip(indices, self.words.encode(pieces, lost_text.losses), strict=True):
                 packed += ids
                 sizes[index] += len(ids)
         return np.frombuffer(packed, np.int32), np.array(sizes, np.int64) // 4, lost_text
 
 
-def _batches(texts: Iterable[str]) -> Iterator[list[tuple[int, str]]]:
-    """Pieces of the texts, each with its text's index, in batches of bounded size."""
-    batch, size = [], 0
+def _batches(texts: Iterable[Text]) -> Iterator[tuple[list[int], list[Text]]]:
+    """Pieces of the texts, in batches of bounded size, with the index of each piece's text."""
+    indices, pieces, size = [], [], 0
     for index, text in enumerate(texts):
-        for piece in bounded_pieces(text, MAX_CHARACTERS):
-            batch.append((index, piece))
-            size += len(piece)
+        for piece in [text] if len(text.content) <= MAX_CHARACTERS else _pieces(text):
+            indices.append(index)
+            pieces.append(piece)
+            size += len(piece.content)
             if size >= MAX_CHARACTERS:
-                yield batch
-                batch, size = [], 0
-    yield batch
+                yield indices, pieces
+                indices, pieces, size = [], [], 0
+    yield indices, pieces
+
+
+def _pieces(text: Text) -> Iterator[Text]:
+    for number, piece in enumerate(bounded_pieces(text.content, MAX_CHARACTERS)):
+        yield Text(piece, text.continued or number > 0)
 
 
 MAX_CACHED_WORDS = 200_000  # about 30 MB
@@ -101,53 +121,56 @@ class WordCache:
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer, self.meter = tokenizer, LossMeter(tokenizer.backend)
+        self.tokenizer, self.meter = tokenizer, LossMeter(tokenizer.text_backend)
         self.ids_by_word: dict[str, bytes] = {}  # the ids of a space and then the word
         self.losses_by_word: dict[str, Losses] = {}  # of those words that give an unknown token
         self.is_enabled = self._words_are_independent()
 
-    def encode(self, texts: list[str], losses: Losses) -> list[bytes]:
+    def encode(self, texts: list[Text], losses: Losses) -> list[bytes]:
         """The characters that become unknown tokens are added to `losses`."""
-        if self.is_enabled and not any(HIDDEN_SPACE in text for text in texts):
+        if self.is_enabled and not any(HIDDEN_SPACE in text.content for text in texts):
             return self._encode_by_word(texts, losses)
         return self._encode_uncached(texts, losses)
 
     def _words_are_independent(self) -> bool:
-        backend = self.tokenizer.backend
-        added = backend.get_added_tokens_decoder().values()
+        backend, added = self.tokenizer.backend, self.tokenizer.own_tokens
         if (
             backend.pre_tokenizer is None
             or len(backend.pre_tokenizer.pre_tokenize_str("two words")) < 2
             or TOKEN_ACROSS_WORDS.search("\n".join(backend.get_vocab()))
-            or any(" " in token.content.lstrip(" ") for token in added)
+            or any(token.rstrip or " " in token.content.lstrip(" ") for token in added)
         ):
             return False
-        # An added token may swallow the spaces beside it, and the text after it may be treated as a new start.
-        texts = [SPACING_TEST_TEXT, *(f"{token.content} a {token.content}  {token.content}a b" for token in added)]
+        # The text after an added token may be treated as a new start.
+        contents = [
+            SPACING_TEST_TEXT,
+            *(f"{token.content} a {token.content}  {token.content}a b {token.content} " for token in added),
+        ]
+        texts = [Text(content, continued) for content in contents for continued in (False, True)]
         try:
             return self._encode_by_word(texts, Counter()) == self._encode_uncached(texts, Counter())
         except UserError:  # it has no unknown token, and lacks some of these characters
             return False
 
-    def _tokenize(self, texts: list[str]) -> list[list[int]]:
-        try:
-            return self.tokenizer.encode(texts)
-        except Exception as error:  # the library raises plain Exceptions
-            raise cannot_tokenize(error) from None
+    def _encode_uncached(self, texts: list[Text], losses: Losses) -> list[bytes]:
+        encoded = [b""] * len(texts)
+        for continued in (False, True):
+            contents = {i: text.content for i, text in enumerate(texts) if text.continued == continued and text.content}
+            for index, ids in zip(contents, self.tokenizer.encode(list(contents.values()), continued), strict=True):
+                encoded[index] = array("i", ids).tobytes()
+                if self.meter.unknown_id in ids:
+                    losses.update(self.meter.became_unknown(contents[index], ids))
+        return encoded
 
-    def _encode_uncached(self, texts: list[str], losses: Losses) -> list[bytes]:
-        encoded = self._tokenize(texts)
-        for text, ids in zip(texts, encoded, strict=True):
-            if self.meter.unknown_id in ids:
-                losses.update(self.meter.became_unknown(text, ids))
-        return [array("i", ids).tobytes() for ids in encoded]
-
-    def _encode_by_word(self, texts: list[str], losses: Losses) -> list[bytes]:
+    def _encode_by_word(self, texts: list[Text], losses: Losses) -> list[bytes]:
         if len(self.ids_by_word) + 2 * len(self.losses_by_word) > MAX_CACHED_WORDS:
             self.ids_by_word.clear()
             self.losses_by_word.clear()
-        split_texts = [OTHER_SPACE.sub(HIDDEN_SPACE, text).split(" ") for text in texts]
-        first_words = [words.pop(0).replace(HIDDEN_SPACE, " ") for words in split_texts]  # with no space before them
+        split_texts = [_split_at_spaces(text) for text in texts]
+        first_words = [  # with no space before them
+            Text(words.pop(0).replace(HIDDEN_SPACE, " "), text.continued)
+            for text, words in zip(texts, split_texts, strict=True)
+        ]
         distinct = set(chain.from_iterable(split_texts))
         new = list(distinct.difference(self.ids_by_word))
         self._add_words(new)
@@ -167,7 +190,13 @@ class WordCache:
 
     def _add_words(self, words: list[str]) -> None:
         texts = [f" {word}".replace(HIDDEN_SPACE, " ") for word in words]
-        for word, text, ids in zip(words, texts, self._tokenize(texts), strict=True):
+        for word, text, ids in zip(words, texts, self.tokenizer.encode(texts, continued=True), strict=True):
             self.ids_by_word[word] = array("i", ids).tobytes()
             if self.meter.unknown_id in ids:
                 self.losses_by_word[word] = self.meter.became_unknown(text, ids)
+
+
+def _split_at_spaces(text: Text) -> list[str]:
+    if text.continued and text.content.startswith(" "):  # as most sentences do, whose first word is then cached too
+        return ["", *OTHER_SPACE.sub(HIDDEN_SPACE, text.content[1:]).split(" ")]
+    return OTHER_SPACE.sub(HIDDEN_SPACE, text.content).split(" ")

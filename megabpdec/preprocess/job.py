@@ -1,6 +1,6 @@
 """`megabpdec preprocess`: tokenize a corpus into a .bin/.idx dataset, in parallel and resumably.
 
-The corpus is read as chunks (readers.py), worker processes tokenize them (encode.py), and the results are appended
+The corpus is read as chunks (chunks.py), worker processes tokenize them (encode.py), and the results are appended
 in order to a temporary folder and then published (writer.py). Under MPI each rank writes a shard, and rank 0 merges.
 """
 
@@ -32,10 +32,12 @@ from megabpdec.data.indexed_dataset import read_metadata
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.errors import SharedError, UserError, sync_errors
 from megabpdec.preprocess import ReadOptions
+from megabpdec.preprocess.chunks import CHUNK_SIZE, CHUNKING_VERSION, Chunk
+from megabpdec.preprocess.corpus import Corpus, CorpusChunk, Shard, parse_shard
 from megabpdec.preprocess.encode import ChunkEncoder, EncodedChunk
+from megabpdec.preprocess.formats import warn_of_unused_options
 from megabpdec.preprocess.loss_limit import LossLimit
 from megabpdec.preprocess.merge import find_parts, merge
-from megabpdec.preprocess.readers import CHUNK_SIZE, Chunk, Corpus, CorpusChunk, Shard, parse_shard
 from megabpdec.preprocess.sources import find_sources
 from megabpdec.preprocess.writer import SUFFIXES, Block, DatasetCounts, DatasetWriter, check_output, is_our_file
 from megabpdec.utils.files import atomic, read_json, take_lock, write_json
@@ -73,7 +75,7 @@ def preprocess(
         if workers and workers > max_workers:
             message = f"--workers {workers} is too many for {cores} cores. Give at most {max_workers}, or omit it."
             raise UserError(message)
-        corpus = Corpus(find_sources(texts), options, parse_shard(shard or "0/1"))
+        corpus = Corpus(find_sources(texts, warn=mpi is None or mpi.is_main), options, parse_shard(shard or "0/1"))
         job = PreprocessJob(corpus, load_tokenizer(tokenizer), split_sentences, workers or cores, max_lost)
     if mpi is None or mpi.is_main:
         for assumption in job.tokenizer.assumptions:
@@ -82,6 +84,8 @@ def preprocess(
     if shard:
         output = corpus.shard.prefix(output)
     counts = mpi.write_and_merge(job, output, overwrite) if mpi else job.write(output, overwrite, as_shard=bool(shard))
+    if counts and not shard:  # a shard sees only some of the files
+        warn_of_unused_options(options, counts.read_as)
     if split_sentences and counts and counts.documents and not counts.sentence_breaks:
         _warn_that_nothing_was_split(counts)
     return output, counts
@@ -181,8 +185,8 @@ class PreprocessJob:
         paths = [Path(source.name) for source in self.corpus.sources]
         files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
         options = replace(self.corpus.options, skip_bad=False)  # so that --skip-bad resumes after a bad record
-        versions = (__version__, sys.version_info[:2])
-        identity = (files, options, self.split_sentences, self.tokenizer.fingerprint, versions)
+        versions = (__version__, CHUNKING_VERSION, sys.version_info[:2])
+        identity = (files, options, self.split_sentences, self.tokenizer.fingerprint, self.tokenizer.rules, versions)
         return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
 
 
@@ -226,7 +230,7 @@ class ResumeState:
         files = zip((folder / name for name in Block._fields), saved.get("sizes", []), strict=True)
         if saved.get("job") == job and all(path.exists() and path.stat().st_size >= size for path, size in files):
             log.info(f"Resuming after {saved['tally']['documents']:,} documents.")
-            limit = LossLimit.from_json(saved["lost_text"], max_lost) if "lost_text" in saved else LossLimit(max_lost)
+            limit = LossLimit.from_json(saved["lost_text"], max_lost)
             return cls(job, limit, tuple(saved["address"]), saved["sizes"], DatasetCounts.from_json(saved["tally"]))
         log.info("Starting over: the input, tokenizer, options or temporary files changed since the job stopped.")
         (folder / RESUME_FILE).unlink()

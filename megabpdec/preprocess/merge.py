@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from megabpdec.data.dataset_tokenizer import merged_entry
 from megabpdec.data.indexed_dataset import IndexedDataset, dataset_file, is_empty_shard, open_dataset, read_metadata
 from megabpdec.errors import UserError
 from megabpdec.preprocess import writer
@@ -47,7 +48,7 @@ def merge(parts: Sequence[MergeInput], prefix: Path, overwrite: bool = False) ->
     check = partial(check_output, prefix, [dataset_file(part.prefix, ".bin") for part in parts], overwrite)
     check()
     datasets = [part.dataset for part in _in_shard_order(parts) if part.dataset]
-    _require_one_tokenizer(parts)
+    tokenizer = merged_entry({str(part.prefix): part.metadata.get("tokenizer", {}) for part in parts})
     counts = DatasetCounts()
     for part in parts:
         counts.add(_counts_of(part))
@@ -56,7 +57,7 @@ def merge(parts: Sequence[MergeInput], prefix: Path, overwrite: bool = False) ->
     dtype = np.result_type(*(dataset.tokens.dtype for dataset in datasets))
     if dtype.kind == "f":  # NumPy's answer for uint64 with a signed type
         dtype = np.dtype("int64")
-    metadata = {key: value for key, value in parts[0].metadata.items() if key == "tokenizer"}
+    metadata: dict[str, Any] = {"tokenizer": tokenizer} if tokenizer else {}
     if all(part.metadata.get("split_sentences") for part in parts):
         metadata["split_sentences"] = True
     with (
@@ -96,17 +97,6 @@ def _require_each_shard_once(shards: list[MergeInput]) -> None:
             f"The job that wrote {shards[0].prefix} has {count} shards. These are missing, or were made "
             f"from other input or options: {', '.join(map(str, missing))}. Run their tasks again."
         )
-
-
-def _require_one_tokenizer(parts: Sequence[MergeInput]) -> None:
-    unrecorded = {"name": "an unrecorded tokenizer", "fingerprint": "no fingerprint"}
-    first, *others = (part.metadata.get("tokenizer", unrecorded) for part in parts)
-    for part, other in zip(parts[1:], others, strict=True):
-        if other["fingerprint"] != first["fingerprint"]:
-            raise UserError(
-                f"{parts[0].prefix} was made with {first['name']} ({first['fingerprint']}), but "
-                f"{part.prefix} with {other['name']} ({other['fingerprint']}). Use one tokenizer for both."
-            )
 
 
 def _counts_of(part: MergeInput) -> DatasetCounts:

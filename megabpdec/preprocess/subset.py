@@ -15,9 +15,10 @@ import regex
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.preprocess import ReadOptions
+from megabpdec.preprocess.corpus import Corpus
 from megabpdec.preprocess.coverage import WARN_LOST, LossMeter
+from megabpdec.preprocess.formats import warn_of_unused_options
 from megabpdec.preprocess.pieces import bounded_pieces
-from megabpdec.preprocess.readers import Corpus
 from megabpdec.preprocess.sources import find_sources
 from megabpdec.utils.logging import ProgressBar
 
@@ -78,7 +79,7 @@ class CorpusSubset:
         }
 
     def _measure_sources(self, tokenizer: Tokenizer) -> dict[str, dict[str, float]]:
-        fits, meter = {}, LossMeter(tokenizer.backend)
+        fits, meter = {}, LossMeter(tokenizer.text_backend)
         for source, kept in self.by_source.items():
             lost_text = meter.measure(kept.passages())
             if lost_text.share > WARN_LOST:
@@ -108,6 +109,7 @@ def draw_subset(texts: list[str], options: ReadOptions, sample_mb: float, seed: 
             progress.update(megabytes_read)
     if not subset.documents:
         raise UserError(f"The input holds no text to learn from (skipped: {dict(subset.skipped) or 'nothing'}).")
+    warn_of_unused_options(options, subset.read_as)
     if seed and not subset.whole.threshold:
         log.warning(f"--seed chooses nothing, since all the text fits in --sample-mb {sample_mb:g}.")
     return subset
@@ -119,5 +121,5 @@ def measure_fit(tokenizer: Tokenizer, passages: Sequence[str]) -> dict[str, floa
     words = sum(len(WORD.findall(passage)) for passage in passages)
     return {
         "tokens_per_word": round(len(ids) / max(words, 1), 3),
-        "unknown_rate": ids.count(tokenizer.id_of("unk_token")) / max(len(ids), 1),
+        "unknown_rate": sum(token == tokenizer.unknown_id for token in ids) / max(len(ids), 1),
     }

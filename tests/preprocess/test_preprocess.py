@@ -1,6 +1,7 @@
 import errno
 import gzip
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,8 +15,8 @@ import pytest
 from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.errors import UserError
 from megabpdec.preprocess import ReadOptions, encode, job
+from megabpdec.preprocess.corpus import Corpus
 from megabpdec.preprocess.job import resumable_folder
-from megabpdec.preprocess.readers import Corpus
 from megabpdec.preprocess.sources import find_sources
 from megabpdec.preprocess.writer import DatasetWriter
 from tests.datasets import ids_of
@@ -139,7 +140,7 @@ def test_standard_input_without_torch(run, bpe, read_back):
 
 @pytest.mark.slow
 def test_sigkill_leaves_no_worker_and_the_job_resumes(corpus, bpe, preprocess, files_of):
-    inputs = [str(corpus)] * 10
+    inputs = [str(shutil.copytree(corpus, f"copy{n}")) for n in range(10)]
     eager = "from megabpdec import cli; from megabpdec.preprocess import job;"
     eager += "job.SECONDS_BETWEEN_SAVES = 0; cli.main()"
     options = ["--tokenizer", bpe.name, "--output", "out", "--workers", "2"]

@@ -28,7 +28,7 @@ def test_one_rank_reports_a_bad_record_and_ranks_write_the_same_bytes(corpus, mp
     (corpus / "z.jsonl").write_text('"fine"\n{"cut')
     failed = mpirun(3, corpus)
     assert failed.returncode != 0
-    assert failed.stderr.count("z.jsonl, line 2") == 1
+    assert failed.stderr.count("z.jsonl line 2") == 1
     assert "Traceback" not in failed.stderr
     assert not list(Path().glob("out*"))
 

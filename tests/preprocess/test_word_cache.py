@@ -10,7 +10,7 @@ from tokenizers import AddedToken, normalizers
 
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.preprocess import encode
-from megabpdec.preprocess.encode import WordCache
+from megabpdec.preprocess.encode import Text, WordCache
 
 FRAGMENTS = [*"    \n\t\r.'\x01\u00a0\u200b\ufeff\u0301\u037a´▁Σ東。1_ि", "the", "'s", "is", "<mask>", "x" * 120]
 
@@ -23,8 +23,11 @@ def awkward_texts():
 def assert_same_ids(cache, texts):
     for start in range(0, len(texts), 100):
         batch = texts[start : start + 100]
-        found = [np.frombuffer(ids, np.int32).tolist() for ids in cache.encode(batch, Counter())]
-        assert found == cache.tokenizer.encode(batch)
+        for continued in (False, True):
+            encoded = cache.encode([Text(text, continued) for text in batch], Counter())
+            assert [np.frombuffer(ids, np.int32).tolist() for ids in encoded] == cache.tokenizer.encode(
+                batch, continued
+            )
 
 
 def test_ids_are_the_tokenizers_and_memory_is_bounded(each_tokenizer, passages, monkeypatch):
@@ -40,6 +43,8 @@ def test_ids_are_the_tokenizers_and_memory_is_bounded(each_tokenizer, passages, 
     [
         lambda backend: backend.add_tokens(["the class"]),
         lambda backend: backend.add_tokens([AddedToken("class", rstrip=True)]),
+        lambda backend: backend.add_special_tokens([AddedToken("class", rstrip=True)]),
+        lambda backend: backend.add_special_tokens(["of a"]),
         lambda backend: setattr(backend, "normalizer", normalizers.Prepend(" ")),
         lambda backend: setattr(backend, "normalizer", normalizers.Strip()),
     ],
