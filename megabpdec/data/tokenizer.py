@@ -51,8 +51,7 @@ class Tokenizer:
         """The special tokens that only pretraining may insert. Written in a text, they stay text."""
         special = {token.content for token in self.backend.get_added_tokens_decoder().values() if token.special}
         if not self.settings.get("split_special_tokens"):
-            named = {self.settings.get("bos_token"), self.settings.get("eos_token")}
-            named.update(BERT_ROLES.values(), ROBERTA_ROLES.values(), self.settings.get(formats.KEPT_AS_TEXT, ()))
+            named = {*BERT_ROLES.values(), *ROBERTA_ROLES.values(), *self.settings.get(formats.KEPT_AS_TEXT, ())}
             special = {token for token in special if token in named or SENTINEL.fullmatch(token)}
         return frozenset(special.union(self.roles.values()))
 

@@ -247,36 +247,3 @@ def _framed(backend: Tokenizer, texts: int) -> Any:
     if backend.post_processor is not None:
         stand_in.post_processor = backend.post_processor
     return stand_in.encode("a", "a" if texts == 2 else None)
-
-
-# TEMP-SHIM
-# Only the accents of Latin, Greek and Cyrillic: the marks of Indic scripts and kana are parts of letters.
-ACCENTS = "[\u0300-\u036f]"
-
-
-def normalization_steps(lowercase: bool, strip_accents: bool) -> NormalizationSteps:
-    """The steps end with NFC, so that composed and decomposed accents are the same text."""
-    steps: list[normalizers.Normalizer] = [normalizers.Lowercase()] if lowercase else []
-    if strip_accents:
-        steps += [normalizers.NFD(), normalizers.Replace(Regex(ACCENTS), "")]
-    return [*steps, normalizers.NFC()]
-
-
-def wordpiece(
-    vocabulary: dict[str, int], steps: NormalizationSteps, lowercase: bool = False, strip_accents: bool = False
-) -> Tokenizer:
-    """`lowercase` and `strip_accents` turn on BERT's normalization, which an existing vocabulary may expect."""
-    backend = Tokenizer(models.WordPiece(vocabulary, unk_token=BERT_ROLES["unk_token"]))
-    cleaning = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents)
-    backend.normalizer = normalizers.Sequence([*steps, cleaning])
-    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    backend.decoder = decoders.WordPiece()
-    return backend
-
-
-def byte_level(model: models.BPE, steps: NormalizationSteps) -> Tokenizer:
-    backend = Tokenizer(model)
-    backend.normalizer = normalizers.Sequence(list(steps))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    return backend

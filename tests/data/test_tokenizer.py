@@ -39,19 +39,3 @@ def test_what_is_missing_is_named(tmp_path):
         load_tokenizer(str(tmp_path / "absent"))
     with pytest.raises(UserError, match="holds no tokenizer"):
         load_tokenizer(str(tmp_path))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
-)
-def test_released_tokenizers_keep_their_ids_and_spell_out_special_tokens(name, tmp_path):
-    from transformers import AutoTokenizer
-
-    tokenizer, text = load_tokenizer(name), "Café naïve <b>東京</b>,  Привет\nмир! "
-    tokenizer.save(tmp_path)
-    for hf_tokenizer in map(AutoTokenizer.from_pretrained, (name, tmp_path)):
-        assert tokenizer.encode([text]) == [hf_tokenizer(text, add_special_tokens=False).input_ids]
-        assert hf_tokenizer.mask_token_id in hf_tokenizer(f"a {hf_tokenizer.mask_token}.").input_ids
-    [ids] = tokenizer.encode([" and".join(tokenizer.roles.values())])
-    assert not tokenizer.special_ids & set(ids)

@@ -1,0 +1,89 @@
+"""A dataset goes only with the rules that made it, including a dataset from before those were recorded."""
+
+import json
+
+import pytest
+
+from megabpdec.config.schema import DataConfig
+from megabpdec.data.blend import build_training_dataset, load_data_tokenizer
+from megabpdec.data.dataset_tokenizer import merged_entry
+from megabpdec.data.tokenizer import load_saved_tokenizer, load_tokenizer
+from megabpdec.errors import UserError
+from tests.data import tokenizer_cases as cases
+
+TEXT = "कुल कल फूल फल"
+
+
+@pytest.fixture
+def folders(tmp_path):
+    """One vocabulary: bare, and under the rules that earlier releases guessed for it."""
+    for name in ("bare", "stripping"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "vocab.txt").write_text("\n".join(f"[PAD] [UNK] [CLS] [SEP] [MASK] {TEXT}".split()))
+    (tmp_path / "stripping/tokenizer_config.json").write_text('{"do_lower_case": true}')
+    return str(tmp_path / "bare/vocab.txt"), str(tmp_path / "stripping")
+
+
+def make_dataset(folder, tokenizer, old_name=None):
+    """With `old_name`, it is as an earlier release wrote it, which had read that name as `tokenizer`."""
+    folder.mkdir()
+    cases.dataset_ids(tokenizer, [TEXT] * 4, folder)
+    if old_name:
+        metadata = json.loads((folder / "data.json").read_text())
+        del metadata["tokenizer"]["rules"]
+        metadata["tokenizer"]["name"] = old_name
+        (folder / "data.json").write_text(json.dumps(metadata))
+    return str(folder / "data")
+
+
+def first_ids(stored=None, **settings):
+    config = DataConfig(seq_len=8, **settings)
+    tokenizer = load_data_tokenizer(config, stored)
+    build_training_dataset(config, tokenizer, seed=0)
+    return tokenizer.encode([TEXT])[0]
+
+
+def test_rules_that_the_fingerprint_misses_are_compared(folders, tmp_path):
+    bare, stripping = folders
+    assert load_tokenizer(bare).fingerprint == load_tokenizer(stripping).fingerprint
+    data = make_dataset(tmp_path / "new", bare)
+    assert first_ids(train=data) == [5, 6, 7, 8]
+    with pytest.raises(UserError, match="split some text differently"):
+        first_ids(train=data, tokenizer=stripping)
+
+
+def test_the_hashes_are_those_that_datasets_hold(folders):
+    tokenizer = load_tokenizer(folders[0])
+    assert (tokenizer.fingerprint, tokenizer.rules) == ("FINGERPRINT", "RULES")
+
+
+def test_an_old_dataset_keeps_the_rules_that_made_it(folders, tmp_path, caplog):
+    bare, stripping = folders
+    old = make_dataset(tmp_path / "old", stripping, old_name=bare)
+    assert first_ids(train=old) == first_ids(train=f"{old}.idx", tokenizer=bare) == [6, 6, 8, 8]
+    assert "preprocess the text again" in caplog.text
+
+    load_tokenizer(stripping).save(tmp_path / "stored")
+    stored = load_saved_tokenizer(tmp_path / "stored")
+    assert load_data_tokenizer(DataConfig(train=old, tokenizer=bare), stored) is stored
+
+    with pytest.raises(UserError, match="read them differently"):
+        first_ids(train=[make_dataset(tmp_path / "new", bare), old])
+
+
+def test_an_old_dataset_is_said_to_spell_out_own_special_tokens(folders, tmp_path, caplog):
+    _, name = folders
+    (tmp_path / "stripping/special_tokens_map.json").write_text('{"additional_special_tokens": ["[URL]"]}')
+    (tmp_path / "stripping/config.json").write_text('{"model_type": "bert"}')
+    first_ids(train=make_dataset(tmp_path / "new", name))
+    assert "[URL]" not in caplog.text
+    first_ids(train=make_dataset(tmp_path / "old", name, old_name=name))
+    assert "spelt out special tokens such as [URL]" in caplog.text
+
+
+def test_merged_datasets_share_their_rules():
+    old = {"name": "vocab.txt", "fingerprint": "f"}
+    one, other = old | {"rules": "1"}, old | {"rules": "2"}
+    assert (merged_entry({"a": one, "b": one}), merged_entry({"a": one, "b": old})) == (one, old)
+    with pytest.raises(UserError, match=r"b was made with vocab.txt \(rules 1\), but c with"):
+        merged_entry({"a": old, "b": one, "c": other})
