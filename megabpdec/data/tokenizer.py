@@ -16,7 +16,6 @@ from megabpdec.data import tokenizer_files as files
 from megabpdec.data import tokenizer_folders as folders
 from megabpdec.data import tokenizer_formats as formats
 from megabpdec.data.hf_folder import CONFIG_FILES, TOKENIZER_FILES, HFFolder, open_hf_folder
-from megabpdec.data.tokenizer_folders import input_names, write_tokenizer  # noqa: F401  # TEMP-SHIM
 from megabpdec.data.tokenizer_formats import BERT_ROLES, ROBERTA_ROLES, ROLES, LoadedFiles
 from megabpdec.data.tokenizer_probes import TEST_TEXT, probe_texts
 from megabpdec.errors import UserError, first_line

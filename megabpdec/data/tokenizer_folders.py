@@ -31,7 +31,12 @@ MAX_ALTERED_ENTRIES = 0.02  # released vocabularies have a few entries that thei
 
 
 def read_from_hub(name: str) -> LoadedFiles:
-    return _read_with_transformers(name, name, "AutoTokenizer")
+    try:
+        return _read_with_transformers(name, name, "AutoTokenizer")
+    except ValueError:  # it can't choose a class for an old model that names none
+        folder = open_hf_folder(name)
+        folder.fetch(folder.find(*TOKENIZER_FILES))
+        return read_folder(folder.path)
 
 
 def read_folder(folder: Path) -> LoadedFiles:

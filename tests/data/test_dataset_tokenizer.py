@@ -27,7 +27,7 @@ def folders(tmp_path):
 def make_dataset(folder, tokenizer, old_name=None):
     """With `old_name`, it is as an earlier release wrote it, which had read that name as `tokenizer`."""
     folder.mkdir()
-    cases.dataset_ids(tokenizer, [TEXT] * 4, folder)
+    cases.dataset_ids(tokenizer, [TEXT] * 4, folder, "--max-lost", 1)
     if old_name:
         metadata = json.loads((folder / "data.json").read_text())
         del metadata["tokenizer"]["rules"]
@@ -54,14 +54,14 @@ def test_rules_that_the_fingerprint_misses_are_compared(folders, tmp_path):
 
 def test_the_hashes_are_those_that_datasets_hold(folders):
     tokenizer = load_tokenizer(folders[0])
-    assert (tokenizer.fingerprint, tokenizer.rules) == ("FINGERPRINT", "RULES")
+    assert (tokenizer.fingerprint, tokenizer.rules) == ("c978950080246250", "de9f79a3494cfa0c")
 
 
-def test_an_old_dataset_keeps_the_rules_that_made_it(folders, tmp_path, caplog):
+def test_an_old_dataset_keeps_the_rules_that_made_it(folders, tmp_path, capsys):
     bare, stripping = folders
     old = make_dataset(tmp_path / "old", stripping, old_name=bare)
     assert first_ids(train=old) == first_ids(train=f"{old}.idx", tokenizer=bare) == [6, 6, 8, 8]
-    assert "preprocess the text again" in caplog.text
+    assert "preprocess the text again" in capsys.readouterr().err
 
     load_tokenizer(stripping).save(tmp_path / "stored")
     stored = load_saved_tokenizer(tmp_path / "stored")
@@ -71,14 +71,14 @@ def test_an_old_dataset_keeps_the_rules_that_made_it(folders, tmp_path, caplog):
         first_ids(train=[make_dataset(tmp_path / "new", bare), old])
 
 
-def test_an_old_dataset_is_said_to_spell_out_own_special_tokens(folders, tmp_path, caplog):
+def test_an_old_dataset_is_said_to_spell_out_own_special_tokens(folders, tmp_path, capsys):
     _, name = folders
     (tmp_path / "stripping/special_tokens_map.json").write_text('{"additional_special_tokens": ["[URL]"]}')
     (tmp_path / "stripping/config.json").write_text('{"model_type": "bert"}')
     first_ids(train=make_dataset(tmp_path / "new", name))
-    assert "[URL]" not in caplog.text
+    assert "[URL]" not in capsys.readouterr().err
     first_ids(train=make_dataset(tmp_path / "old", name, old_name=name))
-    assert "spelt out special tokens such as [URL]" in caplog.text
+    assert "spelt out special tokens such as [URL]" in capsys.readouterr().err
 
 
 def test_merged_datasets_share_their_rules():

@@ -142,7 +142,8 @@ def test_entries_that_the_defaults_of_transformers_hide_are_reported(tmp_path):
 @pytest.mark.parametrize("subwords", ["character", "wordpiece"])
 @pytest.mark.parametrize("lowercase", [False, True])
 def test_a_japanese_tokenizer_that_needs_no_dictionary(subwords, lowercase, tmp_path):
-    entries = [*ENTRIES, *["学校", "学", "校", "が", "は", "の", "で", "図書館", "図", "書", "館", "本", "を", "読む", "読", "む", "##む", "##は", "。", "学生", "生"]]
+    words = "学校 学 校 が は の で 図書館 図 書 館 本 を 読む 読 む ##む ##は 。 学生 生"
+    entries = [*ENTRIES, *words.split()]
     config = {
         "tokenizer_class": "BertJapaneseTokenizer",
         "do_lower_case": lowercase,
@@ -177,7 +178,7 @@ def test_a_tokenizer_that_we_can_not_reproduce_is_refused(config, cause, tmp_pat
 def test_a_class_gives_a_sentencepiece_model_its_own_order_of_ids(kind, tmp_path):
     name = write(tmp_path / "source", tokenizer_config={"tokenizer_class": f"{kind}Tokenizer"})
     file = {"Albert": "spiece.model", "DebertaV2": "spm.model"}.get(kind, "sentencepiece.bpe.model")
-    (tmp_path / "source" / file).write_bytes(cases.train_sentencepiece())
+    (tmp_path / "source" / file).write_bytes(cases.train_sentencepiece(control_symbols=["[CLS]", "[SEP]", "[MASK]"]))
     load_tokenizer(name).save(tmp_path / "saved")
     expected = AutoTokenizer.from_pretrained(name)(cases.CORPUS).input_ids
     assert AutoTokenizer.from_pretrained(tmp_path / "saved")(cases.CORPUS).input_ids == expected
