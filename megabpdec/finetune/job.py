@@ -5,92 +5,29 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
-import numpy as np
-
 from megabpdec.distributed.context import DistContext
-from megabpdec.errors import SharedError, UserError
+from megabpdec.errors import UserError
 from megabpdec.finetune import results, tasks
-from megabpdec.finetune.encoding import InputBuilder
-from megabpdec.finetune.models import Backbone, BaseModelFiles, is_hf_model, match_output_labels, open_base_model
+from megabpdec.finetune.encoded import EncodedTask, check_tokenizer
+from megabpdec.finetune.labels import read_for_evaluation, read_for_training
+from megabpdec.finetune.models import Backbone, BaseModelFiles, is_hf_model, open_base_model
 from megabpdec.finetune.results import FinetuneResult, OutputFolders, Trial, lock_outputs, writing_output
-from megabpdec.finetune.settings import DataSettings, FinetuneSettings, load_settings
-from megabpdec.finetune.tasks import FinetuneTask, find_files, find_task, fixed_subset, read_splits
-from megabpdec.finetune.tasks.base import Scores, Splits, TaskExample, TaskHead, TaskSample
+from megabpdec.finetune.settings import FinetuneSettings, load_settings
+from megabpdec.finetune.tasks import FinetuneTask, find_task, fixed_subset, read_splits
+from megabpdec.finetune.tasks.base import Scores
 from megabpdec.finetune.tasks.classification import RegressionHead
-from megabpdec.finetune.tasks.skipping import check_bad_examples, labelled, usable
+from megabpdec.finetune.tasks.files import find_files, task_folder
+from megabpdec.finetune.tasks.skipping import labelled
 from megabpdec.finetune.trainer import FinetuneTrainer, output_layer
+from megabpdec.finetune.unused import warn_of_unused
 from megabpdec.utils.files import atomic, checksum, require_vacant
 
 log = logging.getLogger(__name__)
 
 LOCAL = DistContext()  # a single process, with no launcher
 SAMPLES_TO_RESCALE = 256  # a reused regression head is fitted to this many samples before training
-
-Predictions = Mapping[str, list[Any]]  # for each split, one prediction for each example
-
-
-class EncodedTask:
-    """A task's examples, and their samples for one model: what a job trains on, predicts and scores."""
-
-    def __init__(self, task: FinetuneTask, head: TaskHead, splits: Splits, builder: InputBuilder) -> None:
-        self.task, self.head, self.seq_len = task, head, builder.seq_len
-        self.listed = {split: _chosen_examples(split, splits[split], head.settings.data) for split in splits}
-        self.examples = {split: usable(examples) for split, examples in self.listed.items()}
-        self.samples: dict[str, list[TaskSample]] = {}
-        for split, examples in self.examples.items():
-            samples = head.samples(examples, builder)
-            self.samples[split] = list(head.training_samples(samples) if split == "train" else samples)
-
-    @property
-    def output_names(self) -> list[str]:
-        """The labels' names in the saved model, where "positive" says more than "1"."""
-        return [self.task.label_names.get(label, [label])[0] for label in self.head.output_labels]
-
-    def predict(self, trainer: FinetuneTrainer, prefixes: tuple[str, ...]) -> Predictions:
-        """Predicts each split whose name starts with one of `prefixes`."""
-        return {split: self._predict_split(trainer, split) for split in self.samples if split.startswith(prefixes)}
-
-    def _predict_split(self, trainer: FinetuneTrainer, split: str) -> list[Any]:
-        by_example: list[list[tuple[TaskSample, np.ndarray]]] = [[] for _ in self.examples[split]]
-        for sample, logits in zip(self.samples[split], trainer.predict(self.samples[split]), strict=True):
-            if not np.isfinite(logits).all():
-                raise SharedError("The model's logits are not finite. Set train.precision=fp32, or lower optimizer.lr.")
-            by_example[sample.example_index].append((sample, logits))
-        return [self.head.predict(*pair) for pair in zip(self.examples[split], by_example, strict=True)]
-
-    def scores(self, predictions: Predictions) -> Scores:
-        """Scores the dev splits. Those of `dev_mismatched` get names such as `accuracy_mismatched`."""
-        scores: Scores = {}
-        for split in (split for split in predictions if split.startswith("dev")):
-            pairs = zip((example.label for example in self.examples[split]), predictions[split], strict=True)
-            labels, predicted = zip(*(pair for pair in pairs if pair[0] is not None), strict=True)
-            metrics = self.head.scores(labels, predicted)
-            scores |= {name + split.removeprefix("dev"): metrics[name] for name in self.task.metrics or metrics}
-        return scores
-
-    def overall_score(self, scores: Scores) -> float:
-        return fmean(scores[name] for name in self.task.ranked_by or scores)
-
-    def write_predictions(self, output: Path, predictions: Predictions, dist_ctx: DistContext) -> None:
-        with writing_output(output, dist_ctx) as folder:
-            if folder:
-                folder.mkdir()
-                for split, predicted in predictions.items():
-                    path, remaining = folder / f"{split}{self.head.predictions_suffix}", iter(predicted)
-                    with_gaps = [next(remaining) if example.is_usable else None for example in self.listed[split]]
-                    self.head.write_predictions(path, self.listed[split], with_gaps)
-
-
-def _chosen_examples(split: str, examples: list[TaskExample], data: DataSettings) -> list[TaskExample]:
-    """The examples to train on, or to list in the predictions. Skipped ones keep their place in a whole file's list."""
-    if split == "train":
-        return fixed_subset(labelled(examples), data.train_rows)
-    if split.startswith("dev") and data.dev_rows and data.dev_rows < len(labelled(examples)):
-        return fixed_subset(labelled(examples), data.dev_rows)
-    return examples
 
 
 def finetune(
@@ -100,6 +37,7 @@ def finetune(
     with dist_ctx.sync_errors():
         task = find_task(name)
         settings = _training_settings(task, overrides)
+        warn_of_unused(task, overrides, trains=True)
     outputs = OutputFolders.of(output) if output else None
     with lock_outputs(dist_ctx, *outputs or ()), open_base_model(model, dist_ctx) as base:
         return _finetune_task(base, task, data, outputs, settings, dist_ctx)
@@ -123,15 +61,9 @@ def _finetune_task(
     """The caller holds the lock on `outputs`."""
     with dist_ctx.sync_errors():
         files = find_files(task, data, ["train", "dev", "test"] if outputs else ["train", "dev"])
-        splits = read_splits(task, files, settings.data)
-        if not labelled(splits["train"]):
-            check_bad_examples(splits, settings.data)
-        head = task.head(tasks.training_labels(task, labelled(splits["train"])), settings)
-        advice = "Correct it" if task.label_names else "Correct it, or train on it too"
-        splits = tasks.mark_unknown_labels(head, splits, advice)
-        skipped = check_bad_examples(splits, settings.data)
-        head = head.for_training(labelled(splits["train"]))
+        head, splits, skipped = read_for_training(task, files, settings)
         backbone = Backbone(base.name, base.hf_path)
+        check_tokenizer(backbone.backend, splits, files, settings.data)
         encoded = EncodedTask(task, head, splits, backbone.input_builder(settings.data, task.seq_len))
         settings.require_warmup_ends(len(encoded.samples["train"]), task.name)
         origin = _origin(base, files) if outputs and dist_ctx.is_main else {}
@@ -194,19 +126,14 @@ def evaluate(
     with lock_outputs(dist_ctx, output):
         with dist_ctx.sync_errors():
             task = find_task(name)
-            metadata, rules = results.read_finetune_json(Path(model)), FinetuneSettings.change_rules()
-            stored = metadata["settings"] if metadata and metadata["task"] == task.name else {}
-            inherited = {setting: stored[setting] for setting in rules if rules[setting].sticky and setting in stored}
-            settings = load_settings(overrides, inherited)
-            splits = read_splits(task, find_files(task, data, ["dev", "test"] if output else ["dev"]), settings.data)
             if not is_hf_model(model):
                 raise UserError(f"{model} is not a fine-tuned model's folder. Make one with `megabpdec finetune`.")
             backbone = Backbone(model, model)
-            output_labels = match_output_labels(task, backbone, settings.model.labels, labelled(splits["dev"]))
-            head = task.head(output_labels, settings)
-            advice = "Correct it, or rename the model's outputs, in order, with model.labels=A,B"
-            splits = tasks.mark_unknown_labels(head, splits, advice)
-            skipped = check_bad_examples(splits, settings.data)
+            settings = load_settings(overrides, _inherited_settings(task, backbone.metadata))
+            warn_of_unused(task, overrides, trains=False)
+            files = find_files(task, data, ["dev", "test"] if output else ["dev"])
+            head, splits, skipped = read_for_evaluation(task, backbone, files, settings)
+            check_tokenizer(backbone.backend, splits, files, settings.data)
             default_len = min(backbone.finetuned_length, task.seq_len or backbone.finetuned_length)
             encoded = EncodedTask(task, head, splits, backbone.input_builder(settings.data, default_len))
             trainer = backbone.load_for_evaluation(head, dist_ctx)
@@ -220,6 +147,14 @@ def evaluate(
     return scores | {"skipped": sum(skipped.values())} if skipped else scores
 
 
+def _inherited_settings(task: FinetuneTask, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    if not metadata or metadata["task"] != task.name:
+        return {}
+    rules = FinetuneSettings.change_rules()
+    stored = {"data.similar_labels": "merge"} | metadata["settings"]  # as before that setting existed
+    return {setting: stored[setting] for setting in rules if rules[setting].sticky and setting in stored}
+
+
 def finetune_glue(
     model: str, data: Path, output: Path | None, overrides: Sequence[str] = (), dist_ctx: DistContext = LOCAL
 ) -> dict[str, FinetuneResult]:
@@ -228,6 +163,7 @@ def finetune_glue(
         glue = _glue_tasks_in(data)
         settings = {task.name: _training_settings(task, overrides) for task in glue}
         for task in glue:
+            warn_of_unused(task, overrides, trains=True)
             _preflight(task, data, settings[task.name])
     parents = OutputFolders.of(output) if output else ()
     outputs = {task.name: OutputFolders(*(parent / task.name for parent in parents)) for task in glue if parents}
@@ -268,7 +204,7 @@ def evaluate_glue(
 
 
 def _glue_tasks_in(data: Path) -> list[FinetuneTask]:
-    glue = [task for task in tasks.GLUE if data.is_dir() and tasks.task_folder(task, data)]
+    glue = [task for task in tasks.GLUE if data.is_dir() and task_folder(task, data)]
     if not glue:
         raise UserError(f"{data} holds no GLUE task. Give --data the folder that holds CoLA, SST-2 and the others.")
     missing = [task.name for task in tasks.GLUE if task not in glue]

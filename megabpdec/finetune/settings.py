@@ -18,7 +18,9 @@ MAX_WEIGHT_DECAY = 1000
 
 INHERITED = schema.ChangeRule(sticky=True)  # by default, `evaluate` takes the value used in fine-tuning
 FREE_IN_STUDY = schema.ChangeRule(in_study=True)  # a study's finished scores still count after a change
+INHERITED_AND_FREE = schema.ChangeRule(sticky=True, in_study=True)
 
+Names = Annotated[list[str], Listed]
 Seed = Annotated[int, Field(ge=0, lt=1 << 32), Integer]
 SeqLen = Annotated[int, Field(ge=8, le=schema.MAX_LENGTH), Integer]
 Length = Annotated[int, Field(ge=1, le=schema.MAX_LENGTH), Integer]
@@ -29,11 +31,15 @@ class DataSettings(Section):
     stride: Annotated[Length | None, INHERITED] = None  # the step between the starts of sliding windows
     train_rows: PositiveInt | None = None  # use only a random subset of this many examples
     dev_rows: PositiveInt | None = None
-    text: Annotated[str | None, INHERITED] = None  # these three name a table's columns
+    text: Annotated[str | None, INHERITED] = None  # these four name a table's columns
     pair: Annotated[str | None, INHERITED] = None
     label: Annotated[str | None, INHERITED] = None
-    tags: Annotated[list[str] | None, Listed, INHERITED] = None  # for ner: the tag that each number stands for, from 0
-    skip_bad: bool = False  # skip and count bad examples, instead of stopping
+    id: str | None = None
+    tags: Annotated[Names | None, INHERITED] = None  # for ner: the tag that each number stands for, from 0
+    placeholders: Annotated[Names | None, INHERITED] = None  # the labels of unlabelled examples. None: detected
+    similar_labels: Annotated[Literal["ask", "distinct", "merge"], INHERITED] = "ask"  # such as Spam and spam
+    skip_bad: Annotated[bool, FREE_IN_STUDY] = False  # skip and count bad examples, instead of stopping
+    max_lost: Annotated[schema.Share, INHERITED_AND_FREE] = 0.1  # the share of the text that the tokenizer may lose
     encoding: str = "utf-8"
     quotes: Annotated[Literal["auto", "csv", "literal"], INHERITED] = "auto"  # literal: quotes are part of the text
     decimal: Annotated[Literal["auto", "point", "comma"], INHERITED] = "auto"
@@ -42,7 +48,7 @@ class DataSettings(Section):
 
 class ModelSettings(Section):
     dropout: schema.BelowOne | None = None  # replaces every dropout rate in the model's config
-    labels: Annotated[list[str], Listed] | None = None  # for `evaluate`: each output's label, in order
+    labels: Names | None = None  # for `evaluate`: each output's label, in order
 
 
 class TrainSettings(Section):

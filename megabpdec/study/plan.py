@@ -6,7 +6,7 @@ Planning writes nothing. It reads every config, dataset and task file, so that n
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,11 +15,15 @@ from typing import Any
 from megabpdec.checkpoint.manager import is_run_or_checkpoint, open_checkpoint
 from megabpdec.config import Config, load_config
 from megabpdec.config.loading import DEFAULTS, IMPLIED_IN_VERSION_1, as_override, with_stored
+from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
+from megabpdec.finetune.encoded import check_tokenizer
+from megabpdec.finetune.labels import read_for_training
 from megabpdec.finetune.settings import FinetuneSettings, load_settings
-from megabpdec.finetune.tasks import canonical, find_files, find_task, fixed_subset, read_splits, task_folder
+from megabpdec.finetune.tasks import canonical, find_task, fixed_subset, read_splits
 from megabpdec.finetune.tasks.classification import SequenceHead
+from megabpdec.finetune.tasks.files import find_files, task_folder
 from megabpdec.finetune.tasks.skipping import check_bad_examples, labelled
 from megabpdec.model.flops import PASSES, flops_per_token
 from megabpdec.objectives.registry import ObjectiveSpec
@@ -68,8 +72,10 @@ def plan_study(spec: StudySpec, name: str, folder: Path, data: Sequence[Path]) -
     variants = plan_variants(spec)
     arms = _prepare_arms(spec, variants, folder)
     tasks, recipes, probe = {}, {}, None
+    tokenizers = {arm.tokenizer.fingerprint: arm.tokenizer for arm in arms.values()}.values()
     for task, settings in _task_settings(spec).items():
-        tasks[canonical(task)], recipes[canonical(task)] = _plan_task(task, spec, settings, data)
+        planned = _plan_task(task, spec, settings, data, tokenizers, is_new=not is_study(folder))
+        tasks[canonical(task)], recipes[canonical(task)] = planned
     if spec.probe.rows:
         probe, recipes[PROBE] = _plan_probe(spec, arms, folder)
     plan = StudyPlan(name=name, seeds=spec.seeds, variants=variants, tasks=tasks, probe=probe, recipes=recipes)
@@ -163,12 +169,24 @@ def _task_settings(spec: StudySpec) -> dict[str, FinetuneSettings]:
     return settings
 
 
-def _plan_task(name: str, spec: StudySpec, settings: FinetuneSettings, data: Sequence[Path]) -> tuple[TaskPlan, str]:
+def _plan_task(
+    name: str,
+    spec: StudySpec,
+    settings: FinetuneSettings,
+    data: Sequence[Path],
+    tokenizers: Collection[Tokenizer],
+    is_new: bool,
+) -> tuple[TaskPlan, str]:
     """Also returns the task's recipe: the hash of all that its scores depend on."""
     task, overrides, folder = find_task(name), spec.task_overrides(name), _find_task_data(name, data)
     files = find_files(task, folder, SPLITS)
-    splits = read_splits(task, files, settings.data)
-    check_bad_examples(splits, settings.data)
+    if is_new:
+        splits = read_for_training(task, files, settings).splits
+        for tokenizer in tokenizers:
+            check_tokenizer(tokenizer.backend, splits, files, settings.data)
+    else:  # a study that has begun keeps its own rules for labels: see `scoring._earlier_overrides`
+        splits = read_splits(task, files, settings.data)
+        check_bad_examples(splits, settings.data)
     examples = labelled(splits["train"])
     if settings.train.steps or issubclass(task.head, SequenceHead):  # otherwise the steps depend on the tokenizer
         settings.require_warmup_ends(len(fixed_subset(examples, settings.data.train_rows)), task.name)

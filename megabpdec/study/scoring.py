@@ -22,10 +22,11 @@ from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
 from megabpdec.finetune.job import finetune
+from megabpdec.finetune.labels import CLASS_HEADS
 from megabpdec.finetune.models import Backbone
 from megabpdec.finetune.results import VERSION_1_SEQ_LEN
 from megabpdec.finetune.tasks import find_task
-from megabpdec.finetune.tasks.classification import RegressionHead
+from megabpdec.finetune.tasks.classification import RegressionHead, SequenceHead
 from megabpdec.finetune.tasks.ner import NERHead
 from megabpdec.optim.lr_scheduler import linear_lr_factor
 from megabpdec.study.spec import ProbeSettings
@@ -33,7 +34,7 @@ from megabpdec.study.study_dir import PROBE, SCORES_FORMAT, ProbePlan, StudyRun,
 
 log = logging.getLogger(__name__)
 
-FINETUNE_DEFAULTS_VERSION = 2  # stored with each task's score. Scores from version 1 of the defaults lack it
+FINETUNE_DEFAULTS_VERSION = 3  # stored with each task's score. Scores from version 1 of the defaults lack it
 PROBE_MASK_RATE = 0.15
 PROBE_BATCH_SIZE = 256  # in targets
 PROBE_WARMUP = 0.05
@@ -58,18 +59,25 @@ def score_run(study_dir: Path, run_name: str) -> None:
         else:
             task = plan.tasks[name]
             # Fine-tuning takes the run's seed, unless the task's overrides give seeds of their own.
-            overrides = [f"run.seed={run.seed}", *_version_1_overrides(run, name), *task.overrides]
+            overrides = [f"run.seed={run.seed}", *_earlier_overrides(run, name), *task.overrides]
             scores = finetune(name, str(run.encoder_dir), Path(task.data), None, overrides).as_json()
             scores |= {"settings": overrides, "defaults": FINETUNE_DEFAULTS_VERSION}
         SCORES_FORMAT.write(run.score_file(name), scores)
 
 
-def _version_1_overrides(run: StudyRun, task_name: str) -> list[str]:
-    """If the study has scores from version 1 of `finetune`'s defaults, the overrides that keep new ones comparable."""
+def _earlier_overrides(run: StudyRun, task_name: str) -> list[str]:
+    """If the study has scores from earlier defaults of `finetune`, the overrides that keep new ones comparable."""
     stored = [other.scores(task_name) for other in run.plan.runs(run.study_dir)]
-    if all("defaults" in scores for scores in stored if scores):
-        return []
-    task = find_task(task_name)
+    version = min((scores.get("defaults", 1) for scores in stored if scores), default=FINETUNE_DEFAULTS_VERSION)
+    task, overrides = find_task(task_name), []
+    if version < 3:
+        overrides.append("data.max_lost=1")
+        if issubclass(task.head, SequenceHead):
+            overrides.append("data.placeholders=[]")
+        if task.head in CLASS_HEADS:
+            overrides.append("data.similar_labels=merge")
+    if version > 1:
+        return overrides
     if task.head in (RegressionHead, NERHead):
         raise UserError(
             f"This study has scores from an earlier release, which trained {task_name} in another way. To score every "
@@ -77,7 +85,7 @@ def _version_1_overrides(run: StudyRun, task_name: str) -> list[str]:
             "and run the study again."
         )
     max_positions = Backbone(str(run.encoder_dir), str(run.encoder_dir)).max_positions
-    return [f"data.seq_len={min(task.seq_len or VERSION_1_SEQ_LEN, max_positions)}"]
+    return [*overrides, f"data.seq_len={min(task.seq_len or VERSION_1_SEQ_LEN, max_positions)}"]
 
 
 class MaskedSamples(NamedTuple):

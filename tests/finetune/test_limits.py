@@ -12,6 +12,7 @@ pytestmark = pytest.mark.slow
 
 SENTENCE = "the class of this objectification is in a representation with internationalization for reconsideration "
 TIMES = 21_000_000 // len(SENTENCE)
+ANY_TEXT = "data.max_lost=1"  # the small model knows few of these words
 
 capped = partial(command, before=partial(resource.setrlimit, resource.RLIMIT_DATA, (2 << 30, 2 << 30)), timeout=60)
 
@@ -19,7 +20,9 @@ capped = partial(command, before=partial(resource.setrlimit, resource.RLIMIT_DAT
 def test_a_huge_text_is_classified(backbone, tmp_path):
     for name in ("train.csv", "dev.csv"):
         (tmp_path / name).write_text(f"text,label\n{SENTENCE * TIMES},a\nthe,b\n")
-    outcome = capped("finetune", "classify", "--model", backbone, "--data", tmp_path, "--output", tmp_path / "model")
+    outcome = capped(
+        "finetune", "classify", "--model", backbone, "--data", tmp_path, "--output", tmp_path / "model", ANY_TEXT
+    )
     assert "1 of 2 examples are cut" in outcome.check().stderr
 
 
@@ -32,7 +35,7 @@ def test_a_huge_text_is_read_whole_in_windows(small_model, tmp_path, task):
     for name in ("train.json", "dev.json"):
         (tmp_path / name).write_text(json.dumps(passage if task == "squad" else tagged))
     model = small_model(max_position_embeddings=128)
-    arguments = ["--model", model, "--data", tmp_path, "--output", tmp_path / "model", "train.steps=1"]
+    arguments = ["--model", model, "--data", tmp_path, "--output", tmp_path / "model", "train.steps=1", ANY_TEXT]
     capped("finetune", task, *arguments, timeout=600).check()
     [written] = (path.read_text() for path in (tmp_path / "model.predictions").iterdir())
     assert json.loads(written)["q"] in SENTENCE * 4 if task == "squad" else written.split()[::2] == words

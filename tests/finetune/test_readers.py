@@ -7,7 +7,9 @@ import pytest
 
 from megabpdec.errors import UserError
 from megabpdec.finetune.settings import DataSettings
-from megabpdec.finetune.tasks import TASKS, find_files, fixed_subset, read_splits
+from megabpdec.finetune.tasks import TASKS, fixed_subset, read_splits
+from megabpdec.finetune.tasks.files import find_files
+from megabpdec.finetune.tasks.skipping import check_bad_examples, usable
 
 ROWS = [["Café; crème", "1"], ['He said "no", twice', "0"], ["plain", "1"]]
 
@@ -16,8 +18,10 @@ ROWS = [["Café; crème", "1"], ['He said "no", twice', "0"], ["plain", "1"]]
 def read(tmp_path):
     def read(content, name="dev.csv", task="classify", labelled=True, **settings):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        examples = TASKS[task].read(tmp_path / name, DataSettings(**settings), labelled)
-        return [[*example.texts, example.label] for example in examples]
+        data = DataSettings(**settings)
+        examples = TASKS[task].read(tmp_path / name, data, labelled)
+        check_bad_examples({"dev": examples}, data)
+        return [[*example.texts, example.label] for example in usable(examples)]
 
     return read
 
@@ -38,7 +42,7 @@ SAME = {
     "literal.tsv": saved(delimiter="\t", quoting=csv.QUOTE_NONE, quotechar=None),
     "title.csv": "Reviews,\r\nlabel,checked twice\r\n,\r\n" + saved(header=(" Text", "LABEL ")) + ",\r\n,\r\n",
     "empty-columns.csv": saved([["", *row, "", ""] for row in ROWS], ("", "text", "label", "", "")),
-    "floats.csv": saved([[f" {text} ", f"{label}.0"] for text, label in ROWS]),
+    "spaces.csv": saved([[f" {text} ", f"{label}\xa0"] for text, label in ROWS]),
     "joined.csv": saved(ROWS[:1]) + "\ufeff" + saved(ROWS[1:]),
     "packed.csv.gz": gzip.compress(saved().encode()),
     "lines.jsonl": "\n\n".join(json.dumps({"label": int(label), "text": text}) for text, label in ROWS),
@@ -66,7 +70,7 @@ def test_an_unclosed_quote_in_tsv_changes_no_row(read, task, later):
 
 def test_ignored_columns_are_named(read, monkeypatch):
     notes = []
-    monkeypatch.setattr("megabpdec.finetune.readers.log.info", lambda text, *values: notes.append(text % values))
+    monkeypatch.setattr("megabpdec.finetune.tasks.tables.log.info", lambda text, *values: notes.append(text % values))
     read("question,sentence,label\na,b,1\n")
     assert notes[0].endswith("data.text is 'sentence', data.label is 'label'. Ignored: 'question'.")
 
@@ -83,7 +87,12 @@ def test_a_spreadsheets_cell_may_hold_lines(read):
 @pytest.mark.parametrize(
     ("task", "cells", "settings", "labels"),
     [
-        ("classify", ["TRUE", "false", "1,0", "1E+00", "１", "1.10"], {}, ["true", "false", "1", "1", "1", "1.10"]),
+        ("classify", ["TRUE", "1,0", "１", "1.10", "e\u0301", "nan"], {}, ["TRUE", "1,0", "１", "1.10", "é", "nan"]),
+        ("regress", ["1,5", "n.a.", "2,5"], {"skip_bad": True}, [1.5, 2.5]),
+        ("multilabel", ['["caf\\u00e9", "a \\"b\\""]', "['a]', \"it's\"]"], {}, [{"café", 'a "b"'}, {"a]", "it's"}]),
+        ("multilabel", ["[np.str_('a'), np.str_('b')]", "[np.int64(3)]"], {}, [{"a", "b"}, {"3"}]),
+        ("multilabel", ["[New York, Rome]", "{Rome}", "[]"], {}, [{"New York", "Rome"}, {"Rome"}, set()]),
+        ("multilabel", ["[urgent]", "(a)|(b)", "c|c"], {}, [{"[urgent]"}, {"(a)", "(b)"}, {"c"}]),
         ("regress", ["1,5", "2", "−0,250"], {}, [1.5, 2, -0.25]),
         ("regress", ["1.5", "2e-1", "1.250"], {}, [1.5, 0.2, 1.25]),
         ("regress", ["1.234", "1.234,5"], {"decimal": "comma"}, [1234, 1234.5]),
@@ -99,44 +108,33 @@ def test_what_cells_mean(read, task, cells, settings, labels):
     assert [label for _, label in rows] == labels
 
 
-def squad(*questions):
-    return json.dumps({"data": [{"paragraphs": [{"context": "a cat", "qas": list(questions)}]}]})
-
-
-CAT = {"id": 7, "question": "Who?", "answers": [{"text": "cat", "answer_start": 2}]}
-
-
 @pytest.mark.parametrize(
     ("task", "name", "content", "message"),
     [
-        ("classify", "a.csv", saved().encode("cp1252"), "line 2 is not utf-8 .*data.encoding=cp1252"),
+        ("classify", "a.csv", saved().encode("cp1252"), "line 2: .*data.encoding=cp1252"),
         ("classify", "a.csv", "review,label\na,1\n", "line 1: .*'text'; found: 'review', 'label'.*data.text="),
         ("classify", "a.csv", "text,label,label\na,1,0\n", "several columns are named 'label'"),
-        ("classify", "a.csv", "text,label\na,1\nb, c,0\n", "line 3 has 3 fields where the header has 2"),
+        ("classify", "a.csv", "text,label\na,1\nb, c,0\n", "line 3: the row has 3 fields where the header has 2"),
         ("classify", "a.csv", 'text,label\n"a,1\nb,0\n', "line 2: invalid CSV.*unclosed quote"),
-        ("classify", "a.csv", "text,label\na,1\nb,NaN\n", "line 3 has no label"),
-        ("regress", "a.csv", "text,label\na,1\nb,2\nTotal,3\n", "line 4 looks like .* totals"),
-        ("classify", "a.csv", "text,text_pair,label\na,,1\n", "line 2 has no text"),
-        ("classify", "a.csv", "text,label\n ,1\n", "line 2 has no text"),
-        ("classify", "a.csv", "text,label\n#NAME?,1\n", "line 2: .*a spreadsheet's error"),
+        ("classify", "a.csv", "text,label\na,1\nb,\n", "line 3: it has no label"),
+        ("regress", "a.csv", "text,label\na,1\nb,2\nTotal,3\n", "line 4: it is a row of totals"),
+        ("classify", "a.csv", "text,text_pair,label\na,,1\n", "line 2: it has no text"),
+        ("classify", "a.csv", "text,label\n ,1\n", "line 2: it has no text"),
+        ("classify", "a.csv", b"PK\x03\x04" + bytes(60), "(?i)zip"),
         ("classify", "a.tsv", 'text\tlabel\n"a, b"\t1\n', "line 2: the quotes .*data.quotes=csv"),
-        ("classify", "a.jsonl", '{"text": "a", "label": 1}\n{"text": "b', "line 2 is not one whole JSON value"),
-        ("classify", "a.jsonl", '{"text": "\\ud800", "label": 1}', "line 1 is not one whole JSON value"),
+        (
+            "classify",
+            "a.jsonl",
+            '{"text": "a", "label": 1}\n{"text": "b',
+            "line 2: the line is not one whole JSON value",
+        ),
+        ("classify", "a.jsonl", '{"text": "\\ud800", "label": 1}', "line 1: .*surrogate"),
         ("classify", "a.jsonl", '{"text": "a", "label": ["x"]}', "use the task multilabel"),
         ("multilabel", "a.jsonl", '{"text": "a", "label": [0, 1, 0]}', "not a 0 or 1 for each"),
         ("multilabel", "a.csv", "text,label\na,x|y\nb,x;y\n", "line 2.*data.label_separator"),
         ("regress", "a.csv", "text;label\na;1.234\nb;950\n", "line 2: 1.234 may be decimals or thousands"),
         ("regress", "a.csv", 'text,label\na,"1,234"\n', "line 2: 1,234 may be decimals or thousands"),
         ("regress", "a.csv", "text,label\na,nan\n", "line 2: .*not a plain number"),
-        ("ner", "a.conll", "a O\nb\n", "line 2 should hold a word and its tag"),
-        ("ner", "a.conll", "a O\nb PER\n", "line 2: 'PER' is not a tag"),
-        ("ner", "a.jsonl", '{"tokens": ["a"], "ner_tags": [3]}', "line 1: 3 is not a tag"),
-        ("ner", "a.jsonl", '{"tokens": ["a", "b"], "tags": ["O"]}', "one for each of the 2 words"),
-        ("squad", "a.json", squad(CAT | {"answers": []}), "question 7 has no answer.*squad2"),
-        ("squad", "a.json", squad(CAT | {"answers": [{"text": "cat", "answer_start": 1}]}), "not at character 1"),
-        ("squad", "a.json", squad(CAT, CAT), "used twice"),
-        ("squad", "a.json", squad({"id": "7"}), "qas.0.question"),
-        ("squad", "a.json", squad(CAT)[:-5], "Invalid JSON"),
     ],
     ids=lambda value: str(value)[:24],
 )
@@ -145,19 +143,20 @@ def test_what_is_wrong_or_unclear_is_named(read, task, name, content, message):
         read(content, name, task)
 
 
+@pytest.mark.parametrize("task", ["classify", "regress"])
+@pytest.mark.parametrize("text", ["#N/A", "sum", "Total", "NA", "null", "text"])
+def test_no_text_is_taken_for_something_else(read, task, text):
+    rows = read(saved([["a", "1"], ["b", "0"], [text, "1"]]), task=task)
+    assert [row[0] for row in rows] == ["a", "b", text]
+
+
+def test_a_json_number_has_no_decimal_comma(read):
+    assert read('{"text": "a", "label": 1.234}', "a.jsonl", "regress", decimal="comma") == [["a", 1.234]]
+
+
 def test_settings_choose_the_columns_and_the_encoding(read):
     content = "q,text,a,grade\nCafé?,no,Oui,A\n".encode("cp1252")
     assert read(content, text="q", pair="a", label="grade", encoding="cp1252") == [["Café?", "Oui", "A"]]
-
-
-def test_conll_and_json_lines_give_the_same_sentences(read):
-    expected = [["EU", "#", ["B-ORG", "O"]], ["#", ["O"]]]
-    assert read("-DOCSTART- -X- O\n\n# id 1\nEU NNP B-ORG\n# SYM O\n\n\n# SYM O", "a.conll", "ner") == expected
-    assert read("EU\tB-ORG\r\n#\tO\r\n\t\r\n#\tO\r\n", "a.conll", "ner") == expected
-    assert read("1\tEU\tB-ORG\n2\t#\tO\n\n1\t#\tO\n", "a.conll", "ner") == expected
-    assert read("1 CD O\n\nEU NNP O\n", "a.conll", "ner") == [["1", ["O"]], ["EU", ["O"]]]
-    lines = [json.dumps({"tokens": words, "ner_tags": tags}) for *words, tags in expected]
-    assert read("\n".join(lines), "a.jsonl", "ner") == expected
 
 
 def test_glues_test_files_and_ragged_rows(read):

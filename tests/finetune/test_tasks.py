@@ -73,7 +73,7 @@ def test_all_of_glue_runs_from_a_tiny_run_and_is_not_trained_twice(tiny_run, exc
     assert finetune_glue(tiny_run, data, tmp_path, BRIEF) == results
 
     (tmp_path / "sst2/model.safetensors").unlink()
-    with pytest.raises(UserError, match="Can't load"):
+    with pytest.raises(UserError, match=r"has no model\.safetensors"):
         evaluate_glue(str(tmp_path), data, tmp_path / "scored/predictions", ["data.dev_rows=8"])
     assert list((tmp_path / "scored").iterdir()) == []
 

@@ -9,10 +9,12 @@ from safetensors.torch import load_file
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
 from megabpdec.finetune.job import evaluate, finetune
+from megabpdec.finetune.labels import training_labels
 from megabpdec.finetune.models import Backbone
 from megabpdec.finetune.results import FinetuneResult, Trial
 from megabpdec.finetune.settings import load_settings
-from megabpdec.finetune.tasks import TASKS, find_files, read_splits, training_labels
+from megabpdec.finetune.tasks import TASKS, read_splits
+from megabpdec.finetune.tasks.files import find_files
 from megabpdec.finetune.trainer import MAX_CPU_PADDING, micro_batches, shuffled_batches
 from tests.jobs import command
 
@@ -205,7 +207,7 @@ def test_a_mistake_is_named_and_leaves_nothing(backbone, toy_data, tmp_path, tas
 @pytest.mark.parametrize(
     ("labels", "message"),
     [
-        ("yes Yes no", r"'Yes' \(.*line 3\) and 'yes' \(.*line 2\) differ only in case"),
+        ("yes Yes no", r"'Yes' \(.*line 3\) and 'yes' \(.*line 2\) differ only in case.*similar_labels"),
         ("no no.", "a full stop"),
         ("yes yes", "1 of them"),
     ],

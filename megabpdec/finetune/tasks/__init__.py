@@ -1,13 +1,11 @@
-"""The table of downstream tasks (`TASKS`), and how a task's files are found, read and checked.
+"""The table of downstream tasks (`TASKS`), and how a task's files are read.
 
 To add a task, add a `FinetuneTask` to the table. It names a head (see `base.py`) and a reader of the task's files.
 """
 
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,14 +14,17 @@ import numpy as np
 
 from megabpdec.config.loading import did_you_mean
 from megabpdec.errors import UserError
-from megabpdec.finetune.readers import TableDialect, parse_classes, parse_label_sets, parse_numbers
 from megabpdec.finetune.settings import DataSettings
 from megabpdec.finetune.tasks.base import Splits, TaskExample, TaskHead
-from megabpdec.finetune.tasks.classification import ClassificationHead, MultiLabelHead, RegressionHead, TableReader
-from megabpdec.finetune.tasks.ner import NERHead, read_tagged
-from megabpdec.finetune.tasks.qa import Squad2Head, SquadHead, read_squad
+from megabpdec.finetune.tasks.cells import class_parser, label_set_parser, number_parser
+from megabpdec.finetune.tasks.classification import ClassificationHead, MultiLabelHead, RegressionHead
+from megabpdec.finetune.tasks.ner import NERHead
+from megabpdec.finetune.tasks.qa import Squad2Head, SquadHead
 from megabpdec.finetune.tasks.skipping import usable
-from megabpdec.preprocess.sources import COMPRESSED_SUFFIXES
+from megabpdec.finetune.tasks.squad import read_squad
+from megabpdec.finetune.tasks.tables import TableReader
+from megabpdec.finetune.tasks.tagged import read_tagged
+from megabpdec.readers.delimited import TableDialect
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +32,13 @@ T = TypeVar("T")
 FilePatterns = Mapping[str, Sequence[str]]  # for each split, globs for its file's name without the suffix, best first
 LabelNames = Mapping[str, Sequence[str]]  # each label as the files write it, and the names that models use for it
 
-DEFAULT_FILES: FilePatterns = {"train": ["train"], "dev": ["dev", "valid", "validation", "val"], "test": ["test"]}
+DEFAULT_FILES: FilePatterns = {
+    "train": ["train"],
+    "dev": ["dev", "valid", "validation", "val", "devel"],
+    "test": ["test"],
+}
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".tsv", ".csv", ".txt", *JSON_SUFFIXES)
-MAX_LABELS = 10_000
 
 
 @dataclass(frozen=True)
@@ -51,10 +55,27 @@ class FinetuneTask:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # settings whose defaults differ for this task
 
 
-def _glue(name: str, columns: str, metrics: str, label_names: LabelNames, **dialect: Any) -> FinetuneTask:
-    text, *pair, label = columns.split(", ")
-    head, parse = (ClassificationHead, parse_classes) if label_names else (RegressionHead, parse_numbers)
-    read = TableReader(parse, [text], pair, [label], bool(pair), TableDialect(literal_quotes=True, **dialect))
+def _glue(
+    name: str,
+    columns: str,
+    metrics: str,
+    label_names: LabelNames,
+    header: Sequence[str] = (),
+    skips_ragged: bool = False,
+) -> FinetuneTask:
+    """`columns` has each column's name in the official files, then after a | its name on Hugging Face."""
+    text, *pairs, label = (column.split("|") for column in columns.split(", "))
+    head, parser = (ClassificationHead, class_parser) if label_names else (RegressionHead, number_parser)
+    read = TableReader(
+        parser,
+        text,
+        pair=pairs[0] if pairs else (),
+        label=label,
+        id=(),  # a submission has exactly two columns
+        needs_pair=bool(pairs),
+        dialect=TableDialect(literal_quotes=True, header=header),
+        skips_ragged=skips_ragged,
+    )
     return FinetuneTask(name, head, read, metrics.split(), label_names=label_names, seq_len=128)
 
 
@@ -75,15 +96,28 @@ DUPLICATE = _binary("not_duplicate", "duplicate")
 PAIR = "sentence1, sentence2"
 COLA_HEADER = ["source", "label", "mark", "sentence"]
 NER_SUFFIXES = (".conll", ".conllu", ".bio", ".iob", ".iob1", ".iob2", ".bioes", ".bmes", ".ner", *TABLE_SUFFIXES)
-MNLI_FILES = {"train": ["train"], "dev": ["dev_matched"], "test": ["test_matched"]}
-MNLI_FILES |= {split: [split] for split in ("dev_mismatched", "test_mismatched")}
+MNLI_FILES = {
+    "train": ["train"],
+    "dev": ["dev_matched", "validation_matched"],
+    "test": ["test_matched"],
+    "dev_mismatched": ["dev_mismatched", "validation_mismatched"],
+    "test_mismatched": ["test_mismatched"],
+}
 GLUE = [
     _glue("cola", "sentence, label", "matthews", _binary("unacceptable", "acceptable"), header=COLA_HEADER),
     _glue("sst2", "sentence, label", "accuracy", _binary("negative neg", "positive pos")),
-    _glue("mrpc", "#1 String, #2 String, Quality", "f1 accuracy", _binary("not_equivalent", "equivalent")),
-    _glue("stsb", f"{PAIR}, score", "pearson spearman", {}),
-    _glue("qqp", "question1, question2, is_duplicate", "f1 accuracy", DUPLICATE, skips_ragged=True),
-    replace(_glue("mnli", f"{PAIR}, gold_label", "accuracy", MNLI_LABELS), files=MNLI_FILES),
+    _glue(
+        "mrpc",
+        "#1 String|sentence1, #2 String|sentence2, Quality|label",
+        "f1 accuracy",
+        _binary("not_equivalent", "equivalent"),
+    ),
+    _glue("stsb", f"{PAIR}, score|label", "pearson spearman", {}),
+    _glue("qqp", "question1, question2, is_duplicate|label", "f1 accuracy", DUPLICATE, skips_ragged=True),
+    replace(
+        _glue("mnli", "sentence1|premise, sentence2|hypothesis, gold_label|label", "accuracy", MNLI_LABELS),
+        files=MNLI_FILES,
+    ),
     _glue("qnli", "question, sentence, label", "accuracy", ENTAILMENT),
     _glue("rte", f"{PAIR}, label", "accuracy", ENTAILMENT),
     _glue("wnli", f"{PAIR}, label", "accuracy", _binary("not_entailment", "entailment")),
@@ -92,9 +126,9 @@ OTHER_TASKS = [
     _squad("squad", "v1.1", SquadHead),
     _squad("squad2", "v2.0", Squad2Head),
     FinetuneTask("ner", NERHead, read_tagged, ranked_by=["f1"], suffixes=NER_SUFFIXES, seq_len=256),
-    FinetuneTask("classify", ClassificationHead, TableReader(parse_classes), ranked_by=["accuracy"]),
-    FinetuneTask("multilabel", MultiLabelHead, TableReader(parse_label_sets), ranked_by=["f1"]),
-    FinetuneTask("regress", RegressionHead, TableReader(parse_numbers)),
+    FinetuneTask("classify", ClassificationHead, TableReader(class_parser), ranked_by=["accuracy"]),
+    FinetuneTask("multilabel", MultiLabelHead, TableReader(label_set_parser), ranked_by=["f1"]),
+    FinetuneTask("regress", RegressionHead, TableReader(number_parser)),
 ]
 TASKS = {task.name: task for task in (*GLUE, *OTHER_TASKS)}
 
@@ -111,47 +145,12 @@ def find_task(name: str) -> FinetuneTask:
     return TASKS[canonical(name)]
 
 
-def task_folder(task: FinetuneTask, parent: Path) -> Path | None:
-    """The subfolder that is named after the task, such as SST-2 in GLUE's folder."""
-    folders = (path for path in sorted(parent.iterdir()) if path.is_dir())
-    return next((path for path in folders if canonical(path.name) == task.name), None)
-
-
-def find_files(task: FinetuneTask, data: Path, prefixes: Sequence[str]) -> dict[str, Path]:
-    """The file of each split whose name starts with one of `prefixes`. Only test files may be missing."""
-    if not data.is_dir():
-        if data.exists() and "train" not in prefixes:
-            return {"dev": data}
-        raise UserError(f"{data} is not a folder. Give --data the folder that holds the task's train and dev files.")
-    folder, found = task_folder(task, data) or data, {}
-    stems = {path: stem for path in sorted(folder.iterdir()) if (stem := _stem(path, task.suffixes))}
-    for split, patterns in task.files.items():
-        if not split.startswith(tuple(prefixes)):
-            continue
-        matches = ([path for path, stem in stems.items() if fnmatchcase(stem, pattern)] for pattern in patterns)
-        paths = next(filter(None, matches), [])
-        if len(paths) > 1:
-            raise UserError(f"{paths[0]} and {paths[1].name} could both be the {split} file. Move one away.")
-        if paths:
-            found[split] = paths[0]
-        elif not split.startswith("test"):
-            expected = f"{patterns[0]}, ending in {' or '.join(task.suffixes)}"
-            raise UserError(f"{folder} has no {split} file for {task.name}. Save one there as {expected}.")
-    return found
-
-
-def _stem(path: Path, suffixes: Sequence[str]) -> str | None:
-    name = Path(path.name.lower())
-    name = Path(name.stem) if name.suffix in COMPRESSED_SUFFIXES else name
-    return name.stem if name.suffix in suffixes and path.is_file() else None
-
-
-def read_splits(task: FinetuneTask, files: dict[str, Path], data: DataSettings) -> Splits:
+def read_splits(task: FinetuneTask, files: Mapping[str, Path], data: DataSettings) -> Splits:
     """Every example of each file, including the bad ones."""
     splits = {}
     for split, path in files.items():
         splits[split] = list(task.read(path, data, not split.startswith("test")))
-        if not splits[split]:
+        if not any(example.texts or example.problem for example in splits[split]):
             raise UserError(f"{path} holds no examples.")
         log.info(f"Read {len(splits[split]):,} examples from {path}.")
     if isinstance(task.read, TableReader):
@@ -166,49 +165,6 @@ def fixed_subset(items: list[T], max_size: int | None) -> list[T]:
     if max_size is None or max_size >= len(items):
         return items
     return [items[index] for index in sorted(np.random.default_rng(0).permutation(len(items))[:max_size])]
-
-
-def training_labels(task: FinetuneTask, examples: Sequence[TaskExample]) -> list[str]:
-    """The output labels of a new head for these training examples. Labels that look mistyped are refused."""
-    if task.label_names or task.head.num_outputs:
-        return list(task.label_names)
-    labels = task.head.labels_in(examples)
-    if not 2 <= len(labels) <= MAX_LABELS:
-        raise UserError(
-            f"From {examples[0].location} on, the labels are {list_labels(labels) or 'all empty'}: {len(labels):,} of "
-            f"them, where 2 to {MAX_LABELS:,} are needed. Check data.label, or for numbers use the task regress."
-        )
-    locations = defaultdict(list)
-    for example in examples:
-        for label in task.head.labels_in([example]):
-            locations[label].append(example.location)
-    spellings: dict[str, str] = {}
-    for label in labels:
-        other = spellings.setdefault(label.casefold().rstrip("."), label)
-        if other != label:
-            raise UserError(
-                f"The labels {other!r} ({locations[other][0]}) and {label!r} ({locations[label][0]}) differ only in "
-                "case or a full stop. If they are one label, spell them alike. If not, rename one."
-            )
-    log.info("The labels are %s.", list_labels(labels))
-    rare = [label for label in labels if len(locations[label]) == 1]
-    if rare:
-        first = locations[rare[0]][0]
-        log.warning(f"These labels occur only once, and may be mistyped: {list_labels(rare)} (the first at {first}).")
-    return labels
-
-
-def mark_unknown_labels(head: TaskHead, splits: Splits, advice: str) -> Splits:
-    """An example is bad if the model has no output for its label."""
-    known = list_labels(head.output_labels)
-
-    def marked(example: TaskExample) -> TaskExample:
-        unknown = head.unknown_labels(example) if example.is_usable and example.label is not None else []
-        if not unknown:
-            return example
-        return example._replace(problem=f"the label {unknown[0][:40]!r} is not among {known}. {advice}")
-
-    return {split: list(map(marked, examples)) for split, examples in splits.items()}
 
 
 def list_labels(labels: Sequence[str]) -> str:

@@ -3,13 +3,13 @@
 These heads serve GLUE and the user's own tables. scikit-learn and SciPy are slow to import, so only `scores` does.
 """
 
-import csv
+import json
 import logging
 import warnings
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,15 +20,15 @@ from torch import Tensor, nn
 
 from megabpdec.errors import UserError
 from megabpdec.finetune.encoding import InputBuilder
-from megabpdec.finetune.readers import ColumnSpec, LabelledTable, TableDialect, as_text, read_table
-from megabpdec.finetune.settings import DataSettings
+from megabpdec.finetune.predictions import Cell, write_tsv, write_workbook
+from megabpdec.finetune.spelling import plain
 from megabpdec.finetune.tasks.base import SampleLogits, Scores, TaskExample, TaskHead, TaskSample, percent
 
 log = logging.getLogger(__name__)
 
 MIN_RELATIVE_STD = 1e-5  # of regression labels, as a share of their mean: about 100 times fp32's resolution
 MAX_HEAD_NORM = 4.0  # fitted to a model that predicts nearly a constant, weights would grow until training diverges
-NAMES_OF_TOTALS = ("total", "totals", "grand total", "sum")
+WARN_TRUNCATED = 0.1  # as a share of the examples
 
 
 class SequenceHead(TaskHead):
@@ -41,33 +41,24 @@ class SequenceHead(TaskHead):
     def target(self, label: Any) -> np.ndarray: ...
 
     def samples(self, examples: Sequence[TaskExample], builder: InputBuilder) -> Iterator[TaskSample]:
-        columns = list(zip(*(example.texts for example in examples), strict=True))
-        max_tokens, truncated = builder.max_text_tokens(len(columns)), 0
-        for index, texts in enumerate(zip(*map(builder.leading_ids, columns), strict=True)):
-            if sum(map(len, texts)) > max_tokens:
-                truncated += 1
+        truncated = 0
+        for index, (inputs, is_cut) in enumerate(builder.truncated([example.texts for example in examples])):
+            truncated += is_cut
             label = examples[index].label
-            target = np.empty(0) if label is None else self.target(label)
-            yield TaskSample(index, builder.add_special_tokens(*_truncate(texts, max_tokens)), target)
-        if truncated:
-            log.info(f"{truncated:,} of {len(examples):,} examples are cut to data.seq_len={builder.seq_len}.")
+            yield TaskSample(index, inputs, np.empty(0) if label is None else self.target(label))
+        finding = f"{truncated:,} of {len(examples):,} examples are cut to data.seq_len={builder.seq_len}."
+        if truncated > WARN_TRUNCATED * len(examples):
+            log.warning(f"{finding} Raise data.seq_len to read more of them.")
+        elif truncated:
+            log.info(finding)
+
+    def as_cell(self, prediction: Any) -> Cell:
+        return prediction
 
     def write_predictions(self, path: Path, examples: Sequence[TaskExample], predictions: Sequence[Any]) -> None:
-        separator = self.settings.data.label_separator or "|"
-        with path.open("w", encoding="utf-8", newline="") as file:
-            table = csv.writer(file, delimiter="\t", lineterminator="\n")
-            table.writerow(["index", "prediction"])
-            for example, predicted in zip(examples, predictions, strict=True):
-                cell = separator.join(sorted(predicted)) if isinstance(predicted, set) else predicted
-                table.writerow([example.id, cell])
-
-
-def _truncate(texts: tuple[np.ndarray, ...], max_tokens: int) -> tuple[np.ndarray, ...]:
-    """Hugging Face's `longest_first`: the longer text of a pair is cut first, and keeps the odd token if both are."""
-    second_len = sum(map(len, texts[1:]))
-    half = (max_tokens + 1) // 2 if len(texts[0]) > second_len else max_tokens // 2
-    first = texts[0][: max(max_tokens - second_len, half)]
-    return first, *(text[: max_tokens - len(first)] for text in texts[1:])
+        cells = [None if prediction is None else self.as_cell(prediction) for prediction in predictions]
+        write_tsv(path, examples, cells)
+        write_workbook(path.with_suffix(".xlsx"), examples, cells)
 
 
 class ClassificationHead(SequenceHead):
@@ -92,10 +83,11 @@ class ClassificationHead(SequenceHead):
 
         with warnings.catch_warnings(action="ignore"):  # an undefined metric is 0, and needs no warning
             macro_f1 = 100 * float(f1_score(labels, predictions, average="macro"))
-            is_binary = set(self.output_labels) == {"0", "1"}
+            is_binary = sorted(map(plain, self.output_labels)) == ["0", "1"]
+            positive = max(self.output_labels, key=plain)
             return {
                 "accuracy": percent(accuracy_score(labels, predictions, normalize=False), len(labels)),
-                "f1": 100 * float(f1_score(labels, predictions, pos_label="1")) if is_binary else macro_f1,
+                "f1": 100 * float(f1_score(labels, predictions, pos_label=positive)) if is_binary else macro_f1,
                 "macro_f1": macro_f1,
                 "matthews": _matthews(labels, predictions),
             }
@@ -128,6 +120,12 @@ class MultiLabelHead(SequenceHead):
     def predict(self, example: TaskExample, outputs: SampleLogits) -> set[str]:
         [(_, logits)] = outputs
         return {name for name, logit in zip(self.output_labels, logits, strict=True) if logit > 0}
+
+    def as_cell(self, prediction: set[str]) -> str:
+        separator = self.settings.data.label_separator or "|"
+        if any(separator in label for label in prediction):
+            return json.dumps(sorted(prediction), ensure_ascii=False)
+        return separator.join(sorted(prediction))
 
     def scores(self, labels: Sequence[set[str]], predictions: Sequence[set[str]]) -> Scores:
         from sklearn.metrics import accuracy_score, f1_score, precision_recall_fscore_support
@@ -212,29 +210,3 @@ def _redo_in_fp32(layer: nn.Linear, inputs: tuple[Tensor, ...], _: Tensor) -> Te
     """A forward hook that escapes autocast: bf16 rounds a year to a multiple of 8, and fp16 ends at 65,504."""
     with torch.autocast(inputs[0].device.type, enabled=False):
         return F.linear(inputs[0].float(), layer.weight, layer.bias)
-
-
-@dataclass(frozen=True)
-class TableReader:
-    """Reads a table's rows as examples. `text`, `pair` and `label` list the names that each column may have."""
-
-    parse_labels: Callable[[LabelledTable, DataSettings], Sequence[Any]]
-    text: Sequence[str] = ("text", "sentence", "text1", "text_a", "sentence1")
-    pair: Sequence[str] = ("text_pair", "text2", "text_b", "sentence2")
-    label: Sequence[str] = ("label", "labels", "score")
-    needs_pair: bool = False
-    dialect: TableDialect = field(default_factory=TableDialect)
-
-    def __call__(self, path: Path, data: DataSettings, labelled: bool) -> Iterator[TaskExample]:
-        columns = [ColumnSpec.of(data, "text", self.text), ColumnSpec.of(data, "pair", self.pair, self.needs_pair)]
-        if labelled:
-            columns.append(ColumnSpec.of(data, "label", self.label))
-        table = read_table(path, columns, data, self.dialect)
-        labels = self.parse_labels(table, data) if labelled else [None] * len(table.rows)
-        for index, ((location, cells), label) in enumerate(zip(table.rows, labels, strict=True)):
-            texts = tuple(as_text(cells[role], location, "text") for role in ("text", "pair") if role in cells)
-            if labelled and index == len(labels) - 1 and texts[0].casefold().rstrip(":") in NAMES_OF_TOTALS:
-                raise UserError(f"{location} looks like a spreadsheet's row of totals. Remove it, or move it up.")
-            if not (any(texts) if self.needs_pair else all(texts)):  # a few of GLUE's pairs lack one text
-                raise UserError(f"{location} has no text. Fill it in, or remove the row.")
-            yield TaskExample(str(index), texts, label, location)

@@ -55,3 +55,9 @@ def _describe(bad: Sequence[TaskExample], split: str) -> list[str]:
     if len(bad) > MAX_LISTED:
         lines.append(f"... and {len(bad) - MAX_LISTED:,} more in {split}.")
     return lines
+
+
+def warn_of(locations: Sequence[str], finding: str) -> None:
+    """One warning for all the examples, if there are any, that share a finding which doesn't stop the job."""
+    if locations:
+        log.warning(f"{finding}: {len(locations):,}, the first at {locations[0]}.")

@@ -1,0 +1,109 @@
+"""When two spellings are one label, such as 1 and 1.0.
+
+Labels that are written differently are different. But spreadsheets and pandas respell whole files, so a respelling is
+undone wherever that merges no two labels of a file.
+"""
+
+import logging
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from decimal import Decimal
+
+from megabpdec.errors import UserError
+from megabpdec.finetune.settings import DataSettings
+
+log = logging.getLogger(__name__)
+
+LabelUses = Mapping[str, Sequence[str]]  # each of a file's labels, and the locations of the examples that have it
+
+BOOLEANS = ("true", "false")
+PADDED_INTEGER = re.compile(r"(-?\d+)([.,]00?|(?:[.,]0+)?E\+00)")
+NUMBER = re.compile(r"[-+]?(\d+(\.\d*|,(?!\d{3}$)\d+)?|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)  # 1,000 is unclear
+
+
+def plain(label: str) -> str:
+    """Undoes what spreadsheets and pandas do to a column: 1 for 1.0 or 1,00, and true for TRUE."""
+    if label.lower() in BOOLEANS:
+        return label.lower()
+    match = PADDED_INTEGER.fullmatch(label)
+    return match[1] if match else label
+
+
+def numeric_value(label: str) -> Decimal | None:
+    return Decimal(label.replace(",", ".")) if NUMBER.fullmatch(label) else None
+
+
+def by_value(label: str) -> Hashable:
+    """Equal for all spellings of a number, such as 007 and 7, or 1.10 and 1,1."""
+    value = numeric_value(label)
+    return plain(label) if value is None else value
+
+
+def _without_case(label: str) -> str:
+    return label.lower().rstrip(".") or label
+
+
+def _merged(label: str) -> str:
+    """Equal for the spellings that data.similar_labels=merge makes one."""
+    return _without_case(plain(unicodedata.normalize("NFKC", " ".join(label.split()))))
+
+
+def are_class_numbers(labels: Collection[str]) -> bool:
+    """Whether the labels are small whole numbers, such as 0 and 1, or 1 to 5, and not codes."""
+    values = [numeric_value(label) for label in labels]
+    return all(value is not None and abs(value) <= len(labels) + 1 and value == int(value) for value in values)
+
+
+def saved_spellings(uses: LabelUses, is_typed: bool, data: DataSettings) -> dict[str, str]:
+    """Maps each label of a training file to its name in the model. No spreadsheet saves a typed file, such as JSON."""
+    spellings = {label: label for label in uses} if is_typed else _undo_respelling(uses)
+    if data.similar_labels == "merge":
+        for group in _similar(uses, _merged):
+            spellings |= dict.fromkeys(group, plain(max(group, key=lambda label: len(uses[label]))))
+    elif data.similar_labels == "ask":
+        _ask_about_similar({spellings[label]: uses[label] for label in uses}, is_typed)
+    return spellings
+
+
+def _undo_respelling(labels: Collection[str]) -> dict[str, str]:
+    paddings = {match[2] if (match := PADDED_INTEGER.fullmatch(label)) else None for label in labels}
+    if (len(paddings) == 1 and None not in paddings) or all(label.lower() in BOOLEANS for label in labels):
+        return {label: plain(label) for label in labels}
+    # Among labels in lower case, such as half-true, only a spreadsheet writes TRUE.
+    has_lower_case = any(label.islower() for label in labels)
+    shouted = [word.upper() for word in BOOLEANS if has_lower_case and word not in labels]
+    return {label: plain(label) if label in shouted else label for label in labels}
+
+
+def _similar(labels: Collection[str], key: Callable[[str], Hashable]) -> list[list[str]]:
+    groups = defaultdict(list)
+    for label in sorted(labels):
+        groups[key(label)].append(label)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _ask_about_similar(uses: LabelUses, is_typed: bool) -> None:
+    """Stops for spellings that are more often a slip than two labels, and warns of the other similar ones."""
+
+    def named(group: Sequence[str]) -> str:
+        return " and ".join(f"{label[:40]!r} ({uses[label][0]})" for label in group[:2])
+
+    advice = "If they are one label, set data.similar_labels=merge. If not, set data.similar_labels=distinct."
+    for group in _similar(uses, _without_case):
+        raise UserError(f"The labels {named(group)} differ only in case or a full stop. {advice}")
+    for group in _similar(uses, _merged)[:1]:
+        if not is_typed and are_class_numbers(uses):
+            raise UserError(f"The labels {named(group)} are the same number. {advice}")
+        log.warning(f"The labels {named(group)} look alike, and stay distinct. data.similar_labels=merge joins them.")
+
+
+def match_spellings(labels: Collection[str], known: Collection[str], data: DataSettings) -> dict[str, str]:
+    """Maps those of a file's labels that aren't `known` to the known labels that they are respellings of."""
+    matches: dict[str, str] = {}
+    keys = [key for key in (plain, by_value) if not _similar(labels, key) and not _similar(known, key)]
+    for key in [*keys, _merged] if data.similar_labels == "merge" else keys:
+        by_key = {key(label): label for label in known}
+        matches = {label: by_key[key(label)] for label in labels if key(label) in by_key} | matches
+    return {label: match for label, match in matches.items() if label not in known}
