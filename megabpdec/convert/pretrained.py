@@ -167,7 +167,7 @@ def read_card(folder: Path) -> ModelCard:
     """The folder's model card, without the local paths that training scripts leave in one."""
     path = folder / CARD_FILE
     text = read_text(path, lenient=True) if path.is_file() else ""
-    parts = re.fullmatch(r"\s*---\n(.*?)^---[ \t]*$(.*)", text, re.DOTALL | re.MULTILINE)
+    parts = re.fullmatch(r"\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)", text, re.DOTALL | re.MULTILINE)
     front_matter, body = parts.groups() if parts else ("", text)
     try:
         entries = parse_yaml(front_matter, f"The front matter of {path}", is_config=False)

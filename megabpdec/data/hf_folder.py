@@ -100,18 +100,16 @@ class HFFolder:
 
     def _implied_model_type(self, config: HFConfig) -> str:
         """Configs from before 2020 name no model type, and most of them are BERT's."""
-        for model_type in filter(None, map(model_type_of_class, config.get("architectures") or [])):
-            return model_type
+        of_classes = list(filter(None, map(model_type_of_class, config.get("architectures") or [])))
+        if of_classes:
+            return of_classes[0]
+        problem = f'The {self.config_file.name} of {self.name} has no "model_type"'
+        if not {"hidden_size", "num_hidden_layers", "type_vocab_size"} <= config.keys():
+            raise UserError(f"{problem}, and isn't a BERT's. If it is a `transformers` model's, add its type.")
         # RoBERTa has BERT's settings and tensors, but counts positions differently.
-        like_roberta = (
-            config.get("pad_token_id") or config.get("type_vocab_size") == 1 or self.find("merges.txt", "*.model")
-        )
-        if like_roberta or not {"hidden_size", "num_hidden_layers", "type_vocab_size"} <= config.keys():
-            example = f'"model_type": "{"roberta" if like_roberta else "bert"}"'
-            raise UserError(
-                f"{self.config_file} doesn't say which model it describes. Add its type, such as {example}."
-            )
-        log.warning('%s has no "model_type", so it is read as BERT.', self.config_file)
+        if config.get("pad_token_id") or config["type_vocab_size"] == 1 or self.find("merges.txt", "*.model"):
+            raise UserError(f'{problem}, and may not be a BERT\'s. Add its type, such as "model_type": "roberta".')
+        log.warning("%s, so it is read as BERT.", problem)
         return "bert"
 
     def require_no_adapter(self) -> None:

@@ -128,12 +128,10 @@ class Backbone:
         self.folder.require_no_adapter()
         self.config = build_config(self.folder.config, name)
         self.config.update(FORCED_CONFIG)
-        if not hasattr(self.config, "vocab_size"):
-            raise UserError(f"{name} is a {self.config.model_type} model, not a text encoder. Choose one like BERT.")
         with self._explaining_errors(), torch.device("meta"):
             encoder = transformers.AutoModel.from_config(copy.deepcopy(self.config), trust_remote_code=False)
         self._encoder_names, self._base_prefix = set(encoder.state_dict()), encoder.base_model_prefix
-        self._check_config()
+        self._check_config(encoder)
         self.max_positions = _max_positions(encoder)
         self.provenance = read_provenance(self.folder, self.folder.config, self.max_positions)
         self.metadata = read_finetune_json(self.folder.path) or {}  # of the job that fine-tuned the model, if any
@@ -158,7 +156,11 @@ class Backbone:
             log.warning("%s", assumption)
         return tokenizer
 
-    def _check_config(self) -> None:
+    def _check_config(self, encoder: Any) -> None:
+        if encoder.main_input_name != "input_ids" or not hasattr(self.config, "vocab_size"):
+            raise UserError(
+                f"{self.name} is a {self.config.model_type} model, not a text encoder. Choose one like BERT."
+            )
         positions = str(self.folder.config.get("position_embedding_type"))
         if positions.startswith("relative_key") and not any("distance_embedding" in key for key in self._encoder_names):
             raise UserError(f"{self.name} has relative positions, which transformers 5 drops. Choose another encoder.")

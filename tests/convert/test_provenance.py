@@ -169,7 +169,7 @@ def test_a_quoted_card_loses_a_path_with_spaces_whole(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_card_is_read_as_windows_and_the_hub_save_it(tmp_path, encoding):
     results = "model-index: [{results: [{metrics: [{args: {a: [[[1]]]}}]}]}]"
-    text = f"---\nlicense: mit\ntags: [a]\ntags: [a]\n{results}\n---\nCaf\u00e9"
+    text = f"--- \nlicense: mit\ntags: [a]\ntags: [a]\n{results}\n---\nCaf\u00e9"
     (tmp_path / "README.md").write_text(text, encoding, newline="\r\n")
     assert read_card(tmp_path) == ({"license": "mit", "tags": ["a"]}, "Caf\u00e9")
 

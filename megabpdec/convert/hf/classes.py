@@ -295,7 +295,7 @@ def from_hf_config(config: HFConfig, name: str) -> Architecture:
     for setting, limit in hf_class.size_limits().items():  # before AutoConfig, which builds lists of these lengths
         size = config.get(setting, 1)
         if type(size) is not int or not 1 <= size <= limit:
-            raise UserError(f"The config of {name} has {setting}={size}. Expected an integer, 1 to {limit:,}.")
+            raise UserError(f"The config of {name} has {setting}={size!r}. Expected an integer, 1 to {limit:,}.")
     config = build_config(config, name).to_dict()
     require_settings(name, config, hf_class.required_settings)
 
@@ -305,7 +305,7 @@ def from_hf_config(config: HFConfig, name: str) -> Architecture:
         raise cannot_reproduce(name, f"{hf_class.size_settings['heads']}={fields['heads']} doesn't divide its width")
     in_layers, in_head = fields.pop("activation"), fields.pop("head_activation")
     if in_layers not in ACTIVATIONS or in_head not in ACTIVATIONS:
-        difference = f"its layers use {in_layers} and its head {in_head}, and only GELU is supported"
+        difference = f"its layers use {in_layers!r} and its head {in_head!r}, and we have only {', '.join(ACTIVATIONS)}"
         raise cannot_reproduce(name, f"{difference}. {FINETUNE_INSTEAD}")
     return Architecture(
         export_as=model_type,
