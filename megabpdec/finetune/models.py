@@ -17,7 +17,14 @@ import transformers
 
 from megabpdec.checkpoint.manager import CheckpointManager, is_run_or_checkpoint, open_checkpoint
 from megabpdec.convert.adapt import tokenizer_with_rows, with_new_rows
-from megabpdec.convert.hf.checks import build_config, missing_tensor, model_class_for, require_layers_used, wrong_shape
+from megabpdec.convert.hf.checks import (
+    build_config,
+    list_some,
+    missing_tensor,
+    model_class_for,
+    require_layers_used,
+    wrong_shape,
+)
 from megabpdec.convert.hf.model import write_hf
 from megabpdec.convert.hf.reading import read_tokenizer
 from megabpdec.convert.hf.weights import USUAL_FILES, Tensors, choose_weights, list_model_tensors
@@ -92,7 +99,7 @@ def is_hf_model(model: str) -> bool:
     path = Path(model)
     if not path.exists() and model.startswith(("/", ".", "~")):
         raise UserError(f"{model} doesn't exist. Give --model a run, a model's folder or a Hugging Face name.")
-    return not is_run_or_checkpoint(path) and not is_megatron(path)
+    return (path / "config.json").is_file() or not (is_run_or_checkpoint(path) or is_megatron(path))
 
 
 @contextmanager
@@ -134,6 +141,7 @@ class Backbone:
         self._check_config(encoder)
         self.max_positions = _max_positions(encoder)
         self.provenance = read_provenance(self.folder, self.folder.config, self.max_positions)
+        self.folder.fetch(self.folder.find(METADATA_FILE))
         self.metadata = read_finetune_json(self.folder.path) or {}  # of the job that fine-tuned the model, if any
         lengths = (self.provenance.trained_length, self.metadata.get("most_trained"), self.max_positions)
         self.trained_length: int = min(filter(None, lengths))
@@ -268,8 +276,10 @@ class Backbone:
                 output_loading_info=True,
             )
         prefix = f"{model.base_model_prefix}."
-        unused = [key.removeprefix(prefix) for key in report["unexpected_keys"]]
-        require_layers_used(self.folder, unused, self._encoder_names)
+        unused = sorted(key for key in report["unexpected_keys"] if "pooler" not in key)
+        require_layers_used(self.folder, [key.removeprefix(prefix) for key in unused], self._encoder_names)
+        if not self.has_head(type(head)):  # its own head is expected to go
+            unused = [key for key in unused if key.startswith(prefix)]
         missing = [key for key in model.state_dict() if key in report["missing_keys"]]
         mismatched = sorted(report["mismatched_keys"])
         for key in missing:
@@ -278,6 +288,8 @@ class Backbone:
         for key, found, expected in mismatched:
             if key.startswith(prefix):
                 raise wrong_shape(self.folder, key, found, expected)
+        if unused:
+            log.warning("These tensors of %s are not used: %s.", self.name, list_some(unused))
         return model, missing, mismatched
 
     def _trainer(self, model: Any, head: TaskHead, dist_ctx: DistContext) -> FinetuneTrainer:

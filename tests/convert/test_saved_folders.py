@@ -310,6 +310,13 @@ def test_an_added_token_without_a_row_starts_from_its_pieces(originals, tmp_path
         load_classifier(folder)
 
 
+def test_evaluate_names_the_tensors_that_the_standard_head_leaves_out(originals, tmp_path, caplog):
+    folder = shutil.copytree(originals[1][1], tmp_path / "model")
+    adding({"crf.transitions": torch.ones(2, 2)})(folder)
+    load_classifier(folder)
+    assert "are not used: crf.transitions." in caplog.text
+
+
 def test_what_was_assumed_or_had_no_effect_is_said(originals, tmp_path, caplog):
     folder = shutil.copytree(originals[0][1], tmp_path / "model")
     both(config(*UNTYPED), stale_bin)(folder)

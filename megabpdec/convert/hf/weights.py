@@ -67,7 +67,7 @@ def choose_weights(folder: HFFolder) -> Path:
             raise UserError(f"{folder.name} has only {kind} weights ({files[0].name}), which can't be read. {remedy}.")
     raise UserError(
         f"{folder.path} has no model.safetensors or pytorch_model.bin. Save the model there with `save_pretrained`, "
-        "or download it again."
+        "download it again, or give the path of its weights."
     )
 
 

@@ -34,7 +34,7 @@ class MegatronFiles(NamedTuple):
 
 
 def is_megatron(path: Path) -> bool:
-    telltale_files = (TRACKER_FILE, RANK_FILE, "mp_rank_*", "*.distcp")
+    telltale_files = (TRACKER_FILE, RANK_FILE, "mp_rank_*/", "*.distcp")
     if path.is_file():
         has_hf_config = any(path.with_name(file).exists() for file in CONFIG_FILES)
         return path.name == RANK_FILE or (path.suffix == ".pt" and not has_hf_config)
