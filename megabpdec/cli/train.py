@@ -57,9 +57,11 @@ def preview(
 ) -> None:
     """Show the inputs and targets that a step trains on."""
     from megabpdec.config import load_config
+
+    settings = load_config(config, overrides or [])  # before the slow imports, so that a typo is refused at once
     from megabpdec.training.preview import run_to_preview, sequences_of, show
 
-    run = run_to_preview(load_config(config, overrides or []))
+    run = run_to_preview(settings)
     if as_json:
         print_result(sequences_of(run, step), as_json)
     else:

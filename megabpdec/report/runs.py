@@ -23,6 +23,7 @@ from megabpdec.study.results import StudyResults, collect_results
 from megabpdec.study.study_dir import is_study, read_plan
 from megabpdec.training.run_dir import CONFIG, FIRST_VALIDATION, METRICS, STATUS, state_of
 from megabpdec.utils.files import read_json
+from megabpdec.utils.text import read_text
 
 MAX_POINTS = 250  # in one curve
 # An absolute path, or one that leaves the working folder. A path may hold spaces, so this takes the rest of the text.
@@ -154,7 +155,7 @@ def _read_first_validation(path: Path) -> dict[str, float]:
 
 def _read_settings(path: Path, redact: Redactor) -> dict[str, str]:
     """Reads the settings as text and without the schema, so that runs of other versions can be shown."""
-    sections = parse_yaml(path.read_bytes(), str(path)) if path.is_file() else {}
+    sections = parse_yaml(read_text(path), str(path)) if path.is_file() else {}
     if not isinstance(sections, dict) or not all(isinstance(section, dict) for section in sections.values()):
         raise UserError(f"{path} should hold sections such as `data:` and `model:`. Restore it, or remove it.")
     settings = flatten_settings(sections, str(path))
