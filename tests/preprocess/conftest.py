@@ -3,6 +3,7 @@ import io
 import json
 import operator
 import re
+from collections import Counter
 from contextlib import redirect_stderr, redirect_stdout
 from pydoc_data.topics import topics
 
@@ -13,8 +14,12 @@ from typer.main import get_command
 from megabpdec.cli import app
 from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.data.tokenizer import load_tokenizer
-from megabpdec.preprocess import chunks
+from megabpdec.preprocess import ReadOptions, chunks
+from megabpdec.preprocess.corpus import Corpus
+from megabpdec.preprocess.formats import warn_of_unused_options
+from megabpdec.preprocess.sources import find_sources
 from megabpdec.preprocess.tokenizer_training import TokenizerSpec, train_tokenizer
+from megabpdec.utils.logging import log_to_screen
 from tests.datasets import ids_of
 
 CLI = get_command(app)  # once, since building it takes longer than most of these commands
@@ -113,3 +118,23 @@ def files_of(tmp_path):
         re.sub(rb'"mtime_ns": \d+', b"", (tmp_path / f"{name}{suffix}").read_bytes())
         for suffix in (".bin", ".idx", ".json")
     ]
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    """Reads a corpus in an empty folder, without tokenizing it. Keeps the counts and warnings as attributes."""
+    monkeypatch.chdir(tmp_path)
+
+    def read(*arguments, **options):
+        options, read.skipped, read.read_as = ReadOptions(**options), Counter(), set()
+        documents = []
+        log_to_screen()
+        with redirect_stderr(io.StringIO()) as stderr:
+            for _, chunk, _ in Corpus(find_sources(arguments), options).chunks():
+                documents += chunk.documents(options, read.skipped)
+                read.read_as.add(chunk.read_as)
+            warn_of_unused_options(options, read.read_as)
+        read.warnings = stderr.getvalue()
+        return documents
+
+    return read

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megabpdec.errors import UserError
-from megabpdec.preprocess import plain_text
+from megabpdec.preprocess import formats, plain_text
 from megabpdec.readers import json_values
 from megabpdec.readers import text as text_reader
 from megabpdec.readers.streams import ByteStream, zstd
@@ -41,6 +41,8 @@ SAVED_AS = {
     "plain": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n\n")).encode(),
     "no last newline": lambda text: text.rstrip().encode(),
@@ -51,20 +53,27 @@ COMPRESS = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress, ".
 
 @pytest.mark.parametrize("saved_as", SAVED_AS)
 @pytest.mark.parametrize("name", CLEAN)
-def test_files_as_people_save_them(name, saved_as, preprocess, read_back):
+def test_files_as_people_save_them(name, saved_as, read):
     Path(name).write_bytes(SAVED_AS[saved_as](CLEAN[name]))
-    preprocess(name)
-    assert read_back() == TEXTS
+    assert read(name) == TEXTS
+    assert not read.warnings
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-32-be"])
 @pytest.mark.parametrize("name", CLEAN)
-def test_other_encodings_must_be_named(name, encoding, preprocess, read_back):
+def test_other_encodings_must_be_named(name, encoding, read):
     Path(name).write_bytes(CLEAN[name].encode(encoding))
     with pytest.raises(UserError, match=rf"{name} line \d: .*--encoding"):
-        preprocess(name)
-    preprocess(name, "--encoding", encoding)
-    assert read_back() == TEXTS
+        read(name)
+    assert read(name, encoding=encoding) == TEXTS
+    assert not read.warnings
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "cp437", "shift_jis", "euc-kr", "gb2312", "mac_roman", "utf-7"])
+def test_an_encodings_name_means_what_it_does_in_python(encoding, read):
+    text = "a\x80\x93é〜東한b".encode(encoding, "ignore").decode(encoding)
+    Path("in.txt").write_bytes(text.encode(encoding))
+    assert read("in.txt", encoding=encoding) == [text]
 
 
 @pytest.mark.parametrize(
@@ -82,12 +91,67 @@ def test_other_encodings_must_be_named(name, encoding, preprocess, read_back):
         ("in.json", "\n".join(json.dumps(record, indent=1) for record in OBJECTS)),
         ("in.jsonl", JSON_LINES.replace("\n", "\n\ufeff")),
         ("wiki_00", JSON_LINES),
+        ("piped", json.dumps(TEXTS)),
+        ("piped", json.dumps(TEXTS, indent=1)),
+        ("in.txt", CLEAN["in.json"]),
+        ("in.json", "".join(map(json.dumps, OBJECTS))),
+        ("in.json", JSON_LINES.replace(", ", ",\n", 1)),
+        ("in.json", json.dumps([record | {"score": float("nan"), "hash": 2**70} for record in OBJECTS])),
+        ("in.csv", "sep=^\n" + table("^")),
+        ("in.csv", table(",", header=("An id,\nwrapped", "text"))),
+        ("in.csv", table(",").replace("2,", "\ufeffid,text\n2,")),
+        ("in.csv", table(",").replace("\n", ",,\n", 2)),
+        ("in.tsv", table("\t")),
     ],
 )
-def test_other_layouts(name, content, preprocess, read_back):
+def test_other_layouts(name, content, read):
     Path(name).write_text(content, encoding="utf-8")
-    preprocess(name)
-    assert read_back() == TEXTS
+    assert read(name) == TEXTS
+
+
+def test_quotes_in_tsv(read, monkeypatch):
+    Path("in.tsv").write_text('id\ttext\n1\t"a, b"\n')
+    assert read("in.tsv") == ['"a, b"']
+    assert "in.tsv line 2: the quotes in" in read.warnings
+    assert read("in.tsv", format="csv") == ["a, b"]
+
+    Path("in.tsv").write_text('id\ttext\n1\tplain text\n2\t"say ""hi"""\n3\t"two\nlines"\n')
+    for lookahead in (1000, 30):  # which ends inside the last cell
+        monkeypatch.setattr(formats, "QUOTES_LOOKAHEAD", lookahead)
+        assert read("in.tsv") == ["plain text", 'say "hi"', "two\nlines"]
+    assert read("in.tsv", format="tsv", skip_bad=True)[1] == '"say ""hi"""'
+    monkeypatch.setattr(formats, "QUOTES_LOOKAHEAD", 5)
+    with pytest.raises(UserError, match=r"line 3: the text is quoted as in CSV\. Use --format csv"):
+        read("in.tsv")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "warning"),
+    [
+        ("in.txt", "a\n", {"key": "body"}, "--json-key body had no effect, because the input was read as plain text"),
+        ("in.jsonl", '"a"\n', {"documents": "file"}, "--documents file had no effect"),
+        ("in.txt", "a\nb\n\n", {"documents": "block"}, "--documents block found no blank line"),
+        ("in.txt", "café\n", {"encoding": "cp1252"}, "in.txt looks like UTF-8"),
+        ("in.csv", "body,kind\na,text\nb,code\n", {}, "in.csv line 2 is taken for the header"),
+    ],
+)
+def test_warnings(name, content, options, warning, read):
+    Path(name).write_text(content, encoding="utf-8")
+    read(name, **options)
+    assert warning in read.warnings
+
+
+def test_options_that_serve_some_of_the_files_get_no_warning(read):
+    for name, content in {"a.txt": "a\n\nb\n", "b.txt": "c\n", "c.csv": "body\nd\n"}.items():
+        Path(name).write_text(content)
+    assert read(".", key="body", documents="block") == list("abcd")
+    assert not read.warnings
+
+
+def test_half_a_surrogate_pair_in_an_array_is_a_bad_record(read):
+    Path("in.json").write_text(r'["a\ud83d", "\ud83d\u0041", "\ud83d\ude00"]')
+    assert read("in.json", skip_bad=True) == ["😀"]
+    assert read.skipped == {"invalid encoding": 2}
 
 
 @pytest.mark.parametrize("suffix", COMPRESS)
