@@ -110,11 +110,11 @@ def _read_text(
 ) -> tuple[str, Iterator[Record]]:
     """The format in words, and the records."""
     if options.format is None:
+        if WIKIEXTRACTOR_OPENING.match(text.opening):
+            return WIKIEXTRACTOR, plain_text.wiki_articles(text.records())
         for opening, what in MARKUP.items():
             if opening.match(text.opening):
                 raise UserError(f"{text.name} is {what}, or pass --format text to keep the markup as text.")
-        if WIKIEXTRACTOR_OPENING.match(text.opening):
-            return WIKIEXTRACTOR, plain_text.wiki_articles(text.records())
         if format is None and JSON_OPENING.match(text.opening):
             format = "json"
     if format in ("csv", "tsv"):

@@ -93,7 +93,7 @@ class ByteStream(io.RawIOBase):
         return data + self.file.read(size - len(data) if size > 0 else -1)
 
     def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
+        data = self.read(min(len(buffer), BUFFER))  # gzip asks for far more, which would make shards uneven
         buffer[: len(data)] = data
         return len(data)
 

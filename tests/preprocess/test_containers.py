@@ -260,9 +260,8 @@ def article(title, body):
     return f'<doc id="1" url="https://example.org/wiki?curid=1" title="{title}">\n{title}\n\n{body}\n\n</doc>\n'
 
 
-WIKI = (
-    article("Tern", "It dives.\nSea &amp; sky, &lt;5 kg, &amp;lt;.") + article("Terns", "") + article("Auk", "Swims.")
-)
+WIKI = article("Tern", "It dives.\nSea &amp; sky, &lt;5 kg, &amp;lt;.")
+WIKI += article("Terns", "") + article("Auk", "Swims.")
 
 
 @pytest.mark.parametrize("documents", [None, "block"])
