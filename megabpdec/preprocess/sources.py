@@ -29,10 +29,6 @@ class TextFile:
     def extent(self) -> int:
         return self.size or 1  # so that pipes and empty files belong to a shard too
 
-    @property
-    def named_format(self) -> object:  # TEMP-SHIM
-        return __import__("megabpdec.readers").readers.named_format(self.name)
-
 
 def find_sources(arguments: Sequence[str], warn: bool = True) -> list[TextFile]:
     """Arguments in the order given, and the files of each folder or glob in the order of their names."""
@@ -132,17 +128,3 @@ def _is_dataset_file(path: Path) -> bool:
     if path.suffix not in (".bin", ".idx", ".json") or not path.with_suffix(".bin").is_file():
         return False
     return path.suffix != ".json" or bool(read_metadata(path.with_suffix("")))
-
-
-# TEMP-SHIM
-from contextlib import contextmanager  # noqa
-from types import SimpleNamespace  # noqa
-from megabpdec.readers.streams import open_bytes  # noqa
-from megabpdec.readers.text import TextStream  # noqa
-from megabpdec.utils.text import require_known_encoding as require_known  # noqa
-
-
-@contextmanager
-def open_text(source: TextFile, encoding: str) -> Iterator[SimpleNamespace]:
-    with Path(source.name).open("rb") as file, open_bytes(file, source.name) as stream:
-        yield SimpleNamespace(text=TextStream(stream, encoding, "data.encoding="))

@@ -66,7 +66,7 @@ class ArrowFile:
         with self._damage():
             for batch, end in batches:
                 batch.validate()
-                arrays = {role: batch.column(name) for role, name in names.items()}
+                arrays = {role: batch.column(batch.schema.names.index(name)) for role, name in names.items()}
                 for index in range(len(batch)):
                     number += 1
                     self.share_read = start + (end - start) * (index + 1) / len(batch)

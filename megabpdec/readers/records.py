@@ -40,6 +40,7 @@ class Column:
     names: Sequence[str]  # the first of these that the file has is read
     setting: str  # how the user chooses another, such as "--column NAME"
     is_required: bool = True
+    may_repeat: bool = False  # whether the first of several columns of this name is read
 
     def find_in(self, names: Collection[str]) -> str | None:
         matches = (find_key(names, name) for name in self.names)
@@ -56,7 +57,7 @@ def locate_columns(header: Sequence[str], columns: Sequence[Column], location: s
     for column in columns:
         name = column.find_in(header)
         if name is not None:
-            if header.count(name) > 1:
+            if header.count(name) > 1 and not column.may_repeat:
                 raise UserError(f"{location}: several columns are named {name!r}. Rename the others.")
             names[column.role] = name
         elif column.is_required:
