@@ -200,9 +200,8 @@ def read_yaml(path: Path, expected: str) -> dict[str, Any]:
     return content
 
 
-def parse_yaml(text: str | bytes, origin: str, is_config: bool = True) -> Any:
+def parse_yaml(text: str, origin: str, is_config: bool = True) -> Any:
     """Lists, dicts, strings and None. Unlike a config, a model card may repeat a key and be deeply nested."""
-    text = text if isinstance(text, str) else "".join(decode([text]))  # TEMP-SHIM
     reader, max_depth = YAML(typ="base", pure=True), MAX_DEPTH if is_config else MAX_CARD_DEPTH
     reader.Constructor, reader.max_depth, reader.allow_duplicate_keys = _TextOrNull, max_depth + 1, not is_config
     try:

@@ -39,13 +39,11 @@ from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError, first_line
 from megabpdec.finetune.encoding import InputBuilder
 from megabpdec.finetune.results import METADATA_FILE, checkpoint_checksum, read_finetune_json
+from megabpdec.finetune.saved_model import save_model
 from megabpdec.finetune.settings import DataSettings
-from megabpdec.finetune.tasks import FinetuneTask, canonical, list_labels
-from megabpdec.finetune.tasks.base import TaskExample, TaskHead
-from megabpdec.finetune.tasks.ner import TAG, NERHead
+from megabpdec.finetune.tasks.base import TaskHead
 from megabpdec.finetune.trainer import FinetuneTrainer, output_layer
-from megabpdec.preprocess.readers import find_key
-from megabpdec.utils.files import checksum, make_readable, read_json, write_json
+from megabpdec.utils.files import checksum
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +55,6 @@ FORCED_CONFIG = {
     "return_dict": True,
     "output_attentions": False,
 }
-UNSAVED_CONFIG = ("_name_or_path", "auto_map", "custom_pipelines")  # the source's path, and code that isn't copied
 
 Mismatch = tuple[str, torch.Size, torch.Size]  # a tensor's name, its shape in the files, and the config's shape
 
@@ -254,7 +251,7 @@ class Backbone:
         trainer.head.before_save(output_layer(trainer.model))
         inputs, max_length = input_names(trainer.uses_token_types), max(seq_len, self.trained_length)
         try:
-            _save_model(trainer.model, folder)
+            save_model(trainer.model, folder)
             self.tokenizer.save(folder, model_max_length=max_length, model_input_names=inputs)
         except Exception as error:  # safetensors and tokenizers report a full disk with errors of their own
             raise UserError(f"Can't write the model in {folder.parent}: {error}") from None
@@ -312,90 +309,3 @@ def _max_positions(encoder: Any) -> int:
     table = getattr(getattr(encoder, "embeddings", None), "position_embeddings", None)
     pad_id = getattr(table, "padding_idx", None)
     return getattr(encoder.config, "max_position_embeddings", 512) - (0 if pad_id is None else pad_id + 1)
-
-
-def match_output_labels(
-    task: FinetuneTask, backbone: Backbone, given_names: list[str] | None, examples: Sequence[TaskExample]
-) -> list[str]:
-    """For `evaluate`: the label, as the task's files write it, that each of the model's outputs stands for.
-
-    `given_names` (the setting `model.labels`) replaces the names in the model's config. A wrong guess would still
-    give a score, so names that match no label are refused.
-    """
-    head, names, model = task.head, given_names or backbone.output_names, backbone.name
-    problem_type = backbone.config.problem_type
-    if not backbone.has_head(head) or (problem_type and head.problem_type and problem_type != head.problem_type):
-        kind = ", ".join(filter(None, [*(backbone.config.architectures or ["no class named"]), problem_type]))
-        raise UserError(f"{model} ({kind}) has no head for {task.name}. Train one with `megabpdec finetune`.")
-    if len(names) != len(backbone.output_names):
-        raise UserError(f"model.labels has {len(names)} names, and {model} has {len(backbone.output_names)} outputs.")
-    required = head.num_outputs or len(task.label_names)
-    if (required and len(names) != required) or (not required and len(names) < 2):
-        sizes = f"{len(names)} outputs ({list_labels(names)}), and {task.name} needs {required or 'at least 2'}"
-        raise UserError(f"{model} has {sizes}. Choose a model that was trained for this task.")
-    if head.num_outputs:
-        return []
-
-    in_files = list(task.label_names) or head.labels_in(examples)
-    numbers = [str(index) for index in range(len(names))]
-    if names == [f"LABEL_{number}" for number in numbers] and set(in_files) <= set(numbers):
-        log.warning("%s doesn't name its labels, so output N is taken for label N. model.labels changes that.", model)
-        return numbers
-    if task.label_names:
-        by_name = {canonical(name): label for label, aliases in task.label_names.items() for name in (label, *aliases)}
-        labels = [by_name.get(name if name.startswith("-") else canonical(name), name) for name in names]  # -1 isn't 1
-        is_match = sorted(labels) == sorted(in_files)
-    else:
-        labels = [find_key(in_files, name) or name for name in names]
-        is_match = len(set(labels)) == len(labels) and (head is not NERHead or all(map(TAG.fullmatch, labels)))
-    if not is_match:
-        raise UserError(
-            f"The outputs of {model} are named {list_labels(names)}, and the labels of {task.name} are "
-            f"{list_labels(in_files)}. Give the label of each output, in order, as model.labels=A,B."
-        )
-    return labels
-
-
-def _save_model(model: Any, folder: Path) -> None:
-    """The saved config holds no path, and means the same in `transformers` 4.57 and 5."""
-    model.save_pretrained(folder)
-    for path in folder.glob("*.safetensors"):
-        make_readable(path)
-    config = {
-        key: value
-        for key, value in read_json(folder / "config.json").items()
-        # The scripts that made the base model may have left their paths under any key. A label is never a path.
-        if key not in UNSAVED_CONFIG and (key == "id2label" or not _holds_path(value))
-    }
-    write_json(folder / "config.json", config | _transformers4_rope(config))
-
-
-def _holds_path(value: Any) -> bool:
-    if isinstance(value, list | dict):
-        return any(map(_holds_path, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and value.startswith(("/", "~/"))
-
-
-def _transformers4_rope(config: dict[str, Any]) -> dict[str, Any]:
-    """Restates RoPE for transformers 4, which silently ignores `rope_parameters` and ModernBERT's `layer_types`."""
-    rope = config.get("rope_parameters")
-    if not rope:
-        return {}
-    if config["model_type"] != "modernbert":
-        return {"rope_theta": rope["rope_theta"], **_rope_scaling(rope)} if "rope_theta" in rope else {}
-    is_global = [kind == "full_attention" for kind in config["layer_types"]]
-    layers, full, sliding = range(len(is_global)), rope["full_attention"], rope["sliding_attention"]
-    period = next((n + 1 for n in layers if is_global == [layer % (n + 1) == 0 for layer in layers]), None)
-    is_scaled_alike = all(is_global) or _rope_scaling(full) == _rope_scaling(sliding)
-    return {
-        # Where version 4 can't build this model, null makes it fail rather than build another.
-        "global_attn_every_n_layers": period if is_scaled_alike else None,
-        "global_rope_theta": full["rope_theta"],
-        "local_rope_theta": sliding["rope_theta"],
-        **(_rope_scaling(full) if is_scaled_alike else {}),
-    }
-
-
-def _rope_scaling(rope: dict[str, Any]) -> dict[str, Any]:
-    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
-    return {} if rope.get("rope_type", "default") == "default" else {"rope_scaling": scaling}

@@ -16,11 +16,11 @@ from tests.convert.helpers import write_run
 
 GENERIC = "LABEL_0 LABEL_1"
 DEV = {
-    "sst2": "sentence\tlabel\na\t1\nb\t1\nc\t1\nd\t0\n",
-    "classify": "text\tlabel\na\tSpam\nb\tSpam\nc\tSpam\nd\tHam\n",
-    "rte": "sentence1\tsentence2\tlabel\n" + "a\tb\tentailment\n" * 3 + "a\tb\tnot_entailment\n",
-    "mnli": "sentence1\tsentence2\tgold_label\n" + "a\tb\tentailment\n" * 3 + "a\tb\tneutral\n",
-    "stsb": "sentence1\tsentence2\tscore\na\tb\t1.5\n",
+    "sst2": "sentence\tlabel\nthe\t1\nof\t1\nis\t1\nto\t0\n",
+    "classify": "text\tlabel\nthe\tSpam\nof\tSpam\nis\tSpam\nto\tHam\n",
+    "rte": "sentence1\tsentence2\tlabel\n" + "the\tof\tentailment\n" * 3 + "the\tof\tnot_entailment\n",
+    "mnli": "sentence1\tsentence2\tgold_label\n" + "the\tof\tentailment\n" * 3 + "the\tof\tneutral\n",
+    "stsb": "sentence1\tsentence2\tscore\nthe\tof\t1.5\n",
     "ner": "the\tB-person\n",
 }
 
