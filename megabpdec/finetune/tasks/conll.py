@@ -37,7 +37,7 @@ PHRASES = {"NP", "VP", "PP", "NC", "VC", "PC"}  # the commonest kinds in CoNLL-2
 NEARLY_ALL = 0.9  # a few bad lines must not change how a column is read
 QUOTED_FIELD = re.compile(r'(?<!\S)"((?:[^"\t]|"")*+)"(?!\S)')
 METADATA = re.compile(r"# \S+ = ")
-LANGUAGE_PREFIX = re.compile(r"[a-z]{2,}(-[a-z]+)*:(?=.)")  # WikiANN writes every word as in en:London
+LANGUAGE_PREFIX = re.compile(r"([a-z]{2,3}|simple)(-[a-z]+)*:(?=.)")  # WikiANN writes every word as in en:London
 
 
 @dataclass
@@ -231,9 +231,6 @@ def _is_nested(inner: Sequence[str | None], outer: Sequence[str | None]) -> bool
 
 def _word_column(file: _ConllFile, candidates: list[int]) -> int:
     """The first of the columns that doesn't number the words, or name their sentence or document."""
-    named = _named_column(file.header, WORD_NAMES)
-    if named in candidates:
-        return named
     neighbours = [pair for pair in pairwise(file.fields[:10_000]) if len(pair[0]) == len(pair[1]) == file.width]
 
     def is_id(index: int) -> bool:
@@ -241,6 +238,9 @@ def _word_column(file: _ConllFile, candidates: list[int]) -> int:
         return _has_no_letters(file.column(index)) or repeats > max(1, 0.75 * len(neighbours))
 
     left = [index for index in candidates if not is_id(index)] or candidates or [0]
+    named = _named_column(file.header, WORD_NAMES)
+    if named in left:
+        return named
     if len(left) > 1 and all(cell[-1:].isdigit() for cell in file.column(left[0])):  # ids such as t1, or words
         choices = " or ".join(f"data.text={index + 1} ({file.rows[0][index][:40]})" for index in left)
         raise UserError(f"{file.path}: several columns could hold the words. Choose {choices}.")
