@@ -128,17 +128,6 @@ class InputBuilder:
         for index, (start, stop) in enumerate(bounds):
             yield inputs[index], TextWindow(tokens, start, stop, best_window[start:stop] == index)
 
-    def leading_ids(self, texts: Sequence[str]) -> Iterator[np.ndarray]:  # TEMP-SHIM
-        return (np.array(encoded.ids, np.int32) for encoded in self.leading_tokens(texts))
-
-    def add_special_tokens(self, *texts: np.ndarray) -> ModelInputs:  # TEMP-SHIM
-        holders = [Encoding() for _ in texts]
-        for holder, text in zip(holders, texts, strict=True):
-            holder.pad(len(text), pad_id=1 << 30)
-        inputs = self._frame(*holders)
-        inputs.ids[inputs.ids == 1 << 30] = np.concatenate(texts)
-        return inputs
-
     def _overlapping_parts(self, text: str, length: int, overlap: int) -> Iterator[Encoding]:
         last = Encoding()
         for _, chunk in _chunks(text):

@@ -201,6 +201,7 @@ def test_numbered_tags_take_their_names_from_a_setting_or_from_the_file(examples
     [
         (b"Rome NE B-NP PER", "the tag 'PER' is not O, B-kind or I-kind"),
         (b"Rome NE B-NP B", "the tag 'B' is not"),
+        (b"Rome NE B-NP B-Loc", "'Loc' and 'LOC' differ only in case"),
         (b"Rome NE B-NP", "among 4 fields, but it has 3"),
         (b"Rome", "should hold a word and its tag"),
         (b"#Rome NE B-NP 0", "numbers"),
@@ -220,7 +221,7 @@ def test_bad_records_are_listed_together_and_keep_their_place_in_the_predictions
     (tmp_path / "dev.jsonl").write_text("\n".join([*bad, good]))
     with pytest.raises(UserError, match=r"(?s)line 1: .*each of the 2 words.*line 2: .*JSON.*data.skip_bad"):
         finetune("ner", backbone, tmp_path, None, ["train.steps=1"])
-    settings = ["train.steps=12", "optimizer.lr=0.01", "data.skip_bad=true"]
+    settings = ["train.steps=12", "optimizer.lr=0.01", "data.skip_bad=true", "data.max_lost=1"]
     assert finetune("ner", backbone, tmp_path, tmp_path / "model", settings).score == 100
     assert (tmp_path / "model.predictions/dev.conll").read_text().split("\n\n") == [
         *["a\t_\nb\t_", "# no words", "# no words"],

@@ -144,7 +144,7 @@ def test_chinese_is_scored_by_character_and_a_skipped_question_keeps_its_id(smal
     passage = "旧磨坊位于青石河北岸"
     (tmp_path / "train.json").write_text(lines(with_answer(passage, "青石河北岸", 5)))
     (tmp_path / "dev.json").write_text(lines(with_answer(passage, "南岸", 8), with_answer(passage, "青石河北", 5)))
-    settings = ["train.steps=20", "optimizer.lr=0.01", "data.skip_bad=true"]
+    settings = ["train.steps=20", "optimizer.lr=0.01", "data.skip_bad=true", "data.max_lost=1"]
     result = finetune("squad2", small_model(), tmp_path, tmp_path / "model", settings)
     assert (result.scores["f1"], result.scores["best_f1"]) == pytest.approx((800 / 9, 800 / 9))
     assert json.loads((tmp_path / "model.predictions/dev.json").read_bytes()) == {"0": "", "1": "青石河北岸"}

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from megabpdec.finetune.encoding import UNSPACED, WORD_BREAK, InputBuilder, TokenizedText
 from megabpdec.finetune.tasks.base import SampleLogits, Scores, TaskExample, TaskHead, TaskSample, percent
-from megabpdec.finetune.tasks.tagged import read_tagged as read_tagged  # TEMP-SHIM
 from megabpdec.objectives.batch import NO_LABEL
 
 log = logging.getLogger(__name__)

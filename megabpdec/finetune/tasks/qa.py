@@ -23,7 +23,6 @@ from torch import Tensor
 from megabpdec.finetune.encoding import UNSPACED, InputBuilder
 from megabpdec.finetune.tasks.base import SampleLogits, Scores, TaskExample, TaskHead, TaskSample, percent
 from megabpdec.finetune.tasks.squad import Answer
-from megabpdec.finetune.tasks.squad import read_squad as read_squad  # TEMP-SHIM
 from megabpdec.utils.files import write_json
 
 log = logging.getLogger(__name__)

@@ -61,7 +61,10 @@ class TagParser:
 
     def __init__(self, cells: Iterable[Any], names: Sequence[str]) -> None:
         self.names = names
-        self.style = style_of(names or (cell.strip() for cell in cells if isinstance(cell, str)))
+        texts = names or [cell.strip() for cell in cells if isinstance(cell, str)]
+        self.style = style_of(texts)
+        kinds = Counter(tag.kind for tag in map(as_tag, texts) if tag and tag.style is self.style)
+        self.usual_spellings = {_folded(kind): kind for kind, _ in reversed(kinds.most_common())}
 
     def parse(self, cell: Any) -> str:
         spelling = str(cell).strip()
@@ -76,4 +79,11 @@ class TagParser:
             return f"I-{tag.text}"
         if tag is None or tag.style not in (None, self.style):
             raise BadExample(f"the tag {repr(cell)[:40]} is not {self.style.value}")
+        usual = self.usual_spellings.get(_folded(tag.kind), tag.kind)
+        if tag.style and tag.kind != usual:
+            raise BadExample(f"the kinds {tag.kind[:40]!r} and {usual[:40]!r} differ only in case or a full stop")
         return tag.text
+
+
+def _folded(kind: str) -> str:
+    return kind.casefold().rstrip(".")
