@@ -29,7 +29,7 @@ class LossLimit:
             self.file = file
         self.in_file.add(measured)
         self.total.add(measured)
-        self._check(self.in_file, f"the start of {file}", MIN_LOST_TO_STOP_EARLY)
+        self._check(self.in_file, f"{file} so far", MIN_LOST_TO_STOP_EARLY)
         self._check(self.total, "the text so far", MIN_LOST_TO_STOP_EARLY)
 
     def end_file(self) -> None:

@@ -42,6 +42,7 @@ LOWER_ABBREVIATION = regex.compile(
 )
 LOWER_REFERENCE = regex.compile(rf"{WORD_START}(?:{REFERENCES.lower()})")
 FINISHED_LINE = regex.compile(rf"(?r)[.!?…]{CLOSERS.removesuffix('+')}[^\S\n]*")
+PUNCTUATION = re.compile("[.,;:!?…]")
 FIRST_WORD = regex.compile(r"[^\S\n]*+(\S{1,20})")
 
 MAX_LINES_PER_STOP = 4  # in prose that was wrapped. Speech that was transcribed has hardly any stops
@@ -95,6 +96,8 @@ class _Document:
     @cached_property
     def has_capitals(self) -> bool:
         """Whether its sentences start with capitals. In doubt they do, since not every abbreviation is known."""
+        if not PUNCTUATION.search(self.text):  # as speech is transcribed, where only I and names have capitals
+            return False
         first = self._kind_at(0)
         upper = int(first in ("upper", "capital"))  # later on, a capital as in I or UNK says nothing
         lower = int(first == "lower")

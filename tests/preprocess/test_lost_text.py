@@ -143,7 +143,7 @@ def test_a_large_corpus_stops_before_anything_is_written(preprocess, small_chunk
     assert preprocess("a.txt", output="passes")["documents"] == 2100
     write("z.txt", RUSSIAN * 2000)
     monkeypatch.delattr(job.DatasetWriter, "append")
-    with pytest.raises(UserError, match=r"100\.0% of the start of z\.txt \(1\d,\d{3} of"):
+    with pytest.raises(UserError, match=r"100\.0% of z\.txt so far \(1\d,\d{3} of"):
         preprocess("*.txt")
 
 

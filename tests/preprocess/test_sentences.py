@@ -31,6 +31,7 @@ PUNCTUATED = st.text(alphabet='aA .!"。।\n東', max_size=40)
         "the mill stood .| I saw <UNK> there .| was it whole ?| yes",
         "the mill stood by the river|\nnobody had used it for years|\nwas the wheel whole?|\nask mr. smith",
         "a title|\na line of some length that is\nwrapped before its end, and then\nagain.|\n\nlast|\n\nof all.",
+        "I went to the mill|\nnobody was there",
         "мельница стояла.| кто там?| см. выше.",
         "ეს წიგნია.| ის სახლია.",
         "Πού είσαι;| Εδώ.| Ναι",
