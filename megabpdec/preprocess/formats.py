@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 MAX_ARCHIVED_DOCUMENT = 4_000_000  # bytes. A text file in an archive that is longer than a book is a corpus itself
 QUOTES_LOOKAHEAD = 1 << 20  # characters
+PACKING_SUFFIXES = re.compile(r"(\.(tar|zip|gz|bz2|xz|zstd?))+$")  # pandas names the table in a.csv.tar.gz the same
 
 PLAIN_TEXT, WIKIEXTRACTOR, JSON_LINES = "plain text", "WikiExtractor's articles", "JSON Lines"
 
@@ -58,7 +59,7 @@ def read_file(file: IO[bytes], name: str, options: ReadOptions, is_on_disk: bool
 
 
 def _read(stream: ByteStream, options: ReadOptions, default_unit: DocumentUnit, depth: int) -> Iterator[FileRecords]:
-    format = options.format or named_format(stream.name)
+    format = options.format or named_format(PACKING_SUFFIXES.sub("", stream.name))
     kind = stream.kind or format
     if kind in ("tar", "zip"):
         yield from _read_archive(stream, options, depth + 1)

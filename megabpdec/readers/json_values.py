@@ -1,6 +1,7 @@
 """The JSON reader: JSON Lines, an array, or values that follow one another.
 
-Every layout is parsed by Python's `json`, so that they agree on NaN, big integers and half surrogate pairs.
+Every layout is parsed by Python's `json`, so that they agree on every value. `ijson` could stream an array, but it
+refuses NaN, changes half of a surrogate pair in silence, and gives no line in its errors.
 """
 
 import json

@@ -100,6 +100,7 @@ CONTAINERS = {
     ),
     "in.zip": zipped({"folder/": b""} | FILES | LITTER),
     "in.jsonl.zip": zipped({"in.jsonl": json_lines(PAGES)}),
+    "in.csv.tar.gz": gzip.compress(tar({"in.csv.tar.gz": "\n".join(["text", *map('"{}"'.format, PAGES)]).encode()})),
     "in.arrow": columnar(PAGES),
     "in.feather": columnar(PAGES, "file"),
     "stream": columnar(PAGES),
@@ -205,6 +206,7 @@ FOREIGN = [
     ("LZMA", lzma.compress(TEXT, lzma.FORMAT_ALONE)),
     ("SQLite", database()),
     ("pickle", gzip.compress(pickle.dumps(PAGES))),
+    ("pickle", pickle.dumps(PAGES, protocol=0)),
     ("NumPy", saved_by(lambda file: np.save(file, PAGES))),
     ("image", tar(FILES | {"cover.png": b"\x89PNG\r\n\x1a\n" + TEXT})),
     ("Git LFS", b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12\n"),
@@ -379,7 +381,8 @@ PACKERS = {
 
 
 @pytest.mark.parametrize("kind", PACKERS)
-def test_shards_and_resuming_divide_a_container_exactly(kind, read, small_chunks):
+def test_shards_and_resuming_divide_a_container_exactly(kind, read, small_chunks, monkeypatch):
+    monkeypatch.setattr(formats, "MAX_ARCHIVED_DOCUMENT", 10_000)
     write({"in": PACKERS[kind](random_texts(1500))})
     whole, sources, options = read("in"), find_sources(["in"]), ReadOptions()
 
