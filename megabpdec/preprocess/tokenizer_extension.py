@@ -56,7 +56,8 @@ def extend_tokenizer(
     if not words:
         raise UserError(f"There is nothing to add: no word that the text repeats takes several tokens in {model}.")
     if len(words) < add:
-        log.warning(f"The text yields only {len(words):,} of the {add:,} words asked for.")
+        shortfall = f"The text yields only {len(words):,} of the {add:,} words asked for"
+        log.warning("%s: the others occur once, or are one token already.", shortfall)
     new = extender.extended(words)
 
     facts = subset.summary(new, output)
@@ -72,7 +73,7 @@ def extend_tokenizer(
 def extender_for(tokenizer: Tokenizer) -> "Extender":
     model, words = tokenizer.backend.model, split_into_words(tokenizer, "two words")
     marks_spaces = "".join(words).lower() != "twowords"
-    splits_punctuation = len(split_into_words(tokenizer, "two,words")) == 3
+    splits_punctuation = "," in split_into_words(tokenizer, "two,words")
     if isinstance(model, models.WordPiece) and splits_punctuation and not marks_spaces:
         return WordPieceExtender(tokenizer)
     if isinstance(model, models.BPE) and len(words) == 2 and marks_spaces and not model.end_of_word_suffix:
@@ -155,34 +156,41 @@ class Extender(ABC):
 class WordPieceExtender(Extender):
     """The words become `single_word` added tokens, which match wherever they touch no letter, digit or "_"."""
 
+    def __init__(self, old: Tokenizer) -> None:
+        super().__init__(old)
+        self.normalize = old.backend.normalizer.normalize_str if old.backend.normalizer is not None else str
+        characters = map(chr, range(0x10000))
+        marks = (mark for mark in characters if mark in string.punctuation or unicodedata.category(mark)[0] == "P")
+        # The marks at which this tokenizer splits words.
+        self.punctuation = [mark for mark in marks if len(old.backend.pre_tokenizer.pre_tokenize_str(f"a{mark}a")) == 3]
+        self.separators = rf"\s{_escaped(self.punctuation)}"
+        self.start, self.end = f"(?<![^{self.separators}])", f"(?![^{self.separators}])"
+        self.word = regex.compile(self.start + WORD.pattern + self.end)
+
     def text_of(self, word: str) -> str:
         return word
 
+    def _words_in(self, text: str) -> list[str]:
+        return self.word.findall(self.normalize(text))
+
     def _backend_with(self, words: list[str]) -> tokenizers.Tokenizer:
         backend = tokenizers.Tokenizer.from_str(self.old.backend.to_str())
-        normalize = backend.normalizer.normalize_str if backend.normalizer is not None else str
-        # BERT puts spaces around a Chinese character, so it is a word wherever it stands.
-        alone = {word for word in words if normalize(word) != word}
 
         # BERT's words differ from those of `single_word` in two ways. A symbol is a part of the word that it touches,
         # as in "Darcy™", so a guard at the word's other end prevents the match. And "_" ends a word.
-        punctuation = self._punctuation()
-        separators, word = rf"\s{_escaped(punctuation)}", _any_of(sorted(words))
-        start, end, symbol = f"(?<![^{separators}])", f"(?![^{separators}])", f"[^{separators}{LETTERS}]"
-        _add_replacement(backend, rf"{start}(?={word}{symbol})|{symbol}{word}\K{end}", GUARD)
-        if "_" in punctuation:
-            _add_replacement(backend, rf"{start}{word}\K_|_(?={word}{end})", " _ ")
+        any_word, symbol = _any_of(sorted(words)), f"[^{self.separators}{LETTERS}]"
+        _add_replacement(backend, rf"{self.start}(?={any_word}{symbol})|{symbol}{any_word}\K{self.end}", GUARD)
         backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(GUARD, "removed"), backend.pre_tokenizer])
-        backend.add_tokens(
-            [AddedToken(word, single_word=word not in alone, normalized=word not in alone) for word in words]
-        )
+        if "_" in self.punctuation:
+            _add_replacement(backend, rf"{self.start}{any_word}\K_|_(?={any_word}{self.end})", " _ ")
+
+        backend.add_tokens(list(map(self._added_token, words)))
         return backend
 
-    def _punctuation(self) -> list[str]:
-        """The marks at which the tokenizer splits words."""
-        characters = map(chr, range(0x10000))
-        marks = (mark for mark in characters if mark in string.punctuation or unicodedata.category(mark)[0] == "P")
-        return [mark for mark in marks if len(self.old.backend.pre_tokenizer.pre_tokenize_str(f"a{mark}a")) == 3]
+    def _added_token(self, word: str) -> AddedToken:
+        if self.normalize(word) != word:  # BERT puts spaces around a Chinese character, so it is a word anywhere
+            return AddedToken(word, single_word=False, normalized=False)
+        return AddedToken(word, single_word=True, normalized=True)
 
 
 class BPEExtender(Extender):
@@ -241,8 +249,8 @@ class UnigramExtender(Extender):
         pieces += [(token["content"], worst) for token in pipeline["added_tokens"] if token["id"] >= len(pieces)]
         pieces += [(word + END_OF_WORD, 0.0) for word in words]
         backend = tokenizers.Tokenizer.from_str(json.dumps(pipeline))
-        word = _any_of(sorted(word.removeprefix(SPACE_MARK) for word in words))
-        _add_replacement(backend, rf"(?<![^ {SPACE_MARK}]){word}\K{self.end}", END_OF_WORD)
+        any_word = _any_of(sorted(word.removeprefix(SPACE_MARK) for word in words))
+        _add_replacement(backend, rf"(?<![^ {SPACE_MARK}]){any_word}\K{self.end}", END_OF_WORD)
         if backend.decoder is not None:
             backend.decoder = decoders.Sequence([decoders.Replace(END_OF_WORD, ""), backend.decoder])
         # Some tokenizers put no space before a text's first word. No new piece fits there, so its mark must go.

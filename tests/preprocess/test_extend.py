@@ -2,7 +2,6 @@
 
 import gzip
 import json
-from array import array
 from collections import Counter
 from itertools import pairwise
 from pydoc_data.topics import topics
@@ -16,6 +15,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer, BertTokenizer
 
 from megabpdec.data.added_tokens import extends
+from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.data.tokenizer_formats import BERT_ROLES
 from megabpdec.errors import UserError
@@ -128,10 +128,12 @@ def test_a_new_word_is_found_beside_punctuation_with_its_offsets(pairs, kind, ex
 
 
 @pytest.mark.parametrize("kind", SPECS)
-def test_the_word_cache_and_whole_word_masking_know_the_new_words(pairs, kind):
+def test_the_word_cache_and_whole_word_masking_know_the_new_words(pairs, kind, tmp_path):
     old, new = pairs[kind]
-    text, cache = "zygomorph is a zygomorph, zygomorphs _morph_ morph\u00b0 morph\nQuokka", WordCache(new)
-    assert cache.is_enabled and cache.encode([text], Counter()) == [array("i", new.encode([text])[0]).tobytes()]
+    text = "zygomorph is a zygomorph, zygomorphs _morph_ morph\u00b0 morph\nQuokka"
+    (tmp_path / "text.jsonl").write_text(json.dumps({"text": text}))
+    command("preprocess", tmp_path / "text.jsonl", "--tokenizer", new.name, "--output", tmp_path / "data").check()
+    assert WordCache(new).is_enabled and open_dataset(tmp_path / "data", None).tokens.tolist() == new.encode([text])[0]
     (heads, tails), ids = word_ends(new), new.encode(["the zygomorph Quokka the"])[0]
     assert sum(index >= old.vocab_size for index in ids) == 2
     joined = [bool(tails[left] & heads[right]) for left, right in pairwise(ids)]
@@ -178,6 +180,13 @@ def test_unknown_words_come_first_and_stop_being_lost(pairs, kind, tmp_path):
     [fit] = facts["sources"].values()
     assert fit["unknown_rate"] < fit["unknown_rate_before"]
     assert new.encode(["\u0dbd\u0d82"]) == old.encode(["\u0dbd\u0d82"])
+
+
+@pytest.mark.parametrize("kind", ["wordpiece", "bpe", "sentencepiece"])
+def test_a_word_with_vowel_signs_is_added_whole(tmp_path, kind):
+    train_tokenizer(["किसी ताल में नाव, कब राम भी"] * 20, TokenizerSpec(kind, 300), kind).save(tmp_path / "old")
+    old, (new, _) = load_tokenizer(str(tmp_path / "old")), extend(tmp_path / "old", "में किताब, में किताब", 1, tmp_path)
+    assert [word for word, _ in assert_only_whole_words_change(old, new, "में किताबें किताबी किताब, कब")] == ["किताब"]
 
 
 def test_a_chinese_character_is_a_word_wherever_bert_meets_it(pairs, tmp_path):
