@@ -24,6 +24,7 @@ from megabpdec.preprocess import ReadOptions
 from megabpdec.preprocess.encode import WordCache
 from megabpdec.preprocess.tokenizer_extension import extend_tokenizer
 from megabpdec.preprocess.tokenizer_training import TokenizerSpec, train_tokenizer
+from tests.jobs import command
 from tests.transformers4 import run_in_transformers4
 
 # One is a prefix of another, and one a suffix.
