@@ -142,7 +142,9 @@ def recorded_vocab_size(config: DataConfig) -> int | None:
 
 def load_data_tokenizer(config: DataConfig, stored: Tokenizer | None = None) -> Tokenizer:
     """`data.tokenizer`, or else the one that made the training data. `stored` is a resumed run's own copy."""
-    shards = [shard for entry in parse_blend(training_blend(config), "data.train") for shard in entry.shards]
+    blend = parse_blend(training_blend(config), "data.train")
+    blend += parse_blend(config.valid, "data.valid") if config.valid else []
+    shards = [shard for entry in blend for shard in entry.shards]
     entries = [read_metadata(dataset_prefix(shard)).get("tokenizer") for shard in shards]
     return tokenizer_for(config.tokenizer or recorded_tokenizer(config), list(filter(None, entries)), stored)
 

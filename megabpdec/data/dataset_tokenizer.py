@@ -18,15 +18,15 @@ def tokenizer_for(name: str, entries: Sequence[TokenizerEntry], stored: Tokenize
 
     `stored` is a resumed run's own copy, which is returned if `name` means the same, or did when the run began.
     """
+    has_rules = bool(entries) and all("rules" in entry for entry in entries)
+    if stored and not has_rules:
+        return _tokenizer_of_old_run(name, stored)
     current = load_tokenizer(name)
-    if stored and not difference(stored, current) and stored.rules == current.rules:
-        return stored
-    if entries and all("rules" in entry for entry in entries):
-        return current
-    earlier = load_tokenizer_as_before(name)
     if stored:
-        return current if difference(stored, earlier or current) else stored
-    if not entries or not earlier or (earlier.fingerprint, earlier.rules) == (current.fingerprint, current.rules):
+        return current if difference(stored, current) or stored.rules != current.rules else stored
+
+    earlier = None if has_rules or not entries else load_tokenizer_as_before(name)
+    if not earlier or (earlier.fingerprint, earlier.rules) == (current.fingerprint, current.rules):
         return current
     if any(entry["fingerprint"] != earlier.fingerprint for entry in entries):
         return current  # which `check_tokenizer` will judge
@@ -35,6 +35,18 @@ def tokenizer_for(name: str, entries: Sequence[TokenizerEntry], stored: Tokenize
         "those, so that the model's tokenizer fits its data. For today's rules, preprocess the text again."
     )
     return earlier
+
+
+def _tokenizer_of_old_run(name: str, stored: Tokenizer) -> Tokenizer:
+    """`stored`, unless `name` is another tokenizer both by today's reading and by the earlier one."""
+    try:
+        current = load_tokenizer(name)
+    except UserError as error:
+        log.warning("%s The run goes on with its own copy of the tokenizer.", error)
+        return stored
+    if difference(stored, current) and difference(stored, load_tokenizer_as_before(name) or current):
+        return current
+    return stored
 
 
 def difference(before: Tokenizer, now: Tokenizer) -> str | None:

@@ -48,7 +48,7 @@ class Tokenizer:
     @cached_property
     def reserved_tokens(self) -> frozenset[str]:
         """The special tokens that only pretraining may insert. Written in a text, they stay text."""
-        special = {token.content for token in self.backend.get_added_tokens_decoder().values() if token.special}
+        special = set(formats.special_tokens(self.backend))
         if not self.settings.get("split_special_tokens"):
             named = {*BERT_ROLES.values(), *ROBERTA_ROLES.values(), *self.settings.get(formats.KEPT_AS_TEXT, ())}
             special = {token for token in special if token in named or SENTINEL.fullmatch(token)}
@@ -69,10 +69,10 @@ class Tokenizer:
 
     @cached_property
     def _continuing_backend(self) -> tokenizers.Tokenizer:
-        steps, acts_on_the_start = formats.later_steps(self.backend.normalizer)
-        if not acts_on_the_start:
+        if not formats.acts_on_the_start(self.backend):
             return self.text_backend
-        return self._copy_for_text(normalizer=json.loads(tokenizers.normalizers.Sequence(steps).__getstate__()))
+        normalizer = tokenizers.normalizers.Sequence(formats.later_steps(self.backend))
+        return self._copy_for_text(normalizer=json.loads(normalizer.__getstate__()))
 
     def _copy_for_text(self, **parts: Any) -> tokenizers.Tokenizer:
         pipeline = json.loads(self.backend.to_str()) | parts
@@ -210,7 +210,8 @@ def _completed(name: str, loaded: LoadedFiles, keep_framing: bool) -> Tokenizer:
     backend, settings, assumptions = loaded.backend, loaded.settings, list(loaded.assumptions)
     if any(role not in settings for role in ROLES if role != "unk_token"):
         found = {role: token for role, token in formats.find_roles(backend, settings).items() if role not in settings}
-        formats.mark_special(backend, found)
+        special = formats.special_tokens(backend)
+        formats.mark_special(backend, {role: token for role, token in found.items() if token not in special})
         settings = {**settings, **found}
     if not keep_framing and formats.frame_as_pretraining(backend, settings):
         cls, sep = settings["cls_token"], settings["sep_token"]

@@ -39,25 +39,24 @@ def read_vocabulary_file(path: Path) -> LoadedFiles:
     assumptions = list(assumptions)
     beside = [name for name in SETTINGS_FILES if path.with_name(name).is_file()]
     if beside:
-        assumptions.append(f"To apply all that {' and '.join(beside)} say, give the folder and not {path}.")
+        assumptions.append(
+            f"Naming {path} leaves out settings in {' and '.join(beside)}. To use them, give the folder."
+        )
     roles = formats.usual_roles(backend) | formats.find_roles(backend, {})
     missing = [token for token in roles.values() if backend.token_to_id(token) is None]
     if missing:
         assumptions.append(f"{path} lacks {', '.join(missing)}: added at the end of the vocabulary.")
         backend = _without_gaps(backend)
+    formats.mark_special(backend, roles)
     if backend.post_processor is None:
-        formats.add_special_tokens(backend, roles)
-    else:
-        special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
-        formats.mark_special(backend, {role: token for role, token in roles.items() if token not in special})
+        formats.frame_as_pretraining(backend, roles)
     return LoadedFiles(backend, {**settings, **roles}, assumptions)
 
 
 def _read_pipeline(path: Path) -> LoadedFiles:
     if path.suffix == ".model":
         backend = formats.sentencepiece(path.read_bytes(), [])
-        controls = [token.content for token in backend.get_added_tokens_decoder().values() if token.special]
-        return LoadedFiles(backend, {formats.KEPT_AS_TEXT: controls})
+        return LoadedFiles(backend, {formats.KEPT_AS_TEXT: formats.special_tokens(backend)})
     if path.name.endswith(("vocab.json", "merges.txt")):
         return LoadedFiles(_read_byte_level(path), {})
     if path.suffix == ".json":
@@ -151,9 +150,9 @@ def choose_flags(path: Path, config: Mapping[str, Any]) -> tuple[dict[str, bool]
 
 def read_vocabulary_file_as_before(path: Path) -> LoadedFiles:
     """The file as it was read for the datasets that record no `rules`."""
-    backend = _read_pipeline(path).backend
+    backend, settings, _ = _read_pipeline(path)
     if path.suffix == ".model":
-        backend.normalizer = normalizers.Sequence(formats.later_steps(backend.normalizer)[0])
+        backend.normalizer = normalizers.Sequence(formats.later_steps(backend))
     elif path.suffix != ".json" and isinstance(backend.model, models.WordPiece):
         entries = read_lines(path)
         letters = "".join(entry for entry in entries if not BRACKETED.fullmatch(entry))
@@ -163,4 +162,4 @@ def read_vocabulary_file_as_before(path: Path) -> LoadedFiles:
         backend = formats.bert_pipeline({entry: index for index, entry in enumerate(entries)}, flags)
     roles = formats.usual_roles(backend)
     formats.add_special_tokens(backend, roles)
-    return LoadedFiles(backend, roles)
+    return LoadedFiles(backend, {**settings, **roles})

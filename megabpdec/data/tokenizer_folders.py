@@ -1,12 +1,11 @@
 """Reading and writing a tokenizer's folder, with the meaning that `AutoTokenizer` gives it."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from megabpdec.data import tokenizer_files as files
 from megabpdec.data import tokenizer_formats as formats
@@ -78,7 +77,7 @@ def _text_of(token: Any) -> str:
 def _states_nothing_more(folder: Path, config: dict[str, Any], backend: Tokenizer) -> bool:
     """Whether `transformers` would leave tokenizer.json as it is, and take the roles from `config` alone."""
     if config["tokenizer_class"] not in VERBATIM_CLASSES:
-        written = _class_settings(json.loads(backend.to_str()), _kept(config))
+        written = _class_settings(backend, _kept(config))
         if any(name not in config or config[name] != value for name, value in written.items()):
             return False
     if backend.padding or backend.truncation:
@@ -94,8 +93,7 @@ def _states_nothing_more(folder: Path, config: dict[str, Any], backend: Tokenize
         older = _read_optional(folder / "special_tokens_map.json")
         if _kept(config | older) != _kept(config) or (folder / "added_tokens.json").is_file():
             return False
-    special = {token.content for token in added.values() if token.special}
-    return special.issuperset([*_named_tokens(config), *_named_tokens(older)])
+    return {*_named_tokens(config), *_named_tokens(older)} <= set(formats.special_tokens(backend))
 
 
 def _named_tokens(config: Mapping[str, Any]) -> list[str]:
@@ -151,6 +149,8 @@ def _read_with_transformers(name: str, source: str, class_name: str, **arguments
     if len(loaded) <= len(loaded.all_special_ids):  # what transformers builds when files are missing
         raise UserError(f"{name} holds no tokenizer's vocabulary. Give the folder or file that does.")
     backend = loaded.backend_tokenizer if loaded.is_fast else _convert_python_tokenizer(name, loaded)
+    if type(backend.pre_tokenizer) is pre_tokenizers.PreTokenizer:  # one written in Python, as RoFormer's is
+        raise _own_rules(name, loaded)
     settings = {key: getattr(loaded, key, loaded.init_kwargs.get(key)) for key in (*TOKEN_SETTINGS, *OTHER_SETTINGS)}
     return LoadedFiles(backend, _kept(settings), _check_entries(name, backend))
 
@@ -173,13 +173,15 @@ def _not_reproducible(name: str, cause: str) -> UserError:
     )
 
 
+def _own_rules(name: str, loaded: Any) -> UserError:
+    return _not_reproducible(name, f"its class, {type(loaded).__name__}, splits text by rules of its own")
+
+
 def _convert_python_tokenizer(name: str, loaded: Any) -> Tokenizer:
     """Rebuilds a tokenizer that splits words by BERT's rules, and checks that the result gives the same ids."""
-    refusal = _not_reproducible(name, f"its class, {type(loaded).__name__}, splits text by rules of its own")
-    splitter = getattr(loaded, "word_tokenizer", None) or getattr(loaded, "basic_tokenizer", None)
+    splitter: Any = getattr(loaded, "word_tokenizer", None) or getattr(loaded, "basic_tokenizer", None)
     if type(splitter).__name__ != "BasicTokenizer" or not hasattr(loaded, "vocab"):
-        raise refusal
-    assert splitter
+        raise _own_rules(name, loaded)
     backend = Tokenizer(models.WordPiece(dict(loaded.vocab), unk_token=loaded.unk_token))
     steps = [
         normalizers.BertNormalizer(handle_chinese_chars=splitter.tokenize_chinese_chars, lowercase=False),
@@ -198,7 +200,7 @@ def _convert_python_tokenizer(name: str, loaded: Any) -> Tokenizer:
     texts = probe_texts(backend, list(loaded.added_tokens_encoder))
     ours = [encoding.ids for encoding in backend.encode_batch_fast(texts)]
     if ours != loaded(texts, add_special_tokens=False, verbose=False).input_ids:
-        raise refusal
+        raise _own_rules(name, loaded)
     formats.frame_as_pretraining(backend, loaded.special_tokens_map)
     return backend
 
@@ -209,7 +211,8 @@ def _check_entries(name: str, backend: Tokenizer) -> list[str]:
         return []
     entries = [entry for entry in backend.get_vocab(with_added_tokens=False) if not files.BRACKETED.fullmatch(entry)]
     normalize = backend.normalizer.normalize_str
-    altered = [entry for entry in entries if normalize(entry).replace(" ", "") != entry]
+    doubtful = (entry for entry in entries if not (entry.isascii() and entry.islower()))
+    altered = [entry for entry in doubtful if normalize(entry).replace(" ", "") != entry]
     if len(altered) <= MAX_ALTERED_ENTRIES * len(entries):
         return []
     example = min(altered)
@@ -222,57 +225,58 @@ def _check_entries(name: str, backend: Tokenizer) -> list[str]:
 def write_tokenizer(backend: Tokenizer, folder: Path, **settings: Any) -> None:
     """Write a folder that gives the ids of `backend` in `transformers` 4.57 and 5. `settings` go in its config."""
     folder.mkdir(parents=True, exist_ok=True)
-    text = backend.to_str()
-    (folder / "tokenizer.json").write_text(text, encoding="utf-8")
-    pipeline = json.loads(text)
-    pre_tokenizer, is_wordpiece = pipeline["pre_tokenizer"] or {}, pipeline["model"]["type"] == "WordPiece"
+    (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
+    is_wordpiece = isinstance(backend.model, models.WordPiece)
     named = [token for name, token in settings.items() if name.endswith("_token")]
-    specials = [token["content"] for token in pipeline["added_tokens"] if token["special"]]
-    others = [token for token in specials if token not in named]
+    others = [token for token in formats.special_tokens(backend) if token not in named]
     empty = backend.encode("", add_special_tokens=False)
     # Each of these has a default that differs between the versions, or that overrides tokenizer.json.
     explicit = {
-        **_class_settings(pipeline, settings),
+        **_class_settings(backend, settings),
         "model_input_names": input_names(any(backend.post_process(empty, empty).type_ids)),
         "clean_up_tokenization_spaces": False,
         **({"additional_special_tokens": others} if others else {}),
         **(_bert_flags(backend) if is_wordpiece else {}),
     }
     write_json(folder / CONFIG_FILE, explicit | settings)
-    if is_wordpiece or (pre_tokenizer.get("type") == "ByteLevel" and pipeline["model"]["type"] == "BPE"):
+    if is_wordpiece or _is_byte_level_bpe(backend):
         ids = sorted(backend.get_vocab(with_added_tokens=False).values())
         if ids == list(range(len(ids))):  # a line's number is its id
             backend.model.save(str(folder))  # all that version 4's BertTokenizer and RobertaTokenizer read
 
 
-def _class_settings(pipeline: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+def _class_settings(backend: Tokenizer, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The class to name, and the settings under which it builds exactly this pipeline.
 
     In version 5, only the classes that rebuild the pipeline heed `from_pretrained(…, add_prefix_space=True)`.
     """
-    add_prefix_space = (pipeline["pre_tokenizer"] or {}).get("add_prefix_space", False)
-    if not _is_plain_byte_level(pipeline) or not settings.keys() >= {"cls_token", "sep_token"}:
+    add_prefix_space = getattr(backend.pre_tokenizer, "add_prefix_space", False)
+    if not _is_like_gpt2(backend) or not settings.keys() >= {"cls_token", "sep_token"}:
         return {"tokenizer_class": VERBATIM_CLASS, "add_prefix_space": add_prefix_space}
     # These classes would append their own default for a token that isn't named.
     ends = {"bos_token": settings["cls_token"], "eos_token": settings["sep_token"]}
     tokens = {name: settings.get(name, ends.get(name)) for name in TOKEN_SETTINGS}
-    frame = pipeline["post_processor"] or {}
-    if frame.get("type") == "RobertaProcessing" and [frame["cls"][0], frame["sep"][0]] == list(ends.values()):
-        named = {"tokenizer_class": "RobertaTokenizer", "trim_offsets": frame["trim_offsets"]}
+    frame = backend.post_processor
+    if isinstance(frame, processors.RobertaProcessing) and [frame.cls[0], frame.sep[0]] == list(ends.values()):
+        named = {"tokenizer_class": "RobertaTokenizer", "trim_offsets": frame.trim_offsets}
     else:
         named = {"tokenizer_class": "GPT2Tokenizer"}  # it keeps the post-processor
     return {**named, "add_prefix_space": add_prefix_space, **tokens}
 
 
-def _is_plain_byte_level(pipeline: dict[str, Any]) -> bool:
+def _is_byte_level_bpe(backend: Tokenizer) -> bool:
+    return isinstance(backend.model, models.BPE) and isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel)
+
+
+def _is_like_gpt2(backend: Tokenizer) -> bool:
     """Whether this is GPT-2's pipeline, whatever its vocabulary and its post-processor."""
-    model, splitter, decoder = pipeline["model"], pipeline["pre_tokenizer"] or {}, pipeline["decoder"] or {}
     options = ("unk_token", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback", "ignore_merges")
     return (
-        (model["type"], splitter.get("type"), decoder.get("type")) == ("BPE", "ByteLevel", "ByteLevel")
-        and splitter["use_regex"]
-        and not pipeline["normalizer"]
-        and not any(model[option] for option in options)
+        _is_byte_level_bpe(backend)
+        and backend.pre_tokenizer.use_regex
+        and backend.normalizer is None
+        and isinstance(backend.decoder, decoders.ByteLevel)
+        and not any(getattr(backend.model, option) for option in options)
     )
 
 

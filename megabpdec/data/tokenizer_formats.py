@@ -135,11 +135,15 @@ def split_further(backend: Tokenizer, pattern: str, behavior: str) -> None:
     backend.pre_tokenizer = pre_tokenizers.Sequence([*earlier, pre_tokenizers.Split(Regex(pattern), behavior)])
 
 
-def later_steps(normalizer: normalizers.Normalizer | None) -> tuple[list[normalizers.Normalizer], bool]:
-    """The normalizer's steps without those that act only on the start of a text, and whether it has such steps."""
-    steps = _flattened(normalizer)
-    later = [step for step in steps if not _acts_on_the_start(step)]
-    return later, len(later) < len(steps)
+def acts_on_the_start(backend: Tokenizer) -> bool:
+    """Whether the normalizer treats the start of a text specially."""
+    return len(later_steps(backend)) < len(_flattened(backend.normalizer))
+
+
+def later_steps(backend: Tokenizer) -> list[normalizers.Normalizer]:
+    """The normalizer's steps, without those that act only on the start of a text."""
+    steps = _flattened(backend.normalizer)
+    return [step for step in steps if not (isinstance(step, normalizers.Prepend) or _is_anchored(step))]
 
 
 def _flattened(normalizer: Any) -> list[normalizers.Normalizer]:
@@ -148,9 +152,8 @@ def _flattened(normalizer: Any) -> list[normalizers.Normalizer]:
     return [] if normalizer is None else [normalizer]
 
 
-def _acts_on_the_start(step: normalizers.Normalizer) -> bool:
-    is_anchored = isinstance(step, normalizers.Replace) and rb'"Regex":"\\A' in step.__getstate__()
-    return is_anchored or isinstance(step, normalizers.Prepend)
+def _is_anchored(step: normalizers.Normalizer) -> bool:
+    return isinstance(step, normalizers.Replace) and rb'"Regex":"\\A' in step.__getstate__()
 
 
 def usual_roles(backend: Tokenizer) -> dict[str, str]:
@@ -196,10 +199,15 @@ def unknown_token(backend: Tokenizer) -> str | None:
     return backend.id_to_token(tokens[0].id) if len(tokens) == 1 else None
 
 
+def special_tokens(backend: Tokenizer) -> list[str]:
+    """In the order of their ids."""
+    return [token.content for _, token in sorted(backend.get_added_tokens_decoder().items()) if token.special]
+
+
 def mark_special(backend: Tokenizer, roles: Mapping[str, str]) -> None:
     """Make each role's token special. One that the vocabulary lacks is appended."""
     # Tokens that are matched before normalization would cut the text, and each part would count as its start.
-    _, normalized = later_steps(backend.normalizer)
+    normalized = any(map(_is_anchored, _flattened(backend.normalizer)))
     for role, token in roles.items():  # a mask stands for a word together with the space before it
         lstrip = role == "mask_token"
         backend.add_special_tokens([AddedToken(token, lstrip=lstrip, normalized=normalized, special=True)])

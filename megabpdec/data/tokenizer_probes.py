@@ -9,6 +9,7 @@ import tokenizers
 
 TEST_TEXT = "The quick Brown fox's caf\u00e9, nai\u0308ve \ufb01ne 1,234.5\n\u6771\u4eac  \u041c\u0438\u0440!"
 
+UNICODE = unicodedata.ucd_3_2_0  # an old version, so that the texts are the same in every Python
 MAX_ENTRIES = 4096
 ENTRIES_PER_TEXT = 64
 # Alphabets, marks, punctuation and kana; some Han and Hangul; then ligatures and full-width forms.
@@ -23,16 +24,18 @@ def probe_texts(backend: tokenizers.Tokenizer, own_tokens: list[str]) -> list[st
     words = _entries_as_words(backend)
     texts = [" ".join(words[start : start + ENTRIES_PER_TEXT]) for start in range(0, len(words), ENTRIES_PER_TEXT)]
     for text in texts[::8]:
-        texts += [text.upper(), text.replace(" ", ""), unicodedata.normalize("NFD", text)]
+        texts += [_old_characters(_old_characters(text).upper()), text.replace(" ", ""), UNICODE.normalize("NFD", text)]
     for start, stop in (*CHARACTER_RANGES, *COMPATIBILITY_RANGES):
-        # Only those of an old Unicode version, so that the libraries' later tables change nothing.
-        characters = [chr(code) for code in range(start, stop) if unicodedata.ucd_3_2_0.category(chr(code)) != "Cn"]
-        texts.append(" ".join(characters))
-    letter = next((word for word in words if word.isalpha()), "a")[0]
+        texts.append(" ".join(_old_characters("".join(map(chr, range(start, stop))))))
+    letter = next((word[0] for word in words if word and UNICODE.category(word[0]).startswith("L")), "a")
     texts += [letter * length for length in WORD_LENGTHS]
     sample = own_tokens[:: 1 + len(own_tokens) // ENTRIES_PER_TEXT]
     texts += [f"{letter} {token} {letter}" for token in own_tokens]
     return texts + [spacing.format(word) for word in (letter, *sample) for spacing in SPACINGS]
+
+
+def _old_characters(text: str) -> str:
+    return "".join(character for character in text if UNICODE.category(character) != "Cn")
 
 
 def _entries_as_words(backend: tokenizers.Tokenizer) -> list[str]:

@@ -66,6 +66,7 @@ def test_an_old_dataset_keeps_the_rules_that_made_it(folders, tmp_path, capsys):
     load_tokenizer(stripping).save(tmp_path / "stored")
     stored = load_saved_tokenizer(tmp_path / "stored")
     assert load_data_tokenizer(DataConfig(train=old, tokenizer=bare), stored) is stored
+    assert load_data_tokenizer(DataConfig(train=old, tokenizer=str(tmp_path / "removed")), stored) is stored
 
     with pytest.raises(UserError, match="read them differently"):
         first_ids(train=[make_dataset(tmp_path / "new", bare), old])

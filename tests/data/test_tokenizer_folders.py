@@ -13,6 +13,7 @@ from megabpdec.data.tokenizer import load_saved_tokenizer, load_tokenizer
 from megabpdec.data.tokenizer_formats import BERT_ROLES, ROBERTA_ROLES
 from megabpdec.errors import UserError
 from tests.data import tokenizer_cases as cases
+from tests.jobs import command
 from tests.transformers4 import run_in_transformers4
 
 LETTERS = [chr(code) for code in range(33, 127)]
@@ -245,3 +246,14 @@ def test_a_run_and_a_checkpoint_name_their_tokenizer(tmp_path):
     load_tokenizer(name).save(tmp_path / "run/checkpoints/step-00000002/tokenizer")
     for folder in ("run", "run/checkpoints/step-00000002"):
         assert load_tokenizer(str(tmp_path / folder)).rules == load_tokenizer(name).rules
+
+
+@pytest.mark.slow
+def test_a_run_on_a_newly_trained_tokenizer_is_exported_with_its_framing(tmp_path):
+    backend, roles = cases.trained(tokenizers.BertWordPieceTokenizer(lowercase=False), BERT_ROLES)
+    PreTrainedTokenizerFast(tokenizer_object=backend, **roles).save_pretrained(tmp_path / "source")
+    [ids, *_] = cases.dataset_ids(tmp_path / "source", cases.CORPUS * 4, tmp_path)
+    sizes = "data.seq_len=32 model.layers=1 model.hidden=16 model.heads=2 train.steps=1 train.global_batch=2"
+    command("train", "tiny", f"data.train={tmp_path / 'data'}", f"run.dir={tmp_path / 'run'}", *sizes.split()).check()
+    command("export", tmp_path / "run", "--output", tmp_path / "model").check()
+    assert AutoTokenizer.from_pretrained(tmp_path / "model")(cases.CORPUS[0]).input_ids == [2, *ids, 3]
