@@ -170,7 +170,8 @@ def usual_roles(backend: Tokenizer) -> dict[str, str]:
 def find_roles(backend: Tokenizer, settings: Mapping[str, Any]) -> dict[str, str]:
     """The token for each role that the vocabulary can fill. What the files state comes first, and names last."""
     frame = _framed(backend, texts=1)  # its names are used, since its ids may be those of an earlier vocabulary
-    first, last = (frame.tokens[end] if frame.ids[end] != TEXT_ID else None for end in (0, -1))
+    has_both_ends = TEXT_ID not in (frame.ids[0], frame.ids[-1])
+    first, last = (frame.tokens[0], frame.tokens[-1]) if has_both_ends else (None, None)
     usual, added = usual_roles(backend), [token.content for token in backend.get_added_tokens_decoder().values()]
     stated = {
         "unk_token": [unknown_token(backend)],
