@@ -29,7 +29,11 @@ PACKING_SUFFIXES = re.compile(r"(\.(tar|zip|gz|bz2|xz|zstd?))+$")  # pandas name
 PLAIN_TEXT, WIKIEXTRACTOR, JSON_LINES = "plain text", "WikiExtractor's articles", "JSON Lines"
 
 # Text that starts like this is not plain, whatever its name. Only --format overrules that.
-JSON_OPENING = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*(\[\s*)?"(\\.|[^"\\\n])*+"\s*(,\s*"|\][ \],]*(\n|$))')
+JSON_STRING = r'"(\\.|[^"\\\n])*+"\s*'
+JSON_OPENING = re.compile(
+    rf"\s*(\[\s*)?\{{\s*{JSON_STRING}:"  # an object, or an array of them
+    rf'|\s*(\[\s*){{1,2}}{JSON_STRING}(,\s*"|\][ \],]*(\n|$))'  # an array of strings, or of lists of them
+)
 WIKIEXTRACTOR_OPENING = re.compile(r'\s*<doc id=".* url=".* title="')
 MARKUP = {
     re.compile(r"\s*(<\?xml[^>]*>\s*)?<mediawiki\b"): "a MediaWiki dump. Extract its articles with WikiExtractor",

@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,13 +42,24 @@ def find_sources(arguments: Sequence[str], warn: bool = True) -> list[TextFile]:
                 repeated.append(str(source))
     if repeated:
         finder.warnings.append(f"A file that is named or linked twice is read once: {_some(repeated)}.")
-    names = {source.name for source in sources.values()}
-    copies = sorted(name + suffix for name in names for suffix in COMPRESSED_SUFFIXES if name + suffix in names)
-    if copies:
-        finder.warnings.append(f"These are read both compressed and unpacked, which may repeat text: {_some(copies)}.")
-    for warning in finder.warnings if warn else ():
-        log.warning("%s", warning)
+    if warn:
+        for warning in [*finder.warnings, *_doubts([source.name for source in sources.values()])]:
+            log.warning("%s", warning)
     return list(sources.values())
+
+
+def _doubts(names: list[str]) -> Iterator[str]:
+    """Warnings about files that are read, though the user may not want them."""
+    known = set(names)
+    copies = [name + suffix for name in names for suffix in COMPRESSED_SUFFIXES if name + suffix in known]
+    copies += [name for name in names if len(names) > 1 and Path(name).match(hf_datasets.CACHE_FILES)]
+    if copies:
+        yield f"These files are read, but may repeat the text of those beside them: {_some(copies)}."
+    # The folder that holds them all says nothing about a split.
+    start = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071
+    held_out = [name for name in names if hf_datasets.is_held_out(name[start:])]
+    if held_out and any(hf_datasets.is_training(name[start:]) for name in names):
+        yield mixed_splits_warning("The input", held_out)
 
 
 def _some(names: Sequence[str]) -> str:
@@ -89,9 +101,6 @@ class _Finder:
             files += self._files_at(match, ())
         if not files:
             raise UserError(f"{argument} holds no text files.")
-        held_out = [str(file) for file in files if hf_datasets.is_held_out(file.name)]
-        if held_out and any(hf_datasets.is_training(file.name) for file in files):
-            self.warnings.append(mixed_splits_warning(argument, held_out))
         return files
 
     def _files_at(self, path: Path, above: tuple[Path, ...]) -> list[Path]:
@@ -107,7 +116,7 @@ class _Finder:
         above = (*above, path.resolve())
         files = [file for entry in entries for file in self._files_at(entry, above)]
         if hf_datasets.is_repository(path):
-            return self._without_held_out(path, list(filter(hf_datasets.is_data, files)))
+            return self._without_held_out(path, [file for file in files if hf_datasets.is_data(file, path)])
         return files
 
     def _without_held_out(self, folder: Path, files: list[Path]) -> list[Path]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, Any
 
-from megabpdec.errors import UserError
+from megabpdec.errors import UserError, one_line
 from megabpdec.readers.records import Column, Record, SkipRecord, Table, locate_columns
 from megabpdec.readers.streams import BUFFER
 from megabpdec.readers.text import MAX_RECORD, too_long
@@ -43,9 +43,10 @@ class ArrowFile:
                 open_ipc = ipc.open_stream if self.is_stream else ipc.open_file
                 reader = open_ipc(self.file, options=ipc.IpcReadOptions(use_threads=False))
             schema = reader.schema_arrow if self.is_parquet else reader.schema
-        names = locate_columns(schema.names, columns, self.name)
+            names = locate_columns(schema.names, columns, self.name)
+            class_names = _class_names(schema.metadata or {}, names)
         rows = self._rows(self._batches(reader, sorted(set(names.values()))), names)
-        return Table(rows, schema.names, names, "row", class_names=_class_names(schema.metadata or {}, names))
+        return Table(rows, schema.names, names, "row", class_names=class_names)
 
     def _batches(self, reader: Any, wanted: list[str]) -> Iterator[tuple[Any, float]]:
         """Each batch, and the share of the file that has been read by its end."""
@@ -57,6 +58,8 @@ class ArrowFile:
         elif self.is_stream:
             for batch in reader:
                 yield batch, self.file.tell() / self.size
+            if self.file.read(1):
+                raise UserError(f"{self.name} goes on after its Arrow stream ends. Give each stream a file of its own.")
         else:
             for index in range(reader.num_record_batches):
                 yield reader.get_batch(index), (index + 1) / reader.num_record_batches
@@ -65,7 +68,7 @@ class ArrowFile:
         number, start = 0, 0.0
         with self._damage():
             for batch, end in batches:
-                batch.validate()
+                batch.validate(full=not self.is_parquet)  # Arrow's offsets come straight from the file
                 arrays = {role: batch.column(batch.schema.names.index(name)) for role, name in names.items()}
                 for index in range(len(batch)):
                     number += 1
@@ -77,8 +80,9 @@ class ArrowFile:
     def _damage(self) -> Iterator[None]:
         try:
             yield
-        except (self.pyarrow.ArrowException, OSError) as error:
-            raise UserError(f"{self.name} is not a whole {self.format_name} file ({error}). Copy it again.") from None
+        except (self.pyarrow.ArrowException, OSError, ValueError, MemoryError) as error:
+            problem = f"is not a whole {self.format_name} file ({one_line(error)})"
+            raise UserError(f"{self.name} {problem}. Copy it again.") from None
 
 
 def _row(number: int, arrays: dict[str, Any], index: int) -> Record:

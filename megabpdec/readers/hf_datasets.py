@@ -9,7 +9,8 @@ from megabpdec.utils.files import read_json
 from megabpdec.utils.text import read_text
 
 INFO_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
-NOT_DATA = (*INFO_FILES, "readme.md", "licen[cs]e*", "*.py", "*.lock", "cache-*.arrow")
+CACHE_FILES = "cache-*.arrow"  # what `map` and `filter` made of the rows
+NOT_DATA = (*INFO_FILES, CACHE_FILES, "readme.md", "licen[cs]e", "licen[cs]e.md", "licen[cs]e.txt", "*.py", "*.lock")
 DATASET_CARD = re.compile(r"---\n(.*\n)*?(dataset_info|configs|pretty_name|(task|size)_categories):")
 # The words by which `datasets` finds a split in a file's path.
 TRAINING = re.compile(r"(?<![a-z])(train|training)(?![a-z])")
@@ -27,7 +28,6 @@ def saved_splits(folder: Path) -> dict[str, list[Path]]:
 
 
 def _saved_files(folder: Path) -> list[Path]:
-    """The folder may also hold the `cache-*.arrow` files of `map` and `filter`, which repeat the rows."""
     state = read_json(_require(folder / "state.json"))
     if "_data_files" not in state or state.get("_indices_data_files"):
         raise UserError(f"{folder} is in an old layout of `datasets`. Load it, and call `save_to_disk` again.")
@@ -50,8 +50,8 @@ def is_repository(folder: Path) -> bool:
     return bool(DATASET_CARD.match(read_text(card, lenient=True))) or any(folder.glob("*/*-of-*.parquet"))
 
 
-def is_data(path: Path) -> bool:
-    return not any(fnmatch(path.name.lower(), pattern) for pattern in NOT_DATA)
+def is_data(path: Path, repository: Path) -> bool:
+    return path.parent != repository or not any(fnmatch(path.name.lower(), pattern) for pattern in NOT_DATA)
 
 
 def is_training(name: str) -> bool:

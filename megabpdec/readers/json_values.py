@@ -25,8 +25,9 @@ def is_json_lines(opening: str, named_jsonl: bool) -> bool:
     try:
         _, end = DECODER.raw_decode(first_line)
     except (RecursionError, ValueError):
-        goes_on_below = "\n" in opening.lstrip() and first_line.endswith(("{", "[", ",", ":"))
-        return not goes_on_below
+        if named_jsonl:  # whose first line may be a bad record
+            return first_line not in ("{", "[")
+        return not (first_line.endswith(("{", "[", ",", ":")) and "\n" in opening.lstrip())
     return not first_line[end:].lstrip().startswith("{")
 
 

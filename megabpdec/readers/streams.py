@@ -1,5 +1,6 @@
 """What a stream of bytes holds, by its first bytes: a compressed stream is unpacked, and a foreign one is refused."""
 
+import errno
 import io
 import lzma
 import re
@@ -123,7 +124,7 @@ def open_bytes(file: IO[bytes], name: str, is_on_disk: bool = False) -> Iterator
 
 def _is_damage(error: Exception) -> bool:
     if isinstance(error, OSError):
-        return error.errno is None  # gzip's and bz2's, not the system's
+        return error.errno in (None, errno.EINVAL)  # gzip's and bz2's, or a seek to a zip's wrong offset
     known = (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError, zipfile.BadZipFile)
     return isinstance(error, known) or type(error).__module__.startswith(("isal", "igzip", "zlib_ng"))  # xopen's gzips
 

@@ -328,6 +328,19 @@ def test_a_hugging_face_dataset_gives_its_training_rows_once(layout, argument, r
     assert "test/pages is a Hugging Face dataset, and its validation and test files are left out" in read.warnings
 
 
+def test_a_glob_that_reaches_into_a_dataset_gets_warnings(read):
+    write(DATASETS["save_to_disk"], "pages")
+    read("pages/*/*.arrow")
+    assert "beside them: pages/train/cache-3f.arrow" in read.warnings
+    assert "read too: pages/validation/a.arrow" in read.warnings
+
+
+def test_arrow_streams_that_were_joined_are_refused(read):
+    write({"in.arrow": columnar(PAGES) * 2})
+    with pytest.raises(UserError, match="goes on after its Arrow stream ends"):
+        read("in.arrow", skip_bad=True)
+
+
 def test_a_held_out_split_is_read_by_its_name(read):
     write(DATASETS["save_to_disk"], "pages")
     assert read("pages/validation") == HELD_OUT
@@ -361,7 +374,7 @@ def test_a_file_that_is_named_twice_is_read_once(read):
 def test_a_file_beside_its_compressed_copy_gets_a_warning(read):
     write({"texts/a.txt": "a", "texts/a.txt.gz": gzip.compress(b"a")})
     assert read("texts") == ["a", "a"]
-    assert "may repeat text: texts/a.txt.gz" in read.warnings
+    assert "may repeat the text of those beside them: texts/a.txt.gz" in read.warnings
 
 
 def random_texts(count):
