@@ -1,12 +1,13 @@
-"""Writes a table's predictions: as TSV for programs, and as a workbook for spreadsheets.
+"""Writes a table's predictions: as TSV, and also as a workbook if a spreadsheet would misread that.
 
-One file can't serve both. A spreadsheet that opens TSV reads 007 as 7 and 1-2 as a date, and misreads UTF-8 without a
-byte-order mark, which would break programs.
+A spreadsheet that opens TSV reads 007 as 7 and 1-2 as a date. It also misreads UTF-8 that has no byte-order mark, and
+such a mark would break the programs that read the TSV.
 """
 
 import csv
 import io
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 Cell = str | float | None
 
 FORMULA_SIGNS = ("=", "+", "-", "@")
+PLAIN_CELL = re.compile(r"[A-Za-z_ ]*|0|-?[1-9][0-9]{0,10}")  # words, or a number that is shown in full
 MAX_SHEET_ROWS = 1_048_576  # these two are Excel's limits
 MAX_CELL_LENGTH = 32_767
 MAX_TEXT_SHOWN = 200  # enough to recognise a row by
@@ -45,6 +47,11 @@ def _not_a_formula(cell: Cell) -> Cell:
     is_formula = len(cell) > 1 and cell.startswith(FORMULA_SIGNS) and numeric_value(cell) is None
     # `csv` wouldn't quote a carriage return.
     return ("'" + cell if is_formula else cell).replace("\r", "\n")
+
+
+def needs_workbook(labels: Sequence[str], examples: Sequence[TaskExample]) -> bool:
+    """Whether a spreadsheet that opens the TSV may change one of these labels, or an example's id."""
+    return not all(map(PLAIN_CELL.fullmatch, [*labels, *(example.given_id or "" for example in examples)]))
 
 
 def write_workbook(path: Path, examples: Sequence[TaskExample], predictions: Sequence[Cell]) -> None:

@@ -52,8 +52,9 @@ def test_a_subset_has_its_rows_own_indices(predicted):
     assert len(rows) == 4 and all(index == given_id for index, _, given_id in rows[1:])
 
 
-def test_a_glue_submission_has_two_columns(predicted):
+def test_a_glue_submission_has_two_columns(predicted, tmp_path):
     assert predicted("test", "index,sentence\n0,the\n", task="sst2") == [["index", "prediction"], ["0", "x"]]
+    assert not list(tmp_path.glob("*/*.xlsx"))
 
 
 LABELS = ["=1+1", "+A1", "-x", "@SUM(A1)", "-1", "+1", "007", "250.0", "1-2", "é東", 'a "b"', "a\tb\nc"]
@@ -68,15 +69,16 @@ LABELS = ["=1+1", "+A1", "-x", "@SUM(A1)", "-1", "+1", "007", "250.0", "1-2", "�
     ],
 )
 def test_a_spreadsheet_runs_no_cell_and_the_workbook_is_exact(tmp_path, head, predictions, in_tsv, in_workbook):
-    examples = [TaskExample(str(index), ("=text",), None) for index in range(len(predictions))]
+    examples = [TaskExample(str(index), ("=text",), None, given_id="007") for index in range(len(predictions))]
     head([], FinetuneSettings()).write_predictions(tmp_path / "test.tsv", examples, predictions)
-    assert [cell for _, cell in read_tsv(tmp_path / "test.tsv")] == ["prediction", *in_tsv]
+    assert [cell for _, cell, _ in read_tsv(tmp_path / "test.tsv")] == ["prediction", *in_tsv]
     rows = list(openpyxl.load_workbook(tmp_path / "test.xlsx").active)
     assert [row[1].value for row in rows] == ["prediction", *in_workbook]
+    assert rows[1][2].value == "007"
     assert all(cell.data_type != "f" for row in rows for cell in row)
 
 
 def test_a_workbook_is_never_cut_short(tmp_path):
-    head = ClassificationHead([], FinetuneSettings())
+    head = ClassificationHead(["007"], FinetuneSettings())
     head.write_predictions(tmp_path / "test.tsv", [TaskExample("0", ("a",), None)], ["a" * 40_000])
     assert [path.name for path in tmp_path.iterdir()] == ["test.tsv"]

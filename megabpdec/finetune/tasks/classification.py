@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from megabpdec.errors import UserError
 from megabpdec.finetune.encoding import InputBuilder
-from megabpdec.finetune.predictions import Cell, write_tsv, write_workbook
+from megabpdec.finetune.predictions import Cell, needs_workbook, write_tsv, write_workbook
 from megabpdec.finetune.spelling import plain
 from megabpdec.finetune.tasks.base import SampleLogits, Scores, TaskExample, TaskHead, TaskSample, percent
 
@@ -58,7 +58,8 @@ class SequenceHead(TaskHead):
     def write_predictions(self, path: Path, examples: Sequence[TaskExample], predictions: Sequence[Any]) -> None:
         cells = [None if prediction is None else self.as_cell(prediction) for prediction in predictions]
         write_tsv(path, examples, cells)
-        write_workbook(path.with_suffix(".xlsx"), examples, cells)
+        if needs_workbook(self.output_labels, examples):
+            write_workbook(path.with_suffix(".xlsx"), examples, cells)
 
 
 class ClassificationHead(SequenceHead):
