@@ -95,5 +95,8 @@ def check_tokenizer(
 ) -> None:
     """Stops the job if the tokenizer destroys the text of one of the files."""
     for split, path in files.items():
-        texts = [" ".join(example.texts) for example in usable(splits[split])]
+        texts: list[str] = []
+        for example in usable(splits[split]):
+            # More than two texts are a sentence's words. A pair isn't joined, since many questions share a passage.
+            texts += [" ".join(example.texts)] if len(example.texts) > 2 else example.texts
         check_lost_text(tokenizer, texts, str(path), data.max_lost)

@@ -232,6 +232,7 @@ def _finished_result(
         return None
     requested = settings.flat() | _origin(base, find_files(task, data, ["train", "dev"]))
     del requested["model"]  # the same model may go by another name
+    del requested["data.skip_bad"], requested["data.max_lost"]  # a later task may need them, and they change no score
     # Version 1 stored these paths in place of the checksums.
     requested |= {"model_path": base.name, "checkpoint": str(base.checkpoint) if base.checkpoint else None}
     requested["data"] = str(data.resolve())

@@ -10,10 +10,10 @@ from megabpdec.errors import UserError
 from megabpdec.finetune import placeholders
 from megabpdec.finetune.models import Backbone
 from megabpdec.finetune.settings import DataSettings, FinetuneSettings
-from megabpdec.finetune.spelling import by_value, match_spellings, saved_spellings
+from megabpdec.finetune.spelling import by_value, match_spellings, plain, saved_spellings
 from megabpdec.finetune.tasks import FinetuneTask, canonical, list_labels, read_splits
 from megabpdec.finetune.tasks.base import Splits, TaskExample, TaskHead
-from megabpdec.finetune.tasks.classification import ClassificationHead, MultiLabelHead, RegressionHead
+from megabpdec.finetune.tasks.classification import ClassificationHead, MultiLabelHead, RegressionHead, SequenceHead
 from megabpdec.finetune.tasks.ner import TAG, NERHead
 from megabpdec.finetune.tasks.skipping import check_bad_examples, labelled, warn_of
 from megabpdec.readers import named_format
@@ -33,6 +33,8 @@ class TaskData(NamedTuple):
 
 def read_for_training(task: FinetuneTask, files: Mapping[str, Path], settings: FinetuneSettings) -> TaskData:
     splits = read_splits(task, files, settings.data)
+    if settings.data.placeholders and issubclass(task.head, SequenceHead):
+        _warn_if_absent(settings.data.placeholders, splits)
     try:
         if task.head in CLASS_HEADS and not task.label_names:
             is_typed = named_format(files["train"]) not in ("csv", "tsv", None)
@@ -50,12 +52,9 @@ def read_for_evaluation(
     task: FinetuneTask, backbone: Backbone, files: Mapping[str, Path], settings: FinetuneSettings
 ) -> TaskData:
     splits = read_splits(task, files, settings.data)
-    head = task.head(match_output_labels(task, backbone, settings.model.labels, labelled(splits["dev"])), settings)
+    head = task.head(match_output_labels(task, backbone, settings, labelled(splits["dev"])), settings)
     advice = "Correct it, or rename the model's outputs, in order, with model.labels=A,B"
-    fitted = _fit_labels(task, head, splits, files, advice)
-    if task.head is ClassificationHead and settings.data.placeholders is None:
-        _check_labels_vary(labelled(fitted.splits["dev"]), files["dev"])
-    return fitted
+    return _fit_labels(task, head, splits, files, advice)
 
 
 def _uses(examples: Iterable[TaskExample]) -> dict[Any, list[str]]:
@@ -67,17 +66,25 @@ def _uses(examples: Iterable[TaskExample]) -> dict[Any, list[str]]:
     return dict(uses)
 
 
+def _warn_if_absent(given: Sequence[str], splits: Splits) -> None:
+    labels = {str(label) for examples in splits.values() for label in _uses(examples)}
+    if not placeholders.as_given(labels, given):
+        log.warning(f"data.placeholders has no effect: no example is labelled {list_labels(given)}.")
+
+
 def _relabel(examples: list[TaskExample], renamed: Mapping[Any, Any], unlabelled: Collection[Any]) -> list[TaskExample]:
     def relabelled(label: Any) -> Any:
         if isinstance(label, set):
             return {renamed.get(name, name) for name in label} if label.isdisjoint(unlabelled) else None
         return None if label in unlabelled else renamed.get(label, label)
 
+    if not unlabelled and all(old == new for old, new in renamed.items()):
+        return examples
     changed = [example._replace(label=relabelled(example.label)) for example in examples]
     pairs = zip(examples, changed, strict=True)
     left_out = [old.location for old, new in pairs if old.label is not None and new.label is None]
     names = list_labels(sorted(map(str, unlabelled)))
-    warn_of(left_out, f"Examples labelled {names} (see data.placeholders) count as unlabelled: not learnt or scored")
+    warn_of(left_out, f"Examples with the placeholder {names} (see data.placeholders) are neither learnt nor scored")
     return changed
 
 
@@ -137,6 +144,8 @@ def _fit_labels(task: FinetuneTask, head: TaskHead, splits: Splits, files: Mappi
                 f"{files[split]} has no labelled example, only placeholders. To get predictions for such a file, "
                 "name it test, and give --data a folder that also holds a labelled dev file."
             )
+    if isinstance(head, ClassificationHead) and head.settings.data.placeholders is None:
+        _check_labels_vary(labelled(fitted["dev"]), files["dev"])
     return TaskData(head, fitted, skipped)
 
 
@@ -190,14 +199,14 @@ def _check_labels_vary(examples: Sequence[TaskExample], path: Path) -> None:
 
 
 def match_output_labels(
-    task: FinetuneTask, backbone: Backbone, given_names: list[str] | None, examples: Sequence[TaskExample]
+    task: FinetuneTask, backbone: Backbone, settings: FinetuneSettings, examples: Sequence[TaskExample]
 ) -> list[str]:
     """For `evaluate`: the label, as the task's files write it, that each of the model's outputs stands for.
 
-    `given_names` (the setting `model.labels`) replaces the names in the model's config. A wrong guess would still
-    give a score, so names that match no label are refused.
+    `model.labels` replaces the names in the model's config. A wrong guess would still give a score, so names that
+    match no label are refused.
     """
-    head, names, model = task.head, given_names or backbone.output_names, backbone.name
+    head, names, model = task.head, settings.model.labels or backbone.output_names, backbone.name
     problem_type = backbone.config.problem_type
     if not backbone.config.architectures:
         hf_class = type(backbone.config).__name__.removesuffix("Config") + head.hf_class
@@ -217,7 +226,8 @@ def match_output_labels(
 
     in_files = list(task.label_names) or head.labels_in(examples)
     numbers = [str(index) for index in range(len(names))]
-    classes = set(in_files) - placeholders.among_classes(in_files)
+    classes = set(in_files) - placeholders.among_classes(in_files) - placeholders.missing_values(in_files)
+    classes -= placeholders.as_given(in_files, settings.data.placeholders or ())
     if names == [f"LABEL_{number}" for number in numbers] and set(map(by_value, classes)) <= set(range(len(names))):
         log.warning("%s doesn't name its labels, so output N is taken for label N. model.labels changes that.", model)
         return numbers
@@ -226,7 +236,7 @@ def match_output_labels(
         labels = [by_name.get(name if name.startswith("-") else canonical(name), name) for name in names]  # -1 isn't 1
         is_match = sorted(labels) == sorted(in_files)
     else:
-        in_other_case = [label for label in in_files if label not in names]
+        in_other_case = [label for label in in_files if label not in names and plain(label) not in names]
         labels = [name if name in in_files else find_key(in_other_case, name) or name for name in names]
         is_match = len(set(labels)) == len(labels) and (head is not NERHead or all(map(TAG.fullmatch, labels)))
     if not is_match:

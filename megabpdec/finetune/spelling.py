@@ -20,7 +20,7 @@ LabelUses = Mapping[str, Sequence[str]]  # each of a file's labels, and the loca
 
 BOOLEANS = ("true", "false")
 PADDED_INTEGER = re.compile(r"(-?\d+)([.,]00?|(?:[.,]0+)?E\+00)")
-NUMBER = re.compile(r"[-+]?(\d+(\.\d*|,(?!\d{3}$)\d+)?|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)  # 1,000 is unclear
+NUMBER = re.compile(r"[-+]?(\d+(\.\d*|,(?!\d{3}$)\d+)?|\.\d+)([eE][-+]?\d{1,3})?")  # 1,000 is unclear
 
 
 def plain(label: str) -> str:

@@ -113,7 +113,9 @@ def test_a_label_that_may_be_another_is_not_matched(read, train, dev):
         read(train, dev)
 
 
-@pytest.mark.parametrize(("labels", "merged"), [(["Am", "AM", "Am", "C"], "Am"), (["1", "1.0", "1", "0"], "1")])
+@pytest.mark.parametrize(
+    ("labels", "merged"), [(["Am", "AM", "Am", "C"], "Am"), (["1", "1.0", "1", "0"], "1"), ([*"1１10"], "1")]
+)
 def test_labels_that_may_be_a_slip_need_a_setting(read, labels, merged):
     with pytest.raises(UserError, match=r"line \d.*similar_labels=merge.*similar_labels=distinct"):
         read(labels)

@@ -57,6 +57,7 @@ def test_all_of_glue_runs_from_a_tiny_run_and_is_not_trained_twice(tiny_run, exc
         [task, f"{score:.2f}"] for task, score in (scores | {"average": math.fsum(scores.values()) / 9}).items()
     ]
     assert outcome.stderr.count("is finished already") == 9
+    assert finetune_glue(tiny_run, data, tmp_path, [*BRIEF, "data.skip_bad=true"]) == results
     with pytest.raises(UserError, match=r"cola was trained with train\.steps=2"):
         finetune_glue(tiny_run, data, tmp_path, [*BRIEF, "train.steps=3"])
 

@@ -13,7 +13,7 @@ from typing import Any
 from megabpdec.errors import UserError
 from megabpdec.finetune.placeholders import SYMBOLS
 from megabpdec.finetune.settings import DataSettings
-from megabpdec.finetune.spelling import numeric_value
+from megabpdec.finetune.spelling import BOOLEANS, numeric_value
 from megabpdec.finetune.tasks.base import BadExample
 
 LabelCells = Mapping[str, Any]  # a file's whole column of labels, by each cell's location
@@ -21,7 +21,7 @@ LabelParser = Callable[[Any], Any]  # raises `BadExample`
 
 LABEL_SEPARATORS = "|;,\n"
 QUOTED = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
-LIST_ITEM = re.compile(rf"(?:np\.\w+\()?({QUOTED}|[-+]?\d[\d.]*+)\)?[,\s]*+")
+LIST_ITEM = re.compile(rf"(?:np\.\w+\()?({QUOTED}|[-+]?\d[\d.]*+)\)?(?:[,\s]++|$)")
 BRACKETED = re.compile(r"\[(.*)\]|\((.*)\)|\{(.*)\}|set\(()\)", re.DOTALL)
 HAS_MARK = re.compile(r"[-+]?\d*[.,][\d.,eE+-]+")
 THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
@@ -70,8 +70,8 @@ def _parse_label_set(separator: str, all_bracketed: bool, cell: Any) -> set[str]
         listed = _list_items(cell.strip(), all_bracketed)
         items = cell.split(separator) if listed is None else listed
     labels = [label for label in map(_as_label, items) if label]
-    values = [numeric_value(label) for label in labels]
-    if len(set(values)) < len(values) and set(values) <= {0, 1}:
+    are_values = all(numeric_value(label) is not None or label.lower() in BOOLEANS for label in labels)
+    if are_values and len(set(labels)) < len(labels):
         raise BadExample("it repeats a label. Name the labels that apply, not a 0 or 1 for each")
     return set(labels)
 

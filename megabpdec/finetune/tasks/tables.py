@@ -66,7 +66,8 @@ class TableReader:
         for role in is_required:
             chosen = getattr(data, role)
             names = [chosen] if chosen else getattr(self, role)
-            columns.append(Column(role, names, f"data.{role}=NAME", is_required[role] or bool(chosen)))
+            must_exist = is_required[role] or bool(chosen)
+            columns.append(Column(role, names, f"data.{role}=NAME", must_exist, may_repeat=role == "id"))
         return columns
 
     def _is_expected(self, skip: SkipRecord) -> bool:
