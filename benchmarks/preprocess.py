@@ -25,6 +25,7 @@ import tempfile
 import time
 import zipfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice
 from multiprocessing import get_context
 from multiprocessing.pool import Pool
@@ -130,18 +131,23 @@ def save_corpus(files: list[Path], megabytes: float, repeats: int, path: Path) -
 
 
 def compare_formats(options: argparse.Namespace, helper: Pool, command: list[str], scratch: Path) -> None:
+    """The baseline runs at the same time on the same core, so that other load on the machine slows both alike."""
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     megabytes = options.megabytes[0]
     print(f"| Format | Peak MB at {megabytes:g} MB | At {10 * megabytes:g} MB | CPU seconds | Of the baseline |")
     print("|---|---|---|---|---|")
     for suffix in options.formats or FORMATS:
-        corpus, peaks = scratch / f"corpus.{suffix}", []
+        corpus = scratch / f"corpus.{suffix}"
         arguments = [*command, str(corpus), "--workers=1"]
-        for repeats in (1, 10):
-            helper.apply(save_corpus, (options.files, megabytes, repeats, corpus))
+        helper.apply(save_corpus, (options.files, megabytes, 1, corpus))
+        _, _, small_peak = time_command(arguments, 1)
+        helper.apply(save_corpus, (options.files, megabytes, 10, corpus))
+        with ThreadPoolExecutor(1) as beside:
+            other = [*arguments, f"--output={scratch}/baseline"]
+            running = beside.submit(time_command, other, 1, options.baseline) if options.baseline else None
             _, cpu, peak = time_command(arguments, 1)
-            peaks.append(peak)
-        baseline = f"{time_command(arguments, 1, options.baseline)[1]:.2f}" if options.baseline else ""
-        print(f"| {suffix} | {peaks[0]:.0f} | {peaks[1]:.0f} | {cpu:.2f} | {baseline} |", flush=True)
+        baseline = f"{running.result()[1]:.2f}" if running else ""
+        print(f"| {suffix} | {small_peak:.0f} | {peak:.0f} | {cpu:.2f} | {baseline} |", flush=True)
         corpus.unlink()
 
 
