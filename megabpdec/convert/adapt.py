@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megabpdec.config import Config
 from megabpdec.convert.pretrained import Pretrained
-from megabpdec.data.added_tokens import extends, first_entries, former_pieces, stand_in_id
+from megabpdec.data.added_tokens import extends, former_pieces, stand_in_id, without_added_tokens
 from megabpdec.data.blend import load_data_tokenizer, recorded_vocab_size
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.data.tokenizer_formats import ROLES
@@ -39,14 +39,13 @@ def choose_tokenizer(config: Config, model: Pretrained | None) -> Tokenizer:
 
 def adapted(model: Pretrained, tokenizer: Tokenizer, config: Config) -> Pretrained:
     """The model with the run's tokenizer, and with enough positions."""
-    original, rows = model.tokenizer, model.architecture.vocab_size
-    is_same = original and (original.fingerprint, original.roles) == (tokenizer.fingerprint, tokenizer.roles)
-    if config.model.new_tokenizer and is_same and tokenizer.vocab_size <= rows:
-        log.warning("model.new_tokenizer has no effect, since the data has the tokenizer of %s.", model.name)
-    model = with_added_tokens(model, any_entries=config.model.new_tokenizer)
+    model = with_added_tokens(model)
+    original = model.tokenizer
+    if config.model.new_tokenizer and original and original.fingerprint == tokenizer.fingerprint:
+        log.warning("model.new_tokenizer isn't needed, since the data has the tokenizer of %s.", model.name)
     if original and extends(tokenizer, original):
         model = with_extended_tokenizer(model, tokenizer)
-    elif config.model.new_tokenizer and not is_same:
+    elif config.model.new_tokenizer:
         model = with_new_tokenizer(model, tokenizer)
     else:
         model = with_original_tokenizer(model, tokenizer, user_confirmed=bool(config.data.tokenizer))
@@ -91,30 +90,26 @@ def with_original_tokenizer(model: Pretrained, tokenizer: Tokenizer, user_confir
     return replace(model, tokenizer=tokenizer, max_vocab_padding=0)
 
 
-def with_added_tokens(model: Pretrained, any_entries: bool = False) -> Pretrained:
+def with_added_tokens(model: Pretrained) -> Pretrained:
     """Gives a row to each token that was added to the model's own tokenizer without resizing the embeddings."""
     tokenizer, rows = model.tokenizer, model.architecture.vocab_size
     if not tokenizer or tokenizer.vocab_size <= rows:
         return model
-    trained = tokenizer_with_rows(model.name, tokenizer, rows, any_entries)
+    trained = tokenizer_with_rows(model.name, tokenizer, rows)
     return with_extended_tokenizer(replace(model, tokenizer=trained), tokenizer)
 
 
-def tokenizer_with_rows(name: str, tokenizer: Tokenizer, rows: int, any_entries: bool = False) -> Tokenizer:
-    """The tokenizer of the model `name`, without the tokens that were added after its last row.
-
-    Ordinary entries there suggest another model's tokenizer, so they are refused unless `any_entries` is set.
-    """
+def tokenizer_with_rows(name: str, tokenizer: Tokenizer, rows: int) -> Tokenizer:
+    """The tokenizer of the model `name`, without the tokens that were added after its last row."""
     extra, backend = range(rows, tokenizer.vocab_size), tokenizer.backend
-    if not any_entries and not backend.get_added_tokens_decoder().keys() >= set(extra):
+    if backend.get_vocab_size(with_added_tokens=False) > rows:  # it may be another model's
         raise UserError(
             f"{name} has a vocabulary of {rows:,}, but its tokenizer has {tokenizer.vocab_size:,}. Save the model's "
-            "own tokenizer into that folder or, if this is that one with entries appended, train with "
-            "model.new_tokenizer=true."
+            "own tokenizer into that folder. To train with a larger one, keep that in a separate folder."
         )
     examples = ", ".join(repr(backend.id_to_token(index)) for index in extra[:3]) + (", ..." if extra[3:] else "")
     log.warning("%s has no embeddings for %s of its tokenizer's tokens: %s.", name, f"{len(extra):,}", examples)
-    return first_entries(tokenizer, rows)
+    return without_added_tokens(tokenizer, rows)
 
 
 def with_extended_tokenizer(model: Pretrained, tokenizer: Tokenizer) -> Pretrained:

@@ -4,7 +4,6 @@ import json
 from dataclasses import replace
 
 import tokenizers
-from tokenizers import normalizers
 
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.data.tokenizer_probes import TEST_TEXT
@@ -50,25 +49,11 @@ def stand_in_id(tokenizer: Tokenizer) -> int:
     return tokenizer.id_of("unk_token" if "unk_token" in tokenizer.roles else "mask_token")
 
 
-def first_entries(tokenizer: Tokenizer, size: int) -> Tokenizer:
-    """The tokenizer as it was when it had only `size` entries."""
+def without_added_tokens(tokenizer: Tokenizer, first_id: int) -> Tokenizer:
+    """The tokenizer as it was before it got the added tokens from `first_id` on."""
     pipeline = json.loads(tokenizer.backend.to_str())
-    pipeline["added_tokens"] = [token for token in pipeline["added_tokens"] if token["id"] < size]
-    model = pipeline["model"]
-    if model["type"] == "Unigram":
-        model["vocab"] = model["vocab"][:size]
-    else:
-        model["vocab"] = {entry: index for entry, index in model["vocab"].items() if index < size}
-    if model["type"] == "BPE":
-        prefix = model["continuing_subword_prefix"] or ""
-        model["merges"] = [
-            (left, right)
-            for left, right in model["merges"]
-            if all(entry in model["vocab"] for entry in (left, right, left + right.removeprefix(prefix)))
-        ]
+    pipeline["added_tokens"] = [token for token in pipeline["added_tokens"] if token["id"] < first_id]
     backend = tokenizers.Tokenizer.from_str(json.dumps(pipeline))
-    if backend.normalizer is not None:
-        backend.normalizer = normalizers.Sequence([backend.normalizer, normalizers.Replace(END_OF_WORD, "")])
     roles = {role: token for role, token in tokenizer.roles.items() if backend.token_to_id(token) is not None}
     return replace(tokenizer, backend=backend, roles=roles)
 

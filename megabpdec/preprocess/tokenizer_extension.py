@@ -5,13 +5,10 @@ A plain new entry would also match inside longer words. Each kind of tokenizer h
 
 import json
 import logging
-import string
-import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -33,12 +30,14 @@ log = logging.getLogger(__name__)
 MIN_OCCURRENCES = 2  # a word that is seen once is no evidence of a saving
 MAX_WORD_LENGTH = 64  # characters
 WORDS_SHOWN = 10
-WORDS_PER_CALL = 10_000
 
 LETTERS = r"\p{L}\p{M}\p{Nd}"  # and digits: what a word is made of
-WORD = regex.compile(f"[{LETTERS}]+")
-SPACED_TEXT = regex.compile(r" ?\S+")
+WORD = f"[{LETTERS}]+"
 SPACE_MARK = "\u2581"  # how SentencePiece writes a space
+
+# Where both BERT and `single_word` end a word: at spaces and punctuation, but not at "_".
+SEPARATORS = r"\s\p{Pd}\p{Ps}\p{Pe}\p{Pi}\p{Pf}\p{Po}$+<=>^`|~"
+WORD_START, WORD_END = f"(?<![^{SEPARATORS}])", f"(?![^{SEPARATORS}])"
 GUARD = "\U000e01ef"  # the last variation selector: `single_word` takes it for a letter, and no text has it
 
 
@@ -95,46 +94,45 @@ class Extender(ABC):
     def best_words(self, passages: Sequence[str]) -> list[str]:
         """The words that would save tokens, those that save the most first."""
         counts = self._count_words(passages)
-        added = self.old.backend.get_added_tokens_decoder()
+        words = [word for word, count in counts.items() if count >= MIN_OCCURRENCES and self._is_addable(word)]
         unknown = self.old.unknown_id
-        # A new word must neither hold an added token, nor be a part of one.
-        reserved_ids = added.keys() - {unknown}
-        phrases = " ".join(token.content for token in added.values() if not token.special)
-        reserved_words = set(WORD.findall(" ".join(map(self.text_of, split_into_words(self.old, phrases)))))
-
+        added = self.old.backend.get_added_tokens_decoder().keys() - {unknown}
         savings = {}
-        words = [word for word, count in counts.items() if count >= MIN_OCCURRENCES]
-        for start in range(0, len(words), WORDS_PER_CALL):
-            batch = words[start : start + WORDS_PER_CALL]
-            texts = list(map(self.text_of, batch))
-            for word, text, ids in zip(batch, texts, self.old.encode(texts, continued=True), strict=True):
-                if reserved_ids.isdisjoint(ids) and text.strip() not in reserved_words:
-                    # An unknown word loses its text, so it costs a token for each character as well.
-                    cost = len(ids) + (len(text.strip()) if unknown in ids else 0)
-                    savings[word] = counts[word] * (cost - 1)
-        return sorted((word for word in savings if savings[word] > 0), key=lambda word: (-savings[word], word))
+        for word, ids in zip(words, self._encode(self.old, words), strict=True):
+            # An unknown word loses its text, so it costs a token for each character as well.
+            cost = len(ids) + (len(word) if unknown in ids else 0)
+            if cost > 1 and added.isdisjoint(ids):  # an added token would be cut out of the new word first
+                savings[word] = counts[word] * (cost - 1)
+        return sorted(savings, key=lambda word: (-savings[word], word))
 
     def extended(self, words: list[str]) -> Tokenizer:
         new = replace(self.old, backend=self._backend_with(words))
         expected = [[index] for index in range(self.old.vocab_size, self.old.vocab_size + len(words))]
         keeps_ids = self.old.backend.get_vocab().items() <= new.backend.get_vocab().items()
-        if not keeps_ids or new.encode(list(map(self.text_of, words)), continued=True) != expected:
+        if not keeps_ids or self._encode(new, words) != expected:
             raise self._refusal("its ids have gaps, or its rules split the new words")
         return new
+
+    def text_of(self, word: str) -> str:
+        """The text that gives this word, with its space if it includes one."""
+        return word.replace(SPACE_MARK, " ")
+
+    def _encode(self, tokenizer: Tokenizer, words: list[str]) -> list[list[int]]:
+        return tokenizer.encode([self.text_of(word) for word in words], continued=True)
 
     def _count_words(self, passages: Sequence[str]) -> Counter[str]:
         texts: Counter[str] = Counter()
         for passage in passages:
-            texts.update(SPACED_TEXT.findall(passage))
+            texts.update(regex.findall(r" ?\S+", passage))
         counts: Counter[str] = Counter()
         for text, count in texts.items():  # far quicker than splitting every occurrence
             for word in self._words_in(text):
                 counts[word] += count
-        return Counter({word: count for word, count in counts.items() if self._is_addable(word)})
+        return counts
 
     def _is_addable(self, word: str) -> bool:
         text = self.text_of(word)
-        is_word = len(text) <= MAX_WORD_LENGTH and WORD.fullmatch(text.removeprefix(" "))
+        is_word = len(text) <= MAX_WORD_LENGTH and regex.fullmatch(WORD, text.removeprefix(" "))
         return bool(is_word) and self.old.backend.token_to_id(word) is None and word in self._words_in(text)
 
     def _words_in(self, text: str) -> list[str]:
@@ -146,64 +144,42 @@ class Extender(ABC):
         return UserError(f"Words can't be added to {self.old.name} without changing others: {reason}. {remedy}")
 
     @abstractmethod
-    def text_of(self, word: str) -> str:
-        """The text that gives this word, with its space if it includes one."""
-
-    @abstractmethod
     def _backend_with(self, words: list[str]) -> tokenizers.Tokenizer: ...
 
 
 class WordPieceExtender(Extender):
     """The words become `single_word` added tokens, which match wherever they touch no letter, digit or "_"."""
 
-    def __init__(self, old: Tokenizer) -> None:
-        super().__init__(old)
-        self.normalize = old.backend.normalizer.normalize_str if old.backend.normalizer is not None else str
-        characters = map(chr, range(0x10000))
-        marks = (mark for mark in characters if mark in string.punctuation or unicodedata.category(mark)[0] == "P")
-        # The marks at which this tokenizer splits words.
-        self.punctuation = [mark for mark in marks if len(old.backend.pre_tokenizer.pre_tokenize_str(f"a{mark}a")) == 3]
-        self.separators = rf"\s{_escaped(self.punctuation)}"
-        self.start, self.end = f"(?<![^{self.separators}])", f"(?![^{self.separators}])"
-        self.word = regex.compile(self.start + WORD.pattern + self.end)
-
-    def text_of(self, word: str) -> str:
-        return word
+    word = regex.compile(WORD_START + WORD + WORD_END)
 
     def _words_in(self, text: str) -> list[str]:
-        return self.word.findall(self.normalize(text))
+        return self.word.findall(self._normalize(text))
 
     def _backend_with(self, words: list[str]) -> tokenizers.Tokenizer:
         backend = tokenizers.Tokenizer.from_str(self.old.backend.to_str())
-
-        # BERT's words differ from those of `single_word` in two ways. A symbol is a part of the word that it touches,
-        # as in "Darcy™", so a guard at the word's other end prevents the match. And "_" ends a word.
-        any_word, symbol = _any_of(sorted(words)), f"[^{self.separators}{LETTERS}]"
-        _add_replacement(backend, rf"{self.start}(?={any_word}{symbol})|{symbol}{any_word}\K{self.end}", GUARD)
+        # To BERT, "Darcy™" is one word. A guard at the end that has no symbol stops `single_word` from matching there.
+        any_word, symbol = _any_of(sorted(words)), f"[^{SEPARATORS}{LETTERS}]"
+        _add_replacement(backend, rf"{WORD_START}(?={any_word}{symbol})|{symbol}{any_word}\K{WORD_END}", GUARD)
         backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(GUARD, "removed"), backend.pre_tokenizer])
-        if "_" in self.punctuation:
-            _add_replacement(backend, rf"{self.start}{any_word}\K_|_(?={any_word}{self.end})", " _ ")
-
-        backend.add_tokens(list(map(self._added_token, words)))
+        backend.add_tokens([self._added_token(word) for word in words])
         return backend
 
     def _added_token(self, word: str) -> AddedToken:
-        if self.normalize(word) != word:  # BERT puts spaces around a Chinese character, so it is a word anywhere
+        if self._normalize(word) != word:  # BERT puts spaces around a Chinese character, so it is a word anywhere
             return AddedToken(word, single_word=False, normalized=False)
         return AddedToken(word, single_word=True, normalized=True)
+
+    def _normalize(self, text: str) -> str:
+        normalizer = self.old.backend.normalizer
+        return text if normalizer is None else str(normalizer.normalize_str(text))
 
 
 class BPEExtender(Extender):
     """No merge leads to the new entries. With `ignore_merges`, the model first looks a whole word up."""
 
     def text_of(self, word: str) -> str:
-        if self._is_byte_level:
-            return str(decoders.ByteLevel().decode([word]))
-        return word.replace(SPACE_MARK, " ")
-
-    @cached_property
-    def _is_byte_level(self) -> bool:
-        return split_into_words(self.old, "a b")[-1] == "\u0120b"
+        # A SentencePiece word starts with a character that the byte-level alphabet lacks, and so isn't decoded.
+        return super().text_of(decoders.ByteLevel().decode([word]))
 
     def _backend_with(self, words: list[str]) -> tokenizers.Tokenizer:
         pipeline, old = json.loads(self.old.backend.to_str()), self.old
@@ -231,12 +207,9 @@ class UnigramExtender(Extender):
         if SPACE_MARK in joined:
             raise self._refusal("some of its pieces span two words")
         # A word can end before a mark only if no piece joins the two, so that what follows keeps its pieces.
-        joints = (f"(?<=[{_escaped(sorted(joined[mark]))}])[{_escaped([mark])}]" for mark in sorted(joined))
+        joints = (f"(?<=[{''.join(sorted(joined[mark]))}]){regex.escape(mark)}" for mark in sorted(joined))
         self.end = "(?!" + "|".join([rf"[{LETTERS}\p{{Cf}}]", *joints]) + ")"
-        self.word = regex.compile(f"{SPACE_MARK}{WORD.pattern}{self.end}")
-
-    def text_of(self, word: str) -> str:
-        return word.replace(SPACE_MARK, " ")
+        self.word = regex.compile(f"{SPACE_MARK}{WORD}{self.end}")
 
     def _words_in(self, text: str) -> list[str]:
         return [word for part in super()._words_in(text) for word in self.word.findall(part)]
@@ -272,8 +245,3 @@ def _any_of(sorted_words: list[str]) -> str:
         first + _any_of([word[1:] for word in group]) for first, group in groupby(sorted_words, lambda word: word[:1])
     )
     return f"(?:{'|'.join(branches)})"
-
-
-def _escaped(characters: list[str]) -> str:
-    """For a character class, in Python's regular expressions and in those of `tokenizers`."""
-    return "".join(f"\\{character}" if character in string.punctuation else character for character in characters)

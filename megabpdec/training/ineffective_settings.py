@@ -10,17 +10,17 @@ from megabpdec.config.schema import SETTINGS_OF_KIND
 log = logging.getLogger(__name__)
 
 
-def warn_about_ineffective_settings(config: Config, done: int) -> None:
-    """`done` is the number of steps taken so far. A default, or a value that turns something off, gets no warning."""
+def warn_about_ineffective_settings(config: Config) -> None:
+    """A default, or a value that turns something off, gets no warning."""
     values = config.flat()
     unwarned = {name for name in config.given if values[name] not in (DEFAULTS[name], 0, "none")}
-    for names, reason in _ineffective_settings(config, done):
+    for names, reason in _ineffective_settings(config):
         for name in filter(unwarned.__contains__, names.split()):
             log.warning("%s has no effect, since %s.", name, reason)
             unwarned.remove(name)
 
 
-def _ineffective_settings(config: Config, done: int) -> Iterator[tuple[str, str]]:
+def _ineffective_settings(config: Config) -> Iterator[tuple[str, str]]:
     """Yields the names of some settings, and the reason why this run doesn't use them."""
     data, decoder, objective, train = config.data, config.decoder, config.objective, config.train
     if not data.split:
@@ -63,5 +63,3 @@ def _ineffective_settings(config: Config, done: int) -> Iterator[tuple[str, str]
     for name, step in first_steps.items():
         if step > train.steps:
             yield name, f"the run ends at step {train.steps:,}"
-    if train.profile and train.profile[1] <= done:
-        yield "train.profile", f"the run is already at step {done:,}"

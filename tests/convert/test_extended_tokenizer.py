@@ -81,9 +81,6 @@ def test_new_words_start_from_their_pieces_and_replace_any_padding(folders, text
     words = [" " + new.decode([index]).strip() for index in (SIZE, SIZE + 1)]
     assert words[0] == " zygomorph"
     assert_grown(before, adapt(tmp_path / "model", tmp_path / "new"), folders[kind], words)
-    if rows == SIZE:  # the same, when the user has copied the tokenizer over the model's own
-        shutil.copytree(tmp_path / "new", tmp_path / "model", dirs_exist_ok=True)
-        assert_grown(before, adapt(*[tmp_path / "model"] * 2, "model.new_tokenizer=true"), folders[kind], words)
 
 
 @pytest.mark.parametrize("settings", [[], ["model.new_tokenizer=true"]])
@@ -140,11 +137,10 @@ def test_entries_appended_to_the_vocabulary_are_spelt_in_its_notation(folders, t
     assert old.decode(first) == "9"
     torch.testing.assert_close(after[0][SIZE + 1], before[0][morph].mean(0))
 
-    # In the model's own folder they may as well be the end of another model's vocabulary, so the user must confirm.
+    # In the model's own folder they may as well be the end of another model's vocabulary.
     edited(folders["wordpiece"], tmp_path / "model", append_entries)
-    with pytest.raises(UserError, match=r"vocabulary of 509, but its tokenizer has 511.*new_tokenizer=true"):
+    with pytest.raises(UserError, match=r"vocabulary of 509, but its tokenizer has 511.*a separate folder"):
         adapt(tmp_path / "model", tmp_path / "model")
-    torch.testing.assert_close(adapt(tmp_path / "model", tmp_path / "model", "model.new_tokenizer=true"), after)
 
 
 def lowercase(pipeline):

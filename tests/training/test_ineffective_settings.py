@@ -34,15 +34,15 @@ from megabpdec.training.preflight import checked_run
     ],
 )
 def test_it_warns_only_where_the_setting_does_nothing(caplog, setting, without_effect, with_effect):
-    warn_about_ineffective_settings(load_config("tiny", [setting, *with_effect.split()]), done=0)
+    warn_about_ineffective_settings(load_config("tiny", [setting, *with_effect.split()]))
     assert not caplog.messages
-    warn_about_ineffective_settings(load_config("tiny", [setting, *without_effect.split()]), done=0)
+    warn_about_ineffective_settings(load_config("tiny", [setting, *without_effect.split()]))
     assert [message.partition(" has no effect, since ")[0] for message in caplog.messages] == [setting.split("=")[0]]
 
 
 def test_no_preset_warns(caplog):
     for name in preset_names():
-        warn_about_ineffective_settings(load_config(name), done=0)
+        warn_about_ineffective_settings(load_config(name))
     assert not caplog.messages
 
 
@@ -50,5 +50,5 @@ def test_train_warns_of_the_users_settings_and_not_of_those_that_it_fills_in(tra
     settings = [f"model.init_from={trainings.once().folder}", "model.new_tokenizer=true", "parallel.sequence=true"]
     config = load_config("tiny", [*trainings.settings, *settings, "objective.hide=none", f"run.dir={tmp_path}"])
     checked_run(config, DistContext(), ["node"])
-    warned = [message.split()[0] for message in caplog.messages if "no effect" in message]
+    warned = [message.split()[0] for message in caplog.messages if ", since " in message]
     assert warned == ["model.new_tokenizer", "parallel.sequence"]
