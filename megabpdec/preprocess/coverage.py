@@ -1,7 +1,7 @@
-"""How much of a text a tokenizer loses, and why.
+"""How much of a text a tokenizer loses and why, and when that stops a job.
 
 The measure is characters, not tokens, since one unknown token can stand for a whole protein or sentence. Cleaning
-is no loss: spaces and invisible characters aren't counted, and a letter may change its case or drop a Latin accent.
+doesn't count: spaces and invisible characters may go, and a letter may change its case or drop a Latin accent.
 """
 
 import logging
@@ -10,7 +10,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -20,53 +20,35 @@ from tokenizers import models
 
 from megabpdec.data.tokenizer_formats import unknown_token
 from megabpdec.errors import UserError, first_line
-from megabpdec.preprocess.pieces import bounded_pieces
+from megabpdec.preprocess.sentences import bounded_pieces
 
 log = logging.getLogger(__name__)
 
 WARN_LOST = 0.01  # a share of the characters
-MAX_CHECKED = 1_000_000  # characters that `check_lost_text` looks at
-PIECE_LENGTH = 10_000  # characters
+# So many lost characters stop a job before a file's end. Fewer may be one foreign document at its start.
+MIN_LOST_TO_STOP_EARLY = 1_000_000
+MIN_LOST_IN_A_PART = 500  # characters of one file or shard. Fewer may be a quotation
+MAX_CHECKED, PIECE_LENGTH = 1_000_000, 10_000  # characters of fine-tuning text, in all and at once
 
 INVISIBLE = regex.compile(r"[\s\p{Cc}\p{Cf}\p{Default_Ignorable_Code_Point}]")
 LETTER = regex.compile(r"[\p{L}\p{M}\p{N}\p{Co}]")
-# Uncased models drop these by design: accents, the optional vowel points of Hebrew and Arabic, and marks on symbols.
-OPTIONAL_MARK = regex.compile(r"[\u0300-\u036f\u0483-\u0489\u0591-\u06ed\u1ab0-\u1aff\u1dc0-\u1dff\u20d0-\u20ff]")
 MARK = regex.compile(r"\p{M}")
-TATWEEL = "\u0640"  # stretches an Arabic word, and has no sound
+# Uncased models drop these by design: accents, the optional vowel points of Hebrew and Arabic, and marks on symbols.
+OPTIONAL_MARK = regex.compile(r"(?=\p{M})[\u0300-\u06ff\u1ab0-\u1aff\u1dc0-\u1dff\u20d0-\u20ff]")
 
-
-class Cause(StrEnum):
-    LONG_WORD = "long word"
-    UNKNOWN_WORD = "unknown word"
-    UNKNOWN = "unknown"
-    DROPPED = "dropped"
-    STRIPPED = "stripped"
-
-
-EXPLANATIONS = {
-    Cause.LONG_WORD: "words over WordPiece's limit of {} characters each become one unknown token",
-    Cause.UNKNOWN_WORD: "whole words are not in its vocabulary",
-    Cause.UNKNOWN: "its vocabulary lacks {}",
-    Cause.DROPPED: "its vocabulary lacks {}, which it drops because it has no unknown token",
-    Cause.STRIPPED: "its normalization strips {}",
-}
 CURE = "Use a tokenizer that covers this text. `megabpdec tokenizer` trains one, and its --kind bpe loses nothing."
-STRIPPING_CURE = (
-    "Use a cased tokenizer, or one with strip_accents set to false, or train one with `megabpdec tokenizer`."
-)
 
-Losses = Counter[tuple[Cause, str]]  # numbers of characters, by cause and by what is to blame, usually a character
+Cause = tuple[str, str]  # an explanation, and the character that is to blame, if one is
 
 
 @dataclass
 class LostText:
     characters: int = 0  # that were measured
-    losses: Losses = field(default_factory=Counter)
+    causes: Counter[Cause] = field(default_factory=Counter)  # how many each one lost
 
     @property
     def lost(self) -> int:
-        return self.losses.total()
+        return self.causes.total()
 
     @property
     def share(self) -> float:
@@ -74,52 +56,36 @@ class LostText:
 
     def add(self, other: Self) -> None:
         self.characters += other.characters
-        self.losses.update(other.losses)
+        self.causes.update(other.causes)
 
     def to_json(self) -> list[Any]:
-        return [self.characters, list(self.losses.items())]
+        return [self.characters, list(self.causes.items())]
 
     @classmethod
     def from_json(cls, saved: list[Any]) -> Self:
-        characters, losses = saved
-        return cls(characters, Counter({(Cause(cause), culprit): count for (cause, culprit), count in losses}))
+        characters, causes = saved
+        return cls(characters, Counter({tuple(cause): count for cause, count in causes}))
 
     def describe(self, where: str) -> str:
-        """The share that is lost, and its main causes."""
-        groups: dict[tuple[Cause, str], Counter[str]] = defaultdict(Counter)
-        for (cause, culprit), count in sorted(self.losses.items()):
-            is_character = cause not in (Cause.LONG_WORD, Cause.UNKNOWN_WORD)
-            groups[cause, _kind_of(culprit) if is_character else ""][culprit] = count
-        causes: list[str] = []
-        for (cause, kind), culprits in sorted(groups.items(), key=lambda group: -group[1].total())[:3]:
-            if culprits.total() >= self.lost / 10 or not causes:
-                examples = " ".join(_printable(culprit) for culprit, _ in culprits.most_common(5))
-                causes.append(EXPLANATIONS[cause].format(f"{kind} such as {examples}" if kind else examples))
+        """The share that is lost, and its two main explanations."""
+        groups: dict[str, Counter[str]] = defaultdict(Counter)
+        for (explanation, character), count in sorted(self.causes.items()):
+            groups[explanation][character] = count
+        main = []
+        for explanation in sorted(groups, key=lambda explanation: -groups[explanation].total())[:2]:
+            examples = " ".join(character for character, _ in groups[explanation].most_common(5))
+            main.append(f"{explanation} such as {examples}" if examples else explanation)
         counts = f"{self.lost:,} of {self.characters:,} characters"
-        return f"The tokenizer loses {self.share:.1%} of {where} ({counts}): {'; '.join(causes)}."
-
-    def error(self, where: str, cure: str | None = None, accept: str = "pass --max-lost ") -> UserError:
-        stripped = sum(count for (cause, _), count in self.losses.items() if cause == Cause.STRIPPED)
-        cure = cure or (STRIPPING_CURE if stripped > 0.9 * self.lost else CURE)
-        enough = min(math.ceil(20 * self.share + 1) / 20, 1)
-        return UserError(f"{self.describe(where)} {cure} To accept the loss, {accept}{enough:g}.")
+        return f"The tokenizer loses {self.share:.1%} of {where} ({counts}): {'; '.join(main)}."
 
 
-def _kind_of(character: str) -> str:
-    """Such as "Thai marks"."""
-    category, name = unicodedata.category(character), unicodedata.name(character, "")
-    script = name.split()[0].title().replace("Cjk", "Chinese (Han)") if name else "unnamed"
-    if category[0] == "M":
-        return f"{script} marks"
-    if category[0] == "L":
-        return f"{script} characters"
-    return {"N": "digits", "P": "punctuation", "S": "symbols or emoji"}.get(category[0], "non-standard characters")
-
-
-def _printable(text: str) -> str:
-    if not text.isprintable():
-        return f"U+{ord(text[0]):04X}"
-    return f"\u25cc{text}" if MARK.match(text) else text  # a mark needs something to sit on
+def _blaming(character: str, explanation: str) -> Cause:
+    """Ends the explanation with the kind of character, such as "Thai marks"."""
+    category, script = unicodedata.category(character)[0], unicodedata.name(character, "unnamed").split()[0].title()
+    if category == "M":
+        return f"{explanation} {script} marks", f"\u25cc{character}"  # on a dotted circle, to be seen
+    kind = f"{script.replace('Cjk', 'Chinese')} characters" if category == "L" else "symbols"
+    return f"{explanation} {kind}", character
 
 
 def count_characters(texts: Sequence[str]) -> Counter[str]:
@@ -129,8 +95,8 @@ def count_characters(texts: Sequence[str]) -> Counter[str]:
     return Counter(dict(zip(map(chr, present.tolist()), counts[present].tolist(), strict=True)))
 
 
-class LossMeter:
-    """Finds what a tokenizer loses, without tokenizing the text a second time.
+class LostTextMeter:
+    """Finds what a tokenizer loses, without tokenizing all the text a second time.
 
     Each distinct character is tried once, to see whether it vanishes. Only text that gave an unknown token is then
     looked at more closely.
@@ -140,100 +106,80 @@ class LossMeter:
         self.backend = backend
         token = unknown_token(backend)
         self.unknown_id = None if token is None else backend.model.token_to_id(token)
-        self.seen: set[str] = set()
-        self.invisible: set[str] = set()
-        self.vanishing: dict[str, Cause] = {}
-        self.tried_for_unknown: set[str] = set()
-        self.unknown: set[str] = set()
-        self.unknown_alone: set[str] = set()  # these don't take the rest of their word with them
+        self.why_it_vanishes = cache(self._why_it_vanishes)
+        self.is_unknown = cache(lambda character: bool(self._unknown_words(character)))
+        self.is_unknown_alone = cache(self._is_unknown_alone)
 
     def measure(self, texts: Sequence[str]) -> LostText:
         measured = self.vanished(texts)
         for text in texts:
-            measured.losses.update(self.became_unknown(text, self._encode(text).ids))
+            measured.causes.update(self.became_unknown(text, self._encode(text).ids))
         return measured
 
     def vanished(self, texts: Sequence[str]) -> LostText:
-        """Counts the characters, and those that leave no token."""
-        counts = count_characters(texts)
-        self._learn(set(counts))
-        visible = counts.total() - sum(counts[character] for character in self.invisible.intersection(counts))
-        gone = self.vanishing.keys() & counts.keys()
-        return LostText(visible, Counter({(self.vanishing[each], each): counts[each] for each in gone}))
+        """Counts the visible characters, and those that leave no token."""
+        measured = LostText()
+        for character, count in count_characters(texts).items():
+            if not INVISIBLE.match(character):
+                measured.characters += count
+                if cause := self.why_it_vanishes(character):
+                    measured.causes[cause] += count
+        return measured
 
-    def became_unknown(self, text: str, ids: Sequence[int]) -> Losses:
+    def became_unknown(self, text: str, ids: Sequence[int]) -> Counter[Cause]:
         """The characters of `text` that its unknown tokens stand for."""
-        unknown_tokens = ids.count(self.unknown_id)
-        if not unknown_tokens:
+        if self.unknown_id not in ids:
             return Counter()
-        characters = set(text)
-        self._learn(characters)
-        self._try_for_unknown(characters)
-        alone = {(Cause.UNKNOWN, each): text.count(each) for each in characters & self.unknown_alone}
-        if sum(alone.values()) >= unknown_tokens:  # the usual case in unspaced text, where offsets would be dear
-            return Counter(alone)
+        alone = filter(self.is_unknown_alone, set(text))
+        causes = Counter({_blaming(each, "its vocabulary lacks"): text.count(each) for each in alone})
+        if causes.total() >= ids.count(self.unknown_id):  # the usual case in Chinese, where offsets would be slow
+            return causes
+        causes.clear()
+        for word in self._unknown_words(text):
+            causes[self._why_unknown(word)] += sum(map(self._reaches_the_model, word))
+        return +causes
 
-        losses: Losses = Counter()
-        for start, end in self._unknown_spans(text):
-            word = text[start:end].strip()
-            lost = sum(character not in self.invisible and character not in self.vanishing for character in word)
-            if lost and self.backend.token_to_id(word) != self.unknown_id:  # a corpus may itself say "<unk>"
-                losses[self._blame(word)] += lost
-        return losses
-
-    def _blame(self, word: str) -> tuple[Cause, str]:
+    def _why_unknown(self, word: str) -> Cause:
+        missing = next(filter(self.is_unknown, word), None)
+        if missing and not isinstance(self.backend.model, models.WordLevel):
+            return _blaming(missing, "its vocabulary lacks")
         limit = getattr(self.backend.model, "max_input_chars_per_word", math.inf)
-        is_word_level = isinstance(self.backend.model, models.WordLevel)
-        missing = [character for character in word if character in self.unknown]
-        if len(self._normalize(word)) > limit and len(missing) < len(word) / 2:
-            return Cause.LONG_WORD, str(limit)
-        if missing and not is_word_level:
-            return Cause.UNKNOWN, missing[0]
-        return Cause.UNKNOWN_WORD, ""  # not the word, or the counts would grow with the corpus
+        if len(self._normalize(word)) > limit:
+            return f"words over WordPiece's limit of {limit} characters each become one unknown token", ""
+        return "whole words are not in its vocabulary", ""
 
-    def _learn(self, characters: set[str]) -> None:
-        for character in characters - self.seen:
-            self.seen.add(character)
-            if INVISIBLE.match(character):
-                self.invisible.add(character)
-            elif self._is_stripped(character):
-                self.vanishing[character] = Cause.STRIPPED
-            elif self._is_dropped(character):
-                self.vanishing[character] = Cause.DROPPED
+    def _reaches_the_model(self, character: str) -> bool:
+        return not INVISIBLE.match(character) and not self.why_it_vanishes(character)
 
-    def _is_stripped(self, character: str) -> bool:
-        """Whether normalization or pre-tokenization removes a letter, or a mark that is a part of it, as in が."""
-        if not LETTER.match(character) or character == TATWEEL or not _without_optional_marks(character):
-            return False
+    def _is_unknown_alone(self, character: str) -> bool:
+        """Whether it is unknown without taking the rest of its word with it."""
+        return self._reaches_the_model(character) and self._unknown_words(f"a{character}a") == [character]
+
+    def _why_it_vanishes(self, character: str) -> Cause | None:
         before, after = _without_optional_marks(character), _without_optional_marks(self._normalize(character))
+        if not before:
+            return None
         # Repeated, because a pre-tokenizer may keep only runs of some length, such as the codons of DNA.
-        is_removed = not after.strip() or not self._words(12 * character)
-        return is_removed or len(MARK.findall(after)) < len(MARK.findall(before))
+        words = self._words(12 * character)
+        loses_a_mark = len(MARK.findall(after)) < len(MARK.findall(before))  # as when が becomes か
+        if LETTER.match(character) and (loses_a_mark or not after.strip() or not words):
+            return _blaming(character, "its normalization strips")
 
-    def _is_dropped(self, character: str) -> bool:
-        """A BPE model with no unknown token skips what it lacks, which in byte-level BPE may be one of the bytes."""
+        # A BPE model with no unknown token skips what it lacks, which in byte-level BPE may be one of the bytes.
         model = self.backend.model
-        if not isinstance(model, models.BPE) or model.unk_token or self.backend.token_to_id(character) is not None:
-            return False
-        if not _without_optional_marks(character):  # normalization may join an accent to its letter
-            return False
-        word = "".join(self._words(character)).lstrip("\u0120\u2581")  # without a space that was put in front
-        return sum(token.offsets[1] - token.offsets[0] for token in model.tokenize(word)) < len(word.encode())
+        if isinstance(model, models.BPE) and not model.unk_token and self.backend.token_to_id(character) is None:
+            word = "".join(self._words(character)).lstrip("\u0120\u2581")  # without a space that was put in front
+            if sum(token.offsets[1] - token.offsets[0] for token in model.tokenize(word)) < len(word.encode()):
+                return _blaming(character, "it has no unknown token, so it drops")
+        return None
 
-    def _try_for_unknown(self, characters: set[str]) -> None:
-        for character in characters - self.tried_for_unknown:
-            self.tried_for_unknown.add(character)
-            is_counted = character not in self.invisible and character not in self.vanishing
-            if is_counted and self._unknown_spans(character):
-                self.unknown.add(character)
-                if self._unknown_spans(f"a{character}a") == [(1, 2)]:
-                    self.unknown_alone.add(character)
-
-    def _unknown_spans(self, text: str) -> list[tuple[int, int]]:
-        """Several tokens share a span if one character was normalized to several."""
+    def _unknown_words(self, text: str) -> list[str]:
+        """The text of each unknown token, except where the text itself says "<unk>"."""
         encoding = self._encode(text)
         tokens = zip(encoding.ids, encoding.offsets, strict=True)
-        return list(dict.fromkeys(span for token, span in tokens if token == self.unknown_id))
+        spans = {span for token, span in tokens if token == self.unknown_id}  # one character may give several
+        words = (text[start:end].strip() for start, end in spans)
+        return [word for word in words if self.backend.token_to_id(word) != self.unknown_id]
 
     def _encode(self, text: str) -> tokenizers.Encoding:
         try:
@@ -250,17 +196,57 @@ class LossMeter:
 
 
 def _without_optional_marks(text: str) -> str:
-    decomposed = unicodedata.normalize("NFKD", text)
-    return "".join(each for each in decomposed if not (MARK.match(each) and OPTIONAL_MARK.match(each)))
+    return OPTIONAL_MARK.sub("", unicodedata.normalize("NFKD", text))
+
+
+@dataclass
+class LostTextLimit:
+    """Applies `--max-lost` to each file, and to all the text. It gets the chunks in the order of the input."""
+
+    max_lost: float
+    total: LostText = field(default_factory=LostText)
+    in_file: LostText = field(default_factory=LostText)
+    file: str = ""
+
+    def add(self, file: str, measured: LostText) -> None:
+        if file != self.file:
+            self.end_file()
+            self.file, self.in_file = file, LostText()
+        self.in_file.add(measured)
+        self.total.add(measured)
+        self._check(self.in_file, f"{file} so far", MIN_LOST_TO_STOP_EARLY)
+        self._check(self.total, "the text so far", MIN_LOST_TO_STOP_EARLY)
+
+    def end_file(self) -> None:
+        self._check(self.in_file, self.file, MIN_LOST_IN_A_PART)
+
+    def finish(self, is_shard: bool) -> None:
+        self.end_file()
+        where = self.file if self.in_file == self.total else "the text"
+        self._check(self.total, where, MIN_LOST_IN_A_PART if is_shard else 0)
+        if self.total.share > WARN_LOST:
+            log.warning("%s", self.total.describe(where))
+
+    def _check(self, measured: LostText, where: str, min_lost: int) -> None:
+        if measured.share > self.max_lost and measured.lost >= min_lost:
+            raise UserError(f"{measured.describe(where)} {CURE} To go on anyway, raise --max-lost (1 allows all).")
+
+    def to_json(self) -> dict[str, Any]:
+        return {"total": self.total.to_json(), "in_file": self.in_file.to_json(), "file": self.file}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any], max_lost: float) -> Self:
+        return cls(max_lost, LostText.from_json(saved["total"]), LostText.from_json(saved["in_file"]), saved["file"])
 
 
 def check_lost_text(backend: tokenizers.Tokenizer, texts: Sequence[str], where: str, max_lost: float) -> None:
-    """Stop if a fine-tuning model's tokenizer loses more than `max_lost` of the texts. Warn of a smaller loss."""
+    """Stop if a fine-tuning model's tokenizer loses more than `max_lost` of the texts. Warn if it loses less."""
     pieces = [piece for text in dict.fromkeys(texts) for piece in bounded_pieces(text, PIECE_LENGTH)]
     step = 1 + sum(map(len, pieces)) // MAX_CHECKED
-    measured = LossMeter(backend).measure(pieces[::step])
-    where = where if step == 1 else f"a subset of {where}"
+    measured = LostTextMeter(backend).measure(pieces[::step])
+    message = measured.describe(where if step == 1 else f"a subset of {where}")
     if measured.share > max_lost:
-        raise measured.error(where, "Choose a --model whose tokenizer covers this text.", "set data.max_lost=")
+        cure = "Choose a --model whose tokenizer covers this text. To go on anyway, raise data.max_lost (1 allows all)."
+        raise UserError(f"{message} {cure}")
     if measured.share > WARN_LOST:
-        log.warning("%s", measured.describe(where))
+        log.warning("%s", message)

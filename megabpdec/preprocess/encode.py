@@ -14,9 +14,8 @@ from megabpdec.data.tokenizer_probes import TEST_TEXT
 from megabpdec.errors import UserError
 from megabpdec.preprocess import ReadOptions
 from megabpdec.preprocess.chunks import Chunk, Document
-from megabpdec.preprocess.coverage import Losses, LossMeter, LostText
-from megabpdec.preprocess.pieces import bounded_pieces
-from megabpdec.preprocess.sentences import split_sentences
+from megabpdec.preprocess.coverage import Cause, LostText, LostTextMeter
+from megabpdec.preprocess.sentences import bounded_pieces, split_sentences
 from megabpdec.preprocess.writer import Block, DatasetCounts
 
 # A tokenizer needs over 100 bytes for each character that it works on, so it gets at most this many at once.
@@ -78,7 +77,7 @@ class ChunkEncoder:
         packed, sizes, lost_text = bytearray(), [0] * len(texts), LostText()
         for indices, pieces in _batches(texts):
             lost_text.add(self.words.meter.vanished([piece.content for piece in pieces]))
-            for index, ids in zip(indices, self.words.encode(pieces, lost_text.losses), strict=True):
+            for index, ids in zip(indices, self.words.encode(pieces, lost_text.causes), strict=True):
                 packed += ids
                 sizes[index] += len(ids)
         return np.frombuffer(packed, np.int32), np.array(sizes, np.int64) // 4, lost_text
@@ -121,16 +120,16 @@ class WordCache:
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer, self.meter = tokenizer, LossMeter(tokenizer.text_backend)
+        self.tokenizer, self.meter = tokenizer, LostTextMeter(tokenizer.text_backend)
         self.ids_by_word: dict[str, bytes] = {}  # the ids of a space and then the word
-        self.losses_by_word: dict[str, Losses] = {}  # of those words that give an unknown token
+        self.lost_by_word: dict[str, Counter[Cause]] = {}  # of those words that give an unknown token
         self.is_enabled = self._words_are_independent()
 
-    def encode(self, texts: list[Text], losses: Losses) -> list[bytes]:
-        """The characters that become unknown tokens are added to `losses`."""
+    def encode(self, texts: list[Text], lost: Counter[Cause]) -> list[bytes]:
+        """The characters that become unknown tokens are added to `lost`."""
         if self.is_enabled and not any(HIDDEN_SPACE in text.content for text in texts):
-            return self._encode_by_word(texts, losses)
-        return self._encode_uncached(texts, losses)
+            return self._encode_by_word(texts, lost)
+        return self._encode_uncached(texts, lost)
 
     def _words_are_independent(self) -> bool:
         backend, added = self.tokenizer.backend, self.tokenizer.own_tokens
@@ -152,20 +151,20 @@ class WordCache:
         except UserError:  # it has no unknown token, and lacks some of these characters
             return False
 
-    def _encode_uncached(self, texts: list[Text], losses: Losses) -> list[bytes]:
+    def _encode_uncached(self, texts: list[Text], lost: Counter[Cause]) -> list[bytes]:
         encoded = [b""] * len(texts)
         for continued in (False, True):
             contents = {i: text.content for i, text in enumerate(texts) if text.continued == continued and text.content}
             for index, ids in zip(contents, self.tokenizer.encode(list(contents.values()), continued), strict=True):
                 encoded[index] = array("i", ids).tobytes()
                 if self.meter.unknown_id in ids:
-                    losses.update(self.meter.became_unknown(contents[index], ids))
+                    lost.update(self.meter.became_unknown(contents[index], ids))
         return encoded
 
-    def _encode_by_word(self, texts: list[Text], losses: Losses) -> list[bytes]:
-        if len(self.ids_by_word) + 2 * len(self.losses_by_word) > MAX_CACHED_WORDS:
+    def _encode_by_word(self, texts: list[Text], lost: Counter[Cause]) -> list[bytes]:
+        if len(self.ids_by_word) + 2 * len(self.lost_by_word) > MAX_CACHED_WORDS:
             self.ids_by_word.clear()
-            self.losses_by_word.clear()
+            self.lost_by_word.clear()
         split_texts = [_split_at_spaces(text) for text in texts]
         first_words = [  # with no space before them
             Text(words.pop(0).replace(HIDDEN_SPACE, " "), text.continued)
@@ -176,16 +175,16 @@ class WordCache:
         self._add_words(new)
         encoded = [
             first_word + b"".join(map(self.ids_by_word.__getitem__, words))
-            for first_word, words in zip(self._encode_uncached(first_words, losses), split_texts, strict=True)
+            for first_word, words in zip(self._encode_uncached(first_words, lost), split_texts, strict=True)
         ]
-        if not self.losses_by_word.keys().isdisjoint(distinct):
-            for word, times in Counter(filter(self.losses_by_word.get, chain.from_iterable(split_texts))).items():
-                for cause, count in self.losses_by_word[word].items():
-                    losses[cause] += times * count
+        if not self.lost_by_word.keys().isdisjoint(distinct):
+            for word, times in Counter(filter(self.lost_by_word.get, chain.from_iterable(split_texts))).items():
+                for cause, count in self.lost_by_word[word].items():
+                    lost[cause] += times * count
         for word in new:
             if len(word) > MAX_CACHED_WORD_LENGTH:
                 del self.ids_by_word[word]
-                self.losses_by_word.pop(word, None)
+                self.lost_by_word.pop(word, None)
         return encoded
 
     def _add_words(self, words: list[str]) -> None:
@@ -193,7 +192,7 @@ class WordCache:
         for word, text, ids in zip(words, texts, self.tokenizer.encode(texts, continued=True), strict=True):
             self.ids_by_word[word] = array("i", ids).tobytes()
             if self.meter.unknown_id in ids:
-                self.losses_by_word[word] = self.meter.became_unknown(text, ids)
+                self.lost_by_word[word] = self.meter.became_unknown(text, ids)
 
 
 def _split_at_spaces(text: Text) -> list[str]:

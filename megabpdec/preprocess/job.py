@@ -34,9 +34,9 @@ from megabpdec.errors import SharedError, UserError, sync_errors
 from megabpdec.preprocess import ReadOptions
 from megabpdec.preprocess.chunks import CHUNK_SIZE, CHUNKING_VERSION, Chunk
 from megabpdec.preprocess.corpus import Corpus, CorpusChunk, Shard, parse_shard
+from megabpdec.preprocess.coverage import LostTextLimit
 from megabpdec.preprocess.encode import ChunkEncoder, EncodedChunk
 from megabpdec.preprocess.formats import warn_of_unused_options
-from megabpdec.preprocess.loss_limit import LossLimit
 from megabpdec.preprocess.merge import find_parts, merge
 from megabpdec.preprocess.sources import find_sources
 from megabpdec.preprocess.writer import SUFFIXES, Block, DatasetCounts, DatasetWriter, check_output, is_our_file
@@ -167,7 +167,7 @@ class PreprocessJob:
 
         starts = pool.encode(first_chunks())
         for index in [chunk.source for chunk, encoded in starts if encoded.lost_text.share > self.max_lost]:
-            limit = LossLimit(self.max_lost)
+            limit = LostTextLimit(self.max_lost)
             for _, encoded in pool.encode(files[index].chunks()):
                 limit.add(str(largest[index]), encoded.lost_text)
                 if limit.in_file.share <= self.max_lost:  # only its start was foreign
@@ -211,7 +211,7 @@ class ResumeState:
     """How far a job has come. It is saved every few seconds."""
 
     job: str  # the job's fingerprint
-    limit: LossLimit
+    limit: LostTextLimit
     address: tuple[int, int] = (0, -1)  # of the last chunk written
     sizes: list[int] = field(default_factory=lambda: [0, 0, 0])  # of the writer's files, in bytes
     counts: DatasetCounts = field(default_factory=DatasetCounts)
@@ -225,16 +225,16 @@ class ResumeState:
     def load(cls, folder: Path, job: str, max_lost: float) -> Self:
         """Where this job stopped, or its beginning."""
         if not (folder / RESUME_FILE).exists():
-            return cls(job, LossLimit(max_lost))
+            return cls(job, LostTextLimit(max_lost))
         saved = read_json(folder / RESUME_FILE)
         files = zip((folder / name for name in Block._fields), saved.get("sizes", []), strict=True)
         if saved.get("job") == job and all(path.exists() and path.stat().st_size >= size for path, size in files):
             log.info(f"Resuming after {saved['tally']['documents']:,} documents.")
-            limit = LossLimit.from_json(saved["lost_text"], max_lost)
+            limit = LostTextLimit.from_json(saved["lost_text"], max_lost)
             return cls(job, limit, tuple(saved["address"]), saved["sizes"], DatasetCounts.from_json(saved["tally"]))
         log.info("Starting over: the input, tokenizer, options or temporary files changed since the job stopped.")
         (folder / RESUME_FILE).unlink()
-        return cls(job, LossLimit(max_lost))
+        return cls(job, LostTextLimit(max_lost))
 
 
 class WorkerPool:

@@ -1,10 +1,11 @@
-"""`--split-sentences`: finding sentence boundaries by rules.
+"""Cutting text into sentences by rules, and into pieces of bounded length.
 
 In ordinary text, a small letter after a stop or a line break means that the sentence goes on. In a document whose
 sentences don't start with capitals, it means nothing, and only abbreviations and the lines' lengths are left to go by.
 """
 
 import re
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
 
@@ -16,7 +17,7 @@ CLOSERS = r"""[\p{Pe}\p{Pf}"']*+"""
 FULL_STOPS = "。！？｡．।॥۔؟።፧။។៕։།༎᠃᠉᱾᱿꯫᙮\u037e"
 CJK = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}ー]"
 THAI_OR_LAO = r"[\u0e01-\u0e2e\u0e30-\u0e45\u0e47-\u0e4e\u0e81-\u0ec4\u0ec8-\u0ecd\u0edc\u0edd]"  # without ฯ and ๆ
-LATIN_ENDINGS = rf"(?P<stop>[.!?…]++(?:{CLOSERS}|“)(?=\s))|(?P<line>\n)"
+LATIN_ENDINGS = rf"[.!?…]++(?:{CLOSERS}|“)(?=\s)|\n"
 OTHER_ENDINGS = (
     rf"[{FULL_STOPS}](?<!\d．(?=\d))(?:[{FULL_STOPS}]| །)*+{CLOSERS}(?!(?<=[」』])(?:と|って))",  # not 「はい。」と
     rf"[!?](?<={CJK}.)[!?]*+(?={CJK})",
@@ -25,112 +26,93 @@ OTHER_ENDINGS = (
     # Thai and Lao end a sentence with a space. Short runs between spaces are names, or the items of a list.
     rf"{THAI_OR_LAO}(?= {THAI_OR_LAO}{{8}})(?<={THAI_OR_LAO}{{10}})",
 )
-ENDING = regex.compile("|".join([LATIN_ENDINGS, *OTHER_ENDINGS]))
-LATIN_ENDING = regex.compile(LATIN_ENDINGS)  # much quicker, for text in which the others can't match
+# The group that matches names the start of what follows. A lone capital, as in I or UNK, says nothing about case.
+FOLLOWING = r"(?=\s*+[\p{Ps}\p{Pi}\"']*+(?:(?P<lower>\p{Ll})|(?P<title>\p{Lu}\p{Ll})|(?P<caseless>\p{Lo}))?)"
+ENDING = regex.compile(f"(?:{'|'.join([LATIN_ENDINGS, *OTHER_ENDINGS])}){FOLLOWING}")
+LATIN_ENDING = regex.compile(f"(?:{LATIN_ENDINGS}){FOLLOWING}")  # much quicker, where the others can't match
 OTHER_SCRIPT = re.compile(r"[\u0370-\u03ff\u0530-\u1fff\u3000-\uffff]")
-NEXT_LETTER = regex.compile(
-    r"\s*+[\p{Ps}\p{Pi}\"']*+(?:(?P<lower>\p{Ll})|(?P<upper>\p{Lu}(?=\p{Ll}))|(?P<capital>\p{Lu})|(?P<caseless>\p{Lo})|(?P<digit>\d)|\S)?"
-)
 
 WORD_START = r"(?r)(?<![\p{L}\p{M}\p{N}'’])"
-TITLES = "Mrs?|Ms|Messrs|Mme|Dr|Prof|Sr|Sra|Jr|St|Mt|Ft|Gen|Col|Lt|Sgt|Capt|Gov|Sen|Rep|Rev|Hon"
-REFERENCES = "Nos?|Nr|[Ff]ig|[Vv]ol|pp?|ca?|Jan|Feb|Aug|Sept?|Oct|Nov|Dec"  # a number follows these
-OTHERS = r"\p{L}\.\p{L}|vs?|cf|al|approx|bzw|\p{Arabic}|डॉ|प्रो"
-ABBREVIATION = regex.compile(rf"{WORD_START}(?:\p{{Lu}}|{TITLES}|{REFERENCES}|{OTHERS})")
-LOWER_ABBREVIATION = regex.compile(
-    rf"{WORD_START}(?:(?!i)\p{{Ll}}|{TITLES.lower()}|{OTHERS}|etc|inc|ltd|co|corp|dept|usw|ул|см|др|тыс)"
+ABBREVIATIONS = (
+    r"\p{L}\.\p{L}|Mrs?|Ms|Messrs|Mme|Dr|Prof|Sr|Sra|Jr|St|Mt|Ft|Gen|Col|Lt|Sgt|Capt|Gov|Sen|Rep|Rev|Hon"
+    r"|Nr|[Ff]ig|[Vv]ol|pp?|vs?|cf|ca?|al|approx|bzw|Jan|Feb|Aug|Sept?|Oct|Nov|Dec|\p{Arabic}|डॉ|प्रो"
 )
-LOWER_REFERENCE = regex.compile(rf"{WORD_START}(?:{REFERENCES.lower()})")
-FINISHED_LINE = regex.compile(rf"(?r)[.!?…]{CLOSERS.removesuffix('+')}[^\S\n]*")
+ABBREVIATION = regex.compile(rf"{WORD_START}(?:\p{{Lu}}|Nos?|{ABBREVIATIONS})")
+LOWER_ABBREVIATION = regex.compile(rf"{WORD_START}(?:(?!i)\p{{Ll}}|(?i:{ABBREVIATIONS})|etc|inc|ltd|co|corp)")
+FIRST_LETTER = regex.compile(r"\p{L}")
 PUNCTUATION = re.compile("[.,;:!?…]")
-FIRST_WORD = regex.compile(r"[^\S\n]*+(\S{1,20})")
+PERIOD = re.compile(rf"\.\s|\.$|[{FULL_STOPS}]")
 
-MAX_LINES_PER_STOP = 4  # in prose that was wrapped. Speech that was transcribed has hardly any stops
-WRAP_WIDTHS = range(30, 133)  # characters
-FULL_LINE = 0.85  # of the longest line. Wrapping is seldom exact
+MIN_WRAPPED_LINE = 40  # characters. A shorter line is a heading, or ends its paragraph
+MAX_LINES_PER_PERIOD = 4  # in prose. Speech that was transcribed has hardly any periods
+
+LAST_WORD_BREAK = regex.compile(r"(?r)(?<=[\p{L}\p{M}!-~]) ")
+LAST_PAUSE = regex.compile(r"(?r)(?<=\p{L})[\s\p{P}]")
 
 
 def split_sentences(text: str) -> list[str]:
     """The sentences join to give the text again. A space between two starts the second, as byte-level BPE expects."""
-    document, cuts = _Document(text), [0]
-    for ending, following in document.endings:
-        cut = ending.start() if ending.lastgroup == "line" else ending.end()
-        if document.ends_sentence(ending, following) and text[cuts[-1] : cut].strip():
+    document, cuts, last = _Document(text), [0], len(text.rstrip())
+    for ending in document.endings:
+        cut = ending.start() if ending[0] == "\n" else ending.end()
+        if cut < last and document.ends_sentence(ending) and text[cuts[-1] : cut].strip():
             cuts.append(cut)
     return [text[start:end] for start, end in pairwise([*cuts, len(text)])]
 
 
 class _Document:
     def __init__(self, text: str) -> None:
-        self.text, last = text, len(text.rstrip())
         pattern = ENDING if not text.isascii() and OTHER_SCRIPT.search(text) else LATIN_ENDING
-        # Each place where a sentence may end, with the kind of character that comes next.
-        self.endings = [
-            (ending, self._kind_at(ending.end())) for ending in pattern.finditer(text, 0, last) if ending.end() < last
-        ]
+        self.text, self.endings = text, list(pattern.finditer(text))  # the places where a sentence may end
 
-    def ends_sentence(self, ending: regex.Match[str], following: str | None) -> bool:
-        mark, position = ending.group(), ending.start()
+    def ends_sentence(self, ending: regex.Match[str]) -> bool:
+        mark, following = ending[0], ending.lastgroup
         if mark == "\n":
-            return self._line_ends_sentence(position, following)
-        if not ending.lastgroup:  # one of OTHER_ENDINGS
-            return True
-        if following == "lower" and self.has_capitals:
-            return False
-        if mark != ".":  # not in: "why?" he asked... and left
-            return following != "lower" or mark[-1] in "!?" or (mark[0] == "." and mark[1] != ".")
-        if self._follows(ABBREVIATION, position):
-            return False
-        if following in ("upper", "capital") or self.has_capitals:
-            return True
-        is_reference = following == "digit" and self._follows(LOWER_REFERENCE, position)
-        return not (is_reference or self._follows(LOWER_ABBREVIATION, position))
+            return self._line_ends_sentence(ending.start(), following)
+        if following == "lower" and mark[0] in ".!?…":
+            is_pause = mark.startswith(("..", "…", '?"', '!"', "?”", "!”"))  # "why?" he asked... and left
+            return not (self.has_capitals or is_pause or self._is_abbreviation(ending, LOWER_ABBREVIATION))
+        return not self._is_abbreviation(ending, ABBREVIATION)
 
     def _line_ends_sentence(self, position: int, following: str | None) -> bool:
-        if following == "lower" and self.has_capitals:
-            return self.text[max(position - 3, 0) : position].rstrip().endswith((".", "!", "?"))
-        if following not in ("lower", "caseless") or self._follows(FINISHED_LINE, position):
+        if following not in ("lower", "caseless"):
             return True
-        return not self._is_wrapped_at(position)
+        line = self.text[self.text.rfind("\n", 0, position) + 1 : position].rstrip()
+        if line.endswith((".", "!", "?")):
+            return True
+        if following == "lower" and self.has_capitals:
+            return False
+        return len(line) < MIN_WRAPPED_LINE or not self.is_prose
 
     @cached_property
     def has_capitals(self) -> bool:
         """Whether its sentences start with capitals. In doubt they do, since not every abbreviation is known."""
-        if not PUNCTUATION.search(self.text):  # as speech is transcribed, where only I and names have capitals
+        first = FIRST_LETTER.search(self.text)
+        if not first or not PUNCTUATION.search(self.text):  # as in a transcript, where only I and names have capitals
             return False
-        first = self._kind_at(0)
-        upper = int(first in ("upper", "capital"))  # later on, a capital as in I or UNK says nothing
-        lower = int(first == "lower")
-        for ending, following in self.endings:
-            if ending.group() == ".":
-                upper += following == "upper"
-                lower += following == "lower" and not self._follows(LOWER_ABBREVIATION, ending.start())
-        return lower <= 2 * upper and (upper > 0 or self.text != self.text.lower())
+        upper, lower = int(first[0].isupper()), int(first[0].islower())
+        for ending in self.endings:
+            if ending[0] == ".":
+                upper += ending.lastgroup == "title"
+                lower += ending.lastgroup == "lower" and not self._is_abbreviation(ending, LOWER_ABBREVIATION)
+        return lower <= 2 * upper
 
     @cached_property
-    def wrap_width(self) -> int | None:
-        """The longest line's length, if the document may be prose that was wrapped to it."""
-        lines = [line for line in self.text.split("\n") if line.strip()]
-        stops = sum(
-            ending.lastgroup != "line" and "?" not in ending.group() and self.ends_sentence(ending, following)
-            for ending, following in self.endings
-        )
-        stops += self.text.rstrip().endswith((".", *FULL_STOPS))
-        width = max(map(len, lines))
-        return width if width in WRAP_WIDTHS and len(lines) <= MAX_LINES_PER_STOP * stops else None
+    def is_prose(self) -> bool:
+        return self.text.count("\n") < MAX_LINES_PER_PERIOD * len(PERIOD.findall(self.text))
 
-    def _is_wrapped_at(self, position: int) -> bool:
-        """Whether the line that ends here had no room for the next word."""
-        word = FIRST_WORD.match(self.text, position + 1)
-        if self.wrap_width is None or word is None:
-            return False
-        line_length = position - self.text.rfind("\n", 0, position) - 1
-        word_length = 1 if regex.match(CJK, word[1]) else 1 + len(word[1])
-        return line_length > 0 and line_length + word_length >= FULL_LINE * self.wrap_width
+    def _is_abbreviation(self, ending: regex.Match[str], pattern: regex.Pattern[str]) -> bool:
+        start = ending.start()
+        return ending[0] == "." and pattern.match(self.text, max(start - 8, 0), start) is not None
 
-    def _kind_at(self, position: int) -> str | None:
-        found = NEXT_LETTER.match(self.text, position)
-        return found.lastgroup if found else None
 
-    def _follows(self, pattern: regex.Pattern[str], position: int) -> bool:
-        return pattern.match(self.text, max(position - 8, 0), position) is not None
+def bounded_pieces(text: str, limit: int) -> Iterator[str]:
+    """Pieces of at most `limit` characters, cut after a word, or before punctuation in text without spaces."""
+    start = 0
+    while len(text) - start > limit:
+        window = (text, start + 1, start + limit)
+        found = LAST_WORD_BREAK.search(*window) or LAST_PAUSE.search(*window)
+        cut = found.start() if found else start + limit
+        yield text[start:cut]
+        start = cut
+    yield text[start:]

@@ -16,9 +16,9 @@ from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.preprocess import ReadOptions
 from megabpdec.preprocess.corpus import Corpus
-from megabpdec.preprocess.coverage import WARN_LOST, LossMeter
+from megabpdec.preprocess.coverage import WARN_LOST, LostTextMeter
 from megabpdec.preprocess.formats import warn_of_unused_options
-from megabpdec.preprocess.pieces import bounded_pieces
+from megabpdec.preprocess.sentences import bounded_pieces
 from megabpdec.preprocess.sources import find_sources
 from megabpdec.utils.logging import ProgressBar
 
@@ -79,7 +79,7 @@ class CorpusSubset:
         }
 
     def _measure_sources(self, tokenizer: Tokenizer) -> dict[str, dict[str, float]]:
-        fits, meter = {}, LossMeter(tokenizer.text_backend)
+        fits, meter = {}, LostTextMeter(tokenizer.text_backend)
         for source, kept in self.by_source.items():
             lost_text = meter.measure(kept.passages())
             if lost_text.share > WARN_LOST:

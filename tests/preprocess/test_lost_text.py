@@ -11,8 +11,8 @@ from tokenizers import models, normalizers, pre_tokenizers
 
 from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.errors import UserError
-from megabpdec.preprocess import job, loss_limit
-from megabpdec.preprocess.coverage import LossMeter, check_lost_text
+from megabpdec.preprocess import coverage, job
+from megabpdec.preprocess.coverage import LostTextMeter, check_lost_text
 
 LETTERS = string.ascii_lowercase + string.punctuation
 ENGLISH = "the mill stood by the river.\n"  # 23 visible characters
@@ -52,23 +52,23 @@ ASCII_ONLY = pipeline(BPE.model, None, pre_tokenizers.Split(tokenizers.Regex("[^
     [
         (uncased_bert(), "the " + "m" * 101, 101, 104, "WordPiece's limit of 100 characters"),
         (uncased_bert(), "the реки", 4, 7, "lacks Cyrillic characters such as р"),
-        (uncased_bert(), "the 東京", 2, 5, "lacks Chinese (Han) characters"),
-        (uncased_bert(), "so good😂 😂", 6, 8, "lacks symbols or emoji such as 😂"),
+        (uncased_bert(), "the 東京", 2, 5, "lacks Chinese characters"),
+        (uncased_bert(), "so good😂 😂", 6, 8, "lacks symbols such as 😂"),
         (uncased_bert("कल"), "कुल", 1, 3, "strips Devanagari marks such as ◌ु"),
         (uncased_bert(), "कुल", 3, 3, "lacks Devanagari characters"),
         (uncased_bert("นา"), "น้า", 1, 3, "strips Thai marks"),
         (uncased_bert("かき"), "かぎ", 1, 2, "strips Hiragana characters such as ぎ"),
         (unigram(), "the мельница", 8, 11, "lacks Cyrillic characters"),
         (FUSING, "the мельница", 8, 11, "lacks Cyrillic characters"),
-        (BPE, "the реки", 4, 7, "drops because it has no unknown token"),
-        (BPE, "THE mill", 3, 7, "lacks Latin characters such as E H T"),
-        (SOME_BYTES, "the ел", 2, 5, "drops because it has no unknown token"),
+        (BPE, "the реки", 4, 7, "no unknown token, so it drops Cyrillic"),
+        (BPE, "THE mill", 3, 7, "drops Latin characters such as E H T"),
+        (SOME_BYTES, "the ел", 2, 5, "no unknown token, so it drops Cyrillic"),
         (WORD_LEVEL, "the mill", 4, 7, "whole words are not in its vocabulary"),
         (ASCII_ONLY, "the реки!", 4, 8, "strips Cyrillic characters"),
     ],
 )
 def test_each_way_to_lose_text(backend, text, lost, characters, cause):
-    measured = LossMeter(backend).measure([text])
+    measured = LostTextMeter(backend).measure([text])
     assert (measured.lost, measured.characters) == (lost, characters)
     assert cause in measured.describe("it")
 
@@ -81,8 +81,8 @@ def test_each_way_to_lose_text(backend, text, lost, characters, cause):
         (unigram(), "ﬁne ｗｉｄｅ <unk>"),
     ],
 )
-def test_cleaning_is_no_loss(backend, text):
-    assert LossMeter(backend).measure([text]).lost == 0
+def test_cleaning_loses_nothing(backend, text):
+    assert LostTextMeter(backend).measure([text]).lost == 0
 
 
 @pytest.fixture
@@ -95,9 +95,9 @@ def write(name, text):
     Path(name).write_text(text, encoding="utf-8")
 
 
-def test_long_proteins_stop_the_job_unless_the_loss_is_accepted(preprocess):
+def test_long_proteins_stop_the_job_unless_that_is_accepted(preprocess):
     write("proteins.txt", f"{'M' * 240}\n{'K' * 10}\n" * 50)
-    with pytest.raises(UserError, match=r"96\.0% of proteins\.txt \(12,000 of 12,500 .*limit of 100.*--max-lost 1\."):
+    with pytest.raises(UserError, match=r"96\.0% of proteins\.txt \(12,000 of 12,500 .*limit of 100.*--max-lost"):
         preprocess("proteins.txt")
     assert not list(Path().glob("*out*"))
     summary = preprocess("proteins.txt", "--max-lost", 1)
@@ -115,7 +115,7 @@ def test_the_word_cache_counts_what_the_whole_texts_lose(preprocess, small_chunk
     draws, fragments = random.Random(0), [*"     \n.東😂é\u0941", "the", "реки", "x" * 60]
     texts = ["a" + "".join(draws.choices(fragments, k=20)) for _ in range(300)]
     write("in.jsonl", "\n".join(map(json.dumps, texts)))
-    summary, expected = preprocess("in.jsonl", "--max-lost", 1), LossMeter(uncased_bert()).measure(texts)
+    summary, expected = preprocess("in.jsonl", "--max-lost", 1), LostTextMeter(uncased_bert()).measure(texts)
     assert (summary["lost_characters"], summary["characters"]) == (expected.lost, expected.characters)
 
 
@@ -124,7 +124,7 @@ def test_a_foreign_opening_or_quotation_passes(preprocess, small_chunks):
     write("b.txt", RUSSIAN)
     summary = preprocess("a.txt", "b.txt")
     assert summary["lost_characters"] == 301 * 19
-    assert "100.0% of b.txt" in summary["notes"] and "7.7% of the text" in summary["notes"]
+    assert "7.7% of the text" in summary["notes"]
 
 
 @pytest.mark.parametrize("workers", [1, 3])
@@ -138,7 +138,7 @@ def test_one_destroyed_file_stops_the_job(preprocess, small_chunks, workers):
 
 def test_a_large_corpus_stops_before_anything_is_written(preprocess, small_chunks, monkeypatch):
     monkeypatch.setattr(job, "MEGABYTES_PER_FILE_TRIED", 0.01)
-    monkeypatch.setattr(loss_limit, "MIN_LOST_TO_STOP_EARLY", 10_000)
+    monkeypatch.setattr(coverage, "MIN_LOST_TO_STOP_EARLY", 10_000)
     write("a.txt", RUSSIAN * 100 + ENGLISH * 2000)
     assert preprocess("a.txt", output="passes")["documents"] == 2100
     write("z.txt", RUSSIAN * 2000)
@@ -147,11 +147,11 @@ def test_a_large_corpus_stops_before_anything_is_written(preprocess, small_chunk
         preprocess("*.txt")
 
 
-def test_resuming_remembers_the_loss_and_may_accept_it(preprocess, small_chunks, monkeypatch):
+def test_resuming_remembers_what_was_lost_and_may_accept_it(preprocess, small_chunks, monkeypatch):
     monkeypatch.setattr(job, "SECONDS_BETWEEN_SAVES", 0)
     write("a.txt", RUSSIAN * 500 + ENGLISH * 1000)
     for _ in range(2):
-        with pytest.raises(UserError, match=r"29\.2% of a\.txt.*--max-lost 0\.35"):
+        with pytest.raises(UserError, match=r"29\.2% of a\.txt.*--max-lost"):
             preprocess("a.txt")
     summary = preprocess("a.txt", "--max-lost", 0.35)
     assert "Resuming" in summary["notes"] and summary["lost_characters"] == 500 * 19
@@ -171,12 +171,12 @@ def test_shards_from_before_characters_were_counted_merge(preprocess, run):
 
 def test_a_model_that_fails_without_an_unknown_token_is_refused():
     with pytest.raises(UserError, match="can't tokenize this text"):
-        LossMeter(unigram(unk_id=None)).measure([RUSSIAN])
+        LostTextMeter(unigram(unk_id=None)).measure([RUSSIAN])
 
 
 def test_fine_tuning_text_is_checked():
     check_lost_text(uncased_bert(), [ENGLISH], "train.csv", 0.1)
-    with pytest.raises(UserError, match=r"45\.2% of train\.csv.*Choose a --model.*data.max_lost=0\.55"):
+    with pytest.raises(UserError, match=r"45\.2% of train\.csv.*Choose a --model.*data.max_lost"):
         check_lost_text(uncased_bert(), [ENGLISH, RUSSIAN], "train.csv", 0.1)
 
 

@@ -11,7 +11,7 @@ import pytest
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.errors import UserError
 from megabpdec.objectives.words import word_ends
-from megabpdec.preprocess.coverage import LossMeter
+from megabpdec.preprocess.coverage import LostTextMeter
 from megabpdec.preprocess.tokenizer_training import TokenizerSpec, train_tokenizer
 from tests.transformers4 import run_in_transformers4
 
@@ -85,7 +85,7 @@ def test_whole_word_masking_keeps_marks_and_joiners_in_their_word(kind):
 @each_kind
 def test_long_words_and_unspaced_text_are_kept_whole(kind):
     tokenizer, passages = trained_on_unspaced(kind)
-    assert LossMeter(tokenizer.backend).measure(passages).lost == 0
+    assert LostTextMeter(tokenizer.backend).measure(passages).lost == 0
     for passage, ids in zip(passages, tokenizer.encode(passages), strict=True):
         assert tokenizer.backend.decode(ids).replace(" ", "") == passage
 
@@ -93,14 +93,14 @@ def test_long_words_and_unspaced_text_are_kept_whole(kind):
 @each_kind
 def test_a_rare_character_costs_only_itself(kind):
     tokenizer, _ = trained_on_unspaced(kind)
-    lost = LossMeter(tokenizer.backend).measure(["ACGT" * 20 + "ж" + "ACGT" * 5000]).lost
+    lost = LostTextMeter(tokenizer.backend).measure(["ACGT" * 20 + "ж" + "ACGT" * 5000]).lost
     assert lost == (0 if kind == "bpe" else 1)
 
 
 def test_an_alphabet_may_hold_any_character_that_a_pattern_treats_specially():
     text = "a-z [x] ^y\\ a&&b $|~ {1}"
     tokenizer = trained("wordpiece", text)
-    assert LossMeter(tokenizer.backend).measure([text, "xmz"]).lost == 1
+    assert LostTextMeter(tokenizer.backend).measure([text, "xmz"]).lost == 1
 
 
 @each_kind
@@ -133,7 +133,7 @@ def test_greek_capitals_lowercase_as_in_python(kind):
     text = "ΟΔΟΣ ΣΟΦΟΣ, ΚΟΣΜΟΣ Σ"
     tokenizer = trained(kind, text, lowercase=True)
     assert normalized(tokenizer, text) == text.lower()
-    assert LossMeter(tokenizer.backend).measure([text]).lost == 0
+    assert LostTextMeter(tokenizer.backend).measure([text]).lost == 0
 
 
 @each_kind

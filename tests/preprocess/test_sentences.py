@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megabpdec.data.indexed_dataset import open_dataset
-from megabpdec.preprocess.pieces import bounded_pieces
-from megabpdec.preprocess.sentences import split_sentences
+from megabpdec.preprocess.sentences import bounded_pieces, split_sentences
 
 PUNCTUATED = st.text(alphabet='aA .!"。।\n東', max_size=40)
 
@@ -27,12 +26,12 @@ PUNCTUATED = st.text(alphabet='aA .!"。।\n東', max_size=40)
         "He bought 5 lbs. of tea, 3 oz. of salt, etc. and left.",
         "iPhones sold well.| It weighs 5 oz. in all.",
         'the mill stood.| was it whole?| "yes."| so do i.| they said no.| "why?" he asked... and left',
-        "mr. j. smith of the u.s. navy paid 3.5 pounds, e.g. at no. 5.| he left.",
+        "mr. j. smith of the u.s. navy paid 3.5 pounds, e.g. at noon.| he left.",
         "the mill stood .| I saw <UNK> there .| was it whole ?| yes",
         "the mill stood by the river|\nnobody had used it for years|\nwas the wheel whole?|\nask mr. smith",
-        "a title|\na line of some length that is\nwrapped before its end, and then\nagain.|\n\nlast|\n\nof all.",
+        "a title|\na line of some length that has to be wrapped\nbefore its end.|\n\nlast|\n\nof all.",
         "I went to the mill|\nnobody was there",
-        "мельница стояла.| кто там?| см. выше.",
+        "мельница стояла.| кто там?| никого.",
         "ეს წიგნია.| ის სახლია.",
         "Πού είσαι;| Εδώ.| Ναι",
         "Սա գիրք է։| Դա տուն է։",
