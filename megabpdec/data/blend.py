@@ -18,7 +18,7 @@ import numpy as np
 
 from megabpdec import _native
 from megabpdec.config.schema import Blend, DataConfig
-from megabpdec.data.dataset_tokenizer import check_tokenizer, tokenizer_for, warn_of_spelt_out_tokens
+from megabpdec.data.dataset_tokenizer import check_tokenizer
 from megabpdec.data.indexed_dataset import (
     IndexedDataset,
     dataset_file,
@@ -27,9 +27,10 @@ from megabpdec.data.indexed_dataset import (
     open_dataset,
     read_metadata,
 )
+from megabpdec.data.old_datasets import load_tokenizer_as_before, warn_of_spelt_out_tokens
 from megabpdec.data.overlap import find_overlap
 from megabpdec.data.packing import DEFAULT_PACKING, PackedDataset, Packer, PackingSpec, Samples
-from megabpdec.data.tokenizer import Tokenizer
+from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -141,12 +142,15 @@ def recorded_vocab_size(config: DataConfig) -> int | None:
 
 
 def load_data_tokenizer(config: DataConfig, stored: Tokenizer | None = None) -> Tokenizer:
-    """`data.tokenizer`, or else the one that made the training data. `stored` is a resumed run's own copy."""
+    """`data.tokenizer`, or else the one that made the training data. `stored` is a resumed run's copy."""
     blend = parse_blend(training_blend(config), "data.train")
     blend += parse_blend(config.valid, "data.valid") if config.valid else []
     shards = [shard for entry in blend for shard in entry.shards]
-    entries = [read_metadata(dataset_prefix(shard)).get("tokenizer") for shard in shards]
-    return tokenizer_for(config.tokenizer or recorded_tokenizer(config), list(filter(None, entries)), stored)
+    entries = [read_metadata(dataset_prefix(shard)).get("tokenizer", {}) for shard in shards]
+    name = config.tokenizer or recorded_tokenizer(config)
+    if all("rules" in entry for entry in entries):
+        return load_tokenizer(name)
+    return load_tokenizer_as_before(name, list(filter(None, entries)), stored)
 
 
 def _open_blend(blend: Blend, setting: str, split: int, packer: Packer) -> BlendedDataset:

@@ -12,12 +12,13 @@ from typing import Any
 
 import tokenizers
 
-from megabpdec.data import tokenizer_files as files
 from megabpdec.data import tokenizer_folders as folders
 from megabpdec.data import tokenizer_formats as formats
-from megabpdec.data.hf_folder import CONFIG_FILES, TOKENIZER_FILES, HFFolder, open_hf_folder
+from megabpdec.data import vocabulary_files
+from megabpdec.data.hf_folder import TOKENIZER_FILES, HFFolder, open_hf_folder
 from megabpdec.data.tokenizer_formats import BERT_ROLES, ROBERTA_ROLES, ROLES, LoadedFiles
 from megabpdec.data.tokenizer_probes import TEST_TEXT, probe_texts
+from megabpdec.data.tokenizer_saving import write_tokenizer
 from megabpdec.errors import UserError, first_line
 
 SENTINEL = re.compile(r"<extra_id_\d+>")
@@ -55,14 +56,18 @@ class Tokenizer:
         return frozenset(special.union(self.roles.values()))
 
     @cached_property
-    def own_tokens(self) -> list[tokenizers.AddedToken]:
+    def custom_tokens(self) -> list[tokenizers.AddedToken]:
         """The other added tokens, special or not, such as [URL]. Each gives its one id wherever it is written."""
         added = sorted(self.backend.get_added_tokens_decoder().items())
         return [token for _, token in added if token.content not in self.reserved_tokens]
 
+    @property
+    def own_tokens(self) -> list[tokenizers.AddedToken]:  # TEMP-SHIM
+        return self.custom_tokens
+
     @cached_property
     def text_backend(self) -> tokenizers.Tokenizer:
-        """The pipeline behind `encode`. `backend` differs in that it spells out the user's own special tokens."""
+        """The pipeline behind `encode`. `backend` differs in that it spells out custom special tokens."""
         added = self.backend.get_added_tokens_decoder().values()
         is_same = all(token.special == (token.content in self.reserved_tokens) for token in added)
         return self.backend if is_same else self._copy_for_text()
@@ -127,7 +132,7 @@ class Tokenizer:
     @cached_property
     def rules(self) -> str:
         """A hash of the ids of many texts. It shows how text becomes ids, however the files state that."""
-        texts = probe_texts(self.backend, [token.content for token in self.own_tokens])
+        texts = probe_texts(self.backend, [token.content for token in self.custom_tokens])
         return _hash([_try_encode(self.text_backend, text) for text in texts])
 
     @property
@@ -141,7 +146,7 @@ class Tokenizer:
         return {"name": self.name, "fingerprint": self.fingerprint, "rules": self.rules, "vocab_size": self.vocab_size}
 
     def save(self, folder: Path, **settings: Any) -> None:
-        folders.write_tokenizer(self.backend, folder, **{**self.roles, **self.settings, **settings})
+        write_tokenizer(self.backend, folder, **{**self.roles, **self.settings, **settings})
 
 
 def _try_encode(backend: tokenizers.Tokenizer, text: str) -> list[int] | None:
@@ -168,17 +173,15 @@ def load_tokenizer(name: str, keep_framing: bool = False) -> Tokenizer:
     with _explaining_errors(name):
         if not path.exists():
             loaded = folders.read_from_hub(name)
-        elif folder := _folder_of(path):
-            loaded = folders.read_folder(folder)
+        elif path.is_dir():
+            loaded = folders.read_folder(_folder_of(path))
         else:
-            loaded = files.read_vocabulary_file(path)
-        return _completed(name, loaded, keep_framing)
+            loaded = vocabulary_files.read_vocabulary_file(path)
+        return _with_roles_and_framing(name, loaded, keep_framing)
 
 
-def _folder_of(path: Path) -> Path | None:
-    """Where the tokenizer, model, checkpoint or run at `path` has its tokenizer. None for a vocabulary file."""
-    if not path.is_dir():
-        return path.parent if path.name in (*CONFIG_FILES, *files.SETTINGS_FILES) else None
+def _folder_of(path: Path) -> Path:
+    """Where the tokenizer, model, checkpoint or run at `path` has its tokenizer."""
     if HFFolder(str(path), path).find(*TOKENIZER_FILES):
         return path
     stored = sorted([*path.glob("tokenizer/"), *path.glob("checkpoints/step-????????/tokenizer/")])
@@ -186,26 +189,14 @@ def _folder_of(path: Path) -> Path | None:
 
 
 def load_saved_tokenizer(folder: Path, has_pairs: bool = False) -> Tokenizer:
-    """Open a run's own copy, and infer nothing. `has_pairs` says whether the run was trained on sentence pairs."""
+    """Open a run's copy, and infer nothing. `has_pairs` says whether the run was trained on sentence pairs."""
     with _explaining_errors(str(folder)):
-        tokenizer = _as_stated(str(folder.resolve()), folders.read_verbatim(folder))
+        tokenizer = _tokenizer_from(str(folder.resolve()), folders.read_verbatim(folder))
         formats.frame_as_pretraining(tokenizer.backend, tokenizer.roles, has_pairs)
         return tokenizer
 
 
-def load_tokenizer_as_before(name: str) -> Tokenizer | None:
-    """The tokenizer as it was read for the datasets that record no `rules`. None if `transformers` read it."""
-    path = Path(name)
-    with _explaining_errors(name):
-        if not path.exists() or _folder_of(path) not in (None, path):
-            return None
-        if any((path / file).is_file() for file in ("config.json", folders.CONFIG_FILE)):
-            return load_saved_tokenizer(path) if folders.names_verbatim_class(path) else None
-        file = files.find_vocabulary_file(path) if path.is_dir() else path
-        return _as_stated(str(path.resolve()), files.read_vocabulary_file_as_before(file))
-
-
-def _completed(name: str, loaded: LoadedFiles, keep_framing: bool) -> Tokenizer:
+def _with_roles_and_framing(name: str, loaded: LoadedFiles, keep_framing: bool) -> Tokenizer:
     """Finds the roles that the files don't name, and frames text as pretraining does."""
     backend, settings, assumptions = loaded.backend, loaded.settings, list(loaded.assumptions)
     if any(role not in settings for role in ROLES if role != "unk_token"):
@@ -219,10 +210,10 @@ def _completed(name: str, loaded: LoadedFiles, keep_framing: bool) -> Tokenizer:
             f"Pretraining frames a text as `{cls} text {sep}` and a pair as `{cls} A {sep} B {sep}`, which the "
             f"tokenizer {name} doesn't. The tokenizer that is saved with a model will."
         )
-    return _as_stated(name, LoadedFiles(backend, settings, assumptions))
+    return _tokenizer_from(name, LoadedFiles(backend, settings, assumptions))
 
 
-def _as_stated(name: str, loaded: LoadedFiles) -> Tokenizer:
+def _tokenizer_from(name: str, loaded: LoadedFiles) -> Tokenizer:
     backend, assumptions = loaded.backend, list(loaded.assumptions)
     if getattr(backend.model, "dropout", None):
         assumptions.append(f"The BPE dropout of {name} is turned off, so that a text always gives the same ids.")

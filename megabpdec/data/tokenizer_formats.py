@@ -26,14 +26,6 @@ ROBERTA_ROLES = {
     "unk_token": "<unk>",
     "mask_token": "<mask>",
 }
-# Other names of each role, in any case and in any brackets, as in <cls>, [EOS] or <|padding|>.
-OTHER_NAMES = {
-    "pad_token": "pad|padding",
-    "unk_token": "unk",
-    "cls_token": "cls|bos",
-    "sep_token": "sep|eos",
-    "mask_token": "mask",
-}
 
 KEPT_AS_TEXT = "special_tokens_kept_as_text"  # our own key in tokenizer_config.json
 TEXT_ID = 2**31  # stands for a text in a frame, and is in no vocabulary
@@ -49,28 +41,24 @@ class LoadedFiles(NamedTuple):
     assumptions: Sequence[str] = ()
 
 
-def bert_pipeline(vocabulary: dict[str, int], flags: Mapping[str, bool]) -> Tokenizer:
-    """BERT's pipeline. `flags` have their names in tokenizer_config.json."""
-    backend = Tokenizer(models.WordPiece(vocabulary, unk_token=BERT_ROLES["unk_token"]))
+def bert_pipeline(
+    entries: list[str], do_lower_case: bool, strip_accents: bool, tokenize_chinese_chars: bool
+) -> Tokenizer:
+    """The flags have their names in tokenizer_config.json."""
+    backend = Tokenizer(models.WordPiece({entry: index for index, entry in enumerate(entries)}, unk_token="[UNK]"))
     backend.normalizer = normalizers.BertNormalizer(
-        lowercase=flags["do_lower_case"],
-        strip_accents=flags["strip_accents"],
-        handle_chinese_chars=flags["tokenize_chinese_chars"],
+        lowercase=do_lower_case, strip_accents=strip_accents, handle_chinese_chars=tokenize_chinese_chars
     )
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     backend.decoder = decoders.WordPiece()
     return backend
 
 
-def parse_sentencepiece(serialized: bytes) -> Any:
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]  # slow to import
-
-    return ModelProto.FromString(serialized)
-
-
 def sentencepiece(serialized: bytes, steps: NormalizationSteps) -> Tokenizer:
     """A pipeline that gives the ids of a SentencePiece model. `steps` come before the model's own normalization."""
-    proto = parse_sentencepiece(serialized)
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]  # slow to import
+
+    proto = ModelProto.FromString(serialized)
     rules = proto.normalizer_spec
     scheme = "first" if rules.add_dummy_prefix else "never"  # not "always": no space appears after a mask
     pieces_cross_words = any("\u2581" in piece.piece[1:] for piece in proto.pieces)
@@ -172,17 +160,14 @@ def find_roles(backend: Tokenizer, settings: Mapping[str, Any]) -> dict[str, str
     frame = _framed(backend, texts=1)  # its names are used, since its ids may be those of an earlier vocabulary
     has_both_ends = TEXT_ID not in (frame.ids[0], frame.ids[-1])
     first, last = (frame.tokens[0], frame.tokens[-1]) if has_both_ends else (None, None)
-    usual, added = usual_roles(backend), [token.content for token in backend.get_added_tokens_decoder().values()]
     stated = {
         "unk_token": [unknown_token(backend)],
         "cls_token": [first, settings.get("bos_token")],
         "sep_token": [last, settings.get("eos_token")],
-        "pad_token": [(backend.padding or {}).get("pad_token")],
     }
     roles = {}
-    for role in ROLES:
-        pattern = re.compile(rf"[<\[]\|?({OTHER_NAMES[role]})\|?[>\]]", re.IGNORECASE)
-        candidates = [settings.get(role), *stated.get(role, ()), usual[role], *filter(pattern.fullmatch, added)]
+    for role, usual in usual_roles(backend).items():
+        candidates = [settings.get(role), *stated.get(role, ()), usual]
         present = [token for token in candidates if token and backend.token_to_id(token) is not None]
         if present:
             roles[role] = present[0]

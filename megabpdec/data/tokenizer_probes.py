@@ -19,8 +19,8 @@ SPACINGS = ("{}", " {}", "  {}", "{} ", "{0}{0}", "{0} {0}", "{0}  {0}", "{0}\n{
 WORD_LENGTHS = (30, 101, 201, 1001)  # WordPiece gives up on long words
 
 
-def probe_texts(backend: tokenizers.Tokenizer, own_tokens: list[str]) -> list[str]:
-    """The vocabulary's entries, single characters, long words, and the user's own tokens with various spacing."""
+def probe_texts(backend: tokenizers.Tokenizer, custom_tokens: list[str]) -> list[str]:
+    """The vocabulary's entries, single characters, long words, and custom tokens with various spacing."""
     words = _entries_as_words(backend)
     texts = [" ".join(words[start : start + ENTRIES_PER_TEXT]) for start in range(0, len(words), ENTRIES_PER_TEXT)]
     for text in texts[::8]:
@@ -29,8 +29,8 @@ def probe_texts(backend: tokenizers.Tokenizer, own_tokens: list[str]) -> list[st
         texts.append(" ".join(_old_characters("".join(map(chr, range(start, stop))))))
     letter = next((word[0] for word in words if word and UNICODE.category(word[0]).startswith("L")), "a")
     texts += [letter * length for length in WORD_LENGTHS]
-    sample = own_tokens[:: 1 + len(own_tokens) // ENTRIES_PER_TEXT]
-    texts += [f"{letter} {token} {letter}" for token in own_tokens]
+    sample = custom_tokens[:: 1 + len(custom_tokens) // ENTRIES_PER_TEXT]
+    texts += [f"{letter} {token} {letter}" for token in custom_tokens]
     return texts + [spacing.format(word) for word in (letter, *sample) for spacing in SPACINGS]
 
 

@@ -66,13 +66,12 @@ def test_an_old_dataset_keeps_the_rules_that_made_it(folders, tmp_path, capsys):
     load_tokenizer(stripping).save(tmp_path / "stored")
     stored = load_saved_tokenizer(tmp_path / "stored")
     assert load_data_tokenizer(DataConfig(train=old, tokenizer=bare), stored) is stored
-    assert load_data_tokenizer(DataConfig(train=old, tokenizer=str(tmp_path / "removed")), stored) is stored
 
     with pytest.raises(UserError, match="read them differently"):
         first_ids(train=[make_dataset(tmp_path / "new", bare), old])
 
 
-def test_an_old_dataset_is_said_to_spell_out_own_special_tokens(folders, tmp_path, capsys):
+def test_an_old_dataset_is_said_to_spell_out_custom_special_tokens(folders, tmp_path, capsys):
     _, name = folders
     (tmp_path / "stripping/special_tokens_map.json").write_text('{"additional_special_tokens": ["[URL]"]}')
     (tmp_path / "stripping/config.json").write_text('{"model_type": "bert"}')

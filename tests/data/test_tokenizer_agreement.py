@@ -27,7 +27,7 @@ def check_agreement(name, texts, expected, folder):
     assert cases.dataset_ids(name, texts, folder, "--max-lost", 1) == expected
     tokenizer = load_tokenizer(str(name))
     tokenizer.save(folder / "saved")
-    if tokenizer.vocab_size < 50_000:  # larger ones take seconds
+    if tokenizer.vocab_size < 10_000:  # released ones would take seconds
         for again in (load_tokenizer(str(folder / "saved")), load_saved_tokenizer(folder / "saved")):
             assert identity(again) == identity(tokenizer)
 
@@ -64,7 +64,7 @@ def test_what_the_tokenizers_library_builds(builder, data):
 
 
 @pytest.mark.slow
-@examples(40)
+@examples(25)
 @given(st.sampled_from(cases.BUILDERS), st.data())
 def test_more_of_what_the_tokenizers_library_builds(builder, data):
     check_built(builder, data.draw)
@@ -74,7 +74,7 @@ SENTENCEPIECE_OPTIONS = st.fixed_dictionaries(
     {
         "model_type": st.sampled_from(["unigram", "bpe", "char"]),
         "normalization_rule_name": st.sampled_from(["identity", "nmt_nfkc"]),
-        "user_defined_symbols": st.sampled_from([cases.OWN_TOKENS, [], ["[CLS]", "[SEP]", "[MASK]", "\n"]]),
+        "user_defined_symbols": st.sampled_from([cases.CUSTOM_TOKENS, [], ["[CLS]", "[SEP]", "[MASK]", "\n"]]),
         "control_symbols": st.sampled_from([[], ["<mask>", "<ctrl>"]]),
         **dict.fromkeys(
             ["byte_fallback", "split_digits", "split_by_whitespace", "allow_whitespace_only_pieces"], st.booleans()

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from megabpdec.data.tokenizer import load_saved_tokenizer, load_tokenizer
 from megabpdec.data.tokenizer_formats import BERT_ROLES, ROBERTA_ROLES
+from megabpdec.data.tokenizer_saving import ignores_prefix_space
 from megabpdec.errors import UserError
 from tests.data import tokenizer_cases as cases
 from tests.jobs import command
@@ -55,7 +56,7 @@ def byte_level():
         ({}, {"added_tokens": {"[URL]": 193}}),
     ],
 )
-def test_an_own_token_has_its_id_wherever_it_is_stated(class_name, config, other_files, tmp_path):
+def test_a_custom_token_has_its_id_wherever_it_is_stated(class_name, config, other_files, tmp_path):
     config = {"tokenizer_class": class_name, "do_lower_case": False, **BERT_ROLES, **config}
     name = write(tmp_path / "source", tokenizer_config=config, **other_files)
     wordpiece().save(f"{name}/tokenizer.json")
@@ -67,17 +68,17 @@ def test_an_own_token_has_its_id_wherever_it_is_stated(class_name, config, other
         assert AutoTokenizer.from_pretrained(folder)(["see [URL]"], add_special_tokens=False).input_ids == expected
 
 
-def test_own_special_tokens_are_matched_but_not_those_of_pretraining(tmp_path):
-    own = {"additional_special_tokens": ["[URL]", "[USER]", "<extra_id_0>"]}
+def test_custom_special_tokens_are_matched_but_not_those_of_pretraining(tmp_path):
+    custom = {"additional_special_tokens": ["[URL]", "[USER]", "<extra_id_0>"]}
     name = write(
-        tmp_path / "model", ENTRIES, config={"model_type": "bert"}, tokenizer_config={"do_lower_case": False} | own
+        tmp_path / "model", ENTRIES, config={"model_type": "bert"}, tokenizer_config={"do_lower_case": False} | custom
     )
     posts, reserved = cases.dataset_ids(name, ["[USER] see [URL]", "[MASK] [SEP] <extra_id_0>"], tmp_path)
     assert posts == [194, 87, 167, 167, 193]
     assert min(reserved) > 4 and max(reserved) < 193
     assert load_tokenizer(name).special_ids == {0, 1, 2, 3, 4, 193, 194, 195}
 
-    write(tmp_path / "model", tokenizer_config={"do_lower_case": False, "split_special_tokens": True} | own)
+    write(tmp_path / "model", tokenizer_config={"do_lower_case": False, "split_special_tokens": True} | custom)
     load_tokenizer(name).save(tmp_path / "saved")
     spelt = AutoTokenizer.from_pretrained(tmp_path / "saved")(["[URL]"], add_special_tokens=False).input_ids
     assert load_tokenizer(name).encode(["[URL]"]) == spelt == [[63, 57, 148, 142, 65]]
@@ -116,7 +117,7 @@ def test_a_tokenizer_without_a_post_processor_is_saved_with_one(tmp_path):
 
 
 def test_the_post_processor_names_the_roles_of_a_bare_file(tmp_path):
-    names = ["<PAD>", "<oov>", "<start>", "<end>", "<MASK>"]
+    names = ["<pad>", "<oov>", "<start>", "<end>", "<mask>"]
     backend = tokenizers.Tokenizer(models.WordLevel({name: i for i, name in enumerate([*names, "a"])}, "<oov>"))
     backend.add_special_tokens(names)
     backend.post_processor = processors.BertProcessing(("<end>", 3), ("<start>", 2))
@@ -137,25 +138,7 @@ def test_a_tokenizer_without_an_unknown_token_serves_until_it_needs_one(tmp_path
 
 def test_entries_that_the_defaults_of_transformers_hide_are_reported(tmp_path):
     tokenizer = load_tokenizer(write(tmp_path, [*BERT_ROLES.values(), "कुल", "कल"], config={"model_type": "bert"}))
-    assert tokenizer.encode(["कुल"]) == [[6]] and "कुल becomes कल" in tokenizer.assumptions[0]
-
-
-@pytest.mark.parametrize("subwords", ["character", "wordpiece"])
-@pytest.mark.parametrize("lowercase", [False, True])
-def test_a_japanese_tokenizer_that_needs_no_dictionary(subwords, lowercase, tmp_path):
-    words = "学校 学 校 が は の で 図書館 図 書 館 本 を 読む 読 む ##む ##は 。 学生 生"
-    entries = [*ENTRIES, *words.split()]
-    config = {
-        "tokenizer_class": "BertJapaneseTokenizer",
-        "do_lower_case": lowercase,
-        "subword_tokenizer_type": subwords,
-    }
-    name = write(tmp_path / "source", entries, tokenizer_config=config | {"additional_special_tokens": ["[URL]"]})
-    texts = ["学生は図書館で本を読む。", "学生は 図書館 で Ｂook [URL] 読む。", *cases.CORPUS]
-    load_tokenizer(name).save(tmp_path / "saved")
-    expected = AutoTokenizer.from_pretrained(name)(texts).input_ids
-    assert AutoTokenizer.from_pretrained(tmp_path / "saved")(texts).input_ids == expected
-    assert load_tokenizer(name).encode(texts) == [ids[1:-1] for ids in expected]
+    assert tokenizer.encode(["कुल"]) == [[6]] and "set strip_accents to false" in tokenizer.assumptions[0]
 
 
 @pytest.mark.parametrize(
@@ -165,7 +148,8 @@ def test_a_japanese_tokenizer_that_needs_no_dictionary(subwords, lowercase, tmp_
             {"tokenizer_class": "BertJapaneseTokenizer", "word_tokenizer_type": "mecab"},
             "needs another program|Japanese",
         ),
-        ({"tokenizer_class": "PhobertTokenizer"}, "PhobertTokenizer, splits text by rules of its own"),
+        ({"tokenizer_class": "PhobertTokenizer"}, "PhobertTokenizer, splits text with Python code"),
+        ({"tokenizer_class": "BertJapaneseTokenizer"}, "BertJapaneseTokenizer, splits text with Python code"),
         ({"tokenizer_class": "BertTokenizer", "auto_map": {"AutoTokenizer": ["mine.Mine", None]}}, "its own code"),
     ],
 )
@@ -239,6 +223,7 @@ def test_a_byte_level_pipeline_with_a_normalizer_is_saved_as_it_is(tmp_path):
     backend.save(str(tmp_path / "mine.json"))
     load_tokenizer(str(tmp_path / "mine.json")).save(tmp_path / "saved")
     assert AutoTokenizer.from_pretrained(tmp_path / "saved")("The").input_ids == [0, *backend.encode("the").ids, 2]
+    assert ignores_prefix_space(backend) and not ignores_prefix_space(byte_level())
 
 
 def test_a_run_and_a_checkpoint_name_their_tokenizer(tmp_path):

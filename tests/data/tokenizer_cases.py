@@ -30,7 +30,7 @@ SENTENCES = {
     "Japanese": "学生は図書館で本を読む。 ガラスの窓、 東京は大きい。",
 }
 WORDS = [word for sentence in SENTENCES.values() for word in sentence.split()]
-OWN_TOKENS = ["[URL]", "<user>"]
+CUSTOM_TOKENS = ["[URL]", "<user>"]
 SPACES = [" ", " ", " ", "  ", "\n", "\t", "\u00a0", ""]
 CORPUS = [*SENTENCES.values(), *SENTENCES.values(), "[ URL ] < user > [url]  a\tb\nc\u00a0d"]
 
@@ -38,7 +38,7 @@ CORPUS = [*SENTENCES.values(), *SENTENCES.values(), "[ URL ] < user > [url]  a\t
 @st.composite
 def texts(draw):
     """The ten sentences, and their words in other orders and spacings. One of the words may be unknown."""
-    parts = st.tuples(st.sampled_from([*WORDS, *OWN_TOKENS * 5, "☃"]), st.sampled_from(SPACES)).map("".join)
+    parts = st.tuples(st.sampled_from([*WORDS, *CUSTOM_TOKENS * 5, "☃"]), st.sampled_from(SPACES)).map("".join)
     mixed = st.builds(lambda *all: "".join(all), st.sampled_from(["", " ", "  "]), st.just("miller "), *[parts] * 8)
     spaced = [" The miller", "  The  miller ", "[URL] is <user>, [URL]<user> ", "a<user>b"]
     return [*SENTENCES.values(), *spaced, *draw(st.lists(mixed, min_size=4, max_size=4))]
@@ -170,8 +170,8 @@ def add_usual_extras(draw, backend, roles):
     ]
     backend.post_processor = draw(st.sampled_from(frames))
     flags = {name: draw(st.booleans()) for name in ("lstrip", "rstrip", "single_word", "normalized")}
-    backend.add_special_tokens([OWN_TOKENS[0]])
-    backend.add_tokens([AddedToken(OWN_TOKENS[1], special=draw(st.booleans()), **flags)])
+    backend.add_special_tokens([CUSTOM_TOKENS[0]])
+    backend.add_tokens([AddedToken(CUSTOM_TOKENS[1], special=draw(st.booleans()), **flags)])
     if draw(st.booleans()):
         backend.enable_truncation(8)
         backend.enable_padding(pad_id=backend.token_to_id(roles["pad_token"]), pad_token=roles["pad_token"], length=8)

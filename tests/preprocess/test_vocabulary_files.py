@@ -130,10 +130,10 @@ def test_the_lines_of_a_vocab_txt_are_those_that_transformers_reads(ending, enco
     assert (tokenizer.backend.get_vocab(), tokenizer.encode(["a b c"])) == (expected, [[10, 9, 12]])
 
 
-def test_a_token_is_appended_after_the_last_id_though_an_entry_is_repeated(tmp_path):
+def test_no_token_is_appended_with_an_id_that_is_taken(tmp_path):
     (tmp_path / "vocab.txt").write_text("\n".join([*SPECIAL[:4], "a", "a", "b"]))
-    tokenizer = load_tokenizer(str(tmp_path / "vocab.txt"))
-    assert (tokenizer.encode(["a b"]), tokenizer.id_of("mask_token")) == ([[5, 6]], 7)
+    with pytest.raises(UserError, match=r"lacks \[MASK\], and repeats an entry"):
+        load_tokenizer(str(tmp_path / "vocab.txt"))
 
 
 def test_a_vocab_txt_follows_the_config_beside_it(tmp_path):
