@@ -93,7 +93,6 @@ class Pretrained:
 class LazyTensor(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], Tensor]  # until this is called, the tensor stays in its file. Floats are read as fp32
-    is_quantized: bool = False  # stored in 8 bits
 
 
 # Maps our module names to another format's. The entry `layer` is the prefix of the encoder's layers, and the entries

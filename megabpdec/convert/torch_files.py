@@ -7,6 +7,7 @@ as their arguments, and the protocol of a `torch_dist` index.
 import pickle
 import zipfile
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from io import BytesIO
 from pathlib import Path, PurePosixPath
@@ -17,8 +18,22 @@ from torch import Tensor
 from torch.serialization import StorageType
 
 from megabpdec.convert.pretrained import LazyTensor
+from megabpdec.data.hf_folder import COPY_AGAIN
+from megabpdec.errors import UserError
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # opens a file that torch.save wrote before PyTorch 1.6
+
+
+@contextmanager
+def report_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except FileNotFoundError as error:
+        raise UserError(f"{error.filename} is missing. Copy the whole checkpoint.") from None
+    except Exception as error:  # a damaged pickle can raise anything
+        raise UserError(f"{path} is truncated or damaged ({error!r:.100}). {COPY_AGAIN}") from None
 
 
 def flatten_tensors(value: Any, key: str = "") -> Iterator[tuple[str, LazyTensor]]:
@@ -135,4 +150,4 @@ class _SafeUnpickler(pickle.Unpickler):
             values = torch.frombuffer(self.read_storage(key), dtype=dtype)
             return values.as_strided(shape, stride, offset).to(read_as, copy=True)
 
-        return LazyTensor(shape, read, is_quantized=dtype.itemsize == 1)
+        return LazyTensor(shape, read)

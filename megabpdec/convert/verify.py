@@ -5,6 +5,7 @@ Also the exported model's masked-LM loss, which `transformers` computes from the
 
 import logging
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -67,7 +68,8 @@ def compare_encoders(source: Pretrained, result: Pretrained, dtype: torch.dtype)
     ids[is_padding] = architecture.position_offset % architecture.vocab_size
     token_types = torch.randint(architecture.token_types, (length,), generator=generator)
 
-    expected = (_hf_source_outputs if source.hf_folder else _our_outputs)(source, ids, token_types)
+    run_source = partial(_hf_outputs, is_source=True) if source.hf_folder else _our_outputs
+    expected = run_source(source, ids, token_types)
     results = [runners[runner](result, ids, token_types) for runner in result_runners]
     facts: dict[str, Any] = {"compared": f"the source in {source_runner}, the result in {' and '.join(result_runners)}"}
     for kind, values in expected.items():
@@ -137,21 +139,14 @@ def _hf_head(hf_model: Any) -> nn.Module:
     return nn.Sequential(*(module for module in hf_model.children() if module is not hf_model.base_model))
 
 
-def _hf_outputs(model: Pretrained, ids: Tensor, token_types: Tensor) -> Outputs:
-    assert model.hf_folder
-    return _run_in_transformers(load_in_transformers(model.hf_folder.path), model, ids, token_types)
-
-
-def _hf_source_outputs(model: Pretrained, ids: Tensor, token_types: Tensor) -> Outputs:
-    """`transformers` may not be able to open a source's folder, so it is given the config and the tensors."""
-    assert model.hf_folder
-    state_dict = {key: tensor.read() for key, tensor in model.hf_tensors.items()}
-    hf_model = _from_pretrained("MaskedLM", None, model.hf_folder.config, state_dict=state_dict)
-    return _run_in_transformers(hf_model, model, ids, token_types)
-
-
 @torch.no_grad()
-def _run_in_transformers(hf_model: Any, model: Pretrained, ids: Tensor, token_types: Tensor) -> Outputs:
+def _hf_outputs(model: Pretrained, ids: Tensor, token_types: Tensor, is_source: bool = False) -> Outputs:
+    assert model.hf_folder
+    if is_source:  # `transformers` may not be able to open its folder
+        state_dict = {key: tensor.read().float() for key, tensor in model.hf_tensors.items()}
+        hf_model = _from_pretrained("MaskedLM", None, model.hf_folder.config, state_dict=state_dict)
+    else:
+        hf_model = load_in_transformers(model.hf_folder.path)
     inputs = {"token_type_ids": token_types[None]} if model.architecture.family_spec.has_token_types else {}
     return _outputs(model, hf_model.base_model(ids[None], **inputs).last_hidden_state[0], _hf_head(hf_model))
 

@@ -6,8 +6,7 @@ Files come from the Hub only when they are asked for, so a model can be refused 
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -26,6 +25,7 @@ HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 CONFIG_FILES = ("config.json", "bert_config.json")  # the second is the name in Google's releases
 ADAPTER_CONFIG = "adapter_config.json"
 MODULE_LIST = "modules.json"  # of sentence-transformers
+MODEL_MARKERS = (*CONFIG_FILES, ADAPTER_CONFIG, MODULE_LIST)  # a model's folder has one of these
 CARD_FILE = "README.md"
 VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
 TOKENIZER_FILES = (
@@ -65,17 +65,12 @@ class HFFolder:
         """Downloads the files if they are on the Hub. Refuses one that only points to its content."""
         for file in files:
             if self.hub_files:
-                with _explaining_hub_errors(f"{file.name} of {self.name} can't be downloaded."):
-                    _download(self.name, file.relative_to(self.root).as_posix(), commit=self.root.name)
+                _download(self.name, file.relative_to(self.root).as_posix(), commit=self.root.name)
             if not file.exists():
-                raise UserError(
-                    f"{file} is a link to a missing file. Copy the folder with `cp -rL`, which follows links."
-                )
+                raise UserError(f"{file} is missing, or links to a missing file. {COPY_AGAIN}")
             with file.open("rb") as stream:
                 if stream.read(len(LFS_POINTER)) == LFS_POINTER:
-                    raise UserError(
-                        f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
-                    )
+                    raise UserError(f"{file} is a Git LFS pointer. Run `git lfs pull` in its folder.")
 
     @cached_property
     def config_file(self) -> Path:
@@ -93,22 +88,21 @@ class HFFolder:
         """It always has a `model_type`."""
         self.fetch([self.config_file])
         config = read_json(self.config_file)
-        classes = config.get("architectures") or []
-        if not isinstance(classes, list) or not all(isinstance(name, str) for name in classes):
-            raise UserError(f"{self.config_file} has architectures={classes!r:.100}. Expected a list of class names.")
         return config | {"model_type": str(config.get("model_type") or self._implied_model_type(config))}
 
     def _implied_model_type(self, config: HFConfig) -> str:
         """Configs from before 2020 name no model type, and most of them are BERT's."""
-        of_classes = list(filter(None, map(model_type_of_class, config.get("architectures") or [])))
+        of_classes = model_types_of_classes(config)
         if of_classes:
             return of_classes[0]
         problem = f'The {self.config_file.name} of {self.name} has no "model_type"'
-        if not {"hidden_size", "num_hidden_layers", "type_vocab_size"} <= config.keys():
-            raise UserError(f"{problem}, and isn't a BERT's. If it is a `transformers` model's, add its type.")
         # RoBERTa has BERT's settings and tensors, but counts positions differently.
-        if config.get("pad_token_id") or config["type_vocab_size"] == 1 or self.find("merges.txt", "*.model"):
-            raise UserError(f'{problem}, and may not be a BERT\'s. Add its type, such as "model_type": "roberta".')
+        if (
+            config.get("type_vocab_size") in (None, 1)
+            or config.get("pad_token_id")
+            or self.find("merges.txt", "*.model")
+        ):
+            raise UserError(f'{problem}. Add its type, as in "model_type": "bert" or "model_type": "roberta".')
         log.warning("%s, so it is read as BERT.", problem)
         return "bert"
 
@@ -147,22 +141,14 @@ def _model_folder_in(path: Path) -> Path:
         snapshot = path / "snapshots" / read_text(path / "refs/main").strip()
         if snapshot.is_dir():
             return snapshot
-    models = sorted(filter(_holds_model, [*path.glob("[!.]*/"), *path.glob("snapshots/*/")]), key=_by_length)
+    models = sorted(filter(_holds_model, [*path.glob("[!.]*/"), *path.glob("snapshots/*/")]))
     if len(models) > 1:
-        names = ", ".join(str(model.relative_to(path)) for model in models[-5:])
-        raise UserError(f"{path} holds {len(models)} models, such as {names}. Name one of them, as in {models[-1]}.")
-    if models:
-        log.info("Reading %s, the only model in %s.", models[0], path)
+        raise UserError(f"{path} holds several models: {list_some(map(str, models))}. Name one of them.")
     return models[0] if models else path
 
 
 def _holds_model(path: Path) -> bool:
-    return any(os.path.lexists(path / file) for file in (*CONFIG_FILES, ADAPTER_CONFIG, MODULE_LIST))
-
-
-def _by_length(path: Path) -> tuple[int, str]:
-    """Puts checkpoint-1000 after checkpoint-500."""
-    return len(path.name), path.name
+    return any(os.path.lexists(path / file) for file in MODEL_MARKERS)
 
 
 def _encoder_subfolder(folder: HFFolder) -> str:
@@ -185,11 +171,12 @@ def read_module_list(folder: HFFolder) -> list[dict[str, Any]]:
         raise UserError(f"{files[0]} isn't a list of modules ({error!r}). {COPY_AGAIN}") from None
 
 
-def model_type_of_class(class_name: str) -> str | None:
-    """For example, `roberta` for RobertaForMaskedLM."""
+def model_types_of_classes(config: HFConfig) -> list[str]:
+    """The model types of the config's `architectures`, such as `roberta` for RobertaForMaskedLM."""
     from transformers.models.auto.configuration_auto import config_class_to_model_type
 
-    return config_class_to_model_type(re.sub(r"(For[A-Z]\w*|(LMHead)?Model)$", "", class_name) + "Config")
+    models = (re.sub(r"(For[A-Z]\w*|(LMHead)?Model)$", "", str(name)) for name in config.get("architectures") or ())
+    return list(filter(None, (config_class_to_model_type(f"{model}Config") for model in models)))
 
 
 def _open_on_hub(name: str) -> HFFolder:
@@ -197,33 +184,32 @@ def _open_on_hub(name: str) -> HFFolder:
     from huggingface_hub import list_repo_files, try_to_load_from_cache
 
     try:
-        with _explaining_hub_errors(f"{name} is not a folder, and can't be downloaded from the Hub."):
-            files = list_repo_files(name)
-            first = next((file for file in (*CONFIG_FILES, ADAPTER_CONFIG, MODULE_LIST) if file in files), None)
-            if first:
-                return HFFolder(name, _download(name, first).parent, hub_files=files)
-    except UserError:
-        config = try_to_load_from_cache(name, "config.json")
-        if not isinstance(config, str):
-            raise
-        if not Path(config).with_name(CARD_FILE).is_file():
-            log.warning(
-                f"The Hub can't be reached, and the cache has no model card for {name}, so the result may lack the "
-                "licence and the sentence-transformers files. To fetch them, run this once online."
-            )
-        return HFFolder(name, Path(config).parent)
-    raise UserError(f"{name} on the Hub has no config.json, so it isn't a `transformers` model.")
+        files = list_repo_files(name)
+    except Exception as error:  # its HTTP client's errors have no base class in common with the Hub's
+        problem = f"{name} is not a folder, and can't be downloaded from the Hub. ({first_line(error)})"
+    else:
+        first = next((file for file in MODEL_MARKERS if file in files), "config.json")
+        return HFFolder(name, _download(name, first).parent, hub_files=files)
+    config = try_to_load_from_cache(name, "config.json")
+    if not isinstance(config, str):
+        raise UserError(problem)
+    if not Path(config).with_name(CARD_FILE).is_file():
+        log.warning(
+            f"The Hub can't be reached, and the cache has no model card for {name}, so the result may lack the licence "
+            "and the sentence-transformers files. To fetch them, run this once online."
+        )
+    return HFFolder(name, Path(config).parent)
 
 
 def _download(name: str, file: str, commit: str | None = None) -> Path:
     from huggingface_hub import hf_hub_download
 
-    return Path(hf_hub_download(name, file, revision=commit))
-
-
-@contextmanager
-def _explaining_hub_errors(problem: str) -> Iterator[None]:
     try:
-        yield
-    except Exception as error:  # its HTTP client's errors have no base class in common with the Hub's
-        raise UserError(f"{problem} ({first_line(error)})") from None
+        return Path(hf_hub_download(name, file, revision=commit))
+    except Exception as error:
+        raise UserError(f"The {file} of {name} can't be downloaded from the Hub. ({first_line(error)})") from None
+
+
+def list_some(names: Iterable[str], limit: int = 4) -> str:
+    listed = list(names)
+    return ", ".join(listed[:limit]) + (f" and {len(listed) - limit} more" if len(listed) > limit else "")

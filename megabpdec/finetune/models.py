@@ -19,7 +19,6 @@ from megabpdec.checkpoint.manager import CheckpointManager, is_run_or_checkpoint
 from megabpdec.convert.adapt import tokenizer_with_rows, with_new_rows
 from megabpdec.convert.hf.checks import (
     build_config,
-    list_some,
     missing_tensor,
     model_class_for,
     require_layers_used,
@@ -32,7 +31,7 @@ from megabpdec.convert.megatron.files import is_megatron
 from megabpdec.convert.pretrained import ModelCard, read_provenance, write_card
 from megabpdec.convert.sources import open_model
 from megabpdec.data.added_tokens import former_pieces
-from megabpdec.data.hf_folder import open_hf_folder
+from megabpdec.data.hf_folder import list_some, open_hf_folder
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.data.tokenizer_folders import input_names
 from megabpdec.distributed.context import DistContext
@@ -55,8 +54,6 @@ FORCED_CONFIG = {
     "return_dict": True,
     "output_attentions": False,
 }
-
-Mismatch = tuple[str, torch.Size, torch.Size]  # a tensor's name, its shape in the files, and the config's shape
 
 
 @dataclass(frozen=True)
@@ -94,8 +91,6 @@ class BaseModelFiles:
 
 def is_hf_model(model: str) -> bool:
     path = Path(model)
-    if not path.exists() and model.startswith(("/", ".", "~")):
-        raise UserError(f"{model} doesn't exist. Give --model a run, a model's folder or a Hugging Face name.")
     return (path / "config.json").is_file() or not (is_run_or_checkpoint(path) or is_megatron(path))
 
 
@@ -211,12 +206,7 @@ class Backbone:
                 f"{self.name} has a vocabulary of {self.config.vocab_size:,}, but its tokenizer has "
                 f"{self.tokenizer.vocab_size:,}. Save the tokenizer that it was fine-tuned with into that folder."
             )
-        model, missing, mismatched = self._load(head, self.config)
-        if mismatched:
-            raise wrong_shape(self.folder, *mismatched[0])
-        if missing:
-            raise UserError(f"{self.name} lacks the tensor {missing[0]}. Fine-tune it with `megabpdec finetune`.")
-        return self._trainer(model, head, dist_ctx)
+        return self._trainer(self._load(head, self.config, needs_head=True), head, dist_ctx)
 
     def load_for_training(
         self, head: TaskHead, output_names: Sequence[str], seed: int, dist_ctx: DistContext
@@ -234,7 +224,7 @@ class Backbone:
             config.update(dict.fromkeys(rates, head.settings.model.dropout))
 
         torch.manual_seed(seed)
-        model, _, _ = self._load(head, config)
+        model = self._load(head, config, needs_head=False)
         if self._pieces_of_new_tokens:
             table = model.get_input_embeddings().weight.detach()
             table = with_new_rows(table, self._pieces_of_new_tokens, first=len(table))
@@ -259,10 +249,10 @@ class Backbone:
         text += f"`{METADATA_FILE}` has its settings and its scores on the dev data."
         write_card(folder, ModelCard({"library_name": "transformers", "tags": ["megabpdec"]}, text), self.provenance)
 
-    def _load(self, head: TaskHead, config: Any) -> tuple[Any, list[str], list[Mismatch]]:
-        """Returns the model, with the tensors of its head that the files lack, and those that have another shape."""
+    def _load(self, head: TaskHead, config: Any, needs_head: bool) -> Any:
+        """Checks that the files hold the whole encoder and, if `needs_head`, the whole head."""
         model_class = model_class_for(config, head.hf_class)
-        state_dict = {key: tensor.read() for key, tensor in self._tensors.items()}
+        state_dict = {key: tensor.read().float() for key, tensor in self._tensors.items()}
         with self._explaining_errors():
             model, report = model_class.from_pretrained(
                 None,
@@ -275,19 +265,17 @@ class Backbone:
         prefix = f"{model.base_model_prefix}."
         unused = sorted(key for key in report["unexpected_keys"] if "pooler" not in key)
         require_layers_used(self.folder, [key.removeprefix(prefix) for key in unused], self._encoder_names)
-        if not self.has_head(type(head)):  # its own head is expected to go
-            unused = [key for key in unused if key.startswith(prefix)]
-        missing = [key for key in model.state_dict() if key in report["missing_keys"]]
-        mismatched = sorted(report["mismatched_keys"])
-        for key in missing:
-            if key.startswith(prefix) and "pooler" not in key:
+        checked = "" if needs_head else prefix
+        for key in model.state_dict():
+            if key in report["missing_keys"] and key.startswith(checked) and (needs_head or "pooler" not in key):
                 raise missing_tensor(self.folder, key, self._tensors)
-        for key, found, expected in mismatched:
-            if key.startswith(prefix):
+        for key, found, expected in sorted(report["mismatched_keys"]):
+            if key.startswith(checked):
                 raise wrong_shape(self.folder, key, found, expected)
-        if unused:
-            log.warning("These tensors of %s are not used: %s.", self.name, list_some(unused))
-        return model, missing, mismatched
+        dropped = [key for key in unused if key.startswith(checked)]
+        if dropped:
+            log.warning("These tensors of %s are not used: %s.", self.name, list_some(dropped))
+        return model
 
     def _trainer(self, model: Any, head: TaskHead, dist_ctx: DistContext) -> FinetuneTrainer:
         has_token_types = getattr(self.config, "type_vocab_size", 0) > 1

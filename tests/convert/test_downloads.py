@@ -72,7 +72,7 @@ def weights_in(downloaded):
         (files(adapter_config__json="{}"), "PEFT adapter"),
         (files(modules__json=json.dumps([{"type": "own.Pooling", "path": "1_Own"}])), "own.Pooling"),
         (files(tokenizer__json="{}"), "tokenizer"),
-        (files("config.json"), "has no config.json"),
+        (files("config.json"), "config.json of acme/model can't be downloaded"),
     ],
 )
 def test_import_and_init_from_refuse_before_the_weights(hub, tmp_path, change, message):

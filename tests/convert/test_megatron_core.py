@@ -138,7 +138,7 @@ def test_a_truncated_or_missing_file_is_named(megatron, tmp_path, kind, pattern)
     copy = shutil.copytree(megatron / "split" / kind, tmp_path / "copy")
     path = next((copy / "iter_0000007").glob(pattern))
     path.write_bytes(path.read_bytes()[:1000])
-    with pytest.raises(UserError, match=f"{path} is damaged"):
+    with pytest.raises(UserError, match=f"{path} is truncated or damaged"):
         import_model(str(copy), tmp_path / "out")
     path.unlink()
     with pytest.raises(UserError, match=f"{path} is missing"):

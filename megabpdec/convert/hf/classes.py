@@ -289,8 +289,6 @@ def from_hf_config(config: HFConfig, name: str) -> Architecture:
         raise cannot_reproduce(
             name, f"its model type is {model_type}, and we support {', '.join(HF_CLASSES)}. {remedy}"
         )
-    if config.get("pruned_heads"):
-        raise cannot_reproduce(name, "it has pruned_heads, and all of our layers have the same number of heads")
     hf_class = HF_CLASSES[model_type]
     for setting, limit in hf_class.size_limits().items():  # before AutoConfig, which builds lists of these lengths
         size = config.get(setting, 1)

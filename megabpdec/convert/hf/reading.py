@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from megabpdec.convert.hf.checks import list_some, missing_tensor, require_layers_used, wrong_shape
+from megabpdec.convert.hf.checks import missing_tensor, require_layers_used, wrong_shape
 from megabpdec.convert.hf.classes import from_hf_config, hf_class_of, hf_names
 from megabpdec.convert.hf.sentence_modules import read_module_tensors, read_modules
 from megabpdec.convert.hf.weights import Tensors, list_model_tensors
 from megabpdec.convert.pretrained import EXTRA_CONFIG_KEY, Pretrained, cannot_reproduce, read_provenance
-from megabpdec.data.hf_folder import TOKENIZER_FILES, VOCABULARY_FILES, HFFolder, open_hf_folder
+from megabpdec.data.hf_folder import TOKENIZER_FILES, VOCABULARY_FILES, HFFolder, list_some, open_hf_folder
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.init import pair_shapes, shapes
@@ -36,7 +36,7 @@ def read_hf(name: str) -> Pretrained:
     stored_names = _match_tensors(folder, stored, architecture)
 
     def read(ours: str) -> Tensor:
-        return torch.cat([stored[key].read() for key in stored_names[ours]])
+        return torch.cat([stored[key].read().float() for key in stored_names[ours]])
 
     pair_head = {ours: read(ours) for ours in pair_shapes(architecture) if ours in stored_names}
     return Pretrained(

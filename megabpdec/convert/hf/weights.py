@@ -7,13 +7,18 @@ from collections.abc import Collection, Iterable
 from functools import partial
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
-from megabpdec.convert.hf.checks import UNQUANTIZE, list_some
 from megabpdec.convert.pretrained import LazyTensor
-from megabpdec.convert.torch_files import flatten_tensors, read_torch_file
-from megabpdec.data.hf_folder import COPY_AGAIN, INDEX_SUFFIX, WEIGHTS_SUFFIXES, HFFolder, model_type_of_class
+from megabpdec.convert.torch_files import flatten_tensors, read_torch_file, report_damage
+from megabpdec.data.hf_folder import (
+    INDEX_SUFFIX,
+    WEIGHTS_SUFFIXES,
+    HFFolder,
+    list_some,
+    model_types_of_classes,
+)
 from megabpdec.errors import UserError
 from megabpdec.utils.files import read_json
 
@@ -24,85 +29,43 @@ Tensors = dict[str, LazyTensor]
 # In the order in which `transformers` looks for them.
 USUAL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 NOT_THE_MODEL = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|openvino|ggml|adapter_model")
-SHARD = re.compile(r"-\d+-of-\d+\.")
-LOAD_IN_VERSION_4 = "Load it in transformers 4 with `{}=True`, and save it with `save_pretrained`"
-GET_ORIGINAL = "Use the PyTorch model that it was made from"
-OTHER_FORMATS = {
-    "TensorFlow": (("*.h5", "*.ckpt*.index", "saved_model.pb"), LOAD_IN_VERSION_4.format("from_tf")),
-    "Flax": (("*.msgpack",), LOAD_IN_VERSION_4.format("from_flax")),
-    "ONNX": (("*.onnx",), GET_ORIGINAL),
-    "GGUF": (("*.gguf",), GET_ORIGINAL),
-    "OpenVINO": (("openvino*.bin",), GET_ORIGINAL),
-}
 # What DDP, torch.compile, FSDP and activation checkpointing insert into a name, at any depth.
 WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
-OPTIMIZER_STATE = re.compile(r"\.state\.\d+\.")
-OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
 def choose_weights(folder: HFFolder) -> Path:
     """The file of weights, or the index of their shards."""
-    if folder.named_file and folder.named_file.name.removesuffix(INDEX_SUFFIX).endswith(WEIGHTS_SUFFIXES):
+    if folder.named_file and folder.named_file != folder.config_file:
         return folder.named_file
-    stated = folder.config.get("transformers_weights")
-    usual = (folder.find(str(stated)) if stated else []) or folder.find(*USUAL_FILES)
+    usual = folder.find(str(folder.config.get("transformers_weights") or "")) or folder.find(*USUAL_FILES)
     if len(usual) > 1 and not folder.hub_files:  # the other may be the newer one
         log.warning(f"Reading {usual[0]}, as transformers does, and not {usual[1].name}. To read that, give its path.")
     if usual:
         return usual[0]
 
-    found = folder.find(*(f"*{suffix}{index}" for suffix in WEIGHTS_SUFFIXES for index in ("", INDEX_SUFFIX)))
-    others = [file for file in found if not NOT_THE_MODEL.search(file.name) and not SHARD.search(file.name)]
+    files = [file for file in folder.find("*") if not NOT_THE_MODEL.search(file.name)]
+    others = [file for file in files if file.suffix in WEIGHTS_SUFFIXES]
     if len(others) == 1:
-        log.info("Reading the weights in %s.", others[0].name)
         return others[0]
     if others:
         names = list_some(file.name for file in others)
-        raise UserError(f"{folder.path} has several files of weights: {names}. Give the path of the one to read.")
-    if any(SHARD.search(file.name) for file in found):
-        raise UserError(f"{folder.path} has shards of weights, but not their {INDEX_SUFFIX} file. {COPY_AGAIN}")
-    for kind, (patterns, remedy) in OTHER_FORMATS.items():
-        files = folder.find(*patterns) + folder.find(*patterns, within=folder.path / kind.lower())
-        if files:
-            raise UserError(f"{folder.name} has only {kind} weights ({files[0].name}), which can't be read. {remedy}.")
+        raise UserError(f"{folder.name} has several files of weights: {names}. Name one, or add the shards' index.")
     raise UserError(
-        f"{folder.path} has no model.safetensors or pytorch_model.bin. Save the model there with `save_pretrained`, "
-        "download it again, or give the path of its weights."
+        f"{folder.name} has no model.safetensors or pytorch_model.bin, only {list_some((f.name for f in files), 12)}. "
+        "To convert TensorFlow or Flax weights, load them in transformers 4 with `from_tf=True` or `from_flax=True`, "
+        "and save the model. For ONNX or GGUF weights, use the model that they were made from."
     )
 
 
 def list_tensors(folder: HFFolder, file: Path) -> Tensors:
     """The tensors in `file`, which may be an index of shards, by their stored names. This downloads them."""
-    if not file.name.endswith(INDEX_SUFFIX):
-        return _list_file(folder, file)
-    tensors: Tensors = {}
-    for shard, keys in _read_index(folder, file).items():
-        stored = _list_file(folder, shard)
-        missing = [key for key in keys if key not in stored]
-        if missing:
-            raise UserError(f"{shard} lacks {missing[0]}, which {file.name} places there. {COPY_AGAIN}")
-        tensors = stored | tensors | {key: stored[key] for key in keys}  # of two copies, the index names the right one
-    return tensors
-
-
-def _read_index(folder: HFFolder, index: Path) -> dict[Path, list[str]]:
-    """Each shard, with the names of its tensors."""
-    folder.fetch([index])
-    places = read_json(index).get("weight_map")
-    if not isinstance(places, dict):
-        raise UserError(f"{index} has no weight_map. {COPY_AGAIN}")
-    shards: dict[Path, list[str]] = {}
-    for key, name in places.items():
-        shards.setdefault(folder.path / Path(str(name)).name, []).append(key)
-    missing = sorted(shards.keys() - folder.find("*"))
-    if missing:
-        raise UserError(f"{folder.path} lacks {missing[0].name}, which its index names. {COPY_AGAIN}")
-    return shards
-
-
-def _list_file(folder: HFFolder, path: Path) -> Tensors:
-    folder.fetch([path])
-    return _list_safetensors(path) if path.suffix == ".safetensors" else _list_pickled(path)
+    folder.fetch([file])
+    with report_damage(file):
+        if not file.name.endswith(INDEX_SUFFIX):
+            return _list_safetensors(file) if file.suffix == ".safetensors" else _list_pickled(file)
+        places = {key: file.with_name(Path(name).name) for key, name in read_json(file)["weight_map"].items()}
+        shards = {shard: list_tensors(folder, shard) for shard in sorted(set(places.values()))}
+        return {key: shards[shard][key] for key, shard in places.items()}
 
 
 def _list_safetensors(path: Path) -> Tensors:
@@ -111,35 +74,16 @@ def _list_safetensors(path: Path) -> Tensors:
             tensor = file.get_tensor(key)
         return tensor.float() if tensor.is_floating_point() else tensor
 
-    tensors: Tensors = {}
-    try:
-        with safe_open(path, "pt", backend="pread") as file:
-            keys, metadata = file.keys(), file.metadata() or {}
-            for key in keys:
-                header = file.get_slice(key)
-                is_quantized = header.get_dtype().startswith(("I8", "U8", "F8"))
-                tensors[key] = LazyTensor(tuple(header.get_shape()), partial(read, key), is_quantized)
-    except SafetensorError as error:
-        raise UserError(f"{path} is truncated or damaged ({error}). {COPY_AGAIN}") from None
+    with safe_open(path, "pt", backend="pread") as file:
+        keys, metadata = file.keys(), file.metadata() or {}
+        tensors = {key: LazyTensor(tuple(file.get_slice(key).get_shape()), partial(read, key)) for key in keys}
     # Of tied tensors, `save_model` keeps only one, and records the other names in the metadata.
     return {dropped: tensors[kept] for dropped, kept in metadata.items() if kept in tensors} | tensors
 
 
 def _list_pickled(path: Path) -> Tensors:
-    def damaged(error: Exception) -> UserError:
-        return UserError(f"{path} is truncated or damaged ({error!r:.100}). {COPY_AGAIN}")
-
-    def read(tensor: LazyTensor) -> Tensor:
-        try:
-            return tensor.read()
-        except Exception as error:
-            raise damaged(error) from None
-
-    try:
-        content = read_torch_file(path)
-        tensors = {key: tensor._replace(read=partial(read, tensor)) for key, tensor in flatten_tensors(content)}
-    except Exception as error:  # a damaged pickle can raise anything
-        raise damaged(error) from None
+    stored = flatten_tensors(read_torch_file(path))
+    tensors = {key: LazyTensor(shape, report_damage(path)(read)) for key, (shape, read) in stored}
     if not tensors:
         raise UserError(
             f"{path} holds no state dict, and loading a whole pickled model could run code. If you trust the file, "
@@ -153,35 +97,24 @@ def list_model_tensors(folder: HFFolder, base_prefix: str, encoder_names: Collec
 
     `encoder_names` are those of the bare encoder, which a model with a head holds as its attribute `base_prefix`.
     """
-    file = choose_weights(folder)
-    stored = list_tensors(folder, file)
-    tensors = {_modern_name(key): tensor for key, tensor in stored.items() if not OPTIMIZER_STATE.search(key)}
-    for key, tensor in tensors.items():
-        if "._packed_params" in key or (tensor.is_quantized and key.endswith("weight")):
-            raise UserError(f"{folder.name} has quantized weights, such as {key}. {UNQUANTIZE}")
+    stored = list_tensors(folder, choose_weights(folder))
+    tensors = {_modern_name(key): tensor for key, tensor in stored.items()}
     prefix = _encoder_prefix(folder.name, tensors, base_prefix, encoder_names)
     if prefix in ("", f"{base_prefix}."):
         return tensors
-    parent, _, attribute = prefix.removesuffix(".").rpartition(".")
+    attribute = prefix.split(".")[-2]
     if attribute != base_prefix:
         _require_same_type(folder, attribute)
-    log.info("The encoder's tensors in %s are under `%s`.", file.name, prefix)
-    encoder_modules = {name.partition(".")[0] for name in encoder_names}
+    owner = prefix.removesuffix(f"{attribute}.")  # the module that holds both the encoder and its head
 
     def renamed(key: str) -> str:
-        inner = key.removeprefix(prefix)
-        if inner == key:
-            return key.removeprefix(f"{parent}.")  # a head is the encoder's sibling
-        return f"{base_prefix}.{inner}" if inner.partition(".")[0] in encoder_modules else inner
+        return f"{base_prefix}.{key.removeprefix(prefix)}" if key.startswith(prefix) else key.removeprefix(owner)
 
-    # If two names become one, the tensor that is nearer to the encoder comes last, and so it stays.
-    nearest_last = sorted(tensors, key=lambda key: (key.startswith(parent), key.startswith(prefix)))
-    return {renamed(key): tensors[key] for key in nearest_last}
+    return {renamed(key): tensor for key, tensor in tensors.items() if key.startswith(owner)}
 
 
 def _modern_name(key: str) -> str:
-    for old, new in OLD_NORM_NAMES.items():
-        key = key.replace(old, new)
+    key = key.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
     return WRAPPERS.sub("", key)
 
 
@@ -207,8 +140,8 @@ def _require_same_type(folder: HFFolder, attribute: str) -> None:
     """Models such as BERT and RoBERTa have the same tensors, so the encoder's name may be the only sign of a mix-up."""
     from transformers import CONFIG_MAPPING
 
-    model_type, classes = folder.config["model_type"], folder.config.get("architectures") or []
-    if attribute in CONFIG_MAPPING and model_type not in (attribute, *map(model_type_of_class, classes)):
+    model_type = folder.config["model_type"]
+    if attribute in CONFIG_MAPPING and model_type not in (attribute, *model_types_of_classes(folder.config)):
         raise UserError(
             f"The tensors of {folder.name} are named for {attribute}, but its model type is {model_type}. "
             f'In {folder.config_file.name}, set "model_type" and "architectures" to those of the model.'

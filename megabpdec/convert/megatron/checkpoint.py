@@ -19,8 +19,9 @@ from torch import Tensor
 from megabpdec.checkpoint.format import TOKENIZER
 from megabpdec.config.schema import Activation
 from megabpdec.convert.hf.classes import TANH_GELU
-from megabpdec.convert.megatron.files import TRACKER_FILE, Shards, Tensors, rank_file, read_files, report_damage
+from megabpdec.convert.megatron.files import TRACKER_FILE, Shards, Tensors, rank_file, read_files
 from megabpdec.convert.pretrained import Pretrained, cannot_reproduce, read_provenance, require_settings, translate_name
+from megabpdec.convert.torch_files import report_damage
 from megabpdec.data.hf_folder import VOCABULARY_FILES, HFFolder
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.distributed.tensor_parallel import sharding_of

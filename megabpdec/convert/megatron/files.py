@@ -2,8 +2,6 @@
 
 import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from io import BytesIO
 from itertools import count, takewhile
@@ -14,7 +12,7 @@ import torch
 from torch import Tensor
 
 from megabpdec.convert.pretrained import LazyTensor
-from megabpdec.convert.torch_files import PickledObject, flatten_tensors, read_pickle, read_torch_file
+from megabpdec.convert.torch_files import PickledObject, flatten_tensors, read_pickle, read_torch_file, report_damage
 from megabpdec.data.hf_folder import CONFIG_FILES
 from megabpdec.errors import UserError
 from megabpdec.utils.text import read_text
@@ -53,18 +51,6 @@ def read_files(path: Path) -> MegatronFiles:
             raise UserError(f"{path / TRACKER_FILE} should hold a number or `release`. Or give the iteration's folder.")
         path /= latest if latest == "release" else f"iter_{int(latest):07}"
     return _read_torch_dist_format(path) if any(path.glob("*.distcp")) else _read_torch_format(path)
-
-
-@contextmanager
-def report_damage(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except FileNotFoundError as error:
-        raise UserError(f"{error.filename} is missing. Copy the whole checkpoint.") from None
-    except Exception as error:  # a damaged pickle can raise anything
-        raise UserError(f"{path} is damaged, or isn't Megatron's ({error!r:.100}). Copy it again.") from None
 
 
 def _read_torch_format(folder: Path) -> MegatronFiles:
