@@ -20,12 +20,18 @@ from megabpdec.convert.sources import open_model
 from megabpdec.convert.verify import compare_encoders, compare_generative, measure_export
 from megabpdec.data.added_tokens import extends
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
+from megabpdec.data.tokenizer_saving import ignores_prefix_space
 from megabpdec.errors import UserError
 from megabpdec.model.init import pair_shapes, shapes
 from megabpdec.model.layers import DTYPES
 from megabpdec.utils.files import atomic, require_vacant
 
 log = logging.getLogger(__name__)
+
+PREFIX_SPACE_NOTE = (
+    "To tag words with `is_split_into_words=True`, put a space before each word: `transformers` 5 ignores "
+    "`add_prefix_space` for this tokenizer."
+)
 
 
 def export(
@@ -116,6 +122,9 @@ def _export_encoder(model: Pretrained, folder: Path, dtype: torch.dtype) -> dict
             facts["loss_with_masks_hidden"] = round(losses.masks_hidden.loss, 4)
     else:
         card = converted_card(model, class_name)
+    if model.tokenizer and ignores_prefix_space(model.tokenizer.backend):
+        log.warning(PREFIX_SPACE_NOTE)
+        card = card._replace(body=f"{card.body}\n\n{PREFIX_SPACE_NOTE}")
     write_card(folder, card, model.provenance)
     return facts
 

@@ -97,11 +97,8 @@ class HFFolder:
             return of_classes[0]
         problem = f'The {self.config_file.name} of {self.name} has no "model_type"'
         # RoBERTa has BERT's settings and tensors, but counts positions differently.
-        if (
-            config.get("type_vocab_size") in (None, 1)
-            or config.get("pad_token_id")
-            or self.find("merges.txt", "*.model")
-        ):
+        has_berts_settings = config.get("type_vocab_size") not in (None, 1) and not config.get("pad_token_id")
+        if not has_berts_settings or self.find("merges.txt", "*.model"):
             raise UserError(f'{problem}. Add its type, as in "model_type": "bert" or "model_type": "roberta".')
         log.warning("%s, so it is read as BERT.", problem)
         return "bert"
@@ -190,7 +187,10 @@ def _open_on_hub(name: str) -> HFFolder:
     else:
         first = next((file for file in MODEL_MARKERS if file in files), "config.json")
         return HFFolder(name, _download(name, first).parent, hub_files=files)
-    config = try_to_load_from_cache(name, "config.json")
+    try:
+        config = try_to_load_from_cache(name, "config.json")
+    except ValueError:  # the Hub allows no such name
+        config = None
     if not isinstance(config, str):
         raise UserError(problem)
     if not Path(config).with_name(CARD_FILE).is_file():

@@ -33,7 +33,7 @@ from megabpdec.convert.sources import open_model
 from megabpdec.data.added_tokens import former_pieces
 from megabpdec.data.hf_folder import list_some, open_hf_folder
 from megabpdec.data.tokenizer import Tokenizer
-from megabpdec.data.tokenizer_folders import input_names
+from megabpdec.data.tokenizer_saving import input_names
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError, first_line
 from megabpdec.finetune.encoding import InputBuilder

@@ -177,8 +177,9 @@ def test_a_card_is_read_as_windows_and_the_hub_save_it(tmp_path, encoding):
 def test_offline_a_partial_cache_is_used_and_said_to_be_partial(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    with pytest.raises(UserError, match="can't be downloaded from the Hub"):
-        open_hf_folder("some/model")
+    for name in ("some/model", "models--some--model"):
+        with pytest.raises(UserError, match="can't be downloaded from the Hub"):
+            open_hf_folder(name)
     commit, cached = "0" * 40, tmp_path / "models--some--model"
     for name, text in {"refs/main": commit, f"snapshots/{commit}/config.json": "{}"}.items():
         (cached / name).parent.mkdir(parents=True)

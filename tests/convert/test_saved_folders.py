@@ -17,6 +17,7 @@ from megabpdec.finetune.job import LOCAL
 from megabpdec.finetune.models import Backbone, is_hf_model
 from megabpdec.finetune.settings import load_settings
 from megabpdec.finetune.tasks import find_task
+from megabpdec.preprocess.tokenizer_training import TokenizerSpec, train_tokenizer
 from tests.convert.helpers import hf_model
 
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "The", "the", "mill", "##er"]
@@ -325,3 +326,12 @@ def test_what_was_assumed_or_had_no_effect_is_said(originals, tmp_path, caplog):
         "--as-encoder has no effect",
     ):
         assert caplog.text.count(warning) == 1
+
+
+def test_a_tokenizer_that_ignores_add_prefix_space_is_pointed_out(tmp_path, caplog):
+    tokenizer = train_tokenizer(["a mill, a miller"], TokenizerSpec("bpe", 270), "bpe")
+    hf_model("bert", **SMALL | {"vocab_size": tokenizer.vocab_size}).save_pretrained(tmp_path)
+    tokenizer.save(tmp_path)
+    import_model(str(tmp_path), tmp_path / "imported")
+    advice = "put a space before each word"
+    assert advice in caplog.text and advice in (tmp_path / "imported/README.md").read_text()

@@ -16,7 +16,7 @@ from megabpdec.convert.hf.sentence_modules import write_modules
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.data.hf_folder import HFConfig
 from megabpdec.data.tokenizer import Tokenizer
-from megabpdec.data.tokenizer_folders import input_names
+from megabpdec.data.tokenizer_saving import input_names
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.init import in_decoder, shapes
 from megabpdec.utils.files import write_json
