@@ -18,10 +18,9 @@ from megabpdec.finetune.settings import FinetuneSettings, load_settings
 from megabpdec.finetune.tasks import FinetuneTask, find_task, fixed_subset, read_splits
 from megabpdec.finetune.tasks.base import Scores
 from megabpdec.finetune.tasks.classification import RegressionHead
-from megabpdec.finetune.tasks.files import find_files, task_folder
 from megabpdec.finetune.tasks.skipping import labelled
+from megabpdec.finetune.tasks.split_files import find_files, task_folder
 from megabpdec.finetune.trainer import FinetuneTrainer, output_layer
-from megabpdec.finetune.unused import warn_of_unused
 from megabpdec.utils.files import atomic, checksum, require_vacant
 
 log = logging.getLogger(__name__)
@@ -37,7 +36,7 @@ def finetune(
     with dist_ctx.sync_errors():
         task = find_task(name)
         settings = _training_settings(task, overrides)
-        warn_of_unused(task, overrides, trains=True)
+        tasks.warn_of_unused_settings(task, overrides, trains=True)
     outputs = OutputFolders.of(output) if output else None
     with lock_outputs(dist_ctx, *outputs or ()), open_base_model(model, dist_ctx) as base:
         return _finetune_task(base, task, data, outputs, settings, dist_ctx)
@@ -130,7 +129,7 @@ def evaluate(
                 raise UserError(f"{model} is not a fine-tuned model's folder. Make one with `megabpdec finetune`.")
             backbone = Backbone(model, model)
             settings = load_settings(overrides, _inherited_settings(task, backbone.metadata))
-            warn_of_unused(task, overrides, trains=False)
+            tasks.warn_of_unused_settings(task, overrides, trains=False)
             files = find_files(task, data, ["dev", "test"] if output else ["dev"])
             head, splits, skipped = read_for_evaluation(task, backbone, files, settings)
             check_tokenizer(backbone.backend, splits, files, settings.data)
@@ -163,7 +162,7 @@ def finetune_glue(
         glue = _glue_tasks_in(data)
         settings = {task.name: _training_settings(task, overrides) for task in glue}
         for task in glue:
-            warn_of_unused(task, overrides, trains=True)
+            tasks.warn_of_unused_settings(task, overrides, trains=True)
             _preflight(task, data, settings[task.name])
     parents = OutputFolders.of(output) if output else ()
     outputs = {task.name: OutputFolders(*(parent / task.name for parent in parents)) for task in glue if parents}

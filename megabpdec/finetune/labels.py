@@ -34,7 +34,9 @@ class TaskData(NamedTuple):
 def read_for_training(task: FinetuneTask, files: Mapping[str, Path], settings: FinetuneSettings) -> TaskData:
     splits = read_splits(task, files, settings.data)
     if settings.data.placeholders and issubclass(task.head, SequenceHead):
-        _warn_if_absent(settings.data.placeholders, splits)
+        labels = _uses(example for examples in splits.values() for example in examples)
+        if not placeholders.as_given(labels, settings.data.placeholders):
+            log.warning("data.placeholders has no effect: no example has such a label.")
     try:
         if task.head in CLASS_HEADS and not task.label_names:
             is_typed = named_format(files["train"]) not in ("csv", "tsv", None)
@@ -64,12 +66,6 @@ def _uses(examples: Iterable[TaskExample]) -> dict[Any, list[str]]:
         for label in example.label if isinstance(example.label, set) else [example.label]:
             uses[label].append(example.location)
     return dict(uses)
-
-
-def _warn_if_absent(given: Sequence[str], splits: Splits) -> None:
-    labels = {str(label) for examples in splits.values() for label in _uses(examples)}
-    if not placeholders.as_given(labels, given):
-        log.warning(f"data.placeholders has no effect: no example is labelled {list_labels(given)}.")
 
 
 def _relabel(examples: list[TaskExample], renamed: Mapping[Any, Any], unlabelled: Collection[Any]) -> list[TaskExample]:
@@ -167,13 +163,12 @@ def _fit_classes(task: FinetuneTask, head: TaskHead, examples: list[TaskExample]
 def _fit_numbers(examples: list[TaskExample], data: DataSettings) -> list[TaskExample]:
     """A label is still text only if it is a placeholder, such as a question mark."""
     uses = _uses(examples)
-    symbols = {label for label in uses if isinstance(label, str)}
-    numbers = {label: locations for label, locations in uses.items() if label not in symbols}
+    numbers = {label: locations for label, locations in uses.items() if not isinstance(label, str)}
     if data.placeholders is None:
-        unlabelled = placeholders.among_numbers(numbers) if numbers else set()
+        unlabelled = placeholders.among_numbers(numbers)
     else:
-        unlabelled = set(map(float, placeholders.as_given(list(map(str, numbers)), data.placeholders)))
-    return _relabel(examples, {}, unlabelled | symbols)
+        unlabelled = placeholders.as_given(numbers, data.placeholders)
+    return _relabel(examples, {}, unlabelled | (uses.keys() - numbers.keys()))
 
 
 def _mark_unknown_labels(head: TaskHead, examples: list[TaskExample], advice: str) -> list[TaskExample]:

@@ -69,12 +69,8 @@ def saved_spellings(uses: LabelUses, is_typed: bool, data: DataSettings) -> dict
 
 def _undo_respelling(labels: Collection[str]) -> dict[str, str]:
     paddings = {match[2] if (match := PADDED_INTEGER.fullmatch(label)) else None for label in labels}
-    if (len(paddings) == 1 and None not in paddings) or all(label.lower() in BOOLEANS for label in labels):
-        return {label: plain(label) for label in labels}
-    # Among labels in lower case, such as half-true, only a spreadsheet writes TRUE.
-    has_lower_case = any(label.islower() for label in labels)
-    shouted = [word.upper() for word in BOOLEANS if has_lower_case and word not in labels]
-    return {label: plain(label) if label in shouted else label for label in labels}
+    is_respelt = (len(paddings) == 1 and None not in paddings) or all(label.lower() in BOOLEANS for label in labels)
+    return {label: plain(label) if is_respelt else label for label in labels}
 
 
 def _similar(labels: Collection[str], key: Callable[[str], Hashable]) -> list[list[str]]:
@@ -101,9 +97,13 @@ def _ask_about_similar(uses: LabelUses, is_typed: bool) -> None:
 
 def match_spellings(labels: Collection[str], known: Collection[str], data: DataSettings) -> dict[str, str]:
     """Maps those of a file's labels that aren't `known` to the known labels that they are respellings of."""
+    keys: list[Callable[[str], Hashable]] = (
+        [] if _similar(labels, by_value) or _similar(known, by_value) else [by_value]
+    )
+    if data.similar_labels == "merge":
+        keys.append(_merged)
     matches: dict[str, str] = {}
-    keys = [key for key in (plain, by_value) if not _similar(labels, key) and not _similar(known, key)]
-    for key in [*keys, _merged] if data.similar_labels == "merge" else keys:
+    for key in keys:
         by_key = {key(label): label for label in known}
-        matches = {label: by_key[key(label)] for label in labels if key(label) in by_key} | matches
-    return {label: match for label, match in matches.items() if label not in known}
+        matches |= {label: by_key[key(label)] for label in labels if label not in known and key(label) in by_key}
+    return matches

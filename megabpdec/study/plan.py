@@ -23,8 +23,8 @@ from megabpdec.finetune.labels import read_for_training
 from megabpdec.finetune.settings import FinetuneSettings, load_settings
 from megabpdec.finetune.tasks import canonical, find_task, fixed_subset, read_splits
 from megabpdec.finetune.tasks.classification import SequenceHead
-from megabpdec.finetune.tasks.files import find_files, task_folder
 from megabpdec.finetune.tasks.skipping import check_bad_examples, labelled
+from megabpdec.finetune.tasks.split_files import find_files, task_folder
 from megabpdec.model.flops import PASSES, flops_per_token
 from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.planner.plan import architecture_of

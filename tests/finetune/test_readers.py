@@ -8,8 +8,8 @@ import pytest
 from megabpdec.errors import UserError
 from megabpdec.finetune.settings import DataSettings
 from megabpdec.finetune.tasks import TASKS, fixed_subset, read_splits
-from megabpdec.finetune.tasks.files import find_files
 from megabpdec.finetune.tasks.skipping import check_bad_examples, usable
+from megabpdec.finetune.tasks.split_files import find_files
 
 ROWS = [["Café; crème", "1"], ['He said "no", twice', "0"], ["plain", "1"]]
 
@@ -91,9 +91,6 @@ def test_a_spreadsheets_cell_may_hold_lines(read):
         ("classify", ["TRUE", "1,0", "１", "1.10", "e\u0301", "nan"], {}, ["TRUE", "1,0", "１", "1.10", "é", "nan"]),
         ("regress", ["1,5", "n.a.", "2,5"], {"skip_bad": True}, [1.5, 2.5]),
         ("multilabel", ['["caf\\u00e9", "a \\"b\\""]', "['a]', \"it's\"]"], {}, [{"café", 'a "b"'}, {"a]", "it's"}]),
-        ("multilabel", ["[np.str_('a'), np.str_('b')]", "[np.int64(3)]"], {}, [{"a", "b"}, {"3"}]),
-        ("multilabel", ["[New York, Rome]", "{Rome}", "[]"], {}, [{"New York", "Rome"}, {"Rome"}, set()]),
-        ("multilabel", ["[1-2]", "(a)|(b)", "c|c"], {}, [{"[1-2]"}, {"(a)", "(b)"}, {"c"}]),
         ("regress", ["1,5", "2", "−0,250"], {}, [1.5, 2, -0.25]),
         ("regress", ["1.5", "2e-1", "1.250"], {}, [1.5, 0.2, 1.25]),
         ("regress", ["1.234", "1.234,5"], {"decimal": "comma"}, [1234, 1234.5]),

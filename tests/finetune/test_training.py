@@ -14,7 +14,7 @@ from megabpdec.finetune.models import Backbone
 from megabpdec.finetune.results import FinetuneResult, Trial
 from megabpdec.finetune.settings import load_settings
 from megabpdec.finetune.tasks import TASKS, read_splits
-from megabpdec.finetune.tasks.files import find_files
+from megabpdec.finetune.tasks.split_files import find_files
 from megabpdec.finetune.trainer import MAX_CPU_PADDING, micro_batches, shuffled_batches
 from tests.jobs import command
 

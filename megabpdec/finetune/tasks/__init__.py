@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from megabpdec.config.loading import did_you_mean
+from megabpdec.config.loading import did_you_mean, parse_override
 from megabpdec.errors import UserError
-from megabpdec.finetune.settings import DataSettings
+from megabpdec.finetune.settings import FINETUNE_SETTINGS, DataSettings
 from megabpdec.finetune.tasks.base import Splits, TaskExample, TaskHead
 from megabpdec.finetune.tasks.cells import class_parser, label_set_parser, number_parser
-from megabpdec.finetune.tasks.classification import ClassificationHead, MultiLabelHead, RegressionHead
+from megabpdec.finetune.tasks.classification import ClassificationHead, MultiLabelHead, RegressionHead, SequenceHead
 from megabpdec.finetune.tasks.ner import NERHead
 from megabpdec.finetune.tasks.qa import Squad2Head, SquadHead
 from megabpdec.finetune.tasks.skipping import usable
@@ -132,6 +132,33 @@ OTHER_TASKS = [
 ]
 TASKS = {task.name: task for task in (*GLUE, *OTHER_TASKS)}
 
+HEADS_THAT_USE: dict[str, tuple[type[TaskHead], ...]] = {
+    "data.stride": (NERHead, SquadHead),
+    "data.text": (SequenceHead, NERHead),
+    "data.label": (SequenceHead, NERHead),
+    "data.quotes": (SequenceHead, NERHead),
+    "data.pair": (SequenceHead,),
+    "data.id": (SequenceHead,),
+    "data.placeholders": (SequenceHead,),
+    "data.similar_labels": (ClassificationHead, MultiLabelHead),
+    "data.label_separator": (MultiLabelHead,),
+    "data.decimal": (RegressionHead,),
+    "data.tags": (NERHead,),
+    "model.labels": (ClassificationHead, MultiLabelHead, NERHead),
+    "answer.question_len": (SquadHead,),
+    "answer.max_len": (SquadHead,),
+    "answer.null_threshold": (Squad2Head,),
+}
+FOR_TRAINING = (
+    "optimizer.",
+    "run.",
+    "model.dropout",
+    "data.train_rows",
+    "train.epochs",
+    "train.steps",
+    "train.global_batch",
+)
+
 
 def canonical(name: str) -> str:
     """Drops case and punctuation, so that SST-2 matches sst2, and "Not entailment" matches not_entailment."""
@@ -143,6 +170,17 @@ def find_task(name: str) -> FinetuneTask:
         guess = did_you_mean(canonical(name), TASKS)
         raise UserError(f"There is no task {name}.{guess} The tasks are {', '.join(TASKS)}, and glue for all of GLUE.")
     return TASKS[canonical(name)]
+
+
+def warn_of_unused_settings(task: FinetuneTask, overrides: Sequence[str], trains: bool) -> None:
+    given = dict(parse_override(text, FINETUNE_SETTINGS) for text in overrides)
+    for setting in given:
+        if not issubclass(task.head, HEADS_THAT_USE.get(setting, TaskHead)):
+            log.warning(f"{setting} has no effect on the task {task.name}.")
+        elif not trains and setting.startswith(FOR_TRAINING):
+            log.warning(f"{setting} has no effect on `evaluate`, which doesn't train.")
+        elif setting == "train.epochs" and given.get("train.steps"):
+            log.warning("train.epochs has no effect, since train.steps is set.")
 
 
 def read_splits(task: FinetuneTask, files: Mapping[str, Path], data: DataSettings) -> Splits:

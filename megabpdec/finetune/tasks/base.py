@@ -26,7 +26,7 @@ class TaskExample(NamedTuple):
     label: Any  # its type depends on the head; None if the example is unlabelled, as in a test file
     location: str = ""  # its file and line, for error messages
     problem: str = ""  # why the example is bad, in lower case and with no full stop: "the label is empty"
-    given_id: str | None = None  # its cell in a table's own column of ids
+    given_id: str | None = None  # its cell in the table's id column
 
     @property
     def is_usable(self) -> bool:

@@ -13,16 +13,15 @@ from typing import Any
 from megabpdec.errors import UserError
 from megabpdec.finetune.placeholders import SYMBOLS
 from megabpdec.finetune.settings import DataSettings
-from megabpdec.finetune.spelling import BOOLEANS, numeric_value
+from megabpdec.finetune.spelling import numeric_value
 from megabpdec.finetune.tasks.base import BadExample
 
 LabelCells = Mapping[str, Any]  # a file's whole column of labels, by each cell's location
 LabelParser = Callable[[Any], Any]  # raises `BadExample`
 
 LABEL_SEPARATORS = "|;,\n"
-QUOTED = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
-LIST_ITEM = re.compile(rf"(?:np\.\w+\()?({QUOTED}|[-+]?\d[\d.]*+)\)?(?:[,\s]++|$)")
-BRACKETED = re.compile(r"\[(.*)\]|\((.*)\)|\{(.*)\}|set\(()\)", re.DOTALL)
+PRINTED_LIST = re.compile(r"""\[['"].*\]|\[[^\[\]]*\]|\([^()]*\)|\{[^{}]*\}|set\(\)""", re.DOTALL)
+QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
 HAS_MARK = re.compile(r"[-+]?\d*[.,][\d.,eE+-]+")
 THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 MAX_NUMBER = 1e30
@@ -57,50 +56,35 @@ def _parse_class(cell: Any) -> str:
 
 
 def label_set_parser(cells: LabelCells, data: DataSettings, separator: str) -> LabelParser:
-    texts = {location: cell.strip() for location, cell in cells.items() if isinstance(cell, str) and cell.strip()}
-    # [a, b] is a list only if the whole column is written so. Otherwise the brackets belong to a label.
-    all_bracketed = all(map(BRACKETED.fullmatch, texts.values()))
-    plain = {location: text for location, text in texts.items() if _list_items(text, all_bracketed) is None}
-    return partial(_parse_label_set, data.label_separator or _label_separator(plain), all_bracketed)
+    return partial(_parse_label_set, data.label_separator or _label_separator(cells))
 
 
-def _parse_label_set(separator: str, all_bracketed: bool, cell: Any) -> set[str]:
-    items = cell if isinstance(cell, list) else [cell]
-    if isinstance(cell, str):
-        listed = _list_items(cell.strip(), all_bracketed)
-        items = cell.split(separator) if listed is None else listed
-    labels = [label for label in map(_as_label, items) if label]
-    are_values = all(numeric_value(label) is not None or label.lower() in BOOLEANS for label in labels)
-    if are_values and len(set(labels)) < len(labels):
+def _parse_label_set(separator: str, cell: Any) -> set[str]:
+    if not isinstance(cell, list):
+        text = _as_label(cell)
+        cell = _list_items(text) if PRINTED_LIST.fullmatch(text) else text.split(separator)
+    labels = [label for label in map(_as_label, cell) if label]
+    if len(set(labels)) < len(labels):
         raise BadExample("it repeats a label. Name the labels that apply, not a 0 or 1 for each")
     return set(labels)
 
 
-def _list_items(text: str, all_bracketed: bool) -> list[str] | None:
-    """The items of a list, tuple, set or array as JSON, Python or NumPy prints it. None if the text isn't one."""
-    match = BRACKETED.fullmatch(text)
-    if not match:
-        return None
-    inside = match[match.lastindex or 0].strip()
-    if not LIST_ITEM.sub("", inside):
-        return [_unquoted(item) for item in LIST_ITEM.findall(inside)]
-    if all_bracketed and not re.search(r"[\]})]\W*[\[{(]", inside):  # (a)|(b) is two labels
-        return [_unquoted(item.strip()) for item in inside.split(",")]
-    return None
+def _list_items(printed: str) -> list[str]:
+    """Read item by item, since NumPy prints no commas between them."""
+    inside = printed.removeprefix("set")[1:-1]
+    try:
+        items = [json.loads(item) if item[0] == '"' else ast.literal_eval(item) for item in QUOTED.findall(inside)]
+        "".join(items).encode()  # fails for half of a surrogate pair
+    except (SyntaxError, ValueError):
+        raise BadExample(f"the labels {printed[:60]!r} are not a valid list") from None
+    return items or inside.replace(",", " ").split()
 
 
-def _unquoted(item: str) -> str:
-    if re.fullmatch(QUOTED, item):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError):
-                return parse(item).encode().decode()  # half of a surrogate pair fails here
-    return item
-
-
-def _label_separator(texts: Mapping[str, str]) -> str:
+def _label_separator(cells: LabelCells) -> str:
     used: dict[str, str] = {}  # each separator, and where it first occurs
-    for location, text in texts.items():
-        used = {mark: location for mark in LABEL_SEPARATORS if mark in text} | used
+    for location, cell in cells.items():
+        if isinstance(cell, str) and not PRINTED_LIST.fullmatch(cell.strip()):
+            used = {mark: location for mark in LABEL_SEPARATORS if mark in cell.strip()} | used
     if len(used) > 1:
         both = " and ".join(f"{mark!r} ({location})" for mark, location in used.items())
         raise UserError(f"The labels hold {both}. Say which one separates them, as in 'data.label_separator=|'.")

@@ -1,7 +1,6 @@
 """What becomes of the examples that can't be used. Bad ones stop the job, all in one message, unless it skips them."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from megabpdec.errors import UserError
@@ -44,14 +43,7 @@ def check_bad_examples(splits: Splits, data: DataSettings) -> dict[str, int]:
 
 
 def _describe(bad: Sequence[TaskExample], split: str) -> list[str]:
-    """A line for each of the first few. A problem that repeats must not hide the others, so its repeats come last."""
-    seen: Counter[str] = Counter()
-    repeats = []
-    for example in bad:
-        repeats.append(seen[example.problem])
-        seen[example.problem] += 1
-    listed = sorted(sorted(range(len(bad)), key=repeats.__getitem__)[:MAX_LISTED])
-    lines = [f"{bad[index].location}: {bad[index].problem}." for index in listed]
+    lines = [f"{example.location}: {example.problem}." for example in bad[:MAX_LISTED]]
     if len(bad) > MAX_LISTED:
         lines.append(f"... and {len(bad) - MAX_LISTED:,} more in {split}.")
     return lines

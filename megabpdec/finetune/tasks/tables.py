@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,7 +20,6 @@ from megabpdec.readers.records import Column, Record, SkipRecord, Table
 log = logging.getLogger(__name__)
 
 NAMES_OF_TOTALS = ("total", "totals", "grand total", "sum")
-SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|VALUE!|REF!|DIV/0!|NUM!|NULL!)")
 
 
 @dataclass(frozen=True)
@@ -56,8 +54,6 @@ class TableReader:
         if not labelled:
             empty = [example.location for example in examples if not example.texts and not example.problem]
             warn_of(empty, "Rows with no text get an empty prediction")
-        errors = [each.location for each in examples if any(map(SPREADSHEET_ERROR.fullmatch, each.texts))]
-        warn_of(errors, "Texts that look like a spreadsheet's error, such as #NAME?, are read as they are")
         return _mark_totals(examples)
 
     def _columns(self, data: DataSettings, labelled: bool) -> list[Column]:
