@@ -26,7 +26,6 @@ COLUMNS = {
     "chunk": [["B-NP", "B-VP", "B-PP", "B-NP", "O"], ["B-NP", "I-NP", "I-NP", "B-VP", "B-NP", "I-NP"]],
     "nested": [["O"] * 5, ["O", "O", "B-LOC", "O", "O", "O"]],
     "fine": [["B-man", "O", "O", "B-city", "O"], ["O", "B-club", "I-club", "O", "B-man", "I-man"]],
-    "segment": ["SSSSS", "SBESBE"],
     "number": [[1, 0, 0, 3, 0], [0, 4, 5, 0, 1, 2]],
 }
 NAMES = ["O", "B-PER", "I-PER", "B-LOC", "B-ORG", "I-ORG"]
@@ -67,25 +66,17 @@ LAYOUTS = {
     "germeval": conll("{n}\t{word}\t{tag}\t{nested}", "#\thttps://example.org/a\t[2020-01-01]\t\n"),
     "nested-first": conll("{word}\t{nested}\t{tag}"),
     "nothing-nested": conll("{n}\t{word}\t{tag}\tO"),
-    "twice": conll("{word}\t{tag}\t{tag}"),
     "universal-ner": conll("{n}\t{word}\t{tag}\t-\tanna", "# sent_id = 1\n# text = Plan B O\n"),
     "multiconer": conll("{word} _ _ {tag}", "# id 5f3a domain=de\n"),
     "wikiann": conll("de:{word}\t{tag}"),
     "wnut": conll("{word}\t{tag}", between="\t\n"),
     "klue": conll("{word}\t{tag}", "## klue-ner_00001\t<Jost:PS> wohnt\n"),
-    "ontonotes": conll("{sentence}   0  {n}  {word}  {pos}  {tag}  -", "#begin document (a); part 000\n"),
     "offsets": conll("{running}\t{running}-{running}\t{word}\t{tag}"),
-    "segmented": conll("{word} {segment} {tag}"),
     "tag-first": conll("{tag}\t{word}"),
-    "indented": conll("\t{word}\t\t{tag}\t\t"),
-    "header": conll("{pos}\t{word}\t{fine}\t{tag}", top="Our corpus\n\nPOS\tToken\tfine\tNER\n"),
-    "repeated-header": conll("{word} {tag}", "word tag\n"),
-    "padded-title": conll("{word}\t{tag}", top="Our corpus\t\nword\ttag\n"),
+    "header": conll("{pos}\t{word}\t{fine}\t{tag}", top="POS\tToken\tfine\tNER\n"),
     "sentence-ids": conll("{sentence}\t{word}\t{tag}", top="sentence_id\twords\tlabels\n", between=""),
-    "quoted": conll('"{n}" "{word}" "{tag}" ""'),
-    "commas": conll("{word},{tag}", between=",\n"),
-    "joined-files": "Jost B-PER\nwohnt O\nin O\nKassel B-LOC\n. O\n\n"
-    + conll("{word} {pos} {chunk} {tag}").split("\n\n")[1],
+    "commas": conll("{word},{tag}", top="word,tag\n", between=",\n"),
+    "aligned": conll("{word}\t{tag}").replace("Jost\t", "Jost\t\t"),
     "windows": conll("{word}\t{tag}").replace("\n", "\r\n").encode("utf-16"),
 }
 
@@ -93,8 +84,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_gives_the_same_sentences(read, layout):
     assert read(LAYOUTS[layout]) == (WORDS, TAGS)
-    if layout != "joined-files":
-        assert read(LAYOUTS[layout], labelled=False) == (WORDS, [None, None])
+    assert read(LAYOUTS[layout], labelled=False) == (WORDS, [None, None])
 
 
 @pytest.mark.parametrize("line", ["{word}", "{n}\t{word}", "{word} _ _", "{n}\t{word}\t_\t_"])
@@ -107,7 +97,7 @@ def test_a_table_may_give_only_each_sentences_first_word_an_id(read):
     assert read(table, "a.csv") == ([("Rome", ","), ("It",)], [["B-geo", "O"], ["O"]])
 
 
-ODD_WORDS = ("#", "#love", '"', "\xa0", "10\xa0000", "New York", " ", "\u3000", "\u2028", "I", "=1+1", "a,b", "-")
+ODD_WORDS = ("#", "#love", '"', "\xa0", "10\xa0000", " ", "\u3000", "\u2028", "I", "=1+1", "a,b", "-")
 
 
 @pytest.mark.parametrize("separator", ["\t", " "])
@@ -118,20 +108,16 @@ def test_odd_words_are_words_even_at_the_start_of_a_sentence(read, separator, fi
     assert [word or " " for word in found] == list(words) and tags == [["O"] * len(words)]
 
 
-@pytest.mark.parametrize(("name", "separator"), [("a.tsv", "\t"), ("a.csv", ";"), ("a.csv", ",")])
-def test_a_spreadsheets_quotes_are_removed(read, name, separator):
-    words, saved = ("He", "said", ",", '"', "no", ";"), io.StringIO()
+@pytest.mark.parametrize(("name", "separator", "header"), [("a.tsv", "\t", ""), ("a.csv", ";", "word;tag\n")])
+def test_a_spreadsheets_quotes_are_removed(read, name, separator, header):
+    words, saved = ("He", "said", ",", '"', "New York", ";"), io.StringIO()
     csv.writer(saved, delimiter=separator).writerows((word, "O") for word in words)
-    assert read(saved.getvalue(), name)[0] == [words]
+    assert read(header + saved.getvalue(), name)[0] == [words]
 
 
 def test_a_number_or_a_symbol_may_be_the_first_word(read):
     assert read("1 CD O\n\nEU NNP O\n\n# SYM O\n")[0] == [("1",), ("EU",), ("#",)]
     assert read("#love\nit\n\n#\n1\n", labelled=False)[0] == [("#love", "it"), ("#", "1")]
-
-
-def test_words_that_could_name_columns_are_no_header(read):
-    assert read("Two two\nwords word\n", labelled=False)[0] == [("Two", "words")]
 
 
 @pytest.mark.parametrize(
@@ -157,11 +143,12 @@ def test_every_scheme_gives_the_same_entities(read, tags, kinds):
 @pytest.mark.parametrize(
     ("content", "question", "settings"),
     [
-        (conll("{word} {tag} {fine}"), r"line 1: .*data.label=2 \(B-PER\) or data.label=3 \(B-man\)", {"label": "2"}),
-        (conll("{word} {fine} {tag}", top="word fine coarse\n"), "data.label=3", {"label": "coarse"}),
-        (conll("t{n} {word} {tag}"), r"data.text=1 \(t1\) or data.text=2 \(Jost\)", {"text": "2"}),
+        (conll("{word} {tag} {fine}"), r"data.label=2 \(B-PER, O, B-LOC\) or data.label=3 \(B-man", {"label": "2"}),
+        (conll("{word}\t{fine}\t{tag}", top="word\tfine\tcoarse\n"), "data.label=NAME", {"label": "coarse"}),
+        (conll("t{n} {word} {tag}"), r"data.text=1 \(t1, t2, t3\) or data.text=2 \(Jost", {"text": "2"}),
+        (conll("{sentence} {n} {word} {tag}"), r"data.text=1 \(s-a, s-b\) or data.text=3", {"text": "3"}),
     ],
-    ids=["number", "name", "words"],
+    ids=["number", "name", "word-ids", "sentence-ids"],
 )
 def test_columns_that_no_rule_tells_apart_are_asked_for(read, content, question, settings):
     with pytest.raises(UserError, match=question):
@@ -176,9 +163,9 @@ def test_a_setting_that_fits_no_column_is_named(read, caplog):
     assert "data.label=ner has no effect" in caplog.text and "data.tags has no effect" in caplog.text
 
 
-def test_a_test_file_of_whole_sentences_is_refused(read):
-    with pytest.raises(UserError, match="running text"):
-        read("Jost wohnt in Kassel .\nEr rudert .\nDer Verein ehrt ihn\n", labelled=False)
+def test_a_test_file_of_whole_sentences_is_bad(examples):
+    [example] = examples("Jost wohnt in Kassel .\nEr rudert .\nDer Verein ehrt ihn\n", labelled=False)
+    assert "it has 5 fields" in example.problem
 
 
 def test_numbered_tags_take_their_names_from_a_setting_or_from_the_file(examples, read):
@@ -202,7 +189,8 @@ def test_numbered_tags_take_their_names_from_a_setting_or_from_the_file(examples
         (b"Rome NE B-NP PER", "the tag 'PER' is not O, B-kind or I-kind"),
         (b"Rome NE B-NP B", "the tag 'B' is not"),
         (b"Rome NE B-NP B-Loc", "'Loc' and 'LOC' differ only in case"),
-        (b"Rome NE B-NP", "among 4 fields, but it has 3"),
+        (b"Rome NE B-NP", "in 4 fields"),
+        (b"New York NE B-NP B-LOC", "If its word holds spaces, use tabs"),
         (b"Rome", "should hold a word and its tag"),
         (b"#Rome NE B-NP 0", "numbers"),
         (b"K\xf6ln NE B-NP B-LOC", "data.encoding="),

@@ -108,9 +108,9 @@ def test_a_wrong_offset_is_moved_to_the_answer(read, caplog, before, start):
     assert "answer_start of 1 answers" in caplog.text
 
 
-def test_an_answer_with_other_spaces_or_accents_takes_the_passages_spelling(read):
-    [example] = read(lines(with_answer("At the cafe\u0301\r\nRoyal", " café Royal", 6)))
-    assert example.label == [("cafe\u0301\r\nRoyal", 7)]
+def test_an_answer_with_other_spaces_takes_the_passages_spelling(read):
+    [example] = read(lines(with_answer("At the café\r\nRoyal", " café Royal", 6)))
+    assert example.label == [("café\r\nRoyal", 7)]
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -143,9 +142,7 @@ def _locate(text: str, start: int | None, passage: str) -> Answer:
     """The answer at `start`, or else at the only occurrence of its text that `start` could have meant."""
     if start is not None and passage.startswith(text, start):
         return Answer(text, start)
-    # The answer may have been typed or cleaned apart from its passage, with other spaces or otherwise composed accents.
-    forms = (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text))
-    pattern = "|".join(r"\s+".join(map(re.escape, form.split())) for form in forms)
+    pattern = r"\s+".join(map(re.escape, text.split()))  # its spaces may have been cleaned apart from the passage's
     texts = {match.start(): match[1] for match in re.finditer(f"(?=({pattern}))", passage)}
     places = list(texts)
     if not places:

@@ -1,4 +1,4 @@
-"""Reads the examples of `ner`: from CoNLL's columns, or from JSON, Parquet or Arrow with a sentence in each record."""
+"""Reads the examples of `ner`: from CoNLL, from a table with a word in each row, or from records of sentences."""
 
 import logging
 import re
@@ -8,15 +8,18 @@ from pathlib import Path
 
 from megabpdec.finetune.settings import DataSettings
 from megabpdec.finetune.tasks.base import BadExample, TaskExample
-from megabpdec.finetune.tasks.conll import TaggedSentence, read_conll
-from megabpdec.finetune.tasks.tags import TagParser, TagStyle
+from megabpdec.finetune.tasks.conll import TaggedSentence, read_conll, unquoted
+from megabpdec.finetune.tasks.tags import TagParser, TagStyle, is_clearly_tag
 from megabpdec.readers import named_format
 from megabpdec.readers.delimited import TableDialect
-from megabpdec.readers.files import read_table
-from megabpdec.readers.records import Column, SkipRecord
+from megabpdec.readers.files import read_lines, read_table
+from megabpdec.readers.records import Column, SkipRecord, Table
 
 log = logging.getLogger(__name__)
 
+WORD_COLUMNS = ("tokens", "words", "token", "word")
+TAG_COLUMNS = ("tags", "ner_tags", "labels", "ner", "ner_tag", "tag", "label")
+SENTENCE_COLUMNS = ("sentence_id", "sent_id", "sentence #", "sentence")
 LINE_OR_FIELD_BREAK = re.compile(r"[\t\r\n]")  # in a word, it would break the lines of the predictions
 HIDDEN_TAG = -1  # Hugging Face datasets put it where the true tags are not public
 
@@ -24,6 +27,8 @@ HIDDEN_TAG = -1  # Hugging Face datasets put it where the true tags are not publ
 def read_tagged(path: Path, data: DataSettings, labelled: bool) -> Iterator[TaskExample]:
     if named_format(path) in ("json", "jsonl", "parquet", "arrow"):
         sentences, stored_names = _read_records(path, data, labelled)
+    elif _has_header(path, data):
+        sentences, stored_names = _read_word_rows(path, data, labelled), ()
     else:
         sentences, stored_names = read_conll(path, data, labelled), ()
     parser = TagParser((tag for sentence in sentences for tag in sentence.tags), data.tags or stored_names)
@@ -46,17 +51,49 @@ def read_tagged(path: Path, data: DataSettings, labelled: bool) -> Iterator[Task
         yield example
 
 
+def _word_column(data: DataSettings) -> Column:
+    return Column("text", [data.text] if data.text else WORD_COLUMNS, "data.text=NAME")
+
+
+def _read_table(path: Path, data: DataSettings, labelled: bool, *more: Column) -> Table:
+    columns = [_word_column(data), *more]
+    if labelled:
+        columns.append(Column("label", [data.label] if data.label else TAG_COLUMNS, "data.label=NAME"))
+    table = read_table(path, columns, data.encoding, TableDialect(quotes=data.quotes))
+    log.info(f"{path}: reading {list(table.names.values())}, of {list(table.header[:30])}.")
+    return table
+
+
+def _has_header(path: Path, data: DataSettings) -> bool:
+    """Whether the first line names several columns, one of them the words'."""
+    first = next((str(line) for _, _, line in read_lines(path, data.encoding) if str(line).strip()), "")
+    cells = [cell.strip(' "') for cell in re.split("[\t,;]", first)]
+    return len(cells) > 1 and _word_column(data).find_in(cells) is not None and not any(map(is_clearly_tag, cells))
+
+
+def _read_word_rows(path: Path, data: DataSettings, labelled: bool) -> list[TaggedSentence]:
+    """A blank row or a new sentence id starts a sentence."""
+    table = _read_table(path, data, labelled, Column("sentence", SENTENCE_COLUMNS, "", is_required=False))
+    sentences: list[TaggedSentence] = []
+    sentence_id, is_new = "", True
+    for line, _, cells in table.rows:
+        problem = ""
+        if isinstance(cells, SkipRecord):
+            if not cells.problem:
+                is_new = True
+                continue
+            problem, cells = cells.problem, {"text": "\N{REPLACEMENT CHARACTER}"}
+        if is_new or cells.get("sentence", "") not in ("", sentence_id):
+            sentences.append(TaggedSentence(f"{path} line {line}"))
+        sentence_id, is_new = cells.get("sentence") or sentence_id, False
+        word = LINE_OR_FIELD_BREAK.sub(" ", unquoted(cells["text"], data))
+        sentences[-1].add(path, line, word, cells.get("label"), problem)
+    return sentences
+
+
 def _read_records(path: Path, data: DataSettings, labelled: bool) -> tuple[list[TaggedSentence], Sequence[str]]:
     """The sentences, and the name of each numbered tag if the file stores those."""
-    columns = [Column("text", [data.text] if data.text else ("tokens", "words"), "data.text=NAME")]
-    if labelled:
-        columns.append(
-            Column("label", [data.label] if data.label else ("tags", "ner_tags", "labels"), "data.label=NAME")
-        )
-    table = read_table(path, columns, data.encoding, TableDialect())
-    read = " and ".join(map(repr, table.names.values())) or "nothing"
-    log.info(f"{path}: reading {read}, of {', '.join(map(repr, table.header[:30]))}.")
-
+    table = _read_table(path, data, labelled)
     sentences = []
     for number, _, cells in table.rows:
         sentence = TaggedSentence(f"{path} {table.unit} {number}")

@@ -13,7 +13,6 @@ ROLE_FIRST = re.compile(r"(?P<role>[BIMESLUbimeslu])[-_](?P<kind>.+)")
 ROLE_LAST = re.compile(r"(?P<kind>\w[\w.-]*)[-_](?P<role>[BIMES])")
 ROLE_ALONE = re.compile(r"[BIMESLU]")
 KIND_ALONE = re.compile(r"[^\W\d_][\w./-]*")
-NUMBER = re.compile(r"[0-9]{1,9}")
 
 
 class TagStyle(Enum):
@@ -68,15 +67,13 @@ class TagParser:
 
     def parse(self, cell: Any) -> str:
         spelling = str(cell).strip()
-        if NUMBER.fullmatch(spelling):
+        if spelling.isdecimal():
             if not self.names:
                 raise BadExample("its tags are numbers. Name them in order from 0, as in data.tags=O,B-PER,I-PER")
             if int(spelling) >= len(self.names):
                 raise BadExample(f"the tag {spelling} has no name: data.tags names only 0 to {len(self.names) - 1}")
             cell = self.names[int(spelling)]
         tag = as_tag(cell.strip()) if isinstance(cell, str) else None
-        if tag and tag.style is TagStyle.ROLE and self.style is TagStyle.KIND:  # a kind with a one-letter name
-            return f"I-{tag.text}"
         if tag is None or tag.style not in (None, self.style):
             raise BadExample(f"the tag {repr(cell)[:40]} is not {self.style.value}")
         usual = self.usual_spellings.get(_folded(tag.kind), tag.kind)
