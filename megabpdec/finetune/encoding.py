@@ -13,6 +13,7 @@ import regex
 from tokenizers import Encoding, Regex, Tokenizer, models, pre_tokenizers
 
 from megabpdec.errors import UserError
+from megabpdec.objectives.words import UNSPACED_SCRIPTS
 
 # A tokenizer needs about 100 bytes of memory for each character, so long texts are tokenized in chunks.
 CHUNK_CHARACTERS = 1 << 15
@@ -20,8 +21,8 @@ CACHED_CHUNKS = 8
 TEXTS_PER_CALL = 64
 UP_TO_LAST_SPACE = re.compile(r".*\S(?= \S)", re.DOTALL)  # no tokenizer joins characters across a single space
 
-# A character of a script that puts no space between words. The class SA has Thai, Lao, Khmer, Burmese and their kin.
-UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\u30fc\uff70\p{Line_Break=SA}\p{Tibetan}\p{Yi}]")
+# A character of a script that puts no space between words. Unicode gives the Japanese long-vowel marks no script.
+UNSPACED = regex.compile("|".join([*(rf"\p{{{script}}}" for script in UNSPACED_SCRIPTS), "[\u30fc\uff70]"]))
 WORD_BREAK = "\uffff"  # ends a token where a text has no space. Unicode reserves it for a program's internal use
 BYTE_LEVEL_WORD_BREAK = "\xef\xbf\xbf"
 
@@ -146,8 +147,8 @@ class InputBuilder:
         """It splits at `WORD_BREAK` last, since a pre-tokenizer may put a space before each part that it is given."""
         tokenizer = copy.deepcopy(self.tokenizer)
         split = pre_tokenizers.Split(Regex(f"{WORD_BREAK}|{BYTE_LEVEL_WORD_BREAK}"), "removed")
-        own = tokenizer.pre_tokenizer
-        tokenizer.pre_tokenizer = split if own is None else pre_tokenizers.Sequence([own, split])
+        first = tokenizer.pre_tokenizer
+        tokenizer.pre_tokenizer = split if first is None else pre_tokenizers.Sequence([first, split])
         return tokenizer
 
     def _frame(self, *texts: Encoding) -> ModelInputs:

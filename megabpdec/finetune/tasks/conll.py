@@ -159,10 +159,10 @@ def _is_nested(inner: dict[int, str], outer: dict[int, str]) -> bool:
 
 def _word_column(path: Path, columns: Columns, candidates: Sequence[int]) -> int:
     """The first column that doesn't number the words."""
-    left = [index for index in candidates if not _mostly(bool(NUMBERING.fullmatch(cell)) for cell in columns[index])]
+    left = [index for index in candidates if not all(map(NUMBERING.fullmatch, columns[index]))]
     first = next(iter(left or candidates), 0)
     is_sentence_id = _mostly(one == other for one, other in pairwise(columns[first]))
-    is_word_id = all(cell[-1:].isdigit() for cell in columns[first])
+    is_word_id = _mostly(cell[-1:].isdigit() for cell in columns[first])
     if len(left) > 1 and (is_sentence_id or is_word_id):
         raise _ask_for_column(path, columns, left, "data.text", "words")
     return first
