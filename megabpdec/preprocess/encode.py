@@ -1,9 +1,11 @@
 """Tokenizing one chunk of a corpus, with a cache of the token ids of each word."""
 
+import gc
 import re
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import NamedTuple
 
@@ -33,6 +35,16 @@ class EncodedChunk(NamedTuple):
     lost_text: LostText
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Tokenizing makes many small lists and no cycles, so the collector would only slow it down."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 class ChunkEncoder:
     """Turns a chunk's documents into token ids."""
 
@@ -40,6 +52,7 @@ class ChunkEncoder:
         self.tokenizer, self.options, self.split_sentences = tokenizer, options, split_sentences
         self.words = WordCache(tokenizer)
 
+    @_without_garbage_collection()
     def encode(self, chunk: Chunk) -> EncodedChunk:
         skipped: Counter[str] = Counter()
         documents = [self._sequences(document) for document in chunk.documents(self.options, skipped)]
