@@ -18,7 +18,7 @@ from megabpdec.readers.delimited import TableDialect, read_delimited
 from megabpdec.readers.json_values import is_json_lines, json_lines, json_values
 from megabpdec.readers.records import Column, Record
 from megabpdec.readers.streams import MAX_LAYERS, ByteStream, open_bytes, seekable
-from megabpdec.readers.text import TextStream
+from megabpdec.readers.text_stream import TextStream
 
 log = logging.getLogger(__name__)
 

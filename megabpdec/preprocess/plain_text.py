@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from megabpdec.readers.records import Record, SkipRecord
-from megabpdec.readers.text import MAX_RECORD, too_long
+from megabpdec.readers.text_stream import MAX_RECORD, too_long
 
 
 def blocks(lines: Iterable[Record]) -> Iterator[Record]:

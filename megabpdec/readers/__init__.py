@@ -1,4 +1,6 @@
-"""Reading users' data files, for both corpora and labelled data. Start reading at files.py.
+"""Reading users' data files, for both corpora and labelled data.
+
+streams.py decompresses a file and text_stream.py decodes it. Then json_values.py or delimited.py parses it.
 
 A *record* is a line, a JSON value or a table's row. Readers yield a bad record in its place and go on, so that the
 caller can stop, list it or skip it. This file imports nothing slow, so that `--help` can use it.

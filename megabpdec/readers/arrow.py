@@ -8,7 +8,7 @@ from typing import IO, Any
 from megabpdec.errors import UserError, one_line
 from megabpdec.readers.records import Column, Record, SkipRecord, Table, locate_columns
 from megabpdec.readers.streams import BUFFER
-from megabpdec.readers.text import MAX_RECORD, too_long
+from megabpdec.readers.text_stream import MAX_RECORD, too_long
 
 BATCH_ROWS = 128
 

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from megabpdec.errors import UserError
 from megabpdec.readers.records import Column, Record, SkipRecord, Table, locate_columns
-from megabpdec.readers.text import MAX_RECORD, TextStream
+from megabpdec.readers.text_stream import MAX_RECORD, TextStream
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from megabpdec.errors import UserError
 from megabpdec.readers.records import Record, SkipRecord
-from megabpdec.readers.text import MAX_RECORD, TextStream, too_long
+from megabpdec.readers.text_stream import MAX_RECORD, TextStream, too_long
 
 VISIBLE = re.compile(r"[^\s\ufeff]")
 DECODER = json.JSONDecoder()

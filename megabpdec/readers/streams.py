@@ -34,43 +34,29 @@ COMPRESSIONS = {
     "zst": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd starts with a skippable frame
 }
 CONTAINERS = {
-    "tar": rb".{257}ustar(\0|  \0)|.{99}\0[0-7 \0]{48}[0-7]{6}\0 ",  # the oldest kind has only its octal numbers
+    "tar": rb".{257}ustar(\0|  \0)",
     "zip": rb"PK(\x03\x04|\x05\x06)",
     "parquet": rb"PAR1\x15",
     "arrow": rb"ARROW1\0\0|\xff\xff\xff\xff..[\0-\x0f]\0",
 }
 UNPACK, CONVERT = "Unpack it first", "Save its text as plain text, JSON Lines or CSV"
 ZIP_ENTRY = rb"PK\x03\x04.{26}"  # the name of the first file follows
+# The usual mistakes, and files that could pass for text. `TextStream` refuses any other binary file.
 FOREIGN = {
     rb"7z\xbc\xaf\x27\x1c": ("a 7z archive", UNPACK),
     rb"Rar!\x1a\x07": ("a RAR archive", UNPACK),
-    rb"\x04\x22\x4d\x18|\x02\x21\x4c\x18": ("compressed with LZ4", UNPACK),
-    rb"07070[127][0-9A-Fa-f]{70}[^\0\n]*\0": ("a cpio archive", UNPACK),
-    rb"!<arch>\n": ("an ar archive", UNPACK),
-    rb"\x5d\0\0": ("compressed with the old LZMA format", UNPACK),
-    rb"LZIP\x01": ("compressed with lzip", UNPACK),
-    rb"\x1f\x9d": ("compressed with Unix compress", UNPACK),
-    rb"\xff\x06\0\0sNaPpY": ("compressed with Snappy", UNPACK),
+    rb"\x04\x22\x4d\x18": ("compressed with LZ4", UNPACK),
     rb"%PDF-\d\.\d\s*[\r\n%]": ("a PDF document", CONVERT),
     rb"\xd0\xcf\x11\xe0": ("a Word or Excel file", CONVERT),
-    ZIP_ENTRY + rb"(\[Content_Types\]\.xml|_rels/|docProps/|(word|xl|ppt)/[\w/.]+\.(xml|rels))": (
-        "a Word, Excel or PowerPoint file",
-        CONVERT,
-    ),
-    ZIP_ENTRY + rb"mimetype.{0,64}application/epub": ("an EPUB book", CONVERT),
-    ZIP_ENTRY + rb"mimetype.{0,64}application/vnd\.oasis": ("an OpenDocument file", CONVERT),
+    ZIP_ENTRY + rb"(\[Content_Types\]|_rels/|docProps/|xl/)": ("a Word, Excel or PowerPoint file", CONVERT),
+    ZIP_ENTRY + rb"mimetype": ("an EPUB or OpenDocument file", CONVERT),
     rb"SQLite format 3\0": ("an SQLite database", CONVERT),
     rb"\x80[\x02-\x05]|\([ld]p[01]\n": ("a Python pickle", CONVERT),
-    rb"\x93NUMPY[\x01-\x03]": ("a NumPy array", CONVERT),
-    rb"\x89HDF\r\n\x1a": ("an HDF5 file", CONVERT),
-    rb"FEA1\0": ("in the first version of Feather", "Save it as Feather again"),
     rb"Obj\x01": ("an Avro file", CONVERT),
-    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a.{0,16}\0|II\*\0|MM\0\*|RIFF....WEBP": ("an image", "Leave it out"),
-    rb"MMIDIDX\0": ("the index of a tokenized dataset", "Give the text that it was made from"),
+    rb"\x89PNG|\xff\xd8\xff": ("an image", "Leave it out"),
     rb"version https://git-lfs\S+\s+oid ": ("a Git LFS pointer, not the file itself", "Run `git lfs pull`"),
 }
 SIGNATURES = {kind: re.compile(pattern, re.DOTALL) for kind, pattern in (COMPRESSIONS | CONTAINERS).items()}
-ANY_FOREIGN = re.compile(b"|".join(FOREIGN), re.DOTALL)
 
 
 class ByteStream(io.RawIOBase):
@@ -108,10 +94,9 @@ def open_bytes(file: IO[bytes], name: str, is_on_disk: bool = False) -> Iterator
         while layers[-1].kind in COMPRESSIONS and len(layers) < MAX_LAYERS:
             unpacked = xopen(layers[-1], "rb", threads=0, format=layers[-1].kind)  # type: ignore[call-overload]
             layers.append(ByteStream(unpacked, name))
-        opening = layers[-1].opening
-        if ANY_FOREIGN.match(opening):
-            what, advice = next(FOREIGN[start] for start in FOREIGN if re.match(start, opening, re.DOTALL))
-            raise UserError(f"{name} is {what}, which can't be read. {advice}.")
+        for signature, (what, advice) in FOREIGN.items():
+            if re.match(signature, layers[-1].opening, re.DOTALL):
+                raise UserError(f"{name} is {what}, which can't be read. {advice}.")
         yield layers[-1]
         # At a damaged part of a file that has several, bz2 and xz stop without an error.
         if any(layer.read(BUFFER).strip(b"\0") for layer in layers[:-1]):

@@ -15,8 +15,7 @@ from hypothesis import strategies as st
 
 from megabpdec.errors import UserError
 from megabpdec.preprocess import formats, plain_text
-from megabpdec.readers import json_values
-from megabpdec.readers import text as text_reader
+from megabpdec.readers import json_values, text_stream
 from megabpdec.readers.streams import ByteStream, zstd
 
 TEXTS = ["Café, naïve; €5.", '"An unclosed quote opens this', "The last one"]
@@ -252,8 +251,8 @@ def test_messages_name_the_line(name, content, message, preprocess):
 
 @pytest.fixture
 def short_records(monkeypatch):
-    monkeypatch.setattr(text_reader, "BUFFER", 16)
-    for module in (text_reader, json_values, plain_text):
+    monkeypatch.setattr(text_stream, "BUFFER", 16)
+    for module in (text_stream, json_values, plain_text):
         monkeypatch.setattr(module, "MAX_RECORD", 100)
 
 
@@ -289,7 +288,7 @@ JSON_VALUES = st.recursive(
 @given(st.lists(JSON_VALUES), st.integers(1, 9))
 def test_a_json_array_reads_the_same_wherever_its_buffers_end(values, buffer):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text_reader, "BUFFER", buffer)
+        patch.setattr(text_stream, "BUFFER", buffer)
         stream = ByteStream(io.BytesIO(json.dumps(values, indent=1, ensure_ascii=False).encode()), "in.json")
-        found = json_values.json_values(text_reader.TextStream(stream, "utf-8", "--encoding "))
+        found = json_values.json_values(text_stream.TextStream(stream, "utf-8", "--encoding "))
         assert [record.content for record in found] == values

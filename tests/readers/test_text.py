@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import megabpdec
 from megabpdec.errors import UserError
-from megabpdec.readers import text as text_reader
+from megabpdec.readers import text_stream
 from megabpdec.readers.streams import ByteStream
 from megabpdec.utils.files import read_json
 from megabpdec.utils.text import read_text
@@ -42,9 +42,9 @@ def test_a_small_file_that_is_not_utf8(tmp_path):
 @given(st.text("a é😀\r\n\x0b\x85\u2028"), st.sampled_from(list(MARKS)), st.integers(4, 12))
 def test_lines_are_those_of_pythons_open_wherever_the_blocks_end(text, encoding, buffer):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text_reader, "BUFFER", buffer)
+        patch.setattr(text_stream, "BUFFER", buffer)
         stream = ByteStream(io.BytesIO(MARKS[encoding] + text.encode(encoding)), "in.txt")
-        lines = [record.content for record in text_reader.TextStream(stream, "cp1252", "").records()]
+        lines = [record.content for record in text_stream.TextStream(stream, "cp1252", "").records()]
     assert lines == [line.removesuffix("\n") for line in io.StringIO(text, newline=None)]
 
 

@@ -38,7 +38,7 @@ class TextStream:
             raise UserError(f"{self.name} can't be decoded ({error}). Try {setting}{encoding}-le.") from None
         self.blocks = chain([self.opening], blocks)
         if self._is_binary():
-            advice = f"Leave it out, or if it is UTF-16 without a byte-order mark, use {setting}utf-16-le"
+            advice = f"Convert it or leave it out. If it is UTF-16 without a byte-order mark, use {setting}utf-16-le"
             raise UserError(f"{self.location(1)}: the file is binary, not text. {advice}.")
         if _garbles_utf8(stream.opening, self.opening):
             log.warning(f"{self.name} looks like UTF-8, so {setting}{encoding} may garble its letters.")
@@ -59,7 +59,9 @@ class TextStream:
             problem = f"it holds NUL bytes, so it is binary or UTF-16. For UTF-16, use {self.setting}utf-16-le"
             return SkipRecord("invalid encoding", problem)
         if UNDECODABLE in text:
-            problem = f"it is not valid UTF-8, or not in the encoding given. Name its own, as in {self.setting}cp1252"
+            problem = (
+                f"it is not valid UTF-8, or not in the encoding given. Name the right one: {self.setting}cp1252"
+            )
             return SkipRecord("invalid encoding", problem)
         return None
 
