@@ -59,9 +59,7 @@ class TextStream:
             problem = f"it holds NUL bytes, so it is binary or UTF-16. For UTF-16, use {self.setting}utf-16-le"
             return SkipRecord("invalid encoding", problem)
         if UNDECODABLE in text:
-            problem = (
-                f"it is not valid UTF-8, or not in the encoding given. Name the right one: {self.setting}cp1252"
-            )
+            problem = f"it is not valid UTF-8, or not in the encoding given. Name the right one: {self.setting}cp1252"
             return SkipRecord("invalid encoding", problem)
         return None
 
