@@ -14,7 +14,7 @@ from megabpdec.finetune.tasks.base import BadExample, TaskExample
 from megabpdec.finetune.tasks.cells import LabelCells, LabelParser, as_text
 from megabpdec.finetune.tasks.skipping import usable, warn_of
 from megabpdec.readers.delimited import TableDialect
-from megabpdec.readers.files import read_table
+from megabpdec.readers.labelled import read_table
 from megabpdec.readers.records import Column, Record, SkipRecord, Table
 
 log = logging.getLogger(__name__)
