@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from megabpdec.errors import UserError
 from megabpdec.finetune.settings import DataSettings
 from megabpdec.finetune.tasks.tags import as_tag, is_clearly_tag
-from megabpdec.readers.files import read_lines
+from megabpdec.readers.labelled import read_lines
 from megabpdec.readers.records import SkipRecord
 
 log = logging.getLogger(__name__)

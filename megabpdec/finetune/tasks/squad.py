@@ -12,8 +12,8 @@ from megabpdec.finetune.settings import DataSettings
 from megabpdec.finetune.tasks.base import BadExample, TaskExample
 from megabpdec.readers import named_format
 from megabpdec.readers.delimited import TableDialect
-from megabpdec.readers.files import read_json_records, read_table
 from megabpdec.readers.json_values import check_surrogates
+from megabpdec.readers.labelled import read_json_records, read_table
 from megabpdec.readers.records import Column, SkipRecord
 
 log = logging.getLogger(__name__)

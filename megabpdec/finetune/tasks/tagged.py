@@ -12,7 +12,7 @@ from megabpdec.finetune.tasks.conll import TaggedSentence, read_conll, unquoted
 from megabpdec.finetune.tasks.tags import TagParser, TagStyle, is_clearly_tag
 from megabpdec.readers import named_format
 from megabpdec.readers.delimited import TableDialect
-from megabpdec.readers.files import read_lines, read_table
+from megabpdec.readers.labelled import read_lines, read_table
 from megabpdec.readers.records import Column, SkipRecord, Table
 
 log = logging.getLogger(__name__)
