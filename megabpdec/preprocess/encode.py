@@ -69,7 +69,7 @@ class ChunkEncoder:
             documents=len(block.sequence_counts),
             sequences=len(block.lengths),
             tokens=len(tokens),
-            unknown_tokens=0 if self.tokenizer.unknown_id is None else int((tokens == self.tokenizer.unknown_id).sum()),
+            unkncustom_tokens=0 if self.tokenizer.unknown_id is None else int((tokens == self.tokenizer.unknown_id).sum()),
             skipped=skipped,
             read_as={chunk.read_as},
             characters=lost_text.characters,
@@ -145,7 +145,7 @@ class WordCache:
         return self._encode_uncached(texts, lost)
 
     def _words_are_independent(self) -> bool:
-        backend, added = self.tokenizer.backend, self.tokenizer.own_tokens
+        backend, added = self.tokenizer.backend, self.tokenizer.custom_tokens
         if (
             backend.pre_tokenizer is None
             or len(backend.pre_tokenizer.pre_tokenize_str("two words")) < 2
