@@ -6,8 +6,9 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
-from typing import NamedTuple
+from itertools import chain, compress, count, islice, repeat
+from operator import is_
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -69,7 +70,7 @@ class ChunkEncoder:
             documents=len(block.sequence_counts),
             sequences=len(block.lengths),
             tokens=len(tokens),
-            unkncustom_tokens=0 if self.tokenizer.unknown_id is None else int((tokens == self.tokenizer.unknown_id).sum()),
+            unknown_tokens=0 if self.tokenizer.unknown_id is None else int((tokens == self.tokenizer.unknown_id).sum()),
             skipped=skipped,
             read_as={chunk.read_as},
             characters=lost_text.characters,
@@ -135,7 +136,8 @@ class WordCache:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer, self.meter = tokenizer, LostTextMeter(tokenizer.text_backend)
         self.ids_by_word: dict[str, bytes] = {}  # the ids of a space and then the word
-        self.lost_by_word: dict[str, Counter[Cause]] = {}  # of those words that give an unknown token
+        # Words that give an unknown token are kept apart, so that each use of one is noticed and counted.
+        self.unknown_words: dict[str, tuple[bytes, Counter[Cause]]] = {}
         self.is_enabled = self._words_are_independent()
 
     def encode(self, texts: list[Text], lost: Counter[Cause]) -> list[bytes]:
@@ -175,37 +177,43 @@ class WordCache:
         return encoded
 
     def _encode_by_word(self, texts: list[Text], lost: Counter[Cause]) -> list[bytes]:
-        if len(self.ids_by_word) + 2 * len(self.lost_by_word) > MAX_CACHED_WORDS:
+        if len(self.ids_by_word) + 2 * len(self.unknown_words) > MAX_CACHED_WORDS:
             self.ids_by_word.clear()
-            self.lost_by_word.clear()
+            self.unknown_words.clear()
         split_texts = [_split_at_spaces(text) for text in texts]
         first_words = [  # with no space before them
             Text(words.pop(0).replace(HIDDEN_SPACE, " "), text.continued)
             for text, words in zip(texts, split_texts, strict=True)
         ]
-        distinct = set(chain.from_iterable(split_texts))
-        new = list(distinct.difference(self.ids_by_word))
-        self._add_words(new)
-        encoded = [
-            first_word + b"".join(map(self.ids_by_word.__getitem__, words))
-            for first_word, words in zip(self._encode_uncached(first_words, lost), split_texts, strict=True)
+        words = list(chain.from_iterable(split_texts))
+        ids: list[Any] = list(map(self.ids_by_word.get, words))
+        misses = list(compress(count(), map(is_, ids, repeat(None))))
+        found = self._encode_missed(Counter(map(words.__getitem__, misses)), lost)
+        for index in misses:
+            ids[index] = found[words[index]]
+        remaining = iter(ids)
+        return [
+            first_word + b"".join(islice(remaining, len(others)))
+            for first_word, others in zip(self._encode_uncached(first_words, lost), split_texts, strict=True)
         ]
-        if not self.lost_by_word.keys().isdisjoint(distinct):
-            for word, times in Counter(filter(self.lost_by_word.get, chain.from_iterable(split_texts))).items():
-                for cause, count in self.lost_by_word[word].items():
-                    lost[cause] += times * count
-        for word in new:
-            if len(word) > MAX_CACHED_WORD_LENGTH:
-                del self.ids_by_word[word]
-                self.lost_by_word.pop(word, None)
-        return encoded
 
-    def _add_words(self, words: list[str]) -> None:
-        texts = [f" {word}".replace(HIDDEN_SPACE, " ") for word in words]
-        for word, text, ids in zip(words, texts, self.tokenizer.encode(texts, continued=True), strict=True):
-            self.ids_by_word[word] = array("i", ids).tobytes()
+    def _encode_missed(self, uses: Counter[str], lost: Counter[Cause]) -> dict[str, bytes]:
+        """The ids of words that aren't in `ids_by_word`. `uses` says how often each occurs."""
+        found, unknown = {}, {word: self.unknown_words[word] for word in uses if word in self.unknown_words}
+        new = [word for word in uses if word not in unknown]
+        texts = [f" {word}".replace(HIDDEN_SPACE, " ") for word in new]
+        for word, text, ids in zip(new, texts, self.tokenizer.encode(texts, continued=True), strict=True):
             if self.meter.unknown_id in ids:
-                self.lost_by_word[word] = self.meter.became_unknown(text, ids)
+                unknown[word] = array("i", ids).tobytes(), self.meter.became_unknown(text, ids)
+            else:
+                found[word] = array("i", ids).tobytes()
+        self.ids_by_word.update(item for item in found.items() if len(item[0]) <= MAX_CACHED_WORD_LENGTH)
+        self.unknown_words.update(item for item in unknown.items() if len(item[0]) <= MAX_CACHED_WORD_LENGTH)
+        for word, (packed, causes) in unknown.items():
+            found[word] = packed
+            for cause, characters in causes.items():
+                lost[cause] += uses[word] * characters
+        return found
 
 
 def _split_at_spaces(text: Text) -> list[str]:
