@@ -61,10 +61,6 @@ class Tokenizer:
         added = sorted(self.backend.get_added_tokens_decoder().items())
         return [token for _, token in added if token.content not in self.reserved_tokens]
 
-    @property
-    def own_tokens(self) -> list[tokenizers.AddedToken]:  # TEMP-SHIM
-        return self.custom_tokens
-
     @cached_property
     def text_backend(self) -> tokenizers.Tokenizer:
         """The pipeline behind `encode`. `backend` differs in that it spells out custom special tokens."""

@@ -12,8 +12,6 @@ from megabpdec.data import vocabulary_files
 from megabpdec.data.hf_folder import TOKENIZER_FILES, open_hf_folder
 from megabpdec.data.tokenizer_formats import LoadedFiles
 from megabpdec.data.tokenizer_saving import TOKEN_SETTINGS, VERBATIM_CLASS, class_settings
-
-from megabpdec.data.tokenizer_saving import input_names  # noqa: F401  # isort: skip  # TEMP-SHIM
 from megabpdec.errors import UserError, first_line
 from megabpdec.utils.files import read_json
 from megabpdec.utils.text import read_text
