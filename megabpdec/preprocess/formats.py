@@ -5,7 +5,6 @@ import logging
 import re
 from collections.abc import Callable, Collection, Generator, Iterator
 from itertools import chain, islice
-from pathlib import PurePosixPath
 from typing import IO, NamedTuple
 
 from megabpdec.errors import UserError
@@ -83,8 +82,7 @@ def _read_archive(archive: ByteStream, options: ReadOptions, depth: int) -> Iter
         raise UserError(f"{archive.name} lies inside more than {MAX_LAYERS} archives. Unpack them first.")
     has_training, held_out = False, ""
     for member, is_document in _with_is_document(members(archive)):
-        base_name = PurePosixPath(member.name).name
-        if base_name in hf_datasets.INFO_FILES:
+        if member.name.rpartition("/")[2] in hf_datasets.INFO_FILES:
             raise UserError(f"{archive.name} holds a folder of Hugging Face `datasets`. Unpack it first.")
         has_training = has_training or hf_datasets.is_training(member.name)
         held_out = held_out or (member.name if hf_datasets.is_held_out(member.name) else "")

@@ -6,6 +6,7 @@ A *record* is a line, a JSON value or a table's row. Readers yield a bad record 
 caller can stop, list it or skip it. This file imports nothing slow, so that `--help` can use it.
 """
 
+import posixpath
 from pathlib import PurePath
 from typing import Literal
 
@@ -31,4 +32,6 @@ def plain_name(name: str | PurePath) -> PurePath:
 
 
 def named_format(name: str | PurePath) -> Format | None:
-    return FORMATS.get(plain_name(name).suffix)
+    # Not with `pathlib`, which interns every name that it sees: an archive may have millions.
+    stem, suffix = posixpath.splitext(str(name).lower())
+    return FORMATS.get(posixpath.splitext(stem)[1] if suffix in COMPRESSED_SUFFIXES else suffix)

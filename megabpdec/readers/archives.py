@@ -1,9 +1,9 @@
 """The files inside tar and zip archives, in the order in which they are stored. Nothing is unpacked to disk."""
 
+import posixpath
 import tarfile
 import zipfile
 from collections.abc import Iterator
-from pathlib import PurePosixPath
 from typing import IO, Any, NamedTuple
 
 from megabpdec.errors import UserError
@@ -26,9 +26,9 @@ def is_hidden(name: str) -> bool:
 def members(archive: ByteStream) -> Iterator[Member]:
     """Links are left out, since they repeat another member or point outside the archive."""
     for member in _tar_members(archive) if archive.kind == "tar" else _zip_members(archive):
-        path = PurePosixPath(member.name.replace("\\", "/"))
-        if not any(map(is_hidden, path.parts)):
-            yield member._replace(name=str(path))
+        path = posixpath.normpath(member.name.replace("\\", "/"))
+        if not any(map(is_hidden, path.split("/"))):
+            yield member._replace(name=path)
 
 
 class _CheckedHeader(tarfile.TarInfo):
