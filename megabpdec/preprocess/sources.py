@@ -11,6 +11,7 @@ from megabpdec.data.indexed_dataset import read_metadata
 from megabpdec.errors import UserError
 from megabpdec.readers import COMPRESSED_SUFFIXES, hf_datasets
 from megabpdec.readers.archives import is_hidden
+from megabpdec.utils.logging import list_some
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ def find_sources(arguments: Sequence[str], warn: bool = True) -> list[TextFile]:
             if sources.setdefault(identity, source) is not source:
                 repeated.append(str(source))
     if repeated:
-        finder.warnings.append(f"A file that is named or linked twice is read once: {_some(repeated)}.")
+        finder.warnings.append(f"A file that is named or linked twice is read once: {list_some(repeated)}.")
     if warn:
         for warning in [*finder.warnings, *_doubts([source.name for source in sources.values()])]:
             log.warning("%s", warning)
@@ -54,7 +55,7 @@ def _doubts(names: list[str]) -> Iterator[str]:
     copies = [name + suffix for name in names for suffix in COMPRESSED_SUFFIXES if name + suffix in known]
     copies += [name for name in names if len(names) > 1 and Path(name).match(hf_datasets.CACHE_FILES)]
     if copies:
-        yield f"These files are read, but may repeat the text of those beside them: {_some(copies)}."
+        yield f"These files are read, but may repeat the text of those beside them: {list_some(copies)}."
     # The folder that holds them all says nothing about a split.
     start = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071
     held_out = [name for name in names if hf_datasets.is_held_out(name[start:])]
@@ -62,12 +63,8 @@ def _doubts(names: list[str]) -> Iterator[str]:
         yield mixed_splits_warning("The input", held_out)
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
-
-
 def mixed_splits_warning(container: str, held_out: Sequence[str]) -> str:
-    return f"{container} has training files, but these that look held out are read too: {_some(held_out)}."
+    return f"{container} has training files, but these that look held out are read too: {list_some(held_out)}."
 
 
 class _Finder:
@@ -126,7 +123,7 @@ class _Finder:
             return files
         self.warnings.append(
             f"{folder} is a Hugging Face dataset, and its validation and test files are left out: "
-            f"{_some(list(map(str, held_out)))}. To read one, name it or its folder."
+            f"{list_some(held_out)}. To read one, name it or its folder."
         )
         left_out = set(held_out)
         return [file for file in files if file not in left_out]

@@ -113,6 +113,12 @@ def table_lines(head: Sequence[str], body: Iterable[Sequence[object]]) -> list[s
     return tabulate(rows, head, tablefmt="github", disable_numparse=True).splitlines()
 
 
+def list_some(names: Iterable[object], limit: int = 4) -> str:
+    """The first few names, and how many more there are."""
+    listed = list(map(str, names))
+    return ", ".join(listed[:limit]) + (f" and {len(listed) - limit:,} more" if len(listed) > limit else "")
+
+
 def in_units(value: float) -> str:
     """Three digits and an SI prefix, such as 5.12M."""
     for prefix in ("", *"kMGTPEZ"):  # noqa: B007

@@ -356,7 +356,7 @@ def test_a_file_that_is_named_twice_is_read_once(read):
     Path("texts/d.txt").hardlink_to("texts/b.txt")
     Path("texts/loop").symlink_to(".")
     assert read("texts/b.txt", "texts", "texts/../texts/*.txt") == ["b", "a", "a"]
-    assert "is read once: texts/b.txt, texts/c.txt, texts/d.txt and 5 more" in read.warnings
+    assert "is read once: texts/b.txt, texts/c.txt, texts/d.txt, texts/../texts/a.txt and 4 more" in read.warnings
     assert "texts/loop links to a folder that holds it" in read.warnings
     Path("texts/e.txt").symlink_to("gone")
     with pytest.raises(UserError, match=r"texts/e\.txt is a link to a file that doesn't exist"):
