@@ -9,12 +9,12 @@ from typing import IO, NamedTuple
 
 from megabpdec.errors import UserError
 from megabpdec.preprocess import DocumentUnit, ReadOptions, plain_text
-from megabpdec.preprocess.sources import mixed_splits_warning
+from megabpdec.preprocess.sources import SplitNames
 from megabpdec.readers import Format, hf_datasets, named_format
 from megabpdec.readers.archives import Member, members
 from megabpdec.readers.arrow import ArrowFile
 from megabpdec.readers.delimited import TableDialect, read_delimited
-from megabpdec.readers.json_values import is_json_lines, json_lines, json_values
+from megabpdec.readers.json_values import is_json_lines, json_lines, json_values, starts_as_json
 from megabpdec.readers.records import Column, Record
 from megabpdec.readers.streams import MAX_LAYERS, ByteStream, open_bytes, seekable
 from megabpdec.readers.text_stream import TextStream
@@ -28,19 +28,17 @@ PACKING_SUFFIXES = re.compile(r"(\.(tar|zip|gz|bz2|xz|zstd?))+$")  # pandas name
 PLAIN_TEXT, WIKIEXTRACTOR, JSON_LINES = "plain text", "WikiExtractor's articles", "JSON Lines"
 
 # Text that starts like this is not plain, whatever its name. Only --format overrules that.
-JSON_STRING = r'"(\\.|[^"\\\n])*+"\s*'
-JSON_OPENING = re.compile(
-    rf"\s*(\[\s*)?\{{\s*{JSON_STRING}:"  # an object, or an array of them
-    rf'|\s*(\[\s*){{1,2}}{JSON_STRING}(,\s*"|\][ \],]*(\n|$))'  # an array of strings, or of lists of them
-)
-WIKIEXTRACTOR_OPENING = re.compile(r'\s*<doc id=".* url=".* title="')
+WIKIEXTRACTOR_OPENING = re.compile(r'\s*<doc id=".* url=".* title=".*>\s*\n')
+TAG_END = r"(\s[^>]*)?>(?! \w)"  # but not in a sentence, such as "<html> opens a page"
 MARKUP = {
-    re.compile(r"\s*(<\?xml[^>]*>\s*)?<mediawiki\b"): "a MediaWiki dump. Extract its articles with WikiExtractor",
+    re.compile(rf"\s*(<\?xml[^>]*>\s*)?<mediawiki{TAG_END}"): "a MediaWiki dump. Extract its text with WikiExtractor",
     re.compile(r"\s*WARC/\d\.\d+\n"): "a WARC or WET archive. Extract its text",
-    re.compile(r"\s*<(!doctype html|html[\s>])", re.IGNORECASE): "HTML. Extract its text",
-    re.compile(r"\s*<(\?xml\s|doc[\s>])", re.IGNORECASE): "XML. Extract its text",
-    re.compile(r"\{\\rtf"): "an RTF document. Save it as plain text",
+    re.compile(rf"\s*<(!doctype html|html){TAG_END}", re.IGNORECASE): "HTML. Extract its text",
+    re.compile(rf"\s*<(\?xml|!doctype|doc){TAG_END}", re.IGNORECASE): "XML. Extract its text",
+    re.compile(r"\{\\rtf\d?\s*[\\{]"): "an RTF document. Save it as plain text",
 }
+KEEP_MARKUP = "or pass --format text to keep the markup as text"
+MARKUP_SUFFIXES = (".xml", ".html", ".htm", ".xhtml", ".sgm", ".sgml")  # such a file may start with any tag
 
 
 class FileRecords(NamedTuple):
@@ -62,7 +60,7 @@ def read_file(file: IO[bytes], name: str, options: ReadOptions, is_on_disk: bool
 
 
 def _read(stream: ByteStream, options: ReadOptions, default_unit: DocumentUnit, depth: int) -> Iterator[FileRecords]:
-    format = options.format or named_format(PACKING_SUFFIXES.sub("", stream.name))
+    format = options.format or named_format(_unpacked_name(stream.name))
     kind = stream.kind or format
     if kind in ("tar", "zip"):
         yield from _read_archive(stream, options, depth + 1)
@@ -77,19 +75,21 @@ def _read(stream: ByteStream, options: ReadOptions, default_unit: DocumentUnit, 
         yield FileRecords(f"{stream.name} line", *_read_text(text, format, options, default_unit))
 
 
+def _unpacked_name(name: str) -> str:
+    return PACKING_SUFFIXES.sub("", name.lower())
+
+
 def _read_archive(archive: ByteStream, options: ReadOptions, depth: int) -> Iterator[FileRecords]:
     if depth > MAX_LAYERS:
         raise UserError(f"{archive.name} lies inside more than {MAX_LAYERS} archives. Unpack them first.")
-    has_training, held_out = False, ""
+    splits = SplitNames()
     for member, is_document in _with_is_document(members(archive)):
         if member.name.rpartition("/")[2] in hf_datasets.INFO_FILES:
             raise UserError(f"{archive.name} holds a folder of Hugging Face `datasets`. Unpack it first.")
-        has_training = has_training or hf_datasets.is_training(member.name)
-        held_out = held_out or (member.name if hf_datasets.is_held_out(member.name) else "")
+        splits.add(member.name)
         with open_bytes(member.file, f"{archive.name}/{member.name}") as stream:
             yield from _read(stream, options, "file" if is_document else "line", depth)
-    if has_training and held_out:
-        log.warning("%s", mixed_splits_warning(archive.name, [held_out]))
+    splits.warn_if_mixed(archive.name)
 
 
 def _with_is_document(files: Iterator[Member]) -> Iterator[tuple[Member, bool]]:
@@ -117,8 +117,10 @@ def _read_text(
             return WIKIEXTRACTOR, plain_text.wiki_articles(text.records())
         for opening, what in MARKUP.items():
             if opening.match(text.opening):
-                raise UserError(f"{text.name} is {what}, or pass --format text to keep the markup as text.")
-        if format is None and JSON_OPENING.match(text.opening):
+                raise UserError(f"{text.name} is {what}, {KEEP_MARKUP}.")
+        if _unpacked_name(text.name).endswith(MARKUP_SUFFIXES) and text.opening.lstrip().startswith("<"):
+            raise UserError(f"{text.name} is HTML or XML. Extract its text, {KEEP_MARKUP}.")
+        if format is None and starts_as_json(text.opening, expects_text=bool(options.documents)):
             format = "json"
     if format in ("csv", "tsv"):
         return format.upper(), _read_table(text, options, is_csv=format == "csv")

@@ -2,9 +2,9 @@
 
 import glob
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 
 from megabpdec.data.indexed_dataset import read_metadata
@@ -41,30 +41,46 @@ def find_sources(arguments: Sequence[str], warn: bool = True) -> list[TextFile]:
         for identity, source in finder.sources(argument):
             if sources.setdefault(identity, source) is not source:
                 repeated.append(str(source))
-    if repeated:
-        finder.warnings.append(f"A file that is named or linked twice is read once: {list_some(repeated)}.")
     if warn:
-        for warning in [*finder.warnings, *_doubts([source.name for source in sources.values()])]:
+        if repeated:
+            finder.warnings.append(f"A file that is named or linked twice is read once: {list_some(repeated)}.")
+        for warning in finder.warnings:
             log.warning("%s", warning)
+        _warn_of_unwanted([source.name for source in sources.values()])
     return list(sources.values())
 
 
-def _doubts(names: list[str]) -> Iterator[str]:
-    """Warnings about files that are read, though the user may not want them."""
+def _warn_of_unwanted(names: list[str]) -> None:
+    """These files are read, though the user may not want them."""
     known = set(names)
     copies = [name + suffix for name in names for suffix in COMPRESSED_SUFFIXES if name + suffix in known]
-    copies += [name for name in names if len(names) > 1 and Path(name).match(hf_datasets.CACHE_FILES)]
+    copies += [name for name in names if len(names) > 1 and fnmatch(name.rpartition("/")[2], hf_datasets.CACHE_FILES)]
     if copies:
-        yield f"These files are read, but may repeat the text of those beside them: {list_some(copies)}."
-    # The folder that holds them all says nothing about a split.
-    start = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071
-    held_out = [name for name in names if hf_datasets.is_held_out(name[start:])]
-    if held_out and any(hf_datasets.is_training(name[start:]) for name in names):
-        yield mixed_splits_warning("The input", held_out)
+        log.warning(f"These files are read, but may repeat the text of those beside them: {list_some(copies)}.")
+    splits = SplitNames()
+    for name in names:
+        splits.add(name)
+    splits.warn_if_mixed("The input")
 
 
-def mixed_splits_warning(container: str, held_out: Sequence[str]) -> str:
-    return f"{container} has training files, but these that look held out are read too: {list_some(held_out)}."
+class SplitNames:
+    """Notices names such as wiki.train.raw and wiki.test.raw, which are the same up to the word for their split."""
+
+    def __init__(self) -> None:
+        self.training: set[str] = set()  # what comes before that word
+        self.held_out: dict[tuple[str, str], str] = {}  # the first name, by what comes before the word and the word
+
+    def add(self, name: str) -> None:
+        lower = name.lower()
+        self.training.update(lower[: word.start()] for word in hf_datasets.TRAINING.finditer(lower))
+        for word in hf_datasets.HELD_OUT.finditer(lower):
+            self.held_out.setdefault((lower[: word.start()], word[0]), name)
+
+    def warn_if_mixed(self, container: str) -> None:
+        if names := [name for (start, _), name in self.held_out.items() if start in self.training]:
+            log.warning(
+                f"{container} has training files, but some that look held out are read too: {list_some(names)}."
+            )
 
 
 class _Finder:
@@ -106,26 +122,32 @@ class _Finder:
         if path.resolve() in above:
             self.warnings.append(f"{path} links to a folder that holds it, whose files are read once.")
             return []
+        path = hf_datasets.snapshot(path) or path
         splits = hf_datasets.saved_splits(path)
         if splits:
             return self._without_held_out(path, [file for files in splits.values() for file in files])
         entries = [entry for entry in sorted(path.iterdir()) if not (is_hidden(entry.name) or _is_dataset_file(entry))]
         above = (*above, path.resolve())
         files = [file for entry in entries for file in self._files_at(entry, above)]
-        if hf_datasets.is_repository(path):
-            return self._without_held_out(path, [file for file in files if hf_datasets.is_data(file, path)])
-        return files
+        if not hf_datasets.is_repository(path):
+            return files
+        files = [file for file in files if not hf_datasets.describes_data(file, path)]
+        files = self._leave_out(path, files, hf_datasets.extras(files), "files of other kinds than its data")
+        return self._without_held_out(path, files)
 
     def _without_held_out(self, folder: Path, files: list[Path]) -> list[Path]:
         """The files of a Hugging Face dataset, but not those for validation and testing unless it has no others."""
         held_out = [file for file in files if hf_datasets.is_held_out(str(file.relative_to(folder)))]
-        if len(held_out) in (0, len(files)):
+        return self._leave_out(folder, files, held_out, "its validation and test files")
+
+    def _leave_out(self, folder: Path, files: list[Path], unwanted: list[Path], what: str) -> list[Path]:
+        if len(unwanted) in (0, len(files)):
             return files
         self.warnings.append(
-            f"{folder} is a Hugging Face dataset, and its validation and test files are left out: "
-            f"{list_some(held_out)}. To read one, name it or its folder."
+            f"{folder} is a Hugging Face dataset, and {what} are left out: {list_some(unwanted)}. "
+            "To read one, name it or its folder."
         )
-        left_out = set(held_out)
+        left_out = set(unwanted)
         return [file for file in files if file not in left_out]
 
 

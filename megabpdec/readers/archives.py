@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple
 from megabpdec.errors import UserError
 from megabpdec.readers.streams import BUFFER, ByteStream, seekable
 
-SYSTEM_FILES = ("Thumbs.db", "desktop.ini", "__MACOSX", "_metadata", "_common_metadata")  # the last two are Spark's
+SYSTEM_FILES = ("Thumbs.db", "desktop.ini", "__MACOSX", "_SUCCESS", "_metadata", "_common_metadata")  # and Spark's
 
 
 class Member(NamedTuple):

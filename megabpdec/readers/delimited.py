@@ -117,8 +117,11 @@ def _tsv_quotes(
     cells = list(QUOTED_CELL.finditer(sample))
     if not cells:
         return "auto", None
-    is_ragged = any(line.count("\t") + 1 != len(header.names) for line in lines if line.strip())
-    if any('""' in cell[0] or (is_ragged and ("\n" in cell[0] or "\t" in cell[0])) for cell in cells):
+
+    def ragged_rows(text: str) -> int:
+        return sum(line.count("\t") + 1 != len(header.names) for line in text.split("\n") if line.strip())
+
+    if any('""' in cell[0] for cell in cells) or ragged_rows(QUOTED_CELL.sub("cell", sample)) < ragged_rows(sample):
         return "csv", None
     line = header.end + 1 + sample.count("\n", 0, cells[0].start())
     return "auto", Record(line, len(cells[0][0]), cells[0][0])

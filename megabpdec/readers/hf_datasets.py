@@ -5,13 +5,15 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from megabpdec.errors import UserError
+from megabpdec.readers import COMPRESSED_SUFFIXES, named_format
 from megabpdec.utils.files import read_json
 from megabpdec.utils.text import read_text
 
 INFO_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 CACHE_FILES = "cache-*.arrow"  # what `map` and `filter` made of the rows
 NOT_DATA = (*INFO_FILES, CACHE_FILES, "readme.md", "licen[cs]e", "licen[cs]e.md", "licen[cs]e.txt", "*.py", "*.lock")
-DATASET_CARD = re.compile(r"---\n(.*\n)*?(dataset_info|configs|pretty_name|(task|size)_categories):")
+OTHER_DATA = (".txt", ".tar", ".tgz", ".zip", *COMPRESSED_SUFFIXES)
+DATASET_CARD = re.compile(r"---\n(.*\n)*?(license|language|dataset_info|configs|pretty_name|(task|size)_categories):")
 # The words by which `datasets` finds a split in a file's path.
 TRAINING = re.compile(r"(?<![a-z])(train|training)(?![a-z])")
 HELD_OUT = re.compile(r"(?<![a-z])(validation|valid|dev|val|test|testing|eval|evaluation)(?![a-z])")
@@ -50,14 +52,26 @@ def is_repository(folder: Path) -> bool:
     return bool(DATASET_CARD.match(read_text(card, lenient=True))) or any(folder.glob("*/*-of-*.parquet"))
 
 
-def is_data(path: Path, repository: Path) -> bool:
-    return path.parent != repository or not any(fnmatch(path.name.lower(), pattern) for pattern in NOT_DATA)
+def describes_data(path: Path, repository: Path) -> bool:
+    return path.parent == repository and any(fnmatch(path.name.lower(), pattern) for pattern in NOT_DATA)
 
 
-def is_training(name: str) -> bool:
-    return bool(TRAINING.search(name.lower()))
+def extras(files: list[Path]) -> list[Path]:
+    """The scripts, pictures and the like that lie beside a repository's tables or JSON."""
+    others = [file for file in files if not named_format(file)]
+    return [file for file in others if file.suffix.lower() not in OTHER_DATA] if len(others) < len(files) else []
+
+
+def snapshot(folder: Path) -> Path | None:
+    """Where a repository's files have their names, if the folder is its entry in the Hub's cache."""
+    if not ((folder / "blobs").is_dir() and (folder / "snapshots").is_dir()):
+        return None
+    revisions = list((folder / "snapshots").glob("[!.]*"))
+    if len(revisions) != 1:
+        raise UserError(f"{folder} holds {len(revisions)} revisions. Name one of the folders in its `snapshots`.")
+    return revisions[0]
 
 
 def is_held_out(name: str) -> bool:
     """Whether a split's name, or a file's path within its dataset, says that it is for validation or testing."""
-    return bool(HELD_OUT.search(name.lower())) and not is_training(name)
+    return bool(HELD_OUT.search(name.lower())) and not TRAINING.search(name.lower())

@@ -15,20 +15,39 @@ from megabpdec.readers.text_stream import MAX_RECORD, TextStream, too_long
 
 VISIBLE = re.compile(r"[^\s\ufeff]")
 DECODER = json.JSONDecoder()
+JSON_STRING = r'"(\\.|[^"\\\n])*+"\s*'
+JSON_OPENING = re.compile(
+    rf"\s*(\[\s*)?\{{\s*{JSON_STRING}:"  # an object, or an array of them
+    rf'|\s*(\[\s*){{1,2}}{JSON_STRING}(,\s*"|\][ \],]*(\n|$))'  # an array of strings, or of lists of them
+)
+
+
+def starts_as_json(opening: str, expects_text: bool) -> bool:
+    """Whether the text starts with JSON, and doesn't go on in words."""
+    if not JSON_OPENING.match(opening):
+        return False
+    opening = opening.lstrip()
+    try:
+        value, end = DECODER.raw_decode(opening)
+    except (RecursionError, ValueError):  # longer than the opening, or damaged
+        return True
+    may_be_json_lines = isinstance(value, dict) and not expects_text  # whose second line may be a bad record
+    return not opening[end:].lstrip(" " if may_be_json_lines else None)[:1].isalnum()
 
 
 def is_json_lines(opening: str, named_jsonl: bool) -> bool:
     """Whether JSON that starts like this has a value on each line. Both kinds are often given the other's suffix."""
-    first_line = opening.lstrip().partition("\n")[0].strip()
-    if first_line.startswith("[") and (not named_jsonl or first_line[1:].lstrip().startswith("{")):
+    first, _, rest = opening.lstrip().partition("\n")
+    first, second = first.strip(), rest.lstrip().partition("\n")[0]
+    if first.startswith("[") and (not named_jsonl or first[1:].lstrip()[:1] in ("", "{")):
         return False
+    has_record_below = isinstance(parse_line(second), dict)  # then the first line may be just a bad record
     try:
-        _, end = DECODER.raw_decode(first_line)
+        _, end = DECODER.raw_decode(first)
     except (RecursionError, ValueError):
-        if named_jsonl:  # whose first line may be a bad record
-            return first_line not in ("{", "[")
-        return not (first_line.endswith(("{", "[", ",", ":")) and "\n" in opening.lstrip())
-    return not first_line[end:].lstrip().startswith("{")
+        goes_on = first == "{" if named_jsonl else first.endswith(("{", "[", ",", ":"))
+        return has_record_below or not (goes_on and second)
+    return (named_jsonl and has_record_below) or not first[end:].lstrip().startswith("{")
 
 
 def json_lines(text: TextStream) -> Iterator[Record]:

@@ -45,6 +45,7 @@ ZIP_ENTRY = rb"PK\x03\x04.{26}"  # the name of the first file follows
 FOREIGN = {
     rb"7z\xbc\xaf\x27\x1c": ("a 7z archive", UNPACK),
     rb"Rar!\x1a\x07": ("a RAR archive", UNPACK),
+    rb"!<arch>\n|07070[127][0-9A-Fa-f]{70}": ("an ar or cpio archive", UNPACK),
     rb"\x04\x22\x4d\x18": ("compressed with LZ4", UNPACK),
     rb"%PDF-\d\.\d\s*[\r\n%]": ("a PDF document", CONVERT),
     rb"\xd0\xcf\x11\xe0": ("a Word or Excel file", CONVERT),
@@ -52,6 +53,9 @@ FOREIGN = {
     ZIP_ENTRY + rb"mimetype": ("an EPUB or OpenDocument file", CONVERT),
     rb"SQLite format 3\0": ("an SQLite database", CONVERT),
     rb"\x80[\x02-\x05]|\([ld]p[01]\n": ("a Python pickle", CONVERT),
+    rb"\x93NUMPY": ("a NumPy array", CONVERT),
+    rb"ORC.{0,16}\0": ("an ORC file", CONVERT),
+    rb"\x89HDF": ("an HDF5 file", CONVERT),
     rb"Obj\x01": ("an Avro file", CONVERT),
     rb"\x89PNG|\xff\xd8\xff": ("an image", "Leave it out"),
     rb"version https://git-lfs\S+\s+oid ": ("a Git LFS pointer, not the file itself", "Run `git lfs pull`"),

@@ -47,8 +47,12 @@ class TextStream:
         sample = self.opening[:8192]
         if self.check(sample) is None:
             return False
+        # A format that stores its texts as they are, such as TFRecord or MessagePack, puts numbers before the first.
+        start = sample.lstrip("\0\n").partition("\n")[0][:32]
+        if "\0\0" in start or (UNDECODABLE in start and CONTROL_CHARACTERS.search(start)):
+            return True
         rest, runs = CONTROL_CHARACTERS.subn("", sample)  # a run counts once, as a crash may leave zeros in a text
-        return runs > max(4, MAX_CONTROL_SHARE * len(rest)) or "\0\0" in sample[:32]  # as in a header's numbers
+        return runs > max(4, MAX_CONTROL_SHARE * len(rest))
 
     def location(self, line: int) -> str:
         return f"{self.name} line {line}"

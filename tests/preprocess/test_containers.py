@@ -21,6 +21,7 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import orc
 
 from megabpdec.errors import UserError
 from megabpdec.preprocess import ReadOptions, formats
@@ -101,6 +102,7 @@ CONTAINERS = {
     "in.zip": zipped({"folder/": b""} | FILES | LITTER),
     "in.jsonl.zip": zipped({"in.jsonl": json_lines(PAGES)}),
     "in.csv.tar.gz": gzip.compress(tar({"in.csv.tar.gz": "\n".join(["text", *map('"{}"'.format, PAGES)]).encode()})),
+    "in.csv.gzip": gzip.compress("\n".join(["text", *map('"{}"'.format, PAGES)]).encode()),
     "in.arrow": columnar(PAGES),
     "in.feather": columnar(PAGES, "file"),
     "stream": columnar(PAGES),
@@ -138,7 +140,8 @@ def test_the_command_reads_a_tar_and_a_saved_dataset(preprocess, read_back):
 
 
 def test_documents_in_an_archive(read, monkeypatch):
-    write({"one.zip": zipped({"a.txt": "a\nb\n", ".hidden": ""}), "two.zip": zipped({"a": "a\nb\n", "c": "c\nd\ne\n"})})
+    write({"one.zip": zipped({"a.txt": "a\nb\n", "_SUCCESS": ""})})
+    write({"two.zip": zipped({"a": "a\nb\n", "c": "c\nd\ne\n"})})
     assert read("one.zip") == ["a", "b"]
     assert read("two.zip") == ["a\nb", "c\nd\ne"]
     assert read("two.zip", documents="line") == list("abcde")
@@ -199,7 +202,11 @@ FOREIGN = [
     ("SQLite", database()),
     ("pickle", gzip.compress(pickle.dumps(PAGES))),
     ("pickle", pickle.dumps(PAGES, protocol=0)),
-    ("binary", saved_by(lambda file: np.save(file, PAGES))),
+    ("NumPy", saved_by(lambda file: np.save(file, np.array(PAGES, object)))),
+    ("ORC", saved_by(lambda file: orc.write_table(pa.table({"text": PAGES}), file))),
+    ("HDF5", b"\x89HDF\r\n\x1a\n\0\0" + TEXT),
+    ("cpio", b"070701" + b"0" * 104 + b"a.txt\0" + TEXT),
+    ("binary", b"\x81\xa4text\xda" + struct.pack(">H", 2 * len(TEXT)) + 2 * TEXT),  # MessagePack
     ("image", tar(FILES | {"cover.png": b"\x89PNG\r\n\x1a\n" + TEXT})),
     ("Git LFS", b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12\n"),
     ("MediaWiki", bz2.compress(b'<mediawiki xmlns="x">\n<page>\n')),
@@ -231,6 +238,8 @@ def test_our_own_dataset_is_refused(preprocess):
 
 OPENINGS = ["BZh is Brittany", "BZh9", "PK Subban", "PAR1 is a receptor", "%PDF-1.4 opens a PDF", "GIF89a", "Rar!"]
 OPENINGS += ["WARC/1.0 is a format", "<3", "<documents>", "[1] A note", '["Hi"] he said', '{"Hi," he said}', "\x1b[1m"]
+OPENINGS += ["<html> opens a page", '<?xml version="1.0"?> is optional', '<doc id="1" url="u" title="t"> is a tag']
+OPENINGS += ['{"a": 1} is an object', '["a", "b"] is a list', '["The Raven"]', "{\\rtf1 opens RTF", "ORC"]
 
 
 @pytest.mark.parametrize("opening", [*OPENINGS, "x" * 257 + "ustar is a tar format"])
@@ -239,15 +248,24 @@ def test_text_that_starts_like_a_container_is_text(opening, read):
     assert read("in.txt") == [opening, "More."]
 
 
-def test_zeros_left_by_a_crash_are_one_bad_record(read):
-    write({"in.txt": b"The first line of a log, which is whole.\n" + bytes(4096) + b"\nThe last.\n"})
-    assert len(read("in.txt", skip_bad=True)) == 2
+def test_json_above_prose_is_text_if_documents_are_chosen(read):
+    write({"post.md": '{"text": "a"}\nMore.\n'})
+    assert read("post.md", documents="file") == ['{"text": "a"}\nMore.']
+    assert read("post.md", skip_bad=True) == ["a"]
+
+
+@pytest.mark.parametrize("content", ["a\n@\nb\n", "@\na\nb\n"])
+def test_zeros_left_by_a_crash_are_one_bad_record(content, read):
+    write({"in.txt": content.replace("@", "\0" * 4096)})
+    assert read("in.txt", skip_bad=True) == ["a", "b"]
     assert read.skipped == {"invalid encoding": 1}
 
 
 def test_markup_is_text_on_request(read):
-    write({"in.html": "<html>\n<p>a</p>\n"})
-    assert read("in.html", format="text") == ["<html>", "<p>a</p>"]
+    write({"in.xml.gz": gzip.compress(b"<corpus>\n<p>a</p>\n")})
+    with pytest.raises(UserError, match=r"in\.xml\.gz is HTML or XML"):
+        read("in.xml.gz", skip_bad=True)
+    assert read("in.xml.gz", format="text") == ["<corpus>", "<p>a</p>"]
 
 
 def article(title, body):
@@ -298,8 +316,10 @@ DATASETS = {
         "data/test-00000-of-00001.parquet": columnar(HELD_OUT, "parquet"),
     },
     "hub with a script": {
-        "README.md": "---\nlicense: mit\ntask_categories:\n- fill-mask\n---\n",
+        "README.md": "---\nlicense: mit\n---\n",
         "pages.py": "import datasets",
+        "scripts/clean.py": "import re",
+        "logo.png": b"\x89PNG",
         "en/train/0.jsonl": json_lines(PAGES),
         "en/dev/0.jsonl": json_lines(HELD_OUT),
     },
@@ -318,6 +338,18 @@ def test_a_hugging_face_dataset_gives_its_training_rows_once(layout, argument, r
     write(DATASETS[layout], "test/pages")
     assert read(argument) == PAGES
     assert "test/pages is a Hugging Face dataset, and its validation and test files are left out" in read.warnings
+
+
+def test_a_dataset_in_the_hubs_cache_is_read_through_its_snapshot(read):
+    write({"refs/main": "3f", "blobs/1": "---\nlicense: mit\n---\n", "blobs/2": "id,text\n1,a\n"}, "cached")
+    Path("cached/snapshots/3f").mkdir(parents=True)
+    Path("cached/snapshots/3f/README.md").symlink_to("../../blobs/1")
+    Path("cached/snapshots/3f/train.csv").symlink_to("../../blobs/2")
+    assert read("cached") == ["a"]
+    assert not read.warnings
+    Path("cached/snapshots/4a").mkdir()
+    with pytest.raises(UserError, match="cached holds 2 revisions"):
+        read("cached")
 
 
 def test_a_glob_that_reaches_into_a_dataset_gets_warnings(read):
@@ -348,6 +380,15 @@ def test_held_out_files_of_any_other_folder_are_read_with_a_warning(argument, re
     write({"texts.zip": zipped(files)})
     assert read(argument) == ["a", "b", "c"]
     assert "look held out are read too" in read.warnings and "wiki.valid.raw" in read.warnings
+
+
+@pytest.mark.parametrize("argument", ["test", "test.zip"])
+def test_titles_are_not_taken_for_splits(argument, read):
+    files = {"Strength_training.txt": "a", "Turing_test.txt": "b"}
+    write(files, "test")
+    write({"test.zip": zipped(files)})
+    assert read(argument) == ["a", "b"]
+    assert not read.warnings
 
 
 def test_a_file_that_is_named_twice_is_read_once(read):

@@ -108,6 +108,18 @@ def test_other_layouts(name, content, read):
     assert read(name) == TEXTS
 
 
+@pytest.mark.parametrize(("name", "line"), [("in.jsonl", "{"), ("in.jsonl", "{}{}"), ("in.json", '{"text": "a",')])
+def test_a_bad_first_line_does_not_hide_json_lines(name, line, read):
+    Path(name).write_text(f"{line}\n{JSON_LINES}", encoding="utf-8")
+    assert read(name, skip_bad=True) == TEXTS
+    assert read.skipped == {"invalid JSON": 1}
+
+
+def test_a_bad_row_does_not_make_quotes_join_other_rows(read):
+    Path("in.tsv").write_text('id\ttext\n1\t"He said\n2\tgoodbye"\n3\ta\tb\n')
+    assert read("in.tsv", skip_bad=True) == ['"He said', 'goodbye"']
+
+
 def test_quotes_in_tsv(read, monkeypatch):
     Path("in.tsv").write_text('id\ttext\n1\t"a, b"\n')
     assert read("in.tsv") == ['"a, b"']
