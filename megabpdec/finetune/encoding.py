@@ -1,6 +1,5 @@
 """Turns a task's texts into model inputs: tokenizes them, adds special tokens, and cuts long ones into windows."""
 
-import copy
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -9,22 +8,15 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
-import regex
-from tokenizers import Encoding, Regex, Tokenizer, models, pre_tokenizers
+from tokenizers import Encoding, Tokenizer, models
 
 from megabpdec.errors import UserError
-from megabpdec.objectives.words import UNSPACED_SCRIPTS
 
 # A tokenizer needs about 100 bytes of memory for each character, so long texts are tokenized in chunks.
 CHUNK_CHARACTERS = 1 << 15
 CACHED_CHUNKS = 8
 TEXTS_PER_CALL = 64
 UP_TO_LAST_SPACE = re.compile(r".*\S(?= \S)", re.DOTALL)  # no tokenizer joins characters across a single space
-
-# A character of a script that puts no space between words. Unicode gives the Japanese long-vowel marks no script.
-UNSPACED = regex.compile("|".join([*(rf"\p{{{script}}}" for script in UNSPACED_SCRIPTS), "[\u30fc\uff70]"]))
-WORD_BREAK = "\uffff"  # ends a token where a text has no space. Unicode reserves it for a program's internal use
-BYTE_LEVEL_WORD_BREAK = "\xef\xbf\xbf"
 
 
 class ModelInputs(NamedTuple):
@@ -139,17 +131,7 @@ class InputBuilder:
         yield last
 
     def _encode(self, chunk: str) -> Encoding:
-        tokenizer = self._word_breaking_tokenizer if WORD_BREAK in chunk else self.tokenizer
-        return tokenizer.encode(chunk, add_special_tokens=False)
-
-    @cached_property
-    def _word_breaking_tokenizer(self) -> Tokenizer:
-        """It splits at `WORD_BREAK` last, since a pre-tokenizer may put a space before each part that it is given."""
-        tokenizer = copy.deepcopy(self.tokenizer)
-        split = pre_tokenizers.Split(Regex(f"{WORD_BREAK}|{BYTE_LEVEL_WORD_BREAK}"), "removed")
-        first = tokenizer.pre_tokenizer
-        tokenizer.pre_tokenizer = split if first is None else pre_tokenizers.Sequence([first, split])
-        return tokenizer
+        return self.tokenizer.encode(chunk, add_special_tokens=False)
 
     def _frame(self, *texts: Encoding) -> ModelInputs:
         """Joins one text or two, as in `[CLS] a [SEP] b [SEP]`."""

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from tokenizers.models import WordPiece
 from transformers import AutoTokenizer
 
 from megabpdec.finetune import encoding
@@ -16,7 +15,7 @@ from megabpdec.finetune.settings import DataSettings, FinetuneSettings, load_set
 from megabpdec.finetune.tasks import TASKS
 from megabpdec.finetune.tasks.base import TaskExample
 from megabpdec.finetune.tasks.classification import ClassificationHead
-from megabpdec.finetune.tasks.ner import NERHead, entities_in, running_text
+from megabpdec.finetune.tasks.ner import NERHead, entities_in
 from megabpdec.finetune.tasks.qa import Squad2Head, SquadHead
 from megabpdec.finetune.tasks.squad import Answer
 from megabpdec.objectives.batch import NO_LABEL
@@ -104,7 +103,7 @@ def test_entities_map_back_through_windows(builder, pairs):
     example = TaskExample("0", *zip(*pairs, strict=True))
     head = NERHead(NERHead.labels_in([example]), FinetuneSettings())
     assert entities_in(tagged(head, example, builder)) == entities_in(example.label)
-    tokens = builder.tokenize(running_text(example.texts)[0])
+    tokens = builder.tokenize(" ".join(example.texts))
     assert sum(map(head.loss_terms, head.samples([example], builder))) == tokens.has_text.sum()
 
 
@@ -151,18 +150,15 @@ def test_blank_dropped_and_unspaced_words_keep_their_tags(builder, words, tags):
 
 
 def check_spacing(backend):
-    """Each word starts a token, and the tokens spell the text with no space added or lost."""
+    """Models that were fine-tuned earlier, or elsewhere, saw a space between the words of every script."""
     head, builder = NERHead(["O", "B", "I"], FinetuneSettings()), InputBuilder(backend, 48, 12)
     for words in (["The", "class", "is", "an", "object"], list("東京は大きい。"), ["東京", "は", "大きい"]):
-        example = TaskExample("0", tuple(words), ["B"] * len(words))
-        [sample] = head.samples([example], builder)
+        [sample] = head.samples([TaskExample("0", tuple(words), ["B"] * len(words))], builder)
         assert (sample.target == 1).sum() == len(words)
-        whole = backend.encode((" " if words[0].isascii() else "").join(words))
-        if not isinstance(backend.model, WordPiece):  # which has no spaces
-            assert "".join(map(backend.id_to_token, sample.inputs.ids)) == "".join(whole.tokens)
+        assert sample.inputs.ids.tolist() == backend.encode(" ".join(words)).ids
 
 
-def test_words_reach_the_model_spaced_as_in_running_text(kind_of_tokenizer):
+def test_words_reach_the_model_with_spaces_between_them(kind_of_tokenizer):
     check_spacing(kind_of_tokenizer.backend)
 
 

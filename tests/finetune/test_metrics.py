@@ -134,7 +134,7 @@ def test_answers_are_scored_by_squads_rules(labels, predicted, exact_match, f1):
     ],
 )
 def test_unspaced_answers_are_scored_by_character(label, predicted, exact_match, f1):
-    assert is_unspaced([label + predicted])
+    assert is_unspaced(label + predicted)
     assert answer_scores([label], predicted, by_character=True) == pytest.approx((exact_match, f1))
 
 
@@ -148,7 +148,7 @@ def test_unspaced_answers_are_scored_by_character(label, predicted, exact_match,
     ],
 )
 def test_a_passage_is_unspaced_if_most_of_it_is(passage, expected):
-    assert is_unspaced([passage]) == expected
+    assert is_unspaced(passage) == expected
 
 
 @pytest.mark.slow
@@ -156,7 +156,7 @@ def test_a_passage_is_unspaced_if_most_of_it_is(passage, expected):
 def test_all_of_english_squad_is_scored_by_words_though_it_quotes_chinese(shared_data, name):
     examples = list(TASKS["squad2"].read(shared_data / f"squad/{name}.json.gz", DataSettings(), True))
     assert any(answer.text == "元朝" for example in examples for answer in example.label)
-    assert not any(is_unspaced(example.texts) for example in examples)
+    assert not any(is_unspaced(example.texts[1]) for example in examples)
 
 
 @given(st.lists(st.tuples(st.sampled_from(["", "x", "x y"]), st.sampled_from("xyz"), st.integers(-3, 3)), min_size=1))

@@ -75,6 +75,10 @@ LAYOUTS = {
     "tag-first": conll("{tag}\t{word}"),
     "header": conll("{pos}\t{word}\t{fine}\t{tag}", top="POS\tToken\tfine\tNER\n"),
     "sentence-ids": conll("{sentence}\t{word}\t{tag}", top="sentence_id\twords\tlabels\n", between=""),
+    "text-header": conll("{word}\t{tag}", top="text\tlabel\n-DOCSTART-\tO\n"),
+    "comment-like-a-header": conll("{word} {tag}", top="# columns: id, word, tag\n"),
+    "word-boundaries": conll("{word} S {tag}"),
+    "tags-twice": conll("{word} {tag} {tag}"),
     "commas": conll("{word},{tag}", top="word,tag\n", between=",\n"),
     "aligned": conll("{word}\t{tag}").replace("Jost\t", "Jost\t\t"),
     "windows": conll("{word}\t{tag}").replace("\n", "\r\n").encode("utf-16"),
@@ -118,6 +122,34 @@ def test_a_spreadsheets_quotes_are_removed(read, name, separator, header):
 def test_a_number_or_a_symbol_may_be_the_first_word(read):
     assert read("1 CD O\n\nEU NNP O\n\n# SYM O\n")[0] == [("1",), ("EU",), ("#",)]
     assert read("#love\nit\n\n#\n1\n", labelled=False)[0] == [("#love", "it"), ("#", "1")]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "BRCA1 NN B-GENE\nand CC O\nTP53 NN B-GENE",
+        "1999 CD B-DATE\n. . O",
+        "ha UH O\nha UH O",
+        "I PRP O",
+        "Very RB B-ADJP O\nBritish JJ I-ADJP B-MISC",
+        "#rome\t\tB-LOC\nis\tO\nbig\tO",
+        "# O\nis VB O\nbig JJ O",
+    ],
+)
+def test_a_tiny_file_has_its_words_first_and_its_tags_last(read, content):
+    words, tags = zip(*((line.split()[0], line.split()[-1]) for line in content.splitlines()), strict=True)
+    assert read(content) == ([words], [list(tags)])
+
+
+def test_the_word_i_is_no_tag_in_a_test_file(read):
+    assert read("I PRP", labelled=False)[0] == [("I",)]
+
+
+@pytest.mark.parametrize("last", ["Bo B-PER O", "Bo O B-PER"])
+def test_two_annotations_are_not_taken_for_nested_entities(read, last):
+    """Or else train and dev could be read by different columns."""
+    with pytest.raises(UserError, match=r"data.label=2 .* or data.label=3"):
+        read(f"Ann B-PER B-PER\nand O O\n{last}")
 
 
 @pytest.mark.parametrize(

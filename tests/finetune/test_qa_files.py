@@ -72,6 +72,7 @@ def test_every_layout_gives_the_same_questions(read, name, caplog):
         ({"answer": "1900", "answer_start": 19.0}, [("1900", 19)]),
         ({"answers": ["1900", "mill"]}, [("1900", 19), ("mill", 4)]),
         ({"answers": [{"text": "", "answer_start": -1}]}, []),
+        ({"answers": ["l", "e"], "answer_start": [7, 11]}, [("l", 7), ("e", 11)]),
         ({"answers": None}, []),
         ({"answers": [{"text": "mill", "answer_start": 4}], "is_impossible": True}, []),
     ],
@@ -137,6 +138,15 @@ def test_answers_under_another_key_are_not_taken_for_none(read):
     with pytest.raises(UserError, match=r"no question has 'answers'; found: .*'output'"):
         read(content)
     assert read(content, labelled=False)[0].is_usable
+
+
+def test_an_english_passage_is_scored_by_words_whatever_the_questions_script(small_model, tmp_path):
+    record = {"context": "the class", "question": "这是什么东西", "answers": ["the class"]}
+    (tmp_path / "train.json").write_text(lines(record))
+    (tmp_path / "dev.json").write_text(lines(record | {"answers": ["class"]}))
+    settings = ["train.steps=10", "optimizer.lr=0.01", "data.max_lost=1"]
+    assert finetune("squad", small_model(), tmp_path, tmp_path / "model", settings).scores["exact_match"] == 100
+    assert json.loads((tmp_path / "model.predictions/dev.json").read_bytes()) == {"0": "the class"}
 
 
 def test_chinese_is_scored_by_character_and_a_skipped_question_keeps_its_id(small_model, tmp_path):

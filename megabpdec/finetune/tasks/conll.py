@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from megabpdec.errors import UserError
 from megabpdec.finetune.settings import DataSettings
-from megabpdec.finetune.tasks.tags import as_tag, is_clearly_tag
+from megabpdec.finetune.tasks.tags import ROLE_ALONE, Tag, as_tag, is_clearly_tag
 from megabpdec.readers.labelled import read_lines
 from megabpdec.readers.records import SkipRecord
 
@@ -23,8 +23,9 @@ log = logging.getLogger(__name__)
 
 Columns = Sequence[Sequence[str]]
 
-PHRASES = {"NP", "VP", "PP", "NC", "VC", "PC"}  # the commonest kinds in CoNLL-2003's columns of syntactic chunks
-NUMBERING = re.compile(r"[\d.:-]*")  # a word's number or offsets, or nothing
+DOCUMENT_START = "-DOCSTART-"
+PHRASES = {"NP", "VP", "PP", "ADJP", "ADVP", "SBAR", "PRT", "NC", "VC", "PC"}  # CoNLL-2003's usual syntactic chunks
+NUMBERING = re.compile(r"(\d+([.:-]\d+)*)?")  # a word's number or offsets, or nothing
 SPREADSHEET_QUOTES = re.compile(r'"([^"]*(?:""|,)(?:""|[^"])*)"')  # around a word that holds a quote or a comma
 LANGUAGE_PREFIX = re.compile(r"([a-z]{2,3}|simple)(-[a-z]+)*:.")  # WikiANN writes every word as in en:London
 
@@ -89,7 +90,7 @@ def _split(text: str | SkipRecord) -> _Line:
         return _Line("", ("\N{REPLACEMENT CHARACTER}",), text.problem)
     text = text.rstrip(" \t")
     fields = [cell.strip(" ") for cell in text.split("\t")] if "\t" in text else re.split(" +", text.lstrip(" "))
-    return _Line(text, () if not text.strip() or "-DOCSTART-" in fields else tuple(fields))
+    return _Line(text, () if not text.strip() or DOCUMENT_START in fields else tuple(fields))
 
 
 def _find_layout(path: Path, lines: Sequence[_Line], data: DataSettings, labelled: bool) -> _Layout:
@@ -101,7 +102,7 @@ def _find_layout(path: Path, lines: Sequence[_Line], data: DataSettings, labelle
     columns = [[row[index] for row in rows] for index in range(width)]
 
     word = _chosen_column(path, columns, "data.text", data.text)
-    tagged = [index for index in range(width) if index != word and _mostly(map(is_clearly_tag, columns[index]))]
+    tagged = [index for index in range(width) if index != word and _holds_tags(columns[index])]
     if len(tagged) > 1:
         tagged = [index for index in tagged if index > 0]  # the words may happen to be I and O
     tag = _chosen_column(path, columns, "data.label", data.label) if labelled else None
@@ -117,6 +118,11 @@ def _find_layout(path: Path, lines: Sequence[_Line], data: DataSettings, labelle
 def _mostly(flags: Iterable[bool]) -> bool:
     counts = Counter(flags)
     return counts[True] > counts[False]
+
+
+def _holds_tags(cells: Sequence[str]) -> bool:
+    """Only B, I, E or S, with no O, is a Chinese text's word boundaries, or the word I."""
+    return _mostly(map(is_clearly_tag, cells)) and not all(map(ROLE_ALONE.fullmatch, cells))
 
 
 def _chosen_column(path: Path, columns: Columns, setting: str, choice: str | None) -> int | None:
@@ -138,8 +144,9 @@ def _ask_for_column(path: Path, columns: Columns, candidates: Sequence[int], set
 
 def _tag_column(path: Path, columns: Columns, candidates: Sequence[int]) -> int:
     """The column with the outermost named entities, or else the last."""
-    entities = {index: _kinds_by_row(columns[index]) for index in candidates}
-    named = [index for index in candidates if not _mostly(kind in PHRASES for kind in entities[index].values())]
+    distinct = {tuple(columns[index]): index for index in candidates}.values()
+    entities = {index: _entity_tags(columns[index]) for index in distinct}
+    named = [index for index in distinct if not _mostly(tag.kind in PHRASES for tag in entities[index].values())]
     filled = [index for index in named if entities[index]] or named[-1:]
     outer = [index for index in filled if not any(_is_nested(entities[index], entities[other]) for other in filled)]
     if len(outer) > 1:
@@ -147,22 +154,24 @@ def _tag_column(path: Path, columns: Columns, candidates: Sequence[int]) -> int:
     return outer[0] if outer else len(columns) - 1
 
 
-def _kinds_by_row(cells: Sequence[str]) -> dict[int, str]:
-    """The kind of entity in each row that is inside one."""
-    return {row: tag.kind for row, tag in enumerate(map(as_tag, cells)) if tag and tag.text != "O"}
+def _entity_tags(cells: Sequence[str]) -> dict[int, Tag]:
+    """The tag of each row that is inside an entity."""
+    return {row: tag for row, tag in enumerate(map(as_tag, cells)) if tag and tag.text != "O"}
 
 
-def _is_nested(inner: dict[int, str], outer: dict[int, str]) -> bool:
-    """Whether `inner` marks entities only within those of `outer`, with some of the same kinds, as GermEval does."""
-    return inner.keys() < outer.keys() and not set(inner.values()).isdisjoint(outer.values())
+def _is_nested(inner: dict[int, Tag], outer: dict[int, Tag]) -> bool:
+    """Whether `inner` marks other entities within those of `outer`, with some of the same kinds, as GermEval does."""
+    shared_kinds = {tag.kind for tag in inner.values()} & {tag.kind for tag in outer.values()}
+    return inner.keys() < outer.keys() and bool(shared_kinds) and not inner.items() <= outer.items()
 
 
 def _word_column(path: Path, columns: Columns, candidates: Sequence[int]) -> int:
     """The first column that doesn't number the words."""
     left = [index for index in candidates if not all(map(NUMBERING.fullmatch, columns[index]))]
     first = next(iter(left or candidates), 0)
-    is_sentence_id = _mostly(one == other for one, other in pairwise(columns[first]))
-    is_word_id = _mostly(cell[-1:].isdigit() for cell in columns[first])
+    repeats = _mostly(one == other for one, other in pairwise(columns[first]))
+    is_sentence_id = repeats and any(len(set(columns[index])) > len(set(columns[first])) for index in left)
+    is_word_id = all(cell[-1:].isdigit() for cell in columns[first])
     if len(left) > 1 and (is_sentence_id or is_word_id):
         raise _ask_for_column(path, columns, left, "data.text", "words")
     return first
@@ -173,11 +182,13 @@ def _blocks(lines: Sequence[_Line], layout: _Layout) -> Iterator[list[tuple[int,
     last_fields = set(layout.columns[-1])
 
     def is_comment(line: _Line) -> bool:
-        """A hashtag, or the word #, has the same columns as any other word."""
+        """A hashtag, or the word #, has the same columns as any other word, or else only a tag."""
         if not line.text.startswith("#"):
             return False
-        if layout.word > 0 or len(line.fields) != len(layout.columns):
+        if layout.word > 0:
             return True
+        if len(line.fields) != len(layout.columns):
+            return [is_clearly_tag(cell) for cell in line.fields[1:] if cell] != [True]
         ends_like_others = line.fields[-1] in last_fields or is_clearly_tag(line.fields[-1])
         return line.text.lstrip("#").startswith(" ") and not ends_like_others
 

@@ -13,14 +13,13 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from megabpdec.finetune.encoding import UNSPACED, WORD_BREAK, InputBuilder, TokenizedText
+from megabpdec.finetune.encoding import InputBuilder, TokenizedText
 from megabpdec.finetune.tasks.base import SampleLogits, Scores, TaskExample, TaskHead, TaskSample, percent
 from megabpdec.objectives.batch import NO_LABEL
 
 log = logging.getLogger(__name__)
 
 TAG = re.compile(r"O|[BIMESLU](-.+)?")
-FULL_WIDTH = re.compile(r"[\u3001-\u303f\uff01-\uff65]")  # the punctuation and digits of Chinese and Japanese
 
 
 class Entity(NamedTuple):
@@ -55,28 +54,13 @@ def _as_iob2(tags: Sequence[str]) -> list[str]:
     return iob2
 
 
-def running_text(words: Sequence[str]) -> tuple[str, np.ndarray]:
-    """The words with the spaces that a tokenizer saw in pretraining, and the offsets at which each word ends."""
-    parts, ends = [], np.zeros(len(words), int)
-    length, previous = 0, " "
-    for index, word in enumerate(map(str.strip, words)):
-        if word:
-            separator = "" if not length else WORD_BREAK if _is_unspaced(previous[-1] + word[0]) else " "
-            parts += [separator, word]
-            length, previous = length + len(separator) + len(word), word
-        ends[index] = length
-    return "".join(parts), ends
-
-
-def _is_unspaced(characters: str) -> bool:
-    return not characters.isascii() and bool(UNSPACED.search(characters) or FULL_WIDTH.search(characters))
-
-
-def _first_tokens(word_ends: np.ndarray, tokens: TokenizedText) -> np.ndarray:
+def _first_tokens(words: Sequence[str], tokens: TokenizedText) -> np.ndarray:
     """For each word, the index of its first token, or -1 if the tokenizer drops the word."""
+    lengths = np.array([len(word) for word in words], int)
+    starts = np.cumsum(lengths + 1) - lengths - 1
     with_text = np.flatnonzero(tokens.has_text)
-    following = np.searchsorted(tokens.ends[with_text], np.append(0, word_ends)[:-1], side="right")
-    is_in_word = np.append(tokens.starts[with_text], len(tokens.text))[following] < word_ends
+    following = np.searchsorted(tokens.ends[with_text], starts, side="right")
+    is_in_word = np.append(tokens.starts[with_text], len(tokens.text))[following] < starts + lengths
     return np.where(is_in_word, np.append(with_text, -1)[following], -1)
 
 
@@ -98,9 +82,9 @@ class NERHead(TaskHead):
     def samples(self, examples: Sequence[TaskExample], builder: InputBuilder) -> Iterator[TaskSample]:
         dropped = 0
         for index, example in enumerate(examples):
-            text, word_ends = running_text(example.texts)
-            tokens = builder.tokenize(text)
-            firsts = _first_tokens(word_ends, tokens)
+            # With spaces in every script, since fine-tuned models expect the tokens of `is_split_into_words=True`.
+            tokens = builder.tokenize(" ".join(example.texts))
+            firsts = _first_tokens(example.texts, tokens)
             dropped += sum(bool(example.texts[word].strip()) for word in np.flatnonzero(firsts < 0))
             token_targets = self._token_targets(example.label or [], firsts, tokens)
             for inputs, window in builder.windows(tokens):
@@ -135,7 +119,7 @@ class NERHead(TaskHead):
             assert sample.window is not None
             tokens, best = sample.window.tokens, logits[sample.inputs.text_start :].argmax(axis=1)
             label_ids += best[np.flatnonzero(sample.window.is_max_context)].tolist()
-        firsts = _first_tokens(running_text(example.texts)[1], tokens)
+        firsts = _first_tokens(example.texts, tokens)
         tags = [self.output_labels[label_ids[first]] if first >= 0 else "O" for first in firsts]
         # A word without a token, such as a space, belongs to the entity that continues across it.
         with_token = np.flatnonzero(firsts >= 0)

@@ -20,9 +20,10 @@ import torch.nn.functional as F
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from megabpdec.finetune.encoding import UNSPACED, InputBuilder
+from megabpdec.finetune.encoding import InputBuilder
 from megabpdec.finetune.tasks.base import SampleLogits, Scores, TaskExample, TaskHead, TaskSample, percent
 from megabpdec.finetune.tasks.squad import Answer
+from megabpdec.objectives.words import UNSPACED_SCRIPTS
 from megabpdec.utils.files import write_json
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ log = logging.getLogger(__name__)
 MAX_TRAINING_WINDOWS = 256  # for one question. The rest of a book would only teach that there is never an answer
 NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 UNICODE_PUNCTUATION = regex.compile(r"[\p{P}\p{Cf}]")  # with the invisible spaces that Khmer and Burmese use
+# A character of a script that puts no space between words. Unicode gives the Japanese long-vowel marks no script.
+UNSPACED = regex.compile("|".join([*(rf"\p{{{script}}}" for script in UNSPACED_SCRIPTS), "[\u30fc\uff70]"]))
 SCRIPT_SAMPLE_CHARACTERS = 10_000  # a passage's script is judged from its beginning
 
 
@@ -92,7 +95,7 @@ class SquadHead(TaskHead):
     def predict(self, example: TaskExample, outputs: SampleLogits) -> SpanPrediction:
         score, text = max((self._best_span(sample, logits) for sample, logits in outputs), key=lambda span: span[0])
         null_score = min(logits[0].sum() for _, logits in outputs)
-        return SpanPrediction(text, float(null_score - score) if text else 0.0, is_unspaced(example.texts))
+        return SpanPrediction(text, float(null_score - score) if text else 0.0, is_unspaced(example.texts[1]))
 
     def _best_span(self, sample: TaskSample, logits: np.ndarray) -> tuple[float, str]:
         """The score and text of the best span that starts at a token for which this window has the most context."""
@@ -142,9 +145,9 @@ class Squad2Head(SquadHead):
         write_json(path.with_suffix(".null_odds.json"), odds)
 
 
-def is_unspaced(texts: Sequence[str]) -> bool:
+def is_unspaced(passage: str) -> bool:
     """Whether characters of unspaced scripts outnumber the other words. English that quotes Chinese is still spaced."""
-    others, count = UNSPACED.subn(" ", " ".join(text[:SCRIPT_SAMPLE_CHARACTERS] for text in texts))
+    others, count = UNSPACED.subn(" ", passage[:SCRIPT_SAMPLE_CHARACTERS])
     return count > 0 and count > len(regex.findall(r"[\p{L}\p{M}]+", others))
 
 

@@ -114,9 +114,10 @@ def _given_answers(record: dict[str, Any]) -> list[tuple[str, int | None]]:
     if record.get("is_impossible") is True:
         return []
     pairs: list[tuple[Any, Any]] = []
-    for answer in _as_list(record.get("answers", record.get("answer"))):
-        if not isinstance(answer, dict):
-            answer = {"text": answer, "answer_start": record.get("answer_start")}
+    answers = _as_list(record.get("answers", record.get("answer")))
+    if not all(isinstance(answer, dict) for answer in answers):
+        answers = [{"text": answers, "answer_start": record.get("answer_start")}]
+    for answer in answers:
         if answer and "text" not in answer:
             raise BadExample(f"an answer has no 'text'; found: {', '.join(map(repr, list(answer)[:30]))}")
         texts, starts = _as_list(answer.get("text")), _as_list(answer.get("answer_start"))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from megabpdec.finetune.settings import DataSettings
 from megabpdec.finetune.tasks.base import BadExample, TaskExample
-from megabpdec.finetune.tasks.conll import TaggedSentence, read_conll, unquoted
+from megabpdec.finetune.tasks.conll import DOCUMENT_START, TaggedSentence, read_conll, unquoted
 from megabpdec.finetune.tasks.tags import TagParser, TagStyle, is_clearly_tag
 from megabpdec.readers import named_format
 from megabpdec.readers.delimited import TableDialect
@@ -17,10 +17,9 @@ from megabpdec.readers.records import Column, SkipRecord, Table
 
 log = logging.getLogger(__name__)
 
-WORD_COLUMNS = ("tokens", "words", "token", "word")
+WORD_COLUMNS = ("tokens", "words", "token", "word", "text")
 TAG_COLUMNS = ("tags", "ner_tags", "labels", "ner", "ner_tag", "tag", "label")
-SENTENCE_COLUMNS = ("sentence_id", "sent_id", "sentence #", "sentence")
-LINE_OR_FIELD_BREAK = re.compile(r"[\t\r\n]")  # in a word, it would break the lines of the predictions
+SENTENCE_COLUMNS = ("sentence_id", "sent_id", "sentence_idx", "sentence #", "sentence")
 HIDDEN_TAG = -1  # Hugging Face datasets put it where the true tags are not public
 
 
@@ -65,10 +64,15 @@ def _read_table(path: Path, data: DataSettings, labelled: bool, *more: Column) -
 
 
 def _has_header(path: Path, data: DataSettings) -> bool:
-    """Whether the first line names several columns, one of them the words'."""
+    """Whether the first line names several columns, one of them the words', and is not a comment."""
     first = next((str(line) for _, _, line in read_lines(path, data.encoding) if str(line).strip()), "")
-    cells = [cell.strip(' "') for cell in re.split("[\t,;]", first)]
+    cells = [] if first.startswith("# ") else [cell.strip(' "') for cell in re.split("[\t,;]", first)]
     return len(cells) > 1 and _word_column(data).find_in(cells) is not None and not any(map(is_clearly_tag, cells))
+
+
+def _single_spaced(word: str) -> str:
+    """A tab or a line break in a word would break the lines of the predictions."""
+    return sys.intern(" ".join(word.split()))
 
 
 def _read_word_rows(path: Path, data: DataSettings, labelled: bool) -> list[TaggedSentence]:
@@ -83,10 +87,13 @@ def _read_word_rows(path: Path, data: DataSettings, labelled: bool) -> list[Tagg
                 is_new = True
                 continue
             problem, cells = cells.problem, {"text": "\N{REPLACEMENT CHARACTER}"}
+        if cells["text"] == DOCUMENT_START:
+            is_new = True
+            continue
         if is_new or cells.get("sentence", "") not in ("", sentence_id):
             sentences.append(TaggedSentence(f"{path} line {line}"))
         sentence_id, is_new = cells.get("sentence") or sentence_id, False
-        word = LINE_OR_FIELD_BREAK.sub(" ", unquoted(cells["text"], data))
+        word = _single_spaced(unquoted(cells["text"], data))
         sentences[-1].add(path, line, word, cells.get("label"), problem)
     return sentences
 
@@ -103,7 +110,7 @@ def _read_records(path: Path, data: DataSettings, labelled: bool) -> tuple[list[
         elif not (isinstance(cells["text"], list) and all(isinstance(word, str) for word in cells["text"])):
             sentence.problem = "the words should be a list of strings"
         else:
-            sentence.words = [sys.intern(LINE_OR_FIELD_BREAK.sub(" ", word)) for word in cells["text"]]
+            sentence.words = [_single_spaced(word) for word in cells["text"]]
             tags = cells.get("label")
             if isinstance(tags, list) and len(tags) == len(sentence.words):
                 sentence.tags = tags
