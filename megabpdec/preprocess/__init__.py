@@ -14,6 +14,7 @@ DocumentUnit = Literal["line", "block", "file"]
 MAX_VOCAB_SIZE = 1 << 22  # the trainers allocate memory for every entry before they look at the text
 MAX_SENTINELS = 1 << 16
 MAX_SHARDS = 99_999  # a shard's name has five digits
+MAX_LOST = 0.1  # of the text. Tweets with emoji pass with an English tokenizer, and Hindi without vowel signs doesn't
 
 
 @dataclass(frozen=True)

@@ -123,32 +123,41 @@ class _Finder:
             self.warnings.append(f"{path} links to a folder that holds it, whose files are read once.")
             return []
         path = hf_datasets.snapshot(path) or path
-        splits = hf_datasets.saved_splits(path)
-        if splits:
-            return self._without_held_out(path, [file for files in splits.values() for file in files])
         entries = [entry for entry in sorted(path.iterdir()) if not (is_hidden(entry.name) or _is_dataset_file(entry))]
+        if splits := hf_datasets.saved_splits(path):
+            files = [file for files in splits.values() for file in files]
+            listed = {*files, *(path / split for split in splits)}
+            others = [entry for entry in entries if not (entry in listed or hf_datasets.describes_data(entry, path))]
+            self._warn_of_left_out(path, others, "the files that it doesn't list")
+            return self._without_held_out(path, files)
         above = (*above, path.resolve())
         files = [file for entry in entries for file in self._files_at(entry, above)]
         if not hf_datasets.is_repository(path):
             return files
         files = [file for file in files if not hf_datasets.describes_data(file, path)]
-        files = self._leave_out(path, files, hf_datasets.extras(files), "files of other kinds than its data")
-        return self._without_held_out(path, files)
+        extras = hf_datasets.extras(files)
+        self._warn_of_left_out(path, extras, "the files that aren't data")
+        return self._without_held_out(path, _without(files, extras))
 
     def _without_held_out(self, folder: Path, files: list[Path]) -> list[Path]:
         """The files of a Hugging Face dataset, but not those for validation and testing unless it has no others."""
         held_out = [file for file in files if hf_datasets.is_held_out(str(file.relative_to(folder)))]
-        return self._leave_out(folder, files, held_out, "its validation and test files")
-
-    def _leave_out(self, folder: Path, files: list[Path], unwanted: list[Path], what: str) -> list[Path]:
-        if len(unwanted) in (0, len(files)):
+        if len(held_out) == len(files):
             return files
-        self.warnings.append(
-            f"{folder} is a Hugging Face dataset, and {what} are left out: {list_some(unwanted)}. "
-            "To read one, name it or its folder."
-        )
-        left_out = set(unwanted)
-        return [file for file in files if file not in left_out]
+        self._warn_of_left_out(folder, held_out, "its validation and test files")
+        return _without(files, held_out)
+
+    def _warn_of_left_out(self, folder: Path, files: list[Path], what: str) -> None:
+        if files:
+            self.warnings.append(
+                f"{folder} is a Hugging Face dataset, and {what} are left out: {list_some(files)}. "
+                "To read one, name it or its folder."
+            )
+
+
+def _without(files: list[Path], unwanted: list[Path]) -> list[Path]:
+    left_out = set(unwanted)
+    return [file for file in files if file not in left_out]
 
 
 def _is_dataset_file(path: Path) -> bool:

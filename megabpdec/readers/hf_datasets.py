@@ -11,9 +11,10 @@ from megabpdec.utils.text import read_text
 
 INFO_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 CACHE_FILES = "cache-*.arrow"  # what `map` and `filter` made of the rows
-NOT_DATA = (*INFO_FILES, CACHE_FILES, "readme.md", "licen[cs]e", "licen[cs]e.md", "licen[cs]e.txt", "*.py", "*.lock")
+LICENCES = ("licen[cs]e", "licen[cs]e.md", "licen[cs]e.txt")
+NOT_DATA = (*INFO_FILES, *LICENCES, CACHE_FILES, "state.json", "readme.md", "*.py", "*.lock")
 OTHER_DATA = (".txt", ".tar", ".tgz", ".zip", *COMPRESSED_SUFFIXES)
-DATASET_CARD = re.compile(r"---\n(.*\n)*?(license|language|dataset_info|configs|pretty_name|(task|size)_categories):")
+DATASET_CARD = re.compile(r"---\n((?!---).*\n)*?(license|language|dataset_info|configs|pretty_name|\w+_categories):")
 # The words by which `datasets` finds a split in a file's path.
 TRAINING = re.compile(r"(?<![a-z])(train|training)(?![a-z])")
 HELD_OUT = re.compile(r"(?<![a-z])(validation|valid|dev|val|test|testing|eval|evaluation)(?![a-z])")

@@ -340,6 +340,20 @@ def test_a_hugging_face_dataset_gives_its_training_rows_once(layout, argument, r
     assert "test/pages is a Hugging Face dataset, and its validation and test files are left out" in read.warnings
 
 
+def test_a_file_that_a_saved_dataset_does_not_list_gets_a_warning(read):
+    write(saved("pages", PAGES))
+    assert read("pages") == PAGES
+    assert not read.warnings
+    write({"pages/more.txt": "a"})
+    assert read("pages") == PAGES
+    assert "doesn't list are left out: pages/more.txt" in read.warnings
+
+
+def test_only_a_readmes_front_matter_makes_it_a_dataset_card(read):
+    write({"README.md": "---\ntitle: A\n---\nlicense: MIT", "test.txt": "a"}, "texts")
+    assert read("texts") == ["---", "title: A", "---", "license: MIT", "a"]
+
+
 def test_a_dataset_in_the_hubs_cache_is_read_through_its_snapshot(read):
     write({"refs/main": "3f", "blobs/1": "---\nlicense: mit\n---\n", "blobs/2": "id,text\n1,a\n"}, "cached")
     Path("cached/snapshots/3f").mkdir(parents=True)
