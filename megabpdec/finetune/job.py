@@ -15,13 +15,13 @@ from megabpdec.finetune.labels import read_for_evaluation, read_for_training
 from megabpdec.finetune.models import Backbone, BaseModelFiles, is_hf_model, open_base_model
 from megabpdec.finetune.results import FinetuneResult, OutputFolders, Trial, lock_outputs, writing_output
 from megabpdec.finetune.settings import FinetuneSettings, load_settings
-from megabpdec.finetune.tasks import FinetuneTask, find_task, fixed_subset, read_splits
+from megabpdec.finetune.tasks import FinetuneTask, find_task, fixed_subset, read_splits, split_checksum
 from megabpdec.finetune.tasks.base import Scores
 from megabpdec.finetune.tasks.classification import RegressionHead
 from megabpdec.finetune.tasks.skipping import labelled
 from megabpdec.finetune.tasks.split_files import find_files, task_folder
 from megabpdec.finetune.trainer import FinetuneTrainer, output_layer
-from megabpdec.utils.files import atomic, checksum, require_vacant
+from megabpdec.utils.files import atomic, require_vacant
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ def _finetune_task(
 
 def _origin(base: BaseModelFiles, files: Mapping[str, Path]) -> dict[str, Any]:
     """Identifies the base model and the train and dev files by checksums, since finetune.json must hold no path."""
-    checksums = {split: checksum(path) for split, path in files.items() if not split.startswith("test")}
+    checksums = {split: split_checksum(path) for split, path in files.items() if not split.startswith("test")}
     return {"model": base.public_name, "step": base.step, "model_checksum": base.checksum, "data_checksums": checksums}
 
 
@@ -150,7 +150,9 @@ def _inherited_settings(task: FinetuneTask, metadata: Mapping[str, Any]) -> dict
     if not metadata or metadata["task"] != task.name:
         return {}
     rules = FinetuneSettings.change_rules()
-    stored = {"data.similar_labels": "merge"} | metadata["settings"]  # as before that setting existed
+    # A model from before these settings existed learnt merged labels, or took every number for a real label.
+    earlier = {"data.placeholders": []} if task.head is RegressionHead else {"data.similar_labels": "merge"}
+    stored = earlier | metadata["settings"]
     return {setting: stored[setting] for setting in rules if rules[setting].sticky and setting in stored}
 
 

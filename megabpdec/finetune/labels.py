@@ -131,7 +131,7 @@ def _fit_labels(task: FinetuneTask, head: TaskHead, splits: Splits, files: Mappi
         if isinstance(head, CLASS_HEADS):
             examples = _fit_classes(task, head, examples, files[split])
         elif isinstance(head, RegressionHead):
-            examples = _fit_numbers(examples, head.settings.data)
+            examples = _fit_numbers(examples, splits.get("train", []), head.settings.data)
         fitted[split] = _mark_unknown_labels(head, examples, advice)
     skipped = check_bad_examples(fitted, head.settings.data)
     for split, examples in fitted.items():
@@ -140,7 +140,7 @@ def _fit_labels(task: FinetuneTask, head: TaskHead, splits: Splits, files: Mappi
                 f"{files[split]} has no labelled example, only placeholders. To get predictions for such a file, "
                 "name it test, and give --data a folder that also holds a labelled dev file."
             )
-    if isinstance(head, ClassificationHead) and head.settings.data.placeholders is None:
+    if isinstance(head, SequenceHead) and head.settings.data.placeholders is None:
         _check_labels_vary(labelled(fitted["dev"]), files["dev"])
     return TaskData(head, fitted, skipped)
 
@@ -160,12 +160,13 @@ def _fit_classes(task: FinetuneTask, head: TaskHead, examples: list[TaskExample]
     return _relabel(examples, renamed, unlabelled)
 
 
-def _fit_numbers(examples: list[TaskExample], data: DataSettings) -> list[TaskExample]:
+def _fit_numbers(examples: list[TaskExample], train: list[TaskExample], data: DataSettings) -> list[TaskExample]:
     """A label is still text only if it is a placeholder, such as a question mark."""
     uses = _uses(examples)
     numbers = {label: locations for label, locations in uses.items() if not isinstance(label, str)}
     if data.placeholders is None:
-        unlabelled = placeholders.among_numbers(numbers)
+        in_training = [label for label in _uses(train) if not isinstance(label, str)]
+        unlabelled = placeholders.among_numbers(numbers, in_training)
     else:
         unlabelled = placeholders.as_given(numbers, data.placeholders)
     return _relabel(examples, {}, unlabelled | (uses.keys() - numbers.keys()))
@@ -186,8 +187,10 @@ def _mark_unknown_labels(head: TaskHead, examples: list[TaskExample], advice: st
 
 def _check_labels_vary(examples: Sequence[TaskExample], path: Path) -> None:
     """Test files often have one dummy label throughout, and a score against it would mean nothing."""
-    if len(examples) > 1 and len({example.label for example in examples}) == 1:
-        finding = f"Every label in {path} is {examples[0].label[:40]!r}, as in a test file with a dummy label."
+    first = examples[0].label
+    if len(examples) > 1 and all(example.label == first for example in examples):
+        shown = "empty" if first == set() else repr(first)[:40]
+        finding = f"Every label in {path} is {shown}, as in a test file with a dummy label."
         if path.name.lower().startswith("test"):
             raise UserError(f"{finding} If the labels are real, set 'data.placeholders=[]' to score them.")
         log.warning(f"{finding} If so, the scores mean nothing.")

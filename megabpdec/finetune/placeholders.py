@@ -1,6 +1,7 @@
 """Tells a placeholder, which marks an example as unlabelled, from a real label that is spelt the same."""
 
 import logging
+import re
 from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -10,8 +11,8 @@ from megabpdec.finetune.spelling import LabelUses, are_class_numbers, by_value, 
 
 log = logging.getLogger(__name__)
 
-NUMBERS = (-1, -100)  # as in Hugging Face's test splits and in PyTorch's losses
-SYMBOLS = ("-", "?")  # as in SNLI and in Weka
+NUMBERS = (-1, -100, -99, -999, -9999)  # as in Hugging Face's test splits, PyTorch's losses and surveys
+MARK = re.compile(r"[-–—]+|\?+|unlabell?ed", re.IGNORECASE)  # SNLI has a dash, and Weka a question mark
 MISSING = ("NaN", "<NA>", r"\N", "#N/A", "#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NULL!")
 MISSING_OR_REAL = ("nan", "na", "n/a", "null", "none")  # Min Nan, North America, a severity of "none"
 RARE = 1 / 5  # of the rarest other class
@@ -26,13 +27,15 @@ def as_given(labels: Collection[Any], given: Sequence[str]) -> set[Any]:
 def among_classes(labels: Collection[str]) -> set[str]:
     """The labels that look like placeholders beside the others. In -1 and 1, or - and +, both are classes."""
     values = {label: numeric_value(label) for label in labels}
-    others = [label for label in labels if label not in SYMBOLS and values[label] not in NUMBERS]
+    marks = set(filter(MARK.fullmatch, labels))
+    others = [label for label in labels if label not in marks and values[label] not in NUMBERS]
     numbers = {value for label in others if (value := values[label]) is not None}
-    found = set()
-    if all(any(map(str.isalnum, label)) for label in others):
-        found |= {label for label in labels if label in SYMBOLS}
-    if numbers != {1} and all(number >= 0 for number in numbers):
-        found |= {label for label in labels if values[label] in NUMBERS}
+    found = marks if all(any(map(str.isalnum, label)) for label in others) else set()
+    for label, value in values.items():
+        if value in NUMBERS and min(numbers, default=0) > value / 10:
+            is_symmetric = max(numbers, default=0) == -value
+            if not is_symmetric or numbers == {0, 1}:  # -1 often marks the unlabelled examples of a binary task
+                found.add(label)
     return found
 
 
@@ -58,20 +61,29 @@ def in_training(uses: LabelUses, dev_labels: Collection[str]) -> set[str]:
             placeholders.remove(label)
             doubtful.add(label)
     for label in sorted(doubtful):
-        advice = "If it marks unlabelled examples, name it in data.placeholders."
-        log.warning(f"The label {label!r} ({uses[label][0]}) is learnt as a class. {advice}")
+        _warn_of_real_label(label, uses[label])
     return placeholders
 
 
-def among_numbers(uses: Mapping[float, Sequence[str]]) -> set[float]:
-    """A regression label of -1 is a placeholder if the file has no other. If it only lies apart, the job asks."""
-    values = sorted(uses)
-    if not values or values[0] not in NUMBERS:
+def among_numbers(uses: Mapping[float, Sequence[str]], training_labels: Collection[float]) -> set[float]:
+    """A regression label of -1 is a placeholder if its file has no other. If it only lies apart, the job asks."""
+    if len(uses) == 1 and min(uses) in NUMBERS:
+        return set(uses)
+    values = sorted({*uses, *training_labels})
+    if len(values) < 3 or values[0] not in NUMBERS or values[0] not in uses or values[1] < values[0] / 10:
         return set()
+    label, locations = f"{values[0]:g}", uses[values[0]]
     gaps = [higher - lower for lower, higher in pairwise(values)]
-    if len(gaps) > 2 and values[1] >= 0 and gaps[0] > max(gaps[1:]):
-        raise _unclear(f"{values[0]:g}", uses[values[0]], "is the only negative one, and lies apart from the others")
-    return set() if gaps else set(values)
+    if gaps[0] > max(gaps[1:]):
+        raise _unclear(label, locations, "lies apart from the others")
+    if values[-1] != -values[0]:
+        _warn_of_real_label(label, locations)
+    return set()
+
+
+def _warn_of_real_label(label: str, locations: Sequence[str]) -> None:
+    advice = "If it marks unlabelled examples, name it in data.placeholders."
+    log.warning(f"The label {label!r} ({locations[0]}) is taken for a real one. {advice}")
 
 
 def _unclear(label: str, locations: Sequence[str], reason: str) -> UserError:

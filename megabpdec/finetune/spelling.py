@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 LabelUses = Mapping[str, Sequence[str]]  # each of a file's labels, and the locations of the examples that have it
 
 BOOLEANS = ("true", "false")
-PADDED_INTEGER = re.compile(r"(-?\d+)([.,]00?|(?:[.,]0+)?E\+00)")
+MAX_RATING = 10
+PADDED_INTEGER = re.compile(r"(-?\d+)(\.0*|,00?|(?:[.,]0+)?[eE]\+00)")
 NUMBER = re.compile(r"[-+]?(\d+(\.\d*|,(?!\d{3}$)\d+)?|\.\d+)([eE][-+]?\d{1,3})?")  # 1,000 is unclear
 
 
@@ -68,9 +69,18 @@ def saved_spellings(uses: LabelUses, is_typed: bool, data: DataSettings) -> dict
 
 
 def _undo_respelling(labels: Collection[str]) -> dict[str, str]:
-    paddings = {match[2] if (match := PADDED_INTEGER.fullmatch(label)) else None for label in labels}
-    is_respelt = (len(paddings) == 1 and None not in paddings) or all(label.lower() in BOOLEANS for label in labels)
-    return {label: plain(label) if is_respelt else label for label in labels}
+    """Ratings such as 2.0 and 2.5 lose their padding. Codes such as 428.0 and 401.9 keep it."""
+    values = [value for label in labels if (value := numeric_value(label)) is not None]
+    are_whole = len(values) == len(labels) and all(value == int(value) for value in values)
+    is_padded = _in_one_format(labels) and (are_whole or all(abs(value) <= MAX_RATING for value in values))
+    return {label: plain(label) if is_padded or label.lower() in BOOLEANS else label for label in labels}
+
+
+def _in_one_format(labels: Collection[str]) -> bool:
+    """Whether the numbers are written as a program writes a column: 2.00 and 2.50, 2.0 and 2.25, or 2 and 2.5."""
+    decimals = {label.replace(",", ".").partition(".")[2] for label in labels if numeric_value(label) is not None}
+    padded = {digits for digits in decimals if digits.endswith("0")}
+    return len(set(map(len, decimals))) <= 1 or not padded or (padded == {"0"} and "" not in decimals)
 
 
 def _similar(labels: Collection[str], key: Callable[[str], Hashable]) -> list[list[str]]:
@@ -97,9 +107,9 @@ def _ask_about_similar(uses: LabelUses, is_typed: bool) -> None:
 
 def match_spellings(labels: Collection[str], known: Collection[str], data: DataSettings) -> dict[str, str]:
     """Maps those of a file's labels that aren't `known` to the known labels that they are respellings of."""
-    keys: list[Callable[[str], Hashable]] = (
-        [] if _similar(labels, by_value) or _similar(known, by_value) else [by_value]
-    )
+    is_respelt = _in_one_format(labels) or are_class_numbers(known)
+    would_merge = _similar(labels, by_value) or _similar(known, by_value)
+    keys: list[Callable[[str], Hashable]] = [by_value] if is_respelt and not would_merge else []
     if data.similar_labels == "merge":
         keys.append(_merged)
     matches: dict[str, str] = {}

@@ -21,7 +21,7 @@ from megabpdec.errors import UserError
 from megabpdec.finetune.encoded import check_tokenizer
 from megabpdec.finetune.labels import read_for_training
 from megabpdec.finetune.settings import FinetuneSettings, load_settings
-from megabpdec.finetune.tasks import canonical, find_task, fixed_subset, read_splits
+from megabpdec.finetune.tasks import canonical, find_task, fixed_subset, read_splits, split_checksum
 from megabpdec.finetune.tasks.classification import SequenceHead
 from megabpdec.finetune.tasks.skipping import check_bad_examples, labelled
 from megabpdec.finetune.tasks.split_files import find_files, task_folder
@@ -35,7 +35,6 @@ from megabpdec.training.preflight import check_new_run, warn_about_schedule
 from megabpdec.training.resume import keeps_more_checkpoints
 from megabpdec.training.run_dir import CONFIG, STATUS, arm_settings
 from megabpdec.training.setup import Run, check_finished, check_names, prepare
-from megabpdec.utils.files import checksum
 from megabpdec.utils.logging import in_units, table_lines
 
 log = logging.getLogger(__name__)
@@ -195,7 +194,7 @@ def _plan_task(
     if "optimizer.warmup" in recipe:  # version 1 hashed a number of steps as a float, and its scores must still count
         warmup = recipe["optimizer.warmup"]
         recipe["optimizer.warmup"] = "all" if warmup == 1 and isinstance(warmup, float) else float(warmup)
-    recipe |= {split: checksum(path) for split, path in files.items()}
+    recipe |= {split: split_checksum(path) for split, path in files.items()}
     return TaskPlan(data=str(folder.resolve()), overrides=overrides), _hash(recipe)
 
 

@@ -62,7 +62,10 @@ def warnings(monkeypatch):
         ["nan", "eng", "NA", "null", "None"],
         ["007", "7", "1.1", "1.10", "1e3", "1000"],
         ["9007199254740992", "9007199254740993"],
-        ["True", "False", "Neither"],
+        ["428.0", "401.9"],
+        ["428.0", "V58"],
+        ["-100", "0", "100"],
+        ["--", "-", "0", "+", "++"],
         ["a\tb", "a b", "a\nb"],
         ["-1", "1"],
         ["-1", "+1"],
@@ -92,6 +95,10 @@ def test_json_strings_are_never_respelt_and_json_numbers_go_by_value(read):
         (["1", "2"], ["1.00E+00", "2.00E+00"]),
         (["true", "false"], ["TRUE", "FALSE"]),
         (["true", "false"], ["True", "False"]),
+        (["true", "half-true", "false"], ["TRUE", "half-true", "FALSE"]),
+        (["0", "1"], ["0.000", "1.000"]),
+        (["1", "1.5", "2"], ["1.0", "1.5", "2.0"]),
+        (["0", "1", "other"], ["0.00", "1.00", "other"]),
         (["café", "a b"], [unicodedata.normalize("NFD", "café "), "a\xa0b"]),
     ],
 )
@@ -106,7 +113,14 @@ def test_a_file_whose_numbers_a_spreadsheet_rewrote_matches_the_other(read):
 
 @pytest.mark.parametrize(
     ("train", "dev"),
-    [(["250", "305", "305.0"], ["250.0"]), (["42", "7"], ["042", "42"]), (["m²", "kg"], ["m2"]), ("01", ["-1", "1"])],
+    [
+        (["250", "305", "305.0"], ["250.0"]),
+        (["250", "305"], ["250.0", "305"]),
+        (["3.1", "3.9"], ["3.10", "3.9"]),
+        (["42", "7"], ["042", "42"]),
+        (["m²", "kg"], ["m2"]),
+        ("01", ["-1", "1"]),
+    ],
 )
 def test_a_label_that_may_be_another_is_not_matched(read, train, dev):
     with pytest.raises(UserError, match=rf"dev.csv line 2: the label '{dev[0]}' is not among"):
@@ -123,7 +137,14 @@ def test_labels_that_may_be_a_slip_need_a_setting(read, labels, merged):
 
 @pytest.mark.parametrize(
     ("classes", "placeholder"),
-    [("012", "-1"), ("01", "-100"), ("ab", "-"), ("ab", "?"), ("ab", "-1"), (["0.0", "1.0", "2.0"], "-1.0")],
+    [
+        *(("ab", placeholder) for placeholder in ("-", "—", "?", "???", "-1", "Unlabeled")),
+        ("012", "-1"),
+        ("01", "-100"),
+        ("123", "-999"),
+        (["-1", "1"], "-100"),
+        (["0.0", "1.0", "2.0"], "-1.0"),
+    ],
 )
 def test_a_placeholder_is_not_a_class(read, warnings, classes, placeholder):
     labels = [label.removesuffix(".0") for label in classes]
@@ -145,13 +166,32 @@ def test_placeholders_in_the_other_tasks(read):
         ("classify", ["-1", *"01" * 6], None),
         ("classify", ["-1", "0", "1"] * 4, "01" * 6),
         ("regress", ["-1", *"12345"], None),
+        ("regress", ["-999", "-2", "0", "3"], None),
     ],
 )
 def test_a_label_that_may_be_a_placeholder_needs_a_setting(read, task, train, dev):
     with pytest.raises(UserError, match=rf"train.csv line 2: .*data.placeholders={train[0]}.*placeholders=\[\]"):
         read(train, dev, task=task)
     assert read(train, dev, f"data.placeholders={train[0]}", task=task)[1][0] is None
-    assert read(train, dev, "data.placeholders=[]", task=task)[1][0] in (train[0], -1)
+    assert read(train, dev, "data.placeholders=[]", task=task)[1][0] in (train[0], float(train[0]))
+
+
+def test_a_regression_label_is_judged_beside_the_training_labels(read, warnings):
+    assert read(list(range(-3, 7)), [-1, 3, 4, 5, 6], task="regress")[2] == [-1, 3, 4, 5, 6] and not warnings
+    assert read("012", [-1, 0], task="regress")[2] == [-1, 0] and "'-1' (" in warnings[0]
+    with pytest.raises(UserError, match=r"dev.csv line 2: the label '-1'.*lies apart"):
+        read("12345", [-1, 5], task="regress")
+
+
+@pytest.mark.parametrize(("task", "train", "dummy"), [("regress", "12", "0"), ("multilabel", "ab", "")])
+def test_one_label_throughout_gets_a_warning(read, warnings, task, train, dummy):
+    read(train, [dummy] * 2, task=task)
+    assert "dummy label" in warnings[-1]
+
+
+def test_lists_without_quotes_are_split_into_whole_labels(read):
+    cells = ["[machine learning, ai]", "[np.int64(1), np.int64(2)]", "[1 2]", "[1,2]"]
+    assert read(cells, task="multilabel")[1] == [{"machine learning", "ai"}, *[{"1", "2"}] * 3]
 
 
 @pytest.mark.parametrize("labels", [["NaN", "a", "b"], ["#N/A", "a", "b"], ["NA", "0", "1"], ["nan", "0.0", "1.0"]])
@@ -198,6 +238,14 @@ def test_a_model_from_before_labels_were_kept_distinct_scores_its_files(small_mo
     assert evaluate("classify", model, tmp_path, None)["accuracy"] == pytest.approx(100 / 3)
 
 
+def test_a_regression_model_from_before_placeholders_scores_every_number(small_model, tmp_path):
+    model = small_model("ForSequenceClassification", num_labels=1)
+    stored = {"task": "regress", "model": "base", "settings": {}, "trials": []}
+    Path(model, "finetune.json").write_text(json.dumps({"format": "megabpdec-finetune", "version": 2} | stored))
+    save(tmp_path / "dev.csv", [-1, 1, 2, 3])
+    assert evaluate("regress", model, tmp_path, None)["examples"] == 4
+
+
 @pytest.mark.parametrize(("label", "message"), [("-1", "only placeholders"), ("0.0", "dummy label")])
 def test_a_test_file_without_real_labels_is_not_scored(small_model, tmp_path, label, message):
     save(tmp_path / "test.csv", [label] * 3)
@@ -216,6 +264,21 @@ def test_hugging_faces_files_are_read_with_their_class_names(tmp_path):
     for task, labels in (("classify", ["positive", "negative", None]), ("sst2", ["1", "0", None])):
         splits = read_folder(tmp_path, task).splits
         assert [[example.label for example in examples] for examples in splits.values()] == [labels] * 2
+
+
+def test_a_split_is_read_from_all_its_shards(backbone, tmp_path):
+    for split in ("train", "validation"):
+        for shard, labels in enumerate(["ab", "cba"]):
+            table = pyarrow.table({"text": ["the"] * len(labels), "label": list(labels)})
+            pyarrow.parquet.write_table(table, tmp_path / f"{split}-0000{shard}-of-00002-f{shard}.parquet")
+    assert [example.label for example in read_folder(tmp_path).splits["train"]] == list("abcba")
+    finetune("classify", backbone, tmp_path, tmp_path / "model", ["train.steps=1"])
+    rows = (tmp_path / "model.predictions/dev.tsv").read_text().splitlines()[1:]
+    assert [row.split()[0] for row in rows] == list("01234")
+
+    (tmp_path / "train-00001-of-00002-f1.parquet").unlink()
+    with pytest.raises(UserError, match="should be 2 shards, and is 1"):
+        read_folder(tmp_path)
 
 
 def test_a_workbook_is_refused_by_name(tmp_path):

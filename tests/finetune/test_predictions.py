@@ -43,6 +43,10 @@ def test_every_row_keeps_its_place_and_its_id(predicted):
     ]
 
 
+def test_only_the_test_file_needs_the_chosen_ids(predicted):
+    assert predicted("test", "key,text\n17,the\n", "data.id=key")[1:] == [["0", "x", "17"]]
+
+
 def test_an_empty_line_is_a_row_in_a_single_column(predicted):
     assert predicted("test", "text\nthe\n\nof\n\n")[1:] == [["0", "x"], ["1", ""], ["2", "x"]]
 

@@ -118,6 +118,7 @@ def test_what_cells_mean(read, task, cells, settings, labels):
         ("regress", "a.csv", "text,label\na,1\nb,2\nTotal,3\n", "line 4: it is a row of totals"),
         ("classify", "a.csv", "text,text_pair,label\na,,1\n", "line 2: it has no text"),
         ("classify", "a.csv", "text,label\n ,1\n", "line 2: it has no text"),
+        ("classify", "a.csv", "text,label\n#NAME?,1\n", "line 2: a spreadsheet took the text for a formula"),
         ("classify", "a.csv", b"PK\x03\x04" + bytes(60), "(?i)zip"),
         ("classify", "a.tsv", 'text\tlabel\n"a, b"\t1\n', "line 2: the quotes .*data.quotes=csv"),
         (

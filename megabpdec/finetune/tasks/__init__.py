@@ -25,6 +25,7 @@ from megabpdec.finetune.tasks.squad import read_squad
 from megabpdec.finetune.tasks.tables import TableReader
 from megabpdec.finetune.tasks.tagged import read_tagged
 from megabpdec.readers.delimited import TableDialect
+from megabpdec.utils.files import checksum
 
 log = logging.getLogger(__name__)
 
@@ -187,7 +188,7 @@ def read_splits(task: FinetuneTask, files: Mapping[str, Path], data: DataSetting
     """Every example of each file, including the bad ones."""
     splits = {}
     for split, path in files.items():
-        splits[split] = list(task.read(path, data, not split.startswith("test")))
+        splits[split] = _read_shards(task, shards_of(path), data, not split.startswith("test"))
         if not any(example.texts or example.problem for example in splits[split]):
             raise UserError(f"{path} holds no examples.")
         log.info(f"Read {len(splits[split]):,} examples from {path}.")
@@ -195,7 +196,25 @@ def read_splits(task: FinetuneTask, files: Mapping[str, Path], data: DataSetting
         locations = {len(each.texts): each.location for examples in splits.values() for each in usable(examples)}
         if len(locations) > 1:
             raise UserError(f"{locations[2]} has a pair of texts, and {locations[1]} only one. Use the same columns.")
+        if data.id and all(each.given_id is None for examples in splits.values() for each in examples):
+            log.warning(f"data.id has no effect: no file has a column named {data.id!r}.")
     return splits
+
+
+def _read_shards(task: FinetuneTask, shards: list[Path], data: DataSettings, has_labels: bool) -> list[TaskExample]:
+    examples = [example for shard in shards for example in task.read(shard, data, has_labels)]
+    if len(shards) == 1 or len({example.id for example in examples}) == len(examples):
+        return examples
+    return [example._replace(id=str(index)) for index, example in enumerate(examples)]  # each shard counted from 0
+
+
+def shards_of(path: Path) -> list[Path]:
+    """The files of a split, in order. Its path is either a file's, or a pattern such as train-*-of-00002*.parquet."""
+    return [path] if path.exists() else sorted(path.parent.glob(path.name))
+
+
+def split_checksum(path: Path) -> str:
+    return "".join(map(checksum, shards_of(path)))
 
 
 def fixed_subset(items: list[T], max_size: int | None) -> list[T]:

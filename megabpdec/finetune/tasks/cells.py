@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any
 
 from megabpdec.errors import UserError
-from megabpdec.finetune.placeholders import SYMBOLS
+from megabpdec.finetune.placeholders import MARK
 from megabpdec.finetune.settings import DataSettings
-from megabpdec.finetune.spelling import numeric_value
+from megabpdec.finetune.spelling import NUMBER, numeric_value
 from megabpdec.finetune.tasks.base import BadExample
 
 LabelCells = Mapping[str, Any]  # a file's whole column of labels, by each cell's location
@@ -22,6 +22,7 @@ LabelParser = Callable[[Any], Any]  # raises `BadExample`
 LABEL_SEPARATORS = "|;,\n"
 PRINTED_LIST = re.compile(r"""\[['"].*\]|\[[^\[\]]*\]|\([^()]*\)|\{[^{}]*\}|set\(\)""", re.DOTALL)
 QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
+NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")  # NumPy 2 prints 1 as np.int64(1)
 HAS_MARK = re.compile(r"[-+]?\d*[.,][\d.,eE+-]+")
 THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 MAX_NUMBER = 1e30
@@ -31,6 +32,8 @@ def as_text(cell: Any, what: str) -> str:
     if isinstance(cell, list | dict | bytes):
         hint = "For several labels, use the task multilabel" if what == "label" else "Correct it"
         raise BadExample(f"the {what} {repr(cell)[:60]} should be one value. {hint}")
+    if what == "text" and cell == "#NAME?":
+        raise BadExample("a spreadsheet took the text for a formula, and saved #NAME? in its place. Put the text back")
     is_missing = cell is None or (isinstance(cell, float) and math.isnan(cell))
     return "" if is_missing else str(cell).strip()
 
@@ -77,7 +80,9 @@ def _list_items(printed: str) -> list[str]:
         "".join(items).encode()  # fails for half of a surrogate pair
     except (SyntaxError, ValueError):
         raise BadExample(f"the labels {printed[:60]!r} are not a valid list") from None
-    return items or inside.replace(",", " ").split()
+    unquoted = NUMPY_SCALAR.sub(r"\1", inside)
+    spaced = unquoted.replace(",", " ").split()
+    return items or (spaced if all(map(NUMBER.fullmatch, spaced)) else unquoted.split(","))
 
 
 def _label_separator(cells: LabelCells) -> str:
@@ -99,7 +104,8 @@ def number_parser(cells: LabelCells, data: DataSettings, separator: str) -> Labe
 def _parse_number(data: DataSettings, has_comma: bool, cell: Any) -> float | str:
     """A placeholder that isn't a number stays text."""
     text = plain = _parse_class(cell)
-    if text in (SYMBOLS if data.placeholders is None else data.placeholders) and numeric_value(text) is None:
+    is_placeholder = MARK.fullmatch(text) if data.placeholders is None else text in data.placeholders
+    if is_placeholder and numeric_value(text) is None:
         return text
     if isinstance(cell, str):
         plain = text.replace("−", "-").translate(str.maketrans(",.", ".,") if has_comma else {})

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 MIN_RELATIVE_STD = 1e-5  # of regression labels, as a share of their mean: about 100 times fp32's resolution
 MAX_HEAD_NORM = 4.0  # fitted to a model that predicts nearly a constant, weights would grow until training diverges
-WARN_TRUNCATED = 0.1  # as a share of the examples
+WARN_TRUNCATED = 0.5  # as a share of the examples. GLUE's usual length cuts over a tenth of RTE
 
 
 class SequenceHead(TaskHead):

@@ -1,16 +1,19 @@
 """Finds the file of each of a task's splits in the folder that --data names."""
 
 import logging
+import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from megabpdec.errors import UserError
-from megabpdec.finetune.tasks import FinetuneTask, canonical
+from megabpdec.finetune.tasks import FinetuneTask, canonical, shards_of
 from megabpdec.readers import named_format, plain_name
 from megabpdec.readers.hf_datasets import saved_splits
 
 log = logging.getLogger(__name__)
+
+SHARD = re.compile(r"(.+)-\d+(-of-(\d+)).*(\.\w+)")  # as in train-00000-of-00002.parquet
 
 
 def task_folder(task: FinetuneTask, parent: Path) -> Path | None:
@@ -20,7 +23,10 @@ def task_folder(task: FinetuneTask, parent: Path) -> Path | None:
 
 
 def find_files(task: FinetuneTask, data: Path, prefixes: Sequence[str]) -> dict[str, Path]:
-    """The file of each split whose name starts with one of `prefixes`. Only test files may be missing."""
+    """The file of each split whose name starts with one of `prefixes`. Only test files may be missing.
+
+    A split in several shards is given as a pattern that matches them: see `shards_of`.
+    """
     if not data.is_dir():
         if data.exists() and "train" not in prefixes:
             return {"dev": data}
@@ -31,8 +37,7 @@ def find_files(task: FinetuneTask, data: Path, prefixes: Sequence[str]) -> dict[
             continue
         paths = _text_files(folder, patterns, task.suffixes) or _arrow_files(folder, patterns)
         if len(paths) > 1:
-            advice = "Move one away, or if they are its shards, join them into one file."
-            raise UserError(f"{paths[0]} and {paths[1].name} could both be the {split} file. {advice}")
+            raise UserError(f"{paths[0]} and {paths[1].name} could both be the {split} file. Move one away.")
         if paths:
             found[split] = paths[0]
             continue
@@ -58,7 +63,18 @@ def _arrow_files(folder: Path, patterns: Sequence[str]) -> list[Path]:
     for path in sorted([*folder.glob("*"), *folder.glob("data/*")]):
         if named_format(path) in ("parquet", "arrow"):
             splits[path] = plain_name(path).stem.partition("-0")[0]
-    return _best_matches(splits, patterns)
+    return _join_shards(_best_matches(splits, patterns))
+
+
+def _join_shards(paths: list[Path]) -> list[Path]:
+    match = SHARD.fullmatch(paths[0].name) if paths else None
+    if not match or int(match[3]) == 1:
+        return paths
+    pattern = paths[0].with_name(f"{match[1]}-*{match[2]}*{match[4]}")
+    shards = shards_of(pattern)
+    if len(shards) != int(match[3]):
+        raise UserError(f"{pattern} should be {int(match[3])} shards, and is {len(shards)}. Copy the folder again.")
+    return [pattern, *(path for path in paths if path not in shards)]
 
 
 def _best_matches(names: dict[Path, str], patterns: Sequence[str]) -> list[Path]:

@@ -62,7 +62,7 @@ class TableReader:
         for role in is_required:
             chosen = getattr(data, role)
             names = [chosen] if chosen else getattr(self, role)
-            must_exist = is_required[role] or bool(chosen)
+            must_exist = is_required[role] or (bool(chosen) and role != "id")  # often only the test file has ids
             columns.append(Column(role, names, f"data.{role}=NAME", must_exist, may_repeat=role == "id"))
         return columns
 
