@@ -150,8 +150,8 @@ def _inherited_settings(task: FinetuneTask, metadata: Mapping[str, Any]) -> dict
     if not metadata or metadata["task"] != task.name:
         return {}
     rules = FinetuneSettings.change_rules()
-    # A model from before these settings existed learnt merged labels, or took every number for a real label.
-    earlier = {"data.placeholders": []} if task.head is RegressionHead else {"data.similar_labels": "merge"}
+    # A model from before these settings existed learnt merged labels, and took every number for a real label.
+    earlier = {"data.similar_labels": "merge", "data.placeholders": [] if task.head is RegressionHead else None}
     stored = earlier | metadata["settings"]
     return {setting: stored[setting] for setting in rules if rules[setting].sticky and setting in stored}
 

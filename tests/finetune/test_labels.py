@@ -148,11 +148,12 @@ def test_labels_that_may_be_a_slip_need_a_setting(read, labels, merged):
 )
 def test_a_placeholder_is_not_a_class(read, warnings, classes, placeholder):
     labels = [label.removesuffix(".0") for label in classes]
-    assert read([placeholder, *classes]) == (labels, [None, *labels], [None, *labels])
+    assert read([placeholder, *[*classes] * 4]) == (labels, [None, *labels * 4], [None, *labels * 4])
     assert any(f"'{placeholder}'" in text and "train.csv line 2" in text for text in warnings)
 
 
 def test_placeholders_in_the_other_tasks(read):
+    assert read(["-1", "-1", *"012"], "012")[1] == [None, None, *"012"]
     assert read(["0", "1"], ["-1", "0", "1"])[2] == [None, "0", "1"]
     assert read(["-1", "0", "1"], task="sst2")[1] == [None, "0", "1"]
     assert read(["a|b", "?", ""], task="multilabel")[:2] == (["a", "b"], [{"a", "b"}, None, set()])
@@ -165,6 +166,8 @@ def test_placeholders_in_the_other_tasks(read):
     [
         ("classify", ["-1", *"01" * 6], None),
         ("classify", ["-1", "0", "1"] * 4, "01" * 6),
+        ("classify", ["-1", *"012"] * 2, None),
+        ("classify", ["-1", "spam", "ham"] * 2, None),
         ("regress", ["-1", *"12345"], None),
         ("regress", ["-999", "-2", "0", "3"], None),
     ],

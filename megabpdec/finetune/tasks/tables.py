@@ -51,7 +51,10 @@ class TableReader:
 
         left_out = [location for location, cells in rows if isinstance(cells, SkipRecord) and self._is_expected(cells)]
         warn_of(left_out, "Rows that repeat the header, or have the wrong number of fields, are left out")
-        if not labelled:
+        if labelled:
+            unlabelled = [example.location for example in usable(examples) if example.label is None]
+            warn_of(unlabelled, "Examples with the placeholder -1 are neither learnt nor scored")
+        else:
             empty = [example.location for example in examples if not example.texts and not example.problem]
             warn_of(empty, "Rows with no text get an empty prediction")
         return _mark_totals(examples)
@@ -90,7 +93,10 @@ class TableReader:
             if not has_text:
                 raise BadExample("it has no text")
             example = example._replace(texts=texts)
-            return example._replace(label=parse_label(_named(cells["label"], table.class_names.get("label", ()))))
+            class_names = table.class_names.get("label", ())
+            if class_names and cells["label"] == -1:  # Hugging Face's `ClassLabel` stores "no label" as -1
+                return example
+            return example._replace(label=parse_label(_named(cells["label"], class_names)))
         except BadExample as error:
             return example._replace(problem=str(error))
 
@@ -126,7 +132,7 @@ def _data_rows(table: Table) -> list[Record]:
 
 
 def _named(cell: Any, class_names: Sequence[str]) -> Any:
-    """Hugging Face's `ClassLabel` stores the index of a label's name, or -1."""
+    """Hugging Face's `ClassLabel` stores the index of a label's name."""
     if isinstance(cell, list):
         return [_named(item, class_names) for item in cell]
     return class_names[cell] if isinstance(cell, int) and 0 <= cell < len(class_names) else cell
