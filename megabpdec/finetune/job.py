@@ -150,8 +150,10 @@ def _inherited_settings(task: FinetuneTask, metadata: Mapping[str, Any]) -> dict
     if not metadata or metadata["task"] != task.name:
         return {}
     rules = FinetuneSettings.change_rules()
-    # A model from before these settings existed learnt merged labels, and took every number for a real label.
-    earlier = {"data.similar_labels": "merge", "data.placeholders": [] if task.head is RegressionHead else None}
+    # A model from before these settings existed is scored by the rules of its time.
+    earlier: dict[str, Any] = {"data.similar_labels": "merge", "data.max_lost": 1.0}
+    if task.head is RegressionHead:
+        earlier["data.placeholders"] = []
     stored = earlier | metadata["settings"]
     return {setting: stored[setting] for setting in rules if rules[setting].sticky and setting in stored}
 

@@ -10,6 +10,7 @@ from megabpdec.config import schema
 from megabpdec.config.loading import parse_override, validated
 from megabpdec.config.schema import BatchSize, Integer, Listed, PositiveInt, Section
 from megabpdec.errors import UserError
+from megabpdec.preprocess import MAX_LOST
 
 # A larger value is surely a typing error: the job would never end, or would learn nothing.
 MAX_EPOCHS = 10_000
@@ -39,7 +40,9 @@ class DataSettings(Section):
     placeholders: Annotated[Names | None, INHERITED] = None  # the labels of unlabelled examples. None: detected
     similar_labels: Annotated[Literal["ask", "distinct", "merge"], INHERITED] = "ask"  # such as Spam and spam
     skip_bad: Annotated[bool, FREE_IN_STUDY] = False  # skip and count bad examples, instead of stopping
-    max_lost: Annotated[schema.Share, INHERITED_AND_FREE] = 0.1  # the share of the text that the tokenizer may lose
+    max_lost: Annotated[schema.Share, INHERITED_AND_FREE] = (
+        MAX_LOST  # the share of the text that the tokenizer may lose
+    )
     encoding: str = "utf-8"
     quotes: Annotated[Literal["auto", "csv", "literal"], INHERITED] = "auto"  # literal: quotes are part of the text
     decimal: Annotated[Literal["auto", "point", "comma"], INHERITED] = "auto"

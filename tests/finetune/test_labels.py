@@ -241,11 +241,11 @@ def test_a_model_from_before_labels_were_kept_distinct_scores_its_files(small_mo
     assert evaluate("classify", model, tmp_path, None)["accuracy"] == pytest.approx(100 / 3)
 
 
-def test_a_regression_model_from_before_placeholders_scores_every_number(small_model, tmp_path):
+def test_a_model_from_before_placeholders_and_lost_text_scores_every_example(small_model, tmp_path):
     model = small_model("ForSequenceClassification", num_labels=1)
     stored = {"task": "regress", "model": "base", "settings": {}, "trials": []}
     Path(model, "finetune.json").write_text(json.dumps({"format": "megabpdec-finetune", "version": 2} | stored))
-    save(tmp_path / "dev.csv", [-1, 1, 2, 3])
+    (tmp_path / "dev.csv").write_text("text,label\nthe,-1\nthe,1\nthe,2\nनमस्ते,3\n", encoding="utf-8")
     assert evaluate("regress", model, tmp_path, None)["examples"] == 4
 
 
