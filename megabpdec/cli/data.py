@@ -8,13 +8,12 @@ from typer import Argument, Option, Typer
 
 from megabpdec.cli.common import JsonFlag, NewFolder, examples, print_result
 from megabpdec.errors import UserError
-from megabpdec.preprocess import MAX_SENTINELS, MAX_VOCAB_SIZE, DocumentUnit, ReadOptions, TokenizerKind
+from megabpdec.preprocess import MAX_LOST, MAX_SENTINELS, MAX_VOCAB_SIZE, DocumentUnit, ReadOptions, TokenizerKind
 from megabpdec.readers import Format
 from megabpdec.utils.logging import fact_lines
 
 commands = Typer()
 
-MAX_LOST = 0.1  # tweets full of emoji pass with an English tokenizer. Hindi without its vowel signs doesn't
 FIT_COLUMNS = (  # JSON key, title and number format
     ("tokens_per_word", "tokens per word", ".2f"),
     ("tokens_per_word_before", "before", ".2f"),

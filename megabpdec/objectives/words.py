@@ -15,6 +15,7 @@ from tokenizers import models, pre_tokenizers
 
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
+from megabpdec.preprocess.normalization import JOINERS
 
 Ends = tuple[int, int]  # a head and a tail
 
@@ -35,7 +36,7 @@ ENDS_OF_CHARACTERS = {
 }
 CHARACTER = regex.compile("|".join(f"({pattern})" for pattern in ENDS_OF_CHARACTERS))
 CONTRACTIONS = ("s", "t", "re", "ve", "m", "ll", "d")
-JOINER = re.compile("\u200c|\u200d|\u180e".encode())
+JOINER = re.compile("|".join(JOINERS).encode())
 CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # in UTF-8
 
 
@@ -62,8 +63,9 @@ def _ends_function(tokenizer: Tokenizer) -> Callable[[str], Ends]:
         return lambda piece: (LETTER, CLOSED if piece.endswith(suffix) else LETTER)
     if isinstance(backend.model, models.WordLevel):
         return lambda piece: ALONE
-    if '"ByteLevel"' in json.dumps(json.loads(backend.to_str())["pre_tokenizer"]):
-        words_hold_joiners = len(backend.pre_tokenizer.pre_tokenize_str("a\u200cb")) == 1
+    pre_tokenizer = json.dumps(json.loads(backend.to_str())["pre_tokenizer"], ensure_ascii=False)
+    if '"ByteLevel"' in pre_tokenizer:
+        words_hold_joiners = JOINERS in pre_tokenizer  # only our own pattern, so that older runs keep their masks
         return partial(_byte_level_ends, byte_of=_bytes_by_character(), words_hold_joiners=words_hold_joiners)
     if any(piece.startswith("\u2581") for piece in backend.get_vocab()):
         return _sentencepiece_ends

@@ -28,6 +28,7 @@ WARN_LOST = 0.01  # a share of the characters
 # So many lost characters stop a job before a file's end. Fewer may be one foreign document at its start.
 MIN_LOST_TO_STOP_EARLY = 1_000_000
 MIN_LOST_IN_A_PART = 500  # characters of one file or shard. Fewer may be a quotation
+MIN_LOST_PER_FILE = 10  # times the number of files, since thousands of documents always include a foreign one
 MAX_CHECKED, PIECE_LENGTH = 1_000_000, 10_000  # characters of fine-tuning text, in all and at once
 
 INVISIBLE = regex.compile(r"[\s\p{Cc}\p{Cf}\p{Default_Ignorable_Code_Point}]")
@@ -79,6 +80,7 @@ class LostText:
         return f"The tokenizer loses {self.share:.1%} of {where} ({counts}): {'; '.join(main)}."
 
 
+@cache
 def _blaming(character: str, explanation: str) -> Cause:
     """Ends the explanation with the kind of character, such as "Thai marks"."""
     category, script = unicodedata.category(character)[0], unicodedata.name(character, "unnamed").split()[0].title()
@@ -109,6 +111,7 @@ class LostTextMeter:
         self.why_it_vanishes = cache(self._why_it_vanishes)
         self.is_unknown = cache(lambda character: bool(self._unknown_words(character)))
         self.is_unknown_alone = cache(self._is_unknown_alone)
+        self.reaches_the_model = cache(lambda each: not INVISIBLE.match(each) and not self.why_it_vanishes(each))
 
     def measure(self, texts: Sequence[str]) -> LostText:
         measured = self.vanished(texts)
@@ -136,7 +139,7 @@ class LostTextMeter:
             return causes
         causes.clear()
         for word in self._unknown_words(text):
-            causes[self._why_unknown(word)] += sum(map(self._reaches_the_model, word))
+            causes[self._why_unknown(word)] += sum(map(self.reaches_the_model, word))
         return +causes
 
     def _why_unknown(self, word: str) -> Cause:
@@ -148,12 +151,9 @@ class LostTextMeter:
             return f"words over WordPiece's limit of {limit} characters each become one unknown token", ""
         return "whole words are not in its vocabulary", ""
 
-    def _reaches_the_model(self, character: str) -> bool:
-        return not INVISIBLE.match(character) and not self.why_it_vanishes(character)
-
     def _is_unknown_alone(self, character: str) -> bool:
         """Whether it is unknown without taking the rest of its word with it."""
-        return self._reaches_the_model(character) and self._unknown_words(f"a{character}a") == [character]
+        return self.reaches_the_model(character) and self._unknown_words(f"a{character}a") == [character]
 
     def _why_it_vanishes(self, character: str) -> Cause | None:
         before, after = _without_optional_marks(character), _without_optional_marks(self._normalize(character))
@@ -204,6 +204,7 @@ class LostTextLimit:
     """Applies `--max-lost` to each file, and to all the text. It gets the chunks in the order of the input."""
 
     max_lost: float
+    file_count: int
     total: LostText = field(default_factory=LostText)
     in_file: LostText = field(default_factory=LostText)
     file: str = ""
@@ -218,7 +219,7 @@ class LostTextLimit:
         self._check(self.total, "the text so far", MIN_LOST_TO_STOP_EARLY)
 
     def end_file(self) -> None:
-        self._check(self.in_file, self.file, MIN_LOST_IN_A_PART)
+        self._check(self.in_file, self.file, max(MIN_LOST_IN_A_PART, MIN_LOST_PER_FILE * self.file_count))
 
     def finish(self, is_shard: bool) -> None:
         self.end_file()
@@ -234,9 +235,9 @@ class LostTextLimit:
     def to_json(self) -> dict[str, Any]:
         return {"total": self.total.to_json(), "in_file": self.in_file.to_json(), "file": self.file}
 
-    @classmethod
-    def from_json(cls, saved: dict[str, Any], max_lost: float) -> Self:
-        return cls(max_lost, LostText.from_json(saved["total"]), LostText.from_json(saved["in_file"]), saved["file"])
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.total, self.in_file = LostText.from_json(saved["total"]), LostText.from_json(saved["in_file"])
+        self.file = saved["file"]
 
 
 def check_lost_text(backend: tokenizers.Tokenizer, texts: Sequence[str], where: str, max_lost: float) -> None:

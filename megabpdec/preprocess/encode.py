@@ -2,6 +2,7 @@
 
 import gc
 import re
+import string
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -124,7 +125,7 @@ MAX_CACHED_WORD_LENGTH = 40  # characters. Longer "words", such as unspaced sent
 OTHER_SPACE = re.compile(r" (?<![\w!-~\u0900-\u0dff] )")
 HIDDEN_SPACE = "\0"  # a batch that holds this character goes past the cache
 TOKEN_ACROSS_WORDS = re.compile(r"[!-~]\u0120|\w[\u2581 ]")  # a space, as each kind of vocabulary writes it
-SPACING_TEST_TEXT = f" {TEST_TEXT} It's  1 2,\tx \n y \u200b z . "
+SPACING_TEST_TEXT = f" {TEST_TEXT} It's  1 2,\tx \n y \u200b z . do n't {' '.join(string.punctuation)} "
 
 
 class WordCache:
@@ -155,9 +156,11 @@ class WordCache:
             or any(token.rstrip or " " in token.content.lstrip(" ") for token in added)
         ):
             return False
-        # The text after an added token may be treated as a new start.
+        rules = backend.normalizer.__getstate__().decode() if backend.normalizer else ""
         contents = [
             SPACING_TEST_TEXT,
+            *(f"a{replaced}b" for replaced in re.findall('"String":"(.*?)"', rules)),  # it may hold a space
+            # The text after an added token may be treated as a new start.
             *(f"{token.content} a {token.content}  {token.content}a b {token.content} " for token in added),
         ]
         texts = [Text(content, continued) for content in contents for continued in (False, True)]

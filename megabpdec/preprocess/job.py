@@ -49,6 +49,7 @@ log = logging.getLogger(__name__)
 
 ALWAYS_ALLOWED_WORKERS = 64  # on any machine, so that a command can be moved to a smaller one
 CHUNKS_AHEAD = 8  # for each worker. A slow disk then makes the reader wait, instead of filling memory
+FEW_BREAKS = 0.05  # for each document. Even a file with one sentence on each line has some stray ones
 RESUME_FILE = "bookmark.json"
 SECONDS_BETWEEN_SAVES = 2.0
 MEGABYTES_PER_FILE_TRIED = 20  # so that trying files first adds under 1% to the work
@@ -86,20 +87,20 @@ def preprocess(
     counts = mpi.write_and_merge(job, output, overwrite) if mpi else job.write(output, overwrite, as_shard=bool(shard))
     if counts and not shard:  # a shard sees only some of the files
         warn_of_unused_options(options, counts.read_as)
-    if split_sentences and counts and counts.documents and not counts.sentence_breaks:
-        _warn_that_nothing_was_split(counts)
+    if split_sentences and counts and counts.sentence_breaks < FEW_BREAKS * counts.documents:
+        _warn_of_few_breaks(counts)
     return output, counts
 
 
-def _warn_that_nothing_was_split(counts: DatasetCounts) -> None:
-    if counts.sequences > counts.documents:
-        log.warning("--split-sentences did nothing: a document that is a list of strings keeps those as its sentences.")
-    else:
+def _warn_of_few_breaks(counts: DatasetCounts) -> None:
+    if counts.sequences <= counts.documents + counts.sentence_breaks:
         log.warning(
-            "--split-sentences found no sentence boundary, so each document is one sequence. If each line is a "
-            "sentence, separate the documents with blank lines and pass --documents block. Or give each document "
-            "as a JSON list of its sentences."
+            f"--split-sentences found {'almost no' if counts.sentence_breaks else 'no'} sentence boundaries. If each "
+            "line is a sentence, separate the documents with blank lines and pass --documents block. Or give each "
+            "document as a JSON list of its sentences."
         )
+    elif not counts.sentence_breaks:
+        log.warning("--split-sentences did nothing: a document that is a list of strings keeps those as its sentences.")
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,7 @@ class PreprocessJob:
 
         encoder = ChunkEncoder(self.tokenizer, self.corpus.options, self.split_sentences)
         with WorkerPool(encoder, self.workers) as pool, resumable_folder(prefix) as folder:
-            state = ResumeState.load(folder, self.fingerprint, self.max_lost)
+            state = ResumeState.load(folder, self.fingerprint, LostTextLimit(self.max_lost, len(self.corpus.sources)))
             self._try_files(pool)
             with (
                 DatasetWriter(folder, self.tokenizer.dtype, state.sizes) as writer,
@@ -167,7 +168,7 @@ class PreprocessJob:
 
         starts = pool.encode(first_chunks())
         for index in [chunk.source for chunk, encoded in starts if encoded.lost_text.share > self.max_lost]:
-            limit = LostTextLimit(self.max_lost)
+            limit = LostTextLimit(self.max_lost, len(corpus.sources))
             for _, encoded in pool.encode(files[index].chunks()):
                 limit.add(str(largest[index]), encoded.lost_text)
                 if limit.in_file.share <= self.max_lost:  # only its start was foreign
@@ -222,19 +223,19 @@ class ResumeState:
             write_json(path, content | {"lost_text": self.limit.to_json()})
 
     @classmethod
-    def load(cls, folder: Path, job: str, max_lost: float) -> Self:
+    def load(cls, folder: Path, job: str, limit: LostTextLimit) -> Self:
         """Where this job stopped, or its beginning."""
         if not (folder / RESUME_FILE).exists():
-            return cls(job, LostTextLimit(max_lost))
+            return cls(job, limit)
         saved = read_json(folder / RESUME_FILE)
         files = zip((folder / name for name in Block._fields), saved.get("sizes", []), strict=True)
         if saved.get("job") == job and all(path.exists() and path.stat().st_size >= size for path, size in files):
             log.info(f"Resuming after {saved['tally']['documents']:,} documents.")
-            limit = LostTextLimit.from_json(saved["lost_text"], max_lost)
+            limit.restore(saved["lost_text"])
             return cls(job, limit, tuple(saved["address"]), saved["sizes"], DatasetCounts.from_json(saved["tally"]))
-        log.info("Starting over: the input, tokenizer, options or temporary files changed since the job stopped.")
+        log.info("Starting over: the input, tokenizer, options, temporary files or megabpdec's version changed.")
         (folder / RESUME_FILE).unlink()
-        return cls(job, LostTextLimit(max_lost))
+        return cls(job, limit)
 
 
 class WorkerPool:

@@ -49,9 +49,11 @@ def merge(parts: Sequence[MergeInput], prefix: Path, overwrite: bool = False) ->
     check()
     datasets = [part.dataset for part in _in_shard_order(parts) if part.dataset]
     tokenizer = merged_entry({str(part.prefix): part.metadata.get("tokenizer", {}) for part in parts})
-    counts = DatasetCounts()
-    for part in parts:
-        counts.add(_counts_of(part))
+    counts, counts_of_parts = DatasetCounts(), list(map(_counts_of, parts))
+    for each in counts_of_parts:
+        counts.add(each)
+    if any(each.tokens and not each.characters for each in counts_of_parts):  # so the share that was lost is unknown
+        counts.characters = counts.lost_characters = 0
     counts.require_tokens()
 
     dtype = np.result_type(*(dataset.tokens.dtype for dataset in datasets))

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 Casing = Literal["auto", "standard", "turkish"]
 
 JOINERS = "\u200c\u200d\u180e"  # invisible, but part of the spelling in Persian, Sinhala, Malayalam and Mongolian
-MIN_SHARE = 1e-4  # of the characters, for joiners or combining marks to be part of a corpus's spelling
+MIN_SHARE = 1e-4  # of the characters, for a kind such as joiners to be part of a corpus's spelling
 
 # The dotless small i and the dotted capital, as a share of all four forms. In Turkish and Azerbaijani it is a third.
 MOSTLY_TURKISH, PARTLY_TURKISH = 0.15, 0.005
@@ -43,6 +43,7 @@ class Normalization:
     turkish: bool = False  # I lowercases to the dotless i
     has_joiners: bool = False
     has_marks: bool = False
+    has_private_use: bool = False  # characters, as in scripts that Unicode lacks
 
     @classmethod
     def for_text(cls, characters: Counter[str], lowercase: bool, strip_accents: bool, casing: Casing) -> Self:
@@ -54,8 +55,9 @@ class Normalization:
         turkish = lowercase and (casing == "turkish" or (casing == "auto" and _looks_turkish(characters)))
         joiners = sum(characters[joiner] for joiner in JOINERS)
         marks = sum(count for character, count in characters.items() if _is_spelling_mark(character))
+        private = sum(count for character, count in characters.items() if unicodedata.category(character) == "Co")
         needed = MIN_SHARE * characters.total()
-        return cls(lowercase, strip_accents, turkish, has_joiners=joiners > needed, has_marks=marks > needed)
+        return cls(lowercase, strip_accents, turkish, joiners > needed, marks > needed, private > needed)
 
     def for_byte_level(self) -> list[normalizers.Normalizer]:
         return self._case_and_accents()
@@ -63,10 +65,10 @@ class Normalization:
     def for_wordpiece(self) -> list[normalizers.Normalizer]:
         """As BERT, it removes invisible characters and puts spaces around Chinese ones."""
         steps = self._case_and_accents()
-        if self.has_joiners:
-            steps.append(replace(f"(?![\t\n\r{JOINERS}])[\\p{{Cc}}\\p{{Cf}}\\p{{Co}}\ufffd]", ""))
-        bert = normalizers.BertNormalizer(clean_text=not self.has_joiners, lowercase=False, strip_accents=False)
-        return [*steps, bert]
+        kept = (JOINERS if self.has_joiners else "") + (r"\p{Co}" if self.has_private_use else "")
+        if kept:
+            steps.append(replace(f"(?![\t\n\r{kept}])[\\p{{Cc}}\\p{{Cf}}\\p{{Co}}\ufffd]", ""))
+        return [*steps, normalizers.BertNormalizer(clean_text=not kept, lowercase=False, strip_accents=False)]
 
     def for_sentencepiece(self) -> list[normalizers.Normalizer]:
         spaces = SPACES if self.has_joiners else SPACES + "\u200c"

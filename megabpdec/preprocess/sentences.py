@@ -23,6 +23,7 @@ OTHER_ENDINGS = (
     rf"[!?](?<={CJK}.)[!?]*+(?={CJK})",
     r";(?<=\p{Greek}{3};)(?=\s)",  # the Greek question mark, as it is typed
     r"\|(?<=[\u0900-\u0b7f] ?\|)\|?(?=\s)",  # a danda, as it is typed
+    r"፡፡|::(?<=\p{Ethiopic} ?::)",  # the Ethiopic stop, as it is typed
     # Thai and Lao end a sentence with a space. Short runs between spaces are names, or the items of a list.
     rf"{THAI_OR_LAO}(?= {THAI_OR_LAO}{{8}})(?<={THAI_OR_LAO}{{10}})",
 )
@@ -38,7 +39,8 @@ ABBREVIATIONS = (
     r"|Nr|[Ff]ig|[Vv]ol|pp?|vs?|cf|ca?|al|approx|bzw|Jan|Feb|Aug|Sept?|Oct|Nov|Dec|\p{Arabic}|डॉ|प्रो"
 )
 ABBREVIATION = regex.compile(rf"{WORD_START}(?:\p{{Lu}}|Nos?|{ABBREVIATIONS})")
-LOWER_ABBREVIATION = regex.compile(rf"{WORD_START}(?:(?!i)\p{{Ll}}|(?i:{ABBREVIATIONS})|etc|inc|ltd|co|corp)")
+LOWER_ABBREVIATION = regex.compile(rf"{WORD_START}(?:(?![iI])\p{{L}}|(?i:{ABBREVIATIONS})|etc|inc|ltd|co|corp)")
+POSSIBLE_ABBREVIATION = regex.compile(rf"{WORD_START}(?:[\p{{L}}\p{{N}}]{{1,3}}|(?i:{ABBREVIATIONS})|corp)")
 FIRST_LETTER = regex.compile(r"\p{L}")
 PUNCTUATION = re.compile("[.,;:!?…]")
 PERIOD = re.compile(rf"\.\s|\.$|[{FULL_STOPS}]")
@@ -94,7 +96,7 @@ class _Document:
         for ending in self.endings:
             if ending[0] == ".":
                 upper += ending.lastgroup == "title"
-                lower += ending.lastgroup == "lower" and not self._is_abbreviation(ending, LOWER_ABBREVIATION)
+                lower += ending.lastgroup == "lower" and not self._is_abbreviation(ending, POSSIBLE_ABBREVIATION)
         return lower <= 2 * upper
 
     @cached_property

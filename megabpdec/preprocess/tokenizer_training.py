@@ -34,9 +34,10 @@ PASSAGES_COUNTED_AT_ONCE = 500
 
 # WordPiece gives up on a longer word, so those are cut. Its time per character grows with the word's length.
 MAX_WORD_LENGTH = 100
-# GPT-2's pattern, except that a word goes on through combining marks and joiners.
+# GPT-2's pattern, except that a word goes on through combining marks and joiners, and takes a zero-width space first.
 WORD_WITH_MARKS = (
-    rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}[\p{{L}}\p{{M}}{JOINERS}]*| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\s+(?!\S)|\s+"
+    rf"'s|'t|'re|'ve|'m|'ll|'d|[ \u200b]?\p{{L}}[\p{{L}}\p{{M}}{JOINERS}]*"
+    r"| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 )
 
 

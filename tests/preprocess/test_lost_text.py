@@ -136,6 +136,16 @@ def test_one_destroyed_file_stops_the_job(preprocess, small_chunks, workers):
     assert not list(Path().glob("out*"))
 
 
+def test_one_foreign_document_among_many_files_passes(preprocess):
+    for number in range(99):
+        write(f"{number}.txt", ENGLISH * 10)
+    write("z.txt", RUSSIAN * 52)
+    assert preprocess("*.txt")["lost_characters"] == 988
+    write("z.txt", RUSSIAN * 53)
+    with pytest.raises(UserError, match=r"100\.0% of z\.txt"):
+        preprocess("*.txt", output="stops")
+
+
 def test_a_large_corpus_stops_before_anything_is_written(preprocess, small_chunks, monkeypatch):
     monkeypatch.setattr(job, "MEGABYTES_PER_FILE_TRIED", 0.01)
     monkeypatch.setattr(coverage, "MIN_LOST_TO_STOP_EARLY", 10_000)
@@ -167,6 +177,8 @@ def test_shards_from_before_characters_were_counted_merge(preprocess, run):
     path.write_text(json.dumps(metadata))
     assert run("merge", "out", "--output", "merged")["lost_rate"] is None
     assert open_dataset("merged").documents == 10
+    preprocess("a.txt", output="newer")
+    assert run("merge", "out", "newer", "--output", "mixed")["lost_rate"] is None
 
 
 def test_a_model_that_fails_without_an_unknown_token_is_refused():

@@ -7,8 +7,9 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import tokenizers
 
-from megabpdec.data.tokenizer import load_tokenizer
+from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.errors import UserError
 from megabpdec.objectives.words import word_ends
 from megabpdec.preprocess.coverage import LostTextMeter
@@ -37,6 +38,7 @@ UNSPACED = {
     "chinese": "我们 今天 在 北京 学习",
     "protein": " ".join("ACDEFGHIKLMNPQRSTVWY"),
     "dna": "A C G T",
+    "private use": "\ue000 \ue001\ue002 \U000f0000",
 }
 
 
@@ -80,6 +82,21 @@ def test_whole_word_masking_keeps_marks_and_joiners_in_their_word(kind):
         words += not heads[token] & tail
         tail = tails[token] or tail
     assert words == 3 < len(ids)
+
+
+def test_whole_word_masking_of_other_byte_level_tokenizers_breaks_at_a_joiner():
+    """As it did when their runs began."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "âĢĮ": 1}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(use_regex=False)
+    heads, tails = word_ends(Tokenizer("theirs", backend, {}))
+    assert heads[0] & tails[0] and not heads[1] & tails[0]
+
+
+def test_a_zero_width_space_between_words_costs_no_token():
+    words = UNSPACED["khmer"]
+    tokenizer = train_tokenizer(lines_of(words, "\u200b"), TokenizerSpec("bpe", 600), "bpe")
+    [ids] = tokenizer.encode([words.replace(" ", "\u200b")])
+    assert len(ids) == 4
 
 
 @each_kind

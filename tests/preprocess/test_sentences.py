@@ -60,6 +60,8 @@ def test_the_option_says_when_it_did_nothing(preprocess):
     assert open_dataset("out").metadata["split_sentences"]
     summary = preprocess("in.txt", "--split-sentences", "--documents", "block", output="blocks")
     assert (summary["documents"], summary["sequences"], summary["notes"]) == (50, 100, "")
+    Path("in.txt").write_text("the mill stood by the river\n" * 99 + "It fell. Why?")
+    assert "almost no sentence boundaries" in preprocess("in.txt", "--split-sentences", output="few")["notes"]
     Path("in.jsonl").write_text(json.dumps({"text": ["One. Two.", " Three."]}))
     assert "--split-sentences did nothing" in preprocess("in.jsonl", "--split-sentences", output="lists")["notes"]
 
@@ -79,3 +81,17 @@ def test_most_of_wikipedias_sentences_are_found(case, shared_data):
     ours = {sentence.strip() for article in articles for sentence in split_sentences(case(article["text"]))}
     theirs = {case(sentence).strip() for article in articles for sentence in article["sentences"]}
     assert len(ours & theirs) > 0.9 * max(len(ours), len(theirs))
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["We grew E. coli, S. aureus and B. subtilis.", " They died."],
+        ["Strains of E. coli, S. aureus and B. subtilis grew"],
+        ["mRNA of E. coli rose.", " p53 fell."],
+        ["Цена 5 тыс. руб. за шт. без налога."],
+        ["ደህና ነኝ፡፡", " ሰላም ነው::", " አዎ"],
+    ],
+)
+def test_unlisted_abbreviations_and_typed_stops(sentences):
+    assert split_sentences("".join(sentences)) == sentences

@@ -47,12 +47,14 @@ def test_ids_are_the_tokenizers_and_memory_is_bounded(each_tokenizer, passages, 
         lambda backend: backend.add_special_tokens(["of a"]),
         lambda backend: setattr(backend, "normalizer", normalizers.Prepend(" ")),
         lambda backend: setattr(backend, "normalizer", normalizers.Strip()),
+        lambda backend: setattr(backend, "normalizer", normalizers.Replace(" @-@ ", "-")),
+        lambda backend: setattr(backend, "normalizer", normalizers.Replace(tokenizers.Regex(" (?=[,;])"), "")),
     ],
 )
 def test_tokenizers_that_look_across_words_get_whole_texts(change, bpe):
     backend = tokenizers.Tokenizer.from_str(bpe.backend.to_str())
     change(backend)
-    assert_same_ids(WordCache(Tokenizer("changed", backend, bpe.roles)), ["it is the class of a thing"])
+    assert_same_ids(WordCache(Tokenizer("changed", backend, bpe.roles)), ["it is the class of a thing , a co @-@ op"])
 
 
 @pytest.mark.slow
