@@ -122,8 +122,13 @@ def test_the_tutorial_ends_with_transformers_models_on_the_hub(installed, manual
 def test_the_page_on_continued_pretraining(installed, manual, tmp_path):
     folder = newcomers_folder(tmp_path, manual)
     follow("docs/continuing.md", folder, installed | {"HF_HUB_OFFLINE": "1"})
-    for name in ("continue", "novels", "handed"):
+    for name in ("continue", "novels", "extended", "handed"):
         assert "from the encoder" in (folder / "runs" / name / "train.log").read_text()
+    old, new = (
+        transformers.AutoTokenizer.from_pretrained(path) for path in (manual / "tokenizer", folder / "extended")
+    )
+    [trained] = folder.glob("runs/extended/checkpoints/step-00000003/tokenizer")
+    assert len(transformers.AutoTokenizer.from_pretrained(trained)) == len(new) == len(old) + 500
 
 
 def test_with_no_compiler_no_triton_and_nowhere_to_write(wheel, manual, tmp_path):

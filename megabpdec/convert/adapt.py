@@ -1,7 +1,6 @@
 """Fitting a pretrained model to a run: to its tokenizer, and to more positions."""
 
 import logging
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, chain
@@ -26,22 +25,22 @@ USUAL_VOCAB_PADDING = 128  # other tools pad a vocabulary by fewer rows than thi
 
 
 def choose_tokenizer(config: Config, model: Pretrained | None) -> Tokenizer:
-    """`data.tokenizer`, or the model's, or the dataset's. The dataset's is preferred if it extends the model's."""
+    """`data.tokenizer`, or the model's, or the dataset's. The dataset's wins if larger: it may extend the model's."""
     if config.data.tokenizer or config.model.new_tokenizer or not (model and model.tokenizer):
         return load_data_tokenizer(config.data)
-    with suppress(UserError):  # if the dataset doesn't fit the model's tokenizer either, opening it will say so
-        if (recorded_vocab_size(config.data) or 0) > model.tokenizer.vocab_size:
-            recorded = load_data_tokenizer(config.data)
-            if extends(recorded, model.tokenizer):
-                return recorded
-    return model.tokenizer
+    try:
+        is_larger = (recorded_vocab_size(config.data) or 0) > model.tokenizer.vocab_size
+    except UserError:  # a plan needs no dataset, and a run reports this when it opens the data
+        is_larger = False
+    return load_data_tokenizer(config.data) if is_larger else model.tokenizer
 
 
 def adapted(model: Pretrained, tokenizer: Tokenizer, config: Config) -> Pretrained:
     """The model with the run's tokenizer, and with enough positions."""
     model = with_added_tokens(model)
     original = model.tokenizer
-    if config.model.new_tokenizer and original and original.fingerprint == tokenizer.fingerprint:
+    is_same = original and (original.fingerprint, original.rules) == (tokenizer.fingerprint, tokenizer.rules)
+    if config.model.new_tokenizer and is_same:
         log.warning("model.new_tokenizer isn't needed, since the data has the tokenizer of %s.", model.name)
     if original and extends(tokenizer, original):
         model = with_extended_tokenizer(model, tokenizer)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import tokenizers
 
 from megabpdec.data.tokenizer import Tokenizer
-from megabpdec.data.tokenizer_probes import TEST_TEXT
+from megabpdec.data.tokenizer_probes import TEST_TEXT, probe_texts
 
 # Ends each piece that `tokenizer --extend` adds to a Unigram model. The normalizer writes it after whole words only.
 END_OF_WORD = "\x03"
@@ -17,12 +17,16 @@ def extends(new: Tokenizer, old: Tokenizer) -> bool:
     if new.vocab_size <= old.vocab_size or type(new.backend.model) is not type(old.backend.model):
         return False
     keeps_ids = old.backend.get_vocab().items() <= new.backend.get_vocab().items()
-    words = split_into_words(old, TEST_TEXT)
-    if not (keeps_ids and old.roles.items() <= new.roles.items() and words == split_into_words(new, TEST_TEXT)):
-        return False
+    texts = [TEST_TEXT, *probe_texts(old.backend, custom_tokens=[])]
+    return keeps_ids and old.roles.items() <= new.roles.items() and all(_splits_alike(new, old, text) for text in texts)
+
+
+def _splits_alike(new: Tokenizer, old: Tokenizer, text: str) -> bool:
+    """Whether both find the same words in `text`, and give each the same pieces unless a new entry is among them."""
+    words, size = split_into_words(old, text), old.backend.get_vocab_size(with_added_tokens=False)
     spellings = ((_model_ids(old, word), _model_ids(new, word)) for word in words)
-    size = old.backend.get_vocab_size(with_added_tokens=False)
-    return all(before == after or max(after, default=0) >= size for before, after in spellings)
+    same_pieces = (before == after or max(after, default=0) >= size for before, after in spellings)
+    return words == split_into_words(new, text) and all(same_pieces)
 
 
 def split_into_words(tokenizer: Tokenizer, text: str) -> list[str]:
@@ -59,4 +63,7 @@ def without_added_tokens(tokenizer: Tokenizer, first_id: int) -> Tokenizer:
 
 
 def _model_ids(tokenizer: Tokenizer, word: str) -> list[int]:
-    return [token.id for token in tokenizer.backend.model.tokenize(word)]
+    try:
+        return [token.id for token in tokenizer.backend.model.tokenize(word)]
+    except Exception:  # the word needs an unknown token, and the model has none
+        return []

@@ -28,9 +28,7 @@ def _ineffective_settings(config: Config) -> Iterator[tuple[str, str]]:
     if data.format != "segment-pair":
         yield "data.short_share", "data.format is not segment-pair"
     if not data.has_validation:
-        yield "train.validate_every train.validate_rows", "there is no validation data. Set data.valid or data.split"
-    if not train.validate_every:
-        yield "data.valid train.validate_rows", "train.validate_every is 0"
+        yield "train.validate_every", "there is no validation data. Set data.valid or data.split"
 
     if not decoder.layers:
         yield "decoder.kind decoder.mix decoder.mix_by", "decoder.layers is 0"

@@ -156,14 +156,51 @@ def drop_merges(pipeline):
     pipeline["model"]["merges"] = []
 
 
+def drop_late_merges(pipeline):
+    del pipeline["model"]["merges"][-5:]
+
+
+def drop_dots(pipeline):
+    dotless = {"type": "Replace", "pattern": {"String": "I"}, "content": "\u0131"}
+    pipeline["normalizer"]["normalizers"].insert(0, dotless)
+
+
+def limit_words(pipeline):
+    pipeline["model"]["max_input_chars_per_word"] = 20
+
+
 @pytest.mark.parametrize(
-    ("kind", "edit"), [("wordpiece", lowercase), ("wordpiece", swap_two_ids), ("bpe", drop_merges)]
+    ("kind", "edit"),
+    [
+        *(("wordpiece", edit) for edit in (lowercase, swap_two_ids, drop_dots, limit_words)),
+        *(("bpe", edit) for edit in (drop_merges, drop_late_merges)),
+    ],
 )
 def test_a_larger_tokenizer_with_other_ids_or_rules_is_refused(folders, tmp_path, kind, edit):
     saved_model(folders[kind], tmp_path / "model")
     other = edited(add_tokens(folders[kind], tmp_path / "added"), tmp_path / "other", edit)
     with pytest.raises(UserError, match=r"has another tokenizer.*model\.new_tokenizer=true"):
         adapt(tmp_path / "model", other)
+
+
+def test_a_dataset_whose_larger_tokenizer_is_no_extension_or_is_gone_gets_the_right_advice(folders, text, tmp_path):
+    saved_model(folders["wordpiece"], tmp_path / "model")
+    other = edited(add_tokens(folders["wordpiece"], tmp_path / "added"), tmp_path / "other", drop_dots)
+    command("preprocess", text, "--tokenizer", other, "--output", tmp_path / "data").check()
+    settings = [f"data.train={tmp_path}/data", f"model.init_from={tmp_path}/model"]
+    with pytest.raises(UserError, match=r"has another tokenizer.*model\.new_tokenizer=true"):
+        prepared(*settings)
+    shutil.rmtree(other)
+    with pytest.raises(UserError, match="other doesn't exist"):
+        prepared(*settings)
+
+
+def test_new_tokenizer_is_called_needless_only_if_the_rules_are_the_same_too(folders, tmp_path, caplog):
+    saved_model(folders["wordpiece"], tmp_path / "model")
+    adapt(tmp_path / "model", edited(folders["wordpiece"], tmp_path / "other", drop_dots), "model.new_tokenizer=true")
+    assert "isn't needed" not in caplog.text
+    adapt(tmp_path / "model", folders["wordpiece"], "model.new_tokenizer=true")
+    assert "isn't needed" in caplog.text
 
 
 def test_a_run_continues_on_its_extended_tokenizer_with_no_setting_and_resumes(trainings, text, tmp_path):

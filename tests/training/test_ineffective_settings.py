@@ -14,10 +14,8 @@ from megabpdec.training.preflight import checked_run
     [
         ("data.split_by=end", "", "data.split=9,1"),
         ("data.short_share=0.5", "", "data.format=segment-pair"),
-        ("data.valid=held-out", "train.validate_every=0", ""),
         ("data.skip=2001-2002", "", "train.steps=2001"),
         ("train.validate_every=5", "", "data.split=9,1"),
-        ("train.validate_rows=5", "train.validate_every=0", "data.split=9,1"),
         ("train.profile=2001-2002", "", "train.steps=2001"),
         ("decoder.mix=0.5", "decoder.layers=0", ""),
         ("decoder.mix_by=blend", "decoder.mix=1", ""),
@@ -38,6 +36,12 @@ def test_it_warns_only_where_the_setting_does_nothing(caplog, setting, without_e
     assert not caplog.messages
     warn_about_ineffective_settings(load_config("tiny", [setting, *without_effect.split()]))
     assert [message.partition(" has no effect, since ")[0] for message in caplog.messages] == [setting.split("=")[0]]
+
+
+def test_the_data_for_the_model_cards_loss_gets_no_warning(caplog):
+    settings = ["train.validate_every=0", "data.valid=held-out", "train.validate_rows=5"]
+    warn_about_ineffective_settings(load_config("tiny", settings))
+    assert not caplog.messages
 
 
 def test_no_preset_warns(caplog):
