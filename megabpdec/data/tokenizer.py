@@ -72,8 +72,7 @@ class Tokenizer:
     def _continuing_backend(self) -> tokenizers.Tokenizer:
         if not formats.acts_on_the_start(self.backend):
             return self.text_backend
-        normalizer = tokenizers.normalizers.Sequence(formats.later_steps(self.backend))
-        return self._copy_for_text(normalizer=json.loads(normalizer.__getstate__()))
+        return self._copy_for_text(normalizer=formats.later_steps(self.backend))
 
     def _copy_for_text(self, **parts: Any) -> tokenizers.Tokenizer:
         pipeline = json.loads(self.backend.to_str()) | parts

@@ -47,7 +47,7 @@ def read_folder(folder: Path) -> LoadedFiles:
         return _read_decoded(folder, "AutoTokenizer", config=_hf_config(open_hf_folder(str(folder)).config))
     if path.suffix == ".model" or not any((folder / name).is_file() for name in vocabulary_files.SETTINGS_FILES):
         return vocabulary_files.read_vocabulary_file(path)
-    if path.name == "vocab.txt" and "do_lower_case" not in config:
+    if path.name == "vocab.txt" and config.get("do_lower_case") is None:
         flags, assumptions = vocabulary_files.choose_flags(path)
         return _read_decoded(folder, "BertTokenizer", **flags)._replace(assumptions=assumptions)
     return _read_decoded(folder, CLASS_BY_FILE[path.name])
@@ -100,7 +100,6 @@ def _hf_config(model_config: Mapping[str, Any]) -> Any:
 
 def _read_decoded(folder: Path, class_name: str, **arguments: Any) -> LoadedFiles:
     """`transformers` misreads a byte-order mark, so it is given a copy of the folder in plain UTF-8."""
-    _require_no_custom_code(str(folder), read_optional(folder / CONFIG_FILE))
     with TemporaryDirectory() as temporary:
         for file in filter(Path.is_file, folder.iterdir()):
             if file.name in (*TOKENIZER_FILES, "config.json"):
@@ -117,24 +116,28 @@ def _read_with_transformers(name: str, source: str, class_name: str, **arguments
         loaded = getattr(transformers, class_name).from_pretrained(source, trust_remote_code=False, **arguments)
     except ImportError as error:
         raise _unsupported(name, f"it needs another program ({first_line(error)})") from None
-    _require_no_custom_code(name, loaded.init_kwargs)
+    except ValueError as error:
+        if "trust_remote_code" not in str(error):
+            raise
+        raise _unsupported(name, "it comes with its own code, which is never run") from None
     if len(loaded) <= len(loaded.all_special_ids):  # what transformers builds when files are missing
         raise UserError(f"{name} holds no tokenizer's vocabulary. Give the folder or file that does.")
     if not loaded.is_fast or type(loaded.backend_tokenizer.pre_tokenizer) is pre_tokenizers.PreTokenizer:
         raise _unsupported(name, f"its class, {type(loaded).__name__}, splits text with Python code")
     settings = {key: getattr(loaded, key, loaded.init_kwargs.get(key)) for key in (*TOKEN_SETTINGS, *OTHER_SETTINGS)}
     backend = loaded.backend_tokenizer
-    return LoadedFiles(backend, _kept_settings(settings), _check_entries(name, backend))
+    return LoadedFiles(backend, _kept_settings(settings), [*_check_code(name, loaded), *_check_entries(name, backend)])
 
 
-def _require_no_custom_code(name: str, config: Mapping[str, Any]) -> None:
-    """`transformers` would quietly use one of its own classes in its place."""
-    classes = config.get("auto_map") or {}
-    if isinstance(classes, list | tuple) or "AutoTokenizer" in classes:
-        raise UserError(
-            f"The tokenizer {name} comes with its own code (auto_map in {CONFIG_FILE}), which is never run. "
-            "If it gives the right ids without that code, remove auto_map from a copy of its folder."
-        )
+def _check_code(name: str, loaded: Any) -> list[str]:
+    """`transformers` quietly uses one of its own classes in place of a tokenizer's code, if it has one that fits."""
+    classes = loaded.init_kwargs.get("auto_map") or {}
+    if isinstance(classes, Mapping) and "AutoTokenizer" not in classes:
+        return []
+    return [
+        f"{name} comes with its own code (auto_map in {CONFIG_FILE}), which is never run. It is read as "
+        f"`transformers` reads it without that code, with {type(loaded).__name__}. That code may give other ids."
+    ]
 
 
 def _unsupported(name: str, cause: str) -> UserError:

@@ -1,5 +1,6 @@
 """Building `tokenizers` pipelines for WordPiece and SentencePiece, and giving any pipeline BERT's special tokens."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -125,23 +126,28 @@ def split_further(backend: Tokenizer, pattern: str, behavior: str) -> None:
 
 def acts_on_the_start(backend: Tokenizer) -> bool:
     """Whether the normalizer treats the start of a text specially."""
-    return len(later_steps(backend)) < len(_flattened(backend.normalizer))
+    return len(later_steps(backend)["normalizers"]) < len(_steps(backend))
 
 
-def later_steps(backend: Tokenizer) -> list[normalizers.Normalizer]:
-    """The normalizer's steps, without those that act only on the start of a text."""
-    steps = _flattened(backend.normalizer)
-    return [step for step in steps if not (isinstance(step, normalizers.Prepend) or _is_anchored(step))]
+def later_steps(backend: Tokenizer) -> dict[str, Any]:
+    """The normalizer as JSON, without the steps that act only on the start of a text."""
+    steps = [step for step in _steps(backend) if not (step["type"] == "Prepend" or _is_anchored(step))]
+    return {"type": "Sequence", "normalizers": steps}
 
 
-def _flattened(normalizer: Any) -> list[normalizers.Normalizer]:
-    if isinstance(normalizer, normalizers.Sequence):
-        return [step for index in range(len(normalizer)) for step in _flattened(normalizer[index])]
-    return [] if normalizer is None else [normalizer]
+def _steps(backend: Tokenizer) -> list[dict[str, Any]]:
+    """As JSON, since the library's objects can't reach into a sequence within a sequence."""
+    return [] if backend.normalizer is None else _flattened(json.loads(backend.normalizer.__getstate__()))
 
 
-def _is_anchored(step: normalizers.Normalizer) -> bool:
-    return isinstance(step, normalizers.Replace) and rb'"Regex":"\\A' in step.__getstate__()
+def _flattened(step: dict[str, Any]) -> list[dict[str, Any]]:
+    if step["type"] != "Sequence":
+        return [step]
+    return [inner for part in step["normalizers"] for inner in _flattened(part)]
+
+
+def _is_anchored(step: dict[str, Any]) -> bool:
+    return step.get("pattern", {}).get("Regex", "").startswith(r"\A")
 
 
 def usual_roles(backend: Tokenizer) -> dict[str, str]:
@@ -193,7 +199,7 @@ def special_tokens(backend: Tokenizer) -> list[str]:
 def mark_special(backend: Tokenizer, roles: Mapping[str, str]) -> None:
     """Make each role's token special. One that the vocabulary lacks is appended."""
     # Tokens that are matched before normalization would cut the text, and each part would count as its start.
-    normalized = any(map(_is_anchored, _flattened(backend.normalizer)))
+    normalized = any(map(_is_anchored, _steps(backend)))
     for role, token in roles.items():  # a mask stands for a word together with the space before it
         lstrip = role == "mask_token"
         backend.add_special_tokens([AddedToken(token, lstrip=lstrip, normalized=normalized, special=True)])

@@ -111,7 +111,8 @@ def implied_flags(entries: Collection[str]) -> dict[str, bool]:
     han = [entry for entry in entries if HAN.search(entry)]
     characters = sum(len(entry) == 1 for entry in han)
     continuations = sum(len(entry) == 3 and entry.startswith("##") for entry in han)
-    has_han_words = len(han) > characters + continuations
+    words = len(han) - characters - continuations
+    has_han_words = 10 * words > characters  # a few may have been written over unused entries
     return {
         "do_lower_case": text == text.lower(),
         "strip_accents": uncasing.normalize_str(text) == text,

@@ -7,6 +7,7 @@ import pytest
 from megabpdec.config.schema import DataConfig
 from megabpdec.data.blend import build_training_dataset, load_data_tokenizer
 from megabpdec.data.dataset_tokenizer import merged_entry
+from megabpdec.data.old_datasets import _earlier_reading
 from megabpdec.data.tokenizer import load_saved_tokenizer, load_tokenizer
 from megabpdec.errors import UserError
 from tests.data import tokenizer_cases as cases
@@ -69,6 +70,25 @@ def test_an_old_dataset_keeps_the_rules_that_made_it(folders, tmp_path, capsys):
 
     with pytest.raises(UserError, match="read them differently"):
         first_ids(train=[make_dataset(tmp_path / "new", bare), old])
+
+
+def test_an_old_run_resumes_unless_its_tokenizer_has_become_another(folders, tmp_path, capsys):
+    bare, stripping = folders
+    config = DataConfig(train=make_dataset(tmp_path / "old", stripping, old_name=bare), tokenizer=bare)
+    stored = load_tokenizer(stripping)
+    (tmp_path / "bare/vocab.txt").write_text("[UNK]")
+    assert load_data_tokenizer(config, stored).fingerprint != stored.fingerprint
+    (tmp_path / "bare/vocab.txt").write_text("unreadable")
+    assert load_data_tokenizer(config, stored) is stored and "its own copy" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("model_type", "added"), [("unigram", []), ("bpe", ["\ufb01ne", "[URL]"])])
+def test_an_old_dataset_keeps_its_reading_of_user_defined_symbols(model_type, added, tmp_path):
+    file = tmp_path / "spiece.model"
+    file.write_bytes(cases.train_sentencepiece(model_type=model_type, user_defined_symbols=["\ufb01ne", "[URL]"]))
+    earlier = _earlier_reading(file)
+    assert [token.content for token in earlier.custom_tokens] == added
+    assert earlier.backend.token_to_id("[URL]") in earlier.encode(["a[URL]"])[0]
 
 
 def test_an_old_dataset_is_said_to_spell_out_custom_special_tokens(folders, tmp_path, capsys):

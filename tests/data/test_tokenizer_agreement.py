@@ -26,9 +26,11 @@ def check_agreement(name, texts, expected, folder):
     """`expected` has each text's ids without framing. Returns the saved tokenizer as `transformers` reads it."""
     assert cases.dataset_ids(name, texts, folder, "--max-lost", 1) == expected
     tokenizer = load_tokenizer(str(name))
-    tokenizer.save(folder / "saved")
+    tokenizer.save(folder / "checkpoint")
+    load_saved_tokenizer(folder / "checkpoint").save(folder / "saved")  # as `export` does
+    (folder / "saved/config.json").write_text('{"model_type": "bert"}')  # which must not choose the class
     if tokenizer.vocab_size < 10_000:  # released ones would take seconds
-        for again in (load_tokenizer(str(folder / "saved")), load_saved_tokenizer(folder / "saved")):
+        for again in (load_tokenizer(str(folder / "saved")), load_saved_tokenizer(folder / "checkpoint")):
             assert identity(again) == identity(tokenizer)
 
     saved = AutoTokenizer.from_pretrained(folder / "saved")

@@ -150,13 +150,35 @@ def test_entries_that_the_defaults_of_transformers_hide_are_reported(tmp_path):
         ),
         ({"tokenizer_class": "PhobertTokenizer"}, "PhobertTokenizer, splits text with Python code"),
         ({"tokenizer_class": "BertJapaneseTokenizer"}, "BertJapaneseTokenizer, splits text with Python code"),
-        ({"tokenizer_class": "BertTokenizer", "auto_map": {"AutoTokenizer": ["mine.Mine", None]}}, "its own code"),
+        ({"tokenizer_class": "Mine", "auto_map": {"AutoTokenizer": ["mine.Mine", None]}}, "its own code"),
     ],
 )
 def test_a_tokenizer_that_we_can_not_reproduce_is_refused(config, cause, tmp_path):
     (tmp_path / "bpe.codes").write_text("a b 1\n")
     with pytest.raises(UserError, match=cause):
         load_tokenizer(write(tmp_path, ["a 1", "b 1"], tokenizer_config=config))
+
+
+def test_custom_code_is_not_run_where_transformers_does_without_it(tmp_path):
+    (tmp_path / "mine.py").write_text("raise SystemExit")
+    config = {"tokenizer_class": "BertTokenizer", "auto_map": {"AutoTokenizer": ["mine.Mine", None]}}
+    tokenizer = load_tokenizer(write(tmp_path, [*BERT_ROLES.values(), "a"], tokenizer_config=config))
+    assert tokenizer.encode(["A"]) == [[5]] and "never run" in tokenizer.assumptions[0]
+
+
+def test_normalizers_may_be_nested(tmp_path):
+    inner = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "!"}, {"type": "Lowercase"}]}
+    outer = {"type": "Sequence", "normalizers": [{"type": "NFC"}, inner]}
+    write(tmp_path, tokenizer=json.loads(wordpiece().to_str()) | {"normalizer": outer})
+    tokenizer = load_tokenizer(str(tmp_path))
+    assert (tokenizer.encode(["A"]), tokenizer.encode(["A"], continued=True)) == ([[5, 69]], [[69]])
+
+
+def test_a_few_added_words_do_not_stop_chinese_from_being_split(tmp_path):
+    characters = [chr(0x4E00 + index) for index in range(20)]
+    word = "".join(characters[:2])
+    write(tmp_path, [*BERT_ROLES.values(), *characters, *(f"##{each}" for each in characters), word])
+    assert load_tokenizer(str(tmp_path)).encode([characters[2] * 2]) == [[7, 7]]
 
 
 @pytest.mark.parametrize("kind", ["Albert", "XLMRoberta", "Camembert", "DebertaV2"])
