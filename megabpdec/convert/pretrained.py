@@ -28,6 +28,7 @@ from megabpdec.utils.text import read_text
 log = logging.getLogger(__name__)
 
 EXTRA_CONFIG_KEY = "megabpdec"  # in config.json, for what `transformers` has no setting for; it ignores this key
+PLAIN_DTYPES = ("float64", "float32", "float16", "bfloat16", "F64", "F32", "F16", "BF16")  # in torch and safetensors
 # A path from the root or a home folder, but not a part of a URL, a fraction or a closing tag.
 LOCAL_PATH = re.compile(r"(?<![\w/<.~*)\]-])(?:file://|~)?(?:/[\w.@+-]+(?: [\w.@+-]+){0,2}(?=/))+/[\w.@+-]+")
 
@@ -93,6 +94,17 @@ class Pretrained:
 class LazyTensor(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], Tensor]  # until this is called, the tensor stays in its file. Floats are read as fp32
+    kind: str = "float32"  # the stored dtype, or what else the tensor is stored as
+
+
+def require_plain_weights(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
+    """Integers and 8-bit floats mean nothing without their scales. Buffers, such as masks, may have any dtype."""
+    for key, (shape, _, kind) in tensors.items():
+        if key.endswith(("weight", "bias")) and len(shape) < 4 and kind not in PLAIN_DTYPES:  # GPT-2's mask is a bias
+            raise UserError(
+                f"In {path}, {key} is stored as {kind}, not as fp32, fp16 or bf16 values. "
+                "If the model is quantized, use the one that it was quantized from."
+            )
 
 
 # Maps our module names to another format's. The entry `layer` is the prefix of the encoder's layers, and the entries

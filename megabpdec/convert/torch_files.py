@@ -6,6 +6,7 @@ as their arguments, and the protocol of a `torch_dist` index.
 
 import pickle
 import zipfile
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -22,6 +23,7 @@ from megabpdec.data.hf_folder import COPY_AGAIN
 from megabpdec.errors import UserError
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # opens a file that torch.save wrote before PyTorch 1.6
+CACHED_STORAGES = 4  # in Megatron and DeepSpeed, the parameters can all be views of a few storages
 
 
 @contextmanager
@@ -51,12 +53,13 @@ def read_pickle(file: IO[bytes]) -> Any:
 
 def read_torch_file(file: Path | BytesIO) -> Any:
     """Loads what `torch.save` wrote. Each tensor becomes a `LazyTensor`."""
-    if isinstance(file, Path) and not zipfile.is_zipfile(file):
-        return _read_legacy(file)
+    if isinstance(file, Path):
+        with file.open("rb") as stream:
+            if stream.read(2) != b"PK":
+                return _read_legacy(file)
     archive = zipfile.ZipFile(file)
     root = PurePosixPath(archive.namelist()[0]).parts[0]
-    # Megatron's parameters can all be views of one storage.
-    read_storage = lru_cache(maxsize=1)(lambda key: bytearray(archive.read(f"{root}/data/{key}")))
+    read_storage = lru_cache(CACHED_STORAGES)(lambda key: bytearray(archive.read(f"{root}/data/{key}")))
     return _SafeUnpickler(BytesIO(archive.read(f"{root}/data.pkl")), read_storage).load()
 
 
@@ -64,7 +67,7 @@ def _read_legacy(path: Path) -> Any:
     """The format before PyTorch 1.6: three header pickles, the content, the storages' keys, then each storage."""
     starts: dict[str, int] = {}
 
-    @lru_cache(maxsize=1)
+    @lru_cache(CACHED_STORAGES)
     def read_storage(key: str) -> bytearray:
         with path.open("rb") as file:
             file.seek(starts[key])
@@ -124,6 +127,8 @@ class _SafeUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         match f"{module}.{name}":
+            case "collections.OrderedDict":  # Python 2 passes its items as an argument
+                return OrderedDict
             case "torch._utils._rebuild_tensor_v2":
                 return self._tensor
             case "torch._utils._rebuild_parameter" | "torch._utils._rebuild_parameter_with_state":
@@ -132,9 +137,15 @@ class _SafeUnpickler(pickle.Unpickler):
                 return lambda tensor, *_: tensor
             case "torch._tensor._rebuild_from_type_v2":  # a tensor with attributes; `build` is one of our stand-ins
                 return lambda build, _class, args, _attributes: build(*args)
+            case "torch._utils._rebuild_tensor_v3":  # of a newer dtype, such as float8
+                return lambda *args: _unreadable(args[6].__name__)
+            case other if other.startswith("torch._utils._rebuild_"):  # quantized, sparse or without values
+                return lambda *_: _unreadable(name.removeprefix("_rebuild_"))
         return type(name, (PickledObject,), {})
 
-    def persistent_load(self, saved: Any) -> tuple[str, torch.dtype]:
+    def persistent_load(self, saved: Any) -> Any:
+        if saved[0] == "module":  # the class of a whole pickled model, in the legacy format
+            return saved[1]
         _, kind, key, _device, count, *_ = saved
         dtype = torch.uint8 if kind.__name__ == "UntypedStorage" else StorageType(kind.__name__).dtype
         self.sizes[key] = count * dtype.itemsize
@@ -148,6 +159,11 @@ class _SafeUnpickler(pickle.Unpickler):
             if 0 in shape:  # `frombuffer` refuses an empty storage
                 return torch.empty(shape, dtype=read_as)
             values = torch.frombuffer(self.read_storage(key), dtype=dtype)
-            return values.as_strided(shape, stride, offset).to(read_as, copy=True)
+            return values.as_strided(shape, stride, offset).to(read_as, copy=True).contiguous()
 
-        return LazyTensor(shape, read)
+        return LazyTensor(shape, read, str(dtype).removeprefix("torch."))
+
+
+def _unreadable(kind: str) -> LazyTensor:
+    """Stays in the listing, so that it isn't taken for a tensor that the model was saved without."""
+    return LazyTensor((0,), lambda: torch.empty(0), kind)

@@ -15,6 +15,7 @@ from typing import Any
 
 from megabpdec.errors import UserError, first_line
 from megabpdec.utils.files import read_json, read_json_value
+from megabpdec.utils.logging import list_some
 from megabpdec.utils.text import read_text
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,8 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
 )
+# The weights, in the order in which `transformers` looks for them.
+USUAL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 INDEX_SUFFIX = ".index.json"  # of the file that lists the shards
 LFS_POINTER = b"version https://git-lfs"
@@ -53,6 +56,11 @@ class HFFolder:
     def path(self) -> Path:
         """The folder with the config, the tokenizer and the weights."""
         return self.root / self.subfolder
+
+    @property
+    def is_from_hub(self) -> bool:
+        """Offline, such a folder holds what is in the cache, and has no `hub_files`."""
+        return not os.path.lexists(self.name)
 
     def find(self, *patterns: str, within: Path | None = None) -> list[Path]:
         """The matching files in `path`, or else in `within`, whether or not they have been downloaded yet."""
@@ -132,7 +140,7 @@ def open_hf_folder(name: str) -> HFFolder:
 
 def _model_folder_in(path: Path) -> Path:
     """`path` itself if it holds a model, or else the only model below it."""
-    if _holds_model(path):
+    if _holds_model(path) or any((path / file).exists() for file in USUAL_FILES):
         return path
     if (path / "refs/main").is_file():  # a model's folder in the Hub's cache
         snapshot = path / "snapshots" / read_text(path / "refs/main").strip()
@@ -140,8 +148,11 @@ def _model_folder_in(path: Path) -> Path:
             return snapshot
     models = sorted(filter(_holds_model, [*path.glob("[!.]*/"), *path.glob("snapshots/*/")]))
     if len(models) > 1:
-        raise UserError(f"{path} holds several models: {list_some(map(str, models))}. Name one of them.")
-    return models[0] if models else path
+        raise UserError(f"{path} holds several models: {list_some(models)}. Name one of them.")
+    if not models:
+        return path
+    log.info("Reading %s, the only model in %s.", models[0], path)
+    return models[0]
 
 
 def _holds_model(path: Path) -> bool:
@@ -208,8 +219,3 @@ def _download(name: str, file: str, commit: str | None = None) -> Path:
         return Path(hf_hub_download(name, file, revision=commit))
     except Exception as error:
         raise UserError(f"The {file} of {name} can't be downloaded from the Hub. ({first_line(error)})") from None
-
-
-def list_some(names: Iterable[str], limit: int = 4) -> str:
-    listed = list(names)
-    return ", ".join(listed[:limit]) + (f" and {len(listed) - limit} more" if len(listed) > limit else "")

@@ -7,9 +7,9 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import tokenizers
 import torch
@@ -26,12 +26,12 @@ from megabpdec.convert.hf.checks import (
 )
 from megabpdec.convert.hf.model import write_hf
 from megabpdec.convert.hf.reading import read_tokenizer
-from megabpdec.convert.hf.weights import USUAL_FILES, Tensors, choose_weights, list_model_tensors
+from megabpdec.convert.hf.weights import Tensors, choose_weights, list_model_tensors
 from megabpdec.convert.megatron.files import is_megatron
 from megabpdec.convert.pretrained import ModelCard, read_provenance, write_card
 from megabpdec.convert.sources import open_model
 from megabpdec.data.added_tokens import former_pieces
-from megabpdec.data.hf_folder import list_some, open_hf_folder
+from megabpdec.data.hf_folder import USUAL_FILES, open_hf_folder
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.data.tokenizer_saving import input_names
 from megabpdec.distributed.context import DistContext
@@ -43,6 +43,7 @@ from megabpdec.finetune.settings import DataSettings
 from megabpdec.finetune.tasks.base import TaskHead
 from megabpdec.finetune.trainer import FinetuneTrainer, output_layer
 from megabpdec.utils.files import checksum
+from megabpdec.utils.logging import list_some
 
 log = logging.getLogger(__name__)
 
@@ -124,6 +125,7 @@ class Backbone:
         transformers.logging.set_verbosity_error()  # this class checks what its loading reports would warn of
         transformers.logging.disable_progress_bar()
         self.name, self.folder = name, open_hf_folder(hf_path)
+        self._log_once = cache(log.log)  # each trial loads the model again
         self.folder.require_no_adapter()
         self.config = build_config(self.folder.config, name)
         self.config.update(FORCED_CONFIG)
@@ -206,7 +208,7 @@ class Backbone:
                 f"{self.name} has a vocabulary of {self.config.vocab_size:,}, but its tokenizer has "
                 f"{self.tokenizer.vocab_size:,}. Save the tokenizer that it was fine-tuned with into that folder."
             )
-        return self._trainer(self._load(head, self.config, needs_head=True), head, dist_ctx)
+        return self._trainer(self._load(head, self.config, "required"), head, dist_ctx)
 
     def load_for_training(
         self, head: TaskHead, output_names: Sequence[str], seed: int, dist_ctx: DistContext
@@ -224,12 +226,13 @@ class Backbone:
             config.update(dict.fromkeys(rates, head.settings.model.dropout))
 
         torch.manual_seed(seed)
-        model = self._load(head, config, needs_head=False)
+        reuses_head = self.can_reuse_head(head, output_names)
+        model = self._load(head, config, "expected" if reuses_head else "new")
         if self._pieces_of_new_tokens:
             table = model.get_input_embeddings().weight.detach()
             table = with_new_rows(table, self._pieces_of_new_tokens, first=len(table))
             model.resize_token_embeddings(len(table), mean_resizing=False).weight.data.copy_(table)
-        if not self.can_reuse_head(head, output_names):
+        if not reuses_head:
             layer = output_layer(model)
             torch.nn.init.normal_(layer.weight, std=getattr(config, "initializer_range", 0.02))
             if layer.bias is not None:
@@ -249,8 +252,8 @@ class Backbone:
         text += f"`{METADATA_FILE}` has its settings and its scores on the dev data."
         write_card(folder, ModelCard({"library_name": "transformers", "tags": ["megabpdec"]}, text), self.provenance)
 
-    def _load(self, head: TaskHead, config: Any, needs_head: bool) -> Any:
-        """Checks that the files hold the whole encoder and, if `needs_head`, the whole head."""
+    def _load(self, head: TaskHead, config: Any, stored_head: Literal["required", "expected", "new"]) -> Any:
+        """Checks that the files hold the whole encoder, and says which other tensors they lack."""
         model_class = model_class_for(config, head.hf_class)
         state_dict = {key: tensor.read().float() for key, tensor in self._tensors.items()}
         with self._explaining_errors():
@@ -262,19 +265,24 @@ class Backbone:
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
-        prefix = f"{model.base_model_prefix}."
+        prefix, base_names = f"{model.base_model_prefix}.", model.base_model.state_dict()
+        encoder = (prefix, *{key.partition(".")[0] + "." for key in self._encoder_names})  # with a head, and bare
         unused = sorted(key for key in report["unexpected_keys"] if "pooler" not in key)
-        require_layers_used(self.folder, [key.removeprefix(prefix) for key in unused], self._encoder_names)
-        checked = "" if needs_head else prefix
-        for key in model.state_dict():
-            if key in report["missing_keys"] and key.startswith(checked) and (needs_head or "pooler" not in key):
+        require_layers_used(self.folder, [key.removeprefix(prefix) for key in unused], base_names)
+        missing = [key for key in model.state_dict() if key in report["missing_keys"]]
+        for key in missing:
+            if stored_head == "required" or (key.startswith(encoder) and "pooler" not in key):
                 raise missing_tensor(self.folder, key, self._tensors)
         for key, found, expected in sorted(report["mismatched_keys"]):
-            if key.startswith(checked):
+            if stored_head == "required" or key.startswith(encoder):
                 raise wrong_shape(self.folder, key, found, expected)
-        dropped = [key for key in unused if key.startswith(checked)]
+            missing.append(key)
+        dropped = [key for key in unused if stored_head != "new" or key.startswith(encoder)]
         if dropped:
-            log.warning("These tensors of %s are not used: %s.", self.name, list_some(dropped))
+            self._log_once(logging.WARNING, f"These tensors of {self.name} are not used: {list_some(dropped)}.")
+        if missing:
+            level = logging.INFO if stored_head == "new" else logging.WARNING
+            self._log_once(level, f"These tensors aren't in {self.name}, so they start anew: {list_some(missing)}.")
         return model
 
     def _trainer(self, model: Any, head: TaskHead, dist_ctx: DistContext) -> FinetuneTrainer:

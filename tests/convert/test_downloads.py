@@ -15,6 +15,7 @@ from huggingface_hub.utils._http import default_client_factory
 from megabpdec.config.schema import ModelConfig
 from megabpdec.convert.export import import_model
 from megabpdec.convert.sources import open_init_from
+from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.errors import UserError
 from megabpdec.finetune.job import LOCAL, evaluate, finetune
 from tests.convert.helpers import hf_model
@@ -108,6 +109,14 @@ def test_evaluate_refuses_a_model_without_the_head_before_the_weights(hub, task)
     with pytest.raises(UserError, match="has no head for classify"):
         evaluate("classify", NAME, task, None)
     assert not weights_in(hub[1])
+
+
+def test_offline_a_cache_without_the_weights_says_so(hub, tmp_path, monkeypatch):
+    load_tokenizer(NAME)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    huggingface_hub.set_client_factory(default_client_factory)
+    with pytest.raises(UserError, match="the cache has no weights for acme/model"):
+        import_model(NAME, tmp_path / "imported")
 
 
 def test_one_set_of_weights_and_the_whole_tokenizer_are_fetched_and_then_work_offline(hub, task, tmp_path, monkeypatch):

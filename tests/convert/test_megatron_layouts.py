@@ -176,6 +176,7 @@ def untie(content):
         ({"num_attention_heads": 5}, "among 5 heads"),
         ({"num_layers": 8}, "records 8 layers, but holds 4"),
         ({"tensor_model_parallel_size": 2}, "has the files of 1"),
+        ({"edit": lambda content: content["model"]["lm_head"].update(bias=torch.ones(512).char())}, "stored as int8"),
         ({"edit": untie}, "output matrix differs"),
         ({"edit": lambda content: content["model"].pop("lm_head")}, "isn't a checkpoint of Megatron's BERT"),
         ({"edit": lambda content: content["model"]["lm_head"].pop("bias")}, "lacks the tensor output_layer.bias"),

@@ -1,8 +1,11 @@
 """A model's folder as people save it: `import` and `evaluate` give the model's own outputs, or say what differs."""
 
 import json
+import logging
 import shutil
+import zipfile
 from argparse import Namespace
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -60,12 +63,12 @@ def config(*removed, file="config.json", encoding="utf-8", **changes):
     return change
 
 
-def weights(edit=lambda tensors: tensors, file="pytorch_model.bin", named=False):
+def weights(edit=lambda tensors: tensors, file="pytorch_model.bin", named=False, **options):
     def change(folder):
         content = edit(load_file(folder / "model.safetensors"))
         if not named:
             (folder / "model.safetensors").unlink()
-        (save_file if file.endswith(".safetensors") else torch.save)(content, folder / file)
+        (save_file if file.endswith(".safetensors") else torch.save)(content, folder / file, **options)
         return folder / file if named else None
 
     return change
@@ -79,8 +82,8 @@ def prefixed(prefix):
     return renamed("", "", prefix)
 
 
-def adding(more):
-    return weights(lambda tensors: tensors | more)
+def adding(more, file="pytorch_model.bin"):
+    return weights(lambda tensors: tensors | more, file)
 
 
 def files(*removed, **contents):
@@ -144,6 +147,22 @@ def stale_bin(folder):
     torch.save(spoiled(load_file(folder / "model.safetensors")), folder / "pytorch_model.bin")
 
 
+def views_of_two_storages(tensors):
+    """As DeepSpeed saves them: the matrices in one storage, and the vectors in another."""
+    groups = [{key: tensor for key, tensor in tensors.items() if tensor.ndim == ndim} for ndim in (1, 2)]
+    views = {}
+    for group in groups:
+        parts = torch.cat([t.t().flatten() for t in group.values()]).split([t.numel() for t in group.values()])
+        views |= {key: part.view(group[key].shape[::-1]).t() for key, part in zip(group, parts, strict=True)}
+    return {key: views[key] for key in tensors}
+
+
+class AsInPython2(dict):
+    def __reduce__(self):
+        return OrderedDict, (list(map(list, self.items())),)
+
+
+BEFORE_ZIP = {"_use_new_zipfile_serialization": False}
 TRAINER_FILES = files(optimizer__pt="", training_args__bin="", rng_state__pth="", scheduler__pt="")
 READABLE = {
     "no model_type": config("model_type"),
@@ -162,6 +181,9 @@ READABLE = {
     "Trainer's only checkpoint": both(TRAINER_FILES, moved_to("checkpoint-500")),
     "the Hub's cache": hub_cache,
     "the config's path": lambda folder: folder / "config.json",
+    "views, before PyTorch 1.6": weights(views_of_two_storages, **BEFORE_ZIP),
+    "Python 2": weights(AsInPython2, **BEFORE_ZIP),
+    "Parameters": weights(lambda tensors: {key: torch.nn.Parameter(value) for key, value in tensors.items()}),
     "stale shards": shards,
     "a stale .bin": stale_bin,
 }
@@ -192,6 +214,7 @@ def two_encoders(tensors):
     return prefixed("teacher.")(spoiled(tensors)) | prefixed("student.")(tensors)
 
 
+SQUARE = torch.ones(24, 24)
 UNTYPED = ("model_type", "architectures")
 REFUSED = {
     'Add its type.*"model_type": "roberta"': config(*UNTYPED, pad_token_id=1),
@@ -215,7 +238,14 @@ REFUSED = {
         )
     ),
     "is quantized": config(quantization_config={"load_in_8bit": True}),
-    "query.SCB.*quantized": adding({f"{QUERY}.weight": torch.ones(24, 24).char(), f"{QUERY}.SCB": torch.ones(24)}),
+    "query.scale.*quantized": adding({f"{QUERY}.scale": torch.ones(24)}),
+    "query.weight is stored as int8.*quantized": adding({f"{QUERY}.weight": SQUARE.char()}),
+    "query.bias is stored as I32": adding({f"{QUERY}.bias": SQUARE[0].int()}, "model.safetensors"),
+    "query.weight is stored as F8_E5M2": adding({f"{QUERY}.weight": SQUARE.to(torch.float8_e5m2)}, "model.safetensors"),
+    "dense.weight is stored as float8_e5m2": adding({"bert.pooler.dense.weight": SQUARE.to(torch.float8_e5m2)}),
+    "dense.weight is stored as meta_tensor": adding({"bert.pooler.dense.weight": SQUARE.to("meta")}),
+    "a whole pickled model": weights(lambda _: torch.nn.Linear(2, 2), **BEFORE_ZIP),
+    "add the config": both(lambda folder: shutil.copytree(folder, folder / "checkpoint-5"), files("config.json")),
     "several encoders, under `teacher.bert.`, `student.bert.`": weights(two_encoders),
     "holds no state dict": weights(lambda _: torch.nn.Linear(2, 2)),
     "more layers.*num_hidden_layers=1": config(num_hidden_layers=1),
@@ -312,6 +342,36 @@ def test_evaluate_names_the_tensors_that_the_standard_head_leaves_out(originals,
     adding({"crf.transitions": torch.ones(2, 2)})(folder)
     load_classifier(folder)
     assert "are not used: crf.transitions." in caplog.text
+
+
+@pytest.mark.parametrize(("labels", "level"), [(["LABEL_0", "LABEL_1"], logging.WARNING), (["a", "b"], logging.INFO)])
+def test_finetune_says_once_which_tensors_start_anew(originals, tmp_path, caplog, labels, level):
+    folder = shutil.copytree(originals[1][1], tmp_path / "model")
+    weights(lambda tensors: {key: tensor for key, tensor in tensors.items() if key.startswith("bert.")})(folder)
+    backbone, head = Backbone("it", str(folder)), find_task("classify").head(labels, load_settings([], {}))
+    caplog.set_level(logging.INFO, "megabpdec")
+    for seed in (1, 2):
+        backbone.load_for_training(head, labels, seed, LOCAL)
+    said = [record.levelno for record in caplog.records if "anew: classifier.weight, classifier.bias" in record.message]
+    assert said == [level]
+
+
+def test_layers_that_the_tasks_class_never_has_are_no_error(tmp_path):
+    sizes = {"d_model": 8, "n_head": 2, "d_head": 4, "d_inner": 8, "vocab_size": len(VOCABULARY)}
+    model = transformers.FunnelForMaskedLM(transformers.FunnelConfig(block_sizes=[1, 1], **sizes))
+    model.config.tokenizer_class = "BertTokenizer"
+    head = find_task("classify").head(["a", "b"], load_settings([], {}))
+    tuned = Backbone("it", str(save(model, tmp_path))).load_for_training(head, ["a", "b"], 1, LOCAL).model
+    torch.testing.assert_close(tuned.funnel.encoder.state_dict(), model.funnel.encoder.state_dict(), rtol=0, atol=0)
+
+
+def test_a_shared_storage_is_read_once(originals, tmp_path, monkeypatch):
+    folder = shutil.copytree(originals[1][1], tmp_path / "model")
+    weights(views_of_two_storages)(folder)
+    names, read = [], zipfile.ZipFile.read
+    monkeypatch.setattr(zipfile.ZipFile, "read", lambda archive, name: names.append(name) or read(archive, name))
+    assert torch.equal(load_classifier(folder)(IDS).logits, originals[1][0](IDS).logits)
+    assert len(names) == 3  # the pickle, and the two storages
 
 
 def test_what_was_assumed_or_had_no_effect_is_said(originals, tmp_path, caplog):

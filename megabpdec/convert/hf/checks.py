@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from megabpdec.data.hf_folder import HFConfig, HFFolder, list_some
+from megabpdec.data.hf_folder import HFConfig, HFFolder
 from megabpdec.errors import UserError, one_line
+from megabpdec.utils.logging import list_some
 
 
 def build_config(config: HFConfig, name: str) -> Any:

@@ -11,11 +11,12 @@ from megabpdec.convert.hf.classes import from_hf_config, hf_class_of, hf_names
 from megabpdec.convert.hf.sentence_modules import read_module_tensors, read_modules
 from megabpdec.convert.hf.weights import Tensors, list_model_tensors
 from megabpdec.convert.pretrained import EXTRA_CONFIG_KEY, Pretrained, cannot_reproduce, read_provenance
-from megabpdec.data.hf_folder import TOKENIZER_FILES, VOCABULARY_FILES, HFFolder, list_some, open_hf_folder
+from megabpdec.data.hf_folder import TOKENIZER_FILES, VOCABULARY_FILES, HFFolder, open_hf_folder
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.init import pair_shapes, shapes
 from megabpdec.model.model import WORD_EMBEDDINGS
+from megabpdec.utils.logging import list_some
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ def read_tokenizer(folder: HFFolder) -> Tokenizer | None:
         return None
     folder.fetch(folder.find(*TOKENIZER_FILES))
     tokenizer = load_tokenizer(str(folder.path), keep_framing=True)
-    return replace(tokenizer, name=folder.name) if folder.hub_files else tokenizer
+    return replace(tokenizer, name=folder.name) if folder.is_from_hub else tokenizer
 
 
 def _list_tensors(folder: HFFolder, architecture: Architecture) -> Tensors:

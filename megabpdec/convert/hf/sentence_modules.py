@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from megabpdec.checkpoint.format import MODULE_FILE, write_tensors
-from megabpdec.convert.hf.weights import USUAL_FILES, list_tensors
+from megabpdec.convert.hf.weights import list_tensors
 from megabpdec.convert.pretrained import LOCAL_PATH, Pretrained, cannot_reproduce
-from megabpdec.data.hf_folder import COPY_AGAIN, MODULE_LIST, HFFolder, read_module_list
+from megabpdec.data.hf_folder import COPY_AGAIN, MODULE_LIST, USUAL_FILES, HFFolder, read_module_list
 from megabpdec.errors import UserError
 from megabpdec.utils.files import read_json, write_json
 

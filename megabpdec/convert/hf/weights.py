@@ -10,24 +10,17 @@ from pathlib import Path
 from safetensors import safe_open
 from torch import Tensor
 
-from megabpdec.convert.pretrained import LazyTensor
+from megabpdec.convert.pretrained import LazyTensor, require_plain_weights
 from megabpdec.convert.torch_files import flatten_tensors, read_torch_file, report_damage
-from megabpdec.data.hf_folder import (
-    INDEX_SUFFIX,
-    WEIGHTS_SUFFIXES,
-    HFFolder,
-    list_some,
-    model_types_of_classes,
-)
+from megabpdec.data.hf_folder import INDEX_SUFFIX, USUAL_FILES, WEIGHTS_SUFFIXES, HFFolder, model_types_of_classes
 from megabpdec.errors import UserError
 from megabpdec.utils.files import read_json
+from megabpdec.utils.logging import list_some
 
 log = logging.getLogger(__name__)
 
 Tensors = dict[str, LazyTensor]
 
-# In the order in which `transformers` looks for them.
-USUAL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 NOT_THE_MODEL = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|openvino|ggml|adapter_model")
 # What DDP, torch.compile, FSDP and activation checkpointing insert into a name, at any depth.
 WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
@@ -38,10 +31,12 @@ def choose_weights(folder: HFFolder) -> Path:
     if folder.named_file and folder.named_file != folder.config_file:
         return folder.named_file
     usual = folder.find(str(folder.config.get("transformers_weights") or "")) or folder.find(*USUAL_FILES)
-    if len(usual) > 1 and not folder.hub_files:  # the other may be the newer one
+    if len(usual) > 1 and not folder.is_from_hub:  # the other may be the newer one
         log.warning(f"Reading {usual[0]}, as transformers does, and not {usual[1].name}. To read that, give its path.")
     if usual:
         return usual[0]
+    if folder.is_from_hub and not folder.hub_files:
+        raise UserError(f"The Hub can't be reached, and the cache has no weights for {folder.name}. Run this online.")
 
     files = [file for file in folder.find("*") if not NOT_THE_MODEL.search(file.name)]
     others = [file for file in files if file.suffix in WEIGHTS_SUFFIXES]
@@ -62,7 +57,9 @@ def list_tensors(folder: HFFolder, file: Path) -> Tensors:
     folder.fetch([file])
     with report_damage(file):
         if not file.name.endswith(INDEX_SUFFIX):
-            return _list_safetensors(file) if file.suffix == ".safetensors" else _list_pickled(file)
+            tensors = _list_safetensors(file) if file.suffix == ".safetensors" else _list_pickled(file)
+            require_plain_weights(file, {_modern_name(key): tensor for key, tensor in tensors.items()})
+            return tensors
         places = {key: file.with_name(Path(name).name) for key, name in read_json(file)["weight_map"].items()}
         shards = {shard: list_tensors(folder, shard) for shard in sorted(set(places.values()))}
         return {key: shards[shard][key] for key, shard in places.items()}
@@ -76,14 +73,15 @@ def _list_safetensors(path: Path) -> Tensors:
 
     with safe_open(path, "pt", backend="pread") as file:
         keys, metadata = file.keys(), file.metadata() or {}
-        tensors = {key: LazyTensor(tuple(file.get_slice(key).get_shape()), partial(read, key)) for key in keys}
+        headers = zip(keys, map(file.get_slice, keys), strict=True)
+        tensors = {key: LazyTensor(tuple(h.get_shape()), partial(read, key), h.get_dtype()) for key, h in headers}
     # Of tied tensors, `save_model` keeps only one, and records the other names in the metadata.
     return {dropped: tensors[kept] for dropped, kept in metadata.items() if kept in tensors} | tensors
 
 
 def _list_pickled(path: Path) -> Tensors:
     stored = flatten_tensors(read_torch_file(path))
-    tensors = {key: LazyTensor(shape, report_damage(path)(read)) for key, (shape, read) in stored}
+    tensors = {key: tensor._replace(read=report_damage(path)(tensor.read)) for key, tensor in stored}
     if not tensors:
         raise UserError(
             f"{path} holds no state dict, and loading a whole pickled model could run code. If you trust the file, "

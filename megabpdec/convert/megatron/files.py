@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megabpdec.convert.pretrained import LazyTensor
+from megabpdec.convert.pretrained import LazyTensor, require_plain_weights
 from megabpdec.convert.torch_files import PickledObject, flatten_tensors, read_pickle, read_torch_file, report_damage
 from megabpdec.data.hf_folder import CONFIG_FILES
 from megabpdec.errors import UserError
@@ -84,7 +84,9 @@ def _read_torch_format(folder: Path) -> MegatronFiles:
 
 def _read_rank(path: Path) -> dict[str, Any]:
     with report_damage(path):
-        return dict(read_torch_file(path))
+        content = dict(read_torch_file(path))
+        require_plain_weights(path, dict(flatten_tensors(content)))
+        return content
 
 
 def _arguments(common: dict[str, Any]) -> dict[str, Any]:
@@ -114,7 +116,9 @@ def _read_torch_dist_format(folder: Path) -> MegatronFiles:
         unsharded, filled = torch.empty(shape), 0
         for offset, location in locations[key].items():
             if offset[: len(layer)] == layer:
-                chunk = load(location).read()[(0,) * len(layer)]
+                stored = load(location)
+                require_plain_weights(folder, {key: stored})
+                chunk = stored.read()[(0,) * len(layer)]
                 starts = offset[len(layer) :]
                 unsharded[tuple(slice(at, at + size) for at, size in zip(starts, chunk.shape, strict=True))] = chunk
                 filled += chunk.numel()
