@@ -15,15 +15,13 @@ SequenceDict = dict[str, Any]
 
 def unpack_sequences(batch: Batch) -> list[SequenceDict]:
     """The batch's sequences, without its padding."""
-    is_key = np.full(len(batch.input_ids), batch.key_indices is None)
-    if batch.key_indices is not None:
-        is_key[batch.key_indices.numpy()] = True
+    key_indices = np.arange(len(batch.input_ids)) if batch.key_indices is None else batch.key_indices.numpy()
+    key_cu_seqlens = batch.cu_seqlens if batch.key_cu_seqlens is None else batch.key_cu_seqlens
+    key_spans, target_spans = pairwise(key_cu_seqlens.tolist()), pairwise(batch.target_cu_seqlens.tolist())
     sequences = []
-    token_spans, target_spans = pairwise(batch.cu_seqlens.tolist()), pairwise(batch.target_cu_seqlens.tolist())
-    for tokens, targets in zip(token_spans, target_spans, strict=True):
-        if tokens[0] < batch.counts["inputs"]:
-            indices = np.arange(*tokens)
-            sequences.append(_unpack(batch, indices[is_key[indices]], np.arange(*targets)))
+    for start, keys, targets in zip(batch.cu_seqlens[:-1].tolist(), key_spans, target_spans, strict=True):
+        if start < batch.counts["inputs"]:
+            sequences.append(_unpack(batch, key_indices[slice(*keys)], np.arange(*targets)))
     return sequences
 
 

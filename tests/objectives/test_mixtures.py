@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from megabpdec.config import Config, load_config, preset_names
@@ -43,6 +43,13 @@ components = st.fixed_dictionaries(
     length=st.integers(24, 48),
     form=st.sampled_from(["full-sentences", "doc-sentences"]),
     wants_cross=st.booleans(),
+)
+@example(  # the first token is then in the query stream, and the padding's keys point at it
+    documents=[[list(range(10, 140))]],
+    mixture=[{"kind": "permutation", "rate": 1}],
+    length=25,
+    form="full-sentences",
+    wants_cross=False,
 )
 def test_any_samples_fit_their_fixed_size_and_are_alike_in_any_batch(documents, mixture, length, form, wants_cross):
     is_cross = wants_cross and all(component["kind"] in ("span", "prefix") for component in mixture)
