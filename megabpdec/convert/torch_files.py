@@ -58,6 +58,9 @@ def read_torch_file(file: Path | BytesIO) -> Any:
             if stream.read(2) != b"PK":
                 return _read_legacy(file)
     archive = zipfile.ZipFile(file)
+    for entry in archive.infolist():
+        if entry.CRC == 0:  # torch.save was told to skip checksums, and `zipfile` checks any that an entry has
+            del entry.CRC
     root = PurePosixPath(archive.namelist()[0]).parts[0]
     read_storage = lru_cache(CACHED_STORAGES)(lambda key: bytearray(archive.read(f"{root}/data/{key}")))
     return _SafeUnpickler(BytesIO(archive.read(f"{root}/data.pkl")), read_storage).load()

@@ -162,6 +162,11 @@ class AsInPython2(dict):
         return OrderedDict, (list(map(list, self.items())),)
 
 
+def without_checksums(folder):
+    with torch.utils.serialization.config.patch("save.compute_crc32", False):
+        weights()(folder)
+
+
 BEFORE_ZIP = {"_use_new_zipfile_serialization": False}
 TRAINER_FILES = files(optimizer__pt="", training_args__bin="", rng_state__pth="", scheduler__pt="")
 READABLE = {
@@ -182,6 +187,7 @@ READABLE = {
     "the Hub's cache": hub_cache,
     "the config's path": lambda folder: folder / "config.json",
     "views, before PyTorch 1.6": weights(views_of_two_storages, **BEFORE_ZIP),
+    "no checksums": without_checksums,
     "Python 2": weights(AsInPython2, **BEFORE_ZIP),
     "Parameters": weights(lambda tensors: {key: torch.nn.Parameter(value) for key, value in tensors.items()}),
     "stale shards": shards,
