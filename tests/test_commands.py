@@ -94,7 +94,9 @@ def test_its_keys_and_links_exist(page):
         {key.partition(".")[0] for key in [*DEFAULTS, *FINETUNE_SETTINGS, *STUDY_SETTINGS] if "." in key}
     )
     keys = set(re.findall(rf"(?<=[` ])(?:{sections})\.[a-z_]+(?=[`=])", text))
-    files = {key for key in keys if key.rpartition(".")[2] in ("json", "log", "tsv", "csv", "safetensors", "conll")}
+    files = {
+        key for key in keys if key.endswith((".json", ".log", ".tsv", ".csv", ".parquet", ".safetensors", ".conll"))
+    }
     assert keys - files - {*DEFAULTS, *FINETUNE_SETTINGS, *STUDY_SETTINGS} <= {
         "model.encoder",
         "model.decoder",
@@ -108,7 +110,7 @@ def test_its_keys_and_links_exist(page):
 
 
 def test_the_readme_lists_every_page():
-    assert set(re.findall(r"\| \[.*?\]\(docs/(\w+\.md)\)", PAGES[0].read_text())) == {
+    assert set(re.findall(r"\| \[.*?\]\(docs/([\w-]+\.md)\)", PAGES[0].read_text())) == {
         page.name for page in ROOT.glob("docs/*.md")
     }
 

@@ -100,7 +100,7 @@ def tokenizer(
     skip_bad: SkipBadFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Train a tokenizer on your text, or add your text's words to a model's tokenizer."""
+    """Train a tokenizer on your text, or extend a model's tokenizer."""
     options = ReadOptions(format, key, documents, encoding, skip_bad)
     if extend is not None and add is not None:
         from megabpdec.preprocess.tokenizer_extension import extend_tokenizer

@@ -62,6 +62,8 @@ def read_torch_file(file: Path | BytesIO) -> Any:
         if entry.CRC == 0:  # torch.save was told to skip checksums, and `zipfile` checks any that an entry has
             del entry.CRC
     root = PurePosixPath(archive.namelist()[0]).parts[0]
+    if f"{root}/byteorder" in archive.namelist() and archive.read(f"{root}/byteorder") == b"big":
+        raise UserError(f"{archive.filename} was saved on a big-endian machine. Save it again as safetensors.")
     read_storage = lru_cache(CACHED_STORAGES)(lambda key: bytearray(archive.read(f"{root}/data/{key}")))
     return _SafeUnpickler(BytesIO(archive.read(f"{root}/data.pkl")), read_storage).load()
 

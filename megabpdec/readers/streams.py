@@ -56,6 +56,7 @@ FOREIGN = {
     rb"\x93NUMPY": ("a NumPy array", CONVERT),
     rb"ORC.{0,16}\0": ("an ORC file", CONVERT),
     rb"\x89HDF": ("an HDF5 file", CONVERT),
+    rb"FEA1\0": ("in the first version of Feather", "Save it as Feather again, or as Parquet"),
     rb"Obj\x01": ("an Avro file", CONVERT),
     rb"\x89PNG|\xff\xd8\xff": ("an image", "Leave it out"),
     rb"version https://git-lfs\S+\s+oid ": ("a Git LFS pointer, not the file itself", "Run `git lfs pull`"),

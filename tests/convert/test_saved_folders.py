@@ -6,6 +6,7 @@ import shutil
 import zipfile
 from argparse import Namespace
 from collections import OrderedDict
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -216,6 +217,11 @@ def dangling(folder):
     (folder / "model.safetensors").symlink_to("../../blobs/0a")
 
 
+def big_endian(folder):
+    with mock.patch("sys.byteorder", "big"):
+        weights(dict)(folder)
+
+
 def two_encoders(tensors):
     return prefixed("teacher.")(spoiled(tensors)) | prefixed("student.")(tensors)
 
@@ -235,6 +241,7 @@ REFUSED = {
     "model.safetensors is a Git LFS pointer": files(model__safetensors=LFS_POINTER),
     "tokenizer.json is a Git LFS pointer": files(tokenizer__json=LFS_POINTER),
     "links to a missing file": dangling,
+    "big-endian": big_endian,
     "several models: .*checkpoint-1000, .*checkpoint-500": moved_to("checkpoint-1000", "checkpoint-500"),
     "PEFT adapter.*merge_and_unload": files("config.json", "model.safetensors", adapter_config__json="{}"),
     "holds a PEFT adapter": files(adapter_config__json="{}"),

@@ -17,7 +17,9 @@ from tests.data.test_packing import write_by_hand
 from tests.objectives.cases import CASES, prepared
 
 CLS, SEP, FIRST = 2, 3, 10
-TOKENIZER = SimpleNamespace(vocab_size=1 << 30, id_of={"pad_token": 0, "cls_token": CLS, "sep_token": SEP}.get)
+TOKENIZER = SimpleNamespace(
+    vocab_size=1 << 30, custom_tokens=[], id_of={"pad_token": 0, "cls_token": CLS, "sep_token": SEP}.get
+)
 
 
 class Text:

@@ -205,6 +205,7 @@ FOREIGN = [
     ("NumPy", saved_by(lambda file: np.save(file, np.array(PAGES, object)))),
     ("ORC", saved_by(lambda file: orc.write_table(pa.table({"text": PAGES}), file))),
     ("HDF5", b"\x89HDF\r\n\x1a\n\0\0" + TEXT),
+    ("version of Feather", b"FEA1\0\0\0\0" + TEXT),
     ("cpio", b"070701" + b"0" * 104 + b"a.txt\0" + TEXT),
     ("binary", b"\x81\xa4text\xda" + struct.pack(">H", 2 * len(TEXT)) + 2 * TEXT),  # MessagePack
     ("image", tar(FILES | {"cover.png": b"\x89PNG\r\n\x1a\n" + TEXT})),

@@ -40,7 +40,7 @@ def refusal_in_process(trainings, settings, tmp_path):
         ("data.train=nowhere", 2, "nowhere.idx doesn't exist"),
         ("data.train=null", 1, "Set data.train"),
         ("data.tokenizer=/nowhere", 1, "The tokenizer /nowhere doesn't exist"),
-        ("model.init_from=/nowhere", 1, "/nowhere is not a folder"),
+        ("model.init_from=/nowhere", 1, "/nowhere doesn't exist. Give a folder"),
         ("trian.steps=3", 2, "Did you mean train.steps?"),
         ("objective.rate=2", 1, "objective.rate can't be '2'"),
         ("model.heads=5", 1, "can't be divided among model.heads=5"),
