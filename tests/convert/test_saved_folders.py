@@ -384,7 +384,7 @@ def test_a_shared_storage_is_read_once(originals, tmp_path, monkeypatch):
     names, read = [], zipfile.ZipFile.read
     monkeypatch.setattr(zipfile.ZipFile, "read", lambda archive, name: names.append(name) or read(archive, name))
     assert torch.equal(load_classifier(folder)(IDS).logits, originals[1][0](IDS).logits)
-    assert len(names) == 3  # the pickle, and the two storages
+    assert [name for name in names if "/data/" in name] == ["pytorch_model/data/0", "pytorch_model/data/1"]
 
 
 def test_what_was_assumed_or_had_no_effect_is_said(originals, tmp_path, caplog):
