@@ -15,7 +15,7 @@ NUMBERS = (-1, -100, -99, -999, -9999)  # as in Hugging Face's test splits, PyTo
 MARK = re.compile(r"[-–—]+|\?+|unlabell?ed", re.IGNORECASE)  # SNLI has a dash, and Weka a question mark
 MISSING = ("NaN", "<NA>", r"\N", "#N/A", "#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NULL!")
 MISSING_OR_REAL = ("nan", "na", "n/a", "null", "none")  # Min Nan, North America, a severity of "none"
-RARE, COMMON = 1 / 5, 1 / 3  # as a share of the rarest other class
+RARE = 1 / 3  # as a share of the rarest other class
 
 
 def as_given(labels: Collection[Any], given: Sequence[str]) -> set[Any]:
@@ -54,14 +54,14 @@ def in_training(uses: LabelUses, dev_labels: Collection[str]) -> set[str]:
         return set()
     doubtful = {label for label in classes if label.lower() in MISSING_OR_REAL}
     for label in as_given(placeholders, ["-1"]):
-        share = len(uses[label]) / min(len(uses[other]) for other in classes)
+        is_rare = len(uses[label]) < RARE * min(len(uses[other]) for other in classes)
         is_in_dev = bool(as_given(dev_labels, [label]))
         if set(map(numeric_value, classes)) == {0, 1}:  # -1, 0 and 1 are a usual scale
-            if share < RARE or not is_in_dev:
+            if is_rare or not is_in_dev:
                 raise _unclear(label, uses[label], "is rare" if is_in_dev else "never occurs in the dev file")
             placeholders.remove(label)
             doubtful.add(label)
-        elif share >= COMMON and is_in_dev:
+        elif is_in_dev and not is_rare:
             raise _unclear(label, uses[label], "is as common as a class")
     for label in sorted(doubtful):
         _warn_of_real_label(label, uses[label])

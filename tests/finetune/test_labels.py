@@ -164,7 +164,7 @@ def test_placeholders_in_the_other_tasks(read):
 @pytest.mark.parametrize(
     ("task", "train", "dev"),
     [
-        ("classify", ["-1", *"01" * 6], None),
+        ("classify", ["-1", *"01" * 4], None),
         ("classify", ["-1", "0", "1"] * 4, "01" * 6),
         ("classify", ["-1", *"012"] * 2, None),
         ("classify", ["-1", "spam", "ham"] * 2, None),

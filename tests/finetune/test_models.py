@@ -121,6 +121,7 @@ def test_positions_that_a_run_did_not_train_are_used_only_on_request(trainings, 
         finetune("classify", run, tmp_path, tmp_path / str(length), ["train.steps=1", *overrides])
         assert json.loads((tmp_path / f"{length}/finetune.json").read_text())["seq_len"] == length
         assert ("trained on at most 32 tokens" in caplog.text) == (length > 32)
+        assert f"4 of 4 examples are cut to data.seq_len={length}" in caplog.text
 
 
 def test_a_config_chooses_neither_the_kernel_nor_the_outputs(small_model, toy_data, tmp_path):

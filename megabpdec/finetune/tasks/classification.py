@@ -48,7 +48,7 @@ class SequenceHead(TaskHead):
             yield TaskSample(index, inputs, np.empty(0) if label is None else self.target(label))
         finding = f"{truncated:,} of {len(examples):,} examples are cut to data.seq_len={builder.seq_len}."
         if truncated > WARN_TRUNCATED * len(examples):
-            log.warning(f"{finding} Raise data.seq_len to read more of them.")
+            log.warning(f"{finding} A higher one helps only up to the length that the model was pretrained at.")
         elif truncated:
             log.info(finding)
 
