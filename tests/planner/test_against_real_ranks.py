@@ -9,6 +9,7 @@ from megabpdec.config import load_config
 from megabpdec.engine import memory
 from megabpdec.planner.cost_model import traffic
 from megabpdec.training.out_of_memory import stages_of
+from tests.data.test_packing import write_by_hand
 from tests.jobs import overrides
 from tests.models import architecture_for
 from tests.planner.meter import measure_steps
@@ -34,7 +35,6 @@ def compare(trainings, folder, settings, ranks, vocab_size):
     before = partial(measure_steps, folder, SHRUNK, config.parallel.pipeline > 1)
     steps = 2 if config.parallel.zero == 3 else 1  # ZeRO 3 learns its prefetch order in the first
     settings += f" train.steps={steps} train.global_batch={config.train.global_batch} train.validate_every=0"
-    settings += " data.split_by=end"  # full-length samples: PyTorch's attention needs less for shorter ones
     trainings.run(settings, ranks, before=before, timeout=900).outcome.check()
 
     stages = stages_of(config, architecture_for(config, vocab_size), ranks, config.train.precision, False)
@@ -79,4 +79,7 @@ def compare(trainings, folder, settings, ranks, vocab_size):
 def test_a_small_model(trainings, tokenizer, tmp_path, monkeypatch, layout, ranks):
     for name, value in SHRUNK.items():
         monkeypatch.setattr(memory, name, value)
-    compare(trainings, tmp_path, f"{SMALL} {layout}", ranks, tokenizer.vocab_size)
+    # The plan is for full-length samples. PyTorch's attention needs less memory for shorter ones.
+    write_by_hand(tmp_path / "full", [[list(range(100 + start, 162 + start))] for start in range(200)])
+    data = f"data.train={tmp_path / 'full'} data.tokenizer={tokenizer.name}"
+    compare(trainings, tmp_path, f"{SMALL} {data} {layout}", ranks, tokenizer.vocab_size)
