@@ -107,8 +107,7 @@ class Tokenizer:
     @cached_property
     def unknown_id(self) -> int | None:
         """The id that text outside the vocabulary gets. None if there is none, as in byte-level BPE."""
-        token = formats.unknown_token(self.backend)
-        return None if token is None else self.backend.model.token_to_id(token)
+        return formats.unknown_id(self.backend)
 
     @cached_property
     def vocab_size(self) -> int:

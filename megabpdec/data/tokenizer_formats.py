@@ -191,6 +191,11 @@ def unknown_token(backend: Tokenizer) -> str | None:
     return backend.id_to_token(tokens[0].id) if len(tokens) == 1 else None
 
 
+def unknown_id(backend: Tokenizer) -> int | None:
+    token = unknown_token(backend)
+    return None if token is None else backend.model.token_to_id(token)
+
+
 def special_tokens(backend: Tokenizer) -> list[str]:
     """In the order of their ids."""
     return [token.content for _, token in sorted(backend.get_added_tokens_decoder().items()) if token.special]

@@ -18,7 +18,7 @@ import regex
 import tokenizers
 from tokenizers import models
 
-from megabpdec.data.tokenizer_formats import unknown_token
+from megabpdec.data.tokenizer_formats import unknown_id
 from megabpdec.errors import UserError, first_line
 from megabpdec.preprocess.sentences import bounded_pieces
 
@@ -106,8 +106,7 @@ class LostTextMeter:
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self.backend = backend
-        token = unknown_token(backend)
-        self.unknown_id = None if token is None else backend.model.token_to_id(token)
+        self.unknown_id = unknown_id(backend)
         self.why_it_vanishes = cache(self._why_it_vanishes)
         self.is_unknown = cache(lambda character: bool(self._unknown_words(character)))
         self.is_unknown_alone = cache(self._is_unknown_alone)

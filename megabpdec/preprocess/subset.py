@@ -7,6 +7,7 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,7 @@ class CorpusSubset:
     skipped: Counter[str] = field(default_factory=Counter)
     read_as: set[str] = field(default_factory=set)
 
-    @property
+    @cached_property
     def size(self) -> int:
         """In bytes."""
         return sum(len(passage.encode()) for passage in self.whole.passages())
@@ -81,10 +82,11 @@ class CorpusSubset:
     def _measure_sources(self, tokenizer: Tokenizer) -> dict[str, dict[str, float]]:
         fits, meter = {}, LostTextMeter(tokenizer.text_backend)
         for source, kept in self.by_source.items():
-            lost_text = meter.measure(kept.passages())
+            passages = kept.passages()
+            lost_text = meter.measure(passages)
             if lost_text.share > WARN_LOST:
                 log.warning("%s", lost_text.describe(f"a subset of {source}"))
-            fits[source] = measure_fit(tokenizer, kept.passages()) | {"lost_rate": lost_text.share}
+            fits[source] = measure_fit(tokenizer, passages) | {"lost_rate": lost_text.share}
         return fits
 
 

@@ -122,7 +122,8 @@ def _encoder_prefix(name: str, keys: Iterable[str], base_prefix: str, encoder_na
     for key in keys:
         starts = [0, *(dot.end() for dot in re.finditer(r"\.", key))]
         counts.update(key[:start] for start in starts if key[start:] in encoder_names)
-    best = [prefix for prefix, count in counts.items() if count == max(counts.values())]
+    max_count = max(counts.values(), default=0)
+    best = [prefix for prefix, count in counts.items() if count == max_count]
     for usual in (f"{base_prefix}.", ""):
         if usual in best:
             return usual

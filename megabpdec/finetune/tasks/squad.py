@@ -101,7 +101,7 @@ def _texts(record: dict[str, Any]) -> tuple[str, str]:
         raise BadExample(record["problem"].problem)
     for key in ("question", "context"):
         if key not in record:
-            raise BadExample(f"it has no {key!r}; found: {', '.join(map(repr, list(record)[:30])) or 'nothing'}")
+            raise BadExample(f"it has no {key!r}; found: {_list_keys(record) or 'nothing'}")
         if not isinstance(record[key], str):
             raise BadExample(f"its {key!r} should be a string")
         if skip := check_surrogates(record[key]):
@@ -119,7 +119,7 @@ def _given_answers(record: dict[str, Any]) -> list[tuple[str, int | None]]:
         answers = [{"text": answers, "answer_start": record.get("answer_start")}]
     for answer in answers:
         if answer and "text" not in answer:
-            raise BadExample(f"an answer has no 'text'; found: {', '.join(map(repr, list(answer)[:30]))}")
+            raise BadExample(f"an answer has no 'text'; found: {_list_keys(answer)}")
         texts, starts = _as_list(answer.get("text")), _as_list(answer.get("answer_start"))
         if texts and starts and len(texts) != len(starts):
             raise BadExample(f"its answers have {len(texts)} texts and {len(starts)} values of answer_start")
@@ -127,6 +127,10 @@ def _given_answers(record: dict[str, Any]) -> list[tuple[str, int | None]]:
     if not all(isinstance(text, str) for text, _ in pairs):
         raise BadExample("an answer's text should be a string")
     return [(text, _offset(start)) for text, start in pairs if text.strip()]
+
+
+def _list_keys(record: dict[str, Any]) -> str:
+    return ", ".join(map(repr, list(record)[:30]))
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -172,5 +176,5 @@ def _require_answers(path: Path, questions: Sequence[dict[str, Any]]) -> None:
     if any(question.keys() & {"answers", "answer"} for question in questions):
         return
     if not all(question.get("is_impossible") for question in questions):
-        found = ", ".join(map(repr, list(questions[0])[:30]))
+        found = _list_keys(questions[0])
         raise UserError(f"{path}: no question has 'answers'; found: {found}. Put each question's answers there.")
