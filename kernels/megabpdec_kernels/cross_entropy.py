@@ -40,7 +40,7 @@ def reference_cross_entropy(
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     labels: Tensor,
     counted: Tensor,
     fused: bool = False,
@@ -50,6 +50,8 @@ def linear_cross_entropy(
 
     With a shard of the vocabulary, labels are relative to its start, and `hidden` gets that shard's gradient.
     """
+    if bias is None:
+        bias = weight.new_zeros(len(weight))
     labels = labels.where((labels >= 0) & (labels < len(weight)), -1)
     if weight.element_size() == 2 and not weight.is_cpu and (padding := -len(weight) % ALIGNMENT):
         weight, bias = F.pad(weight, (0, 0, 0, padding)), F.pad(bias, (0, padding), value=-math.inf)

@@ -228,7 +228,7 @@ def memory_bandwidth(device: torch.device) -> float:
 def block_chains(architecture: Architecture, batch: Batch, rate: float, dtype: torch.dtype) -> Iterator[OpChain]:
     tokens, hidden, mlp, device = len(batch.positions), architecture.hidden, architecture.mlp, batch.positions.device
     dropout, norm = Dropout(DropoutSite("bench", rate, 0), hidden).to(device), LayerNorm(hidden).to(device, dtype)
-    rope = RotaryEmbedding.build(batch.positions, architecture.head_size, architecture.rotary_base, dtype)
+    rope = RotaryEmbedding.build(batch.positions, architecture.head_size, architecture.rope_theta, dtype)
     cos, sin = rope.cos, rope.signed_sin[..., architecture.head_size // 2 :].repeat(1, 1, 2)
 
     def rotated(values: Tensor) -> Tensor:

@@ -18,8 +18,9 @@ from megabpdec.config import Config
 from megabpdec.config.loading import sections_from_version_1
 from megabpdec.data.tokenizer import Tokenizer, load_saved_tokenizer
 from megabpdec.errors import UserError
-from megabpdec.model.architecture import Architecture, hf_types
+from megabpdec.model.architecture import Architecture
 from megabpdec.model.decoders import DECODERS
+from megabpdec.model.families import FAMILIES, NO_EXPORT
 from megabpdec.optim.build import OPTIMIZERS
 from megabpdec.utils.files import VersionedJson, checksum, make_readable, read_json
 
@@ -120,7 +121,7 @@ class Checkpoint:
         except ValidationError as error:
             raise self._needs_upgrade(".".join(map(str, error.errors()[0]["loc"]))) from None
         for field, name, known in (
-            ("architecture.export_as", metadata.architecture.export_as, hf_types()),
+            ("architecture.export_as", metadata.architecture.export_as, (*FAMILIES, NO_EXPORT)),
             ("architecture.decoder_kind", metadata.architecture.decoder_kind, DECODERS),
             ("config.optimizer.name", metadata.config.optimizer.name, OPTIMIZERS),
         ):
@@ -156,7 +157,6 @@ class Checkpoint:
             "version": read_json(self.path / METADATA_FILE)["version"],
             "step": metadata.progress.step,
             "tokens": metadata.progress.tokens,
-            "family": metadata.architecture.family,
             **metadata.model_dump(mode="json")["architecture"],
             "tokenizer_fingerprint": metadata.tokenizer,
         }

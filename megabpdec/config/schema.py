@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from itertools import takewhile
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, WrapValidator, model_validator
@@ -81,7 +82,11 @@ StepRange = Annotated[tuple[PositiveInt, PositiveInt], Dashed]
 Split = Annotated[list[NonNegativeFloat], Field(min_length=2, max_length=3), Listed]
 Blend = str | list[str] | dict[str, str | float]
 SampleFormat = Literal["full-sentences", "doc-sentences", "segment-pair", "sentence-pair"]
-Activation = Literal["gelu", "gelu_pytorch_tanh"]
+Activation = Literal["gelu", "gelu_pytorch_tanh", "silu", "relu"]
+Norm = Literal["layer_norm", "rms_norm"]
+PositionKind = Literal["learned", "rope"]
+LayerType = Literal["global", "local"]
+LMHeadKind = Literal["dense_norm", "two_layer", "none"]
 
 
 def require(condition: bool, message: str) -> None:
@@ -186,15 +191,12 @@ class DataConfig(Section):
         return self
 
 
-# The settings of `model` that `model.init_from` decides.
-SHAPE_SETTINGS = ("family", "layers", "hidden", "heads", "mlp", "max_positions", "export_as")
-
-
 class ModelConfig(Section):
-    """The encoder. With `init_from`, its family and sizes come from that model."""
+    """The encoder. The settings from `norm` to `layers_per_group` are its properties, whose defaults are its
+    [family's](models.md#families). With `init_from`, its sizes and properties come from that model."""
 
     family: str | None = None
-    """`bert` (post-LN; the default), `megatron` (pre-LN) or `modern` (pre-LN, RoPE, GeGLU, no biases)."""
+    """`bert` (the default), `megatron`, `modern`, `eurobert`, `ultrabert`, `albert` or `distilbert`."""
     layers: Annotated[int, Field(ge=1, le=MAX_LAYERS), Integer] | None = None
     """The number of encoder layers. Default: 12."""
     hidden: Annotated[int, Field(ge=1, le=MAX_WIDTH), Integer] | None = None
@@ -202,13 +204,70 @@ class ModelConfig(Section):
     heads: PositiveInt | None = None
     """The number of attention heads. Default: `hidden` / 64."""
     mlp: Annotated[int, Field(ge=1, le=4 * MAX_WIDTH), Integer] | None = None
-    """The MLP's intermediate size. Default: 4 times `hidden`, or 1.5 times in the `modern` family."""
+    """The MLP's intermediate size. Default: 4 times `hidden`, or 1.5 times in `modern` and `ultrabert`."""
     max_positions: Annotated[int, Field(ge=1, le=MAX_LENGTH), Integer] | None = None
     """The longest sequence that the model accepts. Default: 512, or `data.seq_len` if that is more. With
     `init_from`, a larger value than that model's extends its positions."""
     export_as: str | None = None
     """The `transformers` model type that `export` writes. Default: the family's. The `bert` family can also be
-    exported as `roberta` or `xlm-roberta`."""
+    exported as `roberta`, `xlm-roberta` or `camembert`. `none` gives up the export, and so allows properties that no
+    `transformers` class has."""
+    norm: Norm | None = None
+    """LayerNorm or RMSNorm."""
+    pre_norm: bool | None = None
+    """Normalise each sublayer's input and the last layer's output (pre-LN), instead of each residual sum (post-LN)."""
+    norm_eps: PositiveFloat | None = None
+    """The epsilon of every norm."""
+    embedding_norm: bool | None = None
+    """Normalise the embeddings."""
+    first_attention_norm: bool | None = None
+    """Whether the first layer's attention has a norm. ModernBERT's has none, since it follows the embeddings' norm."""
+    activation: Activation | None = None
+    """The MLP's activation function."""
+    gated_mlp: bool | None = None
+    """Multiply the activation by a gate, which gives GeGLU with `gelu` and SwiGLU with `silu`."""
+    attention_bias: bool | None = None
+    """Biases in attention's projections."""
+    mlp_bias: bool | None = None
+    """Biases in the MLP, and in the projection of factorised embeddings."""
+    norm_bias: bool | None = None
+    """Biases in LayerNorm. RMSNorm has none."""
+    lm_head_bias: bool | None = None
+    """Biases in the LM head's dense layers."""
+    logit_bias: bool | None = None
+    """A bias in the projection onto the vocabulary."""
+    kv_heads: PositiveInt | None = None
+    """Grouped-query attention: the number of key and value heads, which must divide `heads`. Default: `heads`."""
+    positions: PositionKind | None = None
+    """Learned position embeddings, or rotary ones (RoPE)."""
+    rope_theta: Annotated[float, Field(gt=1, le=1e15)] | None = None
+    """RoPE's base in global layers. It may differ from that of `init_from`."""
+    local_rope_theta: Annotated[float, Field(gt=1, le=1e15)] | None = None
+    """RoPE's base in local layers. It may differ from that of `init_from`. Default: the family's, or `rope_theta`."""
+    window: Annotated[int, Field(ge=0, le=2 * MAX_LENGTH), Integer] | None = None
+    """The sliding window of local layers: a token attends to itself and to `window` // 2 tokens on each side. 0 makes
+    every layer global. It may differ from that of `init_from`."""
+    layer_types: Annotated[tuple[LayerType, ...], Field(min_length=1, max_length=MAX_LAYERS), Listed] | None = None
+    """Which layers have the `window`: a list of `global` and `local`, which is repeated over the encoder's layers. It
+    may differ from that of `init_from`. Default: `global,local,local`, or `local,local,global` in `ultrabert`."""
+    token_types: Annotated[int, Field(ge=0, le=MAX_WIDTH), Integer] | None = None
+    """The number of token type (segment) embeddings."""
+    embedding_size: Annotated[int, Field(ge=0, le=MAX_WIDTH), Integer] | None = None
+    """Factorised embeddings: their width, from which they are projected to `hidden`. 0 is no projection."""
+    lm_head: LMHeadKind | None = None
+    """What precedes the projection onto the vocabulary: a dense layer with its activation and a norm (`dense_norm`),
+    two dense layers with their activations (`two_layer`), or nothing (`none`)."""
+    lm_head_size: Annotated[int, Field(ge=0, le=4 * MAX_WIDTH), Integer] | None = None
+    """The width between the layers of a `two_layer` head. 0 is `hidden`."""
+    head_activation: Activation | None = None
+    """The LM head's activation function. Default: the family's, or `activation`."""
+    tie_embeddings: bool | None = None
+    """Use the word embeddings as the projection onto the vocabulary."""
+    layer_groups: Annotated[int, Field(ge=0, le=MAX_LAYERS), Integer] | None = None
+    """ALBERT's sharing: split the layers into this many consecutive groups, each of which repeats one layer's weights.
+    0 shares nothing."""
+    layers_per_group: Annotated[int, Field(ge=1, le=MAX_LAYERS), Integer] | None = None
+    """With `layer_groups`, the number of distinct layers that each group repeats in turn."""
     dropout: BelowOne = 0.1
     """The dropout rate for embeddings, attention weights and each sublayer's output."""
     kernels: Annotated[Literal["auto", "triton", "torch"], OPERATIONAL] = "auto"
@@ -229,7 +288,12 @@ class ModelConfig(Section):
     def _check(self) -> Self:
         if self.init_step or self.init_with or self.new_tokenizer:
             require(bool(self.init_from), "model.init_step, init_with and new_tokenizer need model.init_from")
+        require(self.window != 1, "model.window=1 lets a token see only itself. Set 2 or more, or 0 for no window")
         return self
+
+
+# The settings of `model` that describe the encoder, and that `model.init_from` therefore decides.
+SHAPE_SETTINGS = tuple(takewhile(lambda name: name != "dropout", ModelConfig.model_fields))
 
 
 @dataclass(frozen=True)

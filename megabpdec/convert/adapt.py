@@ -54,7 +54,7 @@ def adapted(model: Pretrained, tokenizer: Tokenizer, config: Config) -> Pretrain
                 f"has {tokenizer.roles.get('mask_token')}. Leave out data.tokenizer."
             )
     encoder = model.architecture
-    wanted = config.model.max_positions or (config.data.seq_len if encoder.family_spec.has_rope else 0)
+    wanted = config.model.max_positions or (config.data.seq_len if encoder.has_rope else 0)
     return with_positions(model, max(wanted, encoder.max_positions), encoder.position_offset)
 
 

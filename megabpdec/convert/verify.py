@@ -147,7 +147,7 @@ def _hf_outputs(model: Pretrained, ids: Tensor, token_types: Tensor, is_source: 
         hf_model = _from_pretrained("MaskedLM", None, model.hf_folder.config, state_dict=state_dict)
     else:
         hf_model = load_in_transformers(model.hf_folder.path)
-    inputs = {"token_type_ids": token_types[None]} if model.architecture.family_spec.has_token_types else {}
+    inputs = {"token_type_ids": token_types[None]} if model.architecture.token_types else {}
     return _outputs(model, hf_model.base_model(ids[None], **inputs).last_hidden_state[0], _hf_head(hf_model))
 
 

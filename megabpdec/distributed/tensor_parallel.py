@@ -21,7 +21,7 @@ from megabpdec.model.architecture import Architecture
 from megabpdec.model.attention import MLP, Attention, AttentionContext, QueryKeyValue
 from megabpdec.model.decoders import CustomLayer
 from megabpdec.model.heads import LMHead, Mix, OutputLayer, PairHead
-from megabpdec.model.layers import Dropout, Embedding, Linear, Select, look_up
+from megabpdec.model.layers import Dropout, Embedding, Linear, Select, look_up, split_parts
 from megabpdec.model.model import Embeddings, Model, Task
 from megabpdec_kernels.attention.torch_attention import torch_attention
 from megabpdec_kernels.cross_entropy import Scores, linear_cross_entropy
@@ -32,11 +32,12 @@ class Sharding(NamedTuple):
     """How a tensor is split among the tensor-parallel ranks."""
 
     dimension: int
-    parts: int = 1  # matrices stacked along that dimension, such as query, key and value; each is split alike
+    parts: tuple[int, ...] = (1,)  # as in `Linear`: matrices stacked along that dimension, each of which is split
 
     def indices(self, length: int, tp: ParallelGroup) -> Tensor:
         """This rank's indices along the dimension. Shards may differ in size by one, so nothing needs padding."""
-        return torch.arange(length, device="cpu").view(self.parts, -1).tensor_split(tp.size, 1)[tp.index].flatten()
+        parts = split_parts(torch.arange(length, device="cpu"), self.parts, 0)
+        return torch.cat([part.tensor_split(tp.size)[tp.index] for part in parts])
 
 
 def take_shard(full: Tensor, sharding: Sharding | None, tp: ParallelGroup) -> Tensor:
@@ -242,7 +243,7 @@ def _sharded_tensors(task: Task) -> dict[Tensor, Sharding]:
         for tensor_name, dimension in replacement.shard_dims.items():
             tensor = getattr(module, tensor_name)
             if tensor is not None:  # a family may have no biases
-                shardings[tensor] = Sharding(dimension, module.parts if isinstance(module, Linear) else 1)
+                shardings[tensor] = Sharding(dimension, module.parts if isinstance(module, Linear) else (1,))
     return shardings
 
 

@@ -5,7 +5,7 @@ The planner, `train.micro_batch=auto` and `megabpdec slurm` use the estimate. Si
 
 import math
 from bisect import bisect
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -128,7 +128,6 @@ class Stage:
 
 @cache
 def _weights(architecture: Architecture, tensor_ranks: int) -> list[Weight]:
-    architecture = replace(architecture, heads=1)  # the same shapes, without building dropout seeds for each head
     weights = []
     for name, shape in shapes(architecture).items():
         stack, index, *_ = name.split(".")
@@ -218,7 +217,7 @@ def _zero_3(stage: Stage) -> Footprint:
 
 
 def _activations(stage: Stage, micro_batch_size: int) -> float:
-    architecture, family = stage.architecture, stage.architecture.family_spec
+    architecture = stage.architecture
     tokens, targets = stage.count("tokens", micro_batch_size), stage.count("targets", micro_batch_size)
     vector, norm_input = architecture.hidden * stage.itemsize, _norm_input(stage)
     residual = tokens * vector / stage.sequence_shards
@@ -226,13 +225,13 @@ def _activations(stage: Stage, micro_batch_size: int) -> float:
 
     # What each micro-batch in flight saves for its backward pass.
     saved = stage.boundary_bytes(micro_batch_size) + (len(blocks) * residual if stage.train.recompute else sum(blocks))
-    if "embeddings" in stage.layers and family.has_embedding_norm:
+    if "embeddings" in stage.layers and architecture.embedding_norm:
         saved += tokens * norm_input
-    if stage.ends_encoder and family.pre_norm:
+    if stage.ends_encoder and architecture.pre_norm:
         saved += tokens * norm_input
     # What one block's backward pass holds: the gradients of the residual stream and of the MLP's wide layer.
     wide = tokens * architecture.mlp / stage.parallel.tensor * stage.itemsize
-    temporary = residual + wide * (2 if family.gated_mlp else 1)
+    temporary = residual + wide * (2 if architecture.gated_mlp else 1)
     if stage.train.recompute:
         temporary += max(blocks, default=0)
     if "head" in stage.layers:
@@ -250,14 +249,14 @@ def _norm_input(stage: Stage) -> float:
 
 def _block(stage: Stage, block: BlockPass, micro_batch_size: int) -> float:
     """What one pass saves for the backward pass. Dropout saves nothing. A pass without an MLP is overestimated."""
-    architecture, family = stage.architecture, stage.architecture.family_spec
+    architecture = stage.architecture
     queries, keys = stage.count(block.queries, micro_batch_size), stage.count(block.keys, micro_batch_size)
-    norms = _norm_input(stage) * (queries + (keys if family.pre_norm else queries))
+    norms = _norm_input(stage) * (queries + (keys if architecture.pre_norm else queries))
     inputs = (keys + queries) * architecture.hidden  # of attention and the MLP: whole even with sequence parallelism
     sharded = 2 * inputs + 2 * queries * architecture.mlp
-    if family.has_rope:  # the rotated queries and keys
+    if architecture.has_rope:  # the rotated queries and keys
         sharded += inputs
-    if family.gated_mlp:  # the gate, and its product
+    if architecture.gated_mlp:  # the gate, and its product
         sharded += 2 * queries * architecture.mlp
     if stage.stores_attention_weights:  # before and after dropout
         sharded += 2 * queries * architecture.heads * stage.objective.data.seq_len

@@ -1,88 +1,37 @@
-"""The model families (FAMILIES), and `Architecture`: all that is needed to build a model, as checkpoints store it.
-
-To add a family, add a row to FAMILIES. Other code reads a row's properties and never tests a family's name.
-"""
+"""`Architecture`: all that is needed to build a model, as checkpoints store it, and how settings become one."""
 
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, with_config
 
-from megabpdec.config.loading import choose
 from megabpdec.config.schema import SHAPE_SETTINGS, Activation, ModelConfig
 from megabpdec.errors import UserError
+from megabpdec.model.families import FAMILIES, PROPERTIES, Properties, choose_hf_type
+
+# The shape settings that no weight depends on, so that a run may give them other values than `model.init_from` has.
+FREE_SETTINGS = ("rope_theta", "local_rope_theta", "window", "layer_types", "export_as")
 
 
 class AttentionSpec(NamedTuple):
-    """How one layer's attention uses positions. No kernel has windows or a relative bias yet, so both are refused."""
+    """How one layer's attention uses positions."""
 
-    window: int | None = None  # sliding window: how far from a query its keys may be. None is global attention
-    rope_base: float | None = None  # RoPE's theta. None is no RoPE
-    relative_bias: bool = False  # whether scores get a learned term for the distance from query to key
-
-
-class HFType(NamedTuple):
-    """The constants of a new model that will be exported as one `transformers` model type."""
-
-    norm_eps: float = 1e-5
-    token_types: int = 2
-    positions_follow_pad: bool = False  # RoBERTa counts positions from its padding id + 1
-    usual_vocab_size: int = 30_522  # the planner assumes this when it has no tokenizer
+    radius: int | None = None  # of a sliding window: how far from a query its keys may be. None is global attention
+    rope_theta: float | None = None  # None is no RoPE
 
 
-@dataclass(frozen=True)
-class FamilySpec:
-    """One model family. The defaults describe BERT."""
+# Ignoring a field from a later release would change the maths.
+@with_config(ConfigDict(extra="forbid", serialize_by_alias=True))
+@dataclass(frozen=True, kw_only=True)
+class Architecture(Properties):
+    """A model's properties and sizes. Checkpoints store these fields, so their names can't change.
 
-    hf_types: dict[str, HFType]  # the `transformers` model types that it exports to; the first is the default
-    norm: str = "layer_norm"  # a name in layers.NORMS
-    pre_norm: bool = False  # pre-LN: a norm before each sublayer and at the end of the stack. Otherwise post-LN
-    has_embedding_norm: bool = True
-    has_first_attention_norm: bool = True  # False where the embeddings' norm takes its place
-    gated_mlp: bool = False  # GeGLU
-    mlp_ratio: float = 4  # the MLP's default width, as a multiple of the hidden size
-    has_biases: bool = True  # in the blocks' linear layers and in every norm
-    has_head_bias: bool = True  # in the LM head's dense layer. The logits always have a bias
-    has_rope: bool = False  # otherwise learned position embeddings
-    has_token_types: bool = True
-    # The encoder's layers take these in turn. Under RoPE, one without a base gets `Architecture.rotary_base`.
-    attention_pattern: tuple[AttentionSpec, ...] = (AttentionSpec(),)
+    Fields that have no effect are reset, so two architectures that compute the same are equal.
+    """
 
-
-FAMILIES = {
-    "bert": FamilySpec(
-        hf_types={
-            "bert": HFType(norm_eps=1e-12),
-            "roberta": HFType(token_types=1, positions_follow_pad=True, usual_vocab_size=50_265),
-            "xlm-roberta": HFType(token_types=1, positions_follow_pad=True, usual_vocab_size=250_002),
-        }
-    ),
-    "megatron": FamilySpec(hf_types={"megatron-bert": HFType()}, pre_norm=True, has_embedding_norm=False),
-    "modern": FamilySpec(
-        hf_types={"modernbert": HFType(usual_vocab_size=50_368)},
-        pre_norm=True,
-        has_first_attention_norm=False,
-        gated_mlp=True,
-        mlp_ratio=1.5,
-        has_biases=False,
-        has_head_bias=False,
-        has_rope=True,
-        has_token_types=False,
-    ),
-}
-
-
-def hf_types() -> dict[str, str]:
-    """Maps each `transformers` model type to the name of its family."""
-    return {hf_type: name for name, family in FAMILIES.items() for hf_type in family.hf_types}
-
-
-@with_config(ConfigDict(extra="forbid"))  # ignoring a field from a later release would change the maths
-@dataclass(frozen=True)
-class Architecture:
-    """A model's sizes and constants. Checkpoints store these fields, so their names can't change."""
-
-    export_as: str  # the `transformers` model type, which also determines the family
+    export_as: str  # the `transformers` model type, or NO_EXPORT
+    family: str = ""  # only a label. By default it is that of `export_as`
     layers: int
     decoder_layers: int
     hidden: int
@@ -91,11 +40,6 @@ class Architecture:
     vocab_size: int
     max_positions: int
     position_offset: int = 0  # the row of the position embeddings that the first token uses
-    token_types: int = 2
-    norm_eps: float = 1e-12
-    activation: Activation = "gelu"
-    head_activation: Activation | None = None  # set if it differs from `activation`, as it does in Megatron
-    rotary_base: float = 10_000.0  # RoPE's theta
     decoder_kind: str = "bpdec"  # a name in decoders.DECODERS
     has_pair_head: bool = False
     # Whether a pre-LN decoder ends in a norm. One that starts as the identity doesn't: its input is normalised already.
@@ -103,58 +47,113 @@ class Architecture:
     # The class of a custom decoder layer. It is never saved or loaded, so that no checkpoint can name code to run.
     custom_decoder: Annotated[Any, Field(exclude=True), BeforeValidator(lambda _: None)] = None
 
-    @property
-    def family(self) -> str:
-        return choose(hf_types(), self.export_as, "model.export_as")
+    def __post_init__(self) -> None:
+        def reset(name: str, value: Any) -> None:
+            object.__setattr__(self, name, value)
+
+        if not self.family and self.export_as in FAMILIES:
+            reset("family", FAMILIES[self.export_as].name)
+        layer_types = _repeated(self.layer_types, self.layers)
+        if self.window and "local" in layer_types:
+            patterns = (layer_types[:period] for period in range(1, self.layers + 1))
+            reset("layer_types", next(each for each in patterns if _repeated(each, self.layers) == layer_types))
+        else:
+            reset("window", 0)
+            reset("layer_types", Properties.layer_types)
+        reset("rope_theta", float(self.rope_theta if self.has_rope else Properties.rope_theta))
+        has_local_theta = self.has_rope and self.window and self.local_rope_theta
+        reset("local_rope_theta", float(self.local_rope_theta if has_local_theta else self.rope_theta))
+        if self.has_rope:
+            reset("position_offset", 0)
+        if self.norm == "rms_norm":
+            reset("norm_bias", False)
+        if self.kv_heads == self.heads:
+            reset("kv_heads", None)
+        if self.lm_head == "none":
+            reset("lm_head_bias", False)
+        if self.lm_head == "none" or self.head_activation == self.activation:
+            reset("head_activation", None)
+        reset("lm_head_size", (self.lm_head_size or self.hidden) if self.lm_head == "two_layer" else 0)
+        if not self.layer_groups or (self.layer_groups, self.layers_per_group) == (self.layers, 1):
+            reset("layer_groups", 0)
+            reset("layers_per_group", 1)
 
     @property
-    def family_spec(self) -> FamilySpec:
-        return FAMILIES[self.family]
+    def has_rope(self) -> bool:
+        return self.positions == "rope"
 
     @property
     def head_size(self) -> int:
         return self.hidden // self.heads
 
     @property
+    def num_kv_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def embedding_width(self) -> int:
+        return self.embedding_size or self.hidden
+
+    @property
+    def output_width(self) -> int:
+        """Of the vectors that are projected onto the vocabulary."""
+        return self.hidden if self.lm_head == "none" else self.embedding_width
+
+    @property
     def activation_in_head(self) -> Activation:
         return self.head_activation or self.activation
 
+    def is_local(self, encoder_layer: int) -> bool:
+        return bool(self.window) and self.layer_types[encoder_layer % len(self.layer_types)] == "local"
+
     def attention_spec(self, encoder_layer: int | None) -> AttentionSpec:
         """The self-attention of the encoder layer with this index. None stands for any decoder layer."""
-        pattern = self.family_spec.attention_pattern
-        spec = AttentionSpec() if encoder_layer is None else pattern[encoder_layer % len(pattern)]
-        if self.family_spec.has_rope and spec.rope_base is None:
-            return spec._replace(rope_base=self.rotary_base)
-        return spec
+        if encoder_layer is not None and self.is_local(encoder_layer):
+            return AttentionSpec(self.window // 2, self.local_rope_theta if self.has_rope else None)
+        return AttentionSpec(None, self.rope_theta if self.has_rope else None)
+
+    def weight_set(self, encoder_layer: int) -> tuple[int, int]:
+        """The layer's group, and its index in that group. Layers that agree in both share their weights."""
+        if not self.layer_groups:
+            return encoder_layer, 0
+        repeat, index = divmod(encoder_layer, self.layers_per_group)
+        repeats_per_group = self.layers // self.layers_per_group / self.layer_groups
+        return int(repeat / repeats_per_group), index  # in floating point, to round as `transformers` does
+
+    def owner_of_weights(self, encoder_layer: int) -> int:
+        """The first layer that uses this layer's weights. They are named after it."""
+        return next(index for index in range(self.layers) if self.weight_set(index) == self.weight_set(encoder_layer))
+
+    def settings(self) -> dict[str, Any]:
+        """The `model` settings that describe this encoder, whatever its family's defaults are."""
+        values = {name: getattr(self, name) for name in SHAPE_SETTINGS}
+        return values | {"head_activation": self.activation_in_head}
 
     def encoder_only(self) -> Self:
         no_decoder = replace(self, decoder_layers=0, decoder_kind="bpdec", has_decoder_norm=True, custom_decoder=None)
         return replace(no_decoder, has_pair_head=False)
 
     def with_constants_of(self, saved: Self) -> Self:
-        """A resumed run keeps the constants that no setting controls, even if this release would choose others."""
-        constants = ("position_offset", "token_types", "norm_eps", "activation", "head_activation", "rotary_base")
-        return replace(self, **{name: getattr(saved, name) for name in (*constants, "has_decoder_norm")})
+        """A resumed run keeps its properties and constants, even if this release would choose others."""
+        kept = (*PROPERTIES, "position_offset", "has_decoder_norm")
+        return replace(self, **{name: getattr(saved, name) for name in kept})
 
 
-def choose_hf_type(model: ModelConfig) -> str:
-    """The `transformers` model type that `model.family` and `model.export_as` select."""
-    implied = choose(hf_types(), model.export_as, "model.export_as") if model.export_as else "bert"
-    family = model.family or implied
-    allowed = list(choose(FAMILIES, family, "model.family").hf_types)
-    if model.export_as and model.export_as not in allowed:
-        raise UserError(f"model.family={family} can't be exported as {model.export_as}. Remove model.export_as.")
-    return model.export_as or allowed[0]
+def _repeated(pattern: tuple[str, ...], length: int) -> tuple[str, ...]:
+    return tuple(islice(cycle(pattern), length))
+
+
+def _given(model: ModelConfig, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: getattr(model, name) for name in names if getattr(model, name) is not None}
 
 
 def new_encoder(model: ModelConfig, seq_len: int, vocab_size: int, pad_id: int) -> Architecture:
     """The encoder of a run that starts from random weights."""
-    export_as = choose_hf_type(model)
-    family = FAMILIES[hf_types()[export_as]]
-    constants = family.hf_types[export_as]
-    hidden = model.hidden or 768
+    hf_type = choose_hf_type(model)
+    family, hidden = FAMILIES[hf_type], model.hidden or 768
     encoder = Architecture(
-        export_as=export_as,
+        export_as=model.export_as or hf_type,
+        family=family.name,
         layers=model.layers or 12,
         decoder_layers=0,
         hidden=hidden,
@@ -162,34 +161,46 @@ def new_encoder(model: ModelConfig, seq_len: int, vocab_size: int, pad_id: int) 
         mlp=model.mlp or int(hidden * family.mlp_ratio),
         vocab_size=vocab_size,
         max_positions=model.max_positions or max(512, seq_len),
-        position_offset=pad_id + 1 if constants.positions_follow_pad else 0,
-        token_types=constants.token_types,
-        norm_eps=constants.norm_eps,
+        position_offset=pad_id + 1 if family.positions_follow_pad else 0,
+        **{name: getattr(family, name) for name in PROPERTIES} | _given(model, PROPERTIES),
     )
-    _check_sizes(encoder, seq_len)
+    _check(encoder, seq_len)
     return encoder
 
 
 def continued_encoder(model: ModelConfig, seq_len: int, source: Architecture) -> Architecture:
     """The encoder of a run that starts from `model.init_from`, whose architecture is `source`."""
-    if source.family_spec.has_rope:  # there is no table of positions to outgrow
-        source = replace(source, max_positions=model.max_positions or max(source.max_positions, seq_len))
-    for name in SHAPE_SETTINGS:
-        if getattr(model, name) not in (None, getattr(source, name)):
+    encoder = replace(source, **_given(model, FREE_SETTINGS))
+    if source.has_rope:  # there is no table of positions to outgrow
+        encoder = replace(encoder, max_positions=model.max_positions or max(source.max_positions, seq_len))
+    for name, value in _given(model, SHAPE_SETTINGS).items():
+        if name not in FREE_SETTINGS and replace(encoder, **{name: value}) != encoder:
+            found = encoder.num_kv_heads if name == "kv_heads" else encoder.settings()[name]
             raise UserError(
-                f"model.{name} is {getattr(model, name)}, but {model.init_from} has {getattr(source, name)}. "
+                f"model.{name} is {value}, but {model.init_from} has {found}. "
                 f"Remove model.{name}: model.init_from sets it."
             )
-    _check_sizes(source, seq_len)
-    return source
+    _check(encoder, seq_len)
+    return encoder
 
 
-def _check_sizes(encoder: Architecture, seq_len: int) -> None:
-    hidden, heads = encoder.hidden, encoder.heads
+def _check(encoder: Architecture, seq_len: int) -> None:
+    hidden, heads, layers = encoder.hidden, encoder.heads, encoder.layers
     if hidden % heads:
         raise UserError(f"model.hidden={hidden} can't be divided among model.heads={heads}. Change either.")
-    if encoder.family_spec.has_rope and encoder.head_size % 2:
+    if heads % encoder.num_kv_heads:
+        raise UserError(f"model.heads={heads} must be a multiple of model.kv_heads={encoder.kv_heads}.")
+    if encoder.has_rope and encoder.head_size % 2:
         raise UserError(f"RoPE needs an even head size, but model.hidden / model.heads is {hidden // heads}.")
+    if layers % encoder.layers_per_group:
+        raise UserError(f"model.layers={layers} must be a multiple of model.layers_per_group.")
+    if encoder.layer_groups * encoder.layers_per_group > layers:
+        raise UserError(f"model.layer_groups={encoder.layer_groups} needs more layers than model.layers={layers}.")
+    if encoder.tie_embeddings and encoder.output_width != encoder.embedding_width:
+        raise UserError(
+            "With model.lm_head=none, nothing narrows the output to model.embedding_size, so the embeddings can't be "
+            "tied. Set model.tie_embeddings=false."
+        )
     if seq_len > encoder.max_positions:
         raise UserError(
             f"data.seq_len={seq_len} is more than the model's {encoder.max_positions} positions. "

@@ -2,7 +2,8 @@
 
 There is no attention mask. Each sequence's tokens are sorted by when they become visible, so a query sees a prefix of
 its sequence's keys. The length of that prefix is the query's key limit. A batch has several levels of key limits:
-level 0 is for the encoder, and level n is for the decoder's nth layer.
+level 0 is for the encoder, and level n is for the decoder's nth layer. The keys that the encoder sees stay in written
+order, so a local layer's sliding window is one range of them.
 """
 
 from typing import NamedTuple
@@ -10,9 +11,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture, AttentionSpec
-from megabpdec.model.layers import Dropout, DropoutSite, Linear, RotaryEmbedding, Select, activate, build_norm, pick
+from megabpdec.model.layers import (
+    Dropout,
+    DropoutSite,
+    Linear,
+    RotaryEmbedding,
+    Select,
+    activate,
+    build_norm,
+    pick,
+    split_parts,
+)
 from megabpdec.objectives.batch import Batch
 from megabpdec_kernels.attention import Attend, VarlenMetadata
 from megabpdec_kernels.linear import linear
@@ -44,7 +54,7 @@ class AttentionContext(NamedTuple):
 
 
 class AttentionContexts:
-    """Builds the attention contexts of one micro-batch. Layers with the same RoPE base share its tables."""
+    """Builds the attention contexts of one micro-batch. Layers with the same RoPE theta share its tables."""
 
     def __init__(self, batch: Batch, head_size: int, dtype: torch.dtype) -> None:
         self.batch, self._head_size, self._dtype = batch, head_size, dtype
@@ -84,16 +94,18 @@ class AttentionContexts:
     def _context(
         self, spec: AttentionSpec, queries: Positions, keys: Positions, varlen: VarlenMetadata, seeds: Tensor
     ) -> AttentionContext:
-        rope = (self._rope(queries, spec.rope_base), self._rope(keys, spec.rope_base)) if spec.rope_base else None
+        rope = (self._rope(queries, spec.rope_theta), self._rope(keys, spec.rope_theta)) if spec.rope_theta else None
+        if spec.radius is not None:
+            raise NotImplementedError  # TEMP-SHIM
         return AttentionContext(queries.indices, keys.indices, queries, keys, varlen, seeds, rope)
 
-    def _rope(self, positions: Positions, base: float) -> RotaryEmbedding:
-        key = (positions, base)  # tensors hash by identity
+    def _rope(self, positions: Positions, theta: float) -> RotaryEmbedding:
+        key = (positions, theta)  # tensors hash by identity
         if key not in self._tables:
             if positions.indices is None:
-                self._tables[key] = RotaryEmbedding.build(positions.of_all_tokens, self._head_size, base, self._dtype)
+                self._tables[key] = RotaryEmbedding.build(positions.of_all_tokens, self._head_size, theta, self._dtype)
             else:
-                self._tables[key] = self._rope(Positions(positions.of_all_tokens), base).select(positions.indices)
+                self._tables[key] = self._rope(Positions(positions.of_all_tokens), theta).select(positions.indices)
         return self._tables[key]
 
     def _varlen(self, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, key_limits: Tensor) -> VarlenMetadata:
@@ -103,12 +115,10 @@ class AttentionContexts:
 class QueryKeyValue(Linear):
     """The fused QKV projection. It projects only the tokens that are queries, and only those that are keys."""
 
-    parts = 3
-
     def forward(self, hidden: Tensor, context: AttentionContext, source: Tensor | None) -> tuple[Tensor, ...]:  # type: ignore[override]
         if context.query_indices is None and context.key_indices is None and source is None:
-            return super().forward(hidden).chunk(3, -1)
-        width = len(self.weight) // 3
+            return split_parts(super().forward(hidden), self.parts, -1)
+        width = len(self.weight) // sum(self.parts) * self.parts[0]
         query = self._project(pick(hidden, context.query_indices), slice(width))
         key_inputs = pick(hidden if source is None else source, context.key_indices)
         return query, *self._project(key_inputs, slice(width, None)).chunk(2, -1)
@@ -122,12 +132,11 @@ class Attention(nn.Module):
 
     def __init__(self, architecture: Architecture, site: DropoutSite, attend: Attend, spec: AttentionSpec) -> None:
         super().__init__()
-        if spec.window is not None or spec.relative_bias:
-            feature = "a sliding window" if spec.window is not None else "a relative position bias"
-            raise UserError(f"model.family={architecture.family} needs {feature}, which no attention kernel has yet.")
-        hidden, bias = architecture.hidden, architecture.family_spec.has_biases
+        hidden, bias = architecture.hidden, architecture.attention_bias
         self.attend, self.spec, self.head_size = attend, spec, architecture.head_size
-        self.qkv = QueryKeyValue(hidden, 3 * hidden, bias)
+        queries_per_key = architecture.heads // architecture.num_kv_heads
+        self.qkv = QueryKeyValue(hidden, hidden + 2 * hidden // queries_per_key, bias)
+        self.qkv.parts = (queries_per_key, 1, 1)
         self.weight_dropout = Dropout(site / "weights", architecture.max_positions, architecture.heads)
         self.output = Linear(hidden, hidden, bias)
         self.dropout = Dropout(site / "output", hidden)
@@ -136,6 +145,8 @@ class Attention(nn.Module):
         """Queries come from `hidden`. Keys and values come from `source` if it is given, and else from `hidden`."""
         query, key, value = (part.unflatten(-1, (-1, self.head_size)) for part in self.qkv(hidden, context, source))
         query, key = context.apply_rope(query, key)
+        if key.shape[1] < query.shape[1]:  # grouped-query attention
+            key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
         attended = self.attend(query, key, value, context.varlen, self.weight_dropout.seeds(context.dropout_seeds))
         return self.dropout(self.output(attended.flatten(1)), context.dropout_seeds)
 
@@ -143,12 +154,12 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, architecture: Architecture, site: DropoutSite) -> None:
         super().__init__()
-        hidden, family = architecture.hidden, architecture.family_spec
-        self.activation, self.is_gated = architecture.activation, family.gated_mlp
-        parts = 2 if self.is_gated else 1
-        self.up = Linear(hidden, parts * architecture.mlp, family.has_biases)
+        hidden, bias = architecture.hidden, architecture.mlp_bias
+        self.activation, self.is_gated = architecture.activation, architecture.gated_mlp
+        parts = (1, 1) if self.is_gated else (1,)
+        self.up = Linear(hidden, len(parts) * architecture.mlp, bias)
         self.up.parts = parts
-        self.output = Linear(architecture.mlp, hidden, family.has_biases)
+        self.output = Linear(architecture.mlp, hidden, bias)
         self.dropout = Dropout(site / "output", hidden)
 
     def forward(self, hidden: Tensor, context: AttentionContext) -> Tensor:
@@ -168,9 +179,8 @@ class TransformerBlock(nn.Module):
         self, architecture: Architecture, site: DropoutSite, attend: Attend, encoder_layer: int | None = None
     ) -> None:
         super().__init__()
-        family = architecture.family_spec
-        self.pre_norm = family.pre_norm
-        self.attention_norm = build_norm(architecture, present=encoder_layer != 0 or family.has_first_attention_norm)
+        self.pre_norm = architecture.pre_norm
+        self.attention_norm = build_norm(architecture, present=encoder_layer != 0 or architecture.first_attention_norm)
         self.attention = Attention(architecture, site / "attention", attend, architecture.attention_spec(encoder_layer))
         self.mlp_norm = build_norm(architecture)
         self.mlp = MLP(architecture, site / "mlp")

@@ -60,7 +60,7 @@ class EncoderEnd(nn.Module):
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        self.norm = build_norm(architecture, present=architecture.family_spec.pre_norm)
+        self.norm = build_norm(architecture, present=architecture.pre_norm)
         self.select = Select()
 
 
@@ -253,7 +253,7 @@ def for_pretraining(
     kind = choose_decoder_kind(decoder.kind)
     if model.init_from and "decoder" not in model.init_with:
         starts_as_identity = DECODERS[kind].starts_as_identity and decoder.layers > 0
-        encoder = replace(encoder, has_decoder_norm=not (starts_as_identity and encoder.family_spec.pre_norm))
+        encoder = replace(encoder, has_decoder_norm=not (starts_as_identity and encoder.pre_norm))
     custom_decoder = import_named(decoder.kind, "decoder.kind") if kind == CUSTOM_KIND else None
     with_decoder = replace(encoder, decoder_layers=decoder.layers, decoder_kind=kind, custom_decoder=custom_decoder)
     return replace(with_decoder, has_pair_head=objective.pair != "none")

@@ -45,7 +45,7 @@ def training_flops(architecture: Architecture, batch: Batch) -> float:
 
 def _forward_flops(architecture: Architecture, counts: _Counts) -> dict[str, float]:
     hidden = architecture.hidden
-    mlp_weights = (3 if architecture.family_spec.gated_mlp else 2) * hidden * architecture.mlp
+    mlp_weights = (3 if architecture.gated_mlp else 2) * hidden * architecture.mlp
     lengths = {"tokens": counts.tokens, "targets": counts.targets}
 
     def block_flops(block: BlockPass) -> float:

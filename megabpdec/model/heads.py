@@ -34,14 +34,16 @@ class LMHead(nn.Module):
 
     def __init__(self, architecture: Architecture, follows_decoder: bool) -> None:
         super().__init__()
-        hidden, family = architecture.hidden, architecture.family_spec
+        hidden, width, bias = architecture.hidden, architecture.output_width, architecture.lm_head_bias
         self.activation = architecture.activation_in_head
-        has_decoder_norm = family.pre_norm and follows_decoder and architecture.has_decoder_norm
+        has_decoder_norm = architecture.pre_norm and follows_decoder and architecture.has_decoder_norm
         self.decoder_norm = build_norm(architecture, present=has_decoder_norm)
         self.mix = Mix()
-        self.dense = Linear(hidden, hidden, family.has_head_bias)
-        self.norm = build_norm(architecture)
-        self.vocabulary = OutputLayer(hidden, architecture.vocab_size)
+        kind, middle = architecture.lm_head, architecture.lm_head_size
+        self.dense = None if kind == "none" else Linear(hidden, middle or width, bias)
+        self.second_dense = Linear(middle, width, bias) if kind == "two_layer" else None
+        self.norm = build_norm(architecture, present=kind == "dense_norm", width=width)
+        self.vocabulary = OutputLayer(width, architecture.vocab_size, architecture.logit_bias)
 
     def forward(self, encoded: Tensor | None, decoded: Tensor, batch: Batch) -> Sums:
         """`encoded` is None in an encoder-decoder, whose encoder has no output for the targets."""
@@ -70,7 +72,10 @@ class LMHead(nn.Module):
         }
 
     def transform(self, hidden: Tensor) -> Tensor:
-        return self.norm(activate(self.dense(hidden), self.activation))
+        for dense in (self.dense, self.second_dense):
+            if dense is not None:
+                hidden = activate(dense(hidden), self.activation)
+        return self.norm(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The full logits, for inference on a model that isn't sharded."""

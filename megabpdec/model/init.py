@@ -49,7 +49,7 @@ def random_weights(architecture: Architecture, seed: int) -> Weights:
         if len(shape) == 1:
             return torch.ones(shape) if name.endswith("norm.weight") else torch.zeros(shape)
         # In a pre-LN stack the residual stream grows with depth unless its inputs are scaled down.
-        is_scaled = architecture.family_spec.pre_norm and name.endswith(".output.weight")
+        is_scaled = architecture.pre_norm and name.endswith(".output.weight")
         std = INIT_STD / (2 * architecture.layers) ** 0.5 if is_scaled else INIT_STD
         return torch.normal(0, std, shape, generator=torch.Generator().manual_seed(name_hash(f"{seed}/{name}")))
 
@@ -60,7 +60,7 @@ def with_fresh_decoder(encoder: Weights, architecture: Architecture, seed: int) 
     """A trained encoder with a new decoder. BPDec's starts near the identity, so that the trained head still fits."""
     fresh = random_weights(architecture, seed)
     starts_as_identity = decoder_of(architecture).starts_as_identity
-    encoder_norm = f"encoder.{architecture.layers - 1}.mlp_norm"
+    encoder_norm = f"encoder.{architecture.owner_of_weights(architecture.layers - 1)}.mlp_norm"
     decoder_norm = f"decoder.{architecture.decoder_layers - 1}.mlp_norm"
 
     def read(name: str) -> Tensor:
@@ -69,10 +69,10 @@ def with_fresh_decoder(encoder: Weights, architecture: Architecture, seed: int) 
         if not starts_as_identity:
             return fresh(name)
         module, _, parameter = name.rpartition(".")
-        if not architecture.family_spec.pre_norm:
+        if not architecture.pre_norm:
             # A post-LN block normalises its input, which would undo the gain and bias of the encoder's last norm.
             # So the first sublayer removes them, and the decoder's last norm puts them back.
-            if name == "decoder.0.attention.output.bias":
+            if name == "decoder.0.attention.output.bias" and architecture.norm_bias:
                 return -encoder(f"{encoder_norm}.bias")
             if name == "decoder.0.attention_norm.weight":
                 gain = encoder(f"{encoder_norm}.weight")

@@ -1,6 +1,8 @@
 """The small modules that the model is made of: linear layers, norms, embedding tables, RoPE and seeded dropout."""
 
 import hashlib
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, Self
 
 import torch
@@ -19,10 +21,17 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16} 
 
 
 class Linear(nn.Linear):
-    parts = 1  # how many matrices are stacked in the weight. Tensor parallelism shards each separately
+    # The relative sizes of the matrices that are stacked in the weight. Tensor parallelism shards each separately.
+    parts: tuple[int, ...] = (1,)
 
     def forward(self, values: Tensor) -> Tensor:
         return linear(values, self.weight, self.bias)
+
+
+def split_parts(stacked: Tensor, parts: tuple[int, ...], dim: int) -> tuple[Tensor, ...]:
+    """Splits a tensor in the proportions of `parts`."""
+    unit = stacked.shape[dim] // sum(parts)
+    return stacked.split_with_sizes([unit * part for part in parts], dim)
 
 
 class LayerNorm(nn.LayerNorm):
@@ -30,16 +39,33 @@ class LayerNorm(nn.LayerNorm):
         return layer_norm(values, self.weight, self.bias, self.eps)
 
 
-NORMS = {"layer_norm": LayerNorm}  # by `FamilySpec.norm`
+class RMSNorm(nn.RMSNorm):
+    eps: float
+
+    def forward(self, values: Tensor) -> Tensor:
+        weight = upcast_on_cpu(self.weight)
+        return F.rms_norm(upcast_on_cpu(values), weight.shape, weight, self.eps).to(values.dtype)
 
 
-def build_norm(architecture: Architecture, present: bool = True) -> nn.Module:
-    family, hidden = architecture.family_spec, architecture.hidden
-    return NORMS[family.norm](hidden, architecture.norm_eps, bias=family.has_biases) if present else nn.Identity()
+def build_norm(architecture: Architecture, present: bool = True, width: int | None = None) -> nn.Module:
+    width = width or architecture.hidden
+    if not present:
+        return nn.Identity()
+    if architecture.norm == "rms_norm":
+        return RMSNorm(width, architecture.norm_eps)
+    return LayerNorm(width, architecture.norm_eps, bias=architecture.norm_bias)
+
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+    "relu": F.relu,
+}
 
 
 def activate(values: Tensor, activation: Activation) -> Tensor:
-    return F.gelu(values, approximate="none" if activation == "gelu" else "tanh")
+    return ACTIVATIONS[activation](values)
 
 
 def look_up(table: Tensor, ids: Tensor) -> Tensor:
@@ -78,9 +104,9 @@ class RotaryEmbedding(NamedTuple):
     signed_sin: Tensor
 
     @classmethod
-    def build(cls, positions: Tensor, head_size: int, base: float, dtype: torch.dtype) -> Self:
+    def build(cls, positions: Tensor, head_size: int, theta: float, dtype: torch.dtype) -> Self:
         exponents = torch.arange(0, head_size, 2, dtype=torch.float32, device=positions.device) / head_size
-        angles = positions[:, None, None].float() * (1 / base**exponents)
+        angles = positions[:, None, None].float() * (1 / theta**exponents)
         cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
         return cls(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
 

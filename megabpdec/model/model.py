@@ -11,13 +11,13 @@ from megabpdec.model.architecture import Architecture
 from megabpdec.model.attention import AttentionContexts, TransformerBlock
 from megabpdec.model.decoders import Activations, EncoderEnd, Extent, Layer, decoder_of
 from megabpdec.model.heads import LMHead, PairHead, Sums
-from megabpdec.model.layers import Dropout, DropoutSite, Embedding, build_norm
+from megabpdec.model.layers import Dropout, DropoutSite, Embedding, Linear, build_norm
 from megabpdec.objectives.batch import Batch
 from megabpdec_kernels.attention import Attend
 from megabpdec_kernels.fusion import compile_settings, fuse
 
 WORD_EMBEDDINGS = "embeddings.words.weight"
-TIED = {"head.vocabulary.weight": WORD_EMBEDDINGS}  # checkpoints hold the tied weight once, under the second name
+OUTPUT_MATRIX = "head.vocabulary.weight"  # checkpoints have it only if it isn't tied to the word embeddings
 
 
 class Task(nn.Module, ABC):
@@ -26,6 +26,7 @@ class Task(nn.Module, ABC):
     architecture: Architecture
     full_shapes: dict[str, torch.Size]  # of every stage's weights, before sharding
     tied_weights: list[str]  # those that both the first and the last pipeline stage hold
+    layers_using: dict[str, list[str]]  # for each weight, in order. A tied or shared weight has several
 
     @abstractmethod
     def keep_layers(self, names: Collection[str]) -> None:
@@ -47,14 +48,16 @@ class Task(nn.Module, ABC):
 class Embeddings(nn.Module):
     def __init__(self, architecture: Architecture, site: DropoutSite) -> None:
         super().__init__()
-        hidden, family = architecture.hidden, architecture.family_spec
+        width = architecture.embedding_width
         self.position_offset, self.last_type = architecture.position_offset, architecture.token_types - 1
-        self.words = Embedding(architecture.vocab_size, hidden)
+        self.words = Embedding(architecture.vocab_size, width)
         num_positions = architecture.position_offset + architecture.max_positions
-        self.positions = None if family.has_rope else Embedding(num_positions, hidden)
-        self.types = Embedding(architecture.token_types, hidden) if family.has_token_types else None
-        self.norm = build_norm(architecture, present=family.has_embedding_norm)
-        self.dropout = Dropout(site, hidden)
+        self.positions = None if architecture.has_rope else Embedding(num_positions, width)
+        self.types = Embedding(architecture.token_types, width) if architecture.token_types else None
+        self.norm = build_norm(architecture, present=architecture.embedding_norm, width=width)
+        self.dropout = Dropout(site, width)
+        is_factorised = architecture.embedding_size > 0
+        self.projection = Linear(width, architecture.hidden, architecture.mlp_bias) if is_factorised else nn.Identity()
 
     def forward(self, ids: Tensor, positions: Tensor, token_types: Tensor, dropout_seeds: Tensor) -> Tensor:
         parts = [self.words(ids)]
@@ -62,7 +65,7 @@ class Embeddings(nn.Module):
             parts.append(self.types(token_types.clamp(max=self.last_type)))
         if self.positions is not None:
             parts.append(self.positions(positions + self.position_offset))
-        return self.combine(parts, dropout_seeds)
+        return self.projection(self.combine(parts, dropout_seeds))
 
     def combine(self, parts: list[Tensor], dropout_seeds: Tensor) -> Tensor:
         return self.dropout(self.norm(sum(parts[1:], parts[0])), dropout_seeds)
@@ -93,9 +96,32 @@ class Model(Task):
             self.decoder = build_stack("decoder", self.decoder_spec.num_blocks, self.decoder_spec.build_layer)
             self.head: LMHead | None = LMHead(architecture, follows_decoder=self.decoder_spec.num_blocks > 0)
             self.pair = PairHead(architecture) if architecture.has_pair_head else None
-        self.head.vocabulary.weight = self.embeddings.words.weight
-        self.tied_weights = [WORD_EMBEDDINGS]
+        if architecture.tie_embeddings:
+            self.head.vocabulary.weight = self.embeddings.words.weight
+        self._share_layers()
+        self.tied_weights = [WORD_EMBEDDINGS] if architecture.tie_embeddings else []
+
+        # A weight that several modules use goes by its name in the first of them.
+        first_names = {parameter: name for name, parameter in self.named_parameters()}
+        self._weight_names = {name: first_names[each] for name, each in self.named_parameters(remove_duplicate=False)}
         self.full_shapes = {name: parameter.shape for name, parameter in self.named_weights()}
+        self.layers_using = {name: [] for name in self.full_shapes}
+        for name, weight_name in self._weight_names.items():
+            self.layers_using[weight_name].append(self._layer_of(name))
+
+    def _share_layers(self) -> None:
+        """Shared layers have the same parameters, but each keeps its own dropout and window."""
+        shared: dict[tuple[tuple[int, int], str], nn.Parameter] = {}
+        for index, layer in enumerate(self.encoder.values()):
+            for name, parameter in list(layer.named_parameters()):
+                module, _, attribute = name.rpartition(".")
+                first = shared.setdefault((self.architecture.weight_set(index), name), parameter)
+                setattr(layer.get_submodule(module), attribute, first)
+
+    def _layer_of(self, parameter_name: str) -> str:
+        stack, index, *_ = parameter_name.split(".")
+        layer = f"{stack}.{index}" if index.isdigit() else stack
+        return {"encoder_end": f"encoder.{self.architecture.layers - 1}", "pair": "head"}.get(layer, layer)
 
     def forward(self, batch: Batch, received: Sequence[Tensor] = ()) -> Sums | tuple[Tensor, ...]:
         activations = self.run_layers(batch, received)
@@ -139,7 +165,7 @@ class Model(Task):
             self._sends = self.decoder_spec.stage_inputs(order[kept[-1] + 1].partition(".")[0])
 
     def named_weights(self) -> Iterator[tuple[str, nn.Parameter]]:
-        return ((TIED.get(name, name), parameter) for name, parameter in self.named_parameters())
+        return ((self._weight_names[name], parameter) for name, parameter in self.named_parameters())
 
     def input_shapes(self, batch: Batch) -> list[tuple[int, int]]:
         lengths = {"tokens": len(batch.input_ids), "targets": len(batch.labels)}
@@ -148,7 +174,7 @@ class Model(Task):
     def apply_compile(self) -> None:
         """Applies torch.compile to each block, the embeddings' norm and the loss. Blocks of one class share code."""
         self.is_compiled = True
-        # A block has up to four variants, each in training and in validation. Exceeding this limit is an error.
+        # A block has up to five variants, each in training and in validation. Exceeding this limit is an error.
         torch._dynamo.config.recompile_limit = max(16, torch._dynamo.config.recompile_limit)
         for layer in (*self.encoder.values(), *self.decoder.values()):
             if isinstance(layer, TransformerBlock):
@@ -160,4 +186,4 @@ class Model(Task):
 
     def assign(self, weights: dict[str, nn.Parameter]) -> None:
         """Gives a model that isn't sharded the weights that it needs from `weights`, without copying them."""
-        self.load_state_dict({name: weights[TIED.get(name, name)] for name in self.state_dict()}, assign=True)
+        self.load_state_dict({name: weights[self._weight_names[name]] for name in self.state_dict()}, assign=True)

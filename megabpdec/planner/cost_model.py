@@ -148,7 +148,7 @@ def _tensor_parallel_vectors(stage: Stage, micro_batch_size: int) -> int:
     if "head" in stage.layers:
         vectors += 2 * targets
     # Recomputation stops at the last tensor that it needs, which in a pre-LN block comes before the MLP's all-reduce.
-    repeated_exits = 1 if stage.architecture.family_spec.pre_norm and not stage.is_compiled else 2
+    repeated_exits = 1 if stage.architecture.pre_norm and not stage.is_compiled else 2
     for block in stage.block_passes:
         queries, keys = stage.count(block.queries, micro_batch_size), stage.count(block.keys, micro_batch_size)
         vectors += 2 * (keys + 3 * queries)

@@ -19,6 +19,7 @@ from megabpdec.engine.memory import GIB, Stage, footprint, max_micro_batch, memo
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture, continued_encoder, new_encoder
 from megabpdec.model.decoders import for_pretraining
+from megabpdec.model.families import FAMILIES, choose_hf_type
 from megabpdec.planner.cost_model import Cluster, StepTime, assumptions, step_time, traffic
 from megabpdec.training.dataloader import MicroBatchSampler
 from megabpdec.training.out_of_memory import stages_of
@@ -96,8 +97,7 @@ def architecture_of(config: Config, vocab_size: int | None, advice: str = "") ->
         tokenizer = _tokenizer(config, source, advice)
         vocab_size, origin = tokenizer.vocab_size, f"from {tokenizer.name}"
     else:
-        hf_type = architecture.family_spec.hf_types[architecture.export_as]
-        vocab_size, origin = hf_type.usual_vocab_size, "assumed; see --vocab-size"
+        vocab_size, origin = FAMILIES[choose_hf_type(config.model)].usual_vocab_size, "assumed; see --vocab-size"
     return replace(architecture, vocab_size=vocab_size), origin
 
 

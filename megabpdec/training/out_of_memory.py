@@ -97,7 +97,7 @@ def _micro_batch_limit(stages: list[Stage]) -> tuple[int, str]:
     if len(stages) > 1:
         limit, why = max(1, limit // (MICRO_BATCHES_PER_STAGE * len(stages))), "more would idle the pipeline"
     # A block's widest activation is the largest tensor, since the logits come in chunks.
-    up_width = architecture.mlp * (2 if architecture.family_spec.gated_mlp else 1)
+    up_width = architecture.mlp * (2 if architecture.gated_mlp else 1)
     width = max(max(3 * architecture.hidden, up_width) // stage.parallel.tensor, architecture.hidden)
     indexable = max(1, MAX_ELEMENTS // (max(stage.objective.max_sizes) * width))
     if stage.on_gpu and indexable < limit:

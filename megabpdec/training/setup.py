@@ -18,7 +18,7 @@ from megabpdec.checkpoint.format import Checkpoint, CheckpointMetadata, Progress
 from megabpdec.checkpoint.manager import is_checkpoint
 from megabpdec.config import Config
 from megabpdec.config.loading import choose
-from megabpdec.config.schema import SHAPE_SETTINGS, is_custom
+from megabpdec.config.schema import is_custom
 from megabpdec.convert.adapt import adapted, choose_tokenizer
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.convert.sources import open_init_from
@@ -30,8 +30,9 @@ from megabpdec.distributed.parallel_dims import build_mesh
 from megabpdec.engine.engine import Engine
 from megabpdec.engine.hardware import AttentionKernel, choose_compilation
 from megabpdec.errors import UserError
-from megabpdec.model.architecture import Architecture, choose_hf_type, continued_encoder, new_encoder
+from megabpdec.model.architecture import Architecture, continued_encoder, new_encoder
 from megabpdec.model.decoders import choose_decoder_kind, decoder_of, for_pretraining
+from megabpdec.model.families import choose_hf_type
 from megabpdec.model.flops import flops_per_token
 from megabpdec.model.init import Weights, in_decoder, random_weights, shapes, with_fresh_decoder
 from megabpdec.model.layers import DTYPES, name_hash
@@ -125,7 +126,7 @@ def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = 
     architecture = for_pretraining(encoder, config.model, config.decoder, config.objective)
     if resumed:
         architecture = architecture.with_constants_of(resumed.metadata.architecture)
-    config = config.updated("model", **{name: getattr(architecture, name) for name in SHAPE_SETTINGS})
+    config = config.updated("model", **architecture.settings())
     config = config.updated("decoder", unmask=config.decoder.shares)
 
     # The objective comes before the data, so that a bad one is refused before a large index is built.

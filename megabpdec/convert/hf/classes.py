@@ -15,6 +15,7 @@ from megabpdec.data.hf_folder import HFConfig
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
+from megabpdec.model.families import FAMILIES, PROPERTIES
 from megabpdec.preprocess import MAX_VOCAB_SIZE
 
 log = logging.getLogger(__name__)
@@ -206,8 +207,8 @@ class HFModernBert(HFClass):
             "classifier_activation": architecture.activation_in_head,
             # The RoPE and window settings, under the names that transformers 4 and 5 both read.
             "global_attn_every_n_layers": 1,
-            "global_rope_theta": architecture.rotary_base,
-            "local_rope_theta": architecture.rotary_base,
+            "global_rope_theta": architecture.rope_theta,
+            "local_rope_theta": architecture.rope_theta,
             **dict.fromkeys(("embedding_dropout", "attention_dropout", "mlp_dropout"), dropout),
         }
 
@@ -220,8 +221,8 @@ class HFModernBert(HFClass):
         if rope["rope_type"] != "default":
             raise cannot_reproduce(name, f"it uses {rope['rope_type']} RoPE scaling, which isn't supported")
         return {
+            "rope_theta": rope["rope_theta"],
             "norm_eps": config["norm_eps"],
-            "rotary_base": rope["rope_theta"],
             "activation": config["hidden_activation"],
             "head_activation": config["classifier_activation"],
         }
@@ -297,7 +298,8 @@ def from_hf_config(config: HFConfig, name: str) -> Architecture:
     config = build_config(config, name).to_dict()
     require_settings(name, config, hf_class.required_settings)
 
-    fields = {field: config[setting] for field, setting in hf_class.size_settings.items()}
+    fields = {name: getattr(FAMILIES[model_type], name) for name in PROPERTIES}
+    fields |= {field: config[setting] for field, setting in hf_class.size_settings.items()}
     fields |= hf_class.from_config(config, name)
     if fields["hidden"] % fields["heads"]:
         raise cannot_reproduce(name, f"{hf_class.size_settings['heads']}={fields['heads']} doesn't divide its width")

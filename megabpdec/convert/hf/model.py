@@ -30,7 +30,7 @@ def write_hf(model: Pretrained, folder: Path, dtype: torch.dtype) -> str:
     class_name = hf_class.class_name(architecture, model.has_head)
     folder.mkdir()
     if model.tokenizer:
-        inputs = input_names(architecture.family_spec.has_token_types and architecture.token_types > 1)
+        inputs = input_names(architecture.token_types > 1)
         model.tokenizer.save(folder, model_max_length=model.trained_length, model_input_names=inputs)
     length = None if model.tokenizer else model.trained_length  # a tokenizer's config states it
     extra = {"most_padding": model.max_vocab_padding, "trained_length": length}

@@ -235,6 +235,8 @@ def _to_architecture(shards: Shards, arguments: Mapping[str, Any], is_legacy: bo
     in_layers = TANH_GELU if arguments["bias_gelu_fusion"] else in_head
     return Architecture(
         export_as=MODEL_TYPE,
+        pre_norm=True,
+        embedding_norm=False,
         layers=layers,
         decoder_layers=0,
         hidden=hidden,
