@@ -37,7 +37,7 @@ class TrainedModel(nn.Module):
         config, architecture = metadata.config, replace(metadata.architecture, custom_decoder=decoder)
         self.tokenizer, self._max_positions = checkpoint.tokenizer, architecture.max_positions
         data = config.data.model_copy(update={"seq_len": architecture.max_positions})
-        spec = ObjectiveSpec(config.objective, data, config.decoder)
+        spec = ObjectiveSpec(config.objective, data, config.decoder, bool(architecture.window))
         self._builder, self._is_seq2seq = BatchBuilder(spec, self.tokenizer, config.run.seed), spec.is_seq2seq
 
         lacks_decoder_code = decoder_of(architecture).is_custom and not decoder

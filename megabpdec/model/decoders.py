@@ -71,6 +71,7 @@ class BlockPass(NamedTuple):
     keys: Extent = "tokens"
     level: int = 0  # of the key limits, if the queries are tokens
     has_mlp: bool = True
+    is_local: bool = False  # whether it attends within the sliding window
 
 
 class Decoder:
@@ -114,7 +115,8 @@ class Decoder:
 
     def passes_by_layer(self) -> dict[str, list[BlockPass]]:
         """Every layer's name, in order, with the work that it does."""
-        encoder = {f"encoder.{index}": [BlockPass()] for index in range(self.architecture.layers)}
+        layers, is_local = self.architecture.layers, self.architecture.is_local
+        encoder = {f"encoder.{index}": [BlockPass(is_local=is_local(index))] for index in range(layers)}
         return encoder | {f"decoder.{index}": self.decoder_passes(index) for index in range(self.num_blocks)}
 
 
@@ -157,8 +159,9 @@ class EMDDecoder(Decoder):
         return {name: end.norm(activations[name]) for name in ("decoded", "encoded")}
 
     def passes_by_layer(self) -> dict[str, list[BlockPass]]:
-        passes = [BlockPass(queries="targets")] * self.architecture.decoder_layers
-        return super().passes_by_layer() | {f"encoder.{self.architecture.layers - 1}": passes}
+        last = self.architecture.layers - 1
+        each = BlockPass(queries="targets", is_local=self.architecture.is_local(last))
+        return super().passes_by_layer() | {f"encoder.{last}": [each] * self.architecture.decoder_layers}
 
 
 class EMDLayer(TransformerBlock, Layer):

@@ -104,6 +104,7 @@ class BatchBuilder:
         self.terms = LossTerms(tuple(objective.components), pair)
         self._term_count_names = tuple(f"targets/{name}" for name in self.terms.names)
         self._seq_len, self._is_seq2seq, self._levels = spec.data.seq_len, spec.is_seq2seq, 1 + len(decoder.shares)
+        self._has_windows = spec.has_windows
         self._sizes_of = cache(lambda samples: _native.Sizes(*(samples * size for size in sizes)))
         has_query_stream = any(component.has_query_stream for component in spec.components)
         self._max_seqlen = sizes.inputs if has_query_stream else spec.data.seq_len
@@ -130,7 +131,7 @@ class BatchBuilder:
     def from_example(self, example: Example) -> Batch:
         """A batch of one sequence."""
         buffer = self.start(0)
-        add_example(buffer, self.context, example, 0, 0, self._is_seq2seq)
+        add_example(buffer, self.context, example, 0, 0, self._is_seq2seq, self._has_windows)
         return self.finish(buffer, Capacity())
 
 

@@ -30,9 +30,12 @@ class Example(NamedTuple):
 class CustomFunction:
     """Calls the user's function on each sequence, and checks what it returns."""
 
-    def __init__(self, settings: MixtureComponent, tokenizer: Tokenizer, is_seq2seq: bool, seed: int) -> None:
+    def __init__(
+        self, settings: MixtureComponent, tokenizer: Tokenizer, is_seq2seq: bool, has_windows: bool, seed: int
+    ) -> None:
         self._name, self._growth = settings.kind, settings.growth
         self._tokenizer, self._is_seq2seq, self._seed = tokenizer, is_seq2seq, seed
+        self._has_windows = has_windows
         self._function = import_named(settings.kind, "objective.kind")
 
     def add(self, buffer: _native.BatchBuffer, context: _native.Context, samples: Samples, rate: float) -> None:
@@ -46,7 +49,7 @@ class CustomFunction:
                     example = self._function(ids[start:end].astype(np.int64), generator, self._tokenizer)
                 try:
                     _check_size(example, end - start, self._growth)
-                    add_example(buffer, context, example, number, start, self._is_seq2seq)
+                    add_example(buffer, context, example, number, start, self._is_seq2seq, self._has_windows)
                 except ValueError as error:
                     raise UserError(f"Can't train on what {self._name} returned: {error}.") from None
 
@@ -64,7 +67,13 @@ def length_of(example: Example) -> int:
 
 
 def add_example(
-    buffer: _native.BatchBuffer, context: _native.Context, example: Example, sample: int, slot: int, is_seq2seq: bool
+    buffer: _native.BatchBuffer,
+    context: _native.Context,
+    example: Example,
+    sample: int,
+    slot: int,
+    is_seq2seq: bool,
+    has_windows: bool,
 ) -> None:
     """Append an example to a batch. The sample's number and the sequence's first slot in it seed the random draws.
 
@@ -81,6 +90,8 @@ def add_example(
     if turns is None:
         return buffer.add_masked(context, sample, slot, inputs, labels)
     order = turns.argsort(kind="stable").astype(np.int32)
+    if has_windows and (abs(np.diff(order)) != 1).any():
+        raise ValueError("with sliding windows, turns must never fall or must always fall. Or set model.window=0")
     key_limits = turns[order].searchsorted(turns[order], "right").astype(np.int32)
     return buffer.add_ordered(context, sample, slot, inputs[order], labels[order], order, key_limits)
 

@@ -58,10 +58,11 @@ class ObjectiveSpec:
     objective: ObjectiveConfig
     data: DataConfig
     decoder: DecoderConfig
+    has_windows: bool = False  # the encoder has local layers, whose keys must stay in written order or its reverse
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        return cls(config.objective, config.data, config.decoder)
+        return cls(config.objective, config.data, config.decoder, bool(config.model.window))
 
     @property
     def is_seq2seq(self) -> bool:
@@ -159,6 +160,11 @@ class PermutationObjective(ObjectiveKind):
         return SampleSizes(MaxSizes(self.seq_len + targets, self.seq_len, targets), MeanSizes(1 + rate, rate, 1 - rate))
 
     def build(self, tokenizer: Tokenizer, seed: int) -> AddSamples:
+        if self.spec.has_windows:
+            raise UserError(
+                "objective.kind=permutation reorders the keys, so it can't be used with sliding windows. "
+                "Set model.window=0."
+            )
         return _native.Permutation(_target_unit(self.settings)).add
 
 
@@ -244,7 +250,7 @@ class CustomObjective(ObjectiveKind):
         return SampleSizes(MaxSizes(length, length, length), MeanSizes(1, 1, 1), reserved)
 
     def build(self, tokenizer: Tokenizer, seed: int) -> AddSamples:
-        return CustomFunction(self.settings, tokenizer, self.spec.is_seq2seq, seed).add
+        return CustomFunction(self.settings, tokenizer, self.spec.is_seq2seq, self.spec.has_windows, seed).add
 
 
 OBJECTIVES: dict[str, type[ObjectiveKind]] = {

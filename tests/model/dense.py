@@ -1,8 +1,10 @@
 """A dense reference for every objective: one sequence at a time, in written order, with square attention masks.
 
-It takes only the text and the random choices from a batch, and shares no code with the model.
+It takes only the text and the random choices from a batch, and shares no code with the model. Which biases, norms and
+head layers there are, and how many key heads, it reads from the weights.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -15,15 +17,30 @@ class Design(NamedTuple):
     """What the reference computes. It is stated again here, so that a mistake in the model's table shows."""
 
     pre_norm: bool = False
+    rms_norm: bool = False
+    activation: Callable = F.gelu
+    head_activation: Callable = F.gelu
     gated: bool = False
-    token_types: bool = True
-    rope_bases: dict | None = None  # None: no RoPE. Otherwise by layer, for those whose base isn't 10,000
+    theta: float | None = None  # None: learned positions
+    local_theta: float | None = None
+    radii: tuple = ()  # for each encoder layer, how far a query sees. None is any distance
+    weights_of: tuple = ()  # for each encoder layer, the layer whose weights it uses
 
 
+def tanh_gelu(x):
+    return F.gelu(x, approximate="tanh")
+
+
+_MODERN = Design(pre_norm=True, gated=True, theta=10_000)
+_EUROBERT = _MODERN._replace(rms_norm=True, activation=F.silu)
 DESIGNS = {
     "bert": Design(),
+    "distilbert": Design(),
     "megatron": Design(pre_norm=True),
-    "modern": Design(pre_norm=True, gated=True, token_types=False, rope_bases={}),
+    "modern": _MODERN,
+    "eurobert": _EUROBERT,
+    "ultrabert": _EUROBERT._replace(head_activation=tanh_gelu, theta=2_560_000, local_theta=10_000),
+    "albert": Design(activation=tanh_gelu, head_activation=tanh_gelu, weights_of=(0,) * 12),
 }
 
 
@@ -62,15 +79,18 @@ class Dense:
         if f"{name}.weight" not in self.weights:
             return x
         weight, bias = self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
+        if self.design.rms_norm:
+            return weight * x / (x.square().mean(-1, keepdim=True) + self.architecture.norm_eps).sqrt()
         return F.layer_norm(x, weight.shape, weight, bias, self.architecture.norm_eps)
 
     def embed(self, ids, types=None):
         x = self.weights["embeddings.words.weight"][torch.as_tensor(ids)]
-        if self.design.rope_bases is None:
+        if self.design.theta is None:
             x = x + self.weights["embeddings.positions.weight"][self.architecture.position_offset :][: len(x)]
-        if self.design.token_types:
+        if "embeddings.types.weight" in self.weights:
             x = x + self.weights["embeddings.types.weight"][torch.tensor(types or [0])]
-        return self.norm("embeddings.norm", x)
+        x = self.norm("embeddings.norm", x)
+        return self.linear("embeddings.projection", x) if "embeddings.projection.weight" in self.weights else x
 
     def rotate(self, x, base):
         half = x.shape[-1] // 2
@@ -78,21 +98,25 @@ class Dense:
         cos, sin, first, second = angles.cos().double(), angles.sin().double(), x[..., :half], x[..., half:]
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
-    def attend(self, name, queries, keys, mask):
-        def heads(x, part):
-            projected = self.linear(f"{name}.qkv", x).chunk(3, -1)[part]
-            return projected.unflatten(-1, (self.architecture.heads, -1)).transpose(0, 1)
-
-        query, key, value = heads(queries, 0), heads(keys, 1), heads(keys, 2)
-        if self.design.rope_bases is not None and "cross" not in name:
-            base = self.design.rope_bases.get(name.removesuffix(".attention"), 10_000)
-            query, key = self.rotate(query, base), self.rotate(key, base)
+    def attend(self, name, queries, keys, mask, radius=None):
+        hidden, heads = queries.shape[1], self.architecture.heads
+        query = self.linear(f"{name}.qkv", queries)[:, :hidden]
+        key, value = self.linear(f"{name}.qkv", keys)[:, hidden:].chunk(2, -1)
+        query, key, value = (x.unflatten(-1, (-1, hidden // heads)).transpose(0, 1) for x in (query, key, value))
+        key_head_of = [head * len(key) // heads for head in range(heads)]
+        key, value = key[key_head_of], value[key_head_of]
+        if radius is not None:
+            mask = mask & ((torch.arange(len(queries))[:, None] - torch.arange(len(keys))).abs() <= radius)
+        if self.design.theta and "cross" not in name:
+            theta = self.design.theta if radius is None else self.design.local_theta
+            query, key = self.rotate(query, theta), self.rotate(key, theta)
         scores = (query @ key.mT / query.shape[-1] ** 0.5).masked_fill(~mask, -1e300)
         return self.linear(f"{name}.output", ((scores.softmax(-1) * mask) @ value).transpose(0, 1).flatten(1))
 
     def mlp(self, name, x):
         wide = self.linear(f"{name}.up", x)
-        wide = F.gelu(wide.chunk(2, -1)[0]) * wide.chunk(2, -1)[1] if self.design.gated else F.gelu(wide)
+        activate = self.design.activation
+        wide = activate(wide.chunk(2, -1)[0]) * wide.chunk(2, -1)[1] if self.design.gated else activate(wide)
         return self.linear(f"{name}.output", wide)
 
     def residual(self, name, x, part):
@@ -101,8 +125,13 @@ class Dense:
         return self.norm(f"{name}_norm", x + part(x))
 
     def block(self, name, x, keys, mask, source=None):
+        radius, (stack, index) = None, name.split(".")
+        if stack == "encoder" and self.design.radii:
+            radius = self.design.radii[int(index)]
+        if stack == "encoder" and self.design.weights_of:
+            name = f"encoder.{self.design.weights_of[int(index)]}"
         keys = self.norm(f"{name}.attention_norm", keys) if self.design.pre_norm else keys
-        x = self.residual(f"{name}.attention", x, lambda x: self.attend(f"{name}.attention", x, keys, mask))
+        x = self.residual(f"{name}.attention", x, lambda x: self.attend(f"{name}.attention", x, keys, mask, radius))
         if source is not None:
             cross, everything = f"{name}.cross_attention", torch.tensor(True)
             x = self.residual(cross, x, lambda x: self.attend(cross, x, source, everything))
@@ -143,8 +172,11 @@ class Dense:
                 content, query = both_streams(f"decoder.{layer}", sees, prediction_sees)
             read = weight * self.norm("head.decoder_norm", query) + (1 - weight) * encoded
 
-        read = self.norm("head.norm", F.gelu(self.linear("head.dense", read)))
-        logits = F.linear(read, self.weights["embeddings.words.weight"], self.weights["head.vocabulary.bias"])
+        for dense in ("head.dense", "head.second_dense"):
+            if f"{dense}.weight" in self.weights:
+                read = self.design.head_activation(self.linear(dense, read))
+        matrix = self.weights.get("head.vocabulary.weight", self.weights["embeddings.words.weight"])
+        logits = F.linear(self.norm("head.norm", read), matrix, self.weights.get("head.vocabulary.bias"))
         loss = F.cross_entropy(logits, torch.tensor(labels), reduction="sum")
         if sequence.get("pair_label", NO_LABEL) == NO_LABEL:
             return loss, None

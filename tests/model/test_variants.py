@@ -1,7 +1,6 @@
-"""A new family and a new decoder kind, each added as one table entry, and each layer's attention spec."""
+"""A new family and a new decoder kind, each added as one table entry."""
 
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,10 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from typer.testing import CliRunner
 
 from megabpdec.cli import app
-from megabpdec.errors import UserError
-from megabpdec.model.architecture import FAMILIES, AttentionSpec, FamilySpec, HFType
-from megabpdec.model.attention import AttentionContexts, TransformerBlock
+from megabpdec.model.attention import TransformerBlock
 from megabpdec.model.decoders import DECODERS, BlockPass, Decoder, Layer
+from megabpdec.model.families import FAMILIES, Family
 from megabpdec.model.flops import PASSES, training_flops
 from megabpdec.model.init import shapes
 from megabpdec.objectives.batch import Capacity
@@ -22,18 +20,21 @@ from megabpdec.training.out_of_memory import stages_of
 from tests.jobs import PIPELINE_2, SEQUENCE, TENSOR_2, assert_same_run
 from tests.model.dense import Dense, Design
 from tests.models import model_with, rough_weights
-from tests.objectives.cases import CASES, prepared
+from tests.objectives.cases import prepared
 
-# Post-LN like BERT, but with GeGLU, and with RoPE at another base in every second layer.
-TOY_FAMILY = FamilySpec(
-    hf_types={"toy-bert": HFType(usual_vocab_size=777)},
+# Post-LN like BERT, but with GeGLU and RoPE, and a window in every second layer.
+TOY_FAMILY = Family(
+    name="toy",
     gated_mlp=True,
     mlp_ratio=2.5,
-    has_biases=False,
-    has_rope=True,
-    attention_pattern=(AttentionSpec(), AttentionSpec(rope_base=7.0)),
+    mlp_bias=False,
+    positions="rope",
+    local_rope_theta=7.0,
+    window=6,
+    layer_types=("global", "local"),
+    usual_vocab_size=777,
 )
-TOY_DESIGN = Design(gated=True, rope_bases={"encoder.1": 7.0})
+TOY_DESIGN = Design(gated=True, theta=10_000, local_theta=7, radii=(None, 3))
 
 
 class ToyLayer(TransformerBlock, Layer):
@@ -82,7 +83,7 @@ def planned(*words):
 
 
 def test_a_new_family_trains_under_tensor_parallelism_as_its_definition_says(trainings):
-    settings = "model.family=toy model.mlp=null model.dropout=0 objective.handover=0"
+    settings = "model.family=toy model.export_as=none model.mlp=null model.dropout=0 objective.handover=0"
     settings += " train.steps=1 train.validate_every=0"
     trained = trainings.run(f"{settings} {TENSOR_2} {SEQUENCE}", 2, before=add_toys)
     run = prepared(trainings, settings)
@@ -101,7 +102,7 @@ def test_a_new_family_trains_under_tensor_parallelism_as_its_definition_says(tra
     assert planned("tiny", *trainings.settings, *settings.split())["parameters"] == sum(
         map(torch.numel, saved.values())
     )
-    assert planned("tiny", "model.family=toy")["vocab_size"] == 777
+    assert planned("tiny", "model.family=toy", "model.export_as=none")["vocab_size"] == 777
 
 
 def test_a_new_decoder_kind_trains_across_pipeline_stages_as_in_one_process(trainings):
@@ -119,45 +120,10 @@ def test_a_new_decoder_kind_trains_across_pipeline_stages_as_in_one_process(trai
     assert len(sent) == 3 and second.boundary_bytes(4) == sum(tensor.nbytes for tensor in sent)
 
 
-@pytest.mark.parametrize("settings", ["model.family=toy", "decoder.kind=toy"])
+@pytest.mark.parametrize("settings", ["model.family=toy model.export_as=none", "decoder.kind=toy"])
 def test_the_flop_count_follows_a_new_variant(trainings, settings):
     run = prepared(trainings, f"{settings} data.format=full-sentences")
     batch, model = first_batch(run), model_with(run.architecture, rough_weights(run.architecture), dropout=0.1)
     with FlopCounterMode(display=False) as counter, torch.no_grad():
         model(batch)
     assert counter.get_total_flops() == pytest.approx(training_flops(run.architecture, batch) / PASSES, rel=0.02)
-
-
-@pytest.mark.parametrize("settings", ["", CASES["emd"], CASES["permutation"], CASES["cross"]])
-def test_each_layer_uses_the_rope_base_of_its_spec(gapped, settings):
-    run = prepared(gapped, f"{settings} model.family=toy")
-    batch, weights = first_batch(run), rough_weights(run.architecture)
-    loss = model_with(run.architecture, weights)(batch)["loss"].item() / batch.counts["targets"]
-
-    def dense_loss(design):
-        dense = Dense(run.architecture, run.tokenizer, weights, design)
-        return dense.step_loss(unpack_sequences(batch), run.config.objective.components).item()
-
-    assert loss == pytest.approx(dense_loss(TOY_DESIGN), abs=1e-9, rel=0)
-    assert loss != pytest.approx(dense_loss(TOY_DESIGN._replace(rope_bases={})), abs=1e-6, rel=0)
-
-
-def test_the_attention_context_has_the_written_positions_of_queries_and_keys(gapped):
-    batch = first_batch(prepared(gapped, CASES["permutation"]))
-    context = AttentionContexts(batch, 8, torch.float32).for_targets(AttentionSpec())
-    sequence = unpack_sequences(batch)[0]
-    queries = context.query_positions.gather()[: context.varlen.cu_seqlens_q[1]]
-    keys = context.key_positions.gather()[: context.varlen.cu_seqlens_k[1]]
-    assert sorted(queries.tolist()) == [index for index, label in enumerate(sequence["labels"]) if label >= 0]
-    assert sorted(keys.tolist()) == list(range(len(sequence["input_ids"])))
-
-
-@pytest.mark.parametrize(
-    ("spec", "message"),
-    [(AttentionSpec(window=8), "a sliding window"), (AttentionSpec(relative_bias=True), "a relative position bias")],
-)
-def test_attention_that_no_kernel_supports_is_refused(spec, message):
-    # A model type of its own, since shapes are cached by architecture.
-    FAMILIES["toy"] = replace(TOY_FAMILY, hf_types={str(spec): HFType()}, attention_pattern=(AttentionSpec(), spec))
-    with pytest.raises(UserError, match=f"model.family=toy needs {message}"):
-        planned("tiny", "model.family=toy")

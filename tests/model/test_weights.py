@@ -2,19 +2,13 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from megabpdec.config import load_config
-from megabpdec.model.flops import PASSES, flops_per_token, training_flops
 from megabpdec.model.init import in_decoder, random_weights, shapes
 from megabpdec.model.layers import Embedding, LayerNorm
-from megabpdec.objectives.batch import Capacity
-from megabpdec.objectives.registry import ObjectiveSpec
-from tests.models import architecture_for, model_with, rough_weights
-from tests.objectives.cases import CASES, prepared
+from tests.models import architecture_for
 
 
 def architecture_of(preset, vocab_size=30522):
@@ -43,20 +37,6 @@ def test_initial_weights_depend_only_on_the_seed_and_the_name():
     assert not torch.equal(weight, random_weights(tiny, 1)(name))
     assert not torch.equal(weight, random_weights(tiny, 0)("encoder.2.mlp.up.weight"))
     assert weight.std().item() == pytest.approx(0.02, rel=0.05)
-
-
-@pytest.mark.parametrize("settings", ["model.family=bert", "model.family=modern", CASES["emd"], CASES["cross"]])
-def test_the_flop_count_is_the_arithmetic_that_is_done(gapped, settings):
-    run = prepared(gapped, f"{settings} data.format=full-sentences")
-    batch = run.objective(run.train_data.read(np.arange(32)), Capacity())
-    model = model_with(run.architecture, rough_weights(run.architecture), dropout=0.1)
-    with FlopCounterMode(display=False) as counter, torch.no_grad():  # or the loss would make its gradients too
-        model(batch)
-    assert counter.get_total_flops() == pytest.approx(training_flops(run.architecture, batch) / PASSES, rel=0.02)
-    if run.architecture.decoder_kind != "cross":  # in samples this short, rounding its spans changes the count
-        spec = ObjectiveSpec.of(run.config)
-        expected = sum(flops_per_token(run.architecture, spec).values()) * batch.counts["tokens"]
-        assert counter.get_total_flops() == pytest.approx(expected, rel=0.05)
 
 
 def test_gradients_summed_over_many_tokens_lose_nothing_in_bf16():
