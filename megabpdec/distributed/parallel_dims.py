@@ -36,7 +36,7 @@ class ParallelDims:
     tensor: ParallelGroup
     data: ParallelGroup
     pipeline: ParallelGroup
-    embedding_group: ParallelGroup | None  # the first and the last stage, which both hold the word embeddings
+    mesh: torch.Tensor  # every rank, as [pipeline, data, tensor]
 
     @property
     def reports_loss(self) -> bool:
@@ -47,22 +47,22 @@ class ParallelDims:
 def build_mesh(dist_ctx: DistContext, config: ParallelConfig) -> ParallelDims:
     """Create the process groups. Data parallelism takes the ranks that the other two leave."""
     mesh = torch.arange(dist_ctx.world_size).view(config.pipeline, -1, config.tensor)
+    rank = dist_ctx.rank
+    alone = ParallelGroup(0, [rank], NO_GROUP)  # creating a group for each of hundreds of ranks takes minutes
+    tensor = new_group_along(mesh, 2, rank) if config.tensor > 1 else alone
+    data = new_group_along(mesh, 1, rank)  # even of one rank, since DeepSpeed needs it
+    pipeline = new_group_along(mesh, 0, rank) if config.pipeline > 1 else alone
+    return ParallelDims(dist_ctx, tensor, data, pipeline, mesh)
 
-    def group_along(ranks: torch.Tensor, dimension: int) -> Any:
-        """This rank's group, or None if it isn't among `ranks`. Every rank takes part in creating every group."""
-        own = None
-        for members in ranks.movedim(dimension, -1).flatten(0, 1).tolist():
-            group = dist.new_group(members)
-            if dist_ctx.rank in members:
-                own = ParallelGroup(members.index(dist_ctx.rank), members, group)
-        return own
 
-    alone = ParallelGroup(0, [dist_ctx.rank], NO_GROUP)  # creating a group for each of hundreds of ranks takes minutes
-    embedding_group = group_along(mesh[[0, -1]], 0) if config.pipeline > 1 else None
-    tensor = group_along(mesh, 2) if config.tensor > 1 else alone
-    data = group_along(mesh, 1)  # even of one rank, since DeepSpeed needs it
-    pipeline = group_along(mesh, 0) if config.pipeline > 1 else alone
-    return ParallelDims(dist_ctx, tensor, data, pipeline, embedding_group)
+def new_group_along(ranks: torch.Tensor, dimension: int, rank: int) -> Any:
+    """The group of `rank`, or None if it isn't among `ranks`. Every rank takes part in creating every group."""
+    own = None
+    for members in ranks.movedim(dimension, -1).flatten(0, -2).tolist():
+        group = dist.new_group(members)
+        if rank in members:
+            own = ParallelGroup(members.index(rank), members, group)
+    return own
 
 
 def check_parallel_dims(config: ParallelConfig, architecture: Architecture, world_size: int) -> None:

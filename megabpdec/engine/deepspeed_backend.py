@@ -13,12 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megabpdec.config.schema import OptimizerConfig
+from megabpdec.config.schema import OptimizerConfig, ParallelConfig
 from megabpdec.distributed import collectives
 from megabpdec.distributed.parallel_dims import ParallelDims
 from megabpdec.distributed.pipeline import StageModule
+from megabpdec.distributed.replicas import all_reduce_replicas
 from megabpdec.engine import memory
-from megabpdec.engine.grad_reducer import all_reduce_replicas
 from megabpdec.errors import UserError
 from megabpdec.optim.build import OPTIMIZERS, ParamGroup, create_state
 
@@ -36,14 +36,14 @@ class DeepSpeedBackend:
         stage: StageModule,
         groups: list[ParamGroup],
         parallel_dims: ParallelDims,
-        offload: bool,
+        parallel: ParallelConfig,
         config: OptimizerConfig,
         dtype: torch.dtype,
         num_micro_batches: int,
     ) -> None:
         if dtype not in deepspeed.get_accelerator().supported_dtypes():
             raise UserError(f"DeepSpeed's ZeRO 3 can't train in {dtype} on this device. Set train.precision=auto.")
-        device = parallel_dims.dist_ctx.device
+        device, offload = parallel_dims.dist_ctx.device, parallel.offload
         self._dp, self._device, self._num_micro_batches = parallel_dims.data, device, num_micro_batches
         deepspeed.utils.logger.setLevel(logging.ERROR)
         # Newer PyTorch renames two collectives that DeepSpeed still calls.
@@ -58,7 +58,7 @@ class DeepSpeedBackend:
             mpu = _mpu(parallel_dims)
             self._allocate(stage, ds_config, mpu, dtype)
             for group in groups:
-                _prepare_for_gradient_norm(group)
+                _prepare_for_gradient_norm(group, parallel.sequence)
             self.optimizer, self.optimizer_title = _build_optimizer(groups, config, device, offload)
             self.optimizer.register_step_pre_hook(lambda *_: all_reduce_replicas(self.optimizer, device))
             self._engine = deepspeed.initialize(model=stage, optimizer=self.optimizer, mpu=mpu, config=ds_config)[0]
@@ -126,13 +126,13 @@ def _build_optimizer(
     return spec.build(groups, config, device), spec.title
 
 
-def _prepare_for_gradient_norm(group: ParamGroup) -> None:
-    """DeepSpeed takes the norm before our hook in `step` runs, so partial gradients are summed inside autograd."""
+def _prepare_for_gradient_norm(group: ParamGroup, sequence_parallel: bool) -> None:
+    """DeepSpeed takes the norm before our hook in `step` runs, so sequence parallelism sums inside autograd."""
     for parameter in group["params"]:
         parameter.tensor_model_parallel = group["is_tp_sharded"]  # so that DeepSpeed counts each weight once
-        if group["replicas"] and group["has_partial_gradients"]:
+        if group["replicas"] and sequence_parallel:
             parameter.register_hook(partial(collectives.all_reduce, group=group["replicas"]))  # runs before ZeRO's
-    group["has_partial_gradients"] = False
+    group["has_duplicate_gradient"] = group["replicas"] is not None and group["replicas"].index > 0
 
 
 def _mpu(parallel_dims: ParallelDims) -> Any:

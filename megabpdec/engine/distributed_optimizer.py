@@ -15,8 +15,9 @@ from megabpdec.config.schema import OptimizerConfig, ParallelConfig
 from megabpdec.distributed.collectives import all_gather_into
 from megabpdec.distributed.parallel_dims import ParallelDims
 from megabpdec.distributed.pipeline import StageModule
+from megabpdec.distributed.replicas import all_reduce_replicas
 from megabpdec.engine import memory
-from megabpdec.engine.grad_reducer import ALIGNMENT, Bucket, GradientReducer, ShardRange, all_reduce_replicas
+from megabpdec.engine.grad_reducer import ALIGNMENT, Bucket, GradientReducer, ShardRange
 from megabpdec.optim.build import OPTIMIZERS, ParamGroup, create_state
 
 GROWTH_INTERVAL = 1000  # steps without an overflow, after which the scale doubles

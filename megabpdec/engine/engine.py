@@ -16,6 +16,7 @@ from torch import Tensor
 from megabpdec.config.schema import OptimizerConfig, ParallelConfig
 from megabpdec.distributed.parallel_dims import ParallelDims
 from megabpdec.distributed.pipeline import PipelineSchedule, StageModule, partition_layers
+from megabpdec.distributed.replicas import find_replicas
 from megabpdec.distributed.tensor_parallel import apply_tensor_parallel, gather_shards, take_shard, tensor_shardings
 from megabpdec.engine.distributed_optimizer import DistributedOptimizer, LossScaler
 from megabpdec.errors import SharedError
@@ -47,6 +48,7 @@ class Engine:
 
         # Pipeline parallelism, then tensor and sequence parallelism.
         self.stages = partition_layers(layer_flops, parallel_dims.pipeline.size)
+        self._replicas = find_replicas(model, self.stages, parallel_dims)
         model.keep_layers(self.stages[parallel_dims.pipeline.index])
         apply_tensor_parallel(model, parallel_dims.tensor, parallel.sequence)
         sequence_shards = parallel_dims.tensor.size if parallel.sequence else 1
@@ -55,13 +57,13 @@ class Engine:
 
         # Data parallelism, with ZeRO.
         self.parameters = dict(model.named_weights())
-        groups = parameter_groups(model, optimizer, parallel_dims, parallel.sequence)
+        groups = parameter_groups(model, self._replicas, optimizer, parallel_dims, parallel.sequence)
         self.backend: DistributedOptimizer | DeepSpeedBackend
         if parallel.zero == 3:
             from megabpdec.engine import deepspeed_backend  # DeepSpeed takes seconds to import
 
             self.backend = deepspeed_backend.DeepSpeedBackend(
-                self._stage, groups, parallel_dims, parallel.offload, optimizer, dtype, num_micro_batches
+                self._stage, groups, parallel_dims, parallel, optimizer, dtype, num_micro_batches
             )
         else:
             self.backend = DistributedOptimizer(self._stage, groups, parallel_dims, parallel, optimizer, dtype)
@@ -174,8 +176,8 @@ class Engine:
         tensors, checksums = {}, {}
         for name in sorted(self.parameters, key=lambda name: -self.model.full_shapes[name].numel()):
             parameter, sharding, shape = self.parameters[name], self._shardings.get(name), self.model.full_shapes[name]
-            writer = None  # for the tied embeddings on the last stage, since the first stage writes them
-            if name not in self.model.tied_weights or self.parallel_dims.pipeline.index == 0:
+            writer = None  # of the stages that share a weight, the first writes it
+            if self._replicas[name].stages[0] == self.parallel_dims.pipeline.index:
                 writer = loads.index(min(loads))
                 loads[writer] += shape.numel()
             if not self._has(name, state):

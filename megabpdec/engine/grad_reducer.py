@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
@@ -155,22 +154,3 @@ def _store(gradient: Tensor, destination: Tensor, accumulate: bool) -> None:
         destination.add_(gradient.to(destination.device))
     else:
         destination.copy_(gradient)
-
-
-def all_reduce_replicas(optimizer: torch.optim.Optimizer, device: torch.device) -> None:
-    """Reduce gradients of the tied embeddings across stages, and of unsharded weights across tensor-parallel ranks.
-
-    Where each replica already has the full gradient, the first one's is broadcast instead. Each was summed in another
-    data-parallel group and rounded differently, so the replicas would drift apart.
-    """
-    for group in optimizer.param_groups:
-        replicas = group["replicas"]
-        if replicas is None:
-            continue
-        for shard in group["params"]:
-            gradient = shard.grad.to(device)
-            if group["has_partial_gradients"]:
-                dist.all_reduce(gradient, group=replicas.group)
-            else:
-                dist.broadcast(gradient, replicas.ranks[0], replicas.group)
-            shard.grad.copy_(gradient)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from megabpdec.config.schema import OptimizerConfig
 from megabpdec.distributed.parallel_dims import ParallelDims
+from megabpdec.distributed.replicas import Replicas
 from megabpdec.distributed.tensor_parallel import tensor_shardings
 from megabpdec.model.model import Task
 from megabpdec.optim.lamb import ShardedLamb
@@ -57,41 +58,40 @@ class _GroupKind(NamedTuple):
 
     is_matrix: bool
     is_tp_sharded: bool
-    is_tied: bool  # held by both the first and the last pipeline stage
+    stages: tuple[int, ...]  # the pipeline stages that hold them
     state_names: tuple[str, ...]
 
 
 def parameter_groups(
-    task: Task, config: OptimizerConfig, parallel_dims: ParallelDims, sequence_parallel: bool
+    task: Task,
+    replicas: dict[str, Replicas],
+    config: OptimizerConfig,
+    parallel_dims: ParallelDims,
+    sequence_parallel: bool,
 ) -> list[ParamGroup]:
     """Group this rank's weights. Replicated weights get groups of their own, so that all replicas flatten alike."""
-    members: dict[_GroupKind, dict[str, Tensor]] = defaultdict(dict)
-    shardings = tensor_shardings(task)
-    for name, weight in task.named_weights():
+    members: dict[_GroupKind, list[str]] = defaultdict(list)
+    weights, shardings = dict(task.named_weights()), tensor_shardings(task)
+    for name in replicas:  # in the whole model's order: two stages can come to their shared layers in different orders
         kind = _GroupKind(
-            is_matrix=weight.ndim > 1,
+            is_matrix=weights[name].ndim > 1,
             is_tp_sharded=parallel_dims.tensor.size > 1 and name in shardings,
-            is_tied=parallel_dims.pipeline.size > 1 and name in task.tied_weights,
-            state_names=OPTIMIZERS[config.name].state(name, weight.ndim),
+            stages=replicas[name].stages,
+            state_names=OPTIMIZERS[config.name].state(name, weights[name].ndim),
         )
-        members[kind][name] = weight
+        members[kind].append(name)
 
     groups = []
-    for kind in sorted(members):
-        replicas = None
-        if kind.is_tied:
-            replicas = parallel_dims.embedding_group
-        elif parallel_dims.tensor.size > 1 and not kind.is_tp_sharded:
-            replicas = parallel_dims.tensor
+    for kind, names in sorted(members.items()):  # so that all ranks reduce their common groups in one order
         sharded_over = [parallel_dims.data, parallel_dims.tensor] if kind.is_tp_sharded else [parallel_dims.data]
         group = kind._asdict() | {
-            "params": list(members[kind].values()),
-            "names": list(members[kind]),
+            "params": [weights[name] for name in names],
+            "names": names,
             "weight_decay": config.weight_decay if kind.is_matrix else 0.0,
             "shard_groups": [each.group for each in sharded_over if each.size > 1],  # each rank has a part of a weight
-            "replicas": replicas,  # each of these ranks has a copy of this rank's shard
-            # Each end of a pipeline sees one use of the word embeddings, and a sequence-parallel rank its own tokens.
-            "has_partial_gradients": kind.is_tied or sequence_parallel,
+            "replicas": replicas[names[0]].group,  # each of these ranks has a copy of this rank's shard
+            # Whether the stage's first tensor-parallel rank computes the same gradient, from the same tokens.
+            "has_duplicate_gradient": parallel_dims.tensor.index > 0 and not (kind.is_tp_sharded or sequence_parallel),
             "slices": [],  # where each weight lies in the flat shard; ZeRO fills this in
         }
         groups.append(group)
