@@ -89,6 +89,9 @@ def _problem(config: ParallelConfig, architecture: Architecture, world_size: int
     layers, model_ranks = architecture.layers + decoder_of(architecture).num_blocks, config.tensor * config.pipeline
     if architecture.heads % config.tensor:
         return f"The model's {architecture.heads} heads can't be divided among parallel.tensor={config.tensor} ranks"
+    if architecture.num_kv_heads * architecture.head_size % config.tensor:
+        keys = f"{architecture.num_kv_heads} key heads of size {architecture.head_size}"
+        return f"The model's {keys} can't be divided among parallel.tensor={config.tensor} ranks"
     if config.tensor > min(architecture.mlp, architecture.vocab_size):
         return f"parallel.tensor={config.tensor} is more than the MLP's width or the vocabulary"
     if config.pipeline > layers:

@@ -60,6 +60,7 @@ class TPContext(NamedTuple):
     group: ParallelGroup
     sequence_parallel: bool
     vocab_start: int  # the first token id in this rank's shard of the vocabulary
+    kv_heads: int  # of the whole model
 
 
 def copy_to_tp_region(values: Tensor, tp: TPContext) -> Tensor:
@@ -100,7 +101,18 @@ class ColumnParallelQKV(ParallelModule, QueryKeyValue):
 
     def forward(self, hidden: Tensor, context: AttentionContext, source: Tensor | None) -> tuple[Tensor, ...]:  # type: ignore[override]
         hidden = copy_to_tp_region(hidden, self.tp)
-        return super().forward(hidden, context, None if source is None else copy_to_tp_region(source, self.tp))
+        source = None if source is None else copy_to_tp_region(source, self.tp)
+        query, key, value = super().forward(hidden, context, source)
+        if self.tp.kv_heads % self.tp.group.size:
+            return query, self._for_own_queries(key), self._for_own_queries(value)
+        return query, key, value
+
+    def _for_own_queries(self, features: Tensor) -> Tensor:
+        """Where ranks split a key or value head: gathers all heads, and takes one for each of this rank's queries."""
+        tp, queries_per_key = self.tp, self.parts[0]
+        gathered = differentiable(features.T, tp.group, forward=all_gather, backward=reduce_scatter)
+        by_query_head = gathered.unflatten(0, (tp.kv_heads, -1)).repeat_interleave(queries_per_key, 0)
+        return split(by_query_head, tp.group).flatten(0, 1).T.contiguous()
 
 
 class HeadParallelDropout(ParallelModule, Dropout):
@@ -211,7 +223,8 @@ def apply_tensor_parallel(task: Task, group: ParallelGroup, sequence_parallel: b
         return
     for tensor, sharding in _sharded_tensors(task).items():
         tensor.data = take_shard(tensor.data, sharding, group)
-    tp = TPContext(group, sequence_parallel, int(Sharding(0).indices(task.architecture.vocab_size, group)[0]))
+    vocab_start = int(Sharding(0).indices(task.architecture.vocab_size, group)[0])
+    tp = TPContext(group, sequence_parallel, vocab_start, task.architecture.num_kv_heads)
     for parent, name, replacement in list(_match_plan(task)):
         if sequence_parallel or not issubclass(replacement, SequenceParallelModule):
             module = parent.get_submodule(name)

@@ -72,7 +72,7 @@ def test_the_loss_gradients_and_export_are_those_of_transformers(manual, tokeniz
     for case, keys in KEYS.items():
         folder = tmp_path / case.split()[0]
         paths = [f"data.train={manual}/all", f"model.init_from={tmp_path}/start", f"run.dir={folder}"]
-        settings = ["tiny", "model.family=null", "model.layers=null", "model.hidden=null", *paths, *ONE_STEP.split(), *keys.split()]
+        settings = ["continue", *paths, *ONE_STEP.split(), *keys.split()]
         sequences = command("preview", *settings, "--json").json()
         assert all(all(each["visible"][0]) for each in sequences) == (case == "all keys")
         loss, gradients = loss_and_gradients(source, sequences, tmp_path / "gradients")
@@ -80,7 +80,9 @@ def test_the_loss_gradients_and_export_are_those_of_transformers(manual, tokeniz
         run = Trained(folder, command("train", *settings, ranks=4))
         assert run.column("loss") == pytest.approx([loss], abs=1e-5)
         first_moments = run.tensors("exp_avg")  # after one step, a tenth of the gradients
-        torch.testing.assert_close({name: 10 * first_moments[name] for name in gradients}, gradients, rtol=1e-3, atol=1e-5)
+        torch.testing.assert_close(
+            {name: 10 * first_moments[name] for name in gradients}, gradients, rtol=1e-3, atol=1e-5
+        )
 
     command("export", folder, "--output", tmp_path / "exported").check()
     exported = AutoModelForMaskedLM.from_pretrained(tmp_path / "exported")

@@ -1,6 +1,7 @@
 """How tensors, samples and layers are split among the ranks, tested without starting any."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -32,14 +33,17 @@ BASE = load_config("bpdec-base")
 ARCHITECTURE = architecture_for(BASE)
 
 
-@given(size=st.integers(1, 40), parts=st.integers(1, 3), ranks=st.integers(1, 8))
-def test_shards_tile_each_part_in_order(size, parts, ranks):
-    whole = torch.arange(parts * size)
+@given(unit=st.integers(1, 40), parts=st.sampled_from([(1,), (1, 1), (1, 1, 1), (3, 1, 1)]), ranks=st.integers(1, 8))
+def test_shards_tile_each_part_in_order(unit, parts, ranks):
+    whole = torch.arange(sum(parts) * unit)
     shards = [
         take_shard(whole, Sharding(0, parts), ParallelGroup(rank, list(range(ranks)), None)) for rank in range(ranks)
     ]
-    assert torch.equal(torch.cat([shard.view(parts, len(shard) // parts) for shard in shards], 1).flatten(), whole)
-    assert max(map(len, shards)) - min(map(len, shards)) <= parts
+    assert all(torch.equal(shard, shard.sort().values) for shard in shards)
+    for part in whole.split([size * unit for size in parts]):
+        pieces = [shard[torch.isin(shard, part)] for shard in shards]
+        assert torch.equal(torch.cat(pieces), part)
+        assert max(map(len, pieces)) - min(map(len, pieces)) <= 1
 
 
 def test_the_plan_goes_by_a_modules_class_and_not_by_its_name():
@@ -102,6 +106,7 @@ def test_a_cut_can_fall_inside_the_decoder():
     ("settings", "ranks", "cause"),
     [
         ({"tensor": 8}, 8, "12 heads"),
+        ({"tensor": 6}, 6, "2 key heads of size 64"),
         ({"pipeline": 16}, 16, "more stages than the model's 14 layers"),
         ({"tensor": 2, "pipeline": 2}, 2, "multiple of 4 ranks, but the job has 2"),
         ({"tensor": 2}, 1, "the job has 1"),
@@ -109,7 +114,8 @@ def test_a_cut_can_fall_inside_the_decoder():
     ],
 )
 def test_an_impossible_layout_is_refused_with_one_that_works(settings, ranks, cause):
+    architecture = replace(ARCHITECTURE, kv_heads=2)
     with pytest.raises(UserError, match=cause) as refusal:
-        check_parallel_dims(ParallelConfig(**settings), ARCHITECTURE, ranks)
+        check_parallel_dims(ParallelConfig(**settings), architecture, ranks)
     suggested = str(refusal.value).rpartition(": ")[2].split()
-    check_parallel_dims(load_config("bpdec-base", suggested).parallel, ARCHITECTURE, ranks)
+    check_parallel_dims(load_config("bpdec-base", suggested).parallel, architecture, ranks)
