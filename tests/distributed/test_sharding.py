@@ -20,7 +20,9 @@ from megabpdec.distributed.tensor_parallel import (
     tensor_shardings,
 )
 from megabpdec.errors import UserError
+from megabpdec.model import decoders
 from megabpdec.model.attention import MLP
+from megabpdec.model.decoders import TransformerLayer
 from megabpdec.model.flops import flops_per_token
 from megabpdec.model.layers import DropoutSite, Linear
 from megabpdec.model.model import Model
@@ -46,11 +48,15 @@ def test_shards_tile_each_part_in_order(unit, parts, ranks):
         assert max(map(len, pieces)) - min(map(len, pieces)) <= 1
 
 
-def test_the_plan_goes_by_a_modules_class_and_not_by_its_name():
+def test_the_plan_goes_by_a_modules_class_and_not_by_its_name(monkeypatch):
+    class LargerLayer(TransformerLayer):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            self.second_feed_forward, self.output = MLP(ARCHITECTURE, DropoutSite("new", 0, 0)), Linear(768, 768)
+
+    monkeypatch.setattr(decoders, "TransformerLayer", LargerLayer)
     model = Model(ARCHITECTURE, torch_attention)
-    with torch.device("meta"):
-        layer = model.encoder["0"]
-        layer.second_feed_forward, layer.output = MLP(ARCHITECTURE, DropoutSite("new", 0, 0)), Linear(768, 768)
+    layer = model.encoder["0"]
     shardings = tensor_shardings(model)
     assert (
         shardings["encoder.0.second_feed_forward.up.weight"] == Sharding(0)
