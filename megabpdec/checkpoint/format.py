@@ -15,7 +15,7 @@ from safetensors.torch import load, save_file
 from torch import Tensor
 
 from megabpdec.config import Config
-from megabpdec.config.loading import sections_from_version_1
+from megabpdec.config.migration import checkpoint_from_version_1, checkpoint_from_version_2
 from megabpdec.data.tokenizer import Tokenizer, load_saved_tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
@@ -24,7 +24,7 @@ from megabpdec.model.families import FAMILIES, NO_EXPORT
 from megabpdec.optim.build import OPTIMIZERS
 from megabpdec.utils.files import VersionedJson, checksum, make_readable, read_json
 
-FORMAT = VersionedJson("checkpoint", 2, (lambda old: old | {"config": sections_from_version_1(old["config"])},))
+FORMAT = VersionedJson("checkpoint", 3, (checkpoint_from_version_1, checkpoint_from_version_2))
 METADATA_FILE = "checkpoint.json"
 CHECKSUMS_FILE = "checksums.sha256"
 PASSTHROUGH_FILE = "carried.safetensors"  # passthrough tensors: those of the source model that this run doesn't train

@@ -21,7 +21,16 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLWarning
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 from ruamel.yaml.reader import ReaderError
 
-from megabpdec.config.schema import SHAPE_SETTINGS, Config, DecoderConfig, ObjectiveConfig, Section, flatten_settings
+from megabpdec.config.schema import (
+    PROPERTY_SETTINGS,
+    SHAPE_SETTINGS,
+    Config,
+    DecoderConfig,
+    ObjectiveConfig,
+    Section,
+    flatten_settings,
+    nest_settings,
+)
 from megabpdec.errors import UserError
 from megabpdec.utils.text import decode
 
@@ -44,21 +53,35 @@ def preset_names() -> list[str]:
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     """`name` is a preset or a file. Overrides beat it, and it beats whatever it `extends`."""
-    from_presets, from_user = _read_with_parents(name, Path(), depth=0)
+    presets, from_user = _read_with_parents(name, Path(), depth=0)
     from_command = dict(map(parse_override, overrides))
     from_user |= from_command
-    if from_user.get("model.init_from"):  # that model's shape replaces a preset's; the user's is checked against it
-        for setting in SHAPE_SETTINGS:
-            from_presets.pop(f"model.{setting}", None)
-    settings = from_presets | from_user
+    settings = _preset_settings(presets, from_user) | from_user
     if settings.get("run.dir") is None:
         settings["run.dir"] = _default_run_dir(Path(name).expanduser())
     # Lowering checkpoint.keep deletes checkpoints, so on a resume only the command line may do that.
     return validated(Config, settings).with_given(from_user.keys() - {"checkpoint.keep"} | from_command.keys())
 
 
-def _read_with_parents(name: str, beside: Path, depth: int) -> tuple[FlatSettings, FlatSettings]:
-    """Follows `extends`. Returns the settings that come from presets, and those from the user's files."""
+def _preset_settings(presets: list[FlatSettings], from_user: FlatSettings) -> FlatSettings:
+    """Merges the presets, and leaves out what they say about another model than the one that is asked for."""
+    merged = {name: value for preset in presets for name, value in preset.items()}
+    changed = {name for name, value in from_user.items() if name in merged and value != merged[name]}
+    dropped: Collection[str] = ()
+    if (merged | from_user).get("model.init_from"):
+        # The shape is that model's. Only a later phase's own preset may change a property, such as RoPE's theta.
+        phases = [preset for preset in presets if preset.get("model.init_from")]
+        kept = {name for name in PROPERTY_SETTINGS if any(f"model.{name}" in phase for phase in phases)}
+        dropped = set(SHAPE_SETTINGS) - kept
+    elif "model.family" in changed:
+        dropped = ("mlp", "export_as", *PROPERTY_SETTINGS)
+    elif "model.hidden" in changed:
+        dropped = ("mlp",)
+    return {name: value for name, value in merged.items() if name.removeprefix("model.") not in dropped}
+
+
+def _read_with_parents(name: str, beside: Path, depth: int) -> tuple[list[FlatSettings], FlatSettings]:
+    """Follows `extends`. Returns the settings of each preset, parents first, and those from the user's files."""
     if depth > MAX_DEPTH:
         raise UserError(f"{name} is more than {MAX_DEPTH} `extends` deep. Do the files extend each other?")
     path = find_yaml(name, PRESETS, beside, "preset")
@@ -66,14 +89,14 @@ def _read_with_parents(name: str, beside: Path, depth: int) -> tuple[FlatSetting
     parent = content.pop("extends", None)
     if not isinstance(parent, str | None):
         raise UserError(f"{path}: `extends` takes one preset or file.")
-    from_presets, from_user = _read_with_parents(parent, path.parent, depth + 1) if parent else ({}, {})
-    target = from_presets if name in preset_names() else from_user
+    presets, from_user = _read_with_parents(parent, path.parent, depth + 1) if parent else ([], {})
+    own = {}
     for setting, value in flatten_settings(content, str(path)).items():
         is_empty_section = value is None and setting in Config.model_fields
         is_stale = setting == "run.dir" and path.name == RESOLVED  # earlier releases stored it, and this may be a copy
         if not is_empty_section and not is_stale:
-            target[known_setting(setting, DEFAULTS, f" in {path}")] = value
-    return from_presets, from_user
+            own[known_setting(setting, DEFAULTS, f" in {path}")] = value
+    return ([*presets, own], from_user) if name in preset_names() else (presets, from_user | own)
 
 
 def _default_run_dir(config: Path) -> str:
@@ -96,17 +119,9 @@ def parse_override(text: str, known: Collection[str] = DEFAULTS) -> tuple[str, A
 
 def validated(schema: type[Schema], settings: Mapping[str, Any]) -> Schema:
     try:
-        return schema.model_validate(_nested(settings))
+        return schema.model_validate(nest_settings(settings))
     except ValidationError as error:
         raise UserError(explain(error)) from None
-
-
-def _nested(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    sections: dict[str, dict[str, Any]] = {}
-    for dotted, value in settings.items():
-        section, name = dotted.split(".")
-        sections.setdefault(section, {})[name] = value
-    return sections
 
 
 def explain(error: ValidationError) -> str:
@@ -122,10 +137,29 @@ MIN_SIMILARITY = 0.75  # lets two letters of four be swapped
 # What Megatron-LM, torchtitan and transformers call our settings.
 USUAL_NAMES = {
     "data.seq_len": "seq_length max_seq_length max_length sequence_length",
+    "model.family": "model_type",
     "model.layers": "num_layers n_layers num_hidden_layers",
     "model.hidden": "hidden_size dim d_model",
     "model.heads": "num_heads n_heads num_attention_heads",
-    "model.mlp": "ffn_hidden_size intermediate_size",
+    "model.mlp": "ffn_hidden_size intermediate_size hidden_dim",
+    "model.max_positions": "max_position_embeddings",
+    "model.norm": "normalization norm_type",
+    "model.norm_eps": "layer_norm_eps rms_norm_eps norm_epsilon",
+    "model.activation": "hidden_act hidden_activation",
+    "model.gated_mlp": "swiglu geglu",
+    "model.lm_head_bias": "classifier_bias",
+    "model.logit_bias": "decoder_bias",
+    "model.kv_heads": "num_key_value_heads num_query_groups n_kv_heads",
+    "model.positions": "position_embedding_type",
+    "model.rope_theta": "global_rope_theta rotary_base rope_base rope_parameters theta",
+    "model.window": "local_attention sliding_window window_size attention_window",
+    "model.layer_types": "global_attn_every_n_layers sliding_window_pattern",
+    "model.token_types": "type_vocab_size",
+    "model.head_activation": "classifier_activation",
+    "model.tie_embeddings": "tie_word_embeddings untie_embeddings_and_output_weights",
+    "model.layer_groups": "num_hidden_groups",
+    "model.layers_per_group": "inner_group_num",
+    "model.dropout": "hidden_dropout_prob attention_probs_dropout_prob attention_dropout embedding_dropout mlp_dropout",
     "objective.rate": "mask_prob mlm_probability",
     "train.steps": "train_iters max_steps",
     "train.global_batch": "batch_size global_batch_size",
@@ -273,24 +307,3 @@ def _same(old: Any, new: Any) -> bool:
     if isinstance(old, dict):  # order counts, since a mixture assigns samples by it
         return bool(old == new) and list(old) == list(new)
     return bool(old == new) and (type(old), type(new), old) != (float, int, 1)  # the whole run, and now one step
-
-
-# What runs of format version 1 did before these settings existed. They keep it, whatever the defaults have become.
-IMPLIED_IN_VERSION_1 = {"data.split_by": "end", "objective.handover": 0}
-
-
-def from_version_1(settings: Mapping[str, Any]) -> FlatSettings:
-    missing = {name: value for name, value in IMPLIED_IN_VERSION_1.items() if name not in settings}
-    return missing | _with_integer_steps(dict(settings))
-
-
-def sections_from_version_1(sections: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
-    return _nested(from_version_1(flatten_settings(sections)))
-
-
-def _with_integer_steps(value: Any, setting: str = "") -> Any:
-    """Version 1 stored a number of steps as a float, so its 1.0 is one step and not the whole run."""
-    if isinstance(value, dict):
-        return {name: _with_integer_steps(inner, name) for name, inner in value.items()}
-    counts_steps = setting.rpartition(".")[2] in ("warmup", "cooldown", "rate_steps")
-    return int(value) if counts_steps and isinstance(value, float) and value >= 1 else value

@@ -116,6 +116,14 @@ def flatten_settings(sections: Mapping[str, Any], origin: str = "The config") ->
     return flat
 
 
+def nest_settings(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    sections: dict[str, dict[str, Any]] = {}
+    for dotted, value in settings.items():
+        section, name = dotted.split(".")
+        sections.setdefault(section, {})[name] = value
+    return sections
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
@@ -294,6 +302,7 @@ class ModelConfig(Section):
 
 # The settings of `model` that describe the encoder, and that `model.init_from` therefore decides.
 SHAPE_SETTINGS = tuple(takewhile(lambda name: name != "dropout", ModelConfig.model_fields))
+PROPERTY_SETTINGS = SHAPE_SETTINGS[SHAPE_SETTINGS.index("norm") :]  # those whose defaults are in the family's row
 
 
 @dataclass(frozen=True)

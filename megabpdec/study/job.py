@@ -28,7 +28,8 @@ from megabpdec.study.plan import PlannedStudy, plan_study, started_settings
 from megabpdec.study.results import RESULTS_FORMAT, StudyResults, collect_results, result_lines
 from megabpdec.study.spec import StudySpec, error_context
 from megabpdec.study.study_dir import PLAN_FILE, PLAN_FORMAT, StudyRun
-from megabpdec.training.run_dir import ARM, ARM_FORMAT
+from megabpdec.training.resume import family_defaults
+from megabpdec.training.run_dir import ARM, ARM_FORMAT, ArmRecord, read_arm
 from megabpdec.training.setup import Run
 from megabpdec.training.signals import listen
 from megabpdec.utils.files import atomic, take_lock
@@ -93,7 +94,8 @@ def lock_and_store_plan(study: PlannedStudy) -> Iterator[None]:
                 raise UserError(f"{folder} holds runs with other settings: {changed}. Restore them or change --output.")
         PLAN_FORMAT.write(study.folder / PLAN_FILE, study.plan.model_dump(mode="json"))
         for folder, arm in arms.items():
-            ARM_FORMAT.write(folder / ARM, {"settings": _fixed_settings(arm)})
+            family = read_arm(folder).family if started_settings(folder) else family_defaults(arm.config)
+            ARM_FORMAT.write(folder / ARM, ArmRecord(_fixed_settings(arm), family)._asdict())
         yield
 
 

@@ -14,7 +14,8 @@ from typing import Any
 
 from megabpdec.checkpoint.manager import is_run_or_checkpoint, open_checkpoint
 from megabpdec.config import Config, load_config
-from megabpdec.config.loading import DEFAULTS, IMPLIED_IN_VERSION_1, as_override, with_stored
+from megabpdec.config.loading import DEFAULTS, as_override, with_stored
+from megabpdec.config.migration import IMPLIED_IN_VERSION_1
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
@@ -25,6 +26,7 @@ from megabpdec.finetune.tasks import canonical, find_task, fixed_subset, read_sp
 from megabpdec.finetune.tasks.classification import SequenceHead
 from megabpdec.finetune.tasks.skipping import check_bad_examples, labelled
 from megabpdec.finetune.tasks.split_files import find_files, task_folder
+from megabpdec.model.families import NO_EXPORT
 from megabpdec.model.flops import PASSES, flops_per_token
 from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.planner.plan import architecture_of
@@ -33,7 +35,7 @@ from megabpdec.study.study_dir import PROBE, ArmVariant, ProbePlan, StudyPlan, S
 from megabpdec.training.metrics import check_trackers
 from megabpdec.training.preflight import check_new_run, warn_about_schedule
 from megabpdec.training.resume import keeps_more_checkpoints
-from megabpdec.training.run_dir import CONFIG, STATUS, arm_settings
+from megabpdec.training.run_dir import CONFIG, STATUS, read_arm
 from megabpdec.training.setup import Run, check_finished, check_names, prepare
 from megabpdec.utils.logging import in_units, table_lines
 
@@ -114,7 +116,7 @@ def _cost_per_step(config: Config) -> dict[Budget, float]:
 def started_settings(variant_dir: Path) -> dict[str, Any]:
     """The stored settings of a variant's runs. Empty if none of them has started."""
     has_started = any(any(variant_dir.glob(f"seed-*/{name}")) for name in SIGNS_OF_A_START)
-    return arm_settings(variant_dir) if has_started else {}
+    return read_arm(variant_dir).settings if has_started else {}
 
 
 def _prepare_arms(spec: StudySpec, variants: Sequence[ArmVariant], folder: Path) -> dict[str, Run]:
@@ -125,6 +127,8 @@ def _prepare_arms(spec: StudySpec, variants: Sequence[ArmVariant], folder: Path)
         with error_context(f"the arm {arm}"):
             check_trackers(config)
             arms[arm] = prepare(_pin_init_step(config, is_new=not started), DistContext())
+            if arms[arm].architecture.export_as == NO_EXPORT:
+                raise UserError("A study scores each run's export, so it can't have model.export_as=none.")
             if arm not in started:
                 check_new_run(arms[arm])
                 warn_about_schedule(arms[arm])

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from megabpdec.config.loading import IMPLIED_IN_VERSION_1
+from megabpdec.config.migration import IMPLIED_IN_VERSION_1
 from megabpdec.config.schema import Section
 from megabpdec.errors import UserError
 from megabpdec.study.spec import Budget, ProbeSettings

@@ -11,7 +11,8 @@ from pathlib import Path
 from megabpdec.checkpoint.format import METADATA_FILE
 from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.config import Config
-from megabpdec.config.loading import IMPLIED_IN_VERSION_1, with_stored
+from megabpdec.config.loading import with_stored
+from megabpdec.config.migration import IMPLIED_IN_VERSION_1
 from megabpdec.config.schema import in_steps
 from megabpdec.data.blend import check_validation_overlap
 from megabpdec.distributed.context import DistContext
@@ -22,8 +23,8 @@ from megabpdec.errors import UserError
 from megabpdec.training.ineffective_settings import warn_about_ineffective_settings
 from megabpdec.training.metrics import check_trackers
 from megabpdec.training.out_of_memory import check_model_can_fit
-from megabpdec.training.resume import check_same_run, checkpoint_to_resume, with_sticky_settings
-from megabpdec.training.run_dir import CONFIG, LOG, STATUS, arm_settings
+from megabpdec.training.resume import check_same_run, checkpoint_to_resume, with_family_of_arm, with_sticky_settings
+from megabpdec.training.run_dir import CONFIG, LOG, STATUS, read_arm
 from megabpdec.training.setup import Run, prepare
 from megabpdec.utils.files import take_lock
 
@@ -54,13 +55,15 @@ def checked_run(config: Config, dist_ctx: DistContext, nodes: Sequence[str]) -> 
     folder = Path(config.run.dir)
     if not holds_a_run(folder):
         _require_unused(folder)
+    arm = read_arm(folder.parent)
+    config = with_family_of_arm(arm, config)
     if resumed := checkpoint_to_resume(config, dist_ctx):
         run = prepare(with_sticky_settings(resumed.metadata, config), dist_ctx, resumed)
         check_same_run(resumed, run)
         if not resumed.metadata.config.data.has_validation:  # validation data may have been added since
             check_validation_overlap(run.train_data, run.valid_data)
-    elif planned := arm_settings(folder.parent):  # the study has checked this run, perhaps under earlier defaults
-        run = prepare(with_stored(config, planned, IMPLIED_IN_VERSION_1.keys() - config.given), dist_ctx)
+    elif arm.settings:  # the study has checked this run, perhaps under earlier defaults
+        run = prepare(with_stored(config, arm.settings, IMPLIED_IN_VERSION_1.keys() - config.given), dist_ctx)
     else:
         run = prepare(config, dist_ctx)
         check_new_run(run)

@@ -4,7 +4,11 @@ Each setting's `ChangeRule` in config/schema.py says whether it may change.
 """
 
 import logging
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
 
 from megabpdec.checkpoint.format import Checkpoint, CheckpointMetadata
 from megabpdec.checkpoint.manager import CheckpointManager
@@ -14,7 +18,9 @@ from megabpdec.data.blend import build_validation_dataset
 from megabpdec.data.dataset_tokenizer import difference
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
+from megabpdec.model.families import FAMILIES, PROPERTIES, Properties, choose_hf_type
 from megabpdec.objectives.registry import ObjectiveSpec
+from megabpdec.training.run_dir import ArmRecord
 from megabpdec.training.setup import Run
 
 log = logging.getLogger(__name__)
@@ -49,6 +55,20 @@ def with_sticky_settings(before: CheckpointMetadata, config: Config) -> Config:
     return with_stored(config, stored, kept)
 
 
+def family_defaults(config: Config) -> dict[str, Any]:
+    """The family's properties in this release, as JSON values. None apply with `model.init_from`."""
+    if config.model.init_from:
+        return {}
+    return TypeAdapter(Properties).dump_python(FAMILIES[choose_hf_type(config.model)], mode="json")
+
+
+def with_family_of_arm(arm: ArmRecord, config: Config) -> Config:
+    """If a family's properties have changed since a study's arm started, all the arm's seeds keep the earlier ones."""
+    now = family_defaults(config) if arm.family else {}
+    earlier = {f"model.{name}": value for name, value in arm.family.items() if now.get(name, value) != value}
+    return with_stored(config, earlier, [name for name, value in config.flat().items() if value is None])
+
+
 def keeps_more_checkpoints(config: Config, other: Config) -> bool:
     """A config file can raise `checkpoint.keep`. Lowering it deletes checkpoints, so that takes an override."""
     keep, other_keep = config.checkpoint.keep, other.checkpoint.keep
@@ -57,7 +77,7 @@ def keeps_more_checkpoints(config: Config, other: Config) -> bool:
 
 def check_same_run(resumed: Checkpoint, run: Run) -> None:
     before, config, rules = resumed.metadata, run.config, Config.change_rules()
-    changed = changes(before.config.flat(), config.flat())
+    changed = changes(before.config.flat() | _properties_to_compare(before, config), config.flat())
     refused = [text for name, text in changed.items() if rules[name].on_resume == "refuse"]
     if _skips_up_to(before.progress.step, before.config) - _skips_up_to(before.progress.step, config):
         refused.append(changed["data.skip"])
@@ -79,6 +99,18 @@ def check_same_run(resumed: Checkpoint, run: Run) -> None:
     for name, text in changed.items():
         if rules[name].on_resume == "warn":
             log.warning("Resuming with a changed setting: %s.", text)
+
+
+def _properties_to_compare(before: CheckpointMetadata, config: Config) -> dict[str, Any]:
+    """The run's values of the properties that `config` sets. Stating a value that it had by default is no change."""
+    saved, now = before.architecture, config.flat()
+    values = {}
+    for name in PROPERTIES:
+        value, setting = getattr(config.model, name), f"model.{name}"
+        if value is not None and getattr(before.config.model, name) is None:
+            is_same = replace(saved, **{name: value}) == saved
+            values[setting] = now[setting] if is_same else saved.settings()[name]
+    return values
 
 
 def _has_same_validation_data(before: CheckpointMetadata, run: Run) -> bool:

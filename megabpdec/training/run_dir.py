@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megabpdec.config.loading import RESOLVED, from_version_1
+from megabpdec.config.loading import RESOLVED
+from megabpdec.config.migration import arm_from_version_1, arm_from_version_2
 from megabpdec.utils.files import VersionedJson
 
 CONFIG = RESOLVED
@@ -14,7 +15,7 @@ STATUS = "status.json"
 FIRST_VALIDATION = "validation.step0.json"
 STATUS_FORMAT = VersionedJson("status", 1)
 ARM = "arm.json"  # a study's record of the settings of the runs beside it
-ARM_FORMAT = VersionedJson("arm", 2, (lambda old: {"settings": from_version_1(old["settings"])},))
+ARM_FORMAT = VersionedJson("arm", 3, (arm_from_version_1, arm_from_version_2))
 MAX_LINE_BYTES = 1 << 16
 
 
@@ -41,6 +42,14 @@ def last_metrics(folder: Path) -> dict[str, Any]:
         return json.loads(file.readlines()[-1])
 
 
-def arm_settings(folder: Path) -> dict[str, Any]:
-    """The settings in a study's arm.json, or none if `folder` has no such file."""
-    return dict(ARM_FORMAT.read(folder / ARM)["settings"]) if (folder / ARM).is_file() else {}
+class ArmRecord(NamedTuple):
+    """The content of a study's arm.json."""
+
+    settings: dict[str, Any]
+    family: dict[str, Any]  # the family's properties when the arm started. Empty with `model.init_from`
+
+
+def read_arm(folder: Path) -> ArmRecord:
+    """An empty record if `folder` has no arm.json."""
+    stored = ARM_FORMAT.read(folder / ARM) if (folder / ARM).is_file() else {}
+    return ArmRecord(stored.get("settings", {}), stored.get("family", {}))

@@ -6,7 +6,7 @@ GPU. `set_up_rank` then builds one rank's model and optimizer.
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,7 @@ from megabpdec.checkpoint.format import Checkpoint, CheckpointMetadata, Progress
 from megabpdec.checkpoint.manager import is_checkpoint
 from megabpdec.config import Config
 from megabpdec.config.loading import choose
-from megabpdec.config.schema import is_custom
+from megabpdec.config.schema import PROPERTY_SETTINGS, SHAPE_SETTINGS, is_custom
 from megabpdec.convert.adapt import adapted, choose_tokenizer
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.convert.sources import open_init_from
@@ -119,14 +119,10 @@ def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = 
             config = config.updated("data", split_by=earlier.split_by)
         source = adapted(source, tokenizer, config)
 
-    if source and config.model.init_from:
-        encoder = continued_encoder(config.model, config.data.seq_len, source.architecture)
-    else:
-        encoder = new_encoder(config.model, config.data.seq_len, tokenizer.vocab_size, tokenizer.id_of("pad_token"))
-    architecture = for_pretraining(encoder, config.model, config.decoder, config.objective)
-    if resumed:
-        architecture = architecture.with_constants_of(resumed.metadata.architecture)
-    config = config.updated("model", **architecture.settings())
+    architecture = _architecture(config, tokenizer, source, resumed)
+    # Properties stay as they were given, so that in a copy of the resolved config they still follow the family.
+    sizes = {name: getattr(architecture, name) for name in SHAPE_SETTINGS if name not in PROPERTY_SETTINGS}
+    config = config.updated("model", **sizes)
     config = config.updated("decoder", unmask=config.decoder.shares)
 
     # The objective comes before the data, so that a bad one is refused before a large index is built.
@@ -155,6 +151,26 @@ def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = 
         train_data, objective = train_data.with_seed(seed), _training_objective(config, tokenizer, seed)
     valid_objective = Objective.for_validation(spec, tokenizer)
     return Run(config, architecture, tokenizer, train_data, objective, valid_data, valid_objective, start, provenance)
+
+
+def _architecture(
+    config: Config, tokenizer: Tokenizer, source: Pretrained | None, resumed: Checkpoint | None
+) -> Architecture:
+    model, seq_len = config.model, config.data.seq_len
+    if source and model.init_from:
+        encoder = continued_encoder(model, seq_len, source.architecture)
+    else:
+        encoder = new_encoder(model, seq_len, tokenizer.vocab_size, tokenizer.id_of("pad_token"))
+    architecture = for_pretraining(encoder, model, config.decoder, config.objective)
+    if resumed:
+        saved = resumed.metadata.architecture
+        return replace(architecture.with_constants_of(saved), export_as=model.export_as or saved.export_as)
+    if architecture.window and any(part.kind == "permutation" for part in config.objective.components.values()):
+        raise UserError(
+            f"The permutation objective can't be trained with a sliding window, and this model has one of "
+            f"{architecture.window} tokens. Set model.window=0, or choose another objective."
+        )
+    return architecture
 
 
 def check_names(config: Config) -> None:

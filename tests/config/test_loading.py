@@ -131,7 +131,12 @@ def test_numbers_and_null_mean_what_they_seem_to(load, key, text, value):
         ("batch_size", "train.global_batch"),
         ("tensor-model-parallel-size", "parallel.tensor"),
         ("optimizer.momentum", None),
-        ("model.sliding_window", None),
+        ("model.sliding_window", "model.window"),
+        ("model.local_attention", "model.window"),
+        ("num_key_value_heads", "model.kv_heads"),
+        ("model.global_rope_theta", "model.rope_theta"),
+        ("model.hidden_act", "model.activation"),
+        ("model.tie_word_embeddings", "model.tie_embeddings"),
         ("num_train_epochs", None),
     ],
 )
