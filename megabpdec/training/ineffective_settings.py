@@ -6,18 +6,43 @@ from collections.abc import Iterator
 from megabpdec.config import Config
 from megabpdec.config.loading import DEFAULTS
 from megabpdec.config.schema import SETTINGS_OF_KIND
+from megabpdec.model.architecture import Architecture
 
 log = logging.getLogger(__name__)
 
 
-def warn_about_ineffective_settings(config: Config) -> None:
+def warn_about_ineffective_settings(config: Config, architecture: Architecture) -> None:
     """A default, or a value that turns something off, gets no warning."""
     values = config.flat()
     unwarned = {name for name in config.given if values[name] not in (DEFAULTS[name], 0, "none")}
-    for names, reason in _ineffective_settings(config):
+    for names, reason in (*_ineffective_properties(config, architecture), *_ineffective_settings(config)):
         for name in filter(unwarned.__contains__, names.split()):
             log.warning("%s has no effect, since %s.", name, reason)
             unwarned.remove(name)
+
+
+def _ineffective_properties(config: Config, architecture: Architecture) -> Iterator[tuple[str, str]]:
+    """As `_ineffective_settings`. The reasons hold for the architecture, wherever its properties came from."""
+    if not architecture.has_rope:
+        yield "model.rope_theta model.local_rope_theta", "model.positions is not rope"
+    if not architecture.window:
+        if config.model.window:
+            yield "model.window", "model.layer_types makes every layer global"
+        elif "local" in (config.model.layer_types or ()):
+            yield "model.layer_types", "there is no window. Set model.window"
+        yield "model.local_rope_theta", "no layer is local"
+    elif architecture.window // 2 >= config.data.seq_len - 1:
+        yield "model.window", f"it spans all {config.data.seq_len:,} tokens of a sample. The export will still have it"
+    if architecture.layer_types == ("local",) and config.model.local_rope_theta and not architecture.decoder_layers:
+        yield "model.rope_theta", "no layer is global"
+    if architecture.norm == "rms_norm":
+        yield "model.norm_bias", "RMSNorm has no bias"
+    if architecture.lm_head == "none":
+        yield "model.lm_head_bias model.head_activation", "model.lm_head is none"
+    if architecture.lm_head != "two_layer":
+        yield "model.lm_head_size", "model.lm_head is not two_layer"
+    if not architecture.layer_groups and config.model.layers_per_group != 1:
+        yield "model.layers_per_group", "model.layer_groups is 0"
 
 
 def _ineffective_settings(config: Config) -> Iterator[tuple[str, str]]:

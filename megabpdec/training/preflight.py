@@ -70,7 +70,7 @@ def checked_run(config: Config, dist_ctx: DistContext, nodes: Sequence[str]) -> 
     check_parallel_dims(config.parallel, run.architecture, len(nodes))
     check_tensor_groups(config.parallel.tensor, nodes)
     warn_about_schedule(run)
-    warn_about_ineffective_settings(run.config.with_given(config.given))
+    warn_about_ineffective_settings(run.config.with_given(config.given), run.architecture)
     return run
 
 

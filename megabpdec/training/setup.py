@@ -5,19 +5,19 @@ GPU. `set_up_rank` then builds one rank's model and optimizer.
 """
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from megabpdec import __version__
 from megabpdec.checkpoint.format import Checkpoint, CheckpointMetadata, Progress, Provenance
 from megabpdec.checkpoint.manager import is_checkpoint
 from megabpdec.config import Config
-from megabpdec.config.loading import choose
+from megabpdec.config.loading import as_override, choose
 from megabpdec.config.schema import PROPERTY_SETTINGS, SHAPE_SETTINGS, is_custom
 from megabpdec.convert.adapt import adapted, choose_tokenizer
 from megabpdec.convert.pretrained import Pretrained
@@ -30,18 +30,19 @@ from megabpdec.distributed.parallel_dims import build_mesh
 from megabpdec.engine.engine import Engine
 from megabpdec.engine.hardware import AttentionKernel, choose_compilation
 from megabpdec.errors import UserError
-from megabpdec.model.architecture import Architecture, continued_encoder, new_encoder
-from megabpdec.model.decoders import choose_decoder_kind, decoder_of, for_pretraining
-from megabpdec.model.families import choose_hf_type
+from megabpdec.model.architecture import FREE_SETTINGS, Architecture, continued_encoder, new_encoder
+from megabpdec.model.decoders import choose_decoder_kind, for_pretraining
+from megabpdec.model.families import FAMILIES, NO_EXPORT, choose_hf_type
 from megabpdec.model.flops import flops_per_token
-from megabpdec.model.init import Weights, in_decoder, random_weights, shapes, with_fresh_decoder
-from megabpdec.model.layers import DTYPES, name_hash
+from megabpdec.model.init import in_decoder, random_weights, shapes
+from megabpdec.model.layers import DTYPES
 from megabpdec.model.model import Model
 from megabpdec.objectives.batch import Capacity
 from megabpdec.objectives.builder import Objective, warn_about_unused_settings
 from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.optim.build import OPTIMIZERS
 from megabpdec.training.dataloader import ALIGNMENT, MicroBatchSampler, samples_of_step
+from megabpdec.training.initial_state import InitialState, continued_state, resumed_state
 from megabpdec.training.out_of_memory import choose_micro_batch
 from megabpdec.utils.resources import keep_freed_memory
 from megabpdec_kernels.attention.torch_attention import torch_attention
@@ -50,18 +51,6 @@ log = logging.getLogger(__name__)
 
 TRIAL_SAMPLES = 32
 REQUIRED = "???"  # in a preset, stands for a value that only the user can give
-
-
-@dataclass(frozen=True)
-class InitialState:
-    """What a job starts from: random weights, another model, or the run's own checkpoint. Tensors are read lazily."""
-
-    description: str
-    weights: Weights
-    progress: Progress = field(default_factory=Progress)
-    optimizer_state: dict[str, Weights] = field(default_factory=dict)
-    passthrough: dict[str, Tensor] = field(default_factory=dict)  # never trained, and saved with every checkpoint
-    checkpoint: Checkpoint | None = None  # another run's, which is protected from removal until it has been read
 
 
 @dataclass(frozen=True)
@@ -126,8 +115,8 @@ def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = 
     config = config.updated("decoder", unmask=config.decoder.shares)
 
     # The objective comes before the data, so that a bad one is refused before a large index is built.
-    spec = ObjectiveSpec.of(config)
-    packing, objective = spec.packing(), _training_objective(config, tokenizer, config.run.seed)
+    spec = replace(ObjectiveSpec.of(config), has_windows=bool(architecture.window))
+    packing, objective = spec.packing(), _training_objective(spec, config, tokenizer, config.run.seed)
     warn_about_unused_settings(config.objective)
     with dist_ctx.one_rank_per_node_first():
         train_data = blend.build_training_dataset(config.data, tokenizer, config.run.seed, packing)
@@ -142,13 +131,13 @@ def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = 
     if source is None:
         start = InitialState("starting from random weights", random_weights(architecture, config.run.seed))
     elif resumed:
-        start = _resumed_state(source, resumed, architecture)
+        start = resumed_state(source, resumed, architecture)
     else:
-        start = _continued_state(source, config, architecture, train_data)
+        start = continued_state(source, config, architecture, train_data)
     provenance = resumed.metadata.source if resumed else source.provenance if source else Provenance()
     if start.progress.phase_seed:
         seed = (config.run.seed + start.progress.phase_seed) % blend.VALIDATION_SEED
-        train_data, objective = train_data.with_seed(seed), _training_objective(config, tokenizer, seed)
+        train_data, objective = train_data.with_seed(seed), _training_objective(spec, config, tokenizer, seed)
     valid_objective = Objective.for_validation(spec, tokenizer)
     return Run(config, architecture, tokenizer, train_data, objective, valid_data, valid_objective, start, provenance)
 
@@ -165,11 +154,6 @@ def _architecture(
     if resumed:
         saved = resumed.metadata.architecture
         return replace(architecture.with_constants_of(saved), export_as=model.export_as or saved.export_as)
-    if architecture.window and any(part.kind == "permutation" for part in config.objective.components.values()):
-        raise UserError(
-            f"The permutation objective can't be trained with a sliding window, and this model has one of "
-            f"{architecture.window} tokens. Set model.window=0, or choose another objective."
-        )
     return architecture
 
 
@@ -180,9 +164,9 @@ def check_names(config: Config) -> None:
     choose(OPTIMIZERS, config.optimizer.name, "optimizer.name")
 
 
-def _training_objective(config: Config, tokenizer: Tokenizer, seed: int) -> Objective:
+def _training_objective(spec: ObjectiveSpec, config: Config, tokenizer: Tokenizer, seed: int) -> Objective:
     train = config.train
-    return Objective(ObjectiveSpec.of(config), tokenizer, seed, train.global_batch, train.steps, config.hands_over_at)
+    return Objective(spec, tokenizer, seed, train.global_batch, train.steps, config.hands_over_at)
 
 
 def _with_absolute_paths(config: Config, stored_init_from: str | None) -> Config:
@@ -212,118 +196,6 @@ def check_finished(source: Checkpoint | None, config: Config) -> None:
     if step != earlier.run.stop_step:
         raise UserError(f"{fact}. Let it finish, or set model.init_step={step} to start from there.")
     log.warning("%s, where its run.stop_step ended it. This run starts from there.", fact)
-
-
-def _resumed_state(source: Pretrained, checkpoint: Checkpoint, architecture: Architecture) -> InitialState:
-    _check_custom_decoder(source, architecture)
-    state = _optimizer_state(source, checkpoint.metadata.config.optimizer.name, architecture)
-    progress = checkpoint.metadata.progress
-    return InitialState(f"resuming {source.name}", source.read, progress, state, _passthrough(source, architecture))
-
-
-def _continued_state(
-    source: Pretrained, config: Config, architecture: Architecture, train_data: BlendedDataset
-) -> InitialState:
-    """The encoder of `model.init_from`, and whatever else `model.init_with` asks for."""
-    if not source.has_head:
-        log.warning("%s has no masked-LM head, so the head starts from random weights.", source.name)
-    wanted, passthrough = config.model.init_with, _passthrough(source, architecture)
-    weights = _continued_weights(source, architecture, config.run.seed, with_decoder="decoder" in wanted)
-    if not source.checkpoint:  # it may still be the export of a run on these samples, so it gets a phase seed
-        progress = Progress(phase_seed=_phase_seed(source))
-        return InitialState(f"starting from the encoder of {source.name}", weights, progress, passthrough=passthrough)
-
-    earlier, progress, optimizer_state = source.checkpoint.metadata, Progress(), {}
-    if "decoder" in wanted:
-        theirs, ours = earlier.config.decoder, config.decoder
-        if (theirs.layers, theirs.kind) != (ours.layers, ours.kind):
-            raise UserError(
-                f"model.init_with asks for the decoder of {source.name}, which has {theirs.layers} layers of the kind "
-                f"{theirs.kind}, but decoder.layers is {ours.layers} and decoder.kind is {ours.kind}."
-            )
-        _check_custom_decoder(source, architecture)
-    if "optimizer" in wanted:
-        if architecture.decoder_layers and "decoder" not in wanted:
-            raise UserError("A new decoder has no optimizer state. Add `decoder` to model.init_with.")
-        if architecture.has_pair_head and not earlier.architecture.has_pair_head:
-            raise UserError("A new pair head has no optimizer state. Remove `optimizer` from model.init_with.")
-        optimizer_state = _optimizer_state(source, config.optimizer.name, architecture)
-        progress.updates, progress.loss_scaler = earlier.progress.updates, earlier.progress.loss_scaler
-
-    # With the same order of samples, this phase continues where that one stopped. Otherwise it reshuffles.
-    changed = _changes_to_sample_order(earlier, config, train_data)
-    if not changed:
-        before, reached = earlier.config, earlier.progress
-        last_batch = samples_of_step(reached.step, before.train.global_batch, before.data.skip, reached.first_sample)
-        progress.first_sample, progress.phase_seed = last_batch.stop, reached.phase_seed
-        wanted = [*dict.fromkeys([*wanted, "data"])]
-    elif "data" in wanted:
-        raise UserError(
-            f"The place in the data can't carry over from {source.name}, because {' and '.join(changed)} changed. "
-            "Remove `data` from model.init_with."
-        )
-    else:
-        progress.phase_seed = _phase_seed(source)
-    description = f"starting from the {', '.join(['encoder', *wanted])} of {source.name}"
-    return InitialState(description, weights, progress, optimizer_state, passthrough, source.checkpoint)
-
-
-def _continued_weights(source: Pretrained, architecture: Architecture, seed: int, with_decoder: bool) -> Weights:
-    fresh, taken = random_weights(architecture, seed), set(source.encoder_names())
-    if with_decoder:
-        taken.update(filter(in_decoder, shapes(architecture)))
-
-    def read(name: str) -> Tensor:
-        if name in taken:
-            return source.read(name)
-        return source.passthrough[name] if name in source.passthrough else fresh(name)
-
-    return read if with_decoder else with_fresh_decoder(read, architecture, seed)
-
-
-def _optimizer_state(source: Pretrained, optimizer: str, architecture: Architecture) -> dict[str, Weights]:
-    names = choose(OPTIMIZERS, optimizer, "optimizer.name").state_names(shapes(architecture))
-    if missing := [name for name in names if name not in source.optimizer_state]:
-        raise UserError(
-            f"optimizer.name={optimizer} needs the state `{missing[0]}`, which {source.name} doesn't have. To start "
-            "from its weights alone, give it as model.init_from, without `optimizer` in model.init_with."
-        )
-    return {name: source.optimizer_state[name] for name in names}
-
-
-def _passthrough(source: Pretrained, architecture: Architecture) -> dict[str, Tensor]:
-    trained = shapes(architecture)
-    return {name: tensor for name, tensor in source.passthrough.items() if name not in trained}
-
-
-def _check_custom_decoder(source: Pretrained, architecture: Architecture) -> None:
-    """A custom decoder's code can have changed since it was saved, which no setting shows."""
-    if not (source.checkpoint and decoder_of(source.architecture).is_custom and decoder_of(architecture).is_custom):
-        return
-    saved = {name: source.read(name).shape for name in source.checkpoint.metadata.writers if ".own." in name}
-    built = {name: shape for name, shape in shapes(architecture).items() if ".own." in name}
-    changed = sorted(name for name, _ in saved.items() ^ built.items())
-    if changed and source.architecture.decoder_layers == architecture.decoder_layers:  # else a setting is refused
-        raise UserError(
-            f"The decoder's code has changed since {source.name} was saved: {changed[0]} is new, gone or of another "
-            "shape. Restore the code, or start a new run.dir with model.init_from, which keeps the encoder."
-        )
-
-
-def _changes_to_sample_order(earlier: CheckpointMetadata, config: Config, train_data: BlendedDataset) -> list[str]:
-    before, now, rules = earlier.config.flat(), config.flat(), config.change_rules()
-    changed = [name for name, rule in rules.items() if rule.reorders_samples and before[name] != now[name]]
-    old, new = ObjectiveSpec.of(earlier.config).packing(), ObjectiveSpec.of(config).packing()
-    if (old.reserved, old.reserved_per_document) != (new.reserved, new.reserved_per_document):
-        changed.append("the number of tokens that the objective reserves in a sample")
-    if not train_data.matches(earlier.data):
-        changed.append("data.train")
-    return changed
-
-
-def _phase_seed(source: Pretrained) -> int:
-    """A hash of the source's weights, so that no phase in a chain repeats an earlier one's order and masks."""
-    return name_hash(str(source.read("encoder.0.mlp.up.weight")[0].tolist()))
 
 
 def set_up_rank(
@@ -387,6 +259,7 @@ def describe_run(run: Run) -> Iterator[tuple[str, str]]:
     decoder_size = sum(size for name, size in sizes.items() if in_decoder(name))
     shape = f"{_counted(architecture.layers, 'layer')}, hidden size {architecture.hidden}"
     yield "encoder", f"{architecture.family} family, {shape}, {sum(sizes.values()) - decoder_size:,} parameters"
+    yield from _describe_properties(architecture, config)
     if decoder.layers:
         use = "exported with the encoder" if decoder.rules.is_seq2seq else "used only in pretraining"
         yield "decoder", f"{decoder.kind}, {_counted(decoder.layers, 'layer')}, {decoder_size:,} parameters, {use}"
@@ -407,6 +280,22 @@ def describe_run(run: Run) -> Iterator[tuple[str, str]]:
         yield "validation", f"{samples}, every {_counted(train.validate_every, 'step')}"
     else:
         yield "validation", "off" if run.valid_data else "none. To have it, set data.valid or data.split"
+
+
+def _describe_properties(architecture: Architecture, config: Config) -> Iterator[tuple[str, str]]:
+    if architecture.has_rope or architecture.window:
+        kinds = []
+        for (radius, theta), count in Counter(map(architecture.attention_spec, range(architecture.layers))).items():
+            kind = "global" if radius is None else f"local, seeing {_counted(radius, 'token')} on each side"
+            kinds.append(f"{count} {kind}" + (f", with RoPE theta {theta:,.12g}" if theta else ""))
+        yield "layers", "; ".join(kinds)
+    family = FAMILIES[choose_hf_type(config.model)]
+    names = [name for name in PROPERTY_SETTINGS if name not in FREE_SETTINGS]  # the line above covers the others
+    usual, values = replace(architecture, **{name: getattr(family, name) for name in names}), architecture.settings()
+    unusual = [name for name in names if getattr(architecture, name) != getattr(usual, name)]
+    if unusual:
+        yield "properties", "the family's, except " + " ".join(as_override(name, values[name]) for name in unusual)
+    yield "export", "none" if architecture.export_as == NO_EXPORT else f"as {architecture.export_as}, for transformers"
 
 
 def _counted(number: int, noun: str) -> str:

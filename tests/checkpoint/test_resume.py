@@ -275,7 +275,7 @@ def nudge_a_copy_on_rank_1():
     def nudged(saver, progress):
         engine = saver._engine
         if progress.step == 2 and engine.parallel_dims.dist_ctx.rank == 1:
-            name = "embeddings.words.weight" if engine.parallel_dims.embedding_group else "encoder.1.mlp_norm.weight"
+            name = "embeddings.words.weight" if len(engine.stages) > 1 else "encoder.1.mlp_norm.weight"
             weight = engine.parameters[name].data.view(-1)
             weight[3] = torch.nextafter(weight[3], weight[3] + 1)
         begin(saver, progress)

@@ -7,6 +7,13 @@ from megabpdec.config.loading import preset_names
 from megabpdec.distributed.context import DistContext
 from megabpdec.training.ineffective_settings import warn_about_ineffective_settings
 from megabpdec.training.preflight import checked_run
+from tests.models import architecture_for
+
+LOCAL = "model.window=8 model.layer_types=local model.local_rope_theta=500"
+
+
+def warn(config):
+    warn_about_ineffective_settings(config, architecture_for(config))
 
 
 @pytest.mark.parametrize(
@@ -15,6 +22,16 @@ from megabpdec.training.preflight import checked_run
         ("data.split_by=end", "", "data.split=9,1"),
         ("data.short_share=0.5", "", "data.format=segment-pair"),
         ("data.skip=2001-2002", "", "train.steps=2001"),
+        ("model.rope_theta=5e4", "model.family=bert", ""),
+        ("model.rope_theta=5e4", f"{LOCAL} decoder.layers=0", LOCAL),
+        ("model.local_rope_theta=5e4", "", "model.family=ultrabert"),
+        ("model.layer_types=local", "", "model.window=8"),
+        ("model.window=8", "model.layers=1", ""),
+        ("model.window=126", "", "data.seq_len=65"),
+        ("model.norm_bias=true", "model.norm=rms_norm", ""),
+        ("model.head_activation=relu", "model.family=eurobert", ""),
+        ("model.lm_head_size=9", "", "model.family=ultrabert"),
+        ("model.layers_per_group=2", "", "model.family=albert"),
         ("train.validate_every=5", "", "data.split=9,1"),
         ("train.profile=2001-2002", "", "train.steps=2001"),
         ("decoder.mix=0.5", "decoder.layers=0", ""),
@@ -32,21 +49,21 @@ from megabpdec.training.preflight import checked_run
     ],
 )
 def test_it_warns_only_where_the_setting_does_nothing(caplog, setting, without_effect, with_effect):
-    warn_about_ineffective_settings(load_config("tiny", [setting, *with_effect.split()]))
+    warn(load_config("tiny", [setting, *with_effect.split()]))
     assert not caplog.messages
-    warn_about_ineffective_settings(load_config("tiny", [setting, *without_effect.split()]))
+    warn(load_config("tiny", [setting, *without_effect.split()]))
     assert [message.partition(" has no effect, since ")[0] for message in caplog.messages] == [setting.split("=")[0]]
 
 
 def test_the_data_for_the_model_cards_loss_gets_no_warning(caplog):
     settings = ["train.validate_every=0", "data.valid=held-out", "train.validate_rows=5"]
-    warn_about_ineffective_settings(load_config("tiny", settings))
+    warn(load_config("tiny", settings))
     assert not caplog.messages
 
 
 def test_no_preset_warns(caplog):
     for name in preset_names():
-        warn_about_ineffective_settings(load_config(name))
+        warn(load_config(name))
     assert not caplog.messages
 
 
