@@ -277,7 +277,8 @@ class ModelConfig(Section):
     layers_per_group: Annotated[int, Field(ge=1, le=MAX_LAYERS), Integer] | None = None
     """With `layer_groups`, the number of distinct layers that each group repeats in turn."""
     dropout: BelowOne = 0.1
-    """The dropout rate for embeddings, attention weights and each sublayer's output."""
+    """The dropout rate for embeddings, attention weights and each sublayer's output. With `init_from`, the default is
+    that model's."""
     kernels: Annotated[Literal["auto", "triton", "torch"], OPERATIONAL] = "auto"
     """`auto` uses our Triton kernels on a GPU and our C++ kernels on a CPU. `torch` uses plain PyTorch for attention,
     matmuls and norms. `triton` on a CPU runs in Triton's interpreter."""

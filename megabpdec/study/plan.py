@@ -36,7 +36,7 @@ from megabpdec.training.metrics import check_trackers
 from megabpdec.training.preflight import check_new_run, warn_about_schedule
 from megabpdec.training.resume import keeps_more_checkpoints
 from megabpdec.training.run_dir import CONFIG, STATUS, read_arm
-from megabpdec.training.setup import Run, check_finished, check_names, prepare
+from megabpdec.training.setup import Run, check_finished, check_names, prepare, with_inherited_dropout
 from megabpdec.utils.logging import in_units, table_lines
 
 log = logging.getLogger(__name__)
@@ -144,7 +144,11 @@ def _with_original_defaults(spec: StudySpec, started: dict[str, dict[str, Any]])
     changed = [as_override(name, value) for name, value in kept.items() if value != DEFAULTS[name]]
     if changed:
         log.info("The study keeps %s, which it started with.", " ".join(changed))
+    inheriting = [arm for arm in started if "model.dropout" not in configs[arm].given]
+    dropout_by_source = {configs[arm].model.init_from: started[arm]["model.dropout"] for arm in inheriting}
     for arm, config in configs.items():
+        if config.model.init_from in dropout_by_source:
+            config = with_inherited_dropout(config, dropout_by_source[config.model.init_from])
         configs[arm] = with_stored(config, kept | started.get(arm, {}), kept.keys() - config.given)
     return configs
 

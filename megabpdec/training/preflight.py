@@ -25,7 +25,7 @@ from megabpdec.training.metrics import check_trackers
 from megabpdec.training.out_of_memory import check_model_can_fit
 from megabpdec.training.resume import check_same_run, checkpoint_to_resume, with_family_of_arm, with_sticky_settings
 from megabpdec.training.run_dir import CONFIG, LOG, STATUS, read_arm
-from megabpdec.training.setup import Run, prepare
+from megabpdec.training.setup import Run, prepare, with_inherited_dropout
 from megabpdec.utils.files import take_lock
 
 log = logging.getLogger(__name__)
@@ -63,6 +63,7 @@ def checked_run(config: Config, dist_ctx: DistContext, nodes: Sequence[str]) -> 
         if not resumed.metadata.config.data.has_validation:  # validation data may have been added since
             check_validation_overlap(run.train_data, run.valid_data)
     elif arm.settings:  # the study has checked this run, perhaps under earlier defaults
+        config = with_inherited_dropout(config, arm.settings["model.dropout"])
         run = prepare(with_stored(config, arm.settings, IMPLIED_IN_VERSION_1.keys() - config.given), dist_ctx)
     else:
         run = prepare(config, dist_ctx)

@@ -17,7 +17,7 @@ from megabpdec import __version__
 from megabpdec.checkpoint.format import Checkpoint, CheckpointMetadata, Progress, Provenance
 from megabpdec.checkpoint.manager import is_checkpoint
 from megabpdec.config import Config
-from megabpdec.config.loading import as_override, choose
+from megabpdec.config.loading import DEFAULTS, as_override, choose
 from megabpdec.config.schema import PROPERTY_SETTINGS, SHAPE_SETTINGS, is_custom
 from megabpdec.convert.adapt import adapted, choose_tokenizer
 from megabpdec.convert.pretrained import Pretrained
@@ -88,7 +88,7 @@ class Run:
 def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = None) -> Run:
     check_names(config)
     if config.model.init_from == REQUIRED:
-        raise UserError("This preset continues a model. Name one, as in model.init_from=google-bert/bert-base-uncased.")
+        raise UserError("This preset continues a model. Name one, as in model.init_from=answerdotai/ModernBERT-base.")
     config = _with_absolute_paths(config, resumed.metadata.config.model.init_from if resumed else None)
 
     # The model to start from. A resumed run reads its own checkpoint, and no longer needs `model.init_from`.
@@ -107,6 +107,9 @@ def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = 
         if earlier and earlier.split and "data.split_by" not in config.given:  # keep its validation documents
             config = config.updated("data", split_by=earlier.split_by)
         source = adapted(source, tokenizer, config)
+
+    if source:
+        config = with_inherited_dropout(config, source.dropout)
 
     architecture = _architecture(config, tokenizer, source, resumed)
     # Properties stay as they were given, so that in a copy of the resolved config they still follow the family.
@@ -155,6 +158,12 @@ def _architecture(
         saved = resumed.metadata.architecture
         return replace(architecture.with_constants_of(saved), export_as=model.export_as or saved.export_as)
     return architecture
+
+
+def with_inherited_dropout(config: Config, rate: float) -> Config:
+    """A run that continues a model takes `rate` as its dropout, unless the user or a preset has chosen one."""
+    is_chosen = "model.dropout" in config.given or config.model.dropout != DEFAULTS["model.dropout"]
+    return config.updated("model", dropout=rate) if config.model.init_from and not is_chosen else config
 
 
 def check_names(config: Config) -> None:
@@ -265,6 +274,7 @@ def describe_run(run: Run) -> Iterator[tuple[str, str]]:
         yield "decoder", f"{decoder.kind}, {_counted(decoder.layers, 'layer')}, {decoder_size:,} parameters, {use}"
     terms = [config.objective.kind if name == "own" else name for name in run.objective.terms.names]
     yield "objective", " + ".join(terms)
+    yield "dropout", f"{config.model.dropout:g}"
     if config.needs_handover:
         final, early = config.handover_steps, config.early_handover_steps
         when = [f"the last {_counted(len(final), 'step')}"] if final else []
