@@ -4,7 +4,7 @@ import re
 
 from megabpdec import __version__
 from megabpdec.checkpoint.format import CheckpointMetadata
-from megabpdec.convert.hf.classes import hf_class_of
+from megabpdec.convert.hf.fit import hf_class_of
 from megabpdec.convert.hf.model import GenerativeTask
 from megabpdec.convert.pretrained import ModelCard, Pretrained, read_card
 from megabpdec.convert.verify import ExportLosses

@@ -112,13 +112,13 @@ def require_plain_weights(path: Path, tensors: Mapping[str, LazyTensor]) -> None
 NameMap = dict[str, str]
 
 
-def translate_name(name: str, name_map: NameMap) -> list[str]:
+def translate_name(name: str, name_map: NameMap, layer_name: Callable[[int], str] = str) -> list[str]:
     """The other format's names for one of our tensors. No format has our decoder, so its layers become `layer.<i>`."""
     module, _, parameter = name.rpartition(".")
     prefix = ""
     if module.startswith(("encoder.", "decoder.")):
         stack, index, inner = module.split(".", 2)
-        prefix = f"{name_map['layer']}.{index}." if stack == "encoder" else f"layer.{index}."
+        prefix = f"{name_map['layer']}.{layer_name(int(index))}." if stack == "encoder" else f"layer.{index}."
         module = f"layer.{inner}"
     return [f"{prefix}{theirs}.{parameter}" for theirs in name_map[module].split()]
 
@@ -150,14 +150,12 @@ def read_provenance(folder: HFFolder, config: HFConfig, max_positions: int) -> P
     in_hub_cache = re.search(r"/models--([^/]+)/snapshots/[^/]+$", str(root.resolve()))
     name = in_hub_cache[1].replace("--", "/") if in_hub_cache else root.resolve().name
     base_models = name if in_hub_cache else metadata.get("base_model", [])
-    classifier = {key: config.get(key) for key in ("classifier_pooling", "classifier_dropout")}
     return Provenance(
         trained_length=min(length, max_positions),
         name=name,
         base_models=list(filter(HUB_NAME.fullmatch, [base_models] if isinstance(base_models, str) else base_models)),
         license={key: metadata[key] for key in ("license", "license_name", "license_link") if key in metadata},
         notices={path.name: read_text(path, lenient=True) for path in notices},
-        classifier={key: value for key, value in classifier.items() if isinstance(value, str | float | int)},
     )
 
 

@@ -19,6 +19,7 @@ from megabpdec.api import TrainedModel
 from megabpdec.checkpoint.format import CheckpointMetadata
 from megabpdec.convert.hf.checks import build_config, model_class_for
 from megabpdec.convert.hf.model import GenerativeTask
+from megabpdec.convert.hf.names import with_bias_copy
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.data import blend
 from megabpdec.data.blend import VALIDATION_SEED, BlendedDataset
@@ -66,7 +67,7 @@ def compare_encoders(source: Pretrained, result: Pretrained, dtype: torch.dtype)
     ids = torch.randint(architecture.vocab_size, (length,), generator=generator)
     is_padding = ids == architecture.position_offset - 1  # RoBERTa gives its pad token no position, so avoid it
     ids[is_padding] = architecture.position_offset % architecture.vocab_size
-    token_types = torch.randint(architecture.token_types, (length,), generator=generator)
+    token_types = torch.randint(max(1, architecture.token_types), (length,), generator=generator)
 
     run_source = partial(_hf_outputs, is_source=True) if source.hf_folder else _our_outputs
     expected = run_source(source, ids, token_types)
@@ -128,15 +129,20 @@ def _from_pretrained(task: str, folder: Path | None, config: HFConfig, **options
     try:
         hf_config = build_config(config | {"return_dict": True}, "the model")
         model_class = model_class_for(hf_config, f"For{task}")
-        options |= {"dtype": torch.float32, "attn_implementation": "eager"}
+        options |= {"dtype": torch.float32, "attn_implementation": "sdpa" if model_class._supports_sdpa else "eager"}
         return model_class.from_pretrained(folder, config=hf_config, **options).eval()
     finally:
         logging.set_verbosity(verbosity)
 
 
-def _hf_head(hf_model: Any) -> nn.Module:
-    """The masked-LM head alone, so that logits are computed only where they are needed."""
-    return nn.Sequential(*(module for module in hf_model.children() if module is not hf_model.base_model))
+def _hf_logits(hf_model: Any, hidden: Tensor) -> Tensor:
+    """Runs the masked-LM head on `hidden`, by putting that in place of the encoder's output for a single token."""
+
+    def substitute(module: nn.Module, inputs: Any, output: Any) -> None:
+        output.last_hidden_state = hidden[None]
+
+    with hf_model.base_model.register_forward_hook(substitute):
+        return hf_model(torch.zeros(1, 1, dtype=torch.long)).logits[0]
 
 
 @torch.no_grad()
@@ -144,11 +150,13 @@ def _hf_outputs(model: Pretrained, ids: Tensor, token_types: Tensor, is_source: 
     assert model.hf_folder
     if is_source:  # `transformers` may not be able to open its folder
         state_dict = {key: tensor.read().float() for key, tensor in model.hf_tensors.items()}
+        state_dict = with_bias_copy(state_dict, model.architecture)
         hf_model = _from_pretrained("MaskedLM", None, model.hf_folder.config, state_dict=state_dict)
     else:
         hf_model = load_in_transformers(model.hf_folder.path)
     inputs = {"token_type_ids": token_types[None]} if model.architecture.token_types else {}
-    return _outputs(model, hf_model.base_model(ids[None], **inputs).last_hidden_state[0], _hf_head(hf_model))
+    hidden = hf_model.base_model(ids[None], **inputs).last_hidden_state[0]
+    return _outputs(model, hidden, partial(_hf_logits, hf_model))
 
 
 @torch.no_grad()
@@ -245,7 +253,7 @@ def _run_dataset(metadata: CheckpointMetadata, tokenizer: Tokenizer, spec: Packi
 
 @torch.no_grad()
 def _score(hf_model: Any, sequences: list[SequenceDict], mask_id: int, hide_masks: bool) -> MaskedLMScores:
-    head, chunks = _hf_head(hf_model), []
+    chunks = []
     for batch in _equal_length_batches(sequences):
         fields = ("input_ids", "token_type_ids", "labels")
         ids, token_types, labels = (torch.tensor([sequence[field] for sequence in batch]) for field in fields)
@@ -256,7 +264,7 @@ def _score(hf_model: Any, sequences: list[SequenceDict], mask_id: int, hide_mask
         hidden = hf_model.base_model(**inputs).last_hidden_state
         at_targets = (values[is_target].split(TARGETS_PER_CHUNK) for values in (hidden, labels, is_mask))
         for states, answers, masked in zip(*at_targets, strict=True):
-            logits = head(states)
+            logits = _hf_logits(hf_model, states)
             chunks.append((F.cross_entropy(logits, answers, reduction="none"), logits.argmax(-1) == answers, masked))
     losses, is_correct, is_mask = (torch.cat(values) for values in zip(*chunks, strict=True))
     accuracy = is_correct[is_mask].float().mean().item()

@@ -60,7 +60,14 @@ class Family(Properties):
     usual_vocab_size: int = 30_522  # the planner assumes this when it has no tokenizer
 
 
-_ROBERTA = Family(name="bert", norm_eps=1e-5, token_types=1, positions_follow_pad=True, usual_vocab_size=50_265)
+_ROBERTA = Family(
+    name="bert",
+    norm_eps=1e-5,
+    token_types=1,
+    head_activation="gelu",
+    positions_follow_pad=True,
+    usual_vocab_size=50_265,
+)
 _MODERN = Family(
     name="modern",
     pre_norm=True,
@@ -110,7 +117,7 @@ FAMILIES = {
         lm_head="two_layer",
         head_activation="gelu_pytorch_tanh",
         mlp_ratio=1.5,
-        usual_vocab_size=32_000,
+        usual_vocab_size=49_152,
     ),
     "albert": Family(
         name="albert", activation="gelu_pytorch_tanh", embedding_size=128, layer_groups=1, usual_vocab_size=30_000

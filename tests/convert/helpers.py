@@ -28,6 +28,29 @@ SHAPE = {
     "vocab_size": 512,
 }
 SPECIAL_IDS = {"pad_token_id": 0, "bos_token_id": 2, "cls_token_id": 2, "eos_token_id": 3, "sep_token_id": 3}
+_LLAMA_LIKE = {"num_key_value_heads": 2, "rms_norm_eps": 0.003, "attention_bias": True}
+# For `odd_model`: by model type, settings that differ from the class's defaults wherever they can.
+ODD_SETTINGS = {
+    "modernbert": {
+        **dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias", "classifier_bias"), True),
+        "local_attention": 22,
+        "global_attn_every_n_layers": 2,
+        "global_rope_theta": 777.0,
+        "local_rope_theta": 53.0,
+        "norm_eps": 0.003,
+        "classifier_activation": "silu",
+    },
+    "eurobert": _LLAMA_LIKE | {"rope_theta": 777.0, "mlp_bias": True},
+    "ultrabert": _LLAMA_LIKE
+    | {
+        "sliding_window": 11,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "rope_theta": [53.0, 777.0] * 2,
+        "prediction_head_size": 20,
+    },
+    "camembert": {"type_vocab_size": 1, "layer_norm_eps": 0.003, "hidden_act": "relu"},
+    "albert": {"embedding_size": 12, "num_hidden_layers": 3, "num_hidden_groups": 2, "inner_group_num": 2},
+}
 PLAIN_MLM = [
     "decoder.layers=0",
     "objective.hide=none",
@@ -45,6 +68,12 @@ def hf_model(model_type, kind=AutoModelForMaskedLM, **settings):
     for parameter in model.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
     return model
+
+
+def odd_model(model_type, kind=AutoModelForMaskedLM, **settings):
+    """A random model with ODD_SETTINGS. Its sizes can be split over 2 tensor ranks, and fit the tests' tokenizer."""
+    sizes = {"num_hidden_layers": 4, "hidden_size": 32, "num_attention_heads": 4, "max_position_embeddings": 130}
+    return hf_model(model_type, kind, **sizes | ODD_SETTINGS.get(model_type, {}) | settings)
 
 
 def prepared(*settings):

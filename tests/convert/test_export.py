@@ -16,7 +16,6 @@ from megabpdec.convert.megatron.checkpoint import MegatronLayout
 from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
-from megabpdec.model.architecture import FAMILIES, FamilySpec, HFType
 from megabpdec.objectives.batch import Capacity
 from megabpdec.objectives.preview import unpack_sequences
 from megabpdec.preprocess.writer import write_dataset
@@ -31,7 +30,10 @@ MODELS = {
     "RobertaForMaskedLM": "model.export_as=roberta",
     "XLMRobertaForMaskedLM": "model.export_as=xlm-roberta",
     "MegatronBertForMaskedLM": "model.family=megatron",
-    "ModernBertForMaskedLM": "model.family=modern",
+    "ModernBertForMaskedLM": "model.family=modern model.window=22 model.local_rope_theta=53",
+    "EuroBertForMaskedLM": "model.family=eurobert model.kv_heads=1",
+    "UltrabertForMaskedLM": "model.family=ultrabert model.window=23 model.layer_types=local,global",
+    "AlbertForMaskedLM": "model.family=albert model.embedding_size=12",
 }
 # Samples use every position, and the encoder hides exactly the keys that attention_mask=0 hides in transformers.
 HIDING_MASKS = "data.seq_len=40 data.format=full-sentences objective.hide=mask objective.handover=1"
@@ -217,10 +219,11 @@ def test_what_cannot_be_exported(bert, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("as_encoder", [False, True])
-def test_a_family_without_a_transformers_class_is_refused(trainings, tmp_path, monkeypatch, as_encoder):
-    monkeypatch.setitem(FAMILIES, "toy", FamilySpec(hf_types={"toy-bert": HFType()}, pre_norm=True))
-    write_run(tmp_path / "run", trainings.settings, "model.family=toy")
-    with pytest.raises(UserError, match=r"toy family can't be exported.* HF_CLASSES"):
-        export(tmp_path / "run", tmp_path / "model", as_encoder=as_encoder)
-    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+def test_a_run_that_wanted_no_export_gets_one_only_if_a_class_fits(trainings, tmp_path):
+    settings = "model.family=modern model.export_as=none"
+    write_run(tmp_path / "fits", trainings.settings, settings)
+    assert export(tmp_path / "fits", tmp_path / "fits/model")["class"] == "ModernBertForMaskedLM"
+    write_run(tmp_path / "run", trainings.settings, f"{settings} model.norm=rms_norm")
+    with pytest.raises(UserError, match=r"ModernBertForMaskedLM can't have model\.norm=rms_norm"):
+        export(tmp_path / "run", tmp_path / "model")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["fits", "run"]

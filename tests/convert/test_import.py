@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForPreTraining
 
 from megabpdec.convert.export import export, import_model
-from megabpdec.convert.hf.classes import HF_CLASSES, HFRoberta, from_hf_config
+from megabpdec.convert.hf.classes import HF_CLASSES, HFRoberta
 from megabpdec.convert.sources import open_model
 from megabpdec.errors import UserError
-from megabpdec.model.architecture import FAMILIES, HFType
+from megabpdec.model.families import FAMILIES
 from tests.convert.helpers import combinations, hf_model, prepared
 from tests.jobs import command
 
@@ -60,7 +60,7 @@ def test_a_new_class_is_one_entry(tmp_path, monkeypatch):
         }
 
     monkeypatch.setitem(HF_CLASSES, "data2vec-text", HFData2VecText())
-    monkeypatch.setitem(FAMILIES["bert"].hf_types, "data2vec-text", HFType(positions_follow_pad=True))
+    monkeypatch.setitem(FAMILIES, "data2vec-text", FAMILIES["roberta"])
     model = hf_model("data2vec-text")
     model.save_pretrained(tmp_path / "source")
     facts = import_model(str(tmp_path / "source"), tmp_path / "imported")
@@ -186,22 +186,3 @@ def test_tensors_that_contradict_the_config_are_refused(tmp_path):
     save_pickled(model, tmp_path)
     with pytest.raises(UserError, match=r"is \(40, 24\), but config.json implies \(41, 24\)\. Check intermediate_size"):
         open_model(str(tmp_path))
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ({"model_type": "gpt2"}, "model type is gpt2"),
-        ({"model_type": "bert", "position_embedding_type": "relative_key"}, "relative_key"),
-        ({"model_type": "bert", "hidden_act": "relu"}, "relu"),
-        ({"model_type": "bert", "tie_word_embeddings": False}, "tie_word_embeddings"),
-        ({"model_type": "bert", "auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
-        ({"model_type": "bert", "hidden_size": "wide"}, "hidden_size"),
-        ({"model_type": "bert", "num_attention_heads": 7}, "num_attention_heads=7"),
-        ({"model_type": "roberta", "pad_token_id": 10**12}, "pad_token_id=1000000000000"),
-        ({"model_type": "modernbert"}, "sliding-window"),
-    ],
-)
-def test_what_we_cannot_reproduce_is_refused(content, message):
-    with pytest.raises(UserError, match=message):
-        from_hf_config(content, "it")

@@ -18,6 +18,8 @@ def build_config(config: HFConfig, name: str) -> Any:
         raise UserError(f"{name} has the model type {config['model_type']}, which {reason}. Choose another model.")
     if config.get("quantization_config"):
         raise UserError(f"{name} is quantized. Use the model that it was quantized from.")
+    if config.get("local_rope_theta", 0) is None:  # transformers 4 reads this as the global theta, and 5 fails
+        config = config | {"local_rope_theta": config.get("global_rope_theta")}
     try:
         return AutoConfig.for_model(**config)
     except Exception as error:  # its validation errors have no common base class

@@ -1,40 +1,22 @@
-"""The `transformers` classes that we import and export: their tensor names, their config.json and their heads.
+"""The `transformers` classes that we import and export: their tensor names and the keys of their config.json.
 
-To support another one, subclass `HFClass` and add it to `HF_CLASSES`. Its `model_type` must be among the `hf_types` of
-a family in `model/architecture.py`.
+To support another one, add its row to FAMILIES in `model/families.py`, and a subclass of `HFClass` to HF_CLASSES.
 """
 
-import logging
-import re
 from typing import Any, ClassVar
 
-from megabpdec.config.schema import MAX_LAYERS, MAX_LENGTH, MAX_WIDTH, Activation
-from megabpdec.convert.hf.checks import build_config
-from megabpdec.convert.pretrained import EXTRA_CONFIG_KEY, NameMap, cannot_reproduce, require_settings, translate_name
+from megabpdec.convert.hf.base import SIZE_KEYS, TANH_GELU, HFClass
+from megabpdec.convert.pretrained import EXTRA_CONFIG_KEY, NameMap
 from megabpdec.data.hf_folder import HFConfig
-from megabpdec.data.tokenizer import Tokenizer
-from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.families import FAMILIES, PROPERTIES
-from megabpdec.preprocess import MAX_VOCAB_SIZE
 
-log = logging.getLogger(__name__)
-
-FINETUNE_INSTEAD = "`megabpdec finetune` can take the model as it is"
-
-TANH_GELU: Activation = "gelu_pytorch_tanh"
-ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", **dict.fromkeys(("gelu_new", "gelu_fast", TANH_GELU), TANH_GELU)}
+GLOBAL, LOCAL = "full_attention", "sliding_attention"  # the layer types in config.json
+# In place of a number that only transformers 4 reads, so that it fails rather than computes something else.
+NEEDS_VERSION_5 = "this model needs transformers 5"
 
 
-class HFClass:
-    """One model type of `transformers`, with its …Model, …ForMaskedLM and other classes. The defaults describe BERT."""
-
-    model_type = "bert"  # as in config.json, and in the setting model.export_as
-    class_prefix = "Bert"  # as in BertModel and BertForMaskedLM
-    base_model_prefix = "bert"  # the masked-LM class's attribute that holds the bare encoder
-    tied_output_layer = "cls.predictions.decoder"  # the module whose weight is a copy of the word embeddings
-    dropout_setting = "hidden_dropout_prob"  # an imported model's dropout is read from this
-    fixed_head_activation: str | None = None  # set if the head ignores hidden_act
+class HFBert(HFClass):
+    model_type, class_prefix, base_model_prefix = "bert", "Bert", "bert"
     tensor_names: ClassVar[NameMap] = {
         "embeddings.words": "bert.embeddings.word_embeddings",
         "embeddings.positions": "bert.embeddings.position_embeddings",
@@ -52,125 +34,128 @@ class HFClass:
         "layer.mlp_norm": "output.LayerNorm",
         "head.dense": "cls.predictions.transform.dense",
         "head.norm": "cls.predictions.transform.LayerNorm",
-        "head.vocabulary": "cls.predictions",
+        "head.vocabulary": "cls.predictions.decoder",
         "pair.pooler": "bert.pooler.dense",
         "pair.classifier": "cls.seq_relationship",
     }
-
-    # The class that can `generate`, if there is one, and how its config and its tensor names differ.
+    logit_bias_name = "cls.predictions.bias"
+    config_keys: ClassVar = SIZE_KEYS | {
+        "token_types": "type_vocab_size",
+        "norm_eps": "layer_norm_eps",
+        "activation": "hidden_act",
+    }
+    dropout_keys = ("hidden_dropout_prob", "attention_probs_dropout_prob")
+    required_values: ClassVar[HFConfig] = {"position_embedding_type": "absolute", "add_cross_attention": False}
     causal_class: str | None = "BertLMHeadModel"
-    causal_settings: ClassVar[HFConfig] = {"is_decoder": True}
-    causal_tensor_names: ClassVar[NameMap] = {}
-    has_cross_attention = True  # whether the causal class can be the decoder of an EncoderDecoderModel
+    has_cross_attention = True
 
-    # The setting for each of `Architecture`'s sizes.
-    size_settings: ClassVar[dict[str, str]] = {
-        "layers": "num_hidden_layers",
-        "hidden": "hidden_size",
-        "heads": "num_attention_heads",
-        "mlp": "intermediate_size",
-        "vocab_size": "vocab_size",
-    }
-    # A model that has one of these settings with another value can't be imported.
-    required_settings: ClassVar[HFConfig] = {
-        "tie_word_embeddings": True,
-        "is_decoder": False,
-        "add_cross_attention": False,
-        "position_embedding_type": "absolute",
-        **dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias", "classifier_bias"), False),
-        "decoder_bias": True,
-    }
-
-    def to_config(self, architecture: Architecture, dropout: float, common: HFConfig) -> HFConfig:
-        """The settings that this class needs besides the `common` ones, which `to_hf_config` writes."""
-        return {
-            "type_vocab_size": architecture.token_types,
-            "layer_norm_eps": architecture.norm_eps,
-            "hidden_act": architecture.activation,
-            "hidden_dropout_prob": dropout,
-            "attention_probs_dropout_prob": dropout,
-        }
-
-    def from_config(self, config: HFConfig, name: str) -> dict[str, Any]:
-        """`Architecture`'s fields besides the sizes, with both activations as `transformers` names them."""
-        recorded_by_us = config.get(EXTRA_CONFIG_KEY, {}).get("head_activation")
-        return {
-            "token_types": config["type_vocab_size"],
-            "norm_eps": config["layer_norm_eps"],
-            "activation": config["hidden_act"],
-            "head_activation": recorded_by_us or self.fixed_head_activation or config["hidden_act"],
-        }
-
-    def head_activation(self, architecture: Architecture) -> str:
-        """The activation that this class will use in the exported model's head."""
-        return self.fixed_head_activation or architecture.activation
-
-    def has_tensor(self, name: str) -> bool:
-        """Whether this class has a counterpart to one of our passthrough tensors, such as the pooler's weight."""
-        return name.rpartition(".")[0] in self.tensor_names
-
-    def bare_name(self, key: str) -> str:
-        """A tensor's name in the class without a head."""
-        return key.removeprefix(f"{self.base_model_prefix}.")
-
-    def class_name(self, architecture: Architecture, has_head: bool = True) -> str:
-        if not has_head:
-            return f"{self.class_prefix}Model"
-        with_pair_head = architecture.has_pair_head and self.has_tensor("pair.classifier.weight")
-        return self.class_prefix + ("ForPreTraining" if with_pair_head else "ForMaskedLM")
-
-    def size_limits(self) -> dict[str, int]:
-        """The largest value allowed for each setting that decides how much is allocated."""
-        sizes = {"layers": MAX_LAYERS, "mlp": 4 * MAX_WIDTH, "vocab_size": MAX_VOCAB_SIZE}
-        limits = {setting: sizes.get(field, MAX_WIDTH) for field, setting in self.size_settings.items()}
-        return limits | {"max_position_embeddings": MAX_LENGTH, "type_vocab_size": MAX_WIDTH, "num_labels": MAX_LENGTH}
+    def to_config(self, architecture: Architecture) -> HFConfig:
+        return super().to_config(architecture) | {"type_vocab_size": max(1, architecture.token_types)}
 
 
-class HFRoberta(HFClass):
-    model_type = "roberta"
-    class_prefix = "Roberta"
-    base_model_prefix = "roberta"
-    tied_output_layer = "lm_head.decoder"
-    causal_class = "RobertaForCausalLM"
-    fixed_head_activation = "gelu"
+class HFRoberta(HFBert):
+    model_type, class_prefix, base_model_prefix = "roberta", "Roberta", "roberta"
     tensor_names: ClassVar[NameMap] = {
         ours: theirs.replace("bert.", "roberta.")
-        for ours, theirs in HFClass.tensor_names.items()
+        for ours, theirs in HFBert.tensor_names.items()
         if "cls." not in theirs
-    } | {"head.dense": "lm_head.dense", "head.norm": "lm_head.layer_norm", "head.vocabulary": "lm_head"}
+    } | {"head.dense": "lm_head.dense", "head.norm": "lm_head.layer_norm", "head.vocabulary": "lm_head.decoder"}
+    logit_bias_name = "lm_head.bias"
+    causal_class = "RobertaForCausalLM"
 
-    def from_config(self, config: HFConfig, name: str) -> dict[str, Any]:
-        pad_id = config["pad_token_id"]
-        if pad_id not in range(config["max_position_embeddings"] - 1):
-            raise cannot_reproduce(name, f"its positions start after pad_token_id={pad_id}, which leaves none")
-        return super().from_config(config, name) | {"position_offset": pad_id + 1}
+    def to_config(self, architecture: Architecture) -> HFConfig:
+        offset = max(1, architecture.position_offset)
+        positions = {"pad_token_id": offset - 1, "max_position_embeddings": offset + architecture.max_positions}
+        return super().to_config(architecture) | positions
+
+    def from_config(self, config: HFConfig) -> dict[str, Any]:
+        pad_id, rows = config["pad_token_id"], config["max_position_embeddings"]
+        if pad_id not in range(rows - 1):
+            raise ValueError(f"its positions start after pad_token_id={pad_id}, which leaves none")
+        return super().from_config(config) | {"position_offset": pad_id + 1, "max_positions": rows - pad_id - 1}
 
 
 class HFXLMRoberta(HFRoberta):
-    model_type = "xlm-roberta"
-    class_prefix = "XLMRoberta"
-    causal_class = "XLMRobertaForCausalLM"
+    model_type, class_prefix, causal_class = "xlm-roberta", "XLMRoberta", "XLMRobertaForCausalLM"
 
 
-class HFMegatronBert(HFClass):
-    model_type = "megatron-bert"
-    class_prefix = "MegatronBert"
-    causal_class = "MegatronBertForCausalLM"
-    has_cross_attention = False  # it fails unless the source and the target have the same length
-    tensor_names: ClassVar[NameMap] = HFClass.tensor_names | {
+class HFCamembert(HFRoberta):
+    model_type, class_prefix, causal_class = "camembert", "Camembert", "CamembertForCausalLM"
+
+
+class HFMegatronBert(HFBert):
+    model_type, class_prefix, causal_class = "megatron-bert", "MegatronBert", "MegatronBertForCausalLM"
+    tensor_names: ClassVar[NameMap] = HFBert.tensor_names | {
         "layer.attention_norm": "attention.ln",
         "layer.cross_attention_norm": "crossattention.ln",
         "layer.mlp_norm": "ln",
         "encoder_end.norm": "bert.encoder.ln",
     }
+    has_cross_attention = False  # it fails unless the source and the target have the same length
+
+    def to_config(self, architecture: Architecture) -> HFConfig:
+        """Megatron may use one form of GELU in the layers and the other in the head, which this class can't."""
+        config = super().to_config(architecture)
+        if {architecture.activation, architecture.head_activation} == {"gelu", TANH_GELU}:
+            config[EXTRA_CONFIG_KEY] = {"head_activation": architecture.head_activation}
+        return config
+
+    def from_config(self, config: HFConfig) -> dict[str, Any]:
+        recorded = config.get(EXTRA_CONFIG_KEY, {}).get("head_activation")
+        return super().from_config(config) | {"head_activation": recorded or config["hidden_act"]}
+
+
+class HFAlbert(HFBert):
+    model_type, class_prefix, base_model_prefix = "albert", "Albert", "albert"
+    tensor_names: ClassVar[NameMap] = {
+        "embeddings.words": "albert.embeddings.word_embeddings",
+        "embeddings.positions": "albert.embeddings.position_embeddings",
+        "embeddings.types": "albert.embeddings.token_type_embeddings",
+        "embeddings.norm": "albert.embeddings.LayerNorm",
+        "embeddings.projection": "albert.encoder.embedding_hidden_mapping_in",
+        "layer": "albert.encoder.albert_layer_groups",
+        "layer.attention.qkv": "attention.query attention.key attention.value",
+        "layer.attention.output": "attention.dense",
+        "layer.attention_norm": "attention.LayerNorm",
+        "layer.mlp.up": "ffn",
+        "layer.mlp.output": "ffn_output",
+        "layer.mlp_norm": "full_layer_layer_norm",
+        "head.dense": "predictions.dense",
+        "head.norm": "predictions.LayerNorm",
+        "head.vocabulary": "predictions.decoder",
+        "pair.pooler": "albert.pooler",
+        "pair.classifier": "sop_classifier.classifier",
+    }
+    logit_bias_name = "predictions.bias"
+    config_keys: ClassVar = HFBert.config_keys | {
+        "embedding_size": "embedding_size",
+        "layer_groups": "num_hidden_groups",
+        "layers_per_group": "inner_group_num",
+    }
+    causal_class, has_cross_attention = None, False
+
+    def to_config(self, architecture: Architecture) -> HFConfig:
+        """This class counts a whole group as one layer."""
+        repeats = architecture.layers // architecture.layers_per_group
+        return super().to_config(architecture) | {
+            "num_hidden_layers": repeats,
+            "num_hidden_groups": architecture.layer_groups or repeats,
+            "embedding_size": architecture.embedding_width,
+        }
+
+    def from_config(self, config: HFConfig) -> dict[str, Any]:
+        repeats, groups = config["num_hidden_layers"], config["num_hidden_groups"]
+        if groups > repeats:
+            raise ValueError(f"with num_hidden_layers={repeats}, some of its num_hidden_groups={groups} are never used")
+        return super().from_config(config) | {"layers": repeats * config["inner_group_num"]}
+
+    def layer_name(self, architecture: Architecture, index: int) -> str:
+        group, index_in_group = architecture.weight_set(index)
+        return f"{group}.albert_layers.{index_in_group}"
 
 
 class HFModernBert(HFClass):
-    model_type = "modernbert"
-    class_prefix = "ModernBert"
-    base_model_prefix = "model"
-    tied_output_layer = "decoder"
-    dropout_setting = "mlp_dropout"
+    model_type, class_prefix, base_model_prefix = "modernbert", "ModernBert", "model"
     tensor_names: ClassVar[NameMap] = {
         "embeddings.words": "model.embeddings.tok_embeddings",
         "embeddings.norm": "model.embeddings.norm",
@@ -178,9 +163,6 @@ class HFModernBert(HFClass):
         "layer.attention.qkv": "attn.Wqkv",
         "layer.attention.output": "attn.Wo",
         "layer.attention_norm": "attn_norm",
-        "layer.cross_attention.qkv": "cross_attn.Wqkv",  # these three are only for decoder.safetensors
-        "layer.cross_attention.output": "cross_attn.Wo",
-        "layer.cross_attention_norm": "cross_attn_norm",
         "layer.mlp.up": "mlp.Wi",
         "layer.mlp.output": "mlp.Wo",
         "layer.mlp_norm": "mlp_norm",
@@ -189,129 +171,160 @@ class HFModernBert(HFClass):
         "head.norm": "head.norm",
         "head.vocabulary": "decoder",
     }
+    config_keys: ClassVar = SIZE_KEYS | {
+        "norm_eps": "norm_eps",
+        "activation": "hidden_activation",
+        "head_activation": "classifier_activation",
+        "attention_bias": "attention_bias",
+        "mlp_bias": "mlp_bias",
+        "norm_bias": "norm_bias",
+        "lm_head_bias": "classifier_bias",
+        "logit_bias": "decoder_bias",
+    }
+    dropout_keys = ("mlp_dropout", "attention_dropout", "embedding_dropout")
     causal_class = "ModernBertDecoderForCausalLM"
-    has_cross_attention = False
-    causal_settings: ClassVar[HFConfig] = {"model_type": "modernbert-decoder"}
     causal_tensor_names: ClassVar[NameMap] = {
         "layer.attention.qkv": "attn.q_proj attn.k_proj attn.v_proj",
         "head.dense": "lm_head.dense",
         "head.norm": "lm_head.norm",
     }
 
-    def to_config(self, architecture: Architecture, dropout: float, common: HFConfig) -> HFConfig:
-        return {
-            "cls_token_id": common["bos_token_id"],
-            "sep_token_id": common["eos_token_id"],
-            "norm_eps": architecture.norm_eps,
-            "hidden_activation": architecture.activation,
-            "classifier_activation": architecture.activation_in_head,
-            # The RoPE and window settings, under the names that transformers 4 and 5 both read.
-            "global_attn_every_n_layers": 1,
-            "global_rope_theta": architecture.rope_theta,
-            "local_rope_theta": architecture.rope_theta,
-            **dict.fromkeys(("embedding_dropout", "attention_dropout", "mlp_dropout"), dropout),
-        }
+    def to_config(self, architecture: Architecture) -> HFConfig:
+        config = super().to_config(architecture) | _layer_types_to_config(architecture)
+        window = {"local_attention": architecture.window} if architecture.window else {}
+        return config | window | modernbert_version_4_config(config)
 
-    def from_config(self, config: HFConfig, name: str) -> dict[str, Any]:
-        rope = config["rope_parameters"]["full_attention"]
-        if set(config["layer_types"]) != {"full_attention"}:
-            raise cannot_reproduce(
-                name, f"pretraining doesn't support its sliding-window attention. {FINETUNE_INSTEAD}"
-            )
-        if rope["rope_type"] != "default":
-            raise cannot_reproduce(name, f"it uses {rope['rope_type']} RoPE scaling, which isn't supported")
-        return {
-            "rope_theta": rope["rope_theta"],
-            "norm_eps": config["norm_eps"],
-            "activation": config["hidden_activation"],
-            "head_activation": config["classifier_activation"],
-        }
+    def from_config(self, config: HFConfig) -> dict[str, Any]:
+        return super().from_config(config) | _layer_types_from_config(config, "local_attention", scale=1)
 
-    def head_activation(self, architecture: Architecture) -> str:
-        return architecture.activation_in_head
+    def causal_config(self, architecture: Architecture) -> HFConfig:
+        config: HFConfig = {"model_type": "modernbert-decoder"}
+        if architecture.window:  # this class counts the query itself in its half of the window
+            config["local_attention"] = architecture.window + 2
+        if architecture.local_rope_theta != architecture.rope_theta:  # version 4 gives every layer the global theta
+            config["global_rope_theta"] = NEEDS_VERSION_5
+        return config | {"global_attn_every_n_layers": 1}  # both versions of this class go by `layer_types`
 
 
-HF_CLASSES = {cls.model_type: cls() for cls in (HFClass, HFRoberta, HFXLMRoberta, HFMegatronBert, HFModernBert)}
-
-
-def hf_class_of(architecture: Architecture) -> HFClass:
-    if architecture.export_as not in HF_CLASSES:
-        raise UserError(
-            f"A model of the {architecture.family} family can't be exported: there is no transformers class for its "
-            f"model type, {architecture.export_as}. Add one to HF_CLASSES in megabpdec/convert/hf/classes.py."
-        )
-    return HF_CLASSES[architecture.export_as]
-
-
-def hf_names(name: str, architecture: Architecture, is_causal: bool = False) -> list[str]:
-    """The names in `transformers` of one of our tensors. The decoder's are those of decoder.safetensors."""
-    in_custom_layer = re.fullmatch(r"decoder\.(\d+)\.own\.(.+)", name)
-    if in_custom_layer:
-        return [f"layer.{in_custom_layer[1]}.{in_custom_layer[2]}"]
-    if name.endswith(".decoder_positions.weight"):
-        return ["position_embeddings.weight"]
-    hf_class = hf_class_of(architecture)
-    name_map = hf_class.tensor_names | (hf_class.causal_tensor_names if is_causal else {})
-    return translate_name(name, name_map | {"head.decoder_norm": "final_norm"})
-
-
-def to_hf_config(architecture: Architecture, tokenizer: Tokenizer | None, dropout: float, **extra: Any) -> HFConfig:
-    """The config.json of the masked-LM class. Any `extra` values that are set go under EXTRA_CONFIG_KEY."""
-    hf_class = hf_class_of(architecture)
-    roles = ("pad_token", "cls_token", "sep_token")
-    pad, cls, sep = map(tokenizer.id_of, roles) if tokenizer else (max(0, architecture.position_offset - 1), None, None)
-    extra = {key: value for key, value in extra.items() if value}
-    if hf_class.head_activation(architecture) != architecture.activation_in_head:
-        log.info("transformers uses the other form of GELU in this model's head, so its logits will differ slightly.")
-        extra["head_activation"] = architecture.activation_in_head
-    common = {
-        "architectures": [hf_class.class_name(architecture)],
-        "model_type": hf_class.model_type,
-        "dtype": "float32",
-        **{setting: getattr(architecture, field) for field, setting in hf_class.size_settings.items()},
-        "max_position_embeddings": architecture.position_offset + architecture.max_positions,
-        "tie_word_embeddings": True,
-        "pad_token_id": pad,
-        "bos_token_id": cls,
-        "eos_token_id": sep,
-        **({EXTRA_CONFIG_KEY: extra} if extra else {}),
+class HFEuroBert(HFClass):
+    model_type, class_prefix, base_model_prefix = "eurobert", "EuroBert", "model"
+    tensor_names: ClassVar[NameMap] = {
+        "embeddings.words": "model.embed_tokens",
+        "layer": "model.layers",
+        "layer.attention.qkv": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
+        "layer.attention.output": "self_attn.o_proj",
+        "layer.attention_norm": "input_layernorm",
+        "layer.mlp.up": "mlp.gate_proj mlp.up_proj",
+        "layer.mlp.output": "mlp.down_proj",
+        "layer.mlp_norm": "post_attention_layernorm",
+        "encoder_end.norm": "model.norm",
+        "head.vocabulary": "lm_head",
     }
-    return common | hf_class.to_config(architecture, dropout, common)
+    config_keys: ClassVar = SIZE_KEYS | {
+        "kv_heads": "num_key_value_heads",
+        "norm_eps": "rms_norm_eps",
+        "activation": "hidden_act",
+        "attention_bias": "attention_bias",
+        "mlp_bias": "mlp_bias",
+    }
+    dropout_keys = ("attention_dropout",)
+    was_remote_code = True
+
+    def to_config(self, architecture: Architecture) -> HFConfig:
+        return super().to_config(architecture) | {"rope_parameters": _rope_to_config(architecture.rope_theta)}
+
+    def from_config(self, config: HFConfig) -> dict[str, Any]:
+        theta = _rope_from_config(config["rope_parameters"])
+        return super().from_config(config) | {"rope_theta": theta, "logit_bias": config["mlp_bias"]}
 
 
-def from_hf_config(config: HFConfig, name: str) -> Architecture:
-    """The architecture that a config.json describes. Refuses a model that ours would not reproduce exactly."""
-    model_type = config["model_type"]
-    if config.get("auto_map"):
-        remedy = "If that code is the same as the standard class, remove auto_map from the config"
-        raise cannot_reproduce(name, f"its config has an auto_map, which names custom code that is never run. {remedy}")
-    if model_type not in HF_CLASSES:
-        remedy = "`megabpdec finetune` can take other encoders as they are"
-        raise cannot_reproduce(
-            name, f"its model type is {model_type}, and we support {', '.join(HF_CLASSES)}. {remedy}"
-        )
-    hf_class = HF_CLASSES[model_type]
-    for setting, limit in hf_class.size_limits().items():  # before AutoConfig, which builds lists of these lengths
-        size = config.get(setting, 1)
-        if type(size) is not int or not 1 <= size <= limit:
-            raise UserError(f"The config of {name} has {setting}={size!r}. Expected an integer, 1 to {limit:,}.")
-    config = build_config(config, name).to_dict()
-    require_settings(name, config, hf_class.required_settings)
+class HFUltraBert(HFClass):
+    model_type, class_prefix, base_model_prefix = "ultrabert", "Ultrabert", "ultrabert"
+    tensor_names: ClassVar[NameMap] = {
+        ours: theirs.replace("model.", "ultrabert.") for ours, theirs in HFEuroBert.tensor_names.items()
+    } | {"head.dense": "head.linear1", "head.second_dense": "head.linear2", "head.vocabulary": "cls"}
+    other_tensor_names: ClassVar = {"head.decoder.weight": "cls.weight"}  # `from_pretrained` renames it
+    config_keys: ClassVar = HFEuroBert.config_keys | {"lm_head_size": "prediction_head_size"}
+    dropout_keys = ("attention_dropout",)
+    was_remote_code = True
 
-    fields = {name: getattr(FAMILIES[model_type], name) for name in PROPERTIES}
-    fields |= {field: config[setting] for field, setting in hf_class.size_settings.items()}
-    fields |= hf_class.from_config(config, name)
-    if fields["hidden"] % fields["heads"]:
-        raise cannot_reproduce(name, f"{hf_class.size_settings['heads']}={fields['heads']} doesn't divide its width")
-    in_layers, in_head = fields.pop("activation"), fields.pop("head_activation")
-    if in_layers not in ACTIVATIONS or in_head not in ACTIVATIONS:
-        difference = f"its layers use {in_layers!r} and its head {in_head!r}, and we have only {', '.join(ACTIVATIONS)}"
-        raise cannot_reproduce(name, f"{difference}. {FINETUNE_INSTEAD}")
-    return Architecture(
-        export_as=model_type,
-        decoder_layers=0,
-        max_positions=config["max_position_embeddings"] - fields.get("position_offset", 0),
-        activation=ACTIVATIONS[in_layers],
-        head_activation=None if ACTIVATIONS[in_head] == ACTIVATIONS[in_layers] else ACTIVATIONS[in_head],
-        **fields,
+    def to_config(self, architecture: Architecture) -> HFConfig:
+        window = {"sliding_window": architecture.window // 2} if architecture.window else {}
+        return super().to_config(architecture) | _layer_types_to_config(architecture) | window
+
+    def from_config(self, config: HFConfig) -> dict[str, Any]:
+        return super().from_config(config) | _layer_types_from_config(config, "sliding_window", scale=2)
+
+
+HF_CLASSES = {
+    cls.model_type: cls()
+    for cls in (
+        HFBert,
+        HFRoberta,
+        HFXLMRoberta,
+        HFCamembert,
+        HFMegatronBert,
+        HFAlbert,
+        HFModernBert,
+        HFEuroBert,
+        HFUltraBert,
     )
+}
+
+
+def modernbert_version_4_config(config: HFConfig) -> HFConfig:
+    """What transformers 4 reads instead of `layer_types` and `rope_parameters`. Its global layers are every nth."""
+    is_global = [kind == GLOBAL for kind in config["layer_types"]]
+    layers = range(len(is_global))
+    periods = (n for n in range(1, len(layers) + 1) if is_global == [index % n == 0 for index in layers])
+    return {
+        "global_attn_every_n_layers": next(periods, NEEDS_VERSION_5),
+        "global_rope_theta": config["rope_parameters"][GLOBAL]["rope_theta"],
+        "local_rope_theta": config["rope_parameters"][LOCAL]["rope_theta"],
+    }
+
+
+def _layer_types_to_config(architecture: Architecture) -> HFConfig:
+    thetas = {GLOBAL: architecture.rope_theta, LOCAL: architecture.local_rope_theta}
+    return {
+        "layer_types": [LOCAL if architecture.is_local(index) else GLOBAL for index in range(architecture.layers)],
+        "rope_parameters": {kind: _rope_to_config(theta) for kind, theta in thetas.items()},
+    }
+
+
+def _layer_types_from_config(config: HFConfig, window_key: str, scale: int) -> dict[str, Any]:
+    """Our window is `scale` times the config's `window_key`."""
+    kinds, rope = config["layer_types"], config["rope_parameters"]
+    if not set(kinds) <= {GLOBAL, LOCAL}:
+        raise ValueError(f"its layer_types has others than {GLOBAL} and {LOCAL}")
+    global_theta = _rope_from_config(rope.get(GLOBAL) if GLOBAL in kinds or rope.get(GLOBAL) else rope.get(LOCAL))
+    if LOCAL not in kinds:
+        return {"window": 0, "rope_theta": global_theta}
+    if config[window_key] * scale < 2:
+        raise ValueError(f"with {window_key}={config[window_key]}, its local layers attend to no other token")
+    return {
+        "window": config[window_key] * scale,
+        "layer_types": tuple("local" if kind == LOCAL else "global" for kind in kinds),
+        "rope_theta": global_theta,
+        "local_rope_theta": _rope_from_config(rope.get(LOCAL)),
+    }
+
+
+def _rope_to_config(theta: float) -> HFConfig:
+    return {"rope_type": "default", "rope_theta": theta}
+
+
+def _rope_from_config(parameters: HFConfig | None) -> float:
+    if not parameters or parameters.get("rope_theta") is None:
+        raise ValueError("its rope_parameters lack a rope_theta")
+    if parameters.get("rope_type") != "default":
+        raise ValueError(f"it uses {parameters.get('rope_type')} RoPE scaling, which isn't supported")
+    return parameters["rope_theta"]
+
+
+def __getattr__(name: str) -> Any:  # until the last imports of these have moved
+    if name.startswith("_"):
+        raise AttributeError(name)
+    from megabpdec.convert.hf import config, fit, names
+
+    return getattr({"to_hf_config": config, "hf_names": names, "check_exportable": fit}.get(name), name)

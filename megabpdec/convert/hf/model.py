@@ -1,5 +1,6 @@
 """Writing a Hugging Face folder: as an encoder, a causal LM or an encoder-decoder."""
 
+import logging
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,10 @@ from torch import Tensor
 
 from megabpdec.checkpoint.format import write_tensors
 from megabpdec.config.schema import ObjectiveConfig
-from megabpdec.convert.hf.classes import hf_class_of, hf_names, to_hf_config
+from megabpdec.convert.hf.classes import NEEDS_VERSION_5
+from megabpdec.convert.hf.config import to_hf_config
+from megabpdec.convert.hf.fit import hf_class_of
+from megabpdec.convert.hf.names import hf_names, part_sizes, with_bias_copy
 from megabpdec.convert.hf.sentence_modules import write_modules
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.data.hf_folder import HFConfig
@@ -20,6 +24,8 @@ from megabpdec.data.tokenizer_saving import input_names
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.init import in_decoder, shapes
 from megabpdec.utils.files import write_json
+
+log = logging.getLogger(__name__)
 
 GenerativeTask = Literal["CausalLM", "Seq2SeqLM"]  # as in AutoModelForCausalLM
 
@@ -34,15 +40,14 @@ def write_hf(model: Pretrained, folder: Path, dtype: torch.dtype) -> str:
         model.tokenizer.save(folder, model_max_length=model.trained_length, model_input_names=inputs)
     length = None if model.tokenizer else model.trained_length  # a tokenizer's config states it
     extra = {"most_padding": model.max_vocab_padding, "trained_length": length}
-    config = to_hf_config(architecture, model.tokenizer, model.dropout, **extra)
-    config |= {"architectures": [class_name], "dtype": str(dtype).removeprefix("torch.")}
-    write_json(folder / "config.json", model.provenance.classifier | config)
+    config = to_hf_config(architecture, model.tokenizer, model.dropout, model.provenance.hf_settings, **extra)
+    _write_config(config | {"architectures": [class_name]}, folder, dtype)
 
     passthrough = [name for name in model.passthrough if hf_class.has_tensor(name)]
     names = {name: hf_names(name, architecture) for name in [*model.encoder_names(), *passthrough]}
     if not model.has_head:
         names = {name: list(map(hf_class.bare_name, theirs)) for name, theirs in names.items()}
-    write_tensors(_state_dict(model, names, dtype), folder / "model.safetensors")
+    write_tensors(with_bias_copy(_state_dict(model, names, dtype), architecture), folder / "model.safetensors")
     write_modules(model, folder, dtype)
     return class_name
 
@@ -73,25 +78,31 @@ def write_generative(model: Pretrained, folder: Path, task: GenerativeTask, dtyp
     tokenizer = _prompt_tokenizer(model.tokenizer) if task == "CausalLM" else model.tokenizer
     ends = {"bos_token": tokenizer.roles["cls_token"], "eos_token": tokenizer.roles["sep_token"]}  # as in config.json
     tokenizer.save(folder, model_max_length=model.trained_length, model_input_names=input_names(False), **ends)
-    write_json(folder / "config.json", config | {"dtype": str(dtype).removeprefix("torch.")})
+    _write_config(config, folder, dtype)
     write_tensors(tensors, folder / "model.safetensors")
     return config["architectures"][0]
+
+
+def _write_config(config: HFConfig, folder: Path, dtype: torch.dtype) -> None:
+    if NEEDS_VERSION_5 in config.values():
+        log.warning("This model needs transformers 5: version 4 can't express its local layers, and fails to load it.")
+    write_json(folder / "config.json", config | {"dtype": str(dtype).removeprefix("torch.")})
 
 
 def _causal_lm(model: Pretrained, dtype: torch.dtype) -> tuple[HFConfig, dict[str, Tensor]]:
     hf_class = hf_class_of(model.architecture)
     config = to_hf_config(model.architecture, model.tokenizer, model.dropout)
-    config |= {"architectures": [hf_class.causal_class], **hf_class.causal_settings}
+    config |= {"architectures": [hf_class.causal_class], **hf_class.causal_config(model.architecture)}
     names = {name: hf_names(name, model.architecture, is_causal=True) for name in model.encoder_names()}
-    return config, _state_dict(model, names, dtype)
+    return config, with_bias_copy(_state_dict(model, names, dtype), model.architecture)
 
 
 def _encoder_decoder(model: Pretrained, dtype: torch.dtype) -> tuple[HFConfig, dict[str, Tensor]]:
     """An EncoderDecoderModel holds two complete models, so each gets a copy of the embeddings that ours share."""
     architecture, hf_class = model.architecture, hf_class_of(model.architecture)
     encoder = to_hf_config(architecture, model.tokenizer, model.dropout)
-    decoder = encoder | {"architectures": [hf_class.causal_class], **hf_class.causal_settings}
-    decoder |= {hf_class.size_settings["layers"]: architecture.decoder_layers, "add_cross_attention": True}
+    decoder = encoder | {"architectures": [hf_class.causal_class], **hf_class.causal_config(architecture)}
+    decoder |= {hf_class.keys["layers"]: architecture.decoder_layers, "add_cross_attention": True}
     config = {
         "architectures": ["EncoderDecoderModel"],
         "model_type": "encoder-decoder",
@@ -113,7 +124,7 @@ def _encoder_decoder(model: Pretrained, dtype: torch.dtype) -> tuple[HFConfig, d
     # Nothing reads the encoder's pooler, but loading would warn if it were missing.
     tensors["encoder.pooler.dense.weight"] = torch.zeros(architecture.hidden, architecture.hidden, dtype=dtype)
     tensors["encoder.pooler.dense.bias"] = torch.zeros(architecture.hidden, dtype=dtype)
-    return config, tensors
+    return config, with_bias_copy(tensors, architecture, prefix="decoder.")
 
 
 def _prompt_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
@@ -125,9 +136,10 @@ def _prompt_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def _state_dict(model: Pretrained, names: dict[str, list[str]], dtype: torch.dtype) -> dict[str, Tensor]:
-    """The model's tensors under their new `names`. One with several names, such as QKV, is cut into equal parts."""
+    """The model's tensors under their new `names`. One with several names, such as QKV, is cut into parts."""
     tensors: dict[str, Tensor] = {}
     for name, theirs in names.items():
-        parts = (model.passthrough[name] if name in model.passthrough else model.read(name)).chunk(len(theirs))
+        whole = model.passthrough[name] if name in model.passthrough else model.read(name)
+        parts = whole.split_with_sizes(part_sizes(name, len(whole), len(theirs), model.architecture))
         tensors |= {key: part.to(dtype, copy=True) for key, part in zip(theirs, parts, strict=True)}
     return tensors

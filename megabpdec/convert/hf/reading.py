@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from megabpdec.convert.hf.checks import missing_tensor, require_layers_used, wrong_shape
-from megabpdec.convert.hf.classes import from_hf_config, hf_class_of, hf_names
+from megabpdec.convert.hf.config import complete_config, from_hf_config, plain_settings
+from megabpdec.convert.hf.fit import hf_class_of
+from megabpdec.convert.hf.names import LOGIT_BIAS, hf_names, part_sizes
 from megabpdec.convert.hf.sentence_modules import read_module_tensors, read_modules
 from megabpdec.convert.hf.weights import Tensors, list_model_tensors
 from megabpdec.convert.pretrained import EXTRA_CONFIG_KEY, Pretrained, cannot_reproduce, read_provenance
@@ -20,14 +22,14 @@ from megabpdec.utils.logging import list_some
 
 log = logging.getLogger(__name__)
 
-BUFFERS = ("embeddings.position_ids", "embeddings.token_type_ids")  # older files hold these, and they aren't weights
+BUFFERS = (".position_ids", ".token_type_ids", ".inv_freq")  # older files hold these, and they aren't weights
 
 
 def read_hf(name: str) -> Pretrained:
     """Opens a folder, or a model on the Hub. Its weights are downloaded last, once all else has been accepted."""
     folder = open_hf_folder(name)
     folder.require_no_adapter()
-    config = folder.config
+    config = complete_config(folder.config, name)
     architecture = from_hf_config(config, name)
     modules = read_modules(folder)
     provenance = read_provenance(folder, config, architecture.max_positions)
@@ -46,12 +48,12 @@ def read_hf(name: str) -> Pretrained:
         read,
         passthrough=pair_head | read_module_tensors(folder, modules),
         tokenizer=tokenizer,
-        dropout=config.get(hf_class_of(architecture).dropout_setting, 0.1),
-        has_head=any(ours.startswith("head.") for ours in stored_names),
+        dropout=config[hf_class_of(architecture).dropout_keys[0]],
+        has_head=stored_names.keys() >= shapes(architecture).keys(),
         max_vocab_padding=config.get(EXTRA_CONFIG_KEY, {}).get("most_padding", 0),
         hf_folder=folder,
         hf_tensors={key: stored[key] for keys in stored_names.values() for key in keys},
-        provenance=provenance.model_copy(update={"modules": modules}),
+        provenance=provenance.model_copy(update={"modules": modules, "hf_settings": plain_settings(config)}),
     )
 
 
@@ -71,23 +73,27 @@ def _list_tensors(folder: HFFolder, architecture: Architecture) -> Tensors:
     names = [key for keys in _wanted_names(architecture).values() for key in keys]
     encoder_names = {key.removeprefix(prefix) for key in names if key.startswith(prefix)}
     stored = list_model_tensors(folder, hf_class.base_model_prefix, encoder_names)
+    stored = {hf_class.other_tensor_names.get(key, key): tensor for key, tensor in stored.items()}
     stored = {prefix + key if key in encoder_names else key: tensor for key, tensor in stored.items()}
 
-    output_bias = stored.pop(f"{hf_class.tied_output_layer}.bias", None)
-    if output_bias:  # the head may hold a second copy; if the two differ, `transformers` uses this one
-        stored[hf_names("head.vocabulary.bias", architecture)[0]] = output_bias
-    output_matrix = stored.pop(f"{hf_class.tied_output_layer}.weight", None)
-    if output_matrix:
+    output_layer = hf_class.tensor_names["head.vocabulary"]
+    if f"{output_layer}.bias" in stored:  # the head may hold a second copy; if the two differ, this one is used
+        stored[hf_names(LOGIT_BIAS, architecture)[0]] = stored.pop(f"{output_layer}.bias")
+    used = set(names)
+    output_names = (f"{output_layer}.weight", *hf_names(LOGIT_BIAS, architecture))
+    if "classifier.weight" in stored and stored.keys().isdisjoint(output_names):
+        used = {key for key in names if key.startswith(prefix)}  # a task head may reuse the masked-LM head's names
+    if architecture.tie_embeddings and f"{output_layer}.weight" in stored:
+        output_matrix = stored.pop(f"{output_layer}.weight")
         embeddings = stored.setdefault(hf_names(WORD_EMBEDDINGS, architecture)[0], output_matrix)
         if not torch.equal(output_matrix.read(), embeddings.read()):
-            remedy = "`megabpdec finetune` doesn't use that matrix, and can take the model as it is"
-            difference = "its output matrix differs from its word embeddings, and ours are tied"
-            raise cannot_reproduce(folder.name, f"{difference}. {remedy}")
-    unused = {hf_class.bare_name(key) for key in stored.keys() - names}.difference(BUFFERS)
+            difference = "its output matrix differs from its word embeddings, although its config ties them"
+            raise cannot_reproduce(folder.name, f"{difference}. To keep both, set tie_word_embeddings to false there")
+    unused = {hf_class.bare_name(key) for key in stored.keys() - used if not key.endswith(BUFFERS)}
     require_layers_used(folder, unused, encoder_names)
     if unused:
         log.warning("These tensors of %s are not used: %s.", folder.name, list_some(sorted(unused)))
-    return stored
+    return {key: tensor for key, tensor in stored.items() if key in used}
 
 
 def _wanted_names(architecture: Architecture) -> dict[str, list[str]]:
@@ -103,8 +109,8 @@ def _match_tensors(folder: HFFolder, stored: Tensors, architecture: Architecture
     optional = ("pair.",) if any(ours.startswith("head.") for ours in found) else ("pair.", "head.")
     for ours, keys in names.items():
         rows, *other_sizes = all_shapes[ours]
-        expected = (rows // len(keys), *other_sizes)
-        for key in keys:
+        for key, part_rows in zip(keys, part_sizes(ours, rows, len(keys), architecture), strict=True):
+            expected = (part_rows, *other_sizes)
             if key not in stored and not ours.startswith(optional):
                 raise missing_tensor(folder, key, stored)
             if key in stored and stored[key].shape != expected:

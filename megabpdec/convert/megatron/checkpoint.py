@@ -10,6 +10,7 @@ import math
 import re
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +19,8 @@ from torch import Tensor
 
 from megabpdec.checkpoint.format import TOKENIZER
 from megabpdec.config.schema import Activation
-from megabpdec.convert.hf.classes import TANH_GELU
+from megabpdec.convert.hf.base import TANH_GELU
+from megabpdec.convert.hf.fit import differences
 from megabpdec.convert.megatron.files import TRACKER_FILE, Shards, Tensors, rank_file, read_files
 from megabpdec.convert.pretrained import Pretrained, cannot_reproduce, read_provenance, require_settings, translate_name
 from megabpdec.convert.torch_files import report_damage
@@ -27,6 +29,7 @@ from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.distributed.tensor_parallel import sharding_of
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
+from megabpdec.model.families import FAMILIES, PROPERTIES
 from megabpdec.model.init import pair_shapes, random_weights, shapes
 from megabpdec.model.model import WORD_EMBEDDINGS
 
@@ -363,10 +366,15 @@ def write_megatron(model: Pretrained, folder: Path, layout: MegatronLayout, dtyp
 
 def _check_exportable(model: Pretrained, layout: MegatronLayout) -> None:
     architecture = model.architecture
-    if architecture.export_as != MODEL_TYPE:
+    theirs = {name: getattr(FAMILIES[MODEL_TYPE], name) for name in PROPERTIES}
+    theirs |= {"position_offset": 0, "norm_eps": architecture.norm_eps, "token_types": architecture.token_types}
+    if {architecture.activation, architecture.activation_in_head} <= {"gelu", TANH_GELU}:
+        theirs |= {"activation": architecture.activation, "head_activation": architecture.head_activation}
+    misfits = differences(architecture, replace(architecture, **theirs))
+    if misfits:
         raise UserError(
-            f"{model.name} is of the {architecture.family} family. Only model.family=megatron can be exported to "
-            "Megatron's BERT, which is pre-LN, with learned positions and no norm after its embeddings."
+            f"Only model.family=megatron can be exported to Megatron's BERT, and only with its usual properties. It "
+            f"can't have {' or '.join(misfits)}, as {model.name} does."
         )
     if not model.has_head or architecture.token_types != 2:
         raise UserError(f"Megatron's BERT needs a masked-LM head and 2 token types, which {model.name} doesn't have.")
