@@ -28,6 +28,10 @@ def layer_norm(values: Tensor, weight: Tensor, bias: Tensor | None, eps: float) 
     return F.layer_norm(upcast_on_cpu(values), weight.shape, weight, bias, eps).to(values.dtype)
 
 
+def rms_norm(values: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(upcast_on_cpu(values), weight.shape, upcast_on_cpu(weight), eps).to(values.dtype)
+
+
 class _LayerNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:

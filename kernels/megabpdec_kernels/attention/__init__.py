@@ -1,5 +1,6 @@
-"""Attention over packed sequences with key limits."""
+"""Attention over packed sequences, with key limits and sliding windows."""
 
-from megabpdec_kernels.attention.reference import Attend, VarlenMetadata
+from megabpdec_kernels.attention.reference import Attend, VarlenMetadata, WindowMetadata
+from megabpdec_kernels.attention.window import with_window
 
-__all__ = ["Attend", "VarlenMetadata"]
+__all__ = ["Attend", "VarlenMetadata", "WindowMetadata", "with_window"]

@@ -8,6 +8,7 @@ from torch import Tensor
 from megabpdec_kernels import _cpu
 from megabpdec_kernels.attention.operator import AttentionInputs, Gradients, as_operator
 from megabpdec_kernels.attention.reference import VarlenMetadata
+from megabpdec_kernels.attention.torch_attention import torch_attention
 from megabpdec_kernels.dropout import DropoutSeeds
 from megabpdec_kernels.instruction_sets import CUSTOM_MATMULS, INSTRUCTION_SETS, as_array
 
@@ -27,6 +28,8 @@ def cpu_attention(
     kernel: str | None = None,
 ) -> Tensor:
     """An `Attend`. Inputs are converted to the type that the kernel takes, and sums are in fp32."""
+    if varlen.window:
+        return torch_attention(query, key, value, varlen, seeds)
     return _OPERATORS[kernel or kernel_for(query.dtype)](
         AttentionInputs(query, key, value, varlen, seeds, query.shape[-1] ** -0.5)
     )

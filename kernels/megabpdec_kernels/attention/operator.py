@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megabpdec_kernels.attention.reference import VarlenMetadata
+from megabpdec_kernels.attention.reference import VarlenMetadata, WindowMetadata
 from megabpdec_kernels.dropout import DropoutSeeds
 
 Gradients = tuple[Tensor, Tensor, Tensor]  # of the query, the key and the value
@@ -15,10 +15,12 @@ Gradients = tuple[Tensor, Tensor, Tensor]  # of the query, the key and the value
 _INPUTS_SCHEMA = (
     "Tensor query, Tensor key, Tensor value, Tensor cu_seqlens_q, Tensor cu_seqlens_k, Tensor limits, "
     "Tensor? token_seeds, Tensor? site_seeds, "
+    "Tensor? order, Tensor? starts, Tensor? ends, Tensor? query_starts, Tensor? query_ends, "
     "SymInt max_seqlen_q, SymInt max_seqlen_k, float rate, float softmax_scale"
 )
-_NUM_INPUT_TENSORS = 8
-_NO_GRADIENTS = (None,) * 9  # for all that follows the value
+_NUM_INPUT_TENSORS = 13
+_NO_GRADIENTS = (None,) * 14  # for all that follows the value
+_NO_WINDOW = (None,) * len(WindowMetadata._fields)
 
 _LIBRARY = torch.library.Library("megabpdec", "FRAGMENT")
 
@@ -102,7 +104,10 @@ def as_operator(
         query, key, value, varlen, seeds, softmax_scale = inputs
         rate, token_seeds, site_seeds = seeds if seeds and seeds.rate else (0.0, None, None)
         attend = traceable if torch.compiler.is_compiling() else Attention.apply
-        return attend(query, key, value, *varlen[:3], token_seeds, site_seeds, *varlen[3:], rate, softmax_scale)
+        if varlen.window and name.startswith("triton"):
+            raise NotImplementedError("Triton attention has no sliding window")
+        tensors = (*varlen[:3], token_seeds, site_seeds, *(varlen.window or _NO_WINDOW))
+        return attend(query, key, value, *tensors, varlen.max_seqlen_q, varlen.max_seqlen_k, rate, softmax_scale)
 
     return run
 
@@ -126,8 +131,10 @@ def _split_gradients(joined: list[Tensor]) -> list[Tensor]:
 
 
 def _unflatten(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> AttentionInputs:
-    cu_seqlens_q, cu_seqlens_k, limits, token_seeds, site_seeds, max_seqlen_q, max_seqlen_k, rate, softmax_scale = rest
-    varlen = VarlenMetadata(cu_seqlens_q, cu_seqlens_k, limits, max_seqlen_q, max_seqlen_k)
+    *tensors, max_seqlen_q, max_seqlen_k, rate, softmax_scale = rest
+    cu_seqlens_q, cu_seqlens_k, limits, token_seeds, site_seeds, order, *ranges = tensors
+    window = None if order is None else WindowMetadata(order, *ranges)
+    varlen = VarlenMetadata(cu_seqlens_q, cu_seqlens_k, limits, max_seqlen_q, max_seqlen_k, window)
     return AttentionInputs(
         query, key, value, varlen, DropoutSeeds(rate, token_seeds, site_seeds) if rate else None, softmax_scale
     )
