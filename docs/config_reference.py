@@ -21,9 +21,13 @@ optimizer:
 
 - `megabpdec train --help` lists the presets, which are the files in [configs/](../configs). The defaults below apply
   where neither the preset nor you give a value.
+- A preset's model gives way to yours. With `model.init_from`, its sizes and properties don't apply, except the theta
+  that a later phase's preset sets. With another `model.family`, its properties, `mlp` and `export_as` don't apply. With
+  another `model.hidden`, its `mlp` doesn't.
 - Paths are relative to the folder that the command runs in.
 - Write a list as `[1, 0]` or `1,0`. A count may be written as `1e5`.
-- `null` unsets a setting or empties a list. Where 0 turns something off, `null` does too.
+- `null` unsets a setting or empties a list. Where 0 turns something off, `null` does too, except that a
+  model's property then has its default.
 - Where a setting takes steps or a share of the run, `1` is one step and `1.0` is the whole run.
 - A config file is UTF-8, or UTF-16 with a byte-order mark. It may be nested 8 levels deep, and may hold 1 MiB once its
   YAML aliases are expanded. An unknown or repeated setting is refused.

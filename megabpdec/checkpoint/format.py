@@ -46,7 +46,6 @@ class Provenance(BaseModel):
     base_models: list[str] = []  # on the Hub: the model itself, or else those that its model card names
     license: dict[str, str | list[str]] = {}  # its model card's `license`, `license_name` and `license_link`
     notices: dict[Annotated[str, StringConstraints(pattern=NOTICE_FILE)], str] = {}  # the text of LICENSE and so on
-    classifier: dict[str, str | float] = {}  # what its config.json says of a classification head
     hf_settings: dict[str, bool | int | float | str] = {}  # from its config.json, for those that a run doesn't decide
     modules: dict[Annotated[str, StringConstraints(pattern=MODULE_FILE)], Any] = {}  # sentence-transformers' files
 

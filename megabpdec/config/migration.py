@@ -70,7 +70,8 @@ def checkpoint_from_version_2(old: dict[str, Any]) -> dict[str, Any]:
     architecture.pop("rope_theta", None)  # every version stores it as `rotary_base`
     if architecture["export_as"] == "modernbert":
         architecture["token_types"] = 0  # it stored 2, but had none
-    return old | {"architecture": architecture}
+    source = old.get("source", {})
+    return old | {"architecture": architecture, "source": source | {"hf_settings": source.get("classifier", {})}}
 
 
 def arm_from_version_1(old: dict[str, Any]) -> dict[str, Any]:

@@ -108,6 +108,8 @@ def plan_variants(spec: StudySpec) -> list[ArmVariant]:
 def _cost_per_step(config: Config) -> dict[Budget, float]:
     check_names(config)
     architecture, _ = architecture_of(config, None)
+    if architecture.export_as == NO_EXPORT:
+        raise UserError("A study scores each run's export, so it can't have model.export_as=none.")
     by_layer = flops_per_token(architecture, ObjectiveSpec.of(config))
     tokens = config.train.global_batch * config.data.seq_len
     return {"tokens": tokens, "flops": tokens * PASSES * sum(by_layer.values())}
@@ -127,8 +129,6 @@ def _prepare_arms(spec: StudySpec, variants: Sequence[ArmVariant], folder: Path)
         with error_context(f"the arm {arm}"):
             check_trackers(config)
             arms[arm] = prepare(_pin_init_step(config, is_new=not started), DistContext())
-            if arms[arm].architecture.export_as == NO_EXPORT:
-                raise UserError("A study scores each run's export, so it can't have model.export_as=none.")
             if arm not in started:
                 check_new_run(arms[arm])
                 warn_about_schedule(arms[arm])

@@ -98,12 +98,12 @@ class MaskedSamples(NamedTuple):
 class ProbeHead(nn.Module):
     """BERT's MLM head, tied to the encoder's frozen embeddings. Its bias starts at the labels' log frequencies."""
 
-    def __init__(self, embeddings: Tensor, labels: Tensor) -> None:
+    def __init__(self, hidden: int, embeddings: Tensor, labels: Tensor) -> None:
         super().__init__()
-        vocab_size, hidden = embeddings.shape
+        vocab_size, width = embeddings.shape  # narrower than `hidden` if they are factorised
         torch.manual_seed(0)
         self.embeddings = embeddings.detach()
-        self.transform = nn.Sequential(nn.Linear(hidden, hidden), nn.GELU(), nn.LayerNorm(hidden)).to(embeddings.device)
+        self.transform = nn.Sequential(nn.Linear(hidden, width), nn.GELU(), nn.LayerNorm(width)).to(embeddings.device)
         self.bias = nn.Parameter((labels.bincount(minlength=vocab_size) + 1.0).log())
 
     def forward(self, features: Tensor) -> Tensor:
@@ -117,7 +117,7 @@ def probe(encoder_dir: Path, plan: ProbePlan) -> dict[str, Any]:
     encoder = load_in_transformers(encoder_dir).base_model.requires_grad_(False).to(device)
     scores: dict[str, Any] = {"targets": len(valid.labels)}
     for mode, hide_masks in (("hidden", True), ("attended", False)):
-        head = ProbeHead(encoder.get_input_embeddings().weight, train.labels.to(device))
+        head = ProbeHead(encoder.config.hidden_size, encoder.get_input_embeddings().weight, train.labels.to(device))
         fit_head(head, target_features(encoder, train, hide_masks), train.labels.to(device), plan.settings)
         loss, accuracy = evaluate_head(head, target_features(encoder, valid, hide_masks), valid.labels.to(device))
         if not math.isfinite(loss):

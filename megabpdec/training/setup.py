@@ -20,6 +20,7 @@ from megabpdec.config import Config
 from megabpdec.config.loading import DEFAULTS, as_override, choose
 from megabpdec.config.schema import PROPERTY_SETTINGS, SHAPE_SETTINGS, is_custom
 from megabpdec.convert.adapt import adapted, choose_tokenizer
+from megabpdec.convert.hf.fit import check_exportable
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.convert.sources import open_init_from
 from megabpdec.data import blend
@@ -157,7 +158,7 @@ def _architecture(
     if resumed:
         saved = resumed.metadata.architecture
         return replace(architecture.with_constants_of(saved), export_as=model.export_as or saved.export_as)
-    return architecture
+    return check_exportable(architecture, class_is_given=model.export_as is not None)
 
 
 def with_inherited_dropout(config: Config, rate: float) -> Config:

@@ -6,11 +6,14 @@ import signal
 import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig
 
+from megabpdec.checkpoint.format import Checkpoint
 from megabpdec.convert.export import export
 from megabpdec.errors import UserError
 from megabpdec.model.init import in_decoder
 from megabpdec.training.preview import sequences_of
+from tests.jobs import Trained, command
 from tests.objectives.cases import prepared
 from tests.sabotage import STEP, at, send
 
@@ -91,11 +94,48 @@ def test_longer_samples_of_plain_mlm_on_another_layout(trainings, earlier, tmp_p
     assert len(trainings.run(settings, folder=first.folder).metrics) == 10
 
 
+@pytest.fixture(scope="module")
+def windowed(trainings):
+    return trainings.once(f"{STEADY} model.family=modern model.window=8 train.steps=2")
+
+
+def test_a_phase_at_8192_tokens_keeps_all_but_the_global_theta(manual, windowed, tmp_path):
+    paths = [f"data.train={manual}/all", f"model.init_from={windowed.folder}", f"run.dir={tmp_path}/run"]
+    outcome = command(
+        "train", "modernbert-base-8192", *paths, "train.steps=1", "train.global_batch=1", "optimizer.lr=0"
+    )
+    run = Trained(tmp_path / "run", outcome.check())
+    assert run.column("tokens")[0] > 8000 and "higher model.rope_theta" not in outcome.stderr
+    assert "theta 160,000; 1 local, seeing 4 tokens on each side, with RoPE theta 10,000" in outcome.stderr
+    torch.testing.assert_close(run.tensors(), windowed.tensors(), rtol=0, atol=0)
+    assert Checkpoint(run.checkpoint()).metadata.progress.updates == 3
+    export(run.folder, tmp_path / "model")
+    config = AutoConfig.from_pretrained(tmp_path / "model")
+    thetas = {kind: rope["rope_theta"] for kind, rope in config.rope_parameters.items()}
+    assert thetas == {"full_attention": 160_000, "sliding_attention": 10_000}
+    assert (config.max_position_embeddings, config.local_attention) == (8192, 8)
+
+
+@pytest.mark.parametrize(
+    ("settings", "hints"),
+    [
+        ("", 0),
+        ("data.seq_len=40", 1),
+        ("data.seq_len=40 model.rope_theta=1e4", 1),
+        ("data.seq_len=40 model.rope_theta=2e4", 0),
+    ],
+)
+def test_longer_samples_with_the_same_theta_get_a_hint(trainings, windowed, caplog, settings, hints):
+    prepared(trainings, f"model.family=modern model.init_from={windowed.folder} {settings}")
+    assert caplog.text.count("higher model.rope_theta") == hints
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ("model.init_step=5", "hasn't kept step 5. It has 6, 10"),
         ("model.layers=3", "model.layers is 3"),
+        ("model.norm=rms_norm", "model.norm is rms_norm"),
         ("data.seq_len=64", "more than the model's 40 positions"),
         ("model.init_with=decoder decoder.layers=1", "has 2 layers"),
         ("model.init_with=optimizer", "Add `decoder`"),

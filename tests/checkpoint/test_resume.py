@@ -222,9 +222,10 @@ def test_a_kill_during_a_save_loses_nothing(trainings):
 def test_settings_that_would_change_the_run_are_refused_by_name(trainings, manual, tmp_path):
     folder = copy_of(trainings.once(), tmp_path)
     changes = "run.seed=1 model.layers=3 objective.rate=0.2 decoder.mix=1 train.global_batch=4 data.split=9,1"
-    error = trainings.run(f"{changes} train.steps=12", folder=folder).outcome.error()
+    changes += " model.window=8 model.norm=rms_norm"
+    error = trainings.run(f"{changes} train.steps=12 model.kv_heads=4", folder=folder).outcome.error()
     assert all(change.split("=")[0] in error for change in changes.split())
-    assert "train.steps" not in error
+    assert "model.window (was 0, now 8)" in error and "train.steps" not in error and "kv_heads" not in error
 
     for suffix in (".bin", ".idx", ".json"):
         shutil.copy(manual / f"all{suffix}", tmp_path / f"moved{suffix}")

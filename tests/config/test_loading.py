@@ -4,6 +4,7 @@ import pytest
 
 from megabpdec.config import load_config, preset_names
 from megabpdec.errors import UserError
+from megabpdec.model.init import shapes
 from tests.models import architecture_for
 
 CLEAN = "# résumé\nextends: tiny\noptimizer:\n  lr: 1e-4\nrun:\n  dir: café\ndata:\n  split: 949,50,1\n"
@@ -189,6 +190,38 @@ def test_sizes_follow_the_ones_they_depend_on():
     architecture = architecture_for(config, vocab_size=77)
     assert (architecture.mlp, architecture.heads, architecture.vocab_size) == (1024, 4, 77)
     assert config.decoder.shares == [0.5, 0.5, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "decoder_layers"), [("base", 149_655_232, 2), ("large", 395_881_664, 4)]
+)
+def test_the_modernbert_presets_have_the_released_models_parameters_and_windows(name, parameters, decoder_layers):
+    bpdec, plain = (architecture_for(load_config(f"modernbert-{name}{twin}"), 50_368) for twin in ("", "-plain"))
+    assert (bpdec.encoder_only(), bpdec.decoder_layers, plain.max_positions) == (plain, decoder_layers, 8192)
+    assert sum(shape.numel() for shape in shapes(plain).values()) == parameters
+    assert [plain.attention_spec(layer) for layer in range(4)] == [(None, 160e3), (64, 10e3), (64, 10e3), (None, 160e3)]
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("modern-base", {"window": None}),
+        ("modernbert-large model.heads=8 model.family=modern model.hidden=1024", {"mlp": 2624, "window": 128}),
+        ("modernbert-large model.hidden=64", {"mlp": None, "window": 128}),
+        (
+            "modernbert-large model.family=bert model.window=8",
+            {"layers": 28, "mlp": None, "rope_theta": None, "window": 8},
+        ),
+        ("roberta-base model.family=modern", {"export_as": None}),
+        ("modernbert-base model.init_from=x", {"layers": None, "window": None, "rope_theta": None}),
+        ("modernbert-base-8192", {"layers": None, "window": None, "rope_theta": 160_000}),
+        ("modernbert-base-8192 model.init_from=x", {"layers": None, "window": None, "rope_theta": 160_000}),
+        ("modernbert-base-8192 model.init_from=null model.init_with=null", {"layers": 22, "window": 128}),
+    ],
+)
+def test_a_preset_gives_way_to_another_model(line, expected):
+    preset, *overrides = line.split()
+    assert load_config(preset, overrides).model.model_dump(include=set(expected)) == expected
 
 
 def test_presets():

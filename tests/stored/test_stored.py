@@ -2,22 +2,28 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from pydantic import TypeAdapter
 from transformers import AutoModelForPreTraining
 
 import megabpdec
 from megabpdec.config import load_config
+from megabpdec.config.migration import checkpoint_from_version_2
 from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.distributed.context import DistContext
+from megabpdec.model.architecture import Architecture
+from megabpdec.model.families import FAMILIES
 from megabpdec.training import preflight
 from megabpdec.utils.files import VersionedJson
 from tests.datasets import ids_of
 from tests.jobs import TIMINGS, command
+from tests.models import architecture_for
 
 HERE = "data.tokenizer=tokenizer"  # the dataset records where its tokenizer was
 OLDEST, *LATER = sorted(Path(__file__).parent.glob("version-*"))
@@ -61,6 +67,34 @@ def test_a_seed_that_begins_later_has_the_studys_settings(stored):
     before, after = (yaml.safe_load((folder / "config.resolved.yaml").read_text()) for folder in (first, later))
     assert after["objective"]["handover"] == before["objective"].get("handover", 0)
     assert after["data"]["split_by"] == before["data"].get("split_by", "end")
+
+
+@pytest.mark.parametrize("folder", ["run", "study/bpdec-6-steps/seed-2"])
+def test_a_later_edit_to_the_familys_row_changes_nothing(stored, monkeypatch, folder):
+    def architecture():
+        config = load_config("mine.yaml", [HERE, f"run.dir={folder}"])
+        return preflight.checked_run(config, DistContext(), ["here"]).architecture
+
+    before = architecture()
+    for name, row in FAMILIES.items():
+        monkeypatch.setitem(FAMILIES, name, replace(row, norm_eps=0.1, activation="relu"))
+    assert architecture() == before
+
+
+@pytest.mark.parametrize(
+    ("export_as", "constants"),
+    [
+        ("roberta", {"norm_eps": 1e-5, "token_types": 1, "position_offset": 1}),
+        ("megatron-bert", {"norm_eps": 1e-5}),
+        ("modernbert", {"norm_eps": 1e-5}),
+    ],
+)
+def test_the_other_old_families_are_read_as_they_are_built_today(export_as, constants):
+    old = json.loads(next(OLDEST.glob("run/checkpoints/*/checkpoint.json")).read_text())
+    old["architecture"] |= {"export_as": export_as, **constants}
+    found = TypeAdapter(Architecture).validate_python(checkpoint_from_version_2(old)["architecture"])
+    settings = [f"model.export_as={export_as}", "model.family=null"]
+    assert found == architecture_for(load_config(str(OLDEST / "mine.yaml"), settings), found.vocab_size)
 
 
 def test_a_run_that_would_be_refused_today_goes_on(stored, monkeypatch):

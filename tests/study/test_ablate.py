@@ -14,7 +14,7 @@ from megabpdec.study.job import PRELOADED_MODULES, ablate, lock_and_store_plan, 
 from megabpdec.study.plan import plan_study
 from megabpdec.study.scoring import score_run
 from megabpdec.study.spec import load_study
-from tests.jobs import Job, Outcome, Trained, assert_identical, command
+from tests.jobs import TOY, Job, Outcome, Trained, assert_identical, command
 from tests.study.studies import ARMS, write_study
 
 
@@ -96,6 +96,21 @@ def test_runs_with_other_settings_and_a_second_command_are_refused(finished):
         resume(file)
 
 
+def test_later_seeds_keep_the_dropout_that_the_first_had(manual, trainings, tmp_path):
+    settings = {name: value for name, value in TOY.items() if name != "model.dropout"}
+    source = trainings.once("model.dropout=0.3 train.steps=1")
+    settings |= {"data.train": str(manual / "all"), "model.init_from": str(source.folder)}
+    study = planned(write_study(tmp_path, manual / "all", base="continue", settings=settings, arms={"mlm": None}))
+    assert study.arms["mlm"].config.model.dropout == 0.3
+    with lock_and_store_plan(study):
+        queued = study.unfinished[0].folder
+        queued.mkdir()
+        (queued / "train.sbatch").touch()
+    arm = queued.with_name("arm.json")  # now as a release that didn't inherit dropout stored it
+    arm.write_text(arm.read_text().replace('"model.dropout": 0.3', '"model.dropout": 0.1'))
+    assert planned(tmp_path / "toy.yaml").arms["mlm"].config.model.dropout == 0.1
+
+
 def test_a_queued_run_and_its_source_model_are_fixed_too(manual, trainings, tmp_path):
     source = trainings.run("model.layers=1 train.steps=3 run.stop_step=2")
     file = write_study(tmp_path, manual / "all")
@@ -116,6 +131,7 @@ def test_a_queued_run_and_its_source_model_are_fixed_too(manual, trainings, tmp_
         ("tasks=sst2", "No --data folder holds the task sst2"),
         ("data.split=null", "The probe needs validation data"),
         ("finetune.data.label=nothing", "nothing"),
+        ("model.export_as=none", "A study scores each run's export"),
         ("parallel.tensor=2", "without --slurm trains in one process"),
     ],
 )

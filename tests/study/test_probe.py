@@ -44,8 +44,8 @@ def test_the_head_finds_what_the_features_hold_and_no_more(is_telling):
     torch.manual_seed(1)
     embeddings, frequencies = 0.3 * torch.randn(12, 16), torch.arange(1.0, 13) / 78
     labels = torch.multinomial(frequencies, 6000, replacement=True)
-    inputs = torch.randn(12, 16)[labels] if is_telling else torch.randn(6000, 16)
-    before, head = embeddings.clone(), ProbeHead(embeddings, labels[:5000])
+    inputs = torch.randn(12, 20)[labels] if is_telling else torch.randn(6000, 20)
+    before, head = embeddings.clone(), ProbeHead(20, embeddings, labels[:5000])
     fit_head(head, inputs[:5000], labels[:5000], ProbeSettings(epochs=6, lr=0.02))
     loss, accuracy = evaluate_head(head, inputs[5000:], labels[5000:])
     assert loss == pytest.approx(F.cross_entropy(head(inputs[5000:]), labels[5000:]).item(), rel=1e-4)

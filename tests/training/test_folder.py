@@ -15,6 +15,7 @@ from megabpdec.training.preflight import LOCK, claim_folder
 from megabpdec.training.trainer import train
 from megabpdec.utils import files as locks
 from tests.jobs import assert_identical, command
+from tests.models import architecture_for
 from tests.sabotage import STEP, at, sleep
 
 
@@ -99,3 +100,11 @@ def test_a_copied_runs_config_trains_the_copy(trainings, tmp_path, names_its_fol
         config.write_text(config.read_text().replace("  dir: null", f"  dir: {original}"))
     command("train", config, "train.steps=11", "train.validate_every=0").check()
     assert (config.parent / "checkpoints/step-00000011").is_dir() and files_in(original) == before
+
+
+def test_in_an_edited_copy_of_a_resolved_config_properties_follow_the_family_and_sizes(trainings, tmp_path):
+    resolved = (trainings.once().folder / "config.resolved.yaml").read_text()
+    (tmp_path / "mine.yaml").write_text(resolved.replace("family: bert", "family: eurobert"))
+    changes = ["model.heads=8", "model.activation=relu", "model.export_as=null"]
+    found = architecture_for(load_config(str(tmp_path / "mine.yaml"), changes))
+    assert found == architecture_for(load_config("tiny", [*trainings.settings, "model.family=eurobert", *changes]))
