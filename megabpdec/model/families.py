@@ -122,6 +122,7 @@ FAMILIES = {
     "albert": Family(
         name="albert", activation="gelu_pytorch_tanh", embedding_size=128, layer_groups=1, usual_vocab_size=30_000
     ),
+    "distilbert": Family(name="distilbert", token_types=0),
 }
 
 

@@ -154,6 +154,34 @@ class HFAlbert(HFBert):
         return f"{group}.albert_layers.{index_in_group}"
 
 
+class HFDistilBert(HFClass):
+    model_type, class_prefix, base_model_prefix = "distilbert", "DistilBert", "distilbert"
+    tensor_names: ClassVar[NameMap] = {
+        "embeddings.words": "distilbert.embeddings.word_embeddings",
+        "embeddings.positions": "distilbert.embeddings.position_embeddings",
+        "embeddings.norm": "distilbert.embeddings.LayerNorm",
+        "layer": "distilbert.transformer.layer",
+        "layer.attention.qkv": "attention.q_lin attention.k_lin attention.v_lin",
+        "layer.attention.output": "attention.out_lin",
+        "layer.attention_norm": "sa_layer_norm",
+        "layer.mlp.up": "ffn.lin1",
+        "layer.mlp.output": "ffn.lin2",
+        "layer.mlp_norm": "output_layer_norm",
+        "head.dense": "vocab_transform",
+        "head.norm": "vocab_layer_norm",
+        "head.vocabulary": "vocab_projector",
+    }
+    config_keys: ClassVar = {
+        "layers": "n_layers",
+        "hidden": "dim",
+        "heads": "n_heads",
+        "mlp": "hidden_dim",
+        "activation": "activation",
+    }
+    dropout_keys = ("dropout", "attention_dropout")
+    constant_values: ClassVar = {"sinusoidal_pos_embds": False}  # the files hold the table, and a run trains it
+
+
 class HFModernBert(HFClass):
     model_type, class_prefix, base_model_prefix = "modernbert", "ModernBert", "model"
     tensor_names: ClassVar[NameMap] = {
@@ -265,6 +293,7 @@ HF_CLASSES = {
         HFCamembert,
         HFMegatronBert,
         HFAlbert,
+        HFDistilBert,
         HFModernBert,
         HFEuroBert,
         HFUltraBert,
