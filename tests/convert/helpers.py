@@ -48,6 +48,7 @@ ODD_SETTINGS = {
         "rope_theta": [53.0, 777.0] * 2,
         "prediction_head_size": 20,
     },
+    "distilbert": {"hidden_dim": 40, "activation": "relu", "sinusoidal_pos_embds": True},
     "camembert": {"type_vocab_size": 1, "layer_norm_eps": 0.003, "hidden_act": "relu"},
     "albert": {"embedding_size": 12, "num_hidden_layers": 3, "num_hidden_groups": 2, "inner_group_num": 2},
 }

@@ -44,7 +44,7 @@ def test_an_import_has_its_sources_weights_logits_and_settings(tmp_path, caplog,
         torch.equal(again.state_dict()[key], value) for key, value in model.state_dict().items() if key not in unread
     )
     changed = {key for key, value in model.config.to_dict().items() if again.config.to_dict().get(key, value) != value}
-    assert changed <= {"_name_or_path", "global_attn_every_n_layers", "rope_parameters"}
+    assert changed <= {"_name_or_path", "sinusoidal_pos_embds", "global_attn_every_n_layers", "rope_parameters"}
 
 
 @pytest.mark.parametrize("model_type", ODD_SETTINGS)
@@ -131,6 +131,7 @@ def checked(settings):
         ("family=albert layer_groups=0", "albert"),
         ("pre_norm=true embedding_norm=false", "megatron-bert"),
         ("embedding_size=16 layer_groups=1", "albert"),
+        ("token_types=0", "distilbert"),
         ("norm=rms_norm export_as=none", "none"),
     ],
 )
