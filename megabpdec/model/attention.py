@@ -24,7 +24,7 @@ from megabpdec.model.layers import (
     split_parts,
 )
 from megabpdec.objectives.batch import Batch
-from megabpdec_kernels.attention import Attend, VarlenMetadata
+from megabpdec_kernels.attention import Attend, VarlenMetadata, with_window
 from megabpdec_kernels.linear import linear
 
 
@@ -96,7 +96,7 @@ class AttentionContexts:
     ) -> AttentionContext:
         rope = (self._rope(queries, spec.rope_theta), self._rope(keys, spec.rope_theta)) if spec.rope_theta else None
         if spec.radius is not None:
-            raise NotImplementedError  # TEMP-SHIM
+            varlen = with_window(varlen, queries.gather(), keys.gather(), spec.radius)
         return AttentionContext(queries.indices, keys.indices, queries, keys, varlen, seeds, rope)
 
     def _rope(self, positions: Positions, theta: float) -> RotaryEmbedding:

@@ -14,7 +14,7 @@ from megabpdec.config.schema import Activation
 from megabpdec.model.architecture import Architecture
 from megabpdec_kernels.dropout import DropoutSeeds, dropout
 from megabpdec_kernels.embedding import deterministic_embedding
-from megabpdec_kernels.layer_norm import layer_norm, upcast_on_cpu
+from megabpdec_kernels.layer_norm import layer_norm, rms_norm, upcast_on_cpu
 from megabpdec_kernels.linear import linear
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}  # by `train.precision`
@@ -43,8 +43,7 @@ class RMSNorm(nn.RMSNorm):
     eps: float
 
     def forward(self, values: Tensor) -> Tensor:
-        weight = upcast_on_cpu(self.weight)
-        return F.rms_norm(upcast_on_cpu(values), weight.shape, weight, self.eps).to(values.dtype)
+        return rms_norm(values, self.weight, self.eps)
 
 
 def build_norm(architecture: Architecture, present: bool = True, width: int | None = None) -> nn.Module:

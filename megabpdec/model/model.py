@@ -25,7 +25,6 @@ class Task(nn.Module, ABC):
 
     architecture: Architecture
     full_shapes: dict[str, torch.Size]  # of every stage's weights, before sharding
-    tied_weights: list[str]  # those that both the first and the last pipeline stage hold
     layers_using: dict[str, list[str]]  # for each weight, in order. A tied or shared weight has several
 
     @abstractmethod
@@ -99,7 +98,6 @@ class Model(Task):
         if architecture.tie_embeddings:
             self.head.vocabulary.weight = self.embeddings.words.weight
         self._share_layers()
-        self.tied_weights = [WORD_EMBEDDINGS] if architecture.tie_embeddings else []
 
         # A weight that several modules use goes by its name in the first of them.
         first_names = {parameter: name for name, parameter in self.named_parameters()}

@@ -62,7 +62,7 @@ class ObjectiveSpec:
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        return cls(config.objective, config.data, config.decoder, bool(config.model.window))
+        return cls(config.objective, config.data, config.decoder)
 
     @property
     def is_seq2seq(self) -> bool:

@@ -1,6 +1,7 @@
 """Our packed, reordered model against a naive one: `transformers` layers, dense masks, written order."""
 
 import itertools
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -11,7 +12,8 @@ from transformers import AutoConfig, AutoModelForMaskedLM
 from transformers.models.modernbert import modeling_modernbert
 
 from megabpdec.config import load_config
-from megabpdec.convert.hf.classes import hf_names, to_hf_config
+from megabpdec.convert.hf.config import to_hf_config
+from megabpdec.convert.hf.names import hf_names
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.model.init import in_decoder, shapes
@@ -40,7 +42,7 @@ class Naive(torch.nn.Module):
         self.architecture, self.is_modernbert = architecture, architecture.export_as == "modernbert"
 
         def build(layers):
-            settings = to_hf_config(architecture, tokenizer, dropout=0) | {"num_hidden_layers": layers}
+            settings = to_hf_config(replace(architecture, layers=layers), tokenizer, dropout=0)
             config = AutoConfig.for_model(**settings)
             return AutoModelForMaskedLM.from_config(config).double()
 

@@ -1,5 +1,7 @@
 """Every family and property, and sliding windows under every objective, against the dense float64 reference."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -115,7 +117,10 @@ def test_windows_refuse_keys_that_are_out_of_order(gapped):
     with pytest.raises(UserError, match=r"permutation.*model\.window=0"):
         prepared(gapped, f"{LOCAL} {CASES['permutation']}")
     run = prepared(gapped, LOCAL)
-    builder, ids = BatchBuilder(ObjectiveSpec.of(run.config), run.tokenizer, 0), [100, 101, 102, 103]
+    builder, ids = (
+        BatchBuilder(replace(ObjectiveSpec.of(run.config), has_windows=True), run.tokenizer, 0),
+        [100, 101, 102, 103],
+    )
     assert builder.from_example(Example(ids, ids, [0, 0, 1, 2])).positions.tolist() == [0, 1, 2, 3]
     assert builder.from_example(Example(ids, ids, [3, 2, 1, 0])).positions.tolist() == [3, 2, 1, 0]
     with pytest.raises(ValueError, match="sliding windows"):
