@@ -2,6 +2,7 @@
 
 Tiles are autotuned once for each kind of GPU, and kept in the user's cache folder. They set the order of sums, so
 ranks with the same kind of GPU use the same tiles, and a run records its own in order to resume to the bit.
+Local layers have tiles of their own, since their loops are short.
 """
 
 import hashlib
@@ -40,22 +41,29 @@ class TuningKey(NamedTuple):
     precision: str
     head_size: int
     dropout: float
+    radius: int | None  # of the local layers' window, or None for the global layers
+
+    @property
+    def is_local(self) -> bool:
+        return self.radius is not None
 
     @property
     def name(self) -> str:
-        return f"{self.gpu}, {self.precision}, head size {self.head_size}, {'with' if self.dropout else 'no'} dropout"
+        name = f"{self.gpu}, {self.precision}, head size {self.head_size}, {'with' if self.dropout else 'no'} dropout"
+        return f"{name}, window radius {self.radius}" if self.is_local else name
 
     def default_tiling(self) -> Tiling:
         from megabpdec_kernels.attention.fused.launch import default_tiling
 
-        return default_tiling(self.device, DTYPES[self.precision], self.head_size)
+        return default_tiling(self.device, DTYPES[self.precision], self.head_size, self.is_local)
 
     def check(self, tiling: Tiling) -> float:
         """The largest error against the reference. Validation runs the same tiles without dropout."""
         from megabpdec_kernels.attention.triton_attention import with_tiles
 
-        attend, dtype = with_tiles(tiling), DTYPES[self.precision]
-        return max(check_attention(attend, self.head_size, dtype, self.device, rate) for rate in {0, self.dropout})
+        attend = with_tiles(None, tiling) if self.is_local else with_tiles(tiling)
+        dtype, rates = DTYPES[self.precision], {0, self.dropout}
+        return max(check_attention(attend, self.head_size, dtype, self.device, rate, self.is_local) for rate in rates)
 
 
 class TileChoice(NamedTuple):
@@ -69,23 +77,18 @@ def with_tiles_of_run(kernel: AttentionKernel, run: Run, precision: str, dist_ct
 
     Every rank must call this, after the job has locked the run's folder.
     """
-    path, key = Path(run.config.run.dir, TILES_FILE), _tuning_key(kernel, run, precision, dist_ctx.device)
-    names = dist_ctx.all_gather_object(key and key.name)
-    if not any(names):
+    path, keys = Path(run.config.run.dir, TILES_FILE), _tuning_keys(kernel, run, precision, dist_ctx.device)
+    names = [key.name for key in keys]
+    names_by_rank = dist_ctx.all_gather_object(names)
+    if not any(names_by_rank):
         return kernel
     with dist_ctx.sync_errors():
         recorded = dist_ctx.all_gather_object(_read_record(path) if dist_ctx.is_main else {})[0]
-        choice = None
-        if key and names.index(key.name) == dist_ctx.rank:  # the first rank with each key chooses for the others
-            if key.name in recorded:
-                choice = TileChoice(recorded[key.name], f"the run's ({path})", path)
-            elif run.start.progress.step and not recorded:
-                choice = TileChoice(key.default_tiling(), f"the defaults, since the run has no {TILES_FILE}")
-            else:
-                choice = _fastest_tiles(key)
-        choices = {name: each for name, each in zip(names, dist_ctx.all_gather_object(choice), strict=True) if each}
-        if key:
-            kernel = _apply_tiles(kernel, key, choices[key.name])
+        own_choices = {}
+        if names_by_rank.index(names) == dist_ctx.rank:  # the first rank with these keys chooses for the others
+            own_choices = {key.name: _choose_tiles(key, run, recorded, path) for key in keys}
+        choices = {name: each for chosen in dist_ctx.all_gather_object(own_choices) for name, each in chosen.items()}
+        kernel = _apply_tiles(kernel, {key: choices[key.name] for key in keys})
     with dist_ctx.sync_errors():
         if dist_ctx.is_main and choices.keys() - recorded.keys():
             tilings = recorded | {name: each.tiling for name, each in choices.items()}
@@ -95,15 +98,24 @@ def with_tiles_of_run(kernel: AttentionKernel, run: Run, precision: str, dist_ct
 
 def with_fastest_tiles(kernel: AttentionKernel, run: Run, precision: str, device: torch.device) -> AttentionKernel:
     """The kernel with autotuned tiles, for a single process that has no run folder."""
-    key = _tuning_key(kernel, run, precision, device)
-    return _apply_tiles(kernel, key, _fastest_once(key)) if key else kernel
+    return _apply_tiles(kernel, {key: _fastest_once(key) for key in _tuning_keys(kernel, run, precision, device)})
 
 
-def _tuning_key(kernel: AttentionKernel, run: Run, precision: str, device: torch.device) -> TuningKey | None:
+def _tuning_keys(kernel: AttentionKernel, run: Run, precision: str, device: torch.device) -> list[TuningKey]:
+    """The key of the global layers, and then that of the local layers if there are any."""
     if kernel.name != TRITON:
-        return None
-    gpu = torch.cuda.get_device_name(device)
-    return TuningKey(device, gpu, precision, run.architecture.head_size, run.config.model.dropout)
+        return []
+    gpu, architecture = torch.cuda.get_device_name(device), run.architecture
+    radii = (None, architecture.window // 2) if architecture.window else (None,)
+    return [TuningKey(device, gpu, precision, architecture.head_size, run.config.model.dropout, each) for each in radii]
+
+
+def _choose_tiles(key: TuningKey, run: Run, recorded: dict[str, Tiling], path: Path) -> TileChoice:
+    if key.name in recorded:
+        return TileChoice(recorded[key.name], f"the run's ({path})", path)
+    if run.start.progress.step and not recorded:
+        return TileChoice(key.default_tiling(), f"the defaults, since the run has no {TILES_FILE}")
+    return _fastest_tiles(key)
 
 
 def _read_record(path: Path) -> dict[str, Tiling]:
@@ -115,14 +127,24 @@ def _read_record(path: Path) -> dict[str, Tiling]:
         raise UserError(f"{path} is damaged. Restore it, or remove it to continue with different rounding.") from None
 
 
-def _apply_tiles(kernel: AttentionKernel, key: TuningKey, choice: TileChoice) -> AttentionKernel:
+def _apply_tiles(kernel: AttentionKernel, choices: dict[TuningKey, TileChoice]) -> AttentionKernel:
+    """`choices` are in the order of `_tuning_keys`."""
+    if not choices:
+        return kernel
     from megabpdec_kernels.attention.triton_attention import with_tiles
 
-    kernel = kernel._replace(tiles=f"{choice.tiling}: {choice.origin}")
-    if choice.tiling == key.default_tiling():  # `choose_kernel` has checked these
+    descriptions = (f"{choice.tiling}: {choice.origin}" for choice in choices.values())
+    kernel = kernel._replace(tiles="; in local layers, ".join(descriptions))
+    # `choose_kernel` has checked the default tiles.
+    errors = [_checked_error(key, choice) for key, choice in choices.items() if choice.tiling != key.default_tiling()]
+    if not errors:
         return kernel
+    return kernel._replace(attend=with_tiles(*(choice.tiling for choice in choices.values())), error=max(errors))
+
+
+def _checked_error(key: TuningKey, choice: TileChoice) -> float:
     try:
-        return kernel._replace(attend=with_tiles(choice.tiling), error=key.check(choice.tiling))
+        return key.check(choice.tiling)
     except Exception as error:  # a mismatch, or tiles that this Triton can't fit on this GPU
         remedy = f"Remove {choice.file} to continue with other tiles" if choice.file else "Set model.kernels=torch"
         raise UserError(f"Attention's tiles ({choice.tiling}) fail here: {one_line(error)}. {remedy}.") from None
@@ -136,7 +158,7 @@ def _fastest_tiles(key: TuningKey) -> TileChoice:
         return TileChoice(_parse_tiling(CACHE_FORMAT.read(path).get("tiling")), f"timed before ({path})", path)
     log.info("Timing attention's tiles for %s. It is done once, and takes up to a minute.", key.name)
     try:
-        tiling = tuning.tune(key.device, DTYPES[key.precision], key.head_size, bool(key.dropout))
+        tiling = tuning.tune(key.device, DTYPES[key.precision], key.head_size, bool(key.dropout), key.radius)
         if tiling != key.default_tiling():
             key.check(tiling)
     except Exception as error:  # Triton fails in many ways, and the default tiles are known to work here

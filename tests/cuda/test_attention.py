@@ -78,7 +78,7 @@ def with_a_winner(cache):
     os.environ["XDG_CACHE_HOME"] = str(cache)
     candidate, timed, run = Tiles(32, 32, 4, 2), tuning._milliseconds, launch.Launch.run
     tuning.BATCH = tuning.BATCH[:1]
-    tuning.tile_candidates = lambda kernel, _: (candidate,) if kernel == "forward" else ()
+    tuning.tile_candidates = lambda kernel, *_: (candidate,) if kernel == "forward" else ()
     tuning._milliseconds = lambda calls: {
         tiles: time / (1 + (tiles == candidate)) for tiles, time in timed(calls).items()
     }

@@ -11,11 +11,13 @@ import triton
 import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._pytree import tree_map_only
 
 from megabpdec_kernels.attention.check import TOLERANCES, Visibility, check_attention, check_case, make_case, run_case
 from megabpdec_kernels.attention.fused import kernels, launch
 from megabpdec_kernels.attention.fused.tiles import Tiles, Tiling, choose_tiling
 from megabpdec_kernels.attention.triton_attention import DTYPES, triton_attention, with_tiles
+from tests.kernels.test_window import random_case
 from tests.kernels.triton_compiler import shifted
 
 DEVICE = torch.device("cpu" if launch.INTERPRETED else "cuda")
@@ -48,8 +50,8 @@ def unwritten_outputs_are_nan(monkeypatch):
         monkeypatch.setattr(launch, name, poisoned(getattr(launch, name)))
 
 
-def case_of(sequences, head_size=16, dtype=torch.float32, dropout=0.2, heads=2):
-    return make_case(sequences, head_size, dtype, DEVICE, dropout, heads)
+def case_of(sequences, head_size=16, dtype=torch.float32, dropout=0.2, heads=2, radius=None):
+    return make_case(sequences, head_size, dtype, DEVICE, dropout, heads, radius)
 
 
 def assert_matches_reference(case, attend=triton_attention):
@@ -60,16 +62,19 @@ def assert_same(results, expected):
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
+def with_long_order(case):
+    window = case.varlen.window
+    return case._replace(varlen=case.varlen._replace(window=window._replace(order=window.order.long())))
+
+
 def tiled(queries, keys):
     return with_tiles(Tiling(*[Tiles(queries, keys, 4, 2)] * 3))
 
 
 @pytest.mark.parametrize("dtype", DTYPE_CASES, ids=str)
 def test_passes_the_first_use_check(dtype):
-    assert (
-        check_attention(triton_attention, 128, dtype, DEVICE, 0.1 if dtype == torch.float32 else 0.9)
-        <= TOLERANCES[dtype]
-    )
+    dropout = 0.1 if dtype == torch.float32 else 0.9
+    assert check_attention(triton_attention, 128, dtype, DEVICE, dropout, windows=True) <= TOLERANCES[dtype]
 
 
 @pytest.mark.parametrize("dtype", DTYPE_CASES, ids=str)
@@ -101,6 +106,30 @@ def test_random_packings_across_small_tiles(sequences, tile_shape, dropout):
 def test_limits_on_and_beside_tile_edges(tile_shape):
     limits = [0] * 3 + [1] * 14 + [31] * 17 + [32] * 32 + [33]
     assert_matches_reference(case_of([Visibility(35, limits)], heads=1), tiled(*tile_shape))
+
+
+@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))])
+def test_random_windows_across_small_tiles(seed):
+    case, _ = random_case(seed, 70, 16, torch.float32, 0.5 * (seed % 2))
+    case = tree_map_only(torch.Tensor, lambda tensor: tensor.to(DEVICE), case)
+    assert_matches_reference(case, tiled(16, 32) if seed % 3 else tiled(32, 16))
+
+
+@pytest.mark.parametrize("radius", [0, 1000])
+@pytest.mark.parametrize("pattern", ["uniform", "few keys", "empty sequences", "no queries at all", "no keys at all"])
+def test_the_narrowest_and_widest_windows(pattern, radius):
+    assert_matches_reference(case_of(PATTERNS[pattern], dropout=0, heads=1, radius=radius))
+
+
+def test_no_kernel_reads_a_tile_far_outside_the_window():
+    """A masked NaN would still spread through the matmuls, so only skipping keeps these results finite."""
+    case = case_of([Visibility(128, [100] * 128)], dropout=0, heads=1, radius=4)
+    queries = case.varlen.window.order
+    for tensor, rows in [(case.key, torch.arange(100)), (case.value, torch.arange(100)), (case.grad_out, queries)]:
+        tensor[rows[:2]] = tensor[rows[-2:]] = torch.nan
+    out, d_query, d_key, d_value = run_case(with_tiles(None, Tiling(*[Tiles(16, 16, 4, 2)] * 3)), case)
+    middles = out[queries[48:80]], d_query[queries[48:80]], d_key[48:64], d_value[48:64]
+    assert all(middle.isfinite().all() for middle in middles)
 
 
 @triton.jit
@@ -138,8 +167,9 @@ def test_blind_queries_and_unseen_keys_get_exact_zeros():
     assert out[2].all()
 
 
-def test_a_sequence_reads_nothing_of_its_neighbours():
-    case = case_of([Visibility(5, [5] * 5)] * 3, head_size=48, heads=1)
+@pytest.mark.parametrize("radius", [None, 2])
+def test_a_sequence_reads_nothing_of_its_neighbours(radius):
+    case = case_of([Visibility(5, [5] * 5)] * 3, head_size=48, heads=1, radius=radius)
     expected = [result[5:10] for result in run_case(triton_attention, case)]
     for tensor in (case.query, case.key, case.value, case.grad_out):
         tensor[:5] = tensor[10:] = torch.nan
@@ -167,18 +197,19 @@ def test_any_layout_gives_the_same_bits():
     assert_same(run_case(triton_attention, rearranged), run_case(triton_attention, case))
 
 
-def test_offsets_past_32_bits():
-    case = case_of([Visibility(3, [3] * 3)], dtype=torch.float16, heads=1)
+@pytest.mark.parametrize(("name", "radius"), [("key", None), ("query", 1)])
+def test_offsets_past_32_bits(name, radius):
+    case = case_of([Visibility(3, [3] * 3)], dtype=torch.float16, heads=1, radius=radius)
     try:  # 4 GB of addresses, of which three pages are touched
-        spread = case.key.new_empty_strided(case.key.shape, (2**30, 16, 1)).copy_(case.key)
+        spread = case.key.new_empty_strided(case.key.shape, (2**30, 16, 1)).copy_(getattr(case, name))
     except RuntimeError:
         pytest.skip("4 GB can't be reserved")
-    assert_same(run_case(triton_attention, case._replace(key=spread)), run_case(triton_attention, case))
+    assert_same(run_case(triton_attention, case._replace(**{name: spread})), run_case(triton_attention, case))
 
 
-@pytest.mark.parametrize("dropout", [pytest.param(0, marks=pytest.mark.slow), 0.2])
-def test_compiles_into_one_graph(dropout):
-    case = case_of(SMALL[:1], dropout=dropout, heads=1)
+@pytest.mark.parametrize(("dropout", "radius"), [pytest.param(0, None, marks=pytest.mark.slow), (0.2, 2)])
+def test_compiles_into_one_graph(dropout, radius):
+    case = case_of(SMALL[:1], dropout=dropout, heads=1, radius=radius)
     compiled = torch.compile(triton_attention, fullgraph=True, backend="aot_eager")
     assert_same(run_case(compiled, case), run_case(triton_attention, case))
 
@@ -208,6 +239,7 @@ print(check_case(triton_attention, make_case([Visibility(3, [1, 3])], 16, torch.
         (lambda: case_of(SMALL)._replace(value=case_of(SMALL).value[1:]), r"value must be .* \[12, 2, 16\]"),
         (lambda: case_of(SMALL)._replace(varlen=case_of(SMALL[:1]).varlen), r"limits must be .* \[7\]"),
         (lambda: case_of(SMALL)._replace(seeds=case_of(SMALL, heads=1).seeds), "site_seeds must be"),
+        (lambda: with_long_order(case_of(SMALL, radius=1)), "order must be torch.int32"),
     ],
 )
 def test_refuses_what_it_cannot_compute(case, message):

@@ -30,6 +30,18 @@ def nan_for_blind_queries(query, key, value, varlen, seeds):
     return rounded_once(query, key, value, varlen, seeds) / (varlen.limits > 0)[:, None, None]
 
 
+def window_one_key_short(query, key, value, varlen, seeds):
+    if window := varlen.window:
+        varlen = varlen._replace(window=window._replace(starts=window.starts + (window.starts > 0)))
+    return rounded_once(query, key, value, varlen, seeds)
+
+
+def queries_in_batch_order(query, key, value, varlen, seeds):
+    if window := varlen.window:
+        varlen = varlen._replace(window=window._replace(order=window.order.sort().values))
+    return rounded_once(query, key, value, varlen, seeds)
+
+
 def ten_bit_queries(query, *rest):
     return rounded_once(query.half().to(query.dtype), *rest)
 
@@ -43,6 +55,12 @@ def test_accepts_rounding(dtype):
 def test_catches_faults_at_the_loosest_tolerance(attend):
     with pytest.raises(KernelMismatch, match="is off by"):
         check_attention(attend, 32, torch.bfloat16, CPU, 0.1)
+
+
+@pytest.mark.parametrize("attend", [window_one_key_short, queries_in_batch_order])
+def test_catches_faults_that_only_a_window_shows(attend):
+    with pytest.raises(KernelMismatch, match="sliding window"):
+        check_attention(attend, 32, torch.bfloat16, CPU, 0.1, windows=True)
 
 
 def test_catches_tf32_precision_in_fp32():

@@ -30,10 +30,12 @@ class Machine:
     def __init__(self, folder):
         self.folder, self.gpu, self.winners, self.wrong = folder, "A", [FIRST, SECOND], None
 
-    def start(self, name="run", step=0, dist_ctx=None, kernel=TRITON, precision="bf16", head_size=64, dropout=0.1):
+    def start(
+        self, name="run", step=0, dist_ctx=None, kernel=TRITON, precision="bf16", head_size=64, dropout=0.1, window=0
+    ):
         run = SimpleNamespace(
             config=load_config("tiny", [f"run.dir={self.folder / name}", f"model.dropout={dropout}"]),
-            architecture=SimpleNamespace(head_size=head_size),
+            architecture=SimpleNamespace(head_size=head_size, window=window),
             start=SimpleNamespace(progress=SimpleNamespace(step=step)),
         )
         return with_tiles_of_run(AttentionKernel(triton_attention, kernel), run, precision, dist_ctx or DistContext())
@@ -77,10 +79,29 @@ def test_what_could_change_the_winner_is_timed_again(machine, monkeypatch, chang
     assert machine.start("another", **change if isinstance(change, dict) else {}).attend is with_tiles(SECOND)
 
 
-def test_a_run_without_a_record_resumes_with_the_table_for_good(machine):
-    machine.start("fills the cache")
+def test_local_layers_have_their_own_tiles_and_share_the_cache_of_global_ones(machine):
+    machine.start("without windows")
+    kernel = machine.start(window=128)
+    assert kernel.tiles.startswith(f"{FIRST}: timed before")
+    assert kernel.tiles.endswith(f"; in local layers, {SECOND}: timed now")
+    shutil.rmtree(machine.folder / "cache")
+    assert kernel.attend is machine.start(step=5, window=128).attend is with_tiles(FIRST, SECOND)
+
+
+def test_a_record_from_before_windows_is_used_as_it_is(machine):
+    tiling = {"forward": [16, 32, 4, 2], "query_backward": [16, 32, 4, 2], "key_backward": [16, 32, 4, 2]}
+    record = {"format": "megabpdec-tiles", "version": 1, "tilings": {"A, bf16, head size 64, with dropout": tiling}}
+    (machine.folder / "run").mkdir()
+    (machine.folder / "run" / TILES_FILE).write_text(json.dumps(record))
+    assert machine.start(step=5).attend is with_tiles(SECOND)
+    assert json.loads((machine.folder / "run" / TILES_FILE).read_text()) == record
+
+
+@pytest.mark.parametrize("window", [0, 128])
+def test_a_run_without_a_record_resumes_with_the_table_for_good(machine, window):
+    machine.start("fills the cache", window=window)
     for origin in ("the defaults", "the run's"):
-        kernel = machine.start(step=5)
+        kernel = machine.start(step=5, window=window)
         assert kernel.attend is triton_attention and kernel.tiles.startswith(f"{TABLE}: {origin}")
 
 

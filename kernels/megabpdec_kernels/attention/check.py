@@ -1,13 +1,14 @@
 """Compares an attention with the reference, forward and backward, without touching torch's random state."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from megabpdec_kernels.attention.reference import Attend, VarlenMetadata, reference_attention
+from megabpdec_kernels.attention.window import with_window
 from megabpdec_kernels.dropout import DropoutSeeds
 
 # Several times the error that rounding gives. TF32 in place of fp32 would be off by about 1e-3.
@@ -43,11 +44,21 @@ AWKWARD = (
     Visibility(150, range(151)),  # causal, from a query that sees nothing
 )
 EVEN = (Visibility(70, [66] * 70),) * 2  # the Triton kernels find their tiles another way when lengths are alike
+RADIUS = 37  # narrow enough for these sequences to have tiles that are skipped
 
 
-def check_attention(attend: Attend, head_size: int, dtype: torch.dtype, device: torch.device, dropout: float) -> float:
-    """Returns the largest error on two small batches, or raises `KernelMismatch`."""
-    return max(check_case(attend, make_case(batch, head_size, dtype, device, dropout)) for batch in (AWKWARD, EVEN))
+def check_attention(
+    attend: Attend, head_size: int, dtype: torch.dtype, device: torch.device, dropout: float, windows: bool = False
+) -> float:
+    """Returns the largest error on two small batches, or raises `KernelMismatch`.
+
+    With `windows`, the batches are also run with a sliding window.
+    """
+    cases = product((AWKWARD, EVEN), (None, RADIUS) if windows else (None,))
+    return max(
+        check_case(attend, make_case(batch, head_size, dtype, device, dropout, radius=radius))
+        for batch, radius in cases
+    )
 
 
 def check_case(attend: Attend, case: Case) -> float:
@@ -60,6 +71,8 @@ def check_case(attend: Attend, case: Case) -> float:
     tolerance = TOLERANCES[query.dtype]
     if error > tolerance:
         setting = f"{query.dtype} on {query.device}, head size {query.shape[2]}"
+        if varlen.window:
+            setting += ", sliding window"
         raise KernelMismatch(
             f"attention's {name} is off by {error:.2g}, where rounding explains {tolerance:.2g} "
             f"({setting}, dropout {seeds.rate if seeds else 0})"
@@ -82,6 +95,7 @@ def make_case(
     device: torch.device,
     dropout: float,
     heads: int = 2,
+    radius: int | None = None,
 ) -> Case:
     """Random inputs, as strided views of one fused tensor, which is how a model holds them."""
     generator = torch.Generator().manual_seed(0)
@@ -108,7 +122,23 @@ def make_case(
     query, key, value = normal(max(queries, keys), 3, heads, head_size).unbind(1)
     grad_out = normal(queries, heads, head_size)
     seeds = DropoutSeeds(dropout, odd_seeds(queries), odd_seeds(heads, varlen.max_seqlen_k)) if dropout else None
+    if radius is not None:
+        query_positions, key_positions = zip(*(_positions(sequence, generator) for sequence in sequences), strict=True)
+        varlen = with_window(varlen, torch.cat(query_positions).to(device), torch.cat(key_positions).to(device), radius)
     return Case(query[:queries], key[:keys], value[:keys], varlen, seeds, grad_out)
+
+
+def _positions(sequence: Visibility, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """The written positions of the queries and of the keys. The queries are the sequence's last tokens.
+
+    Under a single limit, the tokens past it come from random places, as BPDec's hidden tokens do.
+    """
+    queries = len(sequence.limits)
+    length = max(queries, sequence.keys)
+    in_order = sequence.limits[0] if len(set(sequence.limits)) == 1 else length
+    positions = torch.randperm(length, generator=generator, device="cpu")
+    positions[:in_order] = positions[:in_order].sort().values
+    return positions[length - queries :], positions[: sequence.keys]
 
 
 def _error(actual: Tensor, expected: Tensor, unit: float) -> float:

@@ -104,8 +104,6 @@ def as_operator(
         query, key, value, varlen, seeds, softmax_scale = inputs
         rate, token_seeds, site_seeds = seeds if seeds and seeds.rate else (0.0, None, None)
         attend = traceable if torch.compiler.is_compiling() else Attention.apply
-        if varlen.window and name.startswith("triton"):
-            raise NotImplementedError("Triton attention has no sliding window")
         tensors = (*varlen[:3], token_seeds, site_seeds, *(varlen.window or _NO_WINDOW))
         return attend(query, key, value, *tensors, varlen.max_seqlen_q, varlen.max_seqlen_k, rate, softmax_scale)
 

@@ -13,23 +13,31 @@ from torch.nn.functional import pad
 from megabpdec_kernels.attention.fused import launch
 from megabpdec_kernels.attention.fused.tiles import Tiling
 from megabpdec_kernels.attention.operator import AttentionInputs, as_operator
-from megabpdec_kernels.attention.reference import Attend, VarlenMetadata
+from megabpdec_kernels.attention.reference import Attend, VarlenMetadata, WindowMetadata
 from megabpdec_kernels.dropout import DropoutSeeds
 
 MIN_HEAD, MAX_HEAD = 16, 128
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
+Operator = Callable[[AttentionInputs], Tensor]
+
 
 @cache
-def with_tiles(tiling: Tiling | None) -> Attend:
-    """Attention with these tiles, or the default ones for None. Each tiling is registered as its own operator."""
+def with_tiles(tiling: Tiling | None, local_tiling: Tiling | None = None) -> Attend:
+    """Attention with these tiles, or the default ones for None. Calls with a window use `local_tiling`, if given."""
+    return partial(_attend, _operator(tiling), _operator(local_tiling or tiling))
+
+
+@cache
+def _operator(tiling: Tiling | None) -> Operator:
+    """Each tiling is registered as its own operator."""
     name = "triton_attention" + "".join(f"_{'x'.join(map(str, tiles))}" for tiles in tiling or ())
-    run = as_operator(name, partial(launch.forward, tiling), partial(launch.backward, tiling), joined=True)
-    return partial(_attend, run)
+    return as_operator(name, partial(launch.forward, tiling), partial(launch.backward, tiling), joined=True)
 
 
 def _attend(
-    run: Callable[[AttentionInputs], Tensor],
+    run_global: Operator,
+    run_local: Operator,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -42,6 +50,7 @@ def _attend(
     head_size = query.shape[2]
     if padding := -head_size % launch.ALIGNMENT:
         query, key, value = (pad(tensor, (0, padding)) for tensor in (query, key, value))
+    run = run_global if varlen.window is None else run_local
     out = run(AttentionInputs(query, key, value, varlen, seeds, head_size**-0.5))
     return out[..., :head_size] if padding else out
 
@@ -69,6 +78,10 @@ def _check_inputs(
         "cu_seqlens_k": (varlen.cu_seqlens_k, torch.int32, varlen.cu_seqlens_q.shape),
         "limits": (varlen.limits, torch.int32, (queries,)),
     }
+    if varlen.window is not None:
+        lengths = (queries, queries, queries, key.shape[0], key.shape[0])
+        for name, tensor, length in zip(WindowMetadata._fields, varlen.window, lengths, strict=True):
+            expected[name] = (tensor, torch.int32, (length,))
     if seeds:
         expected["token_seeds"] = (seeds.token_seeds, torch.int32, (queries,))
         expected["site_seeds"] = (seeds.site_seeds, torch.int32, (heads, seeds.site_seeds.shape[-1]))

@@ -5,6 +5,10 @@ keys, and BLOCK_D is the padded head size. A key's "slot" is its index within it
 
 Scores and the log-sum-exp (`lse`) are in base 2, which the hardware exponentiates in one instruction. Dropout's scale
 is the same for every element, so it is applied once, after the loops.
+
+With a sliding window, a tile's queries are neighbours in written order, and are found through `order`. `lse` and
+`delta` are stored in that order too. `starts` and `ends` give each row that the program owns its range: of keys for a
+query, and of queries for a key. Most tiles hold an edge of some range, so they all go through the masked loop.
 """
 
 import math
@@ -33,6 +37,9 @@ _kernel = triton.jit(
         "cu_seqlens_q",
         "cu_seqlens_k",
         "limits",
+        "order",
+        "starts",
+        "ends",
         "token_seeds",
         "site_seeds",
     ],
@@ -66,6 +73,9 @@ def forward(
     cu_seqlens_q: tl.tensor,
     cu_seqlens_k: tl.tensor,
     limits: tl.tensor,
+    order: tl.tensor,
+    starts: tl.tensor,
+    ends: tl.tensor,
     token_seeds: tl.tensor,
     site_seeds: tl.tensor,
     site_stride: tl.tensor,
@@ -76,6 +86,7 @@ def forward(
     total_queries: tl.tensor,
     num_sequences: tl.tensor,
     tiles_per_sequence: tl.tensor,
+    WINDOW: tl.constexpr,
     DROPOUT: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -86,16 +97,21 @@ def forward(
     queries, keys = _span(cu_seqlens_q, sequence, head_size), _span(cu_seqlens_k, sequence, head_size)
     if start >= queries.count:
         return
-    q = _load(query, queries, start, BLOCK_M, BLOCK_D)
-    limit = _load_per_query(limits, queries, start, BLOCK_M)
+    q = _load(query, queries, start, BLOCK_M, BLOCK_D, order)
+    limit = _load_per_row(ends if WINDOW else limits, queries, start, BLOCK_M)
+    first_seen = _load_per_row(starts, queries, start, BLOCK_M) if WINDOW else 0
     if DROPOUT:
-        token_seed = _load_per_query(token_seeds, queries, start, BLOCK_M)
+        token_seed = _load_per_row(token_seeds, queries, start, BLOCK_M, order)
 
     row_max = tl.full([BLOCK_M], INITIAL_ROW_MAX, tl.float32)
     row_sum = tl.full([BLOCK_M], 0, tl.float32)
     acc = tl.full([BLOCK_M, BLOCK_D], 0, tl.float32)
-    bounds = _key_bounds(limits, queries, start, BLOCK_M, BLOCK_N)
-    for masked in tl.static_range(2):
+    if WINDOW:
+        lowest, highest = _window_bounds(starts, ends, queries, start, BLOCK_M)
+        bounds = lowest, lowest, highest
+    else:
+        bounds = _key_bounds(limits, queries, start, BLOCK_M, BLOCK_N)
+    for masked in tl.static_range(1 if WINDOW else 0, 2):
         # Unless it knows that the loop runs, ptxas makes each of Hopper's WGMMA instructions wait for the one before.
         if bounds[masked] < bounds[masked + 1]:
             for slot in range(bounds[masked], bounds[masked + 1], BLOCK_N):
@@ -103,7 +119,9 @@ def forward(
                 k = _load(key, keys, slot, BLOCK_N, BLOCK_D)
                 v = _load(value, keys, slot, BLOCK_N, BLOCK_D)
                 scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-                if masked:
+                if WINDOW:
+                    scores = _mask_outside(scores, slots, first_seen, limit)
+                elif masked:
                     scores = tl.where(slots[None, :] < limit[:, None], scores, MASKED_SCORE)
                 new_row_max = tl.maximum(row_max, tl.reduce(scores, 1, _elementwise_max) * (softmax_scale * LOG2_E))
                 probs = tl.exp2(scores * (softmax_scale * LOG2_E) - new_row_max[:, None])
@@ -115,8 +133,8 @@ def forward(
                     probs = tl.where(token_seed[:, None] * site_seed[None, :] >= threshold, probs, 0)
                 acc = tl.dot(probs.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
 
-    row_sum = tl.where(limit > 0, row_sum, 1)
-    _store(out, queries, start, acc * (dropout_scale / row_sum)[:, None])
+    row_sum = tl.where(limit > first_seen, row_sum, 1)
+    _store(out, queries, start, acc * (dropout_scale / row_sum)[:, None], order)
     _store_per_query(lse_ptr + queries.head * total_queries, queries, start, row_max + tl.log2(row_sum))
 
 
@@ -133,6 +151,9 @@ def query_backward(
     cu_seqlens_q: tl.tensor,
     cu_seqlens_k: tl.tensor,
     limits: tl.tensor,
+    order: tl.tensor,
+    starts: tl.tensor,
+    ends: tl.tensor,
     token_seeds: tl.tensor,
     site_seeds: tl.tensor,
     site_stride: tl.tensor,
@@ -143,6 +164,7 @@ def query_backward(
     total_queries: tl.tensor,
     num_sequences: tl.tensor,
     tiles_per_sequence: tl.tensor,
+    WINDOW: tl.constexpr,
     DROPOUT: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -153,27 +175,34 @@ def query_backward(
     queries, keys = _span(cu_seqlens_q, sequence, head_size), _span(cu_seqlens_k, sequence, head_size)
     if start >= queries.count:
         return
-    q = _load(query, queries, start, BLOCK_M, BLOCK_D)
-    d_out = _load(grad_out, queries, start, BLOCK_M, BLOCK_D)
-    limit = _load_per_query(limits, queries, start, BLOCK_M)
-    lse = _load_per_query(lse_ptr + queries.head * total_queries, queries, start, BLOCK_M)
+    q = _load(query, queries, start, BLOCK_M, BLOCK_D, order)
+    d_out = _load(grad_out, queries, start, BLOCK_M, BLOCK_D, order)
+    limit = _load_per_row(ends if WINDOW else limits, queries, start, BLOCK_M)
+    first_seen = _load_per_row(starts, queries, start, BLOCK_M) if WINDOW else 0
+    lse = _load_per_row(lse_ptr + queries.head * total_queries, queries, start, BLOCK_M)
     if DROPOUT:
-        token_seed = _load_per_query(token_seeds, queries, start, BLOCK_M)
+        token_seed = _load_per_row(token_seeds, queries, start, BLOCK_M, order)
 
-    out_times_d_out = _load(out, queries, start, BLOCK_M, BLOCK_D).to(tl.float32) * d_out.to(tl.float32)
+    out_times_d_out = _load(out, queries, start, BLOCK_M, BLOCK_D, order).to(tl.float32) * d_out.to(tl.float32)
     delta = tl.reduce(out_times_d_out, 1, _sum_combine) / dropout_scale
     _store_per_query(delta_ptr + queries.head * total_queries, queries, start, delta)
 
     d_q = tl.full([BLOCK_M, BLOCK_D], 0, tl.float32)
-    bounds = _key_bounds(limits, queries, start, BLOCK_M, BLOCK_N)
-    for masked in tl.static_range(2):
+    if WINDOW:
+        lowest, highest = _window_bounds(starts, ends, queries, start, BLOCK_M)
+        bounds = lowest, lowest, highest
+    else:
+        bounds = _key_bounds(limits, queries, start, BLOCK_M, BLOCK_N)
+    for masked in tl.static_range(1 if WINDOW else 0, 2):
         if bounds[masked] < bounds[masked + 1]:  # for ptxas, as in `forward`
             for slot in range(bounds[masked], bounds[masked + 1], BLOCK_N):
                 slots = slot + tl.arange(0, BLOCK_N)
                 k = _load(key, keys, slot, BLOCK_N, BLOCK_D)
                 v = _load(value, keys, slot, BLOCK_N, BLOCK_D)
                 scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-                if masked:
+                if WINDOW:
+                    scores = _mask_outside(scores, slots, first_seen, limit)
+                elif masked:
                     scores = tl.where(slots[None, :] < limit[:, None], scores, MASKED_SCORE)
                 probs = tl.exp2(scores * (softmax_scale * LOG2_E) - lse[:, None])
                 d_probs = tl.dot(d_out, tl.trans(v), input_precision="ieee")
@@ -183,7 +212,7 @@ def query_backward(
                 d_scores = probs * (d_probs - delta[:, None])
                 d_q = tl.dot(d_scores.to(k.dtype), k, d_q, input_precision="ieee")
 
-    _store(grad_query, queries, start, d_q * (softmax_scale * dropout_scale))
+    _store(grad_query, queries, start, d_q * (softmax_scale * dropout_scale), order)
 
 
 @_kernel
@@ -199,6 +228,9 @@ def key_backward(
     cu_seqlens_q: tl.tensor,
     cu_seqlens_k: tl.tensor,
     limits: tl.tensor,
+    order: tl.tensor,
+    starts: tl.tensor,
+    ends: tl.tensor,
     token_seeds: tl.tensor,
     site_seeds: tl.tensor,
     site_stride: tl.tensor,
@@ -209,6 +241,7 @@ def key_backward(
     total_queries: tl.tensor,
     num_sequences: tl.tensor,
     tiles_per_sequence: tl.tensor,
+    WINDOW: tl.constexpr,
     DROPOUT: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -227,23 +260,30 @@ def key_backward(
 
     d_k = tl.full([BLOCK_N, BLOCK_D], 0, tl.float32)
     d_v = tl.full([BLOCK_N, BLOCK_D], 0, tl.float32)
-    bounds = _query_bounds(limits, queries, slot, BLOCK_M, BLOCK_N)
-    for unmasked in tl.static_range(2):
+    if WINDOW:
+        first_query = _load_per_row(starts, keys, slot, BLOCK_N)
+        query_limit = _load_per_row(ends, keys, slot, BLOCK_N)
+        bounds = _window_bounds(starts, ends, keys, slot, BLOCK_N)
+    else:
+        bounds = _query_bounds(limits, queries, slot, BLOCK_M, BLOCK_N)
+    for unmasked in tl.static_range(1 if WINDOW else 2):
         for start in range(bounds[unmasked], bounds[unmasked + 1], BLOCK_M):
             # Queries past the sequence's end need no mask: their `d_out` and `delta` load as zeros.
-            q = _load(query, queries, start, BLOCK_M, BLOCK_D)
-            d_out = _load(grad_out, queries, start, BLOCK_M, BLOCK_D)
-            lse = _load_per_query(lse_ptr + queries.head * total_queries, queries, start, BLOCK_M)
-            delta = _load_per_query(delta_ptr + queries.head * total_queries, queries, start, BLOCK_M)
+            q = _load(query, queries, start, BLOCK_M, BLOCK_D, order)
+            d_out = _load(grad_out, queries, start, BLOCK_M, BLOCK_D, order)
+            lse = _load_per_row(lse_ptr + queries.head * total_queries, queries, start, BLOCK_M)
+            delta = _load_per_row(delta_ptr + queries.head * total_queries, queries, start, BLOCK_M)
             scores = tl.dot(k, tl.trans(q), input_precision="ieee")
-            if not unmasked:
-                limit = _load_per_query(limits, queries, start, BLOCK_M)
+            if WINDOW:
+                scores = _mask_outside(scores, start + tl.arange(0, BLOCK_M), first_query, query_limit)
+            elif not unmasked:
+                limit = _load_per_row(limits, queries, start, BLOCK_M)
                 scores = tl.where(slots[:, None] < limit[None, :], scores, MASKED_SCORE)
             probs = tl.exp2(scores * (softmax_scale * LOG2_E) - lse[None, :])
             dropped_probs = probs
             d_probs = tl.dot(v, tl.trans(d_out), input_precision="ieee")
             if DROPOUT:
-                token_seed = _load_per_query(token_seeds, queries, start, BLOCK_M)
+                token_seed = _load_per_row(token_seeds, queries, start, BLOCK_M, order)
                 kept = site_seed[:, None] * token_seed[None, :] >= threshold
                 dropped_probs = tl.where(kept, probs, 0)
                 d_probs = tl.where(kept, d_probs, 0)
@@ -321,33 +361,66 @@ def _query_bounds(
 
 
 @triton.jit
+def _window_bounds(starts: tl.tensor, ends: tl.tensor, span: Span, start: tl.tensor, BLOCK: tl.constexpr) -> tuple:
+    """The range that holds the ranges of a tile's rows. It isn't rounded to whole tiles, which would add one."""
+    last = tl.minimum(start + BLOCK, span.count) - 1
+    return tl.load(starts + span.first + start), tl.load(ends + span.first + last)
+
+
+@triton.jit
+def _mask_outside(scores: tl.tensor, columns: tl.tensor, starts: tl.tensor, ends: tl.tensor) -> tl.tensor:
+    """Masks the columns that are outside their row's range."""
+    inside = (starts[:, None] <= columns[None, :]) & (columns[None, :] < ends[:, None])
+    return tl.where(inside, scores, MASKED_SCORE)
+
+
+@triton.jit
 def _tile_pointers(
-    tensor: StridedTensor, span: Span, start: tl.tensor, BLOCK: tl.constexpr, BLOCK_D: tl.constexpr
+    tensor: StridedTensor, span: Span, start: tl.tensor, BLOCK: tl.constexpr, BLOCK_D: tl.constexpr, order: tl.tensor
 ) -> tuple:
     """Pointers to [BLOCK, BLOCK_D] elements from row `start` of the span, and which of them exist."""
     rows = tl.arange(0, BLOCK)[:, None]
     features = tl.arange(0, BLOCK_D)[None, :]
-    corner = tensor.pointer + span.head * tensor.head_stride + (span.first + start) * tensor.row_stride
-    pointers = corner + (rows.to(tl.int64) * tensor.row_stride + features)
+    if order is None:
+        corner = tensor.pointer + span.head * tensor.head_stride + (span.first + start) * tensor.row_stride
+        pointers = corner + (rows.to(tl.int64) * tensor.row_stride + features)
+    else:
+        tokens = _load_per_row(order, span, start, BLOCK)[:, None]
+        pointers = (
+            tensor.pointer + span.head * tensor.head_stride + (tokens.to(tl.int64) * tensor.row_stride + features)
+        )
     return pointers, (rows < span.count - start) & (features < span.head_size)
 
 
 @triton.jit
-def _load(tensor: StridedTensor, span: Span, start: tl.tensor, BLOCK: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tensor:
-    pointers, exists = _tile_pointers(tensor, span, start, BLOCK, BLOCK_D)
+def _load(
+    tensor: StridedTensor,
+    span: Span,
+    start: tl.tensor,
+    BLOCK: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    order: tl.tensor = None,
+) -> tl.tensor:
+    pointers, exists = _tile_pointers(tensor, span, start, BLOCK, BLOCK_D, order)
     return tl.load(pointers, exists, 0)
 
 
 @triton.jit
-def _store(tensor: StridedTensor, span: Span, start: tl.tensor, values: tl.tensor) -> None:
-    pointers, exists = _tile_pointers(tensor, span, start, values.shape[0], values.shape[1])
+def _store(tensor: StridedTensor, span: Span, start: tl.tensor, values: tl.tensor, order: tl.tensor = None) -> None:
+    pointers, exists = _tile_pointers(tensor, span, start, values.shape[0], values.shape[1], order)
     tl.store(pointers, values.to(tensor.pointer.dtype.element_ty), exists)
 
 
 @triton.jit
-def _load_per_query(vector: tl.tensor, queries: Span, start: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
-    indices = start + tl.arange(0, BLOCK_M)
-    return tl.load(vector + queries.first + indices, indices < queries.count, 0)
+def _load_per_row(
+    vector: tl.tensor, span: Span, start: tl.tensor, BLOCK: tl.constexpr, order: tl.tensor = None
+) -> tl.tensor:
+    indices = start + tl.arange(0, BLOCK)
+    if order is None:
+        pointers = vector + span.first + indices
+    else:
+        pointers = vector + tl.load(order + span.first + indices, indices < span.count, 0)
+    return tl.load(pointers, indices < span.count, 0)
 
 
 @triton.jit

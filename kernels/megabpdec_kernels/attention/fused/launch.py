@@ -35,7 +35,8 @@ class Launch(NamedTuple):
             with torch.cuda.device(device):
                 self.run(tiles)
             return
-        key = self.name, tiles, device, query.dtype, query.shape[2], self.inputs.seeds is None
+        features = self.inputs.seeds is None, self.inputs.varlen.window is None
+        key = self.name, tiles, device, query.dtype, query.shape[2], *features
         if (kernel := _COMPILED.get(key)) is None:
             kernel = _COMPILED[key] = self.compile(tiles)
         kernel[grid](*arguments, stream=torch._C._cuda_getCurrentRawStream(device))
@@ -64,17 +65,28 @@ class Launch(NamedTuple):
             varlen.cu_seqlens_q.contiguous(),
             varlen.cu_seqlens_k.contiguous(),
             varlen.limits.contiguous(),
+            *self._window_arguments(),
             *dropout,
             softmax_scale,
             head_size,
             total_queries,
             num_sequences,
             tiles_per_sequence,
+            varlen.window is not None,
             seeds is not None,
             padded_width(head_size),
             tiles.queries,
             tiles.keys,
         )
+
+    def _window_arguments(self) -> tuple[Tensor | None, ...]:
+        """The order of the queries, and the range of each row that this kernel's programs own."""
+        window = self.inputs.varlen.window
+        if window is None:
+            return None, None, None
+        if self.name == "key_backward":
+            return window.order.contiguous(), window.query_starts.contiguous(), window.query_ends.contiguous()
+        return window.order.contiguous(), window.starts.contiguous(), window.ends.contiguous()
 
 
 def _programs(rows: int, num_sequences: int, max_seqlen: int, tile: int) -> tuple[int, int]:
@@ -87,16 +99,16 @@ def _programs(rows: int, num_sequences: int, max_seqlen: int, tile: int) -> tupl
 
 
 @cache
-def default_tiling(device: torch.device, dtype: torch.dtype, head_size: int) -> Tiling:
+def default_tiling(device: torch.device, dtype: torch.dtype, head_size: int, local: bool) -> Tiling:
     if INTERPRETED:
-        return choose_tiling(None, dtype, head_size)
+        return choose_tiling(None, dtype, head_size, local)
     major, minor = torch.cuda.get_device_capability(device)
-    return choose_tiling(10 * major + minor, dtype, head_size)
+    return choose_tiling(10 * major + minor, dtype, head_size, local)
 
 
 def forward(tiling: Tiling | None, inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
     query = inputs.query
-    tiling = tiling or default_tiling(query.device, query.dtype, query.shape[2])
+    tiling = tiling or default_tiling(query.device, query.dtype, query.shape[2], inputs.varlen.window is not None)
     outputs = forward_outputs(query)
     forward_launch(inputs, *outputs).run(tiling.forward)
     return outputs
@@ -106,7 +118,7 @@ def backward(
     tiling: Tiling | None, inputs: AttentionInputs, out: Tensor, lse: Tensor, grad_out: Tensor
 ) -> list[Tensor]:
     query = inputs.query
-    tiling = tiling or default_tiling(query.device, query.dtype, query.shape[2])
+    tiling = tiling or default_tiling(query.device, query.dtype, query.shape[2], inputs.varlen.window is not None)
     gradients = joined_backward_outputs(query, inputs.key)
     dq_launch, dkv_launch = backward_launches(inputs, out, lse, grad_out, gradients)
     dq_launch.run(tiling.query_backward)

@@ -13,7 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from megabpdec_kernels.attention.check import AWKWARD, Case, make_case
+from megabpdec_kernels.attention.check import AWKWARD, RADIUS, Case, make_case
 from megabpdec_kernels.attention.fused import launch
 from megabpdec_kernels.attention.fused.tiles import choose_tiling
 from megabpdec_kernels.attention.operator import AttentionInputs, forward_outputs, joined_backward_outputs
@@ -26,6 +26,7 @@ class Variant(NamedTuple):
     dtype: torch.dtype
     head_size: int
     dropout: bool
+    window: bool = False
 
 
 class Figures(NamedTuple):
@@ -64,12 +65,13 @@ def launches(case: Case) -> tuple[launch.Launch, ...]:
 def compile_case(case: Case, architecture: int) -> dict[str, Any]:
     """Triton's compiled kernels, by name."""
     triton.runtime.driver.set_active(_OfflineDriver(architecture))
-    tiling = choose_tiling(architecture, case.query.dtype, case.query.shape[2])
+    tiling = choose_tiling(architecture, case.query.dtype, case.query.shape[2], case.varlen.window is not None)
     return {step.name: step.compile(tiles) for step, tiles in zip(launches(case), tiling, strict=True)}
 
 
 def measure(variant: Variant) -> dict[str, Figures]:
-    case = make_case(AWKWARD, variant.head_size, variant.dtype, torch.device("cpu"), 0.1 * variant.dropout)
+    dropout, radius = 0.1 * variant.dropout, RADIUS if variant.window else None
+    case = make_case(AWKWARD, variant.head_size, variant.dtype, torch.device("cpu"), dropout, radius=radius)
     return {name: _figures(kernel) for name, kernel in compile_case(case, variant.architecture).items()}
 
 

@@ -57,6 +57,12 @@ _HALF_CANDIDATES = {
     "query_backward": (Tiles(128, 32, 4, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 3)),
     "key_backward": (Tiles(32, 128, 8, 3), Tiles(64, 128, 8, 3), Tiles(32, 64, 4, 3)),
 }
+# A local layer's loops take only a few turns. Larger tiles would add work outside the window.
+_LOCAL_HALF_CANDIDATES = {
+    "forward": (Tiles(64, 32, 4, 3), Tiles(64, 64, 4, 2)),
+    "query_backward": (Tiles(64, 32, 4, 3), Tiles(64, 64, 4, 2)),
+    "key_backward": (Tiles(32, 64, 4, 3), Tiles(64, 64, 4, 3)),
+}
 _FP32_CANDIDATES = (Tiles(32, 32, 8, 2),)
 
 
@@ -65,16 +71,22 @@ def padded_width(head_size: int) -> int:
     return next(width for width in WIDTHS if width >= head_size)
 
 
-def choose_tiling(architecture: int | None, dtype: torch.dtype, head_size: int) -> Tiling:
-    """`architecture` is a compute capability, such as 90, or None for the interpreter."""
+def choose_tiling(architecture: int | None, dtype: torch.dtype, head_size: int, local: bool = False) -> Tiling:
+    """`architecture` is a compute capability, such as 90, or None for the interpreter. `local` means with a window."""
     if architecture is None:
         return _INTERPRETED
     if architecture < AMPERE:
         raise ValueError(f"Triton attention needs a GPU of sm_{AMPERE} or later, not sm_{architecture}")
+    half_tilings = _HALF_ON_HOPPER if architecture == HOPPER else _HALF
+    tiling = _FP32 if dtype == torch.float32 else half_tilings[padded_width(head_size)]
+    if not local:
+        return tiling
+    # This loop loads the queries' indices and then the queries. Triton splits the stages between the two loads.
+    tiles = tiling.key_backward
+    return tiling._replace(key_backward=tiles._replace(stages=2 * tiles.stages - 1))
+
+
+def tile_candidates(kernel: str, dtype: torch.dtype, local: bool) -> tuple[Tiles, ...]:
     if dtype == torch.float32:
-        return _FP32
-    return (_HALF_ON_HOPPER if architecture == HOPPER else _HALF)[padded_width(head_size)]
-
-
-def tile_candidates(kernel: str, dtype: torch.dtype) -> tuple[Tiles, ...]:
-    return _FP32_CANDIDATES if dtype == torch.float32 else _HALF_CANDIDATES[kernel]
+        return _FP32_CANDIDATES
+    return (_LOCAL_HALF_CANDIDATES if local else _HALF_CANDIDATES)[kernel]

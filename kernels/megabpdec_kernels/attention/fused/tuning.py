@@ -18,13 +18,15 @@ ROUNDS, CALLS = 7, 10
 CLEARLY_FASTER = 0.95  # of the default tiles' time. A smaller gain could be noise
 
 
-def tune(device: torch.device, dtype: torch.dtype, head_size: int, dropout: bool) -> Tiling:
-    """The fastest tiles of each kernel. The caller must check them against the reference."""
+def tune(device: torch.device, dtype: torch.dtype, head_size: int, dropout: bool, radius: int | None = None) -> Tiling:
+    """The fastest tiles of each kernel, with a window if `radius` is given. The caller must check their results."""
     padded_size = head_size + -head_size % ALIGNMENT  # as `triton_attention` pads it
-    case = make_case(BATCH, padded_size, dtype, device, 0.1 * dropout, HEADS)
-    defaults = zip(launches(case), default_tiling(device, dtype, padded_size), strict=True)
+    case = make_case(BATCH, padded_size, dtype, device, 0.1 * dropout, HEADS, radius)
+    local = radius is not None
+    defaults = zip(launches(case), default_tiling(device, dtype, padded_size, local), strict=True)
     with torch.cuda.device_of(case.query):
-        return Tiling(*(_fastest(launch, default, tile_candidates(launch.name, dtype)) for launch, default in defaults))
+        fastest = [_fastest(launch, tiles, tile_candidates(launch.name, dtype, local)) for launch, tiles in defaults]
+    return Tiling(*fastest)
 
 
 def _fastest(launch: Launch, default: Tiles, candidates: tuple[Tiles, ...]) -> Tiles:
