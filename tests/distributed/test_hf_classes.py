@@ -8,32 +8,9 @@ import torch.nn.functional as F
 from transformers import AutoModelForMaskedLM
 
 from megabpdec.convert.sources import open_model
-from tests.convert.helpers import hf_model
+from tests.convert.helpers import ODD_SETTINGS, odd_model, slow
 from tests.jobs import PIPELINE_2, TENSOR_2, Trained, command
 
-SIZES = {"num_hidden_layers": 6, "hidden_size": 32, "num_attention_heads": 4}
-ALTERNATING = ["full_attention", "sliding_attention"] * 3
-
-
-def rope(theta):
-    return {"rope_type": "default", "rope_theta": theta}
-
-
-THETAS = {"full_attention": rope(54_321.0), "sliding_attention": rope(777.0)}
-CLASSES = {
-    "modernbert": {"local_attention": 22, "layer_types": ALTERNATING, "rope_parameters": THETAS},
-    "eurobert": {"num_key_value_heads": 2, "rope_parameters": rope(777.0), "mask_token_id": 4},
-    "ultrabert": {
-        "num_key_value_heads": 2,
-        "sliding_window": 11,  # on each side
-        "layer_types": ALTERNATING,
-        "rope_parameters": THETAS,
-        "prediction_head_size": 13,
-    },
-    "distilbert": {"hidden_dim": 50, "activation": "relu"},
-    "camembert": {"max_position_embeddings": 70, "type_vocab_size": 1, "layer_norm_eps": 1e-3},
-    "albert": {"num_hidden_layers": 3, "inner_group_num": 2, "embedding_size": 10},
-}
 QUICK = ["ultrabert"]
 ONE_STEP = (
     "data.seq_len=64 model.dropout=0 train.steps=1 train.global_batch=4 train.micro_batch=2 train.precision=fp32 "
@@ -47,7 +24,7 @@ KEYS = {
 
 def loss_and_gradients(model, sequences, folder):
     """In float64. The gradients are saved as if they were a model's weights, and so can be read by our names."""
-    model = copy.deepcopy(model).double()
+    model = copy.deepcopy(model).double().requires_grad_()
     logits = [
         model(torch.tensor([each["input_ids"]]), attention_mask=torch.tensor(each["visible"][:1])).logits[0]
         for each in sequences
@@ -61,11 +38,9 @@ def loss_and_gradients(model, sequences, folder):
     return loss.item(), {name: gradients.read(name) for name in gradients.encoder_names()}
 
 
-@pytest.mark.parametrize(
-    "model_type", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CLASSES]
-)
-def test_the_loss_gradients_and_export_are_those_of_transformers(manual, tokenizer, tmp_path, model_type):
-    source = hf_model(model_type, vocab_size=tokenizer.vocab_size, **SIZES | CLASSES[model_type])
+@pytest.mark.parametrize("model_type", [name if name in QUICK else slow(name) for name in ODD_SETTINGS])
+def test_the_loss_gradients_and_export_are_those_of_transformers(manual, tmp_path, model_type):
+    source = odd_model(model_type)
     source.save_pretrained(tmp_path / "source")
     command("import", tmp_path / "source", "--tokenizer", manual / "tokenizer", "--output", tmp_path / "start").check()
 
@@ -74,10 +49,12 @@ def test_the_loss_gradients_and_export_are_those_of_transformers(manual, tokeniz
         paths = [f"data.train={manual}/all", f"model.init_from={tmp_path}/start", f"run.dir={folder}"]
         settings = ["continue", *paths, *ONE_STEP.split(), *keys.split()]
         sequences = command("preview", *settings, "--json").json()
+        assert max(len(each["input_ids"]) for each in sequences) > 44, "windows must matter"
         assert all(all(each["visible"][0]) for each in sequences) == (case == "all keys")
         loss, gradients = loss_and_gradients(source, sequences, tmp_path / "gradients")
 
         run = Trained(folder, command("train", *settings, ranks=4))
+        print(f"{model_type}, {case}: the loss is {abs(run.column('loss')[0] - loss):.1e} from transformers'")
         assert run.column("loss") == pytest.approx([loss], abs=1e-5)
         first_moments = run.tensors("exp_avg")  # after one step, a tenth of the gradients
         torch.testing.assert_close(
