@@ -41,7 +41,7 @@ MODELS = {
         "model.family=ultrabert model.layers=3 model.kv_heads=1 model.window=10 model.lm_head_size=21",
         DESIGNS["ultrabert"]._replace(radii=(5, 5, None)),
     ),
-    "distilbert": ("model.token_types=0", Design()),
+    "distilbert": ("model.family=distilbert", Design()),
     "camembert": ("model.export_as=camembert", Design()),
     "albert": ("model.family=albert model.layers=3 model.embedding_size=12", DESIGNS["albert"]),
     "albert-groups": (
@@ -84,7 +84,7 @@ def test_loss_and_every_gradient(gapped, name, hide):
     [
         "objective.hide=mask objective.rate=0.5",
         "objective.unit=span objective.rate=0.6 data.format=full-sentences",  # some queries see no key at all
-        CASES["mixture"].replace("permutation,", ""),
+        CASES["mixture"].replace("3,permutation", "4"),
         *(CASES[case] for case in CASES if case not in ("permutation", "mixture")),
     ],
 )

@@ -7,6 +7,8 @@ import pytest
 from tests.jobs import assert_same_run
 from tests.objectives.cases import CASES
 
+WINDOWS = "model.layers=4 model.window=6"
+
 
 def forbid_compiling_after_warm_up():
     import torch
@@ -46,6 +48,7 @@ def test_a_small_compiled_model_gives_the_same_run(trainings):
         ("model.layers=9", "train.recompute=true"),
         (f"{CASES['emd']} {CASES['nsp']} model.family=modern", ""),
         (CASES["cross"], ""),
+        (f"{WINDOWS} model.family=ultrabert model.kv_heads=2 model.layer_groups=2 model.export_as=none", ""),
         (CASES["permutation"], ""),
         ("model.layers=9", "parallel.tensor=2 parallel.sequence=true"),
     ],
