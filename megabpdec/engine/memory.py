@@ -5,18 +5,20 @@ The planner, `train.micro_batch=auto` and `megabpdec slurm` use the estimate. Si
 
 import math
 from bisect import bisect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from megabpdec.config.schema import ParallelConfig, TrainConfig
-from megabpdec.distributed.tensor_parallel import sharding_of
+from megabpdec.distributed.tensor_parallel import tensor_shardings
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.decoders import BlockPass, Extent, decoder_of
-from megabpdec.model.init import shapes
-from megabpdec.model.model import WORD_EMBEDDINGS
+from megabpdec.model.flops import head_widths
+from megabpdec.model.model import OUTPUT_MATRIX, WORD_EMBEDDINGS, Model
 from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.optim.build import OptimizerSpec
+from megabpdec_kernels.attention.torch_attention import BLOCK, torch_attention
 from megabpdec_kernels.cross_entropy import MAX_CHUNK_ROWS
 from megabpdec_kernels.instruction_sets import CUSTOM_NORMS
 
@@ -36,7 +38,7 @@ CPU_RESERVE, CPU_MARGIN = 1 * GIB, 0.5  # for the libraries; for the system, and
 
 class Weight(NamedTuple):
     name: str
-    layer: str
+    layers: frozenset[str]  # those that use it. Every stage with one of them holds a copy
     ndim: int
     size: int  # the elements on one tensor-parallel rank
     is_sharded: bool
@@ -81,8 +83,8 @@ class Stage:
 
     @cached_property
     def weights(self) -> list[Weight]:
-        layers, weights = set(self.layers), _weights(self.architecture, self.parallel.tensor)
-        return [each for each in weights if each.layer in layers or (each.name == WORD_EMBEDDINGS and "head" in layers)]
+        weights = _weights(self.architecture, self.parallel.tensor)
+        return [weight for weight in weights if not weight.layers.isdisjoint(self.layers)]
 
     @cached_property
     def elements(self) -> int:
@@ -90,8 +92,20 @@ class Stage:
 
     @cached_property
     def word_elements(self) -> int:
-        """Those of the word embeddings, which the first and the last stage hold."""
-        return sum(weight.size for weight in self.weights if weight.name == WORD_EMBEDDINGS)
+        """Those of the word embeddings, which the first stage holds, and the last too if the head is tied."""
+        return self._elements_of(WORD_EMBEDDINGS)
+
+    @cached_property
+    def output_elements(self) -> int:
+        """Those of the head's projection onto the vocabulary, tied or not."""
+        name = WORD_EMBEDDINGS if self.architecture.tie_embeddings else OUTPUT_MATRIX
+        return self._elements_of(name) if "head" in self.layers else 0
+
+    @cached_property
+    def shared_elements(self) -> int:
+        """Those that several of this stage's blocks use."""
+        blocks = set(self.blocks)
+        return sum(weight.size for weight in self.weights if len(weight.layers & blocks) > 1)
 
     @cached_property
     def persistent_elements(self) -> int:
@@ -125,18 +139,25 @@ class Stage:
                 vectors += sum(self.count(extent, micro_batch_size) for extent in inputs.values())
         return vectors / self.sequence_shards * self.architecture.hidden * self.itemsize
 
+    def _elements_of(self, name: str) -> int:
+        return sum(weight.size for weight in self.weights if weight.name == name)
+
 
 @cache
 def _weights(architecture: Architecture, tensor_ranks: int) -> list[Weight]:
-    weights = []
-    for name, shape in shapes(architecture).items():
-        stack, index, *_ = name.split(".")
-        layer = f"{stack}.{index}" if index.isdigit() else stack
-        layer = {"encoder_end": f"encoder.{architecture.layers - 1}", "pair": "head"}.get(layer, layer)
-        is_sharded = sharding_of(name, architecture) is not None
-        size = math.ceil(shape.numel() / (tensor_ranks if is_sharded else 1))
-        weights.append(Weight(name, layer, len(shape), size, is_sharded))
-    return weights
+    if tensor_ranks > 1:
+        return [
+            weight._replace(size=math.ceil(weight.size / tensor_ranks)) if weight.is_sharded else weight
+            for weight in _weights(architecture, 1)
+        ]
+    # Fewer heads give the same shapes, without building dropout seeds for each head.
+    fewest_heads = replace(architecture, heads=architecture.heads // architecture.num_kv_heads, kv_heads=1)
+    model = Model(fewest_heads, torch_attention)
+    sharded = tensor_shardings(model)
+    return [
+        Weight(name, frozenset(model.layers_using[name]), len(shape), shape.numel(), name in sharded)
+        for name, shape in model.full_shapes.items()
+    ]
 
 
 class Footprint(NamedTuple):
@@ -183,7 +204,7 @@ def max_micro_batch(stages: list[Stage], budget: float, limit: int) -> int:
 def _zero_1_or_2(stage: Stage, micro_batch_size: int) -> Footprint:
     parallel, itemsize, ranks = stage.parallel, stage.itemsize, stage.dp_size
     whole, shard = stage.elements, stage.elements / ranks
-    bucket = min(whole, max(REDUCE_BUCKET_ELEMENTS, stage.word_elements))
+    bucket = min(whole, max(REDUCE_BUCKET_ELEMENTS, stage.word_elements, stage.output_elements))
     state = float(itemsize * whole)
     in_passes = itemsize * bucket / 2  # on average, a bucket is half full
     if parallel.zero == 1 and stage.num_micro_batches(micro_batch_size) > 1 and (ranks > 1 or parallel.offload):
@@ -219,53 +240,87 @@ def _zero_3(stage: Stage) -> Footprint:
 def _activations(stage: Stage, micro_batch_size: int) -> float:
     architecture = stage.architecture
     tokens, targets = stage.count("tokens", micro_batch_size), stage.count("targets", micro_batch_size)
-    vector, norm_input = architecture.hidden * stage.itemsize, _norm_input(stage)
-    residual = tokens * vector / stage.sequence_shards
+    residual = tokens * architecture.hidden * stage.itemsize / stage.sequence_shards
     blocks = [_block(stage, each, micro_batch_size) for each in stage.block_passes]
 
     # What each micro-batch in flight saves for its backward pass.
     saved = stage.boundary_bytes(micro_batch_size) + (len(blocks) * residual if stage.train.recompute else sum(blocks))
-    if "embeddings" in stage.layers and architecture.embedding_norm:
-        saved += tokens * norm_input
+    if "embeddings" in stage.layers:
+        saved += tokens * _embeddings(stage)
     if stage.ends_encoder and architecture.pre_norm:
-        saved += tokens * norm_input
+        saved += tokens * _norm(stage, architecture.hidden)
     # What one block's backward pass holds: the gradients of the residual stream and of the MLP's wide layer.
     wide = tokens * architecture.mlp / stage.parallel.tensor * stage.itemsize
     temporary = residual + wide * (2 if architecture.gated_mlp else 1)
+    temporary += stage.shared_elements * stage.itemsize  # their gradients stay until the first layer has added to them
     if stage.train.recompute:
         temporary += max(blocks, default=0)
     if "head" in stage.layers:
-        saved += targets * (norm_input + 2 * vector / stage.sequence_shards + vector)
-        temporary = max(temporary + stage.word_elements * stage.itemsize, _cross_entropy(stage, targets))
+        saved += targets * _head(stage)
+        temporary = max(temporary + stage.output_elements * stage.itemsize, _cross_entropy(stage, targets))
     in_flight = min(len(stage.partition) - stage.index, stage.num_micro_batches(micro_batch_size))  # under 1F1B
     return in_flight * saved + temporary
 
 
-def _norm_input(stage: Stage) -> float:
-    """What a norm saves for each token. On a CPU, PyTorch's norms are given an fp32 copy."""
+def _norm(stage: Stage, width: int) -> float:
+    """What a norm saves for each token: its input. On a CPU, PyTorch's norms are given an fp32 copy."""
     keeps_dtype = stage.on_gpu or (stage.precision == "bf16" and bool(CUSTOM_NORMS))
-    return stage.architecture.hidden * (stage.itemsize if keeps_dtype else FP32) / stage.sequence_shards
+    return width * (stage.itemsize if keeps_dtype else FP32) / stage.sequence_shards
+
+
+def _embeddings(stage: Stage) -> float:
+    """What the embeddings save for each token."""
+    architecture = stage.architecture
+    norm = _norm(stage, architecture.embedding_width) if architecture.embedding_norm else 0
+    return norm + architecture.embedding_size * stage.itemsize / stage.sequence_shards  # the projection's input
 
 
 def _block(stage: Stage, block: BlockPass, micro_batch_size: int) -> float:
     """What one pass saves for the backward pass. Dropout saves nothing. A pass without an MLP is overestimated."""
     architecture = stage.architecture
     queries, keys = stage.count(block.queries, micro_batch_size), stage.count(block.keys, micro_batch_size)
-    norms = _norm_input(stage) * (queries + (keys if architecture.pre_norm else queries))
+    norms = _norm(stage, architecture.hidden) * (queries + (keys if architecture.pre_norm else queries))
     inputs = (keys + queries) * architecture.hidden  # of attention and the MLP: whole even with sequence parallelism
-    sharded = 2 * inputs + 2 * queries * architecture.mlp
-    if architecture.has_rope:  # the rotated queries and keys
-        sharded += inputs
-    if architecture.gated_mlp:  # the gate, and its product
-        sharded += 2 * queries * architecture.mlp
-    if stage.stores_attention_weights:  # before and after dropout
-        sharded += 2 * queries * architecture.heads * stage.objective.data.seq_len
+    sharded = _attention_elements(stage, block, queries, keys) + queries * _mlp_elements(architecture)
     return norms + (inputs + sharded / stage.parallel.tensor) * stage.itemsize
 
 
+def _attention_elements(stage: Stage, block: BlockPass, queries: int, keys: int) -> float:
+    architecture, hidden = stage.architecture, stage.architecture.hidden
+    elements = 2 * (queries + keys) * hidden  # the kernel's inputs and output. Grouped keys and values are repeated
+    # A view of the QKV projection keeps all of it alive, even the parts that the kernel got a copy of.
+    is_grouped = architecture.num_kv_heads < architecture.heads
+    if architecture.has_rope and not is_grouped:
+        elements += (queries + keys) * hidden
+    elif is_grouped and not architecture.has_rope:
+        elements += 2 * keys * architecture.num_kv_heads * architecture.head_size
+    if stage.stores_attention_weights:  # before and after dropout
+        keys_read = stage.objective.data.seq_len
+        if block.is_local:  # each block of queries copies the blocks of keys and values that its windows reach
+            keys_read = min(keys_read, architecture.window + 2 * BLOCK)
+            elements += 2 * math.ceil(queries / BLOCK) * keys_read * hidden
+        elements += 2 * queries * architecture.heads * keys_read
+    return elements
+
+
+def _mlp_elements(architecture: Architecture) -> int:
+    """For each token: the activation's input and output, and in a gated MLP also the gate and the product."""
+    if architecture.gated_mlp:
+        return 4 * architecture.mlp
+    return architecture.mlp * (1 if architecture.activation == "relu" else 2)  # ReLU needs only its output
+
+
+def _head(stage: Stage) -> float:
+    """For each target: the dense layers' inputs and outputs, the norm's input, and the gradient from the loss."""
+    widths = head_widths(stage.architecture)
+    dense = sum(map(sum, pairwise(widths))) * stage.itemsize / stage.sequence_shards
+    norm = _norm(stage, widths[-1]) if stage.architecture.lm_head == "dense_norm" else 0
+    return dense + norm + widths[-1] * stage.itemsize
+
+
 def _cross_entropy(stage: Stage, targets: int) -> float:
-    """One chunk's logits and the word embeddings' gradient, as if nothing were fused."""
-    logits = targets / math.ceil(targets / MAX_CHUNK_ROWS) * stage.word_elements / stage.architecture.hidden
+    """One chunk's logits and the output matrix's gradient, as if nothing were fused."""
+    logits = targets / math.ceil(targets / MAX_CHUNK_ROWS) * stage.output_elements / stage.architecture.output_width
     fp32_copies = 1 if stage.itemsize == FP32 else 2
-    forward = logits * (stage.itemsize + FP32 * fp32_copies) + stage.word_elements * FP32
-    return max(forward, stage.word_elements * FP32 * fp32_copies)
+    forward = logits * (stage.itemsize + FP32 * fp32_copies) + stage.output_elements * FP32
+    return max(forward, stage.output_elements * FP32 * fp32_copies)

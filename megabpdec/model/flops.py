@@ -1,13 +1,17 @@
 """FLOP counts, for MFU, for balancing pipeline stages and for the planner.
 
-Only the matmuls that a layer really does are counted: no hidden keys, no padding, and no embedding look-ups.
+Only the matmuls that a layer needs are counted: no hidden keys, no keys outside a sliding window, no padding, and no
+embedding look-ups.
 """
 
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.decoders import BlockPass, decoder_of
+from megabpdec.model.decoders import BlockPass, Extent, decoder_of
 from megabpdec.objectives.batch import Batch
 from megabpdec.objectives.registry import ObjectiveSpec
 
@@ -19,9 +23,11 @@ class _Counts(NamedTuple):
 
     tokens: float
     targets: float
+    embedded: float  # the tokens, and an encoder-decoder's decoder inputs
     token_pairs: list[float]  # with tokens as queries, at each level of key limits
     target_pairs: float  # with targets as queries
     causal_pairs: float  # in an encoder-decoder's causal self-attention
+    local_pairs: dict[Extent, float]  # in a local layer, by what its queries are
 
 
 def flops_per_token(architecture: Architecture, spec: ObjectiveSpec) -> dict[str, float]:
@@ -29,34 +35,85 @@ def flops_per_token(architecture: Architecture, spec: ObjectiveSpec) -> dict[str
     inputs, targets, visible, hidden = spec.mean_sizes
     seq_len = spec.data.seq_len
     keys = [seq_len * (visible + hidden * share) for share in (0, *spec.decoder.shares)]
-    token_pairs = [inputs * count for count in keys]
-    counts = _Counts(inputs, targets, token_pairs, targets * keys[-1], targets**2 * seq_len / 2)
+    # An encoder-decoder's encoder reads only a part of the sample.
+    local_keys = keys[0] * _share_in_window(seq_len * min(1, inputs), architecture.window // 2)
+    counts = _Counts(
+        tokens=inputs,
+        targets=targets,
+        embedded=inputs + (targets if spec.is_seq2seq else 0),
+        token_pairs=[inputs * count for count in keys],
+        target_pairs=targets * keys[-1],
+        causal_pairs=targets**2 * seq_len / 2,
+        local_pairs={"tokens": inputs * local_keys, "targets": targets * local_keys},
+    )
     return _forward_flops(architecture, counts)
 
 
 def training_flops(architecture: Architecture, batch: Batch) -> float:
     """The forward and backward FLOPs of a batch that is still on the host. Recomputation isn't counted."""
-    targets, positions = batch.counts["targets"], batch.target_positions
-    token_pairs, target_pairs = batch.key_limits.numpy().sum(1).tolist(), int(batch.target_key_limits.numpy().sum())
-    causal_pairs = 0 if positions is None else targets + int(positions.numpy().sum())
-    counts = _Counts(batch.counts["inputs"], targets, token_pairs, target_pairs, causal_pairs)
+    tokens, targets, positions = batch.counts["inputs"], batch.counts["targets"], batch.target_positions
+    counts = _Counts(
+        tokens=tokens,
+        targets=targets,
+        embedded=tokens + (0 if positions is None else targets),
+        token_pairs=batch.key_limits.numpy().sum(1).tolist(),
+        target_pairs=int(batch.target_key_limits.numpy().sum()),
+        causal_pairs=0 if positions is None else targets + int(positions.numpy().sum()),
+        local_pairs=_local_pairs(batch, architecture.window // 2) if architecture.window else {},
+    )
     return PASSES * sum(_forward_flops(architecture, counts).values())
 
 
+def head_widths(architecture: Architecture) -> list[int]:
+    """The width of the LM head's input, and then of each dense layer's output."""
+    hidden, middle, output = architecture.hidden, architecture.lm_head_size, architecture.output_width
+    widths = {"none": [hidden], "dense_norm": [hidden, output], "two_layer": [hidden, middle, output]}
+    return widths[architecture.lm_head]
+
+
+def _share_in_window(length: float, radius: int) -> float:
+    """The share of a sequence's pairs of positions that are at most `radius` apart."""
+    distant = max(0, length - radius - 1)
+    return 1 - distant * (distant + 1) / length**2
+
+
+def _local_pairs(batch: Batch, radius: int) -> dict[Extent, float]:
+    """Counts in linear time. The kernels' `with_window` sorts and searches, which is 20 times slower on the host."""
+    limits, positions, cu_seqlens = batch.key_limits[0].numpy(), batch.positions.numpy(), batch.cu_seqlens.numpy()
+    radius = min(radius, batch.max_seqlen)
+    starts, ends = (np.repeat(borders, np.diff(cu_seqlens)) for borders in (cu_seqlens[:-1], cu_seqlens[1:]))
+    # Each token's index in reading order. A backward LM reads from the end. A masked LM counts the same either way.
+    places = np.where(positions[starts] > 0, ends - 1 - positions, starts + positions)
+    is_visible = np.zeros(len(places) + 1, np.int32)
+    is_visible[places + 1] = np.arange(len(places)) - starts < limits
+    visible_before = is_visible.cumsum()
+    first_keys = visible_before[np.maximum(places - radius, starts)]
+    last_keys = np.minimum(visible_before[np.minimum(places + radius + 1, ends)], visible_before[starts] + limits)
+    keys_seen = last_keys - first_keys
+    targets = batch.target_indices.numpy()[batch.target_key_limits.numpy() > 0]  # without padding
+    return {"tokens": int(keys_seen.sum()), "targets": int(keys_seen[targets].sum())}
+
+
 def _forward_flops(architecture: Architecture, counts: _Counts) -> dict[str, float]:
-    hidden = architecture.hidden
+    hidden, kv_share = architecture.hidden, architecture.num_kv_heads / architecture.heads
     mlp_weights = (3 if architecture.gated_mlp else 2) * hidden * architecture.mlp
     lengths = {"tokens": counts.tokens, "targets": counts.targets}
 
     def block_flops(block: BlockPass) -> float:
-        if block.queries == "tokens":
+        if block.is_local:
+            pairs = counts.local_pairs[block.queries]
+        elif block.queries == "tokens":
             pairs = counts.token_pairs[block.level]
         else:
             pairs = counts.target_pairs if block.keys == "tokens" else counts.causal_pairs
         queries, keys = lengths[block.queries], lengths[block.keys]
-        attention = 4 * hidden * ((queries + keys) * hidden + pairs)
+        attention = 4 * hidden * ((queries + keys * kv_share) * hidden + pairs)
         return attention + (2 * queries * mlp_weights if block.has_mlp else 0)
 
     layers = decoder_of(architecture).passes_by_layer()
     flops = {name: math.fsum(map(block_flops, passes)) for name, passes in layers.items()}
-    return flops | {"head": 2 * counts.targets * hidden * (hidden + architecture.vocab_size)}
+    # The projection of factorised embeddings is counted with the first layer, whose stage it is always on.
+    flops["encoder.0"] += 2 * counts.embedded * architecture.embedding_size * hidden
+    head_weights = sum(map(math.prod, pairwise([*head_widths(architecture), architecture.vocab_size])))
+    # Keep the order of these products: a study's step counts, and so its folder names, depend on how they round.
+    return flops | {"head": 2 * counts.targets * hidden * (head_weights / hidden)}

@@ -104,9 +104,7 @@ def _compute_seconds(stage: Stage, micro_batch_size: int, flops: dict[str, float
 
 def traffic(stage: Stage, micro_batch_size: int) -> Traffic:
     count = stage.num_micro_batches(micro_batch_size)
-    # A pipeline sends activations and their gradients, and all-reduces the tied word embeddings' gradient.
-    tied = 2 * _ring(2) * FP32 * stage.word_elements / stage.dp_size if len(stage.partition) > 1 else 0
-    pipeline = count * stage.boundary_bytes(micro_batch_size) + tied
+    pipeline = count * stage.boundary_bytes(micro_batch_size) + _shared_gradient_bytes(stage)
     return Traffic(_data_parallel_bytes(stage, count), _tensor_parallel_bytes(stage, micro_batch_size), pipeline)
 
 
@@ -115,38 +113,66 @@ def _ring(ranks: int) -> float:
     return (ranks - 1) / ranks
 
 
+def _shared_gradient_bytes(stage: Stage) -> float:
+    """The stages that hold copies of a tied or shared weight all-reduce its gradient, once in a step."""
+    elements = 0.0
+    for weight in stage.weights:
+        if len(weight.layers) > 1:
+            holders = sum(not weight.layers.isdisjoint(layers) for layers in stage.partition)
+            elements += 2 * _ring(holders) * weight.size
+    return FP32 * elements / stage.dp_size
+
+
 def _data_parallel_bytes(stage: Stage, num_micro_batches: int) -> float:
     whole, zero = stage.elements, stage.parallel.zero
     gradients = whole if zero == 1 else whole * num_micro_batches
     weights = whole
     if zero == 3:
         # The forward pass gathers the weights. The backward pass gathers again those that are no longer live.
-        # Each gathers the tied word embeddings twice.
         sharded = whole - stage.persistent_elements
-        again = max(0, sharded + 2 * stage.word_elements - memory.LIVE_BUCKETS * memory.BUCKET_ELEMENTS)
+        again = max(0, sharded + 2 * _regathered_elements(stage) - memory.LIVE_BUCKETS * memory.BUCKET_ELEMENTS)
         weights = num_micro_batches * (sharded + again) + stage.persistent_elements
     return _ring(stage.dp_size) * (FP32 * gradients + stage.itemsize * weights)
 
 
+def _regathered_elements(stage: Stage) -> int:
+    """What ZeRO 3 gathers more than once in a pass. It keeps a weight only if its next use is within a bucket."""
+    architecture = stage.architecture
+    elements = stage.word_elements if architecture.tie_embeddings else 0
+    if stage.shared_elements > architecture.layer_groups * memory.BUCKET_ELEMENTS:
+        uses = architecture.layers / (architecture.layer_groups * architecture.layers_per_group)
+        elements += round(stage.shared_elements * (uses - 1))
+    return elements
+
+
 def _tensor_parallel_bytes(stage: Stage, micro_batch_size: int) -> float:
     parallel = stage.parallel
-    per_micro_batch = _tensor_parallel_vectors(stage, micro_batch_size) * stage.architecture.hidden * stage.itemsize
+    per_micro_batch = _tensor_parallel_elements(stage, micro_batch_size) * stage.itemsize
     replicated = sum(weight.size for weight in stage.weights if not weight.is_sharded)
-    per_step = FP32 * replicated / stage.dp_size
-    # Sequence parallelism all-reduces the replicated weights' gradients: under ZeRO 3, in every backward pass.
-    if parallel.sequence and parallel.zero == 3:
+    # The replicated weights' gradients are all-reduced once in a step.
+    per_step = 2 * FP32 * replicated / stage.dp_size
+    if parallel.sequence and parallel.zero == 3:  # and here also in every backward pass
         per_micro_batch += 2 * replicated * stage.itemsize
-    elif parallel.sequence:
-        per_step *= 2
     return _ring(parallel.tensor) * (stage.num_micro_batches(micro_batch_size) * per_micro_batch + per_step)
 
 
-def _tensor_parallel_vectors(stage: Stage, micro_batch_size: int) -> int:
-    """A micro-batch's hidden vectors, times their rounds. Entering or leaving a tensor-parallel region takes two."""
+def _tensor_parallel_elements(stage: Stage, micro_batch_size: int) -> int:
+    """A micro-batch's activations, times their rounds. Entering or leaving a tensor-parallel region takes two."""
+    architecture = stage.architecture
     tokens, targets = stage.count("tokens", micro_batch_size), stage.count("targets", micro_batch_size)
-    vectors = 2 * tokens if "embeddings" in stage.layers else 0
+    elements = 2 * tokens * architecture.embedding_width if "embeddings" in stage.layers else 0
     if "head" in stage.layers:
-        vectors += 2 * targets
+        elements += 2 * targets * architecture.output_width
+    if architecture.num_kv_heads % stage.parallel.tensor:  # ranks that split a key head all-gather the keys and values
+        keys = sum(stage.count(block.keys, micro_batch_size) for block in stage.block_passes)
+        rounds = 3 if stage.train.recompute else 2
+        elements += rounds * 2 * keys * architecture.num_kv_heads * architecture.head_size
+    return elements + _block_vectors(stage, micro_batch_size) * architecture.hidden
+
+
+def _block_vectors(stage: Stage, micro_batch_size: int) -> int:
+    """The hidden vectors that the blocks exchange, times their rounds."""
+    vectors, targets = 0, stage.count("targets", micro_batch_size)
     # Recomputation stops at the last tensor that it needs, which in a pre-LN block comes before the MLP's all-reduce.
     repeated_exits = 1 if stage.architecture.pre_norm and not stage.is_compiled else 2
     for block in stage.block_passes:

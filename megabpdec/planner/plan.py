@@ -82,7 +82,7 @@ def architecture_of(config: Config, vocab_size: int | None, advice: str = "") ->
     architecture = for_pretraining(encoder, model, config.decoder, config.objective)
     if architecture.layers + architecture.decoder_layers > MAX_PLANNED_LAYERS:
         raise UserError(f"The planner takes at most {MAX_PLANNED_LAYERS} layers. Lower model.layers or decoder.layers.")
-    for name in ("hidden", "mlp", "max_positions"):
+    for name in ("hidden", "mlp", "max_positions", "embedding_size", "lm_head_size"):
         if getattr(architecture, name) > MAX_PLANNED_WIDTH:
             raise UserError(f"The planner takes a model.{name} of at most {MAX_PLANNED_WIDTH:,}. Lower it.")
 
@@ -97,7 +97,8 @@ def architecture_of(config: Config, vocab_size: int | None, advice: str = "") ->
         tokenizer = _tokenizer(config, source, advice)
         vocab_size, origin = tokenizer.vocab_size, f"from {tokenizer.name}"
     else:
-        vocab_size, origin = FAMILIES[choose_hf_type(config.model)].usual_vocab_size, "assumed; see --vocab-size"
+        vocab_size = architecture.vocab_size if source else FAMILIES[choose_hf_type(model)].usual_vocab_size
+        origin = "assumed; see --vocab-size"
     return replace(architecture, vocab_size=vocab_size), origin
 
 

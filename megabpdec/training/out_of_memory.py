@@ -18,9 +18,10 @@ import torch
 import torch.distributed as dist
 
 from megabpdec.config import Config
+from megabpdec.config.schema import CPU_MICRO_BATCH
 from megabpdec.distributed.context import DistContext, nccl_cause
 from megabpdec.distributed.pipeline import partition_layers
-from megabpdec.engine.memory import GIB, Stage, max_micro_batch, memory_budget, peak_memory
+from megabpdec.engine.memory import CPU_RESERVE, GIB, Stage, max_micro_batch, memory_budget, peak_memory
 from megabpdec.errors import SharedError, UserError, with_original
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.flops import flops_per_token
@@ -69,12 +70,14 @@ class MicroBatch(NamedTuple):
 def choose_micro_batch(config: Config, architecture: Architecture, dist_ctx: DistContext, precision: str) -> MicroBatch:
     """Resolves `train.micro_batch`. Every rank must call this, and the one with the least memory decides."""
     on_gpu = dist_ctx.device.type == "cuda"
-    requested = config.train.micro_batch_on(on_gpu)
-    if requested != "auto":
+    requested = config.train.micro_batch
+    if isinstance(requested, int):
         return MicroBatch(requested)
     total = min(dist_ctx.all_gather_object(_device_memory(dist_ctx)))
     budget = memory_budget(total, on_gpu)
     stages = stages_of(config, architecture, dist_ctx.world_size, precision, on_gpu)
+    if requested is None and not on_gpu:
+        return _default_on_a_cpu(stages, total, dist_ctx)
     limit, why = _micro_batch_limit(stages)
     size = min(dist_ctx.all_gather_object(max_micro_batch(stages, budget, limit)))  # ranks' kernels may differ
     peak = peak_memory(stages, size or 1)
@@ -90,6 +93,17 @@ def choose_micro_batch(config: Config, architecture: Architecture, dist_ctx: Dis
     return MicroBatch(size, f"train.micro_batch=auto chose {size} ({why}): about {usage}")
 
 
+def _default_on_a_cpu(stages: list[Stage], total: float, dist_ctx: DistContext) -> MicroBatch:
+    """The default is lowered only if it can't fit at all. The system would then kill the run, without a message."""
+    default = min(CPU_MICRO_BATCH, math.ceil(stages[0].train.global_batch / stages[0].dp_size))
+    required = max(dist_ctx.all_gather_object(peak_memory(stages, default)))
+    if default == 1 or required <= total - CPU_RESERVE:
+        return MicroBatch(CPU_MICRO_BATCH)
+    size = min(dist_ctx.all_gather_object(max_micro_batch(stages, memory_budget(total, on_gpu=False), default))) or 1
+    usage = f"about {required / GIB:,.1f} GiB, and a rank has {total / GIB:,.1f}"
+    return MicroBatch(size, f"train.micro_batch was lowered to {size}, since {default} samples need {usage}")
+
+
 def _micro_batch_limit(stages: list[Stage]) -> tuple[int, str]:
     """The largest micro-batch size that would be of use with unlimited memory, and why."""
     stage, architecture = stages[0], stages[0].architecture
@@ -98,7 +112,8 @@ def _micro_batch_limit(stages: list[Stage]) -> tuple[int, str]:
         limit, why = max(1, limit // (MICRO_BATCHES_PER_STAGE * len(stages))), "more would idle the pipeline"
     # A block's widest activation is the largest tensor, since the logits come in chunks.
     up_width = architecture.mlp * (2 if architecture.gated_mlp else 1)
-    width = max(max(3 * architecture.hidden, up_width) // stage.parallel.tensor, architecture.hidden)
+    sharded_width = max(3 * architecture.hidden, up_width) // stage.parallel.tensor
+    width = max(sharded_width, architecture.hidden, architecture.embedding_size, architecture.lm_head_size)
     indexable = max(1, MAX_ELEMENTS // (max(stage.objective.max_sizes) * width))
     if stage.on_gpu and indexable < limit:
         return indexable, "more would overflow 32-bit indices"
@@ -192,6 +207,7 @@ def _remedies(config: Config, dist_ctx: DistContext, on_host: bool, in_step: boo
     micro_batch = train.micro_batch_on(has_gpu)
     could_help = {
         f"a smaller train.micro_batch (now {micro_batch})": holds_activations and micro_batch != 1,
+        "model.kernels=auto": holds_activations and config.model.kernels == "torch",
         "train.recompute=true": holds_activations and not train.recompute,
         "parallel.sequence=true": holds_activations and parallel.tensor > 1 and not parallel.sequence,
         "checkpoint.background=false": on_host and in_step and config.checkpoint.background,

@@ -21,6 +21,9 @@ SHRUNK = {"REDUCE_BUCKET_ELEMENTS": 30_000, "BUCKET_ELEMENTS": 60_000, "PERSISTE
 
 BF16, RECOMPUTE = "train.precision=bf16", "train.recompute=true"
 SEQUENCE = "parallel.tensor=2 parallel.sequence=true"
+ALBERT = "model.family=albert model.embedding_size=16"
+GROUPED = "model.family=eurobert model.heads=4 model.kv_heads=1"
+LOCAL = "model.family=ultrabert model.window=22 model.lm_head_size=96"
 
 
 def slow(*values):
@@ -74,6 +77,9 @@ def compare(trainings, folder, settings, ranks, vocab_size):
         slow("parallel.pipeline=3", 3),
         slow(f"{SEQUENCE} parallel.zero=3 {BF16} {RECOMPUTE}", 4),
         slow(f"{SEQUENCE} parallel.pipeline=2", 8),
+        slow(f"parallel.pipeline=3 {ALBERT}", 3),
+        slow(f"parallel.zero=3 {ALBERT} model.layer_groups=2", 2),
+        slow(f"{SEQUENCE} parallel.pipeline=2 {GROUPED}", 4),
     ],
 )
 def test_a_small_model(trainings, tokenizer, tmp_path, monkeypatch, layout, ranks):

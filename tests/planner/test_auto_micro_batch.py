@@ -65,6 +65,8 @@ def test_what_saves_memory_allows_a_larger_micro_batch(choose):
 def test_the_error_when_no_sample_fits_names_the_settings(choose):
     with pytest.raises(UserError, match=r"not even one sample fits.*train.recompute=true;.*parallel.zero=3"):
         choose("model.hidden=4096", ranks=2)
+    with pytest.raises(UserError, match=r"Try model.kernels=auto"):
+        choose("data.seq_len=8192", "model.max_positions=8192", "model.kernels=torch")
 
 
 def test_a_pipeline_gets_four_micro_batches_for_each_stage(choose):
@@ -99,8 +101,12 @@ def on_a_large_gpu(choose, monkeypatch):
     monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: SimpleNamespace(total_memory=288 * GIB))
 
 
-def test_the_default_on_a_cpu_is_32(choose):
-    assert choose("train.micro_batch=null") == (32, None)
+def test_the_default_on_a_cpu_is_32_unless_that_cannot_fit(choose):
+    assert choose("train.micro_batch=null") == choose("train.micro_batch=null", ranks=4) == (32, None)
+    long = ("data.seq_len=8192", "model.max_positions=8192")
+    size, reason = choose("train.micro_batch=null", *long)
+    assert size == choose(*long).size < 32 and "32 samples need about" in reason
+    assert choose("train.micro_batch=null", *long, ranks=32).size == 1
 
 
 def test_the_default_on_a_gpu_is_auto(choose, on_a_large_gpu):

@@ -26,7 +26,13 @@ def plan(words):
 
 
 @pytest.mark.parametrize(
-    ("model", "gpus"), [("bpdec-base", 1), ("bert-base", 24), pytest.param(FOUR_BILLION, 512, marks=pytest.mark.slow)]
+    ("model", "gpus"),
+    [
+        ("bpdec-base", 1),
+        ("bert-base", 24),
+        ("bpdec-base model.family=ultrabert model.kv_heads=3 model.max_positions=8192 data.seq_len=8192", 4),
+        pytest.param(FOUR_BILLION, 512, marks=pytest.mark.slow),
+    ],
 )
 def test_every_layout_fits_and_its_overrides_give_it(model, gpus):
     found, (preset, *settings) = plan(f"{model} --gpus {gpus} --gpu a100-40"), model.split()
@@ -53,6 +59,14 @@ def test_one_gpu_by_hand():
     seconds = 256 * 512 * 588e6 / (989e12 / 2) + 12 * 0.0005 + 109.5e6 / 50e9
     assert layout["estimated_tokens_per_s"] == pytest.approx(256 * 512 / seconds, rel=0.005)
     assert layout["estimated_days"] == pytest.approx(1e6 * seconds / 86_400, rel=0.005)
+
+
+def test_shared_layers_are_counted_once_and_compute_every_time():
+    shared, unshared = (
+        plan(f"bert-base model.family=albert model.layer_groups={groups} --gpus 1 --gpu h200") for groups in (1, 12)
+    )
+    assert shared["parameters"] == 11_221_680  # AlbertForMaskedLM's
+    assert shared["layouts"][0]["estimated_days"] == pytest.approx(unshared["layouts"][0]["estimated_days"], rel=0.01)
 
 
 def test_the_bubble_of_nearly_even_stages_is_the_textbooks():
