@@ -77,7 +77,7 @@ def keeps_more_checkpoints(config: Config, other: Config) -> bool:
 
 def check_same_run(resumed: Checkpoint, run: Run) -> None:
     before, config, rules = resumed.metadata, run.config, Config.change_rules()
-    changed = changes(before.config.flat() | _properties_to_compare(before, config), config.flat())
+    changed = _changed_settings(before, config)
     refused = [text for name, text in changed.items() if rules[name].on_resume == "refuse"]
     if _skips_up_to(before.progress.step, before.config) - _skips_up_to(before.progress.step, config):
         refused.append(changed["data.skip"])
@@ -101,16 +101,17 @@ def check_same_run(resumed: Checkpoint, run: Run) -> None:
             log.warning("Resuming with a changed setting: %s.", text)
 
 
-def _properties_to_compare(before: CheckpointMetadata, config: Config) -> dict[str, Any]:
-    """The run's values of the properties that `config` sets. Stating a value that it had by default is no change."""
-    saved, now = before.architecture, config.flat()
-    values = {}
+def _changed_settings(before: CheckpointMetadata, config: Config) -> dict[str, str]:
+    """As `changes`. Stating a property or leaving it out is no change if the architecture stays the same."""
+    saved, family, stored = before.architecture, FAMILIES[choose_hf_type(config.model)], before.config.flat()
+    stated = before.config.model.model_dump(include=set(PROPERTIES), exclude_none=True)
     for name in PROPERTIES:
-        value, setting = getattr(config.model, name), f"model.{name}"
-        if value is not None and getattr(before.config.model, name) is None:
-            is_same = replace(saved, **{name: value}) == saved
-            values[setting] = now[setting] if is_same else saved.settings()[name]
-    return values
+        value = getattr(config.model, name)
+        if replace(saved, **stated | {name: getattr(family, name) if value is None else value}) == saved:
+            del stored[f"model.{name}"]
+        elif value is not None and name not in stated:
+            stored[f"model.{name}"] = saved.settings()[name]
+    return changes(stored, config.flat())
 
 
 def _has_same_validation_data(before: CheckpointMetadata, run: Run) -> bool:

@@ -99,6 +99,7 @@ def windowed(trainings):
     return trainings.once(f"{STEADY} model.family=modern model.window=8 train.steps=2")
 
 
+@pytest.mark.slow
 def test_a_phase_at_8192_tokens_keeps_all_but_the_global_theta(manual, windowed, tmp_path):
     paths = [f"data.train={manual}/all", f"model.init_from={windowed.folder}", f"run.dir={tmp_path}/run"]
     outcome = command(

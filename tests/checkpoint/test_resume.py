@@ -165,7 +165,7 @@ def test_any_damage_is_found_and_named(saved_often, tmp_path, file, damage):
     assert f"is damaged: {file}" in (manager.path(10) / "DAMAGED").read_text()
 
 
-@pytest.mark.parametrize(("ours", "later"), [("bpdec", "mae"), ("adamw", "muon"), ("bert", "eurobert")])
+@pytest.mark.parametrize(("ours", "later"), [("bpdec", "mae"), ("adamw", "muon"), ("bert", "deberta-v2")])
 def test_a_variant_from_a_later_release_asks_for_an_upgrade_and_is_not_pruned(saved_often, tmp_path, ours, later):
     manager = CheckpointManager(copy_of(saved_often, tmp_path))
     metadata = manager.path(8) / "checkpoint.json"
@@ -297,7 +297,7 @@ def choose_another_epsilon():
 
 
 def test_a_run_keeps_its_maths_when_a_later_release_would_choose_otherwise(trainings):
-    first = trainings.run("run.stop_step=4")
+    first = trainings.run("run.stop_step=4 model.rope_theta=500")  # it has no effect, so it can be left out
     assert_identical(trainings.run(folder=first.folder, before=choose_another_epsilon), trainings.once())
 
 

@@ -22,6 +22,19 @@ objective: {pair: nsp, unit: word}
 train: {steps: 6, global_batch: 8, precision: fp32, validate_every: 3, validate_rows: 8}
 optimizer: {warmup: 1}
 """
+# Each property that one model can have at once, with another value than its family's.
+ODD = """
+extends: tiny
+data: {train: data, split: "90,10", seq_len: 32}
+model: {export_as: none, layers: 4, hidden: 16, heads: 4, kv_heads: 2, mlp: 16, dropout: 0.1,
+  norm: rms_norm, norm_eps: 1e-4, embedding_norm: false, first_attention_norm: true, activation: silu,
+  attention_bias: true, mlp_bias: true, lm_head_bias: true, logit_bias: false, token_types: 2,
+  rope_theta: 777, local_rope_theta: 55, window: 6, layer_types: [local, global], embedding_size: 8,
+  lm_head: two_layer, lm_head_size: 12, head_activation: relu, tie_embeddings: false,
+  layer_groups: 1, layers_per_group: 2}
+decoder: {layers: 1}
+train: {steps: 6, global_batch: 8, precision: fp32, validate_every: 3, validate_rows: 8}
+"""
 STUDY = """
 base: mine.yaml
 arms: {bpdec: }
@@ -41,6 +54,7 @@ def write_inputs():
         rows = [f"{sentences[0]},{'cat' in sentences[0]}\n" for sentences in some]
         Path(f"classify/{split}.csv").write_text("".join(["text,label\n", *rows]))
     Path("mine.yaml").write_text(MINE.lstrip())
+    Path("odd.yaml").write_text(ODD.lstrip())
     Path("study.yaml").write_text(STUDY.lstrip())
 
 
@@ -48,20 +62,28 @@ def megabpdec(line, *launcher):
     subprocess.run([sys.executable, *launcher, "-m", "megabpdec", *line.split()], check=True)
 
 
+def stop_halfway(config, folder, expected, *launcher):
+    """Also writes the metrics that resuming the run must give."""
+    megabpdec(f"train {config} run.dir={folder} run.stop_step=3", *launcher)
+    shutil.copytree(folder, "finished")
+    megabpdec(f"train {config} run.dir=finished")
+    Path("finished/metrics.jsonl").rename(expected)
+    shutil.rmtree("finished")
+
+
 def main():
     os.chdir(sys.argv[1])
     write_inputs()
     megabpdec("tokenizer text.jsonl --kind wordpiece --vocab-size 56 --output tokenizer")
     megabpdec("preprocess text.jsonl --tokenizer tokenizer --output data")
-    two_ranks = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    megabpdec("train mine.yaml run.dir=run run.stop_step=3", *two_ranks)
-    shutil.copytree("run", "finished")
-    megabpdec("train mine.yaml run.dir=finished")
-    Path("finished/metrics.jsonl").rename("expected.jsonl")  # what resuming the run must give
+    stop_halfway(
+        "mine.yaml", "run", "expected.jsonl", "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
+    )
+    stop_halfway("odd.yaml", "odd", "odd.expected.jsonl")
     megabpdec("finetune classify --model run --data classify --output tuned train.steps=2")
     megabpdec("ablate study.yaml --data classify --output study")
     logs = [path for name in ("tensorboard", "*.log", ".*lock", "report.html") for path in Path().rglob(name)]
-    for path in [*logs, Path("finished"), *Path("study").glob("*/*/checkpoints")]:
+    for path in [*logs, *Path("study").glob("*/*/checkpoints")]:
         shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
 
 

@@ -51,14 +51,21 @@ def test_the_dataset_holds_its_text_and_can_be_merged(stored):
     assert command("merge", "data", "--output", "merged", "--json").json()["documents"] == 40
 
 
-@pytest.mark.parametrize("config", ["mine.yaml", "run/config.resolved.yaml"])
-def test_the_run_goes_on_with_the_same_samples_masks_dropout_and_moments(stored, config):
-    command("train", config, "data.train=data", HERE, "run.dir=run", "run.stop_step=null").check()
-    for found, expected in zip(
-        lines_of(stored / "run/metrics.jsonl"), lines_of(stored / "expected.jsonl"), strict=True
-    ):
+def assert_resumes(config, folder, expected_metrics):
+    command("train", config, "data.train=data", HERE, f"run.dir={folder}", "run.stop_step=null").check()
+    for found, expected in zip(lines_of(Path(folder, "metrics.jsonl")), lines_of(Path(expected_metrics)), strict=True):
         kept = {name: value for name, value in expected.items() if name not in TIMINGS}
         assert {name: found[name] for name in kept} == pytest.approx(kept, rel=1e-4)
+
+
+@pytest.mark.parametrize("config", ["mine.yaml", "run/config.resolved.yaml"])
+def test_the_run_goes_on_with_the_same_samples_masks_dropout_and_moments(stored, config):
+    assert_resumes(config, "run", "expected.jsonl")
+
+
+@pytest.mark.parametrize("stored", LATER[1:], indirect=True, ids=lambda path: path.name)
+def test_the_run_with_odd_properties_goes_on(stored):
+    assert_resumes("odd/config.resolved.yaml", "odd", "odd.expected.jsonl")
 
 
 def test_a_seed_that_begins_later_has_the_studys_settings(stored):
