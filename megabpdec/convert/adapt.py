@@ -16,11 +16,11 @@ from megabpdec.data.blend import load_data_tokenizer, recorded_vocab_size
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.data.tokenizer_formats import ROLES
 from megabpdec.errors import UserError
-from megabpdec.model.model import WORD_EMBEDDINGS
+from megabpdec.model.model import OUTPUT_MATRIX, WORD_EMBEDDINGS
 
 log = logging.getLogger(__name__)
 
-VOCAB_TENSORS = (WORD_EMBEDDINGS, "head.vocabulary.bias")  # these have a row for each token
+VOCAB_TENSORS = (WORD_EMBEDDINGS, OUTPUT_MATRIX, "head.vocabulary.bias")  # each has a row for each token, if it exists
 USUAL_VOCAB_PADDING = 128  # other tools pad a vocabulary by fewer rows than this
 
 

@@ -10,8 +10,6 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Encoding, Tokenizer, models
 
-from megabpdec.errors import UserError
-
 # A tokenizer needs about 100 bytes of memory for each character, so long texts are tokenized in chunks.
 CHUNK_CHARACTERS = 1 << 15
 CACHED_CHUNKS = 8
@@ -64,8 +62,6 @@ class InputBuilder:
     """Builds inputs of at most `seq_len` tokens for one tokenizer."""
 
     def __init__(self, tokenizer: Tokenizer, seq_len: int, stride: int) -> None:
-        if any(tokenizer.encode("a", pair).special_tokens_mask[:1] != [1] for pair in (None, "a")):
-            raise UserError("The model's tokenizer doesn't start a text with [CLS] or <s>. Choose a BERT-like encoder.")
         self.tokenizer, self.seq_len, self.stride = tokenizer, seq_len, stride
         # A second tokenizer truncates and adds the special tokens, so that the first can still encode whole chunks.
         self._framer = Tokenizer(models.WordLevel())

@@ -33,6 +33,7 @@ from megabpdec.convert.sources import open_model
 from megabpdec.data.added_tokens import former_pieces
 from megabpdec.data.hf_folder import USUAL_FILES, open_hf_folder
 from megabpdec.data.tokenizer import Tokenizer
+from megabpdec.data.tokenizer_folders import CONFIG_FILE, read_optional
 from megabpdec.data.tokenizer_saving import input_names
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError, first_line
@@ -55,6 +56,7 @@ FORCED_CONFIG = {
     "return_dict": True,
     "output_attentions": False,
 }
+SPAN_LABELS = ["answer_start", "answer_end"]  # of a token classifier that answers questions
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,7 @@ class Backbone:
         self.tokenizer = self._load_tokenizer()
         # In a copy, a special token that is written in a text gives its id, as it does in `transformers`.
         self.backend = tokenizers.Tokenizer.from_str(self.tokenizer.backend.to_str())
+        self._check_framing()
         rows = self.config.vocab_size
         self._pieces_of_new_tokens: list[list[int]] = []  # of those that were added without resizing the embeddings
         if self.tokenizer.vocab_size > rows:
@@ -171,6 +174,13 @@ class Backbone:
                 f"The custom code of {self.name} is never run. It is read as a standard {self.config.model_type} model."
             )
 
+    def _check_framing(self) -> None:
+        """A masked LM may mark only the end of a text, as EuroBERT does. Other models that do so aren't encoders."""
+        frames = [self.backend.encode("a", pair).special_tokens_mask for pair in (None, "a")]
+        is_masked_lm = type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        if not all(any(frame if is_masked_lm else frame[:1]) for frame in frames):
+            raise UserError("The model's tokenizer doesn't start a text with [CLS] or <s>. Choose a BERT-like encoder.")
+
     @cached_property
     def _tensors(self) -> Tensors:
         """The weights are downloaded here, after everything else about the model has been accepted."""
@@ -180,8 +190,17 @@ class Backbone:
     def output_names(self) -> list[str]:
         return [self.config.id2label[index] for index in range(self.config.num_labels)]
 
+    def _hf_class(self, head: type[TaskHead]) -> str:
+        """EuroBERT has no class for question answering. A token classifier with two labels computes the same."""
+        has_qa_class = type(self.config) in transformers.MODEL_FOR_QUESTION_ANSWERING_MAPPING
+        needs_stand_in = head.hf_class == "ForQuestionAnswering" and not has_qa_class
+        return "ForTokenClassification" if needs_stand_in else head.hf_class
+
     def has_head(self, head: type[TaskHead]) -> bool:
-        return any(name.endswith(head.hf_class) for name in self.config.architectures or [])
+        hf_class = self._hf_class(head)
+        if hf_class != head.hf_class and self.output_names != SPAN_LABELS:
+            return False
+        return any(name.endswith(hf_class) for name in self.config.architectures or [])
 
     def can_reuse_head(self, head: TaskHead, output_names: Sequence[str]) -> bool:
         """Whether the model was already fine-tuned with this kind of head and these outputs."""
@@ -208,13 +227,16 @@ class Backbone:
                 f"{self.name} has a vocabulary of {self.config.vocab_size:,}, but its tokenizer has "
                 f"{self.tokenizer.vocab_size:,}. Save the tokenizer that it was fine-tuned with into that folder."
             )
-        return self._trainer(self._load(head, self.config, "required"), head, dist_ctx)
+        return self._trainer(self._load(head, self.config, "required"), head, dist_ctx, is_new_head=False)
 
     def load_for_training(
         self, head: TaskHead, output_names: Sequence[str], seed: int, dist_ctx: DistContext
     ) -> FinetuneTrainer:
         """The output layer is initialised from `seed`, unless the model's own can be reused."""
         config = copy.deepcopy(self.config)
+        if self._hf_class(type(head)) != head.hf_class:
+            output_names = SPAN_LABELS
+            self._log_once(logging.INFO, f"{config.model_type} has no class for answers, so a token classifier is used.")
         if output_names:
             config.id2label = dict(enumerate(output_names))
             config.label2id = {name: index for index, name in enumerate(output_names)}
@@ -237,7 +259,7 @@ class Backbone:
             torch.nn.init.normal_(layer.weight, std=getattr(config, "initializer_range", 0.02))
             if layer.bias is not None:
                 torch.nn.init.zeros_(layer.bias)
-        return self._trainer(model, head, dist_ctx)
+        return self._trainer(model, head, dist_ctx, is_new_head=not reuses_head)
 
     def save(self, trainer: FinetuneTrainer, folder: Path, task: str, seq_len: int) -> None:
         """This changes the model's output layer, so the trainer can't be used afterwards."""
@@ -254,7 +276,7 @@ class Backbone:
 
     def _load(self, head: TaskHead, config: Any, stored_head: Literal["required", "expected", "new"]) -> Any:
         """Checks that the files hold the whole encoder, and says which other tensors they lack."""
-        model_class = model_class_for(config, head.hf_class)
+        model_class = model_class_for(config, self._hf_class(type(head)))
         state_dict = {key: tensor.read().float() for key, tensor in self._tensors.items()}
         with self._explaining_errors():
             model, report = model_class.from_pretrained(
@@ -285,10 +307,12 @@ class Backbone:
             self._log_once(level, f"These tensors aren't in {self.name}, so they start anew: {list_some(missing)}.")
         return model
 
-    def _trainer(self, model: Any, head: TaskHead, dist_ctx: DistContext) -> FinetuneTrainer:
-        has_token_types = getattr(self.config, "type_vocab_size", 0) > 1
-        inputs = self.tokenizer.settings.get("model_input_names", input_names(True))
-        uses_token_types = has_token_types and "token_type_ids" in inputs
+    def _trainer(self, model: Any, head: TaskHead, dist_ctx: DistContext, is_new_head: bool) -> FinetuneTrainer:
+        # ALBERT was pretrained with token types, which its tokenizer class in transformers 5 leaves out by default.
+        # So a new head heeds only what the files state.
+        settings = read_optional(self.folder.path / CONFIG_FILE) if is_new_head else self.tokenizer.settings
+        inputs = settings.get("model_input_names") or input_names(True)
+        uses_token_types = getattr(self.config, "type_vocab_size", 0) > 1 and "token_type_ids" in inputs
         return FinetuneTrainer(model, head, self.tokenizer.id_of("pad_token"), uses_token_types, dist_ctx)
 
     @contextmanager

@@ -149,8 +149,10 @@ class FinetuneTrainer:
         return buffer
 
 
-def output_layer(model: nn.Module) -> nn.Linear:
-    return [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
+def output_layer(model: Any) -> nn.Linear:
+    """The head's last layer. Some classes, such as CamemBERT's, list their head before their encoder."""
+    encoder = set(model.base_model.modules())
+    return [module for module in model.modules() if isinstance(module, nn.Linear) and module not in encoder][-1]
 
 
 def shuffled_batches(num_samples: int, batch_size: int, seed: int) -> Iterator[np.ndarray]:

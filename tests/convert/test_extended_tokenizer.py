@@ -57,7 +57,7 @@ def add_tokens(source, folder, tokens=WORDS):
 def adapt(model, tokenizer, *settings):
     config = load_config("tiny", [f"model.init_from={model}", *settings])
     result = adapted(open_model(str(model)), load_tokenizer(str(tokenizer)), config)
-    return [result.read(name) for name in VOCAB_TENSORS]
+    return [result.read(name) for name in VOCAB_TENSORS if name in result.encoder_names()]
 
 
 def assert_grown(before, after, old_tokenizer, texts):

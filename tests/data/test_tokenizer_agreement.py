@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 from megabpdec.data.tokenizer import load_saved_tokenizer, load_tokenizer
 from tests.data import tokenizer_cases as cases
+from tests.data.lookalikes import LOOKALIKES
 
 
 def examples(count):
@@ -111,6 +112,22 @@ def test_our_own(kind, options, texts):
         assert saved(*texts[:2]) == source(*texts[:2])
 
 
+@pytest.mark.parametrize("name", LOOKALIKES)
+@examples(1)
+@given(cases.texts())
+def test_those_shaped_like_todays_encoders(name, texts):
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary, "source")
+        LOOKALIKES[name]().save_pretrained(folder)
+        source = AutoTokenizer.from_pretrained(folder)
+        saved = check_agreement(folder, texts, source(texts, add_special_tokens=False).input_ids, Path(temporary))
+    assert saved.special_tokens_map.items() >= source.special_tokens_map.items()
+    assert (saved.cls_token, saved.sep_token) == (
+        source.cls_token or source.bos_token,
+        source.sep_token or source.eos_token,
+    )
+
+
 RELEASED = [
     "google-bert/bert-base-uncased",
     "google-bert/bert-base-cased",
@@ -118,6 +135,8 @@ RELEASED = [
     "FacebookAI/roberta-base",
     "FacebookAI/xlm-roberta-base",
     "distilbert/distilbert-base-uncased",
+    "answerdotai/ModernBERT-base",
+    "albert/albert-base-v2",
     "sentence-transformers/all-MiniLM-L6-v2",
     "sentence-transformers/all-mpnet-base-v2",
     "intfloat/e5-small-v2",

@@ -86,6 +86,8 @@ class SquadHead(TaskHead):
             log.info(f"{cut:,} questions train on only the {MAX_TRAINING_WINDOWS} windows nearest to their answers.")
 
     def logits(self, model_output: Any) -> Tensor:
+        if "logits" in model_output:  # a token classifier stands in for the class
+            return model_output.logits
         return torch.stack([model_output.start_logits, model_output.end_logits], dim=-1)
 
     def loss_sum(self, logits: Tensor, targets: Tensor, is_token: Tensor) -> Tensor:
