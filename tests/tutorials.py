@@ -14,6 +14,7 @@ from pathlib import Path
 
 import transformers
 
+from tests.convert.helpers import hf_model
 from tests.jobs import free_port
 
 ROOT = Path(__file__).parents[1]
@@ -71,9 +72,8 @@ def newcomers_folder(folder, manual):
                 [("text", "label"), *((text, "long" if text[200:] else "short") for text in texts)]
             )
 
-    bert = folder / "google-bert/bert-base-uncased"  # a local folder takes precedence over a Hub name
+    released = folder / "answerdotai/ModernBERT-base"  # a local folder takes precedence over a Hub name
     tokenizer = transformers.AutoTokenizer.from_pretrained(manual / "tokenizer")
-    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
-    transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(bert)
-    tokenizer.save_pretrained(bert)
+    hf_model("modernbert", vocab_size=len(tokenizer)).save_pretrained(released)
+    tokenizer.save_pretrained(released)
     return folder

@@ -32,8 +32,7 @@ def _splits_alike(new: Tokenizer, old: Tokenizer, text: str) -> bool:
 def split_into_words(tokenizer: Tokenizer, text: str) -> list[str]:
     """The strings that the tokenizer's model would get: normalized and pre-tokenized, with no added token cut out."""
     normalizer, pre_tokenizer = tokenizer.backend.normalizer, tokenizer.backend.pre_tokenizer
-    if normalizer is not None:
-        text = normalizer.normalize_str(text).replace(END_OF_WORD, "")
+    text = (text if normalizer is None else normalizer.normalize_str(text)).replace(END_OF_WORD, "")
     return [text] if pre_tokenizer is None else [word for word, _ in pre_tokenizer.pre_tokenize_str(text)]
 
 

@@ -236,7 +236,7 @@ class Backbone:
         config = copy.deepcopy(self.config)
         if self._hf_class(type(head)) != head.hf_class:
             output_names = SPAN_LABELS
-            self._log_once(logging.INFO, f"{config.model_type} has no class for answers, so a token classifier is used.")
+            self._log_once(logging.INFO, f"{config.model_type} has no QA class, so a token classifier is trained.")
         if output_names:
             config.id2label = dict(enumerate(output_names))
             config.label2id = {name: index for index, name in enumerate(output_names)}

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from megabpdec.convert.hf.classes import NEEDS_VERSION_5, modernbert_version_4_config
 from megabpdec.utils.files import make_readable, read_json, write_json
 
 UNSAVED_CONFIG = ("_name_or_path", "auto_map", "custom_pipelines")  # the source's path, and code that isn't copied
@@ -35,17 +36,10 @@ def _transformers4_rope(config: dict[str, Any]) -> dict[str, Any]:
         return {}
     if config["model_type"] != "modernbert":
         return {"rope_theta": rope["rope_theta"], **_rope_scaling(rope)} if "rope_theta" in rope else {}
-    is_global = [kind == "full_attention" for kind in config["layer_types"]]
-    layers, full, sliding = range(len(is_global)), rope["full_attention"], rope["sliding_attention"]
-    period = next((n + 1 for n in layers if is_global == [layer % (n + 1) == 0 for layer in layers]), None)
-    is_scaled_alike = all(is_global) or _rope_scaling(full) == _rope_scaling(sliding)
-    return {
-        # Where version 4 can't build this model, null makes it fail rather than build another.
-        "global_attn_every_n_layers": period if is_scaled_alike else None,
-        "global_rope_theta": full["rope_theta"],
-        "local_rope_theta": sliding["rope_theta"],
-        **(_rope_scaling(full) if is_scaled_alike else {}),
-    }
+    scaling = _rope_scaling(rope["full_attention"])
+    if "sliding_attention" in config["layer_types"] and scaling != _rope_scaling(rope["sliding_attention"]):
+        scaling = {"global_attn_every_n_layers": NEEDS_VERSION_5}  # version 4 fails, rather than build another model
+    return modernbert_version_4_config(config) | scaling
 
 
 def _rope_scaling(rope: dict[str, Any]) -> dict[str, Any]:

@@ -7,14 +7,16 @@ import pytest
 import torch
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
-from megabpdec.convert.adapt import old_pieces, with_new_tokenizer
+from megabpdec.convert.adapt import VOCAB_TENSORS, old_pieces, with_new_tokenizer
 from megabpdec.convert.export import export
 from megabpdec.convert.sources import open_model
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.errors import UserError
+from megabpdec.model.init import shapes
 from megabpdec.objectives.batch import Capacity
-from tests.convert.helpers import PLAIN_MLM, hf_model, initial_weights, make_tokenizer, prepared, write_run
+from tests.convert.helpers import PLAIN_MLM, hf_model, initial_weights, make_tokenizer, odd_model, prepared, write_run
 from tests.jobs import command
+from tests.lookalikes import saved_encoder
 from tests.models import model_with
 
 
@@ -30,9 +32,9 @@ def continued(manual, *settings):
     return prepared(f"data.train={manual}/all", *settings)
 
 
-@pytest.mark.parametrize("layers", [1, 2, 4])
-def test_a_fresh_decoder_passes_the_encoders_output_on_and_can_learn(manual, tmp_path, layers):
-    hf_model("bert", hidden_size=128).save_pretrained(tmp_path)
+@pytest.mark.parametrize(("model_type", "layers"), [("bert", 1), ("bert", 4), ("distilbert", 2), ("albert", 2)])
+def test_a_fresh_decoder_passes_the_encoders_output_on_and_can_learn(manual, tmp_path, model_type, layers):
+    hf_model(model_type, hidden_size=128).save_pretrained(tmp_path)
     run = continued(manual, f"model.init_from={tmp_path}", f"decoder.layers={layers}")
     model = model_with(run.architecture, initial_weights(run))
     batch = run.objective(run.train_data.read(np.arange(2)), Capacity())
@@ -43,10 +45,9 @@ def test_a_fresh_decoder_passes_the_encoders_output_on_and_can_learn(manual, tmp
     assert (decoded - encoded).std() < 0.01 * encoded.std()
 
 
-@pytest.mark.parametrize("model_type", ["megatron-bert", "modernbert"])
+@pytest.mark.parametrize("model_type", ["megatron-bert", "modernbert", "eurobert", "ultrabert"])
 def test_a_fresh_decoder_leaves_a_pre_ln_models_loss_as_it_was(manual, tmp_path, model_type):
-    settings = {"global_attn_every_n_layers": 1} if model_type == "modernbert" else {}
-    hf_model(model_type, **settings).save_pretrained(tmp_path)
+    odd_model(model_type).save_pretrained(tmp_path)
     losses = []
     for layers in (0, 2):
         run = continued(manual, f"model.init_from={tmp_path}", f"decoder.layers={layers}", "decoder.mix=1")
@@ -114,6 +115,16 @@ def test_old_pieces_spell_the_same_text_across_kinds(tokenizers, old_kind, new_k
     assert spelt.strip() == new.backend.decode(tokens).strip() and "unhashable" in spelt
     assert all(pieces[new.id_of(role)] == [old.id_of(role)] for role in new.roles)
     assert old_kind != new_kind or pieces == [[index] for index in range(new.vocab_size)]
+
+
+@pytest.mark.parametrize("name", ["mmbert", "eurobert", "ultrabert", "camembert", "albert"])
+def test_todays_encoders_keep_shared_tokens_under_a_new_tokenizer(tokenizers, tmp_path, name):
+    before, new = open_model(saved_encoder(name, tmp_path)), tokenizers["bpe"]
+    after = with_new_tokenizer(before, new)
+    assert {key: after.read(key).shape for key in after.encoder_names()} == shapes(after.architecture)
+    old_ids, new_ids = ([each.id_of("mask_token"), each.backend.token_to_id(",")] for each in (before.tokenizer, new))
+    for key in set(VOCAB_TENSORS) & set(before.encoder_names()):
+        assert torch.equal(after.read(key)[new_ids], before.read(key)[old_ids])
 
 
 def test_robertas_positions_follow_the_new_pad_id(tokenizers, tmp_path):

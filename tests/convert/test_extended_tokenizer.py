@@ -19,7 +19,9 @@ from megabpdec.planner.plan import architecture_of
 from megabpdec.preprocess import ReadOptions
 from megabpdec.preprocess.tokenizer_extension import extend_tokenizer
 from tests.convert.helpers import PLAIN_MLM, hf_model, make_tokenizer, prepared, write_run
+from tests.data.tokenizer_cases import dataset_ids
 from tests.jobs import command
+from tests.lookalikes import LOOKALIKES, saved_encoder
 
 TEXT = "A zygomorph grows by the wombat, and the zygomorph is old.\n" * 50
 WORDS = ["zygomorph", "wombat"]
@@ -108,6 +110,31 @@ def test_the_export_gives_the_extended_ids_although_its_class_would_rebuild_a_to
     found = AutoTokenizer.from_pretrained(tmp_path / "export").encode(TEXT.splitlines()[0], add_special_tokens=False)
     assert found * 50 == ids and max(ids) == SIZE + 1
     assert AutoModelForMaskedLM.from_pretrained(tmp_path / "export")(torch.tensor([found])).logits.shape[-1] == SIZE + 2
+
+
+def vocabulary_tensors(folder):
+    """The embeddings, the output matrix, which may be tied to them, and the output bias, if there is one."""
+    model = AutoModelForMaskedLM.from_pretrained(folder)
+    return [
+        weight.data for weight in (model.get_input_embeddings().weight, *model.get_output_embeddings().parameters())
+    ]
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_todays_encoders_are_exported_with_new_words(tmp_path, name):
+    model, sentence = saved_encoder(name, tmp_path / "model"), "the interclass of the interclass"
+    (tmp_path / "text.txt").write_text(f"{sentence}\n" * 9)
+    extend_tokenizer([str(tmp_path / "text.txt")], ReadOptions(), model, 1, tmp_path / "new", 100, 0)
+    ids, *_ = dataset_ids(tmp_path / "new", [sentence] * 99, tmp_path)
+    write_run(tmp_path / "run", [f"data.train={tmp_path}/data", f"model.init_from={model}", "objective.unit=word"])
+    (tmp_path / "data.idx").unlink()  # spares measuring a loss for the card
+    export(tmp_path / "run", tmp_path / "export")
+
+    assert AutoTokenizer.from_pretrained(tmp_path / "export").encode(sentence, add_special_tokens=False) == ids
+    pieces = AutoTokenizer.from_pretrained(model).encode(" interclass", add_special_tokens=False)
+    for before, after in zip(vocabulary_tensors(model), vocabulary_tensors(tmp_path / "export"), strict=True):
+        assert len(pieces) > 1 and ids[-1] == len(before)
+        torch.testing.assert_close(after, torch.cat([before, before[pieces].mean(0, keepdim=True)]))
 
 
 def test_an_unresized_model_can_move_to_another_tokenizer(folders, tmp_path):

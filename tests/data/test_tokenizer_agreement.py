@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from megabpdec.data.tokenizer import load_saved_tokenizer, load_tokenizer
 from tests.data import tokenizer_cases as cases
-from tests.data.lookalikes import LOOKALIKES
+from tests.lookalikes import LOOKALIKES
 
 
 def examples(count):

@@ -10,26 +10,8 @@ import transformers
 from megabpdec.errors import UserError
 from megabpdec.finetune.job import evaluate, finetune
 from megabpdec.finetune.trainer import FinetuneTrainer, output_layer
-from tests.convert.helpers import combinations, hf_model
-from tests.data.lookalikes import LOOKALIKES
-
-CONFIGS = {
-    "modernbert": {"local_attention": 6, "classifier_pooling": "mean"},
-    "mmbert": {"model_type": "modernbert", "local_attention": 6},
-    "eurobert": {"num_key_value_heads": 1, "auto_map": {"AutoModel": "modeling_eurobert.EuroBertModel"}},
-    "ultrabert": {"sliding_window": 3, "prediction_head_size": 16},
-    "camembert": {"type_vocab_size": 1},
-    "albert": {"embedding_size": 8},
-    "distilbert": {"hidden_dim": 40},
-}
-
-
-def saved_encoder(name, folder):
-    tokenizer = LOOKALIKES[name]()
-    sizes = {"vocab_size": max(tokenizer.get_vocab().values()) + 1, "pad_token_id": tokenizer.pad_token_id}
-    hf_model(**{"model_type": name} | sizes | CONFIGS[name]).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
+from tests.convert.helpers import combinations
+from tests.lookalikes import LOOKALIKES, saved_encoder
 
 
 def first_dev_input(task, data):
@@ -40,7 +22,7 @@ def first_dev_input(task, data):
     return (example["text"] if task == "classify" else " ".join(example["tokens"]),)
 
 
-@pytest.mark.parametrize(("name", "task"), combinations(list(CONFIGS), ["ner", "classify", "squad2"]))
+@pytest.mark.parametrize(("name", "task"), combinations(list(LOOKALIKES), ["ner", "classify", "squad2"]))
 def test_the_saved_model_gives_our_logits_in_transformers(toy_data, tmp_path, monkeypatch, name, task):
     data, output = toy_data(task), tmp_path / "tuned"
     settings = ["train.steps=2", "train.global_batch=4", "data.train_rows=8", "optimizer.lr=1e-2"]

@@ -1,4 +1,4 @@
-"""Small tokenizers with the pipelines and special tokens of released encoders' tokenizers."""
+"""Small lookalikes of released encoders: their class, and their tokenizer's pipeline and special tokens."""
 
 import json
 
@@ -6,6 +6,7 @@ import tokenizers
 import transformers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from tests.convert.helpers import odd_model
 from tests.data.tokenizer_cases import CORPUS
 
 TEXTS = [*CORPUS, *["the of is to and in with for class object name"] * 9, "a the"]
@@ -20,8 +21,8 @@ def _bpe(pre_tokenizer, decoder, first_tokens=(), alphabet=(), normalizer=None, 
     return backend
 
 
-def _byte_level(splitter=None, **options):
-    last = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=splitter is None)
+def _byte_level(splitter=None, use_regex=True, **options):
+    last = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=use_regex)
     pre_tokenizer = pre_tokenizers.Sequence([splitter, last]) if splitter else last
     return _bpe(pre_tokenizer, decoders.ByteLevel(), alphabet=pre_tokenizers.ByteLevel.alphabet(), **options)
 
@@ -58,7 +59,7 @@ def mmbert():
 
 def eurobert():
     """Llama 3's. It has no unknown token, pads with its end token, and puts nothing before a text."""
-    backend = _byte_level(pre_tokenizers.Split(WORDS_AND_NUMBERS, "isolated"), ignore_merges=True)
+    backend = _byte_level(pre_tokenizers.Split(WORDS_AND_NUMBERS, "isolated"), use_regex=False, ignore_merges=True)
     start, end, mask = "<|begin_of_text|>", "<|end_of_text|>", "<|mask|>"
     backend.add_special_tokens([start, end, AddedToken(mask, lstrip=True), "<|reserved_special_token_0|>"])
     roles = {"bos_token": start, "eos_token": end, "pad_token": end, "mask_token": mask}
@@ -80,10 +81,10 @@ def _unigram_pieces():
 
 
 def camembert():
-    """As in the released one, <unk> is there twice, and <s> and </s> follow fairseq's unused tokens."""
-    first = ["<s>NOTUSED", "<pad>", "</s>NOTUSED", "<unk>", "<unk>", "<s>", "</s>"]
+    """Its <s> and </s> follow fairseq's unused tokens."""
+    first = ["<s>NOTUSED", "<pad>", "</s>NOTUSED", "<unk>", "<unk>NOTUSED", "<s>", "</s>"]
     vocab = [*((token, 0.0) for token in first), *_unigram_pieces(), ("<mask>", 0.0)]
-    return transformers.CamembertTokenizer(vocab=vocab, additional_special_tokens=["<s>NOTUSED", "</s>NOTUSED"])
+    return transformers.CamembertTokenizer(vocab=vocab)
 
 
 def albert():
@@ -96,3 +97,12 @@ def distilbert():
 
 
 LOOKALIKES = {each.__name__: each for each in (modernbert, mmbert, eurobert, ultrabert, camembert, albert, distilbert)}
+
+
+def saved_encoder(name, folder):
+    tokenizer = LOOKALIKES[name]()
+    sizes = {"vocab_size": max(tokenizer.get_vocab().values()) + 1, "pad_token_id": tokenizer.pad_token_id}
+    code = {"auto_map": {"AutoModel": "modeling_eurobert.EuroBertModel"}} if name == "eurobert" else {}
+    odd_model("modernbert" if name == "mmbert" else name, **sizes, **code).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
