@@ -8,6 +8,7 @@ This file imports nothing, so that `--help` stays quick.
 SUITES = {
     "training": ("training", "bench_training"),
     "attention": ("kernels", "bench_attention"),
+    "window": ("window", "bench_window"),
     "pointwise": ("kernels", "bench_pointwise"),
     "masking": ("hf_baseline", "bench_masking"),
     "memory": ("training", "bench_memory"),

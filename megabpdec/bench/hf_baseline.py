@@ -3,6 +3,7 @@
 The peer trains the same encoder on the same sequences, with every optimisation that needs no new model code.
 """
 
+import logging
 import math
 from collections.abc import Callable
 from functools import partial
@@ -15,12 +16,17 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer, DataCollatorForLanguageModeling
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
 from megabpdec.bench.results import Row, Side, Work, compare
 from megabpdec.bench.workload import Workload, build_batch, micro_batch_samples
-from megabpdec.convert.hf.classes import to_hf_config
+from megabpdec.convert.hf.config import to_hf_config
+from megabpdec.errors import one_line
 from megabpdec.optim.lr_scheduler import get_lr
 from megabpdec.training.setup import Run
+
+log = logging.getLogger(__name__)
 
 PACKED_BATCH_SIZE = 32  # the peer's default where we pack documents, as in most BERT recipes
 COLLATOR_BATCHES = 8
@@ -50,8 +56,29 @@ def pad_and_mask(collator: Any, special_ids: Tensor, sequences: list[Tensor]) ->
     return {"input_ids": inputs, "labels": labels, "attention_mask": torch.arange(ids.shape[1]) < lengths[:, None]}
 
 
+def window_kernels(device: torch.device) -> list[str]:
+    """The `attn_implementation`s that skip the keys outside a window, fastest first. SDPA only masks those keys."""
+    # Given a FlashAttention that isn't installed, transformers would download one. Flex can't train on a CPU.
+    is_installed = {
+        "flash_attention_3": is_flash_attn_3_available(),
+        "flash_attention_2": is_flash_attn_2_available(),
+        "flex_attention": True,
+    }
+    return [name for name in is_installed if is_installed[name]] if device.type == "cuda" else []
+
+
+def compile_by_layer(model: Any) -> Any:
+    """Compiles each layer, and the head with its loss. The layers share their code, so this is quick, as ours is."""
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    for layer in layers:
+        layer.compile()
+    if layers:  # otherwise the model is compiled whole
+        model.base_model.forward = torch.compiler.disable(model.base_model.forward)
+    return torch.compile(model)
+
+
 class HFTrainer:
-    """Trains the run's encoder as a `transformers` masked LM, with SDPA, fused AdamW and autocast."""
+    """Trains the run's encoder as a `transformers` masked LM, with its fastest attention, fused AdamW and autocast."""
 
     def __init__(self, workload: Workload, run: Run, compiled: bool = False) -> None:
         self._run, self._device, self._dtype = run, workload.device, workload.dtype
@@ -60,12 +87,37 @@ class HFTrainer:
         is_packed = run.config.data.format == "doc-sentences"
         self._batch_size = workload.peer_batch or (PACKED_BATCH_SIZE if is_packed else len(micro_batch_samples(run)))
 
-        config = AutoConfig.for_model(**to_hf_config(run.architecture, run.tokenizer, run.config.model.dropout))
-        self.model = AutoModelForMaskedLM.from_config(config, attn_implementation="sdpa").to(self._device).train()
-        self._forward = torch.compile(self.model) if compiled else self.model
+        self._build_fastest_model(compiled)
         settings = run.config.optimizer.model_dump(include={"betas", "eps", "weight_decay"})
         self._optimizer = torch.optim.AdamW(self.model.parameters(), fused=True, **settings)
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=self._dtype == torch.float16)
+
+    @property
+    def how(self) -> str:
+        """The attention that it runs, and whether its head skips the tokens that aren't targets."""
+        config = self.model.config
+        attention = config._attn_implementation.replace("sdpa", "SDPA")
+        return f"{attention}, sparse prediction" if getattr(config, "sparse_prediction", False) else attention
+
+    def _build_fastest_model(self, compiled: bool) -> None:
+        for attention in window_kernels(self._device) if self._run.architecture.window else []:
+            try:
+                self._build_model(attention, compiled)
+                sequences = sequences_of(self._run, self._run.samples(1))[: self._batch_size]
+                self.loss(self.collate(sequences)).backward()
+                self.model.zero_grad()
+                return
+            except Exception as error:  # each refuses some GPUs, precisions, head sizes or dropout
+                log.warning("transformers can't use %s here, so it gets the next: %s", attention, one_line(error)[:200])
+        self._build_model(None, compiled)  # SDPA, if the class has it
+
+    def _build_model(self, attention: str | None, compiled: bool) -> None:
+        run = self._run
+        config = AutoConfig.for_model(**to_hf_config(run.architecture, run.tokenizer, run.config.model.dropout))
+        if hasattr(config, "sparse_prediction"):
+            config.sparse_prediction = True
+        self.model = AutoModelForMaskedLM.from_config(config, attn_implementation=attention).to(self._device).train()
+        self._forward = compile_by_layer(self.model) if compiled else self.model
 
     def step(self, step: int) -> dict[str, float]:
         """Takes one optimizer step. Returns the number of real `tokens`, and of `slots`, which includes padding."""

@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from megabpdec.bench.results import Row, Side, Skip, Work, compare, require, time_work
 from megabpdec.bench.workload import Workload, build_batch, micro_batch_samples
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.layers import Dropout, DropoutSite, LayerNorm, RotaryEmbedding, activate
+from megabpdec.model.layers import Dropout, DropoutSite, RotaryEmbedding, activate, build_norm
 from megabpdec.objectives.batch import NO_LABEL, Batch, Capacity
 from megabpdec_kernels.attention import VarlenMetadata
 from megabpdec_kernels.attention.check import TOLERANCES
@@ -25,10 +25,11 @@ from megabpdec_kernels.cross_entropy import linear_cross_entropy
 from megabpdec_kernels.fusion import fuse
 
 COPY_BYTES = 1 << 28  # far more than any cache holds
+BLOCK = 64  # queries
 
 
 class AttentionJob(NamedTuple):
-    """Packed attention inputs, in which all queries of a sequence see the same prefix of its keys."""
+    """Packed attention inputs. A sequence's queries see the same prefix of its keys, or the part of it in a window."""
 
     query: Tensor  # [tokens, heads, head size], as are the next two
     key: Tensor
@@ -36,6 +37,12 @@ class AttentionJob(NamedTuple):
     lengths: list[int]
     visible: list[int]  # the number of keys that each sequence sees
     dropout: float
+    radius: int | None = None  # of the window
+
+    def is_near(self, query: Tensor, key: Tensor) -> Tensor:
+        """Whether keys at these positions are in the window of queries at these."""
+        assert self.radius is not None
+        return (query - key).abs() <= self.radius
 
     def sequences(self) -> list[tuple[Tensor, Tensor, Tensor]]:
         """Each sequence's queries, with only the keys and values that they see."""
@@ -55,7 +62,7 @@ Prepare = Callable[[AttentionJob], AttentionCalls]  # arranges the inputs as one
 
 
 def bench_attention(workload: Workload) -> list[Row]:
-    """Times one encoder layer's attention beside PyTorch's SDPA and, on a GPU, FlashAttention, cuDNN and flex."""
+    """Times a global encoder layer's attention beside PyTorch's SDPA and, on a GPU, FlashAttention, cuDNN and flex."""
     run, device = workload.run(), workload.device
     kernel, architecture = workload.kernel(run), run.architecture
     batch = build_batch(run, micro_batch_samples(run), Capacity()).to(device)
@@ -75,7 +82,7 @@ def bench_attention(workload: Workload) -> list[Row]:
     expected, rows = kernel.attend(query, key, value, packing, None), []
     for rate in sorted({0.0, run.config.model.dropout}):
         job = AttentionJob(query, key, value, lengths, visible, rate)
-        build = partial(_attention_work, job=job, expected=expected)
+        build = partial(attention_work, job=job, expected=expected)
         sides = [Side(name, partial(build, prepare), prepare is ours) for name, prepare in preparers.items()]
         for row in compare(sides, workload.turns, device):
             if row["status"] == "ok":  # two matmuls forward and four backward, over the visible keys
@@ -85,12 +92,12 @@ def bench_attention(workload: Workload) -> list[Row]:
     return rows
 
 
-def _attention_work(prepare: Prepare, job: AttentionJob, expected: torch.Tensor) -> Work:
-    """A side's forward and backward pass. Without dropout, its output must first match ours."""
+def attention_work(prepare: Prepare, job: AttentionJob, expected: Tensor | None) -> Work:
+    """A side's forward and backward pass. Without dropout, its output must first match ours, if that is given."""
     attend, inputs, repack = prepare(job)
     inputs = [[tensor.detach().requires_grad_() for tensor in call] for call in inputs]
     outputs = [attend(*call).detach() for call in inputs]
-    if not job.dropout:
+    if expected is not None and not job.dropout:
         error = (repack(outputs) - expected).abs().max().item()
         require(error <= 2 * TOLERANCES[expected.dtype], f"its output differs from ours by {error:.2g}")
     leaves, gradients = [tensor for call in inputs for tensor in call], list(map(torch.randn_like, outputs))
@@ -105,7 +112,10 @@ def _attention_work(prepare: Prepare, job: AttentionJob, expected: torch.Tensor)
 def dense_mask(job: AttentionJob, backend: SDPBackend | None = None) -> AttentionCalls:
     """One SDPA call on padded sequences, with an additive mask."""
     max_seqlen, device = max(job.lengths), job.query.device
-    is_hidden = torch.arange(max_seqlen, device=device) >= torch.tensor(job.visible, device=device)[:, None, None, None]
+    slots = torch.arange(max_seqlen, device=device)
+    is_hidden = slots >= torch.tensor(job.visible, device=device)[:, None, None, None]
+    if job.radius is not None:
+        is_hidden = is_hidden | ~job.is_near(slots[:, None], slots)
     mask = job.query.new_zeros(len(job.lengths), 1, max_seqlen, max_seqlen).masked_fill(is_hidden, -torch.inf)
     return _padded(job, _sdpa(job, backend, mask))
 
@@ -128,6 +138,32 @@ def by_shape(job: AttentionJob, backend: SDPBackend | None = None) -> AttentionC
     return AttentionCalls(_sdpa(job, backend), inputs, repack)
 
 
+def in_blocks(job: AttentionJob) -> AttentionCalls:
+    """One SDPA call in which each block of queries gets only the keys around it. Its work is linear in the length."""
+    assert job.radius is not None
+    radius, max_seqlen, device = job.radius, max(job.lengths), job.query.device
+    span, filler = BLOCK + 2 * radius, -max_seqlen % BLOCK
+    starts = torch.arange(0, max_seqlen, BLOCK, device=device)[:, None, None]
+    offsets = torch.arange(span, device=device)
+    queries, keys = starts + offsets[:BLOCK, None], starts - radius + offsets  # positions: [blocks, BLOCK, span]
+    visible = torch.tensor(job.visible, device=device)[:, None, None, None]
+    sees = (job.is_near(queries, keys) & (keys >= 0) & (keys < visible)).flatten(0, 1)[:, None]
+    sdpa = _sdpa(job, None, job.query.new_zeros(sees.shape).masked_fill(~sees, -torch.inf))
+
+    def cut(values: Tensor, margin: int) -> Tensor:
+        """From [sequences, heads, tokens, size] to [sequences x blocks, heads, BLOCK + 2 margins, size]."""
+        padded = F.pad(values.transpose(1, 2), (0, 0, 0, 0, margin, margin + filler))
+        slots = (starts + offsets[: BLOCK + 2 * margin]).flatten()
+        blocks = padded.index_select(1, slots) if margin else padded
+        return blocks.reshape(len(sees), -1, *padded.shape[2:]).transpose(1, 2)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        attended = sdpa(cut(query, 0), cut(key, radius), cut(value, radius)).transpose(1, 2)
+        return attended.reshape(len(query), -1, *attended.shape[2:])[:, :max_seqlen].transpose(1, 2)
+
+    return _padded(job, attend)
+
+
 def flash(job: AttentionJob) -> AttentionCalls:
     """FlashAttention, through the operator behind `varlen_attn`, since that function has no dropout."""
     cu_seqlens = [
@@ -136,7 +172,10 @@ def flash(job: AttentionJob) -> AttentionCalls:
     ]
     settings = (*cu_seqlens, max(job.lengths), max(job.visible), job.dropout, False, False)  # not causal; no debug mask
     inputs = [torch.cat(parts) for parts in zip(*job.sequences(), strict=True)]
-    return AttentionCalls(lambda *tensors: torch.ops.aten._flash_attention_forward(*tensors, *settings)[0], [inputs])
+    forward = partial(
+        torch.ops.aten._flash_attention_forward, window_size_left=job.radius, window_size_right=job.radius
+    )
+    return AttentionCalls(lambda *tensors: forward(*tensors, *settings)[0], [inputs])
 
 
 def flex(job: AttentionJob) -> AttentionCalls:
@@ -145,7 +184,8 @@ def flex(job: AttentionJob) -> AttentionCalls:
     max_seqlen, visible = max(job.lengths), torch.tensor(job.visible, dtype=torch.int32, device=job.query.device)
 
     def sees(sequence: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return key < visible[sequence]
+        is_visible = key < visible[sequence]
+        return is_visible if job.radius is None else is_visible & job.is_near(query, key)
 
     mask = create_block_mask(sees, len(visible), None, max_seqlen, max_seqlen, device=visible.device)
     compiled = torch.compile(flex_attention, dynamic=False)
@@ -175,6 +215,14 @@ GPU_PEERS: dict[str, Prepare] = {
     "cudnn (by shape)": partial(by_shape, backend=SDPBackend.CUDNN_ATTENTION),
     "cudnn (dense mask)": partial(dense_mask, backend=SDPBackend.CUDNN_ATTENTION),
     "flex": flex,
+}
+
+
+ACTIVATION_NAMES = {  # alone, and gated
+    "gelu": ("GELU", "GeGLU"),
+    "gelu_pytorch_tanh": ("GELU", "GeGLU"),
+    "silu": ("SiLU", "SwiGLU"),
+    "relu": ("ReLU", "ReGLU"),
 }
 
 
@@ -227,48 +275,43 @@ def memory_bandwidth(device: torch.device) -> float:
 
 def block_chains(architecture: Architecture, batch: Batch, rate: float, dtype: torch.dtype) -> Iterator[OpChain]:
     tokens, hidden, mlp, device = len(batch.positions), architecture.hidden, architecture.mlp, batch.positions.device
-    dropout, norm = Dropout(DropoutSite("bench", rate, 0), hidden).to(device), LayerNorm(hidden).to(device, dtype)
-    rope = RotaryEmbedding.build(batch.positions, architecture.head_size, architecture.rope_theta, dtype)
-    cos, sin = rope.cos, rope.signed_sin[..., architecture.head_size // 2 :].repeat(1, 1, 2)
+    dropout = Dropout(DropoutSite("bench", rate, 0), hidden).to(device)
+    norm = build_norm(architecture).to(device, dtype)
+    weights = tuple(norm.parameters())
+    plain_norm = partial(F.rms_norm if architecture.norm == "rms_norm" else F.layer_norm, eps=architecture.norm_eps)
+    activation = partial(activate, activation=architecture.activation)
+    activation_name, gated_name = ACTIVATION_NAMES[architecture.activation]
+    head_size = architecture.head_size // 2 * 2  # a model without RoPE may have an odd one
+    rope = RotaryEmbedding.build(batch.positions, head_size, architecture.rope_theta, dtype)
+    cos, sin = rope.cos, rope.signed_sin[..., head_size // 2 :].repeat(1, 1, 2)
 
     def rotated(values: Tensor) -> Tensor:
         first, second = values.chunk(2, -1)
         return values * cos + torch.cat([-second, first], -1) * sin
 
-    def gated(activation: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+    def biased(values: Tensor, bias: Tensor) -> Tensor:
+        return activation(values + bias)
+
+    def gated(values: Tensor) -> Tensor:
         wide, gate = values.chunk(2, -1)
         return activation(wide) * gate
 
     yield OpChain(
-        "bias + dropout + residual + LayerNorm",
+        f"bias + dropout + residual + {type(norm).__name__}",
         lambda values, bias, residual: norm(residual + dropout(values + bias, batch.dropout_seeds)),
-        lambda values, bias, residual: F.layer_norm(
-            residual + F.dropout(values + bias, rate), (hidden,), norm.weight, norm.bias
-        ),
+        lambda values, bias, residual: plain_norm(residual + F.dropout(values + bias, rate), [hidden], *weights),
         [(tokens, hidden), (hidden,), (tokens, hidden)],
         8 * tokens * hidden,
-        (norm.weight, norm.bias),
+        weights,
     )
-    yield OpChain(
-        "bias + GELU",
-        lambda values, bias: activate(values + bias, architecture.activation),
-        lambda values, bias: F.gelu(values + bias),
-        [(tokens, mlp), (mlp,)],
-        5 * tokens * mlp,
-    )
-    yield OpChain(
-        "GeGLU",
-        lambda values: gated(lambda wide: activate(wide, architecture.activation), values),
-        lambda values: gated(F.gelu, values),
-        [(tokens, 2 * mlp)],
-        8 * tokens * mlp,
-    )
-    heads = [(tokens, architecture.heads, architecture.head_size)]
+    yield OpChain(f"bias + {activation_name}", biased, biased, [(tokens, mlp), (mlp,)], 5 * tokens * mlp)
+    yield OpChain(gated_name, gated, gated, [(tokens, 2 * mlp)], 8 * tokens * mlp)
+    heads = [(tokens, architecture.heads, head_size)]
     yield OpChain("rotary", lambda values: rope.apply(values), rotated, heads, 4 * tokens * hidden)
 
 
 def head_chain(architecture: Architecture, batch: Batch, is_compiled: bool) -> OpChain:
-    labels, hidden, words = batch.labels.long(), architecture.hidden, architecture.vocab_size
+    labels, hidden, words = batch.labels.long(), architecture.output_width, architecture.vocab_size
     counted = labels != NO_LABEL
     return OpChain(
         "linear + cross-entropy",

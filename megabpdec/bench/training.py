@@ -92,8 +92,9 @@ def _train_side(workload: Workload, side: str) -> Iterator[Row]:
 
             if side != "transformers":
                 keep_freed_memory()
-            attention, is_compiled = "SDPA", side == "compiled"
-            steps = map(HFTrainer(workload, workload.run(), is_compiled).step, ENDLESS)
+            is_compiled = side == "compiled"
+            peer = HFTrainer(workload, workload.run(), is_compiled)
+            steps, attention = map(peer.step, ENDLESS), peer.how
         how = f"{attention}, compiled" if is_compiled else attention
         yield {}
         for metrics in steps:
@@ -113,15 +114,7 @@ def bench_length(workload: Workload) -> list[Row]:
 
     All lengths train one model, in steps of one micro-batch with the same number of tokens.
     """
-    seq_len, max_factor = workload.config.data.seq_len, LENGTH_FACTORS[-1]
-    min_batch_size = max(1, len(micro_batch_samples(workload.run())) // max_factor)
-
-    def run_at(factor: int) -> Run:
-        batch_size = min_batch_size * max_factor // factor
-        lengths = f"data.seq_len={seq_len * factor}", f"model.max_positions={seq_len * max_factor}"
-        return workload.run(*lengths, f"train.global_batch={batch_size}", f"train.micro_batch={batch_size}")
-
-    runs = [run_at(factor) for factor in LENGTH_FACTORS]
+    runs = workload.longer_runs(LENGTH_FACTORS)
     trainer = workload.trainer(runs[-1])
 
     def steps_of(run: Run) -> Work:

@@ -3,6 +3,7 @@
 import gc
 import logging
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
@@ -16,6 +17,7 @@ import torch
 from megabpdec.bench import SUITES
 from megabpdec.bench.results import Report, add_results, describe_machine, error_row, new_report, save_report
 from megabpdec.config import Config, load_config
+from megabpdec.convert.sources import open_init_from
 from megabpdec.data.indexed_dataset import dataset_file
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.data.tokenizer_formats import BERT_ROLES
@@ -23,19 +25,19 @@ from megabpdec.distributed.context import DistContext, init_distributed
 from megabpdec.distributed.parallel_dims import check_parallel_dims
 from megabpdec.engine.hardware import AttentionKernel, choose_compilation, choose_kernel, choose_precision
 from megabpdec.errors import UserError
+from megabpdec.model.families import FAMILIES, choose_hf_type
 from megabpdec.model.layers import DTYPES
 from megabpdec.objectives.batch import Batch, Capacity
 from megabpdec.preprocess.writer import write_dataset
 from megabpdec.training.attention_tiles import with_fastest_tiles
 from megabpdec.training.dataloader import ALIGNMENT
-from megabpdec.training.setup import Run, prepare
+from megabpdec.training.setup import REQUIRED, Run, prepare
 from megabpdec.training.trainer import Trainer
 from megabpdec.utils.resources import keep_freed_memory
 
 log = logging.getLogger(__name__)
 
 ALIGNED = Capacity(multiple=ALIGNMENT)
-SYNTHETIC_VOCAB_SIZE = 30522  # BERT's, in which about one piece in five continues a word
 SYNTHETIC_SENTINELS = 100
 SYNTHETIC_TOKENS = 1 << 19
 SENTENCE_LENGTH = 25  # tokens
@@ -81,6 +83,18 @@ class Workload:
             config = config.updated("data", train=[str(prefix)])
         return prepare(config, self.dist_ctx)
 
+    def longer_runs(self, factors: Sequence[int]) -> list[Run]:
+        """Runs of one model at multiples of `data.seq_len`. Each step is one micro-batch of equally many tokens."""
+        seq_len, max_factor = self.config.data.seq_len, max(factors)
+        min_batch_size = max(1, len(micro_batch_samples(self.run())) // max_factor)
+
+        def run_at(factor: int) -> Run:
+            batch_size = min_batch_size * max_factor // factor
+            lengths = f"data.seq_len={seq_len * factor}", f"model.max_positions={seq_len * max_factor}"
+            return self.run(*lengths, f"train.global_batch={batch_size}", f"train.micro_batch={batch_size}")
+
+        return [run_at(factor) for factor in factors]
+
     def kernel(self, run: Run) -> AttentionKernel:
         model = run.config.model
         kernel = choose_kernel(model.kernels, self.device, run.architecture.head_size, self.precision, model.dropout)
@@ -100,8 +114,14 @@ class Workload:
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        name = self.config.data.tokenizer
-        return load_tokenizer(name) if name else make_synthetic_tokenizer(self.folder / "tokenizer")
+        """That of the synthetic data."""
+        model, name = self.config.model, self.config.data.tokenizer
+        if name:
+            return load_tokenizer(name)
+        source = None if model.init_from == REQUIRED else open_init_from(model, self.dist_ctx)
+        if source and source.tokenizer:
+            return source.tokenizer
+        return make_synthetic_tokenizer(self.folder / "tokenizer", FAMILIES[choose_hf_type(model)].usual_vocab_size)
 
 
 def run_suites(suites: list[str], preset: str, overrides: list[str], output: Path | None, **options: Any) -> Report:
@@ -114,9 +134,12 @@ def run_suites(suites: list[str], preset: str, overrides: list[str], output: Pat
         check_parallel_dims(run.config.parallel, run.architecture, dist_ctx.world_size)
         if not run.config.objective.is_masked_lm:
             _check_suites_for_objective(suites)
+        if "window" in suites and not run.architecture.window:
+            raise UserError("`bench window` needs a local layer. Add --config modernbert-base, or set model.window.")
         settings = {
             "config": " ".join([preset, *overrides]),
             "text": workload.config.data.train or "synthetic",
+            "vocabulary": run.architecture.vocab_size,
             "length": run.config.data.seq_len,
             "step_rows": run.config.train.global_batch,
             "micro_batch_rows": len(micro_batch_samples(run)),
@@ -148,7 +171,7 @@ def run_suites(suites: list[str], preset: str, overrides: list[str], output: Pat
 def _check_suites_for_objective(suites: list[str]) -> None:
     """For an objective other than masked language modelling, which is all that the peers implement."""
     for suite in suites:
-        if suite in ("attention", "pointwise"):
+        if suite in ("attention", "window", "pointwise"):
             raise UserError(f"`bench {suite}` supports only masked LM. Remove the objective's settings.")
     if {"training", "masking", "memory"} & set(suites):
         log.warning("Every side but `ours` does masked language modelling, whatever the objective.")
@@ -167,15 +190,20 @@ def build_batch(run: Run, samples: range, capacity: Capacity = ALIGNED) -> Batch
     return run.objective(run.train_data.read(np.array(samples)), capacity)
 
 
-def make_synthetic_tokenizer(folder: Path) -> Tokenizer:
-    """A synthetic WordPiece tokenizer. Special tokens come last, so that a file of zeros is ordinary text."""
+def make_synthetic_tokenizer(folder: Path, vocab_size: int = FAMILIES["bert"].usual_vocab_size) -> Tokenizer:
+    """A WordPiece tokenizer in which one piece in five continues a word, as in BERT's.
+
+    Special tokens come last, so that a file of zeros is ordinary text.
+    """
     added = [*(f"<extra_id_{index}>" for index in range(SYNTHETIC_SENTINELS)), *BERT_ROLES.values()]
-    pieces = [f"{'##' * (index % 5 == 4)}{index}" for index in range(SYNTHETIC_VOCAB_SIZE - len(added))]
+    pieces = [f"{'##' * (index % 5 == 4)}{index}" for index in range(vocab_size - len(added))]
     vocabulary = {piece: index for index, piece in enumerate([*pieces, *added])}
     backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token=BERT_ROLES["unk_token"]))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
     backend.decoder = tokenizers.decoders.WordPiece()
     backend.add_special_tokens(added)
+    sep, cls = ((BERT_ROLES[role], vocabulary[BERT_ROLES[role]]) for role in ("sep_token", "cls_token"))
+    backend.post_processor = tokenizers.processors.BertProcessing(sep, cls)
     tokenizer = Tokenizer(str(folder), backend, BERT_ROLES)
     tokenizer.save(folder)
     return tokenizer

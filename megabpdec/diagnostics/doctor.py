@@ -122,7 +122,7 @@ def _check_attention(kernel: str, device: torch.device) -> Row:
             raise Skip("there is no GPU")
         builds = {str(device): (import_module("megabpdec_kernels.attention.triton_attention").triton_attention, dtype)}
     errors = {
-        name: max(check_attention(build, 64, dtype, device, rate) for rate in (0, DROPOUT))
+        name: max(check_attention(build, 64, dtype, device, rate, windows=True) for rate in (0, DROPOUT))
         for name, (build, dtype) in builds.items()
     }
     return {"detail": "from the reference: " + ", ".join(f"{error:.0e} ({name})" for name, error in errors.items())}

@@ -4,6 +4,7 @@ Each part is a separate command, so that a crash or a hang loses only that part.
 """
 
 import logging
+import math
 import shlex
 import tempfile
 import time
@@ -35,11 +36,37 @@ class Part(NamedTuple):
     is_required: bool = True  # otherwise, running out of time is not a failure
 
 
+class Target(NamedTuple):
+    """A speed that we aim for. Missing it is reported, but is not a failure."""
+
+    name: str
+    table: str  # the title of the results that measure it
+    row: int
+    column: str
+    at_least: float = 0
+    at_most: float = math.inf
+    gpu: str = ""  # a part of its name, if the target is for one kind
+
+
+TARGETS = [
+    Target("a local layer's time per token, at 8,192 over 1,024", "window: window", 1, "ratio", at_most=1.2),
+    Target("modernbert-base over transformers, at 1,024", "modernbert-base: training", 1, "ratio", at_least=1.5),
+    Target("modernbert-base over transformers, at 4,096", "modernbert-4096: training", 1, "ratio", at_least=2),
+    Target("modernbert-base, tokens/s at 1,024", "modernbert-base: training", 0, "tokens_per_s", 450_000, gpu="H100"),
+]
+
+
 def stages(overrides: list[str], tests: Path) -> list[list[Part]]:
     """The stages, most important first. The parts of a stage run in parallel, so each benchmark has its own."""
 
     def bench(words: str) -> list[str]:
         return ["megabpdec", "bench", "model.kernels=triton", *words.split(), *overrides]
+
+    def modernbert(words: str, seq_len: int, micro_batch: int) -> list[str]:
+        """`micro_batch`, or the user's, counts samples of 512 tokens. Longer ones need as much memory in fewer."""
+        size = load_config("bpdec-base", [f"train.micro_batch={micro_batch}", *overrides]).train.micro_batch
+        scaled = [f"train.micro_batch={max(1, size * 512 // seq_len)}"] if isinstance(size, int) else []
+        return [*bench(f"{words} --config modernbert-base data.seq_len={seq_len}"), *scaled]
 
     workers = min(8, len(available_cores()) // 4) if find_spec("xdist") else 0
     kernel_tests = ["pytest", str(tests), "--quiet", "-m", "slow or not slow", "--ignore-glob=*compilation*"]
@@ -48,16 +75,21 @@ def stages(overrides: list[str], tests: Path) -> list[list[Part]]:
     batch = "train.micro_batch=64"
     large_batch = "train.micro_batch=256"  # or one kernel would finish before Python could launch the next
     ragged = "data.format=doc-sentences train.global_batch=64 train.micro_batch=32"
+    short_run, beside_peer = f"soundness train.compile=true {ragged}", "training --sides ours,compiled"
     return [
-        [Part("kernels", bench(f"attention {large_batch}"), 160)],  # first, so that tiles are timed on an idle GPU
+        [Part("kernels", bench(f"attention {large_batch}"), 160)],  # these two first, to time tiles on an idle GPU
+        [Part("window", modernbert("window", 1024, 256), 180)],
         [
             Part("doctor", ["megabpdec", "doctor"], 120),
-            Part("short run", bench(f"soundness train.compile=true {ragged}"), 200),
+            Part("short run", bench(short_run), 200),
+            Part("windowed run", modernbert(f"{short_run} model.layers=3 optimizer.lr=2e-4", 1024, 32), 200),
             Part("train", bench("resume --config tiny model.family=bert model.heads=2 model.dropout=0.1"), 260),
             Part("kernel tests", kernel_tests, 200),
         ],
-        [Part("bpdec-base", bench(f"training --sides ours,compiled {batch}"), 260)],
-        [Part("bpdec-large", bench(f"training --config bpdec-large --sides ours {batch}"), 150)],
+        [Part("modernbert-base", modernbert(f"{beside_peer} train.global_batch=256", 1024, 64), 260)],
+        [Part("bpdec-base", bench(f"{beside_peer} {batch}"), 260, is_required=False)],
+        [Part("modernbert-4096", modernbert(f"{beside_peer} train.global_batch=64", 4096, 64), 260, is_required=False)],
+        [Part("bpdec-large", bench(f"training --config bpdec-large --sides ours {batch}"), 150, is_required=False)],
         [Part("pointwise", bench(f"pointwise {large_batch}"), 100, is_required=False)],
         [Part("memory", bench(f"memory {batch}"), 100, is_required=False)],
     ]
@@ -71,8 +103,20 @@ def run_gpu_check(overrides: list[str], tests: Path, output: Path | None, deadli
     save_report(report, output)
     run_stages(stages(overrides, tests), report, output, deadline)
     report["finished"] = True
-    save_report(report, output)
+    add_results(report, "targets", [target_row(target, report) for target in TARGETS], output)
     return report
+
+
+def target_row(target: Target, report: Report) -> Row:
+    rows = report["results"].get(target.table, [])
+    measured = rows[target.row].get(target.column) if target.row < len(rows) else None
+    if measured is None:
+        return {"target": target.name, "status": SKIPPED, "cause": "it was not measured"}
+    if target.gpu not in "".join(report["machine"]["gpus"][:1]):
+        return {"target": target.name, "status": SKIPPED, "cause": f"it is for an {target.gpu}"}
+    needed = f"at least {target.at_least:,}" if target.at_least else f"at most {target.at_most:,}"
+    is_met = target.at_least <= measured <= target.at_most
+    return {"target": target.name, "status": "ok", "measured": measured, "needed": needed, "met": is_met}
 
 
 def run_stages(plan: list[list[Part]], report: Report, output: Path | None, deadline: float) -> None:

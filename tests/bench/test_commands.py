@@ -46,6 +46,7 @@ def test_bench_trains_beside_the_peer(toy):
         ("bench data.seq_len=8", "Name at least one suite"),
         ("bench training --sides ours,hf", "`hf` is not a side"),
         ("bench masking data.seqlen=8", "Did you mean data.seq_len"),
+        ("bench window", "needs a local layer"),
         ("gpu-check", "sees no GPU"),
     ],
 )

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from megabpdec.bench.results import new_report
-from megabpdec.diagnostics.gpu_check import Part, run_stages
+from megabpdec.config import load_config
+from megabpdec.diagnostics.gpu_check import TARGETS, Part, run_stages, stages, target_row
 from tests.jobs import command
 
 ROOT = Path(__file__).parents[2]
@@ -58,9 +59,33 @@ def test_a_part_that_crashes_or_hangs_costs_only_itself(tmp_path, monkeypatch):
     assert statuses(report["results"]["parts"], "part") == {"needed": "failed", "extra": "skipped"}
 
 
+@pytest.mark.parametrize(
+    ("gpu", "speed", "met"), [("NVIDIA H100", 451e3, True), ("NVIDIA H100", 449e3, False), ("NVIDIA A100", 451e3, None)]
+)
+def test_targets_are_judged_only_where_they_were_measured(gpu, speed, met):
+    results = {
+        "window: window": [{}, {"ratio": 1.21}],
+        "modernbert-base: training": [{"tokens_per_s": speed}, {"ratio": 1.6}],
+        "modernbert-4096: training": [{"status": "failed"}],
+    }
+    rows = [target_row(target, {"machine": {"gpus": [gpu]}, "results": results}) for target in TARGETS]
+    assert [row.get("met") for row in rows] == [False, True, None, met]
+    assert {row["status"] for row in rows} == {"ok", "skipped"}
+
+
+@pytest.mark.parametrize(("overrides", "tokens"), [([], 32_768), (["train.micro_batch=16"], 8192)])
+def test_every_training_part_has_micro_batches_of_equally_many_tokens(overrides, tokens):
+    parts = [part for stage in stages(overrides, ROOT) for part in stage]
+    for words in (part.arguments for part in parts if "training" in part.arguments):
+        preset = words[words.index("--config") + 1] if "--config" in words else "bpdec-base"
+        config = load_config(preset, [word for word in words if "=" in word])
+        assert config.train.micro_batch * config.data.seq_len == tokens
+    assert {target.table.partition(":")[0] for target in TARGETS} <= {part.name for part in parts}
+
+
 @pytest.mark.slow
 def test_gpu_check_runs_whole_on_a_cpu(manual, tmp_path):
-    model = "model.layers=1 model.hidden=32 model.heads=2 decoder.layers=0 model.kernels=auto train.precision=fp32"
+    model = "model.layers=2 model.hidden=32 model.heads=2 decoder.layers=0 model.kernels=auto train.precision=fp32"
     data = f"data.tokenizer={manual}/tokenizer data.seq_len=32 train.global_batch=4 train.micro_batch=4"
     options = ["--on-cpu", "--minutes", 25, "--tests", ROOT / "tests/kernels/test_triton_check.py"]
     options += [*model.split(), *data.split(), "optimizer.lr=1e-2", "--output", tmp_path / "out.json"]
@@ -69,16 +94,19 @@ def test_gpu_check_runs_whole_on_a_cpu(manual, tmp_path):
     assert outcome.codes == [0] and report["finished"], f"{outcome.stdout}\n{report['logs']}"
 
     results = report["results"]
+    assert ["met" in row for row in results.pop("targets")] == [True, True, False, False]
     others = [(title, row["status"]) for title, rows in results.items() for row in rows if row["status"] != "ok"]
-    assert others == [("short run: soundness", "skipped")] and len(results["parts"]) == 9
-    assert statuses(results["short run: soundness"], "check")["no recompilation"] == "ok"
+    assert others == [("windowed run: soundness", "skipped")] and len(results["parts"]) == 8
+    assert statuses(results["windowed run: soundness"], "check")["no recompilation"] == "ok"
     assert results["doctor: checks"][-1]["detail"].endswith("ranks: 2")
-    assert [row["side"] for row in results["bpdec-base: training"]] == ["ours", "compiled"]
-    assert {"kernels: attention", "bpdec-large: training", "pointwise: pointwise", "memory: memory"} < set(results)
+    assert [row["side"] for row in results["modernbert-base: training"]] == ["ours", "compiled"]
+    assert {"kernels: attention", "window: window", "pointwise: pointwise", "memory: memory"} < set(results)
 
 
 def allow_for_a_slow_machine():
     from megabpdec.diagnostics import gpu_check
 
-    stages = gpu_check.stages
-    gpu_check.stages = lambda *given: [[part._replace(seconds=900) for part in stage] for stage in stages(*given)]
+    alike = ("short run", "bpdec-base", "bpdec-large", "modernbert-4096")  # the same suites as others, so left out
+    gpu_check.stages = lambda *given: [
+        [part._replace(seconds=900) for part in stage if part.name not in alike] for stage in stages(*given)
+    ]
