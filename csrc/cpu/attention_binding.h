@@ -24,9 +24,20 @@ View view_of(const Kernels& kernels, const Tensor& tensor, int64_t rows, int64_t
             tensor.itemsize()};
 }
 
+void check_window(const KeyRanges& ranges, int64_t queries) {
+    for (int64_t query = 0; query < queries; ++query) {
+        const int64_t start = ranges.start(query), row = ranges.row(query);
+        require(row >= 0 && row < queries, "a window's order must stay within each sequence");
+        require(start >= (query ? ranges.start(query - 1) : 0) && start <= ranges.ends[query],
+                "a window's starts must not fall, nor pass its ends");
+    }
+}
+
 // `tensors` are query, key, value and output; for the backward pass, their four gradients follow.
+// With a window, `limits` are its ends.
 void attend(const std::string& kernel_name, const std::vector<Tensor>& tensors, Array<float> lse,
-            Array<int32_t> cu_seqlens_q, Array<int32_t> cu_seqlens_k, Array<int32_t> limits,
+            Array<int32_t> cu_seqlens_q, Array<int32_t> cu_seqlens_k, std::optional<Array<int32_t>> order,
+            std::optional<Array<int32_t>> starts, Array<int32_t> limits,
             std::optional<Array<int32_t>> token_seeds, std::optional<Array<int32_t>> site_seeds, int32_t threshold,
             float dropout_scale, int threads) {
     const Kernels& kernels = find_kernels(kernel_name);
@@ -39,15 +50,21 @@ void attend(const std::string& kernel_name, const std::vector<Tensor>& tensors, 
                 std::is_sorted(key_starts, key_starts + sequences + 1),
             "offsets must rise from 0");
     require(limits.size() == queries && lse.size() == heads * queries, "need a limit for each query");
+    require(!order || (starts && order->size() == queries && starts->size() == queries),
+            "a window needs an index and a start for each query");
     require(!token_seeds || (site_seeds && token_seeds->size() == queries && site_seeds->ndim() == 2 &&
                             site_seeds->shape(0) == heads),
             "need a dropout seed for each query, and a row of them for each head");
     const int64_t slots = token_seeds ? site_seeds->shape(1) : INT32_MAX;
+    std::vector<KeyRanges> ranges;
     for (int64_t s = 0; s < sequences; ++s) {
         const int32_t *begin = all_limits + query_starts[s], *end = all_limits + query_starts[s + 1];
         const int64_t max_limit = std::min<int64_t>(slots, key_starts[s + 1] - key_starts[s]);
         require(begin == end || (std::is_sorted(begin, end) && *begin >= 0 && end[-1] <= max_limit),
                 "limits must not fall, nor pass the sequence's keys");
+        const int64_t q = query_starts[s];
+        ranges.push_back({order ? order->data() + q : nullptr, order ? starts->data() + q : nullptr, begin, q});
+        if (order) check_window(ranges.back(), end - begin);
     }
     std::vector<View> views;
     for (size_t i = 0; i < tensors.size(); ++i)
@@ -63,7 +80,7 @@ void attend(const std::string& kernel_name, const std::vector<Tensor>& tensors, 
         const int64_t s = task / heads, h = task % heads, q = query_starts[s], k = key_starts[s];
         AttentionHead head{query_starts[s + 1] - q, key_starts[s + 1] - k, size,
                            views[0].at(q, h), views[1].at(k, h), views[2].at(k, h), views[3].at(q, h),
-                           all_lse + h * queries + q, all_limits + q,
+                           all_lse + h * queries + q, ranges[s],
                            by_token ? by_token + q : nullptr, by_site ? by_site + h * slots : nullptr,
                            threshold, dropout_scale, {}, {}, {}, {}};
         if (is_backward) {
@@ -79,6 +96,7 @@ void attend(const std::string& kernel_name, const std::vector<Tensor>& tensors, 
 inline void bind_attention(py::module_& module) {
     using namespace py::literals;
     module.def("attend", &attend, "kernel"_a, "tensors"_a.noconvert(), "lse"_a.noconvert(),
-               "cu_seqlens_q"_a.noconvert(), "cu_seqlens_k"_a.noconvert(), "limits"_a.noconvert(),
-               "token_seeds"_a.noconvert(), "site_seeds"_a.noconvert(), "threshold"_a, "dropout_scale"_a, "threads"_a);
+               "cu_seqlens_q"_a.noconvert(), "cu_seqlens_k"_a.noconvert(), "order"_a.noconvert(),
+               "starts"_a.noconvert(), "limits"_a.noconvert(), "token_seeds"_a.noconvert(), "site_seeds"_a.noconvert(),
+               "threshold"_a, "dropout_scale"_a, "threads"_a);
 }

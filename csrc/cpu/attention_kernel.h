@@ -6,20 +6,53 @@
 namespace {
 
 constexpr int64_t QUERY_BLOCK = 64;
+// With a window, keys are packed for this many queries at a time, so that they stay in cache at any length.
+constexpr int64_t WINDOW_SEGMENT = 8 * QUERY_BLOCK;
 
 inline float softmax_scale(const AttentionHead& head) { return 1 / std::sqrt(float(head.size)); }
+inline int64_t segment_size(const AttentionHead& head) { return head.ranges.order ? WINDOW_SEGMENT : head.queries; }
+
+// Some consecutive queries, and the range of keys that they see, widened to start on a whole vector.
+struct Block {
+    int64_t first, rows, first_key, width;
+
+    Block(const AttentionHead& head, int64_t first_query, int64_t max_rows)
+        : first(first_query),
+          rows(std::min(max_rows, head.queries - first)),
+          first_key(head.ranges.start(first) / LANES * LANES),
+          width(head.ranges.ends[first + rows - 1] - first_key) {}
+};
+
+// Copies a block's rows of a tensor, in the order of visiting, and starts to fetch those of the next block.
+inline Matrix<Scalar> gather(Scratch& scratch, AnyMatrix tensor, const AttentionHead& head, const Block& block) {
+    const Matrix<Scalar> rows{reinterpret_cast<Scalar*>(scratch.floats(QUERY_BLOCK * head.size)), head.size};
+    for (int64_t row = 0; row < block.rows; ++row) {
+        std::copy_n(typed(tensor).at(head.ranges.row(block.first + row)), head.size, rows.at(row));
+        if (const int64_t ahead = block.first + row + QUERY_BLOCK; ahead < head.queries)
+            for (int64_t i = 0; i < head.size; i += 64 / sizeof(Scalar))
+                __builtin_prefetch(typed(tensor).at(head.ranges.row(ahead), i), 0, 2);
+    }
+    return rows;
+}
+
+inline void store_row(Scalar* to, const float* from, int64_t size, float factor = 1) {
+    for (int64_t i = 0; i < size; i += LANES) store(to + i, load(from + i) * factor, size - i);
+}
 
 // Each probability's dropout factor: 0, or the dropout scale.
 class DropoutMask {
 public:
-    DropoutMask(const AttentionHead& head, int64_t keys) : head_(head), site_seeds_(round_up(keys)) {
+    explicit DropoutMask(const AttentionHead& head) : head_(head) {
+        const int64_t keys = head.queries ? head.ranges.ends[head.queries - 1] : 0;
+        site_seeds_.resize(round_up(keys));
         if (head.site_seeds) std::copy_n(head.site_seeds, keys, site_seeds_.begin());
     }
     // By value, so that the compiler knows that writing probabilities changes none of it.
-    auto of_query(int64_t query) const {
-        const uint32_t token_seed = head_.token_seeds ? head_.token_seeds[query] : 0;
+    auto of_query(int64_t query, int64_t first_key) const {
+        const uint32_t token_seed = head_.token_seeds ? head_.token_seeds[head_.ranges.row(query)] : 0;
         const int32_t threshold = head_.token_seeds ? head_.threshold : INT32_MIN;
-        return Factors{site_seeds_.data(), token_seed, threshold, head_.token_seeds ? head_.dropout_scale : 1};
+        const float scale = head_.token_seeds ? head_.dropout_scale : 1;
+        return Factors{site_seeds_.data() + first_key, token_seed, threshold, scale};
     }
 
 private:
@@ -37,63 +70,71 @@ private:
     std::vector<int32_t> site_seeds_;
 };
 
-// Keys from `limit` on get a score of minus infinity.
-inline void mask_scores(float* scores, int64_t limit, int64_t width) {
-    for (int64_t key = limit / LANES * LANES; key < width; key += LANES)
-        store(scores + key, lanes_below(key, limit) ? load(scores + key) : splat(-INFINITY));
+// The block's keys that a query doesn't see get a score of minus infinity.
+inline void mask_scores(float* scores, const AttentionHead& head, const Block& block, int64_t query) {
+    const int64_t start = head.ranges.start(query) - block.first_key, end = head.ranges.ends[query] - block.first_key;
+    for (int64_t key = 0; key < std::min(start, block.width); key += LANES)
+        store(scores + key, lanes_below(key, start) ? splat(-INFINITY) : load(scores + key));
+    for (int64_t key = std::max<int64_t>(end, 0) / LANES * LANES; key < block.width; key += LANES)
+        store(scores + key, lanes_below(key, end) ? load(scores + key) : splat(-INFINITY));
 }
 
-// Turns a query's scores into unnormalised probabilities with dropout, up to `width`. Returns 1 over the row sum.
-inline float softmax(float* scores, int64_t width, const AttentionHead& head, int64_t query, const DropoutMask& mask) {
-    const int64_t limit = head.limits[query];
+// Turns a query's scores into unnormalised probabilities with dropout. Returns 1 over the row sum.
+inline float softmax(float* scores, const AttentionHead& head, const Block& block, int64_t query,
+                     const DropoutMask& mask) {
+    const bool sees_keys = head.ranges.start(query) < head.ranges.ends[query];
+    const int64_t width = block.width;
     const float scale = softmax_scale(head);
-    const auto factors = mask.of_query(query);
-    mask_scores(scores, limit, width);
+    const auto factors = mask.of_query(query, block.first_key);
+    mask_scores(scores, head, block, query);
     Floats lane_maxima = splat(-INFINITY), sums{};
-    for (int64_t key = 0; key < limit; key += LANES) lane_maxima = lane_max(load(scores + key), lane_maxima);
-    const float row_max = limit ? reduce_max(lane_maxima) : 0;
+    for (int64_t key = 0; key < width; key += LANES) lane_maxima = lane_max(load(scores + key), lane_maxima);
+    const float row_max = sees_keys ? reduce_max(lane_maxima) : 0;
     for (int64_t key = 0; key < width; key += LANES) {
         const Floats prob = fast_exp((load(scores + key) - row_max) * scale);
         sums += prob;
         store(scores + key, prob * factors.at(key));
     }
     const float sum = reduce_sum(sums);
-    head.lse[query] = limit ? row_max * scale + std::log(sum) : 0;
-    return limit ? 1 / sum : 0;
+    head.lse[query] = sees_keys ? row_max * scale + std::log(sum) : 0;
+    return sees_keys ? 1 / sum : 0;
 }
 
-void attend(const AttentionHead& head) {
-    thread_local Scratch key_buffer, value_buffer, left_buffer, probs_buffer, acc_buffer;
-    const int64_t max_limit = head.queries ? head.limits[head.queries - 1] : 0, size = head.size;
-    const DropoutMask mask(head, max_limit);
-    const Panels keys = pack(key_buffer, typed(head.key), max_limit, size);
-    const Panels values = pack(value_buffer, typed(head.value).transposed(), size, max_limit);
-    const Matrix<float> probs = scratch_matrix(probs_buffer, QUERY_BLOCK, max_limit);
+void attend_segment(const AttentionHead& head, const Block& segment, const DropoutMask& mask) {
+    thread_local Scratch key_buffer, value_buffer, query_buffer, left_buffer, probs_buffer, acc_buffer;
+    const int64_t size = head.size;
+    const Panels keys = pack(key_buffer, typed(head.key).from(segment.first_key), segment.width, size);
+    const Panels values =
+        pack(value_buffer, typed(head.value).from(segment.first_key).transposed(), size, segment.width);
     const Matrix<float> acc = scratch_matrix(acc_buffer, QUERY_BLOCK, size);
 
-    for (int64_t first = 0; first < head.queries; first += QUERY_BLOCK) {
-        const int64_t rows = std::min(QUERY_BLOCK, head.queries - first), width = head.limits[first + rows - 1];
+    for (int64_t first = segment.first; first < segment.first + segment.rows; first += QUERY_BLOCK) {
+        const Block block(head, first, QUERY_BLOCK);
+        const int64_t rows = block.rows, width = block.width, offset = block.first_key - segment.first_key;
+        const Matrix<float> probs = scratch_matrix(probs_buffer, QUERY_BLOCK, width);
+        const Matrix<Scalar> query = gather(query_buffer, head.query, head, block);
         float factors[QUERY_BLOCK];
-        gemm_packed(pack(left_buffer, typed(head.query).from(first), rows, size), keys, rows, size, width, probs);
-        for (int64_t row = 0; row < rows; ++row) factors[row] = softmax(probs.at(row), width, head, first + row, mask);
-        gemm_packed(pack(left_buffer, probs, rows, width), values, rows, width, size, acc);
+        gemm_packed(pack(left_buffer, query, rows, size), keys.from(offset), rows, size, width, probs);
+        for (int64_t row = 0; row < rows; ++row) factors[row] = softmax(probs.at(row), head, block, first + row, mask);
+        gemm_packed(pack(left_buffer, probs, rows, width), values.from_depth(offset), rows, width, size, acc);
         for (int64_t row = 0; row < rows; ++row)
-            for (int64_t i = 0; i < size; i += LANES)
-                store(typed(head.out).at(first + row, i), load(acc.at(row, i)) * factors[row], size - i);
+            store_row(typed(head.out).at(head.ranges.row(first + row)), acc.at(row), size, factors[row]);
     }
 }
 
+void attend(const AttentionHead& head) {
+    const DropoutMask mask(head);
+    for (int64_t first = 0; first < head.queries; first += segment_size(head))
+        attend_segment(head, Block(head, first, segment_size(head)), mask);
+}
+
 // Turns a query's scores into its probabilities with dropout, and their gradients into those of the scores.
-inline void softmax_backward(float* scores, float* gradients, int64_t width, const AttentionHead& head, int64_t query,
-                             const DropoutMask& mask) {
-    const Scalar *out = typed(head.out).at(query), *grad_out = typed(head.grad_out).at(query);
-    Floats products{};
-    for (int64_t i = 0; i < head.size; i += LANES)
-        products += load(out + i, head.size - i) * load(grad_out + i, head.size - i);
-    const float delta = reduce_sum(products);  // sum(dO * O)
+inline void softmax_backward(float* scores, float* gradients, float delta, const AttentionHead& head,
+                             const Block& block, int64_t query, const DropoutMask& mask) {
+    const int64_t width = block.width;
     const float lse = head.lse[query], scale = softmax_scale(head);
-    const auto dropout = mask.of_query(query);
-    mask_scores(scores, head.limits[query], width);
+    const auto dropout = mask.of_query(query, block.first_key);
+    mask_scores(scores, head, block, query);
     for (int64_t key = 0; key < width; key += LANES) {
         const Floats prob = fast_exp(load(scores + key) * scale - lse), factors = dropout.at(key);
         store(scores + key, prob * factors);
@@ -101,49 +142,92 @@ inline void softmax_backward(float* scores, float* gradients, int64_t width, con
     }
 }
 
-inline Matrix<float> scratch_zeros(Scratch& scratch, int64_t rows, int64_t columns) {
-    const Matrix<float> matrix = scratch_matrix(scratch, rows, columns);
-    std::fill_n(matrix.data, rows * matrix.row_stride, 0.0f);
-    return matrix;
+inline float dot(const Scalar* a, const Scalar* b, int64_t size) {
+    Floats products{};
+    for (int64_t i = 0; i < size; i += LANES) products += load(a + i, size - i) * load(b + i, size - i);
+    return reduce_sum(products);
 }
 
-inline void copy_rows(Matrix<float> from, Matrix<Scalar> to, int64_t rows, int64_t columns) {
-    for (int64_t row = 0; row < rows; ++row)
-        for (int64_t i = 0; i < columns; i += LANES) store(to.at(row, i), load(from.at(row, i)), columns - i);
-}
+// The gradient of the keys or of the values, summed in fp32 for the range of keys that is in use.
+class SlidingSums {
+public:
+    SlidingSums(Scratch& scratch, AnyMatrix gradient, int64_t max_width, int64_t size)
+        : sums_(scratch_matrix(scratch, max_width, size)), gradient_(typed(gradient)), size_(size) {}
 
-void attend_backward(const AttentionHead& head) {
+    Matrix<float> from(int64_t key) const { return sums_.from(key - first_); }
+
+    // Writes the gradient of every key before `first`. Neither end of the range may move back.
+    void slide_to(int64_t first, int64_t width) {
+        const int64_t done = std::min(first - first_, width_), kept = width_ - done;
+        for (int64_t row = 0; row < done; ++row) store_row(gradient_.at(first_ + row), sums_.at(row), size_);
+        for (int64_t key = first_ + done; key < first; ++key) std::fill_n(gradient_.at(key), size_, Scalar{});
+        std::memmove(sums_.data, sums_.at(done), kept * sums_.row_stride * sizeof(float));
+        std::fill(sums_.at(kept), sums_.at(width), 0.0f);
+        first_ = first, width_ = width;
+    }
+
+private:
+    const Matrix<float> sums_;
+    const Matrix<Scalar> gradient_;
+    const int64_t size_;
+    int64_t first_ = 0, width_ = 0;
+};
+
+void attend_segment_backward(const AttentionHead& head, const Block& segment, const DropoutMask& mask,
+                             const SlidingSums& grad_keys, const SlidingSums& grad_values) {
     thread_local Scratch key_buffer, value_buffer, key_t_buffer, left_buffer, right_buffer;
-    thread_local Scratch probs_buffer, grad_buffer, grad_key_buffer, grad_value_buffer;
-    const int64_t max_limit = head.queries ? head.limits[head.queries - 1] : 0, size = head.size;
-    const DropoutMask mask(head, max_limit);
-    const Panels keys = pack(key_buffer, typed(head.key), max_limit, size);
-    const Panels values = pack(value_buffer, typed(head.value), max_limit, size);
-    const Panels keys_t = pack(key_t_buffer, typed(head.key).transposed(), size, max_limit);
-    const Matrix<float> probs = scratch_matrix(probs_buffer, QUERY_BLOCK, max_limit);
-    const Matrix<float> gradients = scratch_matrix(grad_buffer, QUERY_BLOCK, max_limit);
-    const Matrix<float> grad_keys = scratch_zeros(grad_key_buffer, head.keys, size);
-    const Matrix<float> grad_values = scratch_zeros(grad_value_buffer, head.keys, size);
+    thread_local Scratch query_buffer, out_buffer, grad_out_buffer, probs_buffer, grad_buffer, acc_buffer;
+    const int64_t size = head.size;
+    const Matrix<Scalar> key = typed(head.key).from(segment.first_key);
+    const Panels keys = pack(key_buffer, key, segment.width, size);
+    const Panels keys_t = pack(key_t_buffer, key.transposed(), size, segment.width);
+    const Panels values = pack(value_buffer, typed(head.value).from(segment.first_key), segment.width, size);
+    const Matrix<float> acc = scratch_matrix(acc_buffer, QUERY_BLOCK, size);
 
-    for (int64_t first = 0; first < head.queries; first += QUERY_BLOCK) {
-        const int64_t rows = std::min(QUERY_BLOCK, head.queries - first), width = head.limits[first + rows - 1];
-        const Matrix<Scalar> query = typed(head.query).from(first), grad_out = typed(head.grad_out).from(first);
-        gemm_packed(pack(left_buffer, query, rows, size), keys, rows, size, width, probs);
-        gemm_packed(pack(left_buffer, grad_out, rows, size), values, rows, size, width, gradients);
-        for (int64_t row = 0; row < rows; ++row)
-            softmax_backward(probs.at(row), gradients.at(row), width, head, first + row, mask);
+    for (int64_t first = segment.first; first < segment.first + segment.rows; first += QUERY_BLOCK) {
+        const Block block(head, first, QUERY_BLOCK);
+        const int64_t rows = block.rows, width = block.width, offset = block.first_key - segment.first_key;
+        const Matrix<float> probs = scratch_matrix(probs_buffer, QUERY_BLOCK, width);
+        const Matrix<float> gradients = scratch_matrix(grad_buffer, QUERY_BLOCK, width);
+        const Matrix<Scalar> query = gather(query_buffer, head.query, head, block);
+        const Matrix<Scalar> out = gather(out_buffer, head.out, head, block);
+        const Matrix<Scalar> grad_out = gather(grad_out_buffer, head.grad_out, head, block);
+        gemm_packed(pack(left_buffer, query, rows, size), keys.from(offset), rows, size, width, probs);
+        gemm_packed(pack(left_buffer, grad_out, rows, size), values.from(offset), rows, size, width, gradients);
+        for (int64_t row = 0; row < rows; ++row) {
+            const float delta = dot(out.at(row), grad_out.at(row), size);
+            softmax_backward(probs.at(row), gradients.at(row), delta, head, block, first + row, mask);
+        }
 
         const auto add_over_queries = [&](Matrix<float> by_key, Matrix<Scalar> by_feature, Matrix<float> sums) {
             gemm_packed(pack(left_buffer, by_key.transposed(), width, rows),
                         pack(right_buffer, by_feature.transposed(), size, rows), width, rows, size, sums, sums);
         };
-        gemm_packed(pack(left_buffer, gradients, rows, width), keys_t, rows, width, size,
-                    typed(head.grad_query).from(first));
-        add_over_queries(probs, grad_out, grad_values);
-        add_over_queries(gradients, query, grad_keys);
+        gemm_packed(pack(left_buffer, gradients, rows, width), keys_t.from_depth(offset), rows, width, size, acc);
+        for (int64_t row = 0; row < rows; ++row)
+            store_row(typed(head.grad_query).at(head.ranges.row(first + row)), acc.at(row), size);
+        add_over_queries(probs, grad_out, grad_values.from(block.first_key));
+        add_over_queries(gradients, query, grad_keys.from(block.first_key));
     }
-    copy_rows(grad_keys, typed(head.grad_key), head.keys, size);
-    copy_rows(grad_values, typed(head.grad_value), head.keys, size);
+}
+
+void attend_backward(const AttentionHead& head) {
+    thread_local Scratch grad_key_buffer, grad_value_buffer;
+    int64_t max_width = 0;
+    for (int64_t first = 0; first < head.queries; first += segment_size(head))
+        max_width = std::max(max_width, Block(head, first, segment_size(head)).width);
+    SlidingSums grad_keys(grad_key_buffer, head.grad_key, max_width, head.size);
+    SlidingSums grad_values(grad_value_buffer, head.grad_value, max_width, head.size);
+    const DropoutMask mask(head);
+
+    for (int64_t first = 0; first < head.queries; first += segment_size(head)) {
+        const Block segment(head, first, segment_size(head));
+        grad_keys.slide_to(segment.first_key, segment.width);
+        grad_values.slide_to(segment.first_key, segment.width);
+        attend_segment_backward(head, segment, mask, grad_keys, grad_values);
+    }
+    grad_keys.slide_to(head.keys, 0);
+    grad_values.slide_to(head.keys, 0);
 }
 
 }  // namespace

@@ -30,12 +30,22 @@ struct Matrix {
 // Of the type that the kernel works on: fp32 or bf16.
 using AnyMatrix = Matrix<void>;
 
-// One head of one sequence. The rule is in megabpdec_kernels/attention/reference.py.
+// One sequence's queries in the order of visiting, and the keys that each sees. See attention/reference.py.
+struct KeyRanges {
+    const int32_t *order, *starts;  // null without a window
+    const int32_t* ends;
+    int64_t first_query;  // in the batch, which is where `order` counts from
+
+    int64_t row(int64_t query) const { return order ? order[query] - first_query : query; }
+    int64_t start(int64_t query) const { return starts ? starts[query] : 0; }
+};
+
+// One head of one sequence.
 struct AttentionHead {
     int64_t queries, keys, size;
     AnyMatrix query, key, value, out;
     float* lse;  // each query's log-sum-exp
-    const int32_t* limits;
+    KeyRanges ranges;
     const int32_t *token_seeds, *site_seeds;  // null without dropout
     int32_t threshold;
     float dropout_scale;
@@ -51,6 +61,7 @@ struct Gemm {
 struct Norm {
     int64_t width;
     float epsilon;
+    bool subtracts_mean;  // LayerNorm does, and RMSNorm doesn't
     AnyMatrix in, grad_out, out;  // given the output's gradient, `out` gets the input's
     AnyMatrix weight, bias;
 };

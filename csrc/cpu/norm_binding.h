@@ -1,4 +1,4 @@
-// Checks a LayerNorm, and splits its rows among threads in chunks of a fixed size, so that results are deterministic.
+// Checks a norm, and splits its rows among threads in chunks of a fixed size, so that results are deterministic.
 #pragma once
 
 #include "bindings.h"
@@ -9,12 +9,14 @@ constexpr int64_t CHUNK_ROWS = 64;
 
 // Going backward, it returns the gradients of the weight and of the bias for each chunk: [chunks, 2, width].
 Array<float> layer_norm(const std::string& kernel, py::array in, std::optional<py::array> grad_out, py::array out,
-                        py::array weight, std::optional<py::array> bias, float epsilon, int threads) {
+                        py::array weight, std::optional<py::array> bias, float epsilon, bool subtracts_mean,
+                        int threads) {
     const Kernels& kernels = find_kernels(kernel);
     require(kernels.layer_norm, "this kernel has no LayerNorm");
     const int64_t rows = in.shape(0), width = in.shape(1), chunks = (rows + CHUNK_ROWS - 1) / CHUNK_ROWS;
     const Norm norm{width,
                     epsilon,
+                    subtracts_mean,
                     matrix_of(kernels, in, rows, width),
                     grad_out ? matrix_of(kernels, *grad_out, rows, width) : AnyMatrix{},
                     matrix_of(kernels, out, rows, width),

@@ -50,6 +50,7 @@ struct Panels {
 
     float* at(int64_t line) const { return data + line / LANES * stride + line % LANES; }
     Panels from(int64_t line) const { return {at(line), stride}; }  // which must start a panel
+    Panels from_depth(int64_t depth) const { return {data + depth / PER_LANE * LANES, stride}; }
 };
 
 // `from` has a row for each line.

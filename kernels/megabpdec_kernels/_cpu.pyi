@@ -20,6 +20,8 @@ def attend(
     lse: np.ndarray,
     cu_seqlens_q: np.ndarray,
     cu_seqlens_k: np.ndarray,
+    order: np.ndarray | None,
+    starts: np.ndarray | None,
     limits: np.ndarray,
     token_seeds: np.ndarray | None,
     site_seeds: np.ndarray | None,
@@ -35,6 +37,7 @@ def layer_norm(
     weight: np.ndarray,
     bias: np.ndarray | None,
     epsilon: float,
+    subtracts_mean: bool,
     threads: int,
     /,
 ) -> np.ndarray: ...

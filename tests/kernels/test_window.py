@@ -8,6 +8,7 @@ import torch
 
 from megabpdec_kernels.attention import with_window
 from megabpdec_kernels.attention.check import TOLERANCES, Visibility, check_case, make_case
+from megabpdec_kernels.attention.cpu_attention import cpu_attention
 from megabpdec_kernels.attention.reference import reference_attention
 from tests.kernels.test_cpu_attention import CPU, PATHS, TYPES
 
@@ -78,6 +79,17 @@ def test_the_reference_attends_under_the_dense_mask():
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("rate", [0, 0.3])
 def test_kernels_match_the_reference(path, rate):
-    for seed in range(16):
-        case, _ = random_case(seed, [20, 330][seed % 2], [7, 16, 40][seed % 3], TYPES[path], rate)
+    for seed in range(12):
+        case, _ = random_case(seed, [20, 20, 330, 1300][seed % 4], [7, 16, 40][seed % 3], TYPES[path], rate)
         assert check_case(PATHS[path], case) < TOLERANCES[TYPES[path]]
+
+
+@pytest.mark.parametrize(
+    ("field", "values"), [("order", [0, 2]), ("starts", [-1, 0]), ("starts", [1, 0]), ("starts", [0, 3])]
+)
+def test_a_window_that_would_read_out_of_bounds_is_refused(field, values):
+    case = make_case([Visibility(2, [2, 2])], 8, torch.float32, CPU, 0)
+    varlen = with_window(case.varlen, torch.arange(2), torch.arange(2), radius=1)
+    window = varlen.window._replace(**{field: torch.tensor(values).int()})
+    with pytest.raises(ValueError, match="window"):
+        cpu_attention(*case[:3], varlen._replace(window=window), None)

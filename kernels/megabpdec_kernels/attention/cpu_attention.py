@@ -8,7 +8,6 @@ from torch import Tensor
 from megabpdec_kernels import _cpu
 from megabpdec_kernels.attention.operator import AttentionInputs, Gradients, as_operator
 from megabpdec_kernels.attention.reference import VarlenMetadata
-from megabpdec_kernels.attention.torch_attention import torch_attention
 from megabpdec_kernels.dropout import DropoutSeeds
 from megabpdec_kernels.instruction_sets import CUSTOM_MATMULS, INSTRUCTION_SETS, as_array
 
@@ -28,8 +27,6 @@ def cpu_attention(
     kernel: str | None = None,
 ) -> Tensor:
     """An `Attend`. Inputs are converted to the type that the kernel takes, and sums are in fp32."""
-    if varlen.window:
-        return torch_attention(query, key, value, varlen, seeds)
     return _OPERATORS[kernel or kernel_for(query.dtype)](
         AttentionInputs(query, key, value, varlen, seeds, query.shape[-1] ** -0.5)
     )
@@ -52,14 +49,16 @@ def _backward(kernel: str, inputs: AttentionInputs, out: Tensor, lse: Tensor, gr
 
 def _run(kernel: str, inputs: AttentionInputs, others: list[Tensor], lse: Tensor) -> None:
     tensors, varlen, seeds = [*inputs[:3], *others], inputs.varlen, inputs.seeds
-    dtype = INSTRUCTION_SETS[kernel]
+    dtype, window = INSTRUCTION_SETS[kernel], varlen.window
     _cpu.attend(
         kernel,
         [as_array((tensor if tensor.stride(-1) == 1 else tensor.contiguous()).to(dtype)) for tensor in tensors],
         lse.numpy(),
         varlen.cu_seqlens_q.numpy(),
         varlen.cu_seqlens_k.numpy(),
-        varlen.limits.numpy(),
+        window.order.numpy() if window else None,
+        window.starts.numpy() if window else None,
+        (window.ends if window else varlen.limits).numpy(),
         seeds.token_seeds.numpy() if seeds else None,
         seeds.site_seeds.contiguous().numpy() if seeds else None,
         seeds.threshold if seeds else 0,
