@@ -521,7 +521,7 @@ class TrainConfig(Section):
     micro_batch: Annotated[PositiveInt | Literal["auto"] | None, STICKY_OPERATIONAL] = None
     """The micro-batch size: the most samples that a rank processes at once. Gradient accumulation makes up the global
     batch size, so this changes only speed, memory and rounding. `auto` is the largest that fits in memory. Default:
-    `auto` on a GPU and 32 on a CPU."""
+    `auto` on a GPU. On a CPU it is 32, or fewer if those can't fit."""
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], TUNABLE] = "auto"
     """`fp32`, or mixed precision in `bf16` or `fp16`. `auto` is bf16 where the GPU or CPU has it in hardware, fp16 on
     an older GPU, and otherwise fp32."""
