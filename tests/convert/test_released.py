@@ -13,7 +13,7 @@ from tests.jobs import Trained, command
 
 pytestmark = pytest.mark.slow
 
-BERT = "google-bert/bert-base-uncased"
+BERT, MODERNBERT = "google-bert/bert-base-uncased", "answerdotai/ModernBERT-base"
 
 
 @pytest.fixture
@@ -52,12 +52,30 @@ def test_imported_split_two_by_two_and_exported_again(shared_data, folder, name)
     assert_identical(name, folder / "exported")
 
 
-def test_bpdec_starts_at_berts_loss_with_keys_hidden(shared_data, folder):
-    settings = ["bpdec-base", *preprocess(shared_data / "corpus/novels-valid.jsonl.gz", BERT, folder)]
-    settings += [f"model.init_from={BERT}", "data.seq_len=128", "train.global_batch=3", "train.steps=1"]
+@pytest.mark.parametrize("name", [MODERNBERT, "distilbert/distilbert-base-uncased", "albert/albert-base-v2"])
+def test_the_loss_is_that_of_transformers_on_text_longer_than_the_window(shared_data, folder, name):
+    settings = preprocess(shared_data / "corpus/novels-valid.jsonl.gz", name, folder)
+    settings += [f"model.init_from={name}", "data.seq_len=400", "train.global_batch=1"]
+    reference = AutoModelForMaskedLM.from_pretrained(name)
+    [sequence] = assert_same_loss(reference, settings, folder, tolerance=1e-4)
+    assert len(sequence["input_ids"]) == 400
+
+    (folder / "text.idx").unlink()
+    command("export", folder / "run", "--output", folder / "exported", timeout=900).check()
+    exported = AutoModelForMaskedLM.from_pretrained(folder / "exported")
+    with torch.no_grad():
+        ids = torch.tensor([sequence["input_ids"][:160]])
+        assert torch.equal(exported(ids).logits, reference(ids).logits)
+
+
+# A new post-LN decoder is only nearly the identity.
+@pytest.mark.parametrize(("name", "tolerance"), [(BERT, 0.01), (MODERNBERT, 1e-4)])
+def test_bpdec_starts_at_the_models_loss_with_keys_hidden(shared_data, folder, name, tolerance):
+    settings = ["continue", *preprocess(shared_data / "corpus/novels-valid.jsonl.gz", name, folder)]
+    settings += [f"model.init_from={name}", "data.seq_len=192", "train.global_batch=2", "train.steps=1"]
     settings += ["model.dropout=0", "decoder.mix=1", "train.precision=fp32", f"run.dir={folder}/run"]
     run = Trained(folder / "run", command("train", *settings, timeout=900))
-    reference, sequences = AutoModelForMaskedLM.from_pretrained(BERT), command("preview", *settings, "--json").json()
+    reference, sequences = AutoModelForMaskedLM.from_pretrained(name), command("preview", *settings, "--json").json()
     with torch.no_grad():
         logits = [
             reference(torch.tensor([s["input_ids"]]), torch.tensor(s["visible"][:1])).logits[0] for s in sequences
@@ -65,4 +83,4 @@ def test_bpdec_starts_at_berts_loss_with_keys_hidden(shared_data, folder):
     expected = torch.nn.functional.cross_entropy(
         torch.cat(logits), torch.tensor([i for s in sequences for i in s["labels"]])
     )
-    assert run.column("loss") == pytest.approx([expected.item()], abs=0.01)
+    assert run.column("loss") == pytest.approx([expected.item()], abs=tolerance)
