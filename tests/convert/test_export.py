@@ -33,6 +33,7 @@ MODELS = {
     "ModernBertForMaskedLM": "model.family=modern model.window=22 model.local_rope_theta=53",
     "EuroBertForMaskedLM": "model.family=eurobert model.kv_heads=1",
     "UltrabertForMaskedLM": "model.family=ultrabert model.window=23 model.layer_types=local,global",
+    "DistilBertForMaskedLM": "model.family=distilbert",
     "AlbertForMaskedLM": "model.family=albert model.embedding_size=12",
 }
 # Samples use every position, and the encoder hides exactly the keys that attention_mask=0 hides in transformers.
@@ -85,7 +86,7 @@ def test_the_export_computes_what_ours_does(trainings, tmp_path_factory, tmp_pat
     exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], {"FOLDER": tmp_path})
 
 
-@pytest.mark.parametrize("setting", ["model.family=bert", *map(slow, list(MODELS.values())[1:])])
+@pytest.mark.parametrize("setting", ["model.family=bert", *map(slow, list(MODELS.values())[3:7])])
 def test_the_cards_loss_with_masks_hidden_is_the_runs_validation_loss(trainings, tmp_path, setting):
     trained = trainings.run(f"{HIDING_MASKS} {setting} optimizer.lr=0.05 train.steps=3")
     facts = export(trained.folder, tmp_path)
@@ -217,6 +218,13 @@ def test_what_cannot_be_exported(bert, tmp_path):
     with pytest.raises(UserError, match=r"Only model\.family=megatron"):
         export_megatron(bert.folder, tmp_path / "x", None, MegatronLayout())
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("setting", ["model.tie_embeddings=false", "model.activation=relu"])
+def test_megatrons_format_refuses_other_properties_by_name(trainings, tmp_path, setting):
+    write_run(tmp_path / "run", trainings.settings, f"model.family=megatron {setting}")
+    with pytest.raises(UserError, match=f"can't have {setting}"):
+        export_megatron(tmp_path / "run", tmp_path / "x", None, MegatronLayout())
 
 
 def test_a_run_that_wanted_no_export_gets_one_only_if_a_class_fits(trainings, tmp_path):

@@ -48,7 +48,10 @@ def assert_generates_greedily(model, tmp_path):
     assert (prompt.input_ids[0, -1] == model.config.eos_token_id) == model.config.is_encoder_decoder
 
 
-@pytest.mark.parametrize(("case", "family"), [("causal", "bert"), ("cm3", "megatron"), ("causal", "modern")])
+@pytest.mark.parametrize(
+    ("case", "family"),
+    [("causal", "bert"), ("cm3", "megatron"), ("causal", "modern model.window=7 model.local_rope_theta=9")],
+)
 def test_a_causal_model_generates(gapped, tmp_path, case, family):
     facts, sequence, (loss, _) = exported(gapped, tmp_path, f"{CASES[case]} model.family={family}")
     model = loaded(tmp_path, "CausalLM")
@@ -60,7 +63,7 @@ def test_a_causal_model_generates(gapped, tmp_path, case, family):
 
 
 @pytest.mark.filterwarnings("ignore:Version v4.12.0")
-@pytest.mark.parametrize("model_type", ["bert", "roberta"])
+@pytest.mark.parametrize("model_type", ["bert", "camembert model.tie_embeddings=false"])
 def test_an_encoder_decoder_generates(gapped, tmp_path, model_type):
     facts, sequence, (loss, _) = exported(gapped, tmp_path, f"{CASES['cross']} model.export_as={model_type}")
     model, labels = loaded(tmp_path, "Seq2SeqLM"), sequence["decoder_labels"]
@@ -70,7 +73,7 @@ def test_an_encoder_decoder_generates(gapped, tmp_path, model_type):
     assert_generates_greedily(model, tmp_path)
 
 
-@pytest.mark.parametrize(("case", "family"), [("nsp", "bert"), ("sop", "megatron")])
+@pytest.mark.parametrize(("case", "family"), [("nsp", "bert"), ("sop", "megatron"), ("sop", "albert")])
 def test_a_pair_head_is_exported(gapped, tmp_path, case, family):
     facts, sequence, losses = exported(gapped, tmp_path, f"{CASES[case]} {PLAIN} model.family={family}")
     model = loaded(tmp_path, "PreTraining")
@@ -78,7 +81,7 @@ def test_a_pair_head_is_exported(gapped, tmp_path, case, family):
     out = model(**{name: torch.tensor([sequence[name]]) for name in ("input_ids", "token_type_ids")})
     found = (
         summed(out.prediction_logits, sequence["labels"]),
-        summed(out.seq_relationship_logits, sequence["pair_label"]),
+        summed(out[1], sequence["pair_label"]),
     )
     assert found == pytest.approx([loss.item() for loss in losses], rel=1e-4)
 
@@ -87,10 +90,11 @@ def test_a_pair_head_is_exported(gapped, tmp_path, case, family):
     ("settings", "option", "note"),
     [
         (f"{CASES['cross']} model.family=modern", "with_decoder", "objective was span"),
+        (f"{CASES['causal']} model.family=eurobert", "as_encoder", "bidirectional attention"),
         (CASES["causal"], "as_encoder", "bidirectional attention"),
         (f"{CASES['nsp']} {CASES['emd']} model.family=modern", "with_decoder", "no NSP classifier"),
     ],
-    ids=["cross", "causal", "emd-nsp"],
+    ids=["cross", "no-causal-class", "causal", "emd-nsp"],
 )
 def test_the_rest_exports_its_encoder_and_says_so(gapped, tmp_path, settings, option, note):
     facts, *_ = exported(gapped, tmp_path, settings, **{option: True})

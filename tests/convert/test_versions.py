@@ -31,15 +31,25 @@ TOKENIZER_CLASSES = dict.fromkeys(["cased", "lower", "unaccented", "joined"], "B
     "bpe": "Roberta",
     "spaced": "Roberta",
 }
-ROPE = {kind: {"rope_type": "default", "rope_theta": 50.0} for kind in ("full_attention", "sliding_attention")}
-MODELS = {
+UNTIED = {"tie_word_embeddings": False}
+WINDOWED = {"local_attention": 6, "global_attn_every_n_layers": 2, "global_rope_theta": 50.0, "local_rope_theta": 50.0}
+MODELS = {  # a name up to its underscore is the model type
     "bert": {"hidden_act": "gelu_new"},
+    "bert_untied": UNTIED,
     "roberta": {"type_vocab_size": 1},
     "xlm-roberta": {},
+    "camembert": UNTIED,
     "megatron-bert": {},
-    "modernbert": {"global_attn_every_n_layers": 1, "rope_parameters": ROPE},
+    "albert": UNTIED | {"embedding_size": 12},
+    "distilbert": {"hidden_dim": 40, "sinusoidal_pos_embds": True},
+    "modernbert": WINDOWED,
+    "modernbert_thetas": WINDOWED | {"local_rope_theta": 9.0},
+    "modernbert_local-first": WINDOWED | {"layer_types": ["sliding_attention", "full_attention", "full_attention"]},
 }
-FOLDERS = [*RECIPES, "joined", *MODELS, *(f"{kind}-causal" for kind in MODELS), "bare", "seq2seq", "run", "checkpoint"]
+CAUSAL = [name for name in MODELS if name not in ("albert", "distilbert")]
+ONLY_VERSION_5 = ["modernbert_local-first", "modernbert_thetas-causal"]
+WRITTEN = [*RECIPES, "joined", *MODELS, *(f"{name}-causal" for name in CAUSAL), "bare", "seq2seq", "run", "checkpoint"]
+FOLDERS = [name for name in WRITTEN if name not in ONLY_VERSION_5]
 
 SCRIPT = f"""
 import json, pathlib, sys, torch, transformers
@@ -63,8 +73,15 @@ def look(folder):
         seen["missing"] = sorted(loading["missing_keys"])
     return seen
 
+def look_or_fail(folder):
+    try:
+        return look(folder)
+    except TypeError:
+        assert folder.name in {ONLY_VERSION_5!r}
+        return None
+
 def look_at_all(root):
-    return dict((name, look(pathlib.Path(root, name))) for name in {FOLDERS!r})
+    return dict((name, look_or_fail(pathlib.Path(root, name))) for name in {WRITTEN!r})
 """
 
 
@@ -83,12 +100,12 @@ def seen(manual, trainings, tmp_path_factory):
         ours[name] = tokenizer.backend.encode(TEXT).ids
 
     for name, settings in (MODELS | {"bare": {}}).items():
-        source = hf_model("bert", AutoModel) if name == "bare" else hf_model(name, **settings)
+        source = hf_model("bert", AutoModel) if name == "bare" else hf_model(name.partition("_")[0], **settings)
         source.save_pretrained(sources / name)
         import_model(str(sources / name), root / name, tokenizer=str(root / "cased"))
-    for name in MODELS:
+    for name in CAUSAL:
         write_generative(open_model(str(root / name)), root / f"{name}-causal", "CausalLM", torch.float32)
-    model = open_model(str(root / "bert"))
+    model = open_model(str(root / "bert_untied"))
     both = replace(model.architecture, decoder_kind="cross", decoder_layers=2)
     model = replace(model, architecture=both, read=random_weights(both, 0))
     write_generative(model, root / "seq2seq", "Seq2SeqLM", torch.float32)
@@ -106,6 +123,11 @@ def test_both_versions_give_the_same_results(seen, name):
     four, five = (dict(version[name]) for version in seen[:2])
     torch.testing.assert_close(four.pop("outputs", []), five.pop("outputs", []), rtol=0, atol=1e-4)
     assert four == five and not five.get("missing")
+
+
+@pytest.mark.parametrize("name", ONLY_VERSION_5)
+def test_version_4_fails_on_what_it_cannot_express(seen, name):
+    assert seen[0][name] is None and seen[1][name]["outputs"]
 
 
 @pytest.mark.parametrize("name", TOKENIZER_CLASSES)
