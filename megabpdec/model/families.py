@@ -10,6 +10,7 @@ from pydantic import Field
 
 from megabpdec.config.loading import choose
 from megabpdec.config.schema import Activation, LayerType, LMHeadKind, ModelConfig, Norm, PositionKind
+from megabpdec.errors import UserError
 
 NO_EXPORT = "none"  # as `model.export_as`
 
@@ -134,4 +135,7 @@ def choose_hf_type(model: ModelConfig) -> str:
     first_rows: dict[str, str] = {}
     for hf_type, family in FAMILIES.items():
         first_rows.setdefault(family.name, hf_type)
+    if model.family in FAMILIES and model.family not in first_rows:
+        settings = f"model.family={FAMILIES[model.family].name} model.export_as={model.family}"
+        raise UserError(f"{model.family} is a transformers model type, not a family. Set {settings}.")
     return choose(first_rows, model.family or "bert", "model.family")

@@ -143,12 +143,13 @@ def test_a_class_that_fits_is_found(settings, export_as):
     ("settings", "named"),
     [
         ("norm=rms_norm", "norm export_as"),
-        ("window=22", "window export_as"),
+        ("window=23", "window export_as"),
         ("token_types=0 norm_eps=0.1", "token_types export_as"),
         ("head_activation=gelu_pytorch_tanh", "head_activation export_as"),
         ("family=modern kv_heads=1 positions=learned", "kv_heads positions export_as"),
         ("family=eurobert mlp_bias=true", "logit_bias export_as"),
         ("family=albert embedding_size=0", "embedding_size export_as"),
+        ("family=roberta", "family export_as"),
         ("export_as=bert embedding_size=16", "embedding_size export_as"),
     ],
 )

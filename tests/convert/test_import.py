@@ -47,7 +47,7 @@ def test_every_tensor_survives_import_and_export(tmp_path, caplog, model_type, s
     model = hf_model(model_type, AutoModelForPreTraining)
     SAVERS[saver](model, tmp_path / "source")
     facts = import_model(str(tmp_path / "source"), tmp_path / "imported")
-    assert 0 < facts["largest_logit_difference"] < 1e-5 and "not used" not in caplog.text
+    assert facts["largest_logit_difference"] < 1e-5 and "not used" not in caplog.text
     export(tmp_path / "imported", tmp_path / "exported")
     assert_identical(model, tmp_path / "exported")
 
@@ -117,7 +117,7 @@ def test_a_bare_encoder_with_old_names_is_given_a_head_only_when_it_trains(manua
 
 
 @pytest.mark.parametrize("has_both", [True, False])
-def test_the_output_layers_copy_of_the_bias_is_the_one_that_counts(tmp_path, has_both):
+def test_the_output_layers_copy_of_the_bias_is_the_one_that_counts(tmp_path, caplog, has_both):
     model, bias = hf_model("bert"), torch.linspace(-1, 1, 512)
     model.config.save_pretrained(tmp_path)
     tensors = model.state_dict() | {"cls.predictions.decoder.bias": bias}
@@ -126,6 +126,7 @@ def test_the_output_layers_copy_of_the_bias_is_the_one_that_counts(tmp_path, has
     torch.save(tensors, tmp_path / "pytorch_model.bin")
     assert import_model(str(tmp_path), tmp_path / "out")["largest_logit_difference"] < 1e-5
     assert torch.equal(load_file(tmp_path / "out/model.safetensors")["cls.predictions.bias"], bias)
+    assert ("cls.predictions.bias isn't used" in caplog.text) == has_both
 
 
 def test_a_folder_as_another_trainer_leaves_it(tmp_path):

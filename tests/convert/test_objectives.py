@@ -10,17 +10,18 @@ from megabpdec.convert.export import export
 from megabpdec.objectives.batch import NO_LABEL
 from megabpdec.training.preview import sequences_of
 from tests.convert.helpers import write_run
-from tests.model.dense import Dense
+from tests.model.dense import DESIGNS, Dense
 from tests.objectives.cases import CASES, PLAIN, words
 
 SHORT = "train.steps=2 optimizer.lr=0.05 train.validate_every=0"
 
 
-def exported(gapped, tmp_path, settings, **options):
+def exported(gapped, tmp_path, settings, design=None, **options):
     """The export's facts, one of the run's sequences, and that sequence's losses in the dense reference."""
     written = write_run(tmp_path / "run", gapped.settings, words(settings))
     run, facts = written.run, export(written.folder, tmp_path / "model", **options)
-    dense = Dense(run.architecture, run.tokenizer, {name: weight.double() for name, weight in written.weights.items()})
+    weights = {name: weight.double() for name, weight in written.weights.items()}
+    dense = Dense(run.architecture, run.tokenizer, weights, design)
     sequence = sequences_of(run, 1)[0]
     return facts, sequence, dense.losses(sequence, *run.config.objective.components.values())
 
@@ -49,11 +50,19 @@ def assert_generates_greedily(model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("case", "family"),
-    [("causal", "bert"), ("cm3", "megatron"), ("causal", "modern model.window=7 model.local_rope_theta=9")],
+    ("case", "family", "design"),
+    [
+        ("causal", "bert", None),
+        ("cm3", "megatron", None),
+        (
+            "causal",
+            "modern model.window=7 model.local_rope_theta=9",
+            DESIGNS["modern"]._replace(local_theta=9, radii=(None, 3)),
+        ),
+    ],
 )
-def test_a_causal_model_generates(gapped, tmp_path, case, family):
-    facts, sequence, (loss, _) = exported(gapped, tmp_path, f"{CASES[case]} model.family={family}")
+def test_a_causal_model_generates(gapped, tmp_path, case, family, design):
+    facts, sequence, (loss, _) = exported(gapped, tmp_path, f"{CASES[case]} model.family={family}", design)
     model = loaded(tmp_path, "CausalLM")
     assert facts["class"] == type(model).__name__ and facts["largest_logit_difference"] < 1e-4
     assert summed(model(torch.tensor([sequence["input_ids"]])).logits, sequence["labels"]) == pytest.approx(

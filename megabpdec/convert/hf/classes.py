@@ -231,7 +231,7 @@ class HFModernBert(HFClass):
             config["local_attention"] = architecture.window + 2
         if architecture.local_rope_theta != architecture.rope_theta:  # version 4 gives every layer the global theta
             config["global_rope_theta"] = NEEDS_VERSION_5
-        return config | {"global_attn_every_n_layers": 1}  # both versions of this class go by `layer_types`
+        return config | {"global_attn_every_n_layers": None}  # both versions of this class go by `layer_types`
 
 
 class HFEuroBert(HFClass):

@@ -5,6 +5,7 @@ A class fits if the config.json that we write for it reads back as the same arch
 
 import logging
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from megabpdec.convert.hf.base import HFClass, value_of
@@ -43,13 +44,13 @@ def hf_class_of(architecture: Architecture) -> HFClass:
 
 def differences(ours: Architecture, theirs: Architecture) -> list[str]:
     """Each property that differs, as in `model.norm=rms_norm (it has layer_norm)`."""
-    ours, theirs = (replace(each, window=each.window // 2 * 2) for each in (ours, theirs))  # 23 sees what 22 does
+    if ours.window // 2 == theirs.window // 2:  # an odd window sees the same keys as the even one below it
+        theirs = replace(theirs, window=ours.window)
 
     def is_cause(name: str) -> bool:
         """False for a field that differs only because another does, as `layer_types` may because of `window`."""
-        return all(
-            replace(one, **{name: getattr(other, name)}) != one for one, other in [(ours, theirs), (theirs, ours)]
-        )
+        pairs = ((ours, theirs), (theirs, ours))
+        return all(replace(one, **{name: getattr(other, name)}) != one for one, other in pairs)
 
     names = [name for name in PROPERTIES if getattr(ours, name) != getattr(theirs, name)]
     found = [
@@ -65,6 +66,7 @@ def _misfits(architecture: Architecture, hf_class: HFClass) -> list[str]:
     return differences(architecture, hf_class.architecture(hf_class.from_config(hf_class.to_config(architecture))))
 
 
+@cache
 def _fitting_class(architecture: Architecture) -> HFClass | None:
     return next((hf_class for hf_class in HF_CLASSES.values() if not _misfits(architecture, hf_class)), None)
 

@@ -86,7 +86,8 @@ def write_generative(model: Pretrained, folder: Path, task: GenerativeTask, dtyp
 def _write_config(config: HFConfig, folder: Path, dtype: torch.dtype) -> None:
     if NEEDS_VERSION_5 in config.values():
         log.warning("This model needs transformers 5: version 4 can't express its local layers, and fails to load it.")
-    write_json(folder / "config.json", config | {"dtype": str(dtype).removeprefix("torch.")})
+    config = config | {"dtype": str(dtype).removeprefix("torch.")}
+    write_json(folder / "config.json", dict(sorted(config.items())))
 
 
 def _causal_lm(model: Pretrained, dtype: torch.dtype) -> tuple[HFConfig, dict[str, Tensor]]:

@@ -17,7 +17,7 @@ from megabpdec.data.hf_folder import TOKENIZER_FILES, VOCABULARY_FILES, HFFolder
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.init import pair_shapes, shapes
-from megabpdec.model.model import WORD_EMBEDDINGS
+from megabpdec.model.model import OUTPUT_MATRIX, WORD_EMBEDDINGS
 from megabpdec.utils.logging import list_some
 
 log = logging.getLogger(__name__)
@@ -76,24 +76,37 @@ def _list_tensors(folder: HFFolder, architecture: Architecture) -> Tensors:
     stored = {hf_class.other_tensor_names.get(key, key): tensor for key, tensor in stored.items()}
     stored = {prefix + key if key in encoder_names else key: tensor for key, tensor in stored.items()}
 
-    output_layer = hf_class.tensor_names["head.vocabulary"]
-    if f"{output_layer}.bias" in stored:  # the head may hold a second copy; if the two differ, this one is used
-        stored[hf_names(LOGIT_BIAS, architecture)[0]] = stored.pop(f"{output_layer}.bias")
-    used = set(names)
-    output_names = (f"{output_layer}.weight", *hf_names(LOGIT_BIAS, architecture))
-    if "classifier.weight" in stored and stored.keys().isdisjoint(output_names):
-        used = {key for key in names if key.startswith(prefix)}  # a task head may reuse the masked-LM head's names
+    stored = _without_copies(folder, stored, architecture)
+
+    has_output_layer = any(
+        key in stored for ours in (OUTPUT_MATRIX, LOGIT_BIAS) for key in hf_names(ours, architecture)
+    )
+    is_classifier = "classifier.weight" in stored and not has_output_layer
+    task_head = {key for key in stored if is_classifier and not key.startswith(prefix)}  # it may have LM-head names
+    unused = {hf_class.bare_name(key) for key in (stored.keys() - names) | task_head if not key.endswith(BUFFERS)}
+    require_layers_used(folder, unused, encoder_names)
+    if unused:
+        log.warning("These tensors of %s are not used: %s.", folder.name, list_some(sorted(unused)))
+    return {key: tensor for key, tensor in stored.items() if key not in task_head}
+
+
+def _without_copies(folder: HFFolder, stored: Tensors, architecture: Architecture) -> Tensors:
+    """Removes the output layer's copies of the head's bias and, if they are tied, of the word embeddings."""
+    stored, output_layer = dict(stored), hf_class_of(architecture).tensor_names["head.vocabulary"]
+    output_bias = stored.pop(f"{output_layer}.bias", None)
+    if output_bias:
+        [bias_name] = hf_names(LOGIT_BIAS, architecture)
+        head_bias = stored.get(bias_name, output_bias)
+        if architecture.tie_embeddings and not torch.equal(head_bias.read(), output_bias.read()):
+            log.warning(f"In {folder.name}, {bias_name} isn't used: transformers 5 reads {output_layer}.bias instead.")
+        stored[bias_name] = output_bias
     if architecture.tie_embeddings and f"{output_layer}.weight" in stored:
         output_matrix = stored.pop(f"{output_layer}.weight")
         embeddings = stored.setdefault(hf_names(WORD_EMBEDDINGS, architecture)[0], output_matrix)
         if not torch.equal(output_matrix.read(), embeddings.read()):
             difference = "its output matrix differs from its word embeddings, although its config ties them"
             raise cannot_reproduce(folder.name, f"{difference}. To keep both, set tie_word_embeddings to false there")
-    unused = {hf_class.bare_name(key) for key in stored.keys() - used if not key.endswith(BUFFERS)}
-    require_layers_used(folder, unused, encoder_names)
-    if unused:
-        log.warning("These tensors of %s are not used: %s.", folder.name, list_some(sorted(unused)))
-    return {key: tensor for key, tensor in stored.items() if key in used}
+    return stored
 
 
 def _wanted_names(architecture: Architecture) -> dict[str, list[str]]:
