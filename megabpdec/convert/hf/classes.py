@@ -349,11 +349,3 @@ def _rope_from_config(parameters: HFConfig | None) -> float:
     if parameters.get("rope_type") != "default":
         raise ValueError(f"it uses {parameters.get('rope_type')} RoPE scaling, which isn't supported")
     return parameters["rope_theta"]
-
-
-def __getattr__(name: str) -> Any:  # until the last imports of these have moved
-    if name.startswith("_"):
-        raise AttributeError(name)
-    from megabpdec.convert.hf import config, fit, names
-
-    return getattr({"to_hf_config": config, "hf_names": names, "check_exportable": fit}.get(name), name)
