@@ -50,7 +50,7 @@ def choose_precision(requested: str, device: torch.device) -> str:
 
 
 def choose_kernel(
-    requested: str, device: torch.device, head_size: int, precision: str, dropout: float
+    requested: str, device: torch.device, head_size: int, precision: str, dropout: float, windows: bool = False
 ) -> AttentionKernel:
     """The attention kernel. A C++ or Triton kernel is used only once it has matched the reference on this device."""
 
@@ -58,7 +58,7 @@ def choose_kernel(
         try:
             if device.type == "cpu":
                 check_cpu_layers(DTYPES[precision])
-            error = check_attention(attend, head_size, DTYPES[precision], device, dropout)
+            error = check_attention(attend, head_size, DTYPES[precision], device, dropout, windows)
         except KernelMismatch as mismatch:
             raise UserError(f"The {name} kernel is wrong here: {mismatch}. Set model.kernels=torch.") from None
         return AttentionKernel(attend, name, error)
