@@ -104,6 +104,7 @@ def test_older_keys_are_understood(model_type, config, thetas):
         ("modernbert", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "linear RoPE scaling"),
         ("modernbert", {"local_attention": -1}, "local_attention=-1"),
         ("modernbert", {"global_rope_theta": -5}, "rope_theta of -5"),
+        ("modernbert", {"mlp_dropout": 1.5}, "dropout of 1.5"),
         ("modernbert", {"is_causal": True}, "is_causal"),
         ("modernbert", {"hidden_size": 36}, "even head size"),
         ("eurobert", {"auto_map": {"AutoModel": "modeling.Other"}}, "auto_map"),

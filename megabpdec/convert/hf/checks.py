@@ -19,7 +19,7 @@ def build_config(config: HFConfig, name: str) -> Any:
     if config.get("quantization_config"):
         raise UserError(f"{name} is quantized. Use the model that it was quantized from.")
     if config.get("local_rope_theta", 0) is None:  # transformers 4 reads this as the global theta, and 5 fails
-        config = config | {"local_rope_theta": config.get("global_rope_theta")}
+        config = config | {"local_rope_theta": config.get("global_rope_theta", 160_000.0)}
     try:
         return AutoConfig.for_model(**config)
     except Exception as error:  # its validation errors have no common base class

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from megabpdec.config.schema import MAX_LAYERS, MAX_LENGTH, MAX_WIDTH, SHAPE_SETTINGS, ModelConfig
+from megabpdec.config.schema import MAX_LAYERS, MAX_LENGTH, MAX_WIDTH, ModelConfig
 from megabpdec.convert.hf.base import ACTIVATIONS, HFClass
 from megabpdec.convert.hf.checks import build_config
 from megabpdec.convert.hf.classes import HF_CLASSES
@@ -20,7 +20,7 @@ from megabpdec.preprocess import MAX_VOCAB_SIZE
 
 log = logging.getLogger(__name__)
 
-FINETUNE_INSTEAD = "`megabpdec finetune` can take the model as it is"
+FINETUNE_INSTEAD = "If transformers can run it, `megabpdec finetune` can take it as it is"
 TOKEN_ROLES = {  # by the key of the token's id
     "pad_token_id": "pad_token",
     "bos_token_id": "cls_token",
@@ -118,7 +118,7 @@ def from_hf_config(config: HFConfig, name: str) -> Architecture:
             if fields[field] not in ACTIVATIONS:
                 raise ValueError(f"it uses {fields[field]}, and we have only {', '.join(ACTIVATIONS)}")
             fields[field] = ACTIVATIONS[fields[field]]
-        _require_valid_settings(fields, hf_class)
+        _require_valid_settings(fields | {"dropout": config[hf_class.dropout_keys[0]]}, hf_class)
         architecture = hf_class.architecture(fields)
         _require_whole_heads(architecture, config, hf_class)
     except ValueError as error:
@@ -128,8 +128,9 @@ def from_hf_config(config: HFConfig, name: str) -> Architecture:
 
 def _require_valid_settings(fields: dict[str, Any], hf_class: HFClass) -> None:
     """A run stores these fields as its settings, so they have the same limits."""
+    settings = {field: value for field, value in fields.items() if field in ModelConfig.model_fields}
     try:
-        ModelConfig.model_validate({field: value for field, value in fields.items() if field in SHAPE_SETTINGS})
+        ModelConfig.model_validate(settings)
     except ValidationError as error:
         field = str(error.errors()[0]["loc"][0])
         raise ValueError(f"its {hf_class.keys.get(field, field)} of {fields[field]} is out of range") from None
