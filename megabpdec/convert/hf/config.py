@@ -60,14 +60,17 @@ def to_hf_config(
         config[EXTRA_CONFIG_KEY] = extra
     if tokenizer:
         config |= {key: tokenizer.id_of(role) for key, role in TOKEN_ROLES.items() if role in tokenizer.roles}
+    return _with_source_settings(config, source or {}, hf_class, dropout)
 
-    source = source or {}
+
+def _with_source_settings(config: HFConfig, source: HFConfig, hf_class: HFClass, dropout: float) -> HFConfig:
+    """Another class might refuse the source's values, so only its own class gets them."""
     is_same_class = source.get("model_type", hf_class.model_type) == hf_class.model_type
     kept = plain_settings(source | {"model_type": hf_class.model_type}) if source and is_same_class else {}
-    if kept.get(hf_class.dropout_keys[0]) != dropout:
-        config |= dict.fromkeys(hf_class.dropout_keys, dropout)
-    config |= {key: name for key, name in kept.items() if name in ACTIVATIONS and ACTIVATIONS[name] == config.get(key)}
-    return {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None} | kept | config
+    is_same_dropout = kept.get(hf_class.dropout_keys[0]) == dropout
+    rates = {} if is_same_dropout else dict.fromkeys(hf_class.dropout_keys, dropout)
+    synonyms = {key: name for key, name in kept.items() if name in ACTIVATIONS and ACTIVATIONS[name] == config.get(key)}
+    return {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None} | kept | config | rates | synonyms
 
 
 def plain_settings(config: HFConfig) -> HFConfig:

@@ -75,13 +75,10 @@ def _list_tensors(folder: HFFolder, architecture: Architecture) -> Tensors:
     stored = list_model_tensors(folder, hf_class.base_model_prefix, encoder_names)
     stored = {hf_class.other_tensor_names.get(key, key): tensor for key, tensor in stored.items()}
     stored = {prefix + key if key in encoder_names else key: tensor for key, tensor in stored.items()}
-
     stored = _without_copies(folder, stored, architecture)
 
-    has_output_layer = any(
-        key in stored for ours in (OUTPUT_MATRIX, LOGIT_BIAS) for key in hf_names(ours, architecture)
-    )
-    is_classifier = "classifier.weight" in stored and not has_output_layer
+    output_layer = hf_names(OUTPUT_MATRIX, architecture) + hf_names(LOGIT_BIAS, architecture)
+    is_classifier = "classifier.weight" in stored and stored.keys().isdisjoint(output_layer)
     task_head = {key for key in stored if is_classifier and not key.startswith(prefix)}  # it may have LM-head names
     unused = {hf_class.bare_name(key) for key in (stored.keys() - names) | task_head if not key.endswith(BUFFERS)}
     require_layers_used(folder, unused, encoder_names)
