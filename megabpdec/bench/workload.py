@@ -96,8 +96,8 @@ class Workload:
         return [run_at(factor) for factor in factors]
 
     def kernel(self, run: Run) -> AttentionKernel:
-        model = run.config.model
-        kernel = choose_kernel(model.kernels, self.device, run.architecture.head_size, self.precision, model.dropout)
+        model, head_size, windows = run.config.model, run.architecture.head_size, bool(run.architecture.window)
+        kernel = choose_kernel(model.kernels, self.device, head_size, self.precision, model.dropout, windows)
         return with_fastest_tiles(kernel, run, self.precision, self.device)
 
     def compiles(self, run: Run) -> bool:
