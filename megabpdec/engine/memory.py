@@ -263,9 +263,12 @@ def _activations(stage: Stage, micro_batch_size: int) -> float:
 
 
 def _norm(stage: Stage, width: int) -> float:
-    """What a norm saves for each token: its input. On a CPU, PyTorch's norms are given an fp32 copy."""
-    keeps_dtype = stage.on_gpu or (stage.precision == "bf16" and bool(CUSTOM_NORMS))
-    return width * (stage.itemsize if keeps_dtype else FP32) / stage.sequence_shards
+    """What a norm saves for each token."""
+    if stage.on_gpu or (stage.precision == "bf16" and CUSTOM_NORMS):
+        return width * stage.itemsize / stage.sequence_shards
+    # On a CPU, PyTorch's norms are given an fp32 copy of the input, and its RMSNorm also saves that copy normalised.
+    copies = 2 if stage.architecture.norm == "rms_norm" else 1
+    return copies * width * FP32 / stage.sequence_shards
 
 
 def _embeddings(stage: Stage) -> float:
