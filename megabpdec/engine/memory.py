@@ -57,7 +57,8 @@ class Stage:
     precision: str
     on_gpu: bool
     is_compiled: bool
-    stores_attention_weights: bool  # as PyTorch's attention does under dropout
+    uses_torch_attention: bool
+    has_dropout: bool
     partition: list[list[str]]  # every stage's layers
     index: int
 
@@ -297,13 +298,17 @@ def _attention_elements(stage: Stage, block: BlockPass, queries: int, keys: int)
         elements += (queries + keys) * hidden
     elif is_grouped and not architecture.has_rope:
         elements += 2 * keys * architecture.num_kv_heads * architecture.head_size
-    if stage.stores_attention_weights:  # before and after dropout
-        keys_read = stage.objective.data.seq_len
-        if block.is_local:  # each block of queries copies the blocks of keys and values that its windows reach
-            keys_read = min(keys_read, architecture.window + 2 * BLOCK)
-            elements += 2 * math.ceil(queries / BLOCK) * keys_read * hidden
-        elements += 2 * queries * architecture.heads * keys_read
-    return elements
+    return elements + (_torch_attention_elements(stage, block, queries) if stage.uses_torch_attention else 0)
+
+
+def _torch_attention_elements(stage: Stage, block: BlockPass, queries: int) -> float:
+    """What PyTorch's attention saves beyond what our kernels do."""
+    architecture, keys_read, copies = stage.architecture, stage.objective.data.seq_len, 0
+    if block.is_local:  # it copies the queries, and for each block of them the keys and values that they reach
+        keys_read = min(keys_read, architecture.window + 2 * BLOCK)
+        copies = (queries + 2 * math.ceil(queries / BLOCK) * keys_read) * architecture.hidden
+    weights = 2 * queries * architecture.heads * keys_read  # before and after dropout
+    return copies + (weights if stage.has_dropout else 0)
 
 
 def _mlp_elements(architecture: Architecture) -> int:

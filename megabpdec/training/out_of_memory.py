@@ -51,10 +51,10 @@ def stages_of(config: Config, architecture: Architecture, world_size: int, preci
     uses_torch_attention = config.model.kernels == "torch"
     wants_compile = on_gpu if train.compile == "auto" else train.compile
     is_compiled = wants_compile and parallel.zero < 3 and not uses_torch_attention
-    stores_attention_weights = uses_torch_attention and config.model.dropout > 0
     job = (architecture, objective, train, parallel, optimizer, dp_size, precision, on_gpu)
+    kernels = (is_compiled, uses_torch_attention, config.model.dropout > 0)
     partition = _partition(tuple(flops_per_token(architecture, objective).items()), parallel.pipeline)
-    return [Stage(*job, is_compiled, stores_attention_weights, partition, index) for index in range(len(partition))]
+    return [Stage(*job, *kernels, partition, index) for index in range(len(partition))]
 
 
 @cache  # the planner asks for the same partition many times
