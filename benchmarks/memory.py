@@ -58,13 +58,11 @@ def measured_state(trainer: Trainer) -> list[float]:
 def expected_state(trainer: Trainer) -> list[float]:
     """4 bytes for each weight on the rank, and 12 (a master copy and two moments) shared among data ranks."""
     parallel_dims, architecture = trainer.engine.parallel_dims, trainer.run.architecture
-    layers = trainer.engine.stages[parallel_dims.pipeline.index]
-    prefixes = [f"{layer}." for layer in layers] + ["embeddings.words."] * ("head" in layers)
-    prefixes += ["encoder_end."] * (f"encoder.{architecture.layers - 1}" in layers)
+    layers = set(trainer.engine.stages[parallel_dims.pipeline.index])
     count = sum(
         shape.numel() / (parallel_dims.tensor.size if SPLIT.search(name) else 1)
         for name, shape in shapes(architecture).items()
-        if name.startswith(tuple(prefixes))
+        if layers.intersection(trainer.engine.model.layers_using[name])
     )
     weight_shares = parallel_dims.data.size if trainer.run.config.parallel.zero == 3 else 1
     return [4 * count / weight_shares / MB, 12 * count / parallel_dims.data.size / MB]

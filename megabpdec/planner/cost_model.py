@@ -136,10 +136,10 @@ def _data_parallel_bytes(stage: Stage, num_micro_batches: int) -> float:
 
 
 def _regathered_elements(stage: Stage) -> int:
-    """What ZeRO 3 gathers more than once in a pass. It keeps a weight only if its next use is within a bucket."""
-    architecture = stage.architecture
+    """What ZeRO 3 gathers more than once in a pass. A shared group of layers is kept if it fits."""
+    architecture, live = stage.architecture, memory.LIVE_BUCKETS * memory.BUCKET_ELEMENTS
     elements = stage.word_elements if architecture.tie_embeddings else 0
-    if stage.shared_elements > architecture.layer_groups * memory.BUCKET_ELEMENTS:
+    if stage.shared_elements > architecture.layer_groups * live:
         uses = architecture.layers / (architecture.layer_groups * architecture.layers_per_group)
         elements += round(stage.shared_elements * (uses - 1))
     return elements

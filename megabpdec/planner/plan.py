@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from megabpdec.config import Config
@@ -39,6 +40,11 @@ class Candidate(NamedTuple):
 
 def make_plan(config: Config, given: Collection[str], cluster: Cluster, vocab_size: int | None, top: int) -> Json:
     """The plan, as `--json` prints it. The search leaves the settings named in `given` as they are."""
+    if config.model.init_with and not Path(str(config.model.init_from)).expanduser().exists():
+        raise UserError(
+            f"The model's shape comes from the run {config.model.init_from}, which doesn't exist. To plan ahead, give "
+            "that run's config, with this phase's data.seq_len and train.global_batch."
+        )
     architecture, origin = architecture_of(config, vocab_size, " To plan without it, give --vocab-size.")
     precision = "bf16" if config.train.precision == "auto" else config.train.precision
     budget = memory_budget(cluster.gpu.memory_gib * GIB, on_gpu=True)

@@ -63,7 +63,7 @@ def compare(trainings, folder, settings, ranks, vocab_size):
     ("layout", "ranks"),
     [
         slow(f"parallel.zero=1 {BF16} {RECOMPUTE}", 2),
-        (f"parallel.zero=2 {BF16} model.family=modern", 2),
+        (f"parallel.zero=2 {BF16} {LOCAL}", 2),
         slow("parallel.zero=3", 2),
         slow(f"parallel.tensor=2 model.family=megatron {RECOMPUTE}", 2),
         (f"{SEQUENCE} {BF16}", 2),
@@ -78,7 +78,7 @@ def compare(trainings, folder, settings, ranks, vocab_size):
         slow(f"{SEQUENCE} parallel.zero=3 {BF16} {RECOMPUTE}", 4),
         slow(f"{SEQUENCE} parallel.pipeline=2", 8),
         slow(f"parallel.pipeline=3 {ALBERT}", 3),
-        slow(f"parallel.zero=3 {ALBERT} model.layer_groups=2", 2),
+        slow(f"parallel.zero=3 {ALBERT} model.hidden=192", 2),  # the shared layer is too large to stay gathered
         slow(f"{SEQUENCE} parallel.pipeline=2 {GROUPED}", 4),
     ],
 )

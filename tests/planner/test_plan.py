@@ -30,7 +30,7 @@ def plan(words):
     [
         ("bpdec-base", 1),
         ("bert-base", 24),
-        ("bpdec-base model.family=ultrabert model.kv_heads=3 model.max_positions=8192 data.seq_len=8192", 4),
+        ("modernbert-base model.kv_heads=3 model.export_as=none data.seq_len=8192", 4),
         pytest.param(FOUR_BILLION, 512, marks=pytest.mark.slow),
     ],
 )
@@ -113,6 +113,7 @@ def test_an_earlier_run_gives_the_shape(trainings):
         ("tiny --gpus 8 --gpu tpu", "Choose the nearest of b200"),
         ("tiny --gpus 12 --gpu h100", "doesn't fill nodes of 8"),
         ("tiny data.train=nowhere --gpus 8 --gpu h100", "give --vocab-size"),
+        ("modernbert-base-8192 model.init_from=nowhere --gpus 8 --gpu h100", "nowhere, which doesn't exist"),
         ("tiny model.layers=1000 --gpus 8 --gpu h100", "at most 200 layers"),
         ("bpdec-base parallel.tensor=8 --gpus 8 --gpu h100", "12 heads can't be divided"),
         ("bpdec-large parallel.tensor=16 --gpus 16 --gpu h100", "split a tensor-parallel group between nodes"),
