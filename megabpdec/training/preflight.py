@@ -45,7 +45,8 @@ def preflight(config: Config, dist_ctx: DistContext) -> tuple[Run, str, Attentio
         model, device = run.config.model, dist_ctx.device
         check_model_can_fit(run.config, run.architecture, dist_ctx)
         precision = choose_precision(run.config.train.precision, device)
-        kernel = choose_kernel(model.kernels, device, run.architecture.head_size, precision, model.dropout)
+        head_size, has_windows = run.architecture.head_size, bool(run.architecture.window)
+        kernel = choose_kernel(model.kernels, device, head_size, precision, model.dropout, has_windows)
         _check_ranks_agree(run, precision, kernel.name, dist_ctx)
     return run, precision, kernel
 
