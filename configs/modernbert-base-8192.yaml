@@ -12,6 +12,6 @@ train:
   validate_rows: 128
 optimizer:
   lr: 3e-4
-  warmup: 0
+  warmup: 0.01
   cooldown: 0.167
   weight_decay: 0.033

@@ -1,12 +1,11 @@
 # ModernBERT-base as it was released, with a BPDec decoder, on the first phase of its recipe: 1.7T tokens.
-# The learning rate stays at its peak for modernbert-base-8192. To stop after this phase, set optimizer.cooldown.
+# modernbert-base-8192 goes on from it. That recipe has optimizer.cooldown=0 here, and decays only in the later phase.
 data:
   seq_len: 1024
 model:
   family: modern
   layers: 22
   hidden: 768
-  mlp: 1152
   max_positions: 8192
   window: 128
   layer_types: [global, local, local]
@@ -24,5 +23,5 @@ optimizer:
   lr: 8e-4
   schedule: wsd
   warmup: 0.01
-  cooldown: 0
+  cooldown: 0.1
   weight_decay: 0.0125 # ModernBERT's 1e-5 is not scaled by the peak learning rate, and AdamW's is

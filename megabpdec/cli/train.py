@@ -23,7 +23,7 @@ TRAIN_EPILOG = f"""\b
 {fill(f"Presets: {', '.join(PRESET_NAMES)}.", 76, break_on_hyphens=False)}
 
 Start with `tiny` on a laptop, `bpdec-base` on GPUs, or `continue` for a released model. Every setting is described in
-docs/config.md, and a run writes the values that it used to config.resolved.yaml in its folder.
+docs/config.md, and a run writes its settings to config.resolved.yaml in its folder.
 
 {examples("megabpdec train tiny data.train=data/wiki data.split=99,1 run.dir=runs/wiki")}"""
 

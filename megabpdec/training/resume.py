@@ -56,7 +56,7 @@ def with_sticky_settings(before: CheckpointMetadata, config: Config) -> Config:
 
 
 def family_defaults(config: Config) -> dict[str, Any]:
-    """The family's properties in this release, as JSON values. None apply with `model.init_from`."""
+    """The family's properties in this release, as JSON values. Empty with `model.init_from`, which decides them."""
     if config.model.init_from:
         return {}
     return TypeAdapter(Properties).dump_python(FAMILIES[choose_hf_type(config.model)], mode="json")

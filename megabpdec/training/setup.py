@@ -108,7 +108,6 @@ def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = 
         if earlier and earlier.split and "data.split_by" not in config.given:  # keep its validation documents
             config = config.updated("data", split_by=earlier.split_by)
         source = adapted(source, tokenizer, config)
-
     if source:
         config = with_inherited_dropout(config, source.dropout)
 
@@ -301,7 +300,7 @@ def _describe_properties(architecture: Architecture, config: Config) -> Iterator
             kinds.append(f"{count} {kind}" + (f", with RoPE theta {theta:,.12g}" if theta else ""))
         yield "layers", "; ".join(kinds)
     family = FAMILIES[choose_hf_type(config.model)]
-    names = [name for name in PROPERTY_SETTINGS if name not in FREE_SETTINGS]  # the line above covers the others
+    names = [name for name in PROPERTY_SETTINGS if name not in FREE_SETTINGS]  # the other lines show those
     usual, values = replace(architecture, **{name: getattr(family, name) for name in names}), architecture.settings()
     unusual = [name for name in names if getattr(architecture, name) != getattr(usual, name)]
     if unusual:
