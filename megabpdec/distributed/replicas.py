@@ -1,4 +1,4 @@
-"""Weights that several ranks hold apart from data parallelism, and the reduction of their gradients.
+"""Weights that several tensor-parallel ranks or pipeline stages hold, and the reduction of their gradients.
 
 Every tensor-parallel rank holds the weights that aren't sharded, such as norms. Every pipeline stage holds the weights
 that its layers use, so several hold a shared layer, and the first and the last hold tied word embeddings.
@@ -23,7 +23,10 @@ class Replicas(NamedTuple):
 
 
 def find_replicas(task: Task, layers_by_stage: list[list[str]], dims: ParallelDims) -> dict[str, Replicas]:
-    """For each weight of this rank's stage. Every rank must call this with the whole model, as it creates groups."""
+    """The replicas of each weight of this rank's stage, in the whole model's order.
+
+    This creates process groups, so every rank must call it, before `task` is cut down to one stage.
+    """
 
     @cache
     def replicas_on(stages: tuple[int, ...], spans_tensor_ranks: bool) -> Replicas:
@@ -44,8 +47,8 @@ def find_replicas(task: Task, layers_by_stage: list[list[str]], dims: ParallelDi
 def all_reduce_replicas(optimizer: torch.optim.Optimizer, device: torch.device) -> None:
     """Sum each parameter group's gradient over its replicas.
 
-    Of replicas that computed the same gradient, only one counts, and the others get its copy. Each was summed in
-    another data-parallel group and rounded differently, so they would otherwise drift apart.
+    A replica that computed the same gradient as another adds zeros. It can't just keep its own: each was summed in
+    another data-parallel group and rounded differently, so the replicas would drift apart.
     """
     for group in optimizer.param_groups:
         if group["replicas"] is None:

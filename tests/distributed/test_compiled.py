@@ -61,11 +61,14 @@ def test_tensor_parallel_blocks_share_their_compiled_code(trainings, lone_rank):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("family", "ranks", "layout"),
-    [("bert", 2, TENSOR_2), ("modern", 4, f"{TENSOR_2} {SEQUENCE} {PIPELINE_2} train.micro_batch=4")],
+    ("model", "ranks", "layout"),
+    [
+        ("model.family=bert model.kv_heads=1 model.export_as=none", 2, TENSOR_2),
+        ("model.family=modern", 4, f"{TENSOR_2} {SEQUENCE} {PIPELINE_2} train.micro_batch=4"),
+    ],
 )
-def test_a_compiled_layout_gives_the_eager_run_of_one_process(trainings, family, ranks, layout):
-    model = f"{SHORT} model.family={family}"
+def test_a_compiled_layout_gives_the_eager_run_of_one_process(trainings, model, ranks, layout):
+    model = f"{SHORT} {model}"
     compiled = trainings.run(f"{model} {layout} train.compile=true", ranks, timeout=900)
     assert_same_run(compiled, trainings.run(model))
     assert "torch.compile" in compiled.outcome.stderr

@@ -6,13 +6,11 @@ from megabpdec.engine import memory
 from tests.jobs import PIPELINE_2, SEQUENCE, TENSOR_2, assert_same_run
 
 SHORT = "train.steps=3 train.validate_every=3 train.validate_rows=4 decoder.layers=1 model.export_as=none"
-# Layers 0 to 3 are A B A B, and layers 4 to 7 are C D C D. Three stages begin at layers 0, 3 and 6 or 7, so
-# different pairs of them share weights, and the second comes to B before A.
-SHARED = (
-    "model.family=albert model.layers=8 model.layer_groups=2 model.layers_per_group=2 model.embedding_size=10 "
-    "model.tie_embeddings=true"
-)
-ONE_LAYER = "model.family=albert model.layers=5 model.embedding_size=10 model.tie_embeddings=false model.window=6"
+# Layers 0 to 3 are A B A B, and layers 4 to 7 are C D C D. Of three stages, the second begins at layer 3.
+# So it shares only B with the first, and other layers with the last, which also has the first's word embeddings.
+SHARED = "model.family=albert model.layers=8 model.layer_groups=2 model.layers_per_group=2 model.embedding_size=10"
+# A B A B and so on. With a cut after an A, the stages come to the same two layers in different orders.
+ALTERNATING = "model.family=albert model.layers=8 model.layers_per_group=2 model.tie_embeddings=false model.window=6"
 UNTIED = "model.family=ultrabert model.layers=3 model.window=6 model.kv_heads=2 model.lm_head_size=13"
 ONE_KEY_HEAD = "model.family=eurobert model.kv_heads=1 model.attention_bias=true"
 LAMB = "optimizer.name=lamb optimizer.lr=0.01"
@@ -31,10 +29,10 @@ def shard_small_weights():
 @pytest.mark.parametrize(
     ("model", "ranks", "layout"),
     [
-        (ONE_LAYER, 4, f"{TENSOR_2} {SEQUENCE} {PIPELINE_2} train.micro_batch=4 train.recompute=true"),
-        slow(ONE_LAYER, 8, f"{TENSOR_2} {PIPELINE_2} train.micro_batch=2"),
-        slow(ONE_LAYER, 2, "parallel.zero=3 train.micro_batch=2 train.recompute=true"),
-        slow(ONE_LAYER, 2, "parallel.zero=2 train.micro_batch=2"),
+        (ALTERNATING, 4, f"{TENSOR_2} {SEQUENCE} {PIPELINE_2} train.micro_batch=4 train.recompute=true"),
+        slow(ALTERNATING, 8, f"{TENSOR_2} {PIPELINE_2} train.micro_batch=2"),
+        slow(ALTERNATING, 2, "parallel.zero=3 train.micro_batch=2 train.recompute=true"),
+        slow(ALTERNATING, 2, "parallel.zero=2 train.micro_batch=2"),
         slow(f"{SHARED} {LAMB}", 6, f"{PIPELINE_3} parallel.offload=true"),
         slow(UNTIED, 4, f"{TENSOR_2} {SEQUENCE} {PIPELINE_2} train.micro_batch=4"),
         slow(UNTIED, 4, f"{TENSOR_2} parallel.zero=3"),
@@ -57,7 +55,8 @@ def test_shared_layers_are_saved_once_and_resume_on_other_stages(trainings):
 
 @pytest.mark.slow
 def test_shared_layers_in_fp16_track_fp32(trainings):
-    settings = f"{SHORT} {ONE_LAYER}"
+    settings = f"{SHORT} {ALTERNATING}"
     run, alone = trainings.run(f"{settings} {PIPELINE_3} train.precision=fp16", 3), trainings.once(settings)
+    assert "encoder.2 | encoder.3" in run.outcome.check().stderr
     assert run.column("loss") == pytest.approx(alone.column("loss"), rel=2e-4)
     assert run.column("grad_norm") == pytest.approx(alone.column("grad_norm"), rel=3e-3)
