@@ -1,4 +1,4 @@
-"""The attention wrapper's direct launches, and a real run's tiles."""
+"""The attention wrapper's direct launches, the windowed kernels' registers, and a real run's tiles."""
 
 import json
 import os
@@ -6,11 +6,13 @@ import shutil
 from functools import partial
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from megabpdec.training.attention_tiles import TILES_FILE
 from tests.cuda.mirror import mirror
 from tests.cuda.probes import report
 from tests.cuda.standin import start_trace, stop_trace
+from tests.kernels.test_triton_compilation import assert_windowed_kernels_spill_nothing
 from tests.kernels.triton_compiler import compilers, shifted
 
 KERNELS = ["forward", "query_backward", "key_backward"]
@@ -32,21 +34,23 @@ def launches_and_lookups():
 
     def compared(step, tiles):
         run(step, tiles)
-        query, seeds = step.inputs.query, step.inputs.seeds
+        query, _, _, varlen, seeds, _ = step.inputs
         with torch.cuda.device_of(query):
-            ours = launch._COMPILED[step.name, tiles, query.get_device(), query.dtype, 64, seeds is None]
+            features = seeds is None, varlen.window is None
+            ours = launch._COMPILED[step.name, tiles, query.get_device(), query.dtype, 64, *features]
             agreements.append(ours is step.compile(tiles))
 
     launch.Launch.run = compared
-    for lengths, heads, rate, device in [
-        ([1], 1, 0.1, 0),
-        ([16, 3, 99], 3, 0.5, 0),
-        ([5], 2, 0.1, 1),
-        ([64], 2, 0.1, 0),
+    for lengths, heads, rate, device, radius in [
+        ([1], 1, 0.1, 0, None),
+        ([16, 3, 99], 3, 0.5, 0, None),
+        ([5], 2, 0.1, 1, None),
+        ([16, 3, 99], 3, 0.5, 0, 1),
+        ([64], 2, 0.1, 0, 16),
     ]:
         sequences = [Visibility(length, [length] * length) for length in lengths]
-        case = make_case(sequences, 64, torch.bfloat16, torch.device("cuda", device), rate, heads)
-        varlen = case.varlen._replace(limits=shifted(case.varlen.limits))
+        case = make_case(sequences, 64, torch.bfloat16, torch.device("cuda", device), rate, heads, radius)
+        varlen = tree_map_only(torch.Tensor, shifted, case.varlen)
         run_case(triton_attention, case._replace(query=shifted(case.query), varlen=varlen))
     launch.Launch.run = run
 
@@ -65,8 +69,14 @@ def launches_and_lookups():
 
 def test_a_call_launches_the_kernel_that_triton_would_and_nothing_else():
     agreements, events = in_a_process(launches_and_lookups)
-    assert len(agreements) >= 12 and all(agreements)
+    assert len(agreements) >= 15 and all(agreements)
     assert [event.name for event in events] == KERNELS
+
+
+def test_windowed_kernels_spill_nothing():
+    with compilers(1) as pool:
+        for architecture in (80, 90, 100):
+            assert_windowed_kernels_spill_nothing(pool, architecture)
 
 
 def with_a_winner(cache):

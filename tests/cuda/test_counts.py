@@ -1,4 +1,7 @@
-"""What a steady step of `bpdec-base` costs the host and the network, on each of 2 devices."""
+"""What a steady step of `bpdec-base` costs the host and the network, on each of 2 devices.
+
+`modernbert-base` has the same limits for each of its blocks.
+"""
 
 from typing import NamedTuple
 
@@ -36,6 +39,17 @@ def test_launches(step):
     for counts in step.ranks:
         assert counts.launches > 14 * 12 * step.micro_batches, "14 blocks make 12 matmuls each"
         assert counts.launches <= MAX_LAUNCHES * step.micro_batches
+
+
+def test_modernbert_base_keeps_to_the_same_limits(tmp_path):
+    arguments = ["modernbert-base", *base_settings(make_text(tmp_path, 1024), ranks=1, length=1024)]
+    run = train_on_cuda(arguments, tmp_path / "run", 1, [*WITHOUT_VALUES, trace_one_step], timeout=1200)
+    assert "in local layers" in run.outcome.stderr
+    events = events_in(run.reports[0])
+    counts, names = count(events), [event.name for event in events]
+    assert names.count("key_backward") == 24, "22 encoder and 2 decoder blocks"
+    assert counts.launches <= MAX_LAUNCHES * 24 / 14
+    assert counts.synchronisations <= 1
 
 
 def test_no_gradient_of_an_embedding_is_added_with_atomics(step):

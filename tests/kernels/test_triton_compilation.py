@@ -26,15 +26,32 @@ def assert_usable(variant, kernels):
         assert on_tensor_cores == (variant.dtype != torch.float32), (variant, name)  # fp32 there would be TF32
 
 
-@pytest.mark.parametrize("dropout", [pytest.param(False, marks=pytest.mark.slow), True])
-def test_default_hopper_kernels_use_hgmma_and_spill_nothing(compiler, dropout):
-    variant = Variant(90, torch.bfloat16, 64, dropout)
+def assert_windowed_kernels_spill_nothing(compiler, architecture):
+    """ModernBERT's kernels, and those that need the most registers. tests/cuda repeats this on the oldest Triton."""
+    for dtype, head_size, dropout in [(torch.bfloat16, 64, False), (torch.float16, 128, True)]:
+        variant = Variant(architecture, dtype, head_size, dropout, window=True)
+        kernels = compiler.submit(measure, variant).result()
+        assert_usable(variant, kernels)
+        assert [figures.spilled_bytes for figures in kernels.values()] == [0, 0, 0], variant
+
+
+@pytest.mark.parametrize(
+    ("dropout", "window"), [pytest.param(False, False, marks=pytest.mark.slow), (True, False), (False, True)]
+)
+def test_default_hopper_kernels_use_hgmma_and_spill_nothing(compiler, dropout, window):
+    variant = Variant(90, torch.bfloat16, 64, dropout, window)
     kernels = compiler.submit(measure, variant).result()
     assert_usable(variant, kernels)
     for figures in kernels.values():
         assert figures.tensor_core_opcodes == {"HGMMA"}
         assert figures.spilled_bytes == 0
-        assert len(figures.loop_instructions) == 2  # one loop with a mask and one without
+        assert len(figures.loop_instructions) == (1 if window else 2)  # with a mask, and without
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [80, 90, 100])
+def test_windowed_kernels_spill_nothing(compiler, architecture):
+    assert_windowed_kernels_spill_nothing(compiler, architecture)
 
 
 def test_batch_shape_rate_and_alignment_never_recompile(compiler):

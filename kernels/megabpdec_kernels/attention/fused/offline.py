@@ -87,7 +87,8 @@ def _figures(kernel: Any) -> Figures:
     loops = [  # a slice is empty unless its branch jumps back
         opcodes[int(operands.split()[-1], 16) // _INSTRUCTION_BYTES : index + 1]
         for index, (predicate, opcode, operands) in enumerate(code)
-        if opcode == "BRA" and (predicate or "," in operands)  # conditional, in either spelling
+        # Conditional, in any spelling. On sm_80, a conditional CALL leaves a long loop by skipping its branch.
+        if opcode == "BRA" and (predicate or "," in operands or opcodes[index - 1] == "CALL")
     ]
     lengths = [len(loop) for loop in loops if "MUFU" in loop]  # only loops over tiles exponentiate
     on_tensor_cores = {opcode for opcode in opcodes if opcode.endswith("MMA")}
