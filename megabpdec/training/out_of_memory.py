@@ -204,10 +204,11 @@ def _remedies(config: Config, dist_ctx: DistContext, on_host: bool, in_step: boo
     holds_model = not (on_host and has_gpu)  # whether the model is in the memory that is full
     holds_activations = holds_model and in_step
     can_use_zero_3 = parallel.zero < 3 and parallel.pipeline == 1 and dist_ctx.world_size > parallel.tensor
+    chose_torch_attention = config.model.kernels == "torch" and "model.kernels" in config.given  # and not a fallback
     micro_batch = train.micro_batch_on(has_gpu)
     could_help = {
         f"a smaller train.micro_batch (now {micro_batch})": holds_activations and micro_batch != 1,
-        "model.kernels=auto": holds_activations and config.model.kernels == "torch",
+        "model.kernels=auto": holds_activations and chose_torch_attention,
         "train.recompute=true": holds_activations and not train.recompute,
         "parallel.sequence=true": holds_activations and parallel.tensor > 1 and not parallel.sequence,
         "checkpoint.background=false": on_host and in_step and config.checkpoint.background,
