@@ -176,9 +176,10 @@ class Backbone:
 
     def _check_framing(self) -> None:
         """A masked LM may mark only the end of a text, as EuroBERT does. Other models that do so aren't encoders."""
-        frames = [self.backend.encode("a", pair).special_tokens_mask for pair in (None, "a")]
-        is_masked_lm = type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-        if not all(any(frame if is_masked_lm else frame[:1]) for frame in frames):
+        single, pair = (self.backend.encode("a", second).special_tokens_mask for second in (None, "a"))
+        marks_start = single[:1] == pair[:1] == [1]
+        marks_only_end = single[:1] == [0] and single[-1:] == [1]
+        if not (marks_start or (marks_only_end and type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING)):
             raise UserError("The model's tokenizer doesn't start a text with [CLS] or <s>. Choose a BERT-like encoder.")
 
     @cached_property
