@@ -67,9 +67,8 @@ def weights_in(downloaded):
     ("change", "message"),
     [
         (config(model_type="gpt2"), "model type is gpt2"),
-        (config(model_type="distilbert"), "model type is distilbert.*finetune"),
-        (config(hidden_act="relu"), "relu"),
-        (config(tie_word_embeddings=False), "tie_word_embeddings"),
+        (config(model_type="electra"), "model type is electra.*finetune"),
+        (config(hidden_act="mish"), "mish"),
         (files(adapter_config__json="{}"), "PEFT adapter"),
         (files(modules__json=json.dumps([{"type": "own.Pooling", "path": "1_Own"}])), "own.Pooling"),
         (files(tokenizer__json="{}"), "tokenizer"),

@@ -238,7 +238,7 @@ def test_a_run_continues_on_its_extended_tokenizer_with_no_setting_and_resumes(t
     settings += ["optimizer.lr=0", "train.steps=2", "train.validate_every=0"]
     assert architecture_of(load_config("tiny", [*trainings.settings, *settings]), None)[0].vocab_size == SIZE + 1
     moments = prepared(*trainings.settings, *settings).start.optimizer_state["exp_avg_sq"]
-    old_tokenizer, names = first.checkpoint() / "tokenizer", VOCAB_TENSORS
+    old_tokenizer, names = first.checkpoint() / "tokenizer", first.tensors().keys() & VOCAB_TENSORS
     assert_grown(map(first.tensors("exp_avg_sq").get, names), map(moments, names), old_tokenizer, ["zygomorph"])
 
     trainings.run([*settings, "run.stop_step=1"], folder=tmp_path / "run").outcome.check()
