@@ -4,6 +4,7 @@ Compiled kernels don't pass through here, so a mirrored run must be eager.
 """
 
 import torch
+from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -12,6 +13,7 @@ from tests.cuda.standin import LIBRARY
 aten = torch.ops.aten
 # In half precision CUDA keeps these operators' statistics in fp32, and the CPU doesn't.
 IN_FP32 = {aten.native_layer_norm, aten.native_layer_norm_backward}
+CUDA_ONLY = {aten._fused_rms_norm_backward}  # on the CPU, these are computed from simpler operators
 WITHOUT_VALUES = {aten._unsafe_view, aten.record_stream, aten.resize_, aten.set_}
 
 
@@ -55,7 +57,8 @@ class _Mirror(TorchDispatchMode):
         args, kwargs = tree_map(on_host, (args, kwargs))
         if operator.overloadpacket in IN_FP32:
             args = tree_map(_widened, args)
-        return tree_map(_filled, results, operator(*args, **kwargs))
+        compute = decomposition_table[operator] if operator.overloadpacket in CUDA_ONLY else operator
+        return tree_map(_filled, results, compute(*args, **kwargs))
 
 
 def _computes(operator):

@@ -48,15 +48,6 @@ _HALF = {
 }
 # IEEE fp32 has no tensor-core instruction, and its unrolled multiply-adds need small tiles.
 _FP32 = Tiling(Tiles(32, 16, 8, 2), Tiles(32, 16, 8, 2), Tiles(16, 32, 8, 2))
-# With a window, `key_backward` loads the queries' indices and then the queries. Triton splits the stages between the
-# two loads, so the same prefetching takes more stages. The other kernels keep their tiles.
-_LOCAL_KEY_BACKWARD = {
-    Tiles(64, 64, 4, 3): Tiles(64, 64, 4, 5),
-    Tiles(32, 128, 8, 3): Tiles(32, 128, 8, 5),
-    Tiles(32, 64, 4, 3): Tiles(32, 64, 4, 5),
-    Tiles(32, 64, 4, 2): Tiles(32, 64, 8, 3),  # 4 warps would spill on sm_80
-    Tiles(16, 32, 8, 2): Tiles(16, 32, 8, 3),
-}
 # The interpreter's time goes by the number of tiles, whatever their size.
 _INTERPRETED = Tiling(Tiles(128, 128, 4, 1), Tiles(128, 128, 4, 1), Tiles(128, 128, 4, 1))
 
@@ -88,7 +79,13 @@ def choose_tiling(architecture: int | None, dtype: torch.dtype, head_size: int, 
         raise ValueError(f"Triton attention needs a GPU of sm_{AMPERE} or later, not sm_{architecture}")
     half_tilings = _HALF_ON_HOPPER if architecture == HOPPER else _HALF
     tiling = _FP32 if dtype == torch.float32 else half_tilings[padded_width(head_size)]
-    return tiling._replace(key_backward=_LOCAL_KEY_BACKWARD[tiling.key_backward]) if local else tiling
+    if not local:
+        return tiling
+    # This kernel loads the queries' indices and then the queries. Triton splits the stages between the two loads.
+    tiles = tiling.key_backward._replace(stages=2 * tiling.key_backward.stages - 1)
+    if architecture < HOPPER and padded_width(head_size) == WIDTHS[-1]:
+        tiles = tiles._replace(warps=8)  # 4 would spill
+    return tiling._replace(key_backward=tiles)
 
 
 def tile_candidates(kernel: str, dtype: torch.dtype, local: bool) -> tuple[Tiles, ...]:
