@@ -13,10 +13,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer, DataCollatorForLanguageModeling
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
 from megabpdec.bench.results import Row, Side, Work, compare
@@ -68,12 +67,10 @@ def window_kernels(device: torch.device) -> list[str]:
 
 
 def compile_by_layer(model: Any) -> Any:
-    """Compiles each layer, and the head with its loss. The layers share their code, so this is quick, as ours is."""
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    for layer in layers:
+    """Compiles each layer, and the head with its loss. The layers share their compiled code, as ours do."""
+    for layer in next(module for module in model.modules() if isinstance(module, nn.ModuleList)):
         layer.compile()
-    if layers:  # otherwise the model is compiled whole
-        model.base_model.forward = torch.compiler.disable(model.base_model.forward)
+    model.base_model.forward = torch.compiler.disable(model.base_model.forward)
     return torch.compile(model)
 
 

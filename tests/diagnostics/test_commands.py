@@ -96,7 +96,7 @@ def test_gpu_check_runs_whole_on_a_cpu(manual, tmp_path):
     results = report["results"]
     assert ["met" in row for row in results.pop("targets")] == [True, True, False, False]
     others = [(title, row["status"]) for title, rows in results.items() for row in rows if row["status"] != "ok"]
-    assert others == [("windowed run: soundness", "skipped")] and len(results["parts"]) == 8
+    assert others == [("windowed run: soundness", "skipped")] and len(results["parts"]) == 9
     assert statuses(results["windowed run: soundness"], "check")["no recompilation"] == "ok"
     assert results["doctor: checks"][-1]["detail"].endswith("ranks: 2")
     assert [row["side"] for row in results["modernbert-base: training"]] == ["ours", "compiled"]
