@@ -6,6 +6,7 @@
 namespace {
 
 constexpr int64_t QUERY_BLOCK = 64;
+constexpr int64_t KEY_TILE = 192;  // the backward pass takes a block's keys this many at a time
 // With a window, keys are packed for this many queries at a time, so that they stay in cache at any length.
 constexpr int64_t WINDOW_SEGMENT = 8 * QUERY_BLOCK;
 
@@ -21,6 +22,12 @@ struct Block {
           rows(std::min(max_rows, head.queries - first)),
           first_key(head.ranges.start(first) / LANES * LANES),
           width(head.ranges.ends[first + rows - 1] - first_key) {}
+
+    Block tile(int64_t offset) const {
+        Block tile = *this;
+        tile.first_key += offset, tile.width = std::min(KEY_TILE, width - offset);
+        return tile;
+    }
 };
 
 // Copies a block's rows of a tensor, in the order of visiting, and starts to fetch those of the next block.
@@ -173,41 +180,56 @@ private:
     int64_t first_ = 0, width_ = 0;
 };
 
+// A matrix that is packed both ways: for sums over its columns, and for sums over its rows.
+struct PackedRows {
+    Panels plain, transposed;
+
+    PackedRows(Scratch (&scratch)[2], Matrix<Scalar> matrix, int64_t rows, int64_t size)
+        : plain(pack(scratch[0], matrix, rows, size)), transposed(pack(scratch[1], matrix.transposed(), size, rows)) {}
+};
+
 void attend_segment_backward(const AttentionHead& head, const Block& segment, const DropoutMask& mask,
                              const SlidingSums& grad_keys, const SlidingSums& grad_values) {
-    thread_local Scratch key_buffer, value_buffer, key_t_buffer, left_buffer, right_buffer;
-    thread_local Scratch query_buffer, out_buffer, grad_out_buffer, probs_buffer, grad_buffer, acc_buffer;
+    thread_local Scratch key_buffers[2], query_buffers[2], grad_out_buffers[2], value_buffer, rows_buffer, out_buffer;
+    thread_local Scratch probs_buffer, grad_buffer, grad_scores_buffer, left_buffer, acc_buffer;
     const int64_t size = head.size;
-    const Matrix<Scalar> key = typed(head.key).from(segment.first_key);
-    const Panels keys = pack(key_buffer, key, segment.width, size);
-    const Panels keys_t = pack(key_t_buffer, key.transposed(), size, segment.width);
+    const PackedRows keys(key_buffers, typed(head.key).from(segment.first_key), segment.width, size);
     const Panels values = pack(value_buffer, typed(head.value).from(segment.first_key), segment.width, size);
+    const Matrix<float> probs = scratch_matrix(probs_buffer, QUERY_BLOCK, KEY_TILE);
+    const Matrix<float> gradients = scratch_matrix(grad_buffer, QUERY_BLOCK, KEY_TILE);
     const Matrix<float> acc = scratch_matrix(acc_buffer, QUERY_BLOCK, size);
 
     for (int64_t first = segment.first; first < segment.first + segment.rows; first += QUERY_BLOCK) {
         const Block block(head, first, QUERY_BLOCK);
-        const int64_t rows = block.rows, width = block.width, offset = block.first_key - segment.first_key;
-        const Matrix<float> probs = scratch_matrix(probs_buffer, QUERY_BLOCK, width);
-        const Matrix<float> gradients = scratch_matrix(grad_buffer, QUERY_BLOCK, width);
-        const Matrix<Scalar> query = gather(query_buffer, head.query, head, block);
+        const int64_t rows = block.rows;
+        const PackedRows queries(query_buffers, gather(rows_buffer, head.query, head, block), rows, size);
         const Matrix<Scalar> out = gather(out_buffer, head.out, head, block);
-        const Matrix<Scalar> grad_out = gather(grad_out_buffer, head.grad_out, head, block);
-        gemm_packed(pack(left_buffer, query, rows, size), keys.from(offset), rows, size, width, probs);
-        gemm_packed(pack(left_buffer, grad_out, rows, size), values.from(offset), rows, size, width, gradients);
-        for (int64_t row = 0; row < rows; ++row) {
-            const float delta = dot(out.at(row), grad_out.at(row), size);
-            softmax_backward(probs.at(row), gradients.at(row), delta, head, block, first + row, mask);
-        }
+        const Matrix<Scalar> grad_out = gather(rows_buffer, head.grad_out, head, block);
+        const PackedRows grad_outs(grad_out_buffers, grad_out, rows, size);
+        float deltas[QUERY_BLOCK];  // sum(dO * O)
+        for (int64_t row = 0; row < rows; ++row) deltas[row] = dot(out.at(row), grad_out.at(row), size);
 
-        const auto add_over_queries = [&](Matrix<float> by_key, Matrix<Scalar> by_feature, Matrix<float> sums) {
-            gemm_packed(pack(left_buffer, by_key.transposed(), width, rows),
-                        pack(right_buffer, by_feature.transposed(), size, rows), width, rows, size, sums, sums);
-        };
-        gemm_packed(pack(left_buffer, gradients, rows, width), keys_t.from_depth(offset), rows, width, size, acc);
+        const Panels grad_scores = scratch_panels(grad_scores_buffer, rows, block.width);
+        for (int64_t offset = 0; offset < block.width; offset += KEY_TILE) {
+            const Block tile = block.tile(offset);
+            const int64_t key = tile.first_key - segment.first_key, width = tile.width;
+            gemm_packed(queries.plain, keys.plain.from(key), rows, size, width, probs);
+            gemm_packed(grad_outs.plain, values.from(key), rows, size, width, gradients);
+            for (int64_t row = 0; row < rows; ++row)
+                softmax_backward(probs.at(row), gradients.at(row), deltas[row], head, tile, first + row, mask);
+
+            const auto add_over_queries = [&](Matrix<float> by_key, Panels by_feature, Matrix<float> sums) {
+                const Panels left = pack(left_buffer, by_key.transposed(), width, rows);
+                gemm_packed(left, by_feature, width, rows, size, sums, sums);
+            };
+            add_over_queries(probs, grad_outs.transposed, grad_values.from(tile.first_key));
+            add_over_queries(gradients, queries.transposed, grad_keys.from(tile.first_key));
+            pack_into(grad_scores.from_depth(offset), gradients, rows, width);
+        }
+        const Panels block_keys = keys.transposed.from_depth(block.first_key - segment.first_key);
+        gemm_packed(grad_scores, block_keys, rows, block.width, size, acc);
         for (int64_t row = 0; row < rows; ++row)
             store_row(typed(head.grad_query).at(head.ranges.row(first + row)), acc.at(row), size);
-        add_over_queries(probs, grad_out, grad_values.from(block.first_key));
-        add_over_queries(gradients, query, grad_keys.from(block.first_key));
     }
 }
 

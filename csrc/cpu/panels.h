@@ -53,11 +53,15 @@ struct Panels {
     Panels from_depth(int64_t depth) const { return {data + depth / PER_LANE * LANES, stride}; }
 };
 
+inline Panels scratch_panels(Scratch& scratch, int64_t lines, int64_t depth) {
+    const int64_t stride = (round_up(ceil_div(depth, PER_LANE)) + 1) * LANES;
+    return {scratch.floats(ceil_div(lines, LANES) * stride), stride};
+}
+
 // `from` has a row for each line.
 template <class T>
-[[gnu::noinline]] Panels pack(Scratch& scratch, Matrix<T> from, int64_t lines, int64_t depth) {
-    const int64_t steps = ceil_div(depth, PER_LANE), stride = (round_up(steps) + 1) * LANES;
-    const Panels panels{scratch.floats(ceil_div(lines, LANES) * stride), stride};
+[[gnu::noinline]] void pack_into(Panels panels, Matrix<T> from, int64_t lines, int64_t depth) {
+    const int64_t steps = ceil_div(depth, PER_LANE);
     if (from.column_stride == 1) {
         for (int64_t line = 0; line < lines; line += LANES)
             for (int64_t step = 0; step < steps; step += LANES) {
@@ -88,6 +92,12 @@ template <class T>
                 }
             }
     }
+}
+
+template <class T>
+Panels pack(Scratch& scratch, Matrix<T> from, int64_t lines, int64_t depth) {
+    const Panels panels = scratch_panels(scratch, lines, depth);
+    pack_into(panels, from, lines, depth);
     return panels;
 }
 
