@@ -74,10 +74,8 @@ void attend(const std::string& kernel_name, const std::vector<Tensor>& tensors, 
     const int32_t* by_token = token_seeds ? token_seeds->data() : nullptr;
     const int32_t* by_site = token_seeds ? site_seeds->data() : nullptr;
 
-    py::gil_scoped_release release;
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-    for (int64_t task = 0; task < sequences * heads; ++task) {
-        const int64_t s = task / heads, h = task % heads, q = query_starts[s], k = key_starts[s];
+    const auto head_at = [&](int64_t s, int64_t h) {
+        const int64_t q = query_starts[s], k = key_starts[s];
         AttentionHead head{query_starts[s + 1] - q, key_starts[s + 1] - k, size,
                            views[0].at(q, h), views[1].at(k, h), views[2].at(k, h), views[3].at(q, h),
                            all_lse + h * queries + q, ranges[s],
@@ -87,7 +85,18 @@ void attend(const std::string& kernel_name, const std::vector<Tensor>& tensors, 
             head.grad_query = views[4].at(q, h), head.grad_key = views[5].at(k, h);
             head.grad_value = views[6].at(k, h), head.grad_out = views[7].at(q, h);
         }
-        (is_backward ? kernels.attend_backward : kernels.attend)(head);
+        return head;
+    };
+
+    // Memory limits the speed of a window, so a thread takes neighbouring heads, which lie on the same pages.
+    const int64_t groups = order ? std::min<int64_t>(heads, threads) : heads;
+    py::gil_scoped_release release;
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+    for (int64_t task = 0; task < sequences * groups; ++task) {
+        const int64_t s = task / groups, index = task % groups;
+        std::vector<AttentionHead> group;
+        for (int64_t h = index * heads / groups; h < (index + 1) * heads / groups; ++h) group.push_back(head_at(s, h));
+        (is_backward ? kernels.attend_backward : kernels.attend)(group);
     }
 }
 

@@ -7,11 +7,10 @@ namespace {
 
 constexpr int64_t QUERY_BLOCK = 64;
 constexpr int64_t KEY_TILE = 192;  // the backward pass takes a block's keys this many at a time
-// With a window, keys are packed for this many queries at a time, so that they stay in cache at any length.
+// With a window, all heads finish this many queries before any goes on, so the data stays in cache at any length.
 constexpr int64_t WINDOW_SEGMENT = 8 * QUERY_BLOCK;
 
 inline float softmax_scale(const AttentionHead& head) { return 1 / std::sqrt(float(head.size)); }
-inline int64_t segment_size(const AttentionHead& head) { return head.ranges.order ? WINDOW_SEGMENT : head.queries; }
 
 // Some consecutive queries, and the range of keys that they see, widened to start on a whole vector.
 struct Block {
@@ -29,6 +28,14 @@ struct Block {
         return tile;
     }
 };
+
+// The blocks whose keys are packed together. Without a window, that is the whole sequence.
+inline std::vector<Block> segments_of(const AttentionHead& head) {
+    const int64_t rows = head.ranges.order ? WINDOW_SEGMENT : head.queries;
+    std::vector<Block> segments;
+    for (int64_t first = 0; first < head.queries; first += rows) segments.emplace_back(head, first, rows);
+    return segments;
+}
 
 // Copies a block's rows of a tensor, in the order of visiting, and starts to fetch those of the next block.
 inline Matrix<Scalar> gather(Scratch& scratch, AnyMatrix tensor, const AttentionHead& head, const Block& block) {
@@ -49,17 +56,16 @@ inline void store_row(Scalar* to, const float* from, int64_t size, float factor 
 // Each probability's dropout factor: 0, or the dropout scale.
 class DropoutMask {
 public:
-    explicit DropoutMask(const AttentionHead& head) : head_(head) {
-        const int64_t keys = head.queries ? head.ranges.ends[head.queries - 1] : 0;
-        site_seeds_.resize(round_up(keys));
-        if (head.site_seeds) std::copy_n(head.site_seeds, keys, site_seeds_.begin());
+    DropoutMask(const AttentionHead& head, const Block& segment)
+        : head_(head), first_key_(segment.first_key), site_seeds_(round_up(segment.width)) {
+        if (head.site_seeds) std::copy_n(head.site_seeds + first_key_, segment.width, site_seeds_.begin());
     }
     // By value, so that the compiler knows that writing probabilities changes none of it.
     auto of_query(int64_t query, int64_t first_key) const {
         const uint32_t token_seed = head_.token_seeds ? head_.token_seeds[head_.ranges.row(query)] : 0;
         const int32_t threshold = head_.token_seeds ? head_.threshold : INT32_MIN;
         const float scale = head_.token_seeds ? head_.dropout_scale : 1;
-        return Factors{site_seeds_.data() + first_key, token_seed, threshold, scale};
+        return Factors{site_seeds_.data() + (first_key - first_key_), token_seed, threshold, scale};
     }
 
 private:
@@ -74,6 +80,7 @@ private:
         }
     };
     const AttentionHead& head_;
+    const int64_t first_key_;
     std::vector<int32_t> site_seeds_;
 };
 
@@ -107,8 +114,9 @@ inline float softmax(float* scores, const AttentionHead& head, const Block& bloc
     return sees_keys ? 1 / sum : 0;
 }
 
-void attend_segment(const AttentionHead& head, const Block& segment, const DropoutMask& mask) {
+void attend_segment(const AttentionHead& head, const Block& segment) {
     thread_local Scratch key_buffer, value_buffer, query_buffer, left_buffer, probs_buffer, acc_buffer;
+    const DropoutMask mask(head, segment);
     const int64_t size = head.size;
     const Panels keys = pack(key_buffer, typed(head.key).from(segment.first_key), segment.width, size);
     const Panels values =
@@ -129,10 +137,9 @@ void attend_segment(const AttentionHead& head, const Block& segment, const Dropo
     }
 }
 
-void attend(const AttentionHead& head) {
-    const DropoutMask mask(head);
-    for (int64_t first = 0; first < head.queries; first += segment_size(head))
-        attend_segment(head, Block(head, first, segment_size(head)), mask);
+void attend(const std::vector<AttentionHead>& heads) {
+    for (const Block& segment : segments_of(heads[0]))
+        for (const AttentionHead& head : heads) attend_segment(head, segment);
 }
 
 // Turns a query's scores into its probabilities with dropout, and their gradients into those of the scores.
@@ -155,31 +162,6 @@ inline float dot(const Scalar* a, const Scalar* b, int64_t size) {
     return reduce_sum(products);
 }
 
-// The gradient of the keys or of the values, summed in fp32 for the range of keys that is in use.
-class SlidingSums {
-public:
-    SlidingSums(Scratch& scratch, AnyMatrix gradient, int64_t max_width, int64_t size)
-        : sums_(scratch_matrix(scratch, max_width, size)), gradient_(typed(gradient)), size_(size) {}
-
-    Matrix<float> from(int64_t key) const { return sums_.from(key - first_); }
-
-    // Writes the gradient of every key before `first`. Neither end of the range may move back.
-    void slide_to(int64_t first, int64_t width) {
-        const int64_t done = std::min(first - first_, width_), kept = width_ - done;
-        for (int64_t row = 0; row < done; ++row) store_row(gradient_.at(first_ + row), sums_.at(row), size_);
-        for (int64_t key = first_ + done; key < first; ++key) std::fill_n(gradient_.at(key), size_, Scalar{});
-        std::memmove(sums_.data, sums_.at(done), kept * sums_.row_stride * sizeof(float));
-        std::fill(sums_.at(kept), sums_.at(width), 0.0f);
-        first_ = first, width_ = width;
-    }
-
-private:
-    const Matrix<float> sums_;
-    const Matrix<Scalar> gradient_;
-    const int64_t size_;
-    int64_t first_ = 0, width_ = 0;
-};
-
 // A matrix that is packed both ways: for sums over its columns, and for sums over its rows.
 struct PackedRows {
     Panels plain, transposed;
@@ -188,10 +170,11 @@ struct PackedRows {
         : plain(pack(scratch[0], matrix, rows, size)), transposed(pack(scratch[1], matrix.transposed(), size, rows)) {}
 };
 
-void attend_segment_backward(const AttentionHead& head, const Block& segment, const DropoutMask& mask,
-                             const SlidingSums& grad_keys, const SlidingSums& grad_values) {
+void attend_segment_backward(const AttentionHead& head, const Block& segment, Matrix<float> grad_keys,
+                             Matrix<float> grad_values) {
     thread_local Scratch key_buffers[2], query_buffers[2], grad_out_buffers[2], value_buffer, rows_buffer, out_buffer;
     thread_local Scratch probs_buffer, grad_buffer, grad_scores_buffer, left_buffer, acc_buffer;
+    const DropoutMask mask(head, segment);
     const int64_t size = head.size;
     const PackedRows keys(key_buffers, typed(head.key).from(segment.first_key), segment.width, size);
     const Panels values = pack(value_buffer, typed(head.value).from(segment.first_key), segment.width, size);
@@ -222,8 +205,8 @@ void attend_segment_backward(const AttentionHead& head, const Block& segment, co
                 const Panels left = pack(left_buffer, by_key.transposed(), width, rows);
                 gemm_packed(left, by_feature, width, rows, size, sums, sums);
             };
-            add_over_queries(probs, grad_outs.transposed, grad_values.from(tile.first_key));
-            add_over_queries(gradients, queries.transposed, grad_keys.from(tile.first_key));
+            add_over_queries(probs, grad_outs.transposed, grad_values.from(key));
+            add_over_queries(gradients, queries.transposed, grad_keys.from(key));
             pack_into(grad_scores.from_depth(offset), gradients, rows, width);
         }
         const Panels block_keys = keys.transposed.from_depth(block.first_key - segment.first_key);
@@ -233,23 +216,58 @@ void attend_segment_backward(const AttentionHead& head, const Block& segment, co
     }
 }
 
-void attend_backward(const AttentionHead& head) {
-    thread_local Scratch grad_key_buffer, grad_value_buffer;
-    int64_t max_width = 0;
-    for (int64_t first = 0; first < head.queries; first += segment_size(head))
-        max_width = std::max(max_width, Block(head, first, segment_size(head)).width);
-    SlidingSums grad_keys(grad_key_buffer, head.grad_key, max_width, head.size);
-    SlidingSums grad_values(grad_value_buffer, head.grad_value, max_width, head.size);
-    const DropoutMask mask(head);
+// The gradient of one head's keys or values. It is summed in fp32, and written once no later query sees the key.
+class KeyGradient {
+public:
+    KeyGradient(AnyMatrix gradient, int64_t size) : gradient_(typed(gradient)), size_(size) {}
 
-    for (int64_t first = 0; first < head.queries; first += segment_size(head)) {
-        const Block segment(head, first, segment_size(head));
-        grad_keys.slide_to(segment.first_key, segment.width);
-        grad_values.slide_to(segment.first_key, segment.width);
-        attend_segment_backward(head, segment, mask, grad_keys, grad_values);
+    // The sums so far, for a segment's keys.
+    Matrix<float> resume(Scratch& scratch, const Block& segment) {
+        write_zeros_before(segment.first_key);
+        const Matrix<float> sums = scratch_matrix(scratch, segment.width, size_);
+        std::fill(std::copy(unfinished_.begin(), unfinished_.end(), sums.data), sums.at(segment.width), 0.0f);
+        return sums;
     }
-    grad_keys.slide_to(head.keys, 0);
-    grad_values.slide_to(head.keys, 0);
+
+    // Keeps the sums of the keys from `next_key` on, for the next segment.
+    void write_before(int64_t next_key, Matrix<float> sums, const Block& segment) {
+        const int64_t finished = std::min(next_key - segment.first_key, segment.width);
+        for (int64_t row = 0; row < finished; ++row) store_row(gradient_.at(written_++), sums.at(row), size_);
+        unfinished_.assign(sums.at(finished), sums.at(segment.width));
+    }
+
+    void write_zeros_before(int64_t key) {
+        for (; written_ < key; ++written_) std::fill_n(gradient_.at(written_), size_, Scalar{});
+    }
+
+private:
+    Matrix<Scalar> gradient_;
+    int64_t size_, written_ = 0;
+    std::vector<float> unfinished_;
+};
+
+void attend_backward(const std::vector<AttentionHead>& heads) {
+    thread_local Scratch grad_key_buffer, grad_value_buffer;
+    const std::vector<Block> segments = segments_of(heads[0]);
+    const int64_t keys = heads[0].keys;
+    std::vector<KeyGradient> grad_keys, grad_values;
+    for (const AttentionHead& head : heads) {
+        grad_keys.emplace_back(head.grad_key, head.size);
+        grad_values.emplace_back(head.grad_value, head.size);
+    }
+    for (size_t index = 0; index < segments.size(); ++index) {
+        const Block& segment = segments[index];
+        const int64_t next_key = index + 1 < segments.size() ? segments[index + 1].first_key : keys;
+        for (size_t h = 0; h < heads.size(); ++h) {
+            const Matrix<float> key_sums = grad_keys[h].resume(grad_key_buffer, segment);
+            const Matrix<float> value_sums = grad_values[h].resume(grad_value_buffer, segment);
+            attend_segment_backward(heads[h], segment, key_sums, value_sums);
+            grad_keys[h].write_before(next_key, key_sums, segment);
+            grad_values[h].write_before(next_key, value_sums, segment);
+        }
+    }
+    for (KeyGradient& gradient : grad_keys) gradient.write_zeros_before(keys);
+    for (KeyGradient& gradient : grad_values) gradient.write_zeros_before(keys);
 }
 
 }  // namespace

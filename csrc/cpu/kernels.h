@@ -69,8 +69,8 @@ struct Norm {
 struct Kernels {
     const char* name;
     bool takes_bf16;  // and otherwise fp32
-    void (*attend)(const AttentionHead&);
-    void (*attend_backward)(const AttentionHead&);
+    void (*attend)(const std::vector<AttentionHead>&);  // some heads of one sequence
+    void (*attend_backward)(const std::vector<AttentionHead>&);
     void (*gemm)(const Gemm&, int thread, int threads);
     // Only in bf16. Going backward, it adds the weight's gradient to `column_sums`, and after it the bias's.
     void (*layer_norm)(const Norm&, int64_t first_row, int64_t end, float* column_sums);

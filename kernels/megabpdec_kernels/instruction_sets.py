@@ -15,7 +15,7 @@ CUSTOM_NORMS: dict[torch.dtype, str] = {}
 
 
 def use_custom_layers(wanted: bool) -> None:
-    """Turns the C++ matmul and LayerNorm on or off for this process. Intel's CPUs keep MKL and AMX for matmuls."""
+    """Turns the C++ matmul and norms on or off for this process. Intel's CPUs keep MKL and AMX for matmuls."""
     CUSTOM_MATMULS.clear()
     CUSTOM_NORMS.clear()
     for name, dtype in INSTRUCTION_SETS.items():

@@ -55,8 +55,10 @@ def test_large_scores_stay_right_and_a_nan_stays_in_its_own_sequence(kernel):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_thread_count_changes_no_bit(dtype):
-    case, threads, results = make_case(AWKWARD, 64, dtype, CPU, 0.1, heads=5), torch.get_num_threads(), []
+@pytest.mark.parametrize("radius", [None, 11])
+def test_the_thread_count_changes_no_bit(dtype, radius):
+    case = make_case(AWKWARD, 64, dtype, CPU, 0.1, heads=5, radius=radius)
+    threads, results = torch.get_num_threads(), []
     for count in (1, 3, threads):
         torch.set_num_threads(count)
         results.append(run_case(cpu_attention, case))

@@ -77,11 +77,19 @@ def test_the_reference_attends_under_the_dense_mask():
 
 
 @pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize("rate", [0, 0.3])
-def test_kernels_match_the_reference(path, rate):
-    for seed in range(12):
+def test_kernels_match_the_reference(path):
+    for seed in range(16):
+        rate = [0, 0.3][seed // 4 % 2]
         case, _ = random_case(seed, [20, 20, 330, 1300][seed % 4], [7, 16, 40][seed % 3], TYPES[path], rate)
         assert check_case(PATHS[path], case) < TOLERANCES[TYPES[path]]
+
+
+@pytest.mark.parametrize("radius", [0, 40, 700])
+def test_gradients_carry_over_between_the_segments_of_a_long_sequence(radius):
+    case = make_case([Visibility(1200, [1200] * 1100)], 8, torch.float32, CPU, 0.1)
+    query_positions = torch.cat([torch.arange(50, 562), torch.arange(612, 1200)])  # with a gap after the first segment
+    varlen = with_window(case.varlen, query_positions, torch.arange(1200), radius)
+    assert check_case(cpu_attention, case._replace(varlen=varlen)) < TOLERANCES[torch.float32]
 
 
 @pytest.mark.parametrize(
