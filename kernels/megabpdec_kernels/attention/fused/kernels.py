@@ -378,7 +378,7 @@ def _mask_outside(scores: tl.tensor, columns: tl.tensor, starts: tl.tensor, ends
 def _tile_pointers(
     tensor: StridedTensor, span: Span, start: tl.tensor, BLOCK: tl.constexpr, BLOCK_D: tl.constexpr, order: tl.tensor
 ) -> tuple:
-    """Pointers to [BLOCK, BLOCK_D] elements from row `start` of the span, and which of them exist."""
+    """Pointers to [BLOCK, BLOCK_D] elements from row `start` of the span, or of its `order`, and which exist."""
     rows = tl.arange(0, BLOCK)[:, None]
     features = tl.arange(0, BLOCK_D)[None, :]
     if order is None:
@@ -386,9 +386,8 @@ def _tile_pointers(
         pointers = corner + (rows.to(tl.int64) * tensor.row_stride + features)
     else:
         tokens = _load_per_row(order, span, start, BLOCK)[:, None]
-        pointers = (
-            tensor.pointer + span.head * tensor.head_stride + (tokens.to(tl.int64) * tensor.row_stride + features)
-        )
+        corner = tensor.pointer + span.head * tensor.head_stride
+        pointers = corner + (tokens.to(tl.int64) * tensor.row_stride + features)
     return pointers, (rows < span.count - start) & (features < span.head_size)
 
 
