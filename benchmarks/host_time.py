@@ -158,10 +158,13 @@ def be_a_rank(descriptor, name, package, *settings):
 
 
 def train_peer(settings, server, weights):
+    import torch
+
     from megabpdec.bench.hf_baseline import HFTrainer
     from megabpdec.bench.workload import Workload
     from megabpdec.distributed.context import init_distributed
 
+    torch.backends.cuda.enable_cudnn_sdp(False)  # the stand-in has no cuDNN, so SDPA takes FlashAttention
     with init_distributed() as dist_ctx:
         workload = Workload("bpdec-base", list(settings), Path(os.environ["STANDIN_FOLDER"]), dist_ctx)
         peer = HFTrainer(workload, workload.run(), compiled=True)
