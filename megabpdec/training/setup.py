@@ -88,8 +88,6 @@ class Run:
 
 def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = None) -> Run:
     check_names(config)
-    if config.model.init_from == REQUIRED:
-        raise UserError("This preset continues a model. Name one, as in model.init_from=answerdotai/ModernBERT-base.")
     config = _with_absolute_paths(config, resumed.metadata.config.model.init_from if resumed else None)
 
     # The model to start from. A resumed run reads its own checkpoint, and no longer needs `model.init_from`.
@@ -167,7 +165,9 @@ def with_inherited_dropout(config: Config, rate: float) -> Config:
 
 
 def check_names(config: Config) -> None:
-    """Refuses a family, decoder kind or optimizer that doesn't exist. The schema lies below their tables, and can't."""
+    """Refuses a missing `model.init_from`, and a family, decoder kind or optimizer that doesn't exist."""
+    if config.model.init_from == REQUIRED:
+        raise UserError("This preset continues a model. Name one, as in model.init_from=answerdotai/ModernBERT-base.")
     choose_hf_type(config.model)
     choose_decoder_kind(config.decoder.kind)
     choose(OPTIMIZERS, config.optimizer.name, "optimizer.name")

@@ -110,8 +110,9 @@ def test_a_plan_of_80000_epochs_is_pointed_out_before_a_job_is_queued(trainings,
     assert "would repeat" not in trainings.once().outcome.stderr
 
 
-def test_the_preset_for_continuing_asks_for_a_model(manual):
-    assert "model.init_from" in command("train", "continue", f"data.train={manual}/all").error()
+@pytest.mark.parametrize("arguments", ["train", "plan --gpus 8 --gpu h100"])
+def test_the_preset_for_continuing_asks_for_a_model(manual, arguments):
+    assert "Name one" in command(*arguments.split(), "continue", f"data.train={manual}/all").error()
 
 
 def test_a_missing_config_file():
