@@ -35,7 +35,7 @@ def random_case(seed, max_length, head_size=1, dtype=torch.float64, dropout=0):
     """A batch with a window, and the dense mask that it stands for."""
     rng = random.Random(seed)
     sequences = [random_sequence(rng, max_length) for _ in range(rng.randint(1, 5))]
-    radius = rng.choice([0, 1, 3, 11, 64, 10**9])
+    radius = rng.choice([0, 1, 3, 11, 64, 10**12])
     visibilities = [Visibility(len(keys), [limit for _, limit in queries]) for keys, queries in sequences]
     case = make_case(visibilities, head_size, dtype, CPU, dropout)
     query_positions = torch.tensor([position for _, queries in sequences for position, _ in queries]).int()
@@ -43,7 +43,7 @@ def random_case(seed, max_length, head_size=1, dtype=torch.float64, dropout=0):
     under_limit = torch.block_diag(
         *(torch.arange(keys) < torch.tensor(limits)[:, None] for keys, limits in visibilities)
     )
-    mask = under_limit & ((query_positions[:, None] - key_positions).abs() <= radius)
+    mask = under_limit & ((query_positions[:, None] - key_positions).abs() <= min(radius, max_length))
     return case._replace(varlen=with_window(case.varlen, query_positions, key_positions, radius)), mask
 
 

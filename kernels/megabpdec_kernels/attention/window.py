@@ -9,6 +9,7 @@ from megabpdec_kernels.attention.reference import VarlenMetadata, WindowMetadata
 # All tokens are placed on one axis, so that one sort and a few searches serve the whole batch.
 _SEQUENCE_STRIDE = 2**36  # the distance between sequences on that axis
 _HIDDEN_POSITION = 2**34  # beyond the reach of any window
+_MAX_RADIUS = 2**31  # which already reaches every position
 
 
 def with_window(varlen: VarlenMetadata, query_positions: Tensor, key_positions: Tensor, radius: int) -> VarlenMetadata:
@@ -18,6 +19,7 @@ def with_window(varlen: VarlenMetadata, query_positions: Tensor, key_positions: 
     decrease in that same order. It never waits for the device.
     """
     cu_seqlens_q, cu_seqlens_k, limits = varlen.cu_seqlens_q, varlen.cu_seqlens_k, varlen.limits
+    radius = min(radius, _MAX_RADIUS)
     keys = torch.arange(len(key_positions), dtype=torch.int32, device=limits.device)
     queries = torch.arange(len(query_positions), dtype=torch.int32, device=limits.device)
     query_sequences = torch.searchsorted(cu_seqlens_q[1:], queries, right=True)
