@@ -19,6 +19,8 @@ def warn_about_ineffective_settings(config: Config, architecture: Architecture) 
         for name in filter(unwarned.__contains__, names.split()):
             log.warning("%s has no effect, since %s.", name, reason)
             unwarned.remove(name)
+    if "model.layer_types" in unwarned and len(config.model.layer_types or ()) > architecture.layers:
+        log.warning("model.layer_types is longer than model.layers=%d, so its end has no effect.", architecture.layers)
 
 
 def _ineffective_properties(config: Config, architecture: Architecture) -> Iterator[tuple[str, str]]:

@@ -55,6 +55,12 @@ def test_it_warns_only_where_the_setting_does_nothing(caplog, setting, without_e
     assert [message.partition(" has no effect, since ")[0] for message in caplog.messages] == [setting.split("=")[0]]
 
 
+@pytest.mark.parametrize(("layers", "warnings"), [(2, 1), (3, 0)])
+def test_more_layer_types_than_layers(caplog, layers, warnings):
+    warn(load_config("tiny", ["model.window=8", "model.layer_types=local,global,local", f"model.layers={layers}"]))
+    assert caplog.text.count("its end has no effect") == warnings
+
+
 def test_the_data_for_the_model_cards_loss_gets_no_warning(caplog):
     settings = ["train.validate_every=0", "data.valid=held-out", "train.validate_rows=5"]
     warn(load_config("tiny", settings))
