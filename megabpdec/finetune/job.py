@@ -81,6 +81,7 @@ def _finetune_task(
             if folder:
                 backbone.save(best, folder, task.name, encoded.seq_len)
                 metadata = {**result.as_json(), **origin, "seq_len": encoded.seq_len, "settings": settings.flat()}
+                metadata["defaults"] = results.FINETUNE_DEFAULTS_VERSION
                 results.METADATA_FORMAT.write(folder / results.METADATA_FILE, metadata)
         encoded.write_predictions(outputs.predictions, predictions, dist_ctx)
         log.info(f"The model is in {outputs.model}, and its predictions are in {outputs.predictions}.")
@@ -233,6 +234,11 @@ def _finished_result(
         require_vacant(outputs.model)
         require_vacant(outputs.predictions)
         return None
+    if results.is_from_damaged_encoder(metadata, outputs.model):
+        raise UserError(
+            f"{outputs.model} is from an earlier release, which reset one of this encoder's layers by mistake. "
+            "Choose another --output."
+        )
     requested = settings.flat() | _origin(base, find_files(task, data, ["train", "dev"]))
     del requested["model"]  # the same model may go by another name
     del requested["data.skip_bad"], requested["data.max_lost"]  # a later task may need them, and they change no score

@@ -11,12 +11,16 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple, Self
 
 from megabpdec.checkpoint.format import CHECKSUMS_FILE
+from megabpdec.data.tokenizer_folders import read_optional
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
 from megabpdec.utils.files import VersionedJson, atomic, checksum, require_vacant, take_lock
 
 METADATA_FILE = "finetune.json"
 VERSION_1_SEQ_LEN = 512  # version 1's default length for a user's table, whatever the model was trained at
+FINETUNE_DEFAULTS_VERSION = 4  # stored with scores as `defaults`, so that those of different releases aren't mixed
+# Before version 4, fine-tuning these model types reset the encoder's last linear layer instead of the head's.
+ONCE_DAMAGED_TYPES = ("xlm-roberta", "camembert", "jina_embeddings_v3")
 
 
 @dataclass(frozen=True)
@@ -111,6 +115,12 @@ def read_finetune_json(folder: Path) -> dict[str, Any] | None:
     if not {"task", "model", "settings", "trials"} <= metadata.keys():
         raise UserError(f"{path} is incomplete. Restore it, or remove it.")
     return metadata
+
+
+def is_from_damaged_encoder(scores: Mapping[str, Any], model: Path) -> bool:
+    """Whether an earlier release reset a layer of the encoder in the folder `model` when it computed `scores`."""
+    model_type = read_optional(model / "config.json").get("model_type")
+    return model_type in ONCE_DAMAGED_TYPES and scores.get("defaults", 1) < 4
 
 
 def checkpoint_checksum(checkpoint: Path) -> str:

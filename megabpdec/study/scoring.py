@@ -24,7 +24,7 @@ from megabpdec.errors import UserError
 from megabpdec.finetune.job import finetune
 from megabpdec.finetune.labels import CLASS_HEADS
 from megabpdec.finetune.models import Backbone
-from megabpdec.finetune.results import VERSION_1_SEQ_LEN
+from megabpdec.finetune.results import FINETUNE_DEFAULTS_VERSION, VERSION_1_SEQ_LEN, is_from_damaged_encoder
 from megabpdec.finetune.tasks import find_task
 from megabpdec.finetune.tasks.classification import RegressionHead, SequenceHead
 from megabpdec.finetune.tasks.ner import NERHead
@@ -34,7 +34,6 @@ from megabpdec.study.study_dir import PROBE, SCORES_FORMAT, ProbePlan, StudyRun,
 
 log = logging.getLogger(__name__)
 
-FINETUNE_DEFAULTS_VERSION = 3  # stored with each task's score. Scores from version 1 of the defaults lack it
 PROBE_MASK_RATE = 0.15
 PROBE_BATCH_SIZE = 256  # in targets
 PROBE_WARMUP = 0.05
@@ -67,9 +66,17 @@ def score_run(study_dir: Path, run_name: str) -> None:
 
 def _earlier_overrides(run: StudyRun, task_name: str) -> list[str]:
     """If the study has scores from earlier defaults of `finetune`, the overrides that keep new ones comparable."""
-    stored = [other.scores(task_name) for other in run.plan.runs(run.study_dir)]
-    version = min((scores.get("defaults", 1) for scores in stored if scores), default=FINETUNE_DEFAULTS_VERSION)
+    runs = run.plan.runs(run.study_dir)
+    stored = {other.encoder_dir: scores for other in runs if (scores := other.scores(task_name))}
+    version = min((scores.get("defaults", 1) for scores in stored.values()), default=FINETUNE_DEFAULTS_VERSION)
     task, overrides = find_task(task_name), []
+    is_damaged = any(is_from_damaged_encoder(scores, encoder) for encoder, scores in stored.items())
+    if is_damaged or (version == 1 and task.head in (RegressionHead, NERHead)):
+        raise UserError(
+            f"This study has scores from an earlier release, which trained {task_name} in another way. To score every "
+            f"run alike, remove */seed-*/scores/{task_name}-* and */seed-*/encoder in {run.study_dir}, "
+            "and run the study again."
+        )
     if version < 3:
         overrides.append("data.max_lost=1")
         if issubclass(task.head, SequenceHead):
@@ -78,12 +85,6 @@ def _earlier_overrides(run: StudyRun, task_name: str) -> list[str]:
             overrides.append("data.similar_labels=merge")
     if version > 1:
         return overrides
-    if task.head in (RegressionHead, NERHead):
-        raise UserError(
-            f"This study has scores from an earlier release, which trained {task_name} in another way. To score every "
-            f"run alike, remove */seed-*/scores/{task_name}-* and */seed-*/encoder in {run.study_dir}, "
-            "and run the study again."
-        )
     max_positions = Backbone(str(run.encoder_dir), str(run.encoder_dir)).max_positions
     return [*overrides, f"data.seq_len={min(task.seq_len or VERSION_1_SEQ_LEN, max_positions)}"]
 

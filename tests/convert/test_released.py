@@ -4,16 +4,21 @@ import gzip
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForPreTraining
 
-from tests.convert.helpers import assert_same_loss
-from tests.jobs import Trained, command
+from megabpdec.objectives.batch import NO_LABEL, Capacity
+from megabpdec.objectives.preview import unpack_sequences
+from tests.convert.helpers import PLAIN_MLM, assert_same_loss, initial_weights, prepared
+from tests.jobs import command
+from tests.models import model_with
 
 pytestmark = pytest.mark.slow
 
 BERT, MODERNBERT = "google-bert/bert-base-uncased", "answerdotai/ModernBERT-base"
+BPDEC = ["decoder.layers=2", "decoder.mix=1"]
 
 
 @pytest.fixture
@@ -52,35 +57,26 @@ def test_imported_split_two_by_two_and_exported_again(shared_data, folder, name)
     assert_identical(name, folder / "exported")
 
 
-@pytest.mark.parametrize("name", [MODERNBERT, "distilbert/distilbert-base-uncased", "albert/albert-base-v2"])
-def test_the_loss_is_that_of_transformers_on_text_longer_than_the_window(shared_data, folder, name):
-    settings = preprocess(shared_data / "corpus/novels-valid.jsonl.gz", name, folder)
-    settings += [f"model.init_from={name}", "data.seq_len=400", "train.global_batch=1"]
-    reference = AutoModelForMaskedLM.from_pretrained(name)
-    [sequence] = assert_same_loss(reference, settings, folder, tolerance=1e-4)
-    assert len(sequence["input_ids"]) == 400
+@pytest.mark.parametrize(
+    ("name", "recipe", "tolerance"),
+    [
+        pytest.param(MODERNBERT, PLAIN_MLM, 1e-4, id="modernbert"),
+        pytest.param("distilbert/distilbert-base-uncased", PLAIN_MLM, 1e-4, id="distilbert"),
+        pytest.param("albert/albert-base-v2", PLAIN_MLM, 1e-4, id="albert"),
+        pytest.param(MODERNBERT, BPDEC, 1e-4, id="modernbert-bpdec"),
+        pytest.param(BERT, BPDEC, 0.01, id="bert-bpdec"),  # a new post-LN decoder is only nearly the identity
+    ],
+)
+@torch.no_grad()
+def test_a_run_starts_at_transformers_loss_on_text_longer_than_the_window(shared_data, folder, name, recipe, tolerance):
+    data = preprocess(shared_data / "corpus/novels-valid.jsonl.gz", name, folder)
+    run = prepared(*data, *recipe, f"model.init_from={name}", "data.seq_len=256")
+    batch = run.objective(run.train_data.read(np.arange(1)), Capacity())
+    loss = model_with(run.architecture, initial_weights(run))(batch)["loss"].item()
 
-    (folder / "text.idx").unlink()
-    command("export", folder / "run", "--output", folder / "exported", timeout=900).check()
-    exported = AutoModelForMaskedLM.from_pretrained(folder / "exported")
-    with torch.no_grad():
-        ids = torch.tensor([sequence["input_ids"][:160]])
-        assert torch.equal(exported(ids).logits, reference(ids).logits)
-
-
-# A new post-LN decoder is only nearly the identity.
-@pytest.mark.parametrize(("name", "tolerance"), [(BERT, 0.01), (MODERNBERT, 1e-4)])
-def test_bpdec_starts_at_the_models_loss_with_keys_hidden(shared_data, folder, name, tolerance):
-    settings = ["continue", *preprocess(shared_data / "corpus/novels-valid.jsonl.gz", name, folder)]
-    settings += [f"model.init_from={name}", "data.seq_len=192", "train.global_batch=2", "train.steps=1"]
-    settings += ["model.dropout=0", "decoder.mix=1", "train.precision=fp32", f"run.dir={folder}/run"]
-    run = Trained(folder / "run", command("train", *settings, timeout=900))
-    reference, sequences = AutoModelForMaskedLM.from_pretrained(name), command("preview", *settings, "--json").json()
-    with torch.no_grad():
-        logits = [
-            reference(torch.tensor([s["input_ids"]]), torch.tensor(s["visible"][:1])).logits[0] for s in sequences
-        ]
-    expected = torch.nn.functional.cross_entropy(
-        torch.cat(logits), torch.tensor([i for s in sequences for i in s["labels"]])
-    )
-    assert run.column("loss") == pytest.approx([expected.item()], abs=tolerance)
+    [sequence] = unpack_sequences(batch)
+    ids, labels, visible = (torch.tensor(sequence[key]) for key in ("input_ids", "labels", "visible"))
+    assert len(ids) == 256 and visible[0].all() == (recipe == PLAIN_MLM)
+    logits = AutoModelForMaskedLM.from_pretrained(name)(ids[None], visible[:1]).logits[0]
+    expected = torch.nn.functional.cross_entropy(logits, labels).item()
+    assert loss / int((labels != NO_LABEL).sum()) == pytest.approx(expected, abs=tolerance)

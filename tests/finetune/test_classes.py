@@ -9,7 +9,7 @@ import transformers
 
 from megabpdec.errors import UserError
 from megabpdec.finetune.job import evaluate, finetune
-from megabpdec.finetune.trainer import FinetuneTrainer, output_layer
+from megabpdec.finetune.trainer import FinetuneTrainer
 from tests.convert.helpers import combinations
 from tests.lookalikes import LOOKALIKES, saved_encoder
 
@@ -23,10 +23,11 @@ def first_dev_input(task, data):
 
 
 @pytest.mark.parametrize(("name", "task"), combinations(list(LOOKALIKES), ["ner", "classify", "squad2"]))
-def test_the_saved_model_gives_our_logits_in_transformers(toy_data, tmp_path, monkeypatch, name, task):
+def test_the_saved_model_keeps_the_encoder_and_gives_our_logits(toy_data, tmp_path, monkeypatch, name, task):
     data, output = toy_data(task), tmp_path / "tuned"
     settings = ["train.steps=2", "train.global_batch=4", "data.train_rows=8", "optimizer.lr=1e-2"]
-    [trial] = finetune(task, saved_encoder(name, tmp_path / "encoder"), data, output, settings).trials
+    source = saved_encoder(name, tmp_path / "encoder")
+    [trial] = finetune(task, source, data, output, settings).trials
     seen, predict = [], FinetuneTrainer.predict
     monkeypatch.setattr(FinetuneTrainer, "predict", lambda *given: seen.extend(predict(*given)) or seen)
     assert evaluate(task, str(output), data, None)["score"] == pytest.approx(trial.score)
@@ -34,12 +35,14 @@ def test_the_saved_model_gives_our_logits_in_transformers(toy_data, tmp_path, mo
     [class_name] = json.loads((output / "config.json").read_text())["architectures"]
     model, loading = getattr(transformers, class_name).from_pretrained(output, output_loading_info=True)
     assert not any(loading.values())
+    # Two steps move a weight by about twice the learning rate at most, and a reset would move it much further.
+    for key, before in transformers.AutoModelForMaskedLM.from_pretrained(source).base_model.named_parameters():
+        assert (model.base_model.get_parameter(key) - before).abs().max() < 0.03, key
     inputs = transformers.AutoTokenizer.from_pretrained(output)(*first_dev_input(task, data), return_tensors="pt")
     assert ("token_type_ids" in inputs) == (name == "albert")
     with torch.no_grad():
         outputs = model(**inputs)
     expected = (outputs.logits if "logits" in outputs else torch.stack(outputs[:2], dim=-1))[0].numpy()
-    assert output_layer(model).out_features == expected.shape[-1]
     np.testing.assert_allclose(seen[0][: len(expected)], expected, atol=1e-5)
 
 

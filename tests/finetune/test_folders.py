@@ -128,6 +128,14 @@ def test_a_study_never_mixes_scores_of_old_and_new_defaults(tmp_path):
     with pytest.raises(UserError, match="trained regress in another way"):
         score_run(study, new.name)
 
+    PLAN_FORMAT.write(study / "study.json", record)
+    new.score_file("classify").unlink()
+    edit_json(old.encoder_dir / "config.json", model_type="xlm-roberta")  # fine-tuning used to reset one of its layers
+    with pytest.raises(UserError, match="trained classify in another way"):
+        score_run(study, new.name)
+    edit_json(old.score_file("classify"), defaults=4)
+    score_run(study, new.name)
+
 
 @pytest.mark.parametrize(("offset", "unit"), [(0, 33), (250_000, 90_000)], ids=["0 to 100", "prices"])
 def test_regression_learns_at_any_scale_and_the_saved_model_predicts_in_it(backbone, toy_data, tmp_path, offset, unit):

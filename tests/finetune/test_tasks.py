@@ -69,9 +69,18 @@ def test_all_of_glue_runs_from_a_tiny_run_and_is_not_trained_twice(tiny_run, exc
         finetune_glue(tiny_run, data, tmp_path, BRIEF)
 
     version_1 = {key: value for key, value in record.items() if "checksum" not in key} | {"version": 1}
+    del version_1["defaults"]
     version_1 |= {"model": tiny_run, "data": str(data.resolve()), "checkpoint": f"{tiny_run}/checkpoints/step-00000002"}
     (tmp_path / "cola/finetune.json").write_text(json.dumps(version_1))
     assert finetune_glue(tiny_run, data, tmp_path, BRIEF) == results
+
+    config = (tmp_path / "cola/config.json").read_text()
+    (tmp_path / "cola/config.json").write_text('{"model_type": "camembert"}')
+    with pytest.raises(UserError, match="cola is from an earlier release, which reset"):
+        finetune_glue(tiny_run, data, tmp_path, BRIEF)
+    (tmp_path / "cola/finetune.json").write_text(json.dumps(record))
+    assert finetune_glue(tiny_run, data, tmp_path, BRIEF) == results
+    (tmp_path / "cola/config.json").write_text(config)
 
     (tmp_path / "sst2/model.safetensors").unlink()
     with pytest.raises(UserError, match=r"has no model\.safetensors"):
