@@ -53,9 +53,10 @@ def adapted(model: Pretrained, tokenizer: Tokenizer, config: Config) -> Pretrain
                 f"{model.name} was trained with the mask token {original.roles.get('mask_token')}, and data.tokenizer "
                 f"has {tokenizer.roles.get('mask_token')}. Leave out data.tokenizer."
             )
-    encoder = model.architecture
-    wanted = config.model.max_positions or (config.data.seq_len if encoder.has_rope else 0)
-    return with_positions(model, max(wanted, encoder.max_positions), encoder.position_offset)
+    encoder, wanted = model.architecture, config.model.max_positions
+    if encoder.has_rope:  # its length may also shrink
+        return with_positions(model, wanted or max(encoder.max_positions, config.data.seq_len), 0)
+    return with_positions(model, max(wanted or 0, encoder.max_positions), encoder.position_offset)
 
 
 def with_original_tokenizer(model: Pretrained, tokenizer: Tokenizer, user_confirmed: bool) -> Pretrained:

@@ -23,9 +23,10 @@ from megabpdec.utils.logging import ProgressBar
 from megabpdec.utils.resources import keep_freed_memory
 
 INITIAL_LOSS_SCALE = 1024.0  # low, since fp16 skips a step for each halving of it, and these runs are short
-# Limits on a micro-batch on a CPU, whose time grows with the tokens, padding included. A GPU prefers large ones.
+# Limits on a micro-batch. A CPU's time grows with the tokens, padding included. A GPU prefers large ones.
 MAX_CPU_PADDING = 64  # one more forward pass costs about as much as this many tokens
 MAX_CPU_TOKENS = 2048  # beyond this, activations fall out of the cache
+MAX_GPU_TOKENS = 32 * 512  # so that 32 texts of 8,192 tokens need little more memory than 32 of BERT's length
 
 
 @dataclass
@@ -166,14 +167,14 @@ def micro_batches(
     samples: Sequence[TaskSample], indices: Iterable[int], max_size: int, device: torch.device
 ) -> list[list[int]]:
     """Groups `indices` into micro-batches of samples of similar length, longest first, so that little is padding."""
+    max_padding, max_tokens = (MAX_CPU_PADDING, MAX_CPU_TOKENS) if device.type == "cpu" else (math.inf, MAX_GPU_TOKENS)
     groups: list[list[int]] = []
     width = padding = 0
     for index in sorted(indices, key=lambda index: -len(samples[index].inputs.ids)):
         length = len(samples[index].inputs.ids)
         padding += width - length
         size = len(groups[-1]) + 1 if groups else 1
-        is_wasteful = device.type == "cpu" and (padding > MAX_CPU_PADDING or size * width > MAX_CPU_TOKENS)
-        if not groups or size > max_size or is_wasteful:
+        if not groups or size > max_size or padding > max_padding or size * width > max_tokens:
             groups.append([])
             width, padding = length, 0
         groups[-1].append(index)

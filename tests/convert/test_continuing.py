@@ -71,6 +71,15 @@ def test_more_positions_repeat_the_trained_ones(manual, tmp_path):
     assert torch.equal(long(ids[:, :32]).logits, model(ids[:, :32]).logits) and long(ids).logits.isfinite().all()
 
 
+def test_a_shorter_phase_with_rope_keeps_the_decoders_first_positions(manual, tmp_path):
+    settings = ["model.family=modern", "model.layers=1", "decoder.kind=emd", "data.seq_len=16"]
+    first = write_run(tmp_path, [f"data.train={manual}/all", *settings]).weights
+    settings += [f"model.init_from={tmp_path}", "model.init_with=decoder", "model.max_positions=20"]
+    run = continued(manual, *settings)
+    name = "encoder.0.decoder_positions.weight"
+    assert len(first[name]) > 20 and torch.equal(run.start.weights(name), first[name][:20])
+
+
 def test_a_longer_phase_keeps_the_optimizer_state(trainings, manual):
     first, name = trainings.once(), "embeddings.positions.weight"
     settings = [f"model.init_from={first.folder}", "model.max_positions=64", "model.init_with=decoder,optimizer"]

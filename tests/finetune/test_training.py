@@ -1,5 +1,6 @@
 import json
 import statistics
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -97,6 +98,12 @@ def test_an_epoch_takes_every_sample_once_and_micro_batches_have_little_padding(
     assert sorted(index for group in groups for index in group) == list(range(len(samples)))
     for lengths in ([len(samples[index].inputs.ids) for index in group] for group in groups):
         assert max(lengths) * len(lengths) - sum(lengths) <= MAX_CPU_PADDING
+
+
+@pytest.mark.parametrize(("lengths", "sizes"), [([512] * 33, [32, 1]), ([9] * 28 + [8192] * 3, [2, 2, 27])])
+def test_long_texts_go_in_smaller_micro_batches_on_a_gpu(lengths, sizes):
+    samples = [SimpleNamespace(inputs=SimpleNamespace(ids=range(length))) for length in lengths]
+    assert list(map(len, micro_batches(samples, range(len(samples)), 32, torch.device("cuda")))) == sizes
 
 
 @pytest.mark.parametrize("task", CLASSES)
