@@ -93,10 +93,16 @@ def _without_copies(folder: HFFolder, stored: Tensors, architecture: Architectur
     output_bias = stored.pop(f"{output_layer}.bias", None)
     if output_bias:
         [bias_name] = hf_names(LOGIT_BIAS, architecture)
-        head_bias = stored.get(bias_name, output_bias)
-        if architecture.tie_embeddings and not torch.equal(head_bias.read(), output_bias.read()):
-            log.warning(f"In {folder.name}, {bias_name} isn't used: transformers 5 reads {output_layer}.bias instead.")
-        stored[bias_name] = output_bias
+        in_head, in_output = stored.get(bias_name, output_bias).read(), output_bias.read()
+        if in_head.any() and not in_output.any():  # as in the released ALBERT v2
+            log.warning(
+                f"In {folder.name}, {output_layer}.bias is all zeros, so the trained {bias_name} is used instead. "
+                "transformers reads the zeros, so its logits for that model differ from ours by this bias."
+            )
+        else:
+            if in_head.any() and architecture.tie_embeddings and not torch.equal(in_head, in_output):
+                log.warning(f"In {folder.name}, {bias_name} isn't used: transformers reads {output_layer}.bias.")
+            stored[bias_name] = output_bias
     if architecture.tie_embeddings and f"{output_layer}.weight" in stored:
         output_matrix = stored.pop(f"{output_layer}.weight")
         embeddings = stored.setdefault(hf_names(WORD_EMBEDDINGS, architecture)[0], output_matrix)
