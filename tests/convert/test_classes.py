@@ -102,6 +102,7 @@ def test_older_keys_are_understood(model_type, config, thetas):
         ("roberta", {"pad_token_id": 10**12}, "pad_token_id=1000000000000"),
         ("albert", {"num_hidden_layers": 2, "num_hidden_groups": 3}, "num_hidden_groups=3"),
         ("modernbert", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "linear RoPE scaling"),
+        ("modernbert", {"rope_scaling": {"type": "linear", "factor": 2.0}}, "linear RoPE scaling"),
         ("modernbert", {"local_attention": -1}, "local_attention=-1"),
         ("modernbert", {"global_rope_theta": -5}, "rope_theta of -5"),
         ("modernbert", {"mlp_dropout": 1.5}, "dropout of 1.5"),

@@ -346,6 +346,7 @@ def _rope_to_config(theta: float) -> HFConfig:
 def _rope_from_config(parameters: HFConfig | None) -> float:
     if not parameters or parameters.get("rope_theta") is None:
         raise ValueError("its rope_parameters lack a rope_theta")
-    if parameters.get("rope_type") != "default":
-        raise ValueError(f"it uses {parameters.get('rope_type')} RoPE scaling, which isn't supported")
+    for kind in (parameters.get("rope_type"), parameters.get("type", "default")):  # `type` is the older key
+        if kind != "default":
+            raise ValueError(f"it uses {kind} RoPE scaling, which isn't supported")
     return parameters["rope_theta"]
