@@ -5,6 +5,7 @@ Also the exported model's masked-LM loss, which `transformers` computes from the
 
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -27,6 +28,7 @@ from megabpdec.data.hf_folder import HFConfig
 from megabpdec.data.packing import PackingSpec
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
+from megabpdec.model.architecture import Architecture
 from megabpdec.model.init import parameter_count, random_weights, shapes
 from megabpdec.model.model import Model
 from megabpdec.objectives.batch import NO_LABEL, Batch, Capacity, LossTerms
@@ -39,9 +41,9 @@ from megabpdec_kernels.attention.torch_attention import torch_attention
 
 log = logging.getLogger(__name__)
 
-MAX_CHECK_LENGTH = 512
+CHECK_LENGTH, MAX_CHECK_LENGTH = 512, 4096  # a wider window raises the first, so that it hides some keys
 COMPARED_LOGITS = 32  # logits are compared at about this many tokens
-FP32_TOLERANCE = 2e-3  # relative to the largest output; it allows for the two forms of GELU
+TOLERANCE = 2e-3  # relative to the largest output; it allows for the two forms of GELU
 
 LOSS_BUDGET = 2e11  # parameters x tokens: about ten seconds on a laptop, whatever the model's size
 MIN_LOSS_TOKENS, MAX_LOSS_TOKENS = 2048, 32768
@@ -56,6 +58,9 @@ def compare_encoders(source: Pretrained, result: Pretrained, dtype: torch.dtype)
     `transformers` runs each model that it can load. Our model runs the others, and also the result if `transformers`
     ran the source, so that the comparison always involves our code.
     """
+    for layer in range(source.architecture.layers):  # these may change the outputs only for long inputs
+        if source.architecture.attention_spec(layer) != result.architecture.attention_spec(layer):
+            raise _not_reproduced(source.name, f"has another window or RoPE theta in layer {layer}")
     runners = {"transformers": _hf_outputs, "megabpdec": _our_outputs}
     source_runner = "transformers" if source.hf_folder else "megabpdec"
     result_runners = ["transformers"] if result.hf_folder else []
@@ -63,7 +68,7 @@ def compare_encoders(source: Pretrained, result: Pretrained, dtype: torch.dtype)
         result_runners.append("megabpdec")
 
     architecture, generator = source.architecture, torch.Generator().manual_seed(0)
-    length = min(MAX_CHECK_LENGTH, architecture.max_positions)
+    length = _check_length(architecture)
     ids = torch.randint(architecture.vocab_size, (length,), generator=generator)
     is_padding = ids == architecture.position_offset - 1  # RoBERTa gives its pad token no position, so avoid it
     ids[is_padding] = architecture.position_offset % architecture.vocab_size
@@ -71,11 +76,12 @@ def compare_encoders(source: Pretrained, result: Pretrained, dtype: torch.dtype)
 
     run_source = partial(_hf_outputs, is_source=True) if source.hf_folder else _our_outputs
     expected = run_source(source, ids, token_types)
+    rounded = expected if dtype == torch.float32 else run_source(_rounded(source, dtype), ids, token_types)
     results = [runners[runner](result, ids, token_types) for runner in result_runners]
     facts: dict[str, Any] = {"compared": f"the source in {source_runner}, the result in {' and '.join(result_runners)}"}
     for kind, values in expected.items():
         unpadded = torch.stack([outputs[kind][:, : values.shape[1]] for outputs in results])
-        facts[f"largest_{kind}_difference"] = _checked_difference(source.name, kind, values, unpadded, dtype)
+        facts[f"largest_{kind}_difference"] = _checked_difference(source.name, kind, values, rounded[kind], unpadded)
     return facts
 
 
@@ -85,33 +91,55 @@ def compare_generative(model: Pretrained, folder: Path, task: GenerativeTask, dt
     assert model.checkpoint and model.tokenizer
     ours, hf_model = TrainedModel(model.checkpoint), load_in_transformers(folder, task)
     ordinary_ids = torch.tensor(sorted(set(range(model.tokenizer.vocab_size)) - model.tokenizer.special_ids))
-    length = min(MAX_CHECK_LENGTH, model.architecture.max_positions)
+    length = _check_length(model.architecture)
     ids = ordinary_ids[torch.randint(len(ordinary_ids), (length,), generator=torch.Generator().manual_seed(0))]
     if task == "CausalLM":
         is_compared = torch.arange(length) % max(1, length // COMPARED_LOGITS) == 0
-        expected = ours.logits(Example(ids, ids.where(is_compared, NO_LABEL), torch.arange(length)), from_decoder=False)
+        example = Example(ids, ids.where(is_compared, NO_LABEL), torch.arange(length))
         found = hf_model(ids[None]).logits[0, is_compared]
     else:
         labels = ids.flip(0)[:COMPARED_LOGITS]
         decoder_ids = torch.cat([torch.tensor([model.tokenizer.id_of("cls_token")]), labels[:-1]])
-        expected = ours.logits(Example(ids, labels))
+        example = Example(ids, labels)
         found = hf_model(ids[None], decoder_input_ids=decoder_ids[None]).logits[0]
-    difference = _checked_difference(model.name, "logit", expected, found, dtype)
+    expected = rounded = ours.logits(example, from_decoder=task != "CausalLM")
+    if dtype != torch.float32:
+        for weight in ours.parameters():
+            weight.data = weight.to(dtype).float()
+        rounded = ours.logits(example, from_decoder=task != "CausalLM")
+    difference = _checked_difference(model.name, "logit", expected, rounded, found)
     return {"compared": "the source in megabpdec, the result in transformers", "largest_logit_difference": difference}
 
 
-def _checked_difference(source: str, kind: str, expected: Tensor, found: Tensor, dtype: torch.dtype) -> float:
-    largest = (found - expected).abs().max()
+def _check_length(architecture: Architecture) -> int:
+    return min(max(CHECK_LENGTH, architecture.window), MAX_CHECK_LENGTH, architecture.max_positions)
+
+
+def _rounded(model: Pretrained, dtype: torch.dtype) -> Pretrained:
+    def rounding(read: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda *name: read(*name).to(dtype).float()
+
+    hf_tensors = {key: tensor._replace(read=rounding(tensor.read)) for key, tensor in model.hf_tensors.items()}
+    return replace(model, read=rounding(model.read), hf_tensors=hf_tensors)
+
+
+def _checked_difference(source: str, kind: str, expected: Tensor, rounded: Tensor, found: Tensor) -> float:
+    """How far `found` is from `expected`. It must match `rounded`: the source's outputs with weights as written."""
     if not expected.isfinite().all():
         raise UserError(f"The outputs of {source} aren't finite. Convert an earlier checkpoint.")
-    if not largest.isfinite():
-        raise UserError(f"The weights of {source} overflow {dtype}. Choose --dtype bf16 or fp32.")
-    if dtype == torch.float32 and largest > FP32_TOLERANCE * expected.abs().max():
-        raise UserError(
-            f"After conversion, {source} gives {kind} outputs that differ by {largest:.3g}, so nothing was written. "
-            "Either the model uses a feature that its settings don't show, or this is a bug in MegaBPDec."
-        )
-    return float(f"{largest:.2g}")
+    if not rounded.isfinite().all():
+        raise UserError(f"The weights of {source} overflow fp16. Choose --dtype bf16 or fp32.")
+    error = (found - rounded).abs().max()
+    if not error <= TOLERANCE * rounded.abs().max():
+        raise _not_reproduced(source, f"gives {kind} outputs that differ by {error:.3g}")
+    return float(f"{(found - expected).abs().max():.2g}")
+
+
+def _not_reproduced(source: str, difference: str) -> UserError:
+    return UserError(
+        f"After conversion, {source} {difference}, so nothing was written. "
+        "Either the model uses a feature that its settings don't show, or this is a bug in MegaBPDec."
+    )
 
 
 def load_in_transformers(folder: Path, task: str = "MaskedLM") -> Any:

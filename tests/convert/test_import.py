@@ -10,8 +10,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForPreTraining
 
 from megabpdec.convert.export import export, import_model
+from megabpdec.convert.hf import classes
 from megabpdec.convert.hf.classes import HF_CLASSES, HFRoberta
 from megabpdec.convert.sources import open_model
+from megabpdec.convert.verify import compare_encoders
 from megabpdec.errors import UserError
 from megabpdec.model.families import FAMILIES
 from tests.convert.helpers import combinations, hf_model, prepared
@@ -116,17 +118,21 @@ def test_a_bare_encoder_with_old_names_is_given_a_head_only_when_it_trains(manua
         open_model(str(tmp_path))
 
 
-@pytest.mark.parametrize("has_both", [True, False])
-def test_the_output_layers_copy_of_the_bias_is_the_one_that_counts(tmp_path, caplog, has_both):
+@pytest.mark.parametrize(
+    ("in_head", "in_output", "warning"),
+    [(2, 1, "cls.predictions.bias isn't used"), (1, 0, "decoder.bias is all zeros"), (0, 1, ""), (None, 1, "")],
+)
+def test_the_output_layers_copy_of_the_bias_counts_unless_it_is_zero(tmp_path, caplog, in_head, in_output, warning):
     model, bias = hf_model("bert"), torch.linspace(-1, 1, 512)
     model.config.save_pretrained(tmp_path)
-    tensors = model.state_dict() | {"cls.predictions.decoder.bias": bias}
-    if not has_both:
-        del tensors["cls.predictions.bias"]
+    tensors = model.state_dict() | {"cls.predictions.decoder.bias": in_output * bias}
+    del tensors["cls.predictions.bias"]
+    if in_head is not None:
+        tensors["cls.predictions.bias"] = in_head * bias
     torch.save(tensors, tmp_path / "pytorch_model.bin")
     assert import_model(str(tmp_path), tmp_path / "out")["largest_logit_difference"] < 1e-5
     assert torch.equal(load_file(tmp_path / "out/model.safetensors")["cls.predictions.bias"], bias)
-    assert ("cls.predictions.bias isn't used" in caplog.text) == has_both
+    assert warning in caplog.text if warning else "cls.predictions" not in caplog.text
 
 
 def test_a_folder_as_another_trainer_leaves_it(tmp_path):
@@ -137,13 +143,30 @@ def test_a_folder_as_another_trainer_leaves_it(tmp_path):
     assert_identical(model, tmp_path / "out", AutoModelForMaskedLM)
 
 
-def test_the_check_catches_a_mix_up_that_a_round_trip_would_hide(tmp_path, monkeypatch):
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_the_check_catches_a_mix_up_that_a_round_trip_would_hide(tmp_path, monkeypatch, dtype):
     hf_model("bert").save_pretrained(tmp_path / "source")
     query, key, value = HF_CLASSES["bert"].tensor_names["layer.attention.qkv"].split()
     monkeypatch.setitem(HF_CLASSES["bert"].tensor_names, "layer.attention.qkv", f"{key} {query} {value}")
     with pytest.raises(UserError, match="outputs that differ by"):
-        import_model(str(tmp_path / "source"), tmp_path / "imported")
+        export(tmp_path / "source", tmp_path / "exported", dtype=dtype)
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+def test_the_check_catches_a_theta_that_barely_changes_short_inputs(tmp_path, monkeypatch):
+    hf_model("eurobert", rope_theta=1e6).save_pretrained(tmp_path / "source")
+    monkeypatch.setattr(classes, "_rope_to_config", lambda theta: {"rope_theta": theta + 1})
+    with pytest.raises(UserError, match="another window or RoPE theta in layer 0"):
+        export(tmp_path / "source", tmp_path / "exported")
+
+
+def test_the_check_is_long_enough_to_catch_a_misread_window(tmp_path, monkeypatch):
+    hf_model("modernbert", local_attention=1100).save_pretrained(tmp_path / "source")
+    read = classes._layer_types_from_config
+    monkeypatch.setattr(classes, "_layer_types_from_config", lambda *args, scale: read(*args, scale=2 * scale))
+    model = open_model(str(tmp_path / "source"))
+    with pytest.raises(UserError, match="outputs that differ by"):
+        compare_encoders(model, model, torch.float32)
 
 
 def test_weights_too_large_for_fp16_are_refused(tmp_path):

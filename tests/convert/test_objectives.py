@@ -63,6 +63,7 @@ def assert_generates_greedily(model, tmp_path):
 )
 def test_a_causal_model_generates(gapped, tmp_path, case, family, design):
     facts, sequence, (loss, _) = exported(gapped, tmp_path, f"{CASES[case]} model.family={family}", design)
+    assert export(tmp_path / "run", tmp_path / "half", dtype="bf16")["largest_logit_difference"] > 1e-3
     model = loaded(tmp_path, "CausalLM")
     assert facts["class"] == type(model).__name__ and facts["largest_logit_difference"] < 1e-4
     assert summed(model(torch.tensor([sequence["input_ids"]])).logits, sequence["labels"]) == pytest.approx(

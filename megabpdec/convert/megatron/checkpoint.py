@@ -32,6 +32,7 @@ from megabpdec.model.architecture import Architecture
 from megabpdec.model.families import FAMILIES, PROPERTIES
 from megabpdec.model.init import pair_shapes, random_weights, shapes
 from megabpdec.model.model import WORD_EMBEDDINGS
+from megabpdec.utils.logging import list_some
 
 log = logging.getLogger(__name__)
 
@@ -373,8 +374,8 @@ def _check_exportable(model: Pretrained, layout: MegatronLayout) -> None:
     misfits = differences(architecture, replace(architecture, **theirs))
     if misfits:
         raise UserError(
-            f"Only model.family=megatron can be exported to Megatron's BERT, and only with its usual properties. It "
-            f"can't have {' or '.join(misfits)}, as {model.name} does."
+            "Only model.family=megatron can be exported to Megatron's BERT, and only with its usual properties. "
+            f"It can't have those of {model.name}: {list_some(misfits)}."
         )
     if not model.has_head or architecture.token_types != 2:
         raise UserError(f"Megatron's BERT needs a masked-LM head and 2 token types, which {model.name} doesn't have.")
