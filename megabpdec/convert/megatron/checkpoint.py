@@ -374,8 +374,8 @@ def _check_exportable(model: Pretrained, layout: MegatronLayout) -> None:
     misfits = differences(architecture, replace(architecture, **theirs))
     if misfits:
         raise UserError(
-            "Only model.family=megatron can be exported to Megatron's BERT, and only with its usual properties. "
-            f"It can't have those of {model.name}: {list_some(misfits)}."
+            f"{model.name} doesn't fit Megatron's BERT, which can't have {list_some(misfits)}. "
+            "Only model.family=megatron can be exported to it, and only with that family's usual properties."
         )
     if not model.has_head or architecture.token_types != 2:
         raise UserError(f"Megatron's BERT needs a masked-LM head and 2 token types, which {model.name} doesn't have.")
