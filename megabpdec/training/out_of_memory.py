@@ -4,6 +4,7 @@ Everything here goes by total memory, never by free memory, so that a restarted 
 """
 
 import errno
+import logging
 import math
 import os
 import re
@@ -11,7 +12,7 @@ import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import psutil
 import torch
@@ -29,6 +30,10 @@ from megabpdec.model.init import parameter_count
 from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.optim.build import OPTIMIZERS
 from megabpdec.utils.resources import memory_limits
+from megabpdec_kernels.attention import Attend
+from megabpdec_kernels.attention.torch_attention import torch_attention
+
+log = logging.getLogger(__name__)
 
 MICRO_BATCHES_PER_STAGE = 4  # so that the pipeline bubble is less than a fifth of a step
 MAX_ELEMENTS = 2**31 - 1  # in one tensor. Past this, GPU kernels need 64-bit indices, which not all of them have
@@ -70,14 +75,12 @@ class MicroBatch(NamedTuple):
 def choose_micro_batch(config: Config, architecture: Architecture, dist_ctx: DistContext, precision: str) -> MicroBatch:
     """Resolves `train.micro_batch`. Every rank must call this, and the one with the least memory decides."""
     on_gpu = dist_ctx.device.type == "cuda"
-    requested = config.train.micro_batch
+    requested = config.train.micro_batch_on(on_gpu)
     if isinstance(requested, int):
         return MicroBatch(requested)
     total = min(dist_ctx.all_gather_object(_device_memory(dist_ctx)))
     budget = memory_budget(total, on_gpu)
     stages = stages_of(config, architecture, dist_ctx.world_size, precision, on_gpu)
-    if requested is None and not on_gpu:
-        return _default_on_a_cpu(stages, total, dist_ctx)
     limit, why = _micro_batch_limit(stages)
     size = min(dist_ctx.all_gather_object(max_micro_batch(stages, budget, limit)))  # ranks' kernels may differ
     peak = peak_memory(stages, size or 1)
@@ -93,15 +96,35 @@ def choose_micro_batch(config: Config, architecture: Architecture, dist_ctx: Dis
     return MicroBatch(size, f"train.micro_batch=auto chose {size} ({why}): about {usage}")
 
 
-def _default_on_a_cpu(stages: list[Stage], total: float, dist_ctx: DistContext) -> MicroBatch:
-    """The default is lowered only if it can't fit at all. The system would then kill the run, without a message."""
-    default = min(CPU_MICRO_BATCH, math.ceil(stages[0].train.global_batch / stages[0].dp_size))
-    required = max(dist_ctx.all_gather_object(peak_memory(stages, default)))
+def for_memory_estimate(config: Config, attend: Attend) -> Config:
+    """PyTorch's attention needs more memory, and may be in use although it wasn't asked for."""
+    return config.updated("model", kernels="torch") if attend is torch_attention else config
+
+
+def micro_batch_setting(
+    config: Config, architecture: Architecture, dist_ctx: DistContext, precision: str, is_resumed: bool
+) -> int | Literal["auto"] | None:
+    """The `train.micro_batch` that the run stores. Every rank must call this, and all get the same.
+
+    A new run replaces a CPU's default if that can't fit at all, since the system would kill it without a message.
+    A resumed run has trained with the default, as it can if its samples are short. Another size would round otherwise.
+    """
+    if config.train.micro_batch or dist_ctx.device.type != "cpu":
+        return config.train.micro_batch
+    stages = stages_of(config, architecture, dist_ctx.world_size, precision, on_gpu=False)
+    default = min(CPU_MICRO_BATCH, math.ceil(config.train.global_batch / stages[0].dp_size))
+    own = (_host_memory(dist_ctx), peak_memory(stages, default), peak_memory(stages, 1))
+    totals, for_default, for_one = zip(*dist_ctx.all_gather_object(own), strict=True)
+    total, required = min(totals), max(for_default)
     if default == 1 or required <= total - CPU_RESERVE:
-        return MicroBatch(CPU_MICRO_BATCH)
-    size = min(dist_ctx.all_gather_object(max_micro_batch(stages, memory_budget(total, on_gpu=False), default))) or 1
-    usage = f"about {required / GIB:,.1f} GiB, and a rank has {total / GIB:,.1f}"
-    return MicroBatch(size, f"train.micro_batch was lowered to {size}, since {default} samples need {usage}")
+        return None
+    setting: int | Literal["auto"] = "auto" if max(for_one) <= memory_budget(total, on_gpu=False) else 1
+    usage = f"{default} full samples need about {required / GIB:,.1f} GiB, and a rank has {total / GIB:,.1f}"
+    if is_resumed:
+        log.warning("%s. If the run is killed, set train.micro_batch=%s.", usage, setting)
+        return None
+    log.info("%s, so this run has train.micro_batch=%s.", usage, setting)
+    return setting
 
 
 def _micro_batch_limit(stages: list[Stage]) -> tuple[int, str]:

@@ -9,6 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from itertools import chain, pairwise
 from pathlib import Path
 
@@ -28,7 +29,7 @@ from megabpdec.training.attention_tiles import with_tiles_of_run
 from megabpdec.training.checkpointing import Saver
 from megabpdec.training.dataloader import StepData, prefetched
 from megabpdec.training.metrics import MainRankLogger, Metrics, MetricsLogger, PendingStep
-from megabpdec.training.out_of_memory import explain_out_of_memory
+from megabpdec.training.out_of_memory import explain_out_of_memory, for_memory_estimate, micro_batch_setting
 from megabpdec.training.preflight import claim_folder, holds_a_run, preflight
 from megabpdec.training.run_dir import Status, write_status
 from megabpdec.training.setup import Run, describe_run, set_up_rank
@@ -50,12 +51,14 @@ def train(config: Config, dist_ctx: DistContext, signals: StopSignals, watchdog:
         if exists:
             stack.enter_context(claim_folder(folder, dist_ctx))
         run, precision, kernel = preflight(config, dist_ctx)
+        done, for_memory = run.start.progress.step, for_memory_estimate(run.config, kernel.attend)
+        micro_batch = micro_batch_setting(for_memory, run.architecture, dist_ctx, precision, is_resumed=done > 0)
+        run = replace(run, config=run.config.updated("train", micro_batch=micro_batch))
         config = run.config  # with the settings that a resumed run keeps
         stack.enter_context(explain_out_of_memory(config, dist_ctx))
         if not exists:
             stack.enter_context(claim_folder(folder, dist_ctx, is_new=True))
 
-        done = run.start.progress.step
         last = min(config.train.steps, config.run.stop_step or config.train.steps)
         if done >= last:
             log.info("%s is already at step %d, so there is nothing to do.", folder, done)

@@ -14,7 +14,7 @@ from megabpdec.distributed.context import DistContext
 from megabpdec.engine.memory import CPU_MARGIN, CPU_RESERVE, GIB
 from megabpdec.errors import UserError
 from megabpdec.training import out_of_memory
-from megabpdec.training.out_of_memory import choose_micro_batch
+from megabpdec.training.out_of_memory import choose_micro_batch, micro_batch_setting
 from megabpdec.utils import resources as cgroups
 from tests.models import architecture_for
 from tests.planner.meter import measure_steps
@@ -101,12 +101,32 @@ def on_a_large_gpu(choose, monkeypatch):
     monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: SimpleNamespace(total_memory=288 * GIB))
 
 
-def test_the_default_on_a_cpu_is_32_unless_that_cannot_fit(choose):
-    assert choose("train.micro_batch=null") == choose("train.micro_batch=null", ranks=4) == (32, None)
-    long = ("data.seq_len=8192", "model.max_positions=8192")
-    size, reason = choose("train.micro_batch=null", *long)
-    assert size == choose(*long).size < 32 and "32 samples need about" in reason
-    assert choose("train.micro_batch=null", *long, ranks=32).size == 1
+@pytest.mark.parametrize(("seq_len", "ranks", "setting"), [(512, 4, None), (8192, 1, "auto"), (8192, 32, 1)])
+def test_the_default_on_a_cpu_is_32_unless_that_cannot_fit(choose, seq_len, ranks, setting):
+    assert choose("train.micro_batch=null") == (32, None)
+    config = load_config("bpdec-base", [f"data.seq_len={seq_len}", "model.max_positions=8192"])
+    dist_ctx = DistContext(world_size=ranks, nodes=("a",) * ranks)
+    assert micro_batch_setting(config, architecture_for(config), dist_ctx, "fp32", is_resumed=False) == setting
+
+
+def with_a_small_last_machine():
+    if int(os.environ.get("RANK", "1")):
+        total = int(os.environ.get("WORLD_SIZE", "1")) * (CPU_RESERVE + 7e6)
+        out_of_memory.psutil = SimpleNamespace(virtual_memory=lambda: SimpleNamespace(total=total))
+
+
+def test_a_run_resumes_with_the_default_that_it_began_with(trainings):
+    def sizes(ranks, first_machine):
+        settings = "train.micro_batch=null train.global_batch=64 train.steps=2 train.validate_every=0"
+        stopped = trainings.run(f"{settings} run.stop_step=1", ranks, before=first_machine)
+        resumed = trainings.run(settings, ranks, stopped.folder, before=with_a_small_last_machine)
+        logs = [run.outcome.check().stderr for run in (stopped, resumed)]
+        assert ("If the run is killed, set train.micro_batch=auto" in logs[1]) == (first_machine is None)
+        return [int(re.search(r"micro-batch size (\d+)", log)[1]) for log in logs]
+
+    assert sizes(1, None) == [32, 32]
+    first, second = sizes(2, with_a_small_last_machine)
+    assert first == second < 32
 
 
 def test_the_default_on_a_gpu_is_auto(choose, on_a_large_gpu):
