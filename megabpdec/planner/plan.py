@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from megabpdec.config import Config
 from megabpdec.config.loading import as_override
 from megabpdec.convert.adapt import choose_tokenizer
+from megabpdec.convert.hf.fit import check_exportable
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.distributed.context import DistContext
@@ -46,6 +47,7 @@ def make_plan(config: Config, given: Collection[str], cluster: Cluster, vocab_si
             "that run's config, with this phase's data.seq_len and train.global_batch."
         )
     architecture, origin = architecture_of(config, vocab_size, " To plan without it, give --vocab-size.")
+    check_exportable(architecture, class_is_given=config.model.export_as is not None)
     precision = "bf16" if config.train.precision == "auto" else config.train.precision
     budget = memory_budget(cluster.gpu.memory_gib * GIB, on_gpu=True)
     candidates = _search(config, given, architecture, cluster, precision, budget)

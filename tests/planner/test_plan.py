@@ -114,6 +114,8 @@ def test_an_earlier_run_gives_the_shape(trainings):
         ("tiny --gpus 12 --gpu h100", "doesn't fill nodes of 8"),
         ("tiny data.train=nowhere --gpus 8 --gpu h100", "give --vocab-size"),
         ("modernbert-base-8192 model.init_from=nowhere --gpus 8 --gpu h100", "nowhere, which doesn't exist"),
+        ("modernbert-base model.norm=rms_norm --gpus 8 --gpu h100", "can't have model.norm=rms_norm.*export_as=none"),
+        ("modernbert-base-plain objective.kind=permutation --gpus 8 --gpu h100", "can't be used with sliding windows"),
         ("tiny model.layers=1000 --gpus 8 --gpu h100", "at most 200 layers"),
         ("bpdec-base parallel.tensor=8 --gpus 8 --gpu h100", "12 heads can't be divided"),
         ("bpdec-large parallel.tensor=16 --gpus 16 --gpu h100", "split a tensor-parallel group between nodes"),
