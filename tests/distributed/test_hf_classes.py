@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from transformers import AutoModelForMaskedLM
 
 from megabpdec.convert.sources import open_model
-from tests.convert.helpers import ODD_SETTINGS, odd_model, slow
-from tests.jobs import PIPELINE_2, TENSOR_2, Trained, command
+from tests.convert.helpers import ODD_SETTINGS, odd_model
+from tests.jobs import PIPELINE_2, TENSOR_2, Trained, command, slow
 
 QUICK = ["ultrabert"]
 ONE_STEP = (

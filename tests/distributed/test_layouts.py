@@ -6,15 +6,11 @@ import pytest
 
 from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.preprocess.writer import write_dataset
-from tests.jobs import PIPELINE_2, SEQUENCE, TENSOR_2, allow_fp16, assert_same_run
+from tests.jobs import PIPELINE_2, SEQUENCE, TENSOR_2, allow_fp16, assert_same_run, slow
 
 # Five steps: the warm-up, the decay and the hand-over, with a validation before and after.
 SHORT = "train.steps=5"
 ZERO_3 = "parallel.zero=3"  # five times as slow as the others here, because of DeepSpeed's hooks on every module
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def assert_same_as_one_process(trainings, model, layout, ranks):

@@ -3,7 +3,7 @@
 import pytest
 
 from megabpdec.engine import memory
-from tests.jobs import PIPELINE_2, SEQUENCE, TENSOR_2, assert_same_run
+from tests.jobs import PIPELINE_2, SEQUENCE, TENSOR_2, assert_same_run, slow
 
 SHORT = "train.steps=3 train.validate_every=3 train.validate_rows=4 decoder.layers=1 model.export_as=none"
 # Layers 0 to 3 are A B A B, and layers 4 to 7 are C D C D. Of three stages, the second begins at layer 3.
@@ -14,11 +14,7 @@ ALTERNATING = "model.family=albert model.layers=8 model.layers_per_group=2 model
 UNTIED = "model.family=ultrabert model.layers=3 model.window=6 model.kv_heads=2 model.lm_head_size=13"
 ONE_KEY_HEAD = "model.family=eurobert model.kv_heads=1 model.attention_bias=true"
 LAMB = "optimizer.name=lamb optimizer.lr=0.01"
-PIPELINE_3 = "parallel.pipeline=3 train.micro_batch=2"
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
+PIPELINE_3, ZERO_3 = "parallel.pipeline=3 train.micro_batch=2", "parallel.zero=3 train.micro_batch=2"
 
 
 def shard_small_weights():
@@ -31,11 +27,9 @@ def shard_small_weights():
     [
         (ALTERNATING, 4, f"{TENSOR_2} {SEQUENCE} {PIPELINE_2} train.micro_batch=4 train.recompute=true"),
         slow(ALTERNATING, 8, f"{TENSOR_2} {PIPELINE_2} train.micro_batch=2"),
-        slow(ALTERNATING, 2, "parallel.zero=3 train.micro_batch=2 train.recompute=true"),
         slow(ALTERNATING, 2, "parallel.zero=2 train.micro_batch=2"),
         slow(f"{SHARED} {LAMB}", 6, f"{PIPELINE_3} parallel.offload=true"),
-        slow(UNTIED, 4, f"{TENSOR_2} {SEQUENCE} {PIPELINE_2} train.micro_batch=4"),
-        slow(UNTIED, 4, f"{TENSOR_2} parallel.zero=3"),
+        slow(f"{UNTIED} model.layer_groups=1", 4, f"{TENSOR_2} {SEQUENCE} {ZERO_3} train.recompute=true"),
         (ONE_KEY_HEAD, 2, f"{TENSOR_2} {SEQUENCE}"),
         slow(f"{ONE_KEY_HEAD} model.kv_heads=2 {LAMB}", 4, "parallel.tensor=4"),
     ],

@@ -10,7 +10,7 @@ from megabpdec.engine import memory
 from megabpdec.planner.cost_model import traffic
 from megabpdec.training.out_of_memory import stages_of
 from tests.data.test_packing import write_by_hand
-from tests.jobs import overrides
+from tests.jobs import overrides, slow
 from tests.models import architecture_for
 from tests.planner.meter import measure_steps
 
@@ -24,10 +24,6 @@ SEQUENCE = "parallel.tensor=2 parallel.sequence=true"
 ALBERT = "model.family=albert model.embedding_size=16"
 GROUPED = "model.family=eurobert model.heads=4 model.kv_heads=1"
 LOCAL = "model.family=ultrabert model.window=22 model.lm_head_size=96"
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def compare(trainings, folder, settings, ranks, vocab_size):
