@@ -90,8 +90,8 @@ def _problem(config: ParallelConfig, architecture: Architecture, world_size: int
     if architecture.heads % config.tensor:
         return f"The model's {architecture.heads} heads can't be divided among parallel.tensor={config.tensor} ranks"
     if architecture.num_kv_heads * architecture.head_size % config.tensor:
-        keys = f"{architecture.num_kv_heads} key heads of size {architecture.head_size}"
-        return f"The model's {keys} can't be divided among parallel.tensor={config.tensor} ranks"
+        width = f"model.kv_heads={architecture.num_kv_heads} times the head size of {architecture.head_size}"
+        return f"The keys' width ({width}) can't be divided among parallel.tensor={config.tensor} ranks"
     if config.tensor > min(architecture.mlp, architecture.vocab_size):
         return f"parallel.tensor={config.tensor} is more than the MLP's width or the vocabulary"
     if config.pipeline > layers:

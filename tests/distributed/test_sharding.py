@@ -112,7 +112,7 @@ def test_a_cut_can_fall_inside_the_decoder():
     ("settings", "ranks", "cause"),
     [
         ({"tensor": 8}, 8, "12 heads"),
-        ({"tensor": 6}, 6, "2 key heads of size 64"),
+        ({"tensor": 6}, 6, "kv_heads=2 times the head size of 64"),
         ({"pipeline": 16}, 16, "more stages than the model's 14 layers"),
         ({"tensor": 2, "pipeline": 2}, 2, "multiple of 4 ranks, but the job has 2"),
         ({"tensor": 2}, 1, "the job has 1"),
