@@ -27,7 +27,7 @@ class AttentionSpec(NamedTuple):
 class Architecture(Properties):
     """A model's properties and sizes. Checkpoints store these fields, so their names can't change.
 
-    Fields that have no effect are reset, so two architectures that compute the same are equal.
+    Fields that have no effect are reset, so that they can't make two architectures differ.
     """
 
     export_as: str  # the `transformers` model type, or NO_EXPORT
@@ -55,6 +55,7 @@ class Architecture(Properties):
             reset("family", FAMILIES[self.export_as].name)
         layer_types = _repeated(self.layer_types, self.layers)
         if self.window and "local" in layer_types:
+            # Keep the shortest pattern that gives these layers.
             patterns = (layer_types[:period] for period in range(1, self.layers + 1))
             reset("layer_types", next(each for each in patterns if _repeated(each, self.layers) == layer_types))
         else:
@@ -177,7 +178,7 @@ def continued_encoder(model: ModelConfig, seq_len: int, source: Architecture) ->
         if name not in FREE_SETTINGS and replace(encoder, **{name: value}) != encoder:
             found = encoder.num_kv_heads if name == "kv_heads" else encoder.settings()[name]
             raise UserError(
-                f"model.{name} is {value}, but {model.init_from} has {found}. "
+                f"model.{name} is {str(value).lower()}, but {model.init_from} has {str(found).lower()}. "
                 f"Remove model.{name}: model.init_from sets it."
             )
     _check(encoder, seq_len)
@@ -186,16 +187,17 @@ def continued_encoder(model: ModelConfig, seq_len: int, source: Architecture) ->
 
 def _check(encoder: Architecture, seq_len: int) -> None:
     hidden, heads, layers = encoder.hidden, encoder.heads, encoder.layers
+    groups, per_group = encoder.layer_groups, encoder.layers_per_group
     if hidden % heads:
         raise UserError(f"model.hidden={hidden} can't be divided among model.heads={heads}. Change either.")
     if heads % encoder.num_kv_heads:
         raise UserError(f"model.heads={heads} must be a multiple of model.kv_heads={encoder.kv_heads}.")
     if encoder.has_rope and encoder.head_size % 2:
         raise UserError(f"RoPE needs an even head size, but model.hidden / model.heads is {hidden // heads}.")
-    if layers % encoder.layers_per_group:
-        raise UserError(f"model.layers={layers} must be a multiple of model.layers_per_group.")
-    if encoder.layer_groups * encoder.layers_per_group > layers:
-        raise UserError(f"model.layer_groups={encoder.layer_groups} needs more layers than model.layers={layers}.")
+    if layers % per_group:
+        raise UserError(f"model.layers={layers} must be a multiple of model.layers_per_group={per_group}.")
+    if groups * per_group > layers:
+        raise UserError(f"model.layer_groups={groups} needs model.layers of at least {groups * per_group}.")
     if encoder.tie_embeddings and encoder.output_width != encoder.embedding_width:
         raise UserError(
             "With model.lm_head=none, nothing narrows the output to model.embedding_size, so the embeddings can't be "

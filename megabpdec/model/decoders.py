@@ -19,6 +19,7 @@ from megabpdec.model.architecture import Architecture, AttentionSpec
 from megabpdec.model.attention import Attention, AttentionContext, AttentionContexts, TransformerBlock
 from megabpdec.model.layers import Dropout, DropoutSite, Embedding, Select, build_norm, name_hash, next_seeds, pick
 from megabpdec.objectives.batch import Batch
+from megabpdec.objectives.registry import OBJECTIVES
 from megabpdec.utils.plugins import blamed_on, import_named
 from megabpdec_kernels.attention import Attend
 
@@ -253,6 +254,12 @@ def for_pretraining(
     encoder: Architecture, model: ModelConfig, decoder: DecoderConfig, objective: ObjectiveConfig
 ) -> Architecture:
     """Gives `encoder` the decoder and the pair head of this run."""
+    for part in objective.components.values():
+        if encoder.window and part.kind in OBJECTIVES and OBJECTIVES[part.kind].shuffles_keys:
+            raise UserError(
+                f"objective.kind={part.kind} shuffles the keys, so it can't be used with sliding windows. "
+                "Set model.window=0."
+            )
     kind = choose_decoder_kind(decoder.kind)
     if model.init_from and "decoder" not in model.init_with:
         starts_as_identity = DECODERS[kind].starts_as_identity and decoder.layers > 0

@@ -9,12 +9,13 @@ from torch import Tensor
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.decoders import build_custom_module, decoder_of
 from megabpdec.model.layers import name_hash
-from megabpdec.model.model import Model
+from megabpdec.model.model import WORD_EMBEDDINGS, Model
 from megabpdec_kernels.attention.torch_attention import torch_attention
 
 Weights = Callable[[str], Tensor]  # reads one unsharded weight by name, so that no rank has to hold them all
 
 INIT_STD = 0.02
+EMBEDDING_TABLES = (WORD_EMBEDDINGS, "embeddings.positions.weight", "embeddings.types.weight")
 MIN_GAIN = 1e-3  # a norm's gain below this is not inverted: its feature carries nothing worth recovering
 
 
@@ -48,12 +49,20 @@ def random_weights(architecture: Architecture, seed: int) -> Weights:
         shape = (shapes(architecture) | pair_shapes(architecture))[name]
         if len(shape) == 1:
             return torch.ones(shape) if name.endswith("norm.weight") else torch.zeros(shape)
-        # In a pre-LN stack the residual stream grows with depth unless its inputs are scaled down.
-        is_scaled = architecture.pre_norm and name.endswith(".output.weight")
-        std = INIT_STD / (2 * architecture.layers) ** 0.5 if is_scaled else INIT_STD
+        std = _initial_std(architecture, name)
         return torch.normal(0, std, shape, generator=torch.Generator().manual_seed(name_hash(f"{seed}/{name}")))
 
     return read
+
+
+def _initial_std(architecture: Architecture, name: str) -> float:
+    if architecture.pre_norm and name.endswith(".output.weight"):  # or the residual stream grows with depth
+        return INIT_STD / (2 * architecture.layers) ** 0.5
+    # With no norm to scale them up, the layers' outputs soon swamp the embeddings, and the model stalls at guessing
+    # frequent tokens. Tied embeddings must stay small, since they also scale the logits.
+    if name in EMBEDDING_TABLES and not (architecture.embedding_norm or architecture.tie_embeddings):
+        return 10 * INIT_STD
+    return INIT_STD
 
 
 def with_fresh_decoder(encoder: Weights, architecture: Architecture, seed: int) -> Weights:

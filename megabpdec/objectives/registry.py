@@ -58,7 +58,7 @@ class ObjectiveSpec:
     objective: ObjectiveConfig
     data: DataConfig
     decoder: DecoderConfig
-    has_windows: bool = False  # the encoder has local layers, whose keys must stay in written order or its reverse
+    has_windows: bool = False  # the encoder has local layers, so a custom objective's turns may not shuffle the keys
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -109,6 +109,7 @@ class ObjectiveKind(ABC):
     """One value of `objective.kind`, with its settings."""
 
     has_query_stream = False  # True if it adds tokens that are queries but not keys
+    shuffles_keys = False  # True if the visible keys are neither in written order nor in its reverse, as windows need
 
     def __init__(self, settings: MixtureComponent, spec: ObjectiveSpec) -> None:
         self.settings, self.spec, self.seq_len = settings, spec, spec.data.seq_len
@@ -154,17 +155,13 @@ class PermutationObjective(ObjectiveKind):
     """XLNet's permutation language modelling."""
 
     has_query_stream = True
+    shuffles_keys = True
 
     def sizes(self) -> SampleSizes:
         rate, targets = self.settings.rate, math.floor(self.settings.highest_rate * self.seq_len) + 1
         return SampleSizes(MaxSizes(self.seq_len + targets, self.seq_len, targets), MeanSizes(1 + rate, rate, 1 - rate))
 
     def build(self, tokenizer: Tokenizer, seed: int) -> AddSamples:
-        if self.spec.has_windows:
-            raise UserError(
-                "objective.kind=permutation reorders the keys, so it can't be used with sliding windows. "
-                "Set model.window=0."
-            )
         return _native.Permutation(_target_unit(self.settings)).add
 
 

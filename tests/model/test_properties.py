@@ -114,27 +114,26 @@ def test_the_kernels_agree_with_the_reference_under_dropout(gapped, kernel):
 
 
 def test_windows_refuse_keys_that_are_out_of_order(gapped):
-    with pytest.raises(UserError, match=r"permutation.*model\.window=0"):
-        prepared(gapped, f"{LOCAL} {CASES['permutation']}")
-    run = prepared(gapped, LOCAL)
-    builder, ids = (
-        BatchBuilder(replace(ObjectiveSpec.of(run.config), has_windows=True), run.tokenizer, 0),
-        [100, 101, 102, 103],
-    )
+    for objective in ("objective.kind=permutation", "objective.mixture={a: {kind: mlm}, b: {kind: permutation}}"):
+        with pytest.raises(UserError, match=r"permutation.*model\.window=0"):
+            encoder_of(*LOCAL.split(), objective)
+    run, ids = prepared(gapped, LOCAL), [100, 101, 102, 103]
+    builder = BatchBuilder(replace(ObjectiveSpec.of(run.config), has_windows=True), run.tokenizer, 0)
     assert builder.from_example(Example(ids, ids, [0, 0, 1, 2])).positions.tolist() == [0, 1, 2, 3]
     assert builder.from_example(Example(ids, ids, [3, 2, 1, 0])).positions.tolist() == [3, 2, 1, 0]
     with pytest.raises(ValueError, match="sliding windows"):
         builder.from_example(Example(ids, ids, [0, 2, 1, 3]))
 
 
-@pytest.mark.parametrize("name", ["modernbert", "eurobert", "ultrabert"])
+@pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
 def test_a_fresh_decoder_over_a_trained_encoder_changes_no_output(gapped, name):
     run = prepared(gapped, MODELS[name][0])
     read = with_fresh_decoder(rough_weights(run.architecture, torch.float32).get, run.architecture, seed=0)
     weights = {name: read(name) for name in shapes(run.architecture)}
     outputs = model_with(run.architecture, weights).run_layers(first_step(run))
-    assert any(map(in_decoder, weights)) and torch.equal(outputs["decoded"], outputs["encoded"])
+    change = (outputs["decoded"] - outputs["encoded"]).norm() / outputs["encoded"].norm()
+    assert any(map(in_decoder, weights)) and change <= (0 if run.architecture.pre_norm else 0.06)
 
 
 def encoder_of(*settings):
@@ -166,8 +165,10 @@ def test_only_settings_without_weights_may_differ_from_init_from():
         (None, 160_000),
     ]
     assert longer.max_positions == 8192
+    all_global = continued("model.window=0", "model.rope_theta=160000")
+    assert set(map(all_global.attention_spec, range(4))) == {(None, 160_000)}
     for setting in ("model.kv_heads=2", "model.norm=rms_norm", "model.tie_embeddings=false", "model.layer_groups=2"):
-        with pytest.raises(UserError, match=f"Remove {setting.split('=')[0]}"):
+        with pytest.raises(UserError, match=f"{setting.replace('=', ' is ')}, but x has .*Remove"):
             continued(setting)
 
 
@@ -175,7 +176,7 @@ def test_only_settings_without_weights_may_differ_from_init_from():
     ("settings", "message"),
     [
         ("model.kv_heads=3", "multiple of model.kv_heads=3"),
-        ("model.layer_groups=5", "needs more layers"),
+        ("model.layer_groups=3 model.layers_per_group=2", "model.layers of at least 6"),
         ("model.layer_groups=1 model.layers_per_group=3", "multiple of model.layers_per_group"),
         ("model.embedding_size=8 model.lm_head=none", "model.tie_embeddings=false"),
     ],

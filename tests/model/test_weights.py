@@ -39,6 +39,12 @@ def test_initial_weights_depend_only_on_the_seed_and_the_name():
     assert weight.std().item() == pytest.approx(0.02, rel=0.05)
 
 
+@pytest.mark.parametrize(("family", "std"), [("eurobert", 0.2), ("ultrabert", 0.2), ("megatron", 0.02), ("bert", 0.02)])
+def test_only_untied_embeddings_without_a_norm_start_larger(family, std):
+    read = random_weights(architecture_for(load_config("tiny", [f"model.family={family}"]), 500), 0)
+    assert read("embeddings.words.weight").std().item() == pytest.approx(std, rel=0.05)
+
+
 def test_gradients_summed_over_many_tokens_lose_nothing_in_bf16():
     table, norm = Embedding(2, 4, dtype=torch.bfloat16), LayerNorm(4, dtype=torch.bfloat16)
     vectors = table(torch.zeros(4096, dtype=torch.int32))
