@@ -49,19 +49,21 @@ def random_weights(architecture: Architecture, seed: int) -> Weights:
         shape = (shapes(architecture) | pair_shapes(architecture))[name]
         if len(shape) == 1:
             return torch.ones(shape) if name.endswith("norm.weight") else torch.zeros(shape)
-        std = _initial_std(architecture, name)
+        std = _initial_std(architecture, name, fan_in=shape[1])
         return torch.normal(0, std, shape, generator=torch.Generator().manual_seed(name_hash(f"{seed}/{name}")))
 
     return read
 
 
-def _initial_std(architecture: Architecture, name: str) -> float:
+def _initial_std(architecture: Architecture, name: str, fan_in: int) -> float:
     if architecture.pre_norm and name.endswith(".output.weight"):  # or the residual stream grows with depth
         return INIT_STD / (2 * architecture.layers) ** 0.5
     # With no norm to scale them up, the layers' outputs soon swamp the embeddings, and the model stalls at guessing
     # frequent tokens. Tied embeddings must stay small, since they also scale the logits.
     if name in EMBEDDING_TABLES and not (architecture.embedding_norm or architecture.tie_embeddings):
         return 10 * INIT_STD
+    if architecture.lm_head == "two_layer" and name.endswith("dense.weight"):  # no norm follows, so keep the scale
+        return (2 / fan_in) ** 0.5
     return INIT_STD
 
 

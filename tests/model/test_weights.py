@@ -39,10 +39,19 @@ def test_initial_weights_depend_only_on_the_seed_and_the_name():
     assert weight.std().item() == pytest.approx(0.02, rel=0.05)
 
 
-@pytest.mark.parametrize(("family", "std"), [("eurobert", 0.2), ("ultrabert", 0.2), ("megatron", 0.02), ("bert", 0.02)])
-def test_only_untied_embeddings_without_a_norm_start_larger(family, std):
+@pytest.mark.parametrize(
+    ("family", "name", "std"),
+    [
+        ("eurobert", "embeddings.words", 0.2),
+        ("megatron", "embeddings.words", 0.02),
+        ("ultrabert", "head.dense", 0.125),
+        ("ultrabert", "head.second_dense", 0.125),
+        ("modern", "head.dense", 0.02),
+    ],
+)
+def test_weights_that_no_norm_follows_start_larger_unless_tied(family, name, std):
     read = random_weights(architecture_for(load_config("tiny", [f"model.family={family}"]), 500), 0)
-    assert read("embeddings.words.weight").std().item() == pytest.approx(std, rel=0.05)
+    assert read(f"{name}.weight").std().item() == pytest.approx(std, rel=0.05)
 
 
 def test_gradients_summed_over_many_tokens_lose_nothing_in_bf16():
