@@ -77,6 +77,9 @@ def test_a_run_starts_at_transformers_loss_on_text_longer_than_the_window(shared
     [sequence] = unpack_sequences(batch)
     ids, labels, visible = (torch.tensor(sequence[key]) for key in ("input_ids", "labels", "visible"))
     assert len(ids) == 256 and visible[0].all() == (recipe == PLAIN_MLM)
-    logits = AutoModelForMaskedLM.from_pretrained(name)(ids[None], visible[:1]).logits[0]
+    reference = AutoModelForMaskedLM.from_pretrained(name)
+    if "albert" in name:  # transformers reads the file's zero copy of this bias
+        reference.predictions.decoder.bias = reference.predictions.bias
+    logits = reference(ids[None], visible[:1]).logits[0]
     expected = torch.nn.functional.cross_entropy(logits, labels).item()
     assert loss / int((labels != NO_LABEL).sum()) == pytest.approx(expected, abs=tolerance)
