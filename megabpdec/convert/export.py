@@ -123,7 +123,6 @@ def _export_encoder(model: Pretrained, folder: Path, dtype: torch.dtype) -> dict
     else:
         card = converted_card(model, class_name)
     if model.tokenizer and ignores_prefix_space(model.tokenizer.backend):
-        log.info(PREFIX_SPACE_NOTE)
         card = card._replace(body=f"{card.body}\n\n{PREFIX_SPACE_NOTE}")
     write_card(folder, card, model.provenance)
     return facts

@@ -38,6 +38,9 @@ def open_init_from(config: ModelConfig, dist_ctx: DistContext) -> Pretrained | N
         with_optimizer = "optimizer" in config.init_with
         return Pretrained.from_checkpoint(open_checkpoint(Path(name), config.init_step, dist_ctx, with_optimizer))
     if config.init_step or config.init_with:
-        raise UserError(f"model.init_step and model.init_with are for a MegaBPDec run, and {name} isn't one.")
+        raise UserError(
+            f"model.init_step and model.init_with are for a MegaBPDec run, and {name} isn't one. Name a run in "
+            "model.init_from, or set them to null to start from that model's weights alone."
+        )
     with dist_ctx.one_rank_per_node_first():
         return open_model(name)

@@ -401,11 +401,9 @@ def test_what_was_assumed_or_had_no_effect_is_said(originals, tmp_path, caplog):
         assert caplog.text.count(warning) == 1
 
 
-def test_a_tokenizer_that_ignores_add_prefix_space_is_pointed_out(tmp_path, caplog):
+def test_a_tokenizer_that_ignores_add_prefix_space_is_pointed_out(tmp_path):
     tokenizer = train_tokenizer(["a mill, a miller"], TokenizerSpec("bpe", 270), "bpe")
     hf_model("bert", **SMALL | {"vocab_size": tokenizer.vocab_size}).save_pretrained(tmp_path)
     tokenizer.save(tmp_path)
-    caplog.set_level("INFO", "megabpdec")
     import_model(str(tmp_path), tmp_path / "imported")
-    advice = "put a space before each word"
-    assert advice in caplog.text and advice in (tmp_path / "imported/README.md").read_text()
+    assert "put a space before each word" in (tmp_path / "imported/README.md").read_text()
