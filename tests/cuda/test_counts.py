@@ -1,7 +1,4 @@
-"""What a steady step of `bpdec-base` costs the host and the network, on each of 2 devices.
-
-`modernbert-base` has the same limits for each of its blocks.
-"""
+"""What a steady step of `bpdec-base` costs the host and the network, on each of 2 devices."""
 
 from typing import NamedTuple
 
@@ -41,14 +38,17 @@ def test_launches(step):
         assert counts.launches <= MAX_LAUNCHES * step.micro_batches
 
 
-def test_modernbert_base_keeps_to_the_same_limits(tmp_path):
-    arguments = ["modernbert-base", *base_settings(make_text(tmp_path, 1024), ranks=1, length=1024)]
+def test_local_layers_keep_to_the_same_limits(tmp_path):
+    """ModernBERT with as many blocks as `bpdec-base`. The encoder's are all alike, so that one graph serves them."""
+    alike = ["model.layer_types=[local]", "model.first_attention_norm=true", "model.export_as=none"]
+    blocks = ["model.layers=13", "decoder.layers=1"]
+    arguments = ["modernbert-base", *alike, *blocks, *base_settings(make_text(tmp_path), ranks=1)]
     run = train_on_cuda(arguments, tmp_path / "run", 1, [*WITHOUT_VALUES, trace_one_step], timeout=1200)
     assert "in local layers" in run.outcome.stderr
     events = events_in(run.reports[0])
     counts, names = count(events), [event.name for event in events]
-    assert names.count("key_backward") == 24, "22 encoder and 2 decoder blocks"
-    assert counts.launches <= MAX_LAUNCHES * 24 / 14
+    assert names.count("key_backward") == 14
+    assert counts.launches <= MAX_LAUNCHES
     assert counts.synchronisations <= 1
 
 

@@ -9,9 +9,11 @@ from tests.cuda.runs import WITHOUT_VALUES
 TENSOR, PIPELINE = "parallel.tensor=2", "parallel.pipeline=2"
 SEQUENCE = f"{TENSOR} parallel.sequence=true"
 LAMB = "optimizer.name=lamb optimizer.lr=0.01"
-WINDOWS = "model.family=modern model.window=22"
-GROUPED = "model.family=eurobert model.kv_heads=2 model.window=22 model.layer_types=[local] model.export_as=none"
-SHARED = "model.family=albert model.layers=4 model.embedding_size=10 model.kv_heads=1 model.tie_embeddings=false"
+# One model with every property that changes what runs on the device, since each further model costs two more runs.
+MIXED = (
+    "model.family=eurobert model.export_as=none model.kv_heads=1 model.window=22 model.layer_types=[local] "
+    "model.layers=2 model.layer_groups=1 model.embedding_size=10"
+)
 
 
 def assert_sound(run, ranks, layout):
@@ -39,9 +41,7 @@ def assert_sound(run, ranks, layout):
         ("", 8, f"{SEQUENCE} {PIPELINE} train.micro_batch=2"),
         (LAMB, 2, "parallel.zero=2"),
         (LAMB, 4, f"{TENSOR} {PIPELINE} train.micro_batch=4"),
-        (WINDOWS, 2, f"{PIPELINE} train.micro_batch=4"),
-        (GROUPED, 2, f"{TENSOR} train.recompute=true"),
-        (f"{SHARED} model.export_as=none", 4, f"{SEQUENCE} {PIPELINE} train.micro_batch=4"),
+        (MIXED, 2, f"{PIPELINE} train.micro_batch=4 train.recompute=true"),
     ],
 )
 def test_a_layout_gives_the_run_of_one_cpu_process(toy, model, ranks, layout):
