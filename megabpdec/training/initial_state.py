@@ -21,7 +21,7 @@ from megabpdec.training.dataloader import samples_of_step
 
 log = logging.getLogger(__name__)
 
-LONG_CONTEXT_THETA = 160_000  # ModernBERT's
+LONG_THETA, LONG_LENGTH = 160_000, 8192  # ModernBERT's
 
 
 @dataclass(frozen=True)
@@ -93,13 +93,14 @@ def continued_state(
 
 def _hint_at_higher_theta(source: Pretrained, config: Config, architecture: Architecture) -> None:
     theta, seq_len = architecture.rope_theta, config.data.seq_len
-    is_chosen = theta != source.architecture.rope_theta or (config.model.rope_theta or 0) >= LONG_CONTEXT_THETA
-    if architecture.has_rope and seq_len > source.trained_length and not is_chosen:
+    is_kept = architecture.has_rope and theta == source.architecture.rope_theta
+    is_high_enough = theta >= LONG_THETA and seq_len <= LONG_LENGTH
+    if is_kept and seq_len > source.trained_length and not is_high_enough:
         log.warning(
             "%s was trained on %s tokens at a time, and this run trains on %s with the same RoPE theta, %s. Longer "
-            "inputs usually need a higher model.rope_theta: ModernBERT raised it from 10,000 to %s for 8,192 tokens.",
+            "inputs usually need a higher model.rope_theta: ModernBERT raised it from 10,000 to %s for %s tokens.",
             source.name,
-            *(f"{number:,.0f}" for number in (source.trained_length, seq_len, theta, LONG_CONTEXT_THETA)),
+            *(f"{number:,.0f}" for number in (source.trained_length, seq_len, theta, LONG_THETA, LONG_LENGTH)),
         )
 
 

@@ -131,6 +131,14 @@ def test_longer_samples_with_the_same_theta_get_a_hint(trainings, windowed, capl
     assert caplog.text.count("higher model.rope_theta") == hints
 
 
+@pytest.mark.parametrize(("seq_len", "hints"), [(8192, 0), (8200, 1)])
+def test_modernberts_theta_is_high_enough_for_its_length(trainings, caplog, seq_len, hints):
+    earlier = trainings.once("model.family=modern model.rope_theta=160000 train.steps=1")
+    lengths = f"data.seq_len={seq_len} model.max_positions={seq_len} data.split=null"
+    prepared(trainings, f"model.family=modern model.init_from={earlier.folder} {lengths}")
+    assert caplog.text.count("higher model.rope_theta") == hints
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
