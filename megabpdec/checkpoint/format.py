@@ -151,13 +151,16 @@ class Checkpoint:
 
     def describe(self) -> dict[str, Any]:
         """What `megabpdec inspect` shows."""
-        metadata = self.metadata
+        metadata, architecture = self.metadata, self.metadata.architecture
         return {
             "checkpoint": str(self.path),
             "version": read_json(self.path / METADATA_FILE)["version"],
             "step": metadata.progress.step,
             "tokens": metadata.progress.tokens,
+            **{name: getattr(architecture, name) for name in ("family", "layers", "hidden", "heads", "mlp")},
             **metadata.model_dump(mode="json")["architecture"],
+            "kv_heads": architecture.num_kv_heads,
+            "layer_types": list(architecture.layer_types) if architecture.window else ["global"],
             "tokenizer_fingerprint": metadata.tokenizer,
         }
 

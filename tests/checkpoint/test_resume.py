@@ -133,6 +133,7 @@ def test_a_checkpoint_is_safetensors_and_json_that_other_tools_can_verify(saved_
         subprocess.run(["sha256sum", "--check", "checksums.sha256"], cwd=checkpoint, check=True)
     facts = command("inspect", checkpoint, "--json").json()
     assert (facts["step"], facts["version"], facts["layers"]) == (10, 3, 2)
+    assert (facts["kv_heads"], facts["layer_types"]) == (4, ["global"])
 
 
 def flip_last_bit(path):
