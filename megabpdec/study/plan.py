@@ -32,6 +32,7 @@ from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.planner.plan import architecture_of
 from megabpdec.study.spec import Budget, StudySpec, error_context, setting_names
 from megabpdec.study.study_dir import PROBE, ArmVariant, ProbePlan, StudyPlan, StudyRun, TaskPlan, is_study
+from megabpdec.training.ineffective_settings import warn_about_ineffective_settings
 from megabpdec.training.metrics import check_trackers
 from megabpdec.training.preflight import check_new_run, warn_about_schedule
 from megabpdec.training.resume import keeps_more_checkpoints
@@ -132,6 +133,8 @@ def _prepare_arms(spec: StudySpec, variants: Sequence[ArmVariant], folder: Path)
             if arm not in started:
                 check_new_run(arms[arm])
                 warn_about_schedule(arms[arm])
+                own_settings = arms[arm].config.with_given(setting_names(spec.arms[arm]))
+                warn_about_ineffective_settings(own_settings, arms[arm].architecture)
     return arms
 
 

@@ -96,6 +96,12 @@ def test_runs_with_other_settings_and_a_second_command_are_refused(finished):
         resume(file)
 
 
+def test_an_arm_whose_own_setting_does_nothing_gets_a_warning(manual, tmp_path, caplog):
+    arms = {"mlm": {"decoder.layers": 0}, "theta": {"model.rope_theta": 500}}
+    planned(write_study(tmp_path, manual / "all", arms=arms), "decoder.mix=0.5")
+    assert [line.split()[0] for line in caplog.messages if "has no effect" in line] == ["model.rope_theta"]
+
+
 def test_later_seeds_keep_the_dropout_that_the_first_had(manual, trainings, tmp_path):
     settings = {name: value for name, value in TOY.items() if name != "model.dropout"}
     source = trainings.once("model.dropout=0.3 train.steps=1")
