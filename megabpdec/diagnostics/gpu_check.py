@@ -76,9 +76,11 @@ def stages(overrides: list[str], tests: Path) -> list[list[Part]]:
     large_batch = "train.micro_batch=256"  # or one kernel would finish before Python could launch the next
     ragged = "data.format=doc-sentences train.global_batch=64 train.micro_batch=32"
     short_run, beside_peer = f"soundness train.compile=true {ragged}", "training --sides ours,compiled"
+    at_1024 = modernbert(f"{beside_peer} train.global_batch=256", 1024, 64)
+    at_4096 = modernbert(f"{beside_peer} train.global_batch=64", 4096, 64)
     return [
         [Part("kernels", bench(f"attention {large_batch}"), 160)],  # these two first, to time tiles on an idle GPU
-        [Part("window", modernbert("window", 1024, 256), 180)],
+        [Part("window", modernbert("window", 1024, 256), 150, is_required=False)],
         [
             Part("doctor", ["megabpdec", "doctor"], 120),
             Part("short run", bench(short_run), 200),
@@ -86,9 +88,9 @@ def stages(overrides: list[str], tests: Path) -> list[list[Part]]:
             Part("train", bench("resume --config tiny model.family=bert model.heads=2 model.dropout=0.1"), 260),
             Part("kernel tests", kernel_tests, 200),
         ],
-        [Part("modernbert-base", modernbert(f"{beside_peer} train.global_batch=256", 1024, 64), 260)],
+        [Part("modernbert-base", at_1024, 260, is_required=False)],
         [Part("bpdec-base", bench(f"{beside_peer} {batch}"), 260, is_required=False)],
-        [Part("modernbert-4096", modernbert(f"{beside_peer} train.global_batch=64", 4096, 64), 260, is_required=False)],
+        [Part("modernbert-4096", at_4096, 260, is_required=False)],
         [Part("bpdec-large", bench(f"training --config bpdec-large --sides ours {batch}"), 150, is_required=False)],
         [Part("pointwise", bench(f"pointwise {large_batch}"), 100, is_required=False)],
         [Part("memory", bench(f"memory {batch}"), 100, is_required=False)],

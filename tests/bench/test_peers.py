@@ -85,6 +85,15 @@ def test_the_peer_has_our_encoder_and_the_first_attention_that_runs(workload, mo
     assert peer.step(1)["tokens"] > 0
 
 
+@pytest.mark.slow
+def test_the_compiled_peer_compiles_its_attention_and_its_loss(workload):
+    graphs = []
+    with torch.compiler.set_stance(force_backend=lambda graph, _: graphs.append(graph.code) or graph.forward):
+        HFTrainer(workload, workload.run(*WINDOWED.split()), compiled=True).step(1)
+    torch.compiler.reset()
+    assert "scaled_dot_product_attention" in "".join(graphs) and "cross_entropy" in "".join(graphs)
+
+
 @pytest.fixture
 def gpu_operators_on_the_cpu(monkeypatch):
     """The real schema of flash attention over our reference, and flex attention uncompiled."""

@@ -1,6 +1,7 @@
 import json
 import os
 import time
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
@@ -83,6 +84,13 @@ def test_every_training_part_has_micro_batches_of_equally_many_tokens(overrides,
     assert {target.table.partition(":")[0] for target in TARGETS} <= {part.name for part in parts}
 
 
+def test_the_required_parts_have_their_whole_time_by_default_and_all_parts_in_30_minutes():
+    plan = stages([], ROOT)
+    ends = list(accumulate(max(part.seconds for part in stage) for stage in plan))
+    assert max(end for end, stage in zip(ends, plan, strict=True) if stage[0].is_required) <= 9.5 * 60
+    assert ends[-1] <= 30 * 60
+
+
 @pytest.mark.slow
 def test_gpu_check_runs_whole_on_a_cpu(manual, tmp_path):
     model = "model.layers=2 model.hidden=32 model.heads=2 decoder.layers=0 model.kernels=auto train.precision=fp32"
@@ -99,7 +107,7 @@ def test_gpu_check_runs_whole_on_a_cpu(manual, tmp_path):
     assert others == [("windowed run: soundness", "skipped")] and len(results["parts"]) == 9
     assert statuses(results["windowed run: soundness"], "check")["no recompilation"] == "ok"
     assert results["doctor: checks"][-1]["detail"].endswith("ranks: 2")
-    assert [row["side"] for row in results["modernbert-base: training"]] == ["ours", "compiled"]
+    assert [row["side"] for row in results["modernbert-base: training"]] == ["ours", "tuned"]
     assert {"kernels: attention", "window: window", "pointwise: pointwise", "memory: memory"} < set(results)
 
 
@@ -107,6 +115,11 @@ def allow_for_a_slow_machine():
     from megabpdec.diagnostics import gpu_check
 
     alike = ("short run", "bpdec-base", "bpdec-large", "modernbert-4096")  # the same suites as others, so left out
+
+    def eased(part):  # compiling the peer would take a minute, and tests/bench covers it
+        arguments = [word.replace("ours,compiled", "ours,tuned") for word in part.arguments]
+        return part._replace(seconds=900, arguments=arguments)
+
     gpu_check.stages = lambda *given: [
-        [part._replace(seconds=900) for part in stage if part.name not in alike] for stage in stages(*given)
+        [eased(part) for part in stage if part.name not in alike] for stage in stages(*given)
     ]
