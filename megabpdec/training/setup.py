@@ -44,9 +44,8 @@ from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.optim.build import OPTIMIZERS
 from megabpdec.training.dataloader import ALIGNMENT, MicroBatchSampler, samples_of_step
 from megabpdec.training.initial_state import InitialState, continued_state, resumed_state
-from megabpdec.training.out_of_memory import choose_micro_batch
+from megabpdec.training.out_of_memory import choose_micro_batch, for_memory_estimate
 from megabpdec.utils.resources import keep_freed_memory
-from megabpdec_kernels.attention.torch_attention import torch_attention
 
 log = logging.getLogger(__name__)
 
@@ -214,8 +213,7 @@ def set_up_rank(
     config, start, device = run.config, run.start, dist_ctx.device
     with dist_ctx.sync_errors():
         compilation = choose_compilation(config.train.compile, config.parallel.zero, device, kernel)
-        # PyTorch's attention needs more memory, and may be in use although it wasn't asked for.
-        for_memory = config.updated("model", kernels="torch") if kernel.attend is torch_attention else config
+        for_memory = for_memory_estimate(config, kernel.attend)
         micro_batch = choose_micro_batch(for_memory, run.architecture, dist_ctx, precision)
     dims = build_mesh(dist_ctx, config.parallel)
     # Pipelines and compiled code need fixed shapes, and a GPU's allocator likes them. A CPU only loses by padding.
