@@ -76,7 +76,7 @@ def test_a_call_launches_the_kernel_that_triton_would_and_nothing_else():
 def test_windowed_kernels_spill_nothing():
     with compilers(1) as pool:
         for architecture in (80, 90, 100):
-            assert_windowed_kernels_spill_nothing(pool, architecture)
+            assert_windowed_kernels_spill_nothing(pool, architecture, torch.bfloat16, 64, dropout=False)
 
 
 def with_a_winner(cache):

@@ -26,13 +26,11 @@ def assert_usable(variant, kernels):
         assert on_tensor_cores == (variant.dtype != torch.float32), (variant, name)  # fp32 there would be TF32
 
 
-def assert_windowed_kernels_spill_nothing(compiler, architecture):
-    """ModernBERT's kernels, and those that need the most registers. tests/cuda repeats this on the oldest Triton."""
-    for dtype, head_size, dropout in [(torch.bfloat16, 64, False), (torch.float16, 128, True)]:
-        variant = Variant(architecture, dtype, head_size, dropout, window=True)
-        kernels = compiler.submit(measure, variant).result()
-        assert_usable(variant, kernels)
-        assert [figures.spilled_bytes for figures in kernels.values()] == [0, 0, 0], variant
+def assert_windowed_kernels_spill_nothing(compiler, architecture, dtype, head_size, dropout):
+    variant = Variant(architecture, dtype, head_size, dropout, window=True)
+    kernels = compiler.submit(measure, variant).result()
+    assert_usable(variant, kernels)
+    assert [figures.spilled_bytes for figures in kernels.values()] == [0, 0, 0], variant
 
 
 @pytest.mark.parametrize(
@@ -51,11 +49,14 @@ def test_default_hopper_kernels_use_hgmma_and_spill_nothing(compiler, dropout, w
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", [80, 90, 100])
 def test_windowed_kernels_spill_nothing(compiler, architecture):
-    assert_windowed_kernels_spill_nothing(compiler, architecture)
+    """ModernBERT's kernels, and those that need the most registers. tests/cuda has the first on the oldest Triton."""
+    for variant in [(torch.bfloat16, 64, False), (torch.float16, 128, True), (torch.float32, 128, True)]:
+        assert_windowed_kernels_spill_nothing(compiler, architecture, *variant)
 
 
-def test_batch_shape_rate_and_alignment_never_recompile(compiler):
-    assert compiler.submit(count_kernels_for_varied_batches).result() == len(Tiling._fields)
+@pytest.mark.parametrize("radius", [None, pytest.param(3, marks=pytest.mark.slow)])
+def test_batch_shape_rate_and_alignment_never_recompile(compiler, radius):
+    assert compiler.submit(count_kernels_for_varied_batches, radius).result() == len(Tiling._fields)
 
 
 @pytest.mark.slow

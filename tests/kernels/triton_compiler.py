@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from megabpdec_kernels.attention.check import Visibility, make_case
 from megabpdec_kernels.attention.fused.offline import compile_case
@@ -19,16 +20,16 @@ def compilers(count):
         yield pool
 
 
-def count_kernels_for_varied_batches():
+def count_kernels_for_varied_batches(radius):
     """Sizes, rates and addresses on each side of what Triton specialises on: being 1, dividing by 16, and 32 bits."""
     hashes = set()
     for length, heads, rate in [(1, 1, 0.1), (16, 2, 0.5), (17, 3, 0.5 + 2**-32), (1024, 16, 0.25)]:
         sequences = [Visibility(length, [length] * length)]
-        case = make_case(sequences, 64, torch.bfloat16, torch.device("cpu"), rate, heads)
+        case = make_case(sequences, 64, torch.bfloat16, torch.device("cpu"), rate, heads, radius)
         misaligned = case._replace(
             query=shifted(case.query),
             key=case.key[:1].as_strided(case.key[:1].shape, (2**31, 64, 1)),
-            varlen=case.varlen._replace(limits=shifted(case.varlen.limits)),
+            varlen=tree_map_only(torch.Tensor, shifted, case.varlen),
             seeds=case.seeds._replace(token_seeds=shifted(case.seeds.token_seeds)),
         )
         hashes |= {kernel.hash for each in (case, misaligned) for kernel in compile_case(each, 90).values()}

@@ -48,6 +48,12 @@ _HALF = {
 }
 # IEEE fp32 has no tensor-core instruction, and its unrolled multiply-adds need small tiles.
 _FP32 = Tiling(Tiles(32, 16, 8, 2), Tiles(32, 16, 8, 2), Tiles(16, 32, 8, 2))
+# With a window, ptxas spills a few bytes of most fp32 tiles. These spill none under Triton 3.6 and 3.7.
+_LOCAL_FP32 = {
+    32: Tiling(Tiles(16, 16, 4, 2), Tiles(32, 16, 8, 2), Tiles(16, 16, 4, 3)),
+    64: Tiling(Tiles(16, 16, 4, 2), Tiles(16, 16, 8, 2), Tiles(16, 32, 8, 3)),
+    128: Tiling(Tiles(16, 16, 8, 2), Tiles(16, 16, 4, 2), Tiles(16, 32, 8, 3)),
+}
 # The interpreter's time goes by the number of tiles, whatever their size.
 _INTERPRETED = Tiling(Tiles(128, 128, 4, 1), Tiles(128, 128, 4, 1), Tiles(128, 128, 4, 1))
 
@@ -77,13 +83,15 @@ def choose_tiling(architecture: int | None, dtype: torch.dtype, head_size: int, 
         return _INTERPRETED
     if architecture < AMPERE:
         raise ValueError(f"Triton attention needs a GPU of sm_{AMPERE} or later, not sm_{architecture}")
-    half_tilings = _HALF_ON_HOPPER if architecture == HOPPER else _HALF
-    tiling = _FP32 if dtype == torch.float32 else half_tilings[padded_width(head_size)]
+    width = padded_width(head_size)
+    if dtype == torch.float32:
+        return _LOCAL_FP32[width] if local else _FP32
+    tiling = (_HALF_ON_HOPPER if architecture == HOPPER else _HALF)[width]
     if not local:
         return tiling
     # This kernel loads the queries' indices and then the queries. Triton splits the stages between the two loads.
     tiles = tiling.key_backward._replace(stages=2 * tiling.key_backward.stages - 1)
-    if architecture < HOPPER and padded_width(head_size) == WIDTHS[-1]:
+    if architecture < HOPPER and width == WIDTHS[-1]:
         tiles = tiles._replace(warps=8)  # 4 would spill
     return tiling._replace(key_backward=tiles)
 
