@@ -18,8 +18,7 @@ from torch._dynamo.utils import counters
 from megabpdec.bench.results import Row, Skip, require, run_checks
 from megabpdec.bench.workload import Workload
 from megabpdec.distributed.pipeline import StageModule
-from megabpdec.training.attention_tiles import TILES_FILE
-from megabpdec.training.run_dir import METRICS
+from megabpdec.training.run_dir import METRICS, TILES_FILE
 
 STEPS = 20
 SOUNDNESS_SETTINGS = (f"train.steps={STEPS}", "optimizer.warmup=0.25")

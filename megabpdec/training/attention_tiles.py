@@ -19,6 +19,7 @@ from megabpdec.distributed.context import DistContext
 from megabpdec.engine.hardware import TRITON, AttentionKernel
 from megabpdec.errors import UserError, one_line
 from megabpdec.model.layers import DTYPES
+from megabpdec.training.run_dir import TILES_FILE
 from megabpdec.training.setup import Run
 from megabpdec.utils.files import VersionedJson, cache_folder
 from megabpdec_kernels.attention.check import check_attention
@@ -26,8 +27,6 @@ from megabpdec_kernels.attention.fused.tiles import Tiles, Tiling
 
 log = logging.getLogger(__name__)
 
-
-TILES_FILE = "tiles.json"  # in the run's folder
 RECORD_FORMAT = VersionedJson("tiles", 1)
 CACHE_FORMAT = VersionedJson("timed-tiles", 1)
 SOURCES = ("kernels.py", "tiles.py", "tuning.py")  # a change to one of these invalidates the cache

@@ -24,7 +24,7 @@ from megabpdec.training.ineffective_settings import warn_about_ineffective_setti
 from megabpdec.training.metrics import check_trackers
 from megabpdec.training.out_of_memory import check_model_can_fit
 from megabpdec.training.resume import check_same_run, checkpoint_to_resume, with_family_of_arm, with_sticky_settings
-from megabpdec.training.run_dir import CONFIG, LOG, STATUS, read_arm
+from megabpdec.training.run_dir import CONFIG, LOG, STATUS, TILES_FILE, read_arm
 from megabpdec.training.setup import Run, prepare, with_inherited_dropout
 from megabpdec.utils.files import take_lock
 
@@ -127,11 +127,12 @@ def holds_a_run(folder: Path) -> bool:
 
 
 def _require_unused(folder: Path) -> None:
-    """A new run's folder may hold the config, script and job log that started it, as we never write to those."""
+    """A new run's folder may hold the config, script and job log that started it, and tiles for it to use."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"run.dir={folder} is a file. Choose a new or empty folder.")
     for path in sorted(folder.glob("[!.]*")):
-        is_harmless = path.suffix in HARMLESS_SUFFIXES and path.name not in (CONFIG, LOG) and path.is_file()
+        is_never_written = path.suffix in HARMLESS_SUFFIXES and path.name not in (CONFIG, LOG)
+        is_harmless = (is_never_written or path.name == TILES_FILE) and path.is_file()
         is_empty = path.name == "lost+found" or not (any(path.iterdir()) if path.is_dir() else path.lstat().st_size)
         if not is_harmless and not is_empty and not holds_a_run(folder):  # another job may just have started one
             raise UserError(f"run.dir={folder} holds {path.name}, and isn't a run's folder. Choose a new or empty one.")

@@ -12,6 +12,7 @@ CONFIG = RESOLVED
 LOG = "train.log"
 METRICS = "metrics.jsonl"
 STATUS = "status.json"
+TILES_FILE = "tiles.json"
 FIRST_VALIDATION = "validation.step0.json"
 STATUS_FORMAT = VersionedJson("status", 1)
 ARM = "arm.json"  # a study's record of the settings of the runs beside it

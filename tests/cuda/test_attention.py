@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch.utils._pytree import tree_map_only
 
-from megabpdec.training.attention_tiles import TILES_FILE
+from megabpdec.training.run_dir import TILES_FILE
 from tests.cuda.mirror import mirror
 from tests.cuda.probes import report
 from tests.cuda.standin import start_trace, stop_trace

@@ -85,8 +85,8 @@ def test_a_folder_of_the_users_files_is_left_alone(trainings, tmp_path, name):
     assert files_in(tmp_path) == {tmp_path / name: b"{}"}
 
 
-def test_a_config_and_a_schedulers_log_may_be_there(trainings, tmp_path):
-    for name in ("mine.yaml", "slurm-1.out"):
+def test_a_config_a_schedulers_log_and_another_runs_tiles_may_be_there(trainings, tmp_path):
+    for name in ("mine.yaml", "slurm-1.out", "tiles.json"):
         (tmp_path / name).write_text("mine")
     assert len(trainings.run("train.steps=1 train.validate_every=0", folder=tmp_path).metrics) == 1
     assert (tmp_path / "mine.yaml").read_text() == "mine"

@@ -15,7 +15,8 @@ from megabpdec.distributed.context import DistContext
 from megabpdec.engine.hardware import TRITON, AttentionKernel
 from megabpdec.errors import UserError
 from megabpdec.training import attention_tiles
-from megabpdec.training.attention_tiles import TILES_FILE, with_tiles_of_run
+from megabpdec.training.attention_tiles import with_tiles_of_run
+from megabpdec.training.run_dir import TILES_FILE
 from megabpdec_kernels.attention.check import KernelMismatch
 from megabpdec_kernels.attention.fused import tuning
 from megabpdec_kernels.attention.fused.tiles import Tiles, Tiling
