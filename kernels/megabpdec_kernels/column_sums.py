@@ -8,7 +8,6 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.fx import Graph, Node
 
 aten, convert = torch.ops.aten, torch.ops.prims.convert_element_type.default
@@ -16,21 +15,16 @@ aten, convert = torch.ops.aten, torch.ops.prims.convert_element_type.default
 MAX_SPLITS = 128  # the first stage sums up to this many groups of rows
 
 
-class JoinColumnSums(CustomGraphPass):
-    def __call__(self, graph: Graph) -> None:
-        (output,) = graph.find_nodes(op="output")
-        groups: dict[tuple[int, torch.dtype], dict[Node, Node]] = defaultdict(dict)
-        for result in output.all_input_nodes:
-            if total := _column_sum_behind(result):
-                splits = math.gcd(len(_fake_tensor(total.args[0])), MAX_SPLITS)
-                groups[splits, _fake_tensor(result).dtype][result] = total
-        for (splits, dtype), sums in groups.items():
-            if len(sums) > 1:
-                _join(graph, output, sums, splits, dtype)
-
-    def uuid(self) -> Any:
-        """Part of the key of Inductor's cache."""
-        return get_hash_for_files((__file__,))
+def join_column_sums(graph: Graph) -> None:
+    (output,) = graph.find_nodes(op="output")
+    groups: dict[tuple[int, torch.dtype], dict[Node, Node]] = defaultdict(dict)
+    for result in output.all_input_nodes:
+        if total := _column_sum_behind(result):
+            splits = math.gcd(len(_fake_tensor(total.args[0])), MAX_SPLITS)
+            groups[splits, _fake_tensor(result).dtype][result] = total
+    for (splits, dtype), sums in groups.items():
+        if len(sums) > 1:
+            _join(graph, output, sums, splits, dtype)
 
 
 def _column_sum_behind(node: Node) -> Node | None:

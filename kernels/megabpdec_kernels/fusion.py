@@ -9,7 +9,7 @@ import torch
 
 @cache
 def compile_settings() -> dict[str, Any]:
-    from megabpdec_kernels.column_sums import JoinColumnSums  # which imports the compiler, in seconds
+    from megabpdec_kernels.passes import Passes  # which imports the compiler, in seconds
 
     return {
         "fullgraph": True,  # a graph break is an error, not a slower run
@@ -17,7 +17,7 @@ def compile_settings() -> dict[str, Any]:
         "options": {
             "deterministic": True,  # choosing kernels by timing them would break bit-exact resume
             "triton.mix_order_reduction": False,  # it ends each norm's backward pass with six more launches
-            "post_grad_custom_post_pass": JoinColumnSums(),
+            "post_grad_custom_post_pass": Passes(),
             # That launcher keeps the GIL while a stuck GPU's queue is full, so the watchdog thread couldn't report.
             "use_static_cuda_launcher": False,
         },

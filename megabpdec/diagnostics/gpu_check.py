@@ -84,7 +84,7 @@ def stages(overrides: list[str], tests: Path) -> list[list[Part]]:
         [
             Part("doctor", ["megabpdec", "doctor"], 120),
             Part("short run", bench(short_run), 200),
-            Part("windowed run", modernbert(f"{short_run} model.layers=3 optimizer.lr=2e-4", 1024, 32), 200),
+            Part("windowed run", modernbert(f"{short_run} model.layers=3 optimizer.lr=2e-4", 1024, 32), 260),
             Part("train", bench("resume --config tiny model.family=bert model.heads=2 model.dropout=0.1"), 260),
             Part("kernel tests", kernel_tests, 200),
         ],

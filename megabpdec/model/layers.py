@@ -113,7 +113,9 @@ class RotaryEmbedding(NamedTuple):
         return RotaryEmbedding(pick(self.cos, indices), pick(self.signed_sin, indices))
 
     def apply(self, values: Tensor) -> Tensor:
-        return torch.addcmul(values * self.cos, values.roll(values.shape[-1] // 2, -1), self.signed_sin)
+        # With the halves on an axis of their own, a compiled kernel can vectorise its loads.
+        halves, cos, signed_sin = (tensor.unflatten(-1, (2, -1)) for tensor in (values, *self))
+        return torch.addcmul(halves * cos, halves.roll(1, -2), signed_sin).flatten(-2)
 
 
 def name_hash(name: str) -> int:

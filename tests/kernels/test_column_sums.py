@@ -1,10 +1,10 @@
-"""The pass alone, on traced graphs. tests/parallel/test_compiled.py has it inside the compiler."""
+"""The pass alone, on traced graphs. tests/distributed/test_compiled.py has it inside the compiler."""
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from megabpdec_kernels.column_sums import JoinColumnSums
+from megabpdec_kernels.column_sums import join_column_sums
 
 
 def gradients(narrow, wide, short):
@@ -18,7 +18,7 @@ def gradients(narrow, wide, short):
 def test_joined_sums_are_the_same_sums(rows, dtype):
     inputs = [torch.randint(-9, 10, shape).to(dtype) for shape in [(rows, 3), (rows, 5), (2, 4)]]
     traced = make_fx(gradients, tracing_mode="fake")(*inputs)
-    JoinColumnSums()(traced.graph)
+    join_column_sums(traced.graph)
     traced.recompile()
     (joined,) = traced.graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default)
     assert len(joined.args[0]) == 3

@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 from typer.testing import CliRunner
 
 from megabpdec.cli import app
@@ -21,6 +20,7 @@ from tests.jobs import PIPELINE_2, SEQUENCE, TENSOR_2, assert_same_run
 from tests.model.dense import Dense, Design
 from tests.models import model_with, rough_weights
 from tests.objectives.cases import prepared
+from tests.planner.test_flops import counted_flops
 
 # Post-LN like BERT, but with GeGLU and RoPE, and a window in every second layer.
 TOY_FAMILY = Family(
@@ -123,7 +123,5 @@ def test_a_new_decoder_kind_trains_across_pipeline_stages_as_in_one_process(trai
 @pytest.mark.parametrize("settings", ["model.family=toy model.export_as=none", "decoder.kind=toy"])
 def test_the_flop_count_follows_a_new_variant(trainings, settings):
     run = prepared(trainings, f"{settings} data.format=full-sentences")
-    batch, model = first_batch(run), model_with(run.architecture, rough_weights(run.architecture), dropout=0.1)
-    with FlopCounterMode(display=False) as counter, torch.no_grad():
-        model(batch)
-    assert counter.get_total_flops() == pytest.approx(training_flops(run.architecture, batch) / PASSES, rel=0.02)
+    batch = first_batch(run)
+    assert training_flops(run.architecture, batch) == pytest.approx(PASSES * counted_flops(run.architecture, batch))
