@@ -13,6 +13,7 @@ import struct
 import tarfile
 import tracemalloc
 import zipfile
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -28,6 +29,7 @@ from megabpdec.preprocess import ReadOptions, formats
 from megabpdec.preprocess.corpus import Corpus, Shard
 from megabpdec.preprocess.sources import find_sources
 from megabpdec.readers.streams import zstd
+from tests.jobs import CONTEXT
 
 PAGES = [f"Page {number} opens.\n\nIts middle.\nPage {number} ends." for number in range(5)]
 FILES = {f"{number:04}.txt": f"{page}\n".encode() for number, page in enumerate(PAGES)}
@@ -457,15 +459,19 @@ def test_shards_and_resuming_divide_a_container_exactly(kind, read, small_chunks
     assert documents(Shard(0, 3), after=(0, 4)) == shards[0][5:]
 
 
+def peak_of_reading(name):
+    """For a process of its own, since `tracemalloc.stop` can crash Python 3.11 while pyarrow's threads run."""
+    tracemalloc.start()
+    tracemalloc.clear_traces()
+    for _ in Corpus(find_sources([name]), ReadOptions()).chunks():
+        pass
+    return tracemalloc.get_traced_memory()[1]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", PACKERS)
 def test_memory_is_level_at_ten_times_the_input(kind, read):
-    peaks = []
-    for count in (1000, 10_000):
-        write({"in": PACKERS[kind](random_texts(count))})
-        tracemalloc.start()
-        for _ in Corpus(find_sources(["in"]), ReadOptions()).chunks():
-            pass
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
+    write({"small": PACKERS[kind](random_texts(1000)), "large": PACKERS[kind](random_texts(10_000))})
+    with ProcessPoolExecutor(1, CONTEXT) as process:
+        peaks = list(process.map(peak_of_reading, ["small", "large"]))
     assert peaks[1] < peaks[0] + 1_000_000
