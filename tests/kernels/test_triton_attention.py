@@ -5,6 +5,7 @@ import subprocess
 import sys
 from itertools import accumulate
 
+import numpy as np
 import pytest
 import torch
 import triton
@@ -215,6 +216,10 @@ def test_compiles_into_one_graph(dropout, radius):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(
+    triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0",
+    reason="Triton 3.6's interpreter can't run a loop under numpy 2.4 or later",
+)
 def test_interpreter_can_be_chosen_after_triton_is_imported():
     script = """
 import os, sys, torch
