@@ -1,8 +1,11 @@
 """The pass inside the compiler, against eager PyTorch."""
 
+from functools import wraps
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from megabpdec.model.layers import RotaryEmbedding, split_parts
 from megabpdec_kernels import concatenation
@@ -26,15 +29,27 @@ def test_the_gradients_of_fused_projections_are_those_of_eager_pytorch(monkeypat
         wide, gate = F.linear(hidden, up_weight).chunk(2, -1)
         return rope.apply(query), rope.apply(key), value.tanh(), F.gelu(wide) * gate
 
-    widths, create = [], concatenation.ir.ConcatKernel.create
-
-    def spy(parts, dim):
-        widths.append([list(part.get_size()[1:]) for part in parts])
-        return create(parts, dim)
-
-    monkeypatch.setattr(concatenation.ir.ConcatKernel, "create", spy)
+    written, lower = [], concatenation._lower
+    monkeypatch.setattr(
+        concatenation, "_lower", wraps(lower)(lambda parts, shape: written.append(shape) or lower(parts, shape))
+    )
     expected, compiled = outputs(*inputs), fuse(outputs)(*inputs)
     upstream = [torch.randn_like(output) for output in expected]
     torch.testing.assert_close(compiled, expected)
     torch.testing.assert_close(*(torch.autograd.grad(each, inputs, upstream) for each in (compiled, expected)))
-    assert [[4, 2, 8], [2, 2, 8], [2, 2, 8]] in widths, "RoPE's halves must keep their own axis"
+    assert sorted(written) == [[24, -1], [24, -1, 2, 8]], "the gated MLP's, and one that keeps RoPE's halves"
+
+
+@pytest.mark.parametrize(
+    "concatenate",
+    [
+        pytest.param(lambda a: torch.cat([a.flatten(1), a.flatten(1).double()], 1), id="mixed types"),
+        pytest.param(lambda a: torch.cat([a.flatten(1), (a[:, :1] * 2).flatten(1)], 1), id="one key head"),
+        pytest.param(lambda a: torch.cat([a.flatten(1), a[:, :, 0, 0] * 2], 1), id="no common shape"),
+        pytest.param(lambda a: torch.cat([a.flatten(1), a.flatten(1)], 0), id="rows"),
+    ],
+)
+def test_other_concatenations_are_left_to_inductor(concatenate):
+    graph = make_fx(concatenate, tracing_mode="fake")(torch.ones(4, 3, 2, 8)).graph
+    concatenation.concatenate_in_place(graph)
+    assert graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default)
