@@ -64,6 +64,7 @@ class Progress(BaseModel):
     first_sample: int = 0  # of step 1; not 0 in a phase that continues through an earlier phase's data
     phase_seed: int = 0  # added to run.seed for samples and masks, so that a phase doesn't repeat an earlier one's
     loss_scaler: dict[str, int | float] = {}
+    best: list[tuple[int, float]] = []  # the steps that `checkpoint.keep_best` keeps, best first, with their metric
 
 
 class CheckpointMetadata(BaseModel):

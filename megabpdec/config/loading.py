@@ -68,7 +68,7 @@ def _preset_settings(presets: list[FlatSettings], from_user: FlatSettings) -> Fl
     merged = {name: value for preset in presets for name, value in preset.items()}
     changed = {name for name, value in from_user.items() if name in merged and value != merged[name]}
     dropped: Collection[str] = ()
-    if (merged | from_user).get("model.init_from"):
+    if (merged | from_user).get("model.init_from") and not _is_true((merged | from_user).get("model.grow")):
         # The shape is that model's. Only a later phase's own preset may change a property, such as RoPE's theta.
         phases = [preset for preset in presets if preset.get("model.init_from")]
         kept = {name for name in PROPERTY_SETTINGS if any(f"model.{name}" in phase for phase in phases)}
@@ -78,6 +78,10 @@ def _preset_settings(presets: list[FlatSettings], from_user: FlatSettings) -> Fl
     elif "model.hidden" in changed:
         dropped = ("mlp",)
     return {name: value for name, value in merged.items() if name.removeprefix("model.") not in dropped}
+
+
+def _is_true(value: Any) -> bool:
+    return validated(Config, {"model.grow": value or False, "model.init_from": "any"}).model.grow
 
 
 def _read_with_parents(name: str, beside: Path, depth: int) -> tuple[list[FlatSettings], FlatSettings]:

@@ -288,6 +288,9 @@ class ModelConfig(Section):
     """Adapt the `init_from` model to the data's tokenizer. Tokens in both vocabularies keep their embeddings, and a
     new token's embedding is made from those of its pieces. A tokenizer that only extends the model's doesn't need
     this."""
+    grow: bool = False
+    """Start a deeper or wider model from the weights of `init_from`. `layers`, `hidden`, `heads` and `mlp` may then be
+    larger than that model's."""
     init_step: PositiveInt | None = None
     """If `init_from` is a run, the step of the checkpoint to start from. Default: its last."""
     init_with: Annotated[list[Literal["decoder", "optimizer", "data"]], Listed] = []
@@ -297,6 +300,7 @@ class ModelConfig(Section):
     def _check(self) -> Self:
         if self.init_step or self.init_with or self.new_tokenizer:
             require(bool(self.init_from), "model.init_step, init_with and new_tokenizer need model.init_from")
+        require(not self.grow or bool(self.init_from), "model.grow needs a smaller model in model.init_from")
         require(self.window != 1, "model.window=1 lets a token see only itself. Set 2 or more, or 0 for no window")
         return self
 
@@ -414,6 +418,10 @@ class OneObjective(Section):
     """The largest factor by which a custom objective may lengthen a sequence."""
     mode_token: str | None = None
     """A special token that replaces `[CLS]`, so that the model can tell the objectives of a mixture apart."""
+    head: Annotated[str, Field(pattern=r"^\w+$")] | None = None
+    """In a mixture, the name of this objective's LM head. Objectives with the same name, or with none, share a head."""
+    distill: bool = True
+    """Whether this objective's targets learn from `distill.teacher`, if there is one."""
 
     @property
     def highest_rate(self) -> float:
@@ -468,6 +476,8 @@ class ObjectiveConfig(OneObjective):
     mixture: Annotated[dict[Annotated[str, Field(pattern=r"^\w+$")], MixtureComponent], Field(max_length=64)] = {}
     """Several objectives, each with a share of the samples: `{mlm: 3, causal: 1}`. An entry may also hold its own
     values of the settings from `kind` to `mode_token`: `{long: {kind: span, mean_span: 12, share: 1}, mlm: 3}`."""
+    export_head: str | None = None
+    """If a mixture has several LM heads, the name of the one that `export` writes."""
 
     @property
     def components(self) -> dict[str, MixtureComponent]:
@@ -508,6 +518,17 @@ class ObjectiveConfig(OneObjective):
         if components and kind not in ["mlm", *(component["kind"] for component in components.values())]:
             raise ValueError(f"objective.kind={kind} is not in the mixture. For it alone, set objective.mixture=null")
         return given | {"mixture": components}
+
+
+class DistillConfig(Section):
+    """Knowledge distillation from a frozen teacher, at the targets only."""
+
+    teacher: Annotated[str | None, LOCAL_PATH] = None
+    """The teacher: a Hugging Face name or folder, a Megatron checkpoint, or a run. It must have the same tokenizer."""
+    weight: Annotated[Share, TUNABLE] = 0.5
+    """The weight of the KL divergence from the teacher in the loss. The cross-entropy has the rest."""
+    temperature: Annotated[PositiveFloat, TUNABLE] = 1.0
+    """The softmax temperature of both models in the KL divergence."""
 
 
 CPU_MICRO_BATCH = 32  # the default on a CPU, where a larger micro-batch is no faster
@@ -622,6 +643,7 @@ class Config(Sections):
     model: ModelConfig = ModelConfig()
     decoder: DecoderConfig = DecoderConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
+    distill: DistillConfig = DistillConfig()
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     parallel: ParallelConfig = ParallelConfig()
