@@ -28,7 +28,8 @@ optimizer:
 - Write a list as `[1, 0]` or `1,0`. A count may be written as `1e5`.
 - `null` unsets a setting or empties a list. Where 0 turns something off, `null` does too, except that a
   model's property then has its default.
-- Where a setting takes steps or a share of the run, `1` is one step and `1.0` is the whole run.
+- Where a setting takes steps or a share of the run, `1` is one step and `1.0` is the whole run. Where it takes
+  [tokens or epochs](recipes.md#budgets), write `3B`, `500k tokens` or `0.5 epochs`.
 - A config file is UTF-8, or UTF-16 with a byte-order mark. It may be nested 8 levels deep, and may hold 1 MiB once its
   YAML aliases are expanded. An unknown or repeated setting is refused.
 - The batch size and the sequence length are at most 1,048,576. An encoder or a decoder has at most 1,024 layers, and a
@@ -38,7 +39,9 @@ The column "On resume" says what happens if a setting differs when a run resumes
 
 - **fixed**: the run refuses to resume.
 - **kept**: the run keeps the value that it had, unless you give another on the command line or in your own file.
-- **free**: the new value applies. Datasets and the tokenizer may move, but their content and the split can't change."""
+- **free**: the new value applies. Datasets and the tokenizer may move, but their content and the split can't change.
+
+The column "By phase" marks the settings that each [phase](recipes.md#phases) of a run may change."""
 
 
 def shown(setting: str, default: Any) -> str:
@@ -55,11 +58,12 @@ def on_resume(rule: ChangeRule) -> str:
 
 rules = Config.change_rules()
 print(INTRODUCTION)
-for name, section in Config():
+for name, section in Config().sections():
     print(f"\n## {name}\n")
     if section.__doc__:
         print(f"{section.__doc__}\n")
-    print("| Setting | Default | On resume | Meaning |\n|---|---|---|---|")
+    print("| Setting | Default | On resume | By phase | Meaning |\n|---|---|---|---|---|")
     for key, field in type(section).model_fields.items():
         setting, meaning = f"{name}.{key}", " ".join(str(field.description).split())
-        print(f"| `{key}` | {shown(setting, field.default)} | {on_resume(rules[setting])} | {meaning} |")
+        when = f"{on_resume(rules[setting])} | {'yes' if rules[setting].by_phase else ''}"
+        print(f"| `{key}` | {shown(setting, field.default)} | {when} | {meaning} |")

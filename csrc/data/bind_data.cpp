@@ -48,11 +48,13 @@ struct BlendReader {
     SampleFormat format;
     std::optional<PairFormat> pairs;
 
+    // `bounds` has two token offsets for each sample, to which running text is cut.
     // A damaged dataset raises ValueError(cause, the dataset's number).
-    py::tuple read(Array<int64_t> sources, Array<int64_t> samples, Array<int64_t> seeds) const {
+    py::tuple read(Array<int64_t> sources, Array<int64_t> samples, Array<int64_t> bounds, Array<int64_t> seeds) const {
         require(datasets.size() == indices.size(), "need an index for each dataset");
-        require(sources.size() == samples.size() && seeds.size() == samples.size(),
-                "need a source and a seed for each sample");
+        require(sources.size() == samples.size() && seeds.size() == samples.size() &&
+                    bounds.size() == 2 * samples.size(),
+                "need a source, bounds and a seed for each sample");
         const int64_t count = samples.size(), *owners = sources.data(), *numbers = samples.data();
         Array<int32_t> ids({count, format.length}), positions({count, format.length});
         Array<int32_t> labels({count, pairs ? pairs->max_pairs : 0});
@@ -61,8 +63,11 @@ struct BlendReader {
             py::gil_scoped_release release;
             // Samples lie far apart. Short loops let their cache misses overlap.
             std::vector<SampleRange> ranges(count);
-            for (int64_t i = 0; i < count; ++i)
+            for (int64_t i = 0; i < count; ++i) {
                 ranges[i] = SampleRange::of(numbers[i], view(indices.at(source = owners[i])));
+                if (bounds.data()[2 * i] > 0) ranges[i].offset = std::max(ranges[i].offset, bounds.data()[2 * i]);
+                ranges[i].end = std::min(ranges[i].end, bounds.data()[2 * i + 1]);
+            }
             for (int64_t i = 0, ahead = 0; i < count; ++i) {
                 const DatasetView& dataset = datasets[source = owners[i]].dataset;
                 if (pairs) {
@@ -88,13 +93,14 @@ struct BlendReader {
 
 py::tuple locate(const Sampler& sampler, Array<int64_t> samples) {
     const py::ssize_t count = samples.size();
-    Array<int64_t> sources(count), indices(count), epochs(count);
+    Array<int64_t> sources(count), indices(count), epochs(count), bounds({count, py::ssize_t{2}});
     for (py::ssize_t i = 0; i < count; ++i) {
         const SampleLocation found = sampler.locate(samples.data()[i]);
         sources.mutable_data()[i] = found.source, indices.mutable_data()[i] = found.index;
         epochs.mutable_data()[i] = found.epoch;
+        bounds.mutable_data()[2 * i] = found.low, bounds.mutable_data()[2 * i + 1] = found.high;
     }
-    return py::make_tuple(sources, indices, epochs);
+    return py::make_tuple(sources, indices, epochs, bounds);
 }
 
 Array<int64_t> assign_objectives(Array<int64_t> samples, const std::vector<uint64_t>& weights, uint64_t block,
@@ -147,11 +153,17 @@ void bind_data(py::module_& module) {
     py::class_<BlendReader>(module, "BlendReader")
         .def(py::init<std::vector<Dataset>, std::vector<Array<int64_t>>, SampleFormat, std::optional<PairFormat>>(),
              "datasets"_a, "indices"_a.noconvert(), "format"_a, "pairs"_a)
-        .def("read", &BlendReader::read, "sources"_a.noconvert(), "samples"_a.noconvert(), "seeds"_a.noconvert());
+        .def("read", &BlendReader::read, "sources"_a.noconvert(), "samples"_a.noconvert(), "bounds"_a.noconvert(),
+             "seeds"_a.noconvert());
+    py::class_<Slice>(module, "Slice").def(py::init<int64_t, int64_t, int64_t, int64_t>());
+    py::class_<Shuffle>(module, "Shuffle").def(py::init<int64_t, uint64_t, std::vector<Slice>>());
+    py::class_<SourceOrder>(module, "SourceOrder").def(py::init<uint64_t, std::vector<Shuffle>>());
     py::class_<Sampler>(module, "Sampler")
-        .def(py::init<std::vector<uint64_t>, std::vector<uint64_t>, uint64_t>(), "weights"_a, "sample_counts"_a,
-             "seed"_a)
+        .def(py::init<std::vector<uint64_t>, std::vector<SourceOrder>, uint64_t>(), "weights"_a, "sources"_a, "seed"_a)
         .def("locate", &locate, "samples"_a.noconvert());
+    module.def("turns_taken", [](uint64_t samples, const std::vector<uint64_t>& weights) {
+        return turns_taken(samples, running_totals(weights));
+    });
     module.def("map_file", &map_file, "descriptor"_a, "size"_a);
     module.def("assign_objectives", &assign_objectives, "samples"_a.noconvert(), "weights"_a, "block"_a, "seed"_a);
 }

@@ -23,7 +23,7 @@ from megabpdec.bench.workload import Workload, build_batch, micro_batch_samples
 from megabpdec.convert.hf.config import to_hf_config
 from megabpdec.errors import one_line
 from megabpdec.optim.lr_scheduler import get_lr
-from megabpdec.training.setup import Run
+from megabpdec.training.run import Run
 
 log = logging.getLogger(__name__)
 

@@ -22,7 +22,7 @@ from megabpdec.model.model import Model
 from megabpdec.objectives.batch import Capacity
 from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.training.dataloader import ALIGNMENT, StepData
-from megabpdec.training.setup import Run
+from megabpdec.training.run import Run
 from megabpdec.utils.resources import keep_freed_memory
 from megabpdec_kernels.attention import Attend
 

@@ -12,7 +12,7 @@ from megabpdec.bench.workload import Workload, build_batch, micro_batch_samples
 from megabpdec.model.attention import AttentionContexts, TransformerBlock
 from megabpdec.model.layers import DropoutSite
 from megabpdec.objectives.batch import Capacity
-from megabpdec.training.setup import Run
+from megabpdec.training.run import Run
 from megabpdec_kernels.attention import VarlenMetadata, with_window
 from megabpdec_kernels.attention.check import Case, check_case
 from megabpdec_kernels.fusion import compile_settings

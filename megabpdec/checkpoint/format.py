@@ -15,7 +15,8 @@ from safetensors.torch import load, save_file
 from torch import Tensor
 
 from megabpdec.config import Config
-from megabpdec.config.migration import checkpoint_from_version_1, checkpoint_from_version_2
+from megabpdec.config.migration import checkpoint_from_version_1, checkpoint_from_version_2, checkpoint_from_version_3
+from megabpdec.data.order import Cuts, Position
 from megabpdec.data.tokenizer import Tokenizer, load_saved_tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
@@ -24,7 +25,9 @@ from megabpdec.model.families import FAMILIES, NO_EXPORT
 from megabpdec.optim.build import OPTIMIZERS
 from megabpdec.utils.files import VersionedJson, checksum, make_readable, read_json
 
-FORMAT = VersionedJson("checkpoint", 3, (checkpoint_from_version_1, checkpoint_from_version_2))
+FORMAT = VersionedJson(
+    "checkpoint", 4, (checkpoint_from_version_1, checkpoint_from_version_2, checkpoint_from_version_3)
+)
 METADATA_FILE = "checkpoint.json"
 CHECKSUMS_FILE = "checksums.sha256"
 PASSTHROUGH_FILE = "carried.safetensors"  # passthrough tensors: those of the source model that this run doesn't train
@@ -59,12 +62,24 @@ class Progress(BaseModel):
 
     step: int = 0
     tokens: int = 0
-    updates: int = 0  # optimizer steps: skipped ones don't count, and an earlier phase's may
+    updates: int = 0  # optimizer steps: skipped ones don't count, and an earlier run's may
     handover_steps: int = 0  # steps that were trained as a Hugging Face class runs the model
-    first_sample: int = 0  # of step 1; not 0 in a phase that continues through an earlier phase's data
-    phase_seed: int = 0  # added to run.seed for samples and masks, so that a phase doesn't repeat an earlier one's
+    first_sample: int = 0  # of step 1; not 0 in a run that continues through an earlier run's data
+    phase_seed: int = 0  # added to run.seed for samples and masks, so that a run doesn't repeat an earlier one's
     loss_scaler: dict[str, int | float] = {}
     best: list[tuple[int, float]] = []  # the steps that `checkpoint.keep_best` keeps, best first, with their metric
+
+
+class PhaseRecord(BaseModel):
+    """What was settled when a phase began, and what a resumed run therefore doesn't work out again."""
+
+    name: str
+    steps: int  # as planned at the time. The last phase that has begun may still be given another budget
+    batch_sizes: tuple[int, int, int, int]  # as in `BatchSizes`
+    architecture: Architecture
+    data: list[str]
+    valid_data: list[str]
+    cuts: Cuts
 
 
 class CheckpointMetadata(BaseModel):
@@ -73,13 +88,26 @@ class CheckpointMetadata(BaseModel):
     release: str = ""  # the version of megabpdec that wrote the checkpoint
     progress: Progress
     architecture: Architecture
-    config: Config
+    config: Config  # of the phase that wrote it. `train.steps` is the whole run's last step
+    recipe: Config  # the whole config, in the user's units
+    phases: list[PhaseRecord] = []  # those that have begun. Versions 1 to 3 have none
+    origin: Position = Position()  # in the data, as it was taken over from model.init_from
+    position: Position | None = None  # in the data, for a run that branches off here
     data: list[str]  # fingerprints of the training data
     tokenizer: str  # its fingerprint
     valid_data: list[str] | None = None  # fingerprints of the validation data, which format version 1 lacks
     source: Provenance = Provenance()  # of model.init_from
     writers: dict[str, int] = {}  # for each weight, the rank whose files hold it and its optimizer state
     optimizer_state: dict[str, list[int]] | None = None  # for each state's name, the ranks that wrote a file of it
+
+    @property
+    def phase_index(self) -> int:
+        return max(0, len(self.phases) - 1)
+
+    @property
+    def ends_a_phase(self) -> bool:
+        """Whether this is the last step of a phase that another follows."""
+        return self.progress.step == sum(phase.steps for phase in self.phases) < self.config.train.steps
 
     @property
     def is_handed_over(self) -> bool:
@@ -158,6 +186,8 @@ class Checkpoint:
             "version": read_json(self.path / METADATA_FILE)["version"],
             "step": metadata.progress.step,
             "tokens": metadata.progress.tokens,
+            **({"phase": metadata.phases[-1].name} if metadata.recipe.phases else {}),
+            **({"best_steps": [step for step, _ in metadata.progress.best]} if metadata.progress.best else {}),
             **{name: getattr(architecture, name) for name in ("family", "layers", "hidden", "heads", "mlp")},
             **metadata.model_dump(mode="json")["architecture"],
             "kv_heads": architecture.num_kv_heads,

@@ -68,9 +68,9 @@ class CheckpointManager:
             if later > step and not (self.path(later) / DAMAGE_NOTE).exists():
                 self.set_aside(later, "superseded")
 
-    def prune(self, newest: int, keep: int | None, milestones: list[int]) -> None:
+    def prune(self, newest: int, keep: int | None, protected: list[int]) -> None:
         """Keep `keep` checkpoints, or all if None. Removes only ones older than `newest`, which was just written."""
-        older = [step for step in self.steps() if step < newest and step not in milestones]
+        older = [step for step in self.steps() if step < newest and step not in protected]
         surplus = [step for step in older if self._may_prune(step)][keep - 1 :] if keep else []
         for step in surplus:
             try:
@@ -91,13 +91,14 @@ class CheckpointManager:
                 log.warning("Can't remove %s yet (%s). The next save tries again.", folder, error)
 
     def _may_prune(self, step: int) -> bool:
-        """Not if it is damaged or unreadable, or a milestone by the config that it was saved with."""
+        """Not if it is damaged or unreadable, the end of a phase, or a milestone by the config it was saved with."""
         if (self.path(step) / DAMAGE_NOTE).exists():
             return False
         try:
-            return step not in Checkpoint(self.path(step)).metadata.config.checkpoint.milestones
+            metadata = Checkpoint(self.path(step)).metadata
         except UserError:
             return False
+        return step not in metadata.config.checkpoint.milestones and not metadata.ends_a_phase
 
     def _mark_for_removal(self, step: int) -> None:
         """Give the checkpoint a temporary name, so that a half-removed one is never taken for a damaged one."""

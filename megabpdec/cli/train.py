@@ -65,6 +65,8 @@ def preview(
     if as_json:
         print_result(sequences_of(run, step), as_json)
     else:
+        if name := run.phases[run.timeline.phase_at(step)].name:
+            print(f"Step {step:,} is in the phase {name}.")
         show(sequences_of(run, step), run.tokenizer)
 
 
@@ -187,7 +189,7 @@ def slurm(
     from megabpdec.slurm import submit as submission  # which imports PyTorch
 
     run = submission.preflight_job(settings, request)
-    text = training_script(run.config, request, submission.training_memory_gib(run, request))
+    text = training_script(run.recipe, request, submission.training_memory_gib(run, request))
     folder.mkdir(parents=True, exist_ok=True)  # without a folder for its log, a job fails silently
     if output:
         with atomic(output) as temporary:

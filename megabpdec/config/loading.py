@@ -5,15 +5,14 @@ Every value is text until the schema gives it a type. YAML's own guesses are the
 """
 
 import json
-import reprlib
+import re
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from difflib import SequenceMatcher
 from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.constructor import BaseConstructor
@@ -21,25 +20,27 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLWarning
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 from ruamel.yaml.reader import ReaderError
 
+from megabpdec.config.phases import overlaid, phase_names, with_phases
 from megabpdec.config.schema import (
+    PHASE_NAME,
     PROPERTY_SETTINGS,
     SHAPE_SETTINGS,
     Config,
     DecoderConfig,
     ObjectiveConfig,
-    Section,
     flatten_settings,
-    nest_settings,
+    split_phase,
 )
+from megabpdec.config.validation import validated
 from megabpdec.errors import UserError
 from megabpdec.utils.text import decode
 
 T = TypeVar("T")
-Schema = TypeVar("Schema", bound=Section)
 FlatSettings = dict[str, Any]  # by dotted name
 
 PRESETS = Path(str(resources.files("megabpdec.presets")))
 DEFAULTS = Config().flat()
+SECTIONS = dict(Config().sections())
 RESOLVED = "config.resolved.yaml"
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 8
@@ -53,19 +54,36 @@ def preset_names() -> list[str]:
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     """`name` is a preset or a file. Overrides beat it, and it beats whatever it `extends`."""
-    presets, from_user = _read_with_parents(name, Path(), depth=0)
-    from_command = dict(map(parse_override, overrides))
-    from_user |= from_command
-    settings = _preset_settings(presets, from_user) | from_user
+    presets, files = _read_with_parents(name, Path(), depth=0)
+    from_command = dict(pair for override in overrides for pair in _override_settings(override))
+    _check_phases_exist(from_command, overlaid(*presets, *files))
+    from_user = overlaid(*files, from_command)
+    settings = overlaid(_preset_settings(presets, from_user), *files, from_command)
     if settings.get("run.dir") is None:
         settings["run.dir"] = _default_run_dir(Path(name).expanduser())
     # Lowering checkpoint.keep deletes checkpoints, so on a resume only the command line may do that.
-    return validated(Config, settings).with_given(from_user.keys() - {"checkpoint.keep"} | from_command.keys())
+    given = from_user.keys() - {"checkpoint.keep"} | from_command.keys()
+    return with_phases(settings, given)
+
+
+def _override_settings(text: str) -> Iterable[tuple[str, Any]]:
+    if not text.startswith("phases={"):
+        return [parse_override(text)]
+    phases = parse_yaml(text.removeprefix("phases="), "The value of phases")
+    return [(known_setting(name, DEFAULTS), value) for name, value in flatten_settings({"phases": phases}).items()]
+
+
+def _check_phases_exist(from_command: FlatSettings, from_files: FlatSettings) -> None:
+    """Or a typing error would add a phase."""
+    names = phase_names(from_files)
+    for name in phase_names(from_command) if names and "phases" not in from_command else ():
+        if name not in names:
+            raise UserError(f"There is no phase {name}. The phases are {', '.join(names)}. Add new ones in a file.")
 
 
 def _preset_settings(presets: list[FlatSettings], from_user: FlatSettings) -> FlatSettings:
     """Merges the presets, and leaves out what they say about another model than the one that is asked for."""
-    merged = {name: value for preset in presets for name, value in preset.items()}
+    merged = overlaid(*presets)
     changed = {name for name, value in from_user.items() if name in merged and value != merged[name]}
     dropped: Collection[str] = ()
     if (merged | from_user).get("model.init_from") and not _is_true((merged | from_user).get("model.grow")):
@@ -84,8 +102,8 @@ def _is_true(value: Any) -> bool:
     return validated(Config, {"model.grow": value or False, "model.init_from": "any"}).model.grow
 
 
-def _read_with_parents(name: str, beside: Path, depth: int) -> tuple[list[FlatSettings], FlatSettings]:
-    """Follows `extends`. Returns the settings of each preset, parents first, and those from the user's files."""
+def _read_with_parents(name: str, beside: Path, depth: int) -> tuple[list[FlatSettings], list[FlatSettings]]:
+    """Follows `extends`. Returns the settings of each preset and of each of the user's files, parents first."""
     if depth > MAX_DEPTH:
         raise UserError(f"{name} is more than {MAX_DEPTH} `extends` deep. Do the files extend each other?")
     path = find_yaml(name, PRESETS, beside, "preset")
@@ -93,14 +111,14 @@ def _read_with_parents(name: str, beside: Path, depth: int) -> tuple[list[FlatSe
     parent = content.pop("extends", None)
     if not isinstance(parent, str | None):
         raise UserError(f"{path}: `extends` takes one preset or file.")
-    presets, from_user = _read_with_parents(parent, path.parent, depth + 1) if parent else ([], {})
+    presets, files = _read_with_parents(parent, path.parent, depth + 1) if parent else ([], [])
     own = {}
     for setting, value in flatten_settings(content, str(path)).items():
-        is_empty_section = value is None and setting in Config.model_fields
+        is_empty_section = value is None and split_phase(setting)[1] in SECTIONS
         is_stale = setting == "run.dir" and path.name == RESOLVED  # earlier releases stored it, and this may be a copy
         if not is_empty_section and not is_stale:
             own[known_setting(setting, DEFAULTS, f" in {path}")] = value
-    return ([*presets, own], from_user) if name in preset_names() else (presets, from_user | own)
+    return ([*presets, own], files) if name in preset_names() else (presets, [*files, own])
 
 
 def _default_run_dir(config: Path) -> str:
@@ -119,22 +137,6 @@ def parse_override(text: str, known: Collection[str] = DEFAULTS) -> tuple[str, A
     if value.startswith(("[", "{")):
         return known_setting(setting, known), parse_yaml(value, f"The value of {setting}")
     return known_setting(setting, known), None if value in NULLS else value
-
-
-def validated(schema: type[Schema], settings: Mapping[str, Any]) -> Schema:
-    try:
-        return schema.model_validate(nest_settings(settings))
-    except ValidationError as error:
-        raise UserError(explain(error)) from None
-
-
-def explain(error: ValidationError) -> str:
-    """The first of pydantic's errors, as one sentence."""
-    problem = error.errors()[0]
-    if problem["type"] == "value_error":
-        return f"{problem['msg'].removeprefix('Value error, ')}."
-    setting = ".".join(map(str, problem["loc"][: 4 if "mixture" in problem["loc"] else 2]))
-    return f"{setting} can't be {reprlib.repr(problem['input'])}: {problem['msg'][0].lower()}{problem['msg'][1:]}."
 
 
 MIN_SIMILARITY = 0.75  # lets two letters of four be swapped
@@ -166,6 +168,9 @@ USUAL_NAMES = {
     "model.dropout": "hidden_dropout_prob attention_probs_dropout_prob attention_dropout embedding_dropout mlp_dropout",
     "objective.rate": "mask_prob mlm_probability",
     "train.steps": "train_iters max_steps",
+    "train.tokens": "max_tokens train_tokens max_duration",
+    "train.epochs": "num_train_epochs max_epochs",
+    "train.batch_rampup": "rampup_batch_size batch_size_warmup_tokens",
     "train.global_batch": "batch_size global_batch_size",
     "train.micro_batch": "micro_batch_size local_batch_size per_device_train_batch_size gradient_accumulation_steps",
     "train.recompute": "activation_checkpointing gradient_checkpointing recompute_activations",
@@ -197,8 +202,11 @@ def did_you_mean(name: str, known: Collection[str]) -> str:
 
 
 def known_setting(setting: str, known: Collection[str], where: str = "") -> str:
-    if setting in known:
+    prefix, name = split_phase(setting)
+    if setting in known or (known is DEFAULTS and re.fullmatch(rf"phases(\.{PHASE_NAME})?", setting)):
         return setting
+    if prefix and known is DEFAULTS:
+        return prefix + known_setting(name, known, f" in {prefix[:-1]}{where}")
     in_section = [name for name in known if name.startswith(f"{setting}.")]
     hint = f" That is a section, with settings such as {in_section[0]}." if in_section else did_you_mean(setting, known)
     listing = f" The settings are {'listed in docs/config.md' if known is DEFAULTS else ', '.join(known)}."
@@ -290,7 +298,8 @@ def as_overrides(config: Config) -> list[str]:
     objective, decoder = ObjectiveConfig(kind=config.objective.kind), DecoderConfig(kind=config.decoder.kind)
     defaults = Config().model_copy(update={"objective": objective, "decoder": decoder}).flat()  # some follow the kind
     defaults |= {setting: DEFAULTS[setting] for setting in ("objective.kind", "decoder.kind")}
-    stated = {name: value for name, value in config.flat().items() if value != defaults[name] or name in config.given}
+    settings, given = config.flat(), config.given
+    stated = {name: settings[name] for name in settings if defaults.get(name, ...) != settings[name] or name in given}
     return [as_override(name, value) for name, value in stated.items() if name != "run.dir"]
 
 
@@ -298,7 +307,12 @@ def with_stored(config: Config, stored: Mapping[str, Any], settings: Collection[
     """`config` with the stored values of `settings`. Equal values are taken too, to keep version 1's 1.0 one step."""
     now = config.flat()
     taken = [name for name in now.keys() & stored.keys() if name in settings or _same(stored[name], now[name])]
-    return validated(Config, now | {name: stored[name] for name in taken}).with_given(config.given)
+    merged = now | {name: stored[name] for name in taken}
+    for prefix in (f"phases.{phase}." for phase in config.phases):  # a phase has only the settings that it states
+        own = {name: merged.pop(name) for name in now if name.startswith(prefix)}
+        merged |= {name: value for name, value in own.items() if name not in settings}
+        merged |= {name: value for name, value in stored.items() if name.startswith(prefix) and name in settings}
+    return validated(Config, merged).with_given(config.given)
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:

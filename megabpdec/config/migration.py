@@ -74,6 +74,11 @@ def checkpoint_from_version_2(old: dict[str, Any]) -> dict[str, Any]:
     return old | {"architecture": architecture, "source": source | {"hf_settings": source.get("classifier", {})}}
 
 
+def checkpoint_from_version_3(old: dict[str, Any]) -> dict[str, Any]:
+    """A run had one phase, and its config counted steps."""
+    return old | {"recipe": old["config"]}
+
+
 def arm_from_version_1(old: dict[str, Any]) -> dict[str, Any]:
     return {"settings": from_version_1(old["settings"])}
 

@@ -4,15 +4,25 @@ docs/config.md is generated from this file, so a setting's docstring is its entr
 """
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from itertools import takewhile
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, WrapValidator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    WrapValidator,
+    model_serializer,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
+from megabpdec.config.units import MAX_EPOCHS, MAX_TOKENS, Amount, AmountAsText, amount_or, as_count
 from megabpdec.errors import UserError
 
 
@@ -24,7 +34,8 @@ class ChangeRule:
     sticky: bool = False  # a resumed run keeps its stored value, unless the user gives the setting again
     in_study: bool = False  # it may change after a study's runs have begun
     between_ranks: bool = False  # the ranks of one job may have different values
-    reorders_samples: bool = False  # a later phase with another value can't continue at the same place in the data
+    reorders_samples: bool = False  # a later run with another value can't continue the same shuffle of the data
+    by_phase: bool = False  # each phase of a run may have its own value
 
 
 OPERATIONAL = ChangeRule(on_resume="allow", in_study=True)  # says how to run, and not what to compute
@@ -32,6 +43,12 @@ STICKY_OPERATIONAL = replace(OPERATIONAL, sticky=True)
 LOCAL_PATH = replace(OPERATIONAL, between_ranks=True)  # files may move: their content is compared instead
 TUNABLE = ChangeRule(on_resume="warn", sticky=True)
 SAMPLE_ORDER = ChangeRule(reorders_samples=True)
+BY_PHASE = ChangeRule(by_phase=True)  # may be added to any other rule, or be stated for a whole section
+BUDGET = replace(TUNABLE, in_study=True, by_phase=True)
+
+# Each group has several ways to say one thing, so giving one of its settings unsets the others.
+BUDGET_SETTINGS = ("train.steps", "train.tokens", "train.epochs")
+ALTERNATIVES = (BUDGET_SETTINGS, ("train.global_batch", "train.batch_tokens"))
 
 # A size past these is a typing error, and trying it would hang or exhaust the machine.
 MAX_COUNT = 1 << 40
@@ -39,6 +56,8 @@ MAX_BATCH = 1 << 20
 MAX_LENGTH = 1 << 20
 MAX_LAYERS = 1024
 MAX_WIDTH = 1 << 16
+MAX_PHASES = 64
+PHASE_NAME = r"[\w-]{1,40}"
 
 
 def _as_list(value: Any) -> Any:
@@ -78,6 +97,10 @@ BatchSize = Annotated[int, Field(ge=1, le=MAX_BATCH), Integer]
 StepsOrShare = Annotated[
     float, Field(ge=0, le=MAX_COUNT), WrapValidator(_as_steps_or_share), PlainSerializer(lambda value: value)
 ]
+Count = BeforeValidator(as_count)
+Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS), Count]
+Duration = Annotated[float | Amount, amount_or(StepsOrShare), AmountAsText]
+Interval = Annotated[int | Amount, amount_or(NonNegativeInt), AmountAsText]
 StepRange = Annotated[tuple[PositiveInt, PositiveInt], Dashed]
 Split = Annotated[list[NonNegativeFloat], Field(min_length=2, max_length=3), Listed]
 Blend = str | list[str] | dict[str, str | float]
@@ -86,16 +109,23 @@ Activation = Literal["gelu", "gelu_pytorch_tanh", "silu", "relu"]
 Norm = Literal["layer_norm", "rms_norm"]
 PositionKind = Literal["learned", "rope"]
 LayerType = Literal["global", "local"]
+LayerTypes = Annotated[tuple[LayerType, ...], Field(min_length=1, max_length=MAX_LAYERS), Listed]
+Theta = Annotated[float, Field(gt=1, le=1e15)]
+DecayShape = Literal["linear", "cosine", "1-sqrt"]
+ValidationMetric = Literal[
+    "valid_export_loss", "valid_loss", "valid_encoder_loss", "valid_mask_loss", "valid_mask_accuracy"
+]
 LMHeadKind = Literal["dense_norm", "two_layer", "none"]
 
 
 def require(condition: bool, message: str) -> None:
-    """For validators: pydantic collects a ValueError, and `loading.explain` turns it into the user's message."""
+    """For validators: pydantic collects a ValueError, and `validation.explain` turns it into the user's message."""
     if not condition:
         raise ValueError(message)
 
 
-def in_steps(steps_or_share: float, total_steps: int) -> int:
+def in_steps(steps_or_share: float | Amount, total_steps: int) -> int:
+    assert not isinstance(steps_or_share, Amount), "only a run's `Timeline` can turn tokens or epochs into steps"
     return steps_or_share if isinstance(steps_or_share, int) else round(steps_or_share * total_steps)
 
 
@@ -108,24 +138,58 @@ def flatten_settings(sections: Mapping[str, Any], origin: str = "The config") ->
     """Turns `{"model": {"layers": 4}}` into `{"model.layers": 4}`. Names that are dotted already pass through."""
     flat: dict[str, Any] = {}
     for section, body in sections.items():
-        is_section = isinstance(body, dict) and "." not in str(section)
-        settings = {f"{section}.{name}": value for name, value in body.items()} if is_section else {str(section): body}
+        settings = {str(section): body}
+        if section == "phases" and body:
+            settings = dict(_flatten_phases(body, origin))
+        elif isinstance(body, dict) and "." not in str(section):
+            settings = {f"{section}.{name}": value for name, value in body.items()}
         for name in settings.keys() & flat.keys():
             raise UserError(f"{origin} gives {name} twice.")
         flat |= settings
     return flat
 
 
+def _flatten_phases(phases: Any, origin: str) -> Iterator[tuple[str, Any]]:
+    if not isinstance(phases, dict) or not all(isinstance(body, dict | None) for body in phases.values()):
+        raise UserError(f"{origin}: give each phase a name and its sections, as in phases: {{long: {{data: ...}}}}.")
+    for phase, body in phases.items():
+        if not re.fullmatch(PHASE_NAME, str(phase)):
+            raise UserError(f"{origin}: name a phase with up to 40 letters, digits, _ and -, not {str(phase)[:80]!r}.")
+        if not body:
+            yield f"phases.{phase}", None
+        yield from ((f"phases.{phase}.{name}", value) for name, value in flatten_settings(body or {}, origin).items())
+
+
 def nest_settings(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    sections: dict[str, dict[str, Any]] = {}
+    sections: dict[str, Any] = {}
     for dotted, value in settings.items():
-        section, name = dotted.split(".")
-        sections.setdefault(section, {})[name] = value
+        *path, name = dotted.split(".")
+        inner = sections
+        for part in path:
+            inner = inner.setdefault(part, {})
+        inner[name] = value
     return sections
+
+
+def split_phase(setting: str) -> tuple[str, str]:
+    """Splits `phases.long.data.seq_len` into `phases.long.` and `data.seq_len`. Other settings have no such prefix."""
+    found = re.fullmatch(rf"(phases\.{PHASE_NAME}\.)(.*)", setting)
+    return (found[1], found[2]) if found else ("", setting)
+
+
+def alternatives_to(setting: str) -> list[str]:
+    prefix, name = split_phase(setting)
+    return [prefix + other for group in ALTERNATIVES if name in group for other in group if other != name]
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    by_phase: ClassVar[bool] = False  # for the fields that state no rule
+
+    @classmethod
+    def rule(cls, setting: str) -> ChangeRule:
+        rules = [rule for rule in cls.model_fields[setting].metadata if isinstance(rule, ChangeRule)]
+        return replace(rules[0], by_phase=rules[-1].by_phase) if rules else ChangeRule(by_phase=cls.by_phase)
 
 
 class Sections(Section):
@@ -136,32 +200,35 @@ class Sections(Section):
 
     @classmethod
     def change_rules(cls) -> dict[str, ChangeRule]:
-        return {
-            f"{name}.{setting}": next((rule for rule in field.metadata if isinstance(rule, ChangeRule)), ChangeRule())
-            for name, section in cls.model_fields.items()
-            for setting, field in type(section.default).model_fields.items()
-        }
+        return {f"{name}.{setting}": each.rule(setting) for name, each in cls().sections() for setting, _ in each}
+
+    def sections(self) -> list[tuple[str, Section]]:
+        return [(name, section) for name, section in self if isinstance(section, Section)]
 
     @property
     def given(self) -> set[str]:
         """The settings that the user gave, as opposed to those that have a default or a preset's value."""
-        return {f"{name}.{setting}" for name, section in self for setting in section.model_fields_set}
+        given = {f"{name}.{setting}" for name, section in self.sections() for setting in section.model_fields_set}
+        return given | {name for name in self.model_fields_set if name.startswith("phases.")}
 
     def with_given(self, given: Collection[str]) -> Self:
         sections = {}
-        for name, section in self:
+        for name, section in self.sections():
             fields_set = {setting for setting, _ in section if f"{name}.{setting}" in given}
             sections[name] = section.model_construct(fields_set, **dict(section))
-        return self.model_copy(update=sections)
+        return self.model_construct({name for name in given if name.startswith("phases.")}, **dict(self) | sections)
 
 
 class DataConfig(Section):
     """A sample is one training example of up to `seq_len` tokens. It may pack several sequences."""
 
-    train: Annotated[Blend | None, LOCAL_PATH] = None
+    train: Annotated[Blend | None, LOCAL_PATH, BY_PHASE] = None
     """The training data: a dataset's prefix, a glob or a list of prefixes (weighted by size), or a blend with weights,
     written `30 a 70 b` or `{a: 30, b: 70}`."""
-    valid: Annotated[Blend | None, LOCAL_PATH] = None
+    temperature: Annotated[Share | None, BY_PHASE] = None
+    """Weight each entry of `data.train` by its tokens (or its given weight) to this power, so that small ones are read
+    more often. 1 is by size, and 0 is equally. mT5's and XLM-R's alpha of 0.3 is 0.3 here."""
+    valid: Annotated[Blend | None, LOCAL_PATH, BY_PHASE] = None
     """The validation data, in the same forms. It must not overlap `data.train`."""
     split: Annotated[Split | None, ChangeRule(on_resume="allow")] = None
     """Instead of `data.valid`, split each dataset's documents into training, validation and unused parts, in
@@ -171,12 +238,12 @@ class DataConfig(Section):
     tokenizer: Annotated[str | None, LOCAL_PATH] = None
     """A tokenizer's folder or Hugging Face name. Default: the dataset's or, unless that one extends it, the
     tokenizer of `model.init_from`."""
-    seq_len: Annotated[int, Field(ge=3, le=MAX_LENGTH), Integer, SAMPLE_ORDER] = 512
+    seq_len: Annotated[int, Field(ge=3, le=MAX_LENGTH), Integer, SAMPLE_ORDER, BY_PHASE] = 512
     """The sequence length: the most tokens in a sample, special tokens included."""
-    format: Annotated[SampleFormat, SAMPLE_ORDER] = "full-sentences"
+    format: Annotated[SampleFormat, SAMPLE_ORDER, BY_PHASE] = "full-sentences"
     """How text is packed into a sample. `full-sentences` makes one sequence, which may cross documents. The others
     make one sequence for each document (`doc-sentences`) or for each pair (`segment-pair`, `sentence-pair`)."""
-    short_share: Annotated[Share, SAMPLE_ORDER] = 0.1
+    short_share: Annotated[Share, SAMPLE_ORDER, BY_PHASE] = 0.1
     """With `segment-pair`, the share of documents that are cut into shorter pairs (BERT's `short_seq_prob`)."""
     skip: Annotated[list[StepRange], Listed, ChangeRule(on_resume="allow")] = []
     """Ranges of steps whose data is skipped, such as `1200-1300`. Step 1200 then trains on the data of step 1301."""
@@ -214,8 +281,8 @@ class ModelConfig(Section):
     mlp: Annotated[int, Field(ge=1, le=4 * MAX_WIDTH), Integer] | None = None
     """The MLP's intermediate size. Default: 4 times `hidden`, or 1.5 times in `modern` and `ultrabert`."""
     max_positions: Annotated[int, Field(ge=1, le=MAX_LENGTH), Integer] | None = None
-    """The longest sequence that the model accepts. Default: 512, or `data.seq_len` if that is more. With
-    `init_from`, a larger value than that model's extends its positions."""
+    """The longest sequence that the model accepts. Default: 512, or the longest `data.seq_len` if that is more.
+    With `init_from`, a larger value than that model's extends its positions."""
     export_as: str | None = None
     """The `transformers` model type that `export` writes. Default: the family's. The `bert` family can also be
     exported as `roberta`, `xlm-roberta` or `camembert`. `none` gives up the export, and so allows properties that no
@@ -248,14 +315,14 @@ class ModelConfig(Section):
     """Grouped-query attention: the number of key and value heads, which must divide `heads`. Default: `heads`."""
     positions: PositionKind | None = None
     """Learned position embeddings, or rotary ones (RoPE)."""
-    rope_theta: Annotated[float, Field(gt=1, le=1e15)] | None = None
+    rope_theta: Annotated[Theta | None, BY_PHASE] = None
     """RoPE's base in global layers. It may differ from that of `init_from`."""
-    local_rope_theta: Annotated[float, Field(gt=1, le=1e15)] | None = None
+    local_rope_theta: Annotated[Theta | None, BY_PHASE] = None
     """RoPE's base in local layers. It may differ from that of `init_from`. Default: the family's, or `rope_theta`."""
-    window: Annotated[int, Field(ge=0, le=2 * MAX_LENGTH), Integer] | None = None
+    window: Annotated[Annotated[int, Field(ge=0, le=2 * MAX_LENGTH), Integer] | None, BY_PHASE] = None
     """The sliding window of local layers: a token attends to itself and to `window` // 2 tokens on each side. 0 makes
     every layer global. It may differ from that of `init_from`."""
-    layer_types: Annotated[tuple[LayerType, ...], Field(min_length=1, max_length=MAX_LAYERS), Listed] | None = None
+    layer_types: Annotated[LayerTypes | None, BY_PHASE] = None
     """Which layers have the `window`: a list of `global` and `local`, which is repeated over the encoder's layers. It
     may differ from that of `init_from`. Default: `global,local,local`, or `local,local,global` in `ultrabert`."""
     token_types: Annotated[int, Field(ge=0, le=MAX_WIDTH), Integer] | None = None
@@ -276,7 +343,7 @@ class ModelConfig(Section):
     0 shares nothing."""
     layers_per_group: Annotated[int, Field(ge=1, le=MAX_LAYERS), Integer] | None = None
     """With `layer_groups`, the number of distinct layers that each group repeats in turn."""
-    dropout: BelowOne = 0.1
+    dropout: Annotated[BelowOne, BY_PHASE] = 0.1
     """The dropout rate for embeddings, attention weights and each sublayer's output. With `init_from`, the default is
     that model's."""
     kernels: Annotated[Literal["auto", "triton", "torch"], OPERATIONAL] = "auto"
@@ -324,6 +391,8 @@ DECODER_RULES = {"emd": DecoderRules(unmasks=False), "cross": DecoderRules(unmas
 
 class DecoderConfig(Section):
     """The layers that follow the encoder in pretraining."""
+
+    by_phase = True
 
     kind: str = "bpdec"
     """`bpdec`, `emd` (DeBERTa's decoder), `cross` (an encoder-decoder), or a custom layer as `module:name`."""
@@ -383,6 +452,8 @@ XLNET_DEFAULTS = {"rate": 1 / 6, "unit": "window", "ngram_words": 5}
 
 
 class OneObjective(Section):
+    by_phase = True
+
     kind: str = "mlm"
     """`mlm`, `permutation`, `causal`, `prefix`, `span`, `cm3`, or a custom function as `module:name`."""
     rate: Share = 0.15
@@ -523,11 +594,11 @@ class ObjectiveConfig(OneObjective):
 class DistillConfig(Section):
     """Knowledge distillation from a frozen teacher, at the targets only."""
 
-    teacher: Annotated[str | None, LOCAL_PATH] = None
+    teacher: Annotated[str | None, LOCAL_PATH, BY_PHASE] = None
     """The teacher: a Hugging Face name or folder, a Megatron checkpoint, or a run. It must have the same tokenizer."""
-    weight: Annotated[Share, TUNABLE] = 0.5
+    weight: Annotated[Share, TUNABLE, BY_PHASE] = 0.5
     """The weight of the KL divergence from the teacher in the loss. The cross-entropy has the rest."""
-    temperature: Annotated[PositiveFloat, TUNABLE] = 1.0
+    temperature: Annotated[PositiveFloat, TUNABLE, BY_PHASE] = 1.0
     """The softmax temperature of both models in the KL divergence."""
 
 
@@ -535,27 +606,74 @@ CPU_MICRO_BATCH = 32  # the default on a CPU, where a larger micro-batch is no f
 
 
 class TrainConfig(Section):
-    steps: Annotated[PositiveInt, replace(TUNABLE, in_study=True)] = 100_000
-    """The number of optimizer steps, which is also the length of the learning rate schedule."""
+    """A run's budget is one of `steps`, `tokens` and `epochs`. With [phases](recipes.md#phases), each has its own, and
+    one that is given here is divided among them in proportion to those."""
+
+    by_phase = True
+
+    steps: Annotated[PositiveInt, Count, BUDGET] = 100_000
+    """The budget in optimizer steps. The learning rate schedule spans it."""
+    tokens: Annotated[Tokens | None, BUDGET] = None
+    """The budget in tokens, such as `50B`. Special tokens count, and padding doesn't."""
+    epochs: Annotated[Annotated[float, Field(gt=0, le=MAX_EPOCHS)] | None, BUDGET] = None
+    """The budget in epochs. An epoch of a blend is as many samples as its datasets have together."""
     global_batch: BatchSize = 256
     """The global batch size: the samples in one optimizer step, over all ranks."""
-    micro_batch: Annotated[PositiveInt | Literal["auto"] | None, STICKY_OPERATIONAL] = None
+    batch_tokens: Tokens | None = None
+    """The global batch size in tokens, such as `4M`. It sets `global_batch` to this over `data.seq_len`."""
+    initial_batch: Duration = 0
+    """Start with this smaller batch: samples, tokens, or a share of the global batch size. 0 keeps it constant."""
+    batch_increment: Duration = 0
+    """How much the batch grows at a time, in the same units. Default: `initial_batch`."""
+    batch_rampup: Duration = 0
+    """How long the batch takes to reach its full size: steps, tokens, epochs, or a share of the budget. It spends
+    equally many steps at each size."""
+    micro_batch: Annotated[PositiveInt | Literal["auto"] | None, STICKY_OPERATIONAL, BY_PHASE] = None
     """The micro-batch size: the most samples that a rank processes at once. Gradient accumulation makes up the global
     batch size, so this changes only speed, memory and rounding. `auto` is the largest that fits in memory. Default:
     `auto` on a GPU. On a CPU it is 32, or fewer if those can't fit."""
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], TUNABLE] = "auto"
     """`fp32`, or mixed precision in `bf16` or `fp16`. `auto` is bf16 where the GPU or CPU has it in hardware, fp16 on
     an older GPU, and otherwise fp32."""
-    recompute: Annotated[bool, OPERATIONAL] = False
+    recompute: Annotated[bool, OPERATIONAL, BY_PHASE] = False
     """Activation checkpointing: save memory by recomputing each layer in the backward pass."""
     compile: Annotated[Literal["auto"] | bool, OPERATIONAL] = "auto"
     """Fuse each layer's small operations with `torch.compile`. `auto` does so on a GPU only."""
     profile: Annotated[StepRange | None, OPERATIONAL] = None
     """A range of steps to profile, such as `10-12`. Each rank writes a trace to `profile/` in the run's folder."""
-    validate_every: Annotated[NonNegativeInt, OPERATIONAL] = 1000
-    """Steps between validations. The run also validates before its first step and after its last. 0 turns all off."""
-    validate_rows: Annotated[PositiveInt, replace(TUNABLE, in_study=True)] = 1024
+    validate_every: Annotated[Interval, OPERATIONAL, BY_PHASE] = 1000
+    """Steps, tokens or epochs between validations. The run also validates before its first step, and at the end of
+    each phase. 0 turns all off."""
+    validate_rows: Annotated[PositiveInt, replace(TUNABLE, in_study=True), BY_PHASE] = 1024
     """The most samples to validate on. The samples and their masks are the same every time, and for every seed."""
+
+    @property
+    def budget(self) -> Amount:
+        if self.tokens or self.epochs:
+            return Amount(self.tokens, "tokens") if self.tokens else Amount(self.epochs or 0, "epochs")
+        return Amount(self.steps, "steps")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_of_each_group(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for group in ALTERNATIVES:
+            stated = [name for name in group if given.get(name.removeprefix("train.")) is not None]
+            require(len(stated) < 2, f"give only one of {' and '.join(stated)}")
+        is_in_tokens = re.fullmatch(r"[\d.]+\s*([kmb]|[kmb]?\s*tok\w*)", str(given.get("global_batch")).lower())
+        require(not is_in_tokens, "train.global_batch counts samples. Give a size in tokens as train.batch_tokens")
+        return {
+            name: value for name, value in given.items() if value is not None or name not in ("steps", "global_batch")
+        }
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for size in (self.initial_batch, self.batch_increment):
+            require(getattr(size, "unit", "") != "epochs", "a batch size can't be given in epochs")
+        if self.initial_batch:
+            require(bool(self.batch_rampup), "train.initial_batch needs train.batch_rampup, the time to grow in")
+        return self
 
     def micro_batch_on(self, gpu: bool) -> int | Literal["auto"]:
         """`micro_batch`, or its default for that kind of device."""
@@ -565,24 +683,27 @@ class TrainConfig(Section):
 class OptimizerConfig(Section):
     name: Annotated[str, ChangeRule(sticky=True)] = "adamw"
     """The optimizer. `lamb` is for very large batch sizes."""
-    lr: Annotated[NonNegativeFloat, TUNABLE] = 1e-4
+    lr: Annotated[NonNegativeFloat, TUNABLE, BY_PHASE] = 1e-4
     """The peak learning rate."""
-    schedule: Annotated[Literal["linear", "cosine", "wsd"], TUNABLE] = "linear"
-    """How the learning rate decays after the warm-up: `linear`, `cosine`, or `wsd` (warmup-stable-decay), which stays
-    at the peak and then falls linearly."""
-    warmup: Annotated[StepsOrShare, TUNABLE] = 0.06
-    """The length of the warm-up: steps, such as `500`, or a share of the run, such as `0.06`."""
-    cooldown: Annotated[StepsOrShare, TUNABLE] = 0.1
-    """The length of the final decay of `wsd`: steps, or a share of the run."""
-    final_lr: Annotated[NonNegativeFloat, TUNABLE] = 0.0
+    schedule: Annotated[Literal[DecayShape, "constant", "wsd"], TUNABLE, BY_PHASE] = "linear"
+    """How the learning rate decays after the warm-up: `linear`, `cosine`, `1-sqrt` (one minus the square root of the
+    progress), `constant`, or `wsd` (warmup-stable-decay), which stays at the peak until its cooldown."""
+    warmup: Annotated[Duration, TUNABLE, BY_PHASE] = 0.06
+    """The length of the warm-up: steps (`500`), tokens (`3B`), epochs (`0.5 epochs`), or a share of the schedule
+    (`0.06`)."""
+    cooldown: Annotated[Duration, TUNABLE, BY_PHASE] = 0.1
+    """The length of the final decay of `wsd`, in the same units."""
+    cooldown_shape: Annotated[DecayShape, TUNABLE, BY_PHASE] = "linear"
+    """The shape of that decay: `linear`, `cosine` or `1-sqrt`."""
+    final_lr: Annotated[NonNegativeFloat, TUNABLE, BY_PHASE] = 0.0
     """The learning rate that the schedule decays towards."""
-    clip: Annotated[NonNegativeFloat, OffIfNull, TUNABLE] = 1.0
+    clip: Annotated[NonNegativeFloat, OffIfNull, TUNABLE, BY_PHASE] = 1.0
     """Gradient clipping: the largest global gradient norm. 0 turns clipping off."""
-    betas: Annotated[tuple[BelowOne, BelowOne], Listed, TUNABLE] = (0.9, 0.98)
+    betas: Annotated[tuple[BelowOne, BelowOne], Listed, TUNABLE, BY_PHASE] = (0.9, 0.98)
     """Adam's betas: the decay rates of the first and second moments."""
-    eps: Annotated[PositiveFloat, TUNABLE] = 1e-6
+    eps: Annotated[PositiveFloat, TUNABLE, BY_PHASE] = 1e-6
     """Adam's epsilon, which is added to the square root of the second moment."""
-    weight_decay: Annotated[NonNegativeFloat, OffIfNull, TUNABLE] = 0.01
+    weight_decay: Annotated[NonNegativeFloat, OffIfNull, TUNABLE, BY_PHASE] = 0.01
     """Decoupled weight decay. It is not applied to biases or norms."""
 
     @model_validator(mode="after")
@@ -594,21 +715,22 @@ class OptimizerConfig(Section):
 class ParallelConfig(Section):
     """The data-parallel size is the world size divided by `tensor` and `pipeline`."""
 
-    tensor: Annotated[PositiveInt, OPERATIONAL] = 1
+    tensor: Annotated[PositiveInt, OPERATIONAL, BY_PHASE] = 1
     """The tensor-parallel size: the ranks that split each layer's heads and MLP, and the vocabulary."""
-    sequence: Annotated[bool, OPERATIONAL] = False
+    sequence: Annotated[bool, OPERATIONAL, BY_PHASE] = False
     """Sequence parallelism: the tensor-parallel ranks also split the tokens for norms, dropout and residuals."""
-    pipeline: Annotated[PositiveInt, OPERATIONAL] = 1
+    pipeline: Annotated[PositiveInt, OPERATIONAL, BY_PHASE] = 1
     """The pipeline-parallel size: the number of stages, which run the 1F1B schedule."""
-    zero: Annotated[int, Field(ge=1, le=3), OPERATIONAL] = 1
+    zero: Annotated[int, Field(ge=1, le=3), OPERATIONAL, BY_PHASE] = 1
     """The ZeRO stage: shard the optimizer state (1), the gradients too (2), or the weights too (3)."""
-    offload: Annotated[bool, OPERATIONAL] = False
+    offload: Annotated[bool, OPERATIONAL, BY_PHASE] = False
     """Keep the optimizer state on the CPU, and run the optimizer step there."""
 
 
 class CheckpointConfig(Section):
-    every: Annotated[NonNegativeInt, STICKY_OPERATIONAL] = 1000
-    """Steps between checkpoints. 0 turns these saves off. A run always saves when it ends or stops."""
+    every: Annotated[Interval, STICKY_OPERATIONAL, BY_PHASE] = 1000
+    """Steps, tokens or epochs between checkpoints. 0 turns these saves off. A run always saves when it ends or stops,
+    and it keeps the last checkpoint of every phase."""
     minutes: Annotated[PositiveFloat | None, STICKY_OPERATIONAL] = None
     """Also save when this many minutes have passed since the last checkpoint."""
     background: Annotated[bool, STICKY_OPERATIONAL] = True
@@ -618,6 +740,10 @@ class CheckpointConfig(Section):
     """How many of the newest checkpoints to keep. `null` keeps them all."""
     milestones: Annotated[list[PositiveInt], Listed, STICKY_OPERATIONAL] = []
     """Steps at which to save a checkpoint that is never removed."""
+    keep_best: Annotated[NonNegativeInt, STICKY_OPERATIONAL] = 0
+    """Also save and keep this many checkpoints with the best validation results. Each phase starts the ranking anew."""
+    best_metric: Annotated[ValidationMetric, STICKY_OPERATIONAL] = "valid_export_loss"
+    """The [metric](training.md#metrics) that ranks them: the lowest loss, or the highest `valid_mask_accuracy`."""
 
 
 class RunConfig(Section):
@@ -626,6 +752,8 @@ class RunConfig(Section):
     Default: `runs/NAME`, where NAME is that of the preset or the config file."""
     seed: Annotated[int, Field(ge=0, lt=1 << 63), Integer, replace(SAMPLE_ORDER, in_study=True)] = 0
     """The random seed for the initial weights, the order of samples, masking and dropout."""
+    start_phase: str | None = None
+    """Leave out the phases before this one, as in a [branch](recipes.md#branching-off) from `model.init_from`."""
     stop_step: Annotated[PositiveInt | None, OPERATIONAL] = None
     """Save and exit after this step. The learning rate schedule is unchanged."""
     stop_minutes: Annotated[PositiveFloat | None, OPERATIONAL] = None
@@ -649,9 +777,35 @@ class Config(Sections):
     parallel: ParallelConfig = ParallelConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     run: RunConfig = RunConfig()
+    # For each phase, the sections in which it differs from the one before, as JSON values. See phases.py.
+    phases: Annotated[dict[str, dict[str, dict[str, Any]]], Field(max_length=MAX_PHASES)] = {}
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _with_batch_in_samples(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
+        config = validate(given)
+        if not config.train.batch_tokens:
+            return config
+        samples, seq_len = round(config.train.batch_tokens / config.data.seq_len), config.data.seq_len
+        require(
+            1 <= samples <= MAX_BATCH, f"train.batch_tokens must be 1 to {MAX_BATCH:,} times data.seq_len={seq_len}"
+        )
+        return config.updated("train", global_batch=samples)
+
+    @model_serializer(mode="wrap")
+    def _without_unused_alternatives(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        """So that the dump reads back as this config."""
+        sections = dump(self)
+        if self.phases or self.train.budget.unit != "steps":
+            sections["train"]["steps"] = None
+        if self.train.batch_tokens:
+            sections["train"]["global_batch"] = None
+        return {name: section for name, section in sections.items() if section}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.run.start_phase:
+            require(bool(self.model.init_from), "run.start_phase needs a model to start from, in model.init_from")
         pair, kinds = self.objective.pair, {component.kind for component in self.objective.components.values()}
         if pair != "none" and not self.data.has_pairs:
             raise ValueError(f"objective.pair={pair} needs pairs. Set data.format=segment-pair or sentence-pair")

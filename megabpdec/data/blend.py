@@ -7,8 +7,9 @@ import glob
 import logging
 import math
 import shlex
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -28,6 +29,7 @@ from megabpdec.data.indexed_dataset import (
     read_metadata,
 )
 from megabpdec.data.old_datasets import load_tokenizer_as_before, warn_of_spelt_out_tokens
+from megabpdec.data.order import Cuts, Position, SampleOrder
 from megabpdec.data.overlap import find_overlap
 from megabpdec.data.packing import DEFAULT_PACKING, PackedDataset, Packer, PackingSpec, Samples
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
@@ -50,6 +52,8 @@ class BlendedDataset:
     identity: list[str]  # fingerprints, splits and weights, which must not change on a resume; paths may change
     sampled_identity: list[str]  # the identity as version 1 checkpoints recorded it
     packer: Packer
+    start: Position = field(default_factory=Position)  # where an earlier phase left the datasets
+    cuts: Cuts = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -59,12 +63,12 @@ class BlendedDataset:
     def read(self, numbers: np.ndarray | range) -> Samples:
         """The samples with these numbers, which count from the start of the run."""
         numbers = np.ascontiguousarray(numbers, np.int64)
-        sources, indices, epochs = self._sampler.locate(numbers)
+        sources, indices, epochs, bounds = self._sampler.locate(numbers + self.order.turn_offset)
         mask_seeds, copies = numbers, self.packer.spec.static_copies
         if copies:  # static masking: a sample's masks come back every `copies` epochs
             mask_seeds = (self._first_indices[sources] + indices) * copies + epochs % copies
         try:
-            ids, positions, pair_labels = self._reader.read(sources, indices, mask_seeds)
+            ids, positions, pair_labels = self._reader.read(sources, indices, bounds, mask_seeds)
         except ValueError as error:
             cause, source = error.args
             raise self.sources[source].damaged(cause) from None
@@ -81,17 +85,33 @@ class BlendedDataset:
 
     def entries(self) -> Iterator[tuple[str, float, Self]]:
         """For each entry of the blend: a short name, its share of the samples, and a dataset of that entry alone."""
-        names = list(dict.fromkeys(self.names))
-        are_distinct = len({Path(name).name for name in names}) == len(names)
-        for name in names:
-            chosen = [index for index, other in enumerate(self.names) if other == name]
+        by_name = defaultdict(list)
+        for index, name in enumerate(self.names):
+            by_name[name].append(index)
+        are_distinct, total = len({Path(name).name for name in by_name}) == len(by_name), sum(self.weights)
+        for name, chosen in by_name.items():
             sources, weights = [self.sources[i] for i in chosen], [self.weights[i] for i in chosen]
             alone = replace(self, sources=sources, weights=weights, names=[name] * len(chosen))
-            yield Path(name).name if are_distinct else name, sum(weights) / sum(self.weights), alone
+            yield Path(name).name if are_distinct else name, sum(weights) / total, alone
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """For each source, a name that follows its content into any blend. A dataset may be listed twice."""
+        uses, keys = Counter[str](), []
+        for source in self.sources:
+            key = source.dataset.fingerprint + source.part
+            uses[key] += 1
+            keys.append(key if uses[key] == 1 else f"{key} {uses[key]}")
+        return keys
+
+    @cached_property
+    def order(self) -> SampleOrder:
+        offsets = {key: source.sample_index[:, 0] for key, source in zip(self.keys, self.sources, strict=True)}
+        return SampleOrder(offsets, self.weights, self.packer.name, self.packer.config.has_pairs, self.start, self.cuts)
 
     @cached_property
     def _sampler(self) -> _native.Sampler:
-        return _native.Sampler(self.weights, list(map(len, self.sources)), self.packer.seed)
+        return self.order.sampler(self.packer.seed)
 
     @cached_property
     def _reader(self) -> _native.BlendReader:
@@ -154,21 +174,38 @@ def load_data_tokenizer(config: DataConfig, stored: Tokenizer | None = None) -> 
 
 
 def _open_blend(blend: Blend, setting: str, split: int, packer: Packer) -> BlendedDataset:
-    entries = parse_blend(blend, setting)
-    total_weight = sum(entry.weight or 0 for entry in entries)
+    entries, cache = parse_blend(blend, setting), packer.config.cache
+    temperature = packer.config.temperature if setting == "data.train" else None
+    if temperature is not None and len(entries) == 1:
+        entries = _sources_of_glob(entries[0])
+    packed = [
+        _pack_entry(name, [open_dataset(each, cache) for each in found], split, packer) for name, found, _ in entries
+    ]
+    entry_weights = [entry.weight for entry in entries]
+    if temperature is not None:
+        sizes = [sum(len(shard.dataset.tokens) for shard in shards) for shards in packed]
+        entry_weights = [(weight or size) ** temperature for weight, size in zip(entry_weights, sizes, strict=True)]
+    total_weight = sum(weight or 0 for weight in entry_weights)
     sources, weights, names, identity, sampled_identity = [], [], [], [], []
-    for name, prefixes, weight in entries:
-        shards = _pack_entry(name, [open_dataset(prefix, packer.config.cache) for prefix in prefixes], split, packer)
+    for (name, _, _), shards, weight in zip(entries, packed, entry_weights, strict=True):
         weight_per_sample = weight / total_weight * WEIGHT_RESOLUTION / sum(map(len, shards)) if weight else 1
         share = f"{weight / total_weight:.9f}" if weight else "by size"
         for shard in shards:
             sources.append(shard)
             weights.append(max(1, round(weight_per_sample * len(shard))))
             names.append(name)
-            taken = f"[{shard.documents.start}:{shard.documents.stop}] {share}"
-            identity.append(f"{shard.dataset.fingerprint}{' spread' if shard.is_spread else ''}{taken}")
-            sampled_identity.append(f"{shard.dataset.sampled_fingerprint}{taken}")
+            identity.append(f"{shard.dataset.fingerprint}{shard.part} {share}")
+            sampled_identity.append(f"{shard.dataset.sampled_fingerprint}{shard.part.removeprefix(' spread')} {share}")
     return BlendedDataset(sources, weights, names, identity, sampled_identity, packer)
+
+
+def _sources_of_glob(entry: "BlendEntry") -> list["BlendEntry"]:
+    """A temperature needs several sources: the folders that a lone glob matches, or the datasets in its one folder."""
+    by_folder = defaultdict(list)
+    for shard in entry.shards:
+        by_folder[shard.parent].append(shard)
+    groups = by_folder if len(by_folder) > 1 else {shard: [shard] for shard in entry.shards}
+    return [BlendEntry(str(name), shards, None) for name, shards in groups.items()]
 
 
 def _pack_entry(name: str, datasets: list[IndexedDataset], split: int, packer: Packer) -> list[PackedDataset]:
@@ -218,11 +255,14 @@ def _check_pairs(name: str, sources: list[PackedDataset], packer: Packer, split:
         )
 
 
-def check_validation_overlap(training: BlendedDataset, validation: BlendedDataset | None) -> None:
+def check_validation_overlap(
+    training: BlendedDataset, validation: BlendedDataset | None, other_phases: Sequence[BlendedDataset] = ()
+) -> None:
     """Refuse validation text that is also trained on. Contents are compared, whatever the files are called."""
     if validation is None:
         return
-    config, train, valid = validation.packer.config, _distinct_datasets(training), _distinct_datasets(validation)
+    config, valid = validation.packer.config, _distinct_datasets(validation)
+    train = _distinct_datasets(training, *other_phases)
     if not config.valid:
         repeated = find_overlap(train, train, config.cache) if len(train) > 1 else None
         if repeated:
@@ -242,9 +282,9 @@ def check_validation_overlap(training: BlendedDataset, validation: BlendedDatase
         )
 
 
-def _distinct_datasets(blend: BlendedDataset) -> list[IndexedDataset]:
+def _distinct_datasets(*blends: BlendedDataset) -> list[IndexedDataset]:
     """Identical copies count once, since `data.split` takes the same documents from each."""
-    return list({source.dataset.fingerprint: source.dataset for source in blend.sources}.values())
+    return list({source.dataset.fingerprint: source.dataset for blend in blends for source in blend.sources}.values())
 
 
 class BlendEntry(NamedTuple):

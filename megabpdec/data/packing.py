@@ -71,6 +71,13 @@ class Packer:
             is_single = config.format == "sentence-pair"
             self.pair_format = _native.PairFormat(is_single, spec.pair, config.short_share, max_pairs(config), seed)
 
+    @property
+    def name(self) -> str:
+        """The same for two packers that cut a dataset into the same samples. Checkpoints store it."""
+        config, spec = self.config, self.spec
+        short_share = f" {config.short_share}" if config.format == "segment-pair" else ""
+        return f"{config.format}{short_share} {config.seq_len}-{spec.reserved}-{spec.reserved_per_document}"
+
 
 class PackedDataset:
     """The training or validation split of one dataset, with its sample index.
@@ -93,6 +100,11 @@ class PackedDataset:
 
     def __len__(self) -> int:
         return len(self.sample_index) - 1
+
+    @property
+    def part(self) -> str:
+        """Which of the dataset's documents these are."""
+        return f"{' spread' if self.is_spread else ''}[{self.documents.start}:{self.documents.stop}]"
 
     def _build_index(self, packer: Packer) -> np.ndarray:
         try:

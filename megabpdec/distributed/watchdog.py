@@ -140,6 +140,10 @@ class Watchdog:
         self._detector.note_progress()
         self._is_starting = False
 
+    def start_again(self) -> None:
+        """A new phase builds and compiles its model, and so gets the patience of start-up."""
+        self._is_starting = True
+
     @contextmanager
     def long_operation(self) -> Iterator[None]:
         """For validating and saving."""

@@ -1,5 +1,6 @@
 """What a run uses on this device (precision, attention kernel, torch.compile), its peak FLOP/s, and the profiler."""
 
+import gc
 import logging
 import os
 import time
@@ -114,6 +115,13 @@ def _obstacle_to_compiling(zero_stage: int, device: torch.device, kernel: Attent
 def _describe_failure(failure: Exception) -> str:
     is_missing = isinstance(failure, ImportError) and (failure.name or "").startswith("triton")
     return "Triton is not installed" if is_missing else one_line(failure)[:300].rstrip(".")
+
+
+def free_unused_memory(device: torch.device) -> None:
+    """Between phases, whose tensors have other sizes."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
 
 
 class PeakFlops(NamedTuple):

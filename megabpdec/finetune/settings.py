@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, model_validator
 
 from megabpdec.config import schema
-from megabpdec.config.loading import parse_override, validated
+from megabpdec.config.loading import parse_override
 from megabpdec.config.schema import BatchSize, Integer, Listed, PositiveInt, Section
+from megabpdec.config.validation import validated
 from megabpdec.errors import UserError
 from megabpdec.preprocess import MAX_LOST
 

@@ -38,7 +38,10 @@ class Objective:
         global_batch_size: int,
         total_steps: int,
         hands_over_at: Callable[[int], bool] = lambda step: False,
+        first_step: int = 1,
     ) -> None:
+        """A masking rate that changes does so in the `total_steps` steps from `first_step` on."""
+        self._first_step = first_step
         self._seed, self._global_batch_size = seed, global_batch_size
         self._total_steps, self._hands_over_at = total_steps, hands_over_at
         self._settings = [component.settings for component in spec.components]
@@ -90,6 +93,7 @@ class Objective:
         if step is None or settings.initial_rate is None:
             return settings.rate
         last_step = in_steps(settings.rate_steps or self._total_steps, self._total_steps)
+        step += 1 - self._first_step
         if step >= last_step:
             return settings.rate
         return settings.initial_rate + (settings.rate - settings.initial_rate) * (step - 1) / (last_step - 1)

@@ -1,8 +1,16 @@
-"""The learning-rate schedule: warm-up, then linear, cosine or warmup-stable-decay (WSD). It keeps no state."""
+"""The learning-rate schedule: a warm-up, the peak rate for a time, and a decay. It keeps no state."""
 
 import math
+from collections.abc import Callable
 
 from megabpdec.config.schema import OptimizerConfig, in_steps
+
+# The share of the peak rate that is left, by the share of the decay that has passed.
+DECAYS: dict[str, Callable[[float], float]] = {
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "1-sqrt": lambda progress: 1 - math.sqrt(progress),
+}
 
 
 def get_lr(config: OptimizerConfig, step: int, total_steps: int) -> float:
@@ -10,11 +18,13 @@ def get_lr(config: OptimizerConfig, step: int, total_steps: int) -> float:
     warmup = in_steps(config.warmup, total_steps)
     if step <= warmup:
         return config.lr * step / warmup
+    if config.schedule == "constant":
+        return config.lr
     decay_start = warmup
     if config.schedule == "wsd":
         decay_start = max(warmup, total_steps - in_steps(config.cooldown, total_steps))
     progress = max(0, step - 1 - decay_start) / max(1, total_steps - decay_start)
-    factor = (1 + math.cos(math.pi * progress)) / 2 if config.schedule == "cosine" else 1 - progress
+    factor = DECAYS[config.cooldown_shape if config.schedule == "wsd" else config.schedule](progress)
     return config.final_lr + (config.lr - config.final_lr) * factor
 
 

@@ -3,15 +3,20 @@
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from itertools import product
+from functools import cache, partial
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from megabpdec.config import Config
 from megabpdec.config.loading import as_override
+from megabpdec.config.phases import in_phase, phases_of
+from megabpdec.config.schema import split_phase
+from megabpdec.config.units import Unit
 from megabpdec.convert.adapt import choose_tokenizer
 from megabpdec.convert.hf.fit import check_exportable
 from megabpdec.convert.pretrained import Pretrained
+from megabpdec.data.blend import build_training_dataset, load_data_tokenizer
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.distributed.parallel_dims import check_parallel_dims
@@ -22,9 +27,12 @@ from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture, continued_encoder, new_encoder
 from megabpdec.model.decoders import for_pretraining
 from megabpdec.model.families import FAMILIES, choose_hf_type
+from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.planner.cost_model import Cluster, StepTime, assumptions, step_time, traffic
+from megabpdec.training.architectures import following_architecture, with_positions_for
 from megabpdec.training.dataloader import MicroBatchSampler
 from megabpdec.training.out_of_memory import stages_of
+from megabpdec.training.timeline import batch_sizes
 from megabpdec.utils.logging import table_lines
 
 # Past these, the search would take too long.
@@ -46,8 +54,42 @@ def make_plan(config: Config, given: Collection[str], cluster: Cluster, vocab_si
             f"The model's shape comes from the run {config.model.init_from}, which doesn't exist. To plan ahead, give "
             "that run's config, with this phase's data.seq_len and train.global_batch."
         )
-    architecture, origin = architecture_of(config, vocab_size, " To plan without it, give --vocab-size.")
+    phases = phases_of(config)
+    first = phases[0].config
+    architecture, origin = architecture_of(first, vocab_size, " To plan without it, give --vocab-size.")
     check_exportable(architecture, class_is_given=config.model.export_as is not None)
+    if not (architecture.has_rope or config.model.max_positions or config.model.init_from):
+        architecture = with_positions_for(architecture, phases)
+    plans: dict[str, Json] = {}
+    for before, phase in pairwise([None, *phases]):
+        assert phase
+        with in_phase(phase.name):
+            if before:
+                architecture = following_architecture(architecture, before.config, phase.config)
+            prefix = f"phases.{phase.name}." if phase.name else ""
+            fixed = [name for scope, name in map(split_phase, given) if scope in ("", prefix)]
+            plan = _plan_phase(phase.config, fixed, architecture, cluster, top, bool(prefix))
+        for layout in plan["layouts"]:
+            layout["overrides"] = [prefix + override for override in layout["overrides"]]
+        plans[phase.name] = plan | {"vocab_size_origin": origin}
+    if not config.phases:
+        return plans[""]
+    fastest = [plan["layouts"][0] for plan in plans.values()]
+    return {
+        "phases": [{"name": name} | plan for name, plan in plans.items()],
+        "steps": sum(plan["steps"] for plan in plans.values()),
+        "estimated_days": sum(layout["estimated_days"] for layout in fastest),
+        "overrides": [override for layout in fastest for override in layout["overrides"]],
+    }
+
+
+def _plan_phase(
+    config: Config, given: Collection[str], architecture: Architecture, cluster: Cluster, top: int, states_all: bool
+) -> Json:
+    """With `states_all`, a layout's overrides leave nothing to be inherited from the layout of the phase before."""
+    samples_per = cache(partial(_samples_per, config))
+    batch, spent = batch_sizes(config, samples_per), config.train.budget
+    steps = int(spent.value) if spent.unit == "steps" else batch.steps_for(spent.value * samples_per(spent.unit))
     precision = "bf16" if config.train.precision == "auto" else config.train.precision
     budget = memory_budget(cluster.gpu.memory_gib * GIB, on_gpu=True)
     candidates = _search(config, given, architecture, cluster, precision, budget)
@@ -55,9 +97,8 @@ def make_plan(config: Config, given: Collection[str], cluster: Cluster, vocab_si
     return {
         "parameters": unsharded.elements,
         "vocab_size": architecture.vocab_size,
-        "vocab_size_origin": origin,
         "precision": precision,
-        "steps": config.train.steps,
+        "steps": steps,
         "global_batch": config.train.global_batch,
         "seq_len": config.data.seq_len,
         "gpu": cluster.gpu.name,
@@ -65,13 +106,25 @@ def make_plan(config: Config, given: Collection[str], cluster: Cluster, vocab_si
         "gpus_per_node": cluster.gpus_per_node,
         "usable_bytes": round(budget),
         "layouts_that_fit": len(candidates),
-        "layouts": [_describe(candidate, config, given) for candidate in candidates[:top]],
+        "layouts": [
+            _describe(candidate, config, config.flat() if states_all else given, batch.samples(steps))
+            for candidate in candidates[:top]
+        ],
         "assumptions": [
             f"Of a GPU's {cluster.gpu.memory_gib:g} GiB, CUDA and NCCL take {memory.GPU_RESERVE / GIB:g}, "
             f"and {memory.GPU_MARGIN:.0%} of the rest is kept free.",
             *assumptions(cluster, precision),
         ],
     }
+
+
+def _samples_per(config: Config, unit: Unit) -> float:
+    """A plan takes samples to be full, so that it needs the data only to count epochs."""
+    if unit == "tokens":
+        return 1 / config.data.seq_len
+    return build_training_dataset(
+        config.data, load_data_tokenizer(config.data), 0, ObjectiveSpec.of(config).packing()
+    ).size
 
 
 def architecture_of(config: Config, vocab_size: int | None, advice: str = "") -> tuple[Architecture, str]:
@@ -188,7 +241,7 @@ def _micro_batch_sizes(stages: list[Stage], budget: float, fixed_size: int | Non
         limit = size // 2 if len(stages) > 1 and not fixed_size else 0
 
 
-def _describe(candidate: Candidate, config: Config, given: Collection[str]) -> Json:
+def _describe(candidate: Candidate, config: Config, given: Collection[str], samples: int) -> Json:
     chosen, stages, size, (seconds, bubble) = candidate
     footprints = [footprint(stage, size) for stage in stages]
     fullest = max(footprints, key=lambda each: each.peak)
@@ -211,12 +264,28 @@ def _describe(candidate: Candidate, config: Config, given: Collection[str]) -> J
         "sent_bytes": {name: round(value) for name, value in busiest._asdict().items()},
         "bubble": bubble,
         "estimated_tokens_per_s": stages[0].count("tokens", config.train.global_batch) / seconds,
-        "estimated_days": config.train.steps * seconds / 86_400,
+        "estimated_days": samples / config.train.global_batch * seconds / 86_400,
         "overrides": [*overrides, f"train.micro_batch={size}"],
     }
 
 
 def plan_lines(plan: Json) -> Iterator[str]:
+    phases = plan.get("phases", [plan])
+    for phase in phases:
+        if "name" in phase:
+            yield f"phase    {phase['name']}"
+        yield from _phase_lines(phase)
+    if "phases" in plan:
+        days = float(f"{plan['estimated_days']:.2g}")
+        yield f"With each phase's first layout, the run's {plan['steps']:,} steps take {days:,g} days*.\n"
+    yield "DP, TP and PP are the data-, tensor- and pipeline-parallel sizes."
+    yield "Micro-batches: how many a rank runs in a step x their size."
+    yield "State (weights, gradients, optimizer) and peak are on the fullest GPU. Sent is by the busiest, in one step."
+    yield "* An estimate, never measured on a GPU. It assumes:"
+    yield from (f"- {assumption}" for assumption in phases[0]["assumptions"])
+
+
+def _phase_lines(plan: Json) -> Iterator[str]:
     nodes, usable = plan["gpus"] // plan["gpus_per_node"], plan["usable_bytes"] / GIB
     yield "model    {parameters:,} parameters, vocabulary {vocab_size:,} ({vocab_size_origin})".format_map(plan)
     yield "run      {steps:,} steps of {global_batch:,} samples x {seq_len:,} tokens, {precision}".format_map(plan)
@@ -227,11 +296,7 @@ def plan_lines(plan: Json) -> Iterator[str]:
     yield f"\nSettings to add to `megabpdec train`, for {len(rows)} of the {plan['layouts_that_fit']} layouts that fit:"
     for number, layout in enumerate(plan["layouts"], 1):
         yield f"{number}  {' '.join(layout['overrides'])}"
-    yield "\nDP, TP and PP are the data-, tensor- and pipeline-parallel sizes."
-    yield "Micro-batches: how many a rank runs in a step x their size."
-    yield "State (weights, gradients, optimizer) and peak are on the fullest GPU. Sent is by the busiest, in one step."
-    yield "* An estimate, never measured on a GPU. It assumes:"
-    yield from (f"- {assumption}" for assumption in plan["assumptions"])
+    yield ""
 
 
 def _table_row(layout: Json) -> list[object]:

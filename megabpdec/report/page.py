@@ -45,11 +45,12 @@ TITLES = {
     "valid_mask_loss": "Validation loss at mask tokens",
     "valid_mask_accuracy": "Validation accuracy at mask tokens",
     "lr": "Learning rate",
+    "batch_size": "Global batch size, in samples",
     "grad_norm": "Gradient norm, before clipping",
     "tokens_per_s": "Tokens per second",
     "mfu": "Model FLOPs utilisation (MFU)",
 }
-UNCHARTED = {"tflops", "data_wait"}
+UNCHARTED = {"tflops", "data_wait", "phase"}
 # The metrics in the table of each run's latest values, with their headings and formats.
 LATEST = {
     "valid_export_loss": ("Exported model's loss", "{:.3f}"),
@@ -108,6 +109,10 @@ def _draw_chart(metric: str, runs: Sequence[RunSummary], styles: Mapping[str, Li
             style, marker = styles[run.group], "o" if len(curve.values) <= MAX_MARKERS else ""
             (line,) = axes.plot(curve.tokens, curve.values, color=style.colour, linestyle=style.dash, marker=marker)
             line.set(gid=f"line{style.number}-{index}", alpha=0.85, markersize=2.5, linewidth=1.1)
+            for number, phase in enumerate(run.phases):
+                if phase.first_token:
+                    border = axes.axvline(phase.first_token, color=style.colour, linewidth=0.6, alpha=0.5)
+                    border.set(gid=f"line{style.number}-{index}-phase{number}")
     axes.set_xlabel("tokens")
     axes.set_xlim(0, 1.02 * max(1, *(run.tokens for run in runs)))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -120,7 +125,7 @@ def _draw_chart(metric: str, runs: Sequence[RunSummary], styles: Mapping[str, Li
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     else:
         axes.yaxis.set_major_formatter(EngFormatter(sep="") if metric == "tokens_per_s" else "{x:g}")
-    if metric in ("lr", "tokens_per_s", "mfu"):
+    if metric in ("lr", "batch_size", "tokens_per_s", "mfu"):
         axes.set_ylim(0, 1.08 * np.nanmax(values) or 1)
     text = io.StringIO()
     figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))

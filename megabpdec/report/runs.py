@@ -8,7 +8,7 @@ import re
 import time
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
@@ -21,7 +21,7 @@ from megabpdec.config.schema import flatten_settings
 from megabpdec.errors import UserError
 from megabpdec.study.results import StudyResults, collect_results
 from megabpdec.study.study_dir import is_study, read_plan
-from megabpdec.training.run_dir import CONFIG, FIRST_VALIDATION, METRICS, STATUS, state_of
+from megabpdec.training.run_dir import CONFIG, FIRST_VALIDATION, METRICS, STATUS, read_phases, state_of
 from megabpdec.utils.files import read_json
 from megabpdec.utils.text import read_text
 
@@ -37,6 +37,12 @@ class Curve(NamedTuple):
     last: float  # the latest value, not averaged
 
 
+class PhaseSummary(NamedTuple):
+    name: str
+    steps: range
+    first_token: int | None  # the tokens before it, once it has begun
+
+
 @dataclass(frozen=True)
 class RunSummary:
     name: str
@@ -46,6 +52,8 @@ class RunSummary:
     tokens: int
     settings: dict[str, str]
     curves: dict[str, Curve]  # by metric
+    last_step: str  # of the whole run. Empty if it is unknown
+    phases: list[PhaseSummary]  # empty for a run without phases
 
 
 class FinetunedSummary(NamedTuple):
@@ -130,13 +138,18 @@ def _short_names(folders: Sequence[Path], redact: Redactor) -> dict[str, Path]:
 
 
 def _read_run(folder: Path, name: str, group: str, redact: Redactor) -> RunSummary:
-    curves = _read_curves(folder / METRICS) if (folder / METRICS).is_file() else {}
+    steps = read_phases(folder)
+    borders = {each.start - 1 for each in steps.values()}
+    curves, tokens_at = _read_curves(folder / METRICS, borders) if (folder / METRICS).is_file() else ({}, {})
+    phases = [PhaseSummary(name, each, tokens_at.get(each.start - 1)) for name, each in steps.items() if name]
     step, tokens = (int(curves.pop(key).last) if key in curves else 0 for key in ("step", "tokens"))
     for metric, value in _read_first_validation(folder / FIRST_VALIDATION).items():
         later = curves.get(metric, Curve(np.empty(0), np.empty(0), value))
         curves[metric] = Curve(np.append(0, later.tokens), np.append(value, later.values), later.last)
     curves = {redact(metric): curve for metric, curve in curves.items()}
-    return RunSummary(name, group, _state(folder), step, tokens, _read_settings(folder / CONFIG, redact), curves)
+    settings = _read_settings(folder / CONFIG, redact)
+    last_step = f"{max(each.stop for each in steps.values()) - 1:,}" if steps else settings.get("train.steps", "")
+    return RunSummary(name, group, _state(folder), step, tokens, settings, curves, last_step, phases)
 
 
 def _state(folder: Path) -> str:
@@ -171,7 +184,9 @@ def _as_text(value: Any, redact: Redactor) -> str:
     return "null" if value is None else redact(str(value))
 
 
-def _read_curves(path: Path) -> dict[str, Curve]:
+def _read_curves(path: Path, steps: Collection[int]) -> tuple[dict[str, Curve], dict[int, int]]:
+    """Also gives the tokens up to each of these steps."""
+    tokens_at = {0: 0}
     points: dict[str, array[float]] = defaultdict(lambda: array("d"))
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
@@ -181,9 +196,11 @@ def _read_curves(path: Path) -> dict[str, Curve]:
                 metrics = json.loads(line)
                 for name, value in (metrics | {"step": int(metrics["step"]), "tokens": int(metrics["tokens"])}).items():
                     points[name].extend((metrics["tokens"], math.nan if value is None else value))
+                if metrics["step"] in steps:
+                    tokens_at[metrics["step"]] = int(metrics["tokens"])
             except (ValueError, TypeError, KeyError, OverflowError):
                 raise UserError(f"{path}, line {number}, doesn't hold a step's metrics. Remove that line.") from None
-    return {name: _downsample(*np.reshape(pairs, (-1, 2)).T) for name, pairs in points.items()}
+    return {name: _downsample(*np.reshape(pairs, (-1, 2)).T) for name, pairs in points.items()}, tokens_at
 
 
 def _downsample(tokens: np.ndarray, values: np.ndarray) -> Curve:

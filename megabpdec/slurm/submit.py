@@ -15,7 +15,7 @@ from megabpdec.slurm.job_script import SlurmRequest
 from megabpdec.training.metrics import check_trackers
 from megabpdec.training.out_of_memory import stages_of
 from megabpdec.training.preflight import checked_run
-from megabpdec.training.setup import Run
+from megabpdec.training.run import Run
 
 # These say how to reach SLURM. Every other SLURM_ variable describes the allocation that this process is in.
 CLIENT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_SACK_SOCKET")
@@ -30,7 +30,7 @@ FINETUNING_BYTES_PER_PARAMETER = 48  # with the optimizer state and the activati
 def preflight_job(config: Config, request: SlurmRequest) -> Run:
     """Runs `train`'s checks and downloads before the job queues: a compute node may be offline, and days away.
 
-    The hardware isn't checked. The returned run's config has absolute paths.
+    The hardware isn't checked. The returned run's recipe has absolute paths.
     """
     if not request.wrapper and not request.python and not request.setup:  # or the nodes may have other packages
         check_trackers(config)
@@ -40,6 +40,10 @@ def preflight_job(config: Config, request: SlurmRequest) -> Run:
 
 def training_memory_gib(run: Run, request: SlurmRequest) -> int:
     """The host memory that training needs on each node. By default, SLURM often grants only about 1 GiB per core."""
+    return max(_memory_gib(phase, request) for phase in run.each_phase())
+
+
+def _memory_gib(run: Run, request: SlurmRequest) -> int:
     config, on_gpu = run.config, request.gpus_per_node is not None
     stages = stages_of(config, run.architecture, request.nodes * request.ranks_per_node, "fp32", on_gpu)
     if on_gpu:

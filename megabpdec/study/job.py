@@ -29,8 +29,8 @@ from megabpdec.study.results import RESULTS_FORMAT, StudyResults, collect_result
 from megabpdec.study.spec import StudySpec, error_context
 from megabpdec.study.study_dir import PLAN_FILE, PLAN_FORMAT, StudyRun
 from megabpdec.training.resume import family_defaults
+from megabpdec.training.run import Run
 from megabpdec.training.run_dir import ARM, ARM_FORMAT, ArmRecord, read_arm
-from megabpdec.training.setup import Run
 from megabpdec.training.signals import listen
 from megabpdec.utils.files import atomic, take_lock
 from megabpdec.utils.resources import fair_share, physical_cores

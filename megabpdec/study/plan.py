@@ -36,8 +36,9 @@ from megabpdec.training.ineffective_settings import warn_about_ineffective_setti
 from megabpdec.training.metrics import check_trackers
 from megabpdec.training.preflight import check_new_run, warn_about_schedule
 from megabpdec.training.resume import keeps_more_checkpoints
+from megabpdec.training.run import Run
 from megabpdec.training.run_dir import CONFIG, STATUS, read_arm
-from megabpdec.training.setup import Run, check_finished, check_names, prepare, with_inherited_dropout
+from megabpdec.training.setup import check_finished, check_names, prepare, with_inherited_dropout
 from megabpdec.utils.logging import in_units, table_lines
 
 log = logging.getLogger(__name__)

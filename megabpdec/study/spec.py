@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, ValidationError, mod
 
 from megabpdec.config import Config, load_config, loading, preset_names
 from megabpdec.config.schema import Listed, NonNegativeInt, PositiveInt, Section, flatten_settings, require
+from megabpdec.config.validation import explain
 from megabpdec.errors import UserError
 from megabpdec.slurm.job_script import SlurmRequest
 
@@ -70,7 +71,13 @@ class StudySpec(Section):
     def config(self, arm: str | None = None) -> Config:
         """An arm's pretraining config, or without `arm` the base config."""
         with error_context(f"the arm {arm}" if arm else "the study's base and settings"):
-            return load_config(self.base, [*self.settings, *(self.arms[arm] if arm else [])])
+            config = load_config(self.base, [*self.settings, *(self.arms[arm] if arm else [])])
+            if config.phases or config.train.budget.unit != "steps" or config.train.initial_batch:
+                raise UserError(
+                    "A study works out each arm's steps from train.steps and one batch size. Set train.steps, and "
+                    "leave out `phases` and train.initial_batch."
+                )
+            return config
 
     def task_overrides(self, task: str) -> list[str]:
         return [*self.finetune, *self.tasks[task]]
@@ -126,7 +133,7 @@ def load_study(name: str, overrides: Sequence[str] = ()) -> StudySpec:
             content[field] = dict(override.partition("=")[::2] for override in getattr(from_file, field) + extra)
         return StudySpec.model_validate(content)
     except ValidationError as error:
-        raise UserError(f"In the study {name}: {loading.explain(error)}") from None
+        raise UserError(f"In the study {name}: {explain(error)}") from None
 
 
 def _read_study(path: Path) -> dict[str, Any]:

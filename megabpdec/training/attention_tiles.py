@@ -19,8 +19,8 @@ from megabpdec.distributed.context import DistContext
 from megabpdec.engine.hardware import TRITON, AttentionKernel
 from megabpdec.errors import UserError, one_line
 from megabpdec.model.layers import DTYPES
+from megabpdec.training.run import Run
 from megabpdec.training.run_dir import TILES_FILE
-from megabpdec.training.setup import Run
 from megabpdec.utils.files import VersionedJson, cache_folder
 from megabpdec_kernels.attention.check import check_attention
 from megabpdec_kernels.attention.fused.tiles import Tiles, Tiling

@@ -1,6 +1,7 @@
 """When a run saves a checkpoint, and asynchronous saving: training goes on while a thread writes."""
 
 import logging
+import math
 import time
 import uuid
 from collections.abc import Iterator
@@ -13,13 +14,23 @@ from torch import Tensor
 from megabpdec.checkpoint.format import WEIGHTS, Progress
 from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.checkpoint.writer import CheckpointWriter, WriteResult
+from megabpdec.config.schema import CheckpointConfig
 from megabpdec.engine.engine import Engine
-from megabpdec.training.metrics import MetricsLogger
+from megabpdec.training.metrics import Metrics, MetricsLogger
+from megabpdec.training.run import Run
 from megabpdec.training.run_dir import Status, write_status
-from megabpdec.training.setup import Run
 from megabpdec.training.signals import Flags
 
 log = logging.getLogger(__name__)
+
+
+def ranked(
+    best: list[tuple[int, float]], step: int, metrics: Metrics, config: CheckpointConfig
+) -> list[tuple[int, float]]:
+    """`Progress.best` after a validation. Of two equal results, the earlier wins."""
+    value, sign = metrics.get(config.best_metric, math.nan), -1 if config.best_metric.endswith("accuracy") else 1
+    candidates = [*best, (step, value)] if math.isfinite(value) else best
+    return sorted(candidates, key=lambda each: sign * each[1])[: config.keep_best]
 
 
 class Saver:
@@ -35,7 +46,7 @@ class Saver:
         self._last_step_was_applied, self._is_saving = True, False
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="saver")
         self._writes: list[Future[Any]] = []
-        self._phases: Iterator[None] = iter(())  # what is left of the save in progress
+        self._stages: Iterator[None] = iter(())  # what is left of the save in progress
 
     def poll(self) -> Flags:
         """The flags that can differ between ranks. The other methods take each as true if it is so on any rank."""
@@ -54,8 +65,8 @@ class Saver:
         """After a skipped step the weights may be bad, so a periodic save waits, and no older checkpoint is removed."""
         step, self._last_step_was_applied = progress.step, was_applied
         if not flags["is_writing"]:
-            next(self._phases, None)
-        if is_last or step in self._settings.milestones or (self._interval_has_passed(step, flags) and was_applied):
+            next(self._stages, None)
+        if is_last or step in self._protected(progress) or (self._interval_has_passed(step, flags) and was_applied):
             self.begin(progress)
         if is_last or not self._settings.background:
             self.finish()
@@ -63,13 +74,13 @@ class Saver:
     def begin(self, progress: Progress) -> None:
         """Finishes any earlier save, and returns once this rank has copied its part of the state to CPU memory."""
         self.finish()
-        self._phases = self._save(progress.model_copy(update={"loss_scaler": self._engine.loss_scaler}))
-        next(self._phases)
+        self._stages = self._save(progress.model_copy(update={"loss_scaler": self._engine.loss_scaler}))
+        next(self._stages)
         self._last_step, self._last_time = progress.step, time.monotonic()
 
     def finish(self) -> None:
         """Waits until the save in progress is complete."""
-        for _ in self._phases:
+        for _ in self._stages:
             pass
 
     def close(self) -> None:
@@ -79,8 +90,11 @@ class Saver:
             self._manager.remove_temporary()
 
     def _interval_has_passed(self, step: int, flags: Flags) -> bool:
-        every = self._settings.every
-        return flags["is_time"] or (every > 0 and step // every > self._last_step // every)
+        return flags["is_time"] or self._run.timeline.has_passed(self._settings.every, self._last_step, step)
+
+    def _protected(self, progress: Progress) -> list[int]:
+        """The steps that are saved whatever the interval, and aren't pruned."""
+        return [*self._settings.milestones, *(step for step, _ in progress.best)]
 
     def _save(self, progress: Progress) -> Iterator[None]:
         """One save, as a generator that yields to training wherever it would otherwise wait for the disk."""
@@ -97,7 +111,9 @@ class Saver:
         self._writes = []
         if self._dist_ctx.is_main:
             results = [result for of_rank in by_rank for result in of_rank]
-            self._writes.append(self._thread.submit(self._publish, writer, results, self._last_step_was_applied))
+            self._writes.append(
+                self._thread.submit(self._publish, writer, results, progress, self._last_step_was_applied)
+            )
         yield
 
         with self._dist_ctx.sync_errors():
@@ -110,10 +126,12 @@ class Saver:
         if not self._settings.background:
             self._writes[-1].exception()  # waits, so that a rank holds one kind of state at a time
 
-    def _publish(self, writer: CheckpointWriter, results: list[WriteResult], may_prune: bool) -> None:
+    def _publish(
+        self, writer: CheckpointWriter, results: list[WriteResult], progress: Progress, may_prune: bool
+    ) -> None:
         self._logger.flush()
         path = writer.publish(results, self._run.tokenizer, self._run.start.passthrough)
         write_status(self._folder, Status("running", writer.step))
         log.info("saved %s", path)
         if may_prune:
-            self._manager.prune(writer.step, self._settings.keep, self._settings.milestones)
+            self._manager.prune(writer.step, self._settings.keep, self._protected(progress))

@@ -1,4 +1,4 @@
-"""Which samples a step trains on, how they are split over data-parallel ranks and micro-batches, and prefetching."""
+"""How a step's samples are split over data-parallel ranks and micro-batches, and prefetching."""
 
 import math
 from collections import deque
@@ -22,13 +22,6 @@ class StepData(NamedTuple):
     micro_batches: list[Batch]  # this rank's
     flops_per_token: float
     wait_for_counts: Callable[[], dict[str, float]]  # of tokens and targets, over all ranks
-
-
-def samples_of_step(step: int, batch_size: int, skip: Iterable[tuple[int, int]], first_sample: int) -> range:
-    """The indices of a step's global batch. `skip` is `data.skip`, and `first_sample` is where this phase began."""
-    skipped_steps = sum(last - first + 1 for first, last in skip if first <= step)
-    start = first_sample + (step - 1 + skipped_steps) * batch_size
-    return range(start, start + batch_size)
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,51 @@
 """Warning of settings that the user gave, but that the other settings leave without effect."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from megabpdec.config import Config
 from megabpdec.config.loading import DEFAULTS
-from megabpdec.config.schema import SETTINGS_OF_KIND
+from megabpdec.config.schema import SETTINGS_OF_KIND, split_phase
 from megabpdec.model.architecture import Architecture
+from megabpdec.training.run import Run
 
 log = logging.getLogger(__name__)
 
 
+def warn_about_ineffective_phases(run: Run, given: Collection[str]) -> None:
+    """A setting gets a warning if it has no effect in any of the phases that it holds for."""
+    if not run.name:
+        warn_about_ineffective_settings(run.config.with_given(given), run.architecture)
+        return
+    phases, values = run.each_phase(), run.recipe.flat()
+    for setting in (setting for setting in values if setting in given and values[setting] is not None):
+        origin = name = split_phase(setting)[1]
+        holds_for = []
+        for phase in phases:
+            origin = f"phases.{phase.name}.{name}" if name in phase.plan.settings.stated else origin
+            holds_for += [phase] if origin == setting else []
+        findings = [list(_findings(phase.config.with_given([name]), phase.architecture)) for phase in holds_for]
+        if not holds_for and setting == name:
+            log.warning("%s has no effect, since the phase %s has its own.", name, phases[0].name)
+        for finding in findings[0] if findings and all(findings) else ():
+            log.warning("%s%s", setting.removesuffix(name), finding)
+
+
 def warn_about_ineffective_settings(config: Config, architecture: Architecture) -> None:
+    for finding in _findings(config, architecture):
+        log.warning("%s", finding)
+
+
+def _findings(config: Config, architecture: Architecture) -> Iterator[str]:
     """A default, or a value that turns something off, gets no warning."""
     values = config.flat()
-    unwarned = {name for name in config.given if values[name] not in (DEFAULTS[name], 0, "none")}
+    unwarned = {name for name in config.given if values[name] not in (DEFAULTS[name], 0, "none", None)}
     for names, reason in (*_ineffective_properties(config, architecture), *_ineffective_settings(config)):
         for name in filter(unwarned.__contains__, names.split()):
-            log.warning("%s has no effect, since %s.", name, reason)
+            yield f"{name} has no effect, since {reason}."
             unwarned.remove(name)
     if "model.layer_types" in unwarned and len(config.model.layer_types or ()) > architecture.layers:
-        log.warning("model.layer_types is longer than model.layers=%d, so its end has no effect.", architecture.layers)
+        yield f"model.layer_types is longer than model.layers={architecture.layers}, so its end has no effect."
 
 
 def _ineffective_properties(config: Config, architecture: Architecture) -> Iterator[tuple[str, str]]:
@@ -75,7 +100,13 @@ def _ineffective_settings(config: Config) -> Iterator[tuple[str, str]]:
         yield "objective.span_words objective.span_p", "objective.unit is not span"
 
     if config.optimizer.schedule != "wsd":
-        yield "optimizer.cooldown", "optimizer.schedule is not wsd"
+        yield "optimizer.cooldown optimizer.cooldown_shape", "optimizer.schedule is not wsd"
+    if config.optimizer.schedule == "constant":
+        yield "optimizer.final_lr", "optimizer.schedule is constant"
+    if not train.initial_batch:
+        yield "train.batch_rampup train.batch_increment", "train.initial_batch is not set"
+    if not config.checkpoint.keep_best:
+        yield "checkpoint.best_metric", "checkpoint.keep_best is 0"
     if config.parallel.tensor == 1:
         yield "parallel.sequence", "parallel.tensor is 1"
 

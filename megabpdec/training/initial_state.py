@@ -1,15 +1,18 @@
-"""What a job starts from: its own checkpoint if it resumes, or what a later phase takes over from another model."""
+"""What a job starts from: its own checkpoint if it resumes, or what it takes over from another model or phase."""
 
 import logging
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from megabpdec.checkpoint.format import Checkpoint, CheckpointMetadata, Progress
 from megabpdec.config import Config
 from megabpdec.config.loading import choose
+from megabpdec.convert.adapt import with_positions
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.data.blend import BlendedDataset
+from megabpdec.data.order import Position
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.decoders import decoder_of
@@ -17,7 +20,6 @@ from megabpdec.model.init import Weights, in_decoder, random_weights, shapes, wi
 from megabpdec.model.layers import name_hash
 from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.optim.build import OPTIMIZERS
-from megabpdec.training.dataloader import samples_of_step
 
 log = logging.getLogger(__name__)
 
@@ -34,38 +36,79 @@ class InitialState:
     optimizer_state: dict[str, Weights] = field(default_factory=dict)
     passthrough: dict[str, Tensor] = field(default_factory=dict)  # never trained, and saved with every checkpoint
     checkpoint: Checkpoint | None = None  # another run's, which is protected from removal until it has been read
+    origin: Position = field(default_factory=Position)  # in the data, before step 1
 
 
 def resumed_state(source: Pretrained, checkpoint: Checkpoint, architecture: Architecture) -> InitialState:
     _check_custom_decoder(source, architecture)
     state = _optimizer_state(source, checkpoint.metadata.config.optimizer.name, architecture)
-    progress = checkpoint.metadata.progress
-    return InitialState(f"resuming {source.name}", source.read, progress, state, _passthrough(source, architecture))
+    progress, origin, passthrough = (
+        checkpoint.metadata.progress,
+        checkpoint.metadata.origin,
+        _passthrough(source, architecture),
+    )
+    return InitialState(f"resuming {source.name}", source.read, progress, state, passthrough, origin=origin)
+
+
+def next_phase_state(checkpoint: Checkpoint, config: Config, architecture: Architecture) -> InitialState:
+    """Everything in the last checkpoint of a phase, for the next phase, which has this config and architecture."""
+    source, metadata = Pretrained.from_checkpoint(checkpoint), checkpoint.metadata
+    source = with_positions(source, architecture.max_positions, architecture.position_offset)
+    weights, optimizer_state = _carried_over(source, config, architecture)
+    progress, passthrough = metadata.progress.model_copy(update={"best": []}), _passthrough(source, architecture)
+    description = f"resuming {source.name}"
+    return InitialState(description, weights, progress, optimizer_state, passthrough, checkpoint, metadata.origin)
+
+
+def has_same_decoder(earlier: Config, config: Config) -> bool:
+    return (earlier.decoder.kind, earlier.decoder.layers) == (config.decoder.kind, config.decoder.layers)
+
+
+def _carried_over(source: Pretrained, config: Config, architecture: Architecture) -> tuple[Weights, dict[str, Weights]]:
+    """The weights and their optimizer state. Another decoder, or a new pair head, starts afresh with a zero state."""
+    assert source.checkpoint
+    keeps_decoder = has_same_decoder(source.checkpoint.metadata.config, config)
+    if keeps_decoder:
+        _check_custom_decoder(source, architecture)
+    kept = {name for name in shapes(architecture) if keeps_decoder or not in_decoder(name)}
+    kept &= source.checkpoint.metadata.writers.keys()
+
+    def or_zeros(read: Weights) -> Weights:
+        return lambda name: read(name) if name in kept else torch.zeros(shapes(architecture)[name])
+
+    state = _optimizer_state(source, config.optimizer.name, architecture)
+    weights = _continued_weights(source, architecture, config.run.seed, keeps_decoder)
+    return weights, {name: or_zeros(read) for name, read in state.items()}
 
 
 def continued_state(
     source: Pretrained, config: Config, architecture: Architecture, train_data: BlendedDataset
 ) -> InitialState:
-    """The encoder of `model.init_from`, and whatever else `model.init_with` asks for."""
+    """The encoder of `model.init_from`, and what `model.init_with` asks for. A branch takes what a phase would."""
     if not source.has_head:
         log.warning("%s has no masked-LM head, so the head starts from random weights.", source.name)
-    _hint_at_higher_theta(source, config, architecture)
+    hint_at_higher_theta(source.name, source.architecture, source.trained_length, config, architecture)
     wanted, passthrough = config.model.init_with, _passthrough(source, architecture)
     weights = _continued_weights(source, architecture, config.run.seed, with_decoder="decoder" in wanted)
     if not source.checkpoint:  # it may still be the export of a run on these samples, so it gets a phase seed
         progress = Progress(phase_seed=_phase_seed(source))
         return InitialState(f"starting from the encoder of {source.name}", weights, progress, passthrough=passthrough)
 
-    earlier, progress, optimizer_state = source.checkpoint.metadata, Progress(), {}
-    if "decoder" in wanted:
+    earlier, progress, optimizer_state = source.checkpoint.metadata, Progress(), dict[str, Weights]()
+    is_branch = config.run.start_phase is not None
+    if is_branch:
+        weights, optimizer_state = _carried_over(source, config, architecture)
+        progress.updates, progress.loss_scaler = earlier.progress.updates, earlier.progress.loss_scaler
+        wanted = ["decoder", "optimizer", "data"] if has_same_decoder(earlier.config, config) else ["optimizer", "data"]
+    elif "decoder" in wanted:
         theirs, ours = earlier.config.decoder, config.decoder
-        if (theirs.layers, theirs.kind) != (ours.layers, ours.kind):
+        if not has_same_decoder(earlier.config, config):
             raise UserError(
                 f"model.init_with asks for the decoder of {source.name}, which has {theirs.layers} layers of the kind "
                 f"{theirs.kind}, but decoder.layers is {ours.layers} and decoder.kind is {ours.kind}."
             )
         _check_custom_decoder(source, architecture)
-    if "optimizer" in wanted:
+    if "optimizer" in wanted and not is_branch:
         if architecture.decoder_layers and "decoder" not in wanted:
             raise UserError("A new decoder has no optimizer state. Add `decoder` to model.init_with.")
         if architecture.has_pair_head and not earlier.architecture.has_pair_head:
@@ -73,34 +116,45 @@ def continued_state(
         optimizer_state = _optimizer_state(source, config.optimizer.name, architecture)
         progress.updates, progress.loss_scaler = earlier.progress.updates, earlier.progress.loss_scaler
 
-    # With the same order of samples, this phase continues where that one stopped. Otherwise it reshuffles.
-    changed = _changes_to_sample_order(earlier, config, train_data)
-    if not changed:
-        before, reached = earlier.config, earlier.progress
-        last_batch = samples_of_step(reached.step, before.train.global_batch, before.data.skip, reached.first_sample)
-        progress.first_sample, progress.phase_seed = last_batch.stop, reached.phase_seed
+    # With the same order of samples, or if it is asked to, this run continues where that one stopped.
+    changed, origin = _changes_to_sample_order(earlier, config, train_data), Position()
+    if not changed or "data" in wanted:
+        origin = _position(earlier, changed, source.name)
+        progress.first_sample, progress.phase_seed = origin.sample, earlier.progress.phase_seed
+        origin = origin if origin.places else Position()
         wanted = [*dict.fromkeys([*wanted, "data"])]
-    elif "data" in wanted:
-        raise UserError(
-            f"The place in the data can't carry over from {source.name}, because {' and '.join(changed)} changed. "
-            "Remove `data` from model.init_with."
-        )
     else:
         progress.phase_seed = _phase_seed(source)
     description = f"starting from the {', '.join(['encoder', *wanted])} of {source.name}"
-    return InitialState(description, weights, progress, optimizer_state, passthrough, source.checkpoint)
+    return InitialState(description, weights, progress, optimizer_state, passthrough, source.checkpoint, origin)
 
 
-def _hint_at_higher_theta(source: Pretrained, config: Config, architecture: Architecture) -> None:
+def _position(earlier: CheckpointMetadata, changed: list[str], name: str) -> Position:
+    """Where that run stopped in the data. Up to format version 3, only the number of its next sample is known."""
+    obstacles = [setting for setting in changed if setting == "run.seed" or not earlier.position]
+    if obstacles:
+        raise UserError(
+            f"The place in the data can't carry over from {name}, because {' and '.join(obstacles)} changed. "
+            "Restore that, or leave out run.start_phase and the `data` in model.init_with."
+        )
+    config, progress = earlier.config, earlier.progress
+    steps = progress.step + sum(last - first + 1 for first, last in config.data.skip if first <= progress.step)
+    return earlier.position or Position(sample=progress.first_sample + steps * config.train.global_batch)
+
+
+def hint_at_higher_theta(
+    name: str, before: Architecture, length: int, config: Config, architecture: Architecture
+) -> None:
+    """`name` is the model or the phase that comes before `config`, and `length` is what it trains on."""
     theta, seq_len = architecture.rope_theta, config.data.seq_len
-    is_kept = architecture.has_rope and theta == source.architecture.rope_theta
+    is_kept = architecture.has_rope and theta == before.rope_theta
     is_high_enough = theta >= LONG_THETA and seq_len <= LONG_LENGTH
-    if is_kept and seq_len > source.trained_length and not is_high_enough:
+    if is_kept and seq_len > length and not is_high_enough:
         log.warning(
-            "%s was trained on %s tokens at a time, and this run trains on %s with the same RoPE theta, %s. Longer "
+            "%s is trained on %s tokens at a time, and then on %s with the same RoPE theta, %s. Longer "
             "inputs usually need a higher model.rope_theta: ModernBERT raised it from 10,000 to %s for %s tokens.",
-            source.name,
-            *(f"{number:,.0f}" for number in (source.trained_length, seq_len, theta, LONG_THETA, LONG_LENGTH)),
+            name,
+            *(f"{number:,.0f}" for number in (length, seq_len, theta, LONG_THETA, LONG_LENGTH)),
         )
 
 

@@ -78,6 +78,9 @@ class PendingStep:
 class MetricsLogger:
     """Logs nothing. Every rank but rank 0 has one."""
 
+    def begin_phase(self, config: Config) -> None:
+        pass
+
     def log_step(self, metrics: Metrics) -> None:
         pass
 
@@ -102,6 +105,9 @@ class MainRankLogger(MetricsLogger):
         self._tensorboard = stack.enter_context(_open_tensorboard(folder / "tensorboard", done + 1 if done else 0))
         self._trackers = [stack.enter_context(closing(open_tracker(name, config))) for name in config.run.track]
         self._bar = stack.enter_context(ProgressBar("training", last, "steps", done))
+
+    def begin_phase(self, config: Config) -> None:
+        self._config = config
 
     def log_step(self, metrics: Metrics) -> None:
         step = int(metrics["step"])

@@ -29,6 +29,7 @@ from megabpdec.model.flops import flops_per_token
 from megabpdec.model.init import parameter_count
 from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.optim.build import OPTIMIZERS
+from megabpdec.training.dataloader import MicroBatchSampler
 from megabpdec.utils.resources import memory_limits
 from megabpdec_kernels.attention import Attend
 from megabpdec_kernels.attention.torch_attention import torch_attention
@@ -94,6 +95,19 @@ def choose_micro_batch(config: Config, architecture: Architecture, dist_ctx: Dis
         )
     why = "more would not fit" if size < limit else why
     return MicroBatch(size, f"train.micro_batch=auto chose {size} ({why}): about {usage}")
+
+
+def check_micro_batch_fits(config: Config, architecture: Architecture, dist_ctx: DistContext, precision: str) -> None:
+    """For a later phase, which may have inherited a size that suited shorter samples. Every rank must call this."""
+    size, on_gpu = choose_micro_batch(config, architecture, dist_ctx, precision).size, dist_ctx.device.type == "cuda"
+    stages = stages_of(config, architecture, dist_ctx.world_size, precision, on_gpu)
+    size = MicroBatchSampler.evenly(config.train.global_batch, 0, stages[0].dp_size, size, 1, True).micro_batch
+    required, total = peak_memory(stages, size), _device_memory(dist_ctx)
+    if required > total and config.train.micro_batch:
+        raise UserError(
+            f"A micro-batch of {size:,} x {config.data.seq_len:,} tokens needs about {required / GIB:,.1f} GiB, "
+            f"and a rank has {total / GIB:,.1f}. Give the phase a smaller train.micro_batch, or `auto`."
+        )
 
 
 def for_memory_estimate(config: Config, attend: Attend) -> Config:

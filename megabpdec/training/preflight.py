@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from pathlib import Path
 
 from megabpdec.checkpoint.format import METADATA_FILE
@@ -13,19 +14,27 @@ from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.config import Config
 from megabpdec.config.loading import with_stored
 from megabpdec.config.migration import IMPLIED_IN_VERSION_1
-from megabpdec.config.schema import in_steps
+from megabpdec.config.phases import in_phase
+from megabpdec.config.schema import in_steps, split_phase
 from megabpdec.data.blend import check_validation_overlap
 from megabpdec.distributed.context import DistContext
 from megabpdec.distributed.parallel_dims import check_parallel_dims
 from megabpdec.distributed.placement import check_tensor_groups
-from megabpdec.engine.hardware import AttentionKernel, choose_kernel, choose_precision
+from megabpdec.engine.hardware import AttentionKernel, choose_compilation, choose_kernel, choose_precision
 from megabpdec.errors import UserError
-from megabpdec.training.ineffective_settings import warn_about_ineffective_settings
+from megabpdec.training.ineffective_settings import warn_about_ineffective_phases
+from megabpdec.training.initial_state import hint_at_higher_theta
 from megabpdec.training.metrics import check_trackers
-from megabpdec.training.out_of_memory import check_model_can_fit
+from megabpdec.training.out_of_memory import (
+    check_micro_batch_fits,
+    check_model_can_fit,
+    for_memory_estimate,
+    micro_batch_setting,
+)
 from megabpdec.training.resume import check_same_run, checkpoint_to_resume, with_family_of_arm, with_sticky_settings
+from megabpdec.training.run import Run
 from megabpdec.training.run_dir import CONFIG, LOG, STATUS, TILES_FILE, read_arm
-from megabpdec.training.setup import Run, prepare, with_inherited_dropout
+from megabpdec.training.setup import prepare, with_inherited_dropout
 from megabpdec.utils.files import take_lock
 
 log = logging.getLogger(__name__)
@@ -37,18 +46,38 @@ SECONDS_TO_APPEAR = 60  # network file systems show a new file late
 SECONDS_FOR_A_LEASE = 180  # and they keep a crashed machine's lock until its lease runs out
 
 
-def preflight(config: Config, dist_ctx: DistContext) -> tuple[Run, str, AttentionKernel]:
-    """Every check, on the ranks that will train. Returns the run, its precision and its attention kernel."""
+def preflight(config: Config, dist_ctx: DistContext) -> tuple[Run, str]:
+    """Every check of every phase that is still to come, on the ranks that will train. Also returns the precision."""
     with dist_ctx.sync_errors():
         check_trackers(config)
         run = checked_run(config, dist_ctx, dist_ctx.nodes)
-        model, device = run.config.model, dist_ctx.device
-        check_model_can_fit(run.config, run.architecture, dist_ctx)
-        precision = choose_precision(run.config.train.precision, device)
-        head_size, has_windows = run.architecture.head_size, bool(run.architecture.window)
-        kernel = choose_kernel(model.kernels, device, head_size, precision, model.dropout, has_windows)
-        _check_ranks_agree(run, precision, kernel.name, dist_ctx)
-    return run, precision, kernel
+        precision, kernels = choose_precision(run.config.train.precision, dist_ctx.device), []
+        for phase in run.each_phase()[run.index :]:
+            with in_phase(phase.name):
+                check_model_can_fit(phase.config, phase.architecture, dist_ctx)
+                kernels.append(kernel_of(phase, dist_ctx, precision))
+        _check_ranks_agree(run, precision, kernels[0].name, dist_ctx)
+
+    is_resumed = run.start.progress.step > 0
+    for index, kernel in enumerate(kernels, run.index):
+        phase = run.in_phase(index)
+        for_memory = for_memory_estimate(phase.config, kernel.attend)
+        setting = micro_batch_setting(for_memory, phase.architecture, dist_ctx, precision, is_resumed)
+        if setting and not phase.config.train.micro_batch:
+            run = run.with_micro_batch(setting)
+        elif index > run.index:  # what the first step would show of the present phase
+            with dist_ctx.sync_errors(), in_phase(phase.name):
+                choose_compilation(for_memory.train.compile, for_memory.parallel.zero, dist_ctx.device, kernel)
+                check_micro_batch_fits(for_memory, phase.architecture, dist_ctx, precision)
+    return run, precision
+
+
+def kernel_of(run: Run, dist_ctx: DistContext, precision: str) -> AttentionKernel:
+    """The attention kernel of the run's present phase."""
+    model, architecture = run.config.model, run.architecture
+    return choose_kernel(
+        model.kernels, dist_ctx.device, architecture.head_size, precision, model.dropout, bool(architecture.window)
+    )
 
 
 def checked_run(config: Config, dist_ctx: DistContext, nodes: Sequence[str]) -> Run:
@@ -61,46 +90,90 @@ def checked_run(config: Config, dist_ctx: DistContext, nodes: Sequence[str]) -> 
     if resumed := checkpoint_to_resume(config, dist_ctx):
         run = prepare(with_sticky_settings(resumed.metadata, config), dist_ctx, resumed)
         check_same_run(resumed, run)
-        if not resumed.metadata.config.data.has_validation:  # validation data may have been added since
-            check_validation_overlap(run.train_data, run.valid_data)
+        if run.recipe.phases or not resumed.metadata.config.data.has_validation:  # data may have been added since
+            _check_held_out(run)
+        if run.config.checkpoint.best_metric != resumed.metadata.config.checkpoint.best_metric:
+            run.start.progress.best = []
     elif arm.settings:  # the study has checked this run, perhaps under earlier defaults
         config = with_inherited_dropout(config, arm.settings["model.dropout"])
         run = prepare(with_stored(config, arm.settings, IMPLIED_IN_VERSION_1.keys() - config.given), dist_ctx)
     else:
         run = prepare(config, dist_ctx)
         check_new_run(run)
-    check_parallel_dims(config.parallel, run.architecture, len(nodes))
-    check_tensor_groups(config.parallel.tensor, nodes)
+    for phase in run.phases[run.index :]:
+        with in_phase(phase.name):
+            check_parallel_dims(phase.config.parallel, phase.architecture, len(nodes))
+            check_tensor_groups(phase.config.parallel.tensor, nodes)
+    _check_best_metric(run)
     warn_about_schedule(run)
-    warn_about_ineffective_settings(run.config.with_given(config.given), run.architecture)
+    warn_about_ineffective_phases(run, config.given)
     return run
 
 
 def check_new_run(run: Run) -> None:
     """The checks that a resumed run is spared: it continues as it began, even if it wouldn't be accepted today."""
-    check_validation_overlap(run.train_data, run.valid_data)
-    optimizer = run.config.optimizer
-    if optimizer.schedule == "wsd" and isinstance(optimizer.cooldown, int) and optimizer.cooldown == 1:
-        raise UserError("optimizer.cooldown=1 is one step of decay. Write 1.0 for the whole run, or 0 for no decay.")
+    _check_held_out(run)
+    for old, new in pairwise(run.phases):
+        name = f"In the phase {old.name}, the model"
+        hint_at_higher_theta(name, old.architecture, old.config.data.seq_len, new.config, new.architecture)
+    for phase in run.timeline.phases:
+        optimizer = phase.settings.config.optimizer
+        if optimizer.schedule == "wsd" and isinstance(optimizer.cooldown, int) and optimizer.cooldown == 1:
+            with in_phase(phase.settings.name):
+                raise UserError(
+                    "optimizer.cooldown=1 is one step of decay. Write 1.0 for the whole run, or 0 for no decay."
+                )
+
+
+def _check_held_out(run: Run) -> None:
+    """What any phase validates on, no phase may train on."""
+    for phase in run.phases:
+        with in_phase(phase.name):
+            check_validation_overlap(phase.train_data, phase.valid_data, [each.train_data for each in run.phases])
+
+
+def _check_best_metric(run: Run) -> None:
+    config = run.config
+    if config.checkpoint.keep_best and not any(
+        each.valid_data and each.config.train.validate_every for each in run.phases
+    ):
+        raise UserError(
+            "checkpoint.keep_best needs validation. Set data.valid or data.split, and train.validate_every."
+        )
+    is_undefined = config.checkpoint.best_metric in ("valid_export_loss", "valid_encoder_loss")
+    if config.checkpoint.keep_best and config.decoder.rules.is_seq2seq and is_undefined:
+        raise UserError(
+            f"An encoder-decoder has no {config.checkpoint.best_metric}. Set checkpoint.best_metric=valid_loss."
+        )
 
 
 def warn_about_schedule(run: Run) -> None:
-    steps = run.config.train.steps
-    if in_steps(run.config.optimizer.warmup, steps) > steps:
-        log.warning("optimizer.warmup is longer than train.steps, so the learning rate never reaches optimizer.lr.")
-    for name, share, dataset in run.train_data.entries():
-        epochs = run.epochs(share, dataset.size)
-        if epochs > MANY_EPOCHS:
-            fact = f"train.steps={steps} would repeat {name} for {epochs:,.0f} epochs, and the model would memorize it"
-            log.warning("%s. One epoch is %s steps. Lower train.steps, or add data.", fact, f"{steps / epochs:,.1f}")
+    for phase in run.each_phase():
+        steps, span = phase.plan.steps, run.timeline.lr_spans[phase.index]
+        budget = phase.plan.settings.config.train.budget
+        length = f"the phase {phase.name}" if phase.name else f"train.{budget.unit}"
+        if steps.start == span.start and in_steps(phase.config.optimizer.warmup, len(span)) > len(span):
+            log.warning("optimizer.warmup is longer than %s, so the learning rate never reaches optimizer.lr.", length)
+        if phase.plan.batch.rampup_steps > len(steps):
+            log.warning("train.batch_rampup is longer than %s, so the batch doesn't grow to its full size.", length)
+        for name, share, dataset in phase.train_data.entries():
+            epochs = phase.epochs(share, dataset.size)
+            if epochs > MANY_EPOCHS:
+                subject = f"The phase {phase.name}" if phase.name else f"{length}={budget.value}"
+                fact = f"{subject} would repeat {name} for {epochs:,.0f} epochs, and the model would memorize it"
+                one_epoch = f"One epoch is {len(steps) / epochs:,.1f} steps"
+                log.warning("%s. %s. Lower train.%s, or add data.", fact, one_epoch, budget.unit)
 
 
 def _check_ranks_agree(run: Run, precision: str, kernel: str, dist_ctx: DistContext) -> None:
     """A consistency check, since nodes can have different files or different hardware."""
     rules = Config.change_rules()
-    facts = {name: value for name, value in run.config.flat().items() if not rules[name].between_ranks} | {
-        "the training data": run.train_data.identity,
-        "the validation data": run.valid_data and run.valid_data.identity,
+    facts = {
+        name: value for name, value in run.recipe.flat().items() if not rules[split_phase(name)[1]].between_ranks
+    } | {
+        "the training data": [phase.train_data.identity for phase in run.phases],
+        "the validation data": [phase.valid_data and phase.valid_data.identity for phase in run.phases],
+        "the steps": [(phase.steps, phase.batch) for phase in run.timeline.phases],
         "the tokenizer": (run.tokenizer.fingerprint, run.tokenizer.rules, run.tokenizer.roles),
         "the precision": precision,
     }
@@ -155,9 +228,14 @@ def claim_folder(folder: Path, dist_ctx: DistContext, is_new: bool = False) -> I
                     marker.touch()
                     cleanup.callback(marker.unlink)
             with dist_ctx.sync_errors():
-                deadline = time.monotonic() + SECONDS_TO_APPEAR
-                while not marker.exists():
-                    if time.monotonic() > deadline:
-                        raise UserError(f"Rank {dist_ctx.rank} can't see {folder}. Put run.dir on a shared disk.")
-                    time.sleep(0.5)
+                wait_until_visible(marker, folder, dist_ctx)
         yield
+
+
+def wait_until_visible(path: Path, folder: Path, dist_ctx: DistContext) -> None:
+    """`path` is what rank 0 has just written into the run's folder."""
+    deadline = time.monotonic() + SECONDS_TO_APPEAR
+    while not path.exists():
+        if time.monotonic() > deadline:
+            raise UserError(f"Rank {dist_ctx.rank} can't see {folder}. Put run.dir on a shared disk.")
+        time.sleep(0.5)

@@ -12,6 +12,7 @@ from tokenizers import decoders
 from megabpdec.checkpoint.format import Checkpoint
 from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.config import Config
+from megabpdec.config.phases import phases_of
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
@@ -19,7 +20,8 @@ from megabpdec.objectives.batch import NO_LABEL, Capacity
 from megabpdec.objectives.preview import SequenceDict, unpack_sequences
 from megabpdec.training.out_of_memory import check_batch_can_fit
 from megabpdec.training.resume import check_same_run, with_sticky_settings
-from megabpdec.training.setup import Run, prepare
+from megabpdec.training.run import Run
+from megabpdec.training.setup import prepare
 from megabpdec.utils.logging import table_lines
 
 log = logging.getLogger(__name__)
@@ -31,7 +33,8 @@ PAIR_LABELS = {0: "the second segment follows the first", 1: "the second segment
 def run_to_preview(config: Config) -> Run:
     """The run in `run.dir` if `train` would resume it, since it may have begun under other defaults. Else a new run."""
     dist_ctx, checkpoints = DistContext(), CheckpointManager(Path(config.run.dir).expanduser())
-    check_batch_can_fit(config, dist_ctx)
+    for phase in phases_of(config):
+        check_batch_can_fit(phase.config, dist_ctx)
     steps = checkpoints.steps()
     if steps:
         newest = Checkpoint(checkpoints.path(steps[0]))
@@ -46,6 +49,7 @@ def run_to_preview(config: Config) -> Run:
 
 def sequences_of(run: Run, step: int) -> list[SequenceDict]:
     """The sequences of a step's global batch, as `preview --json` prints them."""
+    run = run.in_phase(run.timeline.phase_at(step))
     return unpack_sequences(run.objective(run.train_data.read(run.samples(step)), Capacity(), step))
 
 

@@ -4,6 +4,7 @@ Each setting's `ChangeRule` in config/schema.py says whether it may change.
 """
 
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,16 @@ from megabpdec.checkpoint.format import Checkpoint, CheckpointMetadata
 from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.config import Config
 from megabpdec.config.loading import as_override, changes, with_stored
+from megabpdec.config.phases import phases_of
+from megabpdec.config.schema import BUDGET_SETTINGS, split_phase
 from megabpdec.data.blend import build_validation_dataset
 from megabpdec.data.dataset_tokenizer import difference
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
 from megabpdec.model.families import FAMILIES, PROPERTIES, Properties, choose_hf_type
 from megabpdec.objectives.registry import ObjectiveSpec
+from megabpdec.training.run import Run
 from megabpdec.training.run_dir import ArmRecord
-from megabpdec.training.setup import Run
 
 log = logging.getLogger(__name__)
 
@@ -43,13 +46,18 @@ def checkpoint_to_resume(config: Config, dist_ctx: DistContext) -> Checkpoint | 
 
 def with_sticky_settings(before: CheckpointMetadata, config: Config) -> Config:
     """Takes the sticky settings from the checkpoint: an override may have been forgotten, or a default changed."""
-    stored, now = before.config.flat(), config.flat()
-    kept = {name for name, rule in config.change_rules().items() if rule.sticky} - config.given
+    stored, now = before.recipe.flat(), config.flat()
+    kept = {name for name, rule in config.change_rules().items() if rule.sticky}
+    if config.phases:  # the budget is now the phases'
+        kept -= set(BUDGET_SETTINGS)
+    # Whatever a phase states is kept, since nothing would refuse a change to one that hasn't begun.
+    shared = [f"phases.{name}." for name in config.phases if name in before.recipe.phases]
+    kept = (kept | {name for name in (*stored, *now) if split_phase(name)[0] in shared}) - config.given
     if not config.train.micro_batch:
         kept.add("train.micro_batch")
     if keeps_more_checkpoints(config, before.config):
         kept.discard("checkpoint.keep")
-    differing = [as_override(name, stored[name]) for name in stored if name in kept and stored[name] != now[name]]
+    differing = [as_override(name, stored[name]) for name in stored if name in kept and stored[name] != now.get(name)]
     if differing:
         log.info("The run keeps its own %s. To change one, give it on the command line.", " ".join(differing))
     return with_stored(config, stored, kept)
@@ -76,9 +84,12 @@ def keeps_more_checkpoints(config: Config, other: Config) -> bool:
 
 
 def check_same_run(resumed: Checkpoint, run: Run) -> None:
-    before, config, rules = resumed.metadata, run.config, Config.change_rules()
+    before, rules = resumed.metadata, Config.change_rules()
+    run = run.in_phase(before.phase_index)
+    config = run.config
     changed = _changed_settings(before, config)
     refused = [text for name, text in changed.items() if rules[name].on_resume == "refuse"]
+    refused += _changes_to_finished_phases(before, run)
     if _skips_up_to(before.progress.step, before.config) - _skips_up_to(before.progress.step, config):
         refused.append(changed["data.skip"])
 
@@ -99,6 +110,30 @@ def check_same_run(resumed: Checkpoint, run: Run) -> None:
     for name, text in changed.items():
         if rules[name].on_resume == "warn":
             log.warning("Resuming with a changed setting: %s.", text)
+    for text in _changes_to_later_phases(before, run):
+        log.warning("Resuming with a changed phase: %s.", text)
+
+
+def _changes_to_finished_phases(before: CheckpointMetadata, run: Run) -> Iterator[str]:
+    """Where a phase starts in the data follows from all those before it."""
+    rules = Config.change_rules()
+    for old, record, phase in zip(phases_of(before.recipe), before.phases[:-1], run.each_phase(), strict=False):
+        changed = changes(old.config.flat(), phase.plan.settings.config.flat())
+        fixed = [name for name in changed if name in BUDGET_SETTINGS or rules[name].on_resume == "refuse"]
+        texts = [changed[name] for name in fixed if rules[name].by_phase]
+        if not phase.train_data.matches(record.data):
+            texts.append(changed.get("data.train", "data.train (its files have changed)"))
+        yield from (f"{text} in the finished phase {old.name}" for text in texts)
+
+
+def _changes_to_later_phases(before: CheckpointMetadata, run: Run) -> Iterator[str]:
+    old, new = ([phase.name for phase in phases_of(each)][run.index + 1 :] for each in (before.recipe, run.recipe))
+    if old != new:
+        yield f"those still to come were {', '.join(old) or 'none'}, and are now {', '.join(new) or 'none'}"
+    stored, now = before.recipe.flat(), run.recipe.flat()
+    prefixes = [f"phases.{name}." for name in new if name in old]
+    names = [name for name in stored | now if split_phase(name)[0] in prefixes]
+    yield from changes(*({name: each.get(name) for name in names} for each in (stored, now))).values()
 
 
 def _changed_settings(before: CheckpointMetadata, config: Config) -> dict[str, str]:

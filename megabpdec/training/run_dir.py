@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from megabpdec.config.loading import RESOLVED
 from megabpdec.config.migration import arm_from_version_1, arm_from_version_2
+from megabpdec.errors import UserError
 from megabpdec.utils.files import VersionedJson
 
 CONFIG = RESOLVED
@@ -15,6 +16,7 @@ STATUS = "status.json"
 TILES_FILE = "tiles.json"
 FIRST_VALIDATION = "validation.step0.json"
 STATUS_FORMAT = VersionedJson("status", 1)
+PHASES, PHASES_FORMAT = "phases.json", VersionedJson("phases", 1)
 ARM = "arm.json"  # a study's record of the settings of the runs beside it
 ARM_FORMAT = VersionedJson("arm", 3, (arm_from_version_1, arm_from_version_2))
 MAX_LINE_BYTES = 1 << 16
@@ -34,6 +36,23 @@ def write_status(folder: Path, status: Status) -> None:
 
 def state_of(folder: Path) -> str:
     return str(STATUS_FORMAT.read(folder / STATUS).get("state")) if (folder / STATUS).is_file() else "not started"
+
+
+def write_phases(folder: Path, steps_by_name: dict[str, range]) -> None:
+    """The config needn't count steps, so this says what its budgets came to."""
+    phases = [
+        {"name": name, "first_step": steps.start, "last_step": steps[-1]} for name, steps in steps_by_name.items()
+    ]
+    PHASES_FORMAT.write(folder / PHASES, {"phases": phases})
+
+
+def read_phases(folder: Path) -> dict[str, range]:
+    """Empty for a run that an earlier release trained."""
+    try:
+        phases = PHASES_FORMAT.read(folder / PHASES)["phases"] if (folder / PHASES).is_file() else []
+        return {str(phase["name"]): range(phase["first_step"], phase["last_step"] + 1) for phase in phases}
+    except (KeyError, TypeError):
+        raise UserError(f"{folder / PHASES} is damaged. Remove it. The run writes it again when it resumes.") from None
 
 
 def last_metrics(folder: Path) -> dict[str, Any]:

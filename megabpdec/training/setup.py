@@ -1,26 +1,25 @@
 """Setting a run up.
 
-`prepare` resolves a config into a `Run`: the tokenizer, the data, the architecture and the initial state. It needs no
-GPU. `set_up_rank` then builds one rank's model and optimizer.
+`prepare` resolves a config into a `Run`: the tokenizer, the initial state, and each phase's data, architecture and
+steps. It needs no GPU. `set_up_rank` then builds one rank's model and optimizer.
 """
 
 import logging
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from megabpdec import __version__
-from megabpdec.checkpoint.format import Checkpoint, CheckpointMetadata, Progress, Provenance
-from megabpdec.checkpoint.manager import is_checkpoint
+from megabpdec.checkpoint.format import Checkpoint, CheckpointMetadata, Provenance
+from megabpdec.checkpoint.manager import is_checkpoint, is_run_or_checkpoint
 from megabpdec.config import Config
-from megabpdec.config.loading import DEFAULTS, as_override, choose
+from megabpdec.config.loading import DEFAULTS, choose
+from megabpdec.config.phases import PhaseConfig, in_phase, phases_of
 from megabpdec.config.schema import PROPERTY_SETTINGS, SHAPE_SETTINGS, is_custom
 from megabpdec.convert.adapt import adapted, choose_tokenizer
-from megabpdec.convert.hf.fit import check_exportable
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.convert.sources import open_init_from
 from megabpdec.data import blend
@@ -31,20 +30,29 @@ from megabpdec.distributed.parallel_dims import build_mesh
 from megabpdec.engine.engine import Engine
 from megabpdec.engine.hardware import AttentionKernel, choose_compilation
 from megabpdec.errors import UserError
-from megabpdec.model.architecture import FREE_SETTINGS, Architecture, continued_encoder, new_encoder
-from megabpdec.model.decoders import choose_decoder_kind, for_pretraining
-from megabpdec.model.families import FAMILIES, NO_EXPORT, choose_hf_type
+from megabpdec.model.architecture import Architecture
+from megabpdec.model.decoders import choose_decoder_kind
+from megabpdec.model.families import choose_hf_type
 from megabpdec.model.flops import flops_per_token
-from megabpdec.model.init import in_decoder, random_weights, shapes
+from megabpdec.model.init import random_weights, shapes
 from megabpdec.model.layers import DTYPES
 from megabpdec.model.model import Model
 from megabpdec.objectives.batch import Capacity
 from megabpdec.objectives.builder import Objective, warn_about_unused_settings
 from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.optim.build import OPTIMIZERS
-from megabpdec.training.dataloader import ALIGNMENT, MicroBatchSampler, samples_of_step
-from megabpdec.training.initial_state import InitialState, continued_state, resumed_state
+from megabpdec.training.architectures import architectures_of
+from megabpdec.training.budget import lay_out
+from megabpdec.training.dataloader import ALIGNMENT, MicroBatchSampler
+from megabpdec.training.initial_state import (
+    InitialState,
+    continued_state,
+    next_phase_state,
+    resumed_state,
+)
 from megabpdec.training.out_of_memory import choose_micro_batch, for_memory_estimate
+from megabpdec.training.run import Phase, Run
+from megabpdec.utils.logging import counted
 from megabpdec.utils.resources import keep_freed_memory
 
 log = logging.getLogger(__name__)
@@ -53,50 +61,69 @@ TRIAL_SAMPLES = 32
 REQUIRED = "???"  # in a preset, stands for a value that only the user can give
 
 
-@dataclass(frozen=True)
-class Run:
-    config: Config  # with absolute paths, and with every derived size filled in
-    architecture: Architecture
-    tokenizer: Tokenizer
-    train_data: BlendedDataset
-    objective: Objective
-    valid_data: BlendedDataset | None
-    valid_objective: Objective
-    start: InitialState
-    provenance: Provenance
-
-    def samples(self, step: int) -> range:
-        config = self.config
-        return samples_of_step(step, config.train.global_batch, config.data.skip, self.start.progress.first_sample)
-
-    def epochs(self, share: float, dataset_size: int) -> float:
-        return share * self.config.train.steps * self.config.train.global_batch / dataset_size
-
-    def checkpoint_metadata(self, progress: Progress) -> CheckpointMetadata:
-        return CheckpointMetadata(
-            release=__version__,
-            progress=progress,
-            architecture=self.architecture,
-            config=self.config,
-            data=self.train_data.identity,
-            tokenizer=self.tokenizer.fingerprint,
-            valid_data=self.valid_data.identity if self.valid_data else [],
-            source=self.provenance,
-        )
-
-
 def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = None) -> Run:
+    """Opens and checks every phase. Returns the run in the phase of its next step."""
     check_names(config)
-    config = _with_absolute_paths(config, resumed.metadata.config.model.init_from if resumed else None)
+    stored = resumed.metadata if resumed else None
+    config = _with_absolute_paths(config, stored.config.model.init_from if stored else None)
+    config, source, tokenizer = _open_model(config, dist_ctx, resumed)
+    architectures = architectures_of(phases_of(config), tokenizer, source, resumed)
+    # Properties stay as they were given, so that in a copy of the resolved config they still follow the family.
+    recipe = config.updated("model", **_sizes(architectures[0]))
+    if not recipe.phases:
+        recipe = recipe.updated("decoder", unmask=recipe.decoder.shares)
+    settings = phases_of(recipe)
+    opened = [_open_data(*each, tokenizer, dist_ctx) for each in zip(settings, architectures, strict=True)]
 
-    # The model to start from. A resumed run reads its own checkpoint, and no longer needs `model.init_from`.
-    source = Pretrained.from_checkpoint(resumed) if resumed else open_init_from(config.model, dist_ctx)
-    if resumed and config.data.tokenizer:
-        tokenizer = blend.load_data_tokenizer(config.data, resumed.tokenizer)
+    if source is None:
+        start = InitialState("starting from random weights", random_weights(architectures[0], config.run.seed))
     elif resumed:
-        tokenizer = resumed.tokenizer
+        start = resumed_state(source, resumed, architectures[resumed.metadata.phase_index])
     else:
-        tokenizer = choose_tokenizer(config, source)
+        start = continued_state(source, settings[0].config, architectures[0], opened[0].train_data)
+    progress, seed = start.progress, (config.run.seed + start.progress.phase_seed) % blend.VALIDATION_SEED
+    datasets, begun = [each.train_data.with_seed(seed) for each in opened], stored.phases if stored else []
+    with dist_ctx.one_rank_per_node_first():
+        timeline, datasets = lay_out(settings, datasets, start.origin, progress.first_sample, begun, progress.step)
+
+    phases = []
+    for index, (architecture, (spec, _, valid_data)) in enumerate(zip(architectures, opened, strict=True)):
+        own = timeline.config_in_steps(index).updated("model", **_sizes(architecture))
+        own, span = own.updated("decoder", unmask=own.decoder.shares), timeline.masking_spans[index]
+        objective = Objective(spec, tokenizer, seed, own.train.global_batch, len(span), own.hands_over_at, span.start)
+        validation = valid_data, Objective.for_validation(spec, tokenizer)
+        phases.append(Phase(settings[index].name, own, architecture, datasets[index], objective, *validation))
+    provenance = stored.source if stored else source.provenance if source else Provenance()
+    index = stored.phase_index if stored else 0
+    shared: dict[str, Any] = {"timeline": timeline, "tokenizer": tokenizer, "start": start, "provenance": provenance}
+    run = Run(**vars(phases[index]), recipe=recipe, phases=phases, index=index, **shared)
+    return next_phase(run, resumed) if resumed and timeline.phase_at(progress.step + 1) > index else run
+
+
+def next_phase(run: Run, checkpoint: Checkpoint) -> Run:
+    """The run at the start of its next phase, given the last checkpoint of this one."""
+    run = run.in_phase(run.index + 1)
+    return replace(run, start=next_phase_state(checkpoint, run.config, run.architecture))
+
+
+def _open_model(
+    config: Config, dist_ctx: DistContext, resumed: Checkpoint | None
+) -> tuple[Config, Pretrained | None, Tokenizer]:
+    """The model to start from, if any, the run's tokenizer, and the config with what it inherits from that model."""
+    phases = phases_of(config)
+    first = phases[0].config
+    if resumed:  # a resumed run reads its own checkpoint, and no longer needs `model.init_from`
+        check_same_phases(resumed.metadata, phases, config.run.dir)
+        source: Pretrained | None = Pretrained.from_checkpoint(resumed)
+        tokenizer = (
+            blend.load_data_tokenizer(first.data, resumed.tokenizer) if first.data.tokenizer else resumed.tokenizer
+        )
+    else:
+        model = first.model
+        if config.run.start_phase and is_run_or_checkpoint(Path(str(model.init_from))):
+            model = model.model_copy(update={"init_with": ["optimizer"]})  # so that those files are verified too
+        source = open_init_from(model, dist_ctx)
+        tokenizer = choose_tokenizer(first, source)
     for assumption in tokenizer.assumptions:
         log.warning("%s", assumption)
     if source and not resumed:
@@ -104,57 +131,52 @@ def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = 
         earlier = source.checkpoint.metadata.config.data if source.checkpoint else None
         if earlier and earlier.split and "data.split_by" not in config.given:  # keep its validation documents
             config = config.updated("data", split_by=earlier.split_by)
-        source = adapted(source, tokenizer, config)
+        source = adapted(source, tokenizer, first)
     if source:
-        config = with_inherited_dropout(config, source.dropout)
-
-    architecture = _architecture(config, tokenizer, source, resumed)
-    # Properties stay as they were given, so that in a copy of the resolved config they still follow the family.
-    sizes = {name: getattr(architecture, name) for name in SHAPE_SETTINGS if name not in PROPERTY_SETTINGS}
-    config = config.updated("model", **sizes)
-    config = config.updated("decoder", unmask=config.decoder.shares)
-
-    # The objective comes before the data, so that a bad one is refused before a large index is built.
-    spec = replace(ObjectiveSpec.of(config), has_windows=bool(architecture.window))
-    packing, objective = spec.packing(), _training_objective(spec, config, tokenizer, config.run.seed)
-    warn_about_unused_settings(config.objective)
-    with dist_ctx.one_rank_per_node_first():
-        train_data = blend.build_training_dataset(config.data, tokenizer, config.run.seed, packing)
-        valid_data = blend.build_validation_dataset(config.data, tokenizer, packing)
-
-    # Trying the user's custom code here shows most of its faults before the run has a folder.
-    if any(is_custom(component.kind) for component in config.objective.components.values()):
-        objective(train_data.read(np.arange(min(config.train.global_batch, TRIAL_SAMPLES))), Capacity())
-    if is_custom(config.decoder.kind):
-        shapes(architecture)
-
-    if source is None:
-        start = InitialState("starting from random weights", random_weights(architecture, config.run.seed))
-    elif resumed:
-        start = resumed_state(source, resumed, architecture)
-    else:
-        start = continued_state(source, config, architecture, train_data)
-    provenance = resumed.metadata.source if resumed else source.provenance if source else Provenance()
-    if start.progress.phase_seed:
-        seed = (config.run.seed + start.progress.phase_seed) % blend.VALIDATION_SEED
-        train_data, objective = train_data.with_seed(seed), _training_objective(spec, config, tokenizer, seed)
-    valid_objective = Objective.for_validation(spec, tokenizer)
-    return Run(config, architecture, tokenizer, train_data, objective, valid_data, valid_objective, start, provenance)
+        config = with_inherited_dropout(config, resumed.metadata.recipe.model.dropout if resumed else source.dropout)
+    return config, source, tokenizer
 
 
-def _architecture(
-    config: Config, tokenizer: Tokenizer, source: Pretrained | None, resumed: Checkpoint | None
-) -> Architecture:
-    model, seq_len = config.model, config.data.seq_len
-    if source and model.init_from:
-        encoder = continued_encoder(model, seq_len, source.architecture)
-    else:
-        encoder = new_encoder(model, seq_len, tokenizer.vocab_size, tokenizer.id_of("pad_token"))
-    architecture = for_pretraining(encoder, model, config.decoder, config.objective)
-    if resumed:
-        saved = resumed.metadata.architecture
-        return replace(architecture.with_constants_of(saved), export_as=model.export_as or saved.export_as)
-    return check_exportable(architecture, class_is_given=model.export_as is not None)
+def check_same_phases(before: CheckpointMetadata, phases: Sequence[PhaseConfig], folder: str) -> None:
+    """Those that have begun must still come first. A run that had none may gain some."""
+    begun, names = [record.name for record in before.phases if record.name], [phase.name for phase in phases]
+    if begun != names[: len(begun)]:
+        raise UserError(
+            f"The run in {folder} has begun the phases {', '.join(begun)}, and the config no longer starts with those. "
+            "Restore them to resume, or choose another run.dir."
+        )
+
+
+class _PhaseData(NamedTuple):
+    spec: ObjectiveSpec
+    train_data: BlendedDataset
+    valid_data: BlendedDataset | None
+
+
+def _open_data(
+    phase: PhaseConfig, architecture: Architecture, tokenizer: Tokenizer, dist_ctx: DistContext
+) -> _PhaseData:
+    config = phase.config
+    with in_phase(phase.name):
+        # The objective comes before the data, so that a bad one is refused before a large index is built.
+        spec = replace(ObjectiveSpec.of(config), has_windows=bool(architecture.window))
+        packing, objective = spec.packing(), Objective(spec, tokenizer, config.run.seed, config.train.global_batch, 1)
+        if not phase.name or any(name.startswith("objective.") for name in phase.stated):
+            warn_about_unused_settings(config.objective)
+        with dist_ctx.one_rank_per_node_first():
+            train_data = blend.build_training_dataset(config.data, tokenizer, config.run.seed, packing)
+            valid_data = blend.build_validation_dataset(config.data, tokenizer, packing)
+
+        # Trying the user's custom code here shows most of its faults before the run has a folder.
+        if any(is_custom(component.kind) for component in config.objective.components.values()):
+            objective(train_data.read(np.arange(min(config.train.global_batch, TRIAL_SAMPLES))), Capacity())
+        if is_custom(config.decoder.kind):
+            shapes(architecture)
+    return _PhaseData(spec, train_data, valid_data)
+
+
+def _sizes(architecture: Architecture) -> dict[str, Any]:
+    return {name: getattr(architecture, name) for name in SHAPE_SETTINGS if name not in PROPERTY_SETTINGS}
 
 
 def with_inherited_dropout(config: Config, rate: float) -> Config:
@@ -168,26 +190,34 @@ def check_names(config: Config) -> None:
     if config.model.init_from == REQUIRED:
         raise UserError("This preset continues a model. Name one, as in model.init_from=answerdotai/ModernBERT-base.")
     choose_hf_type(config.model)
-    choose_decoder_kind(config.decoder.kind)
+    for phase in phases_of(config):
+        with in_phase(phase.name):
+            choose_decoder_kind(phase.config.decoder.kind)
     choose(OPTIMIZERS, config.optimizer.name, "optimizer.name")
-
-
-def _training_objective(spec: ObjectiveSpec, config: Config, tokenizer: Tokenizer, seed: int) -> Objective:
-    train = config.train
-    return Objective(spec, tokenizer, seed, train.global_batch, train.steps, config.hands_over_at)
 
 
 def _with_absolute_paths(config: Config, stored_init_from: str | None) -> Config:
     def absolute_if_local(name: str | None) -> str | None:
         return str(Path(name).expanduser().resolve()) if name and Path(name).expanduser().exists() else name
 
-    data, init_from = config.data, config.model.init_from
-    config = config.updated(
-        "data",
-        train=blend.with_absolute_paths(blend.training_blend(data), "data.train"),
-        valid=blend.with_absolute_paths(data.valid, "data.valid") if data.valid else None,
-        tokenizer=absolute_if_local(data.tokenizer),
-    )
+    def absolute(setting: str, value: Any) -> Any:
+        if setting in ("data.train", "data.valid") and value:
+            return blend.with_absolute_paths(value, setting)
+        return absolute_if_local(value) if setting in ("data.tokenizer", "distill.teacher") else value
+
+    def in_section(section: str, settings: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+        return {name: absolute(f"{section}.{name}", value) for name, value in settings}
+
+    for phase in phases_of(config):
+        with in_phase(phase.name):
+            blend.training_blend(phase.config.data)  # which must be set
+    for section in ("data", "distill"):
+        config = config.updated(section, **in_section(section, getattr(config, section))).with_given(config.given)
+    phases = {
+        name: {section: in_section(section, settings.items()) for section, settings in phase.items()}
+        for name, phase in config.phases.items()
+    }
+    config, init_from = config.model_copy(update={"phases": phases}), config.model.init_from
     # The model that a resumed run began from may since have been removed, or moved along with the working folder.
     is_as_before = init_from and stored_init_from and stored_init_from.endswith(str("/" / Path(init_from).expanduser()))
     return config.updated("model", init_from=stored_init_from if is_as_before else absolute_if_local(init_from))
@@ -243,10 +273,10 @@ def set_up_rank(
     optimizer = f"{engine.optimizer_title}, offloaded to the CPU" if config.parallel.offload else engine.optimizer_title
     cpu = f"CPU, threads per rank: {torch.get_num_threads()}"
     choices = {
-        "batch size": f"{_counted(batch_size, 'sample')} per step: micro-batch size {sampler.micro_batch:,}, "
+        "batch size": f"{counted(batch_size, 'sample')} per step: micro-batch size {sampler.micro_batch:,}, "
         f"gradient accumulation steps {num_micro_batches:,}, data-parallel ranks {dims.data.size:,}",
         "memory": micro_batch.reason,
-        "optimizer": f"{optimizer}, {_counted(config.train.steps, 'step')}, peak learning rate {config.optimizer.lr:g}",
+        "optimizer": f"{optimizer}, {counted(len(run.plan.steps), 'step')}, peak learning rate {config.optimizer.lr:g}",
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
         "parallel": parallel if dist_ctx.world_size > 1 else None,
         "stages": stages if dims.pipeline.size > 1 else None,
@@ -256,55 +286,3 @@ def set_up_rank(
         "compiler": compilation.name,
     }
     return engine, sampler, choices
-
-
-def describe_run(run: Run) -> Iterator[tuple[str, str]]:
-    """The first lines of a run's log, each as a topic and its text."""
-    config, architecture, decoder, train = run.config, run.architecture, run.config.decoder, run.config.train
-    yield "run", f"{config.run.dir}, {run.start.description}"
-    sizes = {name: shape.numel() for name, shape in shapes(architecture).items()}
-    decoder_size = sum(size for name, size in sizes.items() if in_decoder(name))
-    shape = f"{_counted(architecture.layers, 'layer')}, hidden size {architecture.hidden}"
-    yield "encoder", f"{architecture.family} family, {shape}, {sum(sizes.values()) - decoder_size:,} parameters"
-    yield from _describe_properties(architecture, config)
-    if decoder.layers:
-        use = "exported with the encoder" if decoder.rules.is_seq2seq else "used only in pretraining"
-        yield "decoder", f"{decoder.kind}, {_counted(decoder.layers, 'layer')}, {decoder_size:,} parameters, {use}"
-    terms = [config.objective.kind if name == "own" else name for name in run.objective.terms.names]
-    yield "objective", " + ".join(terms)
-    yield "dropout", f"{config.model.dropout:g}"
-    if config.needs_handover:
-        final, early = config.handover_steps, config.early_handover_steps
-        when = [f"the last {_counted(len(final), 'step')}"] if final else []
-        when += [f"one step in every {early.step} from step {early.start:,}"] if early else []
-        what = "the encoder is trained as it will be exported (no decoder, attending to every token) in"
-        yield "hand-over", f"{what} {' and '.join(when)}" if when else "none"
-    for name, share, dataset in run.train_data.entries():
-        size = f"{name} has {dataset.size:,} samples of up to {config.data.seq_len:,} tokens"
-        in_blend = f", as {share:.1%} of the blend" if share < 1 else ""
-        yield "data", f"{size}. The run reads it for {run.epochs(share, dataset.size):.3g} epochs{in_blend}"
-    if run.valid_data and train.validate_every:
-        samples = _counted(min(run.valid_data.size, train.validate_rows), "sample")
-        yield "validation", f"{samples}, every {_counted(train.validate_every, 'step')}"
-    else:
-        yield "validation", "off" if run.valid_data else "none. To have it, set data.valid or data.split"
-
-
-def _describe_properties(architecture: Architecture, config: Config) -> Iterator[tuple[str, str]]:
-    if architecture.has_rope or architecture.window:
-        kinds = []
-        for (radius, theta), count in Counter(map(architecture.attention_spec, range(architecture.layers))).items():
-            kind = "global" if radius is None else f"local, seeing {_counted(radius, 'token')} on each side"
-            kinds.append(f"{count} {kind}" + (f", with RoPE theta {theta:,.12g}" if theta else ""))
-        yield "layers", "; ".join(kinds)
-    family = FAMILIES[choose_hf_type(config.model)]
-    names = [name for name in PROPERTY_SETTINGS if name not in FREE_SETTINGS]  # the other lines show those
-    usual, values = replace(architecture, **{name: getattr(family, name) for name in names}), architecture.settings()
-    unusual = [name for name in names if getattr(architecture, name) != getattr(usual, name)]
-    if unusual:
-        yield "properties", "the family's, except " + " ".join(as_override(name, values[name]) for name in unusual)
-    yield "export", "none" if architecture.export_as == NO_EXPORT else f"as {architecture.export_as}, for transformers"
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

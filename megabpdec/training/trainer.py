@@ -9,31 +9,32 @@ import math
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from itertools import chain, pairwise
 from pathlib import Path
 
 import torch
 
-from megabpdec.checkpoint.manager import CheckpointManager
+from megabpdec.checkpoint.format import Checkpoint
+from megabpdec.checkpoint.manager import CheckpointManager, open_checkpoint
 from megabpdec.config import Config
 from megabpdec.distributed.context import DistContext
 from megabpdec.distributed.watchdog import Watchdog
-from megabpdec.engine.hardware import AttentionKernel, device_peak_flops, profiler_trace
+from megabpdec.engine.hardware import AttentionKernel, device_peak_flops, free_unused_memory, profiler_trace
 from megabpdec.errors import SharedError
 from megabpdec.model.flops import training_flops
 from megabpdec.model.layers import DTYPES
 from megabpdec.objectives.batch import Batch, LossTerms
-from megabpdec.optim.lr_scheduler import get_lr
 from megabpdec.training.attention_tiles import with_tiles_of_run
-from megabpdec.training.checkpointing import Saver
+from megabpdec.training.checkpointing import Saver, ranked
 from megabpdec.training.dataloader import StepData, prefetched
 from megabpdec.training.metrics import MainRankLogger, Metrics, MetricsLogger, PendingStep
-from megabpdec.training.out_of_memory import explain_out_of_memory, for_memory_estimate, micro_batch_setting
-from megabpdec.training.preflight import claim_folder, holds_a_run, preflight
-from megabpdec.training.run_dir import Status, write_status
-from megabpdec.training.setup import Run, describe_run, set_up_rank
+from megabpdec.training.out_of_memory import explain_out_of_memory
+from megabpdec.training.preflight import claim_folder, holds_a_run, kernel_of, preflight, wait_until_visible
+from megabpdec.training.run import Run
+from megabpdec.training.run_dir import Status, write_phases, write_status
+from megabpdec.training.setup import next_phase, set_up_rank
 from megabpdec.training.signals import STOP_REASONS, Flags, StopSignals, stop_reason
+from megabpdec.training.summary import describe_run
 
 log = logging.getLogger(__name__)
 
@@ -50,12 +51,8 @@ def train(config: Config, dist_ctx: DistContext, signals: StopSignals, watchdog:
         exists = dist_ctx.all_gather_object(holds_a_run(folder))[0]
         if exists:
             stack.enter_context(claim_folder(folder, dist_ctx))
-        run, precision, kernel = preflight(config, dist_ctx)
-        done, for_memory = run.start.progress.step, for_memory_estimate(run.config, kernel.attend)
-        micro_batch = micro_batch_setting(for_memory, run.architecture, dist_ctx, precision, is_resumed=done > 0)
-        run = replace(run, config=run.config.updated("train", micro_batch=micro_batch))
-        config = run.config  # with the settings that a resumed run keeps
-        stack.enter_context(explain_out_of_memory(config, dist_ctx))
+        run, precision = preflight(config, dist_ctx)
+        config, done = run.config, run.start.progress.step  # with the settings that a resumed run keeps
         if not exists:
             stack.enter_context(claim_folder(folder, dist_ctx, is_new=True))
 
@@ -67,25 +64,65 @@ def train(config: Config, dist_ctx: DistContext, signals: StopSignals, watchdog:
             return _finish(config, dist_ctx, done, reason)
         _write_status(folder, dist_ctx, Status("running", done))
 
-        kernel = with_tiles_of_run(kernel, run, precision, dist_ctx)
-        with explain_out_of_memory(config, dist_ctx, building=run.architecture):
-            trainer = Trainer(run, dist_ctx, precision, kernel)
-        watchdog.watch_micro_batches(trainer.engine.register_micro_batch_hook)
-        if reason := stop_reason(_any_rank(dist_ctx, signals.poll())()):  # rather than wait for a long first step
-            return _finish(config, dist_ctx, done, reason)
+        logger = None
+        while True:  # once for each phase
+            with explain_out_of_memory(run.config, dist_ctx):
+                trainer = _build_trainer(run, dist_ctx, precision, watchdog)
+                if reason := stop_reason(
+                    _any_rank(dist_ctx, signals.poll())()
+                ):  # rather than wait for a long first step
+                    return _finish(config, dist_ctx, done, reason)
+                summary = [("phase", f"{run.name} begins")] if logger else list(describe_run(run))
+                logger = logger or _open_logger(run, last, dist_ctx, stack)
+                logger.begin_phase(run.config)
+                for topic, text in [*summary, *trainer.choices.items()]:
+                    if text:
+                        log.info("%-10s  %s", topic, text)
+                done, reason = trainer.train(
+                    range(done + 1, min(last, run.plan.steps[-1]) + 1), logger, signals, watchdog
+                )
+            if done == last or reason != "stop_step":
+                return _finish(config, dist_ctx, done, reason)
 
-        with dist_ctx.sync_errors():
-            logger = MainRankLogger(config, done, last, stack) if dist_ctx.is_main else MetricsLogger()
-            if dist_ctx.is_main:
-                CheckpointManager(folder).go_back_to(done)
-        for topic, text in [*describe_run(run), *trainer.choices.items()]:
-            if text:
-                log.info("%-10s  %s", topic, text)
-        return _finish(config, dist_ctx, *trainer.train(range(done + 1, last + 1), logger, signals, watchdog))
+            # The next phase starts from the checkpoint, exactly as it would in a new job.
+            watchdog.start_again()
+            trainer.close()
+            del trainer
+            free_unused_memory(dist_ctx.device)
+            run = next_phase(run, _checkpoint_just_saved(folder, done, dist_ctx))
+
+
+def _build_trainer(run: Run, dist_ctx: DistContext, precision: str, watchdog: Watchdog) -> "Trainer":
+    with dist_ctx.sync_errors():
+        kernel = kernel_of(run, dist_ctx, precision)
+    kernel = with_tiles_of_run(kernel, run, precision, dist_ctx)
+    with explain_out_of_memory(run.config, dist_ctx, building=run.architecture):
+        trainer = Trainer(run, dist_ctx, precision, kernel)
+    watchdog.watch_micro_batches(trainer.engine.register_micro_batch_hook)
+    return trainer
+
+
+def _open_logger(run: Run, last: int, dist_ctx: DistContext, stack: ExitStack) -> MetricsLogger:
+    """Also clears the run's folder of any steps after the one that it resumes from."""
+    folder, done = Path(run.config.run.dir), run.start.progress.step
+    with dist_ctx.sync_errors():
+        logger = MainRankLogger(run.recipe, done, last, stack) if dist_ctx.is_main else MetricsLogger()
+        if dist_ctx.is_main:
+            write_phases(folder, {phase.name: phase.plan.steps for phase in run.each_phase()})
+            CheckpointManager(folder).go_back_to(done)
+    return logger
+
+
+def _checkpoint_just_saved(folder: Path, step: int, dist_ctx: DistContext) -> Checkpoint:
+    path = CheckpointManager(folder).path(step)
+    with dist_ctx.sync_errors():
+        wait_until_visible(path, folder, dist_ctx)
+    with dist_ctx.sync_errors():
+        return open_checkpoint(path, step, dist_ctx, with_optimizer=True)
 
 
 class Trainer:
-    """One rank's part of a run. Every rank makes the same calls in the same order."""
+    """One rank's part of one phase of a run. Every rank makes the same calls in the same order."""
 
     def __init__(self, run: Run, dist_ctx: DistContext, precision: str, kernel: AttentionKernel) -> None:
         self.run, self.config, self.dist_ctx = run, run.config, dist_ctx
@@ -114,7 +151,7 @@ class Trainer:
         self.engine.reduce_gradients()
 
         # Clip the gradients and take the optimizer step, which is skipped if their norm isn't finite.
-        lr = get_lr(self.config.optimizer, step, self.config.train.steps)
+        lr = self.run.lr(step)
         grad_norm = self.engine.optimizer_step(lr)
 
         losses = self.engine.all_reduce_losses(data.micro_batches[0].terms, counts)
@@ -183,6 +220,12 @@ class Trainer:
         if self._validates_at(pending.step):
             with watchdog.long_operation():
                 metrics |= self.validate()
+            if was_applied:
+                self.progress.best = ranked(self.progress.best, pending.step, metrics, self.config.checkpoint)
+        if self.run.name:
+            metrics["phase"] = self.run.index + 1
+        if self.run.name or self.run.plan.batch.rampup_steps:
+            metrics["batch_size"] = len(self.run.samples(pending.step))
         logger.log_step(metrics | {"tokens": self.progress.tokens})
         if not was_applied:
             log.warning("Step %d changed nothing, because its loss or gradient was not finite.", pending.step)
@@ -193,7 +236,7 @@ class Trainer:
 
     def _validates_at(self, step: int) -> bool:
         every = self.config.train.validate_every
-        return every > 0 and (step % every == 0 or step == self.config.train.steps)
+        return bool(every) and (self.run.timeline.has_passed(every, step - 1, step) or step == self.run.plan.steps[-1])
 
     def _stop_if_diverged(self, saver: Saver) -> None:
         if self._skipped_steps >= MAX_SKIPPED_STEPS:
@@ -202,6 +245,12 @@ class Trainer:
                 f"The gradient has not been finite for {self._skipped_steps} steps, so the run stops without "
                 "saving. Lower optimizer.lr, or skip that data with data.skip, and resume."
             )
+
+    def close(self) -> None:
+        """Lets go of the model and its compiled code, so that another phase can be built."""
+        getattr(self.engine.backend, "close", lambda: None)()
+        if self.engine.model.is_compiled:
+            torch.compiler.reset()
 
     def steps(self, steps: range) -> Iterator[Metrics]:
         """For benchmarks: takes one step each time it is advanced, with no validation, logging or saving."""

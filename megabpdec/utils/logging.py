@@ -119,6 +119,10 @@ def list_some(names: Iterable[object], limit: int = 4) -> str:
     return ", ".join(listed[:limit]) + (f" and {len(listed) - limit:,} more" if len(listed) > limit else "")
 
 
+def counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def in_units(value: float) -> str:
     """Three digits and an SI prefix, such as 5.12M."""
     for prefix in ("", *"kMGTPEZ"):  # noqa: B007

@@ -29,7 +29,7 @@ def slurm(trainings, tmp_path):
 
 @pytest.mark.parametrize("preset", preset_names())
 def test_the_overrides_alone_give_the_config(preset):
-    odd = ["data.train={'a b': 3, é: 0.5}", "data.skip=3-4,7-9", "optimizer.lr=1e-7", "run.dir=runs/default"]
+    odd = ["data.train={'a b': 3, é: 0.5}", "data.skip=3-4,7-9", "optimizer.lr=2e-5", "run.dir=runs/default"]
     config = load_config(preset, [*odd, "objective.rate=0.15", "optimizer.final_lr=0"])
     assert load_config(os.devnull, [*as_overrides(config), "run.dir=runs/default"]) == config
 

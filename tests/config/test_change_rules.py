@@ -6,8 +6,11 @@ from megabpdec.config import Config
 from megabpdec.config.schema import ChangeRule, Section, Sections
 
 RULES = Config.change_rules()
-WARNED = "train.steps train.precision train.validate_rows optimizer. objective.handover"
-FILES = "data.train data.valid data.tokenizer data.cache"
+BUDGET = "train.steps train.tokens train.epochs"
+WARNED = (
+    f"{BUDGET} train.precision train.validate_rows optimizer. objective.handover distill.weight distill.temperature"
+)
+FILES = "data.train data.valid data.tokenizer data.cache distill.teacher"
 SAMPLES = "data.seq_len data.format data.short_share run.seed"
 
 
@@ -17,6 +20,7 @@ def starting_with(prefixes):
 
 def test_what_a_resumed_run_refuses_and_warns_of():
     fixed = starting_with(f"{SAMPLES} model. decoder. objective. train.global_batch optimizer.name")
+    fixed |= starting_with("data.temperature train.batch_ train.initial_batch run.start_phase")
     fixed -= starting_with("model.kernels objective.handover")
     assert {setting for setting, rule in RULES.items() if rule.on_resume == "refuse"} == fixed
     assert {setting for setting, rule in RULES.items() if rule.on_resume == "warn"} == starting_with(WARNED) - fixed
@@ -30,8 +34,8 @@ def test_what_a_resumed_run_refuses_and_warns_of():
         ("reorders_samples", SAMPLES),
         (
             "in_study",
-            f"{FILES} run. checkpoint. parallel. model.kernels train.steps train.micro_batch train.recompute "
-            "train.compile train.profile train.validate_",
+            f"{FILES} {BUDGET} checkpoint. parallel. model.kernels train.micro_batch train.recompute run.dir run.seed "
+            "run.stop_ run.timeout_ run.patience_ run.track train.compile train.profile train.validate_",
         ),
     ],
 )

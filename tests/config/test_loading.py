@@ -138,7 +138,7 @@ def test_numbers_and_null_mean_what_they_seem_to(load, key, text, value):
         ("model.global_rope_theta", "model.rope_theta"),
         ("model.hidden_act", "model.activation"),
         ("model.tie_word_embeddings", "model.tie_embeddings"),
-        ("num_train_epochs", None),
+        ("remove_unused_columns", None),
     ],
 )
 def test_only_near_misses_are_offered(typed, meant):

@@ -16,7 +16,8 @@ from megabpdec.distributed.context import DistContext
 from megabpdec.model.init import shapes
 from megabpdec.preprocess.tokenizer_training import TokenizerSpec, train_tokenizer
 from megabpdec.training.preview import sequences_of
-from megabpdec.training.setup import Run, prepare
+from megabpdec.training.run import Run
+from megabpdec.training.setup import prepare
 from tests.jobs import command, overrides
 from tests.models import rough_weights
 

@@ -13,6 +13,7 @@ from megabpdec.config.schema import DataConfig
 from megabpdec.data import packing
 from megabpdec.data.blend import BlendedDataset, build_training_dataset
 from megabpdec.data.indexed_dataset import DatasetFile, open_dataset
+from megabpdec.data.order import EVERYTHING
 from megabpdec.data.packing import PackedDataset, Packer, PackingSpec
 from megabpdec.errors import UserError
 
@@ -35,7 +36,8 @@ def write_index(prefix, lengths, boundaries, width=2, code=8):
 def read_samples(source, packer, indices):
     """In stored order, where `BlendedDataset.read` would shuffle."""
     blend = BlendedDataset([source], [1], ["data"], [], [], packer)
-    vars(blend)["_sampler"] = SimpleNamespace(locate=lambda numbers: (0 * numbers, numbers, 0 * numbers))
+    whole = np.repeat(EVERYTHING, len(indices), axis=0)
+    vars(blend)["_sampler"] = SimpleNamespace(locate=lambda numbers: (0 * numbers, numbers, 0 * numbers, whole))
     return blend.read(indices)[:2]
 
 

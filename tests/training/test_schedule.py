@@ -16,11 +16,22 @@ def learning_rate(config, step):
         ("linear", transformers.get_linear_schedule_with_warmup, {"num_training_steps": 50}),
         ("cosine", transformers.get_cosine_schedule_with_warmup, {"num_training_steps": 50}),
         ("wsd", transformers.get_wsd_schedule, {"num_decay_steps": 15, "num_stable_steps": 30, "decay_type": "linear"}),
+        (
+            "1-sqrt",
+            transformers.get_wsd_schedule,
+            {"num_decay_steps": 45, "num_stable_steps": 0, "decay_type": "1-sqrt"},
+        ),
+        (
+            "wsd optimizer.cooldown_shape=1-sqrt",
+            transformers.get_wsd_schedule,
+            {"num_decay_steps": 15, "num_stable_steps": 30, "decay_type": "1-sqrt"},
+        ),
+        ("constant", transformers.get_constant_schedule_with_warmup, {}),
     ],
 )
 @pytest.mark.parametrize("warmup", ["5", "0.1"])
 def test_it_is_transformers_schedule_without_the_wasted_first_step(schedule, peer, options, warmup):
-    config = load_config("tiny", ["train.steps=50", f"optimizer.schedule={schedule}", f"optimizer.warmup={warmup}"])
+    config = load_config("tiny", f"train.steps=50 optimizer.schedule={schedule} optimizer.warmup={warmup}".split())
     factor = peer(torch.optim.SGD([torch.zeros(1)]), num_warmup_steps=5, **options).lr_lambdas[0]
     expected = [2e-3 * factor(step if step <= 5 else step - 1) for step in range(1, 51)]
     assert [learning_rate(config, step) for step in range(1, 51)] == pytest.approx(expected)

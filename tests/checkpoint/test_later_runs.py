@@ -1,4 +1,4 @@
-"""A later phase starts from a kept step of an earlier run."""
+"""A later run starts from a kept step of an earlier run."""
 
 import shutil
 import signal
@@ -148,7 +148,7 @@ def test_modernberts_theta_is_high_enough_for_its_length(trainings, caplog, seq_
         ("data.seq_len=64", "more than the model's 40 positions"),
         ("model.init_with=decoder decoder.layers=1", "has 2 layers"),
         ("model.init_with=optimizer", "Add `decoder`"),
-        ("model.init_with=data data.seq_len=40", "data.seq_len changed"),
+        ("model.init_with=data run.seed=1", "run.seed changed"),
     ],
 )
 def test_what_cannot_carry_over_is_refused(trainings, earlier, settings, message):
