@@ -1,5 +1,5 @@
 # ModernBERT-base as it was released, with a BPDec decoder, on the first phase of its recipe: 1.7T tokens.
-# modernbert-base-8192 goes on from it. That recipe has optimizer.cooldown=0 here, and decays only in the later phase.
+# modernbert-base-8192 goes on from it. modernbert-recipe has the whole published recipe in one config.
 data:
   seq_len: 1024
 model:

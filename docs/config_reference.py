@@ -22,7 +22,7 @@ optimizer:
 - `megabpdec train --help` lists the presets, which are the files in [configs/](../configs). The defaults below apply
   where neither the preset nor you give a value.
 - A preset's model gives way to yours. With `model.init_from`, its sizes and properties don't apply, except the theta
-  that a later phase's preset sets. With another `model.family`, its properties, `mlp` and `export_as` don't apply. With
+  that a later run's preset sets. With another `model.family`, its properties, `mlp` and `export_as` don't apply. With
   another `model.hidden`, its `mlp` doesn't.
 - Paths are relative to the folder that the command runs in.
 - Write a list as `[1, 0]` or `1,0`. A count may be written as `1e5`.

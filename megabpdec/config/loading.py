@@ -87,7 +87,7 @@ def _preset_settings(presets: list[FlatSettings], from_user: FlatSettings) -> Fl
     changed = {name for name, value in from_user.items() if name in merged and value != merged[name]}
     dropped: Collection[str] = ()
     if (merged | from_user).get("model.init_from") and not _is_true((merged | from_user).get("model.grow")):
-        # The shape is that model's. Only a later phase's own preset may change a property, such as RoPE's theta.
+        # The shape is that model's. Only a later run's own preset may change a property, such as RoPE's theta.
         phases = [preset for preset in presets if preset.get("model.init_from")]
         kept = {name for name in PROPERTY_SETTINGS if any(f"model.{name}" in phase for phase in phases)}
         dropped = set(SHAPE_SETTINGS) - kept
