@@ -31,7 +31,12 @@ def load(
 class TrainedModel(nn.Module):
     """A checkpoint's model, without dropout. It is in fp32 on the CPU until it is moved."""
 
-    def __init__(self, checkpoint: Checkpoint, decoder: Callable[..., nn.Module] | None = None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        decoder: Callable[..., nn.Module] | None = None,
+        weights: dict[str, Tensor] | None = None,  # to use instead of the checkpoint's, such as an average
+    ) -> None:
         super().__init__()
         metadata = checkpoint.metadata
         config, architecture = metadata.config, replace(metadata.architecture, custom_decoder=decoder)
@@ -46,10 +51,11 @@ class TrainedModel(nn.Module):
         names = (self._full_model or self._encoder_model).full_shapes.keys()
         if self._full_model and names != metadata.writers.keys():
             raise ValueError(f"The weights of {decoder} don't have the same names as those in {checkpoint.path}")
-        weights = {name: nn.Parameter(checkpoint.read(name)) for name in names}
-        self._encoder_model.assign(weights)
+        given = weights or {}
+        parameters = {name: nn.Parameter(given[name] if name in given else checkpoint.read(name)) for name in names}
+        self._encoder_model.assign(parameters)
         if self._full_model:
-            self._full_model.assign(weights)
+            self._full_model.assign(parameters)
         self.eval()
 
     @property
