@@ -14,11 +14,20 @@ log = logging.getLogger(__name__)
 commands = Typer()
 
 
-@commands.command(epilog=examples("megabpdec export runs/wiki --output models/wiki"))
+@commands.command(
+    epilog=examples(
+        "megabpdec export runs/wiki --output models/wiki",
+        "megabpdec export runs/wiki --average best,last --output models/wiki",
+    )
+)
 def export(
     source: Annotated[Path, Argument(metavar="RUN|CHECKPOINT", help="A run, a checkpoint, or an imported model.")],
     output: NewFolder,
-    step: Annotated[int | None, Option(min=1, metavar="N", help="Step to export. Default: the newest.")] = None,
+    step: Annotated[str | None, Option(metavar="N|best", help="Step to export. Default: the newest.")] = None,
+    average: Annotated[
+        str | None,
+        Option(metavar="STEPS", help="Export the mean of these checkpoints: steps, best, last or last:N, with commas."),
+    ] = None,
     format: Annotated[Literal["hf", "megatron"], Option(help="Hugging Face's format, or Megatron-LM's.")] = "hf",
     dtype: Annotated[Literal["fp32", "bf16", "fp16"], Option(help="Precision of the exported weights.")] = "fp32",
     with_decoder: Annotated[bool, Option("--with-decoder", help="For hf: add decoder.safetensors.")] = False,
@@ -30,19 +39,23 @@ def export(
     as_json: JsonFlag = False,
 ) -> None:
     """Export a model for Hugging Face or Megatron-LM. Its head and its tokenizer are included."""
+    if step is not None and average is not None:
+        raise UserError("--step and --average both choose checkpoints. Give one of them.")
     if format == "hf" and tensor * pipeline > 1:
         raise UserError("--tensor and --pipeline apply only to Megatron checkpoints. Add --format megatron.")
     if format == "megatron" and with_decoder:
         raise UserError("Megatron's BERT has no decoder. Leave out --with-decoder.")
     if format == "megatron" and as_encoder:
         log.warning("--as-encoder has no effect: a Megatron checkpoint always holds the encoder.")
+    from megabpdec.convert.average import parse_step
     from megabpdec.convert.export import export, export_megatron
     from megabpdec.convert.megatron.checkpoint import MegatronLayout
 
+    chosen = None if step is None else parse_step(step)
     if format == "megatron":
-        print_result(export_megatron(source, output, step, MegatronLayout(tensor, pipeline), dtype), as_json)
+        print_result(export_megatron(source, output, chosen, MegatronLayout(tensor, pipeline), dtype, average), as_json)
     else:
-        print_result(export(source, output, step, with_decoder, dtype, as_encoder), as_json)
+        print_result(export(source, output, chosen, with_decoder, dtype, as_encoder, average), as_json)
 
 
 @commands.command("import", epilog=examples("megabpdec import google-bert/bert-base-uncased --output models/bert"))

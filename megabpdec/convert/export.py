@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from megabpdec.convert.adapt import with_added_tokens, with_extended_tokenizer, with_original_tokenizer
+from megabpdec.convert.average import open_average, open_best
 from megabpdec.convert.hf.model import GenerativeTask, generative_task, write_decoder, write_generative, write_hf
 from megabpdec.convert.megatron.checkpoint import MegatronLayout, write_megatron
 from megabpdec.convert.model_card import converted_card, encoder_card, encoder_notes, generative_card, generative_notes
@@ -37,13 +38,14 @@ PREFIX_SPACE_NOTE = (
 def export(
     source: Path,
     output: Path,
-    step: int | None = None,
+    step: int | str | None = None,
     with_decoder: bool = False,
     dtype: str = "fp32",
     as_encoder: bool = False,
+    average: str | None = None,
 ) -> dict[str, Any]:
     """Exports to Hugging Face's format: as a model that can generate if the run trained one, or else as an encoder."""
-    model = _open_for_export(source, output, step)
+    model = _open_for_export(source, output, step, average)
     if with_decoder and not model.architecture.decoder_layers:
         raise UserError(f"{source} has no decoder. Leave out --with-decoder.")
     task = None
@@ -63,9 +65,14 @@ def export(
 
 
 def export_megatron(
-    source: Path, output: Path, step: int | None, layout: MegatronLayout, dtype: str = "fp32"
+    source: Path,
+    output: Path,
+    step: int | str | None,
+    layout: MegatronLayout,
+    dtype: str = "fp32",
+    average: str | None = None,
 ) -> dict[str, Any]:
-    model = _open_for_export(source, output, step)
+    model = _open_for_export(source, output, step, average)
     if model.provenance.modules:
         log.warning("A Megatron checkpoint can't hold sentence-transformers' modules. To keep them, use --format hf.")
     pair_head = {name: tensor for name, tensor in model.passthrough.items() if name in pair_shapes(model.architecture)}
@@ -100,11 +107,15 @@ def _with_given_tokenizer(model: Pretrained, tokenizer: Tokenizer) -> Pretrained
     return with_original_tokenizer(model, tokenizer, user_confirmed=True)
 
 
-def _open_for_export(source: Path, output: Path, step: int | None) -> Pretrained:
+def _open_for_export(source: Path, output: Path, step: int | str | None, average: str | None) -> Pretrained:
     require_vacant(output)
     if not source.exists():
         raise UserError(f"{source} doesn't exist. For a model on the Hub, use `megabpdec import`.")
-    return with_added_tokens(open_model(str(source), step))
+    if average is not None:
+        return open_average(source, average)
+    if step == "best":
+        return open_best(source)
+    return with_added_tokens(open_model(str(source), step if isinstance(step, int) else None))
 
 
 def _export_encoder(model: Pretrained, folder: Path, dtype: torch.dtype) -> dict[str, Any]:
@@ -133,19 +144,24 @@ def _export_generative(model: Pretrained, folder: Path, task: GenerativeTask, dt
     metadata = model.checkpoint.metadata
     class_name = write_generative(model, folder, task, dtype)
     write_card(folder, generative_card(model, metadata, class_name, task), model.provenance)
-    facts = {"step": metadata.progress.step, "class": class_name, **compare_generative(model, folder, task, dtype)}
-    note = " ".join(generative_notes(metadata))
+    facts = {**_step_facts(model), "class": class_name, **compare_generative(model, folder, task, dtype)}
+    note = " ".join(generative_notes(model))
     return facts | {"note": note} if note else facts
 
 
 def _verify_encoder(model: Pretrained, folder: Path, dtype: torch.dtype, class_name: str) -> dict[str, Any]:
     """Compares the model with what was written to `folder`, and describes the result."""
-    metadata = model.checkpoint.metadata if model.checkpoint else None
-    facts: dict[str, Any] = {"step": metadata.progress.step} if metadata else {}
+    facts = _step_facts(model)
     facts["class"] = class_name
     facts["parameters"] = sum(shapes(model.architecture.encoder_only())[name].numel() for name in model.encoder_names())
     if model.passthrough and not model.architecture.has_pair_head:
         facts["carried"] = ", ".join(sorted({name.split(".")[1] for name in model.passthrough}))
     facts |= compare_encoders(model, open_model(str(folder)), dtype)
-    note = " ".join(encoder_notes(metadata) if metadata else [])
+    note = " ".join(encoder_notes(model) if model.checkpoint else [])
     return facts | {"note": note} if note else facts
+
+
+def _step_facts(model: Pretrained) -> dict[str, Any]:
+    if model.averaged:
+        return {"averaged_steps": model.averaged_steps}
+    return {"step": model.checkpoint.metadata.progress.step} if model.checkpoint else {}

@@ -42,9 +42,9 @@ def encoder_card(
     title, pipeline, usage = "Encoder", "feature-extraction", FEATURES_USAGE
     if is_masked_lm:
         title = "BPDec encoder" if is_bpdec else "Masked-LM encoder"
-        if metadata.is_handed_over:
+        if not _no_handover(model):
             pipeline, usage = "fill-mask", FILL_MASK_USAGE
-    notes = encoder_notes(metadata)
+    notes = encoder_notes(model)
     modules = [m["type"].rpartition(".")[2] for m in model.provenance.modules.get(MODULE_LIST, ()) if m["path"]]
     if modules:
         notes.append(
@@ -65,7 +65,7 @@ def generative_card(
     prompt = "The <extra_id_0> is open." if fills_spans else "The door is"
     result = "tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0])"
     usage = AUTO_MODEL_USAGE.format(auto_class=f"AutoModelFor{task}", prompt=prompt, result=result)
-    notes = generative_notes(metadata) + [
+    notes = generative_notes(model) + [
         f"To use the objective {_code(name)}, start the input with {_code(component.mode_token)} instead of the "
         "usual first token."
         for name, component in components.items()
@@ -79,7 +79,7 @@ def generative_card(
 def converted_card(model: Pretrained, class_name: str) -> ModelCard:
     """The card of an import or a Megatron export. The weights are unchanged, so a source's card is quoted."""
     if model.checkpoint:
-        notes = encoder_notes(model.checkpoint.metadata)
+        notes = encoder_notes(model)
         return ModelCard({"tags": ["megabpdec"]}, _run_card(model, "Encoder", class_name, notes))
     source = read_card(model.hf_folder.root) if model.hf_folder else ModelCard({}, "")
     front_matter = {key: value for key, value in source.metadata.items() if key == "language"}
@@ -95,18 +95,19 @@ def converted_card(model: Pretrained, class_name: str) -> ModelCard:
     return ModelCard(front_matter | {"tags": ["megabpdec"]}, body)
 
 
-def encoder_notes(metadata: CheckpointMetadata) -> list[str]:
+def encoder_notes(model: Pretrained) -> list[str]:
     """Warnings about how the exported masked-LM class differs from what the run trained."""
-    config, architecture, notes = metadata.config, metadata.architecture, []
+    assert model.checkpoint
+    config, architecture, notes = model.checkpoint.metadata.config, model.architecture, []
     if not config.objective.is_masked_lm:
         kinds = dict.fromkeys(component.kind for component in config.objective.components.values())
         notes.append(
             f"Only the encoder and its head are exported, as a masked LM with bidirectional attention. The run's "
             f"objective was {' and '.join(kinds)}, so fine-tune the model before relying on it to fill in masks."
         )
-    elif not metadata.is_handed_over:
+    elif _no_handover(model):
         notes.append(
-            f"{_no_handover(metadata)} They are fine for fine-tuning and features, but fill-mask is worse than it was "
+            f"{_no_handover(model)} They are fine for fine-tuning and features, but fill-mask is worse than it was "
             f"in training. {HANDOVER_ADVICE}"
         )
     if architecture.has_pair_head and not hf_class_of(architecture).has_tensor("pair.classifier.weight"):
@@ -114,20 +115,32 @@ def encoder_notes(metadata: CheckpointMetadata) -> list[str]:
     return notes
 
 
-def generative_notes(metadata: CheckpointMetadata) -> list[str]:
-    if metadata.is_handed_over:
+def generative_notes(model: Pretrained) -> list[str]:
+    if not _no_handover(model):
         return []
-    return [f"{_no_handover(metadata)} So they predict worse than they did in training. {HANDOVER_ADVICE}"]
+    return [f"{_no_handover(model)} So they predict worse than they did in training. {HANDOVER_ADVICE}"]
 
 
-def _no_handover(metadata: CheckpointMetadata) -> str:
-    config, differences = metadata.config, []
+def _no_handover(model: Pretrained) -> str:
+    """What the weights have missed if they, or any that they are the mean of, weren't handed over. Else nothing."""
+    assert model.checkpoint
+    missed = [each.metadata for each in model.averaged or [model.checkpoint] if not each.metadata.is_handed_over]
+    if not missed:
+        return ""
+    config, differences = missed[-1].config, []
     if config.objective.hides_keys:
         differences.append("the encoder didn't attend to mask tokens")
     if config.decoder.layers and config.decoder.mix:
         differences.append("the head read from a decoder that isn't part of this model")
     in_training = " and ".join(differences)
-    return f"These weights weren't handed over, that is, trained as they run here. In training, {in_training}."
+    steps = _steps([metadata.progress.step for metadata in missed])
+    weights = f"The weights of {steps} in this average" if model.averaged else "These weights"
+    return f"{weights} weren't handed over, that is, trained as they run here. In training, {in_training}."
+
+
+def _steps(steps: list[int]) -> str:
+    *others, last = map(str, steps)
+    return f"steps {', '.join(others)} and {last}" if others else f"step {last}"
 
 
 def _run_card(model: Pretrained, title: str, class_name: str, notes: list[str], usage: str = "") -> str:
@@ -140,6 +153,8 @@ def _run_card(model: Pretrained, title: str, class_name: str, notes: list[str], 
         f"{shape.vocab_size:,}. {trainer} trained it for {metadata.progress.step:,} steps, on "
         f"{metadata.progress.tokens:,} tokens at a sequence length of {metadata.config.data.seq_len}."
     )
+    if model.averaged:
+        summary += f" Its weights are the mean of the checkpoints of {_steps(model.averaged_steps)}."
     if metadata.config.model.init_from:
         notes = [_lineage(model), *notes]
     if model.trained_length < shape.max_positions:
@@ -152,7 +167,11 @@ def _run_card(model: Pretrained, title: str, class_name: str, notes: list[str], 
 
 
 def _lineage(model: Pretrained) -> str:
-    source, opening = model.provenance, "This run continued from earlier weights, whose training isn't counted above."
+    assert model.checkpoint
+    start = (
+        "grew from a smaller model" if model.checkpoint.metadata.config.model.grow else "continued from earlier weights"
+    )
+    source, opening = model.provenance, f"This run {start}, whose training isn't counted above."
     if not source.name:
         return opening
     bases = " and ".join(_code(base) for base in source.base_models if base != source.name)

@@ -48,6 +48,7 @@ class Pretrained:
     hf_folder: HFFolder | None = None  # set if the model was read from Hugging Face's format
     hf_tensors: Mapping[str, "LazyTensor"] = field(default_factory=dict)  # those of `hf_folder`, by their names there
     checkpoint: Checkpoint | None = None  # set if the model is one of our checkpoints
+    averaged: tuple[Checkpoint, ...] = ()  # those that the model is the mean of. `checkpoint` is the last of them
     optimizer_state: dict[str, Weights] = field(default_factory=dict)  # a reader for each state name
     provenance: Provenance = field(default_factory=Provenance)
 
@@ -71,6 +72,10 @@ class Pretrained:
     def trained_length(self) -> int:
         """The longest input that the model was trained on or, if that is unknown, the longest that it accepts."""
         return min(self.provenance.trained_length or self.architecture.max_positions, self.architecture.max_positions)
+
+    @property
+    def averaged_steps(self) -> list[int]:
+        return [checkpoint.metadata.progress.step for checkpoint in self.averaged]
 
     def encoder_names(self) -> list[str]:
         """The names of the encoder's tensors, and of its masked-LM head's if it has one."""

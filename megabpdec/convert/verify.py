@@ -29,7 +29,7 @@ from megabpdec.data.packing import PackingSpec
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.init import parameter_count, random_weights, shapes
+from megabpdec.model.init import in_decoder, parameter_count, random_weights, shapes
 from megabpdec.model.model import Model
 from megabpdec.objectives.batch import NO_LABEL, Batch, Capacity, LossTerms
 from megabpdec.objectives.builder import Objective
@@ -89,7 +89,11 @@ def compare_encoders(source: Pretrained, result: Pretrained, dtype: torch.dtype)
 def compare_generative(model: Pretrained, folder: Path, task: GenerativeTask, dtype: torch.dtype) -> dict[str, Any]:
     """As `compare_encoders`, for a checkpoint that was exported to `folder` as a causal LM or an encoder-decoder."""
     assert model.checkpoint and model.tokenizer
-    ours, hf_model = TrainedModel(model.checkpoint), load_in_transformers(folder, task)
+    exported = model.encoder_names()
+    if task == "Seq2SeqLM":
+        exported += filter(in_decoder, model.checkpoint.metadata.writers)
+    ours = TrainedModel(model.checkpoint, weights={name: model.read(name) for name in exported})
+    hf_model = load_in_transformers(folder, task)
     ordinary_ids = torch.tensor(sorted(set(range(model.tokenizer.vocab_size)) - model.tokenizer.special_ids))
     length = _check_length(model.architecture)
     ids = ordinary_ids[torch.randint(len(ordinary_ids), (length,), generator=torch.Generator().manual_seed(0))]
