@@ -22,6 +22,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 from ruamel.yaml.reader import ReaderError
 
 from megabpdec.config.schema import (
+    GROWN_SETTINGS,
     PROPERTY_SETTINGS,
     SHAPE_SETTINGS,
     Config,
@@ -68,10 +69,12 @@ def _preset_settings(presets: list[FlatSettings], from_user: FlatSettings) -> Fl
     merged = {name: value for preset in presets for name, value in preset.items()}
     changed = {name for name, value in from_user.items() if name in merged and value != merged[name]}
     dropped: Collection[str] = ()
-    if (merged | from_user).get("model.init_from") and not _is_true((merged | from_user).get("model.grow")):
+    if (merged | from_user).get("model.init_from"):
         # The shape is that model's. Only a later phase's own preset may change a property, such as RoPE's theta.
         phases = [preset for preset in presets if preset.get("model.init_from")]
         kept = {name for name in PROPERTY_SETTINGS if any(f"model.{name}" in phase for phase in phases)}
+        if _is_true((merged | from_user).get("model.grow")):
+            kept |= set(GROWN_SETTINGS) - ({"mlp"} if "model.hidden" in changed else set())
         dropped = set(SHAPE_SETTINGS) - kept
     elif "model.family" in changed:
         dropped = ("mlp", "export_as", *PROPERTY_SETTINGS)

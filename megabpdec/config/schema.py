@@ -289,8 +289,8 @@ class ModelConfig(Section):
     new token's embedding is made from those of its pieces. A tokenizer that only extends the model's doesn't need
     this."""
     grow: bool = False
-    """Start a deeper or wider model from the weights of `init_from`. `layers`, `hidden`, `heads` and `mlp` may then be
-    larger than that model's."""
+    """Start a deeper or wider model from the weights of `init_from`. `layers`, `hidden`, `heads`, `kv_heads` and `mlp`
+    may then be larger than that model's. See [Growing a model](continuing.md#growing-a-model)."""
     init_step: PositiveInt | None = None
     """If `init_from` is a run, the step of the checkpoint to start from. Default: its last."""
     init_with: Annotated[list[Literal["decoder", "optimizer", "data"]], Listed] = []
@@ -308,6 +308,7 @@ class ModelConfig(Section):
 # The settings of `model` that describe the encoder, and that `model.init_from` therefore decides.
 SHAPE_SETTINGS = tuple(takewhile(lambda name: name != "dropout", ModelConfig.model_fields))
 PROPERTY_SETTINGS = SHAPE_SETTINGS[SHAPE_SETTINGS.index("norm") :]  # those whose defaults are in the family's row
+GROWN_SETTINGS = ("layers", "hidden", "heads", "mlp")  # the sizes that `model.grow` can raise, besides `kv_heads`
 
 
 @dataclass(frozen=True)
