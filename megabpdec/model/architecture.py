@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, with_config
 
-from megabpdec.config.schema import SHAPE_SETTINGS, Activation, ModelConfig
+from megabpdec.config.schema import GROWN_SETTINGS, SHAPE_SETTINGS, Activation, ModelConfig
 from megabpdec.errors import UserError
 from megabpdec.model.families import FAMILIES, PROPERTIES, Properties, choose_hf_type
 
@@ -177,9 +177,11 @@ def continued_encoder(model: ModelConfig, seq_len: int, source: Architecture) ->
     for name, value in _given(model, SHAPE_SETTINGS).items():
         if name not in FREE_SETTINGS and replace(encoder, **{name: value}) != encoder:
             found = encoder.num_kv_heads if name == "kv_heads" else encoder.settings()[name]
+            can_grow = name in (*GROWN_SETTINGS, "kv_heads") and value > found and not model.grow
             raise UserError(
                 f"model.{name} is {str(value).lower()}, but {model.init_from} has {str(found).lower()}. "
                 f"Remove model.{name}: model.init_from sets it."
+                + (" To start a larger model from its weights, set model.grow=true." if can_grow else "")
             )
     _check(encoder, seq_len)
     return encoder
