@@ -1,4 +1,4 @@
-"""Fitting a pretrained model to a run: to its tokenizer, and to more positions."""
+"""Fitting a pretrained model to a run: to its tokenizer, to more positions and to a larger size."""
 
 import logging
 from dataclasses import replace
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megabpdec.config import Config
+from megabpdec.convert.grow import grown
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.data.added_tokens import extends, former_pieces, stand_in_id, without_added_tokens
 from megabpdec.data.blend import load_data_tokenizer, recorded_vocab_size
@@ -36,7 +37,7 @@ def choose_tokenizer(config: Config, model: Pretrained | None) -> Tokenizer:
 
 
 def adapted(model: Pretrained, tokenizer: Tokenizer, config: Config) -> Pretrained:
-    """The model with the run's tokenizer, and with enough positions."""
+    """The model with the run's tokenizer, with enough positions, and at the size that `model.grow` asks for."""
     model = with_added_tokens(model)
     original = model.tokenizer
     is_same = original and (original.fingerprint, original.rules) == (tokenizer.fingerprint, tokenizer.rules)
@@ -55,8 +56,10 @@ def adapted(model: Pretrained, tokenizer: Tokenizer, config: Config) -> Pretrain
             )
     encoder, wanted = model.architecture, config.model.max_positions
     if encoder.has_rope:  # its length may also shrink
-        return with_positions(model, wanted or max(encoder.max_positions, config.data.seq_len), 0)
-    return with_positions(model, max(wanted or 0, encoder.max_positions), encoder.position_offset)
+        model = with_positions(model, wanted or max(encoder.max_positions, config.data.seq_len), 0)
+    else:
+        model = with_positions(model, max(wanted or 0, encoder.max_positions), encoder.position_offset)
+    return grown(model, config)
 
 
 def with_original_tokenizer(model: Pretrained, tokenizer: Tokenizer, user_confirmed: bool) -> Pretrained:

@@ -97,6 +97,17 @@ def test_the_length_the_licence_and_the_base_model_stay(written, name):
     assert (folder / "LICENSE").read_text() == "Keep this text."
 
 
+def test_a_wider_model_leaves_out_the_modules_and_a_deeper_one_keeps_them(source, trainings, tmp_path, caplog):
+    for size, has_modules in (("layers=4", True), ("hidden=48", False)):
+        write_run(
+            tmp_path / size, trainings.settings, f"{CONTINUING} model.init_from={source} model.grow=true model.{size}"
+        )
+        export(tmp_path / size, tmp_path / size / "out")
+        assert (tmp_path / size / "out/2_Dense/model.safetensors").exists() == has_modules
+        assert ("are left out" in caplog.text) != has_modules
+        assert "grew from a smaller model" in (tmp_path / size / "out/README.md").read_text()
+
+
 def test_a_card_says_only_what_is_true_of_its_weights(written):
     imported, continued = ((written / name / "README.md").read_text() for name in ("imported", "continued"))
     assert "Say `query: `" in imported and front_matter(written / "imported")["language"] == "no"

@@ -60,6 +60,8 @@ def to_hf_config(
         config[EXTRA_CONFIG_KEY] = extra
     if tokenizer:
         config |= {key: tokenizer.id_of(role) for key, role in TOKEN_ROLES.items() if role in tokenizer.roles}
+    if source and "head_dim" in source:  # a grown model may have another
+        source = source | {"head_dim": architecture.head_size}
     return _with_source_settings(config, source or {}, hf_class, dropout)
 
 
