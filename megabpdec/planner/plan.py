@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from megabpdec.config import Config
 from megabpdec.config.loading import as_override
 from megabpdec.convert.adapt import choose_tokenizer
+from megabpdec.convert.grow import grown_architecture
 from megabpdec.convert.hf.fit import check_exportable
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
@@ -84,7 +85,8 @@ def architecture_of(config: Config, vocab_size: int | None, advice: str = "") ->
         source = open_init_from(model, DistContext())
     if source:
         max_positions = max(model.max_positions or 0, source.architecture.max_positions)
-        encoder = continued_encoder(model, data.seq_len, replace(source.architecture, max_positions=max_positions))
+        start = grown_architecture(model, replace(source.architecture, max_positions=max_positions))
+        encoder = continued_encoder(model, data.seq_len, start)
     else:
         encoder = new_encoder(model, data.seq_len, vocab_size=0, pad_id=1)  # the vocabulary size is set below
     architecture = for_pretraining(encoder, model, config.decoder, config.objective)
