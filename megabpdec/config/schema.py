@@ -564,7 +564,8 @@ class TrainConfig(Section):
 
 class OptimizerConfig(Section):
     name: Annotated[str, ChangeRule(sticky=True)] = "adamw"
-    """The optimizer. `lamb` is for very large batch sizes."""
+    """The optimizer: `adamw`, `stable_adamw` (AdamW with update clipping), `muon`, or `lamb` (for very large batch
+    sizes)."""
     lr: Annotated[NonNegativeFloat, TUNABLE] = 1e-4
     """The peak learning rate."""
     schedule: Annotated[Literal["linear", "cosine", "wsd"], TUNABLE] = "linear"
@@ -584,6 +585,13 @@ class OptimizerConfig(Section):
     """Adam's epsilon, which is added to the square root of the second moment."""
     weight_decay: Annotated[NonNegativeFloat, OffIfNull, TUNABLE] = 0.01
     """Decoupled weight decay. It is not applied to biases or norms."""
+    muon_rms: Annotated[PositiveFloat, TUNABLE] = 0.2
+    """The RMS of Muon's update to a matrix, as a multiple of the learning rate. 0.2 is about that of AdamW's update.
+    It scales the step of Muon's matrices, and not that of the other weights or the weight decay."""
+    muon_momentum: Annotated[BelowOne, TUNABLE] = 0.95
+    """The decay rate of Muon's Nesterov momentum."""
+    muon_iterations: Annotated[int, Field(ge=1, le=100), TUNABLE] = 5
+    """The Newton-Schulz iterations with which Muon orthogonalizes an update. Fewer are faster and less exact."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -76,6 +76,8 @@ def _ineffective_settings(config: Config) -> Iterator[tuple[str, str]]:
 
     if config.optimizer.schedule != "wsd":
         yield "optimizer.cooldown", "optimizer.schedule is not wsd"
+    if config.optimizer.name != "muon":
+        yield "optimizer.muon_rms optimizer.muon_momentum optimizer.muon_iterations", "optimizer.name is not muon"
     if config.parallel.tensor == 1:
         yield "parallel.sequence", "parallel.tensor is 1"
 
