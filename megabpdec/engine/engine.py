@@ -152,6 +152,10 @@ class Engine:
         scaler = self.backend.scaler
         return {field.name: getattr(scaler, field.name) for field in fields(LossScaler)} if scaler else {}
 
+    def close(self) -> None:
+        """Ends training. Once the engine and its model are dropped, `gc.collect()` frees their memory."""
+        self.backend.close()
+
     def _all_reduce_sums(self, names: list[str]) -> Tensor:
         local = self._stage.sums if self.parallel_dims.reports_loss else {}
         zero = torch.zeros((), dtype=torch.float64, device=self._dist_ctx.device)
