@@ -20,7 +20,8 @@ from megabpdec.distributed.pipeline import StageModule
 from megabpdec.distributed.replicas import all_reduce_replicas
 from megabpdec.engine import memory
 from megabpdec.errors import UserError
-from megabpdec.optim.build import OPTIMIZERS, ParamGroup, create_state
+from megabpdec.optim.build import OPTIMIZERS, create_state
+from megabpdec.optim.sharded import ParamGroup
 
 # Left to guess, DeepSpeed warns on CPU and can choose another device than we do.
 os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
@@ -67,6 +68,8 @@ class DeepSpeedBackend:
         for group, parameters in zip(self.optimizer.param_groups, members, strict=True):
             positions = [zero.grad_position[zero.get_param_id(parameter)] for parameter in parameters]
             group["slices"] = [slice(start, start + size) for _, start, size in positions]
+            group["cuts"] = [range(0, size * self._dp.size + 1, size) for _, _, size in positions]
+            group["dtype"] = dtype
         create_state(self.optimizer, zero.fp32_partitioned_groups_flat)
         self.scaler = zero.loss_scaler if dtype == torch.float16 else None
         if self.scaler:  # the trainer reports repeated overflows, without a traceback
@@ -74,6 +77,7 @@ class DeepSpeedBackend:
 
     def backward(self, output: Tensor, gradient: Tensor | None, is_last: bool) -> None:
         """`output` is always the loss, since ZeRO 3 runs without a pipeline."""
+        self._engine.set_gradient_accumulation_boundary(is_last)  # or it would expect `num_micro_batches` in each step
         self._engine.backward(output * self._num_micro_batches)  # DeepSpeed divides by this number
         if not is_last:
             self._engine.step()  # only counts the micro-batch
@@ -102,6 +106,10 @@ class DeepSpeedBackend:
         self._engine.optimizer.set_local_hp_param(shard, parameter, state)
         if state is None:
             parameter.ds_tensor.copy_(shard)
+
+    def close(self) -> None:
+        self._engine.destroy()
+        deepspeed.utils.groups.mpu = None  # a global, which a later engine without tensor parallelism would inherit
 
     def _allocate(self, stage: StageModule, ds_config: dict[str, Any], mpu: Any, dtype: torch.dtype) -> None:
         """Allocate the weights one at a time, so that each is sharded before the next exists."""

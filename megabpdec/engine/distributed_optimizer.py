@@ -18,7 +18,8 @@ from megabpdec.distributed.pipeline import StageModule
 from megabpdec.distributed.replicas import all_reduce_replicas
 from megabpdec.engine import memory
 from megabpdec.engine.grad_reducer import ALIGNMENT, Bucket, GradientReducer, ShardRange
-from megabpdec.optim.build import OPTIMIZERS, ParamGroup, create_state
+from megabpdec.optim.build import OPTIMIZERS, create_state
+from megabpdec.optim.sharded import ParamGroup
 
 GROWTH_INTERVAL = 1000  # steps without an overflow, after which the scale doubles
 HYSTERESIS = 2  # overflows that it takes to halve a scale that has just grown
@@ -122,6 +123,10 @@ class DistributedOptimizer:
         if state is None:
             parameter.copy_(value)
 
+    def close(self) -> None:
+        """Ends training, so that the garbage collector can free the model and the optimizer once they are dropped."""
+        self._reducer.close()
+
     def _flatten(self, group: ParamGroup, dtype: torch.dtype) -> list[Bucket]:
         """Put the group's parameters in buckets, and replace them in the group by this rank's flat fp32 shard."""
         buckets = [Bucket(members, self._dp, dtype, self._dist_ctx.device) for members in _split_into_buckets(group)]
@@ -134,7 +139,9 @@ class DistributedOptimizer:
             for parameter, shard_range in zip(bucket.parameters, bucket.shard_ranges(offset), strict=True):
                 self._ranges[parameter] = master, shard_range
             offset = part.stop
-        group.update(params=[master], slices=[self._ranges[member][1].in_shard for member in group["params"]])
+        ranges = [self._ranges[member][1] for member in group["params"]]
+        slices, cuts = [each.in_shard for each in ranges], [each.cuts for each in ranges]
+        group.update(params=[master], dtype=dtype, slices=slices, cuts=cuts)
         return buckets
 
     def _local_part(self, parameter: nn.Parameter, state: str | None) -> tuple[Tensor, slice]:

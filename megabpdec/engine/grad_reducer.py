@@ -27,6 +27,7 @@ class ShardRange(NamedTuple):
 
     in_parameter: slice  # of the flattened parameter
     in_shard: slice  # of its parameter group's flat shard
+    cuts: range  # of the flattened parameter: where each rank's shard starts, and where the last one ends
 
 
 class Bucket:
@@ -60,7 +61,8 @@ class Bucket:
             first = max(start, self._shard_start)
             count = max(0, min(start + parameter.numel(), self._shard_start + self.shard_size) - first)
             in_parameter, in_shard = first - start, offset + first - self._shard_start
-            ranges.append(ShardRange(slice(in_parameter, in_parameter + count), slice(in_shard, in_shard + count)))
+            parts = slice(in_parameter, in_parameter + count), slice(in_shard, in_shard + count)
+            ranges.append(ShardRange(*parts, cuts=range(-start, len(self.weights) - start + 1, self.shard_size)))
         return ranges
 
     def take_gradients(self, out: Tensor | None = None) -> Tensor:
@@ -87,9 +89,11 @@ class GradientReducer:
         self._is_first, self._is_last = True, False  # of the step's micro-batches
         self._accumulated: dict[Bucket, Tensor] = {}  # ZeRO 1 accumulates full gradients, and reduces them once
         self._in_flight: deque[tuple[Any, Tensor, Tensor, Tensor, bool]] = deque()
-        for index, bucket in enumerate(buckets):
-            for parameter in bucket.parameters:
-                parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
+            for index, bucket in enumerate(buckets)
+            for parameter in bucket.parameters
+        ]
         # Unless these nodes are referenced, autograd creates them again for every micro-batch.
         self._accumulators = [get_gradient_edge(each).node for bucket in buckets for each in bucket.parameters]
 
@@ -106,6 +110,12 @@ class GradientReducer:
         """Wait for the reduce-scatters, after a step's last backward pass. On a GPU the stream waits, not the host."""
         self._wait(max_in_flight=0)
         self._is_first = True
+
+    def close(self) -> None:
+        """The hooks and the nodes form cycles that pass through C++, where the garbage collector can't see them."""
+        for hook in self._hooks:
+            hook.remove()
+        self._accumulators.clear()
 
     def _on_gradient(self, index: int, _: Tensor) -> None:
         self._missing[index] -= 1

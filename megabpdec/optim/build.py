@@ -6,19 +6,20 @@ To add an optimizer, add an entry to `OPTIMIZERS`: checkpoints, ZeRO and the mem
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from megabpdec.config.schema import OptimizerConfig
-from megabpdec.distributed.parallel_dims import ParallelDims
+from megabpdec.distributed.parallel_dims import NO_GROUP, ParallelDims, ParallelGroup
 from megabpdec.distributed.replicas import Replicas
 from megabpdec.distributed.tensor_parallel import tensor_shardings
 from megabpdec.model.model import Task
+from megabpdec.optim import muon
 from megabpdec.optim.lamb import ShardedLamb
-
-ParamGroup = dict[str, Any]  # see `parameter_groups`
+from megabpdec.optim.sharded import ParamGroup
+from megabpdec.optim.stable_adamw import ShardedStableAdamW
 
 
 class OptimizerSpec(NamedTuple):
@@ -28,10 +29,18 @@ class OptimizerSpec(NamedTuple):
     # Each is an fp32 tensor of the weight's size, which starts at zero. Every optimizer also gets a `step` count.
     state: Callable[[str, int], tuple[str, ...]]
     temporaries: int = 0  # how many more tensors of a shard's size an update allocates
+    # Given the whole weights' shapes and the ranks that share them: the fp32 elements that an update allocates beyond
+    # `temporaries`. These are on the device, even if the optimizer is offloaded.
+    workspace: Callable[[dict[str, torch.Size], int], float] = lambda shapes, ranks: 0
 
     def state_names(self, shapes: dict[str, torch.Size]) -> list[str]:
         """The name of every state that at least one of these weights has."""
         return list(dict.fromkeys(state for name, shape in shapes.items() for state in self.state(name, len(shape))))
+
+    def lacks(self, earlier: "OptimizerSpec", shapes: dict[str, torch.Size]) -> list[str]:
+        """The states that this optimizer keeps for some weight, and that the earlier one didn't keep for it."""
+        weights = [(name, len(shape)) for name, shape in shapes.items()]
+        return [state for weight in weights for state in self.state(*weight) if state not in earlier.state(*weight)]
 
 
 def _adamw(groups: list[ParamGroup], config: OptimizerConfig, device: torch.device) -> torch.optim.Optimizer:
@@ -43,13 +52,29 @@ def _lamb(groups: list[ParamGroup], config: OptimizerConfig, device: torch.devic
     return ShardedLamb(groups, device, lr=config.lr, betas=config.betas, eps=config.eps)
 
 
+def _stable_adamw(groups: list[ParamGroup], config: OptimizerConfig, device: torch.device) -> torch.optim.Optimizer:
+    return ShardedStableAdamW(groups, device, lr=config.lr, betas=config.betas, eps=config.eps)
+
+
+def _muon(groups: list[ParamGroup], config: OptimizerConfig, device: torch.device) -> torch.optim.Optimizer:
+    """Not DeepSpeed's Muon, which clips after orthogonalizing, and takes a tensor-parallel shard for a whole matrix."""
+    settings = {"momentum": config.muon_momentum, "rms": config.muon_rms, "iterations": config.muon_iterations}
+    return muon.ShardedMuon(groups, device, lr=config.lr, betas=config.betas, eps=config.eps, **settings)
+
+
 def _adam_moments(name: str, ndim: int) -> tuple[str, ...]:
     return "exp_avg", "exp_avg_sq"
+
+
+def _muon_state(name: str, ndim: int) -> tuple[str, ...]:
+    return (muon.MOMENTUM,) if muon.uses_muon(name, ndim) else _adam_moments(name, ndim)
 
 
 OPTIMIZERS = {
     "adamw": OptimizerSpec("PyTorch fused AdamW", _adamw, state=_adam_moments),
     "lamb": OptimizerSpec("LAMB", _lamb, state=_adam_moments, temporaries=1),
+    "stable_adamw": OptimizerSpec("StableAdamW", _stable_adamw, state=_adam_moments, temporaries=2),
+    "muon": OptimizerSpec("Muon with AdamW", _muon, state=_muon_state, workspace=muon.workspace_elements),
 }
 
 
@@ -81,18 +106,25 @@ def parameter_groups(
         )
         members[kind].append(name)
 
-    groups = []
+    groups, alone = [], ParallelGroup(0, [parallel_dims.dist_ctx.rank], NO_GROUP)
     for kind, names in sorted(members.items()):  # so that all ranks reduce their common groups in one order
-        sharded_over = [parallel_dims.data, parallel_dims.tensor] if kind.is_tp_sharded else [parallel_dims.data]
+        dp, tp = parallel_dims.data, parallel_dims.tensor if kind.is_tp_sharded else alone
         group = kind._asdict() | {
             "params": [weights[name] for name in names],
             "names": names,
+            "shapes": [task.full_shapes[name] for name in names],  # of the whole weights
+            "shardings": [shardings.get(name) for name in names],
             "weight_decay": config.weight_decay if kind.is_matrix else 0.0,
-            "shard_groups": [each.group for each in sharded_over if each.size > 1],  # each rank has a part of a weight
+            "data_group": dp,
+            "tensor_group": tp,
+            "shard_groups": [each.group for each in (dp, tp) if each.size > 1],  # each rank has a part of a weight
             "replicas": replicas[names[0]].group,  # each of these ranks has a copy of this rank's shard
             # Whether the stage's first tensor-parallel rank computes the same gradient, from the same tokens.
             "has_duplicate_gradient": parallel_dims.tensor.index > 0 and not (kind.is_tp_sharded or sequence_parallel),
-            "slices": [],  # where each weight lies in the flat shard; ZeRO fills this in
+            # ZeRO fills in the rest.
+            "dtype": None,  # that the model computes in
+            "slices": [],  # where each weight lies in the flat shard
+            "cuts": [],  # for each flattened weight: data rank r holds its elements from cuts[r] to cuts[r + 1], if any
         }
         groups.append(group)
     return groups

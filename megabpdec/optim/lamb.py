@@ -1,47 +1,30 @@
 """LAMB over ZeRO's flat shards. Its trust ratios need the norms of whole tensors, which no rank holds."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megabpdec.optim.sharded import ParamGroup, ShardedOptimizer
 
-class ShardedLamb(torch.optim.Optimizer):
-    """Takes the groups of `parameter_groups`. Biases and norms take plain Adam steps.
 
-    Like PyTorch's fused optimizers, it divides gradients by `grad_scale` and changes nothing if `found_inf` is 1,
-    without reading either on the host.
-    """
+class ShardedLamb(ShardedOptimizer):
+    """Biases and norms take plain Adam steps."""
 
-    _step_supports_amp_scaling = True
+    def _update(self, shard: Tensor, gradient: Tensor, group: ParamGroup, skip: Tensor) -> None:
+        update = self._adam_update(shard, gradient.masked_fill_(skip, 0), group, skip)
+        if group["is_matrix"]:
+            self._scale_by_trust_ratio(update, shard, group)
+        shard.add_(update.masked_fill_(skip, 0), alpha=-group["lr"])
 
-    def __init__(self, groups: list[dict[str, Any]], device: torch.device, **defaults: Any) -> None:
-        super().__init__(groups, defaults)
-        self._device = device  # of collectives; an offloaded shard is on the CPU
-        self.grad_scale, self.found_inf = torch.ones(()), torch.zeros(())
-
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for shard in group["params"]:
-                skip = self.found_inf.to(shard.device).bool()
-                update = self._adam_update(shard, group, skip)
-                if group["is_matrix"]:
-                    self._scale_by_trust_ratio(update, shard, group)
-                shard.add_(update.masked_fill_(skip, 0), alpha=-group["lr"])
-
-    def _adam_update(self, shard: Tensor, group: dict[str, Any], skip: Tensor) -> Tensor:
-        assert shard.grad is not None
+    def _adam_update(self, shard: Tensor, gradient: Tensor, group: ParamGroup, skip: Tensor) -> Tensor:
         state, (beta1, beta2), apply = self.state[shard], group["betas"], ~skip
-        gradient = shard.grad.div_(self.grad_scale).masked_fill_(skip, 0)
         step = state["step"].add_(apply).double()
         exp_avg = state["exp_avg"].lerp_(gradient, apply * (1 - beta1))
         exp_avg_sq = state["exp_avg_sq"].lerp_(gradient.square_(), apply * (1 - beta2))
         update = (exp_avg_sq / (1 - beta2**step)).sqrt_().add_(group["eps"]).reciprocal_().mul_(exp_avg)
         return update.div_(1 - beta1**step).add_(shard, alpha=group["weight_decay"])
 
-    def _scale_by_trust_ratio(self, update: Tensor, shard: Tensor, group: dict[str, Any]) -> None:
+    def _scale_by_trust_ratio(self, update: Tensor, shard: Tensor, group: ParamGroup) -> None:
         slices = group["slices"]
         norms = [torch.linalg.vector_norm(flat[s], dtype=torch.float64) for flat in (shard, update) for s in slices]
         squares = torch.stack(norms).square().to(self._device)
