@@ -10,6 +10,8 @@ from functools import cache, cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
+import torch
+
 from megabpdec.config.schema import ParallelConfig, TrainConfig
 from megabpdec.distributed.tensor_parallel import tensor_shardings
 from megabpdec.model.architecture import Architecture
@@ -39,7 +41,7 @@ CPU_RESERVE, CPU_MARGIN = 1 * GIB, 0.5  # for the libraries; for the system, and
 class Weight(NamedTuple):
     name: str
     layers: frozenset[str]  # those that use it. Every stage with one of them holds a copy
-    ndim: int
+    shape: torch.Size  # of the whole weight
     size: int  # the elements on one tensor-parallel rank
     is_sharded: bool
 
@@ -116,7 +118,13 @@ class Stage:
     @cached_property
     def optimizer_elements(self) -> int:
         """Those of the optimizer's state, such as Adam's moments, before ZeRO shards it."""
-        return sum(weight.size * len(self.optimizer.state(weight.name, weight.ndim)) for weight in self.weights)
+        return sum(weight.size * len(self.optimizer.state(weight.name, len(weight.shape))) for weight in self.weights)
+
+    @cached_property
+    def optimizer_workspace(self) -> float:
+        """What an update allocates on the device for whole matrices."""
+        shapes = {weight.name: weight.shape for weight in self.weights}
+        return FP32 * self.optimizer.workspace(shapes, self.dp_size * self.parallel.tensor)
 
     @cached_property
     def block_passes(self) -> list[BlockPass]:
@@ -156,7 +164,7 @@ def _weights(architecture: Architecture, tensor_ranks: int) -> list[Weight]:
     model = Model(fewest_heads, torch_attention)
     sharded = tensor_shardings(model)
     return [
-        Weight(name, frozenset(model.layers_using[name]), len(shape), shape.numel(), name in sharded)
+        Weight(name, frozenset(model.layers_using[name]), shape, shape.numel(), name in sharded)
         for name, shape in model.full_shapes.items()
     ]
 
@@ -182,7 +190,8 @@ class Footprint(NamedTuple):
 def footprint(stage: Stage, micro_batch_size: int) -> Footprint:
     """Assumes that every sample is full."""
     zero = _zero_3(stage) if stage.parallel.zero == 3 else _zero_1_or_2(stage, micro_batch_size)
-    return zero._replace(activations=zero.activations + _activations(stage, micro_batch_size))
+    activations = zero.activations + _activations(stage, micro_batch_size)
+    return zero._replace(activations=activations, update=zero.update + stage.optimizer_workspace)
 
 
 def peak_memory(stages: list[Stage], micro_batch_size: int) -> float:
