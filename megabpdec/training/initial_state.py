@@ -118,8 +118,10 @@ def _continued_weights(source: Pretrained, architecture: Architecture, seed: int
 
 
 def _optimizer_state(source: Pretrained, optimizer: str, architecture: Architecture) -> dict[str, Weights]:
-    names = choose(OPTIMIZERS, optimizer, "optimizer.name").state_names(shapes(architecture))
-    if missing := [name for name in names if name not in source.optimizer_state]:
+    assert source.checkpoint
+    spec, weights = choose(OPTIMIZERS, optimizer, "optimizer.name"), shapes(architecture)
+    names, earlier = spec.state_names(weights), OPTIMIZERS[source.checkpoint.metadata.config.optimizer.name]
+    if missing := [name for name in names if name not in source.optimizer_state] + spec.lacks(earlier, weights):
         raise UserError(
             f"optimizer.name={optimizer} needs the state `{missing[0]}`, which {source.name} doesn't have. To start "
             "from its weights alone, give it as model.init_from, without `optimizer` in model.init_with."
