@@ -52,7 +52,8 @@ def replay(folder):
         channels = {}
         for log in logs:
             for call in log[0]:
-                channels.setdefault(call.channel, {}).setdefault(call.rank, (log, call))
+                member = call.rank, call.name  # in an all-to-all, a rank both sends to and receives from itself
+                channels.setdefault(call.channel, {}).setdefault(member, (log, call))
         ready = [members for members in (list(members.values()) for members in channels.values()) if _is_full(members)]
         if not ready:
             raise Deadlock("No rank can go on:\n" + "\n".join(str(log[0]) for log in logs))

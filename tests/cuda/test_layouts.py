@@ -9,6 +9,7 @@ from tests.cuda.runs import WITHOUT_VALUES
 TENSOR, PIPELINE = "parallel.tensor=2", "parallel.pipeline=2"
 SEQUENCE = f"{TENSOR} parallel.sequence=true"
 LAMB = "optimizer.name=lamb optimizer.lr=0.01"
+MUON, STABLE_ADAMW = "optimizer.name=muon", "optimizer.name=stable_adamw"
 # One model with every property that changes what runs on the device, since each further model costs two more runs.
 MIXED = (
     "model.family=eurobert model.export_as=none model.kv_heads=1 model.window=22 model.layer_types=[local] "
@@ -41,6 +42,8 @@ def assert_sound(run, ranks, layout):
         ("", 8, f"{SEQUENCE} {PIPELINE} train.micro_batch=2"),
         (LAMB, 2, "parallel.zero=2"),
         (LAMB, 4, f"{TENSOR} {PIPELINE} train.micro_batch=4"),
+        (MUON, 4, TENSOR),
+        (STABLE_ADAMW, 2, "parallel.zero=2"),
         (MIXED, 2, f"{PIPELINE} train.micro_batch=4 train.recompute=true"),
     ],
 )

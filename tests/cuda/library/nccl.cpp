@@ -139,6 +139,11 @@ EXPORT int ncclCommSplit(Communicator* parent, int colour, int key, Communicator
     return 0;
 }
 
+EXPORT int ncclCommCount(Communicator* communicator, int* size) {
+    *size = communicator->size;
+    return 0;
+}
+
 EXPORT int ncclCommGetAsyncError(Communicator*, int* error) { return *error = 0; }
 
 EXPORT int ncclGroupStart() {
