@@ -107,6 +107,8 @@ def _ineffective_settings(config: Config) -> Iterator[tuple[str, str]]:
         yield "train.batch_rampup train.batch_increment", "train.initial_batch is not set"
     if not config.checkpoint.keep_best:
         yield "checkpoint.best_metric", "checkpoint.keep_best is 0"
+    if config.optimizer.name != "muon":
+        yield "optimizer.muon_rms optimizer.muon_momentum optimizer.muon_iterations", "optimizer.name is not muon"
     if config.parallel.tensor == 1:
         yield "parallel.sequence", "parallel.tensor is 1"
 

@@ -248,7 +248,7 @@ class Trainer:
 
     def close(self) -> None:
         """Lets go of the model and its compiled code, so that another phase can be built."""
-        getattr(self.engine.backend, "close", lambda: None)()
+        self.engine.close()
         if self.engine.model.is_compiled:
             torch.compiler.reset()
 
