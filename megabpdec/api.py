@@ -42,7 +42,8 @@ class TrainedModel(nn.Module):
 
         lacks_decoder_code = decoder_of(architecture).is_custom and not decoder
         self._full_model = None if lacks_decoder_code else Model(architecture, torch_attention)
-        self._encoder_model = Model(architecture.encoder_only(), torch_attention)
+        self._heads = architecture.lm_heads
+        self._encoder_model = Model(replace(architecture.encoder_only(), lm_heads=self._heads), torch_attention)
         names = (self._full_model or self._encoder_model).full_shapes.keys()
         if self._full_model and names != metadata.writers.keys():
             raise ValueError(f"The weights of {decoder} don't have the same names as those in {checkpoint.path}")
@@ -68,8 +69,13 @@ class TrainedModel(nn.Module):
         in_written_order = batch.positions[: batch.counts["inputs"]].argsort()
         return self._encoder_model.run_layers(replace(batch, target_indices=in_written_order))["encoded"]
 
-    def logits(self, example: Example, from_decoder: bool = True) -> Tensor:
-        """The logits for each label that isn't -100, in written order: [labels, vocabulary]."""
+    def logits(self, example: Example, from_decoder: bool = True, head: str | None = None) -> Tensor:
+        """The logits for each label that isn't -100, in written order: [labels, vocabulary].
+
+        `head` names one of a mixture's LM heads. The default is the exported one.
+        """
+        if head not in (None, *self._heads):
+            raise ValueError(f"This model has no LM head named {head}. It has {', '.join(self._heads) or 'just one'}")
         model = self._require_full_model() if from_decoder else self._encoder_model
         batch = self._batch(example)
         if self._is_seq2seq and not from_decoder:
@@ -78,7 +84,8 @@ class TrainedModel(nn.Module):
         decoded = model.head.decoder_norm(model.run_layers(batch)["decoded"])[: batch.counts["targets"]]
         if not self._is_seq2seq:  # the targets are sorted by when they become visible
             decoded = decoded[batch.positions[batch.target_indices[: len(decoded)]].argsort(stable=True)]
-        return model.head.logits(decoded)
+        assert self._encoder_model.head
+        return self._encoder_model.head.heads[self._heads.index(head) if head else 0].logits(decoded)
 
     def _require_full_model(self) -> Model:
         if not self._full_model:

@@ -1,11 +1,11 @@
 """A linear layer and its cross-entropy, without ever holding all the logits.
 
 Rows go through a chunk at a time. The loss is a sum, so a chunk's gradients are known, up to one factor, while its
-logits are still at hand: nothing is computed twice.
+logits are still at hand: nothing is computed twice. In distillation, the teacher's logits come in the same chunks.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -26,6 +26,20 @@ class Scores(NamedTuple):
     total: Tensor  # the weighted sum of the losses, and the only one with a gradient
     losses: Tensor  # 0 where a row isn't counted
     hits: Tensor | None  # whether the top prediction is the label; None in training
+    divergences: Tensor | None = None  # each row's KL(teacher || student), if there are soft targets
+
+
+class SoftTargets(NamedTuple):
+    """A teacher's logits, as `linear(hidden, weight, bias)`. A bias of -inf gives a token no probability.
+
+    A row's loss is (1 - kl_weight) * cross-entropy + kl_weight * temperature^2 * KL(teacher || student).
+    """
+
+    hidden: Tensor
+    weight: Tensor  # for the same shard of the vocabulary as the student's
+    bias: Tensor
+    kl_weight: float
+    temperature: float
 
 
 def reference_cross_entropy(
@@ -45,19 +59,22 @@ def linear_cross_entropy(
     counted: Tensor,
     fused: bool = False,
     gather: Gather = lambda values: values[None],
+    soft: SoftTargets | None = None,
 ) -> Scores:
     """The cross-entropy of `linear(hidden, weight, bias)`. `counted` is a mask or a weight for each row's loss.
 
     With a shard of the vocabulary, labels are relative to its start, and `hidden` gets that shard's gradient.
+    `soft` changes `total` and its gradient, while `losses` stays the cross-entropy. It is only for training.
     """
     if bias is None:
         bias = weight.new_zeros(len(weight))
     labels = labels.where((labels >= 0) & (labels < len(weight)), -1)
-    if weight.element_size() == 2 and not weight.is_cpu and (padding := -len(weight) % ALIGNMENT):
-        weight, bias = F.pad(weight, (0, 0, 0, padding)), F.pad(bias, (0, padding), value=-math.inf)
-    if torch.is_grad_enabled():
-        total, losses = _LinearCrossEntropy.apply(hidden, weight, bias, labels, counted, fused, gather)
-        return Scores(total, losses, None)
+    weight, bias = _aligned(weight, bias)
+    if soft or torch.is_grad_enabled():
+        total, losses, divergences = _LinearCrossEntropy.apply(
+            hidden, weight, bias, labels, counted, fused, gather, soft
+        )
+        return Scores(total, losses, None, divergences)
     chunks = _chunks(hidden, labels, counted.bool())
     results = [
         _evaluate_chunk(linear(chunk, weight, bias), chunk_labels, counts, gather)
@@ -78,34 +95,52 @@ class _LinearCrossEntropy(torch.autograd.Function):
         counted: Tensor,
         fused: bool,
         gather: Gather,
-    ) -> tuple[Tensor, Tensor]:
-        softmax_stats, compute_grad = _fused_passes() if fused else (_softmax_stats, _grad_logits)
+        soft: SoftTargets | None,
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        passes: tuple[Callable[..., Any], ...] = (
+            (_distillation_stats, _distillation_grad) if soft else (_softmax_stats, _grad_logits)
+        )
+        compute_stats, compute_grad = map(_fused, passes) if fused else passes
+        teacher_logits = _teacher_logits(soft) if soft else None
         grad_hidden, grad_weight = hidden.new_empty(hidden.shape), torch.empty_like(weight)
         grad_bias = _upcast(torch.zeros_like(bias))
         chunk_losses: list[Tensor] = []
+        chunk_divergences: list[Tensor] = []
         for chunk, grad_chunk, chunk_labels, counts in _chunks(hidden, grad_hidden, labels, counted):
             logits = linear(chunk, weight, bias)
-            stats = gather(softmax_stats(logits, chunk_labels))
-            grad_logits, losses = compute_grad(logits, stats, chunk_labels, counts, grad_bias)
+            teacher = (next(teacher_logits), soft.kl_weight, soft.temperature) if soft and teacher_logits else ()
+            stats = gather(compute_stats(logits, chunk_labels, *teacher))
+            grad_logits, losses, *divergence = compute_grad(logits, stats, chunk_labels, counts, grad_bias, *teacher)
             matmul_into(grad_chunk, grad_logits, weight)
             matmul_into(grad_weight, grad_logits.T, chunk, accumulate=bool(chunk_losses))
             chunk_losses.append(losses)
-            del logits, grad_logits  # before the next chunk's exist
+            chunk_divergences += divergence
+            del logits, grad_logits, teacher  # before the next chunk's exist
         losses = torch.cat(chunk_losses)
         ctx.gradients = grad_hidden, grad_weight, grad_bias
-        ctx.mark_non_differentiable(losses)
         ctx.set_materialize_grads(False)
-        return (losses * counted).sum(), losses
+        if not soft:
+            ctx.mark_non_differentiable(losses)
+            return (losses * counted).sum(), losses, None
+        divergences = torch.cat(chunk_divergences)
+        ctx.mark_non_differentiable(losses, divergences)
+        return (losses.lerp(divergences * soft.temperature**2, soft.kl_weight) * counted).sum(), losses, divergences
 
     @staticmethod
-    def backward(ctx: Any, grad_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_total: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         # In fp32, since `grad_total` has more digits than half precision, and under a loss scale a wider range.
         # A CPU does that by itself, an element at a time.
         gradients = [
             (gradient if gradient.is_cpu else _upcast(gradient)).mul_(grad_total) for gradient in ctx.gradients
         ]
         del ctx.gradients  # they are changed in place, so a second backward pass must fail
-        return *gradients, None, None, None, None
+        return *gradients, None, None, None, None, None
+
+
+def _aligned(weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    if weight.element_size() == 2 and not weight.is_cpu and (padding := -len(weight) % ALIGNMENT):
+        return F.pad(weight, (0, 0, 0, padding)), F.pad(bias, (0, padding), value=-math.inf)
+    return weight, bias
 
 
 def _chunks(*tensors: Tensor) -> zip:
@@ -133,20 +168,66 @@ def _grad_logits(
     logits: Tensor, stats: Tensor, labels: Tensor, counted: Tensor, grad_bias: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Overwrites the logits with their gradient, and adds to `grad_bias`. Returns that gradient and each row's loss."""
+    gradient, losses = _cross_entropy_grad(logits, stats, labels)
+    return _store_grad(gradient, logits, counted, grad_bias), losses * counted.bool()
+
+
+def _cross_entropy_grad(logits: Tensor, stats: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's gradient and loss. It may overwrite the logits."""
     lse, label_logits = _combine_stats(stats)
     probs = _upcast(logits).sub_(lse[:, None]).exp_()
     if torch.compiler.is_compiling():  # a scatter would end the fused kernel
         probs = torch.where(torch.arange(logits.shape[1], device=logits.device) == labels[:, None], probs - 1, probs)
     else:
         probs.scatter_add_(1, labels.clamp(min=0)[:, None], -(labels >= 0).to(probs.dtype)[:, None])
-    probs *= counted[:, None]
-    grad_bias += probs.sum(0)
-    return logits.copy_(probs), (lse - label_logits) * counted.bool()
+    return probs, lse - label_logits
 
 
-@cache
-def _fused_passes() -> tuple[Callable[..., Any], Callable[..., Any]]:
-    return fuse(_softmax_stats), fuse(_grad_logits)
+def _store_grad(gradient: Tensor, logits: Tensor, counted: Tensor, grad_bias: Tensor) -> Tensor:
+    gradient *= counted[:, None]
+    grad_bias += gradient.sum(0)
+    return logits.copy_(gradient)
+
+
+def _teacher_logits(soft: SoftTargets) -> Iterator[Tensor]:
+    weight, bias = _aligned(soft.weight, soft.bias)
+    return (linear(chunk, weight, bias) for (chunk,) in _chunks(soft.hidden))
+
+
+def _distillation_stats(logits: Tensor, labels: Tensor, teacher: Tensor, _: float, temperature: float) -> Tensor:
+    """`_softmax_stats`, then at the temperature: both log-sum-exps, and the teacher's mean of the logits' difference."""
+    stats = _softmax_stats(logits, labels)
+    student, teacher = _upcast(logits) / temperature, _upcast(teacher) / temperature
+    student_lse, teacher_lse, is_padding = student.logsumexp(1), teacher.logsumexp(1), teacher.isneginf()
+    gaps = student.neg_().add_(teacher)
+    mean_gap = teacher.sub_(teacher_lse[:, None]).exp_().mul_(gaps).masked_fill_(is_padding, 0).sum(1)
+    return torch.cat([stats, torch.stack([student_lse, teacher_lse, mean_gap])])
+
+
+def _distillation_grad(
+    logits: Tensor,
+    stats: Tensor,
+    labels: Tensor,
+    counted: Tensor,
+    grad_bias: Tensor,
+    teacher: Tensor,
+    kl_weight: float,
+    temperature: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As `_grad_logits`, and also returns each row's KL divergence."""
+
+    def softened(values: Tensor, lse: Tensor) -> Tensor:
+        return (_upcast(values) / temperature).sub_(lse[:, None]).exp_()
+
+    student_lse, teacher_lse = stats[:, 2].logsumexp(0), stats[:, 3].logsumexp(0)
+    divergences = ((stats[:, 3] - teacher_lse).exp() * stats[:, 4]).sum(0) + student_lse - teacher_lse
+    kl_gradient = softened(logits, student_lse).sub_(softened(teacher, teacher_lse))
+    gradient, losses = _cross_entropy_grad(logits, stats, labels)
+    gradient.mul_(1 - kl_weight).add_(kl_gradient, alpha=kl_weight * temperature)
+    return _store_grad(gradient, logits, counted, grad_bias), losses * counted.bool(), divergences * counted.bool()
+
+
+_fused = cache(fuse)
 
 
 def _evaluate_chunk(logits: Tensor, labels: Tensor, counted: Tensor, gather: Gather) -> tuple[Tensor, Tensor]:

@@ -85,6 +85,11 @@ def check_parallel_dims(config: ParallelConfig, architecture: Architecture, worl
     )
 
 
+def teacher_shards(teacher: Architecture, tensor_ranks: int) -> int:
+    """Among how many ranks a teacher is split. If its sizes don't allow that, each rank runs all of it."""
+    return 1 if _problem(ParallelConfig(tensor=tensor_ranks), teacher, tensor_ranks) else tensor_ranks
+
+
 def _problem(config: ParallelConfig, architecture: Architecture, world_size: int) -> str | None:
     layers, model_ranks = architecture.layers + decoder_of(architecture).num_blocks, config.tensor * config.pipeline
     if architecture.heads % config.tensor:

@@ -24,7 +24,7 @@ from megabpdec.model.heads import LMHead, Mix, OutputLayer, PairHead
 from megabpdec.model.layers import Dropout, Embedding, Linear, Select, look_up, split_parts
 from megabpdec.model.model import Embeddings, Model, Task
 from megabpdec_kernels.attention.torch_attention import torch_attention
-from megabpdec_kernels.cross_entropy import Scores, linear_cross_entropy
+from megabpdec_kernels.cross_entropy import Scores, SoftTargets, linear_cross_entropy
 from megabpdec_kernels.linear import linear
 
 
@@ -143,9 +143,9 @@ class VocabParallelOutputLayer(ParallelModule, OutputLayer):
 
     shard_dims: ClassVar = {"weight": 0, "bias": 0}
 
-    def forward(self, hidden: Tensor, labels: Tensor, weights: Tensor) -> Scores:  # type: ignore[override]
+    def forward(self, hidden: Tensor, labels: Tensor, weights: Tensor, soft: SoftTargets | None = None) -> Scores:  # type: ignore[override]
         hidden, labels = copy_to_tp_region(hidden, self.tp), labels - self.tp.vocab_start
-        return linear_cross_entropy(hidden, self.weight, self.bias, labels, weights, self.is_fused, gather=self._gather)
+        return linear_cross_entropy(hidden, self.weight, self.bias, labels, weights, self.is_fused, self._gather, soft)
 
     def _gather(self, numbers: Tensor) -> Tensor:
         return all_gather(numbers[None], self.tp.group)

@@ -103,12 +103,27 @@ class Engine:
         return self.backend.step()
 
     def all_reduce_losses(self, terms: LossTerms, counts: dict[str, float]) -> dict[str, Any]:
-        """The global batch's `loss`, and `loss_<term>` if it has several terms, as tensors on the device."""
+        """The global batch's `loss`, and `loss_<term>` if it has several terms, as tensors on the device.
+
+        With a teacher, `loss` is made of `cross_entropy` and `kl_divergence`, and each term's is its cross-entropy.
+        """
         factors = terms.factors(counts)
-        sums = dict(zip(factors, self._all_reduce_sums([f"loss/{name}" for name in factors]), strict=True))
-        losses = {"loss": sum(factor * sums[name] for name, factor in factors.items())}
+        names = [f"loss/{name}" for name in factors]
+        if terms.distilled:
+            names += ["loss", *(f"kl_divergence/{name}" for name in terms.distilled)]
+        sums = dict(zip(names, self._all_reduce_sums(names), strict=True))
+        losses = {"loss": sum(factor * sums[f"loss/{name}"] for name, factor in factors.items())}
+        if terms.distilled:
+            share = sum(factors[name] * counts[f"targets/{name}"] for name in terms.distilled)
+            divergence = sum(factors[name] * sums[f"kl_divergence/{name}"] for name in terms.distilled)
+            losses = {
+                "loss": sums["loss"] / max(1, counts["targets"]),
+                "cross_entropy": losses["loss"],
+                "kl_divergence": divergence / (share or math.nan),
+            }
         if len(factors) > 1:
-            losses |= {f"loss_{name}": sums[name] / (counts[f"targets/{name}"] or math.nan) for name in factors}
+            for name in factors:
+                losses[f"loss_{name}"] = sums[f"loss/{name}"] / (counts[f"targets/{name}"] or math.nan)
         return losses
 
     @torch.no_grad()

@@ -11,6 +11,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from megabpdec.config.schema import ParallelConfig, TrainConfig
+from megabpdec.distributed.parallel_dims import teacher_shards
 from megabpdec.distributed.tensor_parallel import tensor_shardings
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.decoders import BlockPass, Extent, decoder_of
@@ -81,6 +82,19 @@ class Stage:
     @property
     def sequence_shards(self) -> int:
         return self.parallel.tensor if self.parallel.sequence else 1
+
+    @property
+    def teacher(self) -> Architecture | None:
+        return self.architecture.teacher if "head" in self.layers else None
+
+    @cached_property
+    def teacher_shards(self) -> int:
+        return teacher_shards(self.teacher, self.parallel.tensor) if self.teacher else 1
+
+    @cached_property
+    def teacher_elements(self) -> int:
+        """ZeRO doesn't shard them."""
+        return sum(weight.size for weight in _weights(self.teacher, self.teacher_shards)) if self.teacher else 0
 
     @cached_property
     def weights(self) -> list[Weight]:
@@ -182,7 +196,8 @@ class Footprint(NamedTuple):
 def footprint(stage: Stage, micro_batch_size: int) -> Footprint:
     """Assumes that every sample is full."""
     zero = _zero_3(stage) if stage.parallel.zero == 3 else _zero_1_or_2(stage, micro_batch_size)
-    return zero._replace(activations=zero.activations + _activations(stage, micro_batch_size))
+    state = zero.state + stage.teacher_elements * stage.itemsize
+    return zero._replace(state=state, activations=zero.activations + _activations(stage, micro_batch_size))
 
 
 def peak_memory(stages: list[Stage], micro_batch_size: int) -> float:
@@ -259,8 +274,20 @@ def _activations(stage: Stage, micro_batch_size: int) -> float:
     if "head" in stage.layers:
         saved += targets * _head(stage)
         temporary = max(temporary + stage.output_elements * stage.itemsize, _cross_entropy(stage, targets))
+        # Each further group of targets has its own gradient of an output matrix.
+        saved += (len(set(stage.objective.groups)) - 1) * stage.output_elements * stage.itemsize
+    if stage.teacher:  # it runs before the student's layers, and leaves a vector for each target
+        temporary = max(temporary, _teacher_pass(stage, stage.teacher, tokens) - saved)
+        saved += targets * stage.teacher.output_width * stage.itemsize
     in_flight = min(len(stage.partition) - stage.index, stage.num_micro_batches(micro_batch_size))  # under 1F1B
     return in_flight * saved + temporary
+
+
+def _teacher_pass(stage: Stage, teacher: Architecture, tokens: int) -> float:
+    """The most that one of its blocks holds without gradients, as if nothing were fused."""
+    attention = (8 if teacher.has_rope else 4) * teacher.hidden  # RoPE copies the queries and the keys
+    mlp = (4 if teacher.gated_mlp else 2) * teacher.mlp
+    return tokens * (4 * teacher.hidden + max(attention, mlp) / stage.teacher_shards) * stage.itemsize
 
 
 def _norm(stage: Stage, width: int) -> float:
@@ -331,4 +358,6 @@ def _cross_entropy(stage: Stage, targets: int) -> float:
     logits = targets / math.ceil(targets / MAX_CHUNK_ROWS) * stage.output_elements / stage.architecture.output_width
     fp32_copies = 1 if stage.itemsize == FP32 else 2
     forward = logits * (stage.itemsize + FP32 * fp32_copies) + stage.output_elements * FP32
+    if stage.teacher:  # its logits, and what the two softmaxes at the temperature need
+        forward += logits * (stage.itemsize + 2 * FP32)
     return max(forward, stage.output_elements * FP32 * fp32_copies)

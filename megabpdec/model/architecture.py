@@ -46,6 +46,9 @@ class Architecture(Properties):
     has_decoder_norm: bool = True
     # The class of a custom decoder layer. It is never saved or loaded, so that no checkpoint can name code to run.
     custom_decoder: Annotated[Any, Field(exclude=True), BeforeValidator(lambda _: None)] = None
+    lm_heads: tuple[str, ...] = ()  # their names, beginning with the exported head's. Empty for one without a name
+    # The `Architecture` of the teacher, for counting FLOPs and memory. Checkpoints hold nothing of the teacher.
+    teacher: Annotated[Any, Field(exclude=True), BeforeValidator(lambda _: None)] = None
 
     def __post_init__(self) -> None:
         def reset(name: str, value: Any) -> None:
@@ -132,7 +135,7 @@ class Architecture(Properties):
 
     def encoder_only(self) -> Self:
         no_decoder = replace(self, decoder_layers=0, decoder_kind="bpdec", has_decoder_norm=True, custom_decoder=None)
-        return replace(no_decoder, has_pair_head=False)
+        return replace(no_decoder, has_pair_head=False, lm_heads=(), teacher=None)
 
     def with_constants_of(self, saved: Self) -> Self:
         """A resumed run keeps its properties and constants, even if this release would choose others."""

@@ -19,7 +19,7 @@ from megabpdec.model.architecture import Architecture, AttentionSpec
 from megabpdec.model.attention import Attention, AttentionContext, AttentionContexts, TransformerBlock
 from megabpdec.model.layers import Dropout, DropoutSite, Embedding, Select, build_norm, name_hash, next_seeds, pick
 from megabpdec.objectives.batch import Batch
-from megabpdec.objectives.registry import OBJECTIVES
+from megabpdec.objectives.registry import OBJECTIVES, lm_heads
 from megabpdec.utils.plugins import blamed_on, import_named
 from megabpdec_kernels.attention import Attend
 
@@ -253,20 +253,26 @@ def choose_decoder_kind(kind: str) -> str:
 def for_pretraining(
     encoder: Architecture, model: ModelConfig, decoder: DecoderConfig, objective: ObjectiveConfig
 ) -> Architecture:
-    """Gives `encoder` the decoder and the pair head of this run."""
+    """Gives `encoder` the decoder and the heads of this run."""
     for part in objective.components.values():
         if encoder.window and part.kind in OBJECTIVES and OBJECTIVES[part.kind].shuffles_keys:
             raise UserError(
                 f"objective.kind={part.kind} shuffles the keys, so it can't be used with sliding windows. "
                 "Set model.window=0."
             )
+    heads = lm_heads(objective)
+    if len(heads) > 1 and encoder.lm_head == "none" and encoder.tie_embeddings and not encoder.logit_bias:
+        raise UserError(
+            "objective.mixture has several LM heads, but this model's head is only its word embeddings. "
+            "Set model.tie_embeddings=false, or use one head."
+        )
     kind = choose_decoder_kind(decoder.kind)
     if model.init_from and "decoder" not in model.init_with:
         starts_as_identity = DECODERS[kind].starts_as_identity and decoder.layers > 0
         encoder = replace(encoder, has_decoder_norm=not (starts_as_identity and encoder.pre_norm))
     custom_decoder = import_named(decoder.kind, "decoder.kind") if kind == CUSTOM_KIND else None
     with_decoder = replace(encoder, decoder_layers=decoder.layers, decoder_kind=kind, custom_decoder=custom_decoder)
-    return replace(with_decoder, has_pair_head=objective.pair != "none")
+    return replace(with_decoder, has_pair_head=objective.pair != "none", lm_heads=heads)
 
 
 # The rest of this file runs the user's class for CustomDecoder.

@@ -5,6 +5,7 @@ embedding look-ups.
 """
 
 import math
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -31,7 +32,22 @@ class _Counts(NamedTuple):
 
 
 def flops_per_token(architecture: Architecture, spec: ObjectiveSpec) -> dict[str, float]:
-    """Each layer's expected forward FLOPs for a token of a full sample, in the layers' order."""
+    """Each layer's expected forward FLOPs for a token of a full sample, in the layers' order.
+
+    A teacher runs on the head's stage, and only forwards. So the head's entry includes 1 / PASSES of the teacher's.
+    """
+    flops = _flops_per_token(architecture, spec)
+    if architecture.teacher:
+        mixture = spec.objective.components
+        distilled = {name: settings for name, settings in mixture.items() if settings.distill}
+        share = sum(each.share for each in distilled.values()) / sum(each.share for each in mixture.values())
+        objective = spec.objective.model_copy(update={"mixture": distilled, "hide": "none"})
+        teacher = _flops_per_token(architecture.teacher, replace(spec, objective=objective))
+        flops["head"] += share * sum(teacher.values()) / PASSES
+    return flops
+
+
+def _flops_per_token(architecture: Architecture, spec: ObjectiveSpec) -> dict[str, float]:
     inputs, targets, visible, hidden = spec.mean_sizes
     seq_len = spec.data.seq_len
     keys = [seq_len * (visible + hidden * share) for share in (0, *spec.decoder.shares)]
@@ -50,8 +66,14 @@ def flops_per_token(architecture: Architecture, spec: ObjectiveSpec) -> dict[str
 
 
 def training_flops(architecture: Architecture, batch: Batch) -> float:
-    """The forward and backward FLOPs of a batch that is still on the host. Recomputation isn't counted."""
+    """The forward and backward FLOPs of a batch that is still on the host, with a teacher's but no recomputation."""
+    teacher = _batch_flops(architecture.teacher, batch.for_teacher) if batch.for_teacher else 0
+    return PASSES * _batch_flops(architecture, batch) + teacher
+
+
+def _batch_flops(architecture: Architecture, batch: Batch) -> float:
     tokens, targets, positions = batch.counts["inputs"], batch.counts["targets"], batch.target_positions
+    radius = architecture.window // 2
     counts = _Counts(
         tokens=tokens,
         targets=targets,
@@ -59,9 +81,9 @@ def training_flops(architecture: Architecture, batch: Batch) -> float:
         token_pairs=batch.key_limits.numpy().sum(1).tolist(),
         target_pairs=int(batch.target_key_limits.numpy().sum()),
         causal_pairs=0 if positions is None else targets + int(positions.numpy().sum()),
-        local_pairs=_local_pairs(batch, architecture.window // 2) if architecture.window else {},
+        local_pairs=_local_pairs(batch, radius, architecture.decoder_layers > 0) if architecture.window else {},
     )
-    return PASSES * sum(_forward_flops(architecture, counts).values())
+    return sum(_forward_flops(architecture, counts).values())
 
 
 def head_widths(architecture: Architecture) -> list[int]:
@@ -77,7 +99,7 @@ def _share_in_window(length: float, radius: int) -> float:
     return 1 - distant * (distant + 1) / length**2
 
 
-def _local_pairs(batch: Batch, radius: int) -> dict[Extent, float]:
+def _local_pairs(batch: Batch, radius: int, with_targets: bool) -> dict[Extent, float]:
     """Counts in linear time. The kernels' `with_window` sorts and searches, which is 20 times slower on the host."""
     limits, positions, cu_seqlens = batch.key_limits[0].numpy(), batch.positions.numpy(), batch.cu_seqlens.numpy()
     radius = min(radius, batch.max_seqlen)
@@ -90,6 +112,8 @@ def _local_pairs(batch: Batch, radius: int) -> dict[Extent, float]:
     first_keys = visible_before[np.maximum(places - radius, starts)]
     last_keys = np.minimum(visible_before[np.minimum(places + radius + 1, ends)], visible_before[starts] + limits)
     keys_seen = last_keys - first_keys
+    if not with_targets:
+        return {"tokens": int(keys_seen.sum())}
     targets = batch.target_indices.numpy()[batch.target_key_limits.numpy() > 0]  # without padding
     return {"tokens": int(keys_seen.sum()), "targets": int(keys_seen[targets].sum())}
 

@@ -1,16 +1,20 @@
 """The heads, which compute the losses: the LM head, and the sentence-pair head for NSP and SOP."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.layers import Linear, activate, build_norm, pick
+from megabpdec.model.layers import Linear, Select, activate, build_norm, pick
 from megabpdec.objectives.batch import NO_LABEL, Batch
-from megabpdec_kernels.cross_entropy import Scores, linear_cross_entropy
+from megabpdec_kernels.cross_entropy import Scores, SoftTargets, linear_cross_entropy
 
 # Named sums over a micro-batch's targets. "loss" is the weighted total, which is the one to differentiate.
 Sums = dict[str, Tensor]
+
+EXTRA = "extra_"  # the weights of a head that isn't exported are `head.extra_<its name>.*`
 
 
 class OutputLayer(nn.Linear):
@@ -18,8 +22,8 @@ class OutputLayer(nn.Linear):
 
     is_fused = False
 
-    def forward(self, hidden: Tensor, labels: Tensor, weights: Tensor) -> Scores:  # type: ignore[override]
-        return linear_cross_entropy(hidden, self.weight, self.bias, labels, weights, self.is_fused)
+    def forward(self, hidden: Tensor, labels: Tensor, weights: Tensor, soft: SoftTargets | None = None) -> Scores:  # type: ignore[override]
+        return linear_cross_entropy(hidden, self.weight, self.bias, labels, weights, self.is_fused, soft=soft)
 
 
 class Mix(nn.Module):
@@ -30,7 +34,10 @@ class Mix(nn.Module):
 
 
 class LMHead(nn.Module):
-    """Predicts the targets, and no other tokens, from the encoder's and the decoder's outputs for them."""
+    """Predicts the targets, and no other tokens, from the encoder's and the decoder's outputs for them.
+
+    The exported head holds a mixture's other heads, and passes each of them its own targets.
+    """
 
     def __init__(self, architecture: Architecture, follows_decoder: bool) -> None:
         super().__init__()
@@ -44,23 +51,59 @@ class LMHead(nn.Module):
         self.second_dense = Linear(middle, width, bias) if kind == "two_layer" else None
         self.norm = build_norm(architecture, present=kind == "dense_norm", width=width)
         self.vocabulary = OutputLayer(width, architecture.vocab_size, architecture.logit_bias)
+        self.select = Select()
+        for name in architecture.lm_heads[1:]:
+            self.add_module(EXTRA + name, LMHead(architecture.encoder_only(), follows_decoder=False))
 
-    def forward(self, encoded: Tensor | None, decoded: Tensor, batch: Batch) -> Sums:
+    @property
+    def heads(self) -> list["LMHead"]:
+        """This head and the extra ones, in the order of `Architecture.lm_heads`."""
+        return [self, *(child for child in self.children() if isinstance(child, LMHead))]
+
+    def forward(self, encoded: Tensor | None, decoded: Tensor, batch: Batch, soft: SoftTargets | None = None) -> Sums:
         """`encoded` is None in an encoder-decoder, whose encoder has no output for the targets."""
+        decoded = self.decoder_norm(decoded)
+        if self.training and encoded is not None:  # validation scores the decoder and the encoder separately
+            encoded, decoded = None, self.mix(encoded, decoded, batch.from_decoder)
+        if not batch.group_sizes or batch.group_indices is None:
+            return self._score(encoded, decoded, batch, soft)
+
+        sums: Sums = {}
+        taught = 0  # the teacher's rows that earlier groups took
+        for group, padded in zip(
+            batch.group_sizes, batch.group_indices.split([*batch.group_sizes.values()]), strict=True
+        ):
+            indices, group_soft = padded.clamp(min=0), None
+            if soft and group.is_distilled:
+                group_soft = soft._replace(hidden=soft.hidden[taught : taught + len(indices)])
+                taught += len(indices)
+            assert batch.target_terms is not None
+            targets = replace(
+                batch,
+                labels=pick(batch.labels, indices).masked_fill_(padded < 0, NO_LABEL),
+                masked=pick(batch.masked, indices),
+                target_terms=pick(batch.target_terms, indices),
+            )
+            inputs = (None if encoded is None else self.select(encoded, indices), self.select(decoded, indices))
+            for name, value in self.heads[group.head]._score(*inputs, targets, group_soft).items():
+                sums[name] = sums[name] + value if name in sums else value
+        return sums
+
+    def _score(self, encoded: Tensor | None, decoded: Tensor, batch: Batch, soft: SoftTargets | None) -> Sums:
         weights = batch.labels != NO_LABEL
         if batch.term_weights is not None:
             terms = batch.target_terms
             weights = weights * (batch.term_weights[0] if terms is None else pick(batch.term_weights, terms))
 
         def score(hidden: Tensor) -> Scores:
-            return self.vocabulary(self.transform(hidden), batch.labels, weights)
+            return self.vocabulary(self.transform(hidden), batch.labels, weights, soft)
 
-        decoded = self.decoder_norm(decoded)
         if self.training:
-            total, losses, _ = score(decoded if encoded is None else self.mix(encoded, decoded, batch.from_decoder))
-            return {"loss": total} | _sum_by_objective("loss", losses, batch)
-        with torch.no_grad():  # validation scores the decoder and the encoder separately, without the mix
-            total, losses, is_correct = score(decoded)
+            total, losses, _, divergences = score(decoded)
+            sums = {"loss": total} | _sum_by_objective("loss", losses, batch)
+            return sums if divergences is None else sums | _sum_by_objective("kl_divergence", divergences, batch)
+        with torch.no_grad():
+            total, losses, is_correct, _ = score(decoded)
             encoder_losses = losses * torch.nan if encoded is None else score(encoded).losses
         assert is_correct is not None
         return {

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.decoders import build_custom_module, decoder_of
+from megabpdec.model.heads import EXTRA
 from megabpdec.model.layers import name_hash
 from megabpdec.model.model import WORD_EMBEDDINGS, Model
 from megabpdec_kernels.attention.torch_attention import torch_attention
@@ -39,6 +40,28 @@ def parameter_count(architecture: Architecture) -> int:
 def in_decoder(name: str) -> bool:
     """Whether this weight is the decoder's. Those that it keeps in the encoder or the head are named `decoder_...`."""
     return name.startswith("decoder.") or ".decoder_" in name
+
+
+def in_extra_head(name: str) -> bool:
+    """Whether this weight belongs to an LM head that isn't exported."""
+    return name.startswith(f"head.{EXTRA}")
+
+
+def with_heads_of(read: Weights, earlier: Architecture, architecture: Architecture) -> Weights:
+    """Given a reader of the weights of `earlier`, or of their optimizer state, returns one for `architecture`.
+
+    Each LM head continues the head of the same name. If there is none, it starts as a copy of the exported head.
+    """
+
+    def read_renamed(name: str) -> Tensor:
+        if not name.startswith("head.") or in_decoder(name) or not architecture.lm_heads:
+            return read(name)
+        head, inner = architecture.lm_heads[0], name.removeprefix("head.")
+        if in_extra_head(name):
+            head, inner = inner.removeprefix(EXTRA).split(".", 1)
+        return read(f"head.{EXTRA}{head}.{inner}" if head in earlier.lm_heads[1:] else f"head.{inner}")
+
+    return read_renamed
 
 
 def random_weights(architecture: Architecture, seed: int) -> Weights:

@@ -14,6 +14,7 @@ from megabpdec.model.heads import LMHead, PairHead, Sums
 from megabpdec.model.layers import Dropout, DropoutSite, Embedding, Linear, build_norm
 from megabpdec.objectives.batch import Batch
 from megabpdec_kernels.attention import Attend
+from megabpdec_kernels.cross_entropy import SoftTargets
 from megabpdec_kernels.fusion import compile_settings, fuse
 
 WORD_EMBEDDINGS = "embeddings.words.weight"
@@ -79,6 +80,8 @@ class Model(Task):
         super().__init__()
         self.architecture, self.decoder_spec = architecture, decoder_of(architecture)
         self.is_compiled = False
+        # Only on the stage with the head. It is not a submodule, so that ZeRO and checkpoints leave it alone.
+        self.teacher: Callable[[Batch], SoftTargets] | None = None
         self._receives: dict[str, Extent] = {}
         self._sends: dict[str, Extent] = {}
 
@@ -96,7 +99,8 @@ class Model(Task):
             self.head: LMHead | None = LMHead(architecture, follows_decoder=self.decoder_spec.num_blocks > 0)
             self.pair = PairHead(architecture) if architecture.has_pair_head else None
         if architecture.tie_embeddings:
-            self.head.vocabulary.weight = self.embeddings.words.weight
+            for head in self.head.heads:
+                head.vocabulary.weight = self.embeddings.words.weight
         self._share_layers()
 
         # A weight that several modules use goes by its name in the first of them.
@@ -122,10 +126,14 @@ class Model(Task):
         return {"encoder_end": f"encoder.{self.architecture.layers - 1}", "pair": "head"}.get(layer, layer)
 
     def forward(self, batch: Batch, received: Sequence[Tensor] = ()) -> Sums | tuple[Tensor, ...]:
+        soft = None
+        if self.head and batch.for_teacher:  # first, so that its temporaries are freed before activations are saved
+            assert self.teacher
+            soft = self.teacher(batch.for_teacher)
         activations = self.run_layers(batch, received)
         if not self.head:
             return tuple(activations[name] for name in self._sends)
-        sums = self.head(activations.get("encoded"), activations["decoded"], batch)
+        sums = self.head(activations.get("encoded"), activations["decoded"], batch, soft)
         return self.pair(activations["encoded"], batch, sums) if self.pair else sums
 
     def run_layers(self, batch: Batch, received: Sequence[Tensor] = ()) -> Activations:
@@ -179,9 +187,9 @@ class Model(Task):
                 layer.compile(**compile_settings())
         if self.embeddings:  # not the look-ups: compiled, their gradients would be added with atomics
             vars(self.embeddings)["combine"] = fuse(self.embeddings.combine)
-        if self.head:
-            self.head.vocabulary.is_fused = True
+        for head in self.head.heads if self.head else ():
+            head.vocabulary.is_fused = True
 
     def assign(self, weights: dict[str, nn.Parameter]) -> None:
-        """Gives a model that isn't sharded the weights that it needs from `weights`, without copying them."""
+        """Gives the model the weights that it needs from `weights`, without copying or sharding them."""
         self.load_state_dict({name: weights[self._weight_names[name]] for name in self.state_dict()}, assign=True)

@@ -27,6 +27,7 @@ class LossTerms(NamedTuple):
 
     objectives: tuple[str, ...]
     pair: str | None = None
+    distilled: tuple[str, ...] = ()  # the objectives that also learn from a teacher
 
     @property
     def names(self) -> list[str]:
@@ -43,6 +44,13 @@ class LossTerms(NamedTuple):
         for name in self.objectives:
             weights[name] = counts[f"samples/{name}"] / samples
         return {name: weight / max(1, counts[f"targets/{name}"]) for name, weight in weights.items()}
+
+
+class TargetGroup(NamedTuple):
+    """The targets of a mixture that have one LM head, and that all learn from the teacher or all don't."""
+
+    head: int  # an index into `Architecture.lm_heads`
+    is_distilled: bool
 
 
 @dataclass  # not frozen, which would make building one several times slower
@@ -88,6 +96,14 @@ class Batch:
     target_terms: Tensor | None = None  # for each target of a mixture: its objective, as an index into `terms`
     term_weights: Tensor | None = None  # for each term; set by the engine once the step's counts are known
 
+    # Only if the targets form several groups. Otherwise the exported head predicts them all.
+    group_sizes: dict[TargetGroup, int] | None = None  # with padding
+    group_indices: Tensor | None = None  # the indices of each group's targets in turn. Padding is -1
+
+    # Only in distillation: the distilled sequences in written order, with no hidden keys. Its `target_indices` are
+    # those of this batch's targets or, if there are groups, of the distilled groups' targets.
+    for_teacher: "Batch | None" = None
+
     hands_over: bool = False  # True in a hand-over step: no key is hidden, and the head reads only the encoder
 
     def to(self, device: torch.device) -> Self:
@@ -99,4 +115,6 @@ class Batch:
 
     def _map_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
         changed: dict[str, Any] = {name: change(value) for name, value in vars(self).items() if torch.is_tensor(value)}
+        if self.for_teacher:
+            changed["for_teacher"] = self.for_teacher._map_tensors(change)
         return replace(self, **changed)

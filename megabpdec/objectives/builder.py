@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any, Self
 
@@ -15,7 +16,8 @@ from megabpdec.data.packing import Samples
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.objectives.batch import Batch, Capacity, LossTerms
 from megabpdec.objectives.custom import Example, add_example
-from megabpdec.objectives.registry import ObjectiveSpec
+from megabpdec.objectives.groups import add_groups, add_teacher_batch
+from megabpdec.objectives.registry import ObjectiveSpec, lm_heads
 from megabpdec.objectives.words import word_ends
 
 log = logging.getLogger(__name__)
@@ -48,12 +50,12 @@ class Objective:
         self._mode_ids = [component.mode_token_id(tokenizer) for component in spec.components]
         total_share = sum(settings.share for settings in self._settings)
         self._weights = [max(1, round(settings.share / total_share * WEIGHT_RESOLUTION)) for settings in self._settings]
-        self.terms = self._builder.terms
+        self.terms, self._groups = self._builder.terms, spec.groups
 
     @classmethod
     def for_validation(cls, spec: ObjectiveSpec, tokenizer: Tokenizer) -> Self:
         """Gives the same masks whatever the run's seed and batch size, so that runs can be compared."""
-        return cls(spec, tokenizer, VALIDATION_SEED, VALIDATION_BATCH_SIZE, total_steps=1)
+        return cls(replace(spec, has_teacher=False), tokenizer, VALIDATION_SEED, VALIDATION_BATCH_SIZE, total_steps=1)
 
     def __call__(
         self, samples: Samples, capacity: Capacity, step: int | None = None, as_exported: bool = False
@@ -62,11 +64,27 @@ class Objective:
 
         `step` counts from 1. Without it, a masking rate that changes over training has its final value.
         `as_exported` builds the batch as a hand-over step does: no key is hidden, and the head reads the encoder.
+        Also, the exported head then predicts every target.
         """
         hands_over = as_exported or (step is not None and self._hands_over_at(step))
         context = self._builder.handover_context if hands_over else self._builder.context
-        buffer, sample_counts = self._builder.start(max(capacity.samples, len(samples.ids))), {}
-        for term, part in enumerate(self._split_by_objective(samples)):
+        parts = dict(enumerate(self._split_by_objective(samples)))
+        batch = self._build(parts, context, capacity, step)
+        batch.hands_over = hands_over
+        if len(set(self._groups)) > 1 and not as_exported:
+            add_groups(batch, self._groups, capacity)
+        if self.terms.distilled and not as_exported:
+            distilled = {term: part for term, part in parts.items() if self._groups[term].is_distilled}
+            add_teacher_batch(batch, self._build(distilled, self._builder.handover_context, capacity, step))
+        return batch
+
+    def _build(
+        self, parts: dict[int, Samples], context: _native.Context, capacity: Capacity, step: int | None
+    ) -> Batch:
+        """`parts` has the samples of each objective, by its index."""
+        samples = sum(len(part.ids) for part in parts.values())
+        buffer, sample_counts = self._builder.start(max(capacity.samples, samples)), {}
+        for term, part in parts.items():
             mode_id = self._mode_ids[term]
             if mode_id is not None:
                 part = part._replace(ids=np.where(part.positions == 0, np.int32(mode_id), part.ids))
@@ -75,7 +93,6 @@ class Objective:
             sample_counts[f"samples/{self.terms.objectives[term]}"] = len(part.ids)
         batch = self._builder.finish(buffer, capacity)
         batch.counts.update(sample_counts)
-        batch.hands_over = hands_over
         return batch
 
     def _split_by_objective(self, samples: Samples) -> list[Samples]:
@@ -101,7 +118,8 @@ class BatchBuilder:
     def __init__(self, spec: ObjectiveSpec, tokenizer: Tokenizer, seed: int, needs_words: bool = False) -> None:
         objective, decoder, sizes = spec.objective, spec.decoder, spec.max_sizes
         pair = None if objective.pair == "none" else objective.pair
-        self.terms = LossTerms(tuple(objective.components), pair)
+        distilled = [name for name, group in zip(objective.components, spec.groups, strict=True) if group.is_distilled]
+        self.terms = LossTerms(tuple(objective.components), pair, tuple(distilled))
         self._term_count_names = tuple(f"targets/{name}" for name in self.terms.names)
         self._seq_len, self._is_seq2seq, self._levels = spec.data.seq_len, spec.is_seq2seq, 1 + len(decoder.shares)
         self._has_windows = spec.has_windows
@@ -140,5 +158,7 @@ def warn_about_unused_settings(objective: ObjectiveConfig) -> None:
     unused_by_each = [set(component.unused_settings()) for component in objective.components.values()]
     for name in sorted(set.intersection(*unused_by_each)):
         log.warning("objective.%s has no effect on this kind of objective.", name)
+    if objective.export_head and not lm_heads(objective):
+        log.warning("objective.export_head has no effect, since no objective names a head.")
     for name in objective.overridden_settings():
         log.warning("objective.%s has no effect, since each component of objective.mixture has its own.", name)

@@ -19,9 +19,11 @@ from megabpdec.config.schema import Config, DataConfig, DecoderConfig, MixtureCo
 from megabpdec.data.packing import PackingSpec, Samples, max_pairs
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
+from megabpdec.objectives.batch import TargetGroup
 from megabpdec.objectives.custom import CustomFunction
 
 MIN_TEXT_TOKENS = 2  # in a sample: one to read and one to predict
+DEFAULT_HEAD = "default"  # the name of the LM head of the objectives that name none
 
 # Appends samples to a batch under construction. The last argument is the step's `objective.rate`, which some ignore.
 AddSamples = Callable[[_native.BatchBuffer, _native.Context, Samples, float], None]
@@ -59,10 +61,11 @@ class ObjectiveSpec:
     data: DataConfig
     decoder: DecoderConfig
     has_windows: bool = False  # the encoder has local layers, so a custom objective's turns may not shuffle the keys
+    has_teacher: bool = False
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        return cls(config.objective, config.data, config.decoder)
+        return cls(config.objective, config.data, config.decoder, has_teacher=bool(config.distill.teacher))
 
     @property
     def is_seq2seq(self) -> bool:
@@ -74,6 +77,15 @@ class ObjectiveSpec:
         """The objectives of the mixture. A single objective is a mixture of one."""
         return [
             (CustomObjective if is_custom(settings.kind) else OBJECTIVES[settings.kind])(settings, self)
+            for settings in self.objective.components.values()
+        ]
+
+    @cached_property
+    def groups(self) -> list[TargetGroup]:
+        """The group of each objective's targets."""
+        heads = lm_heads(self.objective) or (DEFAULT_HEAD,)
+        return [
+            TargetGroup(heads.index(settings.head or DEFAULT_HEAD), self.has_teacher and settings.distill)
             for settings in self.objective.components.values()
         ]
 
@@ -103,6 +115,22 @@ class ObjectiveSpec:
                 f"sample{added}. Raise data.seq_len."
             )
         return PackingSpec(reserved, reserved_per_document, self.objective.pair, self.objective.static_copies)
+
+
+def lm_heads(objective: ObjectiveConfig) -> tuple[str, ...]:
+    """The names of the LM heads, beginning with the exported one. Empty if no objective names a head."""
+    named = [settings.head for settings in objective.components.values()]
+    if not any(named):
+        return ()
+    heads, exported = list(dict.fromkeys(name or DEFAULT_HEAD for name in named)), objective.export_head
+    if exported is None and len(heads) > 1:
+        raise UserError(
+            f"objective.mixture has the LM heads {', '.join(heads)}, and an exported model has only one. "
+            f"Choose it, as in objective.export_head={heads[0]}."
+        )
+    if exported not in (None, *heads):
+        raise UserError(f"objective.export_head={exported} is no objective's head. Choose from: {', '.join(heads)}.")
+    return tuple(sorted(heads, key=lambda name: name != exported))
 
 
 class ObjectiveKind(ABC):
