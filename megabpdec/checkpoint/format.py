@@ -78,6 +78,7 @@ class CheckpointMetadata(BaseModel):
     tokenizer: str  # its fingerprint
     valid_data: list[str] | None = None  # fingerprints of the validation data, which format version 1 lacks
     source: Provenance = Provenance()  # of model.init_from
+    teacher: str | None = None  # the fingerprint of distill.teacher
     writers: dict[str, int] = {}  # for each weight, the rank whose files hold it and its optimizer state
     optimizer_state: dict[str, list[int]] | None = None  # for each state's name, the ranks that wrote a file of it
 

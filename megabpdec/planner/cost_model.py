@@ -163,6 +163,8 @@ def _tensor_parallel_elements(stage: Stage, micro_batch_size: int) -> int:
     elements = 2 * tokens * architecture.embedding_width if "embeddings" in stage.layers else 0
     if "head" in stage.layers:
         elements += 2 * targets * architecture.output_width
+    if stage.teacher and stage.teacher_shards > 1:  # an all-reduce after its embeddings and each sublayer
+        elements += 2 * tokens * (stage.teacher.embedding_width + 2 * stage.teacher.layers * stage.teacher.hidden)
     if architecture.num_kv_heads % stage.parallel.tensor:  # ranks that split a key head all-gather the keys and values
         keys = sum(stage.count(block.keys, micro_batch_size) for block in stage.block_passes)
         rounds = 3 if stage.train.recompute else 2

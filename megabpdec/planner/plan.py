@@ -25,6 +25,7 @@ from megabpdec.model.families import FAMILIES, choose_hf_type
 from megabpdec.planner.cost_model import Cluster, StepTime, assumptions, step_time, traffic
 from megabpdec.training.dataloader import MicroBatchSampler
 from megabpdec.training.out_of_memory import stages_of
+from megabpdec.training.teacher import with_teacher
 from megabpdec.utils.logging import table_lines
 
 # Past these, the search would take too long.
@@ -107,7 +108,7 @@ def architecture_of(config: Config, vocab_size: int | None, advice: str = "") ->
     else:
         vocab_size = architecture.vocab_size if source else FAMILIES[choose_hf_type(model)].usual_vocab_size
         origin = "assumed; see --vocab-size"
-    return replace(architecture, vocab_size=vocab_size), origin
+    return with_teacher(replace(architecture, vocab_size=vocab_size), config), origin
 
 
 def _tokenizer(config: Config, source: Pretrained | None, advice: str) -> Tokenizer:

@@ -74,6 +74,8 @@ def _ineffective_settings(config: Config) -> Iterator[tuple[str, str]]:
     if units and "span" not in units:
         yield "objective.span_words objective.span_p", "objective.unit is not span"
 
+    if not config.distill.teacher:
+        yield "distill.weight distill.temperature", "distill.teacher is not set"
     if config.optimizer.schedule != "wsd":
         yield "optimizer.cooldown", "optimizer.schedule is not wsd"
     if config.parallel.tensor == 1:

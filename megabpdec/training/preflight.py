@@ -102,6 +102,7 @@ def _check_ranks_agree(run: Run, precision: str, kernel: str, dist_ctx: DistCont
         "the training data": run.train_data.identity,
         "the validation data": run.valid_data and run.valid_data.identity,
         "the tokenizer": (run.tokenizer.fingerprint, run.tokenizer.rules, run.tokenizer.roles),
+        "the teacher": run.teacher and run.teacher.fingerprint,
         "the precision": precision,
     }
     all_facts, kernels = zip(*dist_ctx.all_gather_object((facts, kernel)), strict=True)

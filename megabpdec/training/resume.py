@@ -22,6 +22,7 @@ from megabpdec.model.families import FAMILIES, PROPERTIES, Properties, choose_hf
 from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.training.run_dir import ArmRecord
 from megabpdec.training.setup import Run
+from megabpdec.training.teacher import teacher_change
 
 log = logging.getLogger(__name__)
 
@@ -90,6 +91,8 @@ def check_same_run(resumed: Checkpoint, run: Run) -> None:
         refused.append(split or changed.get("data.valid") or "data.valid (its files have changed)")
     if change := difference(resumed.tokenizer, run.tokenizer):
         refused.append(f"data.tokenizer ({change}), which can be left out to use the run's own copy")
+    if change := teacher_change(before, run.teacher):
+        refused.append(change)
 
     if refused:
         raise UserError(

@@ -45,6 +45,7 @@ from megabpdec.optim.build import OPTIMIZERS
 from megabpdec.training.dataloader import ALIGNMENT, MicroBatchSampler, samples_of_step
 from megabpdec.training.initial_state import InitialState, continued_state, resumed_state
 from megabpdec.training.out_of_memory import choose_micro_batch, for_memory_estimate
+from megabpdec.training.teacher import TeacherSource, open_teacher
 from megabpdec.utils.resources import keep_freed_memory
 
 log = logging.getLogger(__name__)
@@ -64,6 +65,7 @@ class Run:
     valid_objective: Objective
     start: InitialState
     provenance: Provenance
+    teacher: TeacherSource | None = None
 
     def samples(self, step: int) -> range:
         config = self.config
@@ -82,6 +84,7 @@ class Run:
             tokenizer=self.tokenizer.fingerprint,
             valid_data=self.valid_data.identity if self.valid_data else [],
             source=self.provenance,
+            teacher=self.teacher.fingerprint if self.teacher else None,
         )
 
 
@@ -109,6 +112,8 @@ def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = 
         config = with_inherited_dropout(config, source.dropout)
 
     architecture = _architecture(config, tokenizer, source, resumed)
+    teacher = open_teacher(config, tokenizer, architecture, dist_ctx)
+    architecture = replace(architecture, teacher=teacher.architecture if teacher else None)
     # Properties stay as they were given, so that in a copy of the resolved config they still follow the family.
     sizes = {name: getattr(architecture, name) for name in SHAPE_SETTINGS if name not in PROPERTY_SETTINGS}
     config = config.updated("model", **sizes)
@@ -139,7 +144,9 @@ def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = 
         seed = (config.run.seed + start.progress.phase_seed) % blend.VALIDATION_SEED
         train_data, objective = train_data.with_seed(seed), _training_objective(spec, config, tokenizer, seed)
     valid_objective = Objective.for_validation(spec, tokenizer)
-    return Run(config, architecture, tokenizer, train_data, objective, valid_data, valid_objective, start, provenance)
+    return Run(
+        config, architecture, tokenizer, train_data, objective, valid_data, valid_objective, start, provenance, teacher
+    )
 
 
 def _architecture(
@@ -188,6 +195,7 @@ def _with_absolute_paths(config: Config, stored_init_from: str | None) -> Config
         valid=blend.with_absolute_paths(data.valid, "data.valid") if data.valid else None,
         tokenizer=absolute_if_local(data.tokenizer),
     )
+    config = config.updated("distill", teacher=absolute_if_local(config.distill.teacher))
     # The model that a resumed run began from may since have been removed, or moved along with the working folder.
     is_as_before = init_from and stored_init_from and stored_init_from.endswith(str("/" / Path(init_from).expanduser()))
     return config.updated("model", init_from=stored_init_from if is_as_before else absolute_if_local(init_from))
@@ -234,6 +242,7 @@ def set_up_rank(
         start.checkpoint.release()
     if compilation.is_on:
         model.apply_compile()
+    teacher = run.teacher.attach(model, config, dims, precision) if run.teacher else None
     if device.type == "cpu" and dist_ctx.world_size == 1:  # ranks that share a machine need each other's freed memory
         keep_freed_memory()
 
@@ -243,6 +252,7 @@ def set_up_rank(
     optimizer = f"{engine.optimizer_title}, offloaded to the CPU" if config.parallel.offload else engine.optimizer_title
     cpu = f"CPU, threads per rank: {torch.get_num_threads()}"
     choices = {
+        "teacher": teacher,
         "batch size": f"{_counted(batch_size, 'sample')} per step: micro-batch size {sampler.micro_batch:,}, "
         f"gradient accumulation steps {num_micro_batches:,}, data-parallel ranks {dims.data.size:,}",
         "memory": micro_batch.reason,
