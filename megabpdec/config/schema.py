@@ -419,7 +419,8 @@ class OneObjective(Section):
     mode_token: str | None = None
     """A special token that replaces `[CLS]`, so that the model can tell the objectives of a mixture apart."""
     head: Annotated[str, Field(pattern=r"^\w+$")] | None = None
-    """In a mixture, the name of this objective's LM head. Objectives with the same name, or with none, share a head."""
+    """In a mixture, the name of this objective's LM head. Objectives with the same name share a head. Those
+    without one share the head `default`."""
     distill: bool = True
     """Whether this objective's targets learn from `distill.teacher`, if there is one."""
 

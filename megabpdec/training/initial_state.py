@@ -13,7 +13,15 @@ from megabpdec.data.blend import BlendedDataset
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.decoders import decoder_of
-from megabpdec.model.init import Weights, in_decoder, random_weights, shapes, with_fresh_decoder
+from megabpdec.model.init import (
+    Weights,
+    in_decoder,
+    in_extra_head,
+    random_weights,
+    shapes,
+    with_fresh_decoder,
+    with_heads_of,
+)
 from megabpdec.model.layers import name_hash
 from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.optim.build import OPTIMIZERS
@@ -106,6 +114,7 @@ def _hint_at_higher_theta(source: Pretrained, config: Config, architecture: Arch
 
 def _continued_weights(source: Pretrained, architecture: Architecture, seed: int, with_decoder: bool) -> Weights:
     fresh, taken = random_weights(architecture, seed), set(source.encoder_names())
+    taken.update(filter(in_extra_head, source.checkpoint.metadata.writers if source.checkpoint else ()))
     if with_decoder:
         taken.update(filter(in_decoder, shapes(architecture)))
 
@@ -114,7 +123,15 @@ def _continued_weights(source: Pretrained, architecture: Architecture, seed: int
             return source.read(name)
         return source.passthrough[name] if name in source.passthrough else fresh(name)
 
-    return read if with_decoder else with_fresh_decoder(read, architecture, seed)
+    weights = read if with_decoder else with_fresh_decoder(read, architecture, seed)
+    return with_heads_of(weights, _with_usable_heads(source), architecture)
+
+
+def _with_usable_heads(source: Pretrained) -> Architecture:
+    """Only the exported head is adapted to another tokenizer. The others then start as copies of it."""
+    saved, tokenizer = source.checkpoint, source.tokenizer
+    is_same = saved and tokenizer and saved.tokenizer.fingerprint == tokenizer.fingerprint
+    return source.architecture if is_same else source.architecture.encoder_only()
 
 
 def _optimizer_state(source: Pretrained, optimizer: str, architecture: Architecture) -> dict[str, Weights]:
@@ -124,7 +141,8 @@ def _optimizer_state(source: Pretrained, optimizer: str, architecture: Architect
             f"optimizer.name={optimizer} needs the state `{missing[0]}`, which {source.name} doesn't have. To start "
             "from its weights alone, give it as model.init_from, without `optimizer` in model.init_with."
         )
-    return {name: source.optimizer_state[name] for name in names}
+    earlier = _with_usable_heads(source)
+    return {name: with_heads_of(source.optimizer_state[name], earlier, architecture) for name in names}
 
 
 def _passthrough(source: Pretrained, architecture: Architecture) -> dict[str, Tensor]:

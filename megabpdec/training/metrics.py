@@ -143,6 +143,8 @@ def describe_validation(metrics: Metrics, config: Config) -> str:
         parts = [exported, f"with the pretraining decoder, {loss}"]
     elif config.objective.hides_keys:
         parts = [exported, f"with keys hidden as in pretraining, {loss}"]
+    elif len({component.head for component in config.objective.components.values()}) > 1:
+        parts = [exported, f"with each objective's own head, {loss}"]
     else:
         parts = [f"the exported model has {loss}"]
     for name, value in metrics.items():

@@ -35,7 +35,7 @@ from megabpdec.model.architecture import FREE_SETTINGS, Architecture, continued_
 from megabpdec.model.decoders import choose_decoder_kind, for_pretraining
 from megabpdec.model.families import FAMILIES, NO_EXPORT, choose_hf_type
 from megabpdec.model.flops import flops_per_token
-from megabpdec.model.init import in_decoder, random_weights, shapes
+from megabpdec.model.init import in_decoder, in_extra_head, random_weights, shapes
 from megabpdec.model.layers import DTYPES
 from megabpdec.model.model import Model
 from megabpdec.objectives.batch import Capacity
@@ -272,7 +272,7 @@ def describe_run(run: Run) -> Iterator[tuple[str, str]]:
     """The first lines of a run's log, each as a topic and its text."""
     config, architecture, decoder, train = run.config, run.architecture, run.config.decoder, run.config.train
     yield "run", f"{config.run.dir}, {run.start.description}"
-    sizes = {name: shape.numel() for name, shape in shapes(architecture).items()}
+    sizes = {name: shape.numel() for name, shape in shapes(architecture).items() if not in_extra_head(name)}
     decoder_size = sum(size for name, size in sizes.items() if in_decoder(name))
     shape = f"{_counted(architecture.layers, 'layer')}, hidden size {architecture.hidden}"
     yield "encoder", f"{architecture.family} family, {shape}, {sum(sizes.values()) - decoder_size:,} parameters"
@@ -282,6 +282,8 @@ def describe_run(run: Run) -> Iterator[tuple[str, str]]:
         yield "decoder", f"{decoder.kind}, {_counted(decoder.layers, 'layer')}, {decoder_size:,} parameters, {use}"
     terms = [config.objective.kind if name == "own" else name for name in run.objective.terms.names]
     yield "objective", " + ".join(terms)
+    if architecture.lm_heads[1:]:
+        yield "LM heads", f"{architecture.lm_heads[0]}, which is exported, and {', '.join(architecture.lm_heads[1:])}"
     yield "dropout", f"{config.model.dropout:g}"
     if config.needs_handover:
         final, early = config.handover_steps, config.early_handover_steps

@@ -244,7 +244,7 @@ class Trainer:
             sums = self.engine.evaluate(self.sampler.batches(samples, dataset, objective), names)
             by_dataset[f"valid_loss/{name}"] = _weighted_loss("loss", sums, terms)
             totals.update(sums)
-            if self.config.objective.hides_keys:
+            if self.config.objective.hides_keys or self.run.architecture.lm_heads[1:]:
                 sums = self.engine.evaluate(self.sampler.batches(samples, dataset, objective, as_exported=True), names)
             exported_totals.update(sums)
 

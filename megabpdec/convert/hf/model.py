@@ -3,6 +3,7 @@
 import logging
 import re
 from dataclasses import replace
+from itertools import filterfalse
 from pathlib import Path
 from typing import Literal
 
@@ -22,7 +23,7 @@ from megabpdec.data.hf_folder import HFConfig
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.data.tokenizer_saving import input_names
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.init import in_decoder, shapes
+from megabpdec.model.init import in_decoder, in_extra_head, shapes
 from megabpdec.utils.files import write_json
 
 log = logging.getLogger(__name__)
@@ -115,7 +116,7 @@ def _encoder_decoder(model: Pretrained, dtype: torch.dtype) -> tuple[HFConfig, d
     }
 
     encoder_names, decoder_names = {}, {}
-    for name in shapes(architecture):
+    for name in filterfalse(in_extra_head, shapes(architecture)):
         theirs = hf_names(re.sub(r"^decoder\.", "encoder.", name), architecture)
         if name.startswith(("embeddings.", "encoder.")):
             encoder_names[name] = [f"encoder.{hf_class.bare_name(key)}" for key in theirs]
