@@ -195,7 +195,7 @@ def _teacher_logits(soft: SoftTargets) -> Iterator[Tensor]:
 
 
 def _distillation_stats(logits: Tensor, labels: Tensor, teacher: Tensor, _: float, temperature: float) -> Tensor:
-    """`_softmax_stats`, then at the temperature: both log-sum-exps, and the teacher's mean of the logits' difference."""
+    """`_softmax_stats`, then at the temperature: both log-sum-exps, and the teacher's mean gap between the logits."""
     stats = _softmax_stats(logits, labels)
     student, teacher = _upcast(logits) / temperature, _upcast(teacher) / temperature
     student_lse, teacher_lse, is_padding = student.logsumexp(1), teacher.logsumexp(1), teacher.isneginf()

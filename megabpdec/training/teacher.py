@@ -77,7 +77,8 @@ class TeacherSource:
         if self.model.checkpoint:
             self.model.checkpoint.release()
         size = f"{self.architecture.family} family, {parameter_count(self.architecture):,} parameters"
-        return f"{self.model.name}, {size}, KL weight {config.distill.weight:g}, temperature {config.distill.temperature:g}"
+        loss = f"KL weight {config.distill.weight:g}, temperature {config.distill.temperature:g}"
+        return f"{self.model.name}, {size}, {loss}"
 
     def _load(self, config: Config, dims: ParallelDims, precision: str, is_compiled: bool) -> Teacher:
         architecture, device, tp = self.architecture, dims.dist_ctx.device, dims.tensor

@@ -5,6 +5,7 @@ import torch
 
 from tests.cuda.probes import inspect_memory
 from tests.cuda.runs import WITHOUT_VALUES
+from tests.teachers import save_teacher
 
 TENSOR, PIPELINE = "parallel.tensor=2", "parallel.pipeline=2"
 SEQUENCE = f"{TENSOR} parallel.sequence=true"
@@ -71,6 +72,16 @@ def test_half_precision_tracks_fp32(toy, precision, ranks, layout):
     assert run.column("loss") == pytest.approx(alone.column("loss"), rel=1e-3 * tolerance)
     assert run.column("grad_norm") == pytest.approx(alone.column("grad_norm"), rel=2e-2 * tolerance)
     assert_sound(run, ranks, layout)
+
+
+def test_distillation_with_two_heads_gives_the_run_of_one_cpu_process(toy, tokenizer, tmp_path):
+    save_teacher(tmp_path, tokenizer)
+    mixture = '{"mlm":3,"high":{"kind":"mlm","rate":0.5,"head":"high","distill":false}}'
+    model = f"objective.mixture={mixture} objective.export_head=default distill.teacher={tmp_path}"
+    run, alone = toy.on_cuda(f"{model} {SEQUENCE}", 2), toy.on_cpu(model)
+    for name in ("loss", "kl_divergence", "grad_norm", "valid_export_loss"):
+        assert run.column(name) == pytest.approx(alone.column(name), rel=1e-4)
+    assert_sound(run, 2, SEQUENCE)
 
 
 @pytest.mark.parametrize("layout", [TENSOR, SEQUENCE, f"{PIPELINE} train.micro_batch=4"])

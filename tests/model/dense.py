@@ -66,9 +66,26 @@ def masks(sequence, objective, tokenizer):
     return mask, mask
 
 
+class Distillation(NamedTuple):
+    teacher: Callable  # a `transformers` model
+    weight: float
+    temperature: float
+
+    def divergence(self, sequence, logits, tokens):
+        """KL(teacher || student), summed over the targets. The teacher predicts only the first `tokens` ids."""
+        inputs = {"input_ids": torch.tensor([sequence["input_ids"]])}
+        if getattr(self.teacher.config, "type_vocab_size", 0) > 1:
+            inputs["token_type_ids"] = torch.tensor([sequence["token_type_ids"]])
+        with torch.no_grad():
+            wanted = (self.teacher(**inputs).logits[0, :, :tokens] / self.temperature).softmax(-1)
+        found = (logits / self.temperature).log_softmax(-1)[:, :tokens]
+        is_target = torch.tensor(sequence["labels"]) != NO_LABEL
+        return F.kl_div(found[is_target], wanted[is_target], reduction="sum")
+
+
 class Dense:
-    def __init__(self, architecture, tokenizer, weights, design=None):
-        self.architecture, self.tokenizer = architecture, tokenizer
+    def __init__(self, architecture, tokenizer, weights, design=None, distillation=None):
+        self.architecture, self.tokenizer, self.distillation = architecture, tokenizer, distillation
         self.design = design or DESIGNS[architecture.family]
         self.weights = {name: weight.clone().requires_grad_() for name, weight in weights.items()}
 
@@ -172,12 +189,18 @@ class Dense:
                 content, query = both_streams(f"decoder.{layer}", sees, prediction_sees)
             read = weight * self.norm("head.decoder_norm", query) + (1 - weight) * encoded
 
-        for dense in ("head.dense", "head.second_dense"):
+        is_exported = (objective.head or "default") not in architecture.lm_heads[1:]
+        head = "head" if is_exported else f"head.extra_{objective.head or 'default'}"
+        for dense in (f"{head}.dense", f"{head}.second_dense"):
             if f"{dense}.weight" in self.weights:
                 read = self.design.head_activation(self.linear(dense, read))
-        matrix = self.weights.get("head.vocabulary.weight", self.weights["embeddings.words.weight"])
-        logits = F.linear(self.norm("head.norm", read), matrix, self.weights.get("head.vocabulary.bias"))
+        matrix = self.weights.get(f"{head}.vocabulary.weight", self.weights["embeddings.words.weight"])
+        logits = F.linear(self.norm(f"{head}.norm", read), matrix, self.weights.get(f"{head}.vocabulary.bias"))
         loss = F.cross_entropy(logits, torch.tensor(labels), reduction="sum")
+        if self.distillation and objective.distill:
+            _, weight, temperature = self.distillation
+            divergence = self.distillation.divergence(sequence, logits, self.tokenizer.vocab_size)
+            loss = (1 - weight) * loss + weight * temperature**2 * divergence
         if sequence.get("pair_label", NO_LABEL) == NO_LABEL:
             return loss, None
         pair_logits = self.linear("pair.classifier", self.linear("pair.pooler", encoded[0]).tanh())

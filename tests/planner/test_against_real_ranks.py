@@ -9,10 +9,12 @@ from megabpdec.config import load_config
 from megabpdec.engine import memory
 from megabpdec.planner.cost_model import traffic
 from megabpdec.training.out_of_memory import stages_of
+from megabpdec.training.teacher import with_teacher
 from tests.data.test_packing import write_by_hand
 from tests.jobs import overrides, slow
 from tests.models import architecture_for
 from tests.planner.meter import measure_steps
+from tests.teachers import save_teacher
 
 TOLERANCES = {"state": 0.05, "activations": 0.2, "peak": 0.1, "sent": 0.2}
 SMALL = "model.layers=4 model.hidden=64 model.mlp=null model.max_positions=64 data.seq_len=64 train.micro_batch=4"
@@ -36,7 +38,8 @@ def compare(trainings, folder, settings, ranks, vocab_size):
     settings += f" train.steps={steps} train.global_batch={config.train.global_batch} train.validate_every=0"
     trainings.run(settings, ranks, before=before, timeout=900).outcome.check()
 
-    stages = stages_of(config, architecture_for(config, vocab_size), ranks, config.train.precision, False)
+    architecture = with_teacher(architecture_for(config, vocab_size), config)
+    stages = stages_of(config, architecture, ranks, config.train.precision, False)
     errors = {name: [] for name in TOLERANCES}
     for rank in range(ranks):
         stage, measured = stages[rank * len(stages) // ranks], json.loads((folder / f"{rank}.json").read_text())
@@ -76,6 +79,7 @@ def compare(trainings, folder, settings, ranks, vocab_size):
         slow(f"parallel.pipeline=3 {ALBERT}", 3),
         slow(f"parallel.zero=3 {ALBERT} model.hidden=192", 2),  # the shared layer is too large to stay gathered
         slow(f"{SEQUENCE} parallel.pipeline=2 {GROUPED}", 4),
+        slow("parallel.tensor=2 distill.teacher=TEACHER", 2),
     ],
 )
 def test_a_small_model(trainings, tokenizer, tmp_path, monkeypatch, layout, ranks):
@@ -84,4 +88,7 @@ def test_a_small_model(trainings, tokenizer, tmp_path, monkeypatch, layout, rank
     # The plan is for full-length samples. PyTorch's attention needs less memory for shorter ones.
     write_by_hand(tmp_path / "full", [[list(range(100 + start, 162 + start))] for start in range(200)])
     data = f"data.train={tmp_path / 'full'} data.tokenizer={tokenizer.name}"
+    if "TEACHER" in layout:
+        save_teacher(tmp_path / "teacher", tokenizer, hidden_size=192, intermediate_size=384)
+        layout = layout.replace("TEACHER", str(tmp_path / "teacher"))
     compare(trainings, tmp_path, f"{SMALL} {data} {layout}", ranks, tokenizer.vocab_size)
