@@ -491,7 +491,8 @@ class OneObjective(Section):
     mode_token: str | None = None
     """A special token that replaces `[CLS]`, so that the model can tell the objectives of a mixture apart."""
     head: Annotated[str, Field(pattern=r"^\w+$")] | None = None
-    """In a mixture, the name of this objective's LM head. Objectives with the same name, or with none, share a head."""
+    """In a mixture, the name of this objective's LM head. Objectives with the same name share a head. Those
+    without one share the head `default`."""
     distill: bool = True
     """Whether this objective's targets learn from `distill.teacher`, if there is one."""
 
@@ -815,6 +816,7 @@ class Config(Sections):
     def _check(self) -> Self:
         if self.run.start_phase:
             require(bool(self.model.init_from), "run.start_phase needs a model to start from, in model.init_from")
+            require(not self.model.grow, "a grown model starts a recipe anew. Remove run.start_phase or model.grow")
         pair, kinds = self.objective.pair, {component.kind for component in self.objective.components.values()}
         if pair != "none" and not self.data.has_pairs:
             raise ValueError(f"objective.pair={pair} needs pairs. Set data.format=segment-pair or sentence-pair")

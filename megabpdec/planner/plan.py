@@ -33,6 +33,7 @@ from megabpdec.planner.cost_model import Cluster, StepTime, assumptions, step_ti
 from megabpdec.training.architectures import following_architecture, with_positions_for
 from megabpdec.training.dataloader import MicroBatchSampler
 from megabpdec.training.out_of_memory import stages_of
+from megabpdec.training.teacher import with_teacher
 from megabpdec.training.timeline import batch_sizes
 from megabpdec.utils.logging import table_lines
 
@@ -67,6 +68,7 @@ def make_plan(config: Config, given: Collection[str], cluster: Cluster, vocab_si
         with in_phase(phase.name):
             if before:
                 architecture = following_architecture(architecture, before.config, phase.config)
+                architecture = with_teacher(replace(architecture, teacher=None), phase.config)
             prefix = f"phases.{phase.name}." if phase.name else ""
             fixed = [name for scope, name in map(split_phase, given) if scope in ("", prefix)]
             plan = _plan_phase(phase.config, fixed, architecture, cluster, top, bool(prefix))
@@ -162,7 +164,7 @@ def architecture_of(config: Config, vocab_size: int | None, advice: str = "") ->
     else:
         vocab_size = architecture.vocab_size if source else FAMILIES[choose_hf_type(model)].usual_vocab_size
         origin = "assumed; see --vocab-size"
-    return replace(architecture, vocab_size=vocab_size), origin
+    return with_teacher(replace(architecture, vocab_size=vocab_size), config), origin
 
 
 def _tokenizer(config: Config, source: Pretrained | None, advice: str) -> Tokenizer:

@@ -16,7 +16,16 @@ from megabpdec.data.order import Position
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.decoders import decoder_of
-from megabpdec.model.init import Weights, in_decoder, random_weights, shapes, with_fresh_decoder
+from megabpdec.model.init import (
+    Weights,
+    in_decoder,
+    in_extra_head,
+    pair_shapes,
+    random_weights,
+    shapes,
+    with_fresh_decoder,
+    with_heads_of,
+)
 from megabpdec.model.layers import name_hash
 from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.optim.build import OPTIMIZERS
@@ -70,11 +79,11 @@ def _carried_over(source: Pretrained, config: Config, architecture: Architecture
     keeps_decoder = has_same_decoder(source.checkpoint.metadata.config, config)
     if keeps_decoder:
         _check_custom_decoder(source, architecture)
-    kept = {name for name in shapes(architecture) if keeps_decoder or not in_decoder(name)}
-    kept &= source.checkpoint.metadata.writers.keys()
+    new = set() if keeps_decoder else set(filter(in_decoder, shapes(architecture)))
+    new |= set() if source.architecture.has_pair_head else pair_shapes(architecture).keys()
 
     def or_zeros(read: Weights) -> Weights:
-        return lambda name: read(name) if name in kept else torch.zeros(shapes(architecture)[name])
+        return lambda name: torch.zeros(shapes(architecture)[name]) if name in new else read(name)
 
     state = _optimizer_state(source, config.optimizer.name, architecture)
     weights = _continued_weights(source, architecture, config.run.seed, keeps_decoder)
@@ -160,6 +169,7 @@ def hint_at_higher_theta(
 
 def _continued_weights(source: Pretrained, architecture: Architecture, seed: int, with_decoder: bool) -> Weights:
     fresh, taken = random_weights(architecture, seed), set(source.encoder_names())
+    taken.update(filter(in_extra_head, source.checkpoint.metadata.writers if source.checkpoint else ()))
     if with_decoder:
         taken.update(filter(in_decoder, shapes(architecture)))
 
@@ -168,7 +178,15 @@ def _continued_weights(source: Pretrained, architecture: Architecture, seed: int
             return source.read(name)
         return source.passthrough[name] if name in source.passthrough else fresh(name)
 
-    return read if with_decoder else with_fresh_decoder(read, architecture, seed)
+    weights = read if with_decoder else with_fresh_decoder(read, architecture, seed)
+    return with_heads_of(weights, _with_usable_heads(source), architecture)
+
+
+def _with_usable_heads(source: Pretrained) -> Architecture:
+    """Only the exported head is adapted to another tokenizer. The others then start as copies of it."""
+    saved, tokenizer = source.checkpoint, source.tokenizer
+    is_same = saved and tokenizer and saved.tokenizer.fingerprint == tokenizer.fingerprint
+    return source.architecture if is_same else source.architecture.encoder_only()
 
 
 def _optimizer_state(source: Pretrained, optimizer: str, architecture: Architecture) -> dict[str, Weights]:
@@ -180,7 +198,8 @@ def _optimizer_state(source: Pretrained, optimizer: str, architecture: Architect
             f"optimizer.name={optimizer} needs the state `{missing[0]}`, which {source.name} doesn't have. To start "
             "from its weights alone, give it as model.init_from, without `optimizer` in model.init_with."
         )
-    return {name: source.optimizer_state[name] for name in names}
+    earlier = _with_usable_heads(source)
+    return {name: with_heads_of(source.optimizer_state[name], earlier, architecture) for name in names}
 
 
 def _passthrough(source: Pretrained, architecture: Architecture) -> dict[str, Tensor]:

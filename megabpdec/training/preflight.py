@@ -175,6 +175,7 @@ def _check_ranks_agree(run: Run, precision: str, kernel: str, dist_ctx: DistCont
         "the validation data": [phase.valid_data and phase.valid_data.identity for phase in run.phases],
         "the steps": [(phase.steps, phase.batch) for phase in run.timeline.phases],
         "the tokenizer": (run.tokenizer.fingerprint, run.tokenizer.rules, run.tokenizer.roles),
+        "the teacher": [phase.teacher and phase.teacher.fingerprint for phase in run.phases],
         "the precision": precision,
     }
     all_facts, kernels = zip(*dist_ctx.all_gather_object((facts, kernel)), strict=True)

@@ -13,6 +13,7 @@ from megabpdec.model.architecture import Architecture
 from megabpdec.objectives.builder import Objective
 from megabpdec.optim.lr_scheduler import get_lr
 from megabpdec.training.initial_state import InitialState
+from megabpdec.training.teacher import TeacherSource
 from megabpdec.training.timeline import PhaseSteps, Timeline
 
 
@@ -27,6 +28,7 @@ class Phase:
     objective: Objective
     valid_data: BlendedDataset | None
     valid_objective: Objective
+    teacher: TeacherSource | None
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,7 @@ class Run(Phase):
             tokenizer=self.tokenizer.fingerprint,
             valid_data=begun[-1].valid_data,
             source=source,
+            teacher=self.teacher.fingerprint if self.teacher else None,
         )
 
     def _record(self) -> PhaseRecord:

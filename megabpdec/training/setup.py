@@ -44,14 +44,10 @@ from megabpdec.optim.build import OPTIMIZERS
 from megabpdec.training.architectures import architectures_of
 from megabpdec.training.budget import lay_out
 from megabpdec.training.dataloader import ALIGNMENT, MicroBatchSampler
-from megabpdec.training.initial_state import (
-    InitialState,
-    continued_state,
-    next_phase_state,
-    resumed_state,
-)
+from megabpdec.training.initial_state import InitialState, continued_state, next_phase_state, resumed_state
 from megabpdec.training.out_of_memory import choose_micro_batch, for_memory_estimate
 from megabpdec.training.run import Phase, Run
+from megabpdec.training.teacher import open_teacher
 from megabpdec.utils.logging import counted
 from megabpdec.utils.resources import keep_freed_memory
 
@@ -86,18 +82,20 @@ def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = 
     with dist_ctx.one_rank_per_node_first():
         timeline, datasets = lay_out(settings, datasets, start.origin, progress.first_sample, begun, progress.step)
 
-    phases = []
+    phases, present = [], stored.phase_index if stored else 0
     for index, (architecture, (spec, _, valid_data)) in enumerate(zip(architectures, opened, strict=True)):
         own = timeline.config_in_steps(index).updated("model", **_sizes(architecture))
         own, span = own.updated("decoder", unmask=own.decoder.shares), timeline.masking_spans[index]
         objective = Objective(spec, tokenizer, seed, own.train.global_batch, len(span), own.hands_over_at, span.start)
-        validation = valid_data, Objective.for_validation(spec, tokenizer)
-        phases.append(Phase(settings[index].name, own, architecture, datasets[index], objective, *validation))
+        name, validation = settings[index].name, (valid_data, Objective.for_validation(spec, tokenizer))
+        with in_phase(name):  # a finished phase's teacher may be gone
+            teacher = open_teacher(own, tokenizer, architecture, dist_ctx) if index >= present else None
+        architecture = replace(architecture, teacher=teacher.architecture if teacher else None)
+        phases.append(Phase(name, own, architecture, datasets[index], objective, *validation, teacher))
     provenance = stored.source if stored else source.provenance if source else Provenance()
-    index = stored.phase_index if stored else 0
     shared: dict[str, Any] = {"timeline": timeline, "tokenizer": tokenizer, "start": start, "provenance": provenance}
-    run = Run(**vars(phases[index]), recipe=recipe, phases=phases, index=index, **shared)
-    return next_phase(run, resumed) if resumed and timeline.phase_at(progress.step + 1) > index else run
+    run = Run(**vars(phases[present]), recipe=recipe, phases=phases, index=present, **shared)
+    return next_phase(run, resumed) if resumed and timeline.phase_at(progress.step + 1) > present else run
 
 
 def next_phase(run: Run, checkpoint: Checkpoint) -> Run:
@@ -264,6 +262,7 @@ def set_up_rank(
         start.checkpoint.release()
     if compilation.is_on:
         model.apply_compile()
+    teacher = run.teacher.attach(model, config, dims, precision) if run.teacher else None
     if device.type == "cpu" and dist_ctx.world_size == 1:  # ranks that share a machine need each other's freed memory
         keep_freed_memory()
 
@@ -273,6 +272,7 @@ def set_up_rank(
     optimizer = f"{engine.optimizer_title}, offloaded to the CPU" if config.parallel.offload else engine.optimizer_title
     cpu = f"CPU, threads per rank: {torch.get_num_threads()}"
     choices = {
+        "teacher": teacher,
         "batch size": f"{counted(batch_size, 'sample')} per step: micro-batch size {sampler.micro_batch:,}, "
         f"gradient accumulation steps {num_micro_batches:,}, data-parallel ranks {dims.data.size:,}",
         "memory": micro_batch.reason,

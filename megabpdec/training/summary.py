@@ -10,7 +10,7 @@ from megabpdec.config.schema import BUDGET_SETTINGS, PROPERTY_SETTINGS
 from megabpdec.config.units import Amount
 from megabpdec.model.architecture import FREE_SETTINGS, Architecture
 from megabpdec.model.families import FAMILIES, NO_EXPORT, choose_hf_type
-from megabpdec.model.init import in_decoder, shapes
+from megabpdec.model.init import in_decoder, in_extra_head, shapes
 from megabpdec.training.run import Run
 from megabpdec.utils.logging import counted
 
@@ -19,7 +19,7 @@ def describe_run(run: Run) -> Iterator[tuple[str, str]]:
     """The steps and data of all phases, and the model of the one that the run is in."""
     config, architecture, decoder, train = run.config, run.architecture, run.config.decoder, run.config.train
     yield "run", f"{config.run.dir}, {run.start.description}"
-    sizes = {name: shape.numel() for name, shape in shapes(architecture).items()}
+    sizes = {name: shape.numel() for name, shape in shapes(architecture).items() if not in_extra_head(name)}
     decoder_size = sum(size for name, size in sizes.items() if in_decoder(name))
     shape = f"{counted(architecture.layers, 'layer')}, hidden size {architecture.hidden}"
     yield "encoder", f"{architecture.family} family, {shape}, {sum(sizes.values()) - decoder_size:,} parameters"
@@ -29,6 +29,8 @@ def describe_run(run: Run) -> Iterator[tuple[str, str]]:
         yield "decoder", f"{decoder.kind}, {counted(decoder.layers, 'layer')}, {decoder_size:,} parameters, {use}"
     terms = [config.objective.kind if name == "own" else name for name in run.objective.terms.names]
     yield "objective", " + ".join(terms)
+    if architecture.lm_heads[1:]:
+        yield "LM heads", f"{architecture.lm_heads[0]}, which is exported, and {', '.join(architecture.lm_heads[1:])}"
     yield "dropout", f"{config.model.dropout:g}"
     if config.needs_handover:
         final, early = config.handover_steps, config.early_handover_steps
