@@ -1,11 +1,10 @@
 """The tokens that `tiny` needs to reach one held-out loss, with each optimizer and with a teacher.
 
-    python -m benchmarks.convergence --output FOLDER [--arms adamw,muon] data.train=train data.valid=valid
+    python -m benchmarks.convergence --output FOLDER [--steps 2000] [--jobs 2] data.train=train data.valid=valid
 
-The target is the mean loss of AdamW at a rate of 2e-3 after 2,000 steps. Every arm's rate is tuned alike: on one seed
-and 1,000 steps, by doubling or halving it until both neighbours are worse. Three seeds then train whole schedules of
-1,000 steps, and of twice or half as many until the target lies between two of them. Running it again resumes, and
-several commands may share the folder.
+Every arm's learning rate is tuned alike: on one seed, by halving and doubling it until both neighbours are worse. Three
+seeds then train whole schedules of `--steps`, and of half as many. The target is AdamW's mean loss after `--steps`, and
+the tokens that reach it are interpolated between the two budgets. Running it again resumes.
 """
 
 import argparse
@@ -13,7 +12,11 @@ import math
 import statistics
 import subprocess
 import sys
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
 
@@ -21,59 +24,73 @@ from megabpdec.training.run_dir import last_metrics, state_of
 from megabpdec.utils.logging import table_lines
 
 SEEDS = (0, 1, 2)
-TUNING_STEPS, TARGET_STEPS, TARGET_LR, FIRST_LR = 1000, 2000, 2e-3, 4e-3
-TEACHER = "optimizer.name=muon optimizer.lr=4e-3 train.steps=6000 decoder.layers=0 objective.hide=none run.seed=100"
+FIRST_LR = 4e-3
 ARMS = {
     "adamw": "optimizer.name=adamw",
     "stable_adamw": "optimizer.name=stable_adamw",
     "muon": "optimizer.name=muon",
     "distilled": "optimizer.name=muon distill.teacher={teacher}",
 }
+# The student's shape, by plain MLM for three times as many steps.
+TEACHER = "optimizer.name=muon optimizer.lr=4e-3 decoder.layers=0 objective.hide=none run.seed=100"
 COMMON = "train.validate_rows=2048 train.validate_every=1e6 checkpoint.every=500 checkpoint.keep=1"
 
 
-class Runs:
-    def __init__(self, folder: Path, settings: list[str]) -> None:
-        self.folder, self.settings = folder, settings
+class Result(NamedTuple):
+    by_rate: dict[float, float]  # the first seed's loss
+    by_steps: dict[int, list[float]]  # each seed's loss at the best rate
+    tokens_per_step: float
 
-    def trained(self, name: str, settings: list[str]) -> dict[str, float]:
-        """The run's last metrics."""
+
+class Runs:
+    def __init__(self, folder: Path, settings: list[str], jobs: int) -> None:
+        self.folder, self.settings, self.pool = folder, settings, ThreadPoolExecutor(jobs)
+
+    def train(self, name: str, settings: list[str]) -> dict[str, float]:
+        """Returns the run's last metrics. Several benchmarks may share the folder."""
         run = self.folder / name
         with FileLock(self.folder / f".{name}.lock"):
             if state_of(run) != "finished":
                 command = ["train", "tiny", *COMMON.split(), *settings, *self.settings, f"run.dir={run}"]
-                subprocess.run([sys.executable, "-m", "megabpdec", *command], check=True)
-        return last_metrics(run)
+                subprocess.run([sys.executable, "-m", "megabpdec", *command], check=True, stderr=subprocess.DEVNULL)
+        metrics = last_metrics(run)
+        print(f"{name}: {metrics['valid_export_loss']}", flush=True)
+        return metrics
 
-    def losses(self, arm: str, lr: float, steps: int, seeds: tuple[int, ...] = SEEDS) -> list[float]:
-        settings = [word.format(teacher=self.folder / "teacher") for word in ARMS[arm].split()]
-        settings += [f"optimizer.lr={lr}", f"train.steps={steps}"]
-        runs = [self.trained(f"{arm}-{lr:g}-{steps}-{seed}", [*settings, f"run.seed={seed}"]) for seed in seeds]
-        return [run["valid_export_loss"] or math.inf for run in runs]
+    def of_arm(self, arm: str, runs: Iterable[tuple[float, int, int]]) -> list[dict[str, float]]:
+        """One run for each learning rate, number of steps and seed."""
 
+        def train(lr: float, steps: int, seed: int) -> dict[str, float]:
+            settings = [word.format(teacher=self.folder / "teacher") for word in ARMS[arm].split()]
+            settings += [f"optimizer.lr={lr}", f"train.steps={steps}", f"run.seed={seed}"]
+            return self.train(f"{arm}-{lr:g}-{steps}-{seed}", settings)
 
-def tuned_rate(runs: Runs, arm: str) -> tuple[float, dict[float, float]]:
-    """The best rate, and the loss at each one that was tried."""
-    tried, best = {}, FIRST_LR
-    while untried := [lr for lr in (best, best * 2, best / 2) if lr not in tried]:
-        [tried[untried[0]]] = runs.losses(arm, untried[0], TUNING_STEPS, SEEDS[:1])
-        best = min(tried, key=tried.__getitem__)
-    return best, dict(sorted(tried.items()))
+        return list(self.pool.map(train, *zip(*runs, strict=True)))
 
 
-def steps_to_target(runs: Runs, arm: str, lr: float, target: float) -> tuple[list[float], dict[int, list[float]]]:
-    """For each seed, interpolated in the logarithm of the steps. Also gives the losses at the two budgets."""
-    steps = TUNING_STEPS
-    is_short = statistics.mean(runs.losses(arm, lr, steps)) > target
-    while True:
-        other = steps * 2 if is_short else steps // 2
-        is_past = (statistics.mean(runs.losses(arm, lr, other)) > target) != is_short
-        if is_past or other >= TARGET_STEPS:  # an arm that is about as good as the target's is extrapolated a little
-            break
-        steps = other
-    short, long = sorted((steps, other))
-    losses = {short: runs.losses(arm, lr, short), long: runs.losses(arm, lr, long)}
-    return [short * 2 ** ((a - target) / (a - b)) for a, b in zip(*losses.values(), strict=True)], losses
+def loss_of(metrics: dict[str, float]) -> float:
+    return metrics["valid_export_loss"] or math.inf
+
+
+def measure(runs: Runs, steps: int, arm: str) -> Result:
+    if "{teacher}" in ARMS[arm]:
+        runs.pool.submit(runs.train, "teacher", [*TEACHER.split(), f"train.steps={3 * steps}"]).result()
+    by_rate, best = {}, FIRST_LR
+    while rates := [lr for lr in (best, best / 2, best * 2) if lr not in by_rate][:2]:
+        by_rate |= zip(rates, map(loss_of, runs.of_arm(arm, [(lr, steps, SEEDS[0]) for lr in rates])), strict=True)
+        best = min(by_rate, key=by_rate.__getitem__)
+    results = runs.of_arm(arm, [(best, count, seed) for count in (steps, steps // 2) for seed in SEEDS])
+    losses = list(map(loss_of, results))
+    by_steps = {steps // 2: losses[len(SEEDS) :], steps: losses[: len(SEEDS)]}
+    return Result(dict(sorted(by_rate.items())), by_steps, results[0]["tokens"] / steps)
+
+
+def million_tokens_to(target: float, result: Result) -> list[float]:
+    """For each seed, taking the loss to be linear in the logarithm of the steps."""
+    tokens = min(result.by_steps) * result.tokens_per_step / 1e6
+    return [
+        tokens * 2 ** ((half - target) / (half - full)) for half, full in zip(*result.by_steps.values(), strict=True)
+    ]
 
 
 def spread(values: list[float], digits: int) -> str:
@@ -83,23 +100,26 @@ def spread(values: list[float], digits: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output", type=Path, required=True)
-    parser.add_argument("--arms", default=",".join(ARMS))
+    parser.add_argument("--arms", default=",".join(ARMS), help="the first sets the target")
+    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
     parser.add_argument("settings", nargs="+")
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
-    runs, rows = Runs(options.output.resolve(), options.settings), []
-    for arm in options.arms.split(","):
-        if "{teacher}" in ARMS[arm]:
-            print(f"The teacher's loss is {runs.trained('teacher', TEACHER.split())['valid_export_loss']:.3f}.")
-        lr, tried = tuned_rate(runs, arm)
-        target = runs.losses("adamw", TARGET_LR, TARGET_STEPS)
-        steps, losses = steps_to_target(runs, arm, lr, statistics.mean(target))
-        tokens_per_step = runs.trained(f"{arm}-{lr:g}-{TUNING_STEPS}-0", [])["tokens"] / TUNING_STEPS
-        rates = ", ".join(f"{rate:g}: {loss:.3f}" for rate, loss in tried.items())
-        by_steps = "; ".join(f"{count}: {spread(values, 3)}" for count, values in losses.items())
-        rows.append([arm, rates, by_steps, spread([count * tokens_per_step / 1e6 for count in steps], 2)])
-    print(f"The target is {spread(target, 3)}.")
-    print("\n".join(table_lines(["arm", "loss by rate", "loss by steps", "million tokens to the target"], rows)))
+    runs, arms, steps = (
+        Runs(options.output.resolve(), options.settings, options.jobs),
+        options.arms.split(","),
+        options.steps,
+    )
+    with ThreadPoolExecutor(len(arms)) as pool:
+        results = dict(zip(arms, pool.map(partial(measure, runs, steps), arms), strict=True))
+    target, rows = statistics.mean(results[arms[0]].by_steps[steps]), []
+    for arm, result in results.items():
+        rates = ", ".join(f"{rate:g}: {loss:.3f}" for rate, loss in result.by_rate.items())
+        losses = [spread(values, 3) for values in result.by_steps.values()]
+        rows.append([arm, rates, *losses, spread(million_tokens_to(target, result), 2)])
+    head = ["arm", "loss by rate", f"at {steps // 2} steps", f"at {steps} steps", f"million tokens to {target:.3f}"]
+    print("\n".join(table_lines(head, rows)))
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ class _Exchange(NamedTuple):
         outgoing = torch.cat([nothing, *(piece for rank in range(ranks) for piece in pieces[rank::ranks])])
         incoming = flat.new_empty(sum(self.received))
         totals = [[sum(sizes[rank::ranks]) for rank in range(ranks)] for sizes in (self.received, self.sent)]
-        dist.all_to_all_single(incoming, outgoing, *totals, group=self.group.group)
+        dist.all_to_all_single(incoming, outgoing, totals[0], totals[1], group=self.group.group)
         by_rank = [
             part.split_with_sizes(self.received[rank::ranks])
             for rank, part in enumerate(incoming.split_with_sizes(totals[0]))

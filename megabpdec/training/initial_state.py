@@ -198,8 +198,8 @@ def _optimizer_state(source: Pretrained, optimizer: str, architecture: Architect
             f"optimizer.name={optimizer} needs the state `{missing[0]}`, which {source.name} doesn't have. To start "
             "from its weights alone, give it as model.init_from, without `optimizer` in model.init_with."
         )
-    earlier = _with_usable_heads(source)
-    return {name: with_heads_of(source.optimizer_state[name], earlier, architecture) for name in names}
+    with_heads = _with_usable_heads(source)
+    return {name: with_heads_of(source.optimizer_state[name], with_heads, architecture) for name in names}
 
 
 def _passthrough(source: Pretrained, architecture: Architecture) -> dict[str, Tensor]:
