@@ -47,13 +47,12 @@ class _Exchange(NamedTuple):
     def __call__(self, flat: Tensor) -> Tensor:
         ranks, pieces, nothing = self.group.size, flat.split_with_sizes(self.sent), flat[:0]
         outgoing = torch.cat([nothing, *(piece for rank in range(ranks) for piece in pieces[rank::ranks])])
-        incoming = flat.new_empty(sum(self.received))
-        totals = [[sum(sizes[rank::ranks]) for rank in range(ranks)] for sizes in (self.received, self.sent)]
-        dist.all_to_all_single(incoming, outgoing, *totals, group=self.group.group)
-        by_rank = [
-            part.split_with_sizes(self.received[rank::ranks])
-            for rank, part in enumerate(incoming.split_with_sizes(totals[0]))
-        ]
+        to_rank = [sum(self.sent[rank::ranks]) for rank in range(ranks)]
+        from_rank = [sum(self.received[rank::ranks]) for rank in range(ranks)]
+        incoming = flat.new_empty(sum(from_rank))
+        dist.all_to_all_single(incoming, outgoing, from_rank, to_rank, group=self.group.group)
+        parts = incoming.split_with_sizes(from_rank)
+        by_rank = [part.split_with_sizes(self.received[rank::ranks]) for rank, part in enumerate(parts)]
         return torch.cat([nothing, *(by_rank[index % ranks][index // ranks] for index in range(len(self.received)))])
 
 
