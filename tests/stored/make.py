@@ -35,6 +35,23 @@ model: {export_as: none, layers: 4, hidden: 16, heads: 4, kv_heads: 2, mlp: 16, 
 decoder: {layers: 1}
 train: {steps: 6, global_batch: 8, precision: fp32, validate_every: 3, validate_rows: 8}
 """
+# It stops in its first phase, whose last epoch is cut for the second.
+PHASED = """
+extends: tiny
+data: {train: data, split: "90,10", seq_len: 16}
+model: {layers: 1, hidden: 16, heads: 2, mlp: 16, dropout: 0.1}
+decoder: {layers: 1}
+objective:
+  mixture: {low: {kind: mlm, share: 3, head: low}, high: {kind: mlm, rate: 0.5, head: high, distill: false}}
+  export_head: low
+distill: {teacher: run/checkpoints/step-00000003}
+train: {global_batch: 6, initial_batch: 2, batch_rampup: 2, precision: fp32, validate_every: 1, validate_rows: 8}
+optimizer: {name: muon, warmup: 30 tokens}
+checkpoint: {keep: 1, keep_best: 1}
+phases:
+  short: {train: {tokens: 250}}
+  long: {data: {seq_len: 32}, model: {rope_theta: 777}, train: {epochs: 1}, optimizer: {schedule: 1-sqrt}}
+"""
 STUDY = """
 base: mine.yaml
 arms: {bpdec: }
@@ -55,6 +72,7 @@ def write_inputs():
         Path(f"classify/{split}.csv").write_text("".join(["text,label\n", *rows]))
     Path("mine.yaml").write_text(MINE.lstrip())
     Path("odd.yaml").write_text(ODD.lstrip())
+    Path("phased.yaml").write_text(PHASED.lstrip())
     Path("study.yaml").write_text(STUDY.lstrip())
 
 
@@ -80,6 +98,7 @@ def main():
         "mine.yaml", "run", "expected.jsonl", "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
     )
     stop_halfway("odd.yaml", "odd", "odd.expected.jsonl")
+    stop_halfway("phased.yaml", "phased", "phased.expected.jsonl")
     megabpdec("finetune classify --model run --data classify --output tuned train.steps=2")
     megabpdec("ablate study.yaml --data classify --output study")
     logs = [path for name in ("tensorboard", "*.log", ".*lock", "report.html") for path in Path().rglob(name)]

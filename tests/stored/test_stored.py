@@ -51,8 +51,8 @@ def test_the_dataset_holds_its_text_and_can_be_merged(stored):
     assert command("merge", "data", "--output", "merged", "--json").json()["documents"] == 40
 
 
-def assert_resumes(config, folder, expected_metrics):
-    command("train", config, "data.train=data", HERE, f"run.dir={folder}", "run.stop_step=null").check()
+def assert_resumes(config, folder, expected_metrics, *settings):
+    command("train", config, "data.train=data", HERE, f"run.dir={folder}", "run.stop_step=null", *settings).check()
     for found, expected in zip(lines_of(Path(folder, "metrics.jsonl")), lines_of(Path(expected_metrics)), strict=True):
         kept = {name: value for name, value in expected.items() if name not in TIMINGS}
         assert {name: found[name] for name in kept} == pytest.approx(kept, rel=1e-4)
@@ -66,6 +66,12 @@ def test_the_run_goes_on_with_the_same_samples_masks_dropout_and_moments(stored,
 @pytest.mark.parametrize("stored", LATER[1:], indirect=True, ids=lambda path: path.name)
 def test_the_run_with_odd_properties_goes_on(stored):
     assert_resumes("odd/config.resolved.yaml", "odd", "odd.expected.jsonl")
+
+
+@pytest.mark.parametrize("stored", LATER[2:], indirect=True, ids=lambda path: path.name)
+def test_the_run_with_phases_muon_and_a_teacher_goes_on(stored):
+    teacher = "distill.teacher=run/checkpoints/step-00000003"
+    assert_resumes("phased/config.resolved.yaml", "phased", "phased.expected.jsonl", teacher)
 
 
 def test_a_seed_that_begins_later_has_the_studys_settings(stored):
