@@ -41,6 +41,7 @@ TOY = {
     "train.precision": "fp32",
     "train.validate_every": 5,
     "train.validate_rows": 11,
+    "optimizer.name": "adamw",
     "optimizer.lr": 1e-3,
     "optimizer.warmup": 2,
     "optimizer.clip": 0.1,

@@ -38,6 +38,7 @@ from megabpdec.utils.resources import keep_freed_memory
 log = logging.getLogger(__name__)
 
 ALIGNED = Capacity(multiple=ALIGNMENT)
+STEADY = ("phases=null", "train.initial_batch=0")  # a benchmark times one kind of step
 SYNTHETIC_SENTINELS = 100
 SYNTHETIC_TOKENS = 1 << 19
 SENTENCE_LENGTH = 25  # tokens
@@ -109,7 +110,7 @@ class Workload:
 
     def _load_config(self, *extra_overrides: str) -> Config:
         """The micro-batch size has the CPU's default: what `auto` chooses for us on a GPU would not fit for a peer."""
-        config = load_config(self.preset, [*self.overrides, *extra_overrides])
+        config = load_config(self.preset, [*STEADY, *self.overrides, *extra_overrides])
         return config.updated("train", micro_batch=config.train.micro_batch_on(gpu=False))
 
     @cached_property

@@ -106,11 +106,6 @@ class CheckpointMetadata(BaseModel):
         return max(0, len(self.phases) - 1)
 
     @property
-    def ends_a_phase(self) -> bool:
-        """Whether this is the last step of a phase that another follows."""
-        return self.progress.step == sum(phase.steps for phase in self.phases) < self.config.train.steps
-
-    @property
     def is_handed_over(self) -> bool:
         """Whether the weights have been trained as a Hugging Face class runs them: no hidden keys, and no decoder."""
         config, progress = self.config, self.progress

@@ -91,14 +91,13 @@ class CheckpointManager:
                 log.warning("Can't remove %s yet (%s). The next save tries again.", folder, error)
 
     def _may_prune(self, step: int) -> bool:
-        """Not if it is damaged or unreadable, the end of a phase, or a milestone by the config it was saved with."""
+        """Not if it is damaged or unreadable, or a milestone by the config that it was saved with."""
         if (self.path(step) / DAMAGE_NOTE).exists():
             return False
         try:
-            metadata = Checkpoint(self.path(step)).metadata
+            return step not in Checkpoint(self.path(step)).metadata.config.checkpoint.milestones
         except UserError:
             return False
-        return step not in metadata.config.checkpoint.milestones and not metadata.ends_a_phase
 
     def _mark_for_removal(self, step: int) -> None:
         """Give the checkpoint a temporary name, so that a half-removed one is never taken for a damaged one."""

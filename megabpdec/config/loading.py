@@ -20,7 +20,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLWarning
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 from ruamel.yaml.reader import ReaderError
 
-from megabpdec.config.phases import overlaid, phase_names, with_phases
+from megabpdec.config.phases import overlaid, phase_names, with_divided_budgets, with_phases
 from megabpdec.config.schema import (
     GROWN_SETTINGS,
     PHASE_NAME,
@@ -58,6 +58,8 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     presets, files = _read_with_parents(name, Path(), depth=0)
     from_command = dict(pair for override in overrides for pair in _override_settings(override))
     _check_phases_exist(from_command, overlaid(*presets, *files))
+    *layers, from_command = map(dict, with_divided_budgets([*presets, *files, from_command]))
+    presets, files = layers[: len(presets)], layers[len(presets) :]
     from_user = overlaid(*files, from_command)
     settings = overlaid(_preset_settings(presets, from_user), *files, from_command)
     if settings.get("run.dir") is None:
@@ -89,8 +91,8 @@ def _preset_settings(presets: list[FlatSettings], from_user: FlatSettings) -> Fl
     dropped: Collection[str] = ()
     if (merged | from_user).get("model.init_from"):
         # The shape is that model's. Only a later run's own preset may change a property, such as RoPE's theta.
-        phases = [preset for preset in presets if preset.get("model.init_from")]
-        kept = {name for name in PROPERTY_SETTINGS if any(f"model.{name}" in phase for phase in phases)}
+        later = [preset for preset in presets if preset.get("model.init_from")]
+        kept = {name for name in PROPERTY_SETTINGS if any(f"model.{name}" in preset for preset in later)}
         if _is_true((merged | from_user).get("model.grow")):
             kept |= set(GROWN_SETTINGS) - ({"mlp"} if "model.hidden" in changed else set())
         dropped = set(SHAPE_SETTINGS) - kept
@@ -209,6 +211,8 @@ def known_setting(setting: str, known: Collection[str], where: str = "") -> str:
     if setting in known or (known is DEFAULTS and re.fullmatch(rf"phases(\.{PHASE_NAME})?", setting)):
         return setting
     if prefix and known is DEFAULTS:
+        if name.partition(".")[0] == "phases":
+            raise UserError(f"{prefix[:-1]}{where} has phases of its own. List all the phases side by side.")
         return prefix + known_setting(name, known, f" in {prefix[:-1]}{where}")
     in_section = [name for name in known if name.startswith(f"{setting}.")]
     hint = f" That is a section, with settings such as {in_section[0]}." if in_section else did_you_mean(setting, known)

@@ -4,12 +4,12 @@ A phase has the settings of the phase before it, except for those that it states
 sections. A phase's settings go by names such as `phases.long.data.seq_len`.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, dropwhile, pairwise
 from typing import Any, NamedTuple
 
-from megabpdec.config.schema import BUDGET_SETTINGS, Config, alternatives_to, split_phase
+from megabpdec.config.schema import BUDGET_SETTINGS, XLNET_DEFAULTS, Config, alternatives_to, split_phase
 from megabpdec.config.units import Amount
 from megabpdec.config.validation import validated
 from megabpdec.errors import UserError
@@ -26,7 +26,13 @@ NOT_INHERITED: list[tuple[Collection[str], dict[str, Any]]] = [
     (BUDGET_SETTINGS, {"train.initial_batch": 0}),
     (("decoder.kind", "decoder.layers"), {"decoder.unmask": None}),
 ]
-RULES = Config.change_rules()
+# The settings whose defaults follow from those that begin with this name.
+IMPLIED_BY = {
+    "objective.": ["objective.mixture"],
+    "objective.kind": [f"objective.{name}" for name in XLNET_DEFAULTS],
+    "decoder.kind": ["decoder.mix"],
+}
+RULES, DEFAULTS = Config.change_rules(), Config().flat()
 
 
 class PhaseConfig(NamedTuple):
@@ -75,42 +81,74 @@ def overlaid(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
+def with_divided_budgets(layers: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """The layers, with a budget for the whole run turned into one for each phase, in proportion to those they had.
+
+    A budget that the same layer gives to a phase of an earlier layer is meant as it stands, and isn't scaled.
+    """
+    result: list[Mapping[str, Any]] = []
+    start_phase = overlaid(*layers).get("run.start_phase")
+    for layer in layers:
+        total = {name: layer[name] for name in BUDGET_SETTINGS if layer.get(name) is not None}
+        earlier = [f"phases.{name}." for name in phase_names(overlaid(*result))] if "phases" not in layer else []
+        fixed = {prefix + name for prefix in earlier for name in BUDGET_SETTINGS} & layer.keys()
+        others = {name: value for name, value in layer.items() if name not in (*total, *fixed)}
+        merged = overlaid(*result, others)
+        names = phase_names(merged)
+        if total and names:
+            names = names[names.index(start_phase) :] if start_phase in names else names
+            parts = _divided(validated(Config, total).train.budget, [_budget_of(name, merged) for name in names])
+            divided = {f"phases.{name}.train.{part.unit}": part.value for name, part in zip(names, parts, strict=True)}
+            layer = others | overlaid(divided, {name: layer[name] for name in fixed})
+        result.append(layer)
+    return result
+
+
+def _budget_of(phase: str, settings: Mapping[str, Any]) -> Amount:
+    stated = {name: settings.get(f"phases.{phase}.{name}") for name in BUDGET_SETTINGS}
+    with in_phase(phase):
+        if all(value is None for value in stated.values()):
+            raise UserError("there is no budget. Give the phase its own train.tokens, train.epochs or train.steps.")
+        return validated(Config, stated).train.budget
+
+
 def with_phases(settings: Mapping[str, Any], given: Collection[str]) -> Config:
     """Validates every phase. The result states all that they need, so that its dump gives the same phases again."""
     given = {*given, *(other for name in given for other in alternatives_to(name))}
-    own = {name: value for name, value in settings.items() if not name.startswith("phases.")}
-    names, start_phase = phase_names(settings), own.get("run.start_phase")
-    if start_phase not in (None, *names):
+    result = {name: value for name, value in settings.items() if not name.startswith("phases.")}
+    names = phase_names(settings)
+    if result.get("run.start_phase") not in (None, *names):
         raise UserError(f"run.start_phase must be one of the phases ({', '.join(names) or 'there are none'}).")
-    if not names:
-        return validated(Config, own).with_given(given)
-    phases = _resolve(settings, given)
-    total = validated(Config, own)
-    budgets = [phase.config.train.budget for phase in phases]
-    if any(own.get(name) is not None for name in BUDGET_SETTINGS):
-        first = names.index(start_phase) if start_phase else 0
-        budgets[first:] = _divided(total.train.budget, budgets[first:])
-        if given.intersection(BUDGET_SETTINGS):
-            given |= {f"phases.{name}.{setting}" for name in names for setting in BUDGET_SETTINGS}
-
-    result, before = own | dict.fromkeys(BUDGET_SETTINGS), total.flat()
-    changed = set[str]()  # the sections in which the user has given a setting, in this phase or an earlier one
-    for index, (phase, budget) in enumerate(zip(phases, budgets, strict=True)):
+    before = validated(Config, result).flat()
+    for index, phase in enumerate(_resolve(settings, given)):
         values = phase.config.flat()
         stated = {name: values[name] for name in phase.stated}
         # Some values follow from others, such as a mixture's rates from `objective.rate`. In a dump they no longer do.
         inherited = _following(before, stated, is_first=index == 0)
-        implied = [name for name in values if values[name] != inherited[name] and RULES[name].by_phase]
-        stated |= {name: values[name] for name in implied}
-        for name in [name for name in stated if alternatives_to(name)]:
-            if name in BUDGET_SETTINGS or stated[name] is None:
-                del stated[name]
-        stated[f"train.{budget.unit}"] = budget.value
-        result |= {f"phases.{phase.name}.{name}": value for name, value in stated.items()}
-        changed |= {name.partition(".")[0] for name in phase.stated if f"phases.{phase.name}.{name}" in given}
-        given |= {f"phases.{phase.name}.{name}" for name in implied if name.partition(".")[0] in changed}
+        stated |= {name: value for name, value in values.items() if value != inherited[name]}
+        needed = [name for name, value in stated.items() if value is not None or not alternatives_to(name)]
+        result |= {f"phases.{phase.name}.{name}": stated[name] for name in needed}
         before = values
-    return validated(Config, result).with_given(given)
+    return validated(Config, result).with_given(given | _following_from(given, names))
+
+
+def _following_from(given: Collection[str], phases: list[str]) -> set[str]:
+    """The settings that follow from given ones, which a resumed run must therefore not keep."""
+    found = set()
+    for cause, effects in IMPLIED_BY.items():
+        is_given = [any(name.startswith(f"phases.{phase}.{cause}") for name in given) for phase in phases]
+        affected = phases[is_given.index(True) :] if any(is_given) else []
+        found |= {f"phases.{phase}.{name}" for phase in affected for name in effects}
+    return found
+
+
+def origin_of(setting: str, phase: str, config: Config) -> str:
+    """The name under which `config` states the value that the setting has in this phase."""
+    section, name = setting.split(".")
+    names = list(config.phases)
+    so_far = names[: names.index(phase) + 1] if phase else []
+    stating = [each for each in so_far if name in config.phases[each].get(section, {})]
+    return f"phases.{stating[-1]}.{setting}" if stating else setting
 
 
 def _resolve(settings: Mapping[str, Any], given: Collection[str]) -> list[PhaseConfig]:
@@ -120,12 +158,14 @@ def _resolve(settings: Mapping[str, Any], given: Collection[str]) -> list[PhaseC
         prefix = f"phases.{phase}."
         stated = {name.removeprefix(prefix): value for name, value in settings.items() if name.startswith(prefix)}
         given_so_far |= {name for name in stated if prefix + name in given}
+        if phases and phase == current.get("run.start_phase"):  # a branch goes on, and doesn't begin these again
+            begun = ("objective.initial_rate", "objective.rate_steps", "optimizer.warmup")
+            stated = {name: None for name in begun if current.get(name, DEFAULTS[name])} | stated
+        _budget_of(phase, settings)
         with in_phase(phase):
             for name in stated:
                 if not RULES[name].by_phase:
                     raise UserError(f"{name} can't differ between phases. Move it out of `phases`.")
-            if all(stated.get(name) is None for name in BUDGET_SETTINGS):
-                raise UserError("there is no budget. Give the phase its own train.tokens, train.epochs or train.steps.")
             current = _following(current, stated, is_first=not phases)
             config = validated(Config, current)
             phases.append(PhaseConfig(phase, config.with_given(given_so_far), stated))

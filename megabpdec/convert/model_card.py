@@ -4,6 +4,7 @@ import re
 
 from megabpdec import __version__
 from megabpdec.checkpoint.format import CheckpointMetadata
+from megabpdec.config.phases import phases_of
 from megabpdec.convert.hf.fit import hf_class_of
 from megabpdec.convert.hf.model import GenerativeTask
 from megabpdec.convert.pretrained import ModelCard, Pretrained, read_card
@@ -38,7 +39,8 @@ def encoder_card(
     model: Pretrained, metadata: CheckpointMetadata, class_name: str, losses: ExportLosses | None
 ) -> ModelCard:
     architecture, is_masked_lm = metadata.architecture, metadata.config.objective.is_masked_lm
-    is_bpdec = architecture.decoder_layers > 0 and decoder_of(architecture).unmasks_gradually
+    trained = [record.architecture for record in metadata.phases] or [architecture]
+    is_bpdec = any(each.decoder_layers > 0 and decoder_of(each).unmasks_gradually for each in trained)
     title, pipeline, usage = "Encoder", "feature-extraction", FEATURES_USAGE
     if is_masked_lm:
         title = "BPDec encoder" if is_bpdec else "Masked-LM encoder"
@@ -143,6 +145,16 @@ def _steps(steps: list[int]) -> str:
     return f"steps {', '.join(others)} and {last}" if others else f"step {last}"
 
 
+def _lengths(metadata: CheckpointMetadata) -> str:
+    if not metadata.recipe.phases:
+        return f" at a sequence length of {metadata.config.data.seq_len}"
+    parts, left = [], metadata.progress.step
+    for phase, record in zip(phases_of(metadata.recipe), metadata.phases, strict=False):
+        parts.append(f"{min(left, record.steps):,} steps at a sequence length of {phase.config.data.seq_len}")
+        left -= record.steps
+    return f": {', then '.join(parts)}"
+
+
 def _run_card(model: Pretrained, title: str, class_name: str, notes: list[str], usage: str = "") -> str:
     """The sections that every card of a run has: what was trained, how to use it, and what to know."""
     assert model.checkpoint
@@ -151,7 +163,7 @@ def _run_card(model: Pretrained, title: str, class_name: str, notes: list[str], 
     summary = (
         f"This {_code(class_name)} has {shape.layers} layers, a hidden size of {shape.hidden} and a vocabulary of "
         f"{shape.vocab_size:,}. {trainer} trained it for {metadata.progress.step:,} steps, on "
-        f"{metadata.progress.tokens:,} tokens at a sequence length of {metadata.config.data.seq_len}."
+        f"{metadata.progress.tokens:,} tokens{_lengths(metadata)}."
     )
     if model.averaged:
         summary += f" Its weights are the mean of the checkpoints of {_steps(model.averaged_steps)}."

@@ -31,6 +31,8 @@ def architectures_of(
         encoder = new_encoder(model, seq_len, tokenizer.vocab_size, tokenizer.id_of("pad_token"))
         if not encoder.has_rope and not model.max_positions:
             encoder = with_positions_for(encoder, phases)
+            if saved and saved[0].max_positions >= seq_len:  # whatever the later phases have become
+                encoder = replace(encoder, max_positions=saved[0].max_positions)
 
     architectures: list[Architecture] = []
     for index, phase in enumerate(phases):

@@ -10,7 +10,7 @@ import numpy as np
 
 from megabpdec.checkpoint.format import PhaseRecord
 from megabpdec.config.phases import PhaseConfig, in_phase
-from megabpdec.config.units import Unit
+from megabpdec.config.units import Amount, Unit
 from megabpdec.data.blend import VALIDATION_SEED, BlendedDataset
 from megabpdec.data.indexed_dataset import cached
 from megabpdec.data.order import Position
@@ -60,7 +60,14 @@ def lay_out(
         ordered.append(data)
         if index < len(phases) - 1:
             position, first_sample, first_step = data.order.position_at(end), end, steps.steps.stop
-    return Timeline(laid_out), ordered
+    # Counted here, where one rank fills the cache for its node, and not by every rank in the middle of training.
+    intervals = [
+        every for phase in phases for every in (phase.config.checkpoint.every, phase.config.train.validate_every)
+    ]
+    timeline = Timeline(laid_out)
+    for unit in {every.unit for every in intervals if isinstance(every, Amount)}:
+        timeline.elapsed(timeline.last_step, unit)
+    return timeline, ordered
 
 
 def _repacked_later(data: BlendedDataset, later: Sequence[BlendedDataset]) -> set[str]:

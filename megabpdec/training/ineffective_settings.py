@@ -1,10 +1,12 @@
 """Warning of settings that the user gave, but that the other settings leave without effect."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 from megabpdec.config import Config
 from megabpdec.config.loading import DEFAULTS
+from megabpdec.config.phases import origin_of
 from megabpdec.config.schema import SETTINGS_OF_KIND, split_phase
 from megabpdec.model.architecture import Architecture
 from megabpdec.training.run import Run
@@ -12,21 +14,18 @@ from megabpdec.training.run import Run
 log = logging.getLogger(__name__)
 
 
-def warn_about_ineffective_phases(run: Run, given: Collection[str]) -> None:
-    """A setting gets a warning if it has no effect in any of the phases that it holds for."""
+def warn_about_ineffective_phases(run: Run, given: Collection[str], earlier: Mapping[str, Any]) -> None:
+    """Warns of a setting that has no effect in any phase that is to come. `earlier` are a resumed run's settings."""
     if not run.name:
         warn_about_ineffective_settings(run.config.with_given(given), run.architecture)
         return
-    phases, values = run.each_phase(), run.recipe.flat()
+    phases, values = run.each_phase()[run.index :], run.recipe.flat()
     for setting in (setting for setting in values if setting in given and values[setting] is not None):
-        origin = name = split_phase(setting)[1]
-        holds_for = []
-        for phase in phases:
-            origin = f"phases.{phase.name}.{name}" if name in phase.plan.settings.stated else origin
-            holds_for += [phase] if origin == setting else []
+        name = split_phase(setting)[1]
+        holds_for = [phase for phase in phases if origin_of(name, phase.name, run.recipe) == setting]
         findings = [list(_findings(phase.config.with_given([name]), phase.architecture)) for phase in holds_for]
-        if not holds_for and setting == name:
-            log.warning("%s has no effect, since the phase %s has its own.", name, phases[0].name)
+        if setting == name and not holds_for and values[setting] != earlier.get(setting):
+            log.warning("%s has no effect, since %s replaces it.", name, origin_of(name, run.name, run.recipe))
         for finding in findings[0] if findings and all(findings) else ():
             log.warning("%s%s", setting.removesuffix(name), finding)
 

@@ -106,7 +106,7 @@ def checked_run(config: Config, dist_ctx: DistContext, nodes: Sequence[str]) -> 
             check_tensor_groups(phase.config.parallel.tensor, nodes)
     _check_best_metric(run)
     warn_about_schedule(run)
-    warn_about_ineffective_phases(run, config.given)
+    warn_about_ineffective_phases(run, config.given, resumed.metadata.recipe.flat() if resumed else {})
     return run
 
 
@@ -133,13 +133,13 @@ def _check_held_out(run: Run) -> None:
 
 
 def _check_best_metric(run: Run) -> None:
-    config = run.config
-    if config.checkpoint.keep_best and not any(
-        each.valid_data and each.config.train.validate_every for each in run.phases
-    ):
-        raise UserError(
-            "checkpoint.keep_best needs validation. Set data.valid or data.split, and train.validate_every."
-        )
+    last = run.phases[-1]  # whose ranking is the one that stays
+    config = last.config
+    if config.checkpoint.keep_best and not (last.valid_data and config.train.validate_every):
+        with in_phase(last.name):
+            raise UserError(
+                "checkpoint.keep_best needs validation: data.valid or data.split, and train.validate_every."
+            )
     is_undefined = config.checkpoint.best_metric in ("valid_export_loss", "valid_encoder_loss")
     if config.checkpoint.keep_best and config.decoder.rules.is_seq2seq and is_undefined:
         raise UserError(
@@ -154,6 +154,11 @@ def warn_about_schedule(run: Run) -> None:
         length = f"the phase {phase.name}" if phase.name else f"train.{budget.unit}"
         if steps.start == span.start and in_steps(phase.config.optimizer.warmup, len(span)) > len(span):
             log.warning("optimizer.warmup is longer than %s, so the learning rate never reaches optimizer.lr.", length)
+        if steps.start == span.start > 1 and not phase.config.optimizer.warmup:
+            before, after = run.in_phase(phase.index - 1).lr(steps.start - 1), phase.lr(steps.start)
+            if after > 1.5 * before:
+                jump = f"The learning rate jumps from {before:.3g} to {after:.3g} when {length} begins"
+                log.warning("%s. Give the phase before optimizer.schedule=constant, or this one a warm-up.", jump)
         if phase.plan.batch.rampup_steps > len(steps):
             log.warning("train.batch_rampup is longer than %s, so the batch doesn't grow to its full size.", length)
         for name, share, dataset in phase.train_data.entries():

@@ -113,8 +113,11 @@ def check_same_run(resumed: Checkpoint, run: Run) -> None:
     for name, text in changed.items():
         if rules[name].on_resume == "warn":
             log.warning("Resuming with a changed setting: %s.", text)
-    for text in _changes_to_later_phases(before, run):
+    later, span = list(_changes_to_later_phases(before, run)), run.timeline.lr_spans[run.index]
+    for text in later:
         log.warning("Resuming with a changed phase: %s.", text)
+    if later and config.optimizer.schedule != "constant":
+        log.warning("The present learning rate schedule now spans the steps %d to %d.", span.start, span[-1])
 
 
 def _changes_to_finished_phases(before: CheckpointMetadata, run: Run) -> Iterator[str]:

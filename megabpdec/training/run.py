@@ -7,6 +7,7 @@ from typing import Self
 from megabpdec import __version__
 from megabpdec.checkpoint.format import CheckpointMetadata, PhaseRecord, Progress, Provenance
 from megabpdec.config import Config
+from megabpdec.config.phases import origin_of
 from megabpdec.data.blend import BlendedDataset
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.model.architecture import Architecture
@@ -62,6 +63,10 @@ class Run(Phase):
     @property
     def plan(self) -> PhaseSteps:
         return self.timeline.phases[self.index]
+
+    def setting(self, name: str) -> str:
+        """The name by which the user can change a setting in the present phase."""
+        return origin_of(name, self.name, self.recipe)
 
     def samples(self, step: int) -> range:
         return self.plan.samples(step)

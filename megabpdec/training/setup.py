@@ -48,6 +48,7 @@ from megabpdec.training.initial_state import InitialState, continued_state, next
 from megabpdec.training.out_of_memory import choose_micro_batch, for_memory_estimate
 from megabpdec.training.run import Phase, Run
 from megabpdec.training.teacher import open_teacher
+from megabpdec.training.timeline import Timeline
 from megabpdec.utils.logging import counted
 from megabpdec.utils.resources import keep_freed_memory
 
@@ -77,25 +78,56 @@ def prepare(config: Config, dist_ctx: DistContext, resumed: Checkpoint | None = 
         start = resumed_state(source, resumed, architectures[resumed.metadata.phase_index])
     else:
         start = continued_state(source, settings[0].config, architectures[0], opened[0].train_data)
-    progress, seed = start.progress, (config.run.seed + start.progress.phase_seed) % blend.VALIDATION_SEED
-    datasets, begun = [each.train_data.with_seed(seed) for each in opened], stored.phases if stored else []
+    progress = start.progress
+    seed = (config.run.seed + progress.phase_seed) % blend.VALIDATION_SEED
+    datasets = [each.train_data.with_seed(seed) for each in opened]
+    begun = stored.phases if stored else []
     with dist_ctx.one_rank_per_node_first():
         timeline, datasets = lay_out(settings, datasets, start.origin, progress.first_sample, begun, progress.step)
 
-    phases, present = [], stored.phase_index if stored else 0
-    for index, (architecture, (spec, _, valid_data)) in enumerate(zip(architectures, opened, strict=True)):
-        own = timeline.config_in_steps(index).updated("model", **_sizes(architecture))
-        own, span = own.updated("decoder", unmask=own.decoder.shares), timeline.masking_spans[index]
-        objective = Objective(spec, tokenizer, seed, own.train.global_batch, len(span), own.hands_over_at, span.start)
-        name, validation = settings[index].name, (valid_data, Objective.for_validation(spec, tokenizer))
-        with in_phase(name):  # a finished phase's teacher may be gone
-            teacher = open_teacher(own, tokenizer, architecture, dist_ctx) if index >= present else None
-        architecture = replace(architecture, teacher=teacher.architecture if teacher else None)
-        phases.append(Phase(name, own, architecture, datasets[index], objective, *validation, teacher))
-    provenance = stored.source if stored else source.provenance if source else Provenance()
-    shared: dict[str, Any] = {"timeline": timeline, "tokenizer": tokenizer, "start": start, "provenance": provenance}
-    run = Run(**vars(phases[present]), recipe=recipe, phases=phases, index=present, **shared)
+    present = stored.phase_index if stored else 0
+    phases = []
+    for index, (architecture, data, ordered) in enumerate(zip(architectures, opened, datasets, strict=True)):
+        phase = _build_phase(timeline, index, architecture, data._replace(train_data=ordered), tokenizer, seed)
+        phases.append(
+            _with_teacher(phase, tokenizer, dist_ctx) if index >= present else phase
+        )  # older ones may be gone
+    run = Run(
+        **vars(phases[present]),
+        recipe=recipe,
+        phases=phases,
+        index=present,
+        timeline=timeline,
+        tokenizer=tokenizer,
+        start=start,
+        provenance=stored.source if stored else source.provenance if source else Provenance(),
+    )
     return next_phase(run, resumed) if resumed and timeline.phase_at(progress.step + 1) > present else run
+
+
+def _build_phase(
+    timeline: Timeline, index: int, architecture: Architecture, data: "_PhaseData", tokenizer: Tokenizer, seed: int
+) -> Phase:
+    config = timeline.config_in_steps(index).updated("model", **_sizes(architecture))
+    config = config.updated("decoder", unmask=config.decoder.shares)
+    span, batch_size = timeline.masking_spans[index], config.train.global_batch
+    return Phase(
+        name=timeline.phases[index].settings.name,
+        config=config,
+        architecture=architecture,
+        train_data=data.train_data,
+        objective=Objective(data.spec, tokenizer, seed, batch_size, len(span), config.hands_over_at, span.start),
+        valid_data=data.valid_data,
+        valid_objective=Objective.for_validation(data.spec, tokenizer),
+        teacher=None,
+    )
+
+
+def _with_teacher(phase: Phase, tokenizer: Tokenizer, dist_ctx: DistContext) -> Phase:
+    with in_phase(phase.name):
+        teacher = open_teacher(phase.config, tokenizer, phase.architecture, dist_ctx)
+    architecture = replace(phase.architecture, teacher=teacher.architecture if teacher else None)
+    return replace(phase, architecture=architecture, teacher=teacher)
 
 
 def next_phase(run: Run, checkpoint: Checkpoint) -> Run:

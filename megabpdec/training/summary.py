@@ -14,6 +14,8 @@ from megabpdec.model.init import in_decoder, in_extra_head, shapes
 from megabpdec.training.run import Run
 from megabpdec.utils.logging import counted
 
+LONG_SETTINGS = ("data.train", "data.valid", "objective.mixture")  # too long for a phase's line
+
 
 def describe_run(run: Run) -> Iterator[tuple[str, str]]:
     """The steps and data of all phases, and the model of the one that the run is in."""
@@ -55,7 +57,7 @@ def describe_phases(run: Run) -> Iterator[tuple[str, str]]:
         budget, values = own.config.train.budget, own.config.flat()
         text = f"steps {steps.start:,} to {steps[-1]:,}" + (f", for {budget}" if budget.unit != "steps" else "")
         stated = [
-            as_override(name, values[name]) for name in own.stated if name not in (*BUDGET_SETTINGS, "data.train")
+            as_override(name, values[name]) for name in own.stated if name not in (*BUDGET_SETTINGS, *LONG_SETTINGS)
         ]
         if phase.name:
             yield "phase", f"{phase.name}: {text}" + (f", with {' '.join(stated)}" if stated else "")

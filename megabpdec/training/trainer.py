@@ -243,7 +243,7 @@ class Trainer:
             saver.finish()
             raise SharedError(
                 f"The gradient has not been finite for {self._skipped_steps} steps, so the run stops without "
-                "saving. Lower optimizer.lr, or skip that data with data.skip, and resume."
+                f"saving. Lower {self.run.setting('optimizer.lr')}, or skip that data with data.skip, and resume."
             )
 
     def close(self) -> None:

@@ -131,7 +131,7 @@ def test_numbers_and_null_mean_what_they_seem_to(load, key, text, value):
         ("train.learning_rate", "optimizer.lr"),
         ("batch_size", "train.global_batch"),
         ("tensor-model-parallel-size", "parallel.tensor"),
-        ("optimizer.momentum", None),
+        ("optimizer.nesterov", None),
         ("model.sliding_window", "model.window"),
         ("model.local_attention", "model.window"),
         ("num_key_value_heads", "model.kv_heads"),

@@ -52,6 +52,7 @@ def test_an_amount_is_read_exactly_and_survives_being_stored(text, expected):
         ("train.global_batch=4M", "train.batch_tokens"),
         ("train.batch_tokens=10", "times data.seq_len"),
         ("train.initial_batch=4", "needs train.batch_rampup"),
+        ("phases.a.phases=3", "phases of its own"),
         ("data.temperature=3.3", "data.temperature"),
     ],
 )
@@ -69,8 +70,9 @@ def test_a_runs_budget_is_divided_among_its_phases():
     assert budgets("train.steps=2019") == ["1719 steps", "250 steps", "50 steps"]
     assert budgets("phases.long=null", "phases.decay.train.epochs=2") == ["1.719T tokens", "2.0 epochs"]
     assert budgets("train.tokens=3M", "run.start_phase=long", "model.init_from=x") == ["2.5M tokens", "500000 tokens"]
+    assert budgets("train.tokens=2.019B", "phases.decay.train.steps=7") == ["1.719B tokens", "250M tokens", "7 steps"]
     with pytest.raises(UserError, match="different units"):
-        budgets("train.steps=100", "phases.long.train.steps=5")
+        load_config("tiny", ["train.steps=100", "phases.a.train.steps=5", "phases.b.train.epochs=5"])
 
 
 def test_a_phase_inherits_as_if_its_settings_were_the_configs_own():

@@ -30,7 +30,7 @@ model: {layers: 2, hidden: 32, mlp: 50, dropout: 0.1, window: 16, layer_types: [
 decoder: {layers: 1}
 objective: {rate: 0.3}
 train: {global_batch: 12, initial_batch: 4, batch_rampup: 0.6, micro_batch: 3, precision: fp32, validate_rows: 6}
-optimizer: {lr: 1e-3, schedule: constant, warmup: 400 tokens, clip: 0.1}
+optimizer: {name: adamw, lr: 1e-3, schedule: constant, warmup: 400 tokens, clip: 0.1}
 checkpoint: {every: 2, keep: 1}
 phases:
   short:
@@ -106,6 +106,7 @@ def test_each_phase_has_its_settings_and_meets_its_budget(unbroken, recipe, tmp_
         assert np.mean(np.concatenate(labels) != -100) == pytest.approx(rate, abs=0.03)
 
     export(unbroken.folder, tmp_path / "model")
+    assert f"{ends[1]} steps at a sequence length of 64, then" in (tmp_path / "model/README.md").read_text()
     assert AutoConfig.from_pretrained(tmp_path / "model").rope_parameters["full_attention"]["rope_theta"] == 160_000
 
 
@@ -216,6 +217,39 @@ def test_a_forgotten_override_of_a_later_phase_is_kept(recipe, tmp_path):
     assert checked(recipe, tmp_path).phases[2].config.objective.rate == 0.05
 
 
+def test_a_finished_run_gains_a_phase_and_keeps_its_last_checkpoint(trainings):
+    first = trainings.run("train.steps=2 checkpoint.keep=1 checkpoint.every=1")
+    run = trainings.run(
+        "train.steps=null phases.a.train.steps=2 phases.b.train.steps=3 checkpoint.keep=1", folder=first.folder
+    )
+    assert run.column("step") == [1, 2, 3, 4, 5] and run.kept == ["step-00000002", "step-00000005"]
+
+
+def test_a_later_phase_can_be_changed_back_and_shortened(trainings):
+    common = ["train.steps=null", "model.max_positions=null", "objective.mixture={mlm: 1}", "phases.a.train.steps=2"]
+    common.append("phases.b.train.steps=1")
+    run = trainings.run([*common, "phases.b.objective.rate=0.4", "phases.b.data.seq_len=600", "run.stop_step=1"])
+    changes = ["phases.b.objective.rate=0.15", "phases.b.data.seq_len=50"]
+    later = checked("tiny", run.folder, *trainings.settings, *common, *changes).phases[1]
+    assert later.config.objective.components["mlm"].rate == 0.15 and later.architecture.max_positions == 600
+
+
+def test_a_branch_does_not_warm_up_again(unbroken, recipe, tmp_path):
+    assert checked(recipe, tmp_path, f"model.init_from={unbroken.folder}", "run.start_phase=long").lr(1) == 1e-3
+
+
+@pytest.mark.parametrize(
+    ("settings", "warning"),
+    [
+        ("train.validate_rows=7 phases.long.train.validate_rows=8", "since phases.long.train.validate_rows replaces"),
+        ("optimizer.schedule=linear", "jumps from"),
+    ],
+)
+def test_a_likely_mistake_on_a_resume_gets_a_warning(recipe, stopped, caplog, settings, warning):
+    checked(recipe, stopped, *settings.split())
+    assert warning in caplog.text
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -279,9 +313,11 @@ def test_plan_slurm_preview_and_report_know_the_phases(unbroken, recipe, tmp_pat
     assert '<td class="text">decay</td>' in page and f"of {last_steps(unbroken)[2]}<" in page and "-phase2" in page
 
 
-def test_the_best_checkpoints_are_kept(trainings):
+def test_the_best_checkpoints_are_kept(trainings, tmp_path):
     run = trainings.run("checkpoint.keep=1 checkpoint.keep_best=2 train.validate_every=1 optimizer.lr=0.3")
     losses = run.column("valid_export_loss")
     best = sorted(range(1, 11), key=lambda step: losses[step - 1])[:2]
     assert best != [10, 9] and [step for step, _ in Checkpoint(run.checkpoint()).metadata.progress.best] == best
     assert run.kept == [f"step-{step:08}" for step in sorted({*best, 10})]
+    exported = command("export", run.folder, "--average", "best,last", "--output", tmp_path / "model", "--json").json()
+    assert exported["averaged_steps"] == sorted({*best, 10})
