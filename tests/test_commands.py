@@ -51,6 +51,7 @@ def test_an_option_takes_the_same_kind_of_value_everywhere():
     assert {option: kinds for option, kinds in values.items() if option[0] == "-" and len(kinds) > 1} == {
         "--output": {"DIR", "FILE", "PREFIX"},
         "--gpus-per-node": {"N", "[TYPE:]N"},  # SLURM has names of its own for GPUs
+        "--step": {"N", "N|best"},  # only a run that has been trained has a best step
     }
 
 

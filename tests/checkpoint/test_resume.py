@@ -18,7 +18,7 @@ from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.distributed.context import DistContext
 from megabpdec.engine.distributed_optimizer import LossScaler
 from megabpdec.preprocess.writer import write_dataset
-from megabpdec.training import setup
+from megabpdec.training import architectures
 from megabpdec.training.checkpointing import Saver
 from megabpdec.utils.files import checksum
 from tests.jobs import PIPELINE_2, SEQUENCE, TENSOR_2, allow_fp16, assert_identical, command
@@ -132,7 +132,7 @@ def test_a_checkpoint_is_safetensors_and_json_that_other_tools_can_verify(saved_
     if shutil.which("sha256sum"):
         subprocess.run(["sha256sum", "--check", "checksums.sha256"], cwd=checkpoint, check=True)
     facts = command("inspect", checkpoint, "--json").json()
-    assert (facts["step"], facts["version"], facts["layers"]) == (10, 3, 2)
+    assert (facts["step"], facts["version"], facts["layers"]) == (10, 4, 2)
     assert (facts["kv_heads"], facts["layer_types"]) == (4, ["global"])
 
 
@@ -166,14 +166,14 @@ def test_any_damage_is_found_and_named(saved_often, tmp_path, file, damage):
     assert f"is damaged: {file}" in (manager.path(10) / "DAMAGED").read_text()
 
 
-@pytest.mark.parametrize(("ours", "later"), [("bpdec", "mae"), ("adamw", "muon"), ("bert", "deberta-v2")])
+@pytest.mark.parametrize(("ours", "later"), [("bpdec", "mae"), ("adamw", "shampoo"), ("bert", "deberta-v2")])
 def test_a_variant_from_a_later_release_asks_for_an_upgrade_and_is_not_pruned(saved_often, tmp_path, ours, later):
     manager = CheckpointManager(copy_of(saved_often, tmp_path))
     metadata = manager.path(8) / "checkpoint.json"
     metadata.write_text(metadata.read_text().replace(f'"{ours}"', f'"{later}"'))
     listed_as(metadata.name, metadata)
     assert "Upgrade megabpdec" in command("inspect", manager.path(8)).error()
-    manager.prune(10, keep=1, milestones=[])
+    manager.prune(10, keep=1, protected=[])
     assert metadata.exists()
 
 
@@ -293,8 +293,8 @@ def test_copies_that_differ_by_one_bit_stop_the_run(trainings, layout):
 
 
 def choose_another_epsilon():
-    usual = setup.new_encoder
-    setup.new_encoder = lambda *given: replace(usual(*given), norm_eps=0.1)
+    usual = architectures.new_encoder
+    architectures.new_encoder = lambda *given: replace(usual(*given), norm_eps=0.1)
 
 
 def test_a_run_keeps_its_maths_when_a_later_release_would_choose_otherwise(trainings):
