@@ -100,9 +100,10 @@ def lock_and_store_plan(study: PlannedStudy) -> Iterator[None]:
 
 
 def _fixed_settings(arm: Run) -> dict[str, Any]:
-    """The settings that can't change once a run has started. The data and the tokenizer count by their content."""
+    """The settings that can't change once a run has started. Data, tokenizer and teacher count by their content."""
     rules = Config.change_rules()
     settings = {name: value for name, value in arm.config.flat().items() if not rules[name].in_study}
+    settings["distill.teacher"] = arm.teacher.fingerprint if arm.teacher else None
     return settings | {"data.train": arm.train_data.identity, "data.tokenizer": arm.tokenizer.fingerprint}
 
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForPreTraining
 
 import megabpdec
 from megabpdec.config import load_config
-from megabpdec.config.migration import checkpoint_from_version_2
+from megabpdec.config.migration import arm_from_version_3, checkpoint_from_version_2
 from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.data.tokenizer import load_tokenizer
 from megabpdec.distributed.context import DistContext
@@ -134,6 +134,18 @@ def test_the_study_has_nothing_left_to_do_and_all_of_it_is_reported(stored):
     results = command("ablate", "study.yaml", HERE, "--data", "classify", "--output", "study", "--json").json()
     assert (results["finished"], results["tables"]) == (1, before["tables"])
     assert command("report", "study", "run", "tuned", "--output", "page.html", "--json").json()["runs"] == 2
+
+
+def test_a_finished_study_cannot_gain_a_teacher(stored):
+    teacher = "distill.teacher=run/checkpoints/step-00000003"
+    outcome = command("ablate", "study.yaml", HERE, teacher, "--data", "classify", "--output", "study")
+    assert "other settings: distill.teacher" in outcome.error()
+
+
+def test_an_old_arm_with_a_mixture_is_read_as_it_is_written_today():
+    today = load_config("ul2-base").flat()["objective.mixture"]
+    old = {name: {key: each[key] for key in each.keys() - {"head", "distill"}} for name, each in today.items()}
+    assert arm_from_version_3({"settings": {"objective.mixture": old}})["settings"]["objective.mixture"] == today
 
 
 def test_a_later_release_s_file_is_refused(tmp_path):
