@@ -321,3 +321,16 @@ def test_the_best_checkpoints_are_kept(trainings, tmp_path):
     assert run.kept == [f"step-{step:08}" for step in sorted({*best, 10})]
     exported = command("export", run.folder, "--average", "best,last", "--output", tmp_path / "model", "--json").json()
     assert exported["averaged_steps"] == sorted({*best, 10})
+
+
+@pytest.mark.parametrize("name", ["modernbert", "mmbert", "ultrabert"])
+def test_a_published_recipe_scales_down(recipe, unbroken, tmp_path, name):
+    data = f"data.train={recipe.with_name('half_*')} data.split=9,1 data.seq_len=32 phases.long.data.seq_len=64"
+    shape = "model.layers=3 model.hidden=32 model.heads=2 model.window=8 train.tokens=8000 train.batch_tokens=256"
+    teacher = [f"distill.teacher={unbroken.folder}"] if name == "ultrabert" else []
+    run = train(f"{name}-recipe", tmp_path / "run", *data.split(), *shape.split(), *teacher, "train.validate_rows=4")
+    assert 8000 <= run.column("tokens")[-1] < 8000 + 3 * 256 and run.column("phase")[-1] == (2 if teacher else 3)
+    first = json.loads((run.folder / "validation.step0.json").read_text())["valid_loss"]
+    assert run.column("valid_loss")[0] < first and bool(run.column("kl_divergence")) == bool(teacher)
+    export(run.folder, tmp_path / "model")
+    assert AutoConfig.from_pretrained(tmp_path / "model").model_type == name.replace("mmbert", "modernbert")
