@@ -16,6 +16,10 @@ MIXED = (
     "model.family=eurobert model.export_as=none model.kv_heads=1 model.window=22 model.layer_types=[local] "
     "model.layers=2 model.layer_groups=1 model.embedding_size=10"
 )
+PHASES = (
+    "train.steps=null train.initial_batch=4 train.batch_rampup=1 phases.a.train.steps=3 "
+    "phases.b.train.steps=2 phases.b.data.seq_len=40 phases.b.decoder.layers=1"
+)
 
 
 def assert_sound(run, ranks, layout):
@@ -29,7 +33,7 @@ def assert_sound(run, ranks, layout):
     ("model", "ranks", "layout"),
     [
         ("", 1, ""),
-        ("", 2, "train.micro_batch=2"),
+        (PHASES, 2, "train.micro_batch=2"),
         ("", 2, "parallel.zero=2 train.micro_batch=2"),
         ("", 2, "parallel.zero=3 train.recompute=true"),
         ("", 2, "parallel.offload=true"),
