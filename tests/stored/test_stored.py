@@ -39,10 +39,17 @@ def stored(request, tmp_path, monkeypatch):
     return tmp_path / "copy"
 
 
+def only(*folders):
+    """For what only these versions have, or what hasn't changed since them."""
+    marked = [pytest.param(folder, marks=[] if folder == OLDEST else pytest.mark.slow) for folder in folders]
+    return pytest.mark.parametrize("stored", marked, indirect=True, ids=lambda path: path.name)
+
+
 def lines_of(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+@only(OLDEST, LATER[0])
 def test_the_dataset_holds_its_text_and_can_be_merged(stored):
     dataset, tokenizer = open_dataset("data"), load_tokenizer("tokenizer")
     assert dataset.metadata["tokenizer"]["fingerprint"] == tokenizer.fingerprint
@@ -55,7 +62,9 @@ def assert_resumes(config, folder, expected_metrics, *settings):
     command("train", config, "data.train=data", HERE, f"run.dir={folder}", "run.stop_step=null", *settings).check()
     for found, expected in zip(lines_of(Path(folder, "metrics.jsonl")), lines_of(Path(expected_metrics)), strict=True):
         kept = {name: value for name, value in expected.items() if name not in TIMINGS}
-        assert {name: found[name] for name in kept} == pytest.approx(kept, rel=1e-4)
+        assert {name: found[name] for name in kept} == {
+            name: value and pytest.approx(value, rel=1e-4) for name, value in kept.items()
+        }
 
 
 @pytest.mark.parametrize("config", ["mine.yaml", "run/config.resolved.yaml"])
@@ -63,12 +72,12 @@ def test_the_run_goes_on_with_the_same_samples_masks_dropout_and_moments(stored,
     assert_resumes(config, "run", "expected.jsonl")
 
 
-@pytest.mark.parametrize("stored", LATER[1:], indirect=True, ids=lambda path: path.name)
+@only(*LATER[1:])
 def test_the_run_with_odd_properties_goes_on(stored):
     assert_resumes("odd/config.resolved.yaml", "odd", "odd.expected.jsonl")
 
 
-@pytest.mark.parametrize("stored", LATER[2:], indirect=True, ids=lambda path: path.name)
+@only(*LATER[2:])
 def test_the_run_with_phases_muon_and_a_teacher_goes_on(stored):
     teacher = "distill.teacher=run/checkpoints/step-00000003"
     assert_resumes("phased/config.resolved.yaml", "phased", "phased.expected.jsonl", teacher)
@@ -124,6 +133,7 @@ def test_the_checkpoint_is_verified_loaded_and_exported(stored):
     torch.testing.assert_close(megabpdec.load("run").encode(ids), hf_states)
 
 
+@only(OLDEST, LATER[0])
 def test_the_fine_tuned_model_scores_as_it_did(stored):
     scores = command("evaluate", "classify", "--model", "tuned", "--data", "classify", "--json").json()
     assert scores["accuracy"] == json.loads((stored / "tuned/finetune.json").read_text())["accuracy"]
@@ -136,6 +146,7 @@ def test_the_study_has_nothing_left_to_do_and_all_of_it_is_reported(stored):
     assert command("report", "study", "run", "tuned", "--output", "page.html", "--json").json()["runs"] == 2
 
 
+@only(OLDEST)
 def test_a_finished_study_cannot_gain_a_teacher(stored):
     teacher = "distill.teacher=run/checkpoints/step-00000003"
     outcome = command("ablate", "study.yaml", HERE, teacher, "--data", "classify", "--output", "study")
