@@ -51,11 +51,8 @@ class InitialState:
 def resumed_state(source: Pretrained, checkpoint: Checkpoint, architecture: Architecture) -> InitialState:
     _check_custom_decoder(source, architecture)
     state = _optimizer_state(source, checkpoint.metadata.config.optimizer.name, architecture)
-    progress, origin, passthrough = (
-        checkpoint.metadata.progress,
-        checkpoint.metadata.origin,
-        _passthrough(source, architecture),
-    )
+    progress, origin = checkpoint.metadata.progress, checkpoint.metadata.origin
+    passthrough = _passthrough(source, architecture)
     return InitialState(f"resuming {source.name}", source.read, progress, state, passthrough, origin=origin)
 
 
@@ -140,7 +137,7 @@ def continued_state(
 
 def _position(earlier: CheckpointMetadata, changed: list[str], name: str) -> Position:
     """Where that run stopped in the data. Up to format version 3, only the number of its next sample is known."""
-    obstacles = [setting for setting in changed if setting == "run.seed" or not earlier.position]
+    obstacles = [setting for setting in changed if setting in ("run.seed", "data.split") or not earlier.position]
     if obstacles:
         raise UserError(
             f"The place in the data can't carry over from {name}, because {' and '.join(obstacles)} changed. "
@@ -228,7 +225,8 @@ def _changes_to_sample_order(earlier: CheckpointMetadata, config: Config, train_
     if (old.reserved, old.reserved_per_document) != (new.reserved, new.reserved_per_document):
         changed.append("the number of tokens that the objective reserves in a sample")
     if not train_data.matches(earlier.data):
-        changed.append("data.train")
+        is_split_alike = all(before[name] == now[name] for name in ("data.split", "data.split_by"))
+        changed.append("data.train" if is_split_alike else "data.split")
     return changed
 
 

@@ -1,7 +1,8 @@
 """The pretraining loop.
 
-`train` is the whole job, from a config to the last checkpoint. `Trainer.train_step` is one optimizer step: gradient
-accumulation, gradient reduction, clipping and the update. `Trainer.train` repeats it, validates and saves checkpoints.
+`train` is the whole job, from a config to the last checkpoint. It builds a `Trainer` for each phase.
+`Trainer.train_step` is one optimizer step: gradient accumulation, gradient reduction, clipping and the update.
+`Trainer.train` repeats it, validates and saves checkpoints.
 """
 
 import logging
@@ -68,9 +69,8 @@ def train(config: Config, dist_ctx: DistContext, signals: StopSignals, watchdog:
         while True:  # once for each phase
             with explain_out_of_memory(run.config, dist_ctx):
                 trainer = _build_trainer(run, dist_ctx, precision, watchdog)
-                if reason := stop_reason(
-                    _any_rank(dist_ctx, signals.poll())()
-                ):  # rather than wait for a long first step
+                # Stop now if asked to, rather than wait for a long first step.
+                if reason := stop_reason(_any_rank(dist_ctx, signals.poll())()):
                     return _finish(config, dist_ctx, done, reason)
                 summary = [("phase", f"{run.name} begins")] if logger else list(describe_run(run))
                 logger = logger or _open_logger(run, last, dist_ctx, stack)
@@ -78,9 +78,8 @@ def train(config: Config, dist_ctx: DistContext, signals: StopSignals, watchdog:
                 for topic, text in [*summary, *trainer.choices.items()]:
                     if text:
                         log.info("%-10s  %s", topic, text)
-                done, reason = trainer.train(
-                    range(done + 1, min(last, run.plan.steps[-1]) + 1), logger, signals, watchdog
-                )
+                steps = range(done + 1, min(last, run.plan.steps[-1]) + 1)
+                done, reason = trainer.train(steps, logger, signals, watchdog)
             if done == last or reason != "stop_step":
                 return _finish(config, dist_ctx, done, reason)
 

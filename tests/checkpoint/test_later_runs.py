@@ -149,6 +149,7 @@ def test_modernberts_theta_is_high_enough_for_its_length(trainings, caplog, seq_
         ("model.init_with=decoder decoder.layers=1", "has 2 layers"),
         ("model.init_with=optimizer", "Add `decoder`"),
         ("model.init_with=data run.seed=1", "run.seed changed"),
+        ("model.init_with=data data.split=9,1", "data.split changed"),
     ],
 )
 def test_what_cannot_carry_over_is_refused(trainings, earlier, settings, message):
