@@ -93,7 +93,7 @@ def arm_from_version_2(old: dict[str, Any]) -> dict[str, Any]:
 def arm_from_version_3(old: dict[str, Any]) -> dict[str, Any]:
     """Records what arms did before these settings existed, so that setting one now counts as a change."""
     of_objective = {"head": None, "distill": True}
-    implied = {f"objective.{name}": value for name, value in of_objective.items()}
+    implied: dict[str, Any] = {f"objective.{name}": value for name, value in of_objective.items()}
     implied |= {"distill.teacher": None, "model.grow": False, "optimizer.cooldown_shape": "linear"}
     mixture = {name: each | of_objective for name, each in old["settings"]["objective.mixture"].items()}
     return old | {"settings": implied | old["settings"] | {"objective.mixture": mixture}}
