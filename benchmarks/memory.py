@@ -27,7 +27,7 @@ from megabpdec.convert.export import export
 from megabpdec.distributed.context import init_distributed
 from megabpdec.engine.hardware import choose_kernel
 from megabpdec.model.init import shapes
-from megabpdec.training.checkpointing import Saver
+from megabpdec.training.checkpointing import Saver, Scorer
 from megabpdec.training.metrics import MetricsLogger
 from megabpdec.training.resume import checkpoint_to_resume
 from megabpdec.training.setup import prepare
@@ -82,7 +82,7 @@ def take_a_step(preset: str, settings: list[str], then_save: bool) -> dict[str, 
         state = {"measured": measured_state(trainer), "expected": expected_state(trainer)}
         if then_save:
             with phase("save", peaks):
-                saver = Saver(run, trainer.engine, MetricsLogger())
+                saver = Saver(run, trainer.engine, MetricsLogger(), Scorer())
                 saver.begin(run.start.progress.model_copy(update={"step": step, "updates": step}))
                 saver.finish()
     return {"peaks": peaks, "loss": loss, **state}

@@ -21,7 +21,7 @@ from megabpdec.bench.workload import Workload
 from megabpdec.checkpoint.format import Progress
 from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.distributed.context import init_distributed
-from megabpdec.training.checkpointing import Saver
+from megabpdec.training.checkpointing import Saver, Scorer
 from megabpdec.training.metrics import MetricsLogger
 
 SHORT_STEPS = "data.seq_len=64 train.global_batch=1 train.micro_batch=1 train.precision=fp32 train.compile=false"
@@ -62,7 +62,7 @@ def main() -> None:
         trainer = workload.trainer(run)
         steps = trainer.steps(range(1, run.config.train.steps))
         configs = (run.config.updated("checkpoint", background=background) for background in (False, True))
-        savers = [Saver(replace(run, config=config), trainer.engine, MetricsLogger()) for config in configs]
+        savers = [Saver(replace(run, config=config), trainer.engine, MetricsLogger(), Scorer()) for config in configs]
 
         print("| Blocking save | Background stall | Ratio | Slowdown |\n|---|---|---|---|")
         ratios = []

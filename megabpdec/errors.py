@@ -13,6 +13,15 @@ class SharedError(UserError):
     """A user's mistake that every rank knows of, so that only one rank needs to print it."""
 
 
+@contextmanager
+def error_context(subject: str) -> Iterator[None]:
+    """Starts the message of any `UserError` with "In <subject>:"."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"In {subject}: {error}") from None
+
+
 def raise_shared_error(gathered: Iterable[object]) -> None:
     """Given a value from each rank, raise the first that is a `SharedError`."""
     for value in gathered:

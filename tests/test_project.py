@@ -24,7 +24,7 @@ def test_the_settings_page_is_current():
 
 # A package or top-level module may import only those before it.
 LAYERS = "_native errors utils readers config data preprocess objectives model distributed optim engine checkpoint api"
-LAYERS += " convert training finetune slurm planner bench diagnostics study report cli __main__"
+LAYERS += " convert training finetune embeddings slurm scoring planner bench diagnostics study report cli __main__"
 
 
 def layering_faults(root):

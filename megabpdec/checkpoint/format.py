@@ -15,7 +15,12 @@ from safetensors.torch import load, save_file
 from torch import Tensor
 
 from megabpdec.config import Config
-from megabpdec.config.migration import checkpoint_from_version_1, checkpoint_from_version_2, checkpoint_from_version_3
+from megabpdec.config.migration import (
+    checkpoint_from_version_1,
+    checkpoint_from_version_2,
+    checkpoint_from_version_3,
+    checkpoint_from_version_4,
+)
 from megabpdec.data.order import Cuts, Position
 from megabpdec.data.tokenizer import Tokenizer, load_saved_tokenizer
 from megabpdec.errors import UserError
@@ -26,7 +31,9 @@ from megabpdec.optim.build import OPTIMIZERS
 from megabpdec.utils.files import VersionedJson, checksum, make_readable, read_json
 
 FORMAT = VersionedJson(
-    "checkpoint", 4, (checkpoint_from_version_1, checkpoint_from_version_2, checkpoint_from_version_3)
+    "checkpoint",
+    5,
+    (checkpoint_from_version_1, checkpoint_from_version_2, checkpoint_from_version_3, checkpoint_from_version_4),
 )
 METADATA_FILE = "checkpoint.json"
 CHECKSUMS_FILE = "checksums.sha256"

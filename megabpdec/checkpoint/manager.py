@@ -5,7 +5,7 @@ import logging
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from pathlib import Path
 
@@ -68,11 +68,17 @@ class CheckpointManager:
             if later > step and not (self.path(later) / DAMAGE_NOTE).exists():
                 self.set_aside(later, "superseded")
 
-    def prune(self, newest: int, keep: int | None, protected: list[int]) -> None:
-        """Keep `keep` checkpoints, or all if None. Removes only ones older than `newest`, which was just written."""
+    def prune(
+        self, newest: int, keep: int | None, protected: list[int], spare: Callable[[list[int]], list[int]] | None = None
+    ) -> None:
+        """Keep `keep` checkpoints, or all if None. Removes only ones older than `newest`, which was just written.
+
+        `spare` is shown the steps that would be removed, and returns those that should stay until a later save.
+        """
         older = [step for step in self.steps() if step < newest and step not in protected]
         surplus = [step for step in older if self._may_prune(step)][keep - 1 :] if keep else []
-        for step in surplus:
+        spared = spare(surplus) if spare else []
+        for step in (step for step in surplus if step not in spared):
             try:
                 self._mark_for_removal(step)
             except BlockingIOError:

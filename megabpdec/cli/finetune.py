@@ -1,21 +1,26 @@
 """The `finetune` and `evaluate` commands."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
 
 from megabpdec.cli.common import JsonFlag, examples, on_every_rank, print_result
-from megabpdec.utils.logging import fact_lines
+from megabpdec.errors import UserError
+from megabpdec.utils.logging import fact_lines, table_lines
+
+if TYPE_CHECKING:
+    from megabpdec.finetune.results import FinetuneResult
 
 commands = Typer()
 
 TASK_HELP = (
     "cola, sst2, mrpc, stsb, qqp, mnli, qnli, rte, wnli, or glue for all nine of those; squad, squad2 or ner. "
-    "For your own CSV, TSV or JSON files: classify, multilabel or regress."
+    "For your own CSV, TSV or JSON files: classify, multilabel or regress, or embed for pairs of texts that match."
 )
-TaskName = Annotated[str, Argument(metavar="TASK", help=TASK_HELP)]
+UNTRAINED_HELP = " For any encoder, with no fine-tuning: similarity, retrieval or mlm."
 Settings = Annotated[list[str] | None, Argument(metavar="KEY=VALUE", help="Settings, listed in docs/finetuning.md.")]
 
 
@@ -23,10 +28,11 @@ Settings = Annotated[list[str] | None, Argument(metavar="KEY=VALUE", help="Setti
     epilog=examples(
         "megabpdec finetune mrpc --model runs/wiki --data glue/MRPC --output models/mrpc",
         "megabpdec finetune glue --model runs/wiki --data glue --output models/glue run.seed=1,2,3",
+        "megabpdec finetune embed --model runs/wiki --data pairs --output models/search",
     )
 )
 def finetune(
-    task: TaskName,
+    task: Annotated[str, Argument(metavar="TASK", help=TASK_HELP)],
     model: Annotated[str, Option(metavar="NAME_OR_DIR", help="A run, a checkpoint, or a Hugging Face name or folder.")],
     data: Annotated[Path, Option(metavar="DIR", help="The folder with the task's train, dev and test files.")],
     output: Annotated[Path, Option(metavar="DIR", help="A new folder. Predictions go to DIR.predictions.")],
@@ -36,34 +42,59 @@ def finetune(
     """Train an encoder on a labelled task, and score it. The result is a plain Hugging Face model."""
     is_glue = task.lower() == "glue"
     with on_every_rank() as dist_ctx:
+        from megabpdec.embeddings.contrastive import finetune_embed
         from megabpdec.finetune import job
+        from megabpdec.scoring.stored import UNTRAINED_TASKS
+        from megabpdec.scoring.tasks import find_kind
 
+        with dist_ctx.sync_errors():
+            task = task if is_glue else find_kind(task)
+            if task in UNTRAINED_TASKS:
+                raise UserError(f"{task} is a task for `evaluate`. To train an embedding model, use `finetune embed`.")
         if is_glue:
             results = job.finetune_glue(model, data, output, overrides or [], dist_ctx)
+        elif task == "embed":
+            results = {task: finetune_embed(model, data, output, overrides or [], dist_ctx)}
         else:
             results = {task: job.finetune(task, model, data, output, overrides or [], dist_ctx)}
     if dist_ctx.is_main:
         by_task = {name: result.as_json() for name, result in results.items()}
-        shown = {name: _format(r.scores, r.spread) | {"lr": f"{r.best_lr:g}"} for name, r in results.items()}
+        shown = {name: _format(r.scores | dict(r.counts), r.spread) | _choices(r) for name, r in results.items()}
         _print_results(by_task, shown, is_glue, as_json)
 
 
-@commands.command(epilog=examples("megabpdec evaluate mrpc --model models/mrpc --data glue/MRPC"))
+@commands.command(
+    epilog=examples(
+        "megabpdec evaluate mrpc --model models/mrpc --data glue/MRPC",
+        "megabpdec evaluate retrieval --model runs/wiki --data beir/scifact",
+        "megabpdec evaluate mlm --model runs/wiki --data valid.jsonl",
+    )
+)
 def evaluate(
-    task: TaskName,
-    model: Annotated[str, Option(metavar="NAME_OR_DIR", help="A fine-tuned model's folder or Hugging Face name.")],
+    task: Annotated[str, Argument(metavar="TASK", help=TASK_HELP + UNTRAINED_HELP)],
+    model: Annotated[
+        str, Option(metavar="NAME_OR_DIR", help="A Hugging Face name or folder. Also a run, if the task needs no head.")
+    ],
     data: Annotated[Path, Option(metavar="DIR", help="The folder with the task's dev file, or a file to score.")],
     overrides: Settings = None,
     output: Annotated[Path | None, Option(metavar="DIR", help="A new folder for the predictions.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Score a fine-tuned model with the task's official metrics."""
+    """Score a model with the task's official metrics."""
     is_glue = task.lower() == "glue"
     with on_every_rank() as dist_ctx:
         from megabpdec.finetune import job
+        from megabpdec.scoring.evaluations import EVALUATIONS, evaluate_encoder
+        from megabpdec.scoring.tasks import find_kind
 
+        with dist_ctx.sync_errors():
+            task = task if is_glue else find_kind(task)
+            if task in EVALUATIONS and output:
+                raise UserError(f"The task {task} makes no predictions. Leave out --output.")
         if is_glue:
             by_task = job.evaluate_glue(model, data, output, overrides or [], dist_ctx)
+        elif task in EVALUATIONS:
+            by_task = {task: evaluate_encoder(task, model, data, overrides or [], dist_ctx).as_json()}
         else:
             by_task = {task: job.evaluate(task, model, data, output, overrides or [], dist_ctx)}
     if dist_ctx.is_main:
@@ -71,16 +102,38 @@ def evaluate(
 
 
 def _format(scores: dict[str, float], spread: dict[str, float]) -> dict[str, str]:
-    shown = {name: f"{value:,}" if isinstance(value, int) else f"{value:.2f}" for name, value in scores.items()}
-    shown.pop("score", None)  # it is only the mean of other scores
+    digits = {"loss": 4, "bits_per_byte": 4}
+    shown = {
+        name: f"{value:,}" if isinstance(value, int) else f"{value:.{digits.get(name, 2)}f}"
+        for name, value in scores.items()
+    }
+    shown.pop("score", None)  # it is only one of the other scores, or their mean
     return shown | {name: f"{shown[name]} ± {value:.2f}" for name, value in spread.items()}
+
+
+def _choices(result: "FinetuneResult") -> dict[str, str]:
+    return {"lr": f"{result.best_lr:g}"} | ({"epoch": str(result.best_trial.epoch)} if result.best_trial.epoch else {})
+
+
+def _lines_of_task(shown: dict[str, str]) -> Iterator[str]:
+    """The scores with names such as f1/person make a table, with a row for each type of entity."""
+    yield from fact_lines({name: text for name, text in shown.items() if "/" not in name})
+    by_type: dict[str, dict[str, str]] = {}
+    for name, text in shown.items():
+        metric, _, kind = name.partition("/")
+        if kind:
+            by_type.setdefault(kind, {})[metric] = text
+    if by_type:
+        yield ""
+        metrics = next(iter(by_type.values()))
+        yield from table_lines(["type", *metrics], ([kind, *row.values()] for kind, row in by_type.items()))
 
 
 def _print_results(by_task: dict[str, Any], shown: dict[str, dict[str, str]], is_glue: bool, as_json: bool) -> None:
     """`by_task` has each task's result as JSON, and `shown` has each task's scores as text."""
     if not is_glue:
         (task,) = by_task
-        print_result(by_task[task], as_json, fact_lines(shown[task]))
+        print_result(by_task[task], as_json, _lines_of_task(shown[task]))
         return
     average = fmean(result["score"] for result in by_task.values())
     lines = {

@@ -5,7 +5,7 @@ from contextlib import redirect_stdout
 from importlib import resources
 from pathlib import Path
 from textwrap import fill
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Option, Typer
 
@@ -14,6 +14,10 @@ from megabpdec.errors import UserError
 from megabpdec.utils.files import atomic, require_replaceable
 from megabpdec.utils.logging import fact_lines
 from megabpdec.utils.resources import GPUS
+
+if TYPE_CHECKING:
+    from megabpdec.training.checkpointing import Scorer
+    from megabpdec.training.run import Run
 
 commands = Typer()
 
@@ -43,9 +47,15 @@ def train(config: ConfigName, overrides: Overrides = None, as_json: JsonFlag = F
             with watch(settings.run, dist_ctx) as watchdog:
                 from megabpdec.training import trainer
 
-                status = trainer.train(settings, dist_ctx, signals, watchdog)
+                status = trainer.train(settings, dist_ctx, signals, watchdog, _plan_scorer)
     if as_json and dist_ctx.is_main:  # without --json, the log has said it already
         print_result(status._asdict(), as_json)
+
+
+def _plan_scorer(run: "Run") -> "Scorer":
+    from megabpdec.scoring.launcher import ScorerLauncher  # which imports transformers, so only if there are tasks
+
+    return ScorerLauncher(run)
 
 
 @commands.command(epilog=examples("megabpdec preview tiny data.train=data/wiki train.global_batch=2 --step 1"))
@@ -189,6 +199,8 @@ def slurm(
     from megabpdec.slurm import submit as submission  # which imports PyTorch
 
     run = submission.preflight_job(settings, request)
+    if run.config.score.tasks:
+        _plan_scorer(run)
     text = training_script(run.recipe, request, submission.training_memory_gib(run, request))
     folder.mkdir(parents=True, exist_ok=True)  # without a folder for its log, a job fails silently
     if output:

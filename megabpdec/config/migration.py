@@ -79,6 +79,11 @@ def checkpoint_from_version_3(old: dict[str, Any]) -> dict[str, Any]:
     return old | {"recipe": old["config"]}
 
 
+def checkpoint_from_version_4(old: dict[str, Any]) -> dict[str, Any]:
+    """Its config has no section `score`, whose defaults score nothing."""
+    return old
+
+
 def arm_from_version_1(old: dict[str, Any]) -> dict[str, Any]:
     return {"settings": from_version_1(old["settings"])}
 

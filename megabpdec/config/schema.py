@@ -756,6 +756,40 @@ class CheckpointConfig(Section):
     """The [metric](training.md#metrics) that ranks them: the lowest loss, or the highest `valid_mask_accuracy`."""
 
 
+def _as_tasks(value: Any) -> Any:
+    """Takes names alone too, and gives each task's settings their dotted names."""
+    tasks = value if isinstance(value, dict) else dict.fromkeys(map(str, _as_list(value)))
+    is_well_formed = all(isinstance(block, dict | None) for block in tasks.values())
+    require(is_well_formed, "score.tasks takes names, or `name:` lines with settings beneath them")
+    return {name: flatten_settings(block or {}, f"The task {name}") for name, block in tasks.items()}
+
+
+Tasks = Annotated[dict[str, dict[str, Any]], BeforeValidator(_as_tasks)]
+Paths = Annotated[list[str], BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value or [])]
+
+
+class ScoreConfig(Section):
+    """[Scores during training](scoring.md#scores-during-training), which a separate process or job computes."""
+
+    tasks: Annotated[Tasks, STICKY_OPERATIONAL] = {}
+    """The [tasks](scoring.md#lists-of-tasks) to score at each checkpoint: names, or each name with its settings."""
+    data: Annotated[Paths, STICKY_OPERATIONAL] = []
+    """The folders in which to look for the tasks' files."""
+    at: Annotated[Literal["checkpoints", "milestones"], STICKY_OPERATIONAL] = "checkpoints"
+    """Score all `checkpoints`, or only the `milestones` and the last checkpoint of each phase."""
+    backlog: Annotated[NonNegativeInt, STICKY_OPERATIONAL] = 4
+    """The most checkpoints that stay on the disk, beyond `checkpoint.keep`, because they have yet to be scored."""
+    start: Annotated[bool, OPERATIONAL] = True
+    """Start the scorer after each save. With `false`, run `megabpdec score` yourself."""
+    threads: Annotated[SmallCount, OPERATIONAL] = 1
+    """The CPU threads of a scorer on rank 0's machine."""
+    gpu: Annotated[Annotated[int, Field(ge=0, le=1000), Integer] | None, OPERATIONAL] = None
+    """The number of a spare GPU there, for the scorer. Default: it uses the CPU, and takes no memory from training."""
+    slurm: Annotated[dict[str, str | list[str]] | None, OPERATIONAL] = None
+    """Submit the scorer as a SLURM job instead, with these of `partition`, `account`, `gpus_per_node`, `cpus_per_task`,
+    `time` and `sbatch`. `megabpdec slurm` sets this from its own options."""
+
+
 class RunConfig(Section):
     dir: Annotated[str, Field(min_length=1), OPERATIONAL] = "runs/default"
     """The run's folder, on a disk that all ranks share. It must be new or empty, or hold this run, which then resumes.
@@ -786,6 +820,7 @@ class Config(Sections):
     optimizer: OptimizerConfig = OptimizerConfig()
     parallel: ParallelConfig = ParallelConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    score: ScoreConfig = ScoreConfig()
     run: RunConfig = RunConfig()
     # For each phase, the sections in which it differs from the one before, as JSON values. See phases.py.
     phases: Annotated[dict[str, dict[str, dict[str, Any]]], Field(max_length=MAX_PHASES)] = {}

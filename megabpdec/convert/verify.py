@@ -167,14 +167,14 @@ def _from_pretrained(task: str, folder: Path | None, config: HFConfig, **options
         logging.set_verbosity(verbosity)
 
 
-def _hf_logits(hf_model: Any, hidden: Tensor) -> Tensor:
+def hf_logits(hf_model: Any, hidden: Tensor) -> Tensor:
     """Runs the masked-LM head on `hidden`, by putting that in place of the encoder's output for a single token."""
 
     def substitute(module: nn.Module, inputs: Any, output: Any) -> None:
         output.last_hidden_state = hidden[None]
 
     with hf_model.base_model.register_forward_hook(substitute):
-        return hf_model(torch.zeros(1, 1, dtype=torch.long)).logits[0]
+        return hf_model(torch.zeros(1, 1, dtype=torch.long, device=hidden.device)).logits[0]
 
 
 @torch.no_grad()
@@ -188,7 +188,7 @@ def _hf_outputs(model: Pretrained, ids: Tensor, token_types: Tensor, is_source: 
         hf_model = load_in_transformers(model.hf_folder.path)
     inputs = {"token_type_ids": token_types[None]} if model.architecture.token_types else {}
     hidden = hf_model.base_model(ids[None], **inputs).last_hidden_state[0]
-    return _outputs(model, hidden, partial(_hf_logits, hf_model))
+    return _outputs(model, hidden, partial(hf_logits, hf_model))
 
 
 @torch.no_grad()
@@ -296,7 +296,7 @@ def _score(hf_model: Any, sequences: list[SequenceDict], mask_id: int, hide_mask
         hidden = hf_model.base_model(**inputs).last_hidden_state
         at_targets = (values[is_target].split(TARGETS_PER_CHUNK) for values in (hidden, labels, is_mask))
         for states, answers, masked in zip(*at_targets, strict=True):
-            logits = _hf_logits(hf_model, states)
+            logits = hf_logits(hf_model, states)
             chunks.append((F.cross_entropy(logits, answers, reduction="none"), logits.argmax(-1) == answers, masked))
     losses, is_correct, is_mask = (torch.cat(values) for values in zip(*chunks, strict=True))
     accuracy = is_correct[is_mask].float().mean().item()

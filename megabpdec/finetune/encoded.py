@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,13 +13,14 @@ import tokenizers
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import SharedError
 from megabpdec.finetune.encoding import InputBuilder
-from megabpdec.finetune.results import writing_output
+from megabpdec.finetune.results import Assessment, writing_output
 from megabpdec.finetune.settings import DataSettings
 from megabpdec.finetune.tasks import FinetuneTask, fixed_subset
 from megabpdec.finetune.tasks.base import Scores, Splits, TaskExample, TaskHead, TaskSample
 from megabpdec.finetune.tasks.skipping import labelled, usable
 from megabpdec.finetune.trainer import FinetuneTrainer
 from megabpdec.preprocess.coverage import check_lost_text
+from megabpdec.utils.jackknife import folds_of, jackknife
 
 log = logging.getLogger(__name__)
 
@@ -54,18 +56,32 @@ class EncodedTask:
             by_example[sample.example_index].append((sample, logits))
         return [self.head.predict(*pair) for pair in zip(self.examples[split], by_example, strict=True)]
 
-    def scores(self, predictions: Predictions) -> Scores:
+    def assess(self, predictions: Predictions) -> Assessment:
         """Scores the dev splits. Those of `dev_mismatched` get names such as `accuracy_mismatched`."""
-        scores: Scores = {}
+        by_suffix = {}  # each split's labels with their predictions
         for split in (split for split in predictions if split.startswith("dev")):
             pairs = zip((example.label for example in self.examples[split]), predictions[split], strict=True)
-            labels, predicted = zip(*(pair for pair in pairs if pair[0] is not None), strict=True)
-            metrics = self.head.scores(labels, predicted)
-            scores |= {name + split.removeprefix("dev"): metrics[name] for name in self.task.metrics or metrics}
-        return scores
+            by_suffix[split.removeprefix("dev")] = [pair for pair in pairs if pair[0] is not None]
 
-    def overall_score(self, scores: Scores) -> float:
-        return fmean(scores[name] for name in self.task.ranked_by or scores)
+        def scores_without(left_out: int | None) -> Scores:
+            scores: Scores = {}
+            for suffix, pairs in by_suffix.items():
+                kept = (pair for pair, fold in zip(pairs, folds_of(len(pairs)), strict=True) if fold != left_out)
+                metrics = self.head.scores(*zip(*kept, strict=True))
+                scores |= {name + suffix: metrics[name] for name in self.task.metrics or metrics}
+            return scores
+
+        def overall(scores: Scores) -> float:
+            return fmean(scores[name] for name in self.task.ranked_by or scores)
+
+        counts = {
+            name + suffix: count
+            for suffix, pairs in by_suffix.items()
+            for name, count in self.head.counts([label for label, _ in pairs]).items()
+        }
+        scores, fewest = scores_without(None), min(map(len, by_suffix.values()))
+        folds = partial(jackknife, fewest, lambda fold: overall(scores_without(fold)))
+        return Assessment(overall(scores), scores, counts, folds)
 
     def write_predictions(self, output: Path, predictions: Predictions, dist_ctx: DistContext) -> None:
         with writing_output(output, dist_ctx) as folder:

@@ -13,7 +13,7 @@ from megabpdec.finetune import results, tasks
 from megabpdec.finetune.encoded import EncodedTask, check_tokenizer
 from megabpdec.finetune.labels import read_for_evaluation, read_for_training
 from megabpdec.finetune.models import Backbone, BaseModelFiles, is_hf_model, open_base_model
-from megabpdec.finetune.results import FinetuneResult, OutputFolders, Trial, lock_outputs, writing_output
+from megabpdec.finetune.results import Assessment, FinetuneResult, OutputFolders, lock_outputs, writing_output
 from megabpdec.finetune.settings import FinetuneSettings, load_settings
 from megabpdec.finetune.tasks import FinetuneTask, find_task, fixed_subset, read_splits, split_checksum
 from megabpdec.finetune.tasks.base import Scores
@@ -21,6 +21,7 @@ from megabpdec.finetune.tasks.classification import RegressionHead
 from megabpdec.finetune.tasks.skipping import labelled
 from megabpdec.finetune.tasks.split_files import find_files, task_folder
 from megabpdec.finetune.trainer import FinetuneTrainer, output_layer
+from megabpdec.finetune.trials import Trials
 from megabpdec.utils.files import atomic, require_vacant
 
 log = logging.getLogger(__name__)
@@ -30,16 +31,22 @@ SAMPLES_TO_RESCALE = 256  # a reused regression head is fitted to this many samp
 
 
 def finetune(
-    name: str, model: str, data: Path, output: Path | None, overrides: Sequence[str] = (), dist_ctx: DistContext = LOCAL
+    name: str,
+    model: str,
+    data: Path,
+    output: Path | None,
+    overrides: Sequence[str] = (),
+    dist_ctx: DistContext = LOCAL,
+    with_jackknife: bool = False,
 ) -> FinetuneResult:
     """Trains the task `name` at every learning rate with every seed. `output`, if given, gets the best model."""
     with dist_ctx.sync_errors():
         task = find_task(name)
         settings = _training_settings(task, overrides)
-        tasks.warn_of_unused_settings(task, overrides, trains=True)
+        tasks.warn_of_unused_settings(task.name, task.uses, overrides, trains=True)
     outputs = OutputFolders.of(output) if output else None
     with lock_outputs(dist_ctx, *outputs or ()), open_base_model(model, dist_ctx) as base:
-        return _finetune_task(base, task, data, outputs, settings, dist_ctx)
+        return _finetune_task(base, task, data, outputs, settings, dist_ctx, with_jackknife)
 
 
 def _training_settings(task: FinetuneTask, overrides: Sequence[str]) -> FinetuneSettings:
@@ -56,6 +63,7 @@ def _finetune_task(
     outputs: OutputFolders | None,
     settings: FinetuneSettings,
     dist_ctx: DistContext,
+    with_jackknife: bool = False,
 ) -> FinetuneResult:
     """The caller holds the lock on `outputs`."""
     with dist_ctx.sync_errors():
@@ -65,58 +73,39 @@ def _finetune_task(
         check_tokenizer(backbone.backend, splits, files, settings.data)
         encoded = EncodedTask(task, head, splits, backbone.input_builder(settings.data, task.seq_len))
         settings.require_warmup_ends(len(encoded.samples["train"]), task.name)
-        origin = _origin(base, files) if outputs and dist_ctx.is_main else {}
+        origin = origin_of(base, files) if outputs and dist_ctx.is_main else {}
 
-    trials: list[Trial] = []
-    for lr in settings.optimizer.lr:
-        new_trials, trainer = _train_each_seed(backbone, encoded, lr, dist_ctx)
-        trials += new_trials
-        result = FinetuneResult(task.name, base.name, trials, skipped)
-        if result.best_lr == lr:
-            best = trainer
-
-    if outputs:
-        predictions = encoded.predict(best, ("dev", "test"))
-        with writing_output(outputs.model, dist_ctx) as folder:
-            if folder:
-                backbone.save(best, folder, task.name, encoded.seq_len)
-                metadata = {**result.as_json(), **origin, "seq_len": encoded.seq_len, "settings": settings.flat()}
-                metadata["defaults"] = results.FINETUNE_DEFAULTS_VERSION
-                results.METADATA_FORMAT.write(folder / results.METADATA_FILE, metadata)
-        encoded.write_predictions(outputs.predictions, predictions, dist_ctx)
-        log.info(f"The model is in {outputs.model}, and its predictions are in {outputs.predictions}.")
-    return result
-
-
-def _origin(base: BaseModelFiles, files: Mapping[str, Path]) -> dict[str, Any]:
-    """Identifies the base model and the train and dev files by checksums, since finetune.json must hold no path."""
-    checksums = {split: split_checksum(path) for split, path in files.items() if not split.startswith("test")}
-    return {"model": base.public_name, "step": base.step, "model_checksum": base.checksum, "data_checksums": checksums}
-
-
-def _train_each_seed(
-    backbone: Backbone, encoded: EncodedTask, lr: float, dist_ctx: DistContext
-) -> tuple[list[Trial], FinetuneTrainer]:
-    """Returns each seed's trial, and the trainer that holds the best model among them."""
-    head, trials = encoded.head, list[Trial]()
-    for seed in head.settings.run.seed:
-        log.info(f"Fine-tuning on {encoded.task.name} with learning rate {lr:g} and seed {seed}.")
+    def new_trainer(seed: int) -> FinetuneTrainer:
         with dist_ctx.sync_errors():
             trainer = backbone.load_for_training(head, encoded.output_names, seed, dist_ctx)
         log.info(trainer.describe(trains=True))
         if isinstance(head, RegressionHead) and backbone.can_reuse_head(head, []):
             samples = fixed_subset(encoded.samples["train"], SAMPLES_TO_RESCALE)
             head.rescale(output_layer(trainer.model), samples, trainer.predict(samples))
-        for step, loss in trainer.train(encoded.samples["train"], lr, seed):
-            scores = encoded.scores(encoded.predict(trainer, ("dev",)))
-            shown = ", ".join(f"{name} {value:.2f}" for name, value in scores.items())
-            log.info(f"Step {step:,}: training loss {loss:.4f}; on the dev data, {shown}")
-        trainer.model.cpu()  # frees the device for the next trial
-        score = encoded.overall_score(scores)
-        if all(score > trial.score for trial in trials):
-            best = trainer
-        trials.append(Trial(lr, seed, score, scores))
-    return trials, best
+        return trainer
+
+    def assess(trainer: FinetuneTrainer) -> Assessment:
+        return encoded.assess(encoded.predict(trainer, ("dev",)))
+
+    trials = Trials(task.name, base.name, settings, encoded.samples["train"], new_trainer, assess)
+    result, best = trials.run(with_jackknife)
+    result = replace(result, skipped=skipped)
+
+    if outputs:
+        predictions = encoded.predict(best, ("dev", "test"))
+        with writing_output(outputs.model, dist_ctx) as folder:
+            if folder:
+                backbone.save(best, folder, task.name, encoded.seq_len)
+                results.write_finetune_json(folder, result, origin, encoded.seq_len, settings)
+        encoded.write_predictions(outputs.predictions, predictions, dist_ctx)
+        log.info(f"The model is in {outputs.model}, and its predictions are in {outputs.predictions}.")
+    return result
+
+
+def origin_of(base: BaseModelFiles, files: Mapping[str, Path]) -> dict[str, Any]:
+    """Identifies the base model and the train and dev files by checksums, since finetune.json must hold no path."""
+    checksums = {split: split_checksum(path) for split, path in files.items() if not split.startswith("test")}
+    return {"model": base.public_name, "step": base.step, "model_checksum": base.checksum, "data_checksums": checksums}
 
 
 def evaluate(
@@ -130,7 +119,7 @@ def evaluate(
                 raise UserError(f"{model} is not a fine-tuned model's folder. Make one with `megabpdec finetune`.")
             backbone = Backbone(model, model)
             settings = load_settings(overrides, _inherited_settings(task, backbone.metadata))
-            tasks.warn_of_unused_settings(task, overrides, trains=False)
+            tasks.warn_of_unused_settings(task.name, task.uses, overrides, trains=False)
             files = find_files(task, data, ["dev", "test"] if output else ["dev"])
             head, splits, skipped = read_for_evaluation(task, backbone, files, settings)
             check_tokenizer(backbone.backend, splits, files, settings.data)
@@ -142,8 +131,7 @@ def evaluate(
         predictions = encoded.predict(trainer, ("dev", "test"))
         if output:
             encoded.write_predictions(output, predictions, dist_ctx)
-    scores = encoded.scores(predictions)
-    scores |= {"score": encoded.overall_score(scores), "examples": len(labelled(encoded.examples["dev"]))}
+    scores = encoded.assess(predictions).as_json()
     return scores | {"skipped": sum(skipped.values())} if skipped else scores
 
 
@@ -165,9 +153,12 @@ def finetune_glue(
     """Fine-tunes on each GLUE task, into a subfolder of `output`. A task that is already finished there is skipped."""
     with dist_ctx.sync_errors():
         glue = _glue_tasks_in(data)
+        finished_before = filter(None, (results.read_finetune_json(output / task.name) for task in glue if output))
+        if any(each.get("defaults", 1) < results.BEST_EPOCH_SINCE for each in finished_before):
+            overrides = ["train.keep_epoch=last", *overrides]  # a job that an earlier release began goes on as it began
         settings = {task.name: _training_settings(task, overrides) for task in glue}
         for task in glue:
-            tasks.warn_of_unused_settings(task, overrides, trains=True)
+            tasks.warn_of_unused_settings(task.name, task.uses, overrides, trains=True)
             _preflight(task, data, settings[task.name])
     parents = OutputFolders.of(output) if output else ()
     outputs = {task.name: OutputFolders(*(parent / task.name for parent in parents)) for task in glue if parents}
@@ -239,7 +230,7 @@ def _finished_result(
             f"{outputs.model} is from an earlier release, which reset one of this encoder's layers by mistake. "
             "Choose another --output."
         )
-    requested = settings.flat() | _origin(base, find_files(task, data, ["train", "dev"]))
+    requested = settings.flat() | origin_of(base, find_files(task, data, ["train", "dev"]))
     del requested["model"]  # the same model may go by another name
     del requested["data.skip_bad"], requested["data.max_lost"]  # a later task may need them, and they change no score
     # Version 1 stored these paths in place of the checksums.

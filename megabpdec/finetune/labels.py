@@ -59,6 +59,11 @@ def read_for_evaluation(
     return _fit_labels(task, head, splits, files, advice)
 
 
+def read_scored_pairs(task: FinetuneTask, files: Mapping[str, Path], settings: FinetuneSettings) -> TaskData:
+    """For a task whose labels are numbers that no head predicts."""
+    return _fit_labels(task, task.head([], settings), read_splits(task, files, settings.data), files, "Correct it")
+
+
 def _uses(examples: Iterable[TaskExample]) -> dict[Any, list[str]]:
     """Each label of a table, and the locations of the examples that have it."""
     uses = defaultdict(list)

@@ -98,9 +98,9 @@ def is_hf_model(model: str) -> bool:
 
 
 @contextmanager
-def open_base_model(model: str, dist_ctx: DistContext) -> Iterator[BaseModelFiles]:
-    """Exports a checkpoint once, to a temporary folder, since its run may train on and prune it."""
-    with tempfile.TemporaryDirectory(prefix="megabpdec-") as temporary:
+def open_base_model(model: str, dist_ctx: DistContext, scratch: Path | None = None) -> Iterator[BaseModelFiles]:
+    """Exports a checkpoint once, to a temporary folder in `scratch`, since its run may train on and prune it."""
+    with tempfile.TemporaryDirectory(prefix="megabpdec-", dir=scratch) as temporary:
         folder = Path(temporary, "model")
         with dist_ctx.sync_errors():
             base = BaseModelFiles(model, model) if is_hf_model(model) else _export(model, folder, dist_ctx)
@@ -135,6 +135,7 @@ class Backbone:
             encoder = transformers.AutoModel.from_config(copy.deepcopy(self.config), trust_remote_code=False)
         self._encoder_names, self._base_prefix = set(encoder.state_dict()), encoder.base_model_prefix
         self._check_config(encoder)
+        self.num_parameters = sum(weight.numel() for weight in encoder.parameters())
         self.max_positions = _max_positions(encoder)
         self.provenance = read_provenance(self.folder, self.folder.config, self.max_positions)
         self.folder.fetch(self.folder.find(METADATA_FILE))
@@ -209,9 +210,12 @@ class Backbone:
             return False
         return list(output_names) == self.output_names if output_names else head.num_outputs == len(self.output_names)
 
-    def input_builder(self, data: DataSettings, default_len: int | None) -> InputBuilder:
-        if data.seq_len and data.seq_len > self.max_positions:
+    def require_positions(self, seq_len: int | None) -> None:
+        if seq_len and seq_len > self.max_positions:
             raise UserError(f"{self.name} reads at most {self.max_positions} tokens. Lower data.seq_len to that.")
+
+    def input_builder(self, data: DataSettings, default_len: int | None) -> InputBuilder:
+        self.require_positions(data.seq_len)
         seq_len = data.seq_len or min(default_len or self.trained_length, self.trained_length)
         if seq_len > self.trained_length:
             log.warning(
@@ -223,19 +227,45 @@ class Backbone:
         return InputBuilder(self.backend, seq_len, data.stride or seq_len // 3)
 
     def load_for_evaluation(self, head: TaskHead, dist_ctx: DistContext) -> FinetuneTrainer:
+        self._require_rows_for_tokens()
+        model = self._load(self._hf_class(type(head)), self.config, "required")
+        return self._trainer(model, head, dist_ctx, is_new_head=False)
+
+    def load_masked_lm(self) -> Any:
+        self._require_rows_for_tokens()
+        return self._load("ForMaskedLM", self.config, "pretrained")
+
+    def load_encoder(self, dropout: float | None = None) -> Any:
+        """The encoder without any head."""
+        return self._with_new_tokens(self._load("", self._config_with(dropout), "new"))
+
+    def _require_rows_for_tokens(self) -> None:
         if self._pieces_of_new_tokens:
             raise UserError(
                 f"{self.name} has a vocabulary of {self.config.vocab_size:,}, but its tokenizer has "
-                f"{self.tokenizer.vocab_size:,}. Save the tokenizer that it was fine-tuned with into that folder."
+                f"{self.tokenizer.vocab_size:,}. Save the tokenizer that it was trained with into that folder."
             )
-        return self._trainer(self._load(head, self.config, "required"), head, dist_ctx, is_new_head=False)
+
+    def _config_with(self, dropout: float | None) -> Any:
+        config = copy.deepcopy(self.config)
+        if dropout is not None:
+            rates = [key for key, value in config.to_dict().items() if "dropout" in key and type(value) in (int, float)]
+            config.update(dict.fromkeys(rates, dropout))
+        return config
+
+    def _with_new_tokens(self, model: Any) -> Any:
+        if self._pieces_of_new_tokens:
+            table = model.get_input_embeddings().weight.detach()
+            table = with_new_rows(table, self._pieces_of_new_tokens, first=len(table))
+            model.resize_token_embeddings(len(table), mean_resizing=False).weight.data.copy_(table)
+        return model
 
     def load_for_training(
         self, head: TaskHead, output_names: Sequence[str], seed: int, dist_ctx: DistContext
     ) -> FinetuneTrainer:
         """The output layer is initialised from `seed`, unless the model's own can be reused."""
-        config = copy.deepcopy(self.config)
-        if self._hf_class(type(head)) != head.hf_class:
+        config, hf_class = self._config_with(head.settings.model.dropout), self._hf_class(type(head))
+        if hf_class != head.hf_class:
             output_names = SPAN_LABELS
             self._log_once(logging.INFO, f"{config.model_type} has no QA class, so a token classifier is trained.")
         if output_names:
@@ -244,17 +274,10 @@ class Backbone:
         else:
             config.num_labels = head.num_outputs
         config.problem_type = head.problem_type
-        if head.settings.model.dropout is not None:
-            rates = [key for key, value in config.to_dict().items() if "dropout" in key and type(value) in (int, float)]
-            config.update(dict.fromkeys(rates, head.settings.model.dropout))
 
         torch.manual_seed(seed)
         reuses_head = self.can_reuse_head(head, output_names)
-        model = self._load(head, config, "expected" if reuses_head else "new")
-        if self._pieces_of_new_tokens:
-            table = model.get_input_embeddings().weight.detach()
-            table = with_new_rows(table, self._pieces_of_new_tokens, first=len(table))
-            model.resize_token_embeddings(len(table), mean_resizing=False).weight.data.copy_(table)
+        model = self._with_new_tokens(self._load(hf_class, config, "expected" if reuses_head else "new"))
         if not reuses_head:
             layer = output_layer(model)
             torch.nn.init.normal_(layer.weight, std=getattr(config, "initializer_range", 0.02))
@@ -265,19 +288,29 @@ class Backbone:
     def save(self, trainer: FinetuneTrainer, folder: Path, task: str, seq_len: int) -> None:
         """This changes the model's output layer, so the trainer can't be used afterwards."""
         trainer.head.before_save(output_layer(trainer.model))
-        inputs, max_length = input_names(trainer.uses_token_types), max(seq_len, self.trained_length)
+        self.save_model(trainer.model, folder, task, seq_len, trainer.uses_token_types)
+
+    def save_model(
+        self, model: Any, folder: Path, task: str, seq_len: int, uses_token_types: bool, library: str = "transformers"
+    ) -> None:
+        inputs, max_length = input_names(uses_token_types), max(seq_len, self.trained_length)
         try:
-            save_model(trainer.model, folder)
+            save_model(model, folder)
             self.tokenizer.save(folder, model_max_length=max_length, model_input_names=inputs)
         except Exception as error:  # safetensors and tokenizers report a full disk with errors of their own
             raise UserError(f"Can't write the model in {folder.parent}: {error}") from None
         text = f"Fine-tuned with MegaBPDec for the task `{task}`, on inputs of up to {seq_len:,} tokens. "
         text += f"`{METADATA_FILE}` has its settings and its scores on the dev data."
-        write_card(folder, ModelCard({"library_name": "transformers", "tags": ["megabpdec"]}, text), self.provenance)
+        write_card(folder, ModelCard({"library_name": library, "tags": ["megabpdec"]}, text), self.provenance)
 
-    def _load(self, head: TaskHead, config: Any, stored_head: Literal["required", "expected", "new"]) -> Any:
-        """Checks that the files hold the whole encoder, and says which other tensors they lack."""
-        model_class = model_class_for(config, self._hf_class(type(head)))
+    def _load(
+        self, hf_class: str, config: Any, stored_head: Literal["pretrained", "required", "expected", "new"]
+    ) -> Any:
+        """Checks that the files hold the whole encoder, and says which other tensors they lack.
+
+        A `pretrained` head is required too, but the files may hold other heads beside it.
+        """
+        model_class, is_required = model_class_for(config, hf_class), stored_head in ("pretrained", "required")
         state_dict = {key: tensor.read().float() for key, tensor in self._tensors.items()}
         with self._explaining_errors():
             model, report = model_class.from_pretrained(
@@ -294,16 +327,18 @@ class Backbone:
         require_layers_used(self.folder, [key.removeprefix(prefix) for key in unused], base_names)
         missing = [key for key in model.state_dict() if key in report["missing_keys"]]
         for key in missing:
-            if stored_head == "required" or (key.startswith(encoder) and "pooler" not in key):
+            if stored_head == "pretrained" and not key.startswith(encoder):
+                raise UserError(f"{self.name} has no masked-LM head: it lacks {key}. Choose a pretrained model.")
+            if is_required or (key.startswith(encoder) and "pooler" not in key):
                 raise missing_tensor(self.folder, key, self._tensors)
         for key, found, expected in sorted(report["mismatched_keys"]):
-            if stored_head == "required" or key.startswith(encoder):
+            if is_required or key.startswith(encoder):
                 raise wrong_shape(self.folder, key, found, expected)
             missing.append(key)
-        dropped = [key for key in unused if stored_head != "new" or key.startswith(encoder)]
+        dropped = [key for key in unused if stored_head in ("required", "expected") or key.startswith(encoder)]
         if dropped:
             self._log_once(logging.WARNING, f"These tensors of {self.name} are not used: {list_some(dropped)}.")
-        if missing:
+        if missing and hf_class:  # a bare encoder lacks at most its pooler, which nothing reads
             level = logging.INFO if stored_head == "new" else logging.WARNING
             self._log_once(level, f"These tensors aren't in {self.name}, so they start anew: {list_some(missing)}.")
         return model

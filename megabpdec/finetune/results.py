@@ -1,26 +1,50 @@
 """What a fine-tuning job produces: its scores, the `finetune.json` that stores them, and its output folders."""
 
 import glob
+import re
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from megabpdec.checkpoint.format import CHECKSUMS_FILE
 from megabpdec.data.tokenizer_folders import read_optional
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
+from megabpdec.finetune.settings import FinetuneSettings
 from megabpdec.utils.files import VersionedJson, atomic, checksum, require_vacant, take_lock
 
 METADATA_FILE = "finetune.json"
+COUNT = re.compile(
+    r"\w*examples\w*|documents|entities(/.*)?", re.DOTALL
+)  # the names of `Assessment.counts` in that file
 VERSION_1_SEQ_LEN = 512  # version 1's default length for a user's table, whatever the model was trained at
-FINETUNE_DEFAULTS_VERSION = 4  # stored with scores as `defaults`, so that those of different releases aren't mixed
+FINETUNE_DEFAULTS_VERSION = 5  # stored with scores as `defaults`, so that those of different releases aren't mixed
+BEST_EPOCH_SINCE = 5  # earlier versions kept the last epoch
 # Before version 4, fine-tuning these model types reset the encoder's last linear layer instead of the head's.
 ONCE_DAMAGED_TYPES = ("xlm-roberta", "camembert", "jina_embeddings_v3")
+
+
+class Assessment(NamedTuple):
+    """A model's scores on a task's data."""
+
+    score: float  # the one number by which models are ranked
+    scores: dict[str, float]  # by metric. That of one part of the data has a name such as f1/person
+    counts: dict[str, int]  # how much data they are from. `examples` is always there
+    jackknife: Callable[[], list[float]]  # computes the score without each fold of the examples
+
+    def as_json(self) -> dict[str, float]:
+        return self.scores | {"score": self.score} | self.counts
+
+    def describe(self, examples: str) -> str:
+        shown = ", ".join(f"{name} {value:.2f}" for name, value in self.scores.items() if "/" not in name)
+        return f"on {self.counts['examples']:,} {examples}, {shown}"
 
 
 @dataclass(frozen=True)
@@ -31,6 +55,8 @@ class Trial:
     seed: int
     score: float  # the one number by which trials are ranked
     scores: dict[str, float]
+    epoch: int | None = None  # the one that was kept, from 1. None in an earlier release's, which kept the last
+    jackknife: Sequence[float] = ()  # only if it was asked for. It isn't stored
 
 
 @dataclass(frozen=True)
@@ -41,11 +67,13 @@ class FinetuneResult:
     model: str
     trials: Sequence[Trial]
     skipped: Mapping[str, int] = field(default_factory=dict)  # the number of bad examples, by split
+    counts: Mapping[str, int] = field(default_factory=dict)  # as in `Assessment`. Earlier releases stored none
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, Any]) -> Self:
         trials = [Trial(**trial) for trial in metadata["trials"]]
-        return cls(metadata["task"], metadata["model"], trials, metadata.get("skipped", {}))
+        counts = {name: value for name, value in metadata.items() if COUNT.fullmatch(name)}
+        return cls(metadata["task"], metadata["model"], trials, metadata.get("skipped", {}), counts)
 
     def trials_at(self, lr: float) -> list[Trial]:
         return [trial for trial in self.trials if trial.lr == lr]
@@ -74,16 +102,24 @@ class FinetuneResult:
         trials = self.trials_at(self.best_lr)
         return {name: stdev(trial.scores[name] for trial in trials) for name in trials[0].scores if len(trials) > 1}
 
+    @property
+    def jackknife(self) -> list[float]:
+        """Of `score`, if the trials have theirs."""
+        return np.mean([trial.jackknife for trial in self.trials_at(self.best_lr)], axis=0).tolist()
+
     def as_json(self) -> dict[str, Any]:
+        trials = [{name: value for name, value in vars(trial).items() if name != "jackknife"} for trial in self.trials]
         return {
             "task": self.task,
             "model": self.model,
             **self.scores,
+            **self.counts,
             "spread": self.spread,
             "score": self.score,
             "lr": self.best_lr,
             "kept_seed": self.best_trial.seed,
-            "trials": list(map(asdict, self.trials)),
+            "kept_epoch": self.best_trial.epoch,
+            "trials": trials,
             **({"skipped": self.skipped} if self.skipped else {}),
         }
 
@@ -104,7 +140,20 @@ def _from_version_1(metadata: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-METADATA_FORMAT = VersionedJson("finetune", 2, (_from_version_1,))
+def _from_version_2(metadata: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(metadata.get("settings"), dict):
+        return metadata
+    return metadata | {"settings": metadata["settings"] | {"train.keep_epoch": "last"}}
+
+
+METADATA_FORMAT = VersionedJson("finetune", 3, (_from_version_1, _from_version_2))
+
+
+def write_finetune_json(
+    folder: Path, result: FinetuneResult, origin: Mapping[str, Any], seq_len: int, settings: FinetuneSettings
+) -> None:
+    metadata = {**result.as_json(), **origin, "seq_len": seq_len, "settings": settings.flat()}
+    METADATA_FORMAT.write(folder / METADATA_FILE, metadata | {"defaults": FINETUNE_DEFAULTS_VERSION})
 
 
 def read_finetune_json(folder: Path) -> dict[str, Any] | None:

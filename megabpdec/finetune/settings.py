@@ -33,10 +33,12 @@ class DataSettings(Section):
     stride: Annotated[Length | None, INHERITED] = None  # the step between the starts of sliding windows
     train_rows: PositiveInt | None = None  # use only a random subset of this many examples
     dev_rows: PositiveInt | None = None
-    text: Annotated[str | None, INHERITED] = None  # these four name a table's columns
+    text: Annotated[str | None, INHERITED] = None  # these five name a table's columns
     pair: Annotated[str | None, INHERITED] = None
     label: Annotated[str | None, INHERITED] = None
+    negative: Annotated[str | None, INHERITED] = None
     id: str | None = None
+    split: str = "test"  # for retrieval: which judgements in qrels/ to use
     tags: Annotated[Names | None, INHERITED] = None  # for ner: the tag that each number stands for, from 0
     placeholders: Annotated[Names | None, INHERITED] = None  # the labels of unlabelled examples. None: detected
     similar_labels: Annotated[Literal["ask", "distinct", "merge"], INHERITED] = "ask"  # such as Spam and spam
@@ -58,6 +60,7 @@ class ModelSettings(Section):
 class TrainSettings(Section):
     epochs: Annotated[int, Field(ge=1, le=MAX_EPOCHS), Integer] = 3
     steps: Annotated[int, Field(ge=1, le=MAX_STEPS), Integer] | None = None  # replaces `epochs`
+    keep_epoch: Literal["best", "last"] = "best"  # the best by the task's score on the dev data
     global_batch: BatchSize = 32  # the batch size in samples, over all ranks
     micro_batch: Annotated[BatchSize, FREE_IN_STUDY] = 32  # the most samples in one pass
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -78,6 +81,15 @@ class AnswerSettings(Section):
     null_threshold: Annotated[float, INHERITED] = 0.0  # SQuAD 2.0: by how much "no answer" must beat the best span
 
 
+class EmbeddingSettings(Section):
+    """None stands for the model's own."""
+
+    pooling: Literal["mean", "cls", "max", "lasttoken"] | None = None
+    query_prompt: str | None = None
+    document_prompt: str | None = None
+    temperature: Annotated[float, Field(ge=1e-3, le=10)] = 0.05  # the contrastive loss divides cosines by it
+
+
 class RunSettings(Section):
     seed: Annotated[list[Seed], Listed, Field(min_length=1)] = Field(default=[1])  # each is tried
 
@@ -88,6 +100,7 @@ class FinetuneSettings(schema.Sections):
     train: TrainSettings = TrainSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     answer: AnswerSettings = AnswerSettings()
+    embedding: EmbeddingSettings = EmbeddingSettings()
     run: RunSettings = RunSettings()
 
     @model_validator(mode="after")

@@ -1,8 +1,8 @@
 """The fine-tuning loop and inference, with plain data parallelism: every rank holds the whole `transformers` model."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from megabpdec.distributed.context import DistContext
 from megabpdec.engine.hardware import choose_precision
 from megabpdec.errors import SharedError
+from megabpdec.finetune.settings import FinetuneSettings
 from megabpdec.finetune.tasks.base import TaskHead, TaskSample
 from megabpdec.model.layers import DTYPES
 from megabpdec.objectives.batch import NO_LABEL
@@ -29,29 +30,42 @@ MAX_CPU_TOKENS = 2048  # beyond this, activations fall out of the cache
 MAX_GPU_TOKENS = 32 * 512  # so that 32 texts of 8,192 tokens need little more memory than 32 of BERT's length
 
 
-@dataclass
-class FinetuneTrainer:
-    model: Any
-    head: TaskHead
-    pad_id: int
-    uses_token_types: bool
-    dist_ctx: DistContext
+class ModelRunner:
+    """Runs a model on padded micro-batches, in the precision that the settings ask for."""
 
-    def __post_init__(self) -> None:
-        self.settings, self.device = self.head.settings, self.dist_ctx.device
-        precision = self.settings.train.precision
+    def __init__(self, model: Any, settings: FinetuneSettings, pad_id: int, dist_ctx: DistContext) -> None:
+        self.model, self.settings, self.pad_id, self.dist_ctx = model, settings, pad_id, dist_ctx
+        self.device, precision = dist_ctx.device, settings.train.precision
         self.training_precision = choose_precision(precision, self.device)
         self.scoring_precision = "fp32" if precision == "auto" else precision  # scores mustn't depend on the hardware
-        if self.device.type == "cpu" and self.dist_ctx.world_size == 1:
+        if self.device.type == "cpu" and dist_ctx.world_size == 1:
             keep_freed_memory()
-        self.head.after_load(output_layer(self.model))
 
     def describe(self, trains: bool) -> str:
         training = f"training in {self.training_precision} with fused AdamW, " if trains else ""
         kernel = self.model.config._attn_implementation
         return f"On {self.device.type}, with {kernel} attention: {training}scoring in {self.scoring_precision}."
 
-    def train(self, samples: Sequence[TaskSample], lr: float, seed: int) -> Iterator[tuple[int, float]]:
+    def pad(self, arrays: Iterable[np.ndarray], value: int) -> Tensor:
+        tensors = [torch.from_numpy(array) for array in arrays]
+        return pad_sequence(tensors, batch_first=True, padding_value=value).to(self.device)
+
+    def micro_batches(self, lengths: Sequence[int], indices: Iterable[int]) -> list[list[int]]:
+        return micro_batches(lengths, indices, self.settings.train.micro_batch, self.device)
+
+    def model_inputs(self, sequences: Iterable[np.ndarray]) -> dict[str, Tensor]:
+        ids = self.pad(sequences, -1).long()
+        return {"input_ids": ids.where(ids >= 0, self.pad_id), "attention_mask": (ids >= 0).long()}
+
+    def autocast(self) -> torch.autocast:
+        dtype = DTYPES[self.training_precision if self.model.training else self.scoring_precision]
+        return torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32)
+
+
+class BaseTrainer(ModelRunner, ABC):
+    """The loop and the optimizer. A subclass says how a batch gives gradients."""
+
+    def train(self, samples: Sequence[Any], lr: float, seed: int) -> Iterator[tuple[int, float]]:
         """Yields the step and the epoch's mean loss after each epoch, the last of which may be cut short."""
         batch_size, total_steps = self.settings.train.global_batch, self.settings.total_steps(len(samples))
         steps_per_epoch = math.ceil(len(samples) / batch_size)
@@ -79,49 +93,9 @@ class FinetuneTrainer:
             yield step, float(np.mean(losses))
         self.model.zero_grad()  # frees the flat buffer
 
-    @torch.no_grad()
-    def predict(self, samples: Sequence[TaskSample]) -> list[np.ndarray]:
-        """Every sample's logits. The ranks share the work, and each gets the whole result."""
-        self.model.to(self.device).eval()
-        groups = micro_batches(samples, range(len(samples)), self.settings.train.micro_batch, self.device)
-        local = groups[self.dist_ctx.rank :: self.dist_ctx.world_size]
-        total_tokens = sum(len(samples[index].inputs.ids) for indices in local for index in indices)
-        by_index: dict[int, np.ndarray] = {}
-        tokens_done = 0
-        with ProgressBar("Predicting", total_tokens, "tokens", visible=self.dist_ctx.is_main) as progress:
-            for indices in local:
-                logits, is_token = self._forward([samples[index] for index in indices])
-                by_index |= zip(indices, logits.cpu().numpy().copy(), strict=True)  # kept tensors fragment the heap
-                tokens_done += int(is_token.sum())
-                progress.update(tokens_done)
-        for from_rank in self.dist_ctx.all_gather_object(by_index):
-            by_index |= from_rank
-        return [by_index[index] for index in range(len(samples))]
-
-    def _forward_backward(self, batch: Sequence[TaskSample], scaler: torch.amp.GradScaler) -> Tensor:
+    @abstractmethod
+    def _forward_backward(self, batch: Sequence[Any], scaler: torch.amp.GradScaler) -> Tensor:
         """Gradient accumulation over this rank's part of the global batch. Returns its share of the mean loss."""
-        self.model.train()
-        loss_terms = max(1, sum(map(self.head.loss_terms, batch)))
-        total = torch.zeros((), device=self.device)
-        local = range(self.dist_ctx.rank, len(batch), self.dist_ctx.world_size)
-        for indices in micro_batches(batch, local, self.settings.train.micro_batch, self.device):
-            logits, is_token = self._forward([batch[index] for index in indices])
-            targets = _pad((batch[index].target for index in indices), NO_LABEL, self.device)
-            loss = self.head.loss_sum(logits, targets, is_token) / loss_terms
-            scaler.scale(loss).backward()
-            total += loss.detach()
-        return total
-
-    def _forward(self, samples: Sequence[TaskSample]) -> tuple[Tensor, Tensor]:
-        """Returns the logits, and a mask that is False at padding."""
-        ids = _pad((sample.inputs.ids for sample in samples), -1, self.device).long()
-        is_token = ids >= 0
-        inputs = {"input_ids": ids.where(is_token, self.pad_id), "attention_mask": is_token.long()}
-        if self.uses_token_types:
-            inputs["token_type_ids"] = _pad((sample.inputs.token_types for sample in samples), 0, self.device).long()
-        dtype = DTYPES[self.training_precision if self.model.training else self.scoring_precision]
-        with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
-            return self.head.logits(self.model(**inputs)).float(), is_token
 
     def _optimizer_step(self, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, lr: float) -> None:
         scaler.unscale_(optimizer)
@@ -150,6 +124,55 @@ class FinetuneTrainer:
         return buffer
 
 
+class FinetuneTrainer(BaseTrainer):
+    """For a model with a task's head."""
+
+    def __init__(self, model: Any, head: TaskHead, pad_id: int, uses_token_types: bool, dist_ctx: DistContext) -> None:
+        super().__init__(model, head.settings, pad_id, dist_ctx)
+        self.head, self.uses_token_types = head, uses_token_types
+        head.after_load(output_layer(model))
+
+    @torch.no_grad()
+    def predict(self, samples: Sequence[TaskSample]) -> list[np.ndarray]:
+        """Every sample's logits. The ranks share the work, and each gets the whole result."""
+        self.model.to(self.device).eval()
+        groups = self.micro_batches([len(sample.inputs.ids) for sample in samples], range(len(samples)))
+        local = groups[self.dist_ctx.rank :: self.dist_ctx.world_size]
+        total_tokens = sum(len(samples[index].inputs.ids) for indices in local for index in indices)
+        by_index: dict[int, np.ndarray] = {}
+        tokens_done = 0
+        with ProgressBar("Predicting", total_tokens, "tokens", visible=self.dist_ctx.is_main) as progress:
+            for indices in local:
+                logits, is_token = self._forward([samples[index] for index in indices])
+                by_index |= zip(indices, logits.cpu().numpy().copy(), strict=True)  # kept tensors fragment the heap
+                tokens_done += int(is_token.sum())
+                progress.update(tokens_done)
+        for from_rank in self.dist_ctx.all_gather_object(by_index):
+            by_index |= from_rank
+        return [by_index[index] for index in range(len(samples))]
+
+    def _forward_backward(self, batch: Sequence[TaskSample], scaler: torch.amp.GradScaler) -> Tensor:
+        self.model.train()
+        loss_terms = max(1, sum(map(self.head.loss_terms, batch)))
+        total = torch.zeros((), device=self.device)
+        local = range(self.dist_ctx.rank, len(batch), self.dist_ctx.world_size)
+        for indices in self.micro_batches([len(sample.inputs.ids) for sample in batch], local):
+            logits, is_token = self._forward([batch[index] for index in indices])
+            targets = self.pad((batch[index].target for index in indices), NO_LABEL)
+            loss = self.head.loss_sum(logits, targets, is_token) / loss_terms
+            scaler.scale(loss).backward()
+            total += loss.detach()
+        return total
+
+    def _forward(self, samples: Sequence[TaskSample]) -> tuple[Tensor, Tensor]:
+        """Returns the logits, and a mask that is False at padding."""
+        inputs = self.model_inputs([sample.inputs.ids for sample in samples])
+        if self.uses_token_types:
+            inputs["token_type_ids"] = self.pad((sample.inputs.token_types for sample in samples), 0).long()
+        with self.autocast():
+            return self.head.logits(self.model(**inputs)).float(), inputs["attention_mask"].bool()
+
+
 def output_layer(model: Any) -> nn.Linear:
     """The head's last layer. Some classes, such as CamemBERT's, list their head before their encoder."""
     encoder = set(model.base_model.modules())
@@ -164,14 +187,14 @@ def shuffled_batches(num_samples: int, batch_size: int, seed: int) -> Iterator[n
 
 
 def micro_batches(
-    samples: Sequence[TaskSample], indices: Iterable[int], max_size: int, device: torch.device
+    lengths: Sequence[int], indices: Iterable[int], max_size: int, device: torch.device
 ) -> list[list[int]]:
     """Groups `indices` into micro-batches of samples of similar length, longest first, so that little is padding."""
     max_padding, max_tokens = (MAX_CPU_PADDING, MAX_CPU_TOKENS) if device.type == "cpu" else (math.inf, MAX_GPU_TOKENS)
     groups: list[list[int]] = []
     width = padding = 0
-    for index in sorted(indices, key=lambda index: -len(samples[index].inputs.ids)):
-        length = len(samples[index].inputs.ids)
+    for index in sorted(indices, key=lambda index: -lengths[index]):
+        length = lengths[index]
         padding += width - length
         size = len(groups[-1]) + 1 if groups else 1
         if not groups or size > max_size or padding > max_padding or size * width > max_tokens:
@@ -179,7 +202,3 @@ def micro_batches(
             width, padding = length, 0
         groups[-1].append(index)
     return groups
-
-
-def _pad(arrays: Iterable[np.ndarray], value: int, device: torch.device) -> Tensor:
-    return pad_sequence([torch.from_numpy(array) for array in arrays], batch_first=True, padding_value=value).to(device)

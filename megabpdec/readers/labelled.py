@@ -65,7 +65,7 @@ def _in_memory(table: Table) -> Table:
 
 def _json_table(records: list[Record], columns: Sequence[Column]) -> Table:
     header = next((list(record.content) for record in records if isinstance(record.content, dict)), [])
-    rows = [record._replace(content=_json_cells(record.content, columns)) for record in records]
+    rows = [record._replace(content=json_cells(record.content, columns)) for record in records]
     if len(records) > 1 and records[0].line == records[1].line:  # an array on one line
         numbered = (row._replace(line=number) for number, row in enumerate(rows, start=1))
         return Table(numbered, header, _names_in(header, columns), "item")
@@ -77,7 +77,7 @@ def _names_in(keys: Sequence[str], columns: Sequence[Column]) -> dict[str, str]:
     return {role: name for role, name in names.items() if name is not None}
 
 
-def _json_cells(value: object, columns: Sequence[Column]) -> dict[str, object] | SkipRecord:
+def json_cells(value: object, columns: Sequence[Column]) -> dict[str, object] | SkipRecord:
     if isinstance(value, SkipRecord):
         return value
     if not isinstance(value, dict):

@@ -77,7 +77,9 @@ def write_report(folders: Sequence[Path], output: Path) -> dict[str, Any]:
         for number, group in enumerate(dict.fromkeys(run.group for run in contents.runs))
     }
     logged = {name for run in contents.runs for name, curve in run.curves.items() if np.isfinite(curve.values).any()}
-    metrics = [*(name for name in TITLES if name in logged), *sorted(logged - TITLES.keys() - UNCHARTED)]
+    titles = {f"score/{task}": f"{task}: {each.measure}" for run in contents.runs for task, each in run.tasks.items()}
+    titles |= TITLES
+    metrics = [*(name for name in titles if name in logged), *sorted(logged - titles.keys() - UNCHARTED)]
     with matplotlib.style.context(CHART_STYLE, after_reset=True):
         charts = {metric: _draw_chart(metric, contents.runs, styles) for metric in metrics}
     source = Path(__file__).with_suffix(".html").read_text(encoding="utf-8")
@@ -86,7 +88,7 @@ def write_report(folders: Sequence[Path], output: Path) -> dict[str, Any]:
         contents=contents,
         styles=styles,
         charts=charts,
-        titles=TITLES,
+        titles=titles,
         settings=_compare_settings(contents.runs),
         latest={metric: LATEST[metric] for metric in LATEST if any(metric in run.curves for run in contents.runs)},
         is_finite=math.isfinite,
@@ -121,7 +123,7 @@ def _draw_chart(metric: str, runs: Sequence[RunSummary], styles: Mapping[str, Li
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter(LogFormatter())
-    elif metric == "mfu" or "accuracy" in metric:
+    elif metric == "mfu" or (metric.startswith("valid_") and "accuracy" in metric):
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     else:
         axes.yaxis.set_major_formatter(EngFormatter(sep="") if metric == "tokens_per_s" else "{x:g}")

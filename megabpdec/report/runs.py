@@ -19,6 +19,7 @@ import numpy as np
 from megabpdec.config.loading import parse_yaml
 from megabpdec.config.schema import flatten_settings
 from megabpdec.errors import UserError
+from megabpdec.scoring.stored import RunScores, describe_score
 from megabpdec.study.results import StudyResults, collect_results
 from megabpdec.study.study_dir import is_study, read_plan
 from megabpdec.training.run_dir import CONFIG, FIRST_VALIDATION, METRICS, STATUS, read_phases, state_of
@@ -43,6 +44,12 @@ class PhaseSummary(NamedTuple):
     first_token: int | None  # the tokens before it, once it has begun
 
 
+class TaskScore(NamedTuple):
+    step: int
+    score: float
+    measure: str  # the metric, and how much data it is from
+
+
 @dataclass(frozen=True)
 class RunSummary:
     name: str
@@ -54,6 +61,7 @@ class RunSummary:
     curves: dict[str, Curve]  # by metric
     last_step: str  # of the whole run. Empty if it is unknown
     phases: list[PhaseSummary]  # empty for a run without phases
+    tasks: dict[str, TaskScore]  # the latest scores of its checkpoints
 
 
 class FinetunedSummary(NamedTuple):
@@ -61,6 +69,7 @@ class FinetunedSummary(NamedTuple):
     task: str
     base_model: str
     scores: str
+    counts: str  # how much data they are from
 
 
 @dataclass
@@ -113,7 +122,7 @@ def read_folders(folders: Sequence[Path]) -> ReportContents:
         if is_study(folder):
             plan, prefix = read_plan(folder), f"{name}/" if len(named) > 1 else ""
             contents.studies.append(replace(collect_results(folder), name=redact(plan.name)))
-            for run in sorted(plan.runs(folder), key=lambda run: plan.variants.index(run.variant)):
+            for run in (run for variant in plan.variants for run in plan.runs(folder) if run.variant == variant):
                 contents.runs.append(_read_run(run.folder, prefix + run.name, prefix + run.variant.name, redact))
                 run_dirs[prefix + run.name] = run.folder
         elif (folder / CONFIG).is_file() or (folder / STATUS).is_file():
@@ -146,10 +155,16 @@ def _read_run(folder: Path, name: str, group: str, redact: Redactor) -> RunSumma
     for metric, value in _read_first_validation(folder / FIRST_VALIDATION).items():
         later = curves.get(metric, Curve(np.empty(0), np.empty(0), value))
         curves[metric] = Curve(np.append(0, later.tokens), np.append(value, later.values), later.last)
+    scored = {f"score/{task}": scores for task, scores in RunScores.read(folder).by_task().items() if scores}
     curves = {redact(metric): curve for metric, curve in curves.items()}
+    for metric, scores in scored.items():
+        at, values = (np.array([each[key] for each in scores]) for key in ("trained_tokens", "score"))
+        curves[metric] = Curve(at, values, values[-1])
+    latest = {metric.removeprefix("score/"): scores[-1] for metric, scores in scored.items()}
+    tasks = {task: TaskScore(each["step"], each["score"], describe_score(each)) for task, each in latest.items()}
     settings = _read_settings(folder / CONFIG, redact)
     last_step = f"{max(each.stop for each in steps.values()) - 1:,}" if steps else settings.get("train.steps", "")
-    return RunSummary(name, group, _state(folder), step, tokens, settings, curves, last_step, phases)
+    return RunSummary(name, group, _state(folder), step, tokens, settings, curves, last_step, phases, tasks)
 
 
 def _state(folder: Path) -> str:
@@ -223,13 +238,17 @@ def _read_finetuned(name: str, folder: Path, run_dirs: Mapping[str, Path], redac
         metadata = read_finetune_json(path.parent) or {}
         result, step = FinetuneResult.from_metadata(metadata), metadata.get("step")
         spread = {metric: f" ± {value:.2f}" for metric, value in result.spread.items()}
-        scores = ", ".join(f"{metric} {value:.2f}{spread.get(metric, '')}" for metric, value in result.scores.items())
+        shown = {
+            metric: value for metric, value in result.scores.items() if "/" not in metric or metric.startswith("f1/")
+        }
+        scores = [f"{metric} {value:.2f}{spread.get(metric, '')}" for metric, value in shown.items()]
+        counts = [f"{name} {count:,}" for name, count in result.counts.items()]
         base = redact(result.model)
         if step is not None:  # if the base model is one of this report's runs, it gets that run's name
             checkpoints = {run: CheckpointManager(run_dir).path(step) for run, run_dir in run_dirs.items()}
             base = next((run for run in checkpoints if is_finetuned_from(metadata, checkpoints[run])), base)
             base += f", step {step:,}"
-        summaries.append(FinetunedSummary(name, result.task, base, scores))
+        summaries.append(FinetunedSummary(name, result.task, base, ", ".join(scores), ", ".join(counts) or "-"))
     if not summaries:
         raise UserError(f"{folder} is not a run, a study or a fine-tuned model. Give a run.dir or an --output.")
     return summaries

@@ -40,6 +40,7 @@ RESERVED_OPTIONS = {
 }
 MEMORY_OPTIONS = ("--mem", "--mem-per-cpu", "--mem-per-gpu")  # SLURM accepts only one of these
 NO_MEMORY = "--mem="  # asks for no amount, for sites that refuse all three
+SCORING_OPTIONS = ("partition", "account", "gpus_per_node", "cpus_per_task", "time", "sbatch")  # of `score.slurm`
 
 Lines = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
@@ -120,9 +121,23 @@ class SlurmRequest(Section):
         return self.warning or min(WARNING_SECONDS, limit // 4)
 
 
+def with_scoring_job(config: Config, request: SlurmRequest) -> Config:
+    """SLURM would kill a scorer along with the training job, so by default it gets a job of its own.
+
+    That job inherits what `setup` has done. Inside a `wrapper`, such as a container, there may be no sbatch.
+    """
+    if not config.score.tasks or request.wrapper or config.given & {"score.slurm", "score.gpu", "score.threads"}:
+        return config
+    options = request.model_dump(include=set(SCORING_OPTIONS), exclude_defaults=True)
+    return config.updated(
+        "score", slurm={name: each if name == "sbatch" else str(each) for name, each in options.items()}
+    )
+
+
 def training_script(config: Config, request: SlurmRequest, memory_gib: int) -> str:
     """The script of a job that trains `config`, and restarts until the run is finished."""
     config = config.updated("checkpoint", minutes=config.checkpoint.minutes or SAVE_MINUTES)
+    config = with_scoring_job(config, request)
     options = request.options(Path(config.run.dir), memory_gib)
     template = resources.files("megabpdec.launchers").joinpath("sbatch.sh").read_text(encoding="utf-8")
     lines = [
@@ -142,8 +157,12 @@ def training_script(config: Config, request: SlurmRequest, memory_gib: int) -> s
     return "\n".join(lines)
 
 
-def command_script(arguments: list[str], options: list[str], request: SlurmRequest) -> str:
-    """The script of a job that runs one megabpdec command, without restarts."""
+def scoring_script(arguments: list[str], request: SlurmRequest, folder: Path, memory_gib: int) -> str:
+    """The script of a job that runs one megabpdec command, without restarts, on one of the request's GPUs."""
+    one_gpu = request.gpus_per_node and re.sub(r"\d+$", "1", request.gpus_per_node)
+    request = request.model_copy(update={"nodes": 1, "gpus_per_node": one_gpu, "tasks_per_node": None, "chain": None})
+    # Scoring has nothing to save before the time limit, and SLURM's warning signal would only end it early.
+    options = [option for option in request.options(folder, memory_gib) if not option.startswith("--signal=")]
     words = map(_for_bash, [*request.program, *arguments])
     srun = 'exec srun --export=ALL --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}"'
     return "\n".join([*_header(options, request), f"{srun} {' '.join(words)}\n"])

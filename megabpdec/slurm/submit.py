@@ -57,9 +57,9 @@ def _memory_gib(run: Run, request: SlurmRequest) -> int:
     return math.ceil(request.ranks_per_node * ((GPU_BASE_GIB if on_gpu else CPU_BASE_GIB) + tensor_bytes / GIB))
 
 
-def scoring_memory_gib(run: Run) -> int:
-    """The host memory that a study's job needs to fine-tune and score this run's model."""
-    return math.ceil(GPU_BASE_GIB + FINETUNING_BYTES_PER_PARAMETER * parameter_count(run.architecture) / GIB)
+def scoring_memory_gib(parameters: int) -> int:
+    """The host memory that a job needs to fine-tune and score a model of this size."""
+    return math.ceil(GPU_BASE_GIB + FINETUNING_BYTES_PER_PARAMETER * parameters / GIB)
 
 
 def submit(script: str, options: Sequence[str] = ()) -> str:

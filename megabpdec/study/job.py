@@ -1,4 +1,4 @@
-"""The `ablate` job: runs what is left of a study, on this machine or through SLURM, and writes its results.
+"""The job of `ablate` and `compare`: runs what is left of a study, here or through SLURM, and writes its results.
 
 A run takes two commands, each in a separate process: `megabpdec train`, then `megabpdec score`.
 """
@@ -6,11 +6,11 @@ A run takes two commands, each in a separate process: `megabpdec train`, then `m
 import hashlib
 import logging
 import os
-import re
+import shutil
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -20,14 +20,16 @@ import torch
 
 from megabpdec.config import Config
 from megabpdec.config.loading import as_overrides, changes
+from megabpdec.distributed.context import DistContext
 from megabpdec.distributed.parallel_dims import check_parallel_dims
-from megabpdec.errors import UserError
-from megabpdec.slurm.job_script import SlurmRequest, command_script, training_script
+from megabpdec.errors import UserError, error_context
+from megabpdec.finetune.models import open_base_model
+from megabpdec.slurm.job_script import SlurmRequest, scoring_script, training_script
 from megabpdec.slurm.submit import preflight_job, queued_jobs, scoring_memory_gib, submit, training_memory_gib
 from megabpdec.study.plan import PlannedStudy, plan_study, started_settings
 from megabpdec.study.results import RESULTS_FORMAT, StudyResults, collect_results, result_lines
-from megabpdec.study.spec import StudySpec, error_context
-from megabpdec.study.study_dir import PLAN_FILE, PLAN_FORMAT, StudyRun
+from megabpdec.study.spec import StudySpec
+from megabpdec.study.study_dir import PLAN_FILE, PLAN_FORMAT, ArmVariant, StudyRun
 from megabpdec.training.resume import family_defaults
 from megabpdec.training.run import Run
 from megabpdec.training.run_dir import ARM, ARM_FORMAT, ArmRecord, read_arm
@@ -63,12 +65,19 @@ class AblationOutcome(NamedTuple):
 def ablate(
     spec: StudySpec, name: str, folder: Path, data: Sequence[Path], jobs: int | None, on_slurm: bool, main: Main
 ) -> AblationOutcome:
-    study = plan_study(spec, name, folder, data)
-    if not on_slurm and not all(run.is_trained for run in study.unfinished):
-        for arm, prepared in study.arms.items():
-            with error_context(f"the arm {arm}, which without --slurm trains in one process"):
-                check_parallel_dims(prepared.config.parallel, prepared.architecture, 1)
-    with lock_and_store_plan(study):
+    with ExitStack() as stack:
+        opened = [stack.enter_context(open_base_model(model, DistContext())) for model in spec.models]
+        study = plan_study(spec, name, folder, data, opened)
+        if not on_slurm and not all(run.is_trained for run in study.unfinished):
+            for arm, prepared in study.arms.items():
+                with error_context(f"the arm {arm}, which without --slurm trains in one process"):
+                    check_parallel_dims(prepared.config.parallel, prepared.architecture, 1)
+        stack.enter_context(lock_and_store_plan(study))
+        for model, base in zip(study.plan.models, opened, strict=True):
+            export = study.folder / model.name / "encoder"
+            if not model.source and not export.exists():  # its run may prune the checkpoint before it is scored
+                with atomic(export) as temporary:
+                    shutil.copytree(base.hf_path, temporary)
         queued = submit_to_slurm(study, spec.slurm) if on_slurm else {}
         failures = [] if on_slurm else run_locally(study, jobs, main)
         results = collect_results(study.folder)
@@ -82,7 +91,7 @@ def ablate(
 def lock_and_store_plan(study: PlannedStudy) -> Iterator[None]:
     """Refuses a plan that would mix runs with different settings in one folder."""
     study.folder.mkdir(parents=True, exist_ok=True)
-    if_busy = f"Another `ablate` is running in {study.folder}. `megabpdec report` shows its progress."
+    if_busy = f"Another `ablate` or `compare` is running in {study.folder}. `megabpdec report` shows its progress."
     with take_lock(study.folder / LOCK_FILE, if_busy):
         arms = {study.folder / variant.name: study.arms[variant.arm] for variant in study.plan.variants}
         for folder, arm in arms.items():
@@ -194,6 +203,7 @@ def submit_to_slurm(study: PlannedStudy, request: SlurmRequest) -> dict[str, lis
     # Every script is made, and so checked, before any is submitted.
     to_submit = [(run, _job_scripts(study, run, request)) for run in runs if not jobs[run.name]]
     for run, scripts in to_submit:
+        run.folder.mkdir(parents=True, exist_ok=True)  # without a folder for its log, a job fails silently
         for command, script in scripts.items():
             # Not afterok, since a chain's spare jobs get cancelled. Scoring itself refuses an unfinished run.
             after = [f"--dependency=afterany:{job}" for job in jobs[run.name]]
@@ -210,14 +220,11 @@ def _job_scripts(study: PlannedStudy, run: StudyRun, request: SlurmRequest) -> d
         if not run.is_trained:
             checked = preflight_job(study.config(run), request)
             scripts["train"] = training_script(checked.config, request, training_memory_gib(checked, request))
-        one_gpu = request.gpus_per_node and re.sub(r"\d+$", "1", request.gpus_per_node)
-        small = request.model_copy(update={"nodes": 1, "gpus_per_node": one_gpu, "tasks_per_node": None, "chain": None})
-        options = small.options(run.folder, scoring_memory_gib(study.arms[run.variant.arm]))
-        # Scoring has nothing to save before the time limit, and SLURM's warning signal would only end it early.
-        options = [option for option in options if not option.startswith("--signal=")]
-        scripts["score"] = command_script(_score_command(run), options, small)
+        memory_gib = scoring_memory_gib(study.parameters(run))
+        scripts["score"] = scoring_script(_score_command(run), request, run.folder, memory_gib)
     return scripts
 
 
 def _job_name(run: StudyRun) -> str:
-    return f"{run.variant.arm}-{run.seed}-{hashlib.sha256(bytes(run.folder)).hexdigest()[:8]}"
+    name = run.variant.arm if isinstance(run.variant, ArmVariant) else run.variant.name
+    return f"{name}-{run.seed}-{hashlib.sha256(bytes(run.folder)).hexdigest()[:8]}"

@@ -3,12 +3,10 @@
 Planning writes nothing. It reads every config, dataset and task file, so that no mistake shows only hours later.
 """
 
-import hashlib
-import json
 import logging
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +14,18 @@ from megabpdec.checkpoint.manager import is_run_or_checkpoint, open_checkpoint
 from megabpdec.config import Config, load_config
 from megabpdec.config.loading import DEFAULTS, as_override, with_stored
 from megabpdec.config.migration import IMPLIED_IN_VERSION_1
-from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.distributed.context import DistContext
-from megabpdec.errors import UserError
-from megabpdec.finetune.encoded import check_tokenizer
-from megabpdec.finetune.labels import read_for_training
-from megabpdec.finetune.settings import FinetuneSettings, load_settings
-from megabpdec.finetune.tasks import canonical, find_task, fixed_subset, read_splits, split_checksum
-from megabpdec.finetune.tasks.classification import SequenceHead
-from megabpdec.finetune.tasks.skipping import check_bad_examples, labelled
-from megabpdec.finetune.tasks.split_files import find_files, task_folder
+from megabpdec.errors import UserError, error_context
+from megabpdec.finetune.models import Backbone, BaseModelFiles
 from megabpdec.model.families import NO_EXPORT
 from megabpdec.model.flops import PASSES, flops_per_token
+from megabpdec.model.init import parameter_count
 from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.planner.plan import architecture_of
-from megabpdec.study.spec import Budget, StudySpec, error_context, setting_names
-from megabpdec.study.study_dir import PROBE, ArmVariant, ProbePlan, StudyPlan, StudyRun, TaskPlan, is_study
+from megabpdec.scoring.stored import UNTRAINED_TASKS, kind_of
+from megabpdec.scoring.tasks import check_model, plan_task, recipe_of, settings_of, short_hash, with_plain_names
+from megabpdec.study.spec import Budget, StudySpec, setting_names
+from megabpdec.study.study_dir import PROBE, ArmVariant, FixedModel, ProbePlan, StudyPlan, StudyRun, is_study, read_plan
 from megabpdec.training.ineffective_settings import warn_about_ineffective_settings
 from megabpdec.training.metrics import check_trackers
 from megabpdec.training.preflight import check_new_run, warn_about_schedule
@@ -39,12 +33,12 @@ from megabpdec.training.resume import keeps_more_checkpoints
 from megabpdec.training.run import Run
 from megabpdec.training.run_dir import CONFIG, STATUS, read_arm
 from megabpdec.training.setup import check_finished, check_names, prepare, with_inherited_dropout
+from megabpdec.utils.files import checksum
 from megabpdec.utils.logging import in_units, table_lines
 
 log = logging.getLogger(__name__)
 
 STEPS_TOLERANCE = 0.02  # if an arm's two budgets give numbers of steps this close, one run serves both
-SPLITS = ("train", "dev")
 SIGNS_OF_A_START = (STATUS, "train.sbatch")  # a queued job counts, since its script holds the settings
 
 
@@ -53,12 +47,14 @@ class PlannedStudy:
     folder: Path
     plan: StudyPlan
     arms: dict[str, Run]
+    models: dict[str, Backbone]  # by the name of each fixed model
 
     @property
     def unfinished(self) -> list[StudyRun]:
         return [run for run in self.plan.runs(self.folder) if run.unscored]
 
     def config(self, run: StudyRun) -> Config:
+        assert isinstance(run.variant, ArmVariant)
         config = self.arms[run.variant.arm].config.updated("train", steps=run.variant.steps)
         if (run.folder / CONFIG).is_file():
             stored = load_config(str(run.folder / CONFIG))
@@ -66,23 +62,63 @@ class PlannedStudy:
                 config = config.updated("checkpoint", keep=stored.checkpoint.keep)
         return config.updated("run", dir=str(run.folder), seed=run.seed)
 
+    def parameters(self, run: StudyRun) -> int:
+        if isinstance(run.variant, ArmVariant):
+            return parameter_count(self.arms[run.variant.arm].architecture)
+        return self.models[run.variant.name].num_parameters
 
-def plan_study(spec: StudySpec, name: str, folder: Path, data: Sequence[Path]) -> PlannedStudy:
-    """`folder` is the output, which may hold the study's earlier runs. `data` are the folders of the tasks' files."""
+
+def plan_study(
+    spec: StudySpec, name: str, folder: Path, data: Sequence[Path], opened: Sequence[BaseModelFiles] = ()
+) -> PlannedStudy:
+    """`folder` is the output, which may hold the study's earlier runs. `data` are the folders of the tasks' files.
+
+    `opened` has each of the spec's `models`.
+    """
     folder = folder.expanduser().resolve()
     if folder.exists() and not is_study(folder) and (folder.is_file() or any(folder.glob("[!.]*"))):
         raise UserError(f"{folder} exists, and isn't a study's folder. Choose another --output.")
-    variants = plan_variants(spec)
-    arms = _prepare_arms(spec, variants, folder)
-    tasks, recipes, probe = {}, {}, None
-    tokenizers = {arm.tokenizer.fingerprint: arm.tokenizer for arm in arms.values()}.values()
-    for task, settings in _task_settings(spec).items():
-        planned = _plan_task(task, spec, settings, data, tokenizers, is_new=not is_study(folder))
-        tasks[canonical(task)], recipes[canonical(task)] = planned
+    if not spec.arms and is_study(folder) and read_plan(folder).variants:
+        raise UserError(f"{folder} holds a study of `ablate`, whose tables would be replaced. Choose another --output.")
+    variants = plan_variants(spec) if spec.arms else []
+    arms, models = _prepare_arms(spec, variants, folder), _plan_models(opened, taken=spec.arms)
+    backbones = {model.name: Backbone(each.name, each.hf_path) for model, each in zip(models, opened, strict=True)}
+    tokenizers = [*(arm.tokenizer for arm in arms.values()), *(each.tokenizer for each in backbones.values())]
+    backends = {tokenizer.fingerprint: tokenizer.backend for tokenizer in tokenizers}.values()
+    # A study that has begun keeps its own rules for labels: see `scoring._earlier_overrides`.
+    checks_labels = not (arms and is_study(folder))
+    listed = with_plain_names(spec.tasks, spec.finetune)
+    for task, overrides in listed.items():  # before any file is read
+        settings_of(task, overrides)
+    tasks = {task: plan_task(task, overrides, data, backends, checks_labels) for task, overrides in listed.items()}
+    recipes, probe = {task: recipe_of(task, each) for task, each in tasks.items()}, None
+    for backbone in backbones.values():
+        check_model(backbone, tasks)
     if spec.probe.rows:
         probe, recipes[PROBE] = _plan_probe(spec, arms, folder)
-    plan = StudyPlan(name=name, seeds=spec.seeds, variants=variants, tasks=tasks, probe=probe, recipes=recipes)
-    return PlannedStudy(folder, plan, arms)
+    plan = StudyPlan(
+        name=name, seeds=spec.seeds, variants=variants, models=models, tasks=tasks, probe=probe, recipes=recipes
+    )
+    return PlannedStudy(folder, plan, arms, backbones)
+
+
+def _plan_models(opened: Sequence[BaseModelFiles], taken: Collection[str]) -> list[FixedModel]:
+    """Each is labelled with its short name. Those that share one get their parent folder's too, and then a number."""
+    models: list[FixedModel] = []
+    for base in opened:
+        path, label = Path(base.name), base.public_name
+        others = [each for each in opened if (each.public_name, each.step) == (label, base.step)]
+        if path.exists() and any(Path(each.name).resolve() != path.resolve() for each in others):
+            label = f"{path.resolve().parent.name}/{label}"
+        label += "" if base.step is None else f" at step {base.step}"
+        candidates = (label if number == 1 else f"{label} ({number})" for number in count(1))
+        label = next(each for each in candidates if each not in (*taken, *(model.label for model in models)))
+        source = None if base.hf_path != base.name else str(path.resolve()) if path.exists() else base.name
+        # A sentence-transformers folder's modules decide its scores too.
+        files = [file for pattern in ("*.json", "[0-9]_*/*") for file in sorted(path.glob(pattern)) if source]
+        modules = [checksum(file) for file in files if file.is_file()]
+        models.append(FixedModel(label=label, checksum=short_hash([base.checksum, modules]), source=source))
+    return models
 
 
 def plan_variants(spec: StudySpec) -> list[ArmVariant]:
@@ -168,66 +204,8 @@ def _pin_init_step(config: Config, is_new: bool) -> Config:
     return config
 
 
-def _task_settings(spec: StudySpec) -> dict[str, FinetuneSettings]:
-    settings = {}
-    for name in spec.tasks:
-        if canonical(name) == "glue":
-            raise UserError("A study takes GLUE's tasks one by one. List those that you want, such as sst2 and mrpc.")
-        with error_context(f"the task {name}"):
-            settings[name] = load_settings(spec.task_overrides(name), find_task(name).defaults)
-    if len(set(map(canonical, settings))) < len(settings):
-        raise UserError("The study lists a task twice. Remove one.")
-    return settings
-
-
-def _plan_task(
-    name: str,
-    spec: StudySpec,
-    settings: FinetuneSettings,
-    data: Sequence[Path],
-    tokenizers: Collection[Tokenizer],
-    is_new: bool,
-) -> tuple[TaskPlan, str]:
-    """Also returns the task's recipe: the hash of all that its scores depend on."""
-    task, overrides, folder = find_task(name), spec.task_overrides(name), _find_task_data(name, data)
-    files = find_files(task, folder, SPLITS)
-    if is_new:
-        splits = read_for_training(task, files, settings).splits
-        for tokenizer in tokenizers:
-            check_tokenizer(tokenizer.backend, splits, files, settings.data)
-    else:  # a study that has begun keeps its own rules for labels: see `scoring._earlier_overrides`
-        splits = read_splits(task, files, settings.data)
-        check_bad_examples(splits, settings.data)
-    examples = labelled(splits["train"])
-    if settings.train.steps or issubclass(task.head, SequenceHead):  # otherwise the steps depend on the tokenizer
-        settings.require_warmup_ends(len(fixed_subset(examples, settings.data.train_rows)), task.name)
-    rules = FinetuneSettings.change_rules()
-    recipe = {each: settings.flat()[each] for each in setting_names(overrides) if not rules[each].in_study}
-    if "optimizer.warmup" in recipe:  # version 1 hashed a number of steps as a float, and its scores must still count
-        warmup = recipe["optimizer.warmup"]
-        recipe["optimizer.warmup"] = "all" if warmup == 1 and isinstance(warmup, float) else float(warmup)
-    recipe |= {split: split_checksum(path) for split, path in files.items()}
-    return TaskPlan(data=str(folder.resolve()), overrides=overrides), _hash(recipe)
-
-
-def _find_task_data(name: str, folders: Sequence[Path]) -> Path:
-    """The first folder that is named after the task or holds one that is, or else the first with suitable files."""
-    task = find_task(name)
-    for folder in folders:
-        if not folder.is_dir():
-            raise UserError(f"--data {folder} is not a folder. Give the folder that holds the tasks' folders.")
-    for folder in folders:
-        if canonical(folder.resolve().name) == task.name or task_folder(task, folder):
-            return folder
-    for folder in folders:
-        with suppress(UserError):
-            find_files(task, folder, SPLITS)
-            return folder
-    raise UserError(f"No --data folder holds the task {task.name}. Add its folder, or choose others with tasks=A,B.")
-
-
 def _plan_probe(spec: StudySpec, arms: dict[str, Run], folder: Path) -> tuple[ProbePlan, str]:
-    """Every arm is probed on the baseline's data. Also returns the probe's recipe, as `_plan_task` does."""
+    """Every arm is probed on the baseline's data. Also returns the probe's recipe, as `recipe_of` does a task's."""
     baseline, *others = arms.values()
     train, valid, data = baseline.train_data, baseline.valid_data, baseline.config.data
     if valid is None:
@@ -237,27 +215,28 @@ def _plan_probe(spec: StudySpec, arms: dict[str, Run], folder: Path) -> tuple[Pr
             raise UserError("The probe needs every arm to accept the first arm's tokens and length. Set probe.rows=0.")
     section = data.model_dump(mode="json", include={"train", "valid", "split", "split_by", "seq_len", "cache"})
     plan, recipe = ProbePlan(data=section, settings=spec.probe), {"seq_len": data.seq_len} | spec.probe.model_dump()
-    version_1_hash = _hash(recipe | {"train": train.sampled_identity, "valid": valid.sampled_identity})
+    version_1_hash = short_hash(recipe | {"train": train.sampled_identity, "valid": valid.sampled_identity})
     if any(folder.glob(f"*/seed-*/scores/{PROBE}-{version_1_hash}.json")):
         return plan, version_1_hash
-    return plan, _hash(recipe | {"train": train.identity, "valid": valid.identity})
-
-
-def _hash(recipe: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:10]
+    return plan, short_hash(recipe | {"train": train.identity, "valid": valid.identity})
 
 
 def estimate_cost(spec: StudySpec, tflops: float | None) -> dict[str, Any]:
     """For `--dry-run`: the cost of the whole study, including any part that is done. This needs no data."""
     variants, seeds = plan_variants(spec), len(spec.seeds)
-    trials = sum(len(task.optimizer.lr) * len(task.run.seed) for task in _task_settings(spec).values())
+    tasks = {task: settings_of(task, own) for task, own in with_plain_names(spec.tasks, spec.finetune).items()}
+    trials = sum(
+        len(each.optimizer.lr) * len(each.run.seed)
+        for task, each in tasks.items()
+        if kind_of(task) not in UNTRAINED_TASKS
+    )
     flops = seeds * sum(variant.most_tokens * variant.flops_per_token for variant in variants)
     return {
         "variants": [variant.model_dump() for variant in variants],
         "seeds": spec.seeds,
         "vocabulary": architecture_of(spec.config(), None)[0].vocab_size,
         "pretrainings": seeds * len(variants),
-        "finetunings": seeds * len(variants) * trials,
+        "finetunings": seeds * (len(variants) + len(spec.models)) * trials,
         "most_tokens": seeds * sum(variant.most_tokens for variant in variants),
         "flops": flops,
         "device_hours": flops / (tflops * 1e12) / 3600 if tflops else None,

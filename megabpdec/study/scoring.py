@@ -1,4 +1,4 @@
-"""Scores one pretrained run of a study: exports its encoder, then fine-tunes that on each task and probes it.
+"""Scores one run of a study: exports its encoder, then scores that on each task and probes it.
 
 The *probe* fits a new MLM head on the frozen encoder, and measures that head's loss and accuracy. The arms' own
 pretraining losses can't be compared, since they come from different heads behind different decoders.
@@ -21,16 +21,22 @@ from megabpdec.data.blend import VALIDATION_SEED, BlendedDataset, build_training
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
-from megabpdec.finetune.job import finetune
 from megabpdec.finetune.labels import CLASS_HEADS
 from megabpdec.finetune.models import Backbone
-from megabpdec.finetune.results import FINETUNE_DEFAULTS_VERSION, VERSION_1_SEQ_LEN, is_from_damaged_encoder
-from megabpdec.finetune.tasks import find_task
+from megabpdec.finetune.results import (
+    BEST_EPOCH_SINCE,
+    FINETUNE_DEFAULTS_VERSION,
+    VERSION_1_SEQ_LEN,
+    is_from_damaged_encoder,
+)
+from megabpdec.finetune.tasks import TASKS
 from megabpdec.finetune.tasks.classification import RegressionHead, SequenceHead
 from megabpdec.finetune.tasks.ner import NERHead
 from megabpdec.optim.lr_scheduler import linear_lr_factor
+from megabpdec.scoring.stored import SCORES_FORMAT
+from megabpdec.scoring.tasks import score_task
 from megabpdec.study.spec import ProbeSettings
-from megabpdec.study.study_dir import PROBE, SCORES_FORMAT, ProbePlan, StudyRun, read_plan
+from megabpdec.study.study_dir import PROBE, ArmVariant, ProbePlan, StudyRun, read_plan
 
 log = logging.getLogger(__name__)
 
@@ -49,27 +55,27 @@ def score_run(study_dir: Path, run_name: str) -> None:
     run = runs[run_name]
     if not run.is_trained:
         raise UserError(f"{run.folder} has not finished pretraining. Run the study's command again.")
-    if not run.encoder_dir.exists():
+    if isinstance(run.variant, ArmVariant) and not run.encoder_dir.exists():
         export(run.folder, run.encoder_dir, run.variant.steps, as_encoder=True)
     for name in run.unscored:
         log.info("Scoring %s.", name)
         if name == PROBE and plan.probe:
             scores = probe(run.encoder_dir, plan.probe) | {"settings": plan.probe.settings.model_dump()}
         else:
-            task = plan.tasks[name]
             # Fine-tuning takes the run's seed, unless the task's overrides give seeds of their own.
-            overrides = [f"run.seed={run.seed}", *_earlier_overrides(run, name), *task.overrides]
-            scores = finetune(name, str(run.encoder_dir), Path(task.data), None, overrides).as_json()
-            scores |= {"settings": overrides, "defaults": FINETUNE_DEFAULTS_VERSION}
+            defaults = [f"run.seed={run.seed}", *_earlier_overrides(run, name)]
+            scores = score_task(name, run.model, plan.tasks[name], defaults)
         SCORES_FORMAT.write(run.score_file(name), scores)
 
 
 def _earlier_overrides(run: StudyRun, task_name: str) -> list[str]:
     """If the study has scores from earlier defaults of `finetune`, the overrides that keep new ones comparable."""
+    if task_name not in TASKS:  # no earlier release had it
+        return []
     runs = run.plan.runs(run.study_dir)
     stored = {other.encoder_dir: scores for other in runs if (scores := other.scores(task_name))}
     version = min((scores.get("defaults", 1) for scores in stored.values()), default=FINETUNE_DEFAULTS_VERSION)
-    task, overrides = find_task(task_name), []
+    task, overrides = TASKS[task_name], ["train.keep_epoch=last"] if version < BEST_EPOCH_SINCE else []
     is_damaged = any(is_from_damaged_encoder(scores, encoder) for encoder, scores in stored.items())
     if is_damaged or (version == 1 and task.head in (RegressionHead, NERHead)):
         raise UserError(
@@ -85,7 +91,7 @@ def _earlier_overrides(run: StudyRun, task_name: str) -> list[str]:
             overrides.append("data.similar_labels=merge")
     if version > 1:
         return overrides
-    max_positions = Backbone(str(run.encoder_dir), str(run.encoder_dir)).max_positions
+    max_positions = Backbone(run.model, run.model).max_positions
     return [*overrides, f"data.seq_len={min(task.seq_len or VERSION_1_SEQ_LEN, max_positions)}"]
 
 

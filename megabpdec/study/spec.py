@@ -1,17 +1,16 @@
 """Reads a study's spec: a YAML file or a shipped study's name, with the command line's overrides on top."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, ValidationError, model_validator
 
 from megabpdec.config import Config, load_config, loading, preset_names
-from megabpdec.config.schema import Listed, NonNegativeInt, PositiveInt, Section, flatten_settings, require
+from megabpdec.config.schema import Listed, NonNegativeInt, Paths, PositiveInt, Section, flatten_settings, require
 from megabpdec.config.validation import explain
-from megabpdec.errors import UserError
+from megabpdec.errors import UserError, error_context
 from megabpdec.slurm.job_script import SlurmRequest
 
 SHIPPED_STUDIES = loading.PRESETS / "studies"
@@ -43,13 +42,14 @@ class ProbeSettings(Section):
 
 
 class StudySpec(Section):
-    base: str  # a preset or a config file
+    base: str = ""  # a preset or a config file
     settings: Overrides = Field(default=[])  # for every arm
-    arms: Annotated[dict[str, Overrides], Field(min_length=1)]  # the first is the baseline
+    arms: dict[str, Overrides] = Field(default={})  # the first is the baseline. `compare` has none
+    models: Paths = Field(default=[])  # scored as they are
     seeds: Annotated[list[Annotated[int, Field(ge=0, lt=1 << 32)]], Listed, Field(min_length=1)] = Field([1, 2, 3])
     equal: Annotated[list[Budget], Listed, Field(min_length=1)] = Field(default=["tokens", "flops"])
-    tasks: dict[str, Overrides] = Field(default={})  # each task's fine-tuning settings
-    finetune: Overrides = Field(default=[])  # for every task
+    tasks: dict[str, Overrides] = Field(default={})  # each task's own settings
+    finetune: Overrides = Field(default=[])  # for every task that fine-tunes
     probe: ProbeSettings = ProbeSettings()
     slurm: SlurmRequest = SlurmRequest()
 
@@ -57,7 +57,8 @@ class StudySpec(Section):
     def _check(self) -> Self:
         for name, listed in (("seeds", self.seeds), ("equal", self.equal)):
             require(len(set(listed)) == len(listed), f"{name} lists a value twice")
-        require(bool(self.tasks or self.probe.rows), "nothing would be scored: list tasks, or raise probe.rows from 0")
+        advice = "list tasks, or raise probe.rows from 0" if self.arms else "list tasks, as in tasks=sst2,similarity"
+        require(bool(self.tasks or self.probe.rows), f"nothing would be scored: {advice}")
         require(len(set(map(str.lower, self.arms))) == len(self.arms), "two arms' names differ only in case")
         for setting in setting_names(self.settings) & SET_PER_RUN.keys():
             raise ValueError(f"a study sets {setting} for each run. Use {SET_PER_RUN[setting]} instead")
@@ -79,15 +80,12 @@ class StudySpec(Section):
                 )
             return config
 
-    def task_overrides(self, task: str) -> list[str]:
-        return [*self.finetune, *self.tasks[task]]
 
-
+COMPARE_SETTINGS = ["seeds", "tasks", *(f"slurm.{name}" for name in SlurmRequest.model_fields if name != "name")]
 # The study's own settings, which the command line takes beside those of pretraining and of `finetune.`.
 STUDY_SETTINGS = [
-    *("base", "arms", "seeds", "equal", "tasks"),
+    *("base", "arms", "models", "equal", *COMPARE_SETTINGS),
     *(f"probe.{name}" for name in ProbeSettings.model_fields),
-    *(f"slurm.{name}" for name in SlurmRequest.model_fields if name != "name"),
 ]
 
 
@@ -95,24 +93,44 @@ def setting_names(overrides: Sequence[str]) -> set[str]:
     return {override.partition("=")[0] for override in overrides}
 
 
-@contextmanager
-def error_context(subject: str) -> Iterator[None]:
-    """Starts the message of any `UserError` with "In <subject>:"."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"In {subject}: {error}") from None
-
-
 def load_study(name: str, overrides: Sequence[str] = ()) -> StudySpec:
     path = loading.find_yaml(name, SHIPPED_STUDIES, Path(), "shipped study")
-    content = _read_study(path)
+    spec = _with_overrides(_read_study(path), overrides, [*loading.DEFAULTS, *STUDY_SETTINGS], f"the study {name}")
+    for field in ("base", "arms"):
+        if not getattr(spec, field):
+            raise UserError(f"{path} has no `{field}`. A study needs a base config and arms: see docs/ablations.md.")
+    return spec
+
+
+def load_comparison(models: Sequence[str], overrides: Sequence[str]) -> StudySpec:
+    """What `compare` runs is a study with no arms."""
+    if len(models) < 2:
+        raise UserError("Give two models or more. The others are compared with the first.")
+    content = {"models": list(models), "tasks": {}, "probe": {"rows": 0}, "slurm": {}}
+    spec = _with_overrides(content, overrides, COMPARE_SETTINGS, "the comparison")
+    if len(spec.seeds) < 2:
+        raise UserError("One seed can't show how much a score varies. Give two or more, as in seeds=1,2,3.")
+    return spec
+
+
+def load_tasks(overrides: Sequence[str]) -> StudySpec:
+    """For `score`, whose command line lists tasks as that of `compare` does."""
+    return _with_overrides({"tasks": {}, "probe": {"rows": 0}}, overrides, ["tasks"], "the command")
+
+
+def _with_overrides(content: dict[str, Any], overrides: Sequence[str], known: Collection[str], what: str) -> StudySpec:
+    """An override such as `sst2.train.epochs=1` is for that task, and one that starts with `finetune.` for all."""
     appended: dict[str, list[str]] = {"settings": [], "finetune": []}
-    for override in overrides:
-        if override.startswith("finetune."):
-            appended["finetune"].append(override.removeprefix("finetune."))
+    by_task: dict[str, list[str]] = {}
+    for override in sorted(overrides, key=lambda override: not override.startswith("tasks=")):
+        first, _, rest = override.partition(".")
+        if first == "finetune":
+            appended["finetune"].append(rest)
             continue
-        setting, value = loading.parse_override(override, [*loading.DEFAULTS, *STUDY_SETTINGS])
+        if first in content["tasks"]:
+            by_task.setdefault(first, []).append(rest)
+            continue
+        setting, value = loading.parse_override(override, known)
         section, _, field = setting.partition(".")
         if setting in loading.DEFAULTS:
             appended["settings"].append(override)
@@ -124,16 +142,17 @@ def load_study(name: str, overrides: Sequence[str] = ()) -> StudySpec:
             content["tasks"] = _resolve_tasks(value, content["tasks"])
         else:
             content[setting] = value
-    for field in ("base", "arms"):
-        if not content.get(field):
-            raise UserError(f"{path} has no `{field}`. A study needs a base config and arms: see docs/ablations.md.")
+
+    def merged(earlier: list[str], later: list[str]) -> dict[str, str]:
+        return dict(override.partition("=")[::2] for override in earlier + later)
+
     try:
-        from_file = StudySpec.model_validate(content)
-        for field, extra in appended.items():  # later overrides win, so the command line's go last
-            content[field] = dict(override.partition("=")[::2] for override in getattr(from_file, field) + extra)
-        return StudySpec.model_validate(content)
+        from_file = StudySpec.model_validate({name: value for name, value in content.items() if value is not None})
+        content |= {field: merged(getattr(from_file, field), extra) for field, extra in appended.items()}
+        content["tasks"] |= {task: merged(from_file.tasks[task], extra) for task, extra in by_task.items()}
+        return StudySpec.model_validate({name: value for name, value in content.items() if value is not None})
     except ValidationError as error:
-        raise UserError(f"In the study {name}: {explain(error)}") from None
+        raise UserError(f"In {what}: {explain(error)}") from None
 
 
 def _read_study(path: Path) -> dict[str, Any]:
@@ -147,6 +166,9 @@ def _read_study(path: Path) -> dict[str, Any]:
     if isinstance(base, str) and base not in preset_names():
         content["base"] = str(path.parent / Path(base).expanduser())
     content["arms"] = _resolve_arms(content.get("arms"), path.parent)
+    if content.get("models"):
+        local = {name: path.parent / Path(name).expanduser() for name in _as_names(content["models"], "models")}
+        content["models"] = [str(found) if found.exists() else name for name, found in local.items()]
     content["tasks"] = _resolve_tasks(content.get("tasks"), {})
     for section in ("probe", "slurm"):
         if not isinstance(content.setdefault(section, {}), dict):

@@ -1,5 +1,6 @@
 """A study's output folder: its stored plan (study.json), and each run's progress and scores. Quick to import."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from pydantic import ValidationError
 from megabpdec.config.migration import IMPLIED_IN_VERSION_1
 from megabpdec.config.schema import Section
 from megabpdec.errors import UserError
+from megabpdec.scoring.stored import SCORES_FORMAT, UNTRAINED_TASKS, TaskPlan, kind_of, score_file_name
 from megabpdec.study.spec import Budget, ProbeSettings
 from megabpdec.training.run_dir import last_metrics, state_of
 from megabpdec.utils.files import VersionedJson
@@ -23,8 +25,11 @@ def _from_version_1(plan: dict[str, Any]) -> dict[str, Any]:
     return plan
 
 
-PLAN_FORMAT = VersionedJson("study", 2, (_from_version_1,))
-SCORES_FORMAT = VersionedJson("scores", 1)
+def _from_version_2(plan: dict[str, Any]) -> dict[str, Any]:
+    return plan | {"models": []}
+
+
+PLAN_FORMAT = VersionedJson("study", 3, (_from_version_1, _from_version_2))
 
 
 class ArmVariant(Section):
@@ -41,9 +46,16 @@ class ArmVariant(Section):
         return f"{self.arm}-{self.steps}-steps"
 
 
-class TaskPlan(Section):
-    data: str
-    overrides: list[str]
+class FixedModel(Section):
+    """A model that is scored as it is, with no pretraining."""
+
+    label: str
+    checksum: str  # so that a model which has changed is scored anew
+    source: str | None  # a Hugging Face name or folder. None for a run or a checkpoint, whose export the study keeps
+
+    @property
+    def name(self) -> str:
+        return f"{re.sub(r'[^A-Za-z0-9_+]+', '-', self.label).strip('-')[-60:]}-{self.checksum}".lstrip("-")
 
 
 class ProbePlan(Section):
@@ -55,6 +67,7 @@ class StudyPlan(Section):
     name: str
     seeds: list[int]
     variants: list[ArmVariant]  # the baseline's come first
+    models: list[FixedModel] = []  # noqa: RUF012  # without variants, the first is the baseline
     tasks: dict[str, TaskPlan]
     probe: ProbePlan | None
     # For each task and the probe, a hash of its settings and data. Scores stored under another hash are ignored.
@@ -62,16 +75,17 @@ class StudyPlan(Section):
 
     def runs(self, folder: Path) -> list["StudyRun"]:
         """Ordered by seed, so that a study that is cut short still has every arm."""
-        return [StudyRun(folder, self, variant, seed) for seed in self.seeds for variant in self.variants]
+        variants: list[ArmVariant | FixedModel] = [*self.variants, *self.models]
+        return [StudyRun(folder, self, variant, seed) for seed in self.seeds for variant in variants]
 
 
 @dataclass(frozen=True)
 class StudyRun:
-    """One pretraining run of a study: a variant with a seed."""
+    """A variant or a fixed model, with a seed."""
 
     study_dir: Path
     plan: StudyPlan
-    variant: ArmVariant
+    variant: ArmVariant | FixedModel
     seed: int
 
     @property
@@ -84,11 +98,17 @@ class StudyRun:
 
     @property
     def encoder_dir(self) -> Path:
-        return self.folder / "encoder"
+        """The export. All the seeds of a fixed model share one."""
+        return (self.folder.parent if isinstance(self.variant, FixedModel) else self.folder) / "encoder"
+
+    @property
+    def model(self) -> str:
+        """What is scored."""
+        return (self.variant.source if isinstance(self.variant, FixedModel) else None) or str(self.encoder_dir)
 
     @property
     def is_trained(self) -> bool:
-        return state_of(self.folder) == "finished"
+        return isinstance(self.variant, FixedModel) or state_of(self.folder) == "finished"
 
     @property
     def tokens(self) -> int:
@@ -97,14 +117,22 @@ class StudyRun:
 
     @property
     def unscored(self) -> list[str]:
-        """The tasks, and the probe, for which this run has no score yet."""
-        return [name for name in self.plan.recipes if not self.score_file(name).is_file()]
+        """The tasks, and the probe, that this run has yet to score."""
+        names = list(self.plan.recipes)
+        if isinstance(self.variant, FixedModel):
+            names = [task for task in self.plan.tasks if not self._is_shared(task) or self.seed == self.plan.seeds[0]]
+        return [name for name in names if not self.score_file(name).is_file()]
 
     def score_file(self, name: str) -> Path:
-        return self.folder / "scores" / f"{name}-{self.plan.recipes[name]}.json"
+        folder = self.folder.parent if self._is_shared(name) else self.folder
+        return folder / "scores" / score_file_name(name, self.plan.recipes[name])
 
     def scores(self, name: str) -> dict[str, Any]:
         return SCORES_FORMAT.read(self.score_file(name)) if self.score_file(name).is_file() else {}
+
+    def _is_shared(self, task: str) -> bool:
+        """Whether the score is the same for every seed."""
+        return isinstance(self.variant, FixedModel) and kind_of(task) in UNTRAINED_TASKS
 
 
 def is_study(folder: Path) -> bool:

@@ -33,11 +33,28 @@ def ranked(
     return sorted(candidates, key=lambda each: sign * each[1])[: config.keep_best]
 
 
+class Scorer:
+    """What training knows of the process that scores its checkpoints. This one scores nothing. No method may wait."""
+
+    def begin(self) -> None:
+        """The run's folder is this job's, and holds no step that will be taken again."""
+
+    def saved(self) -> None:
+        """A new checkpoint is visible."""
+
+    def still_needs(self, steps: list[int]) -> list[int]:
+        """Which of these checkpoints, which are about to be pruned, should stay. The newest is first."""
+        return []
+
+    def end(self) -> None:
+        """The job has saved its last checkpoint."""
+
+
 class Saver:
     """Every rank makes the same calls with the same arguments. The writing thread uses no collectives."""
 
-    def __init__(self, run: Run, engine: Engine, logger: MetricsLogger) -> None:
-        self._run, self._engine, self._logger = run, engine, logger
+    def __init__(self, run: Run, engine: Engine, logger: MetricsLogger, scorer: Scorer) -> None:
+        self._run, self._engine, self._logger, self._scorer = run, engine, logger, scorer
         self._dist_ctx = engine.parallel_dims.dist_ctx
         self._settings, self._folder = run.config.checkpoint, Path(run.config.run.dir)
         self._manager = CheckpointManager(self._folder)
@@ -135,4 +152,5 @@ class Saver:
         write_status(self._folder, Status("running", writer.step))
         log.info("saved %s", path)
         if may_prune:
-            self._manager.prune(writer.step, self._settings.keep, self._protected(progress))
+            self._manager.prune(writer.step, self._settings.keep, self._protected(progress), self._scorer.still_needs)
+        self._scorer.saved()

@@ -108,6 +108,10 @@ def _ineffective_settings(config: Config) -> Iterator[tuple[str, str]]:
         yield "train.batch_rampup train.batch_increment", "train.initial_batch is not set"
     if not config.checkpoint.keep_best:
         yield "checkpoint.best_metric", "checkpoint.keep_best is 0"
+    if not config.score.tasks:
+        yield "score.data score.at score.backlog score.threads score.gpu", "score.tasks is empty"
+    if config.score.slurm is not None or not config.score.start:
+        yield "score.threads score.gpu", "the scorer doesn't run beside training"
     if config.optimizer.name != "muon":
         yield "optimizer.muon_rms optimizer.muon_momentum optimizer.muon_iterations", "optimizer.name is not muon"
     if config.parallel.tensor == 1:

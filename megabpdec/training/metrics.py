@@ -243,13 +243,13 @@ def _start_mlflow(folder: Path, settings: Mapping[str, Any], earlier_id: str | N
 
     def send(steps: Sequence[StepMetrics]) -> None:
         now = int(time.time() * 1000)
-        points = [Metric(_mlflow_name(name), values[name], now, step) for step, values in steps for name in values]
+        points = [Metric(mlflow_name(name), values[name], now, step) for step, values in steps for name in values]
         client.log_batch(run_id, points)
 
     return Tracker(run_id, send, lambda: client.set_terminated(run_id))
 
 
-def _mlflow_name(name: str) -> str:
+def mlflow_name(name: str) -> str:
     """A name that every MLflow store accepts. Distinct names stay distinct, and each is the same after a resume."""
     flat = name.replace("/", " ")  # the file store can't hold both valid_loss and valid_loss/wiki
     allowed = re.sub(r"^\.|[^\w.\- ]", "_", flat)

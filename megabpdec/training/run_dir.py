@@ -1,6 +1,8 @@
 """The files in a run's folder that other commands read, such as status.json. Nothing here is slow to import."""
 
 import json
+import re
+import uuid
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ from megabpdec.utils.files import VersionedJson
 CONFIG = RESOLVED
 LOG = "train.log"
 METRICS = "metrics.jsonl"
+SCORES = "scores"
 STATUS = "status.json"
 TILES_FILE = "tiles.json"
 FIRST_VALIDATION = "validation.step0.json"
@@ -60,6 +63,21 @@ def last_metrics(folder: Path) -> dict[str, Any]:
     with (folder / METRICS).open("rb") as file:
         file.seek(max(0, file.seek(0, 2) - MAX_LINE_BYTES))
         return json.loads(file.readlines()[-1])
+
+
+def scores_of_step(folder: Path, step: int) -> Path:
+    return folder / SCORES / f"step-{step:08}"
+
+
+def scored_steps(folder: Path) -> list[int]:
+    matches = (re.fullmatch(r"step-(\d{8,})", path.name) for path in (folder / SCORES).glob("step-*"))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def set_aside_scores_after(folder: Path, step: int) -> None:
+    """Those steps will be taken again, and may give other weights."""
+    for path in (scores_of_step(folder, later) for later in scored_steps(folder) if later > step):
+        path.rename(path.with_suffix(f".superseded-{uuid.uuid4().hex[:8]}"))
 
 
 class ArmRecord(NamedTuple):

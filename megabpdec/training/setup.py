@@ -233,6 +233,12 @@ def _with_absolute_paths(config: Config, stored_init_from: str | None) -> Config
     def absolute(setting: str, value: Any) -> Any:
         if setting in ("data.train", "data.valid") and value:
             return blend.with_absolute_paths(value, setting)
+        if setting == "score.data":
+            return list(map(absolute_if_local, value))
+        if setting == "score.tasks":
+            return {task: {name: absolute(name, each) for name, each in own.items()} for task, own in value.items()}
+        if setting == "data.path":  # a task's
+            return absolute_if_local(str(value))
         return absolute_if_local(value) if setting in ("data.tokenizer", "distill.teacher") else value
 
     def in_section(section: str, settings: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -241,7 +247,7 @@ def _with_absolute_paths(config: Config, stored_init_from: str | None) -> Config
     for phase in phases_of(config):
         with in_phase(phase.name):
             blend.training_blend(phase.config.data)  # which must be set
-    for section in ("data", "distill"):
+    for section in ("data", "distill", "score"):
         config = config.updated(section, **in_section(section, getattr(config, section))).with_given(config.given)
     phases = {
         name: {section: in_section(section, settings.items()) for section, settings in phase.items()}

@@ -26,13 +26,13 @@ from megabpdec.model.flops import training_flops
 from megabpdec.model.layers import DTYPES
 from megabpdec.objectives.batch import Batch, LossTerms
 from megabpdec.training.attention_tiles import with_tiles_of_run
-from megabpdec.training.checkpointing import Saver, ranked
+from megabpdec.training.checkpointing import Saver, Scorer, ranked
 from megabpdec.training.dataloader import StepData, prefetched
 from megabpdec.training.metrics import MainRankLogger, Metrics, MetricsLogger, PendingStep
 from megabpdec.training.out_of_memory import explain_out_of_memory
 from megabpdec.training.preflight import claim_folder, holds_a_run, kernel_of, preflight, wait_until_visible
 from megabpdec.training.run import Run
-from megabpdec.training.run_dir import Status, write_phases, write_status
+from megabpdec.training.run_dir import Status, set_aside_scores_after, write_phases, write_status
 from megabpdec.training.setup import next_phase, set_up_rank
 from megabpdec.training.signals import STOP_REASONS, Flags, StopSignals, stop_reason
 from megabpdec.training.summary import describe_run
@@ -43,7 +43,13 @@ MAX_SKIPPED_STEPS = 20  # in a row; more than fp16 needs to halve its loss scale
 SLOW_STEP_SECONDS = 2  # with slower steps, running ahead gains nothing and delays the answer to a signal
 
 
-def train(config: Config, dist_ctx: DistContext, signals: StopSignals, watchdog: Watchdog) -> Status:
+def train(
+    config: Config,
+    dist_ctx: DistContext,
+    signals: StopSignals,
+    watchdog: Watchdog,
+    plan_scorer: Callable[[Run], Scorer],
+) -> Status:
     """Starts the run in `run.dir` or resumes it, and trains until it is finished or is asked to stop."""
     folder = Path(config.run.dir).expanduser().resolve()
     config = config.updated("run", dir=str(folder))
@@ -54,6 +60,8 @@ def train(config: Config, dist_ctx: DistContext, signals: StopSignals, watchdog:
             stack.enter_context(claim_folder(folder, dist_ctx))
         run, precision = preflight(config, dist_ctx)
         config, done = run.config, run.start.progress.step  # with the settings that a resumed run keeps
+        with dist_ctx.sync_errors():
+            scorer = plan_scorer(run) if config.score.tasks and dist_ctx.is_main else Scorer()
         if not exists:
             stack.enter_context(claim_folder(folder, dist_ctx, is_new=True))
 
@@ -73,14 +81,15 @@ def train(config: Config, dist_ctx: DistContext, signals: StopSignals, watchdog:
                 if reason := stop_reason(_any_rank(dist_ctx, signals.poll())()):
                     return _finish(config, dist_ctx, done, reason)
                 summary = [("phase", f"{run.name} begins")] if logger else list(describe_run(run))
-                logger = logger or _open_logger(run, last, dist_ctx, stack)
+                logger = logger or _open_logger(run, last, scorer, dist_ctx, stack)
                 logger.begin_phase(run.config)
                 for topic, text in [*summary, *trainer.choices.items()]:
                     if text:
                         log.info("%-10s  %s", topic, text)
                 steps = range(done + 1, min(last, run.plan.steps[-1]) + 1)
-                done, reason = trainer.train(steps, logger, signals, watchdog)
+                done, reason = trainer.train(steps, logger, scorer, signals, watchdog)
             if done == last or reason != "stop_step":
+                scorer.end()
                 return _finish(config, dist_ctx, done, reason)
 
             # The next phase starts from the checkpoint, exactly as it would in a new job.
@@ -101,7 +110,7 @@ def _build_trainer(run: Run, dist_ctx: DistContext, precision: str, watchdog: Wa
     return trainer
 
 
-def _open_logger(run: Run, last: int, dist_ctx: DistContext, stack: ExitStack) -> MetricsLogger:
+def _open_logger(run: Run, last: int, scorer: Scorer, dist_ctx: DistContext, stack: ExitStack) -> MetricsLogger:
     """Also clears the run's folder of any steps after the one that it resumes from."""
     folder, done = Path(run.config.run.dir), run.start.progress.step
     with dist_ctx.sync_errors():
@@ -109,6 +118,8 @@ def _open_logger(run: Run, last: int, dist_ctx: DistContext, stack: ExitStack) -
         if dist_ctx.is_main:
             write_phases(folder, {phase.name: phase.plan.steps for phase in run.each_phase()})
             CheckpointManager(folder).go_back_to(done)
+            set_aside_scores_after(folder, done)
+            scorer.begin()
     return logger
 
 
@@ -157,7 +168,9 @@ class Trainer:
         pending.launched(losses | {"grad_norm": grad_norm, "tokens": counts["tokens"], "lr": lr})
         return pending
 
-    def train(self, steps: range, logger: MetricsLogger, signals: StopSignals, watchdog: Watchdog) -> tuple[int, str]:
+    def train(
+        self, steps: range, logger: MetricsLogger, scorer: Scorer, signals: StopSignals, watchdog: Watchdog
+    ) -> tuple[int, str]:
         """The training loop. Returns the last step taken, which is saved, and the reason for stopping there.
 
         To keep a GPU busy, the host runs ahead: it queues each step before it reads the previous step's metrics and
@@ -168,7 +181,7 @@ class Trainer:
                 logger.log_first_validation(self.validate())
 
         with ExitStack() as stack, ExitStack() as profiler:
-            saver = stack.enter_context(closing(Saver(self.run, self.engine, logger)))
+            saver = stack.enter_context(closing(Saver(self.run, self.engine, logger, scorer)))
             data_loader = stack.enter_context(closing(self.data_loader(steps)))
 
             def exchange_flags() -> Callable[[], Flags]:

@@ -73,7 +73,7 @@ def test_a_second_job_on_one_output_is_refused_before_it_trains(backbone, toy_da
 
     def others():
         with monkeypatch.context() as patch:
-            patch.delattr(job, "_train_each_seed")
+            patch.delattr(job, "Trials")
             for start in (
                 lambda: finetune("classify", backbone, data, tmp_path / "link", BRIEF),
                 lambda: finetune_glue(backbone, excerpts / "glue", output, BRIEF),

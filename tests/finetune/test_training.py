@@ -1,6 +1,5 @@
 import json
 import statistics
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -94,7 +93,9 @@ def test_an_epoch_takes_every_sample_once_and_micro_batches_have_little_padding(
     assert sorted(first) == sorted(second) == list(range(10)) and first != second
 
     samples, _ = prepared("classify", backbone, toy_data("classify"), [])
-    groups = micro_batches(samples, range(len(samples)), 100, torch.device("cpu"))
+    groups = micro_batches(
+        [len(sample.inputs.ids) for sample in samples], range(len(samples)), 100, torch.device("cpu")
+    )
     assert sorted(index for group in groups for index in group) == list(range(len(samples)))
     for lengths in ([len(samples[index].inputs.ids) for index in group] for group in groups):
         assert max(lengths) * len(lengths) - sum(lengths) <= MAX_CPU_PADDING
@@ -102,8 +103,7 @@ def test_an_epoch_takes_every_sample_once_and_micro_batches_have_little_padding(
 
 @pytest.mark.parametrize(("lengths", "sizes"), [([512] * 33, [32, 1]), ([9] * 28 + [8192] * 3, [2, 2, 27])])
 def test_long_texts_go_in_smaller_micro_batches_on_a_gpu(lengths, sizes):
-    samples = [SimpleNamespace(inputs=SimpleNamespace(ids=range(length))) for length in lengths]
-    assert list(map(len, micro_batches(samples, range(len(samples)), 32, torch.device("cuda")))) == sizes
+    assert list(map(len, micro_batches(lengths, range(len(lengths)), 32, torch.device("cuda")))) == sizes
 
 
 @pytest.mark.parametrize("task", CLASSES)

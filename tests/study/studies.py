@@ -5,7 +5,8 @@ import random
 
 import yaml
 
-from megabpdec.study.study_dir import PLAN_FILE, PLAN_FORMAT, SCORES_FORMAT, StudyPlan
+from megabpdec.scoring.stored import SCORES_FORMAT
+from megabpdec.study.study_dir import PLAN_FILE, PLAN_FORMAT, StudyPlan
 from tests.jobs import TOY
 
 ARMS = {"mlm": {"decoder.layers": 0, "objective.hide": "none"}, "bpdec": {"decoder.layers": 1}}

@@ -55,6 +55,9 @@ class FinetuneTask:
     seq_len: int | None = None  # an upper limit on the default of data.seq_len
     defaults: Mapping[str, Any] = field(default_factory=dict)  # settings whose defaults differ for this task
 
+    def uses(self, setting: str) -> bool:
+        return issubclass(self.head, HEADS_THAT_USE.get(setting, TaskHead))
+
 
 def _glue(
     name: str,
@@ -149,6 +152,11 @@ HEADS_THAT_USE: dict[str, tuple[type[TaskHead], ...]] = {
     "answer.question_len": (SquadHead,),
     "answer.max_len": (SquadHead,),
     "answer.null_threshold": (Squad2Head,),
+    **{
+        setting: ()
+        for setting in FINETUNE_SETTINGS
+        if setting.startswith(("embedding.", "data.negative", "data.split"))
+    },
 }
 FOR_TRAINING = (
     "optimizer.",
@@ -157,6 +165,8 @@ FOR_TRAINING = (
     "data.train_rows",
     "train.epochs",
     "train.steps",
+    "train.keep_epoch",
+    "embedding.temperature",
     "train.global_batch",
 )
 
@@ -173,11 +183,11 @@ def find_task(name: str) -> FinetuneTask:
     return TASKS[canonical(name)]
 
 
-def warn_of_unused_settings(task: FinetuneTask, overrides: Sequence[str], trains: bool) -> None:
+def warn_of_unused_settings(name: str, uses: Callable[[str], bool], overrides: Sequence[str], trains: bool) -> None:
     given = dict(parse_override(text, FINETUNE_SETTINGS) for text in overrides)
     for setting in given:
-        if not issubclass(task.head, HEADS_THAT_USE.get(setting, TaskHead)):
-            log.warning(f"{setting} has no effect on the task {task.name}.")
+        if not uses(setting):
+            log.warning(f"{setting} has no effect on the task {name}.")
         elif not trains and setting.startswith(FOR_TRAINING):
             log.warning(f"{setting} has no effect on `evaluate`, which doesn't train.")
         elif setting == "train.epochs" and given.get("train.steps"):

@@ -109,6 +109,10 @@ class TaskHead(ABC):
     @abstractmethod
     def scores(self, labels: Sequence[Any], predictions: Sequence[Any]) -> Scores: ...
 
+    def counts(self, labels: Sequence[Any]) -> dict[str, int]:
+        """How much data the scores are from."""
+        return {"examples": len(labels)}
+
     @abstractmethod
     def write_predictions(self, path: Path, examples: Sequence[TaskExample], predictions: Sequence[Any]) -> None:
         """`examples` includes those that were skipped. Their prediction is None."""

@@ -5,6 +5,7 @@ Long texts are read in sliding windows.
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -62,6 +63,14 @@ def _first_tokens(words: Sequence[str], tokens: TokenizedText) -> np.ndarray:
     following = np.searchsorted(tokens.ends[with_text], starts, side="right")
     is_in_word = np.append(tokens.starts[with_text], len(tokens.text))[following] < starts + lengths
     return np.where(is_in_word, np.append(with_text, -1)[following], -1)
+
+
+def _entity_scores(true: int, predicted: int, correct: int) -> Scores:
+    return {
+        "f1": percent(2 * correct, true + predicted),
+        "precision": percent(correct, predicted),
+        "recall": percent(correct, true),
+    }
 
 
 class NERHead(TaskHead):
@@ -131,15 +140,26 @@ class NERHead(TaskHead):
         return tags
 
     def scores(self, labels: Sequence[list[str]], predictions: Sequence[list[str]]) -> Scores:
-        """Micro-averaged over whole entities: an entity is right only if its kind and both ends are."""
-        pairs = list(zip(map(entities_in, labels), map(entities_in, predictions), strict=True))
-        correct = sum(len(true & predicted) for true, predicted in pairs)
-        num_true, num_predicted = sum(len(true) for true, _ in pairs), sum(len(predicted) for _, predicted in pairs)
-        return {
-            "f1": percent(2 * correct, num_true + num_predicted),
-            "precision": percent(correct, num_predicted),
-            "recall": percent(correct, num_true),
-        }
+        """Micro-averaged over whole entities, and by type. An entity is right only if its type and both ends are."""
+        true, predicted, correct = Counter[str](), Counter[str](), Counter[str]()
+        for in_labels, found in zip(map(entities_in, labels), map(entities_in, predictions), strict=True):
+            for counter, entities in ((true, in_labels), (predicted, found), (correct, in_labels & found)):
+                counter.update(entity.kind for entity in entities)
+        scores = _entity_scores(true.total(), predicted.total(), correct.total())
+        for kind in self._kinds:
+            of_kind = _entity_scores(true[kind], predicted[kind], correct[kind])
+            scores |= {f"{metric}/{kind}": value for metric, value in of_kind.items()}
+        return scores
+
+    def counts(self, labels: Sequence[list[str]]) -> dict[str, int]:
+        true = Counter(entity.kind for tags in labels for entity in entities_in(tags))
+        by_kind = {f"entities/{kind}": true[kind] for kind in self._kinds}
+        return {"examples": len(labels), "entities": true.total(), **by_kind}
+
+    @property
+    def _kinds(self) -> list[str]:
+        """The named types of entity that the model has outputs for."""
+        return sorted({label[2:] for label in self.output_labels} - {""})
 
     def write_predictions(self, path: Path, examples: Sequence[TaskExample], predictions: Sequence[Any]) -> None:
         """Every sentence keeps its place. The words of a skipped one get CoNLL's mark for a missing value."""

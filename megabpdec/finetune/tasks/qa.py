@@ -140,6 +140,10 @@ class Squad2Head(SquadHead):
                 scores |= _mean_scores(by_question[chosen], prefix)
         return scores | _best_null_threshold(labels, predictions)
 
+    def counts(self, labels: Sequence[list[Answer]]) -> dict[str, int]:
+        answered = sum(map(bool, labels))
+        return {"examples": len(labels), "has_answer_examples": answered, "no_answer_examples": len(labels) - answered}
+
     def write_predictions(self, path: Path, examples: Sequence[TaskExample], predictions: Sequence[Any]) -> None:
         super().write_predictions(path, examples, predictions)
         pairs = zip(examples, predictions, strict=True)

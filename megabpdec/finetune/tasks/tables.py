@@ -39,9 +39,9 @@ class TableReader:
         """One example for each row, so that an example's position is its row's."""
         dialect = replace(self.dialect, quotes=data.quotes)
         table = read_table(path, self._columns(data, labelled), data.encoding, dialect)
-        _refuse_doubtful_quotes(path, table)
-        _log_columns(path, table, data)
-        rows = [(f"{path} {table.unit} {row.line}", row.content) for row in _data_rows(table)]
+        refuse_doubtful_quotes(path, table)
+        log_columns(path, table, data)
+        rows = [(f"{path} {table.unit} {row.line}", row.content) for row in data_rows(table)]
         parse_label = None
         if labelled:
             labels = {location: cells["label"] for location, cells in rows if isinstance(cells, dict)}
@@ -101,7 +101,7 @@ class TableReader:
             return example._replace(problem=str(error))
 
 
-def _refuse_doubtful_quotes(path: Path, table: Table) -> None:
+def refuse_doubtful_quotes(path: Path, table: Table) -> None:
     if table.doubtful_quotes:
         line, _, cell = table.doubtful_quotes
         raise UserError(
@@ -110,7 +110,7 @@ def _refuse_doubtful_quotes(path: Path, table: Table) -> None:
         )
 
 
-def _log_columns(path: Path, table: Table, data: DataSettings) -> None:
+def log_columns(path: Path, table: Table, data: DataSettings) -> None:
     if table.names:
         ignored = [name for name in table.header[:30] if name.strip() and name not in table.names.values()]
         roles = ", ".join(f"data.{role} is {name!r}" for role, name in table.names.items())
@@ -119,7 +119,7 @@ def _log_columns(path: Path, table: Table, data: DataSettings) -> None:
         log.warning(f"data.quotes has no effect on {path}, which is not CSV or TSV.")
 
 
-def _data_rows(table: Table) -> list[Record]:
+def data_rows(table: Table) -> list[Record]:
     """The rows as a spreadsheet and pandas both count them. A row of empty cells counts, unless no other follows."""
 
     def reason(row: Record) -> str:
