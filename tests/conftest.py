@@ -67,6 +67,21 @@ def tokenizer(manual):
 
 
 @pytest.fixture(scope="session")
+def task_files(manual, tmp_path_factory):
+    from tests.task_files import write_tasks
+
+    return write_tasks(tmp_path_factory.mktemp("tasks"), manual)
+
+
+@pytest.fixture(scope="session")
+def encoder(tokenizer, tmp_path_factory):
+    """The folder of a small BERT with random weights."""
+    from tests.task_files import random_encoder
+
+    return random_encoder(tmp_path_factory.mktemp("encoder"), tokenizer)
+
+
+@pytest.fixture(scope="session")
 def trainings(manual, common_folder):
     return Trainings(manual / "all", common_folder)
 

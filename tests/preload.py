@@ -10,7 +10,7 @@ import transformers.models.bert.modeling_bert  # noqa: F401
 
 import megabpdec.cli
 import megabpdec.engine.deepspeed_backend
-import megabpdec.finetune.job
+import megabpdec.scoring.launcher
 import megabpdec.training.trainer  # noqa: F401
 
 gc.freeze()  # or each child's garbage collector would walk these modules, and so copy their pages

@@ -7,6 +7,15 @@ settings:
   optimizer: {lr: 3e-4}
   checkpoint: {every: 100, keep: 1}
 arms: choices
+models: [google/bert_uncased_L-2_H-128_A-2]  # if the study can't tell this from the arms, it can't tell anything
 seeds: [1, 2, 3, 4, 5]
 equal: [flops]
-probe: {rows: 8, valid_rows: 8}
+finetune: {optimizer.lr: 5e-4, train.epochs: 1, train.precision: fp32}
+tasks:
+  mlm:
+  classify/authors: {train.epochs: 2}
+  sst2: {data.train_rows: 10000}
+  stsb:
+  similarity:
+  retrieval:
+probe: {rows: 0}

@@ -227,24 +227,17 @@ class Backbone:
         return InputBuilder(self.backend, seq_len, data.stride or seq_len // 3)
 
     def load_for_evaluation(self, head: TaskHead, dist_ctx: DistContext) -> FinetuneTrainer:
-        self._require_rows_for_tokens()
+        if self._pieces_of_new_tokens:
+            raise UserError(
+                f"{self.name} has a vocabulary of {self.config.vocab_size:,}, but its tokenizer has "
+                f"{self.tokenizer.vocab_size:,}. Save the tokenizer that it was fine-tuned with into that folder."
+            )
         model = self._load(self._hf_class(type(head)), self.config, "required")
         return self._trainer(model, head, dist_ctx, is_new_head=False)
-
-    def load_masked_lm(self) -> Any:
-        self._require_rows_for_tokens()
-        return self._load("ForMaskedLM", self.config, "pretrained")
 
     def load_encoder(self, dropout: float | None = None) -> Any:
         """The encoder without any head."""
         return self._with_new_tokens(self._load("", self._config_with(dropout), "new"))
-
-    def _require_rows_for_tokens(self) -> None:
-        if self._pieces_of_new_tokens:
-            raise UserError(
-                f"{self.name} has a vocabulary of {self.config.vocab_size:,}, but its tokenizer has "
-                f"{self.tokenizer.vocab_size:,}. Save the tokenizer that it was trained with into that folder."
-            )
 
     def _config_with(self, dropout: float | None) -> Any:
         config = copy.deepcopy(self.config)
@@ -303,14 +296,9 @@ class Backbone:
         text += f"`{METADATA_FILE}` has its settings and its scores on the dev data."
         write_card(folder, ModelCard({"library_name": library, "tags": ["megabpdec"]}, text), self.provenance)
 
-    def _load(
-        self, hf_class: str, config: Any, stored_head: Literal["pretrained", "required", "expected", "new"]
-    ) -> Any:
-        """Checks that the files hold the whole encoder, and says which other tensors they lack.
-
-        A `pretrained` head is required too, but the files may hold other heads beside it.
-        """
-        model_class, is_required = model_class_for(config, hf_class), stored_head in ("pretrained", "required")
+    def _load(self, hf_class: str, config: Any, stored_head: Literal["required", "expected", "new"]) -> Any:
+        """Checks that the files hold the whole encoder, and says which other tensors they lack."""
+        model_class = model_class_for(config, hf_class)
         state_dict = {key: tensor.read().float() for key, tensor in self._tensors.items()}
         with self._explaining_errors():
             model, report = model_class.from_pretrained(
@@ -327,15 +315,13 @@ class Backbone:
         require_layers_used(self.folder, [key.removeprefix(prefix) for key in unused], base_names)
         missing = [key for key in model.state_dict() if key in report["missing_keys"]]
         for key in missing:
-            if stored_head == "pretrained" and not key.startswith(encoder):
-                raise UserError(f"{self.name} has no masked-LM head: it lacks {key}. Choose a pretrained model.")
-            if is_required or (key.startswith(encoder) and "pooler" not in key):
+            if stored_head == "required" or (key.startswith(encoder) and "pooler" not in key):
                 raise missing_tensor(self.folder, key, self._tensors)
         for key, found, expected in sorted(report["mismatched_keys"]):
-            if is_required or key.startswith(encoder):
+            if stored_head == "required" or key.startswith(encoder):
                 raise wrong_shape(self.folder, key, found, expected)
             missing.append(key)
-        dropped = [key for key in unused if stored_head in ("required", "expected") or key.startswith(encoder)]
+        dropped = [key for key in unused if stored_head != "new" or key.startswith(encoder)]
         if dropped:
             self._log_once(logging.WARNING, f"These tensors of {self.name} are not used: {list_some(dropped)}.")
         if missing and hf_class:  # a bare encoder lacks at most its pooler, which nothing reads

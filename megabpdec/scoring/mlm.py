@@ -4,17 +4,23 @@ A document's targets depend only on its number and its tokens, so models that sh
 """
 
 import math
+import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from megabpdec.convert.verify import TARGETS_PER_CHUNK, hf_logits
+from megabpdec.convert.adapt import with_added_tokens
+from megabpdec.convert.hf.model import write_hf
+from megabpdec.convert.hf.reading import read_hf
+from megabpdec.convert.pretrained import Pretrained
+from megabpdec.convert.verify import TARGETS_PER_CHUNK, hf_logits, load_in_transformers
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
 from megabpdec.finetune.models import Backbone
@@ -65,6 +71,20 @@ def read_options(settings: FinetuneSettings) -> ReadOptions:
     return ReadOptions(key=data.text or ReadOptions.key, encoding=data.encoding, skip_bad=data.skip_bad)
 
 
+def open_masked_lm(backbone: Backbone) -> Pretrained:
+    model = with_added_tokens(read_hf(backbone.folder.name))
+    if not model.has_head:
+        raise UserError(f"{backbone.name} has no masked-LM head, so it has no such loss. Choose a pretrained model.")
+    return model
+
+
+def load_masked_lm(backbone: Backbone) -> Any:
+    """By way of an import, so that a model scores the same as a run that starts from it and learns nothing."""
+    with tempfile.TemporaryDirectory(prefix="megabpdec-", ignore_cleanup_errors=True) as temporary:
+        write_hf(open_masked_lm(backbone), Path(temporary, "model"), torch.float32)
+        return load_in_transformers(Path(temporary, "model"))
+
+
 def assess_mlm(
     backbone: Backbone, documents: Iterable[str], count: int, settings: FinetuneSettings, dist_ctx: DistContext
 ) -> Assessment:
@@ -72,7 +92,7 @@ def assess_mlm(
     sums = np.zeros((FOLDS, len(COLUMNS)))
     with dist_ctx.sync_errors(), ProgressBar("Scoring", count, "documents", visible=dist_ctx.is_main) as progress:
         seq_len = backbone.input_builder(settings.data, DEFAULT_SEQ_LEN).seq_len
-        runner = ModelRunner(backbone.load_masked_lm(), settings, backbone.tokenizer.id_of("pad_token"), dist_ctx)
+        runner = ModelRunner(load_masked_lm(backbone), settings, backbone.tokenizer.id_of("pad_token"), dist_ctx)
 
         def samples() -> Iterator[MaskedSample]:
             passages_before = 0

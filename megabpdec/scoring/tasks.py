@@ -34,6 +34,7 @@ from megabpdec.finetune.tasks.classification import SequenceHead
 from megabpdec.finetune.tasks.skipping import check_bad_examples, labelled
 from megabpdec.finetune.tasks.split_files import find_files
 from megabpdec.scoring.evaluations import EVALUATIONS, evaluate_encoder
+from megabpdec.scoring.mlm import open_masked_lm
 from megabpdec.scoring.stored import UNTRAINED_TASKS, TaskPlan, kind_of
 
 log = logging.getLogger(__name__)
@@ -130,7 +131,7 @@ def check_model(backbone: Backbone, tasks: Mapping[str, TaskPlan]) -> None:
         with error_context(f"the task {task}"):
             backbone.require_positions(settings.data.seq_len)
             if kind_of(task) == "mlm":
-                backbone.load_masked_lm()
+                open_masked_lm(backbone)
             elif kind_of(task) in EVALUATIONS:
                 SentenceModel(encoder, TextEncoder(backbone, settings).spec, backbone.folder)
 

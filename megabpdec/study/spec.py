@@ -11,6 +11,7 @@ from megabpdec.config import Config, load_config, loading, preset_names
 from megabpdec.config.schema import Listed, NonNegativeInt, Paths, PositiveInt, Section, flatten_settings, require
 from megabpdec.config.validation import explain
 from megabpdec.errors import UserError, error_context
+from megabpdec.finetune.settings import FINETUNE_SETTINGS
 from megabpdec.slurm.job_script import SlurmRequest
 
 SHIPPED_STUDIES = loading.PRESETS / "studies"
@@ -130,6 +131,8 @@ def _with_overrides(content: dict[str, Any], overrides: Sequence[str], known: Co
         if first in content["tasks"]:
             by_task.setdefault(first, []).append(rest)
             continue
+        if override.partition("=")[0] in set(FINETUNE_SETTINGS) - set(known):
+            raise UserError(f"Write finetune.{override} for all the tasks that fine-tune, or TASK.{override} for one.")
         setting, value = loading.parse_override(override, known)
         section, _, field = setting.partition(".")
         if setting in loading.DEFAULTS:

@@ -101,6 +101,17 @@ def test_entities_agree_with_seqeval_on_ill_formed_tags_too(tags, data):
     assert NERHead([], FinetuneSettings()).scores(*both) == times_100(**expected)
 
 
+@given(st.lists(two_columns(st.sampled_from(["O", "B-a", "I-a", "B-b", "I-b"])), min_size=1, max_size=4))
+def test_scores_by_type_agree_with_seqevals_report(sentences):
+    labels, predictions = ([*column, ["B-a", "B-b"]] for column in zip(*sentences, strict=True))
+    head, report = NERHead(["O", "B-a", "B-b"], FinetuneSettings()), seqeval.classification_report
+    found, expected = head.scores(labels, predictions), report(labels, predictions, output_dict=True)
+    for kind in "ab":
+        ours = [found[f"{metric}/{kind}"] / 100 for metric in ("f1", "precision", "recall")]
+        assert ours == pytest.approx([expected[kind][metric] for metric in ("f1-score", "precision", "recall")])
+        assert head.counts(labels)[f"entities/{kind}"] == expected[kind]["support"]
+
+
 @pytest.mark.parametrize(
     ("labels", "predicted", "exact_match", "f1"),
     [

@@ -1,4 +1,5 @@
 import json
+import re
 import statistics
 
 import pytest
@@ -117,7 +118,8 @@ def test_a_task_is_learnt_and_saved_as_an_hf_model(backbone, toy_data, tmp_path,
     _, loading = getattr(transformers, f"AutoModel{CLASSES[task]}").from_pretrained(output, output_loading_info=True)
     assert not any(loading.values())
     again = evaluate(task, str(output), data, tmp_path / "again")
-    assert again == pytest.approx(result.scores | {"score": result.score, "examples": 41}, abs=1e-3)
+    assert again == pytest.approx(result.scores | {"score": result.score, **result.counts}, abs=1e-3)
+    assert result.counts["examples"] == 41
     written, rewritten = (
         {path.name: path.read_text() for path in folder.iterdir()}
         for folder in (tmp_path / "model.predictions", tmp_path / "again")
@@ -143,6 +145,21 @@ def test_a_grid_keeps_the_best_seed_of_the_best_rate(backbone, toy_data, tmp_pat
     assert evaluate("regress", str(tmp_path), data, None)["score"] == pytest.approx(best, abs=1e-3)
     alone = finetune("regress", backbone, data, None, [*short, "optimizer.lr=1e-2", "run.seed=2"])
     assert alone.trials[0] in result.trials and alone.spread == {}
+
+
+def test_the_best_epoch_is_scored_and_saved(backbone, toy_data, tmp_path, caplog):
+    """The dev labels contradict the training labels, so the model gets worse as it learns."""
+    data = toy_data("regress")
+    rows = [json.loads(line) for line in (data / "dev.jsonl").read_text().splitlines()]
+    (data / "dev.jsonl").write_text("\n".join(json.dumps(row | {"label": 9 - row["label"]}) for row in rows))
+    options = [*EXACT, "optimizer.lr=3e-3", "train.epochs=3"]
+    with caplog.at_level("INFO"):
+        best = finetune("regress", backbone, data, tmp_path / "best", options)
+    by_epoch = [float(found) for found in re.findall(r"on 41 dev examples, pearson (\S+),", caplog.text)]
+    last = finetune("regress", backbone, data, None, [*options, "train.keep_epoch=last"])
+    assert (best.best_trial.epoch, last.best_trial.epoch) == (1, 3) and by_epoch[0] > by_epoch[2] + 1
+    assert [best.scores["pearson"], last.scores["pearson"]] == pytest.approx(by_epoch[::2], abs=0.01)
+    assert evaluate("regress", str(tmp_path / "best"), data, None)["score"] == pytest.approx(best.score, abs=1e-3)
 
 
 def test_a_rate_is_judged_by_its_mean_and_not_by_its_luckiest_seed():

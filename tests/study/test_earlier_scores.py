@@ -13,5 +13,7 @@ from megabpdec.study.study_dir import read_plan
 def test_labels_are_read_as_they_were_for_the_stored_scores(version):
     folder = Path(__file__).parents[1] / "stored" / version / "study"
     [run] = read_plan(folder).runs(folder)
-    data = load_settings(_earlier_overrides(run, "classify"), {}).data
+    settings = load_settings(_earlier_overrides(run, "classify"), {})
+    data = settings.data
+    assert settings.train.keep_epoch == "last"
     assert (data.similar_labels, data.placeholders, data.max_lost) == ("merge", [], 1)

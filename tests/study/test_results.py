@@ -3,7 +3,8 @@
 import pytest
 from scipy import stats
 
-from megabpdec.study.results import collect_results, confidence_interval, result_lines
+from megabpdec.scoring.intervals import confidence_interval
+from megabpdec.study.results import collect_results, result_lines
 from tests.study.studies import made_up_study
 
 SCORES = {
@@ -16,7 +17,7 @@ SCORES = {
 
 
 def test_the_margin_has_the_printed_tables_t():
-    assert confidence_interval([1, 2, 3]).margin == pytest.approx(4.303 / 3**0.5, abs=1e-3)
+    assert confidence_interval([[1], [2], [3]]).margin == pytest.approx(4.303 / 3**0.5, abs=1e-3)
 
 
 def test_scores_and_paired_differences_match_scipys_tests(tmp_path):
@@ -34,5 +35,5 @@ def test_scores_and_paired_differences_match_scipys_tests(tmp_path):
 def test_the_table_says_where_seeds_are_missing(tmp_path):
     lines = [line.split("|") for line in result_lines(collect_results(made_up_study(tmp_path, SCORES)))]
     shown = {cells[1].strip(): cells[4].strip() for cells in lines if len(cells) == 6}
-    assert shown["steady"] == "76.17 ± 12.92 (+1.00 ± 0.25) *" and shown["partial"].endswith(") [n=2]")
-    assert (shown["single"], shown["none"]) == ("60.00 (-20.50) [n=1]", "-")
+    assert shown["steady"] == "76.17 ± 12.92 (+1.00 ± 0.25, better)" and shown["partial"].endswith(", noise) [n=2]")
+    assert (shown["single"], shown["none"]) == ("60.00 (-20.50, can't tell) [n=1]", "-")

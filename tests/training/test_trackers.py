@@ -121,13 +121,13 @@ def records_in(path):
             place += left
 
 
-def losses_in_wandb(folder):
+def losses_in_wandb(folder, metric="loss"):
     from wandb.proto.wandb_internal_pb2 import Record
 
     for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
         for record in map(Record.FromString, records_in(path)):
             if logged := {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}:
-                yield path.stem, logged["step"], logged.get("loss")
+                yield path.stem, logged["step"], logged.get(metric)
 
 
 @pytest.mark.slow
