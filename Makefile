@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Many containers set this. The tests start hundreds of processes, and each would compile our source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-cuda install-transformers4 demo test test-quick test-slow test-cuda gpu-check lint format docs
+.PHONY: install install-cuda install-transformers4 demo test test-quick test-slow test-rare test-cuda gpu-check lint format docs
 
 install: $(INSTALLED)
 
@@ -42,7 +42,7 @@ demo: install
 	sh demo/run.sh runs/demo
 
 # These start more ranks than a machine has GPUs. gpu-check is what tests a GPU.
-test test-quick test-slow: export CUDA_VISIBLE_DEVICES =
+test test-quick test-slow test-rare: export CUDA_VISIBLE_DEVICES =
 
 # The linters run beside pytest, which leaves the cores idle while it starts.
 test: install install-transformers4
@@ -52,7 +52,10 @@ test-quick: install install-transformers4
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-slow: install install-transformers4
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'slow and not rare'
+
+test-rare: install install-transformers4
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m rare
 
 test-cuda: install install-cuda
 	CUDA_VISIBLE_DEVICES=0,1,2,3,4,5,6,7 tests/cuda/with_cuda.sh pytest --numprocesses 2 --dist loadgroup tests/cuda

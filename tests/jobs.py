@@ -75,6 +75,10 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+def rare(*values):
+    return pytest.param(*values, marks=[pytest.mark.slow, pytest.mark.rare])
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

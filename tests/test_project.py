@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.jobs import Trained, command, free_port
+from tests.jobs import Trained, command, free_port, rare
 
 ROOT = Path(__file__).parents[1]
 
@@ -76,7 +76,7 @@ def test_the_demo_at_a_few_steps(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", ["bpdec-base", "bpdec-large"])
+@pytest.mark.parametrize("preset", ["bpdec-base", rare("bpdec-large")])
 def test_full_size_presets_take_steps_at_length_512(manual, tmp_path, preset):
     small = [
         "train.steps=2",

@@ -128,8 +128,7 @@ class ScorerLauncher(Scorer):
 
     def _spawn(self) -> "subprocess.Popen[bytes]":
         gpu, threads = self._settings.gpu, str(self._settings.threads)
-        env = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}  # that ends with this job
-        env |= {"CUDA_VISIBLE_DEVICES": "" if gpu is None else str(gpu)}
+        env = os.environ | {"CUDA_VISIBLE_DEVICES": "" if gpu is None else str(gpu)}
         env |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"), threads)
         command = [sys.executable, "-m", "megabpdec", "score", str(self._folder)]
         with self._log.open("ab") as output:  # in a process group of its own, it outlives the launcher

@@ -1,6 +1,7 @@
 """Sends a run's stored scores to TensorBoard, wandb and MLflow. What one of them misses is sent the next time."""
 
 import logging
+import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -60,6 +61,7 @@ def _to_tensorboard(run: Path, steps: Sequence[StepMetrics]) -> None:
 
 def _to_wandb(run: Path, steps: Sequence[StepMetrics]) -> None:
     """To a run of its own beside the training's, since two processes can't log to one."""
+    os.environ.pop("WANDB_SERVICE", None)  # the training job's, which ends with it
     import wandb
 
     id, settings = f"{_id_in('wandb', run)}-scores", wandb.Settings(console="off")

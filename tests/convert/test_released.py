@@ -12,7 +12,7 @@ from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForPreTrainin
 from megabpdec.objectives.batch import NO_LABEL, Capacity
 from megabpdec.objectives.preview import unpack_sequences
 from tests.convert.helpers import PLAIN_MLM, assert_same_loss, initial_weights, prepared
-from tests.jobs import command
+from tests.jobs import command, rare
 from tests.models import model_with
 
 pytestmark = pytest.mark.slow
@@ -42,7 +42,7 @@ def assert_identical(name, exported):
         assert changed <= set(loading["missing_keys"]) <= {"pooler.dense.weight", "pooler.dense.bias"}
 
 
-@pytest.mark.parametrize("name", [BERT, "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"])
+@pytest.mark.parametrize("name", [BERT, rare("FacebookAI/roberta-base"), rare("FacebookAI/xlm-roberta-base")])
 def test_imported_split_two_by_two_and_exported_again(shared_data, folder, name):
     facts = command("import", name, "--output", folder / "imported", "--json", timeout=900).json()
     print(json.dumps(facts))

@@ -9,7 +9,7 @@ from megabpdec.distributed.parallel_dims import ParallelGroup
 from megabpdec.distributed.tensor_parallel import apply_tensor_parallel
 from megabpdec.objectives.batch import Capacity
 from megabpdec_kernels.attention.cpu_attention import cpu_attention
-from tests.jobs import PIPELINE_2, SEQUENCE, TENSOR_2, assert_same_run
+from tests.jobs import PIPELINE_2, SEQUENCE, TENSOR_2, assert_same_run, rare
 from tests.models import model_with, rough_weights
 from tests.objectives.cases import prepared
 
@@ -63,7 +63,7 @@ def test_tensor_parallel_blocks_share_their_compiled_code(trainings, lone_rank):
 @pytest.mark.parametrize(
     ("model", "ranks", "layout"),
     [
-        ("model.family=bert model.kv_heads=1 model.export_as=none", 2, TENSOR_2),
+        rare("model.family=bert model.kv_heads=1 model.export_as=none", 2, TENSOR_2),  # `make test-cuda` runs it too
         ("model.family=modern", 4, f"{TENSOR_2} {SEQUENCE} {PIPELINE_2} train.micro_batch=4"),
     ],
 )

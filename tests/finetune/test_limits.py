@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from tests.jobs import command
+from tests.jobs import command, rare
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +26,7 @@ def test_a_huge_text_is_classified(backbone, tmp_path):
     assert "1 of 2 examples are cut" in outcome.check().stderr
 
 
-@pytest.mark.parametrize("task", ["squad", "ner"])
+@pytest.mark.parametrize("task", ["squad", rare("ner")])
 def test_a_huge_text_is_read_whole_in_windows(small_model, tmp_path, task):
     words = SENTENCE.split() * TIMES
     question = {"id": "q", "question": "the", "answers": [{"text": "class", "answer_start": 4}]}

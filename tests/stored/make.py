@@ -101,6 +101,9 @@ def main():
     stop_halfway("phased.yaml", "phased", "phased.expected.jsonl")
     megabpdec("finetune classify --model run --data classify --output tuned train.steps=2")
     megabpdec("ablate study.yaml --data classify --output study")
+    megabpdec("compare run tuned tasks=classify classify.train.steps=2 seeds=1,2 --data classify --output compared")
+    shutil.copytree("run", "scored")
+    megabpdec("score scored tasks=mlm mlm.data.path=text.jsonl")
     logs = [path for name in ("tensorboard", "*.log", ".*lock", "report.html") for path in Path().rglob(name)]
     for path in [*logs, *Path("study").glob("*/*/checkpoints")]:
         shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)

@@ -146,6 +146,17 @@ def test_the_study_has_nothing_left_to_do_and_all_of_it_is_reported(stored):
     assert command("report", "study", "run", "tuned", "--output", "page.html", "--json").json()["runs"] == 2
 
 
+@only(*LATER[3:])
+def test_the_comparison_and_the_runs_scores_are_kept_and_reported(stored):
+    before = json.loads((stored / "compared/results.json").read_text())
+    line = ["run", "tuned", "tasks=classify", "classify.train.steps=2", "seeds=1,2", "--data", "classify"]
+    assert command("compare", *line, "--output", "compared", "--json").json()["tables"] == before["tables"]
+    assert not list(stored.glob("compared/*/*/*.log"))
+    [scores] = command("score", "scored", "--json").json()["mlm"]
+    command("report", "compared", "scored", "--output", "page.html").check()
+    assert f"{scores['score']:.3f}" in (stored / "page.html").read_text() and scores["step"] == 3
+
+
 @only(OLDEST)
 def test_a_finished_study_cannot_gain_a_teacher(stored):
     teacher = "distill.teacher=run/checkpoints/step-00000003"
