@@ -74,10 +74,11 @@ def task_files(manual, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def encoder(tokenizer, tmp_path_factory):
+def encoder(manual, tmp_path_factory):
     """The folder of a small BERT with random weights."""
-    from tests.task_files import random_encoder
+    from tests.task_files import fixed_tokenizer, random_encoder
 
+    tokenizer = fixed_tokenizer(manual, tmp_path_factory.mktemp("tokenizer"))
     return random_encoder(tmp_path_factory.mktemp("encoder"), tokenizer)
 
 

@@ -2,10 +2,14 @@
 
 import json
 import random
+import re
+import string
+from collections import Counter
 
 import transformers
 
 from benchmarks.task_data import write_lines
+from megabpdec.data.tokenizer import load_tokenizer
 from tests.convert.helpers import hf_model
 
 
@@ -15,6 +19,16 @@ def random_encoder(folder, tokenizer, model_type="bert", kind=transformers.AutoM
     )
     tokenizer.save(folder, model_max_length=32)
     return str(folder)
+
+
+def fixed_tokenizer(manual, folder):
+    """The same in every test session, as a trained WordPiece isn't. So are the near-ties among a model's scores."""
+    words = Counter(re.findall(r"[a-z]{2,}", (manual / "text.jsonl").read_text().lower()))
+    characters = [*string.ascii_lowercase, *string.digits]
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.punctuation, *characters]
+    tokens += [f"##{each}" for each in characters] + [word for word, _ in words.most_common(400)]
+    transformers.BertTokenizer(vocab={token: index for index, token in enumerate(tokens)}).save_pretrained(folder)
+    return load_tokenizer(str(folder))
 
 
 def paragraphs(manual, count):

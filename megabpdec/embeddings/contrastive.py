@@ -1,7 +1,6 @@
 """The `finetune embed` job: contrastive training on pairs or triplets, into a sentence-transformers folder."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -112,7 +111,7 @@ def _samples(examples: Sequence[TaskExample], texts: TextEncoder) -> list[Contra
     documents = list(dict.fromkeys(text for example in examples for text in example.texts[1:]))
     query_tokens = dict(zip(queries, texts(queries, "query"), strict=True))
     numbers, document_tokens = {text: number for number, text in enumerate(documents)}, texts(documents, "document")
-    matches: dict[str, set[int]] = defaultdict(set)
+    matches = {query: {numbers[query]} if query in numbers else set() for query in queries}  # a text matches itself
     samples = []
     for example in examples:
         query, of_row = example.texts[0], [numbers[text] for text in example.texts[1:]]

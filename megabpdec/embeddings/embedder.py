@@ -30,7 +30,7 @@ class Tokens(NamedTuple):
 class ContrastiveSample(NamedTuple):
     query: Tokens
     documents: dict[int, Tokens]  # the positive and then the negatives, by a number that equal texts share
-    matches: set[int]  # the numbers of every positive that this query has in the training data
+    matches: set[int]  # the numbers of the query's own text, and of every positive that it has in the training data
 
 
 class TextEncoder:

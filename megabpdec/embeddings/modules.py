@@ -31,6 +31,7 @@ POOLING_KEYS = {
     "weightedmean": "pooling_mode_weightedmean_tokens",
     "lasttoken": "pooling_mode_lasttoken",
 }
+PROMPT_NAMES = {"query": ["query"], "document": ["document", "passage", "corpus"]}  # the first that is set counts
 DISTANCE_ORDERS = {"euclidean": 2, "manhattan": 1}
 SIMILARITIES = ("cosine", "dot", *DISTANCE_ORDERS)
 
@@ -60,7 +61,12 @@ class EmbeddingSpec:
         if settings.pooling:
             spec.files[spec._pooling_file] = _pooling_config(settings.pooling, hidden_size, spec.pools_prompt)
         given = {"query": settings.query_prompt, "document": settings.document_prompt}
-        prompts = (spec.files[SETTINGS].get("prompts") or {}) | {role: text for role, text in given.items() if text}
+        prompts = dict(spec.files[SETTINGS].get("prompts") or {})
+        for role, text in given.items():
+            if text:
+                prompts |= {
+                    name: "" if text == "none" else text for name in PROMPT_NAMES[role] if name in (role, *prompts)
+                }
         spec.files[SETTINGS] = spec.files[SETTINGS] | {"prompts": prompts}
         return spec
 
@@ -94,8 +100,8 @@ class EmbeddingSpec:
 
     def prompt(self, role: Role) -> str:
         settings = self.files[SETTINGS]
-        names = {"query": ["query"], "document": ["document", "passage", "corpus"]}.get(role)
-        return next(filter(None, map(settings["prompts"].get, names or [settings.get("default_prompt_name")])), "")
+        names = PROMPT_NAMES.get(role) or [settings.get("default_prompt_name")]
+        return next(filter(None, map(settings["prompts"].get, names)), "")
 
     def max_length(self, role: Role) -> int | None:
         """Set only if the model has a limit of its own for queries or for documents."""

@@ -95,11 +95,15 @@ def as_retrieval_set(examples: Sequence[TaskExample]) -> RetrievalSet:
     ids = {
         text: str(number) for number, text in enumerate(sorted({text for each in examples for text in each.texts[1:]}))
     }
-    grades: dict[str, dict[str, int]] = {}
+    matches: dict[str, dict[str, int]] = {}
     for example in examples:
         query, *documents = example.texts
-        grades.setdefault(query, {}).update({ids[text]: 1 for text in documents[: example.label]})
+        matches.setdefault(query, {}).update({ids[text]: 1 for text in documents[: example.label]})
+    # Among paraphrases, a query is often another row's positive too. It then has that document's id.
+    queries = {ids.get(text, f"query {text}"): text for text in matches}
+    grades = {id: matches[text] for id, text in queries.items()}
+    own_entries = frozenset(id for id, text in queries.items() if text in ids and id not in grades[id])
     wanted = {id for of_query in grades.values() for id in of_query}
     relevant = {id: text for text, id in ids.items() if id in wanted}
     others = [Document(id, text) for text, id in ids.items() if id not in wanted]
-    return RetrievalSet({query: query for query in grades}, grades, relevant, lambda: others, len(ids))
+    return RetrievalSet(queries, grades, relevant, lambda: others, len(ids), own_entries)

@@ -64,7 +64,7 @@ def _in_memory(table: Table) -> Table:
 
 
 def _json_table(records: list[Record], columns: Sequence[Column]) -> Table:
-    header = next((list(record.content) for record in records if isinstance(record.content, dict)), [])
+    header = list({key: None for record in records if isinstance(record.content, dict) for key in record.content})
     rows = [record._replace(content=json_cells(record.content, columns)) for record in records]
     if len(records) > 1 and records[0].line == records[1].line:  # an array on one line
         numbered = (row._replace(line=number) for number, row in enumerate(rows, start=1))

@@ -70,7 +70,7 @@ class Table:
     """Rows of any format. A row's content maps each role to its cell, or is a `SkipRecord`."""
 
     rows: Iterator[Record]
-    header: Sequence[str] = ()  # every column's name. In JSON, the first object's keys
+    header: Sequence[str] = ()  # every column's name. In JSON, the keys of all the objects
     names: Mapping[str, str] = field(default_factory=dict)  # the name in `header` of each role that was found
     unit: str = "line"  # what a row's `line` counts
     separator: str = ""

@@ -21,9 +21,9 @@ from megabpdec.config.validation import explain
 from megabpdec.errors import UserError, error_context, one_line
 from megabpdec.model.families import NO_EXPORT
 from megabpdec.model.init import parameter_count
-from megabpdec.scoring.scorer import unscored_steps, with_tasks
+from megabpdec.scoring.scorer import unscored_steps, warn_of_replaced_scores, with_tasks
 from megabpdec.scoring.stored import RunScores, ScoringPlan
-from megabpdec.scoring.tasks import settings_of
+from megabpdec.scoring.tasks import settings_of, with_plain_names
 from megabpdec.slurm.job_script import SCORING_OPTIONS, SlurmRequest, scoring_script
 from megabpdec.slurm.submit import queued_jobs, scoring_memory_gib, submit
 from megabpdec.training.checkpointing import Scorer
@@ -41,18 +41,23 @@ SECONDS_TO_SUBMIT = 60
 def plan_scoring(run: Run) -> ScoringPlan:
     """A resumed run keeps its stored plan unless the tasks have changed, so missing files can't stop it."""
     config, folder = run.config, Path(run.config.run.dir)
-    plan, asked = RunScores.read(folder).plan, config.score.model_dump(mode="json", include={"tasks", "data"})
+    before = RunScores.read(folder)
+    plan, asked = before.plan, config.score.model_dump(mode="json", include={"tasks", "data"})
     if plan.planned_from != asked:
         if run.architecture.export_as == NO_EXPORT:
             raise UserError("score.tasks are scored on an export of the model, so it can't have model.export_as=none.")
         tasks = {task: [as_override(*each) for each in own.items()] for task, own in config.score.tasks.items()}
         with error_context("score.tasks"):
             folders = [Path(name).expanduser() for name in config.score.data]
-            plan = with_tasks(ScoringPlan(planned_from=asked), tasks, folders, [run.tokenizer.backend])
+            listed_before = with_plain_names(dict.fromkeys(plan.planned_from.get("tasks", ()), ()))
+            added = {task: each for task, each in plan.tasks.items() if task not in listed_before}  # by `score`
+            plan = ScoringPlan(tasks=added, recipes={task: plan.recipes[task] for task in added}, planned_from=asked)
+            plan = with_tasks(plan, tasks, folders, [run.tokenizer.backend])
             for task, each in plan.tasks.items():
                 if (settings_of(task, each.overrides).data.seq_len or 0) > run.architecture.max_positions:
                     most = run.architecture.max_positions
                     raise UserError(f"The model reads at most {most} tokens. Lower data.seq_len of the task {task}.")
+        warn_of_replaced_scores(before, plan)
     milestones = [*config.checkpoint.milestones, *(phase.steps[-1] for phase in run.timeline.phases)]
     steps = sorted(set(milestones)) if config.score.at == "milestones" else None
     return plan.model_copy(update={"steps": steps, "track": list(config.run.track)})

@@ -7,6 +7,7 @@ time. The newest checkpoint goes first, since its scores are the ones that the u
 import logging
 import shutil
 import time
+import traceback
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,10 @@ import tokenizers
 from megabpdec.checkpoint.format import Checkpoint
 from megabpdec.checkpoint.manager import DAMAGE_NOTE, CheckpointManager, open_checkpoint
 from megabpdec.distributed.context import DistContext
-from megabpdec.errors import UserError
+from megabpdec.errors import UserError, one_line
 from megabpdec.finetune.models import open_base_model
 from megabpdec.scoring.stored import SCORES_FORMAT, RunScores, ScoringPlan, TaskPlan, describe_score, is_loss
-from megabpdec.scoring.tasks import plan_task, recipe_of, score_task, with_plain_names
+from megabpdec.scoring.tasks import DATA_PATH, plan_task, recipe_of, score_task, with_plain_names
 from megabpdec.scoring.trackers import send_scores
 from megabpdec.training.run_dir import SCORES, scores_of_step, state_of
 from megabpdec.utils.files import take_lock
@@ -46,10 +47,25 @@ def with_tasks(
 
 
 def add_tasks(run: Path, tasks: Mapping[str, Sequence[str]], folders: Sequence[Path]) -> None:
-    checkpoint, plan = open_checkpoint(run, None, DistContext()), RunScores.read(run).plan
-    if not plan.tasks:
-        plan = ScoringPlan(track=list(checkpoint.metadata.config.run.track))
-    RunScores(run, with_tasks(plan, tasks, folders, [checkpoint.tokenizer.backend])).write_plan()
+    """A task that the run has already keeps its settings and its data, except for those that are given."""
+    checkpoint, before = open_checkpoint(run, None, DistContext()), RunScores.read(run)
+    plan = before.plan if before.plan.tasks else ScoringPlan(track=list(checkpoint.metadata.config.run.track))
+    earlier = {
+        task: [*([] if folders else [f"{DATA_PATH}={each.data}"]), *each.overrides] for task, each in plan.tasks.items()
+    }
+    tasks = {task: [*earlier.get(task, []), *overrides] for task, overrides in tasks.items()}
+    plan = with_tasks(plan, tasks, folders, [checkpoint.tokenizer.backend])
+    warn_of_replaced_scores(before, plan)
+    RunScores(run, plan).write_plan()
+
+
+def warn_of_replaced_scores(before: RunScores, plan: ScoringPlan) -> None:
+    for task, scores in before.by_task().items():
+        if scores and plan.recipes.get(task) != before.plan.recipes[task]:
+            log.warning(
+                f"The task {task} has changed or is gone, so its earlier scores are no longer shown. They stay in "
+                f"{before.run / SCORES}, and count again if you restore the task."
+            )
 
 
 def unscored_steps(scores: RunScores) -> list[int]:
@@ -99,8 +115,10 @@ def _score_step(scores: RunScores, step: int, tasks: list[str], scratch: Path) -
     path, folder, failures = CheckpointManager(scores.run).path(step), scores_of_step(scores.run, step), {}
 
     def fail(task: str, error: Exception) -> None:
-        failures[task] = f"{task} at step {step:,} failed: {error}"
+        failures[task] = f"{task} at step {step:,} failed: {one_line(error)}"
         log.warning("%s", failures[task])
+        if not isinstance(error, UserError | OSError):
+            traceback.print_exception(error)
 
     # A run that goes back to an earlier step renames this folder, and with it the marker.
     folder.mkdir(exist_ok=True)
@@ -113,7 +131,7 @@ def _score_step(scores: RunScores, step: int, tasks: list[str], scratch: Path) -
                 log.info("Scoring %s at step %s.", task, f"{step:,}")
                 try:
                     found = _score(task, base.hf_path, scores.plan.tasks[task], scores.plan.recipes[task])
-                except (UserError, OSError) as error:
+                except Exception as error:  # such as a full GPU, which would stop every later scorer at this task too
                     fail(task, error)
                     continue
                 if not marker.exists():
@@ -132,7 +150,7 @@ def _score(task: str, model: str, plan: TaskPlan, recipe: str) -> dict[str, Any]
     if recipe_of(task, plan) != recipe:
         raise UserError(
             f"The files in {plan.data} have changed, so new scores wouldn't be comparable with the earlier ones. "
-            f"Restore them, or begin anew with `megabpdec score RUN tasks={task} --data DIR`."
+            f"Restore them, or begin anew with `megabpdec score RUN tasks={task}`."
         )
     return score_task(task, model, plan)
 

@@ -1,6 +1,8 @@
 """The stored form of a list of tasks and of their scores, and a run's folder `scores`. Quick to import."""
 
+import logging
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ from megabpdec.config.schema import Section
 from megabpdec.errors import UserError
 from megabpdec.training.run_dir import SCORES, scored_steps, scores_of_step
 from megabpdec.utils.files import VersionedJson
+
+log = logging.getLogger(__name__)
 
 SCORES_FORMAT = VersionedJson("scores", 1)
 SCORING_FORMAT = VersionedJson("scoring", 1)
@@ -84,5 +88,10 @@ class RunScores:
     def by_task(self) -> dict[str, list[dict[str, Any]]]:
         """Each task's scores so far, in the order of their steps."""
         steps = scored_steps(self.run)
-        files = {task: [self.file(step, task) for step in steps] for task in self.plan.tasks}
-        return {task: [SCORES_FORMAT.read(path) for path in paths if path.is_file()] for task, paths in files.items()}
+        by_task: dict[str, list[dict[str, Any]]] = {task: [] for task in self.plan.tasks}
+        for task, step in product(by_task, steps):
+            try:
+                by_task[task] += [SCORES_FORMAT.read(self.file(step, task))] if self.file(step, task).is_file() else []
+            except UserError as error:  # one damaged file mustn't hold up the other scores
+                log.warning("%s It is left out. If you remove it, that step is scored again.", error)
+        return by_task

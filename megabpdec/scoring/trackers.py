@@ -4,10 +4,11 @@ import logging
 import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from megabpdec.errors import one_line
+from megabpdec.errors import UserError, one_line
 from megabpdec.scoring.stored import RunScores
 from megabpdec.training.metrics import TRACKER_IDS, TRACKER_IDS_FORMAT, StepMetrics, mlflow_name
 from megabpdec.training.run_dir import SCORES
@@ -26,7 +27,9 @@ def send_scores(scores: RunScores) -> None:
         for each in of_task
     }
     path = scores.run / SCORES / "sent.json"
-    sent = SENT_FORMAT.read(path) if path.is_file() else {}
+    sent = {}
+    with suppress(UserError, OSError):  # without this file, a score is at worst sent twice
+        sent = SENT_FORMAT.read(path)
     for name in ("tensorboard", *scores.plan.track):
         unsent = [key for key in by_key if key not in sent.get(name, ())]
         if not unsent:

@@ -88,6 +88,7 @@ def _run(command: list[str], failure_message: str, stdin: str = "") -> str:
     env = dict(os.environ)
     if "SLURM_JOB_ID" in env:  # the new job's srun would take this allocation's variables as options
         env = {name: value for name, value in env.items() if not name.startswith("SLURM_") or name in CLIENT_VARIABLES}
+        env.pop("CUDA_VISIBLE_DEVICES", None)  # a job without GPUs would keep it
     try:
         done = subprocess.run(command, input=stdin, env=env, capture_output=True, encoding="utf-8", errors="replace")
     except FileNotFoundError:

@@ -4,6 +4,7 @@ Planning writes nothing. It reads every config, dataset and task file, so that n
 """
 
 import logging
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -103,22 +104,31 @@ def plan_study(
 
 
 def _plan_models(opened: Sequence[BaseModelFiles], taken: Collection[str]) -> list[FixedModel]:
-    """Each is labelled with its short name. Those that share one get their parent folder's too, and then a number."""
+    """A label holds no absolute path, since it goes into the report."""
     models: list[FixedModel] = []
     for base in opened:
         path, label = Path(base.name), base.public_name
-        others = [each for each in opened if (each.public_name, each.step) == (label, base.step)]
-        if path.exists() and any(Path(each.name).resolve() != path.resolve() for each in others):
-            label = f"{path.resolve().parent.name}/{label}"
+        namesakes = [each for each in opened if (each.public_name, each.step) == (label, base.step)]
+        if any(each.name != base.name for each in namesakes) and not path.is_absolute() and ".." not in path.parts:
+            label = str(path)
         label += "" if base.step is None else f" at step {base.step}"
-        candidates = (label if number == 1 else f"{label} ({number})" for number in count(1))
-        label = next(each for each in candidates if each not in (*taken, *(model.label for model in models)))
+        label = _unused(label, " ({})", [*taken, *(model.label for model in models)])
+        if label != base.name:
+            log.info("In the tables, %s is called %s.", base.name, label)
+
         source = None if base.hf_path != base.name else str(path.resolve()) if path.exists() else base.name
         # A sentence-transformers folder's modules decide its scores too.
         files = [file for pattern in ("*.json", "[0-9]_*/*") for file in sorted(path.glob(pattern)) if source]
-        modules = [checksum(file) for file in files if file.is_file()]
-        models.append(FixedModel(label=label, checksum=short_hash([base.checksum, modules]), source=source))
+        content = short_hash([base.checksum, [checksum(file) for file in files if file.is_file()]])
+        plain = re.sub(r"[^A-Za-z0-9_]+", "-", base.public_name)[-60:]
+        name = _unused(f"{plain}-{content}".lstrip("-"), "-{}", [model.name for model in models])
+        models.append(FixedModel(label=label, name=name, source=source))
     return models
+
+
+def _unused(name: str, numbered: str, taken: Collection[str]) -> str:
+    candidates = (name + (numbered.format(number) if number > 1 else "") for number in count(1))
+    return next(candidate for candidate in candidates if candidate not in taken)
 
 
 def plan_variants(spec: StudySpec) -> list[ArmVariant]:

@@ -61,6 +61,8 @@ class StudySpec(Section):
         advice = "list tasks, or raise probe.rows from 0" if self.arms else "list tasks, as in tasks=sst2,similarity"
         require(bool(self.tasks or self.probe.rows), f"nothing would be scored: {advice}")
         require(len(set(map(str.lower, self.arms))) == len(self.arms), "two arms' names differ only in case")
+        sets_seeds = any("run.seed" in setting_names(overrides) for overrides in (self.finetune, *self.tasks.values()))
+        require(not (self.models and sets_seeds), "with run.seed, every seed would repeat one fine-tuning. Use seeds")
         for setting in setting_names(self.settings) & SET_PER_RUN.keys():
             raise ValueError(f"a study sets {setting} for each run. Use {SET_PER_RUN[setting]} instead")
         for arm, overrides in self.arms.items():
@@ -131,6 +133,8 @@ def _with_overrides(content: dict[str, Any], overrides: Sequence[str], known: Co
         if first in content["tasks"]:
             by_task.setdefault(first, []).append(rest)
             continue
+        if override.startswith("run.seed=") and "seeds" in known:
+            raise UserError(f"Write seeds={override.partition('=')[2]} instead of {override}.")
         if override.partition("=")[0] in set(FINETUNE_SETTINGS) - set(known):
             raise UserError(f"Write finetune.{override} for all the tasks that fine-tune, or TASK.{override} for one.")
         setting, value = loading.parse_override(override, known)

@@ -1,6 +1,5 @@
 """A study's output folder: its stored plan (study.json), and each run's progress and scores. Quick to import."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,12 +49,8 @@ class FixedModel(Section):
     """A model that is scored as it is, with no pretraining."""
 
     label: str
-    checksum: str  # so that a model which has changed is scored anew
+    name: str  # of its folder. It ends in a checksum, so that a model which has changed is scored anew
     source: str | None  # a Hugging Face name or folder. None for a run or a checkpoint, whose export the study keeps
-
-    @property
-    def name(self) -> str:
-        return f"{re.sub(r'[^A-Za-z0-9_+]+', '-', self.label).strip('-')[-60:]}-{self.checksum}".lstrip("-")
 
 
 class ProbePlan(Section):

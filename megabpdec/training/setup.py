@@ -5,6 +5,7 @@ steps. It needs no GPU. `set_up_rank` then builds one rank's model and optimizer
 """
 
 import logging
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -234,11 +235,11 @@ def _with_absolute_paths(config: Config, stored_init_from: str | None) -> Config
         if setting in ("data.train", "data.valid") and value:
             return blend.with_absolute_paths(value, setting)
         if setting == "score.data":
-            return list(map(absolute_if_local, value))
+            return [absolute("data.path", each) for each in value]
         if setting == "score.tasks":
             return {task: {name: absolute(name, each) for name, each in own.items()} for task, own in value.items()}
-        if setting == "data.path":  # a task's
-            return absolute_if_local(str(value))
+        if setting == "data.path":  # a task's. It may be gone, which mustn't look like a change to a resumed run
+            return os.path.abspath(Path(str(value)).expanduser())  # noqa: PTH100
         return absolute_if_local(value) if setting in ("data.tokenizer", "distill.teacher") else value
 
     def in_section(section: str, settings: Iterable[tuple[str, Any]]) -> dict[str, Any]:

@@ -89,8 +89,9 @@ def train(
                 steps = range(done + 1, min(last, run.plan.steps[-1]) + 1)
                 done, reason = trainer.train(steps, logger, scorer, signals, watchdog)
             if done == last or reason != "stop_step":
+                status = _finish(config, dist_ctx, done, reason)
                 scorer.end()
-                return _finish(config, dist_ctx, done, reason)
+                return status
 
             # The next phase starts from the checkpoint, exactly as it would in a new job.
             watchdog.start_again()

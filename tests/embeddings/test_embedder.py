@@ -83,6 +83,7 @@ def test_a_plain_encoder_gets_mean_pooling_and_settings_replace_a_models_own(enc
 def test_a_passage_prompt_serves_for_documents(encoder, tmp_path):
     saved(tmp_path, encoder, prompts={"query": "q: ", "passage": "p: "})
     assert embedder_of(tmp_path).model.spec.prompt("document") == "p: "
+    assert embedder_of(tmp_path, "embedding.document_prompt=none").model.spec.prompt("document") == ""
 
 
 @pytest.mark.parametrize(

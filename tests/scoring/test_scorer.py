@@ -115,6 +115,27 @@ def test_scored_checkpoints_are_pruned_and_steps_that_are_taken_again_are_scored
     assert RunScores.read(unscored).by_task()["mlm"][-1]["score"] != json.loads(earlier.read_text())["score"]
 
 
+def test_a_task_that_crashes_and_a_damaged_file_hold_up_nothing_else(unscored, monkeypatch):
+    def fails_for_one(task, *arguments, score_task=scorer.score_task):
+        return score_task(task, *arguments) if task == "mlm" else 1 / 0
+
+    monkeypatch.setattr(scorer, "score_task", fails_for_one)
+    damaged = RunScores.read(unscored).file(8, "mlm")
+    damaged.parent.mkdir()
+    damaged.touch()
+    assert len(scorer.score_checkpoints(unscored)) == 3 and steps_of(unscored) == {"similarity": [], "mlm": [6, 10]}
+
+
+def test_tasks_from_the_command_line_and_from_the_config_keep_each_others_settings(unscored, trainings, task_files):
+    scorer.add_tasks(unscored, {"mlm": ["data.seq_len=9"], "retrieval": []}, [task_files])
+    scorer.add_tasks(unscored, {"mlm": ["data.dev_rows=5"]}, [])
+    assert RunScores.read(unscored).plan.tasks["mlm"].overrides == ["data.seq_len=9", "data.dev_rows=5"]
+    trainings.run(
+        [*SAVES, "train.steps=11", "score.tasks=similarity", "score.start=false"], folder=unscored
+    ).outcome.check()
+    assert list(RunScores.read(unscored).plan.tasks) == ["retrieval", "similarity"]
+
+
 def fail_to_start():
     def refuse(*arguments, **options):
         raise OSError("no more processes")
@@ -124,14 +145,19 @@ def fail_to_start():
 
 def test_nothing_that_goes_wrong_with_scoring_stops_a_run(trainings, task_files, tmp_path):
     data = shutil.copytree(task_files, tmp_path / "data")
-    settings, folder = scoring(data, "score.at=milestones", "checkpoint.milestones=3"), tmp_path / "run"
+    settings, folder = (
+        scoring(os.path.relpath(data), "score.at=milestones", "checkpoint.milestones=3"),
+        tmp_path / "run",
+    )
     run = trainings.run([*settings, "run.stop_step=4"], folder=folder, before=fail_to_start)
     assert "Scoring is held up (no more processes)" in run.outcome.check().stderr
+    away = data.rename(tmp_path / "away")
+    assert trainings.run([*settings, "score.start=false"], folder=folder).status["state"] == "finished"
+
+    away.rename(data)
     shutil.rmtree(data / "mlm")
     with (data / "similarity/dev.jsonl").open("a") as file:
         file.write('{"sentence1": "a", "sentence2": "the", "score": 1}')
-    assert trainings.run([*settings, "score.start=false"], folder=folder).status["state"] == "finished"
-
     failures = scorer.score_checkpoints(folder)
     assert [failure.partition(" failed")[0] for failure in failures[::2]] == [
         "similarity at step 10",

@@ -69,9 +69,10 @@ def test_only_a_model_that_has_changed_is_scored_again(encoder, trainings, token
     run = trainings.run("run.stop_step=1", folder=tmp_path / "run").folder
     copy = shutil.copytree(encoder, tmp_path / "copy")
 
-    def count():
+    def count(*more):
         scored.clear()
-        compare([run, copy], task_files, tmp_path / "out", "tasks=similarity")
+        results = compare([run, copy, *more], task_files, tmp_path / "out", "tasks=similarity")
+        assert "alice" not in repr(results)
         return len(scored)
 
     assert (count(), count()) == (2, 0)
@@ -79,6 +80,7 @@ def test_only_a_model_that_has_changed_is_scored_again(encoder, trainings, token
     assert count() == 1
     random_encoder(copy, tokenizer, num_hidden_layers=2)
     assert count() == 1
+    assert count(random_encoder(tmp_path / "alice/copy", tokenizer, num_hidden_layers=3)) == 1
 
 
 def test_a_study_scores_a_fixed_model_beside_its_arms(manual, encoder, trainings, task_files, tmp_path, scored):
@@ -102,6 +104,8 @@ def test_what_would_fail_later_is_refused_before_anything_is_written(encoder, to
         ([encoder], ["tasks=mlm"], "two models or more"),
         ([encoder, bare], [], "list tasks"),
         ([encoder, bare], ["tasks=mlm", "seeds=1"], "One seed can't show"),
+        ([encoder, bare], ["tasks=embed", "embed.run.seed=1"], "would repeat one fine-tuning"),
+        ([encoder, bare], ["tasks=embed", "run.seed=1,2"], "Write seeds=1,2"),
         ([encoder, bare], ["tasks=mlm"], "In the task mlm: .*bare has no masked-LM head"),
         ([encoder, bare], ["tasks=retrieval/scifact"], "No data folder holds the task retrieval/scifact"),
         ([encoder, bare], ["tasks=retrieval", "retrieval.data.seq_len=99"], "reads at most 40 tokens"),
