@@ -1,8 +1,8 @@
 """Reads a retrieval set in BEIR's layout: corpus.jsonl, queries.jsonl and qrels/SPLIT.tsv."""
 
 import logging
-import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,6 @@ QRELS_COLUMNS = [
     Column("document", ["corpus-id", "corpus_id", "doc_id", "docid"], RENAME),
     Column("grade", ["score", "relevance"], RENAME),
 ]
-GRADE = re.compile(r"([-+]?\d{1,9})([.,]0*)?")
 
 
 def find_beir_files(folder: Path, data: DataSettings) -> dict[str, Path]:
@@ -122,6 +121,13 @@ def _as_id(cell: Any, location: str) -> str:
     return str(cell).strip()
 
 
+def _as_grade(cell: str, location: str) -> int:
+    with suppress(ValueError):
+        if (number := float(cell.replace(",", "."))).is_integer():
+            return int(number)
+    raise UserError(f"{location}: the score {cell[:40]!r} is not a whole number. Correct it.")
+
+
 def _read_qrels(path: Path, data: DataSettings) -> dict[str, dict[str, int]]:
     header = [column.names[0] for column in QRELS_COLUMNS]
     table = read_table(
@@ -135,10 +141,8 @@ def _read_qrels(path: Path, data: DataSettings) -> dict[str, dict[str, int]]:
                 raise UserError(f"{location}: {cells.problem}. The columns are {', '.join(header)}.")
             continue
         query, document = _as_id(cells["query"], location), _as_id(cells["document"], location)
-        grade = GRADE.fullmatch(cells["grade"].strip())
-        if not grade:
-            raise UserError(f"{location}: the score {cells['grade'][:40]!r} is not a whole number. Correct it.")
-        if grades.setdefault(query, {}).setdefault(document, int(grade[1])) != int(grade[1]):
+        grade = _as_grade(cells["grade"], location)
+        if grades.setdefault(query, {}).setdefault(document, grade) != grade:
             raise UserError(f"{location}: an earlier line gives {document!r} another score for {query!r}. Remove one.")
     if not grades:
         raise UserError(f"{path} holds no judgements.")
