@@ -20,17 +20,15 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLWarning
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 from ruamel.yaml.reader import ReaderError
 
+from megabpdec.config.names import PHASE_NAME, flatten_settings, split_phase
 from megabpdec.config.phases import overlaid, phase_names, with_divided_budgets, with_phases
 from megabpdec.config.schema import (
     GROWN_SETTINGS,
-    PHASE_NAME,
     PROPERTY_SETTINGS,
     SHAPE_SETTINGS,
     Config,
     DecoderConfig,
     ObjectiveConfig,
-    flatten_settings,
-    split_phase,
 )
 from megabpdec.config.validation import validated
 from megabpdec.errors import UserError

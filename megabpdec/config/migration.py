@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from megabpdec.config.schema import PROPERTY_SETTINGS, flatten_settings, nest_settings
+from megabpdec.config.names import flatten_settings, nest_settings
+from megabpdec.config.schema import PROPERTY_SETTINGS
 
 # What runs of format version 1 did before these settings existed. They keep it, whatever the defaults have become.
 IMPLIED_IN_VERSION_1 = {"data.split_by": "end", "objective.handover": 0}

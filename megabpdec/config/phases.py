@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from itertools import accumulate, dropwhile, pairwise
 from typing import Any, NamedTuple
 
-from megabpdec.config.schema import BUDGET_SETTINGS, XLNET_DEFAULTS, Config, alternatives_to, split_phase
+from megabpdec.config.names import split_phase
+from megabpdec.config.schema import BUDGET_SETTINGS, XLNET_DEFAULTS, Config, alternatives_to
 from megabpdec.config.units import Amount
 from megabpdec.config.validation import validated
 from megabpdec.errors import UserError

@@ -4,7 +4,7 @@ docs/config.md is generated from this file, so a setting's docstring is its entr
 """
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from itertools import takewhile
@@ -22,8 +22,8 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
+from megabpdec.config.names import flatten_settings, split_phase
 from megabpdec.config.units import MAX_EPOCHS, MAX_TOKENS, Amount, AmountAsText, amount_or, as_count
-from megabpdec.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,6 @@ MAX_LENGTH = 1 << 20
 MAX_LAYERS = 1024
 MAX_WIDTH = 1 << 16
 MAX_PHASES = 64
-PHASE_NAME = r"[\w-]{1,40}"
 
 
 def _as_list(value: Any) -> Any:
@@ -132,49 +131,6 @@ def in_steps(steps_or_share: float | Amount, total_steps: int) -> int:
 def is_custom(kind: str) -> bool:
     """Whether an objective's or a decoder's kind names the user's custom code, as `module:name`."""
     return bool(re.fullmatch(r"\w+(\.\w+)*:\w+", kind))
-
-
-def flatten_settings(sections: Mapping[str, Any], origin: str = "The config") -> dict[str, Any]:
-    """Turns `{"model": {"layers": 4}}` into `{"model.layers": 4}`. Names that are dotted already pass through."""
-    flat: dict[str, Any] = {}
-    for section, body in sections.items():
-        settings = {str(section): body}
-        if section == "phases" and body:
-            settings = dict(_flatten_phases(body, origin))
-        elif isinstance(body, dict) and "." not in str(section):
-            settings = {f"{section}.{name}": value for name, value in body.items()}
-        for name in settings.keys() & flat.keys():
-            raise UserError(f"{origin} gives {name} twice.")
-        flat |= settings
-    return flat
-
-
-def _flatten_phases(phases: Any, origin: str) -> Iterator[tuple[str, Any]]:
-    if not isinstance(phases, dict) or not all(isinstance(body, dict | None) for body in phases.values()):
-        raise UserError(f"{origin}: give each phase a name and its sections, as in phases: {{long: {{data: ...}}}}.")
-    for phase, body in phases.items():
-        if not re.fullmatch(PHASE_NAME, str(phase)):
-            raise UserError(f"{origin}: name a phase with up to 40 letters, digits, _ and -, not {str(phase)[:80]!r}.")
-        if not body:
-            yield f"phases.{phase}", None
-        yield from ((f"phases.{phase}.{name}", value) for name, value in flatten_settings(body or {}, origin).items())
-
-
-def nest_settings(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    sections: dict[str, Any] = {}
-    for dotted, value in settings.items():
-        *path, name = dotted.split(".")
-        inner = sections
-        for part in path:
-            inner = inner.setdefault(part, {})
-        inner[name] = value
-    return sections
-
-
-def split_phase(setting: str) -> tuple[str, str]:
-    """Splits `phases.long.data.seq_len` into `phases.long.` and `data.seq_len`. Other settings have no such prefix."""
-    found = re.fullmatch(rf"(phases\.{PHASE_NAME}\.)(.*)", setting)
-    return (found[1], found[2]) if found else ("", setting)
 
 
 def alternatives_to(setting: str) -> list[str]:

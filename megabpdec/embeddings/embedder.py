@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from megabpdec.distributed.context import DistContext
-from megabpdec.embeddings.modules import EmbeddingSpec, Role, SentenceModel, similarities
+from megabpdec.embeddings.model import SentenceModel, similarities
+from megabpdec.embeddings.spec import EmbeddingSpec, Role
 from megabpdec.errors import UserError
 from megabpdec.finetune.encoding import InputBuilder
 from megabpdec.finetune.models import Backbone

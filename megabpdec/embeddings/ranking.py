@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from megabpdec.embeddings.embedder import Embedder, Tokens
-from megabpdec.embeddings.modules import similarities
+from megabpdec.embeddings.model import similarities
 from megabpdec.finetune.results import Assessment
 from megabpdec.utils.jackknife import folds_of, jackknife
 from megabpdec.utils.logging import ProgressBar

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from megabpdec.config import Config
 from megabpdec.config.loading import as_override
+from megabpdec.config.names import split_phase
 from megabpdec.config.phases import in_phase, phases_of
-from megabpdec.config.schema import split_phase
 from megabpdec.config.units import Unit
 from megabpdec.convert.adapt import choose_tokenizer
 from megabpdec.convert.grow import grown_architecture

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megabpdec.config.loading import parse_yaml
-from megabpdec.config.schema import flatten_settings
+from megabpdec.config.names import flatten_settings
 from megabpdec.errors import UserError
 from megabpdec.scoring.stored import RunScores, describe_score
 from megabpdec.study.results import StudyResults, collect_results

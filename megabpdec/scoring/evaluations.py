@@ -15,9 +15,10 @@ from megabpdec.distributed.context import DistContext
 from megabpdec.embeddings import contrastive
 from megabpdec.embeddings.beir import find_beir_files, read_beir
 from megabpdec.embeddings.embedder import Embedder, TextEncoder
-from megabpdec.embeddings.modules import Role, similarities
+from megabpdec.embeddings.model import similarities
 from megabpdec.embeddings.pairs import as_retrieval_set
 from megabpdec.embeddings.ranking import RetrievalSet, assess_search
+from megabpdec.embeddings.spec import Role
 from megabpdec.errors import UserError
 from megabpdec.finetune.job import LOCAL
 from megabpdec.finetune.labels import read_scored_pairs

@@ -14,7 +14,7 @@ import tokenizers
 from megabpdec.config.loading import did_you_mean
 from megabpdec.embeddings import contrastive
 from megabpdec.embeddings.embedder import TextEncoder
-from megabpdec.embeddings.modules import SentenceModel
+from megabpdec.embeddings.model import SentenceModel
 from megabpdec.errors import UserError, error_context
 from megabpdec.finetune.encoded import check_tokenizer
 from megabpdec.finetune.job import finetune
@@ -67,6 +67,8 @@ def with_plain_names(tasks: Mapping[str, Sequence[str]], for_training: Sequence[
         plain[kind + slash + label] = [*(() if kind in UNTRAINED_TASKS else for_training), *overrides]
     if len(set(map(str.lower, plain))) < len(tasks):
         raise UserError("A task is listed twice. Remove one, or name each one's data, as in retrieval/scifact.")
+    if for_training and all(kind_of(task) in UNTRAINED_TASKS for task in plain):
+        log.warning("The `finetune` settings have no effect, since no task fine-tunes. Give each task its own.")
     return plain
 
 

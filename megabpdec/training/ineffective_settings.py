@@ -6,8 +6,9 @@ from typing import Any
 
 from megabpdec.config import Config
 from megabpdec.config.loading import DEFAULTS
+from megabpdec.config.names import split_phase
 from megabpdec.config.phases import origin_of
-from megabpdec.config.schema import SETTINGS_OF_KIND, split_phase
+from megabpdec.config.schema import SETTINGS_OF_KIND
 from megabpdec.model.architecture import Architecture
 from megabpdec.training.run import Run
 

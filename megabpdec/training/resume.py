@@ -15,8 +15,9 @@ from megabpdec.checkpoint.format import Checkpoint, CheckpointMetadata
 from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.config import Config
 from megabpdec.config.loading import as_override, changes, with_stored
+from megabpdec.config.names import split_phase
 from megabpdec.config.phases import phases_of
-from megabpdec.config.schema import BUDGET_SETTINGS, split_phase
+from megabpdec.config.schema import BUDGET_SETTINGS
 from megabpdec.data.blend import build_validation_dataset
 from megabpdec.data.dataset_tokenizer import difference
 from megabpdec.distributed.context import DistContext

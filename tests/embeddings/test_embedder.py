@@ -12,7 +12,7 @@ from sentence_transformers.sentence_transformer import modules
 
 from megabpdec.distributed.context import DistContext
 from megabpdec.embeddings.embedder import Embedder, TextEncoder
-from megabpdec.embeddings.modules import similarities
+from megabpdec.embeddings.model import similarities
 from megabpdec.errors import UserError
 from megabpdec.finetune.models import Backbone
 from megabpdec.finetune.settings import load_settings
