@@ -15,7 +15,6 @@ tasks:
   mlm:
   classify/authors: {train.epochs: 2}
   sst2: {data.train_rows: 10000}
-  stsb:
   similarity:
   retrieval:
 probe: {rows: 0}

@@ -33,7 +33,7 @@ class Trials(Generic[AnyTrainer]):
                 if all(kept.score > trial.score for trial in at_lr):
                     best_at_lr = trainer
                 at_lr.append(
-                    Trial(lr, seed, kept.score, kept.scores, epoch, kept.jackknife() if with_jackknife else [])
+                    Trial(lr, seed, kept.score, kept.scores, epoch, kept.jackknife() if with_jackknife else ())
                 )
             trials += at_lr
             result = FinetuneResult(self.task, self.model, trials, counts=kept.counts)

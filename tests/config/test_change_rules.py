@@ -29,13 +29,13 @@ def test_what_a_resumed_run_refuses_and_warns_of():
 @pytest.mark.parametrize(
     ("flag", "prefixes"),
     [
-        ("sticky", f"{WARNED} train.micro_batch data.split_by checkpoint."),
+        ("sticky", f"{WARNED} train.micro_batch data.split_by checkpoint. score.tasks score.data score.at score.back"),
         ("between_ranks", f"{FILES} model.init_from"),
         ("reorders_samples", SAMPLES),
         (
             "in_study",
             f"{FILES} {BUDGET} checkpoint. parallel. model.kernels train.micro_batch train.recompute run.dir run.seed "
-            "run.stop_ run.timeout_ run.patience_ run.track train.compile train.profile train.validate_",
+            "run.stop_ run.timeout_ run.patience_ run.track train.compile train.profile train.validate_ score.",
         ),
     ],
 )

@@ -4,6 +4,7 @@ import fcntl
 import json
 import math
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,13 @@ def test_all_of_glue_runs_from_a_tiny_run_and_is_not_trained_twice(tiny_run, exc
     with pytest.raises(UserError, match=r"cola was trained with train\.steps=2"):
         finetune_glue(tiny_run, data, tmp_path, [*BRIEF, "train.steps=3"])
 
+    for path in tmp_path.glob("*/finetune.json"):  # as the release before wrote them, which kept the last epoch
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2, "defaults": 4}))
+    for folder in (tmp_path / "wnli", tmp_path.with_name(f"{tmp_path.name}.predictions") / "wnli"):
+        shutil.rmtree(folder)
+    finetune_glue(tiny_run, data, tmp_path, BRIEF)
+    assert json.loads((tmp_path / "wnli/finetune.json").read_text())["settings"]["train.keep_epoch"] == "last"
+
     record = json.loads((tmp_path / "cola/finetune.json").read_text())
     assert record["step"] == 2 and "/" not in json.dumps(record)
     assert Path(f"{tmp_path}.predictions/mnli/dev_mismatched.tsv").is_file()
@@ -97,7 +105,8 @@ def test_squad_and_ner_run_from_a_tiny_run(tiny_run, excerpts, tmp_path, task, f
     assert transformers.AutoTokenizer.from_pretrained(tmp_path).model_max_length == 64  # tiny's data.seq_len
     assert {"f1", metric} <= result.scores.keys()
     again = evaluate(task, str(tmp_path), excerpts / folder, None, ["data.dev_rows=8"])
-    assert again == pytest.approx(result.scores | {"score": result.scores["f1"], "examples": 8}, abs=1e-3)
+    assert again == pytest.approx(result.scores | {"score": result.scores["f1"], **result.counts}, abs=1e-3)
+    assert result.counts["examples"] == 8
 
 
 @pytest.mark.parametrize("task", ["classify", "multilabel", "regress"])

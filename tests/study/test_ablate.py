@@ -134,7 +134,7 @@ def test_a_queued_run_and_its_source_model_are_fixed_too(manual, trainings, tmp_
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("tasks=sst2", "No --data folder holds the task sst2"),
+        ("tasks=sst2", "No data folder holds the task sst2"),
         ("data.split=null", "The probe needs validation data"),
         ("finetune.data.label=nothing", "nothing"),
         ("model.export_as=none", "A study scores each run's export"),

@@ -60,7 +60,7 @@ def test_an_arm_beats_the_command_line_which_beats_the_file(study):
         ("train.steps", "run.seed", "Use seeds instead"),
         ("train.steps", "model.layers", "In the study .*gives model.layers twice"),
         ("mrpc:", "mprc:", "Did you mean mrpc"),
-        ("mrpc:", "SST-2:", "lists a task twice"),
+        ("mrpc:", "SST-2:", "is listed twice"),
         ("tasks:", "seeds: [1, 1]\ntasks:", "seeds lists a value twice"),
         ("tasks:", "probe: {row: 1}\ntasks:", "Did you mean probe.rows"),
         ("tasks:", "equal: time\ntasks:", "'tokens' or 'flops'"),
@@ -102,10 +102,10 @@ def test_a_dry_run_prints_the_cost_and_writes_nothing(study, tmp_path):
 @pytest.mark.parametrize("size", sorted(path.stem for path in SHIPPED_STUDIES.glob("*.yaml")))
 def test_every_shipped_set_of_arms_suits_every_size(size):
     study = load_study(size, ["arms=" + ",".join(sorted(path.stem for path in SHIPPED_ARMS.glob("*.yaml")))])
-    configs = {arm: study.config(arm).flat() for arm in study.arms}
+    has_handover = study.config().objective.handover
+    configs = {arm: study.config(arm).flat() for arm in study.arms if has_handover or arm != "no-handover"}
     assert len(set(map(str, configs.values()))) == len(configs) and next(iter(configs)) == "mlm"
     for config in configs.values():  # no arm is tuned
-        assert all(
-            key.startswith(("decoder.", "objective.hide")) for key in config if config[key] != configs["mlm"][key]
-        )
+        differing = [key for key in config if config[key] != configs["mlm"][key]]
+        assert all(key.startswith(("decoder.", "objective.hide", "objective.handover")) for key in differing)
     assert estimate_cost(study, None)["pretrainings"] > 3 * len(configs)
