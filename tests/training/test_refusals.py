@@ -29,7 +29,7 @@ def refusal(trainings, settings, ranks=1, **options):
 def refusal_in_process(trainings, settings, tmp_path):
     with pytest.raises(UserError) as caught:
         config = load_config("tiny", [*trainings.settings, *settings.split(), f"run.dir={tmp_path}/run"])
-        train(config, DistContext(), signals=None, watchdog=None)
+        train(config, DistContext(), signals=None, watchdog=None, plan_scorer=None)
     assert not (tmp_path / "run").exists()
     return str(caught.value)
 
