@@ -81,7 +81,7 @@ def test_a_folder_of_the_users_files_is_left_alone(trainings, tmp_path, name):
     (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / name).write_text("{}")
     with pytest.raises(UserError, match="isn't a run's folder"):
-        train(load_config("tiny", [*trainings.settings, f"run.dir={tmp_path}"]), DistContext(), None, None)
+        train(load_config("tiny", [*trainings.settings, f"run.dir={tmp_path}"]), DistContext(), None, None, None)
     assert files_in(tmp_path) == {tmp_path / name: b"{}"}
 
 
