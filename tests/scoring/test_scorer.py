@@ -15,12 +15,12 @@ from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.config import load_config
 from megabpdec.config.loading import as_overrides
 from megabpdec.errors import UserError
-from megabpdec.scoring import scorer
+from megabpdec.scoring import launcher, scorer
 from megabpdec.scoring.evaluations import evaluate_encoder
 from megabpdec.scoring.stored import RunScores
 from megabpdec.slurm.job_script import SlurmRequest, with_scoring_job
 from tests import sabotage
-from tests.jobs import Job, Trained, assert_identical, command
+from tests.jobs import Job, assert_identical, command
 from tests.training.test_trackers import losses_in_wandb
 
 SAVES = ["checkpoint.every=2", "checkpoint.keep=1"]
@@ -42,19 +42,24 @@ def unscored(trainings, task_files, tmp_path):
     return shutil.copytree(run.folder, tmp_path / "run")
 
 
+def at_usual_priority():
+    """Or the other tests would starve the scorer."""
+    launcher.NICENESS = 0
+
+
 def kill_the_scorer(*_):
     for child in psutil.Process().children():
         child.kill()
 
 
 def test_training_is_the_same_and_a_killed_scorer_is_replaced(trainings, task_files, tmp_path):
-    kill = sabotage.at(sabotage.STEP, kill_the_scorer, call=5)
+    kill = sabotage.each(at_usual_priority, sabotage.at(sabotage.STEP, kill_the_scorer, call=5))
     run = trainings.run(scoring(task_files, "checkpoint.background=false"), folder=tmp_path / "run", before=kill)
     assert "The last scorer ended with code -9" in run.outcome.check().stderr
     assert_identical(run, trainings.once())
 
     expected = {task: [2, 4, 6, 8, 10] for task in ("similarity", "mlm")}
-    waiting = Job("score", run.folder, "--json", before=sabotage.each(partial(wait_for_scores, run.folder, expected)))
+    waiting = Job("score", run.folder, "--json", before=partial(wait_for_scores, run.folder, expected))
     stored = waiting.finish().json()
     for task in expected:
         alone = evaluate_encoder(task, str(run.checkpoint(10)), task_files).as_json()
@@ -212,8 +217,8 @@ def test_the_scores_reach_wandb_and_mlflow_once(trainings, task_files, tmp_path,
     variables |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     variables |= {f"WANDB_{kind}_DIR": str(tmp_path / kind) for kind in ("CACHE", "CONFIG", "DATA")}
     settings = scoring(task_files, "run.track=wandb,mlflow", "checkpoint.every=5", "score.tasks=mlm")
-    run: Trained = trainings.run(settings, folder=tmp_path / "run", environment=variables)
-    waiting = sabotage.each(partial(wait_for_scores, run.folder, {"mlm": [5, 10]}))
+    run = trainings.run(settings, folder=tmp_path / "run", environment=variables, before=at_usual_priority)
+    waiting = partial(wait_for_scores, run.folder, {"mlm": [5, 10]})
     stored = command("score", run.folder, "--json", environment=variables, before=waiting).json()["mlm"]
     expected, ids = (
         [(each["step"], each["score"]) for each in stored],
