@@ -1,4 +1,4 @@
-# Continues BERT-Tiny on a million tokens of your text. About 90 minutes in all on 2 CPU cores, with --jobs 2.
+# Continues BERT-Tiny on a million tokens of your text. About 100 minutes in all on 2 CPU cores, with --jobs 2.
 base: continue
 settings:
   model: {init_from: google/bert_uncased_L-2_H-128_A-2}
