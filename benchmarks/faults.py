@@ -21,7 +21,7 @@ import psutil
 
 from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.training.run_dir import STATUS
-from tests.jobs import Trainings, assert_identical, make_manual
+from tests.jobs import Trainings, assert_identical, make_manual, start_fork_server
 
 SETTINGS = "train.steps=100000 checkpoint.every=1 checkpoint.keep=1"
 TIMEOUT = 20  # seconds, for a frozen rank
@@ -103,6 +103,7 @@ def main() -> None:
     if options.ranks < 2:
         parser.error("--ranks must be at least 2")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    start_fork_server()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name).resolve()
         trainings = Trainings(make_manual(folder) / "all", folder)

@@ -15,7 +15,7 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from tests.jobs import Trainings, made_once, make_manual
+from tests.jobs import Trainings, made_once, make_manual, start_fork_server
 
 COMMON_FOLDER = "MEGABPDEC_TESTS_FOLDER"
 
@@ -32,6 +32,12 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):  # workers inherit the variable
         os.environ[COMMON_FOLDER] = tempfile.mkdtemp(prefix="megabpdec-tests-")
         config.add_cleanup(partial(shutil.rmtree, os.environ[COMMON_FOLDER], ignore_errors=True))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server():
+    """Before any test can change the working folder or the environment."""
+    start_fork_server()
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,9 @@ import socket
 import sys
 import tempfile
 import time
+from contextlib import chdir
 from dataclasses import dataclass, field
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -21,7 +23,6 @@ from filelock import FileLock
 from safetensors.torch import load_file
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tests.jobs", "tests.preload"])
 
 # A few seconds of training with dropout on, clipping always active, and sizes that nothing divides.
 TOY = {
@@ -85,8 +86,16 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def start_fork_server():
+    """The server keeps the environment that it starts in, and finds `tests` only in its working folder."""
+    CONTEXT.set_forkserver_preload(["tests.jobs", "tests.preload"])
+    with chdir(Path(__file__).parents[1]):
+        forkserver.ensure_running()
+
+
 def _rank(arguments, environment, folder, before, timeout):
-    import tests.preload  # noqa: F401  # the fork server ignores an ImportError, so a stale name fails here
+    # The server ignores an ImportError. Every process would then repeat the slow imports, and start their threads.
+    assert "tests.preload" in sys.modules, "The fork server didn't load tests/preload.py. Import it to see why."
     from megabpdec.cli import main
 
     os.environ.update(environment)
