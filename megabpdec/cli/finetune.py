@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 commands = Typer()
 
+GLUE = "glue"  # in place of a task: all of GLUE's
 TASK_HELP = (
     "cola, sst2, mrpc, stsb, qqp, mnli, qnli, rte, wnli, or glue for all nine of those; squad, squad2 or ner. "
     "For your own CSV, TSV or JSON files: classify, multilabel or regress, or embed for pairs of texts that match."
@@ -40,27 +41,23 @@ def finetune(
     as_json: JsonFlag = False,
 ) -> None:
     """Train an encoder on a labelled task, and score it. The result is a plain Hugging Face model."""
-    is_glue = task.lower() == "glue"
     with on_every_rank() as dist_ctx:
-        from megabpdec.embeddings.contrastive import finetune_embed
         from megabpdec.finetune import job
         from megabpdec.scoring.stored import UNTRAINED_TASKS
-        from megabpdec.scoring.tasks import find_kind
+        from megabpdec.scoring.tasks import FINETUNE_JOBS
 
         with dist_ctx.sync_errors():
-            task = task if is_glue else find_kind(task)
+            task = _known_task(task)
             if task in UNTRAINED_TASKS:
                 raise UserError(f"{task} is a task for `evaluate`. To train an embedding model, use `finetune embed`.")
-        if is_glue:
+        if task == GLUE:
             results = job.finetune_glue(model, data, output, overrides or [], dist_ctx)
-        elif task == "embed":
-            results = {task: finetune_embed(model, data, output, overrides or [], dist_ctx)}
         else:
-            results = {task: job.finetune(task, model, data, output, overrides or [], dist_ctx)}
+            results = {task: FINETUNE_JOBS[task](model, data, output, overrides or [], dist_ctx)}
     if dist_ctx.is_main:
         by_task = {name: result.as_json() for name, result in results.items()}
         shown = {name: _format(r.scores | dict(r.counts), r.spread) | _choices(r) for name, r in results.items()}
-        _print_results(by_task, shown, is_glue, as_json)
+        _print_results(task, by_task, shown, as_json)
 
 
 @commands.command(
@@ -81,24 +78,29 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Score a model with the task's official metrics."""
-    is_glue = task.lower() == "glue"
     with on_every_rank() as dist_ctx:
         from megabpdec.finetune import job
         from megabpdec.scoring.evaluations import EVALUATIONS, evaluate_encoder
-        from megabpdec.scoring.tasks import find_kind
 
         with dist_ctx.sync_errors():
-            task = task if is_glue else find_kind(task)
+            task = _known_task(task)
             if task in EVALUATIONS and output:
                 raise UserError(f"The task {task} makes no predictions. Leave out --output.")
-        if is_glue:
+        if task == GLUE:
             by_task = job.evaluate_glue(model, data, output, overrides or [], dist_ctx)
         elif task in EVALUATIONS:
             by_task = {task: evaluate_encoder(task, model, data, overrides or [], dist_ctx).as_json()}
         else:
             by_task = {task: job.evaluate(task, model, data, output, overrides or [], dist_ctx)}
     if dist_ctx.is_main:
-        _print_results(by_task, {name: _format(scores, {}) for name, scores in by_task.items()}, is_glue, as_json)
+        _print_results(task, by_task, {name: _format(scores, {}) for name, scores in by_task.items()}, as_json)
+
+
+def _known_task(name: str) -> str:
+    from megabpdec.finetune.tasks import known_task
+    from megabpdec.scoring.tasks import KINDS
+
+    return known_task(name, [*KINDS, GLUE])
 
 
 def _format(scores: dict[str, float], spread: dict[str, float]) -> dict[str, str]:
@@ -129,11 +131,10 @@ def _lines_of_task(shown: dict[str, str]) -> Iterator[str]:
         yield from table_lines(["type", *metrics], ([kind, *row.values()] for kind, row in by_type.items()))
 
 
-def _print_results(by_task: dict[str, Any], shown: dict[str, dict[str, str]], is_glue: bool, as_json: bool) -> None:
+def _print_results(asked: str, by_task: dict[str, Any], shown: dict[str, dict[str, str]], as_json: bool) -> None:
     """`by_task` has each task's result as JSON, and `shown` has each task's scores as text."""
-    if not is_glue:
-        (task,) = by_task
-        print_result(by_task[task], as_json, _lines_of_task(shown[task]))
+    if asked != GLUE:
+        print_result(by_task[asked], as_json, _lines_of_task(shown[asked]))
         return
     average = fmean(result["score"] for result in by_task.values())
     lines = {

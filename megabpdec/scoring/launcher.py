@@ -52,14 +52,13 @@ def plan_scoring(run: Run) -> ScoringPlan:
             listed_before = with_plain_names(dict.fromkeys(plan.planned_from.get("tasks", ()), ()))
             added = {task: each for task, each in plan.tasks.items() if task not in listed_before}  # by `score`
             plan = ScoringPlan(tasks=added, recipes={task: plan.recipes[task] for task in added}, planned_from=asked)
-            plan = with_tasks(plan, tasks, folders, [run.tokenizer.backend])
+            plan = with_tasks(plan, with_plain_names(tasks), folders, [run.tokenizer.backend])
             for task, each in plan.tasks.items():
                 if (settings_of(task, each.overrides).data.seq_len or 0) > run.architecture.max_positions:
                     most = run.architecture.max_positions
                     raise UserError(f"The model reads at most {most} tokens. Lower data.seq_len of the task {task}.")
         warn_of_replaced_scores(before, plan)
-    milestones = [*config.checkpoint.milestones, *(phase.steps[-1] for phase in run.timeline.phases)]
-    steps = sorted(set(milestones)) if config.score.at == "milestones" else None
+    steps = run.milestones if config.score.at == "milestones" else None
     return plan.model_copy(update={"steps": steps, "track": list(config.run.track)})
 
 

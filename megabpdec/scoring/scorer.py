@@ -19,8 +19,8 @@ from megabpdec.checkpoint.manager import DAMAGE_NOTE, CheckpointManager, open_ch
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError, one_line
 from megabpdec.finetune.models import open_base_model
-from megabpdec.scoring.stored import SCORES_FORMAT, RunScores, ScoringPlan, TaskPlan, describe_score, is_loss
-from megabpdec.scoring.tasks import DATA_PATH, plan_task, recipe_of, score_task, with_plain_names
+from megabpdec.scoring.stored import SCORES_FORMAT, RunScores, ScoringPlan, TaskPlan, decimals, describe_score, is_loss
+from megabpdec.scoring.tasks import DATA_PATH, plan_task, recipe_of, score_task
 from megabpdec.scoring.trackers import send_scores
 from megabpdec.training.run_dir import SCORES, scores_of_step, state_of
 from megabpdec.utils.files import take_lock
@@ -38,10 +38,8 @@ def with_tasks(
     folders: Sequence[Path],
     backends: Collection[tokenizers.Tokenizer],
 ) -> ScoringPlan:
-    """Checks the tasks, and adds them to the plan. Each replaces any other of its name."""
-    planned = {
-        task: plan_task(task, overrides, folders, backends) for task, overrides in with_plain_names(tasks).items()
-    }
+    """Checks tasks that come from `with_plain_names`, and adds them to the plan. Each replaces any of its name."""
+    planned = {task: plan_task(task, overrides, folders, backends) for task, overrides in tasks.items()}
     recipes = {task: recipe_of(task, each) for task, each in planned.items()}
     return plan.model_copy(update={"tasks": plan.tasks | planned, "recipes": plan.recipes | recipes})
 
@@ -90,10 +88,8 @@ def score_checkpoints(run: Path, follow: bool = False) -> list[str]:
         scratch.mkdir(exist_ok=True)
         send_scores(RunScores.read(run))  # likewise
         while True:
-            is_finished, scores = (
-                state_of(run) == "finished",
-                RunScores.read(run),
-            )  # in this order, or it may miss a save
+            is_finished = state_of(run) == "finished"  # before looking for checkpoints, or it may miss the last
+            scores = RunScores.read(run)
             left = {
                 step: [task for task in scores.unscored(step) if (step, task) not in failures]
                 for step in unscored_steps(scores)
@@ -161,7 +157,7 @@ def score_lines(by_task: Mapping[str, list[dict[str, Any]]]) -> Iterator[str]:
     steps = sorted({step for scores in by_step.values() for step in scores})
 
     def cell(task: str, step: int) -> str:
-        return f"{by_step[task][step]:.{3 if is_loss(task) else 2}f}" if step in by_step[task] else "-"
+        return f"{by_step[task][step]:.{decimals(is_loss(task))}f}" if step in by_step[task] else "-"
 
     yield from table_lines(
         ["Step", *by_task], ([f"{step:,}", *(cell(task, step) for task in by_task)] for step in steps)

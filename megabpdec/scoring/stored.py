@@ -35,6 +35,11 @@ def is_loss(task: str) -> bool:
     return kind_of(task) == "mlm"
 
 
+def decimals(of_loss: bool) -> int:
+    """How many a table shows. The other scores are times 100."""
+    return 3 if of_loss else 2
+
+
 def score_file_name(task: str, recipe: str) -> str:
     """A *recipe* is the hash of all that a task's score depends on, besides the model: its settings and its data."""
     return f"{task.replace('/', '.')}-{recipe}.json"

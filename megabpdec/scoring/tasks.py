@@ -4,14 +4,14 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from megabpdec.config.loading import did_you_mean
 from megabpdec.embeddings import contrastive
 from megabpdec.embeddings.embedder import TextEncoder
 from megabpdec.embeddings.model import SentenceModel
@@ -20,12 +20,13 @@ from megabpdec.finetune.encoded import check_tokenizer
 from megabpdec.finetune.job import finetune
 from megabpdec.finetune.labels import read_for_training
 from megabpdec.finetune.models import Backbone
-from megabpdec.finetune.results import FINETUNE_DEFAULTS_VERSION
+from megabpdec.finetune.results import FINETUNE_DEFAULTS_VERSION, FinetuneResult
 from megabpdec.finetune.settings import FinetuneSettings, load_settings
 from megabpdec.finetune.tasks import (
     TASKS,
     canonical,
     fixed_subset,
+    known_task,
     read_splits,
     split_checksum,
     warn_of_unused_settings,
@@ -43,13 +44,8 @@ SPLITS = ("train", "dev")
 DATA_PATH = "data.path"  # among a task's settings: its own file or folder
 TRAINED_TASKS = {**TASKS, contrastive.EMBED.name: contrastive.EMBED}
 KINDS = [*TRAINED_TASKS, *UNTRAINED_TASKS]
-
-
-def find_kind(name: str) -> str:
-    if canonical(name) not in KINDS:
-        guess = did_you_mean(canonical(name), KINDS)
-        raise UserError(f"There is no task {name[:100]}.{guess} The tasks are {', '.join(KINDS)}.")
-    return canonical(name)
+FINETUNE_JOBS: dict[str, Callable[..., FinetuneResult]] = {name: partial(finetune, name) for name in TASKS}
+FINETUNE_JOBS[contrastive.EMBED.name] = contrastive.finetune_embed
 
 
 def with_plain_names(tasks: Mapping[str, Sequence[str]], for_training: Sequence[str] = ()) -> dict[str, list[str]]:
@@ -63,7 +59,7 @@ def with_plain_names(tasks: Mapping[str, Sequence[str]], for_training: Sequence[
             raise UserError(
                 f"In the task {name[:100]}, name the data after the / with up to 40 letters, digits, _ and -."
             )
-        kind = find_kind(kind)
+        kind = known_task(kind, KINDS)
         plain[kind + slash + label] = [*(() if kind in UNTRAINED_TASKS else for_training), *overrides]
     if len(set(map(str.lower, plain))) < len(tasks):
         raise UserError("A task is listed twice. Remove one, or name each one's data, as in retrieval/scifact.")
@@ -72,10 +68,14 @@ def with_plain_names(tasks: Mapping[str, Sequence[str]], for_training: Sequence[
     return plain
 
 
+def _without_data_path(overrides: Sequence[str]) -> list[str]:
+    return [each for each in overrides if not each.startswith(f"{DATA_PATH}=")]
+
+
 def settings_of(task: str, overrides: Sequence[str]) -> FinetuneSettings:
     defaults = TASKS[kind_of(task)].defaults if kind_of(task) in TASKS else {}
     with error_context(f"the task {task}"):
-        return load_settings([each for each in overrides if not each.startswith(f"{DATA_PATH}=")], defaults)
+        return load_settings(_without_data_path(overrides), defaults)
 
 
 def plan_task(
@@ -89,8 +89,7 @@ def plan_task(
     kind, settings = kind_of(task), settings_of(task, overrides)
     paths = [each.partition("=")[2] for each in overrides if each.startswith(f"{DATA_PATH}=")]
     data = Path(paths[-1]).expanduser() if paths else _find_data(task, folders, settings)
-    overrides = [each for each in overrides if not each.startswith(f"{DATA_PATH}=")]
-    files = _files_of(kind, data, settings)
+    overrides, files = _without_data_path(overrides), _files_of(kind, data, settings)
     if kind in UNTRAINED_TASKS:
         warn_of_unused_settings(task, EVALUATIONS[kind].uses, overrides, trains=False)
         evaluation = EVALUATIONS[kind](files, settings)
@@ -188,10 +187,7 @@ def score_task(task: str, model: str, plan: TaskPlan, defaults: Sequence[str] = 
         facts = {"metric": EVALUATIONS[kind].metric, "jackknife": found.jackknife(), "settings": plan.overrides}
         return found.as_json() | facts
     overrides = [*defaults, *plan.overrides]
-    if kind in TASKS:
-        result = finetune(kind, model, data, None, overrides, with_jackknife=True)
-    else:
-        result = contrastive.finetune_embed(model, data, None, overrides, with_jackknife=True)
+    result = FINETUNE_JOBS[kind](model, data, None, overrides, with_jackknife=True)
     metrics = list(TRAINED_TASKS[kind].ranked_by or result.scores)
     metric = metrics[0] if len(metrics) == 1 else f"the mean of {' and '.join(metrics)}"
     facts = {"metric": metric, "jackknife": result.jackknife, "settings": overrides}

@@ -19,7 +19,7 @@ from megabpdec.scoring.intervals import (
     estimate_of,
     paired_difference,
 )
-from megabpdec.scoring.stored import UNTRAINED_TASKS, describe_score, is_loss, kind_of
+from megabpdec.scoring.stored import UNTRAINED_TASKS, decimals, describe_score, is_loss, kind_of
 from megabpdec.study.study_dir import PROBE, ArmVariant, FixedModel, StudyPlan, StudyRun, read_plan
 from megabpdec.utils.files import VersionedJson
 from megabpdec.utils.logging import in_units, table_lines
@@ -46,7 +46,7 @@ class ScoreColumn:
     def format(self, value: Interval | None, sign: str = "") -> str:
         if value is None:
             return "-"
-        digits = 3 if self.is_loss else 2
+        digits = decimals(self.is_loss)
         return f"{value.mean:{sign}.{digits}f}" + ("" if value.margin is None else f" ± {value.margin:.{digits}f}")
 
 

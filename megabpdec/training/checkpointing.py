@@ -111,8 +111,7 @@ class Saver:
 
     def _protected(self, progress: Progress) -> list[int]:
         """The steps that are saved whatever the interval, and aren't pruned."""
-        phase_ends = (phase.steps[-1] for phase in self._run.timeline.phases)
-        return [*self._settings.milestones, *phase_ends, *(step for step, _ in progress.best)]
+        return [*self._run.milestones, *(step for step, _ in progress.best)]
 
     def _save(self, progress: Progress) -> Iterator[None]:
         """One save, as a generator that yields to training wherever it would otherwise wait for the disk."""

@@ -64,6 +64,11 @@ class Run(Phase):
     def plan(self) -> PhaseSteps:
         return self.timeline.phases[self.index]
 
+    @property
+    def milestones(self) -> list[int]:
+        """`checkpoint.milestones`, and each phase's last step."""
+        return sorted({*self.config.checkpoint.milestones, *(phase.steps[-1] for phase in self.timeline.phases)})
+
     def setting(self, name: str) -> str:
         """The name by which the user can change a setting in the present phase."""
         return origin_of(name, self.name, self.recipe)

@@ -4,7 +4,7 @@ To add a task, add a `FinetuneTask` to the table. It names a head (see `base.py`
 """
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -176,11 +176,16 @@ def canonical(name: str) -> str:
     return "".join(filter(str.isalnum, name.casefold()))
 
 
+def known_task(name: str, known: Collection[str]) -> str:
+    """The name as it is spelt in `known`."""
+    if canonical(name) not in known:
+        guess = did_you_mean(canonical(name), known)
+        raise UserError(f"There is no task {name[:100]}.{guess} The tasks are {', '.join(known)}.")
+    return canonical(name)
+
+
 def find_task(name: str) -> FinetuneTask:
-    if canonical(name) not in TASKS:
-        guess = did_you_mean(canonical(name), TASKS)
-        raise UserError(f"There is no task {name}.{guess} The tasks are {', '.join(TASKS)}, and glue for all of GLUE.")
-    return TASKS[canonical(name)]
+    return TASKS[known_task(name, TASKS)]
 
 
 def warn_of_unused_settings(name: str, uses: Callable[[str], bool], overrides: Sequence[str], trains: bool) -> None:
