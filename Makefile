@@ -9,8 +9,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard csrc/*.h csrc/*/*)
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard csrc/*.h csrc/*/*) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
@@ -21,7 +23,7 @@ UNPACK := $(BIN)/python -m pip install --quiet --no-deps --no-compile --target
 
 install-cuda: .cuda/lib/standin.so
 
-$(OLDEST): | $(INSTALLED)
+$(OLDEST): | $(BIN)/python
 	rm -rf .cuda
 	$(UNPACK) .cuda/site torch==$(call oldest,torch) triton==$(call oldest,triton)
 	$(UNPACK) .cuda/headers 'nvidia-cuda-runtime==13.0.*' 'nvidia-cuda-crt==13.0.*'
@@ -33,7 +35,7 @@ $(OLDEST): | $(INSTALLED)
 # Every folder that we write must load in transformers 4 too. tests/transformers4.py puts this first on the path.
 install-transformers4: .transformers4/installed
 
-.transformers4/installed: | $(INSTALLED)
+.transformers4/installed: | $(BIN)/python
 	rm -rf .transformers4
 	$(UNPACK) .transformers4 'transformers==4.57.*' 'tokenizers==0.22.*' 'huggingface-hub==0.36.*'
 	touch $@
@@ -59,7 +61,7 @@ test-rare: install install-transformers4
 
 test-cuda: install install-cuda
 	CUDA_VISIBLE_DEVICES=0,1,2,3,4,5,6,7 tests/cuda/with_cuda.sh pytest --numprocesses 2 --dist loadgroup tests/cuda
-	CUDA_VISIBLE_DEVICES= tests/cuda/with_cuda.sh pytest --numprocesses 2 -m '' tests/distributed/test_compiled.py
+	CUDA_VISIBLE_DEVICES= tests/cuda/with_cuda.sh pytest --numprocesses 2 -m 'not rare' tests/distributed/test_compiled.py
 
 # Installs nothing, since a GPU node may be offline: it uses .venv if there is one, or else your own environment.
 gpu-check:

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 from megabpdec.data.tokenizer import load_saved_tokenizer, load_tokenizer
 from tests.data import tokenizer_cases as cases
+from tests.jobs import rare
 from tests.lookalikes import LOOKALIKES
 
 
@@ -133,7 +134,7 @@ RELEASED = [
     "google-bert/bert-base-cased",
     "google-bert/bert-base-multilingual-cased",
     "FacebookAI/roberta-base",
-    "FacebookAI/xlm-roberta-base",
+    rare("FacebookAI/xlm-roberta-base"),
     "distilbert/distilbert-base-uncased",
     "answerdotai/ModernBERT-base",
     "albert/albert-base-v2",

@@ -63,7 +63,7 @@ def test_tensor_parallel_blocks_share_their_compiled_code(trainings, lone_rank):
 @pytest.mark.parametrize(
     ("model", "ranks", "layout"),
     [
-        rare("model.family=bert model.kv_heads=1 model.export_as=none", 2, TENSOR_2),  # `make test-cuda` runs it too
+        rare("model.family=bert model.kv_heads=1 model.export_as=none", 2, TENSOR_2),
         ("model.family=modern", 4, f"{TENSOR_2} {SEQUENCE} {PIPELINE_2} train.micro_batch=4"),
     ],
 )

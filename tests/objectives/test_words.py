@@ -14,15 +14,20 @@ from megabpdec.data.tokenizer_formats import BERT_ROLES
 from megabpdec.errors import UserError
 from megabpdec.objectives.batch import NO_LABEL, Capacity
 from megabpdec.preprocess.tokenizer_training import TokenizerSpec, train_tokenizer
+from tests.jobs import rare, slow
 from tests.objectives.samples import as_samples, flattened, objective
 
 ENGLISH = " ".join(" ".join(topics.values()).split())[:60_000]
 OTHERS = "Où êtes-vous né? Grüße aus Köln. Привет, как дела? It's 1,234.5 km, they'll say. " * 10
 CHINESE = "".join(random.Random(0).choices("我们今天在北京学习中文这是一个很好的语言模型训练数据集", k=3000))
-RELEASED = ["google-bert/bert-base-multilingual-cased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
+RELEASED = {
+    "google-bert/bert-base-multilingual-cased": slow,
+    "FacebookAI/roberta-base": slow,
+    "FacebookAI/xlm-roberta-base": rare,
+}
 
 each_tokenizer = pytest.mark.parametrize(
-    "kind", ["wordpiece", "bpe", "sentencepiece", *(pytest.param(name, marks=pytest.mark.slow) for name in RELEASED)]
+    "kind", ["wordpiece", "bpe", "sentencepiece", *(marked(name) for name, marked in RELEASED.items())]
 )
 
 

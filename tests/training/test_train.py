@@ -15,7 +15,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from megabpdec.config import load_config
 from megabpdec.training.metrics import describe_validation
-from tests.jobs import Outcome, Trained, allow_fp16, assert_same_run, command, free_port
+from tests.jobs import Outcome, Trained, allow_fp16, assert_same_run, command, free_port, rare
 from tests.sabotage import STEP, at
 
 
@@ -160,7 +160,7 @@ def test_two_jobs_cannot_share_a_folder(trainings):
 @pytest.mark.parametrize(
     ("script", "ranks", "layout"),
     [
-        ("deepspeed.sh", 4, "parallel.tensor=2 parallel.pipeline=2"),
+        rare("deepspeed.sh", 4, "parallel.tensor=2 parallel.pipeline=2"),  # tests/cluster runs this script too
         ("torchrun.sh", 2, ""),
     ],
 )
