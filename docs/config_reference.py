@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from megabpdec.config import Config
-from megabpdec.config.schema import ChangeRule
+from megabpdec.config.fields import ChangeRule
 
 INTRODUCTION = """# Settings
 

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from megabpdec.config.fields import Section
 from megabpdec.config.names import nest_settings
-from megabpdec.config.schema import Section
 from megabpdec.errors import UserError
 
 Schema = TypeVar("Schema", bound=Section)

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
-from megabpdec.config import schema
+from megabpdec.config import fields
+from megabpdec.config.fields import BatchSize, Integer, Listed, PositiveInt, Section
 from megabpdec.config.loading import parse_override
-from megabpdec.config.schema import BatchSize, Integer, Listed, PositiveInt, Section
 from megabpdec.config.validation import validated
 from megabpdec.errors import UserError
 from megabpdec.preprocess import MAX_LOST
@@ -18,14 +18,14 @@ MAX_EPOCHS = 10_000
 MAX_STEPS = 10_000_000
 MAX_WEIGHT_DECAY = 1000
 
-INHERITED = schema.ChangeRule(sticky=True)  # by default, `evaluate` takes the value used in fine-tuning
-FREE_IN_STUDY = schema.ChangeRule(in_study=True)  # a study's finished scores still count after a change
-INHERITED_AND_FREE = schema.ChangeRule(sticky=True, in_study=True)
+INHERITED = fields.ChangeRule(sticky=True)  # by default, `evaluate` takes the value used in fine-tuning
+FREE_IN_STUDY = fields.ChangeRule(in_study=True)  # a study's finished scores still count after a change
+INHERITED_AND_FREE = fields.ChangeRule(sticky=True, in_study=True)
 
 Names = Annotated[list[str], Listed]
 Seed = Annotated[int, Field(ge=0, lt=1 << 32), Integer]
-SeqLen = Annotated[int, Field(ge=8, le=schema.MAX_LENGTH), Integer]
-Length = Annotated[int, Field(ge=1, le=schema.MAX_LENGTH), Integer]
+SeqLen = Annotated[int, Field(ge=8, le=fields.MAX_LENGTH), Integer]
+Length = Annotated[int, Field(ge=1, le=fields.MAX_LENGTH), Integer]
 
 
 class DataSettings(Section):
@@ -43,7 +43,7 @@ class DataSettings(Section):
     placeholders: Annotated[Names | None, INHERITED] = None  # the labels of unlabelled examples. None: detected
     similar_labels: Annotated[Literal["ask", "distinct", "merge"], INHERITED] = "ask"  # such as Spam and spam
     skip_bad: Annotated[bool, FREE_IN_STUDY] = False  # skip and count bad examples, instead of stopping
-    max_lost: Annotated[schema.Share, INHERITED_AND_FREE] = (
+    max_lost: Annotated[fields.Share, INHERITED_AND_FREE] = (
         MAX_LOST  # the share of the text that the tokenizer may lose
     )
     encoding: str = "utf-8"
@@ -53,7 +53,7 @@ class DataSettings(Section):
 
 
 class ModelSettings(Section):
-    dropout: schema.BelowOne | None = None  # replaces every dropout rate in the model's config
+    dropout: fields.BelowOne | None = None  # replaces every dropout rate in the model's config
     labels: Names | None = None  # for `evaluate`: each output's label, in order
 
 
@@ -67,10 +67,10 @@ class TrainSettings(Section):
 
 
 class OptimizerSettings(Section):
-    lr: Annotated[list[schema.Share], Listed, Field(min_length=1)] = Field(default=[3e-5])  # each is tried
-    warmup: schema.StepsOrShare = 0.1
+    lr: Annotated[list[fields.Share], Listed, Field(min_length=1)] = Field(default=[3e-5])  # each is tried
+    warmup: fields.StepsOrShare = 0.1
     clip: NonNegativeFloat = 1.0  # the largest gradient norm; 0 turns clipping off
-    betas: Annotated[tuple[schema.BelowOne, schema.BelowOne], Listed] = (0.9, 0.999)
+    betas: Annotated[tuple[fields.BelowOne, fields.BelowOne], Listed] = (0.9, 0.999)
     eps: Annotated[float, Field(gt=0, le=1)] = 1e-6
     weight_decay: Annotated[float, Field(ge=0, le=MAX_WEIGHT_DECAY)] = 0.01
 
@@ -94,7 +94,7 @@ class RunSettings(Section):
     seed: Annotated[list[Seed], Listed, Field(min_length=1)] = Field(default=[1])  # each is tried
 
 
-class FinetuneSettings(schema.Sections):
+class FinetuneSettings(fields.Sections):
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
@@ -106,7 +106,7 @@ class FinetuneSettings(schema.Sections):
     @model_validator(mode="after")
     def _check(self) -> Self:
         for name, values in (("optimizer.lr", self.optimizer.lr), ("run.seed", self.run.seed)):
-            schema.require(len(set(values)) == len(values), f"{name} lists a value twice")
+            fields.require(len(set(values)) == len(values), f"{name} lists a value twice")
         return self
 
     def total_steps(self, num_samples: int) -> int:
@@ -114,7 +114,7 @@ class FinetuneSettings(schema.Sections):
 
     def require_warmup_ends(self, num_samples: int, task: str) -> None:
         steps = self.total_steps(num_samples)
-        warmup = schema.in_steps(self.optimizer.warmup, steps)
+        warmup = fields.in_steps(self.optimizer.warmup, steps)
         if warmup > steps:
             raise UserError(
                 f"optimizer.warmup is {warmup:,} steps, and {task} trains for only {steps:,}. "

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from megabpdec import _native
-from megabpdec.config.schema import SETTINGS_OF_KIND, MixtureComponent, ObjectiveConfig, in_steps
+from megabpdec.config.fields import in_steps
+from megabpdec.config.schema import SETTINGS_OF_KIND, MixtureComponent, ObjectiveConfig
 from megabpdec.data.blend import VALIDATION_SEED, WEIGHT_RESOLUTION
 from megabpdec.data.packing import Samples
 from megabpdec.data.tokenizer import Tokenizer

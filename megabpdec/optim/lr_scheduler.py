@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 
-from megabpdec.config.schema import OptimizerConfig, in_steps
+from megabpdec.config.fields import in_steps
+from megabpdec.config.schema import OptimizerConfig
 
 # The share of the peak rate that is left, by the share of the decay that has passed.
 DECAYS: dict[str, Callable[[float], float]] = {

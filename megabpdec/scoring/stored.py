@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from megabpdec.config.schema import Section
+from megabpdec.config.fields import Section
 from megabpdec.errors import UserError
 from megabpdec.training.run_dir import SCORES, scored_steps, scores_of_step
 from megabpdec.utils.files import VersionedJson

@@ -18,8 +18,8 @@ from pydantic import BeforeValidator, Field
 
 from megabpdec import __version__
 from megabpdec.config import Config
+from megabpdec.config.fields import NonNegativeInt, PositiveInt, Section
 from megabpdec.config.loading import as_overrides
-from megabpdec.config.schema import NonNegativeInt, PositiveInt, Section
 from megabpdec.errors import UserError
 
 LOG_FILE = "slurm.log"

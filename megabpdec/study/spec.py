@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveFloat, ValidationError, model_validator
 
 from megabpdec.config import Config, load_config, loading, preset_names
+from megabpdec.config.fields import Listed, NonNegativeInt, PositiveInt, Section, require
 from megabpdec.config.names import flatten_settings
-from megabpdec.config.schema import Listed, NonNegativeInt, Paths, PositiveInt, Section, require
+from megabpdec.config.schema import Paths
 from megabpdec.config.validation import explain
 from megabpdec.errors import UserError, error_context
 from megabpdec.finetune.settings import FINETUNE_SETTINGS

@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from megabpdec.config.fields import Section
 from megabpdec.config.migration import IMPLIED_IN_VERSION_1
-from megabpdec.config.schema import Section
 from megabpdec.errors import UserError
 from megabpdec.scoring.stored import SCORES_FORMAT, UNTRAINED_TASKS, TaskPlan, kind_of, score_file_name
 from megabpdec.study.spec import Budget, ProbeSettings

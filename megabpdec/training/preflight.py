@@ -12,11 +12,11 @@ from pathlib import Path
 from megabpdec.checkpoint.format import METADATA_FILE
 from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.config import Config
+from megabpdec.config.fields import in_steps
 from megabpdec.config.loading import with_stored
 from megabpdec.config.migration import IMPLIED_IN_VERSION_1
 from megabpdec.config.names import split_phase
 from megabpdec.config.phases import in_phase
-from megabpdec.config.schema import in_steps
 from megabpdec.data.blend import check_validation_overlap
 from megabpdec.distributed.context import DistContext
 from megabpdec.distributed.parallel_dims import check_parallel_dims

@@ -9,8 +9,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from megabpdec.config import Config
+from megabpdec.config.fields import MAX_COUNT, in_steps
 from megabpdec.config.phases import SCHEDULE_SETTINGS, PhaseConfig
-from megabpdec.config.schema import MAX_COUNT, in_steps
 from megabpdec.config.units import Amount, Unit
 from megabpdec.errors import UserError
 

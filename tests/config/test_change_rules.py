@@ -3,7 +3,7 @@
 import pytest
 
 from megabpdec.config import Config
-from megabpdec.config.schema import ChangeRule, Section, Sections
+from megabpdec.config.fields import ChangeRule, Section, Sections
 
 RULES = Config.change_rules()
 BUDGET = "train.steps train.tokens train.epochs"

@@ -6,7 +6,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from megabpdec.config.schema import MAX_LAYERS, MAX_LENGTH, MAX_WIDTH, ModelConfig
+from megabpdec.config.fields import MAX_LAYERS, MAX_LENGTH, MAX_WIDTH
+from megabpdec.config.schema import ModelConfig
 from megabpdec.convert.hf.base import ACTIVATIONS, HFClass
 from megabpdec.convert.hf.checks import build_config
 from megabpdec.convert.hf.classes import HF_CLASSES
