@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megabpdec_kernels import _cpu
-from megabpdec_kernels.attention.operator import AttentionInputs, Gradients, as_operator
+from megabpdec_kernels.attention.operator import AttentionInputs, as_operator
 from megabpdec_kernels.attention.reference import VarlenMetadata
 from megabpdec_kernels.dropout import DropoutSeeds
 from megabpdec_kernels.instruction_sets import CUSTOM_MATMULS, INSTRUCTION_SETS, as_array
@@ -39,12 +39,12 @@ def _forward(kernel: str, inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
     return out.to(query.dtype), lse
 
 
-def _backward(kernel: str, inputs: AttentionInputs, out: Tensor, lse: Tensor, grad_out: Tensor) -> Gradients:
+def _backward(kernel: str, inputs: AttentionInputs, out: Tensor, lse: Tensor, grad_out: Tensor) -> list[Tensor]:
     grad_query, grad_key, grad_value = (
         torch.empty(tensor.shape, dtype=INSTRUCTION_SETS[kernel]) for tensor in inputs[:3]
     )
     _run(kernel, inputs, [out, grad_query, grad_key, grad_value, grad_out], lse)
-    return grad_query.to(out.dtype), grad_key.to(out.dtype), grad_value.to(out.dtype)
+    return [gradient.to(out.dtype) for gradient in (grad_query, grad_key, grad_value)]
 
 
 def _run(kernel: str, inputs: AttentionInputs, others: list[Tensor], lse: Tensor) -> None:

@@ -6,21 +6,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megabpdec_kernels.attention.reference import VarlenMetadata, WindowMetadata
+from megabpdec_kernels.attention.reference import RelativeTerms, VarlenMetadata, WindowMetadata
 from megabpdec_kernels.dropout import DropoutSeeds
-
-Gradients = tuple[Tensor, Tensor, Tensor]  # of the query, the key and the value
 
 # An operator takes no tuples, so `AttentionInputs` are passed flattened, in the order that `_unflatten` reads.
 _INPUTS_SCHEMA = (
     "Tensor query, Tensor key, Tensor value, Tensor cu_seqlens_q, Tensor cu_seqlens_k, Tensor limits, "
     "Tensor? token_seeds, Tensor? site_seeds, "
     "Tensor? order, Tensor? starts, Tensor? ends, Tensor? query_starts, Tensor? query_ends, "
+    "Tensor? query_positions, Tensor? key_positions, Tensor? buckets, Tensor? bias, Tensor? keys, Tensor? queries, "
     "SymInt max_seqlen_q, SymInt max_seqlen_k, float rate, float softmax_scale"
 )
-_NUM_INPUT_TENSORS = 13
-_NO_GRADIENTS = (None,) * 14  # for all that follows the value
+_NUM_INPUT_TENSORS = 19
+_TABLES = slice(16, 19)  # the relative tables, which get gradients as the query, the key and the value do
 _NO_WINDOW = (None,) * len(WindowMetadata._fields)
+_NOT_RELATIVE = (None,) * len(RelativeTerms._fields)
 
 _LIBRARY = torch.library.Library("megabpdec", "FRAGMENT")
 
@@ -34,6 +34,7 @@ class AttentionInputs(NamedTuple):
     varlen: VarlenMetadata
     seeds: DropoutSeeds | None
     softmax_scale: float
+    relative: RelativeTerms | None = None
 
 
 def forward_outputs(query: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,8 +43,9 @@ def forward_outputs(query: Tensor) -> tuple[Tensor, Tensor]:
     return query.new_empty(rows, heads, head_size), query.new_empty(heads, rows, dtype=torch.float32)
 
 
-def backward_outputs(query: Tensor, key: Tensor) -> Gradients:
-    return query.new_empty(query.shape), key.new_empty(key.shape), key.new_empty(key.shape)
+def backward_outputs(query: Tensor, key: Tensor) -> list[Tensor]:
+    """Allocates dQ, dK and dV."""
+    return [query.new_empty(query.shape), key.new_empty(key.shape), key.new_empty(key.shape)]
 
 
 def joined_backward_outputs(query: Tensor, key: Tensor) -> list[Tensor]:
@@ -67,9 +69,14 @@ def as_operator(
     """Registers a kernel's two passes as operators, and returns a differentiable function that calls them.
 
     `backward` is given the two results of `forward`, and the output's gradient.
-    It returns `Gradients`, or if `joined`, tensors like those of `joined_backward_outputs`.
+    It returns tensors like those of `backward_outputs`, or if `joined`, of `joined_backward_outputs`.
+    After those comes a contiguous gradient for each of `RelativeTerms.tables`, in that table's dtype.
     """
-    gradient_shapes = joined_backward_outputs if joined else backward_outputs
+
+    def gradient_shapes(*flat: Any) -> list[Tensor]:
+        tables = [table.new_empty(table.shape) for table in flat[_TABLES] if table is not None]
+        return (joined_backward_outputs if joined else backward_outputs)(*flat[:2]) + tables
+
     run_forward = _define(
         f"{name}_forward({_INPUTS_SCHEMA}) -> (Tensor, Tensor)",
         lambda *flat: forward(_unflatten(*flat)),
@@ -78,7 +85,7 @@ def as_operator(
     run_backward = _define(
         f"{name}_backward(Tensor grad_out, Tensor out, Tensor lse, {_INPUTS_SCHEMA}) -> Tensor[]",
         lambda grad_out, out, lse, *flat: backward(_unflatten(*flat), out, lse, grad_out),
-        lambda _grad_out, _out, _lse, query, key, *_: list(gradient_shapes(query, key)),
+        lambda _grad_out, _out, _lse, *flat: gradient_shapes(*flat),
     )
 
     class Attention(torch.autograd.Function):
@@ -91,8 +98,14 @@ def as_operator(
 
         @staticmethod
         def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-            gradients = run_backward(grad_out, *ctx.saved_tensors, *ctx.scalars)
-            return *(_split_gradients(gradients) if joined else gradients), *_NO_GRADIENTS
+            out, lse, *flat = *ctx.saved_tensors, *ctx.scalars
+            gradients = list(run_backward(grad_out, out, lse, *flat))
+            by_input: list[Tensor | None] = [None] * len(flat)
+            for index in reversed(range(len(flat))[_TABLES]):
+                if flat[index] is not None:
+                    by_input[index] = gradients.pop()
+            by_input[:3] = _split_gradients(gradients) if joined else gradients
+            return tuple(by_input)
 
     # The compiler sees through this operator to the two above, so compiled code pays nothing for autograd.
     # Its cache knows them only by name: rename them whenever the shapes of their results change.
@@ -101,10 +114,10 @@ def as_operator(
     traceable = getattr(torch.ops.megabpdec, name).default
 
     def run(inputs: AttentionInputs) -> Tensor:
-        query, key, value, varlen, seeds, softmax_scale = inputs
+        query, key, value, varlen, seeds, softmax_scale, relative = inputs
         rate, token_seeds, site_seeds = seeds if seeds and seeds.rate else (0.0, None, None)
         attend = traceable if torch.compiler.is_compiling() else Attention.apply
-        tensors = (*varlen[:3], token_seeds, site_seeds, *(varlen.window or _NO_WINDOW))
+        tensors = (*varlen[:3], token_seeds, site_seeds, *(varlen.window or _NO_WINDOW), *(relative or _NOT_RELATIVE))
         return attend(query, key, value, *tensors, varlen.max_seqlen_q, varlen.max_seqlen_k, rate, softmax_scale)
 
     return run
@@ -130,9 +143,10 @@ def _split_gradients(joined: list[Tensor]) -> list[Tensor]:
 
 def _unflatten(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> AttentionInputs:
     *tensors, max_seqlen_q, max_seqlen_k, rate, softmax_scale = rest
-    cu_seqlens_q, cu_seqlens_k, limits, token_seeds, site_seeds, order, *ranges = tensors
-    window = None if order is None else WindowMetadata(order, *ranges)
+    cu_seqlens_q, cu_seqlens_k, limits, token_seeds, site_seeds, *optional = tensors
+    ranges, terms = optional[: len(_NO_WINDOW)], optional[len(_NO_WINDOW) :]
+    window = None if ranges[0] is None else WindowMetadata(*ranges)
+    relative = None if terms[0] is None else RelativeTerms(*terms)
     varlen = VarlenMetadata(cu_seqlens_q, cu_seqlens_k, limits, max_seqlen_q, max_seqlen_k, window)
-    return AttentionInputs(
-        query, key, value, varlen, DropoutSeeds(rate, token_seeds, site_seeds) if rate else None, softmax_scale
-    )
+    seeds = DropoutSeeds(rate, token_seeds, site_seeds) if rate else None
+    return AttentionInputs(query, key, value, varlen, seeds, softmax_scale, relative)
