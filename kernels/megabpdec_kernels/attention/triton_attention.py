@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from megabpdec_kernels.attention.fused import launch
 from megabpdec_kernels.attention.fused.tiles import Tiling
 from megabpdec_kernels.attention.operator import AttentionInputs, as_operator
-from megabpdec_kernels.attention.reference import Attend, VarlenMetadata, WindowMetadata
+from megabpdec_kernels.attention.reference import Attend, RelativeTerms, VarlenMetadata, WindowMetadata, scale_for
 from megabpdec_kernels.dropout import DropoutSeeds
 
 MIN_HEAD, MAX_HEAD = 16, 128
@@ -43,15 +43,19 @@ def _attend(
     value: Tensor,
     varlen: VarlenMetadata,
     seeds: DropoutSeeds | None,
+    softmax_scale: float | None = None,
+    relative: RelativeTerms | None = None,
 ) -> Tensor:
     """Head sizes that aren't multiples of 16 cost a padded copy of the inputs."""
     _check_supported(query)
     _check_inputs(query, key, value, varlen, seeds)
-    head_size = query.shape[2]
+    if relative:
+        raise NotImplementedError("Triton attention has no relative terms yet")
+    head_size, softmax_scale = query.shape[2], float(scale_for(query, softmax_scale))
     if padding := -head_size % launch.ALIGNMENT:
         query, key, value = (pad(tensor, (0, padding)) for tensor in (query, key, value))
     run = run_global if varlen.window is None else run_local
-    out = run(AttentionInputs(query, key, value, varlen, seeds, head_size**-0.5))
+    out = run(AttentionInputs(query, key, value, varlen, seeds, softmax_scale))
     return out[..., :head_size] if padding else out
 
 

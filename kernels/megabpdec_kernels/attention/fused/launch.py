@@ -48,7 +48,7 @@ class Launch(NamedTuple):
 
     def _arguments(self, tiles: Tiles) -> tuple[tuple[int, int, int], tuple[Any, ...]]:
         """The grid, and every argument in the kernels' order."""
-        query, key, _, varlen, seeds, softmax_scale = self.inputs
+        query, key, _, varlen, seeds, softmax_scale, _ = self.inputs
         total_queries, heads, head_size = query.shape
         num_sequences = varlen.cu_seqlens_q.numel() - 1
         if self.name == "key_backward":
