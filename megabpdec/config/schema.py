@@ -60,7 +60,10 @@ Blend = str | list[str] | dict[str, str | float]
 SampleFormat = Literal["full-sentences", "doc-sentences", "segment-pair", "sentence-pair"]
 Activation = Literal["gelu", "gelu_pytorch_tanh", "silu", "relu"]
 Norm = Literal["layer_norm", "rms_norm"]
-PositionKind = Literal["learned", "rope"]
+PositionKind = Literal["learned", "rope", "none"]
+RelativeTerm = Literal["bias", "c2p", "p2c"]
+Bucketing = Literal["t5", "deberta"]
+ConvActivation = Literal[Activation, "tanh"]
 LayerType = Literal["global", "local"]
 LayerTypes = Annotated[tuple[LayerType, ...], Field(min_length=1, max_length=MAX_LAYERS), Listed]
 Theta = Annotated[float, Field(gt=1, le=1e15)]
@@ -133,7 +136,8 @@ class ModelConfig(Section):
     [family's](models.md#families). With `init_from`, its sizes and properties come from that model."""
 
     family: str | None = None
-    """`bert` (the default), `megatron`, `modern`, `eurobert`, `ultrabert`, `albert` or `distilbert`."""
+    """`bert` (the default), `megatron`, `modern`, `eurobert`, `ultrabert`, `albert`, `distilbert`, `deberta`,
+    `electra`, `mpnet` or `t5`."""
     layers: Annotated[int, Field(ge=1, le=MAX_LAYERS), Integer] | None = None
     """The number of encoder layers. Default: 12."""
     hidden: Annotated[int, Field(ge=1, le=MAX_WIDTH), Integer] | None = None
@@ -175,8 +179,29 @@ class ModelConfig(Section):
     """A bias in the projection onto the vocabulary."""
     kv_heads: PositiveInt | None = None
     """Grouped-query attention: the number of key and value heads, which must divide `heads`. Default: `heads`."""
+    head_dim: Annotated[int, Field(ge=0, le=MAX_WIDTH), Integer] | None = None
+    """The size of an attention head. 0 is `hidden` / `heads`."""
+    scale_attention: bool | None = None
+    """Divide attention scores by the square root of the head size, or of 3 times that with `c2p` and `p2c`."""
     positions: PositionKind | None = None
-    """Learned position embeddings, or rotary ones (RoPE)."""
+    """Learned position embeddings, rotary ones (RoPE), or `none`, which leaves positions to `relative_terms`."""
+    relative_terms: Annotated[tuple[RelativeTerm, ...], Field(max_length=3), Listed] | None = None
+    """The terms that [relative positions](models.md#relative-positions) add to attention scores: a `bias` for each head
+    (T5, MPNet), and DeBERTa's content-to-position (`c2p`) and position-to-content (`p2c`) terms. `[]` is none."""
+    relative_bucketing: Bucketing | None = None
+    """Whose rule puts distances into buckets: `t5`'s, which MPNet has too, or `deberta`'s."""
+    relative_buckets: Annotated[int, Field(ge=0, le=MAX_WIDTH), Integer] | None = None
+    """The number of buckets: in all for `t5`, and on each side for `deberta`, where 0 gives each distance its own."""
+    relative_distance: Annotated[int, Field(ge=1, le=MAX_LENGTH), Integer] | None = None
+    """The distance from which on all share one bucket."""
+    relative_norm: bool | None = None
+    """Normalise the buckets' embeddings, which `c2p` and `p2c` use."""
+    share_relative_projections: bool | None = None
+    """Project the buckets' embeddings with each layer's query and key weights, instead of weights of their own."""
+    conv_kernel: Annotated[int, Field(ge=0, le=63), Integer] | None = None
+    """The width of DeBERTa-v2's convolution beside the first layer: an odd number of tokens, or 0 for none."""
+    conv_activation: ConvActivation | None = None
+    """That convolution's activation function."""
     rope_theta: Annotated[Theta | None, BY_PHASE] = None
     """RoPE's base in global layers. It may differ from that of `init_from`."""
     local_rope_theta: Annotated[Theta | None, BY_PHASE] = None
@@ -200,6 +225,8 @@ class ModelConfig(Section):
     """The LM head's activation function. Default: the family's, or `activation`."""
     tie_embeddings: bool | None = None
     """Use the word embeddings as the projection onto the vocabulary."""
+    scale_logits: bool | None = None
+    """Divide the input of that projection by the square root of its width, as T5 1.0 does."""
     layer_groups: Annotated[int, Field(ge=0, le=MAX_LAYERS), Integer] | None = None
     """ALBERT's sharing: split the layers into this many consecutive groups, each of which repeats one layer's weights.
     0 shares nothing."""

@@ -19,10 +19,12 @@ from megabpdec.distributed.collectives import all_gather, all_reduce, differenti
 from megabpdec.distributed.parallel_dims import ParallelGroup
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.attention import MLP, Attention, AttentionContext, QueryKeyValue
+from megabpdec.model.convolution import Convolution, SelectOrZero
 from megabpdec.model.decoders import CustomLayer
 from megabpdec.model.heads import LMHead, Mix, OutputLayer, PairHead
 from megabpdec.model.layers import Dropout, Embedding, Linear, Select, look_up, split_parts
 from megabpdec.model.model import Embeddings, Model, Task
+from megabpdec.model.relative import RelativeEmbeddings, RelativePositions, Table
 from megabpdec_kernels.attention.torch_attention import torch_attention
 from megabpdec_kernels.cross_entropy import Scores, SoftTargets, linear_cross_entropy
 from megabpdec_kernels.linear import linear
@@ -99,13 +101,15 @@ class ColumnParallelQKV(ParallelModule, QueryKeyValue):
 
     shard_dims: ClassVar = {"weight": 0, "bias": 0}
 
-    def forward(self, hidden: Tensor, context: AttentionContext, source: Tensor | None) -> tuple[Tensor, ...]:  # type: ignore[override]
+    def forward(  # type: ignore[override]
+        self, hidden: Tensor, context: AttentionContext, source: Tensor | None, buckets: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
         hidden = copy_to_tp_region(hidden, self.tp)
         source = None if source is None else copy_to_tp_region(source, self.tp)
-        query, key, value = super().forward(hidden, context, source)
-        if self.tp.kv_heads % self.tp.group.size:
-            return query, self._for_own_queries(key), self._for_own_queries(value)
-        return query, key, value
+        parts = super().forward(hidden, context, source, buckets)
+        if self.tp.kv_heads % self.tp.group.size:  # the parts are q, k and v, and then the buckets' q and k
+            return tuple(self._for_own_queries(part) if index % 3 else part for index, part in enumerate(parts))
+        return parts
 
     def _for_own_queries(self, features: Tensor) -> Tensor:
         """Where ranks split a key or value head: gathers all heads, and takes one for each of this rank's queries."""
@@ -119,6 +123,27 @@ class HeadParallelDropout(ParallelModule, Dropout):
     """Dropout of attention weights. Each rank keeps the seeds of its own heads."""
 
     shard_dims: ClassVar = {"site_seeds": 0}
+
+
+class HeadParallelTable(ParallelModule, Table):
+    """The relative bias. Each rank keeps the columns of its own heads."""
+
+    shard_dims: ClassVar = {"weight": 1}
+
+
+class ParallelRelativeEmbeddings(ParallelModule, RelativeEmbeddings):
+    """Every rank computes all rows, and gets the part of their gradient that comes from its own heads."""
+
+    def forward(self, step_seed: Tensor) -> Tensor:
+        rows = super().forward(step_seed)
+        # With sequence parallelism, the gradients of all weights that aren't sharded are summed later.
+        return rows if self.tp.sequence_parallel else copy_to_tp_region(rows, self.tp)
+
+
+class HeadParallelLinear(ParallelModule, Linear):
+    """Column-parallel, for an input that is in the tensor-parallel region already."""
+
+    shard_dims: ClassVar = {"weight": 0, "bias": 0}
 
 
 class RowParallelLinear(ParallelModule, Linear):
@@ -177,6 +202,10 @@ class SequenceParallelSelect(SequenceParallelModule, Select):
         return _look_up_in_shards(values, self.tp.group.index * len(values), indices, self.tp)
 
 
+class SequenceParallelSelectOrZero(SequenceParallelModule, SelectOrZero):
+    forward = SequenceParallelSelect.forward  # no rank has the token at -1
+
+
 class SequenceParallelMix(SequenceParallelModule, Mix):
     def forward(self, encoded: Tensor, decoded: Tensor, from_decoder: Tensor) -> Tensor:
         return super().forward(encoded, decoded, split(from_decoder, self.tp.group))
@@ -203,12 +232,17 @@ PLAN: dict[tuple[type[nn.Module], str | type[nn.Module]], type[ParallelModule]] 
     (Attention, "qkv"): ColumnParallelQKV,
     (Attention, "weight_dropout"): HeadParallelDropout,
     (Attention, "output"): RowParallelLinear,
+    (RelativePositions, "head_bias"): HeadParallelTable,
+    (RelativePositions, "embeddings"): ParallelRelativeEmbeddings,
+    (RelativePositions, Linear): HeadParallelLinear,
     (MLP, "up"): ColumnParallelLinear,
     (MLP, "output"): RowParallelLinear,
     (LMHead, "vocabulary"): VocabParallelOutputLayer,
     (Embeddings, "dropout"): SequenceParallelDropout,
     (Attention, "dropout"): SequenceParallelDropout,
     (MLP, "dropout"): SequenceParallelDropout,
+    (Convolution, "dropout"): SequenceParallelDropout,
+    (Convolution, "select"): SequenceParallelSelectOrZero,
     (LMHead, "mix"): SequenceParallelMix,
     (PairHead, "classifier"): SequenceParallelClassifier,
     (nn.Module, Embedding): SequenceParallelEmbedding,

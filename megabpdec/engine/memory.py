@@ -174,8 +174,9 @@ def _weights(architecture: Architecture, tensor_ranks: int) -> list[Weight]:
             for weight in _weights(architecture, 1)
         ]
     # Fewer heads give the same shapes, without building dropout seeds for each head.
-    fewest_heads = replace(architecture, heads=architecture.heads // architecture.num_kv_heads, kv_heads=1)
-    model = Model(fewest_heads, torch_attention)
+    if not (architecture.head_dim or "bias" in architecture.relative_terms):
+        architecture = replace(architecture, heads=architecture.heads // architecture.num_kv_heads, kv_heads=1)
+    model = Model(architecture, torch_attention)
     sharded = tensor_shardings(model)
     return [
         Weight(name, frozenset(model.layers_using[name]), shape, shape.numel(), name in sharded)
@@ -326,12 +327,12 @@ def _block(stage: Stage, block: BlockPass, micro_batch_size: int) -> float:
 
 
 def _attention_elements(stage: Stage, block: BlockPass, queries: int, keys: int) -> float:
-    architecture, hidden = stage.architecture, stage.architecture.hidden
-    elements = 2 * (queries + keys) * hidden  # the kernel's inputs and output. Grouped keys and values are repeated
+    architecture, width = stage.architecture, stage.architecture.attention_width
+    elements = 2 * (queries + keys) * width  # the kernel's inputs and output. Grouped keys and values are repeated
     # A view of the QKV projection keeps all of it alive, even the parts that the kernel got a copy of.
     is_grouped = architecture.num_kv_heads < architecture.heads
     if architecture.has_rope and not is_grouped:
-        elements += (queries + keys) * hidden
+        elements += (queries + keys) * width
     elif is_grouped and not architecture.has_rope:
         elements += 2 * keys * architecture.num_kv_heads * architecture.head_size
     return elements + (_torch_attention_elements(stage, block, queries) if stage.uses_torch_attention else 0)

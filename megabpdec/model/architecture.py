@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, with_config
 
-from megabpdec.config.schema import GROWN_SETTINGS, SHAPE_SETTINGS, Activation, ModelConfig
+from megabpdec.config.schema import DECODER_RULES, GROWN_SETTINGS, SHAPE_SETTINGS, Activation, ModelConfig
 from megabpdec.errors import UserError
 from megabpdec.model.families import FAMILIES, PROPERTIES, Properties, choose_hf_type
 
@@ -19,6 +19,8 @@ class AttentionSpec(NamedTuple):
 
     radius: int | None = None  # of a sliding window: how far from a query its keys may be. None is global attention
     rope_theta: float | None = None  # None is no RoPE
+    is_relative: bool = False  # whether it has the model's relative terms
+    is_causal: bool = False  # whether its buckets are only for earlier keys, as in T5's decoder
 
 
 # Ignoring a field from a later release would change the maths.
@@ -67,8 +69,18 @@ class Architecture(Properties):
         reset("rope_theta", float(self.rope_theta if self.has_rope else Properties.rope_theta))
         has_local_theta = self.has_rope and self.window and self.local_rope_theta
         reset("local_rope_theta", float(self.local_rope_theta if has_local_theta else self.rope_theta))
-        if self.has_rope:
+        if not self.has_position_table:
             reset("position_offset", 0)
+        if self.head_dim * self.heads == self.hidden:
+            reset("head_dim", 0)
+        reset("relative_terms", tuple(sorted(set(self.relative_terms))))
+        for is_used, names in (
+            (self.relative_terms, ("relative_bucketing", "relative_buckets", "relative_distance")),
+            (self.content_terms, ("relative_norm", "share_relative_projections")),
+            (self.conv_kernel, ("conv_activation",)),
+        ):
+            for name in () if is_used else names:
+                reset(name, getattr(Properties, name))
         if self.norm == "rms_norm":
             reset("norm_bias", False)
         if self.kv_heads == self.heads:
@@ -87,8 +99,30 @@ class Architecture(Properties):
         return self.positions == "rope"
 
     @property
+    def has_position_table(self) -> bool:
+        """Whether the embeddings have one. If not, the model can take inputs of any length."""
+        return self.positions == "learned"
+
+    @property
+    def content_terms(self) -> int:
+        """How many of DeBERTa's two terms a score has."""
+        return len({"c2p", "p2c"}.intersection(self.relative_terms))
+
+    @property
+    def relative_rows(self) -> int:
+        """Of each relative table."""
+        if self.relative_bucketing == "t5":
+            return self.relative_buckets
+        return 2 * (self.relative_buckets or self.relative_distance)
+
+    @property
     def head_size(self) -> int:
-        return self.hidden // self.heads
+        return self.head_dim or self.hidden // self.heads
+
+    @property
+    def attention_width(self) -> int:
+        """Of all heads' queries together."""
+        return self.heads * self.head_size
 
     @property
     def num_kv_heads(self) -> int:
@@ -112,9 +146,14 @@ class Architecture(Properties):
 
     def attention_spec(self, encoder_layer: int | None) -> AttentionSpec:
         """The self-attention of the encoder layer with this index. None stands for any decoder layer."""
-        if encoder_layer is not None and self.is_local(encoder_layer):
-            return AttentionSpec(self.window // 2, self.local_rope_theta if self.has_rope else None)
-        return AttentionSpec(None, self.rope_theta if self.has_rope else None)
+        is_local = encoder_layer is not None and self.is_local(encoder_layer)
+        theta, rules = self.local_rope_theta if is_local else self.rope_theta, DECODER_RULES.get(self.decoder_kind)
+        return AttentionSpec(
+            radius=self.window // 2 if is_local else None,
+            rope_theta=theta if self.has_rope else None,
+            is_relative=bool(self.relative_terms),
+            is_causal=encoder_layer is None and bool(rules and rules.is_seq2seq),
+        )
 
     def weight_set(self, encoder_layer: int) -> tuple[int, int]:
         """The layer's group, and its index in that group. Layers that agree in both share their weights."""
@@ -161,13 +200,17 @@ def new_encoder(model: ModelConfig, seq_len: int, vocab_size: int, pad_id: int) 
         layers=model.layers or 12,
         decoder_layers=0,
         hidden=hidden,
-        heads=model.heads or max(1, hidden // 64),
+        heads=model.heads or max(1, hidden // (model.head_dim or 64)),
         mlp=model.mlp or int(hidden * family.mlp_ratio),
         vocab_size=vocab_size,
         max_positions=model.max_positions or max(512, seq_len),
         position_offset=pad_id + 1 if family.positions_follow_pad else 0,
         **{name: getattr(family, name) for name in PROPERTIES} | _given(model, PROPERTIES),
     )
+    if encoder.positions == "none" and not encoder.relative_terms:
+        raise UserError(
+            "With model.positions=none, the model can't tell the order of tokens. Set model.relative_terms."
+        )
     _check(encoder, seq_len)
     return encoder
 
@@ -175,11 +218,11 @@ def new_encoder(model: ModelConfig, seq_len: int, vocab_size: int, pad_id: int) 
 def continued_encoder(model: ModelConfig, seq_len: int, source: Architecture) -> Architecture:
     """The encoder of a run that starts from `model.init_from`, whose architecture is `source`."""
     encoder = replace(source, **_given(model, FREE_SETTINGS))
-    if source.has_rope:  # there is no table of positions to outgrow
+    if not source.has_position_table:
         encoder = replace(encoder, max_positions=model.max_positions or max(source.max_positions, seq_len))
     for name, value in _given(model, SHAPE_SETTINGS).items():
         if name not in FREE_SETTINGS and replace(encoder, **{name: value}) != encoder:
-            found = encoder.num_kv_heads if name == "kv_heads" else encoder.settings()[name]
+            found = (encoder.settings() | {"kv_heads": encoder.num_kv_heads, "head_dim": encoder.head_size})[name]
             can_grow = name in (*GROWN_SETTINGS, "kv_heads") and value > found and not model.grow
             raise UserError(
                 f"model.{name} is {str(value).lower()}, but {model.init_from} has {str(found).lower()}. "
@@ -190,15 +233,31 @@ def continued_encoder(model: ModelConfig, seq_len: int, source: Architecture) ->
     return encoder
 
 
+def bucket_fault(encoder: Architecture) -> str | None:
+    """What the numbers of buckets and their distance lack, if their rule isn't defined for them."""
+    buckets, is_t5 = encoder.relative_buckets, encoder.relative_bucketing == "t5"
+    if not (buckets or is_t5):
+        return None
+    fewest, shortest = (4, buckets // 2 + 1) if is_t5 else (2, buckets // 2 + 2)
+    if buckets < fewest:
+        return f"at least {fewest} buckets"
+    return f"a distance of at least {shortest} for {buckets} buckets" if encoder.relative_distance < shortest else None
+
+
 def _check(encoder: Architecture, seq_len: int) -> None:
     hidden, heads, layers = encoder.hidden, encoder.heads, encoder.layers
     groups, per_group = encoder.layer_groups, encoder.layers_per_group
-    if hidden % heads:
+    if hidden % heads and not encoder.head_dim:
         raise UserError(f"model.hidden={hidden} can't be divided among model.heads={heads}. Change either.")
     if heads % encoder.num_kv_heads:
         raise UserError(f"model.heads={heads} must be a multiple of model.kv_heads={encoder.kv_heads}.")
     if encoder.has_rope and encoder.head_size % 2:
-        raise UserError(f"RoPE needs an even head size, but model.hidden / model.heads is {hidden // heads}.")
+        setting = "model.head_dim" if encoder.head_dim else "model.hidden / model.heads"
+        raise UserError(f"RoPE needs an even head size, but {setting} is {encoder.head_size}.")
+    if fault := bucket_fault(encoder):
+        raise UserError(f"Relative positions need {fault}. Change model.relative_buckets or model.relative_distance.")
+    if encoder.conv_kernel and encoder.conv_kernel % 2 == 0:
+        raise UserError(f"model.conv_kernel={encoder.conv_kernel} must be odd, to reach equally far on both sides.")
     if layers % per_group:
         raise UserError(f"model.layers={layers} must be a multiple of model.layers_per_group={per_group}.")
     if groups * per_group > layers:

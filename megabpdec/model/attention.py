@@ -6,6 +6,7 @@ level 0 is for the encoder, and level n is for the decoder's nth layer. The keys
 order, so a local layer's sliding window is one range of them.
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -20,11 +21,13 @@ from megabpdec.model.layers import (
     Select,
     activate,
     build_norm,
+    name_hash,
     pick,
     split_parts,
 )
+from megabpdec.model.relative import RelativePositions
 from megabpdec.objectives.batch import Batch
-from megabpdec_kernels.attention import Attend, VarlenMetadata, with_window
+from megabpdec_kernels.attention import Attend, RelativeTerms, VarlenMetadata, with_window
 from megabpdec_kernels.linear import linear
 
 
@@ -48,6 +51,7 @@ class AttentionContext(NamedTuple):
     varlen: VarlenMetadata  # cu_seqlens and key limits
     dropout_seeds: Tensor  # one for each query
     rope: tuple[RotaryEmbedding, RotaryEmbedding] | None  # the tables for the queries and for the keys
+    step_seed: Tensor | None = None  # for the dropout of relative embeddings
 
     def apply_rope(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
         return (self.rope[0].apply(query), self.rope[1].apply(key)) if self.rope else (query, key)
@@ -97,7 +101,13 @@ class AttentionContexts:
         rope = (self._rope(queries, spec.rope_theta), self._rope(keys, spec.rope_theta)) if spec.rope_theta else None
         if spec.radius is not None:
             varlen = with_window(varlen, queries.gather(), keys.gather(), spec.radius)
-        return AttentionContext(queries.indices, keys.indices, queries, keys, varlen, seeds, rope)
+        step_seed = self._step_seed if spec.is_relative else None
+        return AttentionContext(queries.indices, keys.indices, queries, keys, varlen, seeds, rope, step_seed)
+
+    @cached_property
+    def _step_seed(self) -> Tensor:
+        """A tensor, since compiled blocks would be compiled again for each new number."""
+        return self.batch.dropout_seeds.new_full((), name_hash(f"step/{self.batch.step}") % 2**31 | 1)
 
     def _rope(self, positions: Positions, theta: float) -> RotaryEmbedding:
         key = (positions, theta)  # tensors hash by identity
@@ -115,7 +125,17 @@ class AttentionContexts:
 class QueryKeyValue(Linear):
     """The fused QKV projection. It projects only the tokens that are queries, and only those that are keys."""
 
-    def forward(self, hidden: Tensor, context: AttentionContext, source: Tensor | None) -> tuple[Tensor, ...]:  # type: ignore[override]
+    def forward(  # type: ignore[override]
+        self, hidden: Tensor, context: AttentionContext, source: Tensor | None, buckets: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        """Returns the queries, keys and values and, given the `buckets`' embeddings, also their queries and keys."""
+        of_tokens = self._of_tokens(hidden, context, source)
+        if buckets is None:
+            return of_tokens
+        rows = len(self.weight) // sum(self.parts) * sum(self.parts[:2])
+        return *of_tokens, *split_parts(self._project(buckets, slice(rows)), self.parts[:2], -1)
+
+    def _of_tokens(self, hidden: Tensor, context: AttentionContext, source: Tensor | None) -> tuple[Tensor, ...]:
         if context.query_indices is None and context.key_indices is None and source is None:
             return split_parts(super().forward(hidden), self.parts, -1)
         width = len(self.weight) // sum(self.parts) * self.parts[0]
@@ -132,23 +152,59 @@ class Attention(nn.Module):
 
     def __init__(self, architecture: Architecture, site: DropoutSite, attend: Attend, spec: AttentionSpec) -> None:
         super().__init__()
-        hidden, bias = architecture.hidden, architecture.attention_bias
+        hidden, width, bias = architecture.hidden, architecture.attention_width, architecture.attention_bias
         self.attend, self.spec, self.head_size = attend, spec, architecture.head_size
         queries_per_key = architecture.heads // architecture.num_kv_heads
-        self.qkv = QueryKeyValue(hidden, hidden + 2 * hidden // queries_per_key, bias)
+        self.qkv = QueryKeyValue(hidden, width + 2 * width // queries_per_key, bias)
         self.qkv.parts = (queries_per_key, 1, 1)
+        self.relative = RelativePositions(architecture, site / "relative", spec.is_causal) if spec.is_relative else None
+        products = 1 + (architecture.content_terms if spec.is_relative else 0)
+        self.softmax_scale = (products * self.head_size) ** -0.5 if architecture.scale_attention else 1.0
         self.weight_dropout = Dropout(site / "weights", architecture.max_positions, architecture.heads)
-        self.output = Linear(hidden, hidden, bias)
+        self.output = Linear(width, hidden, bias)
         self.dropout = Dropout(site / "output", hidden)
 
     def forward(self, hidden: Tensor, context: AttentionContext, source: Tensor | None = None) -> Tensor:
         """Queries come from `hidden`. Keys and values come from `source` if it is given, and else from `hidden`."""
-        query, key, value = (part.unflatten(-1, (-1, self.head_size)) for part in self.qkv(hidden, context, source))
+        query, key, value, relative = self._project(hidden, context, source)
         query, key = context.apply_rope(query, key)
-        if key.shape[1] < query.shape[1]:  # grouped-query attention
-            key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
-        attended = self.attend(query, key, value, context.varlen, self.weight_dropout.seeds(context.dropout_seeds))
+        key, value = (_for_each_query_head(part, query) for part in (key, value))
+        seeds = self.weight_dropout.seeds(context.dropout_seeds)
+        attended = self.attend(query, key, value, context.varlen, seeds, self.softmax_scale, relative)
         return self.dropout(self.output(attended.flatten(1)), context.dropout_seeds)
+
+    def _project(
+        self, hidden: Tensor, context: AttentionContext, source: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor, RelativeTerms | None]:
+        def by_head(part: Tensor) -> Tensor:
+            return part.unflatten(-1, (-1, self.head_size))
+
+        relative = self.relative
+        buckets = relative.embeddings(context.step_seed) if relative and relative.embeddings else None
+        shared = buckets if relative and relative.shares_projections else None
+        query, key, value, *of_buckets = map(by_head, self.qkv(hidden, context, source, shared))
+        if not relative:
+            return query, key, value, None
+
+        def table(term: str, index: int, projection: nn.Module | None) -> Tensor | None:
+            if term not in relative.terms:
+                return None
+            return by_head(projection(buckets)) if projection else _for_each_query_head(of_buckets[index], query)
+
+        terms = RelativeTerms(
+            context.query_positions.gather(),
+            context.key_positions.gather(),
+            relative.buckets,
+            bias=relative.head_bias() if relative.head_bias else None,
+            keys=table("c2p", 1, relative.key),
+            queries=table("p2c", 0, relative.query),
+        )
+        return query, key, value, terms
+
+
+def _for_each_query_head(part: Tensor, query: Tensor) -> Tensor:
+    """In grouped-query attention, repeats each key or value head for the query heads that share it."""
+    return part.repeat_interleave(query.shape[1] // part.shape[1], 1) if part.shape[1] < query.shape[1] else part
 
 
 class MLP(nn.Module):

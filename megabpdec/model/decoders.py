@@ -17,6 +17,7 @@ from megabpdec.config.schema import DecoderConfig, ModelConfig, ObjectiveConfig,
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture, AttentionSpec
 from megabpdec.model.attention import Attention, AttentionContext, AttentionContexts, TransformerBlock
+from megabpdec.model.convolution import Convolution
 from megabpdec.model.layers import Dropout, DropoutSite, Embedding, Select, build_norm, name_hash, next_seeds, pick
 from megabpdec.objectives.batch import Batch
 from megabpdec.objectives.registry import OBJECTIVES, lm_heads
@@ -56,6 +57,19 @@ class TransformerLayer(TransformerBlock, Layer):
         return activations | {"tokens": self.run(activations["tokens"], context)}
 
 
+class ConvolutionLayer(TransformerLayer):
+    """The encoder's first layer, with DeBERTa-v2's convolution beside it."""
+
+    def __init__(self, architecture: Architecture, site: DropoutSite, attend: Attend) -> None:
+        super().__init__(architecture, site, attend, encoder_layer=0)
+        self.conv = Convolution(architecture, site / "conv")
+
+    def advance(self, activations: Activations, contexts: AttentionContexts) -> Activations:
+        # Outside `run`, since a compiled look-up would add its gradients with atomics.
+        outputs, context = super().advance(activations, contexts)["tokens"], contexts.for_tokens(self.attention.spec, 0)
+        return activations | {"tokens": self.conv(activations["tokens"], outputs, context)}
+
+
 class EncoderEnd(nn.Module):
     """The modules that `Decoder.end_encoder` uses. They belong to the stage of the encoder's last layer."""
 
@@ -73,6 +87,7 @@ class BlockPass(NamedTuple):
     level: int = 0  # of the key limits, if the queries are tokens
     has_mlp: bool = True
     is_local: bool = False  # whether it attends within the sliding window
+    is_cross: bool = False  # whether it is cross-attention, which uses no positions
 
 
 class Decoder:
@@ -88,6 +103,8 @@ class Decoder:
         self.num_blocks = architecture.decoder_layers if self.has_blocks else 0
 
     def build_encoder_layer(self, index: int, site: DropoutSite, attend: Attend) -> Layer:
+        if index == 0 and self.architecture.conv_kernel:
+            return ConvolutionLayer(self.architecture, site, attend)
         return TransformerLayer(self.architecture, site, attend, encoder_layer=index)
 
     def build_layer(self, index: int, site: DropoutSite, attend: Attend) -> Layer:
@@ -206,7 +223,7 @@ class CrossDecoder(Decoder):
         return {"decoded": "targets"} if part == "head" else {"tokens": "tokens", "decoded": "targets"}
 
     def decoder_passes(self, index: int) -> list[BlockPass]:
-        return [BlockPass(queries="targets", keys="targets", has_mlp=False), BlockPass(queries="targets")]
+        return [BlockPass(queries="targets", keys="targets", has_mlp=False), BlockPass("targets", is_cross=True)]
 
 
 class CrossAttentionLayer(TransformerBlock, Layer):
@@ -267,6 +284,10 @@ def for_pretraining(
             "Set model.tie_embeddings=false, or use one head."
         )
     kind = choose_decoder_kind(decoder.kind)
+    if kind == "emd" and encoder.conv_kernel and encoder.layers == 1:
+        raise UserError("decoder.kind=emd reuses the last layer, which can't be the one with model.conv_kernel.")
+    if kind == CUSTOM_KIND and encoder.head_dim:
+        raise UserError("A custom decoder's heads have the size model.hidden / model.heads, but this model's don't.")
     if model.init_from and "decoder" not in model.init_with:
         starts_as_identity = DECODERS[kind].starts_as_identity and decoder.layers > 0
         encoder = replace(encoder, has_decoder_norm=not (starts_as_identity and encoder.pre_norm))

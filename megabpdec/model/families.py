@@ -9,7 +9,17 @@ from typing import Annotated
 from pydantic import Field
 
 from megabpdec.config.loading import choose
-from megabpdec.config.schema import Activation, LayerType, LMHeadKind, ModelConfig, Norm, PositionKind
+from megabpdec.config.schema import (
+    Activation,
+    Bucketing,
+    ConvActivation,
+    LayerType,
+    LMHeadKind,
+    ModelConfig,
+    Norm,
+    PositionKind,
+    RelativeTerm,
+)
 from megabpdec.errors import UserError
 
 NO_EXPORT = "none"  # as `model.export_as`
@@ -35,7 +45,17 @@ class Properties:
     lm_head_bias: bool = True
     logit_bias: bool = True
     kv_heads: int | None = None  # None: as many as there are query heads
+    head_dim: int = 0  # 0: the hidden size over the heads
+    scale_attention: bool = True
     positions: PositionKind = "learned"
+    relative_terms: tuple[RelativeTerm, ...] = ()
+    relative_bucketing: Bucketing = "t5"
+    relative_buckets: int = 32
+    relative_distance: int = 128
+    relative_norm: bool = True
+    share_relative_projections: bool = True
+    conv_kernel: int = 0
+    conv_activation: ConvActivation = "gelu"
     rope_theta: Annotated[float, Field(alias="rotary_base")] = 10_000.0  # checkpoints store it under Megatron's name
     local_rope_theta: float = 0  # 0: `rope_theta`
     window: int = 0
@@ -46,6 +66,7 @@ class Properties:
     lm_head_size: int = 0  # 0: the hidden size
     head_activation: Activation | None = None  # None: `activation`
     tie_embeddings: bool = True
+    scale_logits: bool = False
     layer_groups: int = 0
     layers_per_group: int = 1
 
@@ -124,6 +145,32 @@ FAMILIES = {
         name="albert", activation="gelu_pytorch_tanh", embedding_size=128, layer_groups=1, usual_vocab_size=30_000
     ),
     "distilbert": Family(name="distilbert", token_types=0),
+    "deberta-v2": Family(  # with the properties of DeBERTa-v3, whose class this is too
+        name="deberta",
+        norm_eps=1e-7,
+        positions="none",
+        relative_terms=("c2p", "p2c"),
+        relative_bucketing="deberta",
+        relative_buckets=256,
+        relative_distance=512,
+        token_types=0,
+        usual_vocab_size=128_100,
+    ),
+    "electra": Family(name="electra", head_activation="gelu"),
+    "mpnet": replace(_ROBERTA, name="mpnet", relative_terms=("bias",), token_types=0, usual_vocab_size=30_527),
+    "t5": replace(
+        _EUROBERT,
+        name="t5",
+        norm_eps=1e-6,
+        activation="relu",
+        gated_mlp=False,
+        scale_attention=False,
+        positions="none",
+        relative_terms=("bias",),
+        tie_embeddings=True,
+        scale_logits=True,
+        usual_vocab_size=32_128,
+    ),
 }
 
 

@@ -119,7 +119,8 @@ def _local_pairs(batch: Batch, radius: int, with_targets: bool) -> dict[Extent, 
 
 
 def _forward_flops(architecture: Architecture, counts: _Counts) -> dict[str, float]:
-    hidden, kv_share = architecture.hidden, architecture.num_kv_heads / architecture.heads
+    hidden, width = architecture.hidden, architecture.attention_width
+    kv_share = architecture.num_kv_heads / architecture.heads
     mlp_weights = (3 if architecture.gated_mlp else 2) * hidden * architecture.mlp
     lengths = {"tokens": counts.tokens, "targets": counts.targets}
 
@@ -131,13 +132,17 @@ def _forward_flops(architecture: Architecture, counts: _Counts) -> dict[str, flo
         else:
             pairs = counts.target_pairs if block.keys == "tokens" else counts.causal_pairs
         queries, keys = lengths[block.queries], lengths[block.keys]
-        attention = 4 * hidden * ((queries + keys * kv_share) * hidden + pairs)
+        attention = 4 * width * ((queries + keys * kv_share) * hidden + pairs)
+        if not block.is_cross:  # a content term is one product for each pair, or for each token and bucket
+            products = {"c2p": queries * architecture.relative_rows, "p2c": keys * architecture.relative_rows}
+            attention += 2 * width * sum(min(pairs, products.get(term, 0)) for term in architecture.relative_terms)
         return attention + (2 * queries * mlp_weights if block.has_mlp else 0)
 
     layers = decoder_of(architecture).passes_by_layer()
     flops = {name: math.fsum(map(block_flops, passes)) for name, passes in layers.items()}
     # The projection of factorised embeddings is counted with the first layer, whose stage it is always on.
     flops["encoder.0"] += 2 * counts.embedded * architecture.embedding_size * hidden
+    flops["encoder.0"] += 2 * counts.tokens * architecture.conv_kernel * hidden**2
     head_weights = sum(map(math.prod, pairwise([*head_widths(architecture), architecture.vocab_size])))
     # Keep the order of these products: a study's step counts, and so its folder names, depend on how they round.
     return flops | {"head": 2 * counts.targets * hidden * (head_weights / hidden)}

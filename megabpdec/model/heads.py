@@ -42,7 +42,10 @@ class LMHead(nn.Module):
     def __init__(self, architecture: Architecture, follows_decoder: bool) -> None:
         super().__init__()
         hidden, width, bias = architecture.hidden, architecture.output_width, architecture.lm_head_bias
-        self.activation = architecture.activation_in_head
+        self.activation, self.scale = (
+            architecture.activation_in_head,
+            width**-0.5 if architecture.scale_logits else None,
+        )
         has_decoder_norm = architecture.pre_norm and follows_decoder and architecture.has_decoder_norm
         self.decoder_norm = build_norm(architecture, present=has_decoder_norm)
         self.mix = Mix()
@@ -118,7 +121,7 @@ class LMHead(nn.Module):
         for dense in (self.dense, self.second_dense):
             if dense is not None:
                 hidden = activate(dense(hidden), self.activation)
-        return self.norm(hidden)
+        return self.norm(hidden) * self.scale if self.scale else self.norm(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The full logits, for inference on a model that isn't sharded."""

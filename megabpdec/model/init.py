@@ -10,7 +10,7 @@ from megabpdec.model.architecture import Architecture
 from megabpdec.model.decoders import build_custom_module, decoder_of
 from megabpdec.model.heads import EXTRA
 from megabpdec.model.layers import name_hash
-from megabpdec.model.model import WORD_EMBEDDINGS, Model
+from megabpdec.model.model import OUTPUT_MATRIX, WORD_EMBEDDINGS, Model
 from megabpdec_kernels.attention.torch_attention import torch_attention
 
 Weights = Callable[[str], Tensor]  # reads one unsharded weight by name, so that no rank has to hold them all
@@ -73,7 +73,10 @@ def random_weights(architecture: Architecture, seed: int) -> Weights:
         if len(shape) == 1:
             return torch.ones(shape) if name.endswith("norm.weight") else torch.zeros(shape)
         std = _initial_std(architecture, name, fan_in=shape[1])
-        return torch.normal(0, std, shape, generator=torch.Generator().manual_seed(name_hash(f"{seed}/{name}")))
+        weight = torch.normal(0, std, shape, generator=torch.Generator().manual_seed(name_hash(f"{seed}/{name}")))
+        if name.endswith(".qkv.weight") and not architecture.scale_attention:  # the queries start with that scale
+            weight[: architecture.attention_width] *= architecture.head_size**-0.5
+        return weight
 
     return read
 
@@ -81,6 +84,8 @@ def random_weights(architecture: Architecture, seed: int) -> Weights:
 def _initial_std(architecture: Architecture, name: str, fan_in: int) -> float:
     if architecture.pre_norm and name.endswith(".output.weight"):  # or the residual stream grows with depth
         return INIT_STD / (2 * architecture.layers) ** 0.5
+    if architecture.scale_logits and name == (WORD_EMBEDDINGS if architecture.tie_embeddings else OUTPUT_MATRIX):
+        return INIT_STD * fan_in**0.5  # which gives the logits their usual size
     # With no norm to scale them up, the layers' outputs soon swamp the embeddings, and the model stalls at guessing
     # frequent tokens. Tied embeddings must stay small, since they also scale the logits.
     if name in EMBEDDING_TABLES and not (architecture.embedding_norm or architecture.tie_embeddings):
@@ -95,6 +100,8 @@ def with_fresh_decoder(encoder: Weights, architecture: Architecture, seed: int) 
     fresh = random_weights(architecture, seed)
     starts_as_identity = decoder_of(architecture).starts_as_identity
     encoder_norm = f"encoder.{architecture.owner_of_weights(architecture.layers - 1)}.mlp_norm"
+    if architecture.conv_kernel and architecture.layers == 1:
+        encoder_norm = "encoder.0.conv.norm"
     decoder_norm = f"decoder.{architecture.decoder_layers - 1}.mlp_norm"
 
     def read(name: str) -> Tensor:

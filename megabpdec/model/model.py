@@ -12,6 +12,7 @@ from megabpdec.model.attention import AttentionContexts, TransformerBlock
 from megabpdec.model.decoders import Activations, EncoderEnd, Extent, Layer, decoder_of
 from megabpdec.model.heads import LMHead, PairHead, Sums
 from megabpdec.model.layers import Dropout, DropoutSite, Embedding, Linear, build_norm
+from megabpdec.model.relative import RelativePositions
 from megabpdec.objectives.batch import Batch
 from megabpdec_kernels.attention import Attend
 from megabpdec_kernels.cross_entropy import SoftTargets
@@ -52,7 +53,7 @@ class Embeddings(nn.Module):
         self.position_offset, self.last_type = architecture.position_offset, architecture.token_types - 1
         self.words = Embedding(architecture.vocab_size, width)
         num_positions = architecture.position_offset + architecture.max_positions
-        self.positions = None if architecture.has_rope else Embedding(num_positions, width)
+        self.positions = Embedding(num_positions, width) if architecture.has_position_table else None
         self.types = Embedding(architecture.token_types, width) if architecture.token_types else None
         self.norm = build_norm(architecture, present=architecture.embedding_norm, width=width)
         self.dropout = Dropout(site, width)
@@ -101,7 +102,7 @@ class Model(Task):
         if architecture.tie_embeddings:
             for head in self.head.heads:
                 head.vocabulary.weight = self.embeddings.words.weight
-        self._share_layers()
+        self._share_weights()
 
         # A weight that several modules use goes by its name in the first of them.
         first_names = {parameter: name for name, parameter in self.named_parameters()}
@@ -111,14 +112,22 @@ class Model(Task):
         for name, weight_name in self._weight_names.items():
             self.layers_using[weight_name].append(self._layer_of(name))
 
-    def _share_layers(self) -> None:
-        """Shared layers have the same parameters, but each keeps its own dropout and window."""
-        shared: dict[tuple[tuple[int, int], str], nn.Parameter] = {}
-        for index, layer in enumerate(self.encoder.values()):
-            for name, parameter in list(layer.named_parameters()):
+    def _share_weights(self) -> None:
+        """Modules that share weights have the same parameters, but each keeps its own dropout and window."""
+        shared: dict[tuple[object, str], nn.Parameter] = {}
+
+        def share(owner: nn.Module, group: object) -> None:
+            for name, parameter in list(owner.named_parameters()):
                 module, _, attribute = name.rpartition(".")
-                first = shared.setdefault((self.architecture.weight_set(index), name), parameter)
-                setattr(layer.get_submodule(module), attribute, first)
+                setattr(owner.get_submodule(module), attribute, shared.setdefault((group, name), parameter))
+
+        for stack in (self.encoder, self.decoder):
+            for relative in stack.modules():
+                if isinstance(relative, RelativePositions):
+                    for tables in filter(None, (relative.head_bias, relative.embeddings)):
+                        share(tables, stack)
+        for index, layer in enumerate(self.encoder.values()):
+            share(layer, self.architecture.weight_set(index))
 
     def _layer_of(self, parameter_name: str) -> str:
         stack, index, *_ = parameter_name.split(".")

@@ -105,6 +105,7 @@ class Batch:
     for_teacher: "Batch | None" = None
 
     hands_over: bool = False  # True in a hand-over step: no key is hidden, and the head reads only the encoder
+    step: int = 0  # seeds the dropout that belongs to no sample
 
     def to(self, device: torch.device) -> Self:
         return self._map_tensors(lambda tensor: tensor.to(device, non_blocking=True))

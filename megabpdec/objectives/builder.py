@@ -74,7 +74,7 @@ class Objective:
         context = self._builder.handover_context if hands_over else self._builder.context
         parts = dict(enumerate(self._split_by_objective(samples)))
         batch = self._build(parts, context, capacity, step)
-        batch.hands_over = hands_over
+        batch.hands_over, batch.step = hands_over, step or 0
         if len(set(self._groups)) > 1 and not as_exported:
             add_groups(batch, self._groups, capacity)
         if self.terms.distilled and not as_exported:

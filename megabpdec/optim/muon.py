@@ -22,8 +22,9 @@ BATCH_COPIES = 5  # the most tensors of a batch's size that exist at once
 
 
 def uses_muon(name: str, ndim: int) -> bool:
-    """The matrices of the blocks. Those of a user's module (`own`) could be embeddings, or several matrices fused."""
-    return ndim == 2 and name.startswith(("encoder.", "decoder.")) and ".own." not in name
+    """The blocks' matrices, but not their tables. A user's module (`own`) could have embeddings, or fused matrices."""
+    is_excluded = any(part in name for part in (".own.", ".head_bias.", ".table."))
+    return ndim == 2 and name.startswith(("encoder.", "decoder.")) and not is_excluded
 
 
 def workspace_elements(shapes: dict[str, torch.Size], ranks: int) -> float:

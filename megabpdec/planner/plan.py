@@ -60,7 +60,7 @@ def make_plan(config: Config, given: Collection[str], cluster: Cluster, vocab_si
     first = phases[0].config
     architecture, origin = architecture_of(first, vocab_size, " To plan without it, give --vocab-size.")
     check_exportable(architecture, class_is_given=config.model.export_as is not None)
-    if not (architecture.has_rope or config.model.max_positions or config.model.init_from):
+    if architecture.has_position_table and not (config.model.max_positions or config.model.init_from):
         architecture = with_positions_for(architecture, phases)
     plans: dict[str, Json] = {}
     for before, phase in pairwise([None, *phases]):

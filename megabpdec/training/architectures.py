@@ -29,7 +29,7 @@ def architectures_of(
         encoder = continued_encoder(model, seq_len, saved[0] if saved else source.architecture)
     else:
         encoder = new_encoder(model, seq_len, tokenizer.vocab_size, tokenizer.id_of("pad_token"))
-        if not encoder.has_rope and not model.max_positions:
+        if encoder.has_position_table and not model.max_positions:
             encoder = with_positions_for(encoder, phases)
             if saved and saved[0].max_positions >= seq_len:  # whatever the later phases have become
                 encoder = replace(encoder, max_positions=saved[0].max_positions)

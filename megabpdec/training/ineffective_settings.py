@@ -52,6 +52,12 @@ def _ineffective_properties(config: Config, architecture: Architecture) -> Itera
     """As `_ineffective_settings`. The reasons hold for the architecture, wherever its properties came from."""
     if not architecture.has_rope:
         yield "model.rope_theta model.local_rope_theta", "model.positions is not rope"
+    if not architecture.relative_terms:
+        yield "model.relative_bucketing model.relative_buckets model.relative_distance", "model.relative_terms is empty"
+    if not architecture.content_terms:
+        yield "model.relative_norm model.share_relative_projections", "model.relative_terms has neither c2p nor p2c"
+    if not architecture.conv_kernel:
+        yield "model.conv_activation", "model.conv_kernel is 0"
     if not architecture.window:
         if config.model.window:
             yield "model.window", "model.layer_types makes every layer global"

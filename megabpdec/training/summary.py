@@ -84,7 +84,7 @@ def describe_phases(run: Run) -> Iterator[tuple[str, str]]:
 def _describe_properties(architecture: Architecture, config: Config) -> Iterator[tuple[str, str]]:
     if architecture.has_rope or architecture.window:
         kinds = []
-        for (radius, theta), count in Counter(map(architecture.attention_spec, range(architecture.layers))).items():
+        for (radius, theta, *_), count in Counter(map(architecture.attention_spec, range(architecture.layers))).items():
             kind = "global" if radius is None else f"local, seeing {counted(radius, 'token')} on each side"
             kinds.append(f"{count} {kind}" + (f", with RoPE theta {theta:,.12g}" if theta else ""))
         yield "layers", "; ".join(kinds)

@@ -24,6 +24,7 @@ from megabpdec.distributed.tensor_parallel import Sharding, apply_tensor_paralle
 from megabpdec.engine.hardware import choose_kernel
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
+from megabpdec.model.families import Properties
 from megabpdec.model.init import parameter_count, shapes
 from megabpdec.model.layers import DTYPES
 from megabpdec.model.model import Model
@@ -35,6 +36,16 @@ log = logging.getLogger(__name__)
 LOGIT_BIAS = "head.vocabulary.bias"
 # With the weights and each layer's attention, these decide what a teacher predicts. Changing them changes fingerprints.
 FINGERPRINTED = ("heads", "norm", "pre_norm", "norm_eps", "activation", "activation_in_head", "position_offset")
+# These count only where they differ from BERT's, so that the fingerprints in stored runs hold.
+FINGERPRINTED_IF_SET = (
+    "scale_attention",
+    "scale_logits",
+    "conv_activation",
+    "relative_terms",
+    "relative_bucketing",
+    "relative_buckets",
+    "relative_distance",
+)
 
 
 @dataclass(frozen=True)
@@ -59,8 +70,12 @@ class TeacherSource:
     def fingerprint(self) -> str:
         """A hash of what the teacher computes, which is the same at any path and in any format."""
         architecture = self.architecture
-        attention = [tuple(architecture.attention_spec(layer)) for layer in range(architecture.layers)]
-        digest = hashlib.sha256(repr([attention, *(getattr(architecture, name) for name in FINGERPRINTED)]).encode())
+        attention = [architecture.attention_spec(layer)[:2] for layer in range(architecture.layers)]
+        properties = [getattr(architecture, name) for name in FINGERPRINTED]
+        for name in FINGERPRINTED_IF_SET:
+            if getattr(architecture, name) != getattr(Properties, name):
+                properties.append((name, getattr(architecture, name)))
+        digest = hashlib.sha256(repr([attention, *properties]).encode())
         for name in sorted(shapes(architecture)):
             digest.update(self.read(name).contiguous().numpy().data)
         return digest.hexdigest()[:16]

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
+from transformers.models.t5.modeling_t5 import T5Attention
 
 NO_LABEL = -100
 
@@ -21,14 +23,32 @@ class Design(NamedTuple):
     activation: Callable = F.gelu
     head_activation: Callable = F.gelu
     gated: bool = False
-    theta: float | None = None  # None: learned positions
+    theta: float | None = None  # None: no RoPE
     local_theta: float | None = None
     radii: tuple = ()  # for each encoder layer, how far a query sees. None is any distance
     weights_of: tuple = ()  # for each encoder layer, the layer whose weights it uses
+    terms: tuple = ()  # of relative positions
+    bucket: Callable | None = None  # given the query's position minus the key's, and whether attention is causal
+    scales_scores: bool = True
+    scales_logits: bool = False
+    conv_activation: Callable = F.gelu
 
 
 def tanh_gelu(x):
     return F.gelu(x, approximate="tanh")
+
+
+def t5_buckets(buckets, max_distance):
+    return lambda distance, causal: T5Attention._relative_position_bucket(-distance, not causal, buckets, max_distance)
+
+
+def deberta_buckets(buckets, max_distance):
+    def bucket(distance, causal):
+        span = buckets or max_distance
+        found = make_log_bucket_position(distance, buckets, max_distance).long() if buckets else distance
+        return (found + span).clamp(0, 2 * span - 1)
+
+    return bucket
 
 
 _MODERN = Design(pre_norm=True, gated=True, theta=10_000)
@@ -41,6 +61,18 @@ DESIGNS = {
     "eurobert": _EUROBERT,
     "ultrabert": _EUROBERT._replace(head_activation=tanh_gelu, theta=2_560_000, local_theta=10_000),
     "albert": Design(activation=tanh_gelu, head_activation=tanh_gelu, weights_of=(0,) * 12),
+    "electra": Design(),
+    "deberta": Design(terms=("c2p", "p2c"), bucket=deberta_buckets(256, 512)),
+    "mpnet": Design(terms=("bias",), bucket=t5_buckets(32, 128)),
+    "t5": Design(
+        pre_norm=True,
+        rms_norm=True,
+        activation=F.relu,
+        terms=("bias",),
+        bucket=t5_buckets(32, 128),
+        scales_scores=False,
+        scales_logits=True,
+    ),
 }
 
 
@@ -102,7 +134,7 @@ class Dense:
 
     def embed(self, ids, types=None):
         x = self.weights["embeddings.words.weight"][torch.as_tensor(ids)]
-        if self.design.theta is None:
+        if "embeddings.positions.weight" in self.weights:
             x = x + self.weights["embeddings.positions.weight"][self.architecture.position_offset :][: len(x)]
         if "embeddings.types.weight" in self.weights:
             x = x + self.weights["embeddings.types.weight"][torch.tensor(types or [0])]
@@ -116,19 +148,50 @@ class Dense:
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
     def attend(self, name, queries, keys, mask, radius=None):
-        hidden, heads = queries.shape[1], self.architecture.heads
-        query = self.linear(f"{name}.qkv", queries)[:, :hidden]
-        key, value = self.linear(f"{name}.qkv", keys)[:, hidden:].chunk(2, -1)
-        query, key, value = (x.unflatten(-1, (-1, hidden // heads)).transpose(0, 1) for x in (query, key, value))
-        key_head_of = [head * len(key) // heads for head in range(heads)]
-        key, value = key[key_head_of], value[key_head_of]
+        width, heads = self.weights[f"{name}.output.weight"].shape[1], self.architecture.heads
+
+        def by_head(x):
+            x = x.unflatten(-1, (-1, width // heads)).transpose(0, 1)
+            return x[[head * len(x) // heads for head in range(heads)]]
+
+        def project(x):
+            projected = self.linear(f"{name}.qkv", x)
+            return [by_head(part) for part in (projected[:, :width], *projected[:, width:].chunk(2, -1))]
+
+        query, (_, key, value) = project(queries)[0], project(keys)
         if radius is not None:
             mask = mask & ((torch.arange(len(queries))[:, None] - torch.arange(len(keys))).abs() <= radius)
         if self.design.theta and "cross" not in name:
             theta = self.design.theta if radius is None else self.design.local_theta
             query, key = self.rotate(query, theta), self.rotate(key, theta)
-        scores = (query @ key.mT / query.shape[-1] ** 0.5).masked_fill(~mask, -1e300)
+        products, bias, terms = [query @ key.mT], 0, () if "cross" in name else self.design.terms
+        if terms:
+            stack = name.split(".")[0]
+            shared, own = f"{stack}.0.attention.relative", f"{name}.relative"
+            distances = torch.arange(len(queries))[:, None] - torch.arange(len(keys))
+            buckets = self.design.bucket(distances, stack == "decoder" and self.architecture.decoder_kind == "cross")
+        if "bias" in terms:
+            bias = self.weights[f"{shared}.head_bias.weight"][buckets].permute(2, 0, 1)
+        for term, part, index, equation, content in (
+            ("c2p", "key", 1, "hqd,hqkd->hqk", query),
+            ("p2c", "query", 0, "hkd,hqkd->hqk", key),
+        ):
+            if term in terms:
+                table = self.norm(f"{shared}.embeddings.norm", self.weights[f"{shared}.embeddings.table.weight"])
+                has_own = f"{own}.{part}.weight" in self.weights
+                vectors = by_head(self.linear(f"{own}.{part}", table)) if has_own else project(table)[index]
+                products.append(torch.einsum(equation, content, vectors[:, buckets]))
+        scale = (len(products) * query.shape[-1]) ** -0.5 if self.design.scales_scores else 1
+        scores = (sum(products) * scale + bias).masked_fill(~mask, -1e300)
         return self.linear(f"{name}.output", ((scores.softmax(-1) * mask) @ value).transpose(0, 1).flatten(1))
+
+    def convolve(self, x, keys, mask, outputs):
+        """Each token's own copy of the sequence has zeros for the tokens that it doesn't see."""
+        is_itself = torch.eye(len(x), dtype=torch.bool)[..., None]
+        copies = torch.where(is_itself, x[:, None], keys * mask.expand(len(x), -1)[..., None])
+        weight, bias = self.weights["encoder.0.conv.weight"], self.weights["encoder.0.conv.bias"]
+        convolved = F.conv1d(copies.mT, weight, bias, padding="same").diagonal(0, 0, 2).T
+        return self.norm("encoder.0.conv.norm", outputs + self.design.conv_activation(convolved))
 
     def mlp(self, name, x):
         wide = self.linear(f"{name}.up", x)
@@ -166,8 +229,11 @@ class Dense:
             return self.block(name, content, content, sees), self.block(name, query, content, prediction_sees)
 
         for layer in range(architecture.layers):
-            second_to_last = content
+            second_to_last, asked = content, query
             content, query = both_streams(f"encoder.{layer}", sees, prediction_sees)
+            if f"encoder.{layer}.conv.weight" in self.weights:
+                content = self.convolve(second_to_last, second_to_last, sees, content)
+                query = self.convolve(asked, second_to_last, prediction_sees, query)
         content, query = self.norm("encoder_end.norm", content), self.norm("encoder_end.norm", query)
         encoded, weight = query, torch.tensor(sequence["from_decoder"], dtype=torch.float64)[:, None]
 
@@ -195,7 +261,8 @@ class Dense:
             if f"{dense}.weight" in self.weights:
                 read = self.design.head_activation(self.linear(dense, read))
         matrix = self.weights.get(f"{head}.vocabulary.weight", self.weights["embeddings.words.weight"])
-        logits = F.linear(self.norm(f"{head}.norm", read), matrix, self.weights.get(f"{head}.vocabulary.bias"))
+        read = self.norm(f"{head}.norm", read) / (read.shape[1] ** 0.5 if self.design.scales_logits else 1)
+        logits = F.linear(read, matrix, self.weights.get(f"{head}.vocabulary.bias"))
         loss = F.cross_entropy(logits, torch.tensor(labels), reduction="sum")
         if self.distillation and objective.distill:
             _, weight, temperature = self.distillation

@@ -13,14 +13,15 @@ from megabpdec.errors import UserError
 from megabpdec.model.architecture import continued_encoder
 from megabpdec.model.families import PROPERTIES
 from megabpdec.model.init import in_decoder, shapes, with_fresh_decoder
+from megabpdec.model.relative import distance_buckets
 from megabpdec.objectives.batch import Capacity
 from megabpdec.objectives.builder import BatchBuilder
 from megabpdec.objectives.custom import Example
 from megabpdec.objectives.preview import unpack_sequences
 from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec_kernels.attention.cpu_attention import cpu_attention
-from megabpdec_kernels.attention.reference import reference_attention
-from tests.model.dense import DESIGNS, Dense, Design
+from megabpdec_kernels.attention.reference import RelativeTerms, pair_buckets, reference_attention
+from tests.model.dense import DESIGNS, Dense, Design, deberta_buckets, t5_buckets
 from tests.model.test_objectives import first_step, loss_of
 from tests.models import architecture_for, model_with, rough_weights
 from tests.objectives.cases import CASES, prepared
@@ -28,7 +29,21 @@ from tests.objectives.cases import CASES, prepared
 LOCAL = "model.family=modern model.layers=3 model.window=7 model.layer_types=local,global model.local_rope_theta=33"
 LOCAL_DESIGN = DESIGNS["modern"]._replace(local_theta=33, radii=(3, None, 3))
 NO_BIASES = " ".join(f"model.{part}_bias=false" for part in ("attention", "mlp", "norm", "lm_head", "logit"))
+# Rows are longer than these distances, so they have buckets of every kind: exact, logarithmic and last.
+DEBERTA = "model.family=deberta model.relative_buckets=6 model.relative_distance=12"
+DEBERTA_DESIGN = DESIGNS["deberta"]._replace(bucket=deberta_buckets(6, 12))
+T5 = "model.family=t5 model.relative_buckets=8 model.relative_distance=12"
+T5_DESIGN = DESIGNS["t5"]._replace(bucket=t5_buckets(8, 12))
 MODELS = {
+    "deberta-v3": (f"{DEBERTA} model.export_as=none", DEBERTA_DESIGN),
+    "deberta-v2": (
+        f"{DEBERTA} model.relative_buckets=0 model.relative_terms=p2c model.share_relative_projections=false "
+        "model.relative_norm=false model.positions=learned model.conv_kernel=3 model.conv_activation=tanh "
+        "model.export_as=none",
+        Design(terms=("p2c",), bucket=deberta_buckets(0, 12), conv_activation=torch.tanh),
+    ),
+    "mpnet": ("model.family=mpnet model.export_as=none", DESIGNS["mpnet"]),
+    "t5-encoder": (f"{T5} model.head_dim=6 model.export_as=none", T5_DESIGN),
     "modernbert": (
         "model.family=modern model.layers=4 model.window=22 model.layer_types=global,local model.rope_theta=777",
         DESIGNS["modern"]._replace(theta=777, local_theta=777, radii=(None, 11, None, 11)),
@@ -98,6 +113,31 @@ def test_grouped_queries_and_shared_layers_under_other_objectives_and_decoders(g
     assert_as_dense(prepared(gapped, f"{settings} {CASES[case]}"), DESIGNS["albert"])
 
 
+@pytest.mark.parametrize("case", ["emd", "cross", "permutation", "backward", "span", "nsp"])
+def test_every_relative_term_and_the_convolution_under_other_objectives_and_decoders(gapped, case):
+    settings = f"{DEBERTA} model.relative_terms=bias,c2p,p2c model.conv_kernel=3 model.kv_heads=2 model.export_as=none"
+    run = prepared(gapped, f"{settings} {CASES[case]}")
+    assert_as_dense(run, DEBERTA_DESIGN._replace(terms=("bias", "c2p", "p2c")))
+
+
+def test_t5_has_causal_buckets_in_its_decoder_and_none_in_cross_attention(gapped):
+    assert_as_dense(prepared(gapped, f"{T5} model.export_as=none {CASES['cross']}"), T5_DESIGN)
+
+
+@pytest.mark.parametrize(
+    ("family", "buckets", "distance"),
+    [("t5", 32, 128), ("t5", 5, 3), ("deberta", 256, 512), ("deberta", 5, 9), ("deberta", 2, 3), ("deberta", 0, 2000)],
+)
+def test_buckets_are_those_of_transformers(family, buckets, distance):
+    sizes = f"model.relative_buckets={buckets} model.relative_distance={distance} model.max_positions=1500"
+    encoder, distances = encoder_of(f"model.family={family}", *sizes.split()), torch.arange(-1499, 1500)
+    for is_causal in (False, True):
+        ours = distance_buckets(encoder, is_causal)
+        expected = (t5_buckets if family == "t5" else deberta_buckets)(buckets, distance)(distances, is_causal)
+        found = pair_buckets(RelativeTerms(distances, torch.zeros(1, dtype=torch.int64), ours))
+        assert torch.equal(found[:, 0], expected) and expected.max() < encoder.relative_rows
+
+
 @pytest.mark.parametrize("kernel", ["cpu", "triton"])
 def test_the_kernels_agree_with_the_reference_under_dropout(gapped, kernel):
     from megabpdec_kernels.attention.triton_attention import triton_attention
@@ -158,7 +198,7 @@ def test_only_settings_without_weights_may_differ_from_init_from():
         return continued_encoder(load_config("tiny", ["model.init_from=x", *settings]).model, 8192, source)
 
     longer = continued("model.rope_theta=160000", "model.kv_heads=4", "model.head_activation=gelu")
-    assert [longer.attention_spec(layer) for layer in range(4)] == [
+    assert [longer.attention_spec(layer)[:2] for layer in range(4)] == [
         (None, 160_000),
         (4, 10_000),
         (4, 10_000),
@@ -166,7 +206,7 @@ def test_only_settings_without_weights_may_differ_from_init_from():
     ]
     assert longer.max_positions == 8192
     all_global = continued("model.window=0", "model.rope_theta=160000")
-    assert set(map(all_global.attention_spec, range(4))) == {(None, 160_000)}
+    assert {all_global.attention_spec(layer)[:2] for layer in range(4)} == {(None, 160_000)}
     for setting in ("model.kv_heads=2", "model.norm=rms_norm", "model.tie_embeddings=false", "model.layer_groups=2"):
         with pytest.raises(UserError, match=f"{setting.replace('=', ' is ')}, but x has .*Remove"):
             continued(setting)
@@ -176,6 +216,10 @@ def test_only_settings_without_weights_may_differ_from_init_from():
     ("settings", "message"),
     [
         ("model.kv_heads=3", "multiple of model.kv_heads=3"),
+        ("model.positions=none", "order of tokens"),
+        ("model.family=t5 model.relative_distance=16", "distance of at least 17"),
+        ("model.family=deberta model.relative_buckets=1", "at least 2 buckets"),
+        ("model.conv_kernel=2", "must be odd"),
         ("model.layer_groups=3 model.layers_per_group=2", "model.layers of at least 6"),
         ("model.layer_groups=1 model.layers_per_group=3", "multiple of model.layers_per_group"),
         ("model.embedding_size=8 model.lm_head=none", "model.tie_embeddings=false"),
