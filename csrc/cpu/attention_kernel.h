@@ -1,41 +1,11 @@
 // Attention probabilities exist for one block of queries at a time, in cache. The backward pass recomputes them.
 #pragma once
 
+#include "attention_blocks.h"
 #include "panels.h"
+#include "relative_kernel.h"
 
 namespace {
-
-constexpr int64_t QUERY_BLOCK = 64;
-constexpr int64_t KEY_TILE = 192;  // the backward pass takes a block's keys this many at a time
-// With a window, all heads finish this many queries before any goes on, so the data stays in cache at any length.
-constexpr int64_t WINDOW_SEGMENT = 8 * QUERY_BLOCK;
-
-inline float softmax_scale(const AttentionHead& head) { return 1 / std::sqrt(float(head.size)); }
-
-// Some consecutive queries, and the range of keys that they see, widened to start on a whole vector.
-struct Block {
-    int64_t first, rows, first_key, width;
-
-    Block(const AttentionHead& head, int64_t first_query, int64_t max_rows)
-        : first(first_query),
-          rows(std::min(max_rows, head.queries - first)),
-          first_key(head.ranges.start(first) / LANES * LANES),
-          width(head.ranges.ends[first + rows - 1] - first_key) {}
-
-    Block tile(int64_t offset) const {
-        Block tile = *this;
-        tile.first_key += offset, tile.width = std::min(KEY_TILE, width - offset);
-        return tile;
-    }
-};
-
-// The blocks whose keys are packed together. Without a window, that is the whole sequence.
-inline std::vector<Block> segments_of(const AttentionHead& head) {
-    const int64_t rows = head.ranges.order ? WINDOW_SEGMENT : head.queries;
-    std::vector<Block> segments;
-    for (int64_t first = 0; first < head.queries; first += rows) segments.emplace_back(head, first, rows);
-    return segments;
-}
 
 // Copies a block's rows of a tensor, in the order of visiting, and starts to fetch those of the next block.
 inline Matrix<Scalar> gather(Scratch& scratch, AnyMatrix tensor, const AttentionHead& head, const Block& block) {
@@ -98,7 +68,7 @@ inline float softmax(float* scores, const AttentionHead& head, const Block& bloc
                      const DropoutMask& mask) {
     const bool sees_keys = head.ranges.start(query) < head.ranges.ends[query];
     const int64_t width = block.width;
-    const float scale = softmax_scale(head);
+    const float scale = head.softmax_scale;
     const auto factors = mask.of_query(query, block.first_key);
     mask_scores(scores, head, block, query);
     Floats lane_maxima = splat(-INFINITY), sums{};
@@ -122,14 +92,20 @@ void attend_segment(const AttentionHead& head, const Block& segment) {
     const Panels values =
         pack(value_buffer, typed(head.value).from(segment.first_key).transposed(), size, segment.width);
     const Matrix<float> acc = scratch_matrix(acc_buffer, QUERY_BLOCK, size);
+    std::optional<RelativeScores> relative;
+    if (head.relative.buckets) relative.emplace(head, segment, keys);
 
     for (int64_t first = segment.first; first < segment.first + segment.rows; first += QUERY_BLOCK) {
         const Block block(head, first, QUERY_BLOCK);
         const int64_t rows = block.rows, width = block.width, offset = block.first_key - segment.first_key;
         const Matrix<float> probs = scratch_matrix(probs_buffer, QUERY_BLOCK, width);
-        const Matrix<Scalar> query = gather(query_buffer, head.query, head, block);
+        const Panels queries = pack(left_buffer, gather(query_buffer, head.query, head, block), rows, size);
         float factors[QUERY_BLOCK];
-        gemm_packed(pack(left_buffer, query, rows, size), keys.from(offset), rows, size, width, probs);
+        gemm_packed(queries, keys.from(offset), rows, size, width, probs);
+        if (relative) {
+            relative->start_block(block, queries);
+            relative->add_to(probs, block);
+        }
         for (int64_t row = 0; row < rows; ++row) factors[row] = softmax(probs.at(row), head, block, first + row, mask);
         gemm_packed(pack(left_buffer, probs, rows, width), values.from_depth(offset), rows, width, size, acc);
         for (int64_t row = 0; row < rows; ++row)
@@ -146,7 +122,7 @@ void attend(const std::vector<AttentionHead>& heads) {
 inline void softmax_backward(float* scores, float* gradients, float delta, const AttentionHead& head,
                              const Block& block, int64_t query, const DropoutMask& mask) {
     const int64_t width = block.width;
-    const float lse = head.lse[query], scale = softmax_scale(head);
+    const float lse = head.lse[query], scale = head.softmax_scale;
     const auto dropout = mask.of_query(query, block.first_key);
     mask_scores(scores, head, block, query);
     for (int64_t key = 0; key < width; key += LANES) {
@@ -181,6 +157,8 @@ void attend_segment_backward(const AttentionHead& head, const Block& segment, Ma
     const Matrix<float> probs = scratch_matrix(probs_buffer, QUERY_BLOCK, KEY_TILE);
     const Matrix<float> gradients = scratch_matrix(grad_buffer, QUERY_BLOCK, KEY_TILE);
     const Matrix<float> acc = scratch_matrix(acc_buffer, QUERY_BLOCK, size);
+    std::optional<RelativeGradients> relative;
+    if (head.relative.buckets) relative.emplace(head, segment, keys.plain);
 
     for (int64_t first = segment.first; first < segment.first + segment.rows; first += QUERY_BLOCK) {
         const Block block(head, first, QUERY_BLOCK);
@@ -191,15 +169,18 @@ void attend_segment_backward(const AttentionHead& head, const Block& segment, Ma
         const PackedRows grad_outs(grad_out_buffers, grad_out, rows, size);
         float deltas[QUERY_BLOCK];  // sum(dO * O)
         for (int64_t row = 0; row < rows; ++row) deltas[row] = dot(out.at(row), grad_out.at(row), size);
+        if (relative) relative->start_block(block, queries.plain);
 
         const Panels grad_scores = scratch_panels(grad_scores_buffer, rows, block.width);
         for (int64_t offset = 0; offset < block.width; offset += KEY_TILE) {
             const Block tile = block.tile(offset);
             const int64_t key = tile.first_key - segment.first_key, width = tile.width;
             gemm_packed(queries.plain, keys.plain.from(key), rows, size, width, probs);
+            if (relative) relative->add_to(probs, tile);
             gemm_packed(grad_outs.plain, values.from(key), rows, size, width, gradients);
             for (int64_t row = 0; row < rows; ++row)
                 softmax_backward(probs.at(row), gradients.at(row), deltas[row], head, tile, first + row, mask);
+            if (relative) relative->collect(gradients, tile);
 
             const auto add_over_queries = [&](Matrix<float> by_key, Panels by_feature, Matrix<float> sums) {
                 const Panels left = pack(left_buffer, by_key.transposed(), width, rows);
@@ -211,9 +192,11 @@ void attend_segment_backward(const AttentionHead& head, const Block& segment, Ma
         }
         const Panels block_keys = keys.transposed.from_depth(block.first_key - segment.first_key);
         gemm_packed(grad_scores, block_keys, rows, block.width, size, acc);
+        if (relative) relative->finish_block(block, queries.transposed, acc);
         for (int64_t row = 0; row < rows; ++row)
             store_row(typed(head.grad_query).at(head.ranges.row(first + row)), acc.at(row), size);
     }
+    if (relative) relative->finish_segment(keys.transposed, grad_keys);
 }
 
 // The gradient of one head's keys or values. It is summed in fp32, and written once no later query sees the key.

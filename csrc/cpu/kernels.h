@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -40,6 +41,18 @@ struct KeyRanges {
     int64_t start(int64_t query) const { return starts ? starts[query] : 0; }
 };
 
+// The relative terms of one head of one sequence. See attention/reference.py.
+struct RelativeTerms {
+    const int32_t* buckets;  // indexed by distance, which may be negative; null without relative terms
+    int32_t min_distance, max_distance;  // beyond these, the bucket no longer changes
+    int64_t num_buckets;
+    const int32_t *query_positions, *key_positions;
+    const float* bias;  // any of the three tables may be null
+    AnyMatrix keys, queries;
+    float* grad_bias;  // the backward pass adds to these three
+    Matrix<float> grad_keys, grad_queries;
+};
+
 // One head of one sequence.
 struct AttentionHead {
     int64_t queries, keys, size;
@@ -48,7 +61,8 @@ struct AttentionHead {
     KeyRanges ranges;
     const int32_t *token_seeds, *site_seeds;  // null without dropout
     int32_t threshold;
-    float dropout_scale;
+    float dropout_scale, softmax_scale;
+    RelativeTerms relative;
     AnyMatrix grad_out, grad_query, grad_key, grad_value;  // for the backward pass
 };
 

@@ -28,6 +28,8 @@ def attend(
     threshold: int,
     dropout_scale: float,
     threads: int,
+    softmax_scale: float,
+    relative: tuple[object, ...] | None,
 ) -> None: ...
 def layer_norm(
     kernel: str,
