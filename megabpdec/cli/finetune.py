@@ -29,6 +29,7 @@ Settings = Annotated[list[str] | None, Argument(metavar="KEY=VALUE", help="Setti
     epilog=examples(
         "megabpdec finetune mrpc --model runs/wiki --data glue/MRPC --output models/mrpc",
         "megabpdec finetune glue --model runs/wiki --data glue --output models/glue run.seed=1,2,3",
+        "megabpdec finetune sst2 --model runs/wiki --data glue --output models/probe model.frozen=true",
         "megabpdec finetune embed --model runs/wiki --data pairs --output models/search",
     )
 )
@@ -40,7 +41,7 @@ def finetune(
     overrides: Settings = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Train an encoder on a labelled task, and score it. The result is a plain Hugging Face model."""
+    """Train an encoder on a labelled task, and score it. Unless it is frozen, the result is a Hugging Face model."""
     with on_every_rank() as dist_ctx:
         from megabpdec.finetune import job
         from megabpdec.scoring.stored import UNTRAINED_TASKS
@@ -114,7 +115,10 @@ def _format(scores: dict[str, float], spread: dict[str, float]) -> dict[str, str
 
 
 def _choices(result: "FinetuneResult") -> dict[str, str]:
-    return {"lr": f"{result.best_lr:g}"} | ({"epoch": str(result.best_trial.epoch)} if result.best_trial.epoch else {})
+    trial = result.best_trial
+    weights = " ".join(f"{weight:.2f}" for weight in trial.layer_weights)
+    choices = {"lr": f"{result.best_lr:g}", "epoch": str(trial.epoch or ""), "layer_weights": weights}
+    return {name: text for name, text in choices.items() if text}
 
 
 def _lines_of_task(shown: dict[str, str]) -> Iterator[str]:

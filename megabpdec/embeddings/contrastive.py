@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 # Its files are found and read as any task's are, but it has no head.
 EMBED = FinetuneTask("embed", TaskHead, read_pairs, ranked_by=["ndcg_at_10"])  # type: ignore[type-abstract]
 SETTINGS = (
-    *("optimizer.", "run.", "train.", "embedding.", "model.dropout"),
+    *("optimizer.", "run.", "train.", "embedding.", "model.dropout", "model.frozen"),
     *(f"data.{name}" for name in ("seq_len", "train_rows", "dev_rows", "text", "pair", "negative")),
     *(f"data.{name}" for name in ("skip_bad", "max_lost", "encoding", "quotes")),
 )
@@ -52,7 +52,9 @@ def check_texts(backend: tokenizers.Tokenizer, splits: Splits, files: Mapping[st
         check_lost_text(backend, texts, str(files[split]), data.max_lost)
 
 
-def check_batches(examples: Sequence[TaskExample], settings: FinetuneSettings) -> None:
+def check_settings(examples: Sequence[TaskExample], settings: FinetuneSettings) -> None:
+    if settings.model.frozen:
+        raise UserError("The task embed trains the encoder itself. Set model.frozen=false for it, or use `retrieval`.")
     settings.require_warmup_ends(sum(example.label for example in examples), EMBED.name)
     if settings.train.global_batch == 1 and all(len(example.texts) == 1 + example.label for example in examples):
         raise UserError("Pairs learn by contrast with the others in their batch. Raise train.global_batch from 1.")
@@ -74,7 +76,7 @@ def finetune_embed(
         with dist_ctx.sync_errors():
             files = find_files(EMBED, data, ["train", "dev"])
             splits, skipped = read_examples(files, settings.data)
-            check_batches(splits["train"], settings)
+            check_settings(splits["train"], settings)
             backbone = Backbone(base.name, base.hf_path)
             check_texts(backbone.backend, splits, files, settings.data)
             texts = TextEncoder(backbone, settings)

@@ -14,7 +14,7 @@ from megabpdec.finetune.encoded import EncodedTask, check_tokenizer
 from megabpdec.finetune.labels import read_for_evaluation, read_for_training
 from megabpdec.finetune.models import Backbone, BaseModelFiles, is_hf_model, open_base_model
 from megabpdec.finetune.results import Assessment, FinetuneResult, OutputFolders, lock_outputs, writing_output
-from megabpdec.finetune.settings import FinetuneSettings, load_settings
+from megabpdec.finetune.settings import FinetuneSettings, load_settings, warn_of_low_frozen_rate
 from megabpdec.finetune.tasks import FinetuneTask, find_task, fixed_subset, read_splits, split_checksum
 from megabpdec.finetune.tasks.base import Scores
 from megabpdec.finetune.tasks.classification import RegressionHead
@@ -53,6 +53,7 @@ def _training_settings(task: FinetuneTask, overrides: Sequence[str]) -> Finetune
     settings = load_settings(overrides, task.defaults)
     if settings.model.labels:
         raise UserError("model.labels is for `evaluate`. Training takes the labels from the task's files.")
+    warn_of_low_frozen_rate(task.name, settings)
     return settings
 
 
@@ -236,7 +237,7 @@ def _finished_result(
     # Version 1 stored these paths in place of the checksums.
     requested |= {"model_path": base.name, "checkpoint": str(base.checkpoint) if base.checkpoint else None}
     requested["data"] = str(data.resolve())
-    for name, stored in (metadata | metadata["settings"]).items():
+    for name, stored in (metadata | {"model.frozen": False} | metadata["settings"]).items():  # older files lack it
         now = requested.get(name, stored)
         if now != stored or (name == "optimizer.warmup" and type(now) is not type(stored)):  # 1 is a step, 1.0 is all
             in_words = {"model_checksum": "from another model", "data_checksums": "on other train or dev files"}

@@ -16,6 +16,7 @@ import torch
 import transformers
 
 from megabpdec.checkpoint.manager import CheckpointManager, is_run_or_checkpoint, open_checkpoint
+from megabpdec.config.fields import MAX_LENGTH
 from megabpdec.convert.adapt import tokenizer_with_rows, with_new_rows
 from megabpdec.convert.hf.checks import (
     build_config,
@@ -37,11 +38,13 @@ from megabpdec.data.tokenizer_folders import CONFIG_FILE, read_optional
 from megabpdec.data.tokenizer_saving import input_names
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError, first_line
+from megabpdec.finetune import frozen, t5
 from megabpdec.finetune.encoding import InputBuilder
 from megabpdec.finetune.results import METADATA_FILE, checkpoint_checksum, read_finetune_json
 from megabpdec.finetune.saved_model import save_model
 from megabpdec.finetune.settings import DataSettings
 from megabpdec.finetune.tasks.base import TaskHead
+from megabpdec.finetune.tasks.classification import SequenceHead
 from megabpdec.finetune.trainer import FinetuneTrainer, output_layer
 from megabpdec.utils.files import checksum
 from megabpdec.utils.logging import list_some
@@ -57,6 +60,10 @@ FORCED_CONFIG = {
     "output_attentions": False,
 }
 SPAN_LABELS = ["answer_start", "answer_end"]  # of a token classifier that answers questions
+FROZEN_NOTE = (
+    f"\n\nThis is not a `transformers` model. `{frozen.WEIGHTS_FILE}` holds the base model's encoder, unchanged, with "
+    "a learnt mix of its layers and an output layer. Use it with `megabpdec evaluate`."
+)
 
 
 @dataclass(frozen=True)
@@ -131,13 +138,18 @@ class Backbone:
         self.folder.require_no_adapter()
         self.config = build_config(self.folder.config, name)
         self.config.update(FORCED_CONFIG)
+        self._encoder_class = t5.ENCODER_CLASS if t5.is_t5(self.config) else ""
+        self._frozen_encoder: frozen.FrozenEncoder | None = None  # one for all the trials of a task
+        auto_class = getattr(transformers, "AutoModel" + ("" if t5.has_decoder(self.config) else self._encoder_class))
         with self._explaining_errors(), torch.device("meta"):
-            encoder = transformers.AutoModel.from_config(copy.deepcopy(self.config), trust_remote_code=False)
+            encoder = auto_class.from_config(copy.deepcopy(self.config), trust_remote_code=False)
         self._encoder_names, self._base_prefix = set(encoder.state_dict()), encoder.base_model_prefix
         self._check_config(encoder)
         self.num_parameters = sum(weight.numel() for weight in encoder.parameters())
         self.max_positions = _max_positions(encoder)
         self.provenance = read_provenance(self.folder, self.folder.config, self.max_positions)
+        if self.provenance.trained_length == MAX_LENGTH:  # nothing limits the length, and no file states one
+            self.provenance = self.provenance.model_copy(update={"trained_length": _configured_length(self.config)})
         self.folder.fetch(self.folder.find(METADATA_FILE))
         self.metadata = read_finetune_json(self.folder.path) or {}  # of the job that fine-tuned the model, if any
         lengths = (self.provenance.trained_length, self.metadata.get("most_trained"), self.max_positions)
@@ -176,11 +188,14 @@ class Backbone:
             )
 
     def _check_framing(self) -> None:
-        """A masked LM may mark only the end of a text, as EuroBERT does. Other models that do so aren't encoders."""
+        """T5 and some masked LMs, such as EuroBERT, mark only the end of a text. Others that do aren't encoders."""
         single, pair = (self.backend.encode("a", second).special_tokens_mask for second in (None, "a"))
         marks_start = single[:1] == pair[:1] == [1]
         marks_only_end = single[:1] == [0] and single[-1:] == [1]
-        if not (marks_start or (marks_only_end and type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING)):
+        if t5.is_t5(self.config):
+            if single[-1:] != [1]:
+                raise UserError(f"The tokenizer of {self.name} doesn't end a text with </s>. Save T5's own beside it.")
+        elif not (marks_start or (marks_only_end and type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING)):
             raise UserError("The model's tokenizer doesn't start a text with [CLS] or <s>. Choose a BERT-like encoder.")
 
     @cached_property
@@ -192,21 +207,27 @@ class Backbone:
     def output_names(self) -> list[str]:
         return [self.config.id2label[index] for index in range(self.config.num_labels)]
 
+    @property
+    def is_frozen(self) -> bool:
+        """Whether it is the output of `finetune` with model.frozen."""
+        return any(name.startswith(frozen.CLASS_PREFIX) for name in self.config.architectures or [])
+
     def _hf_class(self, head: type[TaskHead]) -> str:
-        """EuroBERT has no class for question answering. A token classifier with two labels computes the same."""
+        """EuroBERT and T5's encoder have no class for question answering. A token classifier computes the same."""
         has_qa_class = type(self.config) in transformers.MODEL_FOR_QUESTION_ANSWERING_MAPPING
+        has_qa_class &= t5.has_decoder(self.config) or not t5.is_t5(self.config)
         needs_stand_in = head.hf_class == "ForQuestionAnswering" and not has_qa_class
         return "ForTokenClassification" if needs_stand_in else head.hf_class
 
     def has_head(self, head: type[TaskHead]) -> bool:
-        hf_class = self._hf_class(head)
+        hf_class = head.hf_class if self.is_frozen else self._hf_class(head)
         if hf_class != head.hf_class and self.output_names != SPAN_LABELS:
             return False
         return any(name.endswith(hf_class) for name in self.config.architectures or [])
 
     def can_reuse_head(self, head: TaskHead, output_names: Sequence[str]) -> bool:
         """Whether the model was already fine-tuned with this kind of head and these outputs."""
-        if not self.has_head(type(head)):
+        if self.is_frozen or head.settings.model.frozen or not self.has_head(type(head)):
             return False
         return list(output_names) == self.output_names if output_names else head.num_outputs == len(self.output_names)
 
@@ -232,12 +253,32 @@ class Backbone:
                 f"{self.name} has a vocabulary of {self.config.vocab_size:,}, but its tokenizer has "
                 f"{self.tokenizer.vocab_size:,}. Save the tokenizer that it was fine-tuned with into that folder."
             )
+        if self.is_frozen:
+            return self._load_frozen(head, dist_ctx)
         model = self._load(self._hf_class(type(head)), self.config, "required")
         return self._trainer(model, head, dist_ctx, is_new_head=False)
 
+    def _load_frozen(self, head: TaskHead, dist_ctx: DistContext) -> FinetuneTrainer:
+        encoder = self._frozen(head)
+        mix = frozen.LayerMix(encoder, encoder.model.config, None)
+        for key, weight in mix.state_dict(prefix=frozen.TENSOR_PREFIX).items():
+            if key not in self._tensors:
+                raise missing_tensor(self.folder, key, self._tensors)
+            if self._tensors[key].shape != weight.shape:
+                raise wrong_shape(self.folder, key, self._tensors[key].shape, weight.shape)
+            weight.copy_(self._tensors[key].read())
+        return frozen.FrozenTrainer(encoder, mix, head, self._pad_id, self._uses_token_types(False), dist_ctx)
+
+    def _frozen(self, head: TaskHead) -> frozen.FrozenEncoder:
+        pools = isinstance(head, SequenceHead)
+        if not self._frozen_encoder or self._frozen_encoder.pools != pools:
+            torch.manual_seed(0)  # for a pooler that the files lack, so that every job saves the same
+            self._frozen_encoder = frozen.FrozenEncoder(self.load_encoder(), pools)
+        return self._frozen_encoder
+
     def load_encoder(self, dropout: float | None = None) -> Any:
         """The encoder without any head."""
-        return self._with_new_tokens(self._load("", self._config_with(dropout), "new"))
+        return self._with_new_tokens(self._load(self._encoder_class, self._config_with(dropout), "new"))
 
     def _config_with(self, dropout: float | None) -> Any:
         config = copy.deepcopy(self.config)
@@ -257,16 +298,21 @@ class Backbone:
         self, head: TaskHead, output_names: Sequence[str], seed: int, dist_ctx: DistContext
     ) -> FinetuneTrainer:
         """The output layer is initialised from `seed`, unless the model's own can be reused."""
+        if head.settings.model.frozen:
+            encoder = self._frozen(head)
+            config = _with_outputs(copy.deepcopy(encoder.model.config), head, output_names)
+            torch.manual_seed(seed)
+            mix = frozen.LayerMix(encoder, config, head.settings.model.dropout)
+            return frozen.FrozenTrainer(encoder, mix, head, self._pad_id, self._uses_token_types(True), dist_ctx)
+
         config, hf_class = self._config_with(head.settings.model.dropout), self._hf_class(type(head))
         if hf_class != head.hf_class:
             output_names = SPAN_LABELS
-            self._log_once(logging.INFO, f"{config.model_type} has no QA class, so a token classifier is trained.")
-        if output_names:
-            config.id2label = dict(enumerate(output_names))
-            config.label2id = {name: index for index, name in enumerate(output_names)}
-        else:
-            config.num_labels = head.num_outputs
-        config.problem_type = head.problem_type
+            self._log_once(logging.INFO, f"No QA class fits {self.name}, so a token classifier is trained.")
+        config = _with_outputs(config, head, output_names)
+        if t5.is_t5(config) and hf_class in t5.CLASSES_WITH_DECODER:
+            t5.prepare_decoder(config, self._pad_id, end_id=self.backend.encode("a").ids[-1])
+            config.architectures = [f"T5{hf_class}"]
 
         torch.manual_seed(seed)
         reuses_head = self.can_reuse_head(head, output_names)
@@ -281,10 +327,20 @@ class Backbone:
     def save(self, trainer: FinetuneTrainer, folder: Path, task: str, seq_len: int) -> None:
         """This changes the model's output layer, so the trainer can't be used afterwards."""
         trainer.head.before_save(output_layer(trainer.model))
-        self.save_model(trainer.model, folder, task, seq_len, trainer.uses_token_types)
+        if isinstance(trainer, frozen.FrozenTrainer):
+            self.save_model(trainer, folder, task, seq_len, trainer.uses_token_types, "megabpdec", FROZEN_NOTE)
+        else:
+            self.save_model(trainer.model, folder, task, seq_len, trainer.uses_token_types)
 
     def save_model(
-        self, model: Any, folder: Path, task: str, seq_len: int, uses_token_types: bool, library: str = "transformers"
+        self,
+        model: Any,
+        folder: Path,
+        task: str,
+        seq_len: int,
+        uses_token_types: bool,
+        library: str = "transformers",
+        note: str = "",
     ) -> None:
         inputs, max_length = input_names(uses_token_types), max(seq_len, self.trained_length)
         try:
@@ -293,13 +349,19 @@ class Backbone:
         except Exception as error:  # safetensors and tokenizers report a full disk with errors of their own
             raise UserError(f"Can't write the model in {folder.parent}: {error}") from None
         text = f"Fine-tuned with MegaBPDec for the task `{task}`, on inputs of up to {seq_len:,} tokens. "
-        text += f"`{METADATA_FILE}` has its settings and its scores on the dev data."
+        text += f"`{METADATA_FILE}` has its settings and its scores on the dev data.{note}"
         write_card(folder, ModelCard({"library_name": library, "tags": ["megabpdec"]}, text), self.provenance)
 
     def _load(self, hf_class: str, config: Any, stored_head: Literal["required", "expected", "new"]) -> Any:
         """Checks that the files hold the whole encoder, and says which other tensors they lack."""
         model_class = model_class_for(config, hf_class)
-        state_dict = {key: tensor.read().float() for key, tensor in self._tensors.items()}
+        # T5's decoder is left unread by a class that has none, and starts anew if the files have none.
+        skips_decoder = t5.is_t5(config) and not (t5.has_decoder(self.config) and hf_class in t5.CLASSES_WITH_DECODER)
+
+        def is_skipped(key: str) -> bool:
+            return skips_decoder and bool(t5.DECODER_TENSOR.match(key))
+
+        state_dict = {key: tensor.read().float() for key, tensor in self._tensors.items() if not is_skipped(key)}
         with self._explaining_errors():
             model, report = model_class.from_pretrained(
                 None,
@@ -315,7 +377,7 @@ class Backbone:
         require_layers_used(self.folder, [key.removeprefix(prefix) for key in unused], base_names)
         missing = [key for key in model.state_dict() if key in report["missing_keys"]]
         for key in missing:
-            if stored_head == "required" or (key.startswith(encoder) and "pooler" not in key):
+            if stored_head == "required" or (key.startswith(encoder) and "pooler" not in key and not is_skipped(key)):
                 raise missing_tensor(self.folder, key, self._tensors)
         for key, found, expected in sorted(report["mismatched_keys"]):
             if stored_head == "required" or key.startswith(encoder):
@@ -324,18 +386,24 @@ class Backbone:
         dropped = [key for key in unused if stored_head != "new" or key.startswith(encoder)]
         if dropped:
             self._log_once(logging.WARNING, f"These tensors of {self.name} are not used: {list_some(dropped)}.")
-        if missing and hf_class:  # a bare encoder lacks at most its pooler, which nothing reads
+        if missing and hf_class != self._encoder_class:  # a bare encoder lacks at most its pooler, which nothing reads
             level = logging.INFO if stored_head == "new" else logging.WARNING
             self._log_once(level, f"These tensors aren't in {self.name}, so they start anew: {list_some(missing)}.")
         return model
 
     def _trainer(self, model: Any, head: TaskHead, dist_ctx: DistContext, is_new_head: bool) -> FinetuneTrainer:
+        return FinetuneTrainer(model, head, self._pad_id, self._uses_token_types(is_new_head), dist_ctx)
+
+    @property
+    def _pad_id(self) -> int:
+        return self.tokenizer.id_of("pad_token")
+
+    def _uses_token_types(self, is_new_head: bool) -> bool:
         # ALBERT was pretrained with token types, which its tokenizer class in transformers 5 leaves out by default.
         # So a new head heeds only what the files state.
         settings = read_optional(self.folder.path / CONFIG_FILE) if is_new_head else self.tokenizer.settings
         inputs = settings.get("model_input_names") or input_names(True)
-        uses_token_types = getattr(self.config, "type_vocab_size", 0) > 1 and "token_type_ids" in inputs
-        return FinetuneTrainer(model, head, self.tokenizer.id_of("pad_token"), uses_token_types, dist_ctx)
+        return getattr(self.config, "type_vocab_size", 0) > 1 and "token_type_ids" in inputs
 
     @contextmanager
     def _explaining_errors(self) -> Iterator[None]:
@@ -346,8 +414,24 @@ class Backbone:
             raise UserError(f"Can't load {self.name}: {advice}. ({first_line(error)})") from None
 
 
+def _with_outputs(config: Any, head: TaskHead, output_names: Sequence[str]) -> Any:
+    if output_names:
+        config.id2label = dict(enumerate(output_names))
+        config.label2id = {name: index for index, name in enumerate(output_names)}
+    else:
+        config.num_labels = head.num_outputs
+    config.problem_type = head.problem_type
+    return config
+
+
+def _configured_length(config: Any) -> int:
+    return getattr(config, "max_position_embeddings", None) or getattr(config, "n_positions", 512)
+
+
 def _max_positions(encoder: Any) -> int:
     """The longest input that the model takes. RoBERTa and its kin number their positions from after the padding id."""
+    if t5.is_t5(encoder.config) or not getattr(encoder.config, "position_biased_input", True):
+        return MAX_LENGTH  # T5 and DeBERTa-v3 have only relative positions
     table = getattr(getattr(encoder, "embeddings", None), "position_embeddings", None)
     pad_id = getattr(table, "padding_idx", None)
-    return getattr(encoder.config, "max_position_embeddings", 512) - (0 if pad_id is None else pad_id + 1)
+    return _configured_length(encoder.config) - (0 if pad_id is None else pad_id + 1)

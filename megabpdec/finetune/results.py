@@ -57,6 +57,9 @@ class Trial:
     scores: dict[str, float]
     epoch: int | None = None  # the one that was kept, from 1. None in an earlier release's, which kept the last
     jackknife: Sequence[float] = ()  # only if it was asked for. It isn't stored
+    layer_weights: Sequence[float] = field(
+        default_factory=list
+    )  # with model.frozen: the embeddings', then each layer's
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,9 @@ class FinetuneResult:
         return np.mean([trial.jackknife for trial in self.trials_at(self.best_lr)], axis=0).tolist()
 
     def as_json(self) -> dict[str, Any]:
-        trials = [{name: value for name, value in vars(trial).items() if name != "jackknife"} for trial in self.trials]
+        layer_weights = self.best_trial.layer_weights
+        left_out = ["jackknife"] if layer_weights else ["jackknife", "layer_weights"]
+        trials = [{name: value for name, value in vars(trial).items() if name not in left_out} for trial in self.trials]
         return {
             "task": self.task,
             "model": self.model,
@@ -119,6 +124,7 @@ class FinetuneResult:
             "lr": self.best_lr,
             "kept_seed": self.best_trial.seed,
             "kept_epoch": self.best_trial.epoch,
+            **({"layer_weights": layer_weights} if layer_weights else {}),
             "trials": trials,
             **({"skipped": self.skipped} if self.skipped else {}),
         }

@@ -6,7 +6,8 @@ from typing import Any
 from megabpdec.convert.hf.classes import NEEDS_VERSION_5, modernbert_version_4_config
 from megabpdec.utils.files import make_readable, read_json, write_json
 
-UNSAVED_CONFIG = ("_name_or_path", "auto_map", "custom_pipelines")  # the source's path, and code that isn't copied
+# The source's path, code that isn't copied, and the name of the source's weights file.
+UNSAVED_CONFIG = ("_name_or_path", "auto_map", "custom_pipelines", "transformers_weights")
 
 
 def save_model(model: Any, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """The settings of `finetune` and `evaluate`. A setting that pretraining also has goes by the same name there."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
@@ -13,10 +14,15 @@ from megabpdec.config.validation import validated
 from megabpdec.errors import UserError
 from megabpdec.preprocess import MAX_LOST
 
+log = logging.getLogger(__name__)
+
 # A larger value is surely a typing error: the job would never end, or would learn nothing.
 MAX_EPOCHS = 10_000
 MAX_STEPS = 10_000_000
 MAX_WEIGHT_DECAY = 1000
+
+FROZEN_LR = 1e-2  # the default with model.frozen, whose few weights start from nothing
+LOW_FROZEN_LR = 1e-3
 
 INHERITED = fields.ChangeRule(sticky=True)  # by default, `evaluate` takes the value used in fine-tuning
 FREE_IN_STUDY = fields.ChangeRule(in_study=True)  # a study's finished scores still count after a change
@@ -53,6 +59,7 @@ class DataSettings(Section):
 
 
 class ModelSettings(Section):
+    frozen: bool = False  # train only a weighted mix of the encoder's layers, and an output layer
     dropout: fields.BelowOne | None = None  # replaces every dropout rate in the model's config
     labels: Names | None = None  # for `evaluate`: each output's label, in order
 
@@ -128,4 +135,25 @@ FINETUNE_SETTINGS = list(FinetuneSettings().flat())
 def load_settings(overrides: Sequence[str], defaults: Mapping[str, Any]) -> FinetuneSettings:
     """Applies `name=value` overrides on top of a task's default settings."""
     given = dict(parse_override(text, FINETUNE_SETTINGS) for text in overrides)
-    return validated(FinetuneSettings, {**defaults, **given})
+    settings = validated(FinetuneSettings, {**defaults, **given})
+    if settings.model.frozen:
+        return validated(FinetuneSettings, {**defaults, "optimizer.lr": [FROZEN_LR], **given})
+    return settings
+
+
+def is_frozen(overrides: Sequence[str]) -> bool:
+    return load_settings([each for each in overrides if each.startswith("model.frozen=")], {}).model.frozen
+
+
+def inherited(earlier: Sequence[str], later: Sequence[str]) -> list[str]:
+    """The `earlier` overrides, for `later` ones to go on top. No rate suits both a frozen and a trained encoder."""
+    is_switched = is_frozen(earlier) != is_frozen([*earlier, *later])
+    return [each for each in earlier if not (is_switched and each.startswith("optimizer.lr="))]
+
+
+def warn_of_low_frozen_rate(task: str, settings: FinetuneSettings) -> None:
+    if settings.model.frozen and max(settings.optimizer.lr) < LOW_FROZEN_LR:
+        log.warning(
+            f"With model.frozen, {task} learns little at optimizer.lr={max(settings.optimizer.lr):g}. "
+            f"Set it to about {FROZEN_LR:g}."
+        )

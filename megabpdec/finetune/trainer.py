@@ -14,7 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from megabpdec.distributed.context import DistContext
 from megabpdec.engine.hardware import choose_precision
-from megabpdec.errors import SharedError
+from megabpdec.errors import SharedError, UserError
+from megabpdec.finetune import t5
 from megabpdec.finetune.settings import FinetuneSettings
 from megabpdec.finetune.tasks.base import TaskHead, TaskSample
 from megabpdec.model.layers import DTYPES
@@ -37,6 +38,9 @@ class ModelRunner:
         self.model, self.settings, self.pad_id, self.dist_ctx = model, settings, pad_id, dist_ctx
         self.device, precision = dist_ctx.device, settings.train.precision
         self.training_precision = choose_precision(precision, self.device)
+        require_precision(model.config, precision)
+        if self.training_precision == "fp16" and t5.is_t5(model.config):  # `auto`, on a GPU without bf16
+            self.training_precision = "fp32"
         self.scoring_precision = "fp32" if precision == "auto" else precision  # scores mustn't depend on the hardware
         if self.device.type == "cpu" and dist_ctx.world_size == 1:
             keep_freed_memory()
@@ -57,8 +61,12 @@ class ModelRunner:
         ids = self.pad(sequences, -1).long()
         return {"input_ids": ids.where(ids >= 0, self.pad_id), "attention_mask": (ids >= 0).long()}
 
+    @property
+    def precision(self) -> str:
+        return self.training_precision if self.model.training else self.scoring_precision
+
     def autocast(self) -> torch.autocast:
-        dtype = DTYPES[self.training_precision if self.model.training else self.scoring_precision]
+        dtype = DTYPES[self.precision]
         return torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32)
 
 
@@ -92,6 +100,10 @@ class BaseTrainer(ModelRunner, ABC):
                     progress.update(step, f"loss {np.mean(losses[-20:]):.4f}")
             yield step, float(np.mean(losses))
         self.model.zero_grad()  # frees the flat buffer
+
+    def layer_weights(self) -> list[float]:
+        """Each layer's share in the mix over a frozen encoder. Empty for any other model."""
+        return []
 
     @abstractmethod
     def _forward_backward(self, batch: Sequence[Any], scaler: torch.amp.GradScaler) -> Tensor:
@@ -136,7 +148,7 @@ class FinetuneTrainer(BaseTrainer):
     def predict(self, samples: Sequence[TaskSample]) -> list[np.ndarray]:
         """Every sample's logits. The ranks share the work, and each gets the whole result."""
         self.model.to(self.device).eval()
-        groups = self.micro_batches([len(sample.inputs.ids) for sample in samples], range(len(samples)))
+        groups = self._micro_batches_of(samples, range(len(samples)))
         local = groups[self.dist_ctx.rank :: self.dist_ctx.world_size]
         total_tokens = sum(len(samples[index].inputs.ids) for indices in local for index in indices)
         by_index: dict[int, np.ndarray] = {}
@@ -156,7 +168,7 @@ class FinetuneTrainer(BaseTrainer):
         loss_terms = max(1, sum(map(self.head.loss_terms, batch)))
         total = torch.zeros((), device=self.device)
         local = range(self.dist_ctx.rank, len(batch), self.dist_ctx.world_size)
-        for indices in self.micro_batches([len(sample.inputs.ids) for sample in batch], local):
+        for indices in self._micro_batches_of(batch, local):
             logits, is_token = self._forward([batch[index] for index in indices])
             targets = self.pad((batch[index].target for index in indices), NO_LABEL)
             loss = self.head.loss_sum(logits, targets, is_token) / loss_terms
@@ -164,18 +176,37 @@ class FinetuneTrainer(BaseTrainer):
             total += loss.detach()
         return total
 
+    def _micro_batches_of(self, samples: Sequence[TaskSample], indices: range) -> list[list[int]]:
+        """T5's classifier needs the same number of </s> in each sample of a pass, and a text may hold that token."""
+        lengths, config = [len(sample.inputs.ids) for sample in samples], self.model.config
+        if not t5.has_decoder(config):
+            return self.micro_batches(lengths, indices)
+        by_ends: dict[int, list[int]] = {}
+        for index in indices:
+            by_ends.setdefault(int(np.isin(samples[index].inputs.ids, config.eos_token_id).sum()), []).append(index)
+        return [group for alike in by_ends.values() for group in self.micro_batches(lengths, alike)]
+
     def _forward(self, samples: Sequence[TaskSample]) -> tuple[Tensor, Tensor]:
         """Returns the logits, and a mask that is False at padding."""
         inputs = self.model_inputs([sample.inputs.ids for sample in samples])
         if self.uses_token_types:
             inputs["token_type_ids"] = self.pad((sample.inputs.token_types for sample in samples), 0).long()
+        return self._logits(samples, inputs), inputs["attention_mask"].bool()
+
+    def _logits(self, samples: Sequence[TaskSample], inputs: dict[str, Tensor]) -> Tensor:
         with self.autocast():
-            return self.head.logits(self.model(**inputs)).float(), inputs["attention_mask"].bool()
+            return self.head.logits(self.model(**inputs)).float()
+
+
+def require_precision(config: Any, precision: str) -> None:
+    if precision == "fp16" and t5.is_t5(config):
+        raise UserError("T5's activations overflow fp16. Set train.precision to auto, bf16 or fp32.")
 
 
 def output_layer(model: Any) -> nn.Linear:
     """The head's last layer. Some classes, such as CamemBERT's, list their head before their encoder."""
-    encoder = set(model.base_model.modules())
+    base = getattr(model, "base_model", model)
+    encoder = set() if base is model else set(base.modules())
     return [module for module in model.modules() if isinstance(module, nn.Linear) and module not in encoder][-1]
 
 

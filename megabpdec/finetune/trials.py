@@ -32,9 +32,8 @@ class Trials(Generic[AnyTrainer]):
                 trainer, epoch, kept = self._train(lr, seed)
                 if all(kept.score > trial.score for trial in at_lr):
                     best_at_lr = trainer
-                at_lr.append(
-                    Trial(lr, seed, kept.score, kept.scores, epoch, kept.jackknife() if with_jackknife else ())
-                )
+                jackknife = kept.jackknife() if with_jackknife else ()
+                at_lr.append(Trial(lr, seed, kept.score, kept.scores, epoch, jackknife, trainer.layer_weights()))
             trials += at_lr
             result = FinetuneResult(self.task, self.model, trials, counts=kept.counts)
             if result.best_lr == lr:

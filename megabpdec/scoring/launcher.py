@@ -23,7 +23,7 @@ from megabpdec.model.families import NO_EXPORT
 from megabpdec.model.init import parameter_count
 from megabpdec.scoring.scorer import unscored_steps, warn_of_replaced_scores, with_tasks
 from megabpdec.scoring.stored import RunScores, ScoringPlan
-from megabpdec.scoring.tasks import settings_of, with_plain_names
+from megabpdec.scoring.tasks import check_run, settings_of, with_plain_names
 from megabpdec.slurm.job_script import SCORING_OPTIONS, SlurmRequest, scoring_script
 from megabpdec.slurm.submit import queued_jobs, scoring_memory_gib, submit
 from megabpdec.training.checkpointing import Scorer
@@ -52,6 +52,7 @@ def plan_scoring(run: Run) -> ScoringPlan:
             listed_before = with_plain_names(dict.fromkeys(plan.planned_from.get("tasks", ()), ()))
             added = {task: each for task, each in plan.tasks.items() if task not in listed_before}  # by `score`
             plan = ScoringPlan(tasks=added, recipes={task: plan.recipes[task] for task in added}, planned_from=asked)
+            check_run(config, run.architecture, with_plain_names(tasks))
             plan = with_tasks(plan, with_plain_names(tasks), folders, [run.tokenizer.backend])
             for task, each in plan.tasks.items():
                 if (settings_of(task, each.overrides).data.seq_len or 0) > run.architecture.max_positions:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from megabpdec.convert.adapt import with_added_tokens
 from megabpdec.convert.hf.model import write_hf
@@ -72,10 +73,19 @@ def read_options(settings: FinetuneSettings) -> ReadOptions:
 
 
 def open_masked_lm(backbone: Backbone) -> Pretrained:
-    model = with_added_tokens(read_hf(backbone.folder.name))
-    if not model.has_head:
-        raise UserError(f"{backbone.name} has no masked-LM head, so it has no such loss. Choose a pretrained model.")
-    return model
+    is_discriminator = "ElectraForPreTraining" in (backbone.config.architectures or [])
+    if has_masked_lm_class(backbone.config.model_type) and not is_discriminator:
+        model = with_added_tokens(read_hf(backbone.folder.name))
+        if model.has_head:
+            return model
+    raise UserError(
+        f"{backbone.name} has no masked-LM head, so it has no such loss. Nor has any T5, or a discriminator of "
+        "replaced tokens. Choose another model, or another task than mlm."
+    )
+
+
+def has_masked_lm_class(model_type: str) -> bool:
+    return model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 
 def load_masked_lm(backbone: Backbone) -> Any:

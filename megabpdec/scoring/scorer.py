@@ -19,8 +19,9 @@ from megabpdec.checkpoint.manager import DAMAGE_NOTE, CheckpointManager, open_ch
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError, one_line
 from megabpdec.finetune.models import open_base_model
+from megabpdec.finetune.settings import inherited
 from megabpdec.scoring.stored import SCORES_FORMAT, RunScores, ScoringPlan, TaskPlan, decimals, describe_score, is_loss
-from megabpdec.scoring.tasks import DATA_PATH, plan_task, recipe_of, score_task
+from megabpdec.scoring.tasks import DATA_PATH, check_run, plan_task, recipe_of, score_task
 from megabpdec.scoring.trackers import send_scores
 from megabpdec.training.run_dir import SCORES, scores_of_step, state_of
 from megabpdec.utils.files import take_lock
@@ -47,11 +48,12 @@ def with_tasks(
 def add_tasks(run: Path, tasks: Mapping[str, Sequence[str]], folders: Sequence[Path]) -> None:
     """A task that the run has already keeps its settings and its data, except for those that are given."""
     checkpoint, before = open_checkpoint(run, None, DistContext()), RunScores.read(run)
+    check_run(checkpoint.metadata.config, checkpoint.metadata.architecture, tasks)
     plan = before.plan if before.plan.tasks else ScoringPlan(track=list(checkpoint.metadata.config.run.track))
     earlier = {
         task: [*([] if folders else [f"{DATA_PATH}={each.data}"]), *each.overrides] for task, each in plan.tasks.items()
     }
-    tasks = {task: [*earlier.get(task, []), *overrides] for task, overrides in tasks.items()}
+    tasks = {task: [*inherited(earlier.get(task, []), overrides), *overrides] for task, overrides in tasks.items()}
     plan = with_tasks(plan, tasks, folders, [checkpoint.tokenizer.backend])
     warn_of_replaced_scores(before, plan)
     RunScores(run, plan).write_plan()

@@ -53,7 +53,8 @@ def describe_score(scores: dict[str, Any]) -> str:
         return f"{scores['metric']} on {scores['targets']:,} masked tokens"
     is_search = "documents" in scores
     among = f"queries, among {scores['documents']:,} documents" if is_search else "examples"
-    return f"{scores['metric']} on {scores['examples']:,} {among}"
+    frozen = ", with the encoder frozen" if "layer_weights" in scores else ""
+    return f"{scores['metric']} on {scores['examples']:,} {among}{frozen}"
 
 
 class ScoringPlan(Section):

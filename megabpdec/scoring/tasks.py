@@ -12,6 +12,7 @@ from typing import Any
 
 import tokenizers
 
+from megabpdec.config import Config
 from megabpdec.embeddings import contrastive
 from megabpdec.embeddings.embedder import TextEncoder
 from megabpdec.embeddings.model import SentenceModel
@@ -21,7 +22,7 @@ from megabpdec.finetune.job import finetune
 from megabpdec.finetune.labels import read_for_training
 from megabpdec.finetune.models import Backbone
 from megabpdec.finetune.results import FINETUNE_DEFAULTS_VERSION, FinetuneResult
-from megabpdec.finetune.settings import FinetuneSettings, load_settings
+from megabpdec.finetune.settings import FinetuneSettings, inherited, load_settings, warn_of_low_frozen_rate
 from megabpdec.finetune.tasks import (
     TASKS,
     canonical,
@@ -34,8 +35,11 @@ from megabpdec.finetune.tasks import (
 from megabpdec.finetune.tasks.classification import SequenceHead
 from megabpdec.finetune.tasks.skipping import check_bad_examples, labelled
 from megabpdec.finetune.tasks.split_files import find_files
+from megabpdec.finetune.trainer import require_precision
+from megabpdec.model.architecture import Architecture
+from megabpdec.model.families import NO_EXPORT
 from megabpdec.scoring.evaluations import EVALUATIONS, evaluate_encoder
-from megabpdec.scoring.mlm import open_masked_lm
+from megabpdec.scoring.mlm import has_masked_lm_class, open_masked_lm
 from megabpdec.scoring.stored import UNTRAINED_TASKS, TaskPlan, kind_of
 
 log = logging.getLogger(__name__)
@@ -60,7 +64,10 @@ def with_plain_names(tasks: Mapping[str, Sequence[str]], for_training: Sequence[
                 f"In the task {name[:100]}, name the data after the / with up to 40 letters, digits, _ and -."
             )
         kind = known_task(kind, KINDS)
-        plain[kind + slash + label] = [*(() if kind in UNTRAINED_TASKS else for_training), *overrides]
+        plain[kind + slash + label] = [
+            *(() if kind in UNTRAINED_TASKS else inherited(for_training, overrides)),
+            *overrides,
+        ]
     if len(set(map(str.lower, plain))) < len(tasks):
         raise UserError("A task is listed twice. Remove one, or name each one's data, as in retrieval/scifact.")
     if for_training and all(kind_of(task) in UNTRAINED_TASKS for task in plain):
@@ -97,9 +104,10 @@ def plan_task(
             evaluation.check_tokenizer(backend)
     elif kind in TASKS:
         _check_labelled_task(kind, files, settings, backends, checks_labels)
+        warn_of_low_frozen_rate(task, settings)
     else:
         splits, _ = contrastive.read_examples(files, settings.data)
-        contrastive.check_batches(splits["train"], settings)
+        contrastive.check_settings(splits["train"], settings)
         for backend in backends:
             contrastive.check_texts(backend, splits, files, settings.data)
     return TaskPlan(data=str(data.resolve()), overrides=overrides)
@@ -131,10 +139,24 @@ def check_model(backbone: Backbone, tasks: Mapping[str, TaskPlan]) -> None:
         settings = settings_of(task, plan.overrides)
         with error_context(f"the task {task}"):
             backbone.require_positions(settings.data.seq_len)
+            require_precision(backbone.config, settings.train.precision)
             if kind_of(task) == "mlm":
                 open_masked_lm(backbone)
             elif kind_of(task) in EVALUATIONS:
                 SentenceModel(encoder, TextEncoder(backbone, settings).spec, backbone.folder)
+
+
+def check_run(config: Config, architecture: Architecture, tasks: Collection[str]) -> None:
+    """Refuses, before a run trains, a task that its export won't be able to do."""
+    is_discriminator = config.objective.kind == "rtd"
+    lacks_class = architecture.export_as != NO_EXPORT and not has_masked_lm_class(architecture.export_as)
+    for task in tasks:
+        if kind_of(task) == "mlm" and (is_discriminator or lacks_class):
+            export = "a discriminator (objective.kind=rtd)" if is_discriminator else f"a {architecture.export_as} model"
+            raise UserError(
+                f"The task {task} needs a masked-LM head, and the run exports {export}, which has none. "
+                "List the tasks without it."
+            )
 
 
 def _files_of(kind: str, data: Path, settings: FinetuneSettings) -> dict[str, Path]:

@@ -24,7 +24,15 @@ from megabpdec.model.init import parameter_count
 from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.planner.plan import architecture_of
 from megabpdec.scoring.stored import UNTRAINED_TASKS, kind_of
-from megabpdec.scoring.tasks import check_model, plan_task, recipe_of, settings_of, short_hash, with_plain_names
+from megabpdec.scoring.tasks import (
+    check_model,
+    check_run,
+    plan_task,
+    recipe_of,
+    settings_of,
+    short_hash,
+    with_plain_names,
+)
 from megabpdec.study.spec import Budget, StudySpec, setting_names
 from megabpdec.study.study_dir import PROBE, ArmVariant, FixedModel, ProbePlan, StudyPlan, StudyRun, is_study, read_plan
 from megabpdec.training.ineffective_settings import warn_about_ineffective_settings
@@ -91,6 +99,9 @@ def plan_study(
     listed = with_plain_names(spec.tasks, spec.finetune)
     for task, overrides in listed.items():  # before any file is read
         settings_of(task, overrides)
+    for arm, run in arms.items():
+        with error_context(f"the arm {arm}"):
+            check_run(run.config, run.architecture, listed)
     tasks = {task: plan_task(task, overrides, data, backends, checks_labels) for task, overrides in listed.items()}
     recipes, probe = {task: recipe_of(task, each) for task, each in tasks.items()}, None
     for backbone in backbones.values():

@@ -10,6 +10,7 @@ from statistics import fmean
 
 from safetensors import SafetensorError, safe_open
 
+from megabpdec.finetune.settings import is_frozen
 from megabpdec.scoring.intervals import (
     CONFIDENCE,
     Estimate,
@@ -122,7 +123,11 @@ def collect_results(folder: Path) -> StudyResults:
     plan = read_plan(folder)
     runs, tables = plan.runs(folder), []
     all_train = not any(kind_of(task) in UNTRAINED_TASKS for task in plan.tasks)
-    kinds = {"Fine-tuned" if all_train else "Tasks": _task_columns(plan), "Frozen probe": _probe_columns(plan)}
+    any_frozen = any(is_frozen(task.overrides) for task in plan.tasks.values())
+    kinds = {
+        "Fine-tuned" if all_train and not any_frozen else "Tasks": _task_columns(plan),
+        "Frozen probe": _probe_columns(plan),
+    }
     for kind, columns in kinds.items():
         models = [] if kind == "Frozen probe" else plan.models
         for budget, title in BUDGET_TITLES.items():

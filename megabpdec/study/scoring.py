@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from megabpdec.config.schema import DataConfig
 from megabpdec.convert.export import export
-from megabpdec.convert.verify import load_in_transformers
 from megabpdec.data.blend import VALIDATION_SEED, BlendedDataset, build_training_dataset, build_validation_dataset
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.distributed.context import DistContext
@@ -121,7 +120,7 @@ def probe(encoder_dir: Path, plan: ProbePlan) -> dict[str, Any]:
     """Fits the head twice, with mask tokens hidden from attention and not, since an arm is pretrained for only one."""
     tokenizer, device = load_tokenizer(str(encoder_dir)), DistContext().device
     train, valid = probe_samples(plan, tokenizer)
-    encoder = load_in_transformers(encoder_dir).base_model.requires_grad_(False).to(device)
+    encoder = Backbone(str(encoder_dir), str(encoder_dir)).load_encoder().eval().requires_grad_(False).to(device)
     scores: dict[str, Any] = {"targets": len(valid.labels)}
     for mode, hide_masks in (("hidden", True), ("attended", False)):
         head = ProbeHead(encoder.config.hidden_size, encoder.get_input_embeddings().weight, train.labels.to(device))

@@ -13,7 +13,7 @@ from megabpdec.config.names import flatten_settings
 from megabpdec.config.schema import Paths
 from megabpdec.config.validation import explain
 from megabpdec.errors import UserError, error_context
-from megabpdec.finetune.settings import FINETUNE_SETTINGS
+from megabpdec.finetune.settings import FINETUNE_SETTINGS, inherited, is_frozen
 from megabpdec.slurm.job_script import SlurmRequest
 
 SHIPPED_STUDIES = loading.PRESETS / "studies"
@@ -157,8 +157,14 @@ def _with_overrides(content: dict[str, Any], overrides: Sequence[str], known: Co
 
     try:
         from_file = StudySpec.model_validate({name: value for name, value in content.items() if value is not None})
-        content |= {field: merged(getattr(from_file, field), extra) for field, extra in appended.items()}
-        content["tasks"] |= {task: merged(from_file.tasks[task], extra) for task, extra in by_task.items()}
+        shared = appended["finetune"]
+        content["settings"] = merged(from_file.settings, appended["settings"])
+        content["finetune"] = merged(inherited(from_file.finetune, shared), shared)
+        for task, own in from_file.tasks.items():
+            extra = by_task.get(task, [])
+            if is_frozen([*from_file.finetune, *own]) != is_frozen([*from_file.finetune, *shared, *own, *extra]):
+                own = [each for each in own if not each.startswith("optimizer.lr=")]  # as in `inherited`
+            content["tasks"][task] = merged(own, extra)
         return StudySpec.model_validate({name: value for name, value in content.items() if value is not None})
     except ValidationError as error:
         raise UserError(f"In {what}: {explain(error)}") from None

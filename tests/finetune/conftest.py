@@ -48,7 +48,7 @@ def small_model(tmp_path_factory):
     def make(head="ForMaskedLM", **options):
         folder = tmp_path_factory.mktemp("model")
         sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
-        config = transformers.BertConfig(vocab_size=len(tokens), **sizes, **{"max_position_embeddings": 24} | options)
+        config = transformers.BertConfig(vocab_size=len(tokens), **sizes | {"max_position_embeddings": 24} | options)
         torch.manual_seed(0)
         getattr(transformers, f"Bert{head}")(config).save_pretrained(folder)
         tokenizer.save_pretrained(folder)

@@ -162,6 +162,7 @@ FOR_TRAINING = (
     "optimizer.",
     "run.",
     "model.dropout",
+    "model.frozen",
     "data.train_rows",
     "train.epochs",
     "train.steps",
