@@ -23,9 +23,18 @@ Operator = Callable[[AttentionInputs], Tensor]
 
 
 @cache
-def with_tiles(tiling: Tiling | None, local_tiling: Tiling | None = None) -> Attend:
-    """Attention with these tiles, or the default ones for None. Calls with a window use `local_tiling`, if given."""
-    return partial(_attend, _operator(tiling), _operator(local_tiling or tiling))
+def with_tiles(
+    tiling: Tiling | None,
+    local_tiling: Tiling | None = None,
+    relative_tiling: Tiling | None = None,
+    local_relative_tiling: Tiling | None = None,
+) -> Attend:
+    """Attention with these tiles, or the default ones for None.
+
+    Calls with relative terms use only the last two. Calls with a window use the second of their pair, if it is given.
+    """
+    tilings = (tiling, local_tiling or tiling), (relative_tiling, local_relative_tiling or relative_tiling)
+    return partial(_attend, *(tuple(map(_operator, pair)) for pair in tilings))
 
 
 @cache
@@ -36,8 +45,8 @@ def _operator(tiling: Tiling | None) -> Operator:
 
 
 def _attend(
-    run_global: Operator,
-    run_local: Operator,
+    plain_operators: tuple[Operator, ...],
+    relative_operators: tuple[Operator, ...],
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -48,14 +57,18 @@ def _attend(
 ) -> Tensor:
     """Head sizes that aren't multiples of 16 cost a padded copy of the inputs."""
     _check_supported(query)
-    _check_inputs(query, key, value, varlen, seeds)
-    if relative:
-        raise NotImplementedError("Triton attention has no relative terms yet")
+    _check_inputs(query, key, value, varlen, seeds, relative)
     head_size, softmax_scale = query.shape[2], float(scale_for(query, softmax_scale))
+    if not softmax_scale > 0:  # the kernels mask the scores and find their maximum before they scale them
+        raise ValueError(f"Triton attention takes a softmax scale above 0, not {softmax_scale}")
     if padding := -head_size % launch.ALIGNMENT:
         query, key, value = (pad(tensor, (0, padding)) for tensor in (query, key, value))
+        if relative:
+            keys, queries = (None if table is None else pad(table, (0, padding)) for table in relative[-2:])
+            relative = relative._replace(keys=keys, queries=queries)
+    run_global, run_local = relative_operators if relative else plain_operators
     run = run_global if varlen.window is None else run_local
-    out = run(AttentionInputs(query, key, value, varlen, seeds, softmax_scale))
+    out = run(AttentionInputs(query, key, value, varlen, seeds, softmax_scale, relative))
     return out[..., :head_size] if padding else out
 
 
@@ -71,7 +84,12 @@ def _check_supported(query: Tensor) -> None:
 
 
 def _check_inputs(
-    query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, seeds: DropoutSeeds | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    varlen: VarlenMetadata,
+    seeds: DropoutSeeds | None,
+    relative: RelativeTerms | None,
 ) -> None:
     """The kernels follow raw pointers, so a mismatch would read the wrong memory instead of failing."""
     queries, heads, head_size = query.shape
@@ -89,6 +107,16 @@ def _check_inputs(
     if seeds:
         expected["token_seeds"] = (seeds.token_seeds, torch.int32, (queries,))
         expected["site_seeds"] = (seeds.site_seeds, torch.int32, (heads, seeds.site_seeds.shape[-1]))
+    if relative:
+        if not relative.tables:
+            raise ValueError("Relative terms need at least one table")
+        expected["query_positions"] = (relative.query_positions, torch.int32, (queries,))
+        expected["key_positions"] = (relative.key_positions, torch.int32, (key.shape[0],))
+        expected["buckets"] = (relative.buckets, torch.int32, (relative.buckets.numel() // 2 * 2 + 1,))
+        rows = relative.tables[0].shape[0], heads
+        for name, shape in [("bias", rows), ("keys", (*rows, head_size)), ("queries", (*rows, head_size))]:
+            if (table := getattr(relative, name)) is not None:
+                expected[f"the table of relative {name}"] = (table, query.dtype, shape)
     for name, (tensor, dtype, shape) in expected.items():
         if tensor.dtype != dtype or tensor.shape != shape or tensor.device != query.device:
             raise ValueError(

@@ -1,7 +1,7 @@
 """FlashAttention-style kernels for packed sequences with key limits: forward, dQ, and dK with dV.
 
-A program owns one tile of one head of one sequence, so no kernel needs atomics. A tile is BLOCK_M queries by BLOCK_N
-keys, and BLOCK_D is the padded head size. A key's "slot" is its index within its sequence.
+A program owns one tile of one head of one sequence, so these three need no atomics. A tile is BLOCK_M queries by
+BLOCK_N keys, and BLOCK_D is the padded head size. A key's "slot" is its index within its sequence.
 
 Scores and the log-sum-exp (`lse`) are in base 2, which the hardware exponentiates in one instruction. Dropout's scale
 is the same for every element, so it is applied once, after the loops.
@@ -9,6 +9,8 @@ is the same for every element, so it is applied once, after the loops.
 With a sliding window, a tile's queries are neighbours in written order, and are found through `order`. `lse` and
 `delta` are stored in that order too. `starts` and `ends` give each row that the program owns its range: of keys for a
 query, and of queries for a key. Most tiles hold an edge of some range, so they all go through the masked loop.
+
+With relative terms, every kernel adds them to its scores, and a fourth one finds their gradients. See `terms.py`.
 """
 
 import math
@@ -21,8 +23,11 @@ import triton.language as tl
 # TRITON_INTERPRET was set. Builtins such as tl.reduce don't, and these two reductions stay vectorised there.
 from triton.language.standard import _elementwise_max, _sum_combine
 
+from megabpdec_kernels.attention.fused.terms import Lookup, Rows, add_by_bucket, relative_terms, store_unit
+
 LOG2_E = tl.constexpr(math.log2(math.e))
 MASKED_SCORE = tl.constexpr(-math.inf)
+NO_WEIGHT = tl.constexpr(math.inf)  # the `lse` of a query past the end, whose relative terms could overflow exp2
 INITIAL_ROW_MAX = tl.constexpr(-1e30)  # finite, so that a query that sees nothing never computes inf - inf
 LIMITS_PER_LOAD = tl.constexpr(512)
 OFFSETS_PER_LOAD = tl.constexpr(32)  # one for each thread of a warp, so that counting them needs no barrier
@@ -30,7 +35,15 @@ OFFSETS_PER_LOAD = tl.constexpr(32)  # one for each thread of a warp, so that co
 # Triton compiles again when an integer becomes 1 or a multiple of 16, or a pointer's alignment changes.
 # No argument that varies may cause that: `launch.py` looks a compiled kernel up without asking Triton.
 _kernel = triton.jit(
-    do_not_specialize=["total_queries", "num_sequences", "tiles_per_sequence", "site_stride", "threshold"],
+    do_not_specialize=[
+        "total_queries",
+        "num_sequences",
+        "tiles_per_sequence",
+        "site_stride",
+        "threshold",
+        "reach",
+        "num_buckets",
+    ],
     do_not_specialize_on_alignment=[
         "lse_ptr",
         "delta_ptr",
@@ -42,6 +55,10 @@ _kernel = triton.jit(
         "ends",
         "token_seeds",
         "site_seeds",
+        "query_positions",
+        "key_positions",
+        "buckets",
+        "bias",
     ],
 )
 
@@ -76,6 +93,14 @@ def forward(
     order: tl.tensor,
     starts: tl.tensor,
     ends: tl.tensor,
+    query_positions: tl.tensor,
+    key_positions: tl.tensor,
+    buckets: tl.tensor,
+    reach: tl.tensor,
+    num_buckets: tl.tensor,
+    bias: tl.tensor,
+    query_terms: tl.tensor,
+    key_terms: tl.tensor,
     token_seeds: tl.tensor,
     site_seeds: tl.tensor,
     site_stride: tl.tensor,
@@ -87,6 +112,7 @@ def forward(
     num_sequences: tl.tensor,
     tiles_per_sequence: tl.tensor,
     WINDOW: tl.constexpr,
+    RELATIVE: tl.constexpr,
     DROPOUT: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -102,6 +128,9 @@ def forward(
     first_seen = _load_per_row(starts, queries, start, BLOCK_M) if WINDOW else 0
     if DROPOUT:
         token_seed = _load_per_row(token_seeds, queries, start, BLOCK_M, order)
+    if RELATIVE:
+        lookup = Lookup(buckets, reach, num_buckets, bias, query_terms, key_terms)
+        query_rows = _rows(query_positions, queries, start, BLOCK_M, order)
 
     row_max = tl.full([BLOCK_M], INITIAL_ROW_MAX, tl.float32)
     row_sum = tl.full([BLOCK_M], 0, tl.float32)
@@ -119,6 +148,9 @@ def forward(
                 k = _load(key, keys, slot, BLOCK_N, BLOCK_D)
                 v = _load(value, keys, slot, BLOCK_N, BLOCK_D)
                 scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+                if RELATIVE:
+                    key_rows = _rows(key_positions, keys, slot, BLOCK_N)
+                    scores += relative_terms(lookup, query_rows, key_rows, False) * (1 / softmax_scale)
                 if WINDOW:
                     scores = _mask_outside(scores, slots, first_seen, limit)
                 elif masked:
@@ -148,12 +180,21 @@ def query_backward(
     grad_query: StridedTensor,
     lse_ptr: tl.tensor,
     delta_ptr: tl.tensor,
+    query_units: tl.tensor,
     cu_seqlens_q: tl.tensor,
     cu_seqlens_k: tl.tensor,
     limits: tl.tensor,
     order: tl.tensor,
     starts: tl.tensor,
     ends: tl.tensor,
+    query_positions: tl.tensor,
+    key_positions: tl.tensor,
+    buckets: tl.tensor,
+    reach: tl.tensor,
+    num_buckets: tl.tensor,
+    bias: tl.tensor,
+    query_terms: tl.tensor,
+    key_terms: tl.tensor,
     token_seeds: tl.tensor,
     site_seeds: tl.tensor,
     site_stride: tl.tensor,
@@ -165,6 +206,7 @@ def query_backward(
     num_sequences: tl.tensor,
     tiles_per_sequence: tl.tensor,
     WINDOW: tl.constexpr,
+    RELATIVE: tl.constexpr,
     DROPOUT: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -182,12 +224,17 @@ def query_backward(
     lse = _load_per_row(lse_ptr + queries.head * total_queries, queries, start, BLOCK_M)
     if DROPOUT:
         token_seed = _load_per_row(token_seeds, queries, start, BLOCK_M, order)
+    if RELATIVE:
+        lookup = Lookup(buckets, reach, num_buckets, bias, query_terms, key_terms)
+        query_rows = _rows(query_positions, queries, start, BLOCK_M, order)
+        lse = tl.where(query_rows.exist, lse, NO_WEIGHT)
 
     out_times_d_out = _load(out, queries, start, BLOCK_M, BLOCK_D, order).to(tl.float32) * d_out.to(tl.float32)
     delta = tl.reduce(out_times_d_out, 1, _sum_combine) / dropout_scale
     _store_per_query(delta_ptr + queries.head * total_queries, queries, start, delta)
 
     d_q = tl.full([BLOCK_M, BLOCK_D], 0, tl.float32)
+    magnitude = tl.full([BLOCK_M], 0, tl.float32)
     if WINDOW:
         lowest, highest = _window_bounds(starts, ends, queries, start, BLOCK_M)
         bounds = lowest, lowest, highest
@@ -200,6 +247,9 @@ def query_backward(
                 k = _load(key, keys, slot, BLOCK_N, BLOCK_D)
                 v = _load(value, keys, slot, BLOCK_N, BLOCK_D)
                 scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+                if RELATIVE:
+                    key_rows = _rows(key_positions, keys, slot, BLOCK_N)
+                    scores += relative_terms(lookup, query_rows, key_rows, False) * (1 / softmax_scale)
                 if WINDOW:
                     scores = _mask_outside(scores, slots, first_seen, limit)
                 elif masked:
@@ -210,9 +260,13 @@ def query_backward(
                     site_seed = _load_per_key(site_seeds, site_stride, keys, slots, masked)
                     d_probs = tl.where(token_seed[:, None] * site_seed[None, :] >= threshold, d_probs, 0)
                 d_scores = probs * (d_probs - delta[:, None])
+                if query_units is not None:
+                    magnitude += tl.reduce(tl.abs(d_scores), 1, _sum_combine)
                 d_q = tl.dot(d_scores.to(k.dtype), k, d_q, input_precision="ieee")
 
     _store(grad_query, queries, start, d_q * (softmax_scale * dropout_scale), order)
+    if query_units is not None:
+        store_unit(query_units, query_rows, magnitude * dropout_scale)
 
 
 @_kernel
@@ -225,12 +279,21 @@ def key_backward(
     grad_value: StridedTensor,
     lse_ptr: tl.tensor,
     delta_ptr: tl.tensor,
+    key_units: tl.tensor,
     cu_seqlens_q: tl.tensor,
     cu_seqlens_k: tl.tensor,
     limits: tl.tensor,
     order: tl.tensor,
     starts: tl.tensor,
     ends: tl.tensor,
+    query_positions: tl.tensor,
+    key_positions: tl.tensor,
+    buckets: tl.tensor,
+    reach: tl.tensor,
+    num_buckets: tl.tensor,
+    bias: tl.tensor,
+    query_terms: tl.tensor,
+    key_terms: tl.tensor,
     token_seeds: tl.tensor,
     site_seeds: tl.tensor,
     site_stride: tl.tensor,
@@ -242,6 +305,7 @@ def key_backward(
     num_sequences: tl.tensor,
     tiles_per_sequence: tl.tensor,
     WINDOW: tl.constexpr,
+    RELATIVE: tl.constexpr,
     DROPOUT: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -257,9 +321,13 @@ def key_backward(
     v = _load(value, keys, slot, BLOCK_N, BLOCK_D)
     if DROPOUT:
         site_seed = _load_per_key(site_seeds, site_stride, keys, slots, True)
+    if RELATIVE:
+        lookup = Lookup(buckets, reach, num_buckets, bias, query_terms, key_terms)
+        key_rows = _rows(key_positions, keys, slot, BLOCK_N)
 
     d_k = tl.full([BLOCK_N, BLOCK_D], 0, tl.float32)
     d_v = tl.full([BLOCK_N, BLOCK_D], 0, tl.float32)
+    magnitude = tl.full([BLOCK_N], 0, tl.float32)
     if WINDOW:
         first_query = _load_per_row(starts, keys, slot, BLOCK_N)
         query_limit = _load_per_row(ends, keys, slot, BLOCK_N)
@@ -274,6 +342,10 @@ def key_backward(
             lse = _load_per_row(lse_ptr + queries.head * total_queries, queries, start, BLOCK_M)
             delta = _load_per_row(delta_ptr + queries.head * total_queries, queries, start, BLOCK_M)
             scores = tl.dot(k, tl.trans(q), input_precision="ieee")
+            if RELATIVE:
+                query_rows = _rows(query_positions, queries, start, BLOCK_M, order)
+                scores += relative_terms(lookup, query_rows, key_rows, True) * (1 / softmax_scale)
+                lse = tl.where(query_rows.exist, lse, NO_WEIGHT)
             if WINDOW:
                 scores = _mask_outside(scores, start + tl.arange(0, BLOCK_M), first_query, query_limit)
             elif not unmasked:
@@ -288,11 +360,102 @@ def key_backward(
                 dropped_probs = tl.where(kept, probs, 0)
                 d_probs = tl.where(kept, d_probs, 0)
             d_scores = probs * (d_probs - delta[None, :])
+            if key_units is not None:
+                magnitude += tl.reduce(tl.abs(d_scores), 1, _sum_combine)
             d_v = tl.dot(dropped_probs.to(d_out.dtype), d_out, d_v, input_precision="ieee")
             d_k = tl.dot(d_scores.to(q.dtype), q, d_k, input_precision="ieee")
 
     _store(grad_key, keys, slot, d_k * (softmax_scale * dropout_scale))
     _store(grad_value, keys, slot, d_v * dropout_scale)
+    if key_units is not None:
+        store_unit(key_units, key_rows, magnitude * dropout_scale)
+
+
+@_kernel
+def terms_backward(
+    query: StridedTensor,
+    key: StridedTensor,
+    value: StridedTensor,
+    grad_out: StridedTensor,
+    lse_ptr: tl.tensor,
+    delta_ptr: tl.tensor,
+    query_units: tl.tensor,
+    query_sums: tl.tensor,
+    key_units: tl.tensor,
+    key_sums: tl.tensor,
+    cu_seqlens_q: tl.tensor,
+    cu_seqlens_k: tl.tensor,
+    limits: tl.tensor,
+    order: tl.tensor,
+    starts: tl.tensor,
+    ends: tl.tensor,
+    query_positions: tl.tensor,
+    key_positions: tl.tensor,
+    buckets: tl.tensor,
+    reach: tl.tensor,
+    num_buckets: tl.tensor,
+    bias: tl.tensor,
+    query_terms: tl.tensor,
+    key_terms: tl.tensor,
+    token_seeds: tl.tensor,
+    site_seeds: tl.tensor,
+    site_stride: tl.tensor,
+    threshold: tl.tensor,
+    dropout_scale: tl.tensor,
+    softmax_scale: tl.tensor,
+    head_size: tl.tensor,
+    total_queries: tl.tensor,
+    num_sequences: tl.tensor,
+    tiles_per_sequence: tl.tensor,
+    WINDOW: tl.constexpr,
+    RELATIVE: tl.constexpr,
+    DROPOUT: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Adds each score's gradient to its bucket in `query_sums` and `key_sums`, in the units found by the two above."""
+    sequence, start = _find_tile(cu_seqlens_q, num_sequences, tiles_per_sequence, BLOCK_M)
+    queries, keys = _span(cu_seqlens_q, sequence, head_size), _span(cu_seqlens_k, sequence, head_size)
+    if start >= queries.count:
+        return
+    q = _load(query, queries, start, BLOCK_M, BLOCK_D, order)
+    d_out = _load(grad_out, queries, start, BLOCK_M, BLOCK_D, order)
+    limit = _load_per_row(ends if WINDOW else limits, queries, start, BLOCK_M)
+    lse = _load_per_row(lse_ptr + queries.head * total_queries, queries, start, BLOCK_M)
+    delta = _load_per_row(delta_ptr + queries.head * total_queries, queries, start, BLOCK_M)
+    if DROPOUT:
+        token_seed = _load_per_row(token_seeds, queries, start, BLOCK_M, order)
+    lookup = Lookup(buckets, reach, num_buckets, bias, query_terms, key_terms)
+    query_rows = _rows(query_positions, queries, start, BLOCK_M, order)
+
+    if WINDOW:
+        first_seen = _load_per_row(starts, queries, start, BLOCK_M)
+        lowest, highest = _window_bounds(starts, ends, queries, start, BLOCK_M)
+    else:
+        lowest, _, highest = _key_bounds(limits, queries, start, BLOCK_M, BLOCK_N)
+    if lowest < highest:  # for ptxas, as in `forward`
+        for slot in range(lowest, highest, BLOCK_N):
+            slots = slot + tl.arange(0, BLOCK_N)
+            k = _load(key, keys, slot, BLOCK_N, BLOCK_D)
+            v = _load(value, keys, slot, BLOCK_N, BLOCK_D)
+            key_rows = _rows(key_positions, keys, slot, BLOCK_N)
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+            scores += relative_terms(lookup, query_rows, key_rows, False) * (1 / softmax_scale)
+            if WINDOW:
+                scores = _mask_outside(scores, slots, first_seen, limit)
+            else:
+                scores = tl.where(slots[None, :] < limit[:, None], scores, MASKED_SCORE)
+            probs = tl.exp2(scores * (softmax_scale * LOG2_E) - lse[:, None])
+            d_probs = tl.dot(d_out, tl.trans(v), input_precision="ieee")
+            if DROPOUT:
+                site_seed = _load_per_key(site_seeds, site_stride, keys, slots, True)
+                d_probs = tl.where(token_seed[:, None] * site_seed[None, :] >= threshold, d_probs, 0)
+            d_scores = probs * (d_probs - delta[:, None]) * dropout_scale
+            if query_sums is not None:
+                add_by_bucket(query_sums, query_units, d_scores, lookup, query_rows, key_rows, False)
+            if key_sums is not None:
+                add_by_bucket(key_sums, key_units, tl.trans(d_scores), lookup, query_rows, key_rows, True)
 
 
 @triton.jit
@@ -420,6 +583,16 @@ def _load_per_row(
     else:
         pointers = vector + tl.load(order + span.first + indices, indices < span.count, 0)
     return tl.load(pointers, indices < span.count, 0)
+
+
+@triton.jit
+def _rows(positions: tl.tensor, span: Span, start: tl.tensor, BLOCK: tl.constexpr, order: tl.tensor = None) -> Rows:
+    """Rows past the span's end repeat its last one, so that looking their terms up needs no mask."""
+    indices = start + tl.arange(0, BLOCK)
+    tokens = span.first + tl.minimum(indices, span.count - 1)
+    if order is not None:
+        tokens = tl.load(order + tokens).to(tl.int64)
+    return Rows(tokens * tl.num_programs(1) + span.head, tl.load(positions + tokens), indices < span.count)
 
 
 @triton.jit

@@ -15,8 +15,10 @@ from triton.backends.compiler import GPUTarget
 
 from megabpdec_kernels.attention.check import AWKWARD, RADIUS, Case, make_case
 from megabpdec_kernels.attention.fused import launch
+from megabpdec_kernels.attention.fused.tables import empty_sums, token_terms
 from megabpdec_kernels.attention.fused.tiles import choose_tiling
 from megabpdec_kernels.attention.operator import AttentionInputs, forward_outputs, joined_backward_outputs
+from megabpdec_kernels.attention.reference import scale_for
 
 _INSTRUCTION_BYTES = 16
 
@@ -27,6 +29,7 @@ class Variant(NamedTuple):
     head_size: int
     dropout: bool
     window: bool = False
+    terms: tuple[str, ...] = ()  # relative ones
 
 
 class Figures(NamedTuple):
@@ -55,23 +58,26 @@ class _OfflineDriver(NamedTuple):
 
 def launches(case: Case) -> tuple[launch.Launch, ...]:
     """The forward and backward launches of a case, in order."""
-    query, key, value, varlen, seeds, grad_out = case
-    inputs = AttentionInputs(query, key, value, varlen, seeds, query.shape[2] ** -0.5)
-    outputs = forward_outputs(query)
-    backward = launch.backward_launches(inputs, *outputs, grad_out, joined_backward_outputs(query, key))
-    return launch.forward_launch(inputs, *outputs), *backward
+    query, key, value, varlen, seeds, grad_out, softmax_scale, relative = case
+    inputs = AttentionInputs(query, key, value, varlen, seeds, scale_for(query, softmax_scale), relative)
+    outputs, gradients = forward_outputs(query), launch.parts_of(joined_backward_outputs(query, key))
+    terms = token_terms(inputs)
+    backward = launch.backward_launches(inputs, terms, *outputs, grad_out, gradients, empty_sums(inputs))
+    return launch.forward_launch(inputs, terms, *outputs), *backward
 
 
 def compile_case(case: Case, architecture: int) -> dict[str, Any]:
     """Triton's compiled kernels, by name."""
     triton.runtime.driver.set_active(_OfflineDriver(architecture))
-    tiling = choose_tiling(architecture, case.query.dtype, case.query.shape[2], case.varlen.window is not None)
-    return {step.name: step.compile(tiles) for step, tiles in zip(launches(case), tiling, strict=True)}
+    features = case.varlen.window is not None, case.relative is not None
+    tiling = choose_tiling(architecture, case.query.dtype, case.query.shape[2], *features)
+    return {step.name: step.compile(tiling.of(step.name)) for step in launches(case)}
 
 
 def measure(variant: Variant) -> dict[str, Figures]:
     dropout, radius = 0.1 * variant.dropout, RADIUS if variant.window else None
-    case = make_case(AWKWARD, variant.head_size, variant.dtype, torch.device("cpu"), dropout, radius=radius)
+    cpu = torch.device("cpu")
+    case = make_case(AWKWARD, variant.head_size, variant.dtype, cpu, dropout, radius=radius, terms=variant.terms)
     return {name: _figures(kernel) for name, kernel in compile_case(case, variant.architecture).items()}
 
 

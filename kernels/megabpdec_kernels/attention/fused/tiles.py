@@ -29,8 +29,16 @@ class Tiling(NamedTuple):
     query_backward: Tiles
     key_backward: Tiles
 
+    def of(self, kernel: str) -> Tiles:
+        return getattr(self, field_of(kernel))
+
     def __str__(self) -> str:
         return ", ".join(f"{name} {tiles}" for name, tiles in self._asdict().items())
+
+
+def field_of(kernel: str) -> str:
+    """The field of a `Tiling` that has a kernel's tiles. `terms_backward` repeats the loop of `query_backward`."""
+    return "query_backward" if kernel == "terms_backward" else kernel
 
 
 # One warp group for each program, where it fits, lets a multiprocessor run one program's softmax during
@@ -77,7 +85,9 @@ def padded_width(head_size: int) -> int:
     return next(width for width in WIDTHS if width >= head_size)
 
 
-def choose_tiling(architecture: int | None, dtype: torch.dtype, head_size: int, local: bool = False) -> Tiling:
+def choose_tiling(
+    architecture: int | None, dtype: torch.dtype, head_size: int, local: bool = False, relative: bool = False
+) -> Tiling:
     """`architecture` is a compute capability, such as 90, or None for the interpreter. `local` means with a window."""
     if architecture is None:
         return _INTERPRETED
