@@ -16,12 +16,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer, DataCollatorForLanguageModeling
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
 from megabpdec.bench.results import Row, Side, Work, compare
 from megabpdec.bench.workload import Workload, build_batch, micro_batch_samples
 from megabpdec.convert.hf.config import to_hf_config
-from megabpdec.errors import one_line
+from megabpdec.errors import UserError, one_line
 from megabpdec.optim.lr_scheduler import get_lr
 from megabpdec.training.run import Run
 
@@ -74,11 +75,27 @@ def compile_by_layer(model: Any) -> Any:
     return torch.compile(model)
 
 
-class HFTrainer:
-    """Trains the run's encoder as a `transformers` masked LM, with its fastest attention, fused AdamW and autocast."""
+def masked_lm_config(run: Run) -> Any:
+    """The config of the run's encoder, with the class's own sparse prediction if it has that."""
+    settings = to_hf_config(run.architecture, run.tokenizer, run.config.model.dropout)
+    if settings["model_type"] not in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        raise UserError(f"transformers has no masked LM of type {settings['model_type']} to compare with.")
+    config = AutoConfig.for_model(**settings)
+    if hasattr(config, "sparse_prediction"):
+        config.sparse_prediction = True
+    return config
 
-    def __init__(self, workload: Workload, run: Run, compiled: bool = False) -> None:
+
+class HFTrainer:
+    """Trains the run's encoder as a `transformers` masked LM, with its fastest attention, fused AdamW and autocast.
+
+    With `sparse`, the head gets only the targets, even if the class has no such option.
+    """
+
+    def __init__(self, workload: Workload, run: Run, compiled: bool = False, sparse: bool = False) -> None:
         self._run, self._device, self._dtype = run, workload.device, workload.dtype
+        has_option = hasattr(masked_lm_config(run), "sparse_prediction")
+        self._is_sparse, self._picks_targets = sparse or has_option, sparse and not has_option
         self._collator = hf_collator(run, workload.folder)
         self._special_ids = torch.tensor(list(run.tokenizer.special_ids))
         is_packed = run.config.data.format == "doc-sentences"
@@ -92,9 +109,8 @@ class HFTrainer:
     @property
     def how(self) -> str:
         """The attention that it runs, and whether its head skips the tokens that aren't targets."""
-        config = self.model.config
-        attention = config._attn_implementation.replace("sdpa", "SDPA")
-        return f"{attention}, sparse prediction" if getattr(config, "sparse_prediction", False) else attention
+        attention = self.model.config._attn_implementation.replace("sdpa", "SDPA")
+        return f"{attention}, sparse prediction" if self._is_sparse else attention
 
     def _build_fastest_model(self, compiled: bool) -> None:
         for attention in window_kernels(self._device) if self._run.architecture.window else []:
@@ -109,10 +125,7 @@ class HFTrainer:
         self._build_model(None, compiled)  # SDPA, if the class has it
 
     def _build_model(self, attention: str | None, compiled: bool) -> None:
-        run = self._run
-        config = AutoConfig.for_model(**to_hf_config(run.architecture, run.tokenizer, run.config.model.dropout))
-        if hasattr(config, "sparse_prediction"):
-            config.sparse_prediction = True
+        config = masked_lm_config(self._run)
         self.model = AutoModelForMaskedLM.from_config(config, attn_implementation=attention).to(self._device).train()
         self._forward = compile_by_layer(self.model) if compiled else self.model
 
@@ -134,13 +147,26 @@ class HFTrainer:
 
     def collate(self, sequences: list[Tensor]) -> dict[str, Tensor]:
         batch = pad_and_mask(self._collator, self._special_ids, sequences)
+        if self._picks_targets:  # here on the host, since a GPU would have to wait for their number
+            labels = batch["labels"].flatten()
+            targets = (labels >= 0).nonzero()[:, 0]
+            batch |= {"targets": targets, "labels": labels[None, targets]}
         if self._device.type == "cuda":
             batch = {name: value.pin_memory().to(self._device, non_blocking=True) for name, value in batch.items()}
         return batch
 
     def loss(self, batch: dict[str, Tensor]) -> Tensor:
         with torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32):
-            return self._forward(**batch).loss
+            if not self._picks_targets:
+                return self._forward(**batch).loss
+            inputs = dict(batch)
+            with self.model.base_model.register_forward_hook(partial(_keep_targets, inputs.pop("targets"))):
+                return self._forward(**inputs).loss
+
+
+def _keep_targets(targets: Tensor, _encoder: nn.Module, _inputs: object, output: Any) -> None:
+    """A forward hook that leaves only these tokens in the encoder's output, as one sequence."""
+    output.last_hidden_state = output.last_hidden_state.flatten(0, 1).index_select(0, targets)[None]
 
 
 def bench_masking(workload: Workload) -> list[Row]:

@@ -93,7 +93,7 @@ def _train_side(workload: Workload, side: str) -> Iterator[Row]:
             if side != "transformers":
                 keep_freed_memory()
             is_compiled = side == "compiled"
-            peer = HFTrainer(workload, workload.run(), is_compiled)
+            peer = HFTrainer(workload, workload.run(), is_compiled, sparse=side == "sparse")
             steps, attention = map(peer.step, ENDLESS), peer.how
         how = f"{attention}, compiled" if is_compiled else attention
         yield {}
@@ -133,25 +133,30 @@ def bench_length(workload: Workload) -> list[Row]:
 
 
 def bench_memory(workload: Workload) -> list[Row]:
-    """Compares the peak activation memory of one micro-batch, which leaves out the weights and their gradients."""
+    """Compares the peak activation memory of one micro-batch, which leaves out the weights and their gradients.
+
+    The peer is measured as it is installed, and as the side `sparse`, whose head gets only the targets.
+    """
     from megabpdec.bench.hf_baseline import HFTrainer, sequences_of  # `transformers` takes seconds to import
 
     run, device = workload.run(), workload.device
     sequences = sequences_of(run, micro_batch_samples(run))
 
-    def memory_row(is_ours: bool) -> Row:
-        if is_ours:
+    def memory_row(side: str) -> Row:
+        if side == "ours":
             peak = activation_bytes(run, workload.kernel(run).attend, device, workload.dtype, workload.compiles(run))
         else:
-            peer = HFTrainer(workload, run)
+            peer = HFTrainer(workload, run, sparse=side == "sparse")
             batch = peer.collate(sequences)
             peak = _second_pass(lambda: peer.loss(batch).backward(), device)
         return {"peak_mb": peak / 1e6, "kb_per_token": peak / 1e3 / sum(map(len, sequences))}
 
-    ours, peer_row = (attempt(partial(memory_row, is_ours), is_ours) for is_ours in (True, False))
-    if ours["status"] == peer_row["status"] == "ok":
-        ours["share_of_peer"] = ours["peak_mb"] / peer_row["peak_mb"]
-    return [{"side": "ours", **ours}, {"side": "transformers", **peer_row}]
+    shares = {"transformers": "share_of_peer", "sparse": "share_of_sparse"}
+    ours, *peers = ({"side": side, **attempt(partial(memory_row, side), side == "ours")} for side in ("ours", *shares))
+    for peer in peers:
+        if ours["status"] == peer["status"] == "ok":
+            ours[shares[peer["side"]]] = ours["peak_mb"] / peer["peak_mb"]
+    return [ours, *peers]
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:

@@ -38,5 +38,6 @@ def test_each_layer_adds_what_it_saves_unless_it_is_recomputed(workload):
 
 @pytest.mark.slow
 def test_ours_is_compared_with_the_peer(workload):
-    ours, peer = bench_memory(workload)
+    ours, peer, sparse = bench_memory(workload)
     assert ours["share_of_peer"] == ours["peak_mb"] / peer["peak_mb"] < 1
+    assert ours["share_of_peer"] < ours["share_of_sparse"] == ours["peak_mb"] / sparse["peak_mb"]

@@ -85,6 +85,20 @@ def test_the_peer_has_our_encoder_and_the_first_attention_that_runs(workload, mo
     assert peer.step(1)["tokens"] > 0
 
 
+@pytest.mark.parametrize("family", ["bert", "modern"])
+def test_the_sparse_peer_has_the_same_loss_and_gradients_from_only_the_targets_logits(workload, family):
+    run, results, rows = workload.run(f"model.family={family}"), [], []
+    for sparse in (False, True):
+        torch.manual_seed(0)
+        peer = HFTrainer(workload, run, sparse=sparse)
+        batch = peer.collate(sequences_of(run, run.samples(1)))
+        peer.model.get_output_embeddings().register_forward_hook(lambda _, __, out: rows.append(out[..., 0].numel()))
+        loss = peer.loss(batch)
+        results.append([loss, *torch.autograd.grad(loss, list(peer.model.parameters()))])
+    torch.testing.assert_close(*results)
+    assert rows[1] == (batch["labels"] >= 0).sum() and peer.how.endswith("sparse prediction")
+
+
 @pytest.mark.slow
 def test_the_compiled_peer_compiles_its_attention_and_its_loss(workload):
     graphs = []
