@@ -139,8 +139,7 @@ void attend(const std::string& kernel_name, const std::vector<Tensor>& tensors, 
             Array<int32_t> cu_seqlens_q, Array<int32_t> cu_seqlens_k, std::optional<Array<int32_t>> order,
             std::optional<Array<int32_t>> starts, Array<int32_t> limits,
             std::optional<Array<int32_t>> token_seeds, std::optional<Array<int32_t>> site_seeds, int32_t threshold,
-            float dropout_scale, int threads, std::optional<double> softmax_scale,
-            std::optional<RelativeArrays> relative_arrays) {
+            float dropout_scale, int threads, double softmax_scale, std::optional<RelativeArrays> relative_arrays) {
     const Kernels& kernels = find_kernels(kernel_name);
     require((tensors.size() == 4 || tensors.size() == 8) && tensors[0].ndim() == 3, "need 4 or 8 tensors");
     require(cu_seqlens_q.size() > 0 && cu_seqlens_k.size() == cu_seqlens_q.size(), "the offsets disagree");
@@ -175,7 +174,7 @@ void attend(const std::string& kernel_name, const std::vector<Tensor>& tensors, 
     const int32_t* by_token = token_seeds ? token_seeds->data() : nullptr;
     const int32_t* by_site = token_seeds ? site_seeds->data() : nullptr;
     // By way of its inverse, so that the usual scale is rounded as 1 / sqrt(size) is in fp32.
-    const float scale = 1 / float(softmax_scale ? 1 / *softmax_scale : std::sqrt(size));
+    const float scale = 1 / float(1 / softmax_scale);
     require(std::isnormal(scale) && scale > 0, "the softmax scale must be positive and finite");
     std::optional<RelativeBatch> relative;
     if (relative_arrays) relative.emplace(kernels, *relative_arrays, queries, keys, heads, size, is_backward);
@@ -218,6 +217,5 @@ inline void bind_attention(py::module_& module) {
     module.def("attend", &attend, "kernel"_a, "tensors"_a.noconvert(), "lse"_a.noconvert(),
                "cu_seqlens_q"_a.noconvert(), "cu_seqlens_k"_a.noconvert(), "order"_a.noconvert(),
                "starts"_a.noconvert(), "limits"_a.noconvert(), "token_seeds"_a.noconvert(), "site_seeds"_a.noconvert(),
-               "threshold"_a, "dropout_scale"_a, "threads"_a, "softmax_scale"_a = py::none(),
-               "relative"_a.noconvert() = py::none());
+               "threshold"_a, "dropout_scale"_a, "threads"_a, "softmax_scale"_a, "relative"_a.noconvert());
 }
