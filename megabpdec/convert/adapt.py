@@ -55,7 +55,7 @@ def adapted(model: Pretrained, tokenizer: Tokenizer, config: Config) -> Pretrain
                 f"has {tokenizer.roles.get('mask_token')}. Leave out data.tokenizer."
             )
     encoder, wanted = model.architecture, config.model.max_positions
-    if encoder.has_rope:  # its length may also shrink
+    if not encoder.has_position_table:  # its length may also shrink
         model = with_positions(model, wanted or max(encoder.max_positions, config.data.seq_len), 0)
     else:
         model = with_positions(model, max(wanted or 0, encoder.max_positions), encoder.position_offset)
@@ -167,7 +167,8 @@ def old_pieces(old: Tokenizer, new: Tokenizer) -> list[list[int]]:
     """For each token of `new`, the ids of `old` that spell it: at least one. The two may be of different kinds."""
     old_texts, new_texts = _token_texts(old), _token_texts(new)
     old_id_by_text = {text: index for index, text in enumerate(old_texts) if index not in old.special_ids}
-    by_role = {new.id_of(role): old.id_of(role) for role in ROLES if role in new.roles and role in old.roles}
+    by_role = {new.start_id: old.start_id}
+    by_role |= {new.id_of(role): old.id_of(role) for role in ROLES if role in new.roles and role in old.roles}
 
     def pieces(index: int, text: str, encoded: list[int]) -> list[int]:
         if index in by_role:
@@ -186,7 +187,7 @@ def old_pieces(old: Tokenizer, new: Tokenizer) -> list[list[int]]:
 
 def _token_texts(tokenizer: Tokenizer) -> list[str]:
     """The text that each token adds. A token that starts a word includes the space, however the vocabulary marks it."""
-    cls = tokenizer.id_of("cls_token")
+    cls = tokenizer.start_id
     sequences = [[cls], *([cls, index] for index in range(tokenizer.vocab_size))]
     cls_text, *texts = tokenizer.backend.decode_batch(sequences, skip_special_tokens=False)
     return [text.removeprefix(cls_text) for text in texts]

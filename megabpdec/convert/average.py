@@ -98,7 +98,7 @@ def averaged(models: Sequence[Pretrained], name: str) -> Pretrained:
 
 def _encoder_facts(model: Pretrained) -> dict[str, object]:
     architecture = model.architecture
-    free = ("export_as", "max_positions") if architecture.has_rope else ("export_as",)
+    free = ("export_as",) if architecture.has_position_table else ("export_as", "max_positions")
     return {f"model.{name}": value for name, value in architecture.settings().items() if name not in free} | {
         "objective.export_head": model.checkpoint and model.checkpoint.metadata.config.objective.export_head,
         "the tokenizer": model.tokenizer and model.tokenizer.fingerprint,

@@ -13,6 +13,7 @@ import torch
 
 from megabpdec.convert.adapt import with_added_tokens, with_extended_tokenizer, with_original_tokenizer
 from megabpdec.convert.average import open_average, open_best
+from megabpdec.convert.hf.base import is_seq2seq
 from megabpdec.convert.hf.model import GenerativeTask, generative_task, write_decoder, write_generative, write_hf
 from megabpdec.convert.megatron.checkpoint import MegatronLayout, write_megatron
 from megabpdec.convert.model_card import converted_card, encoder_card, encoder_notes, generative_card, generative_notes
@@ -23,7 +24,7 @@ from megabpdec.data.added_tokens import extends
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.data.tokenizer_saving import ignores_prefix_space
 from megabpdec.errors import UserError
-from megabpdec.model.init import pair_shapes, shapes
+from megabpdec.model.init import pair_shapes, parameter_count, shapes
 from megabpdec.model.layers import DTYPES
 from megabpdec.utils.files import atomic, require_vacant
 
@@ -46,12 +47,9 @@ def export(
 ) -> dict[str, Any]:
     """Exports to Hugging Face's format: as a model that can generate if the run trained one, or else as an encoder."""
     model = _open_for_export(source, output, step, average)
-    if with_decoder and not model.architecture.decoder_layers:
-        raise UserError(f"{source} has no decoder. Leave out --with-decoder.")
-    task = None
-    if model.checkpoint:
-        config = model.checkpoint.metadata.config
-        task = generative_task(model.architecture, config.objective, config.decoder.rules.is_seq2seq)
+    if with_decoder and not (model.checkpoint and model.architecture.decoder_layers):
+        raise UserError(f"{source} has no decoder that is only for pretraining. Leave out --with-decoder.")
+    task = _task_of(model)
     if as_encoder and not task:
         log.warning("--as-encoder has no effect: %s can only be exported as an encoder.", source)
     with atomic(output) as folder:
@@ -94,8 +92,18 @@ def import_model(
         model = _with_given_tokenizer(model, given)
     for assumption in model.tokenizer.assumptions if model.tokenizer else ():
         log.warning("%s", assumption)
+    task = None if model.checkpoint else _task_of(model)
     with atomic(output) as folder:
+        if task:
+            return {"output": str(output)} | _export_generative(model, folder, task, torch.float32)
         return {"output": str(output)} | _export_encoder(model, folder, torch.float32)
+
+
+def _task_of(model: Pretrained) -> GenerativeTask | None:
+    if not model.checkpoint:
+        return "Seq2SeqLM" if is_seq2seq(model.architecture) else None
+    config = model.checkpoint.metadata.config
+    return generative_task(model.architecture, config.objective, config.decoder.rules.is_seq2seq)
 
 
 def _with_given_tokenizer(model: Pretrained, tokenizer: Tokenizer) -> Pretrained:
@@ -120,8 +128,7 @@ def _open_for_export(source: Path, output: Path, step: int | str | None, average
 
 def _export_encoder(model: Pretrained, folder: Path, dtype: torch.dtype) -> dict[str, Any]:
     class_name = write_hf(model, folder, dtype)
-    if not model.tokenizer:
-        log.warning("%s has no tokenizer. `megabpdec import --tokenizer` adds one.", model.name)
+    _warn_if_no_tokenizer(model)
     facts = _verify_encoder(model, folder, dtype, class_name)
     if model.checkpoint and model.tokenizer:
         metadata = model.checkpoint.metadata
@@ -130,6 +137,7 @@ def _export_encoder(model: Pretrained, folder: Path, dtype: torch.dtype) -> dict
         if losses:
             facts["measured_on"] = "validation data" if losses.on_validation_data else "training data"
             facts["loss_with_masks_attended"] = round(losses.masks_attended.loss, 4)
+        if losses and losses.masks_hidden:
             facts["loss_with_masks_hidden"] = round(losses.masks_hidden.loss, 4)
     else:
         card = converted_card(model, class_name)
@@ -140,13 +148,22 @@ def _export_encoder(model: Pretrained, folder: Path, dtype: torch.dtype) -> dict
 
 
 def _export_generative(model: Pretrained, folder: Path, task: GenerativeTask, dtype: torch.dtype) -> dict[str, Any]:
-    assert model.checkpoint
-    metadata = model.checkpoint.metadata
     class_name = write_generative(model, folder, task, dtype)
+    if not model.checkpoint:
+        _warn_if_no_tokenizer(model)
+        write_card(folder, converted_card(model, class_name), model.provenance)
+        facts = {"class": class_name, "parameters": parameter_count(model.architecture)}
+        return facts | compare_encoders(model, open_model(str(folder)), dtype)
+    metadata = model.checkpoint.metadata
     write_card(folder, generative_card(model, metadata, class_name, task), model.provenance)
     facts = {**_step_facts(model), "class": class_name, **compare_generative(model, folder, task, dtype)}
     note = " ".join(generative_notes(model))
     return facts | {"note": note} if note else facts
+
+
+def _warn_if_no_tokenizer(model: Pretrained) -> None:
+    if not model.tokenizer:
+        log.warning("%s has no tokenizer. `megabpdec import --tokenizer` adds one.", model.name)
 
 
 def _verify_encoder(model: Pretrained, folder: Path, dtype: torch.dtype, class_name: str) -> dict[str, Any]:

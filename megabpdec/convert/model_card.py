@@ -208,4 +208,6 @@ def _loss_table(losses: ExportLosses | None) -> str:
     return (
         f"Measured with `transformers` from these files, on {losses.targets:,} targets of {data}.\n\n"
         "| `[MASK]` tokens are | Loss on all targets | Loss at `[MASK]` | Accuracy at `[MASK]` |\n|---|---|---|---|\n"
-    ) + "\n".join(f"| {name} | {s.loss:.3f} | {s.mask_loss:.3f} | {s.mask_accuracy:.1%} |" for name, s in rows.items())
+    ) + "\n".join(
+        f"| {name} | {s.loss:.3f} | {s.mask_loss:.3f} | {s.mask_accuracy:.1%} |" for name, s in rows.items() if s
+    )

@@ -18,7 +18,11 @@ from torch import Tensor, nn
 
 from megabpdec.api import TrainedModel
 from megabpdec.checkpoint.format import CheckpointMetadata
+from megabpdec.convert.hf.base import is_seq2seq
 from megabpdec.convert.hf.checks import build_config, model_class_for
+from megabpdec.convert.hf.classes import HF_CLASSES
+from megabpdec.convert.hf.extra_heads import EncoderWithHead, stored_lm_head
+from megabpdec.convert.hf.fit import hf_class_of
 from megabpdec.convert.hf.model import GenerativeTask
 from megabpdec.convert.hf.names import with_bias_copy
 from megabpdec.convert.pretrained import Pretrained
@@ -42,6 +46,7 @@ from megabpdec_kernels.attention.torch_attention import torch_attention
 log = logging.getLogger(__name__)
 
 CHECK_LENGTH, MAX_CHECK_LENGTH = 512, 4096  # a wider window raises the first, so that it hides some keys
+DECODER_LENGTH = 160  # of an encoder-decoder's text: more than the distance of T5's last bucket
 COMPARED_LOGITS = 32  # logits are compared at about this many tokens
 TOLERANCE = 2e-3  # relative to the largest output; it allows for the two forms of GELU
 
@@ -61,6 +66,8 @@ def compare_encoders(source: Pretrained, result: Pretrained, dtype: torch.dtype)
     for layer in range(source.architecture.layers):  # these may change the outputs only for long inputs
         if source.architecture.attention_spec(layer) != result.architecture.attention_spec(layer):
             raise _not_reproduced(source.name, f"has another window or RoPE theta in layer {layer}")
+    if is_seq2seq(source.architecture) and not is_seq2seq(result.architecture):
+        source = replace(source, architecture=source.architecture.encoder_only())
     runners = {"transformers": _hf_outputs, "megabpdec": _our_outputs}
     source_runner = "transformers" if source.hf_folder else "megabpdec"
     result_runners = ["transformers"] if result.hf_folder else []
@@ -102,8 +109,8 @@ def compare_generative(model: Pretrained, folder: Path, task: GenerativeTask, dt
         example = Example(ids, ids.where(is_compared, NO_LABEL), torch.arange(length))
         found = hf_model(ids[None]).logits[0, is_compared]
     else:
-        labels = ids.flip(0)[:COMPARED_LOGITS]
-        decoder_ids = torch.cat([torch.tensor([model.tokenizer.id_of("cls_token")]), labels[:-1]])
+        labels = _decoder_ids(ids)
+        decoder_ids = torch.cat([torch.tensor([model.tokenizer.start_id]), labels[:-1]])
         example = Example(ids, labels)
         found = hf_model(ids[None], decoder_input_ids=decoder_ids[None]).logits[0]
     expected = rounded = ours.logits(example, from_decoder=task != "CausalLM")
@@ -113,6 +120,10 @@ def compare_generative(model: Pretrained, folder: Path, task: GenerativeTask, dt
         rounded = ours.logits(example, from_decoder=task != "CausalLM")
     difference = _checked_difference(model.name, "logit", expected, rounded, found)
     return {"compared": "the source in megabpdec, the result in transformers", "largest_logit_difference": difference}
+
+
+def _decoder_ids(ids: Tensor) -> Tensor:
+    return ids.flip(0)[:DECODER_LENGTH]
 
 
 def _check_length(architecture: Architecture) -> int:
@@ -155,6 +166,10 @@ def _from_pretrained(task: str, folder: Path | None, config: HFConfig, **options
     """Loads in fp32, without remote code, and without warnings about unused heads."""
     from transformers.utils import logging
 
+    hf_class = HF_CLASSES.get(config["model_type"])
+    if task == "MaskedLM" and hf_class and not hf_class.has_masked_lm:
+        head = stored_lm_head(folder) if folder else options["state_dict"]
+        return EncoderWithHead(_from_pretrained("TextEncoding", folder, config, **options), head).eval()
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
@@ -180,19 +195,29 @@ def hf_logits(hf_model: Any, hidden: Tensor) -> Tensor:
 @torch.no_grad()
 def _hf_outputs(model: Pretrained, ids: Tensor, token_types: Tensor, is_source: bool = False) -> Outputs:
     assert model.hf_folder
+    architecture, hf_class = model.architecture, hf_class_of(model.architecture)
+    task = "Seq2SeqLM" if is_seq2seq(architecture) else "MaskedLM"
     if is_source:  # `transformers` may not be able to open its folder
         state_dict = {key: tensor.read().float() for key, tensor in model.hf_tensors.items()}
-        state_dict = with_bias_copy(state_dict, model.architecture)
-        hf_model = _from_pretrained("MaskedLM", None, model.hf_folder.config, state_dict=state_dict)
+        state_dict = with_bias_copy(state_dict, architecture)
+        if not hf_class.has_masked_lm:
+            state_dict = {hf_class.bare_name(key): tensor for key, tensor in state_dict.items()}
+        as_read = hf_class.constant_values | {"tie_word_embeddings": architecture.tie_embeddings}
+        hf_model = _from_pretrained(task, None, model.hf_folder.config | as_read, state_dict=state_dict)
     else:
-        hf_model = load_in_transformers(model.hf_folder.path)
-    inputs = {"token_type_ids": token_types[None]} if model.architecture.token_types else {}
+        hf_model = load_in_transformers(model.hf_folder.path, task)
+    if is_seq2seq(architecture):
+        output = hf_model(ids[None], decoder_input_ids=_decoder_ids(ids)[None], use_cache=False)
+        return {"encoder": output.encoder_last_hidden_state[0], "logit": output.logits[0]}
+    inputs = {"token_type_ids": token_types[None]} if architecture.token_types else {}
     hidden = hf_model.base_model(ids[None], **inputs).last_hidden_state[0]
     return _outputs(model, hidden, partial(hf_logits, hf_model))
 
 
 @torch.no_grad()
 def _our_outputs(model: Pretrained, ids: Tensor, token_types: Tensor) -> Outputs:
+    if is_seq2seq(model.architecture):
+        return _our_seq2seq_outputs(model, ids)
     architecture, stored = model.architecture.encoder_only(), model.encoder_names()
     fresh = random_weights(architecture, seed=0)  # for the head of a bare encoder
     network = Model(architecture, torch_attention).eval()
@@ -200,6 +225,24 @@ def _our_outputs(model: Pretrained, ids: Tensor, token_types: Tensor) -> Outputs
     network.assign({name: nn.Parameter(weight) for name, weight in weights.items()})
     assert network.head
     return _outputs(model, network.run_layers(_single_sequence_batch(ids, token_types))["decoded"], network.head.logits)
+
+
+def _our_seq2seq_outputs(model: Pretrained, ids: Tensor) -> Outputs:
+    network, decoder_ids = Model(model.architecture, torch_attention).eval(), _decoder_ids(ids)
+    network.assign({name: nn.Parameter(model.read(name)) for name in shapes(model.architecture)})
+    batch, length = _single_sequence_batch(ids, torch.zeros_like(ids)), len(decoder_ids)
+    batch = replace(
+        batch,
+        target_ids=decoder_ids,
+        target_indices=batch.target_indices[:length],
+        target_positions=batch.positions[:length].int(),
+        target_dropout_seeds=batch.dropout_seeds[:length],
+        target_key_limits=batch.target_key_limits[:length],
+        target_cu_seqlens=batch.cu_seqlens.clamp(max=length),
+    )
+    activations, head = network.run_layers(batch), network.head
+    assert head
+    return {"encoder": activations["tokens"], "logit": head.logits(head.decoder_norm(activations["decoded"]))}
 
 
 def _outputs(model: Pretrained, hidden: Tensor, head: Callable[[Tensor], Tensor]) -> Outputs:
@@ -242,7 +285,7 @@ class ExportLosses(NamedTuple):
     on_validation_data: bool  # False if the run had none, so that training data was used
     targets: int
     masks_attended: MaskedLMScores  # with the attention mask that a tokenizer gives
-    masks_hidden: MaskedLMScores  # with attention_mask=0 at mask tokens
+    masks_hidden: MaskedLMScores | None  # with attention_mask=0 at mask tokens, if the class can predict those
 
 
 def measure_export(folder: Path, metadata: CheckpointMetadata, tokenizer: Tokenizer) -> ExportLosses | None:
@@ -265,7 +308,9 @@ def measure_export(folder: Path, metadata: CheckpointMetadata, tokenizer: Tokeni
         return None
 
     hf_model, sequences, mask_id = load_in_transformers(folder), unpack_sequences(batch), tokenizer.id_of("mask_token")
-    attended, hidden = (_score(hf_model, sequences, mask_id, hide_masks) for hide_masks in (False, True))
+    attended = _score(hf_model, sequences, mask_id, hide_masks=False)
+    can_hide = hf_class_of(metadata.architecture).can_hide_keys
+    hidden = _score(hf_model, sequences, mask_id, hide_masks=True) if can_hide else None
     return ExportLosses(is_validation, batch.counts["targets"], attended, hidden)
 
 

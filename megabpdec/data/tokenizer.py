@@ -22,6 +22,8 @@ from megabpdec.data.tokenizer_saving import write_tokenizer
 from megabpdec.errors import UserError, first_line
 
 SENTINEL = re.compile(r"<extra_id_\d+>")
+FIRST_SENTINEL = "<extra_id_0>"  # the mask token of a tokenizer that has no other, such as T5's
+NO_ID = -1
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,16 @@ class Tokenizer:
                 "Use a BERT or RoBERTa tokenizer, or make one with `megabpdec tokenizer`."
             )
         return int(token_id)
+
+    @property
+    def cls_id(self) -> int:
+        """The id that opens a sequence, or NO_ID if nothing does, as in T5."""
+        return self.id_of("cls_token") if "cls_token" in self.roles else NO_ID
+
+    @property
+    def start_id(self) -> int:
+        """The first input of an encoder-decoder's decoder: [CLS] or else, as in T5, the padding token."""
+        return self.id_of("cls_token" if "cls_token" in self.roles else "pad_token")
 
     @cached_property
     def unknown_id(self) -> int | None:
@@ -198,10 +210,12 @@ def _with_roles_and_framing(name: str, loaded: LoadedFiles, keep_framing: bool) 
         special = formats.special_tokens(backend)
         formats.mark_special(backend, {role: token for role, token in found.items() if token not in special})
         settings = {**settings, **found}
+        if "mask_token" not in settings and FIRST_SENTINEL in special:
+            settings["mask_token"] = FIRST_SENTINEL
     if not keep_framing and formats.frame_as_pretraining(backend, settings):
-        cls, sep = settings["cls_token"], settings["sep_token"]
+        cls, sep = f"{settings['cls_token']} " if "cls_token" in settings else "", settings["sep_token"]
         assumptions.append(
-            f"Pretraining frames a text as `{cls} text {sep}` and a pair as `{cls} A {sep} B {sep}`, which the "
+            f"Pretraining frames a text as `{cls}text {sep}` and a pair as `{cls}A {sep} B {sep}`, which the "
             f"tokenizer {name} doesn't. The tokenizer that is saved with a model will."
         )
     return _tokenizer_from(name, LoadedFiles(backend, settings, assumptions))

@@ -217,11 +217,11 @@ def add_special_tokens(backend: Tokenizer, roles: Mapping[str, str]) -> None:
 
 
 def _bert_template(backend: Tokenizer, roles: Mapping[str, str]) -> processors.PostProcessor:
-    first, separator = roles["cls_token"], roles["sep_token"]
+    first, separator = [roles["cls_token"]] if "cls_token" in roles else [], roles["sep_token"]
     return processors.TemplateProcessing(
-        single=[first, "$A", separator],
-        pair=[first, "$A", separator, "$B:1", f"{separator}:1"],
-        special_tokens=[(token, backend.token_to_id(token)) for token in (first, separator)],
+        single=[*first, "$A", separator],
+        pair=[*first, "$A", separator, "$B:1", f"{separator}:1"],
+        special_tokens=[(token, backend.token_to_id(token)) for token in (*first, separator)],
     )
 
 
@@ -230,15 +230,17 @@ def frame_as_pretraining(backend: Tokenizer, roles: Mapping[str, str], has_pairs
 
     RoBERTa's form of a pair, with two separators and one token type, is kept unless pretraining had pairs.
     """
-    if "cls_token" not in roles or "sep_token" not in roles:
+    if "sep_token" not in roles:
         return False
-    cls, sep = backend.token_to_id(roles["cls_token"]), backend.token_to_id(roles["sep_token"])
+    start = [backend.token_to_id(roles["cls_token"])] if "cls_token" in roles else []
+    sep = backend.token_to_id(roles["sep_token"])
+    first = [*start, TEXT_ID, sep]
     single, pair = _framed(backend, texts=1), _framed(backend, texts=2)
     if has_pairs:
-        pair_fits = (pair.ids, pair.type_ids) == ([cls, TEXT_ID, sep, TEXT_ID, sep], [0, 0, 0, 1, 1])
+        pair_fits = (pair.ids, pair.type_ids) == ([*first, TEXT_ID, sep], [0, 0, 0, 1, 1])
     else:
-        pair_fits = pair.ids in ([cls, TEXT_ID, sep, TEXT_ID, sep], [cls, TEXT_ID, sep, sep, TEXT_ID, sep])
-    if pair_fits and (single.ids, single.type_ids) == ([cls, TEXT_ID, sep], [0, 0, 0]):
+        pair_fits = pair.ids in ([*first, TEXT_ID, sep], [*first, sep, TEXT_ID, sep])
+    if pair_fits and single.ids == first and not any(single.type_ids):
         return False
     template = _bert_template(backend, roles)
     trims_offsets = isinstance(backend.post_processor, processors.ByteLevel)

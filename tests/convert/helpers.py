@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForMaskedLM
+from transformers import AutoConfig, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 
 from megabpdec.checkpoint.format import WEIGHTS, Progress
 from megabpdec.checkpoint.manager import CheckpointManager
@@ -30,6 +30,14 @@ SHAPE = {
 }
 SPECIAL_IDS = {"pad_token_id": 0, "bos_token_id": 2, "cls_token_id": 2, "eos_token_id": 3, "sep_token_id": 3}
 _LLAMA_LIKE = {"num_key_value_heads": 2, "rms_norm_eps": 0.003, "attention_bias": True}
+DEBERTA_V3 = {  # as in the released config.json
+    "relative_attention": True,
+    "position_buckets": 256,
+    "norm_rel_ebd": "layer_norm",
+    "share_att_key": True,
+    "pos_att_type": "p2c|c2p",
+    "position_biased_input": False,
+}
 # For `odd_model`: by model type, settings that differ from the class's defaults wherever they can.
 ODD_SETTINGS = {
     "modernbert": {
@@ -52,6 +60,14 @@ ODD_SETTINGS = {
     "distilbert": {"hidden_dim": 40, "activation": "relu", "sinusoidal_pos_embds": True},
     "camembert": {"type_vocab_size": 1, "layer_norm_eps": 0.003, "hidden_act": "relu"},
     "albert": {"embedding_size": 12, "num_hidden_layers": 3, "num_hidden_groups": 2, "inner_group_num": 2},
+    "electra": {"embedding_size": 12, "layer_norm_eps": 0.003, "hidden_act": "relu"},
+    "deberta-v2": DEBERTA_V3
+    | {"position_buckets": 8, "max_relative_positions": 24, "conv_kernel_size": 3, "conv_act": "tanh"},
+    "mpnet": {"max_position_embeddings": 200, "pad_token_id": 1, "layer_norm_eps": 0.003, "hidden_act": "relu"},
+}
+ODD_T5 = {
+    **{"num_layers": 2, "num_decoder_layers": 3, "d_model": 32, "num_heads": 4, "d_kv": 6, "d_ff": 40},
+    **{"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12, "layer_norm_epsilon": 0.003},
 }
 PLAIN_MLM = [
     "decoder.layers=0",
@@ -76,6 +92,19 @@ def odd_model(model_type, kind=AutoModelForMaskedLM, **settings):
     """A random model with ODD_SETTINGS. Its sizes can be split over 2 tensor ranks, and fit the tests' tokenizer."""
     sizes = {"num_hidden_layers": 4, "hidden_size": 32, "num_attention_heads": 4, "max_position_embeddings": 130}
     return hf_model(model_type, kind, **sizes | ODD_SETTINGS.get(model_type, {}) | settings)
+
+
+def odd_t5(version, kind=AutoModelForSeq2SeqLM, **settings):
+    """A random T5 1.0 or 1.1, whose decoder starts from the tests' [CLS]."""
+    newer = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False} if version == "1.1" else {}
+    ids = {"vocab_size": 512, "pad_token_id": 0, "eos_token_id": 3, "decoder_start_token_id": 2}
+    torch.manual_seed(0)
+    model = kind.from_config(AutoConfig.for_model("t5", **ODD_T5 | ids | newer | settings)).eval()
+    if newer and hasattr(model, "lm_head"):  # transformers 5 ties it whatever the config says
+        model.lm_head.weight = torch.nn.Parameter(0.2 * torch.randn_like(model.shared.weight))
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
 
 
 def prepared(*settings):

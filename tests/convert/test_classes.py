@@ -26,6 +26,16 @@ VARIANTS = [
     ("modernbert", {"local_attention": 7, "sparse_prediction": True, "attention_dropout": 0.2, "norm_bias": False}),
     ("eurobert", {"tie_word_embeddings": True, "mlp_bias": False, "num_key_value_heads": 1, "mask_token_id": 4}),
     ("ultrabert", {"tie_word_embeddings": True, "layer_types": [SLIDING] * 4, "classifier_pooling": "mean"}),
+    ("electra", UNTIED | {"embedding_size": 32}),
+    (
+        "deberta-v2",
+        UNTIED | {"share_att_key": False, "norm_rel_ebd": "none", "conv_kernel_size": 5, "conv_act": "gelu"},
+    ),
+    (
+        "deberta-v2",
+        {"pos_att_type": "p2c", "position_buckets": -1, "position_biased_input": True, "type_vocab_size": 2},
+    ),
+    ("mpnet", UNTIED),
 ]
 
 
@@ -39,7 +49,7 @@ def test_an_import_has_its_sources_weights_logits_and_settings(tmp_path, caplog,
     again, loading = AutoModelForMaskedLM.from_pretrained(tmp_path / "out", output_loading_info=True)
     assert type(again) is type(model) and not any(loading.values())
     assert torch.equal(again(ids).logits, model(ids).logits)
-    unread = ("cls.predictions.bias", "predictions.bias")  # an untied model reads the output layer's bias instead
+    unread = ("cls.predictions.bias", "predictions.bias", "lm_head.bias")  # an untied model reads the output layer's
     assert all(
         torch.equal(again.state_dict()[key], value) for key, value in model.state_dict().items() if key not in unread
     )
@@ -111,6 +121,13 @@ def test_older_keys_are_understood(model_type, config, thetas):
         ("eurobert", {"auto_map": {"AutoModel": "modeling.Other"}}, "auto_map"),
         ("eurobert", {"head_dim": 32}, "head_dim=32"),
         ("eurobert", {"num_key_value_heads": 5}, "num_key_value_heads=5"),
+        ("deberta-v2", {"embedding_size": 128}, "embedding_size=128"),
+        ("deberta-v2", {"conv_kernel_size": 3, "conv_groups": 2}, "conv_groups=2"),
+        ("deberta-v2", {"conv_kernel_size": 3, "conv_act": "mish"}, "mish"),
+        ("deberta-v2", {"pos_att_type": "c2p"}, "relative_attention=false"),
+        ("mpnet", {"relative_attention_num_buckets": 64}, "relative_attention_num_buckets=64"),
+        ("t5", {"feed_forward_proj": "gated-mish"}, "mish"),
+        ("t5", {"relative_attention_max_distance": 4}, "a distance of at least 17"),
         ("ultrabert", {"num_hidden_layers": 1, "layer_types": ["chunked_attention"]}, "layer_types"),
     ],
 )
@@ -134,6 +151,10 @@ def checked(settings):
         ("pre_norm=true embedding_norm=false", "megatron-bert"),
         ("embedding_size=16 layer_groups=1", "albert"),
         ("token_types=0", "distilbert"),
+        ("family=deberta conv_kernel=3 relative_buckets=0 relative_terms=c2p", "deberta-v2"),
+        ("family=electra embedding_size=16", "electra"),
+        ("family=mpnet", "mpnet"),
+        ("family=t5 head_dim=8 gated_mlp=true activation=gelu tie_embeddings=false scale_logits=false", "t5"),
         ("norm=rms_norm export_as=none", "none"),
     ],
 )
@@ -146,7 +167,10 @@ def test_a_class_that_fits_is_found(settings, export_as):
     [
         ("norm=rms_norm", "norm export_as"),
         ("window=23", "window export_as"),
-        ("token_types=0 norm_eps=0.1", "token_types export_as"),
+        ("token_types=0 mlp_bias=false", "mlp_bias token_types export_as"),
+        ("family=deberta relative_terms=bias,c2p", "relative_terms export_as"),
+        ("family=mpnet relative_buckets=16", "relative_buckets export_as"),
+        ("family=t5 tie_embeddings=false", "scale_logits export_as"),
         ("head_activation=gelu_pytorch_tanh", "head_activation export_as"),
         ("family=modern kv_heads=1 positions=learned", "kv_heads positions export_as"),
         ("family=eurobert mlp_bias=true", "logit_bias export_as"),

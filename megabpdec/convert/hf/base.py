@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from megabpdec.config.schema import Activation
+from megabpdec.config.schema import DECODER_RULES, Activation
+from megabpdec.convert.hf.weights import Tensors
 from megabpdec.convert.pretrained import NameMap
 from megabpdec.data.hf_folder import HFConfig
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.families import FAMILIES, PROPERTIES
 
+BUFFERS = (".position_ids", ".token_type_ids", ".inv_freq")  # older files hold these, and they aren't weights
 TANH_GELU: Activation = "gelu_pytorch_tanh"
 # Ours, by each of their names in `transformers`.
 ACTIVATIONS: dict[str, Activation] = {
@@ -41,7 +43,7 @@ class HFClass:
     model_type: str  # as in config.json, in FAMILIES and in the setting model.export_as
     class_prefix: str  # as in BertModel and BertForMaskedLM
     base_model_prefix: str  # of the bare encoder's tensors, in the files of a class with a head
-    tensor_names: ClassVar[NameMap]
+    tensor_names: ClassVar[NameMap]  # an entry that begins `encoder.0.` is for a module that no other layer has
     other_tensor_names: ClassVar[dict[str, str]] = {}  # that a file may have, each with its usual name
     logit_bias_name: str | None = None  # set if the head holds that bias, and the output layer only a copy
     config_keys: ClassVar[dict[str, str]]  # by `Architecture`'s field, besides COMMON_KEYS
@@ -49,11 +51,16 @@ class HFClass:
     required_values: ClassVar[HFConfig] = {}  # a config with another value for one of these keys can't be imported
     constant_values: ClassVar[HFConfig] = {}  # every export has these, whatever its source had
     was_remote_code = False  # whether released models still name the code that this class replaced
+    has_masked_lm = True  # whether there is a class …ForMaskedLM
+    discriminator_class: str | None = None  # the one with a head that detects replaced tokens
+    can_hide_keys = True  # whether a token with attention_mask=0 still gets its output, as BPDec's hidden keys do
 
     # The class that can `generate`, if there is one, and how its tensor names differ.
     causal_class: str | None = None
     causal_tensor_names: ClassVar[NameMap] = {}
     has_cross_attention = False  # whether the causal class can be the decoder of an EncoderDecoderModel
+    # The class that is itself an encoder-decoder, if there is one.
+    seq2seq_class: str | None = None
 
     @property
     def keys(self) -> dict[str, str]:
@@ -71,14 +78,26 @@ class HFClass:
         """How the config of `causal_class` differs."""
         return {"is_decoder": True}
 
+    def name_map(self, architecture: Architecture) -> NameMap:
+        return self.tensor_names
+
+    def decoder_name_map(self, architecture: Architecture) -> NameMap:
+        """For the decoder of `seq2seq_class`, whose layers are then named as the encoder's would be."""
+        raise NotImplementedError
+
+    def usual_tensors(self, stored: Tensors, config: HFConfig) -> Tensors:
+        """A file's weights, under the names that we write. Raises ValueError if we can't reproduce them."""
+        weights = {key: tensor for key, tensor in stored.items() if not key.endswith(BUFFERS)}
+        return {self.other_tensor_names.get(key, key): tensor for key, tensor in weights.items()}
+
     def layer_name(self, architecture: Architecture, index: int) -> str:
         """What follows the name map's `layer` in the names of an encoder layer's tensors."""
         return str(index)
 
     def architecture(self, fields: Mapping[str, Any]) -> Architecture:
-        """The encoder that the class builds, given the result of `from_config`."""
+        """The model that the class builds, given the result of `from_config`."""
         fixed = {name: getattr(FAMILIES[self.model_type], name) for name in PROPERTIES}
-        return Architecture(export_as=self.model_type, decoder_layers=0, **fixed | dict(fields))
+        return Architecture(export_as=self.model_type, **fixed | {"decoder_layers": 0} | dict(fields))
 
     def has_tensor(self, name: str) -> bool:
         """Whether this class has a counterpart to one of our passthrough tensors, such as the pooler's weight."""
@@ -97,5 +116,11 @@ class HFClass:
 
 def value_of(architecture: Architecture, field: str) -> Any:
     """A field's value, also where the field is None to follow another."""
-    resolved = {"kv_heads": architecture.num_kv_heads, "head_activation": architecture.activation_in_head}
-    return resolved.get(field, getattr(architecture, field))
+    resolved = {"kv_heads": "num_kv_heads", "head_activation": "activation_in_head", "head_dim": "head_size"}
+    return getattr(architecture, resolved.get(field, field))
+
+
+def is_seq2seq(architecture: Architecture) -> bool:
+    """Whether the model is an encoder-decoder, whose decoder is part of it and not only of its pretraining."""
+    rules = DECODER_RULES.get(architecture.decoder_kind)
+    return bool(rules and rules.is_seq2seq)

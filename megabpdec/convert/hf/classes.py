@@ -3,12 +3,19 @@
 To support another one, add its row to FAMILIES in `model/families.py`, and a subclass of `HFClass` to HF_CLASSES.
 """
 
+import logging
 from typing import Any, ClassVar
 
-from megabpdec.convert.hf.base import SIZE_KEYS, TANH_GELU, HFClass
+import torch
+
+from megabpdec.config.fields import MAX_LAYERS
+from megabpdec.convert.hf.base import ACTIVATIONS, SIZE_KEYS, TANH_GELU, HFClass, is_seq2seq
+from megabpdec.convert.hf.weights import Tensors
 from megabpdec.convert.pretrained import EXTRA_CONFIG_KEY, NameMap
 from megabpdec.data.hf_folder import HFConfig
 from megabpdec.model.architecture import Architecture
+
+log = logging.getLogger(__name__)
 
 GLOBAL, LOCAL = "full_attention", "sliding_attention"  # the layer types in config.json
 # In place of a number that only transformers 4 reads, so that it fails rather than computes something else.
@@ -38,7 +45,7 @@ class HFBert(HFClass):
         "pair.pooler": "bert.pooler.dense",
         "pair.classifier": "cls.seq_relationship",
     }
-    logit_bias_name = "cls.predictions.bias"
+    logit_bias_name: str | None = "cls.predictions.bias"
     config_keys: ClassVar = SIZE_KEYS | {
         "token_types": "type_vocab_size",
         "norm_eps": "layer_norm_eps",
@@ -284,6 +291,239 @@ class HFUltraBert(HFClass):
         return super().from_config(config) | _layer_types_from_config(config, "sliding_window", scale=2)
 
 
+def _like_bert(prefix: str, *parts: str) -> NameMap:
+    """BERT's names for our modules that begin with one of `parts`, under another prefix."""
+    names = HFBert.tensor_names.items()
+    return {ours: theirs.replace("bert.", f"{prefix}.") for ours, theirs in names if ours.startswith(parts)}
+
+
+class HFElectra(HFBert):
+    model_type, class_prefix, base_model_prefix = "electra", "Electra", "electra"
+    tensor_names: ClassVar[NameMap] = _like_bert("electra", "embeddings", "layer") | {
+        "embeddings.projection": "electra.embeddings_project",
+        "head.dense": "generator_predictions.dense",
+        "head.norm": "generator_predictions.LayerNorm",
+        "head.vocabulary": "generator_lm_head",
+        "detector.dense": "discriminator_predictions.dense",
+        "detector.classifier": "discriminator_predictions.dense_prediction",
+    }
+    logit_bias_name = None
+    config_keys: ClassVar = HFBert.config_keys | {"embedding_size": "embedding_size"}
+    discriminator_class = "ElectraForPreTraining"
+    causal_class, has_cross_attention = "ElectraForCausalLM", False
+
+    def to_config(self, architecture: Architecture) -> HFConfig:
+        return super().to_config(architecture) | {"embedding_size": architecture.embedding_width}
+
+    def from_config(self, config: HFConfig) -> dict[str, Any]:
+        """This class has a projection only if the widths differ."""
+        width = config["embedding_size"]
+        return super().from_config(config) | {"embedding_size": 0 if width == config["hidden_size"] else width}
+
+
+class HFDeberta(HFClass):
+    """DeBERTa-v2 and v3. Its config class doesn't declare every key that the model reads, so those may be missing."""
+
+    model_type, class_prefix, base_model_prefix = "deberta-v2", "DebertaV2", "deberta"
+    tensor_names: ClassVar[NameMap] = _like_bert("deberta", "embeddings", "layer", "head") | {
+        "encoder.0.attention.relative.embeddings.table": "deberta.encoder.rel_embeddings",
+        "encoder.0.attention.relative.embeddings.norm": "deberta.encoder.LayerNorm",
+        "encoder.0.conv": "deberta.encoder.conv.conv",
+        "encoder.0.conv.norm": "deberta.encoder.conv.LayerNorm",
+        "layer.attention.qkv": "attention.self.query_proj attention.self.key_proj attention.self.value_proj",
+        "layer.attention.relative.query": "attention.self.pos_query_proj",
+        "layer.attention.relative.key": "attention.self.pos_key_proj",
+        "detector.norm": "mask_predictions.LayerNorm",
+        "detector.dense": "mask_predictions.dense",
+        "detector.classifier": "mask_predictions.classifier",
+    }
+    logit_bias_name = HFBert.logit_bias_name
+    config_keys: ClassVar = HFBert.config_keys
+    dropout_keys = HFBert.dropout_keys
+    # Both heads compute the same, but transformers 4 ties the wrong matrix of the one that isn't `legacy`.
+    constant_values: ClassVar = {"legacy": True}
+    can_hide_keys = False  # its attention mask also zeroes the token's embedding, and hides all keys from it
+
+    def to_config(self, architecture: Architecture) -> HFConfig:
+        terms = [term for term in ("p2c", "c2p") if term in architecture.relative_terms]
+        config = super().to_config(architecture) | {
+            "position_biased_input": architecture.has_position_table,
+            "relative_attention": bool(terms),
+            "pos_att_type": terms or None,
+        }
+        if terms:
+            distance = architecture.relative_distance
+            config |= {
+                "position_buckets": architecture.relative_buckets or -1,
+                "max_relative_positions": -1 if distance == architecture.max_positions else distance,
+                "norm_rel_ebd": "layer_norm" if architecture.relative_norm else "none",
+                "share_att_key": architecture.share_relative_projections,
+            }
+        if architecture.conv_kernel:
+            config |= {"conv_kernel_size": architecture.conv_kernel, "conv_act": architecture.conv_activation}
+        return config
+
+    def from_config(self, config: HFConfig) -> dict[str, Any]:
+        hidden, heads = config["hidden_size"], config["num_attention_heads"]
+        for key, only in {"embedding_size": hidden, "attention_head_size": hidden // heads, "conv_groups": 1}.items():
+            if config.get(key, only) != only:
+                raise ValueError(f"it has {key}={config[key]}, and only {only} is supported")
+        terms = tuple(term for term in ("c2p", "p2c") if term in (config["pos_att_type"] or ()))
+        if terms and not config["relative_attention"]:
+            raise ValueError("its pos_att_type scales the scores for terms that relative_attention=false leaves out")
+        sizes = {key: config.get(key, -1) for key in ("conv_kernel_size", "position_buckets", "max_relative_positions")}
+        for key, size in sizes.items():
+            if type(size) is not int:
+                raise ValueError(f"its {key}={size!r} isn't an integer")
+        (kernel, buckets, distance), activation = sizes.values(), str(config.get("conv_act", "tanh"))
+        if kernel > 0 and kernel % 2 == 0:
+            raise ValueError(f"its conv_kernel_size={kernel} isn't odd")
+        norms = map(str.strip, str(config.get("norm_rel_ebd")).lower().split("|"))
+        return super().from_config(config) | {
+            "tie_embeddings": config["tie_word_embeddings"] or not config["legacy"],
+            "positions": "learned" if config["position_biased_input"] else "none",
+            "relative_terms": terms,
+            "relative_buckets": max(0, buckets),
+            "relative_distance": distance if distance > 0 else config["max_position_embeddings"],
+            "relative_norm": "layer_norm" in norms,
+            "share_relative_projections": bool(config.get("share_att_key")),
+            "conv_kernel": max(0, kernel),
+            "conv_activation": ACTIVATIONS.get(activation, activation) if kernel > 0 else "gelu",
+        }
+
+    def usual_tensors(self, stored: Tensors, config: HFConfig) -> Tensors:
+        """Microsoft's files also hold what only pretraining used.
+
+        Each `_weight` has been added to its table already. Unused positions were for the enhanced mask decoder.
+        """
+        unneeded = ("._weight", *(() if config["position_biased_input"] else (".position_embeddings.weight",)))
+        weights = {
+            key: each for key, each in super().usual_tensors(stored, config).items() if not key.endswith(unneeded)
+        }
+        prefix = "lm_predictions.lm_head."
+        head = {key.removeprefix(prefix): weights[key] for key in weights if key.startswith(prefix)}
+        is_discriminator = "mask_predictions.dense.weight" in weights
+        if not head or is_discriminator or (config["legacy"] and self.logit_bias_name in weights):
+            return weights
+        if config["legacy"] and not config["position_biased_input"]:
+            log.warning(
+                "This DeBERTa's masked-LM head, which transformers leaves out, was trained behind the enhanced mask "
+                "decoder. It is kept, but predicts worse without that decoder until it is trained further."
+            )
+        return {key: each for key, each in weights.items() if not key.startswith((prefix, "cls."))} | {
+            f"cls.predictions.{'' if key == 'bias' else 'transform.'}{key}": each for key, each in head.items()
+        }
+
+
+class HFMPNet(HFClass):
+    """Whatever its config says, this class has 32 buckets, and takes the id 1 for padding when it counts positions."""
+
+    model_type, class_prefix, base_model_prefix = "mpnet", "MPNet", "mpnet"
+    tensor_names: ClassVar[NameMap] = _like_bert("mpnet", "embeddings", "layer", "pair.pooler") | {
+        "encoder.0.attention.relative.head_bias": "mpnet.encoder.relative_attention_bias",
+        "layer.attention.qkv": "attention.attn.q attention.attn.k attention.attn.v",
+        "layer.attention.output": "attention.attn.o",
+        "layer.attention_norm": "attention.LayerNorm",
+        **{ours: theirs for ours, theirs in HFRoberta.tensor_names.items() if ours.startswith("head.")},
+    }
+    logit_bias_name = HFRoberta.logit_bias_name
+    config_keys: ClassVar = SIZE_KEYS | {"norm_eps": "layer_norm_eps", "activation": "hidden_act"}
+    dropout_keys = HFBert.dropout_keys
+    required_values: ClassVar = {"relative_attention_num_buckets": 32}
+    constant_values: ClassVar = required_values | {"pad_token_id": 1}
+
+    def to_config(self, architecture: Architecture) -> HFConfig:
+        return super().to_config(architecture) | {"max_position_embeddings": 2 + architecture.max_positions}
+
+    def from_config(self, config: HFConfig) -> dict[str, Any]:
+        rows = config["max_position_embeddings"]
+        return super().from_config(config) | {"position_offset": 2, "max_positions": rows - 2}
+
+
+class HFT5(HFClass):
+    """T5 1.0 ties its output matrix to its embeddings and scales the logits. T5 1.1 does neither."""
+
+    model_type, class_prefix, base_model_prefix = "t5", "T5", "transformer"
+    tensor_names: ClassVar[NameMap] = {
+        "embeddings.words": "transformer.shared",
+        "layer": "transformer.encoder.block",
+        "layer.attention.qkv": " ".join(f"layer.0.SelfAttention.{part}" for part in "qkv"),
+        "layer.attention.output": "layer.0.SelfAttention.o",
+        "layer.attention.relative.head_bias": "layer.0.SelfAttention.relative_attention_bias",
+        "layer.attention_norm": "layer.0.layer_norm",
+        "encoder_end.norm": "transformer.encoder.final_layer_norm",
+        "head.vocabulary": "lm_head",
+    }
+    config_keys: ClassVar = {
+        "layers": "num_layers",
+        "hidden": "d_model",
+        "heads": "num_heads",
+        "head_dim": "d_kv",
+        "mlp": "d_ff",
+        "max_positions": "n_positions",  # only a record of the trained length
+        "norm_eps": "layer_norm_epsilon",
+        "relative_buckets": "relative_attention_num_buckets",
+        "relative_distance": "relative_attention_max_distance",
+        "activation": "dense_act_fn",
+        "gated_mlp": "is_gated_act",
+    }
+    dropout_keys = ("dropout_rate",)
+    has_masked_lm, seq2seq_class = False, "T5ForConditionalGeneration"
+
+    def to_config(self, architecture: Architecture) -> HFConfig:
+        activation = "gelu_new" if architecture.activation == TANH_GELU else architecture.activation
+        gated = {"gelu_new": "gelu", "gelu": "gelu_python"}.get(activation, activation)  # `gated-gelu` is the tanh form
+        return super().to_config(architecture) | {
+            "feed_forward_proj": f"gated-{gated}" if architecture.gated_mlp else activation,
+            "dense_act_fn": activation,
+            "scale_decoder_outputs": architecture.tie_embeddings,
+            "num_decoder_layers": architecture.decoder_layers if is_seq2seq(architecture) else architecture.layers,
+        }
+
+    def from_config(self, config: HFConfig) -> dict[str, Any]:
+        """transformers 5 always sets tie_word_embeddings, and unties the matrices if the files' differ."""
+        is_tied, layers = config["scale_decoder_outputs"], config["num_decoder_layers"]
+        if layers > MAX_LAYERS:
+            raise ValueError(f"its num_decoder_layers of {layers} is out of range")
+        fields = super().from_config({"n_positions": 512} | config)
+        fields["activation"] = ACTIVATIONS.get(fields["activation"], fields["activation"])
+        decoder = {"decoder_kind": "cross", "decoder_layers": layers} if layers > 0 else {}
+        return fields | decoder | {"tie_embeddings": is_tied, "scale_logits": is_tied}
+
+    def name_map(self, architecture: Architecture) -> NameMap:
+        return self.tensor_names | self._mlp_names(architecture, "layer.1")
+
+    def decoder_name_map(self, architecture: Architecture) -> NameMap:
+        return self.tensor_names | {
+            "layer": "transformer.decoder.block",
+            "layer.cross_attention.qkv": " ".join(f"layer.1.EncDecAttention.{part}" for part in "qkv"),
+            "layer.cross_attention.output": "layer.1.EncDecAttention.o",
+            "layer.cross_attention_norm": "layer.1.layer_norm",
+            **self._mlp_names(architecture, "layer.2"),
+            "head.decoder_norm": "transformer.decoder.final_layer_norm",
+        }
+
+    def _mlp_names(self, architecture: Architecture, sublayer: str) -> NameMap:
+        mlp = f"{sublayer}.DenseReluDense"
+        up = f"{mlp}.wi_0 {mlp}.wi_1" if architecture.gated_mlp else f"{mlp}.wi"
+        return {"layer.mlp.up": up, "layer.mlp.output": f"{mlp}.wo", "layer.mlp_norm": f"{sublayer}.layer_norm"}
+
+    def usual_tensors(self, stored: Tensors, config: HFConfig) -> Tensors:
+        weights = {self.bare_name(key): tensor for key, tensor in stored.items()}
+        weights.pop("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight", None)  # never used
+        for key in ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"):
+            copy = weights.pop(key, None)
+            if copy and not torch.equal(copy.read(), weights.setdefault("shared.weight", copy).read()):
+                raise ValueError(f"its {key} differs from its shared.weight")
+        is_whole = self.seq2seq_class in (config["architectures"] or ())
+        if is_whole and "shared.weight" in weights and not config["scale_decoder_outputs"]:
+            weights.setdefault("lm_head.weight", weights["shared.weight"])  # as transformers 5 does
+        return weights
+
+    def class_name(self, architecture: Architecture, has_head: bool = True) -> str:
+        return "T5EncoderModel"
+
+
 HF_CLASSES = {
     cls.model_type: cls()
     for cls in (
@@ -297,6 +537,10 @@ HF_CLASSES = {
         HFModernBert,
         HFEuroBert,
         HFUltraBert,
+        HFElectra,
+        HFDeberta,
+        HFMPNet,
+        HFT5,
     )
 }
 

@@ -16,7 +16,8 @@ from megabpdec.convert.pretrained import EXTRA_CONFIG_KEY, cannot_reproduce, req
 from megabpdec.data.hf_folder import HFConfig
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
-from megabpdec.model.architecture import Architecture
+from megabpdec.model.architecture import Architecture, bucket_fault
+from megabpdec.model.families import FAMILIES
 from megabpdec.preprocess import MAX_VOCAB_SIZE
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ TOKEN_ROLES = {  # by the key of the token's id
     "sep_token_id": "sep_token",
     "mask_token_id": "mask_token",
 }
+DECODER_START = "decoder_start_token_id"
 # The largest value of each field that decides how much is allocated.
 SIZE_LIMITS = {
     **dict.fromkeys(("layers", "layer_groups", "layers_per_group"), MAX_LAYERS),
@@ -81,7 +83,8 @@ def plain_settings(config: HFConfig) -> HFConfig:
     from transformers import CONFIG_MAPPING, PreTrainedConfig
 
     declared, inherited = map(dataclasses.fields, (CONFIG_MAPPING[config["model_type"]], PreTrainedConfig))
-    keys = {field.name for field in declared} - {field.name for field in inherited} | {"model_type", *TOKEN_ROLES}
+    keys = {field.name for field in declared} - {field.name for field in inherited}
+    keys |= {"model_type", DECODER_START, *TOKEN_ROLES}
     return {key: value for key, value in config.items() if key in keys and isinstance(value, int | float | str)}
 
 
@@ -99,9 +102,9 @@ def complete_config(config: HFConfig, name: str) -> HFConfig:
         )
     limits = {key: SIZE_LIMITS[field] for field, key in hf_class.keys.items() if field in SIZE_LIMITS}
     for key, limit in (limits | {"num_labels": MAX_LENGTH}).items():  # AutoConfig builds lists of these lengths
-        size = config.get(key, 1)
-        if type(size) is not int or not 1 <= size <= limit:
-            raise UserError(f"The config of {name} has {key}={size!r}. Expected an integer, 1 to {limit:,}.")
+        size, least = config.get(key, 1), 0 if key == "type_vocab_size" and not FAMILIES[model_type].token_types else 1
+        if type(size) is not int or not least <= size <= limit:
+            raise UserError(f"The config of {name} has {key}={size!r}. Expected an integer, {least} to {limit:,}.")
     if config.get("auto_map"):
         log.info("The code that %s comes with is never run: transformers has a class for it.", name)
     return build_config(config, name).to_dict()
@@ -127,6 +130,8 @@ def from_hf_config(config: HFConfig, name: str) -> Architecture:
         _require_valid_settings(fields | {"dropout": config[hf_class.dropout_keys[0]]}, hf_class)
         architecture = hf_class.architecture(fields)
         _require_whole_heads(architecture, config, hf_class)
+        if fault := bucket_fault(architecture):
+            raise ValueError(f"its relative positions need {fault}")
     except ValueError as error:
         raise cannot_reproduce(name, f"{error}. {FINETUNE_INSTEAD}") from None
     return architecture
@@ -144,7 +149,7 @@ def _require_valid_settings(fields: dict[str, Any], hf_class: HFClass) -> None:
 
 def _require_whole_heads(architecture: Architecture, config: HFConfig, hf_class: HFClass) -> None:
     heads = f"{hf_class.keys['heads']}={architecture.heads}"
-    if architecture.hidden % architecture.heads:
+    if architecture.hidden % architecture.heads and not architecture.head_dim:
         raise ValueError(f"{heads} doesn't divide its width")
     if architecture.heads % architecture.num_kv_heads:
         raise ValueError(f"{hf_class.keys['kv_heads']}={architecture.kv_heads} doesn't divide {heads}")

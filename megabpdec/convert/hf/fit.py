@@ -31,7 +31,14 @@ def check_exportable(architecture: Architecture, class_is_given: bool) -> Archit
         )
         return replace(architecture, export_as=other.model_type)
     remedy = f"model.export_as={other.model_type}" if other else f"model.export_as={NO_EXPORT} to train with no export"
-    raise UserError(f"This model couldn't be exported: {_explain(architecture)}. Change that, or set {remedy}.")
+    change = "Change that"
+    offset = _read_back(architecture, hf_class).position_offset if hf_class else 0
+    if offset and architecture.position_offset not in (0, offset):
+        change = (
+            f"It counts positions from the padding id {offset - 1}, so use a tokenizer that has it, as those of "
+            "`megabpdec tokenizer --kind bpe` and `--kind sentencepiece` do"
+        )
+    raise UserError(f"This model couldn't be exported: {_explain(architecture)}. {change}, or set {remedy}.")
 
 
 def hf_class_of(architecture: Architecture) -> HFClass:
@@ -63,7 +70,11 @@ def differences(ours: Architecture, theirs: Architecture) -> list[str]:
 
 
 def _misfits(architecture: Architecture, hf_class: HFClass) -> list[str]:
-    return differences(architecture, hf_class.architecture(hf_class.from_config(hf_class.to_config(architecture))))
+    return differences(architecture, _read_back(architecture, hf_class))
+
+
+def _read_back(architecture: Architecture, hf_class: HFClass) -> Architecture:
+    return hf_class.architecture(hf_class.from_config(hf_class.to_config(architecture)))
 
 
 @cache
@@ -81,4 +92,4 @@ def _explain(architecture: Architecture) -> str:
 
 
 def _as_typed(value: Any) -> str:
-    return ",".join(value) if isinstance(value, tuple) else str(value).lower()
+    return (",".join(value) or "[]") if isinstance(value, tuple) else str(value).lower()

@@ -14,7 +14,8 @@ from torch import Tensor
 from megabpdec.checkpoint.format import write_tensors
 from megabpdec.config.schema import ObjectiveConfig
 from megabpdec.convert.hf.classes import NEEDS_VERSION_5
-from megabpdec.convert.hf.config import to_hf_config
+from megabpdec.convert.hf.config import DECODER_START, to_hf_config
+from megabpdec.convert.hf.extra_heads import DETECTOR, DETECTOR_FILE, LM_HEAD_FILE
 from megabpdec.convert.hf.fit import hf_class_of
 from megabpdec.convert.hf.names import hf_names, part_sizes, with_bias_copy
 from megabpdec.convert.hf.sentence_modules import write_modules
@@ -24,17 +25,24 @@ from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.data.tokenizer_saving import input_names
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.init import in_decoder, in_extra_head, shapes
-from megabpdec.utils.files import write_json
+from megabpdec.utils.files import read_json, write_json
 
 log = logging.getLogger(__name__)
 
 GenerativeTask = Literal["CausalLM", "Seq2SeqLM"]  # as in AutoModelForCausalLM
+ENDS = {"bos_token": "cls_token", "eos_token": "sep_token"}  # a generative tokenizer's names for our roles
+GENERATION_CONFIG = "generation_config.json"
 
 
 def write_hf(model: Pretrained, folder: Path, dtype: torch.dtype) -> str:
     """Writes the encoder with its heads and its tokenizer. Returns the name of the class that loads them."""
     architecture, hf_class = model.architecture, hf_class_of(model.architecture)
-    class_name = hf_class.class_name(architecture, model.has_head)
+    lm_head = [name for name in model.encoder_names() if name.startswith("head.")]
+    # A masked LM that continued a discriminator has trained away from that head, and leaves it out.
+    detector = [name for name in model.passthrough if name.startswith(DETECTOR) and not model.has_head]
+    holds_lm_head = model.has_head and hf_class.has_masked_lm
+    discriminator_class = hf_class.discriminator_class if detector and all(map(hf_class.has_tensor, detector)) else None
+    class_name = discriminator_class or hf_class.class_name(architecture, model.has_head)
     folder.mkdir()
     if model.tokenizer:
         inputs = input_names(architecture.token_types > 1)
@@ -44,11 +52,16 @@ def write_hf(model: Pretrained, folder: Path, dtype: torch.dtype) -> str:
     config = to_hf_config(architecture, model.tokenizer, model.dropout, model.provenance.hf_settings, **extra)
     _write_config(config | {"architectures": [class_name]}, folder, dtype)
 
-    passthrough = [name for name in model.passthrough if hf_class.has_tensor(name)]
-    names = {name: hf_names(name, architecture) for name in [*model.encoder_names(), *passthrough]}
-    if not model.has_head:
+    held = [name for name in model.encoder_names() if holds_lm_head or name not in lm_head]
+    held += [name for name in model.passthrough if name.startswith("pair.") and hf_class.has_tensor(name)]
+    names = {name: hf_names(name, architecture) for name in held + (detector if discriminator_class else [])}
+    if not (holds_lm_head or discriminator_class):
         names = {name: list(map(hf_class.bare_name, theirs)) for name, theirs in names.items()}
     write_tensors(with_bias_copy(_state_dict(model, names, dtype), architecture), folder / "model.safetensors")
+    if model.has_head and not holds_lm_head:
+        write_tensors(_state_dict(model, {name: [name] for name in lm_head}, dtype), folder / LM_HEAD_FILE)
+    if detector and not discriminator_class:
+        write_tensors(_state_dict(model, {name: [name] for name in detector}, dtype), folder / DETECTOR_FILE)
     write_modules(model, folder, dtype)
     return class_name
 
@@ -64,7 +77,7 @@ def generative_task(architecture: Architecture, objective: ObjectiveConfig, is_s
     """How `transformers` can generate text with a run's model, or None if no class computes what the run did."""
     hf_class = hf_class_of(architecture)
     if is_seq2seq:
-        return "Seq2SeqLM" if hf_class.has_cross_attention else None
+        return "Seq2SeqLM" if hf_class.has_cross_attention or hf_class.seq2seq_class else None
     is_left_to_right = all(
         component.kind == "cm3" or (component.kind == "causal" and component.direction == "forward")
         for component in objective.components.values()
@@ -74,11 +87,17 @@ def generative_task(architecture: Architecture, objective: ObjectiveConfig, is_s
 
 def write_generative(model: Pretrained, folder: Path, task: GenerativeTask, dtype: torch.dtype) -> str:
     """Writes a model that can `generate`. Returns the name of the class that loads it."""
-    assert model.tokenizer
-    config, tensors = _causal_lm(model, dtype) if task == "CausalLM" else _encoder_decoder(model, dtype)
-    tokenizer = _prompt_tokenizer(model.tokenizer) if task == "CausalLM" else model.tokenizer
-    ends = {"bos_token": tokenizer.roles["cls_token"], "eos_token": tokenizer.roles["sep_token"]}  # as in config.json
-    tokenizer.save(folder, model_max_length=model.trained_length, model_input_names=input_names(False), **ends)
+    seq2seq = _whole_seq2seq if hf_class_of(model.architecture).seq2seq_class else _encoder_decoder
+    config, tensors = (_causal_lm if task == "CausalLM" else seq2seq)(model, dtype)
+    folder.mkdir(exist_ok=True)
+    if model.tokenizer:
+        tokenizer = _prompt_tokenizer(model.tokenizer) if task == "CausalLM" else model.tokenizer
+        ends = {end: tokenizer.roles[role] for end, role in ENDS.items() if role in tokenizer.roles}
+        tokenizer.save(folder, model_max_length=model.trained_length, model_input_names=input_names(False), **ends)
+    for source in model.hf_folder.find(GENERATION_CONFIG) if model.hf_folder else ():
+        assert model.hf_folder
+        model.hf_folder.fetch([source])
+        write_json(folder / GENERATION_CONFIG, read_json(source))
     _write_config(config, folder, dtype)
     write_tensors(tensors, folder / "model.safetensors")
     return config["architectures"][0]
@@ -99,19 +118,32 @@ def _causal_lm(model: Pretrained, dtype: torch.dtype) -> tuple[HFConfig, dict[st
     return config, with_bias_copy(_state_dict(model, names, dtype), model.architecture)
 
 
+def _whole_seq2seq(model: Pretrained, dtype: torch.dtype) -> tuple[HFConfig, dict[str, Tensor]]:
+    architecture, hf_class = model.architecture, hf_class_of(model.architecture)
+    config = to_hf_config(architecture, model.tokenizer, model.dropout, model.provenance.hf_settings)
+    config |= {"architectures": [hf_class.seq2seq_class], "is_encoder_decoder": True, "use_cache": True}
+    if model.checkpoint and model.tokenizer:
+        config[DECODER_START] = model.tokenizer.start_id
+    config.setdefault(DECODER_START, config["pad_token_id"])
+    exported = filterfalse(in_extra_head, shapes(architecture))
+    names = {name: list(map(hf_class.bare_name, hf_names(name, architecture))) for name in exported}
+    return config, _state_dict(model, names, dtype)
+
+
 def _encoder_decoder(model: Pretrained, dtype: torch.dtype) -> tuple[HFConfig, dict[str, Tensor]]:
     """An EncoderDecoderModel holds two complete models, so each gets a copy of the embeddings that ours share."""
     architecture, hf_class = model.architecture, hf_class_of(model.architecture)
     encoder = to_hf_config(architecture, model.tokenizer, model.dropout)
     decoder = encoder | {"architectures": [hf_class.causal_class], **hf_class.causal_config(architecture)}
     decoder |= {hf_class.keys["layers"]: architecture.decoder_layers, "add_cross_attention": True}
+    assert model.tokenizer
     config = {
         "architectures": ["EncoderDecoderModel"],
         "model_type": "encoder-decoder",
         "is_encoder_decoder": True,
         "encoder": encoder,
         "decoder": decoder,
-        "decoder_start_token_id": encoder["bos_token_id"],
+        DECODER_START: model.tokenizer.start_id,
         **{key: encoder[key] for key in ("pad_token_id", "eos_token_id")},
     }
 
@@ -131,9 +163,10 @@ def _encoder_decoder(model: Pretrained, dtype: torch.dtype) -> tuple[HFConfig, d
 
 def _prompt_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
     """A copy that adds no closing [SEP], which would tell a causal LM that the text is over."""
-    backend, cls = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str()), tokenizer.roles["cls_token"]
-    special_tokens = [(cls, tokenizer.id_of("cls_token"))]
-    backend.post_processor = tokenizers.processors.TemplateProcessing([cls, "$A"], [cls, "$A", "$B"], special_tokens)
+    backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+    start = [tokenizer.roles["cls_token"]] if "cls_token" in tokenizer.roles else []
+    ids = [(token, tokenizer.start_id) for token in start]
+    backend.post_processor = tokenizers.processors.TemplateProcessing([*start, "$A"], [*start, "$A", "$B"], ids)
     return replace(tokenizer, backend=backend)
 
 

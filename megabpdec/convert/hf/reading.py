@@ -6,23 +6,25 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from megabpdec.convert.hf.base import is_seq2seq
 from megabpdec.convert.hf.checks import missing_tensor, require_layers_used, wrong_shape
 from megabpdec.convert.hf.config import complete_config, from_hf_config, plain_settings
+from megabpdec.convert.hf.extra_heads import DETECTOR, DETECTOR_FILE, LM_HEAD_FILE, detector_shapes, read_extra_head
 from megabpdec.convert.hf.fit import hf_class_of
 from megabpdec.convert.hf.names import LOGIT_BIAS, hf_names, part_sizes
 from megabpdec.convert.hf.sentence_modules import read_module_tensors, read_modules
 from megabpdec.convert.hf.weights import Tensors, list_model_tensors
 from megabpdec.convert.pretrained import EXTRA_CONFIG_KEY, Pretrained, cannot_reproduce, read_provenance
-from megabpdec.data.hf_folder import TOKENIZER_FILES, VOCABULARY_FILES, HFFolder, open_hf_folder
+from megabpdec.data.hf_folder import TOKENIZER_FILES, VOCABULARY_FILES, HFConfig, HFFolder, open_hf_folder
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.init import pair_shapes, shapes
+from megabpdec.model.init import in_decoder, pair_shapes, shapes
 from megabpdec.model.model import OUTPUT_MATRIX, WORD_EMBEDDINGS
 from megabpdec.utils.logging import list_some
 
 log = logging.getLogger(__name__)
 
-BUFFERS = (".position_ids", ".token_type_ids", ".inv_freq")  # older files hold these, and they aren't weights
+StoredNames = dict[str, list[str]]  # for each of our tensors, the names of its parts in a model's files
 
 
 def read_hf(name: str) -> Pretrained:
@@ -35,21 +37,33 @@ def read_hf(name: str) -> Pretrained:
     provenance = read_provenance(folder, config, architecture.max_positions)
     tokenizer = read_tokenizer(folder)
 
-    stored = _list_tensors(folder, architecture)
-    stored_names = _match_tensors(folder, stored, architecture)
+    stored = _list_tensors(folder, architecture, config)
+    if is_seq2seq(architecture) and (modules or not _holds_decoder(stored, architecture)):
+        architecture = architecture.encoder_only()
+    names = _wanted_names(architecture)
+    is_discriminator = any(names[ours][0] in stored for ours in names if ours.startswith(DETECTOR))
+    if is_discriminator:  # it is never trained with an LM head, so one in its files belongs to other weights
+        names = {ours: keys for ours, keys in names.items() if not ours.startswith("head.")}
+    stored = _without_unused(folder, stored, names, architecture)
+    lm_head = read_extra_head(folder, LM_HEAD_FILE)
+    extra_heads = (lm_head or {}) | (read_extra_head(folder, DETECTOR_FILE) or {})
+    stored |= extra_heads
+    stored_names = _match_tensors(folder, stored, names | {ours: [ours] for ours in extra_heads}, architecture)
+    hf_class = hf_class_of(architecture)
+    is_masked_lm = hf_class.has_masked_lm or lm_head is not None
 
     def read(ours: str) -> Tensor:
         return torch.cat([stored[key].read().float() for key in stored_names[ours]])
 
-    pair_head = {ours: read(ours) for ours in pair_shapes(architecture) if ours in stored_names}
+    heads = {ours: read(ours) for ours in _passthrough_shapes(architecture) if ours in stored_names}
     return Pretrained(
         name,
         architecture,
         read,
-        passthrough=pair_head | read_module_tensors(folder, modules),
+        passthrough=heads | read_module_tensors(folder, modules),
         tokenizer=tokenizer,
-        dropout=config[hf_class_of(architecture).dropout_keys[0]],
-        has_head=stored_names.keys() >= shapes(architecture).keys(),
+        dropout=config[hf_class.dropout_keys[0]],
+        has_head=is_masked_lm and stored_names.keys() >= shapes(architecture).keys(),
         max_vocab_padding=config.get(EXTRA_CONFIG_KEY, {}).get("most_padding", 0),
         hf_folder=folder,
         hf_tensors={key: stored[key] for keys in stored_names.values() for key in keys},
@@ -66,22 +80,41 @@ def read_tokenizer(folder: HFFolder) -> Tokenizer | None:
     return replace(tokenizer, name=folder.name) if folder.is_from_hub else tokenizer
 
 
-def _list_tensors(folder: HFFolder, architecture: Architecture) -> Tensors:
+def _list_tensors(folder: HFFolder, architecture: Architecture, config: HFConfig) -> Tensors:
     """The stored tensors, by their names in the class with a head. Of two that are tied, only one is kept."""
     hf_class = hf_class_of(architecture)
-    prefix = f"{hf_class.base_model_prefix}."
-    names = [key for keys in _wanted_names(architecture).values() for key in keys]
-    encoder_names = {key.removeprefix(prefix) for key in names if key.startswith(prefix)}
-    stored = list_model_tensors(folder, hf_class.base_model_prefix, encoder_names)
-    stored = {hf_class.other_tensor_names.get(key, key): tensor for key, tensor in stored.items()}
-    stored = {prefix + key if key in encoder_names else key: tensor for key, tensor in stored.items()}
-    stored = _without_copies(folder, stored, architecture)
+    prefix, bare_names = f"{hf_class.base_model_prefix}.", _bare_names(architecture)
+    stored = list_model_tensors(folder, hf_class.base_model_prefix, bare_names)
+    try:
+        stored = hf_class.usual_tensors(stored, config)
+    except ValueError as error:
+        raise cannot_reproduce(folder.name, str(error)) from None
+    stored = {prefix + key if key in bare_names else key: tensor for key, tensor in stored.items()}
+    return _without_copies(folder, stored, architecture)
 
+
+def _bare_names(architecture: Architecture) -> set[str]:
+    """The names of the tensors of the class without a head."""
+    prefix = f"{hf_class_of(architecture).base_model_prefix}."
+    names = (key for keys in _wanted_names(architecture).values() for key in keys)
+    return {key.removeprefix(prefix) for key in names if key.startswith(prefix)}
+
+
+def _holds_decoder(stored: Tensors, architecture: Architecture) -> bool:
+    """Whether the files of an encoder-decoder's class have a decoder, and the output matrix that it needs."""
+    is_stored = {ours: keys[0] in stored for ours, keys in _wanted_names(architecture).items()}
+    return any(is_stored[ours] for ours in is_stored if in_decoder(ours)) and is_stored.get(OUTPUT_MATRIX, True)
+
+
+def _without_unused(folder: HFFolder, stored: Tensors, names: StoredNames, architecture: Architecture) -> Tensors:
+    """Removes a fine-tuned head. Warns of tensors that aren't among `names`, and refuses any in the layers."""
+    hf_class = hf_class_of(architecture)
+    prefix, wanted = f"{hf_class.base_model_prefix}.", {key for keys in names.values() for key in keys}
     output_layer = hf_names(OUTPUT_MATRIX, architecture) + hf_names(LOGIT_BIAS, architecture)
     is_classifier = "classifier.weight" in stored and stored.keys().isdisjoint(output_layer)
     task_head = {key for key in stored if is_classifier and not key.startswith(prefix)}  # it may have LM-head names
-    unused = {hf_class.bare_name(key) for key in (stored.keys() - names) | task_head if not key.endswith(BUFFERS)}
-    require_layers_used(folder, unused, encoder_names)
+    unused = set(map(hf_class.bare_name, (stored.keys() - wanted) | task_head))
+    require_layers_used(folder, unused, _bare_names(architecture))
     if unused:
         log.warning("These tensors of %s are not used: %s.", folder.name, list_some(sorted(unused)))
     return {key: tensor for key, tensor in stored.items() if key not in task_head}
@@ -112,17 +145,23 @@ def _without_copies(folder: HFFolder, stored: Tensors, architecture: Architectur
     return stored
 
 
-def _wanted_names(architecture: Architecture) -> dict[str, list[str]]:
+def _passthrough_shapes(architecture: Architecture) -> dict[str, torch.Size]:
+    return pair_shapes(architecture) | detector_shapes(architecture)
+
+
+def _wanted_names(architecture: Architecture) -> StoredNames:
     """For each of our tensors that the model's class can hold, its names there."""
-    pair_head = filter(hf_class_of(architecture).has_tensor, pair_shapes(architecture))
-    return {ours: hf_names(ours, architecture) for ours in [*shapes(architecture), *pair_head]}
+    heads = filter(hf_class_of(architecture).has_tensor, _passthrough_shapes(architecture))
+    return {ours: hf_names(ours, architecture) for ours in [*shapes(architecture), *heads]}
 
 
-def _match_tensors(folder: HFFolder, stored: Tensors, architecture: Architecture) -> dict[str, list[str]]:
-    """For each of our tensors that the files hold, its names in `stored`. Only the heads may be missing."""
-    names, all_shapes = _wanted_names(architecture), shapes(architecture) | pair_shapes(architecture)
+def _match_tensors(folder: HFFolder, stored: Tensors, names: StoredNames, architecture: Architecture) -> StoredNames:
+    """The entries of `names` that the files hold. Only the heads may be missing."""
+    all_shapes = shapes(architecture) | _passthrough_shapes(architecture)
+    names = {ours: keys for ours, keys in names.items() if ours in all_shapes}
     found = {ours: keys for ours, keys in names.items() if all(key in stored for key in keys)}
-    optional = ("pair.",) if any(ours.startswith("head.") for ours in found) else ("pair.", "head.")
+    absent = (head for head in ("head.", DETECTOR) if not any(ours.startswith(head) for ours in found))
+    optional = ("pair.", f"{DETECTOR}norm.", *absent)
     for ours, keys in names.items():
         rows, *other_sizes = all_shapes[ours]
         for key, part_rows in zip(keys, part_sizes(ours, rows, len(keys), architecture), strict=True):

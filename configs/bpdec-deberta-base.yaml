@@ -1,0 +1,4 @@
+# BPDec on DeBERTa-v3-base's shape.
+extends: bpdec-base
+model:
+  family: deberta

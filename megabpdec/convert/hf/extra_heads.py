@@ -1,0 +1,58 @@
+"""Heads that an exported model's class has no place for. Each is a file beside the weights, under our tensor names.
+
+`transformers` ignores these files, and `model.init_from` reads them.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megabpdec.convert.hf.weights import Tensors, list_tensors
+from megabpdec.data.hf_folder import HFFolder
+from megabpdec.model.architecture import Architecture
+from megabpdec.model.model import OUTPUT_MATRIX
+
+DETECTOR = "detector."  # what the names of a discriminator's head begin with
+DETECTOR_FILE = "detector.safetensors"
+LM_HEAD_FILE = "masked_lm_head.safetensors"  # it holds no tensor if the head is only the word embeddings
+
+
+def detector_shapes(architecture: Architecture) -> dict[str, torch.Size]:
+    """The shapes of the head that detects replaced tokens, whether or not this model has one. Only some have a norm."""
+    hidden = architecture.hidden
+    weights = {"norm": [hidden], "dense": [hidden, hidden], "classifier": [1, hidden]}
+    shapes = {f"{DETECTOR}{module}.weight": torch.Size(shape) for module, shape in weights.items()}
+    return shapes | {f"{DETECTOR}{module}.bias": torch.Size(shape[:1]) for module, shape in weights.items()}
+
+
+def read_extra_head(folder: HFFolder, file: str) -> Tensors | None:
+    """None if the folder has no such file."""
+    found = folder.find(file)
+    return list_tensors(folder, found[0]) if found else None
+
+
+class EncoderWithHead(nn.Module):
+    """Stands in for the masked-LM class that T5 lacks. `head` has the output matrix, unless that is tied."""
+
+    def __init__(self, encoder: Any, head: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.base_model, self.config = encoder, encoder.config
+        self.scale = self.config.d_model**-0.5 if self.config.scale_decoder_outputs else 1.0
+        embeddings = encoder.get_input_embeddings().weight
+        self.matrix = nn.Parameter(head[OUTPUT_MATRIX]) if OUTPUT_MATRIX in head else embeddings
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        from transformers.modeling_outputs import MaskedLMOutput
+
+        hidden = self.base_model(*args, **kwargs).last_hidden_state
+        logits: Any = F.linear(hidden * self.scale, self.matrix)
+        return MaskedLMOutput(logits=logits)
+
+
+def stored_lm_head(folder: Path) -> dict[str, Tensor]:
+    tensors = read_extra_head(HFFolder(str(folder), folder), LM_HEAD_FILE) or {}
+    return {name: tensor.read() for name, tensor in tensors.items()}
