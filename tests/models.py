@@ -4,8 +4,8 @@ import torch
 
 from megabpdec.model.architecture import new_encoder
 from megabpdec.model.decoders import for_pretraining
+from megabpdec.model.detection import build_model
 from megabpdec.model.init import shapes
-from megabpdec.model.model import Model
 from megabpdec_kernels.attention.torch_attention import torch_attention
 
 
@@ -19,7 +19,7 @@ def rough_weights(architecture, dtype=torch.float64):
 
 
 def model_with(architecture, weights, attend=torch_attention, **options):
-    model = Model(architecture, attend, **options)
+    model = build_model(architecture, attend, **options)
     model.assign({name: torch.nn.Parameter(weight.clone()) for name, weight in weights.items()})
     return model
 
@@ -27,4 +27,4 @@ def model_with(architecture, weights, attend=torch_attention, **options):
 def architecture_for(config, vocab_size=30522, pad_id=0):
     """What `train` builds from this config when it starts from random weights."""
     encoder = new_encoder(config.model, config.data.seq_len, vocab_size, pad_id)
-    return for_pretraining(encoder, config.model, config.decoder, config.objective)
+    return for_pretraining(encoder, config.model, config)

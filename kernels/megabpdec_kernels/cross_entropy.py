@@ -20,6 +20,7 @@ MAX_CHUNK_ROWS = 1024  # in a chunk: enough that the matmuls aren't bound by rea
 ALIGNMENT = 64  # tensor cores are several times slower on a width such as BERT's 30,522
 
 Gather = Callable[[Tensor], Tensor]  # all-gathers a tensor over the ranks that shard the vocabulary
+Observe = Callable[[Tensor], None]  # reads each chunk's logits in turn. They may have columns of padding
 
 
 class Scores(NamedTuple):
@@ -60,6 +61,7 @@ def linear_cross_entropy(
     fused: bool = False,
     gather: Gather = lambda values: values[None],
     soft: SoftTargets | None = None,
+    observe: Observe | None = None,
 ) -> Scores:
     """The cross-entropy of `linear(hidden, weight, bias)`. `counted` is a mask or a weight for each row's loss.
 
@@ -72,12 +74,12 @@ def linear_cross_entropy(
     weight, bias = _aligned(weight, bias)
     if soft or torch.is_grad_enabled():
         total, losses, divergences = _LinearCrossEntropy.apply(
-            hidden, weight, bias, labels, counted, fused, gather, soft
+            hidden, weight, bias, labels, counted, fused, gather, soft, observe
         )
         return Scores(total, losses, None, divergences)
     chunks = _chunks(hidden, labels, counted.bool())
     results = [
-        _evaluate_chunk(linear(chunk, weight, bias), chunk_labels, counts, gather)
+        _evaluate_chunk(_logits(chunk, weight, bias, observe), chunk_labels, counts, gather)
         for chunk, chunk_labels, counts in chunks
     ]
     losses, hits = map(torch.cat, zip(*results, strict=True))
@@ -96,6 +98,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         fused: bool,
         gather: Gather,
         soft: SoftTargets | None,
+        observe: Observe | None,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         passes: tuple[Callable[..., Any], ...] = (
             (_distillation_stats, _distillation_grad) if soft else (_softmax_stats, _grad_logits)
@@ -107,7 +110,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         chunk_losses: list[Tensor] = []
         chunk_divergences: list[Tensor] = []
         for chunk, grad_chunk, chunk_labels, counts in _chunks(hidden, grad_hidden, labels, counted):
-            logits = linear(chunk, weight, bias)
+            logits = _logits(chunk, weight, bias, observe)
             teacher = (next(teacher_logits), soft.kl_weight, soft.temperature) if soft and teacher_logits else ()
             stats = gather(compute_stats(logits, chunk_labels, *teacher))
             grad_logits, losses, *divergence = compute_grad(logits, stats, chunk_labels, counts, grad_bias, *teacher)
@@ -134,7 +137,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
             (gradient if gradient.is_cpu else _upcast(gradient)).mul_(grad_total) for gradient in ctx.gradients
         ]
         del ctx.gradients  # they are changed in place, so a second backward pass must fail
-        return *gradients, None, None, None, None, None
+        return *gradients, None, None, None, None, None, None
+
+
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor, observe: Observe | None) -> Tensor:
+    logits = linear(hidden, weight, bias)
+    if observe:
+        observe(logits)
+    return logits
 
 
 def _aligned(weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:

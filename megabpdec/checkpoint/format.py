@@ -20,6 +20,7 @@ from megabpdec.config.migration import (
     checkpoint_from_version_2,
     checkpoint_from_version_3,
     checkpoint_from_version_4,
+    checkpoint_from_version_5,
 )
 from megabpdec.data.order import Cuts, Position
 from megabpdec.data.tokenizer import Tokenizer, load_saved_tokenizer
@@ -32,8 +33,14 @@ from megabpdec.utils.files import VersionedJson, checksum, make_readable, read_j
 
 FORMAT = VersionedJson(
     "checkpoint",
-    5,
-    (checkpoint_from_version_1, checkpoint_from_version_2, checkpoint_from_version_3, checkpoint_from_version_4),
+    6,
+    (
+        checkpoint_from_version_1,
+        checkpoint_from_version_2,
+        checkpoint_from_version_3,
+        checkpoint_from_version_4,
+        checkpoint_from_version_5,
+    ),
 )
 METADATA_FILE = "checkpoint.json"
 CHECKSUMS_FILE = "checksums.sha256"

@@ -98,6 +98,11 @@ def _preset_settings(presets: list[FlatSettings], from_user: FlatSettings) -> Fl
         dropped = ("mlp", "export_as", *PROPERTY_SETTINGS)
     elif "model.hidden" in changed:
         dropped = ("mlp",)
+    was_rtd, is_rtd = (each.get("objective.kind") == "rtd" for each in (merged, merged | from_user))
+    if was_rtd != is_rtd:  # these describe a generator in one case, and the encoder in the other
+        dropped = {*dropped, *(name for name in merged if name.startswith(("decoder.", "objective.hide")))}
+    if (merged | from_user).get("generator.init_from") or changed & {"model.hidden", "model.layers"}:
+        dropped = {*dropped, "generator.layers", "generator.hidden"}
     return {name: value for name, value in merged.items() if name.removeprefix("model.") not in dropped}
 
 

@@ -85,6 +85,11 @@ def checkpoint_from_version_4(old: dict[str, Any]) -> dict[str, Any]:
     return old
 
 
+def checkpoint_from_version_5(old: dict[str, Any]) -> dict[str, Any]:
+    """It has no generator and no relative positions, and the defaults of the settings for those say so."""
+    return old
+
+
 def arm_from_version_1(old: dict[str, Any]) -> dict[str, Any]:
     return {"settings": from_version_1(old["settings"])}
 
@@ -103,3 +108,8 @@ def arm_from_version_3(old: dict[str, Any]) -> dict[str, Any]:
     implied |= {"distill.teacher": None, "model.grow": False, "optimizer.cooldown_shape": "linear"}
     mixture = {name: each | of_objective for name, each in old["settings"]["objective.mixture"].items()}
     return old | {"settings": implied | old["settings"] | {"objective.mixture": mixture}}
+
+
+def arm_from_version_4(old: dict[str, Any]) -> dict[str, Any]:
+    """Records that arms couldn't set the newer properties, so that setting one now counts as a change."""
+    return old | {"settings": {f"model.{name}": None for name in PROPERTY_SETTINGS} | old["settings"]}

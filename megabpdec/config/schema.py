@@ -287,7 +287,8 @@ class DecoderConfig(Section):
     kind: str = "bpdec"
     """`bpdec`, `emd` (DeBERTa's decoder), `cross` (an encoder-decoder), or a custom layer as `module:name`."""
     layers: Annotated[int, Field(ge=0, le=MAX_LAYERS), Integer] = 2
-    """The number of decoder layers (for `emd`, of passes through its one layer). 0 trains the encoder alone."""
+    """The number of decoder layers (for `emd`, of passes through its one layer). 0 trains the encoder alone. For `rtd`
+    the decoder is the generator's, and there is none unless you give this or `kind`."""
     unmask: Annotated[list[Share], Listed] | None = None
     """For each decoder layer, the share of the hidden keys (see `objective.hide`) that it may attend to. Default: 0.5
     in the first half of the layers, then 1."""
@@ -331,6 +332,7 @@ _UNIT = ("unit", "ngram_words", "span_words", "span_p")
 # For each kind of objective, the settings that it reads and that some other kind doesn't.
 SETTINGS_OF_KIND = {
     "mlm": (*_RATE, *_UNIT, "mask_share", "random_share"),
+    "rtd": (*_RATE, *_UNIT, "mask_share", "random_share"),
     "permutation": (*_RATE, *_UNIT),
     "causal": ("direction",),
     "prefix": ("suffix",),
@@ -339,13 +341,18 @@ SETTINGS_OF_KIND = {
 }
 SETTINGS_OF_CUSTOM = ("growth",)
 XLNET_DEFAULTS = {"rate": 1 / 6, "unit": "window", "ngram_words": 5}
+DEFAULTS_OF_KIND: dict[str, dict[str, Any]] = {
+    "permutation": XLNET_DEFAULTS,
+    "rtd": {"mask_share": 1, "random_share": 0},
+}
 
 
 class OneObjective(Section):
     by_phase = True
 
     kind: str = "mlm"
-    """`mlm`, `permutation`, `causal`, `prefix`, `span`, `cm3`, or a custom function as `module:name`."""
+    """`mlm`, `rtd` ([replaced-token detection](detection.md)), `permutation`, `causal`, `prefix`, `span`, `cm3`, or a
+    custom function as `module:name`."""
     rate: Share = 0.15
     """The masking rate: the share of non-special tokens that are prediction targets. For `permutation` the default is
     1/6. Validation uses this rate even while `initial_rate` applies to training."""
@@ -354,9 +361,10 @@ class OneObjective(Section):
     rate_steps: Annotated[StepsOrShare, Field(gt=0)] | None = None
     """How long the masking rate takes to reach `objective.rate`: steps, or a share of the run. Default: all of it."""
     mask_share: Share = 0.8
-    """The share of targets whose input is replaced by the mask token."""
+    """The share of targets whose input is replaced by the mask token. For `rtd` the default is 1."""
     random_share: Share = 0.1
-    """The share of targets whose input is replaced by a random token. The remaining targets keep their input."""
+    """The share of targets whose input is replaced by a random token. The remaining targets keep their input. For
+    `rtd` the default is 0."""
     unit: Literal["token", "word", "ngram", "span", "window"] = "token"
     """What is masked together: a `token`, a `word`, several words (`ngram` or `span`), or consecutive tokens as in
     XLNet (`window`). For `permutation` the default is `window`."""
@@ -399,7 +407,9 @@ class OneObjective(Section):
     @model_validator(mode="before")
     @classmethod
     def _defaults_of_the_kind(cls, given: Any) -> Any:
-        return XLNET_DEFAULTS | given if isinstance(given, dict) and given.get("kind") == "permutation" else given
+        if not isinstance(given, dict):
+            return given
+        return DEFAULTS_OF_KIND.get(str(given.get("kind")), {}) | given
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -422,7 +432,7 @@ class ObjectiveConfig(OneObjective):
 
     hide: Literal["targets", "mask", "none"] = "targets"
     """The hidden keys, which are the tokens that the encoder can't attend to: all `targets`, only the `mask` tokens,
-    or `none`, as in BERT."""
+    or `none`, as in BERT. For `rtd` they are the generator's, and the default is `none`."""
     handover: Annotated[StepsOrShare, TUNABLE] = 0.1
     """The length of the hand-over at the end of the run: steps, or a share of the run. A hand-over step trains the
     encoder as it will run after export, with no hidden keys and no decoder. 0 turns off all hand-over steps, those of
@@ -440,6 +450,14 @@ class ObjectiveConfig(OneObjective):
     values of the settings from `kind` to `mode_token`: `{long: {kind: span, mean_span: 12, share: 1}, mlm: 3}`."""
     export_head: str | None = None
     """If a mixture has several LM heads, the name of the one that `export` writes."""
+    discriminator_weight: Annotated[PositiveFloat, TUNABLE, BY_PHASE] = 10.0
+    """For `rtd`, the weight of the discriminator's loss. The generator's has the weight 1. DeBERTa-v3's code has 10,
+    and ELECTRA's has 50."""
+
+    @property
+    def detects(self) -> bool:
+        """Whether this is replaced-token detection."""
+        return self.kind == "rtd"
 
     @property
     def components(self) -> dict[str, MixtureComponent]:
@@ -447,7 +465,7 @@ class ObjectiveConfig(OneObjective):
         if self.mixture:
             return self.mixture
         only = MixtureComponent(**{name: getattr(self, name) for name in OneObjective.model_fields})
-        return {"own" if is_custom(self.kind) else self.kind: only}
+        return {"own" if is_custom(self.kind) else "generator" if self.detects else self.kind: only}
 
     @property
     def is_masked_lm(self) -> bool:
@@ -456,7 +474,7 @@ class ObjectiveConfig(OneObjective):
     @property
     def hides_keys(self) -> bool:
         kinds = [component.kind for component in self.components.values()]
-        return self.hide != "none" and any(kind == "mlm" or is_custom(kind) for kind in kinds)
+        return self.hide != "none" and any(kind in ("mlm", "rtd") or is_custom(kind) for kind in kinds)
 
     def overridden_settings(self) -> list[str]:
         """The settings that are given for the whole mixture, although every component has another value."""
@@ -477,9 +495,27 @@ class ObjectiveConfig(OneObjective):
             components[name] = shared | ({"kind": name} if name in SETTINGS_OF_KIND else {}) | entry
             require("kind" in components[name], f"objective.mixture's `{name}` needs a `kind`")
         kind = given.get("kind", "mlm")
+        if components and "rtd" in (kind, *(component["kind"] for component in components.values())):
+            raise ValueError("rtd can't be in a mixture. For it alone, set objective.kind=rtd objective.mixture=null")
         if components and kind not in ["mlm", *(component["kind"] for component in components.values())]:
             raise ValueError(f"objective.kind={kind} is not in the mixture. For it alone, set objective.mixture=null")
-        return given | {"mixture": components}
+        return ({"hide": "none"} if kind == "rtd" else {}) | given | {"mixture": components}
+
+
+class GeneratorConfig(Section):
+    """The generator of [replaced-token detection](detection.md). It has the encoder's properties, and the settings
+    `decoder.*` and `objective.hide` apply to it."""
+
+    layers: Annotated[int, Field(ge=1, le=MAX_LAYERS), Integer] | None = None
+    """Its number of layers. Default: half of the encoder's, as in DeBERTa-v3."""
+    hidden: Annotated[int, Field(ge=1, le=MAX_WIDTH), Integer] | None = None
+    """Its hidden size. Its heads and its MLP shrink in proportion. Default: the encoder's."""
+    sharing: Literal["gdes", "plain"] = "gdes"
+    """How it shares its embeddings with the encoder. With `gdes` (DeBERTa-v3), the discriminator's gradient is stopped
+    before it reaches them. With `plain` (ELECTRA), both networks train them."""
+    init_from: Annotated[str | None, ChangeRule(between_ranks=True)] = None
+    """With `model.init_from`, the masked LM to continue as the generator. Default: that model's generator, if it is
+    a run that has one, and otherwise a new one."""
 
 
 class DistillConfig(Section):
@@ -642,7 +678,8 @@ class CheckpointConfig(Section):
     keep_best: Annotated[NonNegativeInt, STICKY_OPERATIONAL] = 0
     """Also save and keep this many checkpoints with the best validation results. Each phase starts the ranking anew."""
     best_metric: Annotated[ValidationMetric, STICKY_OPERATIONAL] = "valid_export_loss"
-    """The [metric](training.md#metrics) that ranks them: the lowest loss, or the highest `valid_mask_accuracy`."""
+    """The [metric](training.md#metrics) that ranks them: the lowest loss, or the highest `valid_mask_accuracy`. For
+    `rtd` the default is `valid_loss`."""
 
 
 def _as_tasks(value: Any) -> Any:
@@ -704,6 +741,7 @@ class Config(Sections):
     model: ModelConfig = ModelConfig()
     decoder: DecoderConfig = DecoderConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
+    generator: GeneratorConfig = GeneratorConfig()
     distill: DistillConfig = DistillConfig()
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -713,6 +751,20 @@ class Config(Sections):
     run: RunConfig = RunConfig()
     # For each phase, the sections in which it differs from the one before, as JSON values. See phases.py.
     phases: Annotated[dict[str, dict[str, dict[str, Any]]], Field(max_length=MAX_PHASES)] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_detection(cls, given: Any) -> Any:
+        """The generator is a plain masked LM. As it improves, the discriminator's loss may rise, so that can't rank."""
+        sections = given if isinstance(given, dict) else {}
+        objective, decoder, checkpoint = (sections.get(name, {}) for name in ("objective", "decoder", "checkpoint"))
+        if (
+            not all(isinstance(each, dict) for each in (objective, decoder, checkpoint))
+            or objective.get("kind") != "rtd"
+        ):
+            return given
+        layers = {} if "kind" in decoder else {"layers": 0}
+        return sections | {"decoder": layers | decoder, "checkpoint": {"best_metric": "valid_loss"} | checkpoint}
 
     @model_validator(mode="wrap")
     @classmethod
@@ -749,13 +801,28 @@ class Config(Sections):
             raise ValueError(f"data.format={self.data.format} is for objective.kind=mlm. Set it to full-sentences")
         if self.decoder.rules.is_seq2seq and not all(kind in ("span", "prefix") or is_custom(kind) for kind in kinds):
             raise ValueError(f"decoder.kind={self.decoder.kind} writes text. Set objective.kind=span or prefix")
+        self._check_detection()
         return self
+
+    def _check_detection(self) -> None:
+        stated = [phase.get("objective", {}).get("kind", self.objective.kind) for phase in self.phases.values()]
+        if any((kind == "rtd") != self.objective.detects for kind in stated):
+            raise ValueError("rtd trains another model, so set objective.kind=rtd for the whole run and in no phase")
+        if not self.objective.detects:
+            return
+        require(not is_custom(self.decoder.kind), "a generator can't have a custom decoder. Remove decoder.kind")
+        require(not self.distill.teacher, "objective.kind=rtd can't have a teacher. Set distill.teacher=null")
+        if self.generator.init_from:
+            require(bool(self.model.init_from), "generator.init_from needs the discriminator in model.init_from")
+            takes_more = self.model.grow or self.run.start_phase or set(self.model.init_with) - {"data"}
+            require(not takes_more, "generator.init_from can't go with model.grow, model.init_with or run.start_phase")
 
     @property
     def needs_handover(self) -> bool:
         """Whether ordinary steps train the encoder and its head differently from how they run after export."""
         reads_decoder = self.decoder.layers > 0 and self.decoder.mix > 0
-        return not self.decoder.rules.is_seq2seq and (self.objective.hides_keys or reads_decoder)
+        is_as_exported = self.decoder.rules.is_seq2seq or self.objective.detects  # only a generator would need one
+        return not is_as_exported and (self.objective.hides_keys or reads_decoder)
 
     @property
     def handover_steps(self) -> range:

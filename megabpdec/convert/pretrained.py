@@ -21,7 +21,8 @@ from megabpdec.data.hf_folder import CARD_FILE, HUB_NAME, HFConfig, HFFolder
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.init import Weights, pair_shapes, shapes
+from megabpdec.model.detection import DELTAS, GENERATOR
+from megabpdec.model.init import Weights, shapes, with_whole_tables
 from megabpdec.utils.files import read_json
 from megabpdec.utils.text import read_text
 
@@ -54,18 +55,33 @@ class Pretrained:
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
+        """For a run of replaced-token detection, this is the discriminator, with its detector in `passthrough`."""
         metadata, architecture = checkpoint.metadata, checkpoint.metadata.architecture
-        trained_pair_head = pair_shapes(architecture) if architecture.has_pair_head else {}
+        trained_heads = [name for name in metadata.writers if name.startswith(("pair.", "detector."))]
         return cls(
             name=str(checkpoint.path),
             architecture=architecture,
-            read=checkpoint.read,
-            passthrough=checkpoint.passthrough() | {name: checkpoint.read(name).clone() for name in trained_pair_head},
+            read=with_whole_tables(checkpoint.read, architecture),
+            passthrough=checkpoint.passthrough() | {name: checkpoint.read(name).clone() for name in trained_heads},
             tokenizer=checkpoint.tokenizer,
             dropout=metadata.config.model.dropout,
+            has_head=not architecture.generator,
             checkpoint=checkpoint,
             optimizer_state={name: partial(checkpoint.read, kind=name) for name in checkpoint.optimizer_state},
             provenance=run_provenance(metadata.source, metadata.config.model.init_from, metadata.config.data.seq_len),
+        )
+
+    def generator(self) -> "Pretrained":
+        """The masked LM that this discriminator was trained with."""
+        assert self.architecture.generator
+        return Pretrained(
+            name=f"the generator of {self.name}",
+            architecture=self.architecture.generator,
+            read=lambda name: self.read(GENERATOR + name),
+            passthrough={},
+            tokenizer=self.tokenizer,
+            dropout=self.dropout,
+            provenance=self.provenance.model_copy(update={"modules": {}}),
         )
 
     @property
@@ -83,7 +99,13 @@ class Pretrained:
         return [name for name in names if self.has_head or not name.startswith("head.")]
 
     def resized(self, edits: Mapping[str, Callable[[Tensor], Tensor]], **sizes: Any) -> Self:
-        """A copy with new `sizes`, which applies `edits` to the named tensors and their optimizer state on reading."""
+        """A copy with new `sizes`, which applies `edits` to the named tensors and their optimizer state on reading.
+
+        A generator's tensors of the same names are edited too.
+        """
+        edits = {**edits, **{GENERATOR + name: edit for name, edit in edits.items()}} | {
+            DELTAS[name]: edit for name, edit in edits.items() if name in DELTAS
+        }
 
         def edited(read: Weights) -> Weights:
             return lambda name: edits[name](read(name)) if name in edits else read(name)

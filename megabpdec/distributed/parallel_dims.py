@@ -99,6 +99,10 @@ def _problem(config: ParallelConfig, architecture: Architecture, world_size: int
         return f"The keys' width ({width}) can't be divided among parallel.tensor={config.tensor} ranks"
     if config.tensor > min(architecture.mlp, architecture.vocab_size):
         return f"parallel.tensor={config.tensor} is more than the MLP's width or the vocabulary"
+    if architecture.generator and (
+        problem := _problem(ParallelConfig(tensor=config.tensor), architecture.generator, config.tensor)
+    ):
+        return f"In the generator, {problem[0].lower()}{problem[1:]}"
     if config.pipeline > layers:
         return f"parallel.pipeline={config.pipeline} is more stages than the model's {layers} layers"
     if config.pipeline > 1 and config.zero > 1:

@@ -3,6 +3,7 @@
 A run without a pipeline has one stage, on which 1F1B is plain gradient accumulation.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable
 from functools import cache
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from megabpdec.distributed.parallel_dims import ParallelGroup
 from megabpdec.model.heads import Sums
-from megabpdec.model.model import Task
+from megabpdec.model.model import Sent, Task
 from megabpdec.objectives.batch import Batch
 
 FORWARD, BACKWARD = 1, -1  # also the direction in which each pass sends its result
@@ -62,23 +63,25 @@ class StageModule(nn.Module):
 
     def empty_input(self, batch: Batch) -> Tensor:
         """A buffer in which to receive the previous stage's activations."""
-        width = self.task.input_shapes(batch)[0][1]
-        return torch.empty(sum(self._input_lengths(batch)), width, dtype=self._dtype, device=self._device)
+        shapes = self.task.input_shapes(batch, self._sequence_shards)
+        return torch.empty(sum(map(math.prod, shapes)), dtype=self._dtype, device=self._device)
 
     def forward(self, batch: Batch, received: Tensor | None) -> Tensor:
-        inputs = () if received is None else received.split(self._input_lengths(batch))
+        inputs = () if received is None else self._unpack(received, batch)
         result = self.task(batch.to(self._device), inputs)
-        if not isinstance(result, dict):
-            return torch.cat(result)
-        for name, value in result.items():
+        for name, value in (result.sums if isinstance(result, Sent) else result).items():
             total = value.detach().double()
             self.sums[name] = self.sums[name] + total if name in self.sums else total
+        if isinstance(result, Sent):
+            return torch.cat([tensor.flatten() for tensor in result.activations])
         loss = result["loss"]
         # `0 * loss` is NaN if the loss isn't finite. That spoils the gradient, so every rank skips the step.
         return loss * (self._loss_weight + 0 * loss.detach())
 
-    def _input_lengths(self, batch: Batch) -> list[int]:
-        return [length // self._sequence_shards for length, _ in self.task.input_shapes(batch)]
+    def _unpack(self, received: Tensor, batch: Batch) -> list[Tensor]:
+        shapes = self.task.input_shapes(batch, self._sequence_shards)
+        parts = received.split([math.prod(shape) for shape in shapes])
+        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def one_forward_one_backward(stage: int, stages: int, micro_batches: int) -> list[int]:

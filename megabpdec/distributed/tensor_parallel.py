@@ -19,14 +19,15 @@ from megabpdec.distributed.collectives import all_gather, all_reduce, differenti
 from megabpdec.distributed.parallel_dims import ParallelGroup
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.attention import MLP, Attention, AttentionContext, QueryKeyValue
-from megabpdec.model.convolution import Convolution, SelectOrZero
+from megabpdec.model.convolution import Convolution
 from megabpdec.model.decoders import CustomLayer
+from megabpdec.model.detection import DetectionModel, DetectorHead, Sampler, build_model
 from megabpdec.model.heads import LMHead, Mix, OutputLayer, PairHead
-from megabpdec.model.layers import Dropout, Embedding, Linear, Select, look_up, split_parts
-from megabpdec.model.model import Embeddings, Model, Task
+from megabpdec.model.layers import Dropout, Embedding, Linear, Select, SelectOrZero, look_up, split_parts
+from megabpdec.model.model import Embeddings, Task
 from megabpdec.model.relative import RelativeEmbeddings, RelativePositions, Table
 from megabpdec_kernels.attention.torch_attention import torch_attention
-from megabpdec_kernels.cross_entropy import Scores, SoftTargets, linear_cross_entropy
+from megabpdec_kernels.cross_entropy import Observe, Scores, SoftTargets, linear_cross_entropy
 from megabpdec_kernels.linear import linear
 
 
@@ -168,12 +169,27 @@ class VocabParallelOutputLayer(ParallelModule, OutputLayer):
 
     shard_dims: ClassVar = {"weight": 0, "bias": 0}
 
-    def forward(self, hidden: Tensor, labels: Tensor, weights: Tensor, soft: SoftTargets | None = None) -> Scores:  # type: ignore[override]
+    def forward(  # type: ignore[override]
+        self, hidden: Tensor, labels: Tensor, weights: Tensor, soft: SoftTargets | None, observe: Observe | None
+    ) -> Scores:
         hidden, labels = copy_to_tp_region(hidden, self.tp), labels - self.tp.vocab_start
-        return linear_cross_entropy(hidden, self.weight, self.bias, labels, weights, self.is_fused, self._gather, soft)
+        return linear_cross_entropy(
+            hidden, self.weight, self.bias, labels, weights, self.is_fused, self._gather, soft, observe
+        )
 
     def _gather(self, numbers: Tensor) -> Tensor:
         return all_gather(numbers[None], self.tp.group)
+
+
+class VocabParallelSampler(ParallelModule, Sampler):
+    """Each rank has a candidate from its shard of the vocabulary, and the one with the highest score wins."""
+
+    shard_dims: ClassVar = {"vocab_seeds": 0}
+
+    def forward(self, scores: Tensor, columns: Tensor) -> Tensor:
+        ids = columns + self.tp.vocab_start
+        candidates = all_gather(torch.stack([scores.double(), ids.double()])[None], self.tp.group)
+        return candidates[:, 1].gather(0, candidates[:, 0].argmax(0, keepdim=True))[0].long()
 
 
 def _look_up_in_shards(shard: Tensor, first_row: int, rows: Tensor, tp: TPContext) -> Tensor:
@@ -238,15 +254,17 @@ PLAN: dict[tuple[type[nn.Module], str | type[nn.Module]], type[ParallelModule]] 
     (MLP, "up"): ColumnParallelLinear,
     (MLP, "output"): RowParallelLinear,
     (LMHead, "vocabulary"): VocabParallelOutputLayer,
+    (DetectionModel, "sampler"): VocabParallelSampler,
     (Embeddings, "dropout"): SequenceParallelDropout,
     (Attention, "dropout"): SequenceParallelDropout,
     (MLP, "dropout"): SequenceParallelDropout,
     (Convolution, "dropout"): SequenceParallelDropout,
-    (Convolution, "select"): SequenceParallelSelectOrZero,
     (LMHead, "mix"): SequenceParallelMix,
     (PairHead, "classifier"): SequenceParallelClassifier,
+    (DetectorHead, "classifier"): SequenceParallelClassifier,
     (nn.Module, Embedding): SequenceParallelEmbedding,
     (nn.Module, Select): SequenceParallelSelect,
+    (nn.Module, SelectOrZero): SequenceParallelSelectOrZero,
     (nn.Module, CustomLayer): SequenceParallelCustomLayer,
 }
 
@@ -280,7 +298,7 @@ def sharding_of(name: str, architecture: Architecture) -> Sharding | None:
 
 @cache
 def _shardings_of(architecture: Architecture) -> dict[str, Sharding]:
-    return tensor_shardings(Model(architecture, torch_attention))
+    return tensor_shardings(build_model(architecture, torch_attention))
 
 
 def _sharded_tensors(task: Task) -> dict[Tensor, Sharding]:

@@ -172,7 +172,7 @@ class Engine:
         self.backend.close()
 
     def _all_reduce_sums(self, names: list[str]) -> Tensor:
-        local = self._stage.sums if self.parallel_dims.reports_loss else {}
+        local = self._stage.sums if self.parallel_dims.tensor.index == 0 else {}  # no two stages have the same sum
         zero = torch.zeros((), dtype=torch.float64, device=self._dist_ctx.device)
         sums = torch.stack([local.get(name, zero) for name in names])
         if self._dist_ctx.world_size > 1:

@@ -17,8 +17,9 @@ from megabpdec.distributed.parallel_dims import teacher_shards
 from megabpdec.distributed.tensor_parallel import tensor_shardings
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.decoders import BlockPass, Extent, decoder_of
+from megabpdec.model.detection import GENERATOR, build_model
 from megabpdec.model.flops import head_widths
-from megabpdec.model.model import OUTPUT_MATRIX, WORD_EMBEDDINGS, Model
+from megabpdec.model.model import OUTPUT_MATRIX, WORD_EMBEDDINGS
 from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.optim.build import OptimizerSpec
 from megabpdec_kernels.attention.torch_attention import BLOCK, torch_attention
@@ -90,6 +91,15 @@ class Stage:
         return self.architecture.teacher if "head" in self.layers else None
 
     @cached_property
+    def generator(self) -> "Stage | None":
+        """The generator, as if it were a model of its own. It is on the first stage."""
+        generator = self.architecture.generator
+        if not generator or self.index:
+            return None
+        layers = ["embeddings", *decoder_of(generator).passes_by_layer(), "head"]
+        return replace(self, architecture=generator, partition=[layers])
+
+    @cached_property
     def teacher_shards(self) -> int:
         return teacher_shards(self.teacher, self.parallel.tensor) if self.teacher else 1
 
@@ -110,7 +120,7 @@ class Stage:
     @cached_property
     def word_elements(self) -> int:
         """Those of the word embeddings, which the first stage holds, and the last too if the head is tied."""
-        return self._elements_of(WORD_EMBEDDINGS)
+        return self._elements_of(WORD_EMBEDDINGS) or self._elements_of(GENERATOR + WORD_EMBEDDINGS)
 
     @cached_property
     def output_elements(self) -> int:
@@ -176,7 +186,7 @@ def _weights(architecture: Architecture, tensor_ranks: int) -> list[Weight]:
     # Fewer heads give the same shapes, without building dropout seeds for each head.
     if not (architecture.head_dim or "bias" in architecture.relative_terms):
         architecture = replace(architecture, heads=architecture.heads // architecture.num_kv_heads, kv_heads=1)
-    model = Model(architecture, torch_attention)
+    model = build_model(architecture, torch_attention)
     sharded = tensor_shardings(model)
     return [
         Weight(name, frozenset(model.layers_using[name]), shape, shape.numel(), name in sharded)
@@ -264,6 +274,16 @@ def _zero_3(stage: Stage) -> Footprint:
 
 
 def _activations(stage: Stage, micro_batch_size: int) -> float:
+    saved, temporary = _saved_and_temporary(stage, micro_batch_size)
+    if stage.generator:  # its passes come before the discriminator's forward pass, and after its backward pass
+        of_generator = _saved_and_temporary(stage.generator, micro_batch_size)
+        waiting = stage.generator.output_elements * stage.itemsize  # the output matrix's gradient
+        saved, temporary = saved + of_generator[0] + waiting, max(temporary, of_generator[1] - saved - waiting)
+    in_flight = min(len(stage.partition) - stage.index, stage.num_micro_batches(micro_batch_size))  # under 1F1B
+    return in_flight * saved + temporary
+
+
+def _saved_and_temporary(stage: Stage, micro_batch_size: int) -> tuple[float, float]:
     architecture = stage.architecture
     tokens, targets = stage.count("tokens", micro_batch_size), stage.count("targets", micro_batch_size)
     residual = tokens * architecture.hidden * stage.itemsize / stage.sequence_shards
@@ -278,10 +298,15 @@ def _activations(stage: Stage, micro_batch_size: int) -> float:
     # What one block's backward pass holds: the gradients of the residual stream and of the MLP's wide layer.
     wide = tokens * architecture.mlp / stage.parallel.tensor * stage.itemsize
     temporary = residual + wide * (2 if architecture.gated_mlp else 1)
+    if stage.on_gpu and architecture.relative_terms:  # the kernels' scores and gradients for each token and bucket
+        per_bucket = architecture.content_terms * (stage.itemsize + FP32) + 8 * ("bias" in architecture.relative_terms)
+        temporary += tokens * architecture.heads / stage.parallel.tensor * architecture.relative_rows * per_bucket
     temporary += stage.shared_elements * stage.itemsize  # their gradients stay until the first layer has added to them
     if stage.train.recompute:
         temporary += max(blocks, default=0)
-    if "head" in stage.layers:
+    if "head" in stage.layers and architecture.generator:  # the detector: a norm, and each layer's input
+        saved += 3 * residual + (tokens * _norm(stage, architecture.hidden) if architecture.detector_adds_cls else 0)
+    elif "head" in stage.layers:
         saved += targets * _head(stage)
         temporary = max(temporary + stage.output_elements * stage.itemsize, _cross_entropy(stage, targets))
         # Each further group of targets has its own gradient of an output matrix.
@@ -289,8 +314,7 @@ def _activations(stage: Stage, micro_batch_size: int) -> float:
     if stage.teacher:  # it runs before the student's layers, and leaves a vector for each target
         temporary = max(temporary, _teacher_pass(stage, stage.teacher, tokens) - saved)
         saved += targets * stage.teacher.output_width * stage.itemsize
-    in_flight = min(len(stage.partition) - stage.index, stage.num_micro_batches(micro_batch_size))  # under 1F1B
-    return in_flight * saved + temporary
+    return saved, temporary
 
 
 def _teacher_pass(stage: Stage, teacher: Architecture, tokens: int) -> float:
@@ -335,6 +359,8 @@ def _attention_elements(stage: Stage, block: BlockPass, queries: int, keys: int)
         elements += (queries + keys) * width
     elif is_grouped and not architecture.has_rope:
         elements += 2 * keys * architecture.num_kv_heads * architecture.head_size
+    if architecture.content_terms and not block.is_cross:  # the buckets' embeddings, and their queries and keys
+        elements += architecture.relative_rows * 2 * (architecture.hidden * stage.parallel.tensor + width)
     return elements + (_torch_attention_elements(stage, block, queries) if stage.uses_torch_attention else 0)
 
 
@@ -345,6 +371,8 @@ def _torch_attention_elements(stage: Stage, block: BlockPass, queries: int) -> f
         keys_read = min(keys_read, architecture.window + 2 * BLOCK)
         copies = (queries + 2 * math.ceil(queries / BLOCK) * keys_read) * architecture.hidden
     weights = 2 * queries * architecture.heads * keys_read  # before and after dropout
+    if architecture.relative_terms and not block.is_cross:  # and each pair's bucket, as int64
+        return copies + weights / (1 if stage.has_dropout else 2) + queries * keys_read * 8 / stage.itemsize
     return copies + (weights if stage.has_dropout else 0)
 
 
@@ -370,4 +398,6 @@ def _cross_entropy(stage: Stage, targets: int) -> float:
     forward = logits * (stage.itemsize + FP32 * fp32_copies) + stage.output_elements * FP32
     if stage.teacher:  # its logits, and what the two softmaxes at the temperature need
         forward += logits * (stage.itemsize + 2 * FP32)
+    if stage.objective.objective.detects:  # the sampler's draws, as integers and as floats
+        forward += logits * FP32
     return max(forward, stage.output_elements * FP32 * fp32_copies)

@@ -1,12 +1,20 @@
 """`Architecture`: all that is needed to build a model, as checkpoints store it, and how settings become one."""
 
+import math
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, with_config
 
-from megabpdec.config.schema import DECODER_RULES, GROWN_SETTINGS, SHAPE_SETTINGS, Activation, ModelConfig
+from megabpdec.config.schema import (
+    DECODER_RULES,
+    GROWN_SETTINGS,
+    SHAPE_SETTINGS,
+    Activation,
+    GeneratorConfig,
+    ModelConfig,
+)
 from megabpdec.errors import UserError
 from megabpdec.model.families import FAMILIES, PROPERTIES, Properties, choose_hf_type
 
@@ -49,6 +57,10 @@ class Architecture(Properties):
     # The class of a custom decoder layer. It is never saved or loaded, so that no checkpoint can name code to run.
     custom_decoder: Annotated[Any, Field(exclude=True), BeforeValidator(lambda _: None)] = None
     lm_heads: tuple[str, ...] = ()  # their names, beginning with the exported head's. Empty for one without a name
+    # Only in replaced-token detection, where this encoder has a detector in place of its LM head, and no decoder.
+    generator: "Architecture | None" = None
+    stops_gradient: bool = False  # from the discriminator to the embeddings that it shares with the generator
+    detector_adds_cls: bool = False
     # The `Architecture` of the teacher, for counting FLOPs and memory. Checkpoints hold nothing of the teacher.
     teacher: Annotated[Any, Field(exclude=True), BeforeValidator(lambda _: None)] = None
 
@@ -93,6 +105,12 @@ class Architecture(Properties):
         if not self.layer_groups or (self.layer_groups, self.layers_per_group) == (self.layers, 1):
             reset("layer_groups", 0)
             reset("layers_per_group", 1)
+        if self.generator:  # its tables are this encoder's
+            tables = {name: getattr(self, name) for name in ("vocab_size", "max_positions", "position_offset")}
+            reset("generator", replace(self.generator, **tables))
+        else:
+            reset("stops_gradient", False)
+            reset("detector_adds_cls", False)
 
     @property
     def has_rope(self) -> bool:
@@ -174,11 +192,11 @@ class Architecture(Properties):
 
     def encoder_only(self) -> Self:
         no_decoder = replace(self, decoder_layers=0, decoder_kind="bpdec", has_decoder_norm=True, custom_decoder=None)
-        return replace(no_decoder, has_pair_head=False, lm_heads=(), teacher=None)
+        return replace(no_decoder, has_pair_head=False, lm_heads=(), generator=None, teacher=None)
 
     def with_constants_of(self, saved: Self) -> Self:
         """A resumed run keeps its properties and constants, even if this release would choose others."""
-        kept = (*PROPERTIES, "position_offset", "has_decoder_norm")
+        kept = (*PROPERTIES, "position_offset", "has_decoder_norm", "generator", "detector_adds_cls")
         return replace(self, **{name: getattr(saved, name) for name in kept})
 
 
@@ -231,6 +249,36 @@ def continued_encoder(model: ModelConfig, seq_len: int, source: Architecture) ->
             )
     _check(encoder, seq_len)
     return encoder
+
+
+def generator_for(encoder: Architecture, model: ModelConfig, settings: GeneratorConfig) -> Architecture:
+    """The encoder's own generator if it has one, or else a smaller model with the encoder's properties and tables."""
+    if encoder.generator:
+        for name in ("layers", "hidden"):
+            given, found = getattr(settings, name), getattr(encoder.generator, name)
+            if given not in (None, found):
+                raise UserError(
+                    f"generator.{name} is {given}, but the generator of {settings.init_from or model.init_from} has "
+                    f"{found}. Remove generator.{name}."
+                )
+        return replace(encoder.generator, **_given(model, tuple(name for name in FREE_SETTINGS if name != "export_as")))
+    groups, per_group = encoder.layer_groups, encoder.layers_per_group
+    layers = settings.layers or max(1, groups, encoder.layers // per_group // 2) * per_group
+    generator, hidden = replace(encoder.encoder_only(), layers=layers), settings.hidden or encoder.hidden
+    if hidden != encoder.hidden:
+        heads, remainder = divmod(hidden * encoder.heads, encoder.hidden)
+        queries_per_key = encoder.heads // encoder.num_kv_heads
+        if remainder or heads % queries_per_key:
+            unit = math.lcm(encoder.hidden * queries_per_key, encoder.heads) // encoder.heads
+            raise UserError(f"generator.hidden={hidden} must be a multiple of {unit}, to have whole attention heads.")
+        generator = replace(generator, hidden=hidden, heads=heads, kv_heads=heads // queries_per_key)
+        width = 0 if hidden == encoder.embedding_width else encoder.embedding_width
+        generator = replace(generator, embedding_size=width, mlp=max(1, encoder.mlp * hidden // encoder.hidden))
+    try:
+        _check(generator, seq_len=0)
+    except UserError as error:
+        raise UserError(f"The generator can't have {layers} layers of hidden size {hidden}. {error}") from None
+    return generator
 
 
 def bucket_fault(encoder: Architecture) -> str | None:

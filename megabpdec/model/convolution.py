@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.attention import AttentionContext
-from megabpdec.model.layers import ACTIVATIONS, Dropout, DropoutSite, build_norm, look_up
+from megabpdec.model.layers import ACTIVATIONS, Dropout, DropoutSite, SelectOrZero, build_norm
 from megabpdec_kernels.linear import linear
 
 _SEQUENCE_STRIDE = 2**32  # the distance between sequences, on one axis for all of a batch's tokens
@@ -30,13 +30,6 @@ def neighbours(context: AttentionContext, kernel: int) -> Tensor:
     is_seen = (key_axis[places] == wanted) & (found < ends[:, None])
     tokens = found if context.key_indices is None else context.key_indices[found]
     return torch.where(offsets == 0, queries[:, None], torch.where(is_seen, tokens, -1)).flatten()
-
-
-class SelectOrZero(nn.Module):
-    """Picks tokens by index, and zeros for -1. It is a module so that sequence parallelism can replace it."""
-
-    def forward(self, values: Tensor, indices: Tensor) -> Tensor:
-        return look_up(values, indices.clamp(min=0)) * (indices >= 0)[:, None]
 
 
 class Convolution(nn.Conv1d):

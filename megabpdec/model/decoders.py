@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from megabpdec.config.loading import choose
-from megabpdec.config.schema import DecoderConfig, ModelConfig, ObjectiveConfig, is_custom
+from megabpdec.config.schema import Config, DecoderConfig, ModelConfig, ObjectiveConfig, is_custom
 from megabpdec.errors import UserError
-from megabpdec.model.architecture import Architecture, AttentionSpec
+from megabpdec.model.architecture import Architecture, AttentionSpec, generator_for
 from megabpdec.model.attention import Attention, AttentionContext, AttentionContexts, TransformerBlock
 from megabpdec.model.convolution import Convolution
+from megabpdec.model.families import FAMILIES
 from megabpdec.model.layers import Dropout, DropoutSite, Embedding, Select, build_norm, name_hash, next_seeds, pick
 from megabpdec.objectives.batch import Batch
 from megabpdec.objectives.registry import OBJECTIVES, lm_heads
@@ -253,11 +254,23 @@ class CustomDecoder(Decoder):
         return CustomLayer(self.architecture, site, attend, level=1 + index)
 
 
+class NoDecoder(Decoder):
+    """A discriminator's: its head reads the encoder's output for every token."""
+
+    def end_encoder(self, end: EncoderEnd, activations: Activations, batch: Batch) -> Activations:
+        return {"tokens": end.norm(activations["tokens"])}
+
+    def stage_inputs(self, part: str) -> dict[str, Extent]:
+        return {"tokens": "tokens"}
+
+
 CUSTOM_KIND = "own"  # how checkpoints store any `module:name`
 DECODERS = {"bpdec": BPDecDecoder, "emd": EMDDecoder, "cross": CrossDecoder, CUSTOM_KIND: CustomDecoder}
 
 
 def decoder_of(architecture: Architecture) -> Decoder:
+    if architecture.generator:
+        return NoDecoder(architecture)
     return choose(DECODERS, architecture.decoder_kind, "decoder.kind")(architecture)
 
 
@@ -267,10 +280,22 @@ def choose_decoder_kind(kind: str) -> str:
     return CUSTOM_KIND if is_custom(kind) else choose(built_in, kind, "decoder.kind")
 
 
-def for_pretraining(
+def for_pretraining(encoder: Architecture, model: ModelConfig, config: Config) -> Architecture:
+    """Gives `encoder` the decoder and the heads of this run, or its generator. `model` says where it comes from."""
+    if not config.objective.detects:
+        return _with_decoder(replace(encoder, generator=None), model, config.decoder, config.objective)
+    generator = _with_decoder(generator_for(encoder, model, config.generator), model, config.decoder, config.objective)
+    return replace(
+        encoder.encoder_only(),
+        generator=generator,
+        stops_gradient=config.generator.sharing == "gdes",
+        detector_adds_cls=any(row.detector_adds_cls for row in FAMILIES.values() if row.name == encoder.family),
+    )
+
+
+def _with_decoder(
     encoder: Architecture, model: ModelConfig, decoder: DecoderConfig, objective: ObjectiveConfig
 ) -> Architecture:
-    """Gives `encoder` the decoder and the heads of this run."""
     for part in objective.components.values():
         if encoder.window and part.kind in OBJECTIVES and OBJECTIVES[part.kind].shuffles_keys:
             raise UserError(

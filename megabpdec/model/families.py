@@ -79,6 +79,7 @@ class Family(Properties):
     name: str  # as `model.family`
     mlp_ratio: float = 4  # the MLP's default width, as a multiple of the hidden size
     positions_follow_pad: bool = False  # RoBERTa counts positions from its padding id + 1
+    detector_adds_cls: bool = False  # DeBERTa's detector adds [CLS]'s output to each token's, and normalises the sum
     usual_vocab_size: int = 30_522  # the planner assumes this when it has no tokenizer
 
 
@@ -154,6 +155,7 @@ FAMILIES = {
         relative_buckets=256,
         relative_distance=512,
         token_types=0,
+        detector_adds_cls=True,
         usual_vocab_size=128_100,
     ),
     "electra": Family(name="electra", head_activation="gelu"),

@@ -36,6 +36,11 @@ def flops_per_token(architecture: Architecture, spec: ObjectiveSpec) -> dict[str
 
     A teacher runs on the head's stage, and only forwards. So the head's entry includes 1 / PASSES of the teacher's.
     """
+    if architecture.generator:
+        unmasked = replace(spec, objective=spec.objective.model_copy(update={"hide": "none"}))
+        flops = _flops_per_token(architecture, unmasked)
+        flops["encoder.0"] += sum(_flops_per_token(architecture.generator, spec).values())  # whose stage it is on
+        return flops
     flops = _flops_per_token(architecture, spec)
     if architecture.teacher:
         mixture = spec.objective.components
@@ -67,6 +72,9 @@ def _flops_per_token(architecture: Architecture, spec: ObjectiveSpec) -> dict[st
 
 def training_flops(architecture: Architecture, batch: Batch) -> float:
     """The forward and backward FLOPs of a batch that is still on the host, with a teacher's but no recomputation."""
+    if architecture.generator:
+        discriminator = _batch_flops(architecture, batch.for_discriminator or batch)
+        return PASSES * (discriminator + _batch_flops(architecture.generator, batch))
     teacher = _batch_flops(architecture.teacher, batch.for_teacher) if batch.for_teacher else 0
     return PASSES * _batch_flops(architecture, batch) + teacher
 
@@ -143,6 +151,8 @@ def _forward_flops(architecture: Architecture, counts: _Counts) -> dict[str, flo
     # The projection of factorised embeddings is counted with the first layer, whose stage it is always on.
     flops["encoder.0"] += 2 * counts.embedded * architecture.embedding_size * hidden
     flops["encoder.0"] += 2 * counts.tokens * architecture.conv_kernel * hidden**2
+    if architecture.generator:
+        return flops | {"head": 2 * counts.tokens * hidden * (hidden + 1)}
     head_weights = sum(map(math.prod, pairwise([*head_widths(architecture), architecture.vocab_size])))
     # Keep the order of these products: a study's step counts, and so its folder names, depend on how they round.
     return flops | {"head": 2 * counts.targets * hidden * (head_weights / hidden)}

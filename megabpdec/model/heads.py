@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.layers import Linear, Select, activate, build_norm, pick
 from megabpdec.objectives.batch import NO_LABEL, Batch
-from megabpdec_kernels.cross_entropy import Scores, SoftTargets, linear_cross_entropy
+from megabpdec_kernels.cross_entropy import Observe, Scores, SoftTargets, linear_cross_entropy
 
 # Named sums over a micro-batch's targets. "loss" is the weighted total, which is the one to differentiate.
 Sums = dict[str, Tensor]
@@ -22,8 +22,12 @@ class OutputLayer(nn.Linear):
 
     is_fused = False
 
-    def forward(self, hidden: Tensor, labels: Tensor, weights: Tensor, soft: SoftTargets | None = None) -> Scores:  # type: ignore[override]
-        return linear_cross_entropy(hidden, self.weight, self.bias, labels, weights, self.is_fused, soft=soft)
+    def forward(  # type: ignore[override]
+        self, hidden: Tensor, labels: Tensor, weights: Tensor, soft: SoftTargets | None, observe: Observe | None
+    ) -> Scores:
+        return linear_cross_entropy(
+            hidden, self.weight, self.bias, labels, weights, self.is_fused, soft=soft, observe=observe
+        )
 
 
 class Mix(nn.Module):
@@ -63,13 +67,23 @@ class LMHead(nn.Module):
         """This head and the extra ones, in the order of `Architecture.lm_heads`."""
         return [self, *(child for child in self.children() if isinstance(child, LMHead))]
 
-    def forward(self, encoded: Tensor | None, decoded: Tensor, batch: Batch, soft: SoftTargets | None = None) -> Sums:
-        """`encoded` is None in an encoder-decoder, whose encoder has no output for the targets."""
+    def forward(
+        self,
+        encoded: Tensor | None,
+        decoded: Tensor,
+        batch: Batch,
+        soft: SoftTargets | None = None,
+        observe: Observe | None = None,
+    ) -> Sums:
+        """`encoded` is None in an encoder-decoder, whose encoder has no output for the targets.
+
+        `observe` is shown the logits that the loss is of. It is only for a model with one head.
+        """
         decoded = self.decoder_norm(decoded)
         if self.training and encoded is not None:  # validation scores the decoder and the encoder separately
             encoded, decoded = None, self.mix(encoded, decoded, batch.from_decoder)
         if not batch.group_sizes or batch.group_indices is None:
-            return self._score(encoded, decoded, batch, soft)
+            return self._score(encoded, decoded, batch, soft, observe)
 
         sums: Sums = {}
         taught = 0  # the teacher's rows that earlier groups took
@@ -92,21 +106,28 @@ class LMHead(nn.Module):
                 sums[name] = sums[name] + value if name in sums else value
         return sums
 
-    def _score(self, encoded: Tensor | None, decoded: Tensor, batch: Batch, soft: SoftTargets | None) -> Sums:
+    def _score(
+        self,
+        encoded: Tensor | None,
+        decoded: Tensor,
+        batch: Batch,
+        soft: SoftTargets | None,
+        observe: Observe | None = None,
+    ) -> Sums:
         weights = batch.labels != NO_LABEL
         if batch.term_weights is not None:
             terms = batch.target_terms
             weights = weights * (batch.term_weights[0] if terms is None else pick(batch.term_weights, terms))
 
-        def score(hidden: Tensor) -> Scores:
-            return self.vocabulary(self.transform(hidden), batch.labels, weights, soft)
+        def score(hidden: Tensor, observe: Observe | None = None) -> Scores:
+            return self.vocabulary(self.transform(hidden), batch.labels, weights, soft, observe)
 
         if self.training:
-            total, losses, _, divergences = score(decoded)
+            total, losses, _, divergences = score(decoded, observe)
             sums = {"loss": total} | _sum_by_objective("loss", losses, batch)
             return sums if divergences is None else sums | _sum_by_objective("kl_divergence", divergences, batch)
         with torch.no_grad():
-            total, losses, is_correct, _ = score(decoded)
+            total, losses, is_correct, _ = score(decoded, observe)
             encoder_losses = losses * torch.nan if encoded is None else score(encoded).losses
         assert is_correct is not None
         return {

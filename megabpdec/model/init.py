@@ -8,22 +8,22 @@ from torch import Tensor
 
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.decoders import build_custom_module, decoder_of
+from megabpdec.model.detection import DELTAS, GENERATOR, build_model, generator_seed
 from megabpdec.model.heads import EXTRA
 from megabpdec.model.layers import name_hash
-from megabpdec.model.model import OUTPUT_MATRIX, WORD_EMBEDDINGS, Model
+from megabpdec.model.model import EMBEDDING_TABLES, OUTPUT_MATRIX, WORD_EMBEDDINGS
 from megabpdec_kernels.attention.torch_attention import torch_attention
 
 Weights = Callable[[str], Tensor]  # reads one unsharded weight by name, so that no rank has to hold them all
 
 INIT_STD = 0.02
-EMBEDDING_TABLES = (WORD_EMBEDDINGS, "embeddings.positions.weight", "embeddings.types.weight")
 MIN_GAIN = 1e-3  # a norm's gain below this is not inverted: its feature carries nothing worth recovering
 
 
 @cache
 def shapes(architecture: Architecture) -> dict[str, torch.Size]:
     """The unsharded shape of every weight."""
-    return Model(architecture, torch_attention).full_shapes
+    return build_model(architecture, torch_attention).full_shapes
 
 
 def pair_shapes(architecture: Architecture) -> dict[str, torch.Size]:
@@ -39,7 +39,7 @@ def parameter_count(architecture: Architecture) -> int:
 
 def in_decoder(name: str) -> bool:
     """Whether this weight is the decoder's. Those that it keeps in the encoder or the head are named `decoder_...`."""
-    return name.startswith("decoder.") or ".decoder_" in name
+    return name.removeprefix(GENERATOR).startswith("decoder.") or ".decoder_" in name
 
 
 def in_extra_head(name: str) -> bool:
@@ -64,8 +64,39 @@ def with_heads_of(read: Weights, earlier: Architecture, architecture: Architectu
     return read_renamed
 
 
+def with_whole_tables(stored: Weights, architecture: Architecture) -> Weights:
+    """Given a reader of what a checkpoint stores, returns one that also has a discriminator's embedding tables."""
+
+    def read(name: str) -> Tensor:
+        if not architecture.generator or name not in EMBEDDING_TABLES:
+            return stored(name)
+        shared = stored(GENERATOR + name)
+        return shared + stored(DELTAS[name]) if architecture.stops_gradient else shared
+
+    return read
+
+
+def with_shared_tables(discriminator: Weights, generator: Weights, architecture: Architecture) -> Weights:
+    """What a checkpoint stores of two networks. However they are shared, the discriminator keeps its tables."""
+    tables = {delta: table for table, delta in DELTAS.items()}
+
+    def read(name: str) -> Tensor:
+        inner = name.removeprefix(GENERATOR)
+        if name in tables:
+            return discriminator(tables[name]) - generator(tables[name])
+        if name == inner or (inner in EMBEDDING_TABLES and not architecture.stops_gradient):
+            return discriminator(inner)
+        return generator(inner)
+
+    return read
+
+
 def random_weights(architecture: Architecture, seed: int) -> Weights:
     def read(name: str) -> Tensor:
+        if architecture.generator and name.startswith(GENERATOR):
+            return random_weights(architecture.generator, generator_seed(seed))(name.removeprefix(GENERATOR))
+        if name in DELTAS.values():
+            return torch.zeros(shapes(architecture)[name])
         layer, is_custom, custom_name = name.partition(".own.")
         if is_custom:
             return build_custom_module(architecture, layer, seed).get_parameter(custom_name).detach()

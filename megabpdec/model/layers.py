@@ -96,6 +96,13 @@ class Select(nn.Module):
         return pick(values, indices)
 
 
+class SelectOrZero(nn.Module):
+    """As `Select`, but -1 picks zeros, and the gradient is deterministic even if indices repeat."""
+
+    def forward(self, values: Tensor, indices: Tensor) -> Tensor:
+        return look_up(values, indices.clamp(min=0)) * (indices >= 0)[:, None]
+
+
 class RotaryEmbedding(NamedTuple):
     """RoPE's tables for some tokens, each of shape [tokens, 1, head size]."""
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,14 @@ from megabpdec_kernels.fusion import compile_settings, fuse
 
 WORD_EMBEDDINGS = "embeddings.words.weight"
 OUTPUT_MATRIX = "head.vocabulary.weight"  # checkpoints have it only if it isn't tied to the word embeddings
+EMBEDDING_TABLES = (WORD_EMBEDDINGS, "embeddings.positions.weight", "embeddings.types.weight")
+
+
+class Sent(NamedTuple):
+    """The result of a pipeline stage other than the last."""
+
+    activations: tuple[Tensor, ...]  # the next stage's inputs, in the model's precision
+    sums: Sums  # those that this stage already knows
 
 
 class Task(nn.Module, ABC):
@@ -38,12 +46,12 @@ class Task(nn.Module, ABC):
         """This stage's parameters, under the names that checkpoints use."""
 
     @abstractmethod
-    def input_shapes(self, batch: Batch) -> list[tuple[int, int]]:
-        """The shapes of what this stage receives from the previous one, before sequence parallelism splits them."""
+    def input_shapes(self, batch: Batch, sequence_shards: int) -> list[tuple[int, ...]]:
+        """The shapes of what this stage receives, if sequence parallelism splits the tokens among so many ranks."""
 
     @abstractmethod
-    def forward(self, batch: Batch, received: Sequence[Tensor] = ()) -> Sums | tuple[Tensor, ...]:
-        """Returns the next stage's inputs or, on the last stage, the sums. `batch.counts` has their denominators."""
+    def forward(self, batch: Batch, received: Sequence[Tensor] = ()) -> Sums | Sent:
+        """The last stage returns the sums. `batch.counts` has their denominators."""
 
 
 class Embeddings(nn.Module):
@@ -60,13 +68,18 @@ class Embeddings(nn.Module):
         is_factorised = architecture.embedding_size > 0
         self.projection = Linear(width, architecture.hidden, architecture.mlp_bias) if is_factorised else nn.Identity()
 
-    def forward(self, ids: Tensor, positions: Tensor, token_types: Tensor, dropout_seeds: Tensor) -> Tensor:
+    def forward(
+        self, ids: Tensor, positions: Tensor, token_types: Tensor, dropout_seeds: Tensor, added: Sequence[Tensor] = ()
+    ) -> Tensor:
+        return self.projection(self.combine([*self.look_up(ids, positions, token_types), *added], dropout_seeds))
+
+    def look_up(self, ids: Tensor, positions: Tensor, token_types: Tensor) -> list[Tensor]:
         parts = [self.words(ids)]
         if self.types is not None:  # RoBERTa has one type for both segments of a pair
             parts.append(self.types(token_types.clamp(max=self.last_type)))
         if self.positions is not None:
             parts.append(self.positions(positions + self.position_offset))
-        return self.projection(self.combine(parts, dropout_seeds))
+        return parts
 
     def combine(self, parts: list[Tensor], dropout_seeds: Tensor) -> Tensor:
         return self.dropout(self.norm(sum(parts[1:], parts[0])), dropout_seeds)
@@ -85,6 +98,7 @@ class Model(Task):
         self.teacher: Callable[[Batch], SoftTargets] | None = None
         self._receives: dict[str, Extent] = {}
         self._sends: dict[str, Extent] = {}
+        self._stored_as: dict[str, str] = {}  # for parameters that checkpoints know by another name
 
         def build_stack(name: str, count: int, build: Callable[[int, DropoutSite, Attend], Layer]) -> nn.ModuleDict:
             layers = [build(index, DropoutSite(f"{name}.{index}", dropout, seed), attend) for index in range(count)]
@@ -97,20 +111,24 @@ class Model(Task):
             self.encoder = build_stack("encoder", architecture.layers, self.decoder_spec.build_encoder_layer)
             self.encoder_end: EncoderEnd | None = EncoderEnd(architecture)
             self.decoder = build_stack("decoder", self.decoder_spec.num_blocks, self.decoder_spec.build_layer)
-            self.head: LMHead | None = LMHead(architecture, follows_decoder=self.decoder_spec.num_blocks > 0)
-            self.pair = PairHead(architecture) if architecture.has_pair_head else None
-        if architecture.tie_embeddings:
-            for head in self.head.heads:
-                head.vocabulary.weight = self.embeddings.words.weight
+            self._build_heads(attend, dropout, seed, recompute)
         self._share_weights()
 
         # A weight that several modules use goes by its name in the first of them.
-        first_names = {parameter: name for name, parameter in self.named_parameters()}
+        first_names = {parameter: self._stored_as.get(name, name) for name, parameter in self.named_parameters()}
         self._weight_names = {name: first_names[each] for name, each in self.named_parameters(remove_duplicate=False)}
         self.full_shapes = {name: parameter.shape for name, parameter in self.named_weights()}
         self.layers_using = {name: [] for name in self.full_shapes}
         for name, weight_name in self._weight_names.items():
             self.layers_using[weight_name].append(self._layer_of(name))
+
+    def _build_heads(self, attend: Attend, dropout: float, seed: int, recompute: bool) -> None:
+        architecture = self.architecture
+        assert self.embeddings and not architecture.generator, "`build_model` builds a discriminator"
+        self.head: LMHead | None = LMHead(architecture, follows_decoder=self.decoder_spec.num_blocks > 0)
+        self.pair = PairHead(architecture) if architecture.has_pair_head else None
+        for head in self.head.heads if architecture.tie_embeddings else ():
+            head.vocabulary.weight = self.embeddings.words.weight
 
     def _share_weights(self) -> None:
         """Modules that share weights have the same parameters, but each keeps its own dropout and window."""
@@ -134,14 +152,14 @@ class Model(Task):
         layer = f"{stack}.{index}" if index.isdigit() else stack
         return {"encoder_end": f"encoder.{self.architecture.layers - 1}", "pair": "head"}.get(layer, layer)
 
-    def forward(self, batch: Batch, received: Sequence[Tensor] = ()) -> Sums | tuple[Tensor, ...]:
+    def forward(self, batch: Batch, received: Sequence[Tensor] = ()) -> Sums | Sent:
         soft = None
         if self.head and batch.for_teacher:  # first, so that its temporaries are freed before activations are saved
             assert self.teacher
             soft = self.teacher(batch.for_teacher)
         activations = self.run_layers(batch, received)
         if not self.head:
-            return tuple(activations[name] for name in self._sends)
+            return Sent(tuple(activations[name] for name in self._sends), {})
         sums = self.head(activations.get("encoded"), activations["decoded"], batch, soft)
         return self.pair(activations["encoded"], batch, sums) if self.pair else sums
 
@@ -150,10 +168,7 @@ class Model(Task):
         if self.is_compiled:  # the number of sequences is the only size that varies between micro-batches
             for lengths in filter(torch.is_tensor, (batch.cu_seqlens, batch.key_cu_seqlens, batch.target_cu_seqlens)):
                 torch._dynamo.mark_dynamic(lengths, 0)
-        if self.embeddings:
-            activations = self.decoder_spec.embed(self.embeddings, batch)
-        else:
-            activations = dict(zip(self._receives, received, strict=True))
+        activations = self._embed(batch) if self.embeddings else dict(zip(self._receives, received, strict=True))
         contexts = AttentionContexts(batch, self.architecture.head_size, next(iter(activations.values())).dtype)
         for layer in cast(Iterable[Layer], self.encoder.values()):
             activations = layer.advance(activations, contexts)
@@ -162,6 +177,10 @@ class Model(Task):
         for layer in cast(Iterable[Layer], self.decoder.values()):
             activations = layer.advance(activations, contexts)
         return activations
+
+    def _embed(self, batch: Batch) -> Activations:
+        assert self.embeddings
+        return self.decoder_spec.embed(self.embeddings, batch)
 
     def keep_layers(self, names: Collection[str]) -> None:
         order = [*self.decoder_spec.passes_by_layer(), "head"]
@@ -182,9 +201,9 @@ class Model(Task):
     def named_weights(self) -> Iterator[tuple[str, nn.Parameter]]:
         return ((self._weight_names[name], parameter) for name, parameter in self.named_parameters())
 
-    def input_shapes(self, batch: Batch) -> list[tuple[int, int]]:
+    def input_shapes(self, batch: Batch, sequence_shards: int) -> list[tuple[int, ...]]:
         lengths = {"tokens": len(batch.input_ids), "targets": len(batch.labels)}
-        return [(lengths[extent], self.architecture.hidden) for extent in self._receives.values()]
+        return [(lengths[extent] // sequence_shards, self.architecture.hidden) for extent in self._receives.values()]
 
     def apply_compile(self) -> None:
         """Applies torch.compile to each block, the embeddings' norm and the loss. Blocks of one class share code."""

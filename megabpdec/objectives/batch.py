@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 NO_LABEL = -100
+DISCRIMINATOR = "discriminator"  # the name of its term of the loss
 
 
 class Capacity(NamedTuple):
@@ -23,15 +24,17 @@ class Capacity(NamedTuple):
 
 
 class LossTerms(NamedTuple):
-    """The terms of the loss: one for each objective of a mixture, then one for the pair task (NSP or SOP), if any."""
+    """The terms of the loss: each objective of a mixture, then the pair task (NSP or SOP) or the discriminator."""
 
     objectives: tuple[str, ...]
     pair: str | None = None
     distilled: tuple[str, ...] = ()  # the objectives that also learn from a teacher
+    discriminator_weight: float = 0  # 0 unless the objective is replaced-token detection
 
     @property
     def names(self) -> list[str]:
-        return [*self.objectives, self.pair] if self.pair else list(self.objectives)
+        last = DISCRIMINATOR if self.discriminator_weight else self.pair
+        return [*self.objectives, last] if last else list(self.objectives)
 
     def factors(self, counts: dict[str, float]) -> dict[str, float]:
         """The factor on each term's loss sum, given the `Batch.counts` of a whole step.
@@ -40,7 +43,7 @@ class LossTerms(NamedTuple):
         one which is too rare to be in every step still gets its share over the run.
         """
         samples = max(1, sum(counts[f"samples/{name}"] for name in self.objectives))
-        weights = dict.fromkeys(self.names, 1.0)
+        weights = dict.fromkeys(self.names, self.discriminator_weight or 1.0)
         for name in self.objectives:
             weights[name] = counts[f"samples/{name}"] / samples
         return {name: weight / max(1, counts[f"targets/{name}"]) for name, weight in weights.items()}
@@ -103,6 +106,8 @@ class Batch:
     # Only in distillation: the distilled sequences in written order, with no hidden keys. Its `target_indices` are
     # those of this batch's targets or, if there are groups, of the distilled groups' targets.
     for_teacher: "Batch | None" = None
+    # Only if a generator has hidden keys: likewise, the sequences as its discriminator reads them.
+    for_discriminator: "Batch | None" = None
 
     hands_over: bool = False  # True in a hand-over step: no key is hidden, and the head reads only the encoder
     step: int = 0  # seeds the dropout that belongs to no sample
@@ -116,6 +121,5 @@ class Batch:
 
     def _map_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
         changed: dict[str, Any] = {name: change(value) for name, value in vars(self).items() if torch.is_tensor(value)}
-        if self.for_teacher:
-            changed["for_teacher"] = self.for_teacher._map_tensors(change)
+        changed |= {name: value._map_tensors(change) for name, value in vars(self).items() if isinstance(value, Batch)}
         return replace(self, **changed)

@@ -15,9 +15,9 @@ from megabpdec.config.schema import SETTINGS_OF_KIND, MixtureComponent, Objectiv
 from megabpdec.data.blend import VALIDATION_SEED, WEIGHT_RESOLUTION
 from megabpdec.data.packing import Samples
 from megabpdec.data.tokenizer import Tokenizer
-from megabpdec.objectives.batch import Batch, Capacity, LossTerms
+from megabpdec.objectives.batch import DISCRIMINATOR, Batch, Capacity, LossTerms
 from megabpdec.objectives.custom import Example, add_example
-from megabpdec.objectives.groups import add_groups, add_teacher_batch
+from megabpdec.objectives.groups import add_groups, with_targets_of
 from megabpdec.objectives.registry import ObjectiveSpec, lm_heads
 from megabpdec.objectives.words import word_ends
 
@@ -54,7 +54,7 @@ class Objective:
         self._mode_ids = [component.mode_token_id(tokenizer) for component in spec.components]
         total_share = sum(settings.share for settings in self._settings)
         self._weights = [max(1, round(settings.share / total_share * WEIGHT_RESOLUTION)) for settings in self._settings]
-        self.terms, self._groups = self._builder.terms, spec.groups
+        self.terms, self._groups, self._hides_keys = self._builder.terms, spec.groups, spec.objective.hides_keys
 
     @classmethod
     def for_validation(cls, spec: ObjectiveSpec, tokenizer: Tokenizer) -> Self:
@@ -79,8 +79,16 @@ class Objective:
             add_groups(batch, self._groups, capacity)
         if self.terms.distilled and not as_exported:
             distilled = {term: part for term, part in parts.items() if self._groups[term].is_distilled}
-            add_teacher_batch(batch, self._build(distilled, self._builder.handover_context, capacity, step))
+            batch.for_teacher = self._unsorted(batch, distilled, capacity, step)
+        if self.terms.discriminator_weight and self._hides_keys and not hands_over:
+            batch.for_discriminator = self._unsorted(batch, parts, capacity, step)
         return batch
+
+    def _unsorted(self, batch: Batch, parts: dict[int, Samples], capacity: Capacity, step: int | None) -> Batch:
+        """These samples of `batch` again, in written order and with no hidden keys."""
+        unsorted = self._build(parts, self._builder.handover_context, capacity, step)
+        unsorted.step = batch.step
+        return with_targets_of(batch, unsorted)
 
     def _build(
         self, parts: dict[int, Samples], context: _native.Context, capacity: Capacity, step: int | None
@@ -124,8 +132,9 @@ class BatchBuilder:
         objective, decoder, sizes = spec.objective, spec.decoder, spec.max_sizes
         pair = None if objective.pair == "none" else objective.pair
         distilled = [name for name, group in zip(objective.components, spec.groups, strict=True) if group.is_distilled]
-        self.terms = LossTerms(tuple(objective.components), pair, tuple(distilled))
-        self._term_count_names = tuple(f"targets/{name}" for name in self.terms.names)
+        discriminator_weight = objective.discriminator_weight if objective.detects else 0
+        self.terms = LossTerms(tuple(objective.components), pair, tuple(distilled), discriminator_weight)
+        self._term_count_names = tuple(f"targets/{name}" for name in filter(None, (*objective.components, pair)))
         self._seq_len, self._is_seq2seq, self._levels = spec.data.seq_len, spec.is_seq2seq, 1 + len(decoder.shares)
         self._has_windows = spec.has_windows
         self._sizes_of = cache(lambda samples: _native.Sizes(*(samples * size for size in sizes)))
@@ -147,6 +156,8 @@ class BatchBuilder:
 
     def finish(self, buffer: _native.BatchBuffer, capacity: Capacity) -> Batch:
         counts = buffer.counts(self._term_count_names)  # before padding is added
+        if self.terms.discriminator_weight:
+            counts[f"targets/{DISCRIMINATOR}"] = counts["inputs"]
         arrays = buffer.finish(self._sizes_of(capacity.samples), capacity.multiple, self._pad_id, self._seq_len)
         tensors: dict[str, Any] = {name: torch.from_numpy(array) for name, array in arrays.items()}
         return Batch(self.terms, counts, self._max_seqlen, **tensors)

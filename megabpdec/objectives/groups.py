@@ -1,4 +1,4 @@
-"""Which LM head predicts each target of a batch, and which of a teacher's outputs belongs to it."""
+"""Which LM head predicts each target of a batch, and where it is in a teacher's or a discriminator's batch."""
 
 import math
 
@@ -25,8 +25,8 @@ def add_groups(batch: Batch, groups: list[TargetGroup], capacity: Capacity) -> N
     batch.group_indices = torch.from_numpy(np.concatenate(list(padded.values())))
 
 
-def add_teacher_batch(batch: Batch, for_teacher: Batch) -> None:
-    """`for_teacher` has the distilled sequences with the same targets, which are here put in the student's order."""
+def with_targets_of(batch: Batch, unsorted: Batch) -> Batch:
+    """Puts the targets of `unsorted` in the order of `batch`'s. It has the same sequences, or the distilled ones."""
     if batch.group_sizes and batch.group_indices is not None:
         is_distilled = np.repeat([group.is_distilled for group in batch.group_sizes], list(batch.group_sizes.values()))
         targets = batch.group_indices.numpy()[is_distilled]
@@ -36,6 +36,6 @@ def add_teacher_batch(batch: Batch, for_teacher: Batch) -> None:
     tokens, cu_seqlens = batch.target_indices.numpy()[targets[rows]], batch.cu_seqlens.numpy()
     as_written = cu_seqlens[cu_seqlens.searchsorted(tokens, side="right") - 1] + batch.positions.numpy()[tokens]
     indices = np.zeros(len(targets), np.int32)
-    indices[rows[as_written.argsort()]] = for_teacher.target_indices.numpy()[for_teacher.labels.numpy() != NO_LABEL]
-    for_teacher.target_indices = torch.from_numpy(indices)
-    batch.for_teacher = for_teacher
+    indices[rows[as_written.argsort()]] = unsorted.target_indices.numpy()[unsorted.labels.numpy() != NO_LABEL]
+    unsorted.target_indices = torch.from_numpy(indices)
+    return unsorted

@@ -280,6 +280,7 @@ class CustomObjective(ObjectiveKind):
 
 OBJECTIVES: dict[str, type[ObjectiveKind]] = {
     "mlm": MaskedLMObjective,
+    "rtd": MaskedLMObjective,  # the generator's batches, from which the model makes the discriminator's
     "permutation": PermutationObjective,
     "causal": CausalObjective,
     "prefix": PrefixObjective,

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megabpdec.model.detection import GENERATOR
 from megabpdec.optim import whole_matrices
 from megabpdec.optim.sharded import ParamGroup, ShardedOptimizer
 from megabpdec.optim.whole_matrices import MatrixBatch, matrix_batches
@@ -24,7 +25,7 @@ BATCH_COPIES = 5  # the most tensors of a batch's size that exist at once
 def uses_muon(name: str, ndim: int) -> bool:
     """The blocks' matrices, but not their tables. A user's module (`own`) could have embeddings, or fused matrices."""
     is_excluded = any(part in name for part in (".own.", ".head_bias.", ".table."))
-    return ndim == 2 and name.startswith(("encoder.", "decoder.")) and not is_excluded
+    return ndim == 2 and name.removeprefix(GENERATOR).startswith(("encoder.", "decoder.")) and not is_excluded
 
 
 def workspace_elements(shapes: dict[str, torch.Size], ranks: int) -> float:

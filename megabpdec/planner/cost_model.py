@@ -98,7 +98,9 @@ def _compute_seconds(stage: Stage, micro_batch_size: int, flops: dict[str, float
         per_token += PASSES * flops["head"]
     rate = _peak_flops(cluster.gpu, stage.precision) * cluster.utilisation
     rate *= stage.parallel.tensor * (1 if stage.is_compiled else UNCOMPILED_SPEED)
-    launching = len(stage.blocks) * LAUNCH_SECONDS * passes / PASSES
+    launching = (
+        len(stage.blocks + (stage.generator.blocks if stage.generator else [])) * LAUNCH_SECONDS * passes / PASSES
+    )
     return per_token * stage.count("tokens", micro_batch_size) / rate + launching
 
 
@@ -139,7 +141,7 @@ def _regathered_elements(stage: Stage) -> int:
     """What ZeRO 3 gathers more than once in a pass. A shared group of layers is kept if it fits."""
     architecture, live = stage.architecture, memory.LIVE_BUCKETS * memory.BUCKET_ELEMENTS
     elements = stage.word_elements if architecture.tie_embeddings else 0
-    if stage.shared_elements > architecture.layer_groups * live:
+    if architecture.layer_groups and stage.shared_elements > architecture.layer_groups * live:
         uses = architecture.layers / (architecture.layer_groups * architecture.layers_per_group)
         elements += round(stage.shared_elements * (uses - 1))
     return elements
@@ -161,7 +163,10 @@ def _tensor_parallel_elements(stage: Stage, micro_batch_size: int) -> int:
     architecture = stage.architecture
     tokens, targets = stage.count("tokens", micro_batch_size), stage.count("targets", micro_batch_size)
     elements = 2 * tokens * architecture.embedding_width if "embeddings" in stage.layers else 0
-    if "head" in stage.layers:
+    if stage.generator:
+        elements += _tensor_parallel_elements(stage.generator, micro_batch_size)
+        elements += 2 * tokens * architecture.embedding_width if architecture.stops_gradient else 0
+    if "head" in stage.layers and not architecture.generator:
         elements += 2 * targets * architecture.output_width
     if stage.teacher and stage.teacher_shards > 1:  # an all-reduce after its embeddings and each sublayer
         elements += 2 * tokens * (stage.teacher.embedding_width + 2 * stage.teacher.layers * stage.teacher.hidden)

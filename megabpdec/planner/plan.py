@@ -144,7 +144,7 @@ def architecture_of(config: Config, vocab_size: int | None, advice: str = "") ->
         encoder = continued_encoder(model, data.seq_len, start)
     else:
         encoder = new_encoder(model, data.seq_len, vocab_size=0, pad_id=1)  # the vocabulary size is set below
-    architecture = for_pretraining(encoder, model, config.decoder, config.objective)
+    architecture = for_pretraining(encoder, model, config)
     if architecture.layers + architecture.decoder_layers > MAX_PLANNED_LAYERS:
         raise UserError(f"The planner takes at most {MAX_PLANNED_LAYERS} layers. Lower model.layers or decoder.layers.")
     for name in ("hidden", "mlp", "max_positions", "embedding_size", "lm_head_size"):

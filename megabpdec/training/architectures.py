@@ -40,10 +40,10 @@ def architectures_of(
             if index:
                 architecture = following_architecture(architectures[-1], phases[index - 1].config, phase.config)
             else:
-                architecture = for_pretraining(encoder, model, config.decoder, config.objective)
+                architecture = for_pretraining(encoder, model, config)
                 earlier = source.checkpoint.metadata.config if source and source.checkpoint else None
                 if config.run.start_phase and source and earlier and has_same_decoder(earlier, config):
-                    architecture = replace(architecture, has_decoder_norm=source.architecture.has_decoder_norm)
+                    architecture = _with_decoder_norm_of(source.architecture, architecture)
             if index < len(saved):
                 export_as = model.export_as or saved[index].export_as
                 architecture = replace(architecture.with_constants_of(saved[index]), export_as=export_as)
@@ -51,6 +51,12 @@ def architectures_of(
                 architecture = check_exportable(architecture, class_is_given=model.export_as is not None or index > 0)
         architectures.append(architecture)
     return architectures
+
+
+def _with_decoder_norm_of(source: Architecture, architecture: Architecture) -> Architecture:
+    if source.generator and architecture.generator:
+        return replace(architecture, generator=_with_decoder_norm_of(source.generator, architecture.generator))
+    return replace(architecture, has_decoder_norm=source.has_decoder_norm)
 
 
 def following_architecture(before: Architecture, earlier: Config, config: Config) -> Architecture:
@@ -61,7 +67,7 @@ def following_architecture(before: Architecture, earlier: Config, config: Config
     free = config.model.model_dump(include=set(FREE_SETTINGS) - {"export_as"})
     model = ModelConfig(init_from="the phase before", init_with=["decoder"] if keeps_decoder else [], **free)
     encoder = continued_encoder(model, config.data.seq_len, before)
-    return for_pretraining(encoder, model, config.decoder, config.objective)
+    return for_pretraining(encoder, model, config)
 
 
 def with_positions_for(encoder: Architecture, phases: Sequence[PhaseConfig]) -> Architecture:

@@ -105,6 +105,9 @@ def _ineffective_settings(config: Config) -> Iterator[tuple[str, str]]:
     if units and "span" not in units:
         yield "objective.span_words objective.span_p", "objective.unit is not span"
 
+    if not objective.detects:
+        names = " ".join(f"generator.{name}" for name, _ in config.generator)
+        yield f"objective.discriminator_weight {names}", "objective.kind is not rtd"
     if not config.distill.teacher:
         yield "distill.weight distill.temperature", "distill.teacher is not set"
     if config.optimizer.schedule != "wsd":

@@ -16,6 +16,7 @@ from megabpdec.data.order import Position
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.decoders import decoder_of
+from megabpdec.model.detection import generator_seed
 from megabpdec.model.init import (
     Weights,
     in_decoder,
@@ -25,10 +26,12 @@ from megabpdec.model.init import (
     shapes,
     with_fresh_decoder,
     with_heads_of,
+    with_shared_tables,
 )
 from megabpdec.model.layers import name_hash
 from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.optim.build import OPTIMIZERS
+from megabpdec.training.generator import check_tables_agree, new_generator
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +94,9 @@ def continued_state(
     source: Pretrained, config: Config, architecture: Architecture, train_data: BlendedDataset
 ) -> InitialState:
     """The encoder of `model.init_from`, and what `model.init_with` asks for. A branch takes what a phase would."""
-    if not source.has_head:
+    if architecture.generator and "detector.dense.weight" not in source.passthrough:
+        log.info("%s has no head that detects replaced tokens, so that starts from random weights.", source.name)
+    elif not (source.has_head or architecture.generator):
         log.warning("%s has no masked-LM head, so the head starts from random weights.", source.name)
     hint_at_higher_theta(source.name, source.architecture, source.trained_length, config, architecture)
     wanted, passthrough = config.model.init_with, _passthrough(source, architecture)
@@ -114,8 +119,9 @@ def continued_state(
                 f"{theirs.kind}, but decoder.layers is {ours.layers} and decoder.kind is {ours.kind}."
             )
         _check_custom_decoder(source, architecture)
+        _check_same_networks(source.checkpoint, architecture)
     if "optimizer" in wanted and not is_branch:
-        if architecture.decoder_layers and "decoder" not in wanted:
+        if config.decoder.layers and "decoder" not in wanted:
             raise UserError("A new decoder has no optimizer state. Add `decoder` to model.init_with.")
         if architecture.has_pair_head and not earlier.architecture.has_pair_head:
             raise UserError("A new pair head has no optimizer state. Remove `optimizer` from model.init_with.")
@@ -175,6 +181,15 @@ def _continued_weights(source: Pretrained, architecture: Architecture, seed: int
             return source.read(name)
         return source.passthrough[name] if name in source.passthrough else fresh(name)
 
+    if architecture.generator:
+        if source.architecture.generator:
+            check_tables_agree(source, architecture)
+            generator = _continued_weights(
+                source.generator(), architecture.generator, generator_seed(seed), with_decoder
+            )
+        else:
+            generator = new_generator(source, architecture.generator, seed)
+        return with_shared_tables(read, generator, architecture)
     weights = read if with_decoder else with_fresh_decoder(read, architecture, seed)
     return with_heads_of(weights, _with_usable_heads(source), architecture)
 
@@ -188,6 +203,7 @@ def _with_usable_heads(source: Pretrained) -> Architecture:
 
 def _optimizer_state(source: Pretrained, optimizer: str, architecture: Architecture) -> dict[str, Weights]:
     assert source.checkpoint
+    _check_same_networks(source.checkpoint, architecture)
     spec, weights = choose(OPTIMIZERS, optimizer, "optimizer.name"), shapes(architecture)
     names, earlier = spec.state_names(weights), OPTIMIZERS[source.checkpoint.metadata.config.optimizer.name]
     if missing := [name for name in names if name not in source.optimizer_state] + spec.lacks(earlier, weights):
@@ -202,6 +218,19 @@ def _optimizer_state(source: Pretrained, optimizer: str, architecture: Architect
 def _passthrough(source: Pretrained, architecture: Architecture) -> dict[str, Tensor]:
     trained = shapes(architecture)
     return {name: tensor for name, tensor in source.passthrough.items() if name not in trained}
+
+
+def _check_same_networks(checkpoint: Checkpoint, architecture: Architecture) -> None:
+    def describe(each: Architecture) -> str:
+        sharing = "gdes" if each.stops_gradient else "plain"
+        return f"a generator with generator.sharing={sharing}" if each.generator else "no generator"
+
+    before, now = describe(checkpoint.metadata.architecture), describe(architecture)
+    if before != now:
+        raise UserError(
+            f"{checkpoint.path} has {before}, and this run has {now}. Restore that, or start a new run.dir with only "
+            "model.init_from, which keeps the encoder."
+        )
 
 
 def _check_custom_decoder(source: Pretrained, architecture: Architecture) -> None:

@@ -139,6 +139,12 @@ class MainRankLogger(MetricsLogger):
 
 def describe_validation(metrics: Metrics, config: Config) -> str:
     """Leads with the loss of the model that `export` writes. `Trainer.validate` defines the metrics."""
+    if config.objective.detects:
+        return (
+            f"the exported model (the discriminator) has loss {metrics['valid_export_loss']:.4f}, and finds "
+            f"{metrics['valid_detection_recall']:.1%} of the replaced tokens; the generator has loss "
+            f"{metrics['valid_loss_generator']:.4f}, and replaces {metrics['valid_replaced_share']:.1%} of all tokens"
+        )
     loss = f"loss {metrics['valid_loss']:.4f}"
     if math.isfinite(metrics["valid_mask_accuracy"]):
         loss += f", {metrics['valid_mask_accuracy']:.1%} of masked tokens right"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megabpdec.config.loading import RESOLVED
-from megabpdec.config.migration import arm_from_version_1, arm_from_version_2, arm_from_version_3
+from megabpdec.config.migration import arm_from_version_1, arm_from_version_2, arm_from_version_3, arm_from_version_4
 from megabpdec.errors import UserError
 from megabpdec.utils.files import VersionedJson
 
@@ -21,7 +21,7 @@ FIRST_VALIDATION = "validation.step0.json"
 STATUS_FORMAT = VersionedJson("status", 1)
 PHASES, PHASES_FORMAT = "phases.json", VersionedJson("phases", 1)
 ARM = "arm.json"  # a study's record of the settings of the runs beside it
-ARM_FORMAT = VersionedJson("arm", 4, (arm_from_version_1, arm_from_version_2, arm_from_version_3))
+ARM_FORMAT = VersionedJson("arm", 5, (arm_from_version_1, arm_from_version_2, arm_from_version_3, arm_from_version_4))
 MAX_LINE_BYTES = 1 << 16
 
 

@@ -33,11 +33,11 @@ from megabpdec.engine.hardware import AttentionKernel, choose_compilation
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.decoders import choose_decoder_kind
+from megabpdec.model.detection import build_model
 from megabpdec.model.families import choose_hf_type
 from megabpdec.model.flops import flops_per_token
 from megabpdec.model.init import random_weights, shapes
 from megabpdec.model.layers import DTYPES
-from megabpdec.model.model import Model
 from megabpdec.objectives.batch import Capacity
 from megabpdec.objectives.builder import Objective, warn_about_unused_settings
 from megabpdec.objectives.registry import ObjectiveSpec
@@ -45,6 +45,7 @@ from megabpdec.optim.build import OPTIMIZERS
 from megabpdec.training.architectures import architectures_of
 from megabpdec.training.budget import lay_out
 from megabpdec.training.dataloader import ALIGNMENT, MicroBatchSampler
+from megabpdec.training.generator import with_generator
 from megabpdec.training.initial_state import InitialState, continued_state, next_phase_state, resumed_state
 from megabpdec.training.out_of_memory import choose_micro_batch, for_memory_estimate
 from megabpdec.training.run import Phase, Run
@@ -162,7 +163,7 @@ def _open_model(
         earlier = source.checkpoint.metadata.config.data if source.checkpoint else None
         if earlier and earlier.split and "data.split_by" not in config.given:  # keep its validation documents
             config = config.updated("data", split_by=earlier.split_by)
-        source = adapted(source, tokenizer, first)
+        source = adapted(with_generator(source, first, dist_ctx), tokenizer, first)
     if source:
         config = with_inherited_dropout(config, resumed.metadata.recipe.model.dropout if resumed else source.dropout)
     return config, source, tokenizer
@@ -290,7 +291,7 @@ def set_up_rank(
         batch_size, dims.data.index, dims.data.size, micro_batch.size, multiple=multiple, fixed_shapes=fixed_shapes
     )
 
-    model = Model(run.architecture, kernel.attend, config.model.dropout, config.run.seed, config.train.recompute)
+    model = build_model(run.architecture, kernel.attend, config.model.dropout, config.run.seed, config.train.recompute)
     layer_flops = flops_per_token(run.architecture, ObjectiveSpec.of(config))
     num_micro_batches = sampler.num_micro_batches(batch_size)
     engine = Engine(model, layer_flops, dims, config.parallel, config.optimizer, DTYPES[precision], num_micro_batches)

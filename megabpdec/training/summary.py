@@ -9,6 +9,7 @@ from megabpdec.config.loading import as_override
 from megabpdec.config.schema import BUDGET_SETTINGS, PROPERTY_SETTINGS
 from megabpdec.config.units import Amount
 from megabpdec.model.architecture import FREE_SETTINGS, Architecture
+from megabpdec.model.detection import GENERATOR
 from megabpdec.model.families import FAMILIES, NO_EXPORT, choose_hf_type
 from megabpdec.model.init import in_decoder, in_extra_head, shapes
 from megabpdec.training.run import Run
@@ -23,14 +24,23 @@ def describe_run(run: Run) -> Iterator[tuple[str, str]]:
     yield "run", f"{config.run.dir}, {run.start.description}"
     sizes = {name: shape.numel() for name, shape in shapes(architecture).items() if not in_extra_head(name)}
     decoder_size = sum(size for name, size in sizes.items() if in_decoder(name))
-    shape = f"{counted(architecture.layers, 'layer')}, hidden size {architecture.hidden}"
-    yield "encoder", f"{architecture.family} family, {shape}, {sum(sizes.values()) - decoder_size:,} parameters"
+    encoder_size, generator = sum(sizes.values()) - decoder_size, architecture.generator
+    if generator:  # the tables that they share count for both
+        exported = shapes(architecture.encoder_only()).items()
+        encoder_size = sum(shape.numel() for name, shape in exported if not name.startswith("head."))
+    yield "encoder", f"{architecture.family} family, {_shape(architecture)}, {encoder_size:,} parameters"
     yield from _describe_properties(architecture, config)
+    if generator:
+        size = sum(size for name, size in sizes.items() if name.startswith(GENERATOR)) - decoder_size
+        sharing = f"shares its embeddings {'with the gradient stopped' if architecture.stops_gradient else 'plainly'}"
+        yield "generator", f"{_shape(generator)}, {size:,} parameters, used only in pretraining. It {sharing}"
     if decoder.layers:
         use = "exported with the encoder" if decoder.rules.is_seq2seq else "used only in pretraining"
+        use = "after the generator" if generator else use
         yield "decoder", f"{decoder.kind}, {counted(decoder.layers, 'layer')}, {decoder_size:,} parameters, {use}"
     terms = [config.objective.kind if name == "own" else name for name in run.objective.terms.names]
-    yield "objective", " + ".join(terms)
+    weight = run.objective.terms.discriminator_weight
+    yield "objective", f"rtd: the generator's loss + {weight:g} x the discriminator's" if weight else " + ".join(terms)
     if architecture.lm_heads[1:]:
         yield "LM heads", f"{architecture.lm_heads[0]}, which is exported, and {', '.join(architecture.lm_heads[1:])}"
     yield "dropout", f"{config.model.dropout:g}"
@@ -47,6 +57,10 @@ def describe_run(run: Run) -> Iterator[tuple[str, str]]:
         yield "validation", f"{samples}, every {every if isinstance(every, Amount) else counted(every, 'step')}"
     else:
         yield "validation", "off" if run.valid_data else "none. To have it, set data.valid or data.split"
+
+
+def _shape(architecture: Architecture) -> str:
+    return f"{counted(architecture.layers, 'layer')}, hidden size {architecture.hidden}"
 
 
 def describe_phases(run: Run) -> Iterator[tuple[str, str]]:

@@ -24,7 +24,7 @@ from megabpdec.engine.hardware import AttentionKernel, device_peak_flops, free_u
 from megabpdec.errors import SharedError
 from megabpdec.model.flops import training_flops
 from megabpdec.model.layers import DTYPES
-from megabpdec.objectives.batch import Batch, LossTerms
+from megabpdec.objectives.batch import DISCRIMINATOR, Batch, LossTerms
 from megabpdec.training.attention_tiles import with_tiles_of_run
 from megabpdec.training.checkpointing import Saver, Scorer, ranked
 from megabpdec.training.dataloader import StepData, prefetched
@@ -293,20 +293,22 @@ class Trainer:
 
         `valid_loss` is predicted from the decoder's output, and `valid_encoder_loss` from the encoder's, both with keys
         hidden as in training. `valid_export_loss` is the encoder's with no key hidden, as it runs after export.
+        In replaced-token detection, the first two sum both networks' losses, and the third is the discriminator's.
         """
         if self.run.valid_data is None:
             return {}
         objective = self.run.valid_objective
         terms = objective.terms
         names = [f"{loss}/{term}" for loss in ("loss", "encoder_loss") for term in terms.names]
-        names += ["mask_loss", "mask_accuracy", "pair_accuracy"]
+        names += ["mask_loss", "mask_accuracy", "pair_accuracy", "replaced", "flagged", "detected"]
+        differs_after_export = self.config.objective.hides_keys or self.run.architecture.lm_heads[1:]
         totals, exported_totals, by_dataset = Counter[str](), Counter[str](), {}
         for name, share, dataset in self.run.valid_data.entries():
             samples = range(min(dataset.size, max(1, round(share * self.config.train.validate_rows))))
             sums = self.engine.evaluate(self.sampler.batches(samples, dataset, objective), names)
             by_dataset[f"valid_loss/{name}"] = _weighted_loss("loss", sums, terms)
             totals.update(sums)
-            if self.config.objective.hides_keys or self.run.architecture.lm_heads[1:]:
+            if differs_after_export and not self.config.objective.detects:
                 sums = self.engine.evaluate(self.sampler.batches(samples, dataset, objective, as_exported=True), names)
             exported_totals.update(sums)
 
@@ -322,13 +324,20 @@ class Trainer:
                 metrics[f"valid_loss_{term}"] = _mean(totals[f"loss/{term}"], totals[f"targets/{term}"])
         if terms.pair:
             metrics["valid_pair_accuracy"] = _mean(totals["pair_accuracy"], totals[f"targets/{terms.pair}"])
+        if terms.discriminator_weight:
+            metrics |= {
+                "valid_export_loss": metrics[f"valid_loss_{DISCRIMINATOR}"],
+                "valid_replaced_share": _mean(totals["replaced"], totals["inputs"]),
+                "valid_detection_precision": _mean(totals["detected"], totals["flagged"]),
+                "valid_detection_recall": _mean(totals["detected"], totals["replaced"]),
+            }
         return metrics | by_dataset if len(by_dataset) > 1 else metrics
 
 
 def _weighted_loss(loss: str, sums: dict[str, float], terms: LossTerms) -> float:
-    """Over the objectives of a mixture, weighted as in training. NSP and SOP are left out."""
-    factors = terms.factors(sums)
-    return sum(factors[name] * sums[f"{loss}/{name}"] for name in terms.objectives) if sums["targets"] else math.nan
+    """Over the terms of the loss, weighted as in training. NSP and SOP are left out."""
+    factors = {name: factor for name, factor in terms.factors(sums).items() if name != terms.pair}
+    return sum(factor * sums[f"{loss}/{name}"] for name, factor in factors.items()) if sums["targets"] else math.nan
 
 
 def _mean(total: float, count: float) -> float:

@@ -1,0 +1,88 @@
+"""The weights that replaced-token detection starts from when it continues a model, with or without its generator."""
+
+import logging
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from megabpdec.config import Config
+from megabpdec.convert.pretrained import Pretrained
+from megabpdec.convert.sources import open_model
+from megabpdec.distributed.context import DistContext
+from megabpdec.errors import UserError
+from megabpdec.model.architecture import Architecture
+from megabpdec.model.detection import GENERATOR, generator_seed
+from megabpdec.model.init import Weights, random_weights, shapes, with_fresh_decoder
+from megabpdec.model.model import EMBEDDING_TABLES
+from megabpdec.utils.logging import counted
+
+log = logging.getLogger(__name__)
+
+
+def with_generator(source: Pretrained, config: Config, dist_ctx: DistContext) -> Pretrained:
+    """`source` with the generator that this run continues, if any: `generator.init_from`, or else its own."""
+    name, encoder = config.generator.init_from, source.architecture
+    if not config.objective.detects or config.model.grow:
+        return replace(source, architecture=replace(encoder, generator=None))
+    if not name:
+        return source
+    with dist_ctx.one_rank_per_node_first():
+        try:
+            generator = open_model(name)
+        except UserError as error:
+            raise UserError(f"generator.init_from can't be used. {error}") from None
+    generator = generator.generator() if generator.architecture.generator else generator
+    if not generator.has_head:
+        raise UserError(f"generator.init_from={name} has no masked-LM head, so it can't generate tokens.")
+    if source.tokenizer and generator.tokenizer and source.tokenizer.fingerprint != generator.tokenizer.fingerprint:
+        raise UserError(f"generator.init_from={name} has another tokenizer than {source.name}.")
+    ours, theirs = (_table_shapes(model.architecture) for model in (source, generator))
+    if ours != theirs or encoder.position_offset != generator.architecture.position_offset:
+        raise UserError(
+            f"generator.init_from={name} can't share its embeddings with {source.name}: its tables are {theirs}, and "
+            f"that model's are {ours}. Leave it out, to start a new generator."
+        )
+
+    def read(name: str) -> Tensor:
+        return generator.read(name.removeprefix(GENERATOR)) if name.startswith(GENERATOR) else source.read(name)
+
+    return replace(source, architecture=replace(encoder, generator=generator.architecture.encoder_only()), read=read)
+
+
+def _table_shapes(architecture: Architecture) -> dict[str, list[int]]:
+    found = shapes(architecture.encoder_only())
+    return {table.split(".")[1]: list(found[table]) for table in EMBEDDING_TABLES if table in found}
+
+
+def new_generator(source: Pretrained, generator: Architecture, seed: int) -> Weights:
+    """For a model that has none. It takes whatever fits from that model, so that its samples are soon plausible."""
+    is_as_wide = generator.hidden == source.architecture.hidden
+    usable = {name for name in source.encoder_names() if is_as_wide or name in EMBEDDING_TABLES}
+    copied = min(generator.layers, source.architecture.layers)
+    log.info(
+        "%s has no generator, so a new one starts from its %s, with %s.",
+        source.name,
+        f"embeddings and first {counted(copied, 'layer')}" if is_as_wide else "embeddings",
+        "random layers, since it is of another width"
+        if not is_as_wide
+        else "its masked-LM head"
+        if source.has_head
+        else "a random masked-LM head",
+    )
+    fresh = random_weights(generator, generator_seed(seed))
+    return with_fresh_decoder(
+        lambda name: source.read(name) if name in usable else fresh(name), generator, generator_seed(seed)
+    )
+
+
+def check_tables_agree(source: Pretrained, architecture: Architecture) -> None:
+    """Plain sharing leaves one set of tables, which is the discriminator's."""
+    if architecture.stops_gradient:
+        return
+    tables = [table for table in EMBEDDING_TABLES if GENERATOR + table in shapes(architecture)]
+    if not all(torch.equal(source.read(table), source.read(GENERATOR + table)) for table in tables):
+        log.warning(
+            "The generator's embeddings are replaced by those of %s. generator.sharing=gdes would keep both.",
+            source.name,
+        )
