@@ -17,6 +17,7 @@ from megabpdec_kernels.fusion import fuse
 from megabpdec_kernels.linear import linear, matmul_into
 
 MAX_CHUNK_ROWS = 1024  # in a chunk: enough that the matmuls aren't bound by reading the weight
+CPU_LSE_ROWS = 16  # few enough that their logits stay in cache
 ALIGNMENT = 64  # tensor cores are several times slower on a width such as BERT's 30,522
 
 Gather = Callable[[Tensor], Tensor]  # all-gathers a tensor over the ranks that shard the vocabulary
@@ -167,7 +168,14 @@ def _softmax_stats(logits: Tensor, labels: Tensor) -> Tensor:
     """Each row's log-sum-exp and its label's logit, over this shard of the vocabulary."""
     logits = _upcast(logits)
     label_logits = logits.gather(1, labels.clamp(min=0)[:, None])[:, 0] * (labels >= 0)
-    return torch.stack([logits.logsumexp(1), label_logits])
+    return torch.stack([_logsumexp(logits), label_logits])
+
+
+def _logsumexp(logits: Tensor) -> Tensor:
+    """Of each row. Uncompiled, `logsumexp` copies its input, so a CPU takes a few rows at a time."""
+    if not logits.is_cpu or torch.compiler.is_compiling():
+        return logits.logsumexp(1)
+    return torch.cat([rows.logsumexp(1) for rows in logits.tensor_split(math.ceil(len(logits) / CPU_LSE_ROWS))])
 
 
 def _combine_stats(stats: Tensor) -> tuple[Tensor, Tensor]:

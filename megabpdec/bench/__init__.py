@@ -16,4 +16,4 @@ SUITES = {
     "soundness": ("soundness", "check_soundness"),
     "resume": ("soundness", "check_resume"),
 }
-TRAINING_SIDES = ("ours", "bert", "transformers", "tuned", "compiled")
+TRAINING_SIDES = ("ours", "bert", "transformers", "tuned", "sparse", "compiled")

@@ -30,6 +30,7 @@ def bench(
             metavar="NAMES",
             help="What the training suite times: ours, bert (ours with no decoder or hidden keys), "
             "transformers (as installed), tuned (with our allocator settings), "
+            "sparse (tuned, with logits only for the targets), "
             "compiled (tuned, under torch.compile). The first is compared with each of the others.",
         ),
     ] = "ours,transformers,tuned",

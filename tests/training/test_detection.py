@@ -99,7 +99,7 @@ def test_a_generator_can_come_from_another_model(trainings):
     )
     summed = start[f"generator.{WORDS}"] + start["embeddings.words.delta"]
     torch.testing.assert_close(summed, encoder.tensors()[WORDS], rtol=0, atol=1e-7)
-    with pytest.raises(UserError, match="Remove generator.layers"):
+    with pytest.raises(UserError, match=r"Remove generator.layers"):
         prepared(trainings, f"{settings} generator.layers=2")
     with pytest.raises(UserError, match="can't share its embeddings"):
         prepared(trainings, f"{settings} generator.init_from={trainings.once(DEBERTA).folder}")
@@ -107,5 +107,5 @@ def test_a_generator_can_come_from_another_model(trainings):
 
 def test_optimizer_state_is_refused_for_other_networks(trainings):
     source = f"model.init_from={trainings.once(DEBERTA).folder} model.init_with=decoder,optimizer"
-    with pytest.raises(UserError, match="sharing=gdes, and this run has a generator with generator.sharing=plain"):
+    with pytest.raises(UserError, match=r"sharing=gdes, and this run has a generator with generator.sharing=plain"):
         prepared(trainings, f"{DEBERTA} {source} generator.sharing=plain")
