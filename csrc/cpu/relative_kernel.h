@@ -154,11 +154,9 @@ private:
                 }
                 continue;
             }
-            Ints clamped = position - key_positions;
-            clamped = clamped < low ? low : clamped;
-            clamped = clamped > high ? high : clamped;
-            int32_t distances[LANES];
-            std::memcpy(distances, &clamped, sizeof distances);
+            Ints distances = position - key_positions;
+            distances = distances < low ? low : distances;
+            distances = distances > high ? high : distances;
             asm("" : "+m"(distances));  // loading a lane is cheaper than extracting it
 #pragma GCC unroll 16
             for (int i = 0; i < LANES; ++i) {
