@@ -589,10 +589,11 @@ def _load_per_row(
 def _rows(positions: tl.tensor, span: Span, start: tl.tensor, BLOCK: tl.constexpr, order: tl.tensor = None) -> Rows:
     """Rows past the span's end repeat its last one, so that looking their terms up needs no mask."""
     indices = start + tl.arange(0, BLOCK)
-    tokens = span.first + tl.minimum(indices, span.count - 1)
+    tokens = tl.minimum(indices, span.count - 1)
     if order is not None:
-        tokens = tl.load(order + tokens).to(tl.int64)
-    return Rows(tokens * tl.num_programs(1) + span.head, tl.load(positions + tokens), indices < span.count)
+        tokens = tl.load(order + span.first + tokens) - span.first.to(tl.int32)
+    heads, written = tl.num_programs(1), tl.load(positions + span.first + tokens)
+    return Rows(span.first * heads + span.head, tokens * heads, written, indices < span.count)
 
 
 @triton.jit

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from triton.language.standard import _sum_combine
+from triton.language.standard import _elementwise_max, _sum_combine
 
 UNIT_SHARE = tl.constexpr(2.0**-30)  # an int32 holds twice as much, which leaves room for rounding
 MIN_UNIT = tl.constexpr(2.0**-120)  # its reciprocal is finite
@@ -33,9 +33,10 @@ class Lookup(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """One head of a tile's queries or keys."""
+    """One head of a tile's queries or keys. Their indices in [tokens, heads] are `first + offsets`."""
 
-    indices: tl.tensor  # int64, in [tokens, heads]
+    first: tl.tensor  # int64: the sequence's first token
+    offsets: tl.tensor  # int32, which saves registers
     positions: tl.tensor
     exist: tl.tensor
 
@@ -43,25 +44,25 @@ class Rows(NamedTuple):
 @triton.jit
 def relative_terms(lookup: Lookup, queries: Rows, keys: Rows, BY_KEY: tl.constexpr) -> tl.tensor:
     """The sum of each pair's terms, in fp32."""
-    total = -0.0  # which the compiler needn't add
+    total = 0.0
     if lookup.bias is not None:
-        buckets = _buckets(lookup, _distances(queries, keys, BY_KEY))
-        total += tl.load(lookup.bias + tl.program_id(1) + buckets * tl.num_programs(1)).to(tl.float32)
+        buckets = _buckets(lookup, _places(lookup, queries, keys, BY_KEY))
+        total += _tile(tl.load(lookup.bias + tl.program_id(1) + (buckets * tl.num_programs(1)).to(tl.uint32)))
     if lookup.query_terms is not None:
-        buckets = _buckets(lookup, _distances(queries, keys, False))
-        terms = tl.load(_first_bucket(lookup.query_terms, lookup, queries)[:, None] + buckets)
-        total += (tl.trans(terms) if BY_KEY else terms).to(tl.float32)
+        buckets = _buckets(lookup, _places(lookup, queries, keys, False))
+        terms = _tile(tl.load(_elements(lookup.query_terms, lookup, queries, buckets)))
+        total += tl.trans(terms) if BY_KEY else terms
     if lookup.key_terms is not None:
-        buckets = _buckets(lookup, _distances(queries, keys, True))
-        terms = tl.load(_first_bucket(lookup.key_terms, lookup, keys)[:, None] + buckets)
-        total += (terms if BY_KEY else tl.trans(terms)).to(tl.float32)
+        buckets = _buckets(lookup, _places(lookup, queries, keys, True))
+        terms = _tile(tl.load(_elements(lookup.key_terms, lookup, keys, buckets)))
+        total += terms if BY_KEY else tl.trans(terms)
     return total
 
 
 @triton.jit
 def store_unit(units: tl.tensor, rows: Rows, magnitude: tl.tensor) -> None:
     """`magnitude` is the sum of the absolute gradients of each row's scores."""
-    tl.store(units + rows.indices, magnitude * UNIT_SHARE + MIN_UNIT, rows.exist)
+    tl.store(units + rows.first + rows.offsets, magnitude * UNIT_SHARE + MIN_UNIT, rows.exist)
 
 
 @triton.jit
@@ -75,32 +76,55 @@ def add_by_bucket(
     BY_KEY: tl.constexpr,
 ) -> None:
     """`d_scores` must be zero for pairs that are masked or don't exist."""
-    rows = keys if BY_KEY else queries
-    amounts = (d_scores * (1 / tl.load(units + rows.indices))[:, None]).to(tl.int32)
-    distances, first = _distances(queries, keys, BY_KEY), _first_bucket(sums, lookup, rows)
-    # Atomics on one address wait for each other, and in a long sequence most pairs are in one of the two end buckets.
-    for sign in tl.static_range(-1, 2, 2):
-        beyond = tl.reduce(tl.where(distances * sign > lookup.reach, amounts, 0), 1, _sum_combine)
-        end_bucket = tl.load(lookup.buckets + lookup.reach + lookup.reach * sign)
-        tl.atomic_add(first + end_bucket, beyond, beyond != 0, sem="relaxed")
-    remain = (tl.abs(distances) <= lookup.reach) & (amounts != 0)
-    tl.atomic_add(first[:, None] + _buckets(lookup, distances), amounts, remain, sem="relaxed")
+    rows, columns = (keys, queries) if BY_KEY else (queries, keys)
+    amounts = (d_scores * (1 / tl.load(units + rows.first + rows.offsets))[:, None]).to(tl.int32)[None, :, :]
+    places = _places(lookup, queries, keys, BY_KEY)
+    in_reach = places.to(tl.uint32) <= 2 * lookup.reach
+    exist = rows.exist[None, :, None] & columns.exist[None, None, :]
+    tl.atomic_add(_elements(sums, lookup, rows, _buckets(lookup, places)), amounts, in_reach & exist, sem="relaxed")
+    # Atomics on one address wait for each other, and in a long sequence most pairs are beyond the reach.
+    if _farthest(queries, keys) > lookup.reach:
+        for end in tl.static_range(2):
+            beyond = places > 2 * lookup.reach if end else places < 0
+            total = tl.reduce(tl.where(beyond, amounts, 0), 2, _sum_combine, keep_dims=True)
+            bucket = tl.load(lookup.buckets + end * 2 * lookup.reach)
+            tl.atomic_add(_elements(sums, lookup, rows, bucket), total, sem="relaxed")
 
 
 @triton.jit
-def _distances(queries: Rows, keys: Rows, BY_KEY: tl.constexpr) -> tl.tensor:
+def _farthest(queries: Rows, keys: Rows) -> tl.tensor:
+    ahead = tl.reduce(queries.positions, 0, _elementwise_max) + tl.reduce(-keys.positions, 0, _elementwise_max)
+    behind = tl.reduce(keys.positions, 0, _elementwise_max) + tl.reduce(-queries.positions, 0, _elementwise_max)
+    return tl.maximum(ahead, behind)
+
+
+@triton.jit
+def _places(lookup: Lookup, queries: Rows, keys: Rows, BY_KEY: tl.constexpr) -> tl.tensor:
+    """Each pair's distance plus the reach, as [1, rows, columns].
+
+    Without the first dimension, Triton would give these loads the layout of a query tile of the same shape, in which
+    neighbouring threads are 8 columns apart.
+    """
+    shifted = queries.positions + lookup.reach
     if BY_KEY:
-        distances = queries.positions[None, :] - keys.positions[:, None]
+        places = shifted[None, None, :] - keys.positions[None, :, None]
     else:
-        distances = queries.positions[:, None] - keys.positions[None, :]
-    return distances
+        places = shifted[None, :, None] - keys.positions[None, None, :]
+    return places
 
 
 @triton.jit
-def _buckets(lookup: Lookup, distances: tl.tensor) -> tl.tensor:
-    return tl.load(lookup.buckets + lookup.reach + tl.minimum(tl.maximum(distances, -lookup.reach), lookup.reach))
+def _buckets(lookup: Lookup, places: tl.tensor) -> tl.tensor:
+    return tl.load(lookup.buckets + tl.maximum(tl.minimum(places, 2 * lookup.reach), 0).to(tl.uint32))
 
 
 @triton.jit
-def _first_bucket(tensor: tl.tensor, lookup: Lookup, rows: Rows) -> tl.tensor:
-    return tensor + rows.indices * lookup.num_buckets
+def _elements(tensor: tl.tensor, lookup: Lookup, rows: Rows, buckets: tl.tensor) -> tl.tensor:
+    """Pointers into a [tokens, heads, buckets] tensor."""
+    offsets = (rows.offsets * lookup.num_buckets)[None, :, None] + buckets
+    return tensor + rows.first * lookup.num_buckets + offsets.to(tl.uint32)
+
+
+@triton.jit
+def _tile(values: tl.tensor) -> tl.tensor:
+    return tl.reshape(values, values.shape[1], values.shape[2]).to(tl.float32)
