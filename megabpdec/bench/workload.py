@@ -97,8 +97,9 @@ class Workload:
         return [run_at(factor) for factor in factors]
 
     def kernel(self, run: Run) -> AttentionKernel:
-        model, head_size, windows = run.config.model, run.architecture.head_size, bool(run.architecture.window)
-        kernel = choose_kernel(model.kernels, self.device, head_size, self.precision, model.dropout, windows)
+        model, head_size = run.config.model, run.architecture.head_size
+        features = bool(run.architecture.window), run.architecture.relative_terms
+        kernel = choose_kernel(model.kernels, self.device, head_size, self.precision, model.dropout, *features)
         return with_fastest_tiles(kernel, run, self.precision, self.device)
 
     def compiles(self, run: Run) -> bool:

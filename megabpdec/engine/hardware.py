@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,7 +52,13 @@ def choose_precision(requested: str, device: torch.device) -> str:
 
 
 def choose_kernel(
-    requested: str, device: torch.device, head_size: int, precision: str, dropout: float, windows: bool = False
+    requested: str,
+    device: torch.device,
+    head_size: int,
+    precision: str,
+    dropout: float,
+    windows: bool = False,
+    relative_terms: tuple[str, ...] = (),
 ) -> AttentionKernel:
     """The attention kernel. A C++ or Triton kernel is used only once it has matched the reference on this device."""
 
@@ -59,7 +66,8 @@ def choose_kernel(
         try:
             if device.type == "cpu":
                 check_cpu_layers(DTYPES[precision])
-            error = check_attention(attend, head_size, DTYPES[precision], device, dropout, windows)
+            check = partial(check_attention, attend, head_size, DTYPES[precision], device, dropout, windows)
+            error = max(check(), check(relative_terms)) if relative_terms else check()  # cross-attention has none
         except KernelMismatch as mismatch:
             raise UserError(f"The {name} kernel is wrong here: {mismatch}. Set model.kernels=torch.") from None
         return AttentionKernel(attend, name, error)

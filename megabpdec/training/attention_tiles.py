@@ -2,13 +2,13 @@
 
 Tiles are autotuned once for each kind of GPU, and kept in the user's cache folder. They set the order of sums, so
 ranks with the same kind of GPU use the same tiles, and a run records its own in order to resume to the bit.
-Local layers have tiles of their own, since their loops are short.
+Local layers have tiles of their own, since their loops are short, and so has attention with relative terms.
 """
 
 import hashlib
 import logging
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from megabpdec.model.layers import DTYPES
 from megabpdec.training.run import Run
 from megabpdec.training.run_dir import TILES_FILE
 from megabpdec.utils.files import VersionedJson, cache_folder
+from megabpdec_kernels.attention import Attend
 from megabpdec_kernels.attention.check import check_attention
 from megabpdec_kernels.attention.fused.tiles import Tiles, Tiling
 
@@ -29,7 +30,8 @@ log = logging.getLogger(__name__)
 
 RECORD_FORMAT = VersionedJson("tiles", 1)
 CACHE_FORMAT = VersionedJson("timed-tiles", 1)
-SOURCES = ("kernels.py", "tiles.py", "tuning.py")  # a change to one of these invalidates the cache
+SOURCES = ("kernels.py", "terms.py", "tiles.py", "tuning.py")  # a change to one of these invalidates the cache
+PLACES = ("", "in local layers, ", "with relative terms, ", "in local layers with relative terms, ")  # for the log
 
 
 class TuningKey(NamedTuple):
@@ -41,6 +43,7 @@ class TuningKey(NamedTuple):
     head_size: int
     dropout: float
     radius: int | None  # of the local layers' window, or None for the global layers
+    terms: tuple[str, ...] = ()  # relative ones
 
     @property
     def is_local(self) -> bool:
@@ -49,20 +52,24 @@ class TuningKey(NamedTuple):
     @property
     def name(self) -> str:
         name = f"{self.gpu}, {self.precision}, head size {self.head_size}, {'with' if self.dropout else 'no'} dropout"
-        return f"{name}, window radius {self.radius}" if self.is_local else name
+        if self.is_local:
+            name += f", window radius {self.radius}"
+        return f"{name}, relative terms {' + '.join(self.terms)}" if self.terms else name
+
+    @property
+    def place(self) -> int:
+        """Of its tiles, among the arguments of `with_tiles`."""
+        return 2 * bool(self.terms) + self.is_local
 
     def default_tiling(self) -> Tiling:
         from megabpdec_kernels.attention.fused.launch import default_tiling
 
-        return default_tiling(self.device, DTYPES[self.precision], self.head_size, self.is_local)
+        return default_tiling(self.device, DTYPES[self.precision], self.head_size, self.is_local, bool(self.terms))
 
     def check(self, tiling: Tiling) -> float:
         """The largest error against the reference. Validation runs the same tiles without dropout."""
-        from megabpdec_kernels.attention.triton_attention import with_tiles
-
-        attend = with_tiles(None, tiling) if self.is_local else with_tiles(tiling)
-        dtype, rates = DTYPES[self.precision], {0, self.dropout}
-        return max(check_attention(attend, self.head_size, dtype, self.device, rate, self.is_local) for rate in rates)
+        check = partial(check_attention, _attend_with({self: tiling}), self.head_size, DTYPES[self.precision])
+        return max(check(self.device, rate, self.is_local, self.terms) for rate in {0, self.dropout})
 
 
 class TileChoice(NamedTuple):
@@ -101,12 +108,15 @@ def with_fastest_tiles(kernel: AttentionKernel, run: Run, precision: str, device
 
 
 def _tuning_keys(kernel: AttentionKernel, run: Run, precision: str, device: torch.device) -> list[TuningKey]:
-    """The key of the global layers, and then that of the local layers if there are any."""
+    """The key of each kind of attention that the model may have, in the order of their `place`."""
     if kernel.name != TRITON:
         return []
     gpu, architecture = torch.cuda.get_device_name(device), run.architecture
     radii = (None, architecture.window // 2) if architecture.window else (None,)
-    return [TuningKey(device, gpu, precision, architecture.head_size, run.config.model.dropout, each) for each in radii]
+    plain = TuningKey(device, gpu, precision, architecture.head_size, run.config.model.dropout, None)
+    terms = architecture.relative_terms
+    keys = [plain._replace(radius=radius, terms=terms) for radius in radii]
+    return [plain, *keys] if terms else keys  # cross-attention has neither relative terms nor a window
 
 
 def _choose_tiles(key: TuningKey, run: Run, recorded: dict[str, Tiling], path: Path) -> TileChoice:
@@ -127,18 +137,23 @@ def _read_record(path: Path) -> dict[str, Tiling]:
 
 
 def _apply_tiles(kernel: AttentionKernel, choices: dict[TuningKey, TileChoice]) -> AttentionKernel:
-    """`choices` are in the order of `_tuning_keys`."""
     if not choices:
         return kernel
-    from megabpdec_kernels.attention.triton_attention import with_tiles
-
-    descriptions = (f"{choice.tiling}: {choice.origin}" for choice in choices.values())
-    kernel = kernel._replace(tiles="; in local layers, ".join(descriptions))
+    descriptions = (f"{PLACES[key.place]}{choice.tiling}: {choice.origin}" for key, choice in choices.items())
+    kernel = kernel._replace(tiles="; ".join(descriptions))
     # `choose_kernel` has checked the default tiles.
     errors = [_checked_error(key, choice) for key, choice in choices.items() if choice.tiling != key.default_tiling()]
     if not errors:
         return kernel
-    return kernel._replace(attend=with_tiles(*(choice.tiling for choice in choices.values())), error=max(errors))
+    attend = _attend_with({key: choice.tiling for key, choice in choices.items()})
+    return kernel._replace(attend=attend, error=max(errors))
+
+
+def _attend_with(tilings: dict[TuningKey, Tiling]) -> Attend:
+    from megabpdec_kernels.attention.triton_attention import with_tiles
+
+    by_place = {key.place: tiling for key, tiling in tilings.items()}
+    return with_tiles(*map(by_place.get, range(max(by_place) + 1)))
 
 
 def _checked_error(key: TuningKey, choice: TileChoice) -> float:
@@ -157,7 +172,7 @@ def _fastest_tiles(key: TuningKey) -> TileChoice:
         return TileChoice(_parse_tiling(CACHE_FORMAT.read(path).get("tiling")), f"timed before ({path})", path)
     log.info("Timing attention's tiles for %s. It is done once, and takes up to a minute.", key.name)
     try:
-        tiling = tuning.tune(key.device, DTYPES[key.precision], key.head_size, bool(key.dropout), key.radius)
+        tiling = tuning.tune(key.device, DTYPES[key.precision], key.head_size, bool(key.dropout), key.radius, key.terms)
         if tiling != key.default_tiling():
             key.check(tiling)
     except Exception as error:  # Triton fails in many ways, and the default tiles are known to work here

@@ -76,9 +76,8 @@ def preflight(config: Config, dist_ctx: DistContext) -> tuple[Run, str]:
 def kernel_of(run: Run, dist_ctx: DistContext, precision: str) -> AttentionKernel:
     """The attention kernel of the run's present phase."""
     model, architecture = run.config.model, run.architecture
-    return choose_kernel(
-        model.kernels, dist_ctx.device, architecture.head_size, precision, model.dropout, bool(architecture.window)
-    )
+    features = bool(architecture.window), architecture.relative_terms
+    return choose_kernel(model.kernels, dist_ctx.device, architecture.head_size, precision, model.dropout, *features)
 
 
 def checked_run(config: Config, dist_ctx: DistContext, nodes: Sequence[str]) -> Run:

@@ -97,9 +97,8 @@ class TeacherSource:
 
     def _load(self, config: Config, dims: ParallelDims, precision: str, is_compiled: bool) -> Teacher:
         architecture, device, tp = self.architecture, dims.dist_ctx.device, dims.tensor
-        kernel = choose_kernel(
-            config.model.kernels, device, architecture.head_size, precision, 0, bool(architecture.window)
-        )
+        features = bool(architecture.window), architecture.relative_terms
+        kernel = choose_kernel(config.model.kernels, device, architecture.head_size, precision, 0, *features)
         model = Model(architecture, kernel.attend)
         if teacher_shards(architecture, tp.size) == tp.size:
             shardings, vocabulary = tensor_shardings(model), slice(None)

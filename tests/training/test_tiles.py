@@ -30,18 +30,18 @@ class Machine:
 
     def __init__(self, folder):
         self.folder, self.gpu, self.winners, self.wrong = folder, "A", [FIRST, SECOND], None
+        self.checked = set()
 
-    def start(
-        self, name="run", step=0, dist_ctx=None, kernel=TRITON, precision="bf16", head_size=64, dropout=0.1, window=0
-    ):
+    def start(self, name="run", step=0, dist_ctx=None, kernel=TRITON, precision="bf16", dropout=0.1, **shape):
         run = SimpleNamespace(
             config=load_config("tiny", [f"run.dir={self.folder / name}", f"model.dropout={dropout}"]),
-            architecture=SimpleNamespace(head_size=head_size, window=window),
+            architecture=SimpleNamespace(**{"head_size": 64, "window": 0, "relative_terms": ()} | shape),
             start=SimpleNamespace(progress=SimpleNamespace(step=step)),
         )
         return with_tiles_of_run(AttentionKernel(triton_attention, kernel), run, precision, dist_ctx or DistContext())
 
-    def check(self, attend, *_):
+    def check(self, attend, *settings):
+        self.checked.add((attend, *settings[-2:]))
         if self.wrong and attend is with_tiles(self.wrong):
             raise KernelMismatch("off by 1")
         return 0.0
@@ -87,6 +87,18 @@ def test_local_layers_have_their_own_tiles_and_share_the_cache_of_global_ones(ma
     assert kernel.tiles.endswith(f"; in local layers, {SECOND}: timed now")
     shutil.rmtree(machine.folder / "cache")
     assert kernel.attend is machine.start(step=5, window=128).attend is with_tiles(FIRST, SECOND)
+
+
+def test_relative_terms_have_their_own_tiles_which_are_checked_with_those_terms(machine):
+    machine.start("without them")
+    machine.winners.append(TABLE)
+    kernel = machine.start(relative_terms=("c2p", "p2c"))
+    assert kernel.tiles.startswith(f"{FIRST}: timed before")
+    assert kernel.tiles.endswith(f"; with relative terms, {SECOND}: timed now")
+    assert (with_tiles(None, None, SECOND), False, ("c2p", "p2c")) in machine.checked
+    assert machine.start("other terms", relative_terms=("bias",)).attend is with_tiles(FIRST, None, TABLE)
+    shutil.rmtree(machine.folder / "cache")
+    assert machine.start(step=5, relative_terms=("c2p", "p2c")).attend is with_tiles(FIRST, None, SECOND)
 
 
 def test_a_record_from_before_windows_is_used_as_it_is(machine):

@@ -3,6 +3,7 @@
 Without a GPU, set TRITON_INTERPRET=1 before importing this module. Triton itself may be imported already.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -59,8 +60,8 @@ def _attend(
     _check_supported(query)
     _check_inputs(query, key, value, varlen, seeds, relative)
     head_size, softmax_scale = query.shape[2], float(scale_for(query, softmax_scale))
-    if not softmax_scale > 0:  # the kernels mask the scores and find their maximum before they scale them
-        raise ValueError(f"Triton attention takes a softmax scale above 0, not {softmax_scale}")
+    if not 0 < softmax_scale < math.inf:  # the kernels mask the scores and find their maximum before they scale them
+        raise ValueError(f"Triton attention takes a finite softmax scale above 0, not {softmax_scale}")
     if padding := -head_size % launch.ALIGNMENT:
         query, key, value = (pad(tensor, (0, padding)) for tensor in (query, key, value))
         if relative:
@@ -114,9 +115,14 @@ def _check_inputs(
         expected["key_positions"] = (relative.key_positions, torch.int32, (key.shape[0],))
         expected["buckets"] = (relative.buckets, torch.int32, (relative.buckets.numel() // 2 * 2 + 1,))
         rows = relative.tables[0].shape[0], heads
+        if max(varlen.max_seqlen_q, varlen.max_seqlen_k) * rows[0] * heads >= 2**31:
+            raise ValueError(
+                "Triton attention needs a sequence's length x heads x relative buckets to be below 2^31. "
+                "Use shorter sequences or fewer buckets."
+            )
         for name, shape in [("bias", rows), ("keys", (*rows, head_size)), ("queries", (*rows, head_size))]:
             if (table := getattr(relative, name)) is not None:
-                expected[f"the table of relative {name}"] = (table, query.dtype, shape)
+                expected[f"relative.{name}"] = (table, query.dtype, shape)
     for name, (tensor, dtype, shape) in expected.items():
         if tensor.dtype != dtype or tensor.shape != shape or tensor.device != query.device:
             raise ValueError(

@@ -62,6 +62,11 @@ _LOCAL_FP32 = {
     64: Tiling(Tiles(16, 16, 4, 2), Tiles(16, 16, 8, 2), Tiles(16, 32, 8, 3)),
     128: Tiling(Tiles(16, 16, 8, 2), Tiles(16, 16, 4, 2), Tiles(16, 32, 8, 3)),
 }
+# Looking up relative terms takes several registers for each score, so a tile holds fewer scores.
+_RELATIVE_HALF = Tiling(Tiles(64, 32, 4, 2), Tiles(64, 16, 4, 2), Tiles(16, 64, 4, 2))
+_RELATIVE_HALF_ON_HOPPER = _RELATIVE_HALF._replace(query_backward=Tiles(64, 32, 4, 2))
+_WIDEST_RELATIVE_HALF = Tiling(Tiles(64, 16, 4, 2), Tiles(64, 16, 4, 2), Tiles(16, 64, 8, 2))
+_RELATIVE_FP32 = Tiling(*[Tiles(16, 16, 8, 2)] * 3)
 # The interpreter's time goes by the number of tiles, whatever their size.
 _INTERPRETED = Tiling(Tiles(128, 128, 4, 1), Tiles(128, 128, 4, 1), Tiles(128, 128, 4, 1))
 
@@ -76,6 +81,12 @@ _LOCAL_HALF_CANDIDATES = {
     "forward": (Tiles(64, 32, 4, 3), Tiles(64, 64, 4, 2)),
     "query_backward": (Tiles(64, 32, 4, 3), Tiles(64, 64, 4, 2)),
     "key_backward": (Tiles(32, 64, 4, 3), Tiles(64, 64, 4, 3)),
+}
+# A bias alone leaves room for larger tiles, and 8 warps wait for more lookups at once.
+_RELATIVE_HALF_CANDIDATES = {
+    "forward": (Tiles(64, 16, 4, 2), Tiles(64, 32, 8, 2), Tiles(64, 64, 4, 2)),
+    "query_backward": (Tiles(64, 16, 4, 2), Tiles(64, 32, 4, 2), Tiles(64, 32, 8, 2)),
+    "key_backward": (Tiles(32, 64, 4, 2), Tiles(32, 64, 8, 2)),
 }
 _FP32_CANDIDATES = (Tiles(32, 32, 8, 2),)
 
@@ -94,6 +105,12 @@ def choose_tiling(
     if architecture < AMPERE:
         raise ValueError(f"Triton attention needs a GPU of sm_{AMPERE} or later, not sm_{architecture}")
     width = padded_width(head_size)
+    if relative:
+        if dtype == torch.float32:
+            return _RELATIVE_FP32
+        if width == WIDTHS[-1]:
+            return _WIDEST_RELATIVE_HALF
+        return _RELATIVE_HALF_ON_HOPPER if architecture == HOPPER else _RELATIVE_HALF
     if dtype == torch.float32:
         return _LOCAL_FP32[width] if local else _FP32
     tiling = (_HALF_ON_HOPPER if architecture == HOPPER else _HALF)[width]
@@ -106,7 +123,9 @@ def choose_tiling(
     return tiling._replace(key_backward=tiles)
 
 
-def tile_candidates(kernel: str, dtype: torch.dtype, local: bool) -> tuple[Tiles, ...]:
+def tile_candidates(kernel: str, dtype: torch.dtype, local: bool, relative: bool) -> tuple[Tiles, ...]:
     if dtype == torch.float32:
         return _FP32_CANDIDATES
+    if relative:
+        return _RELATIVE_HALF_CANDIDATES[kernel]
     return (_LOCAL_HALF_CANDIDATES if local else _HALF_CANDIDATES)[kernel]
