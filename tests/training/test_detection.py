@@ -1,6 +1,5 @@
 """Runs of replaced-token detection: on any layout, resumed, in phases, and continued with or without a generator."""
 
-
 import pytest
 import torch
 
