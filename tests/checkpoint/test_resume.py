@@ -132,7 +132,7 @@ def test_a_checkpoint_is_safetensors_and_json_that_other_tools_can_verify(saved_
     if shutil.which("sha256sum"):
         subprocess.run(["sha256sum", "--check", "checksums.sha256"], cwd=checkpoint, check=True)
     facts = command("inspect", checkpoint, "--json").json()
-    assert (facts["step"], facts["version"], facts["layers"]) == (10, 5, 2)
+    assert (facts["step"], facts["version"], facts["layers"]) == (10, 6, 2)
     assert (facts["kv_heads"], facts["layer_types"]) == (4, ["global"])
 
 

@@ -8,7 +8,8 @@ from megabpdec.config.fields import ChangeRule, Section, Sections
 RULES = Config.change_rules()
 BUDGET = "train.steps train.tokens train.epochs"
 WARNED = (
-    f"{BUDGET} train.precision train.validate_rows optimizer. objective.handover distill.weight distill.temperature"
+    f"{BUDGET} train.precision train.validate_rows optimizer. objective.handover distill.weight distill.temperature "
+    "objective.discriminator_weight"
 )
 FILES = "data.train data.valid data.tokenizer data.cache distill.teacher"
 SAMPLES = "data.seq_len data.format data.short_share run.seed"
@@ -19,9 +20,9 @@ def starting_with(prefixes):
 
 
 def test_what_a_resumed_run_refuses_and_warns_of():
-    fixed = starting_with(f"{SAMPLES} model. decoder. objective. train.global_batch optimizer.name")
+    fixed = starting_with(f"{SAMPLES} model. decoder. objective. generator. train.global_batch optimizer.name")
     fixed |= starting_with("data.temperature train.batch_ train.initial_batch run.start_phase")
-    fixed -= starting_with("model.kernels objective.handover")
+    fixed -= starting_with("model.kernels objective.handover objective.discriminator_weight")
     assert {setting for setting, rule in RULES.items() if rule.on_resume == "refuse"} == fixed
     assert {setting for setting, rule in RULES.items() if rule.on_resume == "warn"} == starting_with(WARNED) - fixed
 
@@ -30,7 +31,7 @@ def test_what_a_resumed_run_refuses_and_warns_of():
     ("flag", "prefixes"),
     [
         ("sticky", f"{WARNED} train.micro_batch data.split_by checkpoint. score.tasks score.data score.at score.back"),
-        ("between_ranks", f"{FILES} model.init_from"),
+        ("between_ranks", f"{FILES} model.init_from generator.init_from"),
         ("reorders_samples", SAMPLES),
         (
             "in_study",

@@ -52,6 +52,17 @@ phases:
   short: {train: {tokens: 250}}
   long: {data: {seq_len: 32}, model: {rope_theta: 777}, train: {epochs: 1}, optimizer: {schedule: 1-sqrt}}
 """
+DETECTION = """
+extends: tiny
+data: {train: data, split: "90,10", seq_len: 32}
+model: {family: deberta, export_as: none, layers: 2, hidden: 16, heads: 4, head_dim: 6, mlp: 16, dropout: 0.1,
+  max_positions: 32, positions: learned, scale_attention: false, scale_logits: true, relative_terms: [bias, c2p, p2c],
+  relative_buckets: 6, relative_distance: 12, share_relative_projections: false, conv_kernel: 3, conv_activation: tanh}
+objective: {kind: rtd, discriminator_weight: 20}
+generator: {layers: 2, hidden: 8}
+decoder: {kind: emd}
+train: {steps: 6, global_batch: 8, precision: fp32, validate_every: 3, validate_rows: 8}
+"""
 STUDY = """
 base: mine.yaml
 arms: {bpdec: }
@@ -73,6 +84,7 @@ def write_inputs():
     Path("mine.yaml").write_text(MINE.lstrip())
     Path("odd.yaml").write_text(ODD.lstrip())
     Path("phased.yaml").write_text(PHASED.lstrip())
+    Path("detection.yaml").write_text(DETECTION.lstrip())
     Path("study.yaml").write_text(STUDY.lstrip())
 
 
@@ -99,6 +111,7 @@ def main():
     )
     stop_halfway("odd.yaml", "odd", "odd.expected.jsonl")
     stop_halfway("phased.yaml", "phased", "phased.expected.jsonl")
+    stop_halfway("detection.yaml", "detection", "detection.expected.jsonl")
     megabpdec("finetune classify --model run --data classify --output tuned train.steps=2")
     megabpdec("ablate study.yaml --data classify --output study")
     megabpdec("compare run tuned tasks=classify classify.train.steps=2 seeds=1,2 --data classify --output compared")

@@ -83,6 +83,11 @@ def test_the_run_with_phases_muon_and_a_teacher_goes_on(stored):
     assert_resumes("phased/config.resolved.yaml", "phased", "phased.expected.jsonl", teacher)
 
 
+@only(*LATER[4:])
+def test_the_run_with_a_generator_and_relative_positions_goes_on(stored):
+    assert_resumes("detection/config.resolved.yaml", "detection", "detection.expected.jsonl")
+
+
 def test_a_seed_that_begins_later_has_the_studys_settings(stored):
     first, later = (stored / f"study/bpdec-6-steps/seed-{seed}" for seed in (1, 2))
     command("train", "mine.yaml", HERE, f"run.dir={later}", "run.stop_step=1").check()  # as a queued job does
