@@ -25,7 +25,7 @@ from megabpdec.convert.hf.checks import (
     require_layers_used,
     wrong_shape,
 )
-from megabpdec.convert.hf.model import write_hf
+from megabpdec.convert.hf.model import write_generative, write_hf
 from megabpdec.convert.hf.reading import read_tokenizer
 from megabpdec.convert.hf.weights import Tensors, choose_weights, list_model_tensors
 from megabpdec.convert.megatron.files import is_megatron
@@ -122,7 +122,10 @@ def _export(model: str, folder: Path, dist_ctx: DistContext) -> BaseModelFiles:
         path, step = checkpoint.path.resolve(), checkpoint.metadata.progress.step
         base = replace(base, checkpoint=path, step=step, checkpoint_checksum=checkpoint_checksum(path))
     source = open_model(str(base.checkpoint or model))
-    write_hf(source, folder, torch.float32)
+    if t5.is_whole(source.architecture):
+        write_generative(source, folder, "Seq2SeqLM", torch.float32)
+    else:
+        write_hf(source, folder, torch.float32)
     write_card(folder, ModelCard({}, ""), source.provenance)
     return base
 

@@ -3,6 +3,9 @@
 import re
 from typing import Any
 
+from megabpdec.convert.hf.base import is_seq2seq
+from megabpdec.model.architecture import Architecture
+
 ENCODER_CLASS = "ForTextEncoding"  # `AutoModel` would have a decoder
 CLASSES_WITH_DECODER = ("ForSequenceClassification", "ForQuestionAnswering")
 DECODER_TENSOR = re.compile(r"(transformer\.)?decoder\.")
@@ -17,6 +20,11 @@ def has_decoder(config: Any) -> bool:
     names = config.architectures or []
     is_encoder = any(name.endswith(("EncoderModel", "ForTokenClassification")) for name in names)
     return is_t5(config) and config.is_encoder_decoder and not is_encoder
+
+
+def is_whole(architecture: Architecture) -> bool:
+    """Whether a run trains a T5 with its decoder. Fine-tuning keeps that, as it does a released model's."""
+    return architecture.export_as == "t5" and is_seq2seq(architecture)
 
 
 def prepare_decoder(config: Any, pad_id: int, end_id: int) -> None:

@@ -148,7 +148,7 @@ def check_model(backbone: Backbone, tasks: Mapping[str, TaskPlan]) -> None:
 
 def check_run(config: Config, architecture: Architecture, tasks: Collection[str]) -> None:
     """Refuses, before a run trains, a task that its export won't be able to do."""
-    is_discriminator = config.objective.kind == "rtd"
+    is_discriminator = config.objective.detects
     lacks_class = architecture.export_as != NO_EXPORT and not has_masked_lm_class(architecture.export_as)
     for task in tasks:
         if kind_of(task) == "mlm" and (is_discriminator or lacks_class):

@@ -6,6 +6,7 @@ pretraining losses can't be compared, since they come from different heads behin
 
 import logging
 import math
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,12 +15,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megabpdec.checkpoint.manager import open_checkpoint
 from megabpdec.config.schema import DataConfig
 from megabpdec.convert.export import export
 from megabpdec.data.blend import VALIDATION_SEED, BlendedDataset, build_training_dataset, build_validation_dataset
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
+from megabpdec.finetune import t5
 from megabpdec.finetune.labels import CLASS_HEADS
 from megabpdec.finetune.models import Backbone
 from megabpdec.finetune.results import (
@@ -55,7 +58,8 @@ def score_run(study_dir: Path, run_name: str) -> None:
     if not run.is_trained:
         raise UserError(f"{run.folder} has not finished pretraining. Run the study's command again.")
     if isinstance(run.variant, ArmVariant) and not run.encoder_dir.exists():
-        export(run.folder, run.encoder_dir, run.variant.steps, as_encoder=True)
+        architecture = open_checkpoint(run.folder, run.variant.steps, DistContext()).metadata.architecture
+        export(run.folder, run.encoder_dir, run.variant.steps, as_encoder=not t5.is_whole(architecture))
     for name in run.unscored:
         log.info("Scoring %s.", name)
         if name == PROBE and plan.probe:
@@ -159,9 +163,22 @@ def target_features(encoder: Any, samples: MaskedSamples, hide_masks: bool) -> T
     """The encoder's output at each target. With `hide_masks`, no query attends to a mask token."""
     is_key = samples.is_token & ~samples.is_target if hide_masks else samples.is_token
     batch_size = max(1, TOKENS_PER_FORWARD // samples.ids.shape[1])
-    tensors = (samples.ids, is_key.long(), samples.is_target)
+    tensors = (samples.ids, samples.is_token, is_key, samples.is_target)
     batches = zip(*(tensor.to(encoder.device).split(batch_size) for tensor in tensors), strict=True)
-    return torch.cat([encoder(ids, attention_mask=keys).last_hidden_state[targets] for ids, keys, targets in batches])
+    return torch.cat([_last_states(encoder, ids, tokens, keys)[targets] for ids, tokens, keys, targets in batches])
+
+
+def _last_states(encoder: Any, ids: Tensor, is_token: Tensor, is_key: Tensor) -> Tensor:
+    if encoder.config.model_type != "deberta-v2":
+        return encoder(ids, attention_mask=is_key.long()).last_hidden_state
+
+    def hide_keys(_: nn.Module, inputs: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        return inputs[0], inputs[1] * is_key[:, None, None]
+
+    with ExitStack() as hooks:  # DeBERTa's `attention_mask` would blank a hidden token as a query too
+        for layer in encoder.encoder.layer:
+            hooks.enter_context(layer.register_forward_pre_hook(hide_keys))
+        return encoder(ids, attention_mask=is_token.long()).last_hidden_state
 
 
 def fit_head(head: ProbeHead, features: Tensor, labels: Tensor, settings: ProbeSettings) -> None:

@@ -1,4 +1,4 @@
-"""DeBERTa, ELECTRA, MPNet and T5, in tiny folders that are laid out as the released ones are."""
+"""DeBERTa, ELECTRA, MPNet and T5: from tiny folders that are laid out as the released ones are, and from runs."""
 
 import io
 import json
@@ -20,6 +20,8 @@ from megabpdec.finetune.job import evaluate, finetune
 from megabpdec.finetune.models import Backbone
 from megabpdec.finetune.settings import load_settings
 from megabpdec.scoring.evaluations import evaluate_encoder
+from megabpdec.scoring.scorer import add_tasks
+from tests.convert.helpers import write_run
 from tests.finetune.conftest import KEYWORDS, STOP_WORDS
 from tests.finetune.test_classes import first_dev_input
 from tests.finetune.test_training import prepared
@@ -179,3 +181,25 @@ def test_a_model_without_a_masked_lm_head_has_no_such_loss(tmp_path, name):
     (tmp_path / "text.txt").write_text(" ".join(WORDS * 9))
     with pytest.raises(UserError, match="has no masked-LM head"):
         evaluate_encoder("mlm", released(name, tmp_path / "source"), tmp_path / "text.txt")
+
+
+@pytest.mark.parametrize(
+    ("settings", "class_prefix"),
+    [
+        ("model.family=deberta objective.kind=rtd", "DebertaV2"),
+        ("model.family=t5 objective.kind=span decoder.kind=cross decoder.layers=2", "T5"),
+        rare("model.family=electra objective.kind=rtd decoder.layers=0", "Electra"),
+        rare("model.family=t5", "T5"),
+    ],
+)
+def test_a_run_is_fine_tuned_and_has_no_masked_lm_loss(gapped, toy_data, tmp_path, settings, class_prefix):
+    run, data = write_run(tmp_path / "run", gapped.settings, settings), toy_data("classify")
+    finetune("classify", str(run.folder), data, tmp_path / "tuned", [*SHORT, "optimizer.lr=0"])
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "tuned")
+    assert type(model).__name__ == f"{class_prefix}ForSequenceClassification"
+    if "cross" in settings:
+        assert torch.equal(model.transformer.decoder.final_layer_norm.weight, run.weights["head.decoder_norm.weight"])
+    with pytest.raises(UserError, match="has no masked-LM head"):
+        evaluate_encoder("mlm", str(run.folder), data / "train.jsonl")
+    with pytest.raises(UserError, match="The task mlm needs a masked-LM head"):
+        add_tasks(run.folder, {"mlm": []}, [data / "train.jsonl"])

@@ -21,6 +21,18 @@ def test_only_ordinary_tokens_are_masked(samples, tokenizer):
     assert train.is_target.sum() / train.is_token.sum() == pytest.approx(0.14, abs=0.02)
 
 
+def test_deberta_hides_masks_as_bert_does(samples, tokenizer):
+    """With absolute positions and no relative ones, the two compute the same."""
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+    sizes |= {"vocab_size": tokenizer.vocab_size, "type_vocab_size": 2, "layer_norm_eps": 1e-7}
+    torch.manual_seed(0)
+    deberta = transformers.DebertaV2Model(transformers.DebertaV2Config(initializer_range=0.5, **sizes)).eval()
+    bert = transformers.BertModel(transformers.BertConfig(**sizes), add_pooling_layer=False).eval()
+    bert.load_state_dict({name.replace("_proj", ""): value for name, value in deberta.state_dict().items()})
+    found, expected = (target_features(each, samples[1], hide_masks=True) for each in (deberta, bert))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
 def test_a_hidden_mask_is_as_good_as_absent(samples, tokenizer):
     """Without positions, and with one layer, a target's output then depends only on the unmasked tokens."""
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
