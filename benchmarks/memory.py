@@ -3,7 +3,7 @@
     python benchmarks/memory.py bpdec-base --ranks 4 "parallel.zero=3" "parallel.tensor=2 parallel.pipeline=2"
     python benchmarks/memory.py bpdec-large --ranks 4 --phases "parallel.zero=3"
 
-It runs on Linux, on the CPU, in fp32, on random tokens with BERT's vocabulary size.
+It runs on Linux, on the CPU, in fp32, on random tokens with the family's usual vocabulary size.
 """
 
 import argparse
@@ -22,10 +22,11 @@ os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 import torch
 
 from megabpdec.bench.workload import make_synthetic_tokenizer, write_synthetic_dataset
-from megabpdec.config import load_config
+from megabpdec.config import Config, load_config
 from megabpdec.convert.export import export
 from megabpdec.distributed.context import init_distributed
 from megabpdec.engine.hardware import choose_kernel
+from megabpdec.model.families import FAMILIES, choose_hf_type
 from megabpdec.model.init import shapes
 from megabpdec.training.checkpointing import Saver, Scorer
 from megabpdec.training.metrics import MetricsLogger
@@ -34,7 +35,8 @@ from megabpdec.training.setup import prepare
 from megabpdec.training.trainer import Trainer
 
 MB = 1e6
-SPLIT = re.compile(r"words|vocabulary|qkv|mlp\.up|output\.weight")  # stated again, to check the product's table
+# The weights that tensor parallelism splits, stated again to check the product's table.
+SPLIT = re.compile(r"words|vocabulary|qkv|mlp\.up|output\.weight|relative\.(head_bias|query|key)")
 
 
 @contextmanager
@@ -88,8 +90,9 @@ def take_a_step(preset: str, settings: list[str], then_save: bool) -> dict[str, 
     return {"peaks": peaks, "loss": loss, **state}
 
 
-def write_text(folder: Path, seq_len: int) -> None:
-    write_synthetic_dataset(folder / "data", make_synthetic_tokenizer(folder / "tokenizer"), seq_len)
+def write_text(folder: Path, config: Config) -> None:
+    tokenizer = make_synthetic_tokenizer(folder / "tokenizer", FAMILIES[choose_hf_type(config.model)])
+    write_synthetic_dataset(folder / "data", tokenizer, config.data.seq_len)
 
 
 def export_run(run: Path) -> dict[str, float]:
@@ -124,7 +127,7 @@ def main() -> None:
     for parallel_dims in options.layouts:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            on_ranks(1, write_text, folder, load_config(options.preset, parallel_dims.split()).data.seq_len)
+            on_ranks(1, write_text, folder, load_config(options.preset, parallel_dims.split()))
             small = [f"train.global_batch={options.ranks}", "train.micro_batch=1", "train.validate_rows=2"]
             small.append("checkpoint.background=false")
             settings = [f"data.train={folder}/data", f"run.dir={folder}/run", *small, *parallel_dims.split()]

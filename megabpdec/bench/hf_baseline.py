@@ -77,6 +77,8 @@ def compile_by_layer(model: Any) -> Any:
 
 def masked_lm_config(run: Run) -> Any:
     """The config of the run's encoder, with the class's own sparse prediction if it has that."""
+    if run.config.objective.detects:
+        raise UserError("transformers can't train by replaced-token detection. To compare, set objective.kind=mlm.")
     settings = to_hf_config(run.architecture, run.tokenizer, run.config.model.dropout)
     if settings["model_type"] not in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         raise UserError(f"transformers has no masked LM of type {settings['model_type']} to compare with.")

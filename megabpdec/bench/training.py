@@ -17,8 +17,8 @@ from megabpdec.bench.results import Row, Side, Work, Worker, attempt, compare, s
 from megabpdec.bench.workload import Workload, build_batch, micro_batch_samples
 from megabpdec.distributed.context import DistContext, init_distributed
 from megabpdec.engine.hardware import matmul_rate
+from megabpdec.model.detection import build_model
 from megabpdec.model.flops import flops_per_token
-from megabpdec.model.model import Model
 from megabpdec.objectives.batch import Capacity
 from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.training.dataloader import ALIGNMENT, StepData
@@ -176,7 +176,7 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
 def activation_bytes(run: Run, attend: Attend, device: torch.device, dtype: torch.dtype, compiled: bool = False) -> int:
     """The peak memory of one micro-batch's forward and backward pass, with the whole model on one rank."""
     config = run.config
-    model = Model(run.architecture, attend, config.model.dropout, config.run.seed, config.train.recompute)
+    model = build_model(run.architecture, attend, config.model.dropout, config.run.seed, config.train.recompute)
     for name, parameter in model.named_weights():
         torch.utils.swap_tensors(parameter, nn.Parameter(run.start.weights(name).to(dtype)))
     model.to(device)

@@ -25,7 +25,7 @@ from megabpdec.distributed.context import DistContext, init_distributed
 from megabpdec.distributed.parallel_dims import check_parallel_dims
 from megabpdec.engine.hardware import AttentionKernel, choose_compilation, choose_kernel, choose_precision
 from megabpdec.errors import UserError
-from megabpdec.model.families import FAMILIES, choose_hf_type
+from megabpdec.model.families import FAMILIES, Family, choose_hf_type
 from megabpdec.model.layers import DTYPES
 from megabpdec.objectives.batch import Batch, Capacity
 from megabpdec.preprocess.writer import write_dataset
@@ -123,7 +123,7 @@ class Workload:
         source = None if model.init_from == REQUIRED else open_init_from(model, self.dist_ctx)
         if source and source.tokenizer:
             return source.tokenizer
-        return make_synthetic_tokenizer(self.folder / "tokenizer", FAMILIES[choose_hf_type(model)].usual_vocab_size)
+        return make_synthetic_tokenizer(self.folder / "tokenizer", FAMILIES[choose_hf_type(model)])
 
 
 def run_suites(suites: list[str], preset: str, overrides: list[str], output: Path | None, **options: Any) -> Report:
@@ -192,14 +192,17 @@ def build_batch(run: Run, samples: range, capacity: Capacity = ALIGNED) -> Batch
     return run.objective(run.train_data.read(np.array(samples)), capacity)
 
 
-def make_synthetic_tokenizer(folder: Path, vocab_size: int = FAMILIES["bert"].usual_vocab_size) -> Tokenizer:
-    """A WordPiece tokenizer in which one piece in five continues a word, as in BERT's.
+def make_synthetic_tokenizer(folder: Path, family: Family = FAMILIES["bert"]) -> Tokenizer:
+    """A WordPiece tokenizer of the family's usual size, in which one piece in five continues a word, as in BERT's.
 
     Special tokens come last, so that a file of zeros is ordinary text.
     """
     added = [*(f"<extra_id_{index}>" for index in range(SYNTHETIC_SENTINELS)), *BERT_ROLES.values()]
-    pieces = [f"{'##' * (index % 5 == 4)}{index}" for index in range(vocab_size - len(added))]
-    vocabulary = {piece: index for index, piece in enumerate([*pieces, *added])}
+    pieces = [f"{'##' * (index % 5 == 4)}{index}" for index in range(family.usual_vocab_size - len(added))]
+    pieces += added
+    if family.positions_follow_pad:  # RoBERTa and MPNet pad with the id 1, and count positions from there
+        pieces.insert(1, pieces.pop(pieces.index(BERT_ROLES["pad_token"])))
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
     backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token=BERT_ROLES["unk_token"]))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
     backend.decoder = tokenizers.decoders.WordPiece()

@@ -9,6 +9,7 @@ import torch
 from megabpdec.bench import hf_baseline, kernels
 from megabpdec.bench.hf_baseline import HFTrainer, sequences_of
 from megabpdec.bench.kernels import AttentionJob
+from megabpdec.bench.training import bench_memory
 from megabpdec.bench.window import bench_window
 from megabpdec.bench.workload import build_batch, micro_batch_samples
 from megabpdec.model.init import shapes
@@ -71,11 +72,15 @@ def test_synthetic_text_fills_samples_so_that_the_peer_needs_no_mask(workload, m
         ("model.family=eurobert model.kv_heads=1", "SDPA"),
         ("model.family=ultrabert model.layers=3 model.window=8", "SDPA"),
         ("model.family=albert model.layers=2 model.embedding_size=16", "SDPA"),
+        ("model.family=deberta model.layers=2", "eager"),
+        ("model.family=electra model.embedding_size=16", "SDPA"),
+        ("model.family=mpnet data.train=null", "eager"),
     ],
 )
 def test_the_peer_has_our_encoder_and_the_first_attention_that_runs(workload, monkeypatch, settings, how):
     monkeypatch.setattr(hf_baseline, "window_kernels", lambda device: ["paper_and_pencil"])
-    run = workload.run(*settings.split())
+    workload = replace(workload, overrides=[*workload.overrides, *settings.split()])
+    run = workload.run()
     peer = HFTrainer(workload, run)
     weights = sum(shape.numel() for shape in shapes(run.architecture.encoder_only()).values())
     assert peer.how == how and sum(weight.numel() for weight in peer.model.parameters()) == weights
@@ -85,7 +90,7 @@ def test_the_peer_has_our_encoder_and_the_first_attention_that_runs(workload, mo
     assert peer.step(1)["tokens"] > 0
 
 
-@pytest.mark.parametrize("family", ["bert", "modern"])
+@pytest.mark.parametrize("family", ["deberta", "modern"])
 def test_the_sparse_peer_has_the_same_loss_and_gradients_from_only_the_targets_logits(workload, family):
     run, results, rows = workload.run(f"model.family={family}"), [], []
     for sparse in (False, True):
@@ -97,6 +102,21 @@ def test_the_sparse_peer_has_the_same_loss_and_gradients_from_only_the_targets_l
         results.append([loss, *torch.autograd.grad(loss, list(peer.model.parameters()))])
     torch.testing.assert_close(*results)
     assert rows[1] == (batch["labels"] >= 0).sum() and peer.how.endswith("sparse prediction")
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ("objective.kind=rtd", "can't train by replaced-token detection"),
+        (
+            "model.family=t5 decoder.kind=cross objective.kind=prefix data.format=full-sentences",
+            "no masked LM of type t5",
+        ),
+    ],
+)
+def test_a_model_that_transformers_cannot_pretrain_is_measured_alone(workload, settings, cause):
+    ours, *peers = bench_memory(replace(workload, overrides=[*workload.overrides, *settings.split()]))
+    assert ours["peak_mb"] > 0 and all(peer["status"] == "unavailable" and cause in peer["cause"] for peer in peers)
 
 
 @pytest.mark.slow
