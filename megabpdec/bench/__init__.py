@@ -9,6 +9,7 @@ SUITES = {
     "training": ("training", "bench_training"),
     "attention": ("kernels", "bench_attention"),
     "window": ("window", "bench_window"),
+    "relative": ("relative", "bench_relative"),
     "pointwise": ("kernels", "bench_pointwise"),
     "masking": ("hf_baseline", "bench_masking"),
     "memory": ("training", "bench_memory"),

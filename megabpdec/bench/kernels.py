@@ -53,8 +53,8 @@ class AttentionJob(NamedTuple):
 class AttentionCalls(NamedTuple):
     """The calls of one kernel that together compute a job."""
 
-    attend: Callable[[Tensor, Tensor, Tensor], Tensor]
-    inputs: list[list[Tensor]]  # the query, key and value of each call
+    attend: Callable[..., Tensor]
+    inputs: list[list[Tensor]]  # the query, key and value of each call, and any relative tables
     repack: Callable[[list[Tensor]], Tensor] = torch.cat  # joins the calls' outputs in the job's layout
 
 
@@ -117,7 +117,7 @@ def dense_mask(job: AttentionJob, backend: SDPBackend | None = None) -> Attentio
     if job.radius is not None:
         is_hidden = is_hidden | ~job.is_near(slots[:, None], slots)
     mask = job.query.new_zeros(len(job.lengths), 1, max_seqlen, max_seqlen).masked_fill(is_hidden, -torch.inf)
-    return _padded(job, _sdpa(job, backend, mask))
+    return padded(job, _sdpa(job, backend, mask))
 
 
 def by_shape(job: AttentionJob, backend: SDPBackend | None = None) -> AttentionCalls:
@@ -152,16 +152,16 @@ def in_blocks(job: AttentionJob) -> AttentionCalls:
 
     def cut(values: Tensor, margin: int) -> Tensor:
         """From [sequences, heads, tokens, size] to [sequences x blocks, heads, BLOCK + 2 margins, size]."""
-        padded = F.pad(values.transpose(1, 2), (0, 0, 0, 0, margin, margin + filler))
+        widened = F.pad(values.transpose(1, 2), (0, 0, 0, 0, margin, margin + filler))
         slots = (starts + offsets[: BLOCK + 2 * margin]).flatten()
-        blocks = padded.index_select(1, slots) if margin else padded
-        return blocks.reshape(len(sees), -1, *padded.shape[2:]).transpose(1, 2)
+        blocks = widened.index_select(1, slots) if margin else widened
+        return blocks.reshape(len(sees), -1, *widened.shape[2:]).transpose(1, 2)
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         attended = sdpa(cut(query, 0), cut(key, radius), cut(value, radius)).transpose(1, 2)
         return attended.reshape(len(query), -1, *attended.shape[2:])[:, :max_seqlen].transpose(1, 2)
 
-    return _padded(job, attend)
+    return padded(job, attend)
 
 
 def flash(job: AttentionJob) -> AttentionCalls:
@@ -189,7 +189,7 @@ def flex(job: AttentionJob) -> AttentionCalls:
 
     mask = create_block_mask(sees, len(visible), None, max_seqlen, max_seqlen, device=visible.device)
     compiled = torch.compile(flex_attention, dynamic=False)
-    return _padded(job, partial(compiled, block_mask=mask))
+    return padded(job, partial(compiled, block_mask=mask))
 
 
 def _sdpa(job: AttentionJob, backend: SDPBackend | None, mask: Tensor | None = None) -> Callable[..., Tensor]:
@@ -203,7 +203,7 @@ def _sdpa(job: AttentionJob, backend: SDPBackend | None, mask: Tensor | None = N
     return attend
 
 
-def _padded(job: AttentionJob, attend: Callable[..., Tensor]) -> AttentionCalls:
+def padded(job: AttentionJob, attend: Callable[..., Tensor]) -> AttentionCalls:
     inputs = [pad_sequence(list(tensor.split(job.lengths)), batch_first=True).transpose(1, 2) for tensor in job[:3]]
     is_real = torch.arange(max(job.lengths)) < torch.tensor(job.lengths)[:, None]
     return AttentionCalls(attend, [inputs], lambda outputs: outputs[0].transpose(1, 2)[is_real])

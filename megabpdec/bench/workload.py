@@ -138,6 +138,10 @@ def run_suites(suites: list[str], preset: str, overrides: list[str], output: Pat
             _check_suites_for_objective(suites)
         if "window" in suites and not run.architecture.window:
             raise UserError("`bench window` needs a local layer. Add --config modernbert-base, or set model.window.")
+        if "relative" in suites and not run.architecture.relative_terms:
+            raise UserError(
+                "`bench relative` needs relative terms. Add --config deberta-v3-base-mlm, or set model.relative_terms."
+            )
         settings = {
             "config": " ".join([preset, *overrides]),
             "text": workload.config.data.train or "synthetic",
@@ -173,7 +177,7 @@ def run_suites(suites: list[str], preset: str, overrides: list[str], output: Pat
 def _check_suites_for_objective(suites: list[str]) -> None:
     """For an objective other than masked language modelling, which is all that the peers implement."""
     for suite in suites:
-        if suite in ("attention", "window", "pointwise"):
+        if suite in ("attention", "window", "relative", "pointwise"):
             raise UserError(f"`bench {suite}` supports only masked LM. Remove the objective's settings.")
     if {"training", "masking", "memory"} & set(suites):
         log.warning("Every side but `ours` does masked language modelling, whatever the objective.")

@@ -107,7 +107,7 @@ def _check_masking() -> Row:
 def _check_attention(kernel: str, device: torch.device) -> Row:
     from megabpdec.engine.hardware import choose_precision
     from megabpdec.model.layers import DTYPES
-    from megabpdec_kernels.attention.check import check_attention
+    from megabpdec_kernels.attention.check import TABLES, check_attention
     from megabpdec_kernels.attention.cpu_attention import cpu_attention
     from megabpdec_kernels.attention.torch_attention import torch_attention
     from megabpdec_kernels.instruction_sets import INSTRUCTION_SETS
@@ -121,8 +121,10 @@ def _check_attention(kernel: str, device: torch.device) -> Row:
         if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
             raise Skip("there is no GPU")
         builds = {str(device): (import_module("megabpdec_kernels.attention.triton_attention").triton_attention, dtype)}
+    # The reference's time for relative terms grows with the head size.
+    variants = [(64, 0, ()), (64, DROPOUT, ()), (16, DROPOUT, tuple(TABLES))]
     errors = {
-        name: max(check_attention(build, 64, dtype, device, rate, windows=True) for rate in (0, DROPOUT))
+        name: max(check_attention(build, size, dtype, device, rate, True, terms) for size, rate, terms in variants)
         for name, (build, dtype) in builds.items()
     }
     return {"detail": "from the reference: " + ", ".join(f"{error:.0e} ({name})" for name, error in errors.items())}

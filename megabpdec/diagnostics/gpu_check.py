@@ -53,6 +53,7 @@ TARGETS = [
     Target("modernbert-base over transformers, at 1,024", "modernbert-base: training", 1, "ratio", at_least=1.5),
     Target("modernbert-base over transformers, at 4,096", "modernbert-4096: training", 1, "ratio", at_least=2),
     Target("modernbert-base, tokens/s at 1,024", "modernbert-base: training", 0, "tokens_per_s", 450_000, gpu="H100"),
+    Target("deberta-v3-base over transformers, at 512", "deberta-v3-base: training", 1, "ratio", at_least=2),
 ]
 
 
@@ -78,6 +79,8 @@ def stages(overrides: list[str], tests: Path) -> list[list[Part]]:
     short_run, beside_peer = f"soundness train.compile=true {ragged}", "training --sides ours,compiled"
     at_1024 = modernbert(f"{beside_peer} train.global_batch=256", 1024, 64)
     at_4096 = modernbert(f"{beside_peer} train.global_batch=64", 4096, 64)
+    resume = "resume --config tiny model.heads=2 model.dropout=0.1"
+    deberta = "--config deberta-v3-base-mlm"
     return [
         [Part("kernels", bench(f"attention {large_batch}"), 160)],  # these two first, to time tiles on an idle GPU
         [Part("window", modernbert("window", 1024, 256), 150, is_required=False)],
@@ -85,11 +88,24 @@ def stages(overrides: list[str], tests: Path) -> list[list[Part]]:
             Part("doctor", ["megabpdec", "doctor"], 120),
             Part("short run", bench(short_run), 200),
             Part("windowed run", modernbert(f"{short_run} model.layers=3 optimizer.lr=2e-4", 1024, 32), 260),
-            Part("train", bench("resume --config tiny model.family=bert model.heads=2 model.dropout=0.1"), 260),
-            Part("kernel tests", kernel_tests, 200),
+            Part("train", bench(f"{resume} model.family=bert"), 260),
+            Part("kernel tests", kernel_tests, 260),
+        ],
+        [Part("relative", bench(f"relative {deberta} {batch}"), 150, is_required=False)],  # it times its own tiles
+        [
+            Part("relative run", bench(f"{short_run} model.family=deberta model.layers=3"), 260, is_required=False),
+            Part("relative train", bench(f"{resume} model.family=deberta"), 260, is_required=False),
         ],
         [Part("modernbert-base", at_1024, 260, is_required=False)],
         [Part("bpdec-base", bench(f"{beside_peer} {batch}"), 260, is_required=False)],
+        [
+            Part(
+                "deberta-v3-base",
+                bench(f"{beside_peer} {deberta} train.global_batch=256 {batch}"),
+                260,
+                is_required=False,
+            )
+        ],
         [Part("modernbert-4096", at_4096, 260, is_required=False)],
         [Part("bpdec-large", bench(f"training --config bpdec-large --sides ours {batch}"), 150, is_required=False)],
         [Part("pointwise", bench(f"pointwise {large_batch}"), 100, is_required=False)],

@@ -9,6 +9,7 @@ import torch
 from megabpdec.bench import hf_baseline, kernels
 from megabpdec.bench.hf_baseline import HFTrainer, sequences_of
 from megabpdec.bench.kernels import AttentionJob
+from megabpdec.bench.relative import bench_relative
 from megabpdec.bench.training import bench_memory
 from megabpdec.bench.window import bench_window
 from megabpdec.bench.workload import build_batch, micro_batch_samples
@@ -202,3 +203,16 @@ def test_both_forms_of_each_chain_compute_the_same(workload, family):
     for chain in [*chains, kernels.head_chain(run.architecture, batch, is_compiled=False)]:
         inputs = [torch.randn(shape) for shape in chain.shapes]
         torch.testing.assert_close(chain.ours(*inputs), chain.plain(*inputs), rtol=1e-4, atol=1e-4, msg=chain.name)
+
+
+def test_the_relative_suite_times_a_peer_that_has_matched_our_output(workload):
+    settings = [
+        "model.family=deberta",
+        "model.relative_terms=[bias,c2p,p2c]",
+        "model.export_as=none",
+        "model.dropout=0",
+    ]
+    rows = bench_relative(replace(workload, overrides=[*workload.overrides, *settings]))
+    assert {row["side"]: row["status"] for row in rows} == dict.fromkeys(
+        ["ours", "ours (no terms)", "sdpa (dense terms)"], "ok"
+    )

@@ -3,10 +3,12 @@
 Compiled kernels don't pass through here, so a mirrored run must be eager.
 """
 
+from itertools import compress
+
 import torch
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from tests.cuda.standin import LIBRARY
 
@@ -24,7 +26,12 @@ def mirror():
     LIBRARY.standin_keep_values()
     _Mirror().__enter__()
     launch = module.triton_attention
-    module.triton_attention = lambda *arguments: _Attention.apply(launch, *arguments)
+
+    def attend(*arguments):
+        leaves, structure = tree_flatten(arguments)
+        return _Attention.apply(launch, structure, *leaves)
+
+    module.triton_attention = attend
 
 
 def on_host(value):
@@ -91,19 +98,22 @@ class _Attention(torch.autograd.Function):
     """Launches the Triton kernels, forward and backward, and gives the results of the C++ ones."""
 
     @staticmethod
-    def forward(ctx, launch, query, key, value, packing, noise):
+    def forward(ctx, launch, structure, *leaves):
         from megabpdec_kernels.attention.cpu_attention import cpu_attention
 
-        ctx.inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
+        needed = ctx.needs_input_grad[2:]
+        leaves = [leaf.detach().requires_grad_() if need else leaf for leaf, need in zip(leaves, needed, strict=True)]
+        ctx.inputs, arguments = list(compress(leaves, needed)), tree_unflatten(leaves, structure)
         with torch.enable_grad():
-            ctx.launched = launch(*ctx.inputs, packing, noise)
-            ctx.computed = cpu_attention(*tree_map(_copied, (*ctx.inputs, packing, noise))).to(query.device)
+            ctx.launched = launch(*arguments)
+            ctx.computed = cpu_attention(*tree_map(_copied, arguments)).to(leaves[0].device)
         return ctx.computed.detach()
 
     @staticmethod
     def backward(ctx, gradient):
         torch.autograd.grad(ctx.launched, ctx.inputs, gradient)
-        return None, *torch.autograd.grad(ctx.computed, ctx.inputs, gradient), None, None
+        gradients = iter(torch.autograd.grad(ctx.computed, ctx.inputs, gradient))
+        return tuple(next(gradients) if need else None for need in ctx.needs_input_grad)
 
 
 def _copied(value):

@@ -1,4 +1,4 @@
-"""The attention wrapper's direct launches, the windowed kernels' registers, and a real run's tiles."""
+"""The attention wrapper's direct launches, the kernels' registers, and a real run's tiles."""
 
 import json
 import os
@@ -9,13 +9,18 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from megabpdec.training.run_dir import TILES_FILE
+from megabpdec_kernels.attention.fused.offline import Variant
 from tests.cuda.mirror import mirror
 from tests.cuda.probes import report
 from tests.cuda.standin import start_trace, stop_trace
-from tests.kernels.test_triton_compilation import assert_windowed_kernels_spill_nothing
+from tests.kernels.test_triton_compilation import (
+    assert_relative_kernels_hardly_spill,
+    assert_windowed_kernels_spill_nothing,
+)
 from tests.kernels.triton_compiler import compilers, shifted
 
 KERNELS = ["forward", "query_backward", "key_backward"]
+DEBERTA = ("c2p", "p2c")
 
 
 def in_a_process(function):
@@ -34,24 +39,24 @@ def launches_and_lookups():
 
     def compared(step, tiles):
         run(step, tiles)
-        query, _, _, varlen, seeds, _ = step.inputs
-        with torch.cuda.device_of(query):
-            features = seeds is None, varlen.window is None
-            ours = launch._COMPILED[step.name, tiles, query.get_device(), query.dtype, 64, *features]
-            agreements.append(ours is step.compile(tiles))
+        with torch.cuda.device_of(step.inputs.query):
+            agreements.append(launch._COMPILED[step.key(tiles)] is step.compile(tiles))
 
     launch.Launch.run = compared
-    for lengths, heads, rate, device, radius in [
-        ([1], 1, 0.1, 0, None),
-        ([16, 3, 99], 3, 0.5, 0, None),
-        ([5], 2, 0.1, 1, None),
-        ([16, 3, 99], 3, 0.5, 0, 1),
-        ([64], 2, 0.1, 0, 16),
+    for lengths, heads, rate, device, radius, terms in [
+        ([1], 1, 0.1, 0, None, ()),
+        ([16, 3, 99], 3, 0.5, 0, None, ()),
+        ([5], 2, 0.1, 1, None, ()),
+        ([1], 1, 0.1, 0, None, DEBERTA),
+        ([16, 3, 99], 3, 0.5, 0, None, DEBERTA),
+        ([5], 2, 0.1, 0, None, ("bias",)),
+        ([16, 3, 99], 3, 0.5, 0, 1, ()),
+        ([64], 2, 0.1, 0, 16, ()),
     ]:
         sequences = [Visibility(length, [length] * length) for length in lengths]
-        case = make_case(sequences, 64, torch.bfloat16, torch.device("cuda", device), rate, heads, radius)
-        varlen = tree_map_only(torch.Tensor, shifted, case.varlen)
-        run_case(triton_attention, case._replace(query=shifted(case.query), varlen=varlen))
+        case = make_case(sequences, 64, torch.bfloat16, torch.device("cuda", device), rate, heads, radius, terms)
+        varlen, relative = tree_map_only(torch.Tensor, shifted, (case.varlen, case.relative))
+        run_case(triton_attention, case._replace(query=shifted(case.query), varlen=varlen, relative=relative))
     launch.Launch.run = run
 
     @fuse
@@ -69,7 +74,7 @@ def launches_and_lookups():
 
 def test_a_call_launches_the_kernel_that_triton_would_and_nothing_else():
     agreements, events = in_a_process(launches_and_lookups)
-    assert len(agreements) >= 15 and all(agreements)
+    assert len(agreements) >= 27 and all(agreements)
     assert [event.name for event in events] == KERNELS
 
 
@@ -77,6 +82,12 @@ def test_windowed_kernels_spill_nothing():
     with compilers(1) as pool:
         for architecture in (80, 90, 100):
             assert_windowed_kernels_spill_nothing(pool, architecture, torch.bfloat16, 64, dropout=False)
+
+
+def test_debertas_kernels_hardly_spill():
+    with compilers(1) as pool:
+        for architecture in (80, 90, 100):
+            assert_relative_kernels_hardly_spill(pool, Variant(architecture, torch.bfloat16, 64, True, terms=DEBERTA))
 
 
 def with_a_winner(cache):

@@ -52,6 +52,18 @@ def test_local_layers_keep_to_the_same_limits(tmp_path):
     assert counts.synchronisations <= 1
 
 
+def test_a_compiled_deberta_with_its_generator_never_waits_in_a_pass(toy):
+    model = "model.family=deberta model.layers=1 model.heads=1 model.dropout=0.1 objective.kind=rtd decoder.layers=0"
+    settings = f"{model} train.precision=bf16 train.compile=true train.steps=20 train.validate_every=20"
+    run = toy.on_cuda(settings, probes=[*WITHOUT_VALUES, trace_one_step])
+    assert "with relative terms" in run.outcome.stderr and "torch.compile is on" in run.outcome.stderr
+    events = events_in(run.reports[0])
+    names = [event.name for event in events]
+    assert names.count("terms_backward") == names.count("forward") >= 2
+    assert not [name for name in names if "atomic" in name or "embedding_backward_feature" in name]
+    assert count(events).synchronisations <= 1  # for the step's metrics
+
+
 def test_no_gradient_of_an_embedding_is_added_with_atomics(step):
     assert any("compute_grad_weight" in name for name in step.kernels)
     assert not [name for name in step.kernels if "atomic" in name or "embedding_backward_feature" in name]

@@ -70,7 +70,7 @@ def test_targets_are_judged_only_where_they_were_measured(gpu, speed, met):
         "modernbert-4096: training": [{"status": "failed"}],
     }
     rows = [target_row(target, {"machine": {"gpus": [gpu]}, "results": results}) for target in TARGETS]
-    assert [row.get("met") for row in rows] == [False, True, None, met]
+    assert [row.get("met") for row in rows] == [False, True, None, met, None]
     assert {row["status"] for row in rows} == {"ok", "skipped"}
 
 
@@ -84,11 +84,11 @@ def test_every_training_part_has_micro_batches_of_equally_many_tokens(overrides,
     assert {target.table.partition(":")[0] for target in TARGETS} <= {part.name for part in parts}
 
 
-def test_the_required_parts_have_their_whole_time_by_default_and_all_parts_in_30_minutes():
+def test_the_required_parts_have_their_whole_time_by_default_and_all_parts_in_40_minutes():
     plan = stages([], ROOT)
     ends = list(accumulate(max(part.seconds for part in stage) for stage in plan))
     assert max(end for end, stage in zip(ends, plan, strict=True) if stage[0].is_required) <= 9.5 * 60
-    assert ends[-1] <= 30 * 60
+    assert ends[-1] <= 40 * 60
 
 
 @pytest.mark.slow
@@ -102,19 +102,27 @@ def test_gpu_check_runs_whole_on_a_cpu(manual, tmp_path):
     assert outcome.codes == [0] and report["finished"], f"{outcome.stdout}\n{report['logs']}"
 
     results = report["results"]
-    assert ["met" in row for row in results.pop("targets")] == [True, True, False, False]
+    assert ["met" in row for row in results.pop("targets")] == [True, True, False, False, False]
     others = [(title, row["status"]) for title, rows in results.items() for row in rows if row["status"] != "ok"]
-    assert others == [("windowed run: soundness", "skipped")] and len(results["parts"]) == 9
+    assert others == [("windowed run: soundness", "skipped")] and len(results["parts"]) == 10
     assert statuses(results["windowed run: soundness"], "check")["no recompilation"] == "ok"
     assert results["doctor: checks"][-1]["detail"].endswith("ranks: 2")
     assert [row["side"] for row in results["modernbert-base: training"]] == ["ours", "tuned"]
-    assert {"kernels: attention", "window: window", "pointwise: pointwise", "memory: memory"} < set(results)
+    assert {
+        "kernels: attention",
+        "window: window",
+        "relative: relative",
+        "pointwise: pointwise",
+        "memory: memory",
+    } < set(results)
 
 
 def allow_for_a_slow_machine():
     from megabpdec.diagnostics import gpu_check
 
-    alike = ("short run", "bpdec-base", "bpdec-large", "modernbert-4096")  # the same suites as others, so left out
+    # The same suites as others, so left out.
+    alike = ("short run", "relative run", "relative train", "bpdec-base", "bpdec-large", "deberta-v3-base")
+    alike += ("modernbert-4096",)
 
     def eased(part):  # compiling the peer would take a minute, and tests/bench covers it
         arguments = [word.replace("ours,compiled", "ours,tuned") for word in part.arguments]

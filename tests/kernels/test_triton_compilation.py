@@ -3,12 +3,15 @@ from itertools import cycle
 import pytest
 import torch
 
+from megabpdec_kernels.attention.check import TABLES
 from megabpdec_kernels.attention.fused.offline import Variant, measure
 from megabpdec_kernels.attention.fused.tiles import WIDTHS, Tiling
+from tests.jobs import rare
 from tests.kernels.triton_compiler import compilers, count_kernels_for_varied_batches
 
 # An A100 has 163 KB, but shares its tiles with the consumer cards.
 SHARED_KB = {80: 99, 86: 99, 89: 99, 90: 227, 100: 227}
+MAX_RELATIVE_SPILL = 64  # bytes for each thread
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +21,7 @@ def compiler():
 
 
 def assert_usable(variant, kernels):
-    assert tuple(kernels) == Tiling._fields
+    assert tuple(kernels) == Tiling._fields + ("terms_backward",) * bool(variant.terms)
     for name, figures in kernels.items():
         assert figures.shared_bytes <= SHARED_KB[variant.architecture] * 1024, (variant, name)
         assert not figures.serialised, (variant, name)
@@ -54,9 +57,44 @@ def test_windowed_kernels_spill_nothing(compiler, architecture):
         assert_windowed_kernels_spill_nothing(compiler, architecture, *variant)
 
 
-@pytest.mark.parametrize("radius", [None, pytest.param(3, marks=pytest.mark.slow)])
-def test_batch_shape_rate_and_alignment_never_recompile(compiler, radius):
-    assert compiler.submit(count_kernels_for_varied_batches, radius).result() == len(Tiling._fields)
+def assert_relative_kernels_hardly_spill(compiler, variant):
+    kernels = compiler.submit(measure, variant).result()
+    assert_usable(variant, kernels)
+    assert max(figures.spilled_bytes for figures in kernels.values()) <= MAX_RELATIVE_SPILL, variant
+    assert kernels["terms_backward"].atomic_types == {"integer"}, "the order of sums of floats would change the result"
+    assert not any(kernels[name].atomic_types for name in Tiling._fields)
+
+
+@pytest.mark.parametrize("architecture", [rare(80), pytest.param(90, marks=pytest.mark.slow), rare(100)])
+def test_debertas_kernels_hardly_spill(compiler, architecture):
+    """tests/cuda has all three on the oldest Triton."""
+    assert_relative_kernels_hardly_spill(
+        compiler, Variant(architecture, torch.bfloat16, 64, True, terms=("c2p", "p2c"))
+    )
+
+
+@pytest.mark.parametrize("architecture", [rare(80), rare(90), rare(100)])
+def test_other_relative_kernels_hardly_spill(compiler, architecture):
+    """T5's, and those that need the most registers."""
+    for variant in [
+        Variant(architecture, torch.bfloat16, 64, True, terms=("bias",)),
+        Variant(architecture, torch.float16, 128, True, True, tuple(TABLES)),
+        Variant(architecture, torch.float32, 128, True, False, tuple(TABLES)),
+    ]:
+        assert_relative_kernels_hardly_spill(compiler, variant)
+
+
+@pytest.mark.parametrize(
+    ("radius", "terms"),
+    [
+        (None, ()),
+        pytest.param(3, (), marks=pytest.mark.slow),
+        pytest.param(None, ("bias", "p2c"), marks=pytest.mark.slow),
+    ],
+)
+def test_batch_shape_rate_and_alignment_never_recompile(compiler, radius, terms):
+    kernels = compiler.submit(count_kernels_for_varied_batches, radius, terms).result()
+    assert kernels == len(Tiling._fields) + bool(terms)
 
 
 @pytest.mark.slow

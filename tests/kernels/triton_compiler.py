@@ -20,18 +20,23 @@ def compilers(count):
         yield pool
 
 
-def count_kernels_for_varied_batches(radius):
+def count_kernels_for_varied_batches(radius, terms=()):
     """Sizes, rates and addresses on each side of what Triton specialises on: being 1, dividing by 16, and 32 bits."""
     hashes = set()
     for length, heads, rate in [(1, 1, 0.1), (16, 2, 0.5), (17, 3, 0.5 + 2**-32), (1024, 16, 0.25)]:
         sequences = [Visibility(length, [length] * length)]
-        case = make_case(sequences, 64, torch.bfloat16, torch.device("cpu"), rate, heads, radius)
+        case = make_case(
+            sequences, 64, torch.bfloat16, torch.device("cpu"), rate, heads, radius, terms, reach=max(length, 4)
+        )
         misaligned = case._replace(
             query=shifted(case.query),
             key=case.key[:1].as_strided(case.key[:1].shape, (2**31, 64, 1)),
             varlen=tree_map_only(torch.Tensor, shifted, case.varlen),
             seeds=case.seeds._replace(token_seeds=shifted(case.seeds.token_seeds)),
         )
+        if terms:  # reaches of 0 and 1 are among these
+            relative = case.relative._replace(buckets=case.relative.buckets[: 2 * heads - 1])
+            misaligned = misaligned._replace(relative=tree_map_only(torch.Tensor, shifted, relative))
         hashes |= {kernel.hash for each in (case, misaligned) for kernel in compile_case(each, 90).values()}
     return len(hashes)
 

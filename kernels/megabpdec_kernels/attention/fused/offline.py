@@ -39,6 +39,7 @@ class Figures(NamedTuple):
     loop_instructions: list[int]  # of each loop over tiles, in the source's order
     tensor_core_opcodes: set[str]
     serialised: bool  # ptxas has put a fence before and a wait after every HGMMA
+    atomic_types: set[str]  # what it adds atomically: "integer", "float", both or neither
 
 
 class _OfflineDriver(NamedTuple):
@@ -99,4 +100,6 @@ def _figures(kernel: Any) -> Figures:
     lengths = [len(loop) for loop in loops if "MUFU" in loop]  # only loops over tiles exponentiate
     on_tensor_cores = {opcode for opcode in opcodes if opcode.endswith("MMA")}
     serialised = 0 < 2 * opcodes.count("HGMMA") <= opcodes.count("WARPGROUP")
-    return Figures(int(registers), int(stack), kernel.metadata.shared, lengths, on_tensor_cores, serialised)
+    atomics = re.findall(r"\b(?:atom|red)\.\S*add\S*", kernel.asm["ptx"])
+    types = {"float" if re.search(r"f(16|32|64)", atomic) else "integer" for atomic in atomics}
+    return Figures(int(registers), int(stack), kernel.metadata.shared, lengths, on_tensor_cores, serialised, types)
