@@ -206,13 +206,7 @@ def test_both_forms_of_each_chain_compute_the_same(workload, family):
 
 
 def test_the_relative_suite_times_a_peer_that_has_matched_our_output(workload):
-    settings = [
-        "model.family=deberta",
-        "model.relative_terms=[bias,c2p,p2c]",
-        "model.export_as=none",
-        "model.dropout=0",
-    ]
-    rows = bench_relative(replace(workload, overrides=[*workload.overrides, *settings]))
-    assert {row["side"]: row["status"] for row in rows} == dict.fromkeys(
-        ["ours", "ours (no terms)", "sdpa (dense terms)"], "ok"
-    )
+    settings = "model.family=deberta model.relative_terms=[bias,c2p,p2c] model.export_as=none model.dropout=0"
+    rows = bench_relative(replace(workload, overrides=[*workload.overrides, *settings.split()]))
+    assert [row["side"] for row in rows] == ["ours", "ours (no terms)", "sdpa (dense terms)"]
+    assert [row["status"] for row in rows] == ["ok"] * 3

@@ -14,7 +14,7 @@ MUON, STABLE_ADAMW = "optimizer.name=muon", "optimizer.name=stable_adamw"
 # One model with every property that changes what runs on the device, since each further model costs two more runs.
 MIXED = (
     "model.family=eurobert model.export_as=none model.kv_heads=1 model.window=22 model.layer_types=[local] "
-    "model.layers=2 model.layer_groups=1 model.embedding_size=10"
+    "model.layers=2 model.layer_groups=1 model.embedding_size=10 model.relative_terms=[bias,c2p,p2c]"
 )
 PHASES = (
     "train.steps=null train.initial_batch=4 train.batch_rampup=1 phases.a.train.steps=3 "
