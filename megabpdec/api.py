@@ -6,13 +6,17 @@ from os import PathLike
 from pathlib import Path
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from megabpdec.checkpoint.format import Checkpoint
 from megabpdec.checkpoint.manager import open_checkpoint
 from megabpdec.distributed.context import DistContext
+from megabpdec.model.architecture import Architecture
 from megabpdec.model.decoders import decoder_of
+from megabpdec.model.detection import GENERATOR, DetectorHead
+from megabpdec.model.init import Weights, with_whole_tables
 from megabpdec.model.model import Model
 from megabpdec.objectives.batch import NO_LABEL, Batch
 from megabpdec.objectives.builder import BatchBuilder
@@ -29,7 +33,10 @@ def load(
 
 
 class TrainedModel(nn.Module):
-    """A checkpoint's model, without dropout. It is in fp32 on the CPU until it is moved."""
+    """A checkpoint's model, without dropout. It is in fp32 on the CPU until it is moved.
+
+    In replaced-token detection, `encoder`, `encode` and `detect` are the discriminator's, and the rest the generator's.
+    """
 
     def __init__(
         self,
@@ -39,7 +46,11 @@ class TrainedModel(nn.Module):
     ) -> None:
         super().__init__()
         metadata = checkpoint.metadata
-        config, architecture = metadata.config, replace(metadata.architecture, custom_decoder=decoder)
+        config, whole = metadata.config, metadata.architecture
+        architecture, prefix = (
+            replace(whole.generator or whole, custom_decoder=decoder),
+            GENERATOR if whole.generator else "",
+        )
         self.tokenizer, self._max_positions = checkpoint.tokenizer, architecture.max_positions
         data = config.data.model_copy(update={"seq_len": architecture.max_positions})
         spec = ObjectiveSpec(config.objective, data, config.decoder, bool(architecture.window))
@@ -50,18 +61,21 @@ class TrainedModel(nn.Module):
         self._heads = architecture.lm_heads
         self._encoder_model = Model(replace(architecture.encoder_only(), lm_heads=self._heads), torch_attention)
         names = (self._full_model or self._encoder_model).full_shapes.keys()
-        if self._full_model and names != metadata.writers.keys():
+        stored = {name.removeprefix(prefix) for name in metadata.writers if name.startswith(prefix)}
+        if self._full_model and names != stored:
             raise ValueError(f"The weights of {decoder} don't have the same names as those in {checkpoint.path}")
         given = weights or {}
-        parameters = {name: nn.Parameter(given[name] if name in given else checkpoint.read(name)) for name in names}
+        read = with_whole_tables(lambda name: given[name] if name in given else checkpoint.read(name), whole)
+        parameters = {name: nn.Parameter(read(prefix + name)) for name in names}
         self._encoder_model.assign(parameters)
         if self._full_model:
             self._full_model.assign(parameters)
+        self._discriminator, self._detector = _discriminator(whole, read) if whole.generator else (None, None)
         self.eval()
 
     @property
     def encoder(self) -> list[nn.Module]:
-        return list((self._full_model or self._encoder_model).encoder.values())
+        return list((self._discriminator or self._full_model or self._encoder_model).encoder.values())
 
     @property
     def decoder(self) -> list[nn.Module]:
@@ -69,11 +83,21 @@ class TrainedModel(nn.Module):
 
     def encode(self, text: Example | ArrayLike) -> Tensor:
         """The encoder's output for each input: [inputs, hidden]. Given plain ids, every token sees every other."""
+        if self._discriminator and isinstance(text, Example):  # it has no hidden keys
+            text = text.inputs
         if not isinstance(text, Example):
             text = Example(text, [0] if self._is_seq2seq else np.full(np.shape(text), NO_LABEL))
         batch = self._batch(text)
         in_written_order = batch.positions[: batch.counts["inputs"]].argsort()
-        return self._encoder_model.run_layers(replace(batch, target_indices=in_written_order))["encoded"]
+        model = self._discriminator or self._encoder_model
+        return model.run_layers(replace(batch, target_indices=in_written_order))["encoded"]
+
+    def detect(self, ids: ArrayLike) -> Tensor:
+        """A discriminator's logit for each id, which is positive if that token seems replaced: [inputs]."""
+        if not self._detector:
+            raise ValueError("Only a run of objective.kind=rtd has a discriminator")
+        hidden = self.encode(ids)
+        return self._detector(hidden, torch.tensor([0, len(hidden)], device=hidden.device), len(hidden))
 
     def logits(self, example: Example, from_decoder: bool = True, head: str | None = None) -> Tensor:
         """The logits for each label that isn't -100, in written order: [labels, vocabulary].
@@ -102,3 +126,11 @@ class TrainedModel(nn.Module):
         if length_of(example) > self._max_positions:
             raise ValueError(f"This model reads at most {self._max_positions} tokens")
         return self._builder.from_example(example).to(next(self.parameters()).device)
+
+
+def _discriminator(architecture: Architecture, read: Weights) -> tuple[Model, DetectorHead]:
+    encoder, detector = Model(architecture.encoder_only(), torch_attention), DetectorHead(architecture)
+    encoder.head = None
+    encoder.assign({name: nn.Parameter(read(name)) for name, _ in encoder.named_weights()})
+    detector.load_state_dict({name: read(f"detector.{name}") for name in detector.state_dict()})
+    return encoder, detector

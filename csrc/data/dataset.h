@@ -28,12 +28,14 @@ struct Tokens {
 };
 
 struct SampleFormat {
-    int32_t cls, sep, pad;
+    int32_t cls, sep, pad;  // `cls` is negative if nothing opens a sequence, as in T5
     int64_t vocab_size;
     int64_t length;
     int64_t usable;  // the slots that may be filled
     int64_t reserved_per_document;  // slots that each document after the first leaves empty
     bool separate_documents;  // [CLS] a [SEP] [CLS] b [SEP] as two sequences, else [CLS] a [SEP] b [SEP] as one
+
+    bool has_cls() const { return cls >= 0; }
 };
 
 struct DatasetView {

@@ -71,8 +71,9 @@ void SpanCorruption::add(Batch& batch, const Context& context, const Samples& sa
         const Draws noise_cuts(context.seed, sequence.mask_seed, Purpose::span_length);
         const int32_t* end = sequence.ids + sequence.length;
         auto sentinel = sentinels.begin();
-        source.push_back(sequence.ids[0]);
-        for (const int32_t *text = sequence.ids + 1, *stop; text < end; text = stop + 1) {
+        const int32_t* first_text = sequence.ids + context.vocabulary.has_cls();
+        append(source, sequence.ids, first_text);
+        for (const int32_t *text = first_text, *stop; text < end; text = stop + 1) {
             stop = std::find(text, end, sep);
             const int length = stop - text, unused = sentinels.end() - sentinel;
             if (length > 1 && unused > 0) {
@@ -100,7 +101,7 @@ void CausalMasking::add(Batch& batch, const Context& context, const Samples& sam
     require(span_count_cdf.size() == sentinels.size() + 1, "need a sentinel for each span");
     std::vector<std::pair<int, int>> spans;
     add_rewritten(batch, context, samples, [&](const Sequence& sequence, Ids& source, Ids& continuation) {
-        const int length = sequence.length - 2;  // the spans leave [CLS] and the last [SEP] in place
+        const int length = sequence.length - 2;  // the spans leave the first token and the last [SEP] in place
         const double draw = Draws(context.seed, sequence.mask_seed, Purpose::count).uniform(sequence.slot);
         const int count = length > 0 ? std::upper_bound(span_count_cdf.begin(), span_count_cdf.end() - 1, draw) -
                                            span_count_cdf.begin()

@@ -54,12 +54,12 @@ void OrderedLayout::add_tokens(const std::vector<Token>& tokens, const Draws& to
             if (tokens[i].is_key) batch_.key_indices.push_back(first + i);
 }
 
-// The decoder starts from [CLS], and reads each label after it has predicted it.
+// The decoder reads each label after it has predicted it.
 void OrderedLayout::add_decoder_inputs(const Ids& continuation, int32_t key_limit, const Draws& token_seed,
                                        uint64_t counter) {
     const size_t count = continuation.size(), first = batch_.add_targets(count);
     for (size_t i = 0; i < count; ++i) {
-        batch_.target_ids[first + i] = i == 0 ? context_.vocabulary.cls_id : continuation[i - 1];
+        batch_.target_ids[first + i] = i == 0 ? context_.vocabulary.decoder_start_id() : continuation[i - 1];
         batch_.target_positions[first + i] = i;
         batch_.target_key_limits[first + i] = key_limit;
         batch_.labels[first + i] = continuation[i];

@@ -11,19 +11,20 @@ SampleReader::SampleReader(const DatasetView& dataset, const SampleFormat& forma
 std::vector<int64_t> SampleReader::index() const {
     dataset_.check();
     std::vector<int64_t> starts;
+    const int64_t frame = 1 + format_.has_cls();  // the special tokens around a sequence
     int64_t offset = 0, free_slots = 0;
     for (DocumentIterator next(dataset_.split, 0); next; ++next) {
         const int64_t document = *next;
         offset = dataset_.document_start(document);
         if (dataset_.document_start(document + 1) > offset)
-            free_slots -= format_.reserved_per_document + (format_.separate_documents ? 2 : 1);
+            free_slots -= format_.reserved_per_document + (format_.separate_documents ? frame : 1);
         for (int64_t s = dataset_.boundaries[document]; s < dataset_.boundaries[document + 1]; ++s) {
             int64_t left = dataset_.lengths[s];
-            if (left <= format_.usable - 2 && left > std::max<int64_t>(free_slots, 0)) free_slots = 0;
+            if (left <= format_.usable - frame && left > std::max<int64_t>(free_slots, 0)) free_slots = 0;
             while (left > 0) {
                 if (free_slots <= 0) {
                     starts.insert(starts.end(), {offset, document});
-                    free_slots = format_.usable - 2;
+                    free_slots = format_.usable - frame;
                 }
                 const int64_t taken = std::min(left, free_slots);
                 left -= taken, free_slots -= taken, offset += taken;
@@ -50,11 +51,12 @@ void SampleReader::read(const SampleRange& sample, int32_t* ids, int32_t* positi
         offset = std::clamp(dataset_.document_start(*document), offset, end);
         const int64_t stop = std::clamp(dataset_.document_start(*document + 1), offset, end);
         const bool opens_sequence = used == 0 || format_.separate_documents;
-        int32_t* first = ids + std::min(used + opens_sequence, format_.length);
+        const bool adds_cls = opens_sequence && format_.has_cls();
+        int32_t* first = ids + std::min(used + adds_cls, format_.length);
         int32_t* after = dataset_.copy(offset, stop, format_, first, ids + format_.length - 1);
         offset = stop;
         if (after == first) continue;
-        if (opens_sequence) ids[used] = format_.cls;
+        if (adds_cls) ids[used] = format_.cls;
         *after++ = format_.sep;
         std::iota(positions + used, positions + (after - ids), static_cast<int32_t>(opens_sequence ? 0 : used));
         used = after - ids;

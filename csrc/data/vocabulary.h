@@ -8,7 +8,7 @@
 #include "require.h"
 
 struct Vocabulary {
-    int32_t mask_id, pad_id, cls_id, sep_id;
+    int32_t mask_id, pad_id, cls_id, sep_id;  // `cls_id` is negative if nothing opens a sequence, as in T5
     std::vector<uint8_t> is_special;
     // Where words break, as megabpdec/objectives/words.py explains. Empty if no objective masks words.
     std::vector<uint8_t> heads, tails;
@@ -23,6 +23,8 @@ struct Vocabulary {
         require(!ordinary_ids.empty(), "the vocabulary holds only special tokens");
     }
 
+    bool has_cls() const { return cls_id >= 0; }
+    int32_t decoder_start_id() const { return has_cls() ? cls_id : pad_id; }
     bool knows_words() const { return heads.size() == is_special.size() && tails.size() == is_special.size(); }
 
     void check_ids(const int32_t* ids, int count) const {

@@ -31,6 +31,9 @@ def export(
     format: Annotated[Literal["hf", "megatron"], Option(help="Hugging Face's format, or Megatron-LM's.")] = "hf",
     dtype: Annotated[Literal["fp32", "bf16", "fp16"], Option(help="Precision of the exported weights.")] = "fp32",
     with_decoder: Annotated[bool, Option("--with-decoder", help="For hf: add decoder.safetensors.")] = False,
+    with_generator: Annotated[
+        bool, Option("--with-generator", help="For hf: add generator/, the generator of replaced-token detection.")
+    ] = False,
     as_encoder: Annotated[
         bool, Option("--as-encoder", help="For hf: export a masked LM even if the model could generate text.")
     ] = False,
@@ -43,8 +46,9 @@ def export(
         raise UserError("--step and --average both choose checkpoints. Give one of them.")
     if format == "hf" and tensor * pipeline > 1:
         raise UserError("--tensor and --pipeline apply only to Megatron checkpoints. Add --format megatron.")
-    if format == "megatron" and with_decoder:
-        raise UserError("Megatron's BERT has no decoder. Leave out --with-decoder.")
+    for part, is_wanted in (("decoder", with_decoder), ("generator", with_generator)):
+        if format == "megatron" and is_wanted:
+            raise UserError(f"Megatron's BERT has no {part}. Leave out --with-{part}.")
     if format == "megatron" and as_encoder:
         log.warning("--as-encoder has no effect: a Megatron checkpoint always holds the encoder.")
     from megabpdec.convert.average import parse_step
@@ -55,7 +59,7 @@ def export(
     if format == "megatron":
         print_result(export_megatron(source, output, chosen, MegatronLayout(tensor, pipeline), dtype, average), as_json)
     else:
-        print_result(export(source, output, chosen, with_decoder, dtype, as_encoder, average), as_json)
+        print_result(export(source, output, chosen, with_decoder, dtype, as_encoder, average, with_generator), as_json)
 
 
 @commands.command("import", epilog=examples("megabpdec import google-bert/bert-base-uncased --output models/bert"))

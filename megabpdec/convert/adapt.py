@@ -10,13 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megabpdec.config import Config
+from megabpdec.config.phases import phases_of
 from megabpdec.convert.grow import grown
+from megabpdec.convert.hf.base import DECODER_START, is_seq2seq
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.data.added_tokens import extends, former_pieces, stand_in_id, without_added_tokens
 from megabpdec.data.blend import load_data_tokenizer, recorded_vocab_size
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.data.tokenizer_formats import ROLES
 from megabpdec.errors import UserError
+from megabpdec.model.architecture import Architecture
+from megabpdec.model.detection import GENERATOR
 from megabpdec.model.model import OUTPUT_MATRIX, WORD_EMBEDDINGS
 
 log = logging.getLogger(__name__)
@@ -34,6 +38,22 @@ def choose_tokenizer(config: Config, model: Pretrained | None) -> Tokenizer:
     except UserError:  # a plan needs no dataset, and a run reports this when it opens the data
         is_larger = False
     return load_data_tokenizer(config.data) if is_larger else model.tokenizer
+
+
+def with_inherited_decoder(config: Config, source: Architecture, layers: int | None = None) -> Config:
+    """A run that continues an encoder-decoder as one takes its decoder's depth, or else `layers` if it resumes."""
+    first = phases_of(config)[0].config
+    if not (config.model.init_from and is_seq2seq(source) and first.decoder.rules.is_seq2seq):
+        return config
+    if "decoder.layers" not in config.given:
+        config = config.updated("decoder", layers=source.decoder_layers if layers is None else layers)
+    wanted = phases_of(config)[0].config.decoder.layers
+    if layers is None and wanted != source.decoder_layers:
+        raise UserError(
+            f"decoder.layers is {wanted}, but the decoder of {config.model.init_from} has {source.decoder_layers}. "
+            "Remove decoder.layers. To train a new decoder, start from `megabpdec export --as-encoder` of that model."
+        )
+    return config
 
 
 def adapted(model: Pretrained, tokenizer: Tokenizer, config: Config) -> Pretrained:
@@ -54,6 +74,15 @@ def adapted(model: Pretrained, tokenizer: Tokenizer, config: Config) -> Pretrain
                 f"{model.name} was trained with the mask token {original.roles.get('mask_token')}, and data.tokenizer "
                 f"has {tokenizer.roles.get('mask_token')}. Leave out data.tokenizer."
             )
+    if is_seq2seq(model.architecture) and not config.decoder.rules.is_seq2seq:
+        model = replace(model, architecture=replace(model.architecture, decoder_kind="bpdec", decoder_layers=0))
+    start_id = model.provenance.hf_settings.get(DECODER_START, tokenizer.start_id)
+    is_as_released = not (model.checkpoint or config.model.new_tokenizer)
+    if is_seq2seq(model.architecture) and is_as_released and start_id != tokenizer.start_id:
+        log.warning(
+            f"The decoder of {model.name} starts from the id {start_id}. This run and its export start it from "
+            f"{tokenizer.start_id}, the tokenizer's [CLS] or padding, which it will have to learn."
+        )
     encoder, wanted = model.architecture, config.model.max_positions
     if not encoder.has_position_table:  # its length may also shrink
         model = with_positions(model, wanted or max(encoder.max_positions, config.data.seq_len), 0)
@@ -150,7 +179,8 @@ def with_positions(model: Pretrained, max_positions: int, offset: int) -> Pretra
     old = model.architecture
     positions = torch.arange(-offset, max_positions)
     rows = (torch.where(positions < 0, positions, positions % old.max_positions) + old.position_offset).clamp(min=0)
-    decoder_positions = f"encoder.{old.layers - 1}.decoder_positions.weight"
+    prefix, last = (GENERATOR, old.generator.layers - 1) if old.generator else ("", old.layers - 1)
+    decoder_positions = f"{prefix}encoder.{last}.decoder_positions.weight"
     edits = {
         "embeddings.positions.weight": lambda table: table[rows],
         decoder_positions: lambda table: table[torch.arange(max_positions) % len(table)],

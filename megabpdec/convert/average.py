@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megabpdec.checkpoint.format import Checkpoint
 from megabpdec.checkpoint.manager import CheckpointManager, is_checkpoint, is_run_or_checkpoint, open_checkpoint
+from megabpdec.convert.hf.extra_heads import DETECTOR
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
@@ -88,8 +89,8 @@ def averaged(models: Sequence[Pretrained], name: str) -> Pretrained:
         return _mean(model.read(tensor_name) for model in models)
 
     _require_same(models, _encoder_facts)
-    pair_head = newest.passthrough.keys() & pair_shapes(newest.architecture).keys()
-    means = {key: _mean(model.passthrough[key] for model in models) for key in pair_head}
+    heads = [key for key in newest.passthrough if key.startswith(("pair.", DETECTOR))]
+    means = {key: _mean(model.passthrough[key] for model in models) for key in heads}
     checkpoints = tuple(model.checkpoint for model in models if model.checkpoint)
     return replace(
         newest, name=name, read=read, passthrough=newest.passthrough | means, optimizer_state={}, averaged=checkpoints
@@ -107,7 +108,7 @@ def _encoder_facts(model: Pretrained) -> dict[str, object]:
 
 
 def _decoder_facts(model: Pretrained) -> dict[str, object]:
-    architecture = model.architecture
+    architecture = model.architecture.generator or model.architecture
     return {
         "decoder.layers": architecture.decoder_layers,
         "decoder.kind": model.checkpoint and model.checkpoint.metadata.config.decoder.kind,

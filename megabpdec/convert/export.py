@@ -14,9 +14,19 @@ import torch
 from megabpdec.convert.adapt import with_added_tokens, with_extended_tokenizer, with_original_tokenizer
 from megabpdec.convert.average import open_average, open_best
 from megabpdec.convert.hf.base import is_seq2seq
+from megabpdec.convert.hf.extra_heads import DETECTOR, detector_of
+from megabpdec.convert.hf.fit import with_fitting_class
 from megabpdec.convert.hf.model import GenerativeTask, generative_task, write_decoder, write_generative, write_hf
 from megabpdec.convert.megatron.checkpoint import MegatronLayout, write_megatron
-from megabpdec.convert.model_card import converted_card, encoder_card, encoder_notes, generative_card, generative_notes
+from megabpdec.convert.model_card import (
+    converted_card,
+    encoder_card,
+    encoder_notes,
+    generative_card,
+    generative_notes,
+    generator_card,
+    generator_notes,
+)
 from megabpdec.convert.pretrained import Pretrained, write_card
 from megabpdec.convert.sources import open_model
 from megabpdec.convert.verify import compare_encoders, compare_generative, measure_export
@@ -30,6 +40,7 @@ from megabpdec.utils.files import atomic, require_vacant
 
 log = logging.getLogger(__name__)
 
+GENERATOR_FOLDER = "generator"
 PREFIX_SPACE_NOTE = (
     "To tag words with `is_split_into_words=True`, put a space before each word: `transformers` 5 ignores "
     "`add_prefix_space` for this tokenizer."
@@ -44,11 +55,15 @@ def export(
     dtype: str = "fp32",
     as_encoder: bool = False,
     average: str | None = None,
+    with_generator: bool = False,
 ) -> dict[str, Any]:
     """Exports to Hugging Face's format: as a model that can generate if the run trained one, or else as an encoder."""
     model = _open_for_export(source, output, step, average)
-    if with_decoder and not (model.checkpoint and model.architecture.decoder_layers):
-        raise UserError(f"{source} has no decoder that is only for pretraining. Leave out --with-decoder.")
+    generator = _generator_of(model, source) if with_generator else None
+    if with_decoder and not (model.checkpoint and (generator or model).architecture.decoder_layers):
+        if model.architecture.generator and model.architecture.generator.decoder_layers:
+            raise UserError(f"The decoder of {source} is its generator's. Add --with-generator.")
+        raise UserError(f"{source} has no decoder from its pretraining. Leave out --with-decoder.")
     task = _task_of(model)
     if as_encoder and not task:
         log.warning("--as-encoder has no effect: %s can only be exported as an encoder.", source)
@@ -57,9 +72,32 @@ def export(
             facts = _export_generative(model, folder, task, DTYPES[dtype])
         else:
             facts = _export_encoder(model, folder, DTYPES[dtype])
+        if generator:
+            facts |= _export_generator(generator, model, folder / GENERATOR_FOLDER, DTYPES[dtype])
         if with_decoder:
-            write_decoder(model, folder, DTYPES[dtype])
+            assert model.checkpoint
+            beside = folder / GENERATOR_FOLDER if generator else folder
+            write_decoder(generator or model, model.checkpoint, beside, DTYPES[dtype])
     return {"output": str(output)} | facts
+
+
+def _generator_of(model: Pretrained, source: Path) -> Pretrained:
+    if not model.architecture.generator:
+        raise UserError(
+            f"{source} isn't a run of objective.kind=rtd, and has no generator. Leave out --with-generator."
+        )
+    generator = model.generator()
+    return replace(generator, architecture=with_fitting_class(generator.architecture))
+
+
+def _export_generator(generator: Pretrained, model: Pretrained, folder: Path, dtype: torch.dtype) -> dict[str, Any]:
+    """`model` is its discriminator."""
+    class_name = write_hf(generator, folder, dtype)
+    write_card(folder, generator_card(generator, model, class_name), generator.provenance)
+    facts = _verify_encoder(generator, folder, dtype, class_name)
+    note = " ".join(generator_notes(model))
+    facts |= {"note": note} if note else {}
+    return {f"generator_{name}": value for name, value in facts.items() if name != "compared"}
 
 
 def export_megatron(
@@ -171,8 +209,10 @@ def _verify_encoder(model: Pretrained, folder: Path, dtype: torch.dtype, class_n
     facts = _step_facts(model)
     facts["class"] = class_name
     facts["parameters"] = sum(shapes(model.architecture.encoder_only())[name].numel() for name in model.encoder_names())
-    if model.passthrough and not model.architecture.has_pair_head:
-        facts["carried"] = ", ".join(sorted({name.split(".")[1] for name in model.passthrough}))
+    carried = {name.split(".")[1] for name in model.passthrough if not name.startswith(DETECTOR)}
+    carried |= {"detector"} if detector_of(model) and not model.checkpoint else set()
+    if carried and not model.architecture.has_pair_head:
+        facts["carried"] = ", ".join(sorted(carried))
     facts |= compare_encoders(model, open_model(str(folder)), dtype)
     note = " ".join(encoder_notes(model) if model.checkpoint else [])
     return facts | {"note": note} if note else facts

@@ -15,12 +15,15 @@ from torch import Tensor
 
 from megabpdec.config import Config
 from megabpdec.config.schema import ModelConfig
+from megabpdec.convert.hf.base import is_seq2seq
+from megabpdec.convert.hf.extra_heads import DETECTOR, as_discriminator
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture, continued_encoder
 from megabpdec.model.decoders import decoder_of
-from megabpdec.model.init import EMBEDDING_TABLES, Weights, pair_shapes, random_weights, shapes
+from megabpdec.model.init import EMBEDDING_TABLES, Weights, random_weights, shapes
 from megabpdec.model.layers import split_parts
+from megabpdec.model.model import OUTPUT_MATRIX
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +35,7 @@ def grown_architecture(model: ModelConfig, small: Architecture) -> Architecture:
     if not model.grow:
         return small
     source, hidden = model.init_from, model.hidden or small.hidden
-    heads, per_group = model.heads or hidden // small.head_size, small.heads // small.num_kv_heads
+    heads, per_group = model.heads or small.heads * hidden // small.hidden, small.heads // small.num_kv_heads
     kv_heads = model.kv_heads or (small.num_kv_heads if heads % per_group else heads // per_group)
     mlp = model.mlp or small.mlp * hidden // small.hidden
     large = replace(small, layers=model.layers or small.layers, hidden=hidden, heads=heads, kv_heads=kv_heads, mlp=mlp)
@@ -43,7 +46,7 @@ def grown_architecture(model: ModelConfig, small: Architecture) -> Architecture:
 
     for name in ("layers", "hidden", "heads", "mlp"):
         require_no_less(f"model.{name}", getattr(large, name), getattr(small, name), f"Raise model.{name}")
-    if not model.heads and hidden % small.head_size:
+    if not (model.heads or small.head_dim) and hidden % small.head_size:
         raise UserError(
             f"model.hidden={hidden} isn't a multiple of {small.head_size}, the head size of {source}. Change it, or "
             "set model.heads."
@@ -51,6 +54,13 @@ def grown_architecture(model: ModelConfig, small: Architecture) -> Architecture:
     require_no_less("model.kv_heads", kv_heads, small.num_kv_heads, "Raise model.kv_heads")
     require_no_less("the head size", large.head_size, small.head_size, "Lower model.heads, or raise model.hidden")
     require_no_less("the number of heads per key head", heads // kv_heads, per_group, "Lower model.kv_heads")
+    if small.conv_kernel and (hidden > small.hidden or small.layers == 1 < large.layers):
+        raise UserError(
+            f"model.grow can't widen the convolution of {source}, or add layers to one that it ends in. "
+            "Raise only model.mlp or, from two layers on, model.layers."
+        )
+    if hidden > small.hidden and small.scale_logits and small.tie_embeddings and small.lm_head == "two_layer":
+        raise UserError(f"model.grow can't keep the scale of the logits of {source} at another model.hidden.")
     if large != small:
         _check_init_with(model, small, large)
     return large
@@ -61,6 +71,8 @@ def _check_init_with(model: ModelConfig, small: Architecture, large: Architectur
         raise UserError("A grown model's weights have no optimizer state. Remove `optimizer` from model.init_with.")
     decoder = decoder_of(small)
     reads_rescaled = large.hidden > small.hidden and small.tie_embeddings and small.lm_head == "none"
+    if is_seq2seq(small):  # it always grows with its decoder
+        return
     if "decoder" in model.init_with and (decoder.is_custom or not decoder.has_blocks or reads_rescaled):
         raise UserError(
             f"The decoder of {model.init_from} can't grow with its encoder. Remove `decoder` from model.init_with."
@@ -83,10 +95,11 @@ def grown(model: Pretrained, config: Config) -> Pretrained:
             "%s. To avoid that, keep the head size or multiply it.",
             *(large.head_size, small.head_size, model.name),
         )
-    fresh = random_weights(large if "decoder" in config.model.init_with else large.encoder_only(), config.run.seed)
-    widen = _Widening(small, large, fresh)
-    pair_head = pair_shapes(small).keys() & model.passthrough.keys()
-    passthrough, provenance = {name: widen(name, model.passthrough[name]) for name in pair_head}, model.provenance
+    keeps_decoder, seed = "decoder" in config.model.init_with or is_seq2seq(small), config.run.seed
+    widen = _Widening(small, large, random_weights(large if keeps_decoder else large.encoder_only(), seed))
+    widen_head = _Widening(small, large, random_weights(as_discriminator(large, adds_cls=True), seed))
+    heads = (name for name in model.passthrough if name.startswith(("pair.", DETECTOR)))
+    passthrough, provenance = {name: widen_head(name, model.passthrough[name]) for name in heads}, model.provenance
     if large.hidden == small.hidden:
         passthrough = model.passthrough
     elif provenance.modules:
@@ -163,8 +176,12 @@ def _head_features(small: Architecture, large: Architecture, old_per_group: int,
     if small.has_rope:
         first_half = (within[: old // 2] * new + old // 2) // old
         within = torch.cat([first_half, first_half + new // 2])
-    heads = torch.arange(small.num_kv_heads)[:, None] * per_group + torch.arange(old_per_group)
-    return _placed((heads.view(-1, 1) * new + within).flatten(), large.num_kv_heads * per_group * new)
+    heads = _head_places(small, old_per_group, per_group)
+    return _placed((heads[:, None] * new + within).flatten(), large.num_kv_heads * per_group * new)
+
+
+def _head_places(small: Architecture, old_per_group: int, per_group: int) -> Tensor:
+    return (torch.arange(small.num_kv_heads)[:, None] * per_group + torch.arange(old_per_group)).flatten()
 
 
 class _Widening:
@@ -177,13 +194,20 @@ class _Widening:
         # No weight can give the mean of an activation function's outputs. More copies have nearly that mean.
         activated = _Features(features % small.hidden)
         hidden = _Features(activated.sources.where(self.is_copy, NEW), "mean" if small.norm == "layer_norm" else "zero")
-        queries = _head_features(small, large, small.heads // small.num_kv_heads, large.heads // large.num_kv_heads)
+        per_group = small.heads // small.num_kv_heads, large.heads // large.num_kv_heads
+        queries, heads = _head_features(small, large, *per_group), _placed(_head_places(small, *per_group), large.heads)
         keys = _head_features(small, large, 1, 1)
         units, pooled = _placed(torch.arange(small.mlp), large.mlp), _placed(features[: small.hidden], large.hidden)
         embedded, predicted = ([], []) if small.embedding_size else ([hidden], [activated])
         self.hidden = hidden
+        # By the end of a table's name: the features of its columns.
+        self.tables = dict.fromkeys(EMBEDDING_TABLES, None if small.embedding_size else hidden)
+        self.tables |= {"relative.embeddings.table.weight": hidden, "relative.head_bias.weight": heads}
         # By the end of a module's name: the features that each part of its rows computes, and those that it reads.
         self.modules: dict[str, tuple[list[_Features], _Features | None]] = {
+            "relative.embeddings.norm": ([hidden], None),
+            "relative.query": ([queries], hidden),
+            "relative.key": ([queries._replace(fill="zero")], hidden),
             "embeddings.norm": (embedded, None),
             "embeddings.projection": ([hidden], None),
             "attention.qkv": ([queries, keys, keys], hidden),
@@ -196,6 +220,8 @@ class _Widening:
             "head.vocabulary": ([], hidden if small.lm_head == "none" else next(iter(predicted), None)),
             "pair.pooler": ([pooled], hidden),
             "pair.classifier": ([], pooled),
+            "detector.dense": ([pooled], hidden),
+            "detector.classifier": ([], pooled),
             "norm": ([hidden], None),
         }
 
@@ -203,10 +229,11 @@ class _Widening:
         if name.startswith("head."):  # a mixture's other LM heads are inside the exported one, and grow as it does
             name = ".".join(["head", *name.split(".")[-2:]])
         tensor = tensor.double()  # so that ranks with different numbers of threads round alike
-        if name not in EMBEDDING_TABLES:
+        table = next((end for end in self.tables if name.endswith(end)), None)
+        if not table:
             tensor = self._widen(name, tensor)
-        elif not self.small.embedding_size:
-            tensor = self.hidden.rows_for(tensor.T).T
+        elif features := self.tables[table]:
+            tensor = features.rows_for(tensor.T).T
         return tensor.float().contiguous()
 
     def _widen(self, name: str, tensor: Tensor) -> Tensor:
@@ -214,7 +241,7 @@ class _Widening:
         rows, columns = next(sides for end, sides in self.modules.items() if module.endswith(end))
         fresh, is_qkv = self.fresh(name).double(), module.endswith(".qkv")
         parts = split_parts(tensor, (small.heads // small.num_kv_heads, 1, 1) if is_qkv else (1,) * (len(rows) or 1), 0)
-        if is_qkv:  # attention divides the scores by the root of the head size
+        if small.scale_attention and (is_qkv or module.endswith("relative.query")):  # by the root of the head size
             parts = (parts[0] * (large.head_size / small.head_size) ** 0.5, *parts[1:])
         if rows:
             tensor = torch.cat([features.rows_for(part) for features, part in zip(rows, parts, strict=True)])
@@ -234,6 +261,8 @@ class _Widening:
             is_first = torch.arange(large.hidden) < small.hidden
             shares = self.is_copy.double() / self.copies if module.endswith("norm") else is_first
             tensor = (tensor.movedim(0, -1) * shares).movedim(-1, 0)
+        if small.scale_logits and (module == self._last_before_tied_output() or name == OUTPUT_MATRIX):
+            tensor = tensor * (large.output_width / small.output_width) ** 0.5
         return tensor
 
     def _last_before_tied_output(self) -> str | None:
@@ -241,4 +270,6 @@ class _Widening:
         if not large.tie_embeddings or large.embedding_size:
             return None
         last = "encoder_end.norm" if large.pre_norm else f"encoder.{large.owner_of_weights(large.layers - 1)}.mlp_norm"
+        if is_seq2seq(large):
+            last = "head.decoder_norm" if large.pre_norm else f"decoder.{large.decoder_layers - 1}.mlp_norm"
         return {"dense_norm": "head.norm", "two_layer": "head.second_dense", "none": last}[large.lm_head]

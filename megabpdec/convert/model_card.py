@@ -1,10 +1,13 @@
 """The text of an exported model's card (README.md). It is meant to be published, so it names no paths or datasets."""
 
 import re
+from dataclasses import replace
 
 from megabpdec import __version__
 from megabpdec.checkpoint.format import CheckpointMetadata
+from megabpdec.config import Config
 from megabpdec.config.phases import phases_of
+from megabpdec.convert.hf.extra_heads import DETECTOR_FILE, LM_HEAD_FILE, discriminator_class_of
 from megabpdec.convert.hf.fit import hf_class_of
 from megabpdec.convert.hf.model import GenerativeTask
 from megabpdec.convert.pretrained import ModelCard, Pretrained, read_card
@@ -29,8 +32,11 @@ model = {auto_class}.from_pretrained(FOLDER)
 inputs = tokenizer("{prompt}", return_tensors="pt")
 print({result})
 ```"""
-FEATURES_USAGE = "Fine-tune it like any other encoder, or use it to extract features:\n\n" + AUTO_MODEL_USAGE.format(
-    auto_class="AutoModel", prompt="The door is open.", result="model(**inputs).last_hidden_state.shape"
+DETECTION_USAGE = (
+    "Fine-tune it like any other encoder, or ask which tokens seem replaced:\n\n"
+    + AUTO_MODEL_USAGE.format(
+        auto_class="AutoModelForPreTraining", prompt="The door is eaten.", result="model(**inputs).logits > 0"
+    )
 )
 HANDOVER_ADVICE = "To fix that with a few more steps, see docs/continuing.md#handing-over-later in MegaBPDec."
 
@@ -41,10 +47,12 @@ def encoder_card(
     architecture, is_masked_lm = metadata.architecture, metadata.config.objective.is_masked_lm
     trained = [record.architecture for record in metadata.phases] or [architecture]
     is_bpdec = any(each.decoder_layers > 0 and decoder_of(each).unmasks_gradually for each in trained)
-    title, pipeline, usage = "Encoder", "feature-extraction", FEATURES_USAGE
+    title, pipeline, usage = "Encoder", "feature-extraction", _features_usage(model, class_name)
+    if architecture.generator:
+        title, usage = "Discriminator", DETECTION_USAGE if discriminator_class_of(model) else usage
     if is_masked_lm:
         title = "BPDec encoder" if is_bpdec else "Masked-LM encoder"
-        if not _no_handover(model):
+        if hf_class_of(architecture).has_masked_lm and not _no_handover(model):
             pipeline, usage = "fill-mask", FILL_MASK_USAGE
     notes = encoder_notes(model)
     modules = [m["type"].rpartition(".")[2] for m in model.provenance.modules.get(MODULE_LIST, ()) if m["path"]]
@@ -57,6 +65,31 @@ def encoder_card(
     if is_masked_lm:
         body += f"\n\n## Loss\n\n{_loss_table(losses)}"
     return ModelCard({"library_name": "transformers", "pipeline_tag": pipeline, "tags": ["megabpdec"]}, body)
+
+
+def _features_usage(model: Pretrained, class_name: str) -> str:
+    auto_class = "AutoModel" if hf_class_of(model.architecture).has_masked_lm else class_name  # T5's has a decoder
+    result = "model(**inputs).last_hidden_state.shape"
+    code = AUTO_MODEL_USAGE.format(auto_class=auto_class, prompt="The door is open.", result=result)
+    return f"Fine-tune it like any other encoder, or use it to extract features:\n\n{code}"
+
+
+def generator_card(generator: Pretrained, discriminator: Pretrained, class_name: str) -> ModelCard:
+    notes = [
+        "It was trained as a masked LM, to propose the tokens that the discriminator in the folder above detects. "
+        "That model is the one to fine-tune. To continue both in MegaBPDec, name this one in `generator.init_from`.",
+        *generator_notes(discriminator),
+    ]
+    of_run = replace(discriminator, architecture=generator.architecture)
+    return ModelCard(
+        {"library_name": "transformers", "tags": ["megabpdec"]}, _run_card(of_run, "Generator", class_name, notes)
+    )
+
+
+def generator_notes(discriminator: Pretrained) -> list[str]:
+    assert discriminator.checkpoint
+    in_training = _differences_in_training(discriminator.checkpoint.metadata.config)
+    return [f"The generator predicts worse here than in training, where {in_training}."] if in_training else []
 
 
 def generative_card(
@@ -90,7 +123,8 @@ def converted_card(model: Pretrained, class_name: str) -> ModelCard:
     if source.metadata.get("pipeline_tag") in ("feature-extraction", "sentence-similarity", "fill-mask"):
         front_matter["pipeline_tag"] = source.metadata["pipeline_tag"]
     origin = f" from {_code(model.provenance.name)}" if model.provenance.name else ""
-    body = f"> MegaBPDec {__version__} converted this model{origin} to {_code(class_name)}, with no fine-tuned head."
+    body = f"> MegaBPDec {__version__} converted this model{origin} to {_code(class_name)}"
+    body += "." if class_name == hf_class_of(model.architecture).seq2seq_class else ", with no fine-tuned head."
     describes_task_head = model.hf_folder and model.hf_folder.find("finetune.json")
     if source.body and not describes_task_head:
         body += f" The source's card follows.\n\n{source.body}"
@@ -101,7 +135,11 @@ def encoder_notes(model: Pretrained) -> list[str]:
     """Warnings about how the exported masked-LM class differs from what the run trained."""
     assert model.checkpoint
     config, architecture, notes = model.checkpoint.metadata.config, model.architecture, []
-    if not config.objective.is_masked_lm:
+    if architecture.generator:
+        notes.append("This is the discriminator of replaced-token detection. It has no masked-LM head.")
+        if not discriminator_class_of(model):
+            notes.append(f"`transformers` has no class for its detection head, which is kept in `{DETECTOR_FILE}`.")
+    elif not config.objective.is_masked_lm:
         kinds = dict.fromkeys(component.kind for component in config.objective.components.values())
         notes.append(
             f"Only the encoder and its head are exported, as a masked LM with bidirectional attention. The run's "
@@ -112,6 +150,8 @@ def encoder_notes(model: Pretrained) -> list[str]:
             f"{_no_handover(model)} They are fine for fine-tuning and features, but fill-mask is worse than it was "
             f"in training. {HANDOVER_ADVICE}"
         )
+    if model.has_head and not hf_class_of(architecture).has_masked_lm:
+        notes.append(f"`transformers` has no class for its masked-LM head, which is kept in `{LM_HEAD_FILE}`.")
     if architecture.has_pair_head and not hf_class_of(architecture).has_tensor("pair.classifier.weight"):
         notes.append(f"The exported class has no {config.objective.pair.upper()} classifier, so the run's is left out.")
     return notes
@@ -129,15 +169,19 @@ def _no_handover(model: Pretrained) -> str:
     missed = [each.metadata for each in model.averaged or [model.checkpoint] if not each.metadata.is_handed_over]
     if not missed:
         return ""
-    config, differences = missed[-1].config, []
+    in_training = _differences_in_training(missed[-1].config)
+    steps = _steps([metadata.progress.step for metadata in missed])
+    weights = f"The weights of {steps} in this average" if model.averaged else "These weights"
+    return f"{weights} weren't handed over, that is, trained as they run here. In training, {in_training}."
+
+
+def _differences_in_training(config: Config) -> str:
+    differences = []
     if config.objective.hides_keys:
         differences.append("the encoder didn't attend to mask tokens")
     if config.decoder.layers and config.decoder.mix:
         differences.append("the head read from a decoder that isn't part of this model")
-    in_training = " and ".join(differences)
-    steps = _steps([metadata.progress.step for metadata in missed])
-    weights = f"The weights of {steps} in this average" if model.averaged else "These weights"
-    return f"{weights} weren't handed over, that is, trained as they run here. In training, {in_training}."
+    return " and ".join(differences)
 
 
 def _steps(steps: list[int]) -> str:

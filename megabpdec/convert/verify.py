@@ -21,7 +21,14 @@ from megabpdec.checkpoint.format import CheckpointMetadata
 from megabpdec.convert.hf.base import is_seq2seq
 from megabpdec.convert.hf.checks import build_config, model_class_for
 from megabpdec.convert.hf.classes import HF_CLASSES
-from megabpdec.convert.hf.extra_heads import EncoderWithHead, stored_lm_head
+from megabpdec.convert.hf.extra_heads import (
+    DETECTOR,
+    EncoderWithHead,
+    as_discriminator,
+    detector_of,
+    discriminator_class_of,
+    stored_lm_head,
+)
 from megabpdec.convert.hf.fit import hf_class_of
 from megabpdec.convert.hf.model import GenerativeTask
 from megabpdec.convert.hf.names import with_bias_copy
@@ -33,6 +40,7 @@ from megabpdec.data.packing import PackingSpec
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
+from megabpdec.model.detection import DetectorHead
 from megabpdec.model.init import in_decoder, parameter_count, random_weights, shapes
 from megabpdec.model.model import Model
 from megabpdec.objectives.batch import NO_LABEL, Batch, Capacity, LossTerms
@@ -54,7 +62,8 @@ LOSS_BUDGET = 2e11  # parameters x tokens: about ten seconds on a laptop, whatev
 MIN_LOSS_TOKENS, MAX_LOSS_TOKENS = 2048, 32768
 TOKENS_PER_BATCH, TARGETS_PER_CHUNK = 1024, 128
 
-Outputs = dict[str, Tensor]  # "encoder": the last hidden states; "logit": the logits, if the model has a head
+# "encoder": the last hidden states. "logit" and "detector": the logits of those heads, if the model has them.
+Outputs = dict[str, Tensor]
 
 
 def compare_encoders(source: Pretrained, result: Pretrained, dtype: torch.dtype) -> dict[str, Any]:
@@ -135,7 +144,8 @@ def _rounded(model: Pretrained, dtype: torch.dtype) -> Pretrained:
         return lambda *name: read(*name).to(dtype).float()
 
     hf_tensors = {key: tensor._replace(read=rounding(tensor.read)) for key, tensor in model.hf_tensors.items()}
-    return replace(model, read=rounding(model.read), hf_tensors=hf_tensors)
+    passthrough = model.passthrough | {name: each.to(dtype).float() for name, each in detector_of(model).items()}
+    return replace(model, read=rounding(model.read), hf_tensors=hf_tensors, passthrough=passthrough)
 
 
 def _checked_difference(source: str, kind: str, expected: Tensor, rounded: Tensor, found: Tensor) -> float:
@@ -183,7 +193,7 @@ def _from_pretrained(task: str, folder: Path | None, config: HFConfig, **options
 
 
 def hf_logits(hf_model: Any, hidden: Tensor) -> Tensor:
-    """Runs the masked-LM head on `hidden`, by putting that in place of the encoder's output for a single token."""
+    """Runs the model's head on `hidden`, by putting that in place of the encoder's output for a single token."""
 
     def substitute(module: nn.Module, inputs: Any, output: Any) -> None:
         output.last_hidden_state = hidden[None]
@@ -196,7 +206,8 @@ def hf_logits(hf_model: Any, hidden: Tensor) -> Tensor:
 def _hf_outputs(model: Pretrained, ids: Tensor, token_types: Tensor, is_source: bool = False) -> Outputs:
     assert model.hf_folder
     architecture, hf_class = model.architecture, hf_class_of(model.architecture)
-    task = "Seq2SeqLM" if is_seq2seq(architecture) else "MaskedLM"
+    holds_detector = discriminator_class_of(model) is not None
+    task = "Seq2SeqLM" if is_seq2seq(architecture) else "PreTraining" if holds_detector else "MaskedLM"
     if is_source:  # `transformers` may not be able to open its folder
         state_dict = {key: tensor.read().float() for key, tensor in model.hf_tensors.items()}
         state_dict = with_bias_copy(state_dict, architecture)
@@ -211,6 +222,8 @@ def _hf_outputs(model: Pretrained, ids: Tensor, token_types: Tensor, is_source: 
         return {"encoder": output.encoder_last_hidden_state[0], "logit": output.logits[0]}
     inputs = {"token_type_ids": token_types[None]} if architecture.token_types else {}
     hidden = hf_model.base_model(ids[None], **inputs).last_hidden_state[0]
+    if holds_detector:
+        return {"encoder": hidden, "detector": hf_logits(hf_model, hidden)[:, None]}
     return _outputs(model, hidden, partial(hf_logits, hf_model))
 
 
@@ -246,6 +259,10 @@ def _our_seq2seq_outputs(model: Pretrained, ids: Tensor) -> Outputs:
 
 
 def _outputs(model: Pretrained, hidden: Tensor, head: Callable[[Tensor], Tensor]) -> Outputs:
+    if detector := detector_of(model):
+        module = DetectorHead(as_discriminator(model.architecture, adds_cls=f"{DETECTOR}norm.weight" in detector))
+        module.load_state_dict({name.removeprefix(DETECTOR): weight for name, weight in detector.items()})
+        return {"encoder": hidden, "detector": module(hidden, torch.tensor([0, len(hidden)]), len(hidden))[:, None]}
     sampled = hidden[:: max(1, len(hidden) // COMPARED_LOGITS)]
     vocab_size = model.architecture.vocab_size  # the files may have padding rows
     return {"encoder": hidden, "logit": head(sampled)[:, :vocab_size]} if model.has_head else {"encoder": hidden}

@@ -24,6 +24,7 @@ HFConfig = dict[str, Any]  # the contents of a config.json
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 CONFIG_FILES = ("config.json", "bert_config.json")  # the second is the name in Google's releases
+GENERATOR_CONFIG = "generator_config.json"  # for pytorch_model.generator.bin, which some DeBERTa-v3 folders have
 ADAPTER_CONFIG = "adapter_config.json"
 MODULE_LIST = "modules.json"  # of sentence-transformers
 MODEL_MARKERS = (*CONFIG_FILES, ADAPTER_CONFIG, MODULE_LIST)  # a model's folder has one of these
@@ -89,6 +90,8 @@ class HFFolder:
                 f"{self.name} is not a run, a checkpoint (ours or Megatron's), or a model with a config.json. "
                 "If it holds a model's weights, add the config with `model.config.save_pretrained`."
             )
+        if self.named_file and ".generator." in self.named_file.name:
+            return next(iter(self.find(GENERATOR_CONFIG)), found[0])
         return self.named_file if self.named_file in found else found[0]
 
     @cached_property

@@ -12,7 +12,7 @@ import numpy as np
 from megabpdec import _native
 from megabpdec.config.schema import DataConfig
 from megabpdec.data.indexed_dataset import IndexedDataset, cached
-from megabpdec.data.tokenizer import Tokenizer
+from megabpdec.data.tokenizer import NO_ID, Tokenizer
 from megabpdec.errors import UserError
 
 INDEX_VERSION = 3
@@ -57,7 +57,7 @@ class Packer:
     def __init__(self, config: DataConfig, tokenizer: Tokenizer, spec: PackingSpec, seed: int) -> None:
         self.config, self.tokenizer, self.spec, self.seed = config, tokenizer, spec, seed
         self.sample_format = _native.SampleFormat(
-            cls=tokenizer.id_of("cls_token"),
+            cls=tokenizer.cls_id,
             sep=tokenizer.id_of("sep_token"),
             pad=tokenizer.id_of("pad_token"),
             vocab_size=tokenizer.vocab_size,
@@ -68,6 +68,11 @@ class Packer:
         )
         self.pair_format = None
         if config.has_pairs:
+            if tokenizer.cls_id == NO_ID:
+                raise UserError(
+                    f"data.format={config.format} needs a [CLS] token, and the tokenizer {tokenizer.name} has none. "
+                    "Set data.format=full-sentences objective.pair=none."
+                )
             is_single = config.format == "sentence-pair"
             self.pair_format = _native.PairFormat(is_single, spec.pair, config.short_share, max_pairs(config), seed)
 
@@ -95,7 +100,8 @@ class PackedDataset:
         else:
             config, spec = packer.config, packer.spec
             settings = config.seq_len, config.format, config.short_share, spec.reserved, spec.reserved_per_document
-            key = INDEX_VERSION, dataset.fingerprint, documents, self.is_spread, settings
+            framing = ("no [CLS]",) if packer.tokenizer.cls_id == NO_ID else ()
+            key = INDEX_VERSION, dataset.fingerprint, documents, self.is_spread, settings, *framing
             self.sample_index = cached(config.cache, "rows", key, lambda: self._build_index(packer))
 
     def __len__(self) -> int:

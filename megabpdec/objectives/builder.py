@@ -143,9 +143,9 @@ class BatchBuilder:
         self._has = _native.OptionalFields(has_query_stream, spec.is_seq2seq, bool(pair), len(spec.components) > 1)
 
         heads, tails = word_ends(tokenizer) if needs_words else ([], [])
-        mask, pad, cls, sep = map(tokenizer.id_of, ("mask_token", "pad_token", "cls_token", "sep_token"))
+        mask, pad, sep = map(tokenizer.id_of, ("mask_token", "pad_token", "sep_token"))
         is_special = [token in tokenizer.special_ids for token in range(tokenizer.vocab_size)]
-        vocabulary, self._pad_id = _native.Vocabulary(mask, pad, cls, sep, is_special, heads, tails), pad
+        vocabulary, self._pad_id = _native.Vocabulary(mask, pad, tokenizer.cls_id, sep, is_special, heads, tails), pad
         mix = decoder.mix if decoder.layers else 0
         self.context = _native.Context(vocabulary, seed, objective.hide, decoder.shares, mix, decoder.mix_by)
         self.handover_context = _native.Context(vocabulary, seed, "none", decoder.shares, mix=0, mix_by="token")

@@ -155,6 +155,8 @@ class ObjectiveKind(ABC):
         name = self.settings.mode_token
         if name is None:
             return None
+        if "cls_token" not in tokenizer.roles:
+            raise UserError(f"objective.mode_token replaces [CLS], which {tokenizer.name} doesn't have. Leave it out.")
         token = tokenizer.backend.token_to_id(name)
         if token not in tokenizer.special_ids or name in tokenizer.roles.values():
             raise UserError(
@@ -245,7 +247,7 @@ class SpanCorruptionObjective(ObjectiveKind):
         return SampleSizes(MaxSizes(length, length, targets), mean, length - usable, per_document)
 
     def build(self, tokenizer: Tokenizer, seed: int) -> AddSamples:
-        text_tokens = self.seq_len - self.spec.packing().reserved - 2
+        text_tokens = self.seq_len - self.spec.packing().reserved - 1 - ("cls_token" in tokenizer.roles)
         spans = max(1, round(round(self.settings.highest_rate * text_tokens) / self.settings.mean_span))
         remedy = "lower objective.rate or data.seq_len, or raise objective.mean_span"
         return _native.SpanCorruption(_sentinels(spans, remedy, self.spec, tokenizer), self.settings.mean_span).add

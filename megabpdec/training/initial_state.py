@@ -10,6 +10,7 @@ from megabpdec.checkpoint.format import Checkpoint, CheckpointMetadata, Progress
 from megabpdec.config import Config
 from megabpdec.config.loading import choose
 from megabpdec.convert.adapt import with_positions
+from megabpdec.convert.hf.base import is_seq2seq
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.data.blend import BlendedDataset
 from megabpdec.data.order import Position
@@ -93,17 +94,26 @@ def _carried_over(source: Pretrained, config: Config, architecture: Architecture
 def continued_state(
     source: Pretrained, config: Config, architecture: Architecture, train_data: BlendedDataset
 ) -> InitialState:
-    """The encoder of `model.init_from`, and what `model.init_with` asks for. A branch takes what a phase would."""
+    """The encoder of `model.init_from`, and what `model.init_with` asks for. A branch takes what a phase would.
+
+    An encoder-decoder that is continued as one always keeps its decoder.
+    """
+    wanted, passthrough = config.model.init_with, _passthrough(source, architecture)
+    is_whole = is_seq2seq(architecture) and is_seq2seq(source.architecture)
+    if is_whole:
+        wanted = [*dict.fromkeys(["decoder", *wanted])]
+    elif is_seq2seq(architecture):
+        log.warning("%s is only an encoder, so the decoder starts from random weights.", source.name)
+    head_has_weights = any(name.startswith("head.") and not in_decoder(name) for name in shapes(architecture))
     if architecture.generator and "detector.dense.weight" not in source.passthrough:
         log.info("%s has no head that detects replaced tokens, so that starts from random weights.", source.name)
-    elif not (source.has_head or architecture.generator):
+    elif head_has_weights and not (source.has_head or is_whole):
         log.warning("%s has no masked-LM head, so the head starts from random weights.", source.name)
     hint_at_higher_theta(source.name, source.architecture, source.trained_length, config, architecture)
-    wanted, passthrough = config.model.init_with, _passthrough(source, architecture)
     weights = _continued_weights(source, architecture, config.run.seed, with_decoder="decoder" in wanted)
     if not source.checkpoint:  # it may still be the export of a run on these samples, so it gets a phase seed
-        progress = Progress(phase_seed=_phase_seed(source))
-        return InitialState(f"starting from the encoder of {source.name}", weights, progress, passthrough=passthrough)
+        description = f"starting from the {', '.join(['encoder', *wanted])} of {source.name}"
+        return InitialState(description, weights, Progress(phase_seed=_phase_seed(source)), passthrough=passthrough)
 
     earlier, progress, optimizer_state = source.checkpoint.metadata, Progress(), dict[str, Weights]()
     is_branch = config.run.start_phase is not None
@@ -175,6 +185,8 @@ def _continued_weights(source: Pretrained, architecture: Architecture, seed: int
     taken.update(filter(in_extra_head, source.checkpoint.metadata.writers if source.checkpoint else ()))
     if with_decoder:
         taken.update(filter(in_decoder, shapes(architecture)))
+    if with_decoder and is_seq2seq(architecture):  # its head is no masked-LM head
+        taken.update(shapes(architecture.encoder_only()))
 
     def read(name: str) -> Tensor:
         if name in taken:

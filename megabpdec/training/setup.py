@@ -20,7 +20,7 @@ from megabpdec.config import Config
 from megabpdec.config.loading import DEFAULTS, choose
 from megabpdec.config.phases import PhaseConfig, in_phase, phases_of
 from megabpdec.config.schema import PROPERTY_SETTINGS, SHAPE_SETTINGS, is_custom
-from megabpdec.convert.adapt import adapted, choose_tokenizer
+from megabpdec.convert.adapt import adapted, choose_tokenizer, with_inherited_decoder
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.convert.sources import open_init_from
 from megabpdec.data import blend
@@ -166,6 +166,9 @@ def _open_model(
         source = adapted(with_generator(source, first, dist_ctx), tokenizer, first)
     if source:
         config = with_inherited_dropout(config, resumed.metadata.recipe.model.dropout if resumed else source.dropout)
+        config = with_inherited_decoder(
+            config, source.architecture, resumed.metadata.recipe.decoder.layers if resumed else None
+        )
     return config, source, tokenizer
 
 

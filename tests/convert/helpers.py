@@ -107,6 +107,13 @@ def odd_t5(version, kind=AutoModelForSeq2SeqLM, **settings):
     return model
 
 
+def seq2seq_loss(model, sequences):
+    """The mean over all the sequences' labels. `transformers` makes the decoder's inputs itself."""
+    pairs = [[torch.tensor([each[name]]) for name in ("input_ids", "decoder_labels")] for each in sequences]
+    logits = torch.cat([model(ids, labels=labels).logits[0] for ids, labels in pairs])
+    return torch.nn.functional.cross_entropy(logits, torch.cat([labels[0] for _, labels in pairs]))
+
+
 def prepared(*settings):
     return prepare(load_config("tiny", list(settings)), DistContext())
 

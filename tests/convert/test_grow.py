@@ -52,6 +52,9 @@ def grown_export(manual, tmp_path, small, settings, kind=AutoModelForMaskedLM):
         ("ultrabert", RMS | UNTIED, "model.layers=6 model.hidden=96 model.heads=6"),
         ("ultrabert", RMS | TIED, "model.hidden=80"),
         ("albert", LAYER_NORM, "model.hidden=64"),
+        ("deberta-v2", {"conv_kernel_size": 0}, f"{TWICE} model.heads=4"),
+        ("deberta-v2", {"conv_kernel_size": 0, "share_att_key": False}, "model.hidden=96 model.heads=6"),
+        slow("deberta-v2", {}, "model.layers=6 model.mlp=50"),
     ],
 )
 def test_the_grown_model_gives_the_small_ones_logits_in_transformers(manual, tmp_path, model_type, config, settings):

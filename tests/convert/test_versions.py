@@ -2,18 +2,19 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from tokenizers import normalizers, pre_tokenizers
-from transformers import AutoModel
+from transformers import AutoModel, AutoModelForPreTraining, AutoModelForTextEncoding
 
 from megabpdec.convert.export import export, import_model
 from megabpdec.convert.hf.model import write_generative
 from megabpdec.convert.sources import open_model
 from megabpdec.model.init import random_weights
 from megabpdec.preprocess.tokenizer_training import TokenizerSpec, train_tokenizer
-from tests.convert.helpers import hf_model
+from tests.convert.helpers import DEBERTA_V3, ODD_SETTINGS, hf_model, odd_t5
 from tests.transformers4 import run_in_transformers4
 
 pytestmark = pytest.mark.slow  # importing transformers 4 takes over ten seconds
@@ -45,10 +46,22 @@ MODELS = {  # a name up to its underscore is the model type
     "modernbert": WINDOWED,
     "modernbert_thetas": WINDOWED | {"local_rope_theta": 9.0},
     "modernbert_local-first": WINDOWED | {"layer_types": ["sliding_attention", "full_attention", "full_attention"]},
+    "electra": {"embedding_size": 12},
+    "deberta-v2": ODD_SETTINGS["deberta-v2"],
+    "deberta-v2_untied": UNTIED | DEBERTA_V3 | {"share_att_key": False},
+    "mpnet": UNTIED,
 }
-CAUSAL = [name for name in MODELS if name not in ("albert", "distilbert")]
+CAUSAL = [name for name in MODELS if not name.startswith(("albert", "distilbert", "deberta", "mpnet"))]
+OTHER_CLASSES = {
+    "bare": partial(hf_model, "bert", AutoModel),
+    "discriminator": partial(hf_model, "electra", AutoModelForPreTraining),
+    "t5-1.0": partial(odd_t5, "1.0"),
+    "t5-1.1": partial(odd_t5, "1.1"),
+    "t5-encoder": partial(odd_t5, "1.1", AutoModelForTextEncoding),
+}
 ONLY_VERSION_5 = ["modernbert_local-first", "modernbert_thetas-causal"]
-WRITTEN = [*RECIPES, "joined", *MODELS, *(f"{name}-causal" for name in CAUSAL), "bare", "seq2seq", "run", "checkpoint"]
+WRITTEN = [*RECIPES, "joined", *MODELS, *OTHER_CLASSES, *(f"{name}-causal" for name in CAUSAL)]
+WRITTEN += ["seq2seq", "run", "checkpoint"]
 FOLDERS = [name for name in WRITTEN if name not in ONLY_VERSION_5]
 
 SCRIPT = f"""
@@ -69,7 +82,9 @@ def look(folder):
         model, loading = kind.from_pretrained(folder, output_loading_info=True)
         batch = tokenizer([{TEXT!r}, "a"], padding=True, truncation=True, return_tensors="pt")
         written = dict(decoder_input_ids=batch.input_ids) if model.config.is_encoder_decoder else dict()
-        seen["outputs"] = model(**batch, **written)[0][batch.attention_mask.bool()][:, :24].tolist()
+        seen["outputs"] = model(**batch, **written)[0][batch.attention_mask.bool()][..., :24].tolist()
+        if folder.name.startswith("t5-1"):
+            seen["generated"] = model.generate(**batch, max_new_tokens=4).tolist()
         seen["missing"] = sorted(loading["missing_keys"])
     return seen
 
@@ -99,10 +114,10 @@ def seen(manual, trainings, tmp_path_factory):
         tokenizer.save(root / name)
         ours[name] = tokenizer.backend.encode(TEXT).ids
 
-    for name, settings in (MODELS | {"bare": {}}).items():
-        source = hf_model("bert", AutoModel) if name == "bare" else hf_model(name.partition("_")[0], **settings)
-        source.save_pretrained(sources / name)
-        import_model(str(sources / name), root / name, tokenizer=str(root / "cased"))
+    masked_lms = {name: partial(hf_model, name.partition("_")[0], **settings) for name, settings in MODELS.items()}
+    for name, build in (masked_lms | OTHER_CLASSES).items():
+        build().save_pretrained(sources / name)
+        import_model(str(sources / name), root / name, tokenizer=str(root / ("bpe" if name == "mpnet" else "cased")))
     for name in CAUSAL:
         write_generative(open_model(str(root / name)), root / f"{name}-causal", "CausalLM", torch.float32)
     model = open_model(str(root / "bert_untied"))

@@ -1,6 +1,7 @@
 import os
 import struct
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import count
 from types import SimpleNamespace
 
@@ -54,10 +55,10 @@ def packed_plainly(documents, length, separate, cls, sep):
         is_open = False
         for sentence in document:
             for index, token in enumerate(sentence):
-                opening = [] if is_open else [cls] * separate
-                needed = len(sentence) if index == 0 and len(sentence) <= length - 2 else 1
+                opening = [] if is_open else cls * separate
+                needed = len(sentence) if index == 0 and len(sentence) <= length - 1 - len(cls) else 1
                 if not samples or len(samples[-1]) + len(opening) + needed + (not is_open) > length:
-                    samples.append([cls, token, sep])
+                    samples.append([*cls, token, sep])
                 elif is_open:
                     samples[-1].insert(-1, token)
                 else:
@@ -70,17 +71,22 @@ def packed_plainly(documents, length, separate, cls, sep):
     shape=st.lists(st.lists(st.integers(0, 14), max_size=4), min_size=1, max_size=6).filter(lambda s: any(map(any, s))),
     length=st.integers(3, 16),
     separate=st.booleans(),
+    has_cls=st.booleans(),
     dtype=st.sampled_from([("<u2", 8), ("<i4", 4), ("<i8", 5), ("<i2", 3)]),
 )
-def test_samples_match_a_plain_packer(tmp_path_factory, tokenizer, shape, length, separate, dtype):
-    ids, cls, sep = count(10), tokenizer.id_of("cls_token"), tokenizer.id_of("sep_token")
+def test_samples_match_a_plain_packer(tmp_path_factory, tokenizer, shape, length, separate, has_cls, dtype):
+    ids, cls, sep = count(10), [tokenizer.id_of("cls_token")] * has_cls, tokenizer.id_of("sep_token")
+    if not has_cls:
+        tokenizer = replace(
+            tokenizer, roles={role: each for role, each in tokenizer.roles.items() if role != "cls_token"}
+        )
     documents = [[[next(ids) for _ in range(size)] for size in document] for document in shape]
     dataset = write_by_hand(tmp_path_factory.mktemp("samples") / "data", documents, *dtype)
     form = "doc-sentences" if separate else "full-sentences"
     samples, positions = every_sample(dataset, tokenizer, seq_len=length, format=form)
     assert samples == packed_plainly(documents, length, separate, cls, sep)
     for sample, written in zip(samples, positions, strict=True):
-        assert [token == cls for token in sample] == (written[: len(sample)] == 0).tolist()
+        assert [True, *(separate and token == sep for token in sample[:-1])] == (written[: len(sample)] == 0).tolist()
 
 
 def test_special_tokens_that_are_already_in_the_data_are_not_doubled(tmp_path, tokenizer):

@@ -80,7 +80,7 @@ def test_every_format_reads_its_part_and_nothing_else(shape, length, form):
             assert all(a and b for a, b, _ in pairs_in(samples))
         else:
             documents = [[ids for first, ids in text.sentences.items() if text.document_of[first] == d] for d in own]
-            expected = packed_plainly(documents, length, form == "doc-sentences", cls=2, sep=3)
+            expected = packed_plainly(documents, length, form == "doc-sentences", cls=[2], sep=3)
             assert sorted(sample[sample > 0].tolist() for sample in samples.ids) == sorted(expected)
 
 

@@ -11,6 +11,7 @@ from megabpdec.model.architecture import Architecture
 from megabpdec.model.families import FAMILIES, PROPERTIES
 
 BUFFERS = (".position_ids", ".token_type_ids", ".inv_freq")  # older files hold these, and they aren't weights
+DECODER_START = "decoder_start_token_id"
 TANH_GELU: Activation = "gelu_pytorch_tanh"
 # Ours, by each of their names in `transformers`.
 ACTIVATIONS: dict[str, Activation] = {

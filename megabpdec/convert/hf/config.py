@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from megabpdec.config.fields import MAX_LAYERS, MAX_LENGTH, MAX_WIDTH
 from megabpdec.config.schema import ModelConfig
-from megabpdec.convert.hf.base import ACTIVATIONS, HFClass
+from megabpdec.convert.hf.base import ACTIVATIONS, DECODER_START, HFClass
 from megabpdec.convert.hf.checks import build_config
 from megabpdec.convert.hf.classes import HF_CLASSES
 from megabpdec.convert.hf.fit import hf_class_of
@@ -31,7 +31,6 @@ TOKEN_ROLES = {  # by the key of the token's id
     "sep_token_id": "sep_token",
     "mask_token_id": "mask_token",
 }
-DECODER_START = "decoder_start_token_id"
 # The largest value of each field that decides how much is allocated.
 SIZE_LIMITS = {
     **dict.fromkeys(("layers", "layer_groups", "layers_per_group"), MAX_LAYERS),

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megabpdec.convert.hf.fit import hf_class_of
 from megabpdec.convert.hf.weights import Tensors, list_tensors
+from megabpdec.convert.pretrained import Pretrained
 from megabpdec.data.hf_folder import HFFolder
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.model import OUTPUT_MATRIX
@@ -19,6 +22,23 @@ from megabpdec.model.model import OUTPUT_MATRIX
 DETECTOR = "detector."  # what the names of a discriminator's head begin with
 DETECTOR_FILE = "detector.safetensors"
 LM_HEAD_FILE = "masked_lm_head.safetensors"  # it holds no tensor if the head is only the word embeddings
+
+
+def detector_of(model: Pretrained) -> dict[str, Tensor]:
+    """A discriminator's head. A masked LM that continued a discriminator has trained away from it, and has none."""
+    return {name: each for name, each in model.passthrough.items() if name.startswith(DETECTOR) and not model.has_head}
+
+
+def discriminator_class_of(model: Pretrained) -> str | None:
+    """The class that holds the model with its detector, if it has one and there is such a class."""
+    hf_class, detector = hf_class_of(model.architecture), detector_of(model)
+    return hf_class.discriminator_class if detector and all(map(hf_class.has_tensor, detector)) else None
+
+
+def as_discriminator(architecture: Architecture, adds_cls: bool) -> Architecture:
+    """For building a detector where there may be no generator."""
+    encoder = architecture.encoder_only()
+    return replace(encoder, generator=encoder, detector_adds_cls=adds_cls)
 
 
 def detector_shapes(architecture: Architecture) -> dict[str, torch.Size]:

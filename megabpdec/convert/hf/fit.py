@@ -49,6 +49,17 @@ def hf_class_of(architecture: Architecture) -> HFClass:
     return hf_class
 
 
+def with_fitting_class(generator: Architecture) -> Architecture:
+    """A generator has its discriminator's class in `export_as`, which may not fit it if it is narrower."""
+    classes = (HF_CLASSES[name] for name in (generator.export_as, "electra", *HF_CLASSES) if name in HF_CLASSES)
+    hf_class = next((hf_class for hf_class in classes if not _misfits(generator, hf_class)), None)
+    if not hf_class:
+        raise UserError(
+            f"No transformers class can load the generator: {_explain(generator)}. Leave out --with-generator."
+        )
+    return replace(generator, export_as=hf_class.model_type)
+
+
 def differences(ours: Architecture, theirs: Architecture) -> list[str]:
     """Each property that differs, as in `model.norm=rms_norm (it has layer_norm)`."""
     if ours.window // 2 == theirs.window // 2:  # an odd window sees the same keys as the even one below it

@@ -11,11 +11,12 @@ import tokenizers
 import torch
 from torch import Tensor
 
-from megabpdec.checkpoint.format import write_tensors
+from megabpdec.checkpoint.format import Checkpoint, write_tensors
 from megabpdec.config.schema import ObjectiveConfig
+from megabpdec.convert.hf.base import DECODER_START
 from megabpdec.convert.hf.classes import NEEDS_VERSION_5
-from megabpdec.convert.hf.config import DECODER_START, to_hf_config
-from megabpdec.convert.hf.extra_heads import DETECTOR, DETECTOR_FILE, LM_HEAD_FILE
+from megabpdec.convert.hf.config import to_hf_config
+from megabpdec.convert.hf.extra_heads import DETECTOR_FILE, LM_HEAD_FILE, detector_of, discriminator_class_of
 from megabpdec.convert.hf.fit import hf_class_of
 from megabpdec.convert.hf.names import hf_names, part_sizes, with_bias_copy
 from megabpdec.convert.hf.sentence_modules import write_modules
@@ -24,6 +25,7 @@ from megabpdec.data.hf_folder import HFConfig
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.data.tokenizer_saving import input_names
 from megabpdec.model.architecture import Architecture
+from megabpdec.model.detection import GENERATOR
 from megabpdec.model.init import in_decoder, in_extra_head, shapes
 from megabpdec.utils.files import read_json, write_json
 
@@ -38,10 +40,8 @@ def write_hf(model: Pretrained, folder: Path, dtype: torch.dtype) -> str:
     """Writes the encoder with its heads and its tokenizer. Returns the name of the class that loads them."""
     architecture, hf_class = model.architecture, hf_class_of(model.architecture)
     lm_head = [name for name in model.encoder_names() if name.startswith("head.")]
-    # A masked LM that continued a discriminator has trained away from that head, and leaves it out.
-    detector = [name for name in model.passthrough if name.startswith(DETECTOR) and not model.has_head]
+    detector, discriminator_class = list(detector_of(model)), discriminator_class_of(model)
     holds_lm_head = model.has_head and hf_class.has_masked_lm
-    discriminator_class = hf_class.discriminator_class if detector and all(map(hf_class.has_tensor, detector)) else None
     class_name = discriminator_class or hf_class.class_name(architecture, model.has_head)
     folder.mkdir()
     if model.tokenizer:
@@ -66,10 +66,10 @@ def write_hf(model: Pretrained, folder: Path, dtype: torch.dtype) -> str:
     return class_name
 
 
-def write_decoder(model: Pretrained, folder: Path, dtype: torch.dtype) -> None:
-    """Writes the pretraining decoder, which no `transformers` class loads, beside the encoder."""
-    assert model.checkpoint
-    names = {name: hf_names(name, model.architecture) for name in model.checkpoint.metadata.writers if in_decoder(name)}
+def write_decoder(model: Pretrained, checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> None:
+    """Writes the pretraining decoder, which no `transformers` class loads, beside its encoder or its generator."""
+    stored = (name.removeprefix(GENERATOR) for name in checkpoint.metadata.writers if in_decoder(name))
+    names = {name: hf_names(name, model.architecture) for name in stored}
     write_tensors(_state_dict(model, names, dtype), folder / "decoder.safetensors")
 
 
@@ -94,10 +94,9 @@ def write_generative(model: Pretrained, folder: Path, task: GenerativeTask, dtyp
         tokenizer = _prompt_tokenizer(model.tokenizer) if task == "CausalLM" else model.tokenizer
         ends = {end: tokenizer.roles[role] for end, role in ENDS.items() if role in tokenizer.roles}
         tokenizer.save(folder, model_max_length=model.trained_length, model_input_names=input_names(False), **ends)
-    for source in model.hf_folder.find(GENERATION_CONFIG) if model.hf_folder else ():
-        assert model.hf_folder
-        model.hf_folder.fetch([source])
-        write_json(folder / GENERATION_CONFIG, read_json(source))
+    if model.hf_folder and (found := model.hf_folder.find(GENERATION_CONFIG)):
+        model.hf_folder.fetch(found)
+        write_json(folder / GENERATION_CONFIG, read_json(found[0]))
     _write_config(config, folder, dtype)
     write_tensors(tensors, folder / "model.safetensors")
     return config["architectures"][0]
@@ -122,6 +121,7 @@ def _whole_seq2seq(model: Pretrained, dtype: torch.dtype) -> tuple[HFConfig, dic
     architecture, hf_class = model.architecture, hf_class_of(model.architecture)
     config = to_hf_config(architecture, model.tokenizer, model.dropout, model.provenance.hf_settings)
     config |= {"architectures": [hf_class.seq2seq_class], "is_encoder_decoder": True, "use_cache": True}
+    config["decoder_layers"] = architecture.decoder_layers  # or `generate` sizes its cache by the encoder's depth
     if model.checkpoint and model.tokenizer:
         config[DECODER_START] = model.tokenizer.start_id
     config.setdefault(DECODER_START, config["pad_token_id"])
