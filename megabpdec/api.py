@@ -70,7 +70,8 @@ class TrainedModel(nn.Module):
         self._encoder_model.assign(parameters)
         if self._full_model:
             self._full_model.assign(parameters)
-        self._discriminator, self._detector = _discriminator(whole, read) if whole.generator else (None, None)
+        self._discriminator = _read_discriminator(whole, read) if whole.generator else None
+        self._detector = _read_detector(whole, read) if whole.generator else None
         self.eval()
 
     @property
@@ -128,9 +129,14 @@ class TrainedModel(nn.Module):
         return self._builder.from_example(example).to(next(self.parameters()).device)
 
 
-def _discriminator(architecture: Architecture, read: Weights) -> tuple[Model, DetectorHead]:
-    encoder, detector = Model(architecture.encoder_only(), torch_attention), DetectorHead(architecture)
+def _read_discriminator(architecture: Architecture, read: Weights) -> Model:
+    encoder = Model(architecture.encoder_only(), torch_attention)
     encoder.head = None
     encoder.assign({name: nn.Parameter(read(name)) for name, _ in encoder.named_weights()})
+    return encoder
+
+
+def _read_detector(architecture: Architecture, read: Weights) -> DetectorHead:
+    detector = DetectorHead(architecture)
     detector.load_state_dict({name: read(f"detector.{name}") for name in detector.state_dict()})
-    return encoder, detector
+    return detector

@@ -209,6 +209,8 @@ def _run_card(model: Pretrained, title: str, class_name: str, notes: list[str], 
         f"{shape.vocab_size:,}. {trainer} trained it for {metadata.progress.step:,} steps, on "
         f"{metadata.progress.tokens:,} tokens{_lengths(metadata)}."
     )
+    if class_name == hf_class_of(shape).seq2seq_class:
+        summary += f" Its decoder has {shape.decoder_layers} more layers."
     if model.averaged:
         summary += f" Its weights are the mean of the checkpoints of {_steps(model.averaged_steps)}."
     if metadata.config.model.init_from:

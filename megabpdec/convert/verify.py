@@ -199,7 +199,8 @@ def hf_logits(hf_model: Any, hidden: Tensor) -> Tensor:
         output.last_hidden_state = hidden[None]
 
     with hf_model.base_model.register_forward_hook(substitute):
-        return hf_model(torch.zeros(1, 1, dtype=torch.long, device=hidden.device)).logits[0]
+        ones = torch.ones(1, 1, dtype=torch.long, device=hidden.device)
+        return hf_model(ones, attention_mask=ones).logits[0]
 
 
 @torch.no_grad()
@@ -221,7 +222,7 @@ def _hf_outputs(model: Pretrained, ids: Tensor, token_types: Tensor, is_source: 
         output = hf_model(ids[None], decoder_input_ids=_decoder_ids(ids)[None], use_cache=False)
         return {"encoder": output.encoder_last_hidden_state[0], "logit": output.logits[0]}
     inputs = {"token_type_ids": token_types[None]} if architecture.token_types else {}
-    hidden = hf_model.base_model(ids[None], **inputs).last_hidden_state[0]
+    hidden = hf_model.base_model(ids[None], attention_mask=torch.ones_like(ids[None]), **inputs).last_hidden_state[0]
     if holds_detector:
         return {"encoder": hidden, "detector": hf_logits(hf_model, hidden)[:, None]}
     return _outputs(model, hidden, partial(hf_logits, hf_model))

@@ -104,11 +104,12 @@ def continued_state(
         wanted = [*dict.fromkeys(["decoder", *wanted])]
     elif is_seq2seq(architecture):
         log.warning("%s is only an encoder, so the decoder starts from random weights.", source.name)
-    head_has_weights = any(name.startswith("head.") and not in_decoder(name) for name in shapes(architecture))
     if architecture.generator and "detector.dense.weight" not in source.passthrough:
         log.info("%s has no head that detects replaced tokens, so that starts from random weights.", source.name)
-    elif head_has_weights and not (source.has_head or is_whole):
-        log.warning("%s has no masked-LM head, so the head starts from random weights.", source.name)
+    elif not (source.has_head or architecture.generator or is_whole):
+        has_weights = any(name.startswith("head.") and not in_decoder(name) for name in shapes(architecture))
+        start = "the head starts from random weights" if has_weights else "the loss starts high"
+        log.warning("%s has no masked-LM head, so %s.", source.name, start)
     hint_at_higher_theta(source.name, source.architecture, source.trained_length, config, architecture)
     weights = _continued_weights(source, architecture, config.run.seed, with_decoder="decoder" in wanted)
     if not source.checkpoint:  # it may still be the export of a run on these samples, so it gets a phase seed

@@ -175,3 +175,18 @@ def test_bad_options_are_refused(trainings, tmp_path):
         ("--step 1 --average last", "Give one of them"),
     ):
         assert message in command("export", run, "--output", tmp_path / "out", *options.split()).error()
+
+
+def test_both_networks_of_a_detection_run_are_averaged(trainings, tmp_path):
+    run = write_steps(tmp_path / "run", trainings.settings, "objective.kind=rtd model.family=deberta", [1, 2])
+    export(run, tmp_path / "out", average="1,2", with_generator=True)
+    mean, model, generator = (
+        stored_mean(run, [1, 2]),
+        open_model(f"{tmp_path}/out"),
+        open_model(f"{tmp_path}/out/generator"),
+    )
+    mean["embeddings.words.weight"] = mean["generator.embeddings.words.weight"] + mean["embeddings.words.delta"]
+    found = {name: model.read(name) for name in model.encoder_names()} | model.passthrough
+    found |= {f"generator.{name}": generator.read(name) for name in generator.encoder_names()}
+    assert "detector.norm.weight" in found
+    torch.testing.assert_close(found, {name: mean[name] for name in found})

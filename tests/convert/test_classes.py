@@ -136,9 +136,9 @@ def test_what_we_cannot_reproduce_is_refused(model_type, config, message):
         read(model_type, **config)
 
 
-def checked(settings):
+def checked(settings, pad_id=1):
     model = load_config("tiny", ["model.family=null", *(f"model.{setting}" for setting in settings.split())]).model
-    return check_exportable(new_encoder(model, 32, 512, pad_id=1), class_is_given=model.export_as is not None)
+    return check_exportable(new_encoder(model, 32, 512, pad_id), class_is_given=model.export_as is not None)
 
 
 @pytest.mark.parametrize(
@@ -183,3 +183,8 @@ def test_a_mix_that_no_class_has_is_refused_by_its_settings(settings, named):
     with pytest.raises(UserError) as refusal:
         checked(settings)
     assert re.findall(r"model\.(\w+)=", str(refusal.value)) == named.split()
+
+
+def test_mpnet_is_refused_with_a_tokenizer_that_would_shift_its_positions():
+    with pytest.raises(UserError, match="tokenizer whose padding has the id 1"):
+        checked("family=mpnet", pad_id=0)

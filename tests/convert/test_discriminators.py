@@ -167,3 +167,11 @@ def test_a_network_that_cannot_be_written_is_refused(trainings, tmp_path, settin
     with pytest.raises(UserError, match=message):
         export(tmp_path / "run", tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_generators_enhanced_mask_decoder_gets_longer_positions(trainings, tmp_path):
+    settings = f"{RTD} model.family=deberta model.layers=2 decoder.kind=emd"
+    name = "generator.encoder.0.decoder_positions.weight"
+    before = write_run(tmp_path, trainings.settings, settings).weights[name]
+    longer = f"{settings} model.init_from={tmp_path} model.init_with=decoder model.max_positions={2 * len(before)}"
+    assert torch.equal(initial_weights(prepared(*trainings.settings, *longer.split()))[name], before.repeat(2, 1))

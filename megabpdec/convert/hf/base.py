@@ -98,7 +98,8 @@ class HFClass:
     def architecture(self, fields: Mapping[str, Any]) -> Architecture:
         """The model that the class builds, given the result of `from_config`."""
         fixed = {name: getattr(FAMILIES[self.model_type], name) for name in PROPERTIES}
-        return Architecture(export_as=self.model_type, **fixed | {"decoder_layers": 0} | dict(fields))
+        values: dict[str, Any] = {**fixed, "decoder_layers": 0, **fields}
+        return Architecture(export_as=self.model_type, **values)
 
     def has_tensor(self, name: str) -> bool:
         """Whether this class has a counterpart to one of our passthrough tensors, such as the pooler's weight."""

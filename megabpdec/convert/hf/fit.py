@@ -35,8 +35,7 @@ def check_exportable(architecture: Architecture, class_is_given: bool) -> Archit
     offset = _read_back(architecture, hf_class).position_offset if hf_class else 0
     if offset and architecture.position_offset not in (0, offset):
         change = (
-            f"It counts positions from the padding id {offset - 1}, so use a tokenizer that has it, as those of "
-            "`megabpdec tokenizer --kind bpe` and `--kind sentencepiece` do"
+            f"Use a tokenizer whose padding has the id {offset - 1}, such as one from `megabpdec tokenizer --kind bpe`"
         )
     raise UserError(f"This model couldn't be exported: {_explain(architecture)}. {change}, or set {remedy}.")
 

@@ -69,7 +69,8 @@ def write_hf(model: Pretrained, folder: Path, dtype: torch.dtype) -> str:
 def write_decoder(model: Pretrained, checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> None:
     """Writes the pretraining decoder, which no `transformers` class loads, beside its encoder or its generator."""
     stored = (name.removeprefix(GENERATOR) for name in checkpoint.metadata.writers if in_decoder(name))
-    names = {name: hf_names(name, model.architecture) for name in stored}
+    bare_name = hf_class_of(model.architecture).bare_name
+    names = {name: list(map(bare_name, hf_names(name, model.architecture))) for name in stored}
     write_tensors(_state_dict(model, names, dtype), folder / "decoder.safetensors")
 
 
