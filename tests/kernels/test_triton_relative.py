@@ -31,7 +31,7 @@ def with_relative(case, **changes):
     return case._replace(relative=case.relative._replace(**changes))
 
 
-@pytest.mark.parametrize("dtype", map(rare, RUNNABLE_DTYPES), ids=str)
+@pytest.mark.parametrize("dtype", [rare(dtype) for dtype in RUNNABLE_DTYPES], ids=str)
 def test_passes_the_first_use_check(dtype):
     windows = not launch.INTERPRETED  # which is slow
     assert check_attention(triton_attention, 64, dtype, DEVICE, 0.1, windows, TABLES) <= TOLERANCES[dtype]

@@ -335,35 +335,37 @@ def key_backward(
     else:
         bounds = _query_bounds(limits, queries, slot, BLOCK_M, BLOCK_N)
     for unmasked in tl.static_range(1 if WINDOW else 2):
-        for start in range(bounds[unmasked], bounds[unmasked + 1], BLOCK_M):
-            # Queries past the sequence's end need no mask: their `d_out` and `delta` load as zeros.
-            q = _load(query, queries, start, BLOCK_M, BLOCK_D, order)
-            d_out = _load(grad_out, queries, start, BLOCK_M, BLOCK_D, order)
-            lse = _load_per_row(lse_ptr + queries.head * total_queries, queries, start, BLOCK_M)
-            delta = _load_per_row(delta_ptr + queries.head * total_queries, queries, start, BLOCK_M)
-            scores = tl.dot(k, tl.trans(q), input_precision="ieee")
-            if RELATIVE:
-                query_rows = _rows(query_positions, queries, start, BLOCK_M, order)
-                scores += relative_terms(lookup, query_rows, key_rows, True) * (1 / softmax_scale)
-                lse = tl.where(query_rows.exist, lse, NO_WEIGHT)
-            if WINDOW:
-                scores = _mask_outside(scores, start + tl.arange(0, BLOCK_M), first_query, query_limit)
-            elif not unmasked:
-                limit = _load_per_row(limits, queries, start, BLOCK_M)
-                scores = tl.where(slots[:, None] < limit[None, :], scores, MASKED_SCORE)
-            probs = tl.exp2(scores * (softmax_scale * LOG2_E) - lse[None, :])
-            dropped_probs = probs
-            d_probs = tl.dot(v, tl.trans(d_out), input_precision="ieee")
-            if DROPOUT:
-                token_seed = _load_per_row(token_seeds, queries, start, BLOCK_M, order)
-                kept = site_seed[:, None] * token_seed[None, :] >= threshold
-                dropped_probs = tl.where(kept, probs, 0)
-                d_probs = tl.where(kept, d_probs, 0)
-            d_scores = probs * (d_probs - delta[None, :])
-            if key_units is not None:
-                magnitude += tl.reduce(tl.abs(d_scores), 1, _sum_combine)
-            d_v = tl.dot(dropped_probs.to(d_out.dtype), d_out, d_v, input_precision="ieee")
-            d_k = tl.dot(d_scores.to(q.dtype), q, d_k, input_precision="ieee")
+        # For ptxas, as in `forward`. Only the variant with both needs it here.
+        if not (RELATIVE and WINDOW) or bounds[unmasked] < bounds[unmasked + 1]:
+            for start in range(bounds[unmasked], bounds[unmasked + 1], BLOCK_M):
+                # Queries past the sequence's end need no mask: their `d_out` and `delta` load as zeros.
+                q = _load(query, queries, start, BLOCK_M, BLOCK_D, order)
+                d_out = _load(grad_out, queries, start, BLOCK_M, BLOCK_D, order)
+                lse = _load_per_row(lse_ptr + queries.head * total_queries, queries, start, BLOCK_M)
+                delta = _load_per_row(delta_ptr + queries.head * total_queries, queries, start, BLOCK_M)
+                scores = tl.dot(k, tl.trans(q), input_precision="ieee")
+                if RELATIVE:
+                    query_rows = _rows(query_positions, queries, start, BLOCK_M, order)
+                    scores += relative_terms(lookup, query_rows, key_rows, True) * (1 / softmax_scale)
+                    lse = tl.where(query_rows.exist, lse, NO_WEIGHT)
+                if WINDOW:
+                    scores = _mask_outside(scores, start + tl.arange(0, BLOCK_M), first_query, query_limit)
+                elif not unmasked:
+                    limit = _load_per_row(limits, queries, start, BLOCK_M)
+                    scores = tl.where(slots[:, None] < limit[None, :], scores, MASKED_SCORE)
+                probs = tl.exp2(scores * (softmax_scale * LOG2_E) - lse[None, :])
+                dropped_probs = probs
+                d_probs = tl.dot(v, tl.trans(d_out), input_precision="ieee")
+                if DROPOUT:
+                    token_seed = _load_per_row(token_seeds, queries, start, BLOCK_M, order)
+                    kept = site_seed[:, None] * token_seed[None, :] >= threshold
+                    dropped_probs = tl.where(kept, probs, 0)
+                    d_probs = tl.where(kept, d_probs, 0)
+                d_scores = probs * (d_probs - delta[None, :])
+                if key_units is not None:
+                    magnitude += tl.reduce(tl.abs(d_scores), 1, _sum_combine)
+                d_v = tl.dot(dropped_probs.to(d_out.dtype), d_out, d_v, input_precision="ieee")
+                d_k = tl.dot(d_scores.to(q.dtype), q, d_k, input_precision="ieee")
 
     _store(grad_key, keys, slot, d_k * (softmax_scale * dropout_scale))
     _store(grad_value, keys, slot, d_v * dropout_scale)
