@@ -34,8 +34,9 @@ def with_tiles(
 
     Calls with relative terms use only the last two. Calls with a window use the second of their pair, if it is given.
     """
-    tilings = (tiling, local_tiling or tiling), (relative_tiling, local_relative_tiling or relative_tiling)
-    return partial(_attend, *(tuple(map(_operator, pair)) for pair in tilings))
+    plain = _operator(tiling), _operator(local_tiling or tiling)
+    relative = _operator(relative_tiling), _operator(local_relative_tiling or relative_tiling)
+    return partial(_attend, plain, relative)
 
 
 @cache
@@ -46,8 +47,8 @@ def _operator(tiling: Tiling | None) -> Operator:
 
 
 def _attend(
-    plain_operators: tuple[Operator, ...],
-    relative_operators: tuple[Operator, ...],
+    plain_operators: tuple[Operator, Operator],
+    relative_operators: tuple[Operator, Operator],
     query: Tensor,
     key: Tensor,
     value: Tensor,
