@@ -248,6 +248,7 @@ def _read_finetuned(name: str, folder: Path, run_dirs: Mapping[str, Path], redac
             checkpoints = {run: CheckpointManager(run_dir).path(step) for run, run_dir in run_dirs.items()}
             base = next((run for run in checkpoints if is_finetuned_from(metadata, checkpoints[run])), base)
             base += f", step {step:,}"
+        base += ", frozen" if "layer_weights" in metadata else ""
         summaries.append(FinetunedSummary(name, result.task, base, ", ".join(scores), ", ".join(counts) or "-"))
     if not summaries:
         raise UserError(f"{folder} is not a run, a study or a fine-tuned model. Give a run.dir or an --output.")

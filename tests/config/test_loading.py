@@ -199,7 +199,8 @@ def test_the_modernbert_presets_have_the_released_models_parameters_and_windows(
     bpdec, plain = (architecture_for(load_config(f"modernbert-{name}{twin}"), 50_368) for twin in ("", "-plain"))
     assert (bpdec.encoder_only(), bpdec.decoder_layers, plain.max_positions) == (plain, decoder_layers, 8192)
     assert sum(shape.numel() for shape in shapes(plain).values()) == parameters
-    assert [plain.attention_spec(layer) for layer in range(4)] == [(None, 160e3), (64, 10e3), (64, 10e3), (None, 160e3)]
+    specs = [plain.attention_spec(layer)[:2] for layer in range(4)]
+    assert specs == [(None, 160e3), (64, 10e3), (64, 10e3), (None, 160e3)]
 
 
 @pytest.mark.parametrize(

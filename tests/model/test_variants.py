@@ -116,7 +116,7 @@ def test_a_new_decoder_kind_trains_across_pipeline_stages_as_in_one_process(trai
     first, second = stages_of(run.config, run.architecture, 2, "fp32", on_gpu=False)
     model = model_with(run.architecture, rough_weights(run.architecture, torch.float32))
     model.keep_layers(first.layers)
-    sent = model(run.objective(run.train_data.read(np.arange(4)), Capacity(4)))
+    sent = model(run.objective(run.train_data.read(np.arange(4)), Capacity(4))).activations
     assert len(sent) == 3 and second.boundary_bytes(4) == sum(tensor.nbytes for tensor in sent)
 
 

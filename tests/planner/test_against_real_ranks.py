@@ -11,7 +11,7 @@ from megabpdec.planner.cost_model import traffic
 from megabpdec.training.out_of_memory import stages_of
 from megabpdec.training.teacher import with_teacher
 from tests.data.test_packing import write_by_hand
-from tests.jobs import overrides, slow
+from tests.jobs import overrides, rare, slow
 from tests.models import architecture_for
 from tests.planner.meter import measure_steps
 from tests.teachers import save_teacher
@@ -25,6 +25,7 @@ BF16, RECOMPUTE = "train.precision=bf16", "train.recompute=true"
 SEQUENCE = "parallel.tensor=2 parallel.sequence=true"
 ALBERT = "model.family=albert model.embedding_size=16"
 GROUPED = "model.family=eurobert model.heads=4 model.kv_heads=1"
+DEBERTA = "model.family=deberta model.relative_buckets=32 model.relative_distance=64"
 LOCAL = "model.family=ultrabert model.window=22 model.lm_head_size=96"
 
 
@@ -80,6 +81,10 @@ def compare(trainings, folder, settings, ranks, vocab_size):
         slow(f"parallel.zero=3 {ALBERT} model.hidden=192", 2),  # the shared layer is too large to stay gathered
         slow(f"{SEQUENCE} parallel.pipeline=2 {GROUPED}", 4),
         slow("parallel.tensor=2 distill.teacher=TEACHER", 2),
+        rare(f"parallel.tensor=2 {DEBERTA}", 2),
+        rare(f"parallel.pipeline=2 {DEBERTA} objective.kind=rtd", 2),
+        rare(f"{SEQUENCE} model.family=electra objective.kind=rtd generator.hidden=32 generator.sharing=plain", 2),
+        rare("parallel.zero=1 model.family=t5 model.head_dim=24 model.kernels=torch model.export_as=none", 2),
     ],
 )
 def test_a_small_model(trainings, tokenizer, tmp_path, monkeypatch, layout, ranks):
