@@ -514,8 +514,8 @@ class GeneratorConfig(Section):
     """How it shares its embeddings with the encoder. With `gdes` (DeBERTa-v3), the discriminator's gradient is stopped
     before it reaches them. With `plain` (ELECTRA), both networks train them."""
     init_from: Annotated[str | None, ChangeRule(between_ranks=True)] = None
-    """With `model.init_from`, the masked LM to continue as the generator. Default: that model's generator, if it is
-    a run that has one, and otherwise a new one."""
+    """With `model.init_from`, the masked LM to continue as the generator. Default: the generator of that run or
+    export if it has one, and otherwise a new one."""
 
 
 class DistillConfig(Section):

@@ -27,7 +27,7 @@ from megabpdec.convert.model_card import (
     generator_card,
     generator_notes,
 )
-from megabpdec.convert.pretrained import Pretrained, write_card
+from megabpdec.convert.pretrained import GENERATOR_FOLDER, Pretrained, write_card
 from megabpdec.convert.sources import open_model
 from megabpdec.convert.verify import compare_encoders, compare_generative, measure_export
 from megabpdec.data.added_tokens import extends
@@ -40,7 +40,6 @@ from megabpdec.utils.files import atomic, require_vacant
 
 log = logging.getLogger(__name__)
 
-GENERATOR_FOLDER = "generator"
 PREFIX_SPACE_NOTE = (
     "To tag words with `is_split_into_words=True`, put a space before each word: `transformers` 5 ignores "
     "`add_prefix_space` for this tokenizer."

@@ -29,6 +29,7 @@ from megabpdec.utils.text import read_text
 log = logging.getLogger(__name__)
 
 EXTRA_CONFIG_KEY = "megabpdec"  # in config.json, for what `transformers` has no setting for; it ignores this key
+GENERATOR_FOLDER = "generator"  # in the folder of an exported discriminator
 PLAIN_DTYPES = ("float64", "float32", "float16", "bfloat16", "F64", "F32", "F16", "BF16")  # in torch and safetensors
 # A path from the root or a home folder, but not a part of a URL, a fraction or a closing tag.
 LOCAL_PATH = re.compile(r"(?<![\w/<.~*)\]-])(?:file://|~)?(?:/[\w.@+-]+(?: [\w.@+-]+){0,2}(?=/))+/[\w.@+-]+")

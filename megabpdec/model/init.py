@@ -12,11 +12,13 @@ from megabpdec.model.detection import DELTAS, GENERATOR, build_model, generator_
 from megabpdec.model.heads import EXTRA
 from megabpdec.model.layers import name_hash
 from megabpdec.model.model import EMBEDDING_TABLES, OUTPUT_MATRIX, WORD_EMBEDDINGS
+from megabpdec.model.relative import distance_buckets
 from megabpdec_kernels.attention.torch_attention import torch_attention
 
 Weights = Callable[[str], Tensor]  # reads one unsharded weight by name, so that no rank has to hold them all
 
 INIT_STD = 0.02
+MIN_BIAS = -8  # a relative bias below this would start with almost no gradient
 MIN_GAIN = 1e-3  # a norm's gain below this is not inverted: its feature carries nothing worth recovering
 
 
@@ -107,9 +109,23 @@ def random_weights(architecture: Architecture, seed: int) -> Weights:
         weight = torch.normal(0, std, shape, generator=torch.Generator().manual_seed(name_hash(f"{seed}/{name}")))
         if name.endswith(".qkv.weight") and not architecture.scale_attention:  # the queries start with that scale
             weight[: architecture.attention_width] *= architecture.head_size**-0.5
+        if name.endswith(".head_bias.weight") and architecture.positions == "none":
+            weight += _locality_bias(architecture, in_decoder(name))
         return weight
 
     return read
+
+
+def _locality_bias(architecture: Architecture, is_decoder: bool) -> Tensor:
+    """ALiBi's slopes, so that each head starts out favouring tokens within some distance.
+
+    A bias grows by about the learning rate in a step. From zeros, a short run would end before it told tokens apart.
+    """
+    buckets = distance_buckets(architecture, architecture.attention_spec(None if is_decoder else 0).is_causal).long()
+    lengths = (torch.arange(len(buckets)) - len(buckets) // 2).abs().float()
+    shortest = torch.zeros(architecture.relative_rows).scatter_reduce(0, buckets, lengths, "amin", include_self=False)
+    slopes = 2 ** (-8 * torch.arange(architecture.heads) / architecture.heads)
+    return (-shortest[:, None] * slopes).clamp(min=MIN_BIAS)
 
 
 def _initial_std(architecture: Architecture, name: str, fan_in: int) -> float:

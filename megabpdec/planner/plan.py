@@ -13,7 +13,7 @@ from megabpdec.config.loading import as_override
 from megabpdec.config.names import split_phase
 from megabpdec.config.phases import in_phase, phases_of
 from megabpdec.config.units import Unit
-from megabpdec.convert.adapt import choose_tokenizer
+from megabpdec.convert.adapt import choose_tokenizer, with_inherited_decoder
 from megabpdec.convert.grow import grown_architecture
 from megabpdec.convert.hf.fit import check_exportable
 from megabpdec.convert.pretrained import Pretrained
@@ -32,6 +32,7 @@ from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.planner.cost_model import Cluster, StepTime, assumptions, step_time, traffic
 from megabpdec.training.architectures import following_architecture, with_positions_for
 from megabpdec.training.dataloader import MicroBatchSampler
+from megabpdec.training.generator import with_generator
 from megabpdec.training.out_of_memory import stages_of
 from megabpdec.training.teacher import with_teacher
 from megabpdec.training.timeline import batch_sizes
@@ -139,6 +140,8 @@ def architecture_of(config: Config, vocab_size: int | None, advice: str = "") ->
 
         source = open_init_from(model, DistContext())
     if source:
+        source = with_generator(source, config, DistContext())
+        config = with_inherited_decoder(config, source.architecture)
         max_positions = max(model.max_positions or 0, source.architecture.max_positions)
         start = grown_architecture(model, replace(source.architecture, max_positions=max_positions))
         encoder = continued_encoder(model, data.seq_len, start)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megabpdec.config import Config
-from megabpdec.convert.pretrained import Pretrained
+from megabpdec.convert.pretrained import GENERATOR_FOLDER, Pretrained
 from megabpdec.convert.sources import open_model
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
@@ -22,16 +22,18 @@ log = logging.getLogger(__name__)
 
 def with_generator(source: Pretrained, config: Config, dist_ctx: DistContext) -> Pretrained:
     """`source` with the generator that this run continues, if any: `generator.init_from`, or else its own."""
-    name, encoder = config.generator.init_from, source.architecture
+    encoder = source.architecture
     if not config.objective.detects or config.model.grow:
         return replace(source, architecture=replace(encoder, generator=None))
-    if not name:
-        return source
     with dist_ctx.one_rank_per_node_first():
+        name = config.generator.init_from or _exported_generator(source)
+        if not name:
+            return source
         try:
             generator = open_model(name)
         except UserError as error:
             raise UserError(f"generator.init_from can't be used. {error}") from None
+    log.info("The generator starts from %s.", name)
     generator = generator.generator() if generator.architecture.generator else generator
     if not generator.has_head:
         raise UserError(f"generator.init_from={name} has no masked-LM head, so it can't generate tokens.")
@@ -50,6 +52,20 @@ def with_generator(source: Pretrained, config: Config, dist_ctx: DistContext) ->
     return replace(source, architecture=replace(encoder, generator=generator.architecture.encoder_only()), read=read)
 
 
+def _exported_generator(source: Pretrained) -> str | None:
+    """The folder that `export --with-generator` wrote beside a discriminator, if there is one."""
+    folder = source.hf_folder
+    if not folder:
+        return None
+    for released in folder.find("*.generator.*"):  # its layout is another tool's, so it is left to the user
+        log.warning("%s comes with %s. To continue it, name it as generator.init_from.", source.name, released.name)
+    files = folder.find("*", within=folder.path / GENERATOR_FOLDER)
+    if not any(file.name == "config.json" for file in files):
+        return None
+    folder.fetch(files)
+    return str(folder.path / GENERATOR_FOLDER)
+
+
 def _table_shapes(architecture: Architecture) -> dict[str, list[int]]:
     found = shapes(architecture.encoder_only())
     return {table.split(".")[1]: list(found[table]) for table in EMBEDDING_TABLES if table in found}
@@ -59,17 +75,11 @@ def new_generator(source: Pretrained, generator: Architecture, seed: int) -> Wei
     """For a model that has none. It takes whatever fits from that model, so that its samples are soon plausible."""
     is_as_wide = generator.hidden == source.architecture.hidden
     usable = {name for name in source.encoder_names() if is_as_wide or name in EMBEDDING_TABLES}
-    copied = min(generator.layers, source.architecture.layers)
-    log.info(
-        "%s has no generator, so a new one starts from its %s, with %s.",
-        source.name,
-        f"embeddings and first {counted(copied, 'layer')}" if is_as_wide else "embeddings",
-        "random layers, since it is of another width"
-        if not is_as_wide
-        else "its masked-LM head"
-        if source.has_head
-        else "a random masked-LM head",
-    )
+    start = "embeddings, with random layers, since it is of another width"
+    if is_as_wide:
+        layers = counted(min(generator.layers, source.architecture.layers), "layer")
+        start = f"embeddings and first {layers}, with {'its' if source.has_head else 'a random'} masked-LM head"
+    log.info("%s has no generator, so a new one starts from its %s.", source.name, start)
     fresh = random_weights(generator, generator_seed(seed))
     return with_fresh_decoder(
         lambda name: source.read(name) if name in usable else fresh(name), generator, generator_seed(seed)

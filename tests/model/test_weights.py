@@ -59,3 +59,13 @@ def test_gradients_summed_over_many_tokens_lose_nothing_in_bf16():
     vectors = table(torch.zeros(4096, dtype=torch.int32))
     (vectors + norm(vectors.detach())).sum().backward()
     assert table.weight.grad[0].tolist() == norm.bias.grad.tolist() == [4096] * 4
+
+
+def test_a_relative_bias_starts_local_only_if_nothing_else_gives_positions():
+    def bias_of(family):
+        architecture = architecture_for(load_config("tiny", [f"model.family={family}"]))
+        return random_weights(architecture, 0)("encoder.0.attention.relative.head_bias.weight")
+
+    slopes = torch.tensor([1, 1 / 4, 1 / 16, 1 / 64])  # the first 8 buckets hold the distances 0 to 7
+    torch.testing.assert_close(bias_of("t5")[:8], -torch.arange(8)[:, None] * slopes, rtol=0, atol=0.1)
+    assert bias_of("t5").min() > -8.1 and bias_of("mpnet").abs().max() < 0.1

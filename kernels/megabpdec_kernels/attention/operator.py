@@ -98,7 +98,7 @@ def as_operator(
 
         @staticmethod
         def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-            out, lse, *flat = *ctx.saved_tensors, *ctx.scalars
+            out, lse, *flat = ctx.saved_tensors + ctx.scalars
             gradients = list(run_backward(grad_out, out, lse, *flat))
             by_input: list[Tensor | None] = [None] * len(flat)
             for index in reversed(range(len(flat))[_TABLES]):
