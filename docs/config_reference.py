@@ -23,7 +23,8 @@ optimizer:
   where neither the preset nor you give a value.
 - A preset's model gives way to yours. With `model.init_from`, its sizes and properties don't apply, except the theta
   that a later run's preset sets. With another `model.family`, its properties, `mlp` and `export_as` don't apply. With
-  another `model.hidden`, its `mlp` doesn't.
+  another `model.hidden`, its `mlp` doesn't. Its `generator.layers` and `generator.hidden` give way likewise. If you
+  switch `objective.kind` to or from `rtd`, its decoder, `objective.hide` and `objective.mask_share` don't apply.
 - Paths are relative to the folder that the command runs in.
 - Write a list as `[1, 0]` or `1,0`. A count may be written as `1e5`.
 - `null` unsets a setting or empties a list. Where 0 turns something off, `null` does too, except that a

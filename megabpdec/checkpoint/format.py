@@ -191,6 +191,10 @@ class Checkpoint:
     def describe(self) -> dict[str, Any]:
         """What `megabpdec inspect` shows."""
         metadata, architecture = self.metadata, self.metadata.architecture
+        stored = metadata.model_dump(mode="json")["architecture"]
+        if generator := stored.pop("generator"):  # the decoder is then the generator's
+            stored |= {name: generator[name] for name in ("decoder_layers", "decoder_kind")}
+            stored |= {f"generator_{name}": generator[name] for name in ("layers", "hidden", "heads", "mlp")}
         return {
             "checkpoint": str(self.path),
             "version": read_json(self.path / METADATA_FILE)["version"],
@@ -199,7 +203,7 @@ class Checkpoint:
             **({"phase": metadata.phases[-1].name} if metadata.recipe.phases else {}),
             **({"best_steps": [step for step, _ in metadata.progress.best]} if metadata.progress.best else {}),
             **{name: getattr(architecture, name) for name in ("family", "layers", "hidden", "heads", "mlp")},
-            **metadata.model_dump(mode="json")["architecture"],
+            **stored,
             "kv_heads": architecture.num_kv_heads,
             "layer_types": list(architecture.layer_types) if architecture.window else ["global"],
             "tokenizer_fingerprint": metadata.tokenizer,

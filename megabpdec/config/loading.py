@@ -100,9 +100,13 @@ def _preset_settings(presets: list[FlatSettings], from_user: FlatSettings) -> Fl
         dropped = ("mlp",)
     was_rtd, is_rtd = (each.get("objective.kind") == "rtd" for each in (merged, merged | from_user))
     if was_rtd != is_rtd:  # these describe a generator in one case, and the encoder in the other
-        dropped = {*dropped, *(name for name in merged if name.startswith(("decoder.", "objective.hide")))}
-    if (merged | from_user).get("generator.init_from") or changed & {"model.hidden", "model.layers"}:
-        dropped = {*dropped, "generator.layers", "generator.hidden"}
+        dropped = {
+            *dropped,
+            *(name for name in merged if name.startswith(("decoder.", "objective.hide", "objective.mask_"))),
+        }
+    for size in ("layers", "hidden"):  # a generator's follow from the encoder's, or from the one that is continued
+        if (merged | from_user).get("model.init_from") or f"model.{size}" in changed:
+            dropped = {*dropped, f"generator.{size}"}
     return {name: value for name, value in merged.items() if name.removeprefix("model.") not in dropped}
 
 

@@ -812,6 +812,8 @@ class Config(Sections):
             return
         require(not is_custom(self.decoder.kind), "a generator can't have a custom decoder. Remove decoder.kind")
         require(not self.distill.teacher, "objective.kind=rtd can't have a teacher. Set distill.teacher=null")
+        grows_decoder = self.model.grow and "decoder" in self.model.init_with
+        require(not grows_decoder, "a grown model gets a new generator. Remove `decoder` from model.init_with")
         if self.generator.init_from:
             require(bool(self.model.init_from), "generator.init_from needs the discriminator in model.init_from")
             takes_more = self.model.grow or self.run.start_phase or set(self.model.init_with) - {"data"}

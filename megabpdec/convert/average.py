@@ -11,10 +11,10 @@ from torch import Tensor
 
 from megabpdec.checkpoint.format import Checkpoint
 from megabpdec.checkpoint.manager import CheckpointManager, is_checkpoint, is_run_or_checkpoint, open_checkpoint
-from megabpdec.convert.hf.extra_heads import DETECTOR
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
+from megabpdec.model.detection import DETECTOR
 from megabpdec.model.init import in_decoder, pair_shapes
 
 NUMBER = r"0*[1-9][0-9]{0,17}"

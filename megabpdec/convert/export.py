@@ -14,7 +14,7 @@ import torch
 from megabpdec.convert.adapt import with_added_tokens, with_extended_tokenizer, with_original_tokenizer
 from megabpdec.convert.average import open_average, open_best
 from megabpdec.convert.hf.base import is_seq2seq
-from megabpdec.convert.hf.extra_heads import DETECTOR, detector_of
+from megabpdec.convert.hf.extra_heads import detector_of
 from megabpdec.convert.hf.fit import with_fitting_class
 from megabpdec.convert.hf.model import GenerativeTask, generative_task, write_decoder, write_generative, write_hf
 from megabpdec.convert.megatron.checkpoint import MegatronLayout, write_megatron
@@ -28,12 +28,13 @@ from megabpdec.convert.model_card import (
     generator_notes,
 )
 from megabpdec.convert.pretrained import GENERATOR_FOLDER, Pretrained, write_card
-from megabpdec.convert.sources import open_model
+from megabpdec.convert.sources import exported_generator, open_model
 from megabpdec.convert.verify import compare_encoders, compare_generative, measure_export
 from megabpdec.data.added_tokens import extends
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.data.tokenizer_saving import ignores_prefix_space
 from megabpdec.errors import UserError
+from megabpdec.model.detection import DETECTOR
 from megabpdec.model.init import pair_shapes, parameter_count, shapes
 from megabpdec.model.layers import DTYPES
 from megabpdec.utils.files import atomic, require_vacant
@@ -82,9 +83,7 @@ def export(
 
 def _generator_of(model: Pretrained, source: Path) -> Pretrained:
     if not model.architecture.generator:
-        raise UserError(
-            f"{source} isn't a run of objective.kind=rtd, and has no generator. Leave out --with-generator."
-        )
+        raise UserError(f"--with-generator is for a run of objective.kind=rtd, and {source} isn't one.")
     generator = model.generator()
     return replace(generator, architecture=with_fitting_class(generator.architecture))
 
@@ -133,7 +132,11 @@ def import_model(
     with atomic(output) as folder:
         if task:
             return {"output": str(output)} | _export_generative(model, folder, task, torch.float32)
-        return {"output": str(output)} | _export_encoder(model, folder, torch.float32)
+        facts = _export_encoder(model, folder, torch.float32)
+        if generator := exported_generator(model):
+            of_generator = _export_encoder(open_model(generator), folder / GENERATOR_FOLDER, torch.float32)
+            facts["generator_class"] = of_generator["class"]
+        return {"output": str(output)} | facts
 
 
 def _task_of(model: Pretrained) -> GenerativeTask | None:

@@ -16,11 +16,12 @@ from torch import Tensor
 from megabpdec.config import Config
 from megabpdec.config.schema import ModelConfig
 from megabpdec.convert.hf.base import is_seq2seq
-from megabpdec.convert.hf.extra_heads import DETECTOR, as_discriminator
+from megabpdec.convert.hf.extra_heads import as_discriminator
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture, continued_encoder
 from megabpdec.model.decoders import decoder_of
+from megabpdec.model.detection import DETECTOR
 from megabpdec.model.init import EMBEDDING_TABLES, Weights, random_weights, shapes
 from megabpdec.model.layers import split_parts
 from megabpdec.model.model import OUTPUT_MATRIX

@@ -21,7 +21,7 @@ from megabpdec.data.hf_folder import CARD_FILE, HUB_NAME, HFConfig, HFFolder
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.detection import DELTAS, GENERATOR
+from megabpdec.model.detection import DELTAS, DETECTOR, GENERATOR
 from megabpdec.model.init import Weights, shapes, with_whole_tables
 from megabpdec.utils.files import read_json
 from megabpdec.utils.text import read_text
@@ -58,7 +58,7 @@ class Pretrained:
     def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
         """For a run of replaced-token detection, this is the discriminator, with its detector in `passthrough`."""
         metadata, architecture = checkpoint.metadata, checkpoint.metadata.architecture
-        trained_heads = [name for name in metadata.writers if name.startswith(("pair.", "detector."))]
+        trained_heads = [name for name in metadata.writers if name.startswith(("pair.", DETECTOR))]
         return cls(
             name=str(checkpoint.path),
             architecture=architecture,

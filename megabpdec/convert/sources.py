@@ -1,5 +1,6 @@
 """Opening a pretrained model in any format."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,9 +10,11 @@ from megabpdec.convert.adapt import with_original_tokenizer
 from megabpdec.convert.hf.reading import read_hf
 from megabpdec.convert.megatron.checkpoint import read_megatron
 from megabpdec.convert.megatron.files import is_megatron
-from megabpdec.convert.pretrained import Pretrained
+from megabpdec.convert.pretrained import GENERATOR_FOLDER, Pretrained
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 def open_model(name: str, step: int | None = None, megatron_arguments: Sequence[str] = ()) -> Pretrained:
@@ -27,6 +30,20 @@ def open_model(name: str, step: int | None = None, megatron_arguments: Sequence[
         model = read_megatron(path, megatron_arguments)
         return with_original_tokenizer(model, model.tokenizer, user_confirmed=True) if model.tokenizer else model
     return read_hf(name)
+
+
+def exported_generator(source: Pretrained) -> str | None:
+    """The folder that `export --with-generator` wrote beside a discriminator, if there is one."""
+    folder = source.hf_folder
+    if not folder:
+        return None
+    for released in folder.find("*.generator.*"):  # its layout is another tool's, so it is left to the user
+        log.warning("%s comes with %s. To continue it, name it as generator.init_from.", source.name, released.name)
+    files = folder.find("*", within=folder.path / GENERATOR_FOLDER)
+    if not any(file.name == "config.json" for file in files):
+        return None
+    folder.fetch(files)
+    return str(folder.path / GENERATOR_FOLDER)
 
 
 def open_init_from(config: ModelConfig, dist_ctx: DistContext) -> Pretrained | None:

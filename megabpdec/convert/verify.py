@@ -4,7 +4,7 @@ Also the exported model's masked-LM loss, which `transformers` computes from the
 """
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -22,8 +22,6 @@ from megabpdec.convert.hf.base import is_seq2seq
 from megabpdec.convert.hf.checks import build_config, model_class_for
 from megabpdec.convert.hf.classes import HF_CLASSES
 from megabpdec.convert.hf.extra_heads import (
-    DETECTOR,
-    EncoderWithHead,
     as_discriminator,
     detector_of,
     discriminator_class_of,
@@ -40,9 +38,9 @@ from megabpdec.data.packing import PackingSpec
 from megabpdec.data.tokenizer import Tokenizer
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.detection import DetectorHead
+from megabpdec.model.detection import DETECTOR, DetectorHead
 from megabpdec.model.init import in_decoder, parameter_count, random_weights, shapes
-from megabpdec.model.model import Model
+from megabpdec.model.model import OUTPUT_MATRIX, Model
 from megabpdec.objectives.batch import NO_LABEL, Batch, Capacity, LossTerms
 from megabpdec.objectives.builder import Objective
 from megabpdec.objectives.custom import Example
@@ -371,3 +369,21 @@ def _equal_length_batches(sequences: list[SequenceDict]) -> Iterator[list[Sequen
     for length, grouped in groupby(sorted(sequences, key=lambda s: len(s["labels"])), lambda s: len(s["labels"])):
         group, batch_size = list(grouped), max(1, TOKENS_PER_BATCH // length)
         yield from (group[start : start + batch_size] for start in range(0, len(group), batch_size))
+
+
+class EncoderWithHead(nn.Module):
+    """Stands in for the masked-LM class that T5 lacks. `head` has the output matrix, unless that is tied."""
+
+    def __init__(self, encoder: Any, head: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.base_model, self.config = encoder, encoder.config
+        self.scale = self.config.d_model**-0.5 if self.config.scale_decoder_outputs else 1.0
+        embeddings = encoder.get_input_embeddings().weight
+        self.matrix = nn.Parameter(head[OUTPUT_MATRIX]) if OUTPUT_MATRIX in head else embeddings
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        from transformers.modeling_outputs import MaskedLMOutput
+
+        hidden = self.base_model(*args, **kwargs).last_hidden_state
+        logits: Any = F.linear(hidden * self.scale, self.matrix)
+        return MaskedLMOutput(logits=logits)

@@ -258,8 +258,8 @@ def generator_for(encoder: Architecture, model: ModelConfig, settings: Generator
             given, found = getattr(settings, name), getattr(encoder.generator, name)
             if given not in (None, found):
                 raise UserError(
-                    f"generator.{name} is {given}, but the generator of {settings.init_from or model.init_from} has "
-                    f"{found}. Remove generator.{name}."
+                    f"generator.{name} is {given}, but the generator that this run continues has {found}. "
+                    f"Remove generator.{name}."
                 )
         return replace(encoder.generator, **_given(model, tuple(name for name in FREE_SETTINGS if name != "export_as")))
     groups, per_group = encoder.layer_groups, encoder.layers_per_group

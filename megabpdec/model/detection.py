@@ -23,7 +23,7 @@ from megabpdec_kernels.attention import Attend
 from megabpdec_kernels.fusion import fuse
 from megabpdec_kernels.sampling import best_candidates
 
-GENERATOR = "generator."  # what the names of its weights begin with
+GENERATOR, DETECTOR = "generator.", "detector."  # what the names of their weights begin with
 # With the gradient stopped, the discriminator's table is the generator's plus this weight.
 DELTAS = {table: table.removesuffix("weight") + "delta" for table in EMBEDDING_TABLES}
 

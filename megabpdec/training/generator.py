@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from megabpdec.config import Config
-from megabpdec.convert.pretrained import GENERATOR_FOLDER, Pretrained
-from megabpdec.convert.sources import open_model
+from megabpdec.config.loading import as_override
+from megabpdec.convert.pretrained import Pretrained
+from megabpdec.convert.sources import exported_generator, open_model
 from megabpdec.distributed.context import DistContext
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
@@ -19,6 +20,15 @@ from megabpdec.utils.logging import counted
 
 log = logging.getLogger(__name__)
 
+RECIPE = (
+    "generator.sharing",
+    "objective.discriminator_weight",
+    "objective.mask_share",
+    "objective.hide",
+    "decoder.kind",
+    "decoder.layers",
+)
+
 
 def with_generator(source: Pretrained, config: Config, dist_ctx: DistContext) -> Pretrained:
     """`source` with the generator that this run continues, if any: `generator.init_from`, or else its own."""
@@ -26,8 +36,10 @@ def with_generator(source: Pretrained, config: Config, dist_ctx: DistContext) ->
     if not config.objective.detects or config.model.grow:
         return replace(source, architecture=replace(encoder, generator=None))
     with dist_ctx.one_rank_per_node_first():
-        name = config.generator.init_from or _exported_generator(source)
+        name = config.generator.init_from or exported_generator(source)
         if not name:
+            if source.checkpoint and encoder.generator:
+                _warn_of_other_recipe(source.name, source.checkpoint.metadata.config, config)
             return source
         try:
             generator = open_model(name)
@@ -52,18 +64,14 @@ def with_generator(source: Pretrained, config: Config, dist_ctx: DistContext) ->
     return replace(source, architecture=replace(encoder, generator=generator.architecture.encoder_only()), read=read)
 
 
-def _exported_generator(source: Pretrained) -> str | None:
-    """The folder that `export --with-generator` wrote beside a discriminator, if there is one."""
-    folder = source.hf_folder
-    if not folder:
-        return None
-    for released in folder.find("*.generator.*"):  # its layout is another tool's, so it is left to the user
-        log.warning("%s comes with %s. To continue it, name it as generator.init_from.", source.name, released.name)
-    files = folder.find("*", within=folder.path / GENERATOR_FOLDER)
-    if not any(file.name == "config.json" for file in files):
-        return None
-    folder.fetch(files)
-    return str(folder.path / GENERATOR_FOLDER)
+def _warn_of_other_recipe(name: str, earlier: Config, config: Config) -> None:
+    """As for any later run, the recipe is this config's. But a generator's is easily taken for a part of the model."""
+    before, now = earlier.flat(), config.flat()
+    restoring = [as_override(setting, before[setting]) for setting in RECIPE if before[setting] != now[setting]]
+    if earlier.decoder.layers and not (config.run.start_phase or "decoder" in config.model.init_with):
+        restoring.append("model.init_with=decoder")
+    if restoring:
+        log.warning("%s was trained otherwise. To go on as it did, set %s.", name, " ".join(restoring))
 
 
 def _table_shapes(architecture: Architecture) -> dict[str, list[int]]:
@@ -79,7 +87,7 @@ def new_generator(source: Pretrained, generator: Architecture, seed: int) -> Wei
     if is_as_wide:
         layers = counted(min(generator.layers, source.architecture.layers), "layer")
         start = f"embeddings and first {layers}, with {'its' if source.has_head else 'a random'} masked-LM head"
-    log.info("%s has no generator, so a new one starts from its %s.", source.name, start)
+    log.info("There is no generator to continue, so a new one starts from %s: its %s.", source.name, start)
     fresh = random_weights(generator, generator_seed(seed))
     return with_fresh_decoder(
         lambda name: source.read(name) if name in usable else fresh(name), generator, generator_seed(seed)

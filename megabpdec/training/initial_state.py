@@ -11,13 +11,14 @@ from megabpdec.config import Config
 from megabpdec.config.loading import choose
 from megabpdec.convert.adapt import with_positions
 from megabpdec.convert.hf.base import is_seq2seq
+from megabpdec.convert.hf.extra_heads import detector_of
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.data.blend import BlendedDataset
 from megabpdec.data.order import Position
 from megabpdec.errors import UserError
 from megabpdec.model.architecture import Architecture
 from megabpdec.model.decoders import decoder_of
-from megabpdec.model.detection import generator_seed
+from megabpdec.model.detection import DETECTOR, generator_seed
 from megabpdec.model.init import (
     Weights,
     in_decoder,
@@ -104,7 +105,7 @@ def continued_state(
         wanted = [*dict.fromkeys(["decoder", *wanted])]
     elif is_seq2seq(architecture):
         log.warning("%s is only an encoder, so the decoder starts from random weights.", source.name)
-    if architecture.generator and "detector.dense.weight" not in source.passthrough:
+    if architecture.generator and not detector_of(source):
         log.info("%s has no head that detects replaced tokens, so that starts from random weights.", source.name)
     elif not (source.has_head or architecture.generator or is_whole):
         has_weights = any(name.startswith("head.") and not in_decoder(name) for name in shapes(architecture))
@@ -229,8 +230,11 @@ def _optimizer_state(source: Pretrained, optimizer: str, architecture: Architect
 
 
 def _passthrough(source: Pretrained, architecture: Architecture) -> dict[str, Tensor]:
+    """A detector is never carried: another objective trains the encoder away from it."""
     trained = shapes(architecture)
-    return {name: tensor for name, tensor in source.passthrough.items() if name not in trained}
+    return {
+        name: each for name, each in source.passthrough.items() if not (name in trained or name.startswith(DETECTOR))
+    }
 
 
 def _check_same_networks(checkpoint: Checkpoint, architecture: Architecture) -> None:

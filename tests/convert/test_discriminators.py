@@ -145,6 +145,8 @@ def test_a_run_exports_both_networks(trainings, tmp_path, settings, classes):
     )
 
     sharing = [each for each in settings.split() if each.startswith("generator.sharing")]
+    if "electra" in settings:  # an import keeps the generator
+        out = import_model(str(out), tmp_path / "imported")["output"]
     again = prepared(*base, *NO_SHAPE, RTD, *sharing, f"model.init_from={out}")
     expected = {name: weights[name] for name in shapes(again.architecture)}
     torch.testing.assert_close(initial_weights(again), expected, rtol=0, atol=1e-6)

@@ -143,6 +143,9 @@ def test_the_defaults_are_a_plain_generator_of_half_the_depth():
     assert (objective.hide, objective.mask_share, objective.discriminator_weight) == ("none", 1, 10)
     assert not config.needs_handover and config.checkpoint.best_metric == "valid_loss"
     assert load_config("deberta-v3-base", ["objective.kind=mlm"]).decoder.kind == "bpdec"
+    assert load_config("tiny-rtd", ["decoder.kind=emd"]).decoder.layers == 2
+    generator = architecture_for(load_config("electra-base", ["model.layers=8"])).generator
+    assert (generator.layers, generator.hidden, generator.embedding_size) == (4, 256, 768)
 
 
 @pytest.mark.parametrize(

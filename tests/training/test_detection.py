@@ -39,6 +39,15 @@ def test_a_layout_gives_the_run_of_one_process(trainings, model, ranks, layout):
     assert 0.1 < last["valid_replaced_share"] < 0.2
 
 
+@pytest.mark.slow
+@pytest.mark.rare
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_half_precision_in_a_pipeline_tracks_fp32(trainings, precision):
+    run, alone = trainings.run(f"{DEBERTA} {PIPELINE_2} train.precision={precision}", 2), trainings.once(DEBERTA)
+    assert run.column("loss") == pytest.approx(alone.column("loss"), rel=5e-3)
+    assert run.column("grad_norm") == pytest.approx(alone.column("grad_norm"), rel=5e-2)
+
+
 def test_a_resumed_run_is_bit_identical(trainings):
     stopped = trainings.run(f"{DEBERTA} run.stop_step=2")
     assert_identical(trainings.run(DEBERTA, folder=stopped.folder), trainings.once(DEBERTA))
@@ -62,7 +71,9 @@ def test_continuing_a_run_keeps_its_generator_and_its_detector(trainings, caplog
     source = trainings.once(DEBERTA)
     start = start_of(trainings, f"{DEBERTA} model.init_from={source.folder} model.init_with=decoder,optimizer")
     torch.testing.assert_close(start, source.tensors(), rtol=0, atol=1e-7)
-    assert "no generator" not in caplog.text
+    assert not caplog.text
+    prepared(trainings, f"{RTD} model.family=null model.init_from={source.folder}")
+    assert "set decoder.kind=emd decoder.layers=2 model.init_with=decoder" in caplog.text
 
 
 def test_a_masked_lm_continues_the_discriminator_with_its_summed_embeddings(trainings):
@@ -73,6 +84,9 @@ def test_a_masked_lm_continues_the_discriminator_with_its_summed_embeddings(trai
     )
     assert torch.equal(start[WORDS], saved[f"generator.{WORDS}"] + saved["embeddings.words.delta"])
     assert saved["embeddings.words.delta"].any() and not any("generator" in name for name in start)
+    assert not prepared(
+        trainings, f"model.family=null model.layers=4 model.init_from={source.folder}"
+    ).start.passthrough
 
 
 @pytest.mark.parametrize("sharing", ["gdes", "plain"])
@@ -80,7 +94,7 @@ def test_a_model_without_a_generator_gets_one_from_its_own_layers(trainings, cap
     source = trainings.once()
     with caplog.at_level("INFO"):
         start = start_of(trainings, f"objective.kind=rtd generator.sharing={sharing} model.init_from={source.folder}")
-    assert "a new one starts from its embeddings and first 1 layer, with its masked-LM head" in caplog.text
+    assert "its embeddings and first 1 layer, with its masked-LM head" in caplog.text
     saved = source.tensors()
     for name, weight in start.items():
         if name.endswith(".delta"):

@@ -3,30 +3,26 @@
 `transformers` ignores these files, and `model.init_from` reads them.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from megabpdec.convert.hf.fit import hf_class_of
 from megabpdec.convert.hf.weights import Tensors, list_tensors
 from megabpdec.convert.pretrained import Pretrained
 from megabpdec.data.hf_folder import HFFolder
 from megabpdec.model.architecture import Architecture
-from megabpdec.model.model import OUTPUT_MATRIX
+from megabpdec.model.detection import DETECTOR
 
-DETECTOR = "detector."  # what the names of a discriminator's head begin with
 DETECTOR_FILE = "detector.safetensors"
 LM_HEAD_FILE = "masked_lm_head.safetensors"  # it holds no tensor if the head is only the word embeddings
 
 
 def detector_of(model: Pretrained) -> dict[str, Tensor]:
-    """A discriminator's head. A masked LM that continued a discriminator has trained away from it, and has none."""
-    return {name: each for name, each in model.passthrough.items() if name.startswith(DETECTOR) and not model.has_head}
+    """A discriminator's head. It is empty for any other model."""
+    return {name: each for name, each in model.passthrough.items() if name.startswith(DETECTOR)}
 
 
 def discriminator_class_of(model: Pretrained) -> str | None:
@@ -53,24 +49,6 @@ def read_extra_head(folder: HFFolder, file: str) -> Tensors | None:
     """None if the folder has no such file."""
     found = folder.find(file)
     return list_tensors(folder, found[0]) if found else None
-
-
-class EncoderWithHead(nn.Module):
-    """Stands in for the masked-LM class that T5 lacks. `head` has the output matrix, unless that is tied."""
-
-    def __init__(self, encoder: Any, head: Mapping[str, Tensor]) -> None:
-        super().__init__()
-        self.base_model, self.config = encoder, encoder.config
-        self.scale = self.config.d_model**-0.5 if self.config.scale_decoder_outputs else 1.0
-        embeddings = encoder.get_input_embeddings().weight
-        self.matrix = nn.Parameter(head[OUTPUT_MATRIX]) if OUTPUT_MATRIX in head else embeddings
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        from transformers.modeling_outputs import MaskedLMOutput
-
-        hidden = self.base_model(*args, **kwargs).last_hidden_state
-        logits: Any = F.linear(hidden * self.scale, self.matrix)
-        return MaskedLMOutput(logits=logits)
 
 
 def stored_lm_head(folder: Path) -> dict[str, Tensor]:

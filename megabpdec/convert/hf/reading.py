@@ -9,7 +9,7 @@ from torch import Tensor
 from megabpdec.convert.hf.base import is_seq2seq
 from megabpdec.convert.hf.checks import missing_tensor, require_layers_used, wrong_shape
 from megabpdec.convert.hf.config import complete_config, from_hf_config, plain_settings
-from megabpdec.convert.hf.extra_heads import DETECTOR, DETECTOR_FILE, LM_HEAD_FILE, detector_shapes, read_extra_head
+from megabpdec.convert.hf.extra_heads import DETECTOR_FILE, LM_HEAD_FILE, detector_shapes, read_extra_head
 from megabpdec.convert.hf.fit import hf_class_of
 from megabpdec.convert.hf.names import LOGIT_BIAS, hf_names, part_sizes
 from megabpdec.convert.hf.sentence_modules import read_module_tensors, read_modules
@@ -18,6 +18,7 @@ from megabpdec.convert.pretrained import EXTRA_CONFIG_KEY, Pretrained, cannot_re
 from megabpdec.data.hf_folder import TOKENIZER_FILES, VOCABULARY_FILES, HFConfig, HFFolder, open_hf_folder
 from megabpdec.data.tokenizer import Tokenizer, load_tokenizer
 from megabpdec.model.architecture import Architecture
+from megabpdec.model.detection import DETECTOR
 from megabpdec.model.init import in_decoder, pair_shapes, shapes
 from megabpdec.model.model import OUTPUT_MATRIX, WORD_EMBEDDINGS
 from megabpdec.utils.logging import list_some
