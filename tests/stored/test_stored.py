@@ -22,17 +22,20 @@ from megabpdec.model.families import FAMILIES
 from megabpdec.training import preflight
 from megabpdec.utils.files import VersionedJson
 from tests.datasets import ids_of
-from tests.jobs import TIMINGS, command
+from tests.jobs import TIMINGS, command, rare, slow
 from tests.models import architecture_for
 
 HERE = "data.tokenizer=tokenizer"  # the dataset records where its tokenizer was
 OLDEST, *LATER = sorted(Path(__file__).parent.glob("version-*"))
 
 
-# The oldest version goes through every migration, so it is the one for the quick suite.
-@pytest.fixture(
-    params=[OLDEST, *(pytest.param(folder, marks=pytest.mark.slow) for folder in LATER)], ids=lambda path: path.name
-)
+def marked(folders):
+    """The oldest goes through the most migrations, and the newest through the fewest. Those between are `rare`."""
+    ends = (folders[0], folders[-1])
+    return [folder if folder == OLDEST else (slow if folder in ends else rare)(folder) for folder in folders]
+
+
+@pytest.fixture(params=marked([OLDEST, *LATER]), ids=lambda path: path.name)
 def stored(request, tmp_path, monkeypatch):
     """A copy, which is the working folder."""
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
@@ -41,8 +44,7 @@ def stored(request, tmp_path, monkeypatch):
 
 def only(*folders):
     """For what only these versions have, or what hasn't changed since them."""
-    marked = [pytest.param(folder, marks=[] if folder == OLDEST else pytest.mark.slow) for folder in folders]
-    return pytest.mark.parametrize("stored", marked, indirect=True, ids=lambda path: path.name)
+    return pytest.mark.parametrize("stored", marked(folders), indirect=True, ids=lambda path: path.name)
 
 
 def lines_of(path):
