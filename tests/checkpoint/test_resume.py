@@ -166,7 +166,7 @@ def test_any_damage_is_found_and_named(saved_often, tmp_path, file, damage):
     assert f"is damaged: {file}" in (manager.path(10) / "DAMAGED").read_text()
 
 
-@pytest.mark.parametrize(("ours", "later"), [("bpdec", "mae"), ("adamw", "shampoo"), ("bert", "deberta-v2")])
+@pytest.mark.parametrize(("ours", "later"), [("bpdec", "mae"), ("adamw", "shampoo"), ("bert", "xlnet")])
 def test_a_variant_from_a_later_release_asks_for_an_upgrade_and_is_not_pruned(saved_often, tmp_path, ours, later):
     manager = CheckpointManager(copy_of(saved_often, tmp_path))
     metadata = manager.path(8) / "checkpoint.json"

@@ -155,7 +155,7 @@ def test_a_run_exports_both_networks(trainings, tmp_path, settings, classes):
 @pytest.mark.parametrize(
     ("settings", "options", "message"),
     [
-        ("", {"with_generator": True}, "has no generator"),
+        ("", {"with_generator": True}, "is for a run of objective.kind=rtd"),
         (f"{RTD} decoder.layers=1", {"with_decoder": True}, "is its generator's. Add --with-generator"),
         (
             f"{RTD} model.family=deberta generator.hidden=16",

@@ -67,7 +67,7 @@ def weights_in(downloaded):
     ("change", "message"),
     [
         (config(model_type="gpt2"), "model type is gpt2"),
-        (config(model_type="electra"), "model type is electra.*finetune"),
+        (config(model_type="convbert"), "model type is convbert.*finetune"),
         (config(hidden_act="mish"), "mish"),
         (files(adapter_config__json="{}"), "PEFT adapter"),
         (files(modules__json=json.dumps([{"type": "own.Pooling", "path": "1_Own"}])), "own.Pooling"),

@@ -18,7 +18,7 @@ from tests.objectives.cases import CASES, prepared
 
 CLS, SEP, FIRST = 2, 3, 10
 TOKENIZER = SimpleNamespace(
-    vocab_size=1 << 30, custom_tokens=[], id_of={"pad_token": 0, "cls_token": CLS, "sep_token": SEP}.get
+    vocab_size=1 << 30, custom_tokens=[], cls_id=CLS, id_of={"pad_token": 0, "sep_token": SEP}.get
 )
 
 

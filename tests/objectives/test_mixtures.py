@@ -118,7 +118,7 @@ def test_components_inherit_settings_and_survive_being_saved():
         ("objective.kind=causal data.format=segment-pair", "is for objective.kind=mlm"),
         ("decoder.kind=cross", "Set objective.kind=span or prefix"),
         ("decoder.kind=emd decoder.mix=0.8", "Remove decoder.mix"),
-        ("objective.kind=casual", "choose mlm, permutation, causal"),
+        ("objective.kind=casual", "choose mlm, rtd, permutation, causal"),
         ("objective.mixture={one:\t1}", "`one` needs a `kind`"),
         ("objective.mixture={mlm:\t{rat:\t1}}", "objective.mixture.mlm.rat can't be"),
         ("objective.mixture={mlm:\t0}", "objective.mixture.mlm.share can't be"),
