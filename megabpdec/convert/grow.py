@@ -215,6 +215,7 @@ class _Widening:
             "attention.output": ([hidden], queries),
             "mlp.up": ([units] * (1 + small.gated_mlp), hidden),
             "mlp.output": ([hidden], units),
+            ".conv": ([], None),  # a model that has one keeps its width
             "head.dense": ([] if small.lm_head == "two_layer" else predicted, hidden),
             "head.second_dense": (predicted, None),
             "head.norm": (predicted, None),
