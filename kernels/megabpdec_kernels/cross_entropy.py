@@ -17,7 +17,7 @@ from megabpdec_kernels.fusion import fuse
 from megabpdec_kernels.linear import linear, matmul_into
 
 MAX_CHUNK_ROWS = 1024  # in a chunk: enough that the matmuls aren't bound by reading the weight
-CPU_LSE_ROWS = 16  # few enough that their logits stay in cache
+CPU_LSE_ELEMENTS = 1 << 21  # few enough logits to stay in cache
 ALIGNMENT = 64  # tensor cores are several times slower on a width such as BERT's 30,522
 
 Gather = Callable[[Tensor], Tensor]  # all-gathers a tensor over the ranks that shard the vocabulary
@@ -175,7 +175,7 @@ def _logsumexp(logits: Tensor) -> Tensor:
     """Of each row. Uncompiled, `logsumexp` copies its input, so a CPU takes a few rows at a time."""
     if not logits.is_cpu or torch.compiler.is_compiling():
         return logits.logsumexp(1)
-    return torch.cat([rows.logsumexp(1) for rows in logits.tensor_split(math.ceil(len(logits) / CPU_LSE_ROWS))])
+    return torch.cat([rows.logsumexp(1) for rows in logits.tensor_split(math.ceil(logits.numel() / CPU_LSE_ELEMENTS))])
 
 
 def _combine_stats(stats: Tensor) -> tuple[Tensor, Tensor]:

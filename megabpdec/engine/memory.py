@@ -23,7 +23,7 @@ from megabpdec.model.model import OUTPUT_MATRIX, WORD_EMBEDDINGS
 from megabpdec.objectives.registry import ObjectiveSpec
 from megabpdec.optim.build import OptimizerSpec
 from megabpdec_kernels.attention.torch_attention import BLOCK, torch_attention
-from megabpdec_kernels.cross_entropy import MAX_CHUNK_ROWS
+from megabpdec_kernels.cross_entropy import CPU_LSE_ELEMENTS, MAX_CHUNK_ROWS
 from megabpdec_kernels.instruction_sets import CUSTOM_NORMS
 
 GIB = 1 << 30
@@ -395,8 +395,8 @@ def _cross_entropy(stage: Stage, targets: int) -> float:
     """One chunk's logits and the output matrix's gradient, as if nothing were fused."""
     logits = targets / math.ceil(targets / MAX_CHUNK_ROWS) * stage.output_elements / stage.architecture.output_width
     fp32_copies = 1 if stage.itemsize == FP32 else 2
-    logit_copies = fp32_copies if stage.on_gpu or stage.teacher else fp32_copies - 1  # see `_logsumexp`
-    forward = logits * (stage.itemsize + FP32 * logit_copies) + stage.output_elements * FP32
+    in_logsumexp = logits if stage.on_gpu or stage.teacher else min(logits, CPU_LSE_ELEMENTS)
+    forward = logits * (stage.itemsize + FP32 * (fp32_copies - 1)) + (in_logsumexp + stage.output_elements) * FP32
     if stage.teacher:  # its logits, and what the two softmaxes at the temperature need
         forward += logits * (stage.itemsize + 2 * FP32)
     if stage.objective.objective.detects:  # the sampler's draws, as integers and as floats

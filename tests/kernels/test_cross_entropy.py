@@ -114,3 +114,9 @@ def test_only_a_chunk_of_logits_ever_exists(soft):
     with Watch():
         results(linear_cross_entropy, *problem(64, 500), soft=soft)
     assert max(sizes) == 16 * 500
+
+
+def test_a_cpu_takes_the_log_sum_exp_in_pieces_to_the_same_bits(monkeypatch):
+    monkeypatch.setattr(cross_entropy, "CPU_LSE_ELEMENTS", 1000)
+    logits = torch.randn(37, 301, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(cross_entropy._logsumexp(logits), logits.logsumexp(1))
