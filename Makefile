@@ -56,8 +56,9 @@ test-quick: install install-transformers4
 test-slow: install install-transformers4
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'slow and not rare'
 
+# One test at a time: the two largest need 27 GB together.
 test-rare: install install-transformers4
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m rare
+	$(BIN)/pytest -m rare
 
 test-cuda: install install-cuda
 	CUDA_VISIBLE_DEVICES=0,1,2,3,4,5,6,7 tests/cuda/with_cuda.sh pytest --numprocesses 2 --dist loadgroup tests/cuda
