@@ -5,9 +5,11 @@ import os
 import pkgutil
 import resource
 import time
-from functools import partial
+from functools import partial, partialmethod
 
 import psutil
+
+from megabpdec.engine.distributed_optimizer import LossScaler
 
 STEP = "megabpdec.engine.engine:Engine.forward_backward"
 WRITE = "megabpdec.checkpoint.writer:CheckpointWriter.write"
@@ -38,6 +40,14 @@ def cap_memory():
     """Limits the process to 1 GiB more than it has now."""
     size = psutil.Process().memory_info().data + (1 << 30)
     resource.setrlimit(resource.RLIMIT_DATA, (size, size))
+
+
+def first_loss_scale(scale):
+    return partial(_set_first_loss_scale, scale)
+
+
+def _set_first_loss_scale(scale):
+    LossScaler.__init__ = partialmethod(LossScaler.__init__, cur_scale=scale)
 
 
 def _send(number, *_):

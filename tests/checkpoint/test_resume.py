@@ -7,7 +7,7 @@ import shutil
 import signal
 import subprocess
 from dataclasses import replace
-from functools import partial, partialmethod
+from functools import partial
 
 import pytest
 import torch
@@ -16,12 +16,12 @@ from megabpdec.checkpoint import writer
 from megabpdec.checkpoint.manager import CheckpointManager
 from megabpdec.data.indexed_dataset import open_dataset
 from megabpdec.distributed.context import DistContext
-from megabpdec.engine.distributed_optimizer import LossScaler
 from megabpdec.preprocess.writer import write_dataset
 from megabpdec.training import architectures
 from megabpdec.training.checkpointing import Saver
 from megabpdec.utils.files import checksum
 from tests.jobs import PIPELINE_2, SEQUENCE, TENSOR_2, allow_fp16, assert_identical, command
+from tests.sabotage import first_loss_scale
 
 SHORT = "train.steps=4 objective.handover=1 train.validate_every=0"
 
@@ -101,17 +101,13 @@ def test_every_rank_writes_a_share_that_another_world_size_can_read(trainings, j
 
 def test_the_loss_scaler_is_saved_and_overflowed_steps_are_not_counted(trainings):
     """The state passes from our scaler to DeepSpeed's, which ZeRO 3 uses, and back."""
-    first = trainings.run("train.precision=fp16 run.stop_step=2", before=start_at_a_scale_too_large)
+    first = trainings.run("train.precision=fp16 run.stop_step=2", before=first_loss_scale(2.0**23))
     trainings.run("train.precision=fp16 run.stop_step=3 parallel.zero=3", folder=first.folder, before=allow_fp16)
     run = trainings.run("train.precision=fp16", folder=first.folder)
     progress = json.loads((run.folder / "checkpoints/step-00000010/checkpoint.json").read_text())["progress"]
     skipped = run.column("grad_norm").count(None)
     assert 3 < skipped < 10 and progress["updates"] == 10 - skipped
     assert progress["loss_scaler"]["cur_scale"] == 2**23 / 2 ** (skipped - 1)
-
-
-def start_at_a_scale_too_large():
-    LossScaler.__init__ = partialmethod(LossScaler.__init__, cur_scale=2.0**23)
 
 
 @pytest.fixture(scope="module")

@@ -1,16 +1,14 @@
 """Runs of replaced-token detection: on any layout, resumed, in phases, and continued with or without a generator."""
 
-from functools import partialmethod
-
 import pytest
 import torch
 
-from megabpdec.engine.distributed_optimizer import LossScaler
 from megabpdec.errors import UserError
 from megabpdec.model.init import shapes
 from tests.distributed.test_properties import ZERO_3, shard_small_weights
 from tests.jobs import PIPELINE_2, SEQUENCE, TENSOR_2, assert_identical, assert_same_run, rare, slow
 from tests.objectives.cases import prepared
+from tests.sabotage import first_loss_scale
 
 RTD = "objective.kind=rtd train.steps=4 train.validate_every=4 train.validate_rows=4 model.layers=4"
 # With every relative term and the convolution, so that their tables cross the stages and the ranks too.
@@ -42,16 +40,12 @@ def test_a_layout_gives_the_run_of_one_process(trainings, model, ranks, layout):
     assert 0.1 < last["valid_replaced_share"] < 0.2
 
 
-def start_at_a_scale_that_fits():
-    """The discriminator's weighted loss overflows the usual first scale, and fp32 has no skipped steps to match."""
-    LossScaler.__init__ = partialmethod(LossScaler.__init__, cur_scale=2.0**12)
-
-
 @pytest.mark.slow
 @pytest.mark.rare
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_half_precision_in_a_pipeline_tracks_fp32(trainings, precision):
-    run = trainings.run(f"{DEBERTA} {PIPELINE_2} train.precision={precision}", 2, before=start_at_a_scale_that_fits)
+    """The discriminator's weighted loss overflows the usual first scale, and fp32 has no skipped steps to match."""
+    run = trainings.run(f"{DEBERTA} {PIPELINE_2} train.precision={precision}", 2, before=first_loss_scale(2.0**12))
     alone = trainings.once(DEBERTA)
     assert run.column("loss") == pytest.approx(alone.column("loss"), rel=5e-3)
     assert run.column("grad_norm") == pytest.approx(alone.column("grad_norm"), rel=5e-2)
